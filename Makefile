@@ -1,0 +1,26 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.installed-demo
+	$(BIN)/tensight demo --plot demo.png
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest -n 2
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+# Named after pip, which comes last, so that an interrupted setup is done again.
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra: pip runs again only when pyproject.toml changes.
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@
