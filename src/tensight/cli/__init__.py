@@ -1,0 +1,34 @@
+"""The `tensight` command."""
+
+import io
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from tensight.cli.commands import app
+
+__all__ = ["main"]
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 0, 1 for a failure, or 2 for a wrong command line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file name need not fit the terminal's encoding.
+    args = sys.argv[1:] if args is None else args
+    try:
+        return app(args or ["--help"], prog_name="tensight", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        return _fail(error.format_message(), error.exit_code)
+    except MemoryError as error:
+        detail = f" ({error})" if str(error) else ""
+        return _fail(f"out of memory{detail}; try smaller photos or another --device")
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (ValueError, RuntimeError) as error:
+        return _fail(str(error))
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print("tensight:", *(line.strip() for line in message.splitlines()), file=sys.stderr)
+    return status
