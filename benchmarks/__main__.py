@@ -1,0 +1,50 @@
+"""The command line of the benchmark runner."""
+
+import argparse
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.ops import NAMES
+from benchmarks.row import Device
+from benchmarks.runner import run
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks", description="Check tensight's results and measure it against its peers."
+    )
+    several = {"nargs": "+", "action": "extend", "metavar": "NAME"}
+    parser.add_argument("--op", choices=NAMES, help=f"any of {', '.join(NAMES)} (default: all)", **several)
+    parser.add_argument("--device", help="cuda, webgpu, cpu (default: all but software adapters)", **several)
+    parser.add_argument("--rows", default="", metavar="SUBSTRING", help="only rows whose name contains this")
+    parser.add_argument("--no-peers", action="store_true", help="check and measure tensight alone")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="merge results into a JSON file a device")
+    args = parser.parse_args(argv)
+
+    # JAX would otherwise take most of the GPU's memory from the other contestants.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    results = []
+    for device in find_devices(args.device):
+        for op in args.op or NAMES:
+            rows = [
+                row for row in import_module(f"benchmarks.ops.{op}").rows(device) if args.rows in row.name
+            ]
+            results += run(op, rows, device, peers=not args.no_peers, folder=args.save)
+    failures = sum(result.ours.value is None for result in results)
+    print(f"\n{len(results)} rows ran, {failures} failed")
+    return 1 if failures or not results else 0
+
+
+def find_devices(names: list[str] | None) -> list[Device]:
+    import tensight as ts
+    from tensight.backends import get_device
+
+    if names:
+        return [get_device(name) for name in names]
+    return [device for device in ts.devices() if not device.software]
+
+
+if __name__ == "__main__":
+    sys.exit(main())
