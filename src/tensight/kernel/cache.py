@@ -1,0 +1,55 @@
+"""A disk cache of compiled kernels. It is only ever a shortcut: if it cannot be used, kernels are compiled."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+SIZE_LIMIT = 256 << 20
+_DIGEST_SIZE = 32
+
+
+def folder() -> Path:
+    from platformdirs import user_cache_path
+
+    return Path(os.environ.get("TENSIGHT_CACHE_DIR") or user_cache_path("tensight")) / "kernels"
+
+
+def cached(key: Iterable[str], build: Callable[[], bytes]) -> bytes:
+    """What `build` returns. `key` must hold everything that it depends on."""
+    path = folder() / (hashlib.sha256("\0".join(key).encode()).hexdigest() + ".kernel")
+    with suppress(OSError):
+        entry = path.read_bytes()
+        digest, content = entry[:_DIGEST_SIZE], entry[_DIGEST_SIZE:]
+        if hashlib.sha256(content).digest() == digest:
+            with suppress(OSError):
+                path.touch()  # eviction goes by last use
+            return content
+    content = build()
+    with suppress(OSError):
+        _write(path, hashlib.sha256(content).digest() + content)
+        _evict(path.parent)
+    return content
+
+
+def _write(path: Path, entry: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Other processes see the whole entry or none. A draft left by a crash is evicted like any entry.
+    draft = path.with_name(f"draft-{os.urandom(8).hex()}.kernel")
+    try:
+        draft.write_bytes(entry)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _evict(directory: Path) -> None:
+    entries = [
+        (entry.stat(), entry.path) for entry in os.scandir(directory) if entry.name.endswith(".kernel")
+    ]
+    size = 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        size += status.st_size
+        if size > SIZE_LIMIT:
+            Path(path).unlink(missing_ok=True)

@@ -1,0 +1,111 @@
+"""The typed IR that a kernel is traced into and that the printers read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+DType = np.dtype[Any]
+
+bool_: DType = np.dtype(np.bool_)
+i32: DType = np.dtype(np.int32)
+u32: DType = np.dtype(np.uint32)
+i64: DType = np.dtype(np.int64)
+f16: DType = np.dtype(np.float16)
+f32: DType = np.dtype(np.float32)
+f64: DType = np.dtype(np.float64)
+
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+
+
+def register_type(stored: DType) -> DType:
+    """The type that an element has once loaded: the narrow types exist only in memory."""
+    if stored.itemsize >= 4 or stored == bool_:
+        return stored
+    return f32 if stored.kind == "f" else i32
+
+
+class Target(NamedTuple):
+    """What a kernel may know about the machine that it is traced for."""
+
+    kind: Literal["cpu", "cuda", "webgpu"]
+    lanes: int
+    """Items that run in step: a vector on the CPU, a team on a GPU."""
+    pair_dot: bool = False
+    """Whether one instruction multiplies and adds pairs of 16-bit integers."""
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind != "cpu"
+
+
+@dataclass(eq=False, slots=True)
+class Memory:
+    """An array that a kernel indexes: an argument, an item's own, or its workgroup's."""
+
+    name: str
+    dtype: DType
+    space: Literal["argument", "local", "shared"]
+    size: int = 0
+    used: bool = False
+    written: bool = False
+    atomic: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """One statement. Those with a `dtype` give a value, which is assigned once.
+
+    | kind | args | attr |
+    |---|---|---|
+    | const, scalar | | the number; the argument's name |
+    | x, y, lane | | |
+    | var, read, assign | (initial); (var); (var, value) | |
+    | if | (condition), with two blocks | |
+    | loop | with a block that ends in `while`, and the body | |
+    | load, store | (index, mask?); (index, *values) | `Access` |
+    | part | (load) | which of its elements |
+    | atomic_add, atomic_max | (index, value) | `Access` |
+    | shuffle_xor, shuffle_up | (value) | the lane distance |
+    | barrier, first_lane, every, and arithmetic | the operands | |
+    """
+
+    kind: str
+    dtype: DType
+    args: tuple["Op", ...] = ()
+    attr: Any = None
+    blocks: tuple[list["Op"], ...] = ()
+    number: int = 0
+
+
+class Access(NamedTuple):
+    """`width` neighbouring elements of a memory; `aligned` promises an address that divides by their size."""
+
+    memory: Memory
+    width: int = 1
+    aligned: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """A traced kernel. It is called with the grid's width and height, then with `parameters`."""
+
+    name: str
+    parameters: tuple[Memory | Op, ...]
+    scratch: tuple[Memory, ...]
+    body: list[Op]
+    index_type: DType
+    target: Target
+    block: tuple[int, int]
+    """The shape of a GPU workgroup."""
+    padded: bool
+    """Whether the grid's width may be rounded up to whole vectors or workgroups."""
+
+
+def walk(block: list[Op]) -> Iterator[Op]:
+    """Every statement of a block, nested ones included."""
+    for op in block:
+        yield op
+        for inner in op.blocks:
+            yield from walk(inner)

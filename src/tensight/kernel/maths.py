@@ -1,0 +1,102 @@
+"""Maths functions. The transcendental ones are polynomials, because LLVM's call libm once for each lane."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+from tensight.kernel.ir import DType, bool_, f32, i32
+from tensight.kernel.values import Operand, Value, combine, convert, emit, tracing, type_of
+
+
+def constant(number: float, dtype: DType) -> Value:
+    return Value(convert(number, dtype))
+
+
+def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    dtype = type_of(if_true, if_false)
+    return emit("select", dtype, convert(condition, bool_), convert(if_true, dtype), convert(if_false, dtype))
+
+
+def minimum(*values: Operand) -> Value:
+    """The least of two or more values, none of them NaN."""
+    return reduce(lambda a, b: combine("min", a, b), values[2:], combine("min", *values[:2]))
+
+
+def maximum(*values: Operand) -> Value:
+    """The greatest of two or more values, none of them NaN."""
+    return reduce(lambda a, b: combine("max", a, b), values[2:], combine("max", *values[:2]))
+
+
+def clamp(value: Operand, low: Operand, high: Operand) -> Value:
+    return minimum(maximum(value, low), high)
+
+
+def add_up(values: Iterable[Value]) -> Value:
+    return reduce(Value.__add__, values)
+
+
+def sqrt(value: Value) -> Value:
+    return combine("sqrt", value)
+
+
+def floor(value: Value) -> Value:
+    return combine("floor", value)
+
+
+def rint(value: Value) -> Value:
+    """The nearest whole number; ties go to the even one."""
+    return combine("rint", value)
+
+
+def popcount(value: Value) -> Value:
+    """The number of set bits in a 32-bit integer."""
+    return combine("popcount", value)
+
+
+def is_finite(value: Value) -> Value:
+    """For float32. It tests bits, because WebGPU's comparisons are undefined on NaN."""
+    return (value.bits(i32) & 0x7F800000) != 0x7F800000
+
+
+def pair_dot(a: Value, b: Value) -> Value:
+    """The dot product of two pairs of int16, each pair packed in an int32."""
+    if tracing.get().target.pair_dot:
+        return combine("pair_dot", a, b)
+    return ((a << 16) >> 16) * ((b << 16) >> 16) + (a >> 16) * (b >> 16)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Coefficients are given from the constant term up."""
+    result = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        result = result * x + coefficient
+    return result
+
+
+def exp2(x: Value) -> Value:
+    """2 ** x to float32 accuracy, for x from -126 to 127."""
+    whole = rint(x)
+    fraction = _polynomial(x - whole, [math.log(2) ** n / math.factorial(n) for n in range(8)])
+    return fraction * ((whole.to(i32) + 127) << 23).bits(f32)
+
+
+def cos_sin(turns: Value) -> tuple[Value, Value]:
+    """The cosine and sine of an angle given in whole turns, within 1e-6."""
+    half = (turns - rint(turns)) * math.pi
+    square = half * half
+    cos = _polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(7)])
+    sin = half * _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)])
+    return cos * cos - sin * sin, 2.0 * sin * cos
+
+
+# A least-squares fit of atan(t) / (2 pi t) in t squared, on Chebyshev nodes in [0, 1].
+_ATAN = (0.159135622, -0.052585277, 0.02871179, -0.013590359, 0.003329975)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    """The direction of (x, y) in turns, from 0 to 1, within 3e-6. That of (0, 0) is 0."""
+    slope = minimum(abs(x), abs(y)) / maximum(abs(x), abs(y), 1e-37)
+    turns = slope * _polynomial(slope * slope, _ATAN)
+    turns = where(abs(y) > abs(x), 0.25 - turns, turns)
+    turns = where(x < 0.0, 0.5 - turns, turns)
+    return where(y < 0.0, 1.0 - turns, turns)

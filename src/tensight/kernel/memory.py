@@ -1,0 +1,85 @@
+"""Arrays as a kernel sees them."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from tensight.kernel.ir import Access, DType, Memory, Op, bool_, i32, register_type
+from tensight.kernel.values import Operand, Value, convert, emit, tracing
+
+
+class Ref:
+    """Memory indexed in elements from an array's first. Narrow types load as int32 or float32."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+
+    @property
+    def dtype(self) -> DType:
+        return self.memory.dtype
+
+    def _index(self, index: Operand) -> Op:
+        trace = tracing.get()
+        self.memory.used = True
+        if self.memory.space == "local" and not trace.target.is_gpu:
+            # The lanes' arrays are interleaved, so an index that they share is one vector access.
+            index = emit("lane", i32) + index * trace.target.lanes
+        return convert(index, trace.index_type)
+
+    def _load(self, access: Access, index: Operand, mask: Value | None) -> list[Value]:
+        dtype = register_type(self.dtype)
+        masks = () if mask is None else (convert(mask, bool_),)
+        load = emit("load", dtype, self._index(index), *masks, attr=access)
+        return [emit("part", dtype, load.op, attr=part) for part in range(access.width)]
+
+    def _write(self, kind: str, access: Access, index: Operand, values: Sequence[Operand]) -> None:
+        self.memory.written = True
+        dtype = register_type(self.dtype)
+        emit(kind, dtype, self._index(index), *(convert(value, dtype) for value in values), attr=access)
+
+    def __getitem__(self, index: Operand) -> Value:
+        return self.load(index)
+
+    def __setitem__(self, index: Operand, value: Operand) -> None:
+        self.store_wide(index, [value])
+
+    def load(self, index: Operand, mask: Value | None = None) -> Value:
+        """The element; or zero where `mask` is false, and then `index` may be out of bounds."""
+        return self._load(Access(self.memory), index, mask)[0]
+
+    def load_wide(self, index: Operand, width: int, *, aligned: bool = False) -> list[Value]:
+        """`width` neighbouring elements. `aligned` promises that their address divides by their size."""
+        return self._load(Access(self.memory, width, aligned), index, None)
+
+    def store_wide(self, index: Operand, values: Sequence[Operand], *, aligned: bool = False) -> None:
+        self._write("store", Access(self.memory, len(values), aligned), index, values)
+
+    def atomic(self, operation: Literal["add", "max"], index: Operand, value: Operand) -> None:
+        """Update an int32 element that other items update too. Integer results do not depend on order."""
+        if self.dtype != i32 or self.memory.space != "argument":
+            raise TypeError(f"atomics need an int32 argument, not {self.memory.space} {self.dtype}")
+        self.memory.atomic = True
+        self._write(f"atomic_{operation}", Access(self.memory), index, [value])
+
+
+def _scratch(space: Literal["local", "shared"], size: int, dtype: DType) -> Ref:
+    trace = tracing.get()
+    trace.scratch.append(Memory(f"{space}{len(trace.scratch)}", dtype, space, size))
+    return Ref(trace.scratch[-1])
+
+
+def local(size: int, dtype: DType) -> Ref:
+    """An uninitialised array of the item's own."""
+    target = tracing.get().target
+    return _scratch("local", size if target.is_gpu else size * target.lanes, dtype)
+
+
+def shared(size: int, dtype: DType) -> Ref:
+    """An uninitialised array of the workgroup's. GPUs only."""
+    if not tracing.get().target.is_gpu:
+        raise TypeError("the CPU has no workgroup memory")
+    return _scratch("shared", size, dtype)
+
+
+def barrier() -> None:
+    """Wait for the whole workgroup, and see its writes to shared memory."""
+    emit("barrier", bool_)

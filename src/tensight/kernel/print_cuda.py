@@ -1,0 +1,107 @@
+"""Prints a kernel as CUDA C that needs no header."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from tensight.kernel.ir import Access, DType, Function, Memory, Op, f16, f32, f64
+from tensight.kernel.print_c import COMMON_SPELLINGS, CLikePrinter
+
+_PRELUDE = """\
+template <class T, int N> struct alignas(sizeof(T) * N) Wide { T part[N]; };
+__device__ inline float from_half(unsigned short h) {
+  float f; asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h)); return f;
+}
+__device__ inline unsigned short to_half(float f) {
+  unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
+}
+template <class To, class From> __device__ inline To bits(From from) {
+  To to; memcpy(&to, &from, sizeof to); return to;
+}
+"""
+
+
+class _Printer(CLikePrinter):
+    types: ClassVar[Mapping[str, str]] = {
+        "bool": "bool", "int8": "signed char", "uint8": "unsigned char", "int16": "short",
+        "uint16": "unsigned short", "int32": "int", "uint32": "unsigned", "int64": "long long",
+        "float16": "unsigned short", "float32": "float", "float64": "double",
+    }  # fmt: skip
+    spellings: ClassVar[Mapping[str, str]] = COMMON_SPELLINGS | {
+        "let": "const {type} {0} = {1};",
+        "var": "{type} {0} = {1};",
+        "loop": "while (true) {",
+        "select": "{0} ? {1} : {2}",
+        "cast": "({type}){0}",
+        "bitcast": "bits<{type}>({0})",
+        "shl": "{0} << {1}",
+        "shr": "{0} >> {1}",
+        "abs": "fabs({0})",
+        "sqrt": "sqrt({0})",
+        "rint": "rint({0})",
+        "popcount": "__popc({0})",
+        "atomic_add": "atomicAdd({attr} + {0}, {1});",
+        "atomic_max": "atomicMax({attr} + {0}, {1});",
+        "barrier": "__syncthreads();",
+        "shuffle_xor": "__shfl_xor_sync(~0u, {0}, {attr})",
+        "shuffle_up": "__shfl_up_sync(~0u, {0}, {attr})",
+    }
+
+    def literal(self, number: float, dtype: DType) -> str:
+        if dtype == f32:
+            return f"__uint_as_float({np.float32(number).view(np.uint32):#x}u)"
+        if dtype == f64:
+            return f"__longlong_as_double({np.float64(number).view(np.int64)}ll)"
+        return f"(({self.type(dtype)}){int(number)}ll)"
+
+    def _wide(self, access: Access) -> str:
+        return f"Wide<{self.type(access.memory.dtype)}, {access.width}>"
+
+    def load(self, op: Op, index: str, mask: str | None) -> list[str]:
+        memory, width, aligned = access = op.attr
+        elements = [f"{memory.name}[{index} + {part}]" for part in range(width)]
+        if aligned:
+            wide = self._wide(access)
+            self.line(f"const {wide} v{op.number} = *(const {wide}*)({memory.name} + {index});")
+            elements = [f"v{op.number}.part[{part}]" for part in range(width)]
+        if memory.dtype == f16:
+            elements = [f"from_half({element})" for element in elements]
+        return [f"{mask} ? {element} : 0" for element in elements] if mask else elements
+
+    def store(self, access: Access, index: str, values: Sequence[str]) -> None:
+        memory = access.memory
+        narrow = "to_half" if memory.dtype == f16 else f"({self.type(memory.dtype)})"
+        values = [f"{narrow}({value})" for value in values]
+        if access.aligned:
+            wide = self._wide(access)
+            self.line(f"*({wide}*)({memory.name} + {index}) = {wide}{{{{{', '.join(values)}}}}};")
+        else:
+            for part, value in enumerate(values):
+                self.line(f"{memory.name}[{index} + {part}] = {value};")
+
+    def parameter(self, parameter: Memory | Op) -> str:
+        if isinstance(parameter, Op):
+            return f"{self.type(parameter.dtype)} {parameter.attr}"
+        const = "" if parameter.written else "const "
+        return f"{const}{self.type(parameter.dtype)}* __restrict__ {parameter.name}"
+
+
+def print_cuda(function: Function) -> str:
+    """The source of a kernel launched on a one-dimensional grid of blocks, the only axis without a low limit."""
+    printer = _Printer(function)
+    index = printer.type(function.index_type)
+    across, down = function.block
+    parameters = ", ".join(
+        [f"{index} width", f"{index} height", *map(printer.parameter, function.parameters)]
+    )
+    for memory in function.scratch:
+        space = "__shared__ __align__(16) " if memory.space == "shared" else ""
+        printer.line(f"{space}{printer.type(memory.dtype)} {memory.name}[{memory.size}];")
+    printer.line(f"const unsigned columns = (width + {across - 1}) / {across};")
+    printer.line(f"const {index} x = ({index})(blockIdx.x % columns) * {across} + threadIdx.x % {across};")
+    printer.line(f"const {index} y = ({index})(blockIdx.x / columns) * {down} + threadIdx.x / {across};")
+    printer.line(f"if (y >= height{'' if function.padded else ' || x >= width'}) return;")
+    printer.block(function.body)
+    head = f'extern "C" __global__ void __launch_bounds__({across * down}) {function.name}_kernel({parameters}) {{'
+    return "\n".join([_PRELUDE, head, *printer.lines, "}\n"])

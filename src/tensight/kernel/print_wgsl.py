@@ -1,0 +1,171 @@
+"""Prints a kernel as WGSL.
+
+Binding 0 holds the grid's size and then one slot for each parameter: a number, or an array's first element
+within its window. The arrays that the kernel uses follow from binding 1; an adapter may allow only eight.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from tensight.kernel.ir import Access, DType, Function, Memory, Op, bool_, f16, f32, i32, walk
+from tensight.kernel.print_c import COMMON_SPELLINGS, CLikePrinter
+
+_PRELUDE = """\
+// Never written. It keeps infinities out of constant expressions, where they are errors.
+var<private> opaque_zero: u32;
+
+// One Newton step, so that the root of a perfect square is exact.
+fn exact_sqrt(square: f32) -> f32 {
+  let root = sqrt(square);
+  return select(root, root + fma(-root, root, square) * (0.5 / root), square > 1e-30 && square < 1e38);
+}
+
+// pack2x16float may round toward zero, and is undefined on overflow.
+fn to_half(value: f32) -> u32 {
+  let size = bitcast<u32>(value) & 0x7fffffffu;
+  var half = (size - 0x38000000u + 0xfffu + ((size >> 13u) & 1u)) >> 13u;
+  if (size < 0x38800000u) { half = u32(round(abs(value) * 16777216.0)); }
+  if (size >= 0x47800000u) { half = select(0x7c00u, 0x7e00u, size > 0x7f800000u); }
+  return half | ((bitcast<u32>(value) >> 16u) & 0x8000u);
+}
+"""
+
+
+class _Printer(CLikePrinter):
+    types: ClassVar[Mapping[str, str]] = {
+        "bool": "bool", "int32": "i32", "uint32": "u32", "int64": "i64", "float32": "f32", "float64": "f64",
+    }  # fmt: skip
+    spellings: ClassVar[Mapping[str, str]] = COMMON_SPELLINGS | {
+        "let": "let {0}: {type} = {1};",
+        "var": "var {0}: {type} = {1};",
+        "loop": "loop {",
+        "select": "select({2}, {1}, {0})",
+        "cast": "{type}({0})",
+        "bitcast": "bitcast<{type}>({0})",
+        "shl": "{0} << u32({1})",
+        "shr": "{0} >> u32({1})",
+        "abs": "abs({0})",
+        "sqrt": "sqrt({0})",
+        "sqrt.float32": "exact_sqrt({0})",
+        "rint": "round({0})",
+        "popcount": "countOneBits({0})",
+        "atomic_add": "atomicAdd(&{attr}[{attr}_first + {0}], {1});",
+        "atomic_max": "atomicMax(&{attr}[{attr}_first + {0}], {1});",
+        "barrier": "workgroupBarrier();",
+    }
+
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        # A binding has one type, so it holds vectors only if every access is to an aligned four.
+        accesses = [op.attr for op in walk(function.body) if isinstance(op.attr, Access)]
+        narrow = {memory for memory, width, aligned in accesses if not (aligned and width == 4)}
+        self.vectors = {memory for memory, _, _ in accesses if memory.dtype.itemsize == 4} - narrow
+
+    def literal(self, number: float, dtype: DType) -> str:
+        if dtype == bool_:
+            return str(number).lower()
+        if not math.isfinite(number):
+            return f"{self.type(dtype)}(bitcast<f32>({np.float32(number).view(np.uint32):#x}u | opaque_zero))"
+        return f"{self.type(dtype)}({float(np.float32(number)) if dtype == f32 else number!r})"
+
+    def element_type(self, memory: Memory) -> str:
+        # There are no types under 32 bits. Neighbours share a word, so stores to it must be atomic.
+        if memory.dtype.itemsize < 4:
+            return "atomic<u32>" if memory.written else "u32"
+        if memory.atomic:
+            return "atomic<i32>"
+        return f"vec4<{self.type(memory.dtype)}>" if memory in self.vectors else self.type(memory.dtype)
+
+    def _position(self, memory: Memory, index: str, part: int = 0) -> str:
+        first = f"{memory.name}_first + " if memory.space == "argument" else ""
+        return f"u32({first}{index} + {part})"
+
+    def _packed(self, memory: Memory, at: str) -> tuple[str, str, str]:
+        """The word, first bit and bit count of a narrow element."""
+        size = 8 * memory.dtype.itemsize
+        return f"{memory.name}[{at} / {32 // size}u]", f"({at} % {32 // size}u * {size}u)", f"{size}u"
+
+    def _element(self, memory: Memory, at: str) -> str:
+        if memory.dtype.itemsize >= 4:
+            return f"atomicLoad(&{memory.name}[{at}])" if memory.atomic else f"{memory.name}[{at}]"
+        word, shift, size = self._packed(memory, at)
+        word = f"atomicLoad(&{word})" if memory.written else word
+        if memory.dtype == f16:
+            return f"unpack2x16float({word} >> {shift}).x"
+        if memory.dtype.kind == "i":
+            return f"extractBits(bitcast<i32>({word}), {shift}, {size})"
+        return f"{'bool' if memory.dtype == bool_ else 'i32'}(extractBits({word}, {shift}, {size}))"
+
+    def load(self, op: Op, index: str, mask: str | None) -> list[str]:
+        memory, width, _ = op.attr
+        if memory in self.vectors:
+            self.line(f"let v{op.number} = {memory.name}[{self._position(memory, index)} / 4u];")
+            return [f"v{op.number}.{part}" for part in "xyzw"]
+        # Reading out of bounds is harmless in WGSL, so a masked load needs no branch.
+        elements = [self._element(memory, self._position(memory, index, part)) for part in range(width)]
+        return [f"select({self.type(op.dtype)}(), {item}, {mask})" for item in elements] if mask else elements
+
+    def store(self, access: Access, index: str, values: Sequence[str]) -> None:
+        memory = access.memory
+        if memory in self.vectors:
+            self.line(f"{memory.name}[{self._position(memory, index)} / 4u] = vec4({', '.join(values)});")
+            return
+        for part, value in enumerate(values):
+            at = self._position(memory, index, part)
+            if memory.atomic:
+                self.line(f"atomicStore(&{memory.name}[{at}], {value});")
+            elif memory.dtype.itemsize >= 4:
+                self.line(f"{memory.name}[{at}] = {value};")
+            else:
+                word, shift, size = self._packed(memory, at)
+                bits = f"to_half({value})" if memory.dtype == f16 else f"bitcast<u32>(i32({value}))"
+                self.line(f"atomicAnd(&{word}, insertBits(~0u, 0u, {shift}, {size}));")
+                self.line(f"atomicOr(&{word}, insertBits(0u, {bits}, {shift}, {size}));")
+
+
+def print_wgsl(function: Function, *, all_writable: bool = False) -> str:
+    """The source of a kernel. `all_writable` serves a launch that reads and writes one buffer, which WebGPU
+    allows only if none of its bindings is read-only.
+    """
+    printer = _Printer(function)
+    across, down = function.block
+    slots = [("width", i32), ("height", i32)]
+    declarations: list[str] = []
+    for parameter in function.parameters:
+        if isinstance(parameter, Op):
+            slots.append((parameter.attr, parameter.dtype))
+            continue
+        slots.append((f"{parameter.name}_first", i32))
+        if not parameter.used:
+            continue
+        mode = "read_write" if parameter.written or all_writable else "read"
+        declarations.append(
+            f"@group(0) @binding({len(declarations) + 1}) var<storage, {mode}> "
+            f"{parameter.name}: array<{printer.element_type(parameter)}>;"
+        )
+    fields = ", ".join(f"{name}: {printer.type(dtype)}" for name, dtype in slots)
+    declarations += [f"struct Slots {{ {fields} }}", "@group(0) @binding(0) var<uniform> slots: Slots;"]
+    for name, _ in slots:
+        printer.line(f"let {name} = slots.{name};")
+    for memory in function.scratch:
+        array = f"{memory.name}: array<{printer.element_type(memory)}, {memory.size}>;"
+        if memory.space == "shared":
+            declarations.append(f"var<workgroup> {array}")
+        else:
+            printer.line(f"var {array}")
+    # An axis holds only 65,535 workgroups, so they are numbered across two.
+    printer.line(
+        f"let number = group.y * groups.x + group.x; let columns = u32(width + {across - 1}) / {across}u;"
+    )
+    printer.line(f"let x = i32(number % columns * {across}u + item % {across}u);")
+    printer.line(f"let y = i32(number / columns * {down}u + item / {across}u);")
+    printer.line(f"if (y >= height{'' if function.padded else ' || x >= width'}) {{ return; }}")
+    printer.block(function.body)
+    head = (
+        f"@compute @workgroup_size({across * down}) fn main(@builtin(workgroup_id) group: vec3<u32>, "
+        "@builtin(num_workgroups) groups: vec3<u32>, @builtin(local_invocation_index) item: u32) {"
+    )
+    return "\n".join([_PRELUDE, *declarations, head, *printer.lines, "}\n"])

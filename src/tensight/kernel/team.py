@@ -1,0 +1,103 @@
+"""Operations across a team: the `target().lanes` items of a team kernel that share a y.
+
+A team is a vector on the CPU, a warp on CUDA and a workgroup on WebGPU, so one schedule serves all three.
+Every lane of the team must reach these calls together.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+from tensight.kernel.control import if_, position, target
+from tensight.kernel.maths import maximum, minimum, where
+from tensight.kernel.memory import Ref, barrier, shared
+from tensight.kernel.values import Value, emit, tracing
+
+
+def _publish(*values: Value) -> Ref:
+    """Show each lane's values to the others, side by side. WebGPU's subgroups vary in size, so this goes through
+    workgroup memory.
+    """
+    name = f"team_{values[0].dtype}_{len(values)}"
+    board = next((Ref(memory) for memory in tracing.get().scratch if memory.name == name), None)
+    if board is None:
+        board = shared(target().lanes * len(values), values[0].dtype)
+        board.memory.name = name
+    barrier()
+    board.store_wide(position()[0] * len(values), values)
+    barrier()
+    return board
+
+
+def _tree(merge: Callable[[Value, Value], Value], level: list[Value]) -> Value:
+    while len(level) > 1:
+        level = list(map(merge, level[::2], level[1::2]))
+    return level[0]
+
+
+def _opposite(value: Value, distance: int) -> Value:
+    return emit("shuffle_xor", value.dtype, value.op, attr=distance)
+
+
+def _distances() -> list[int]:
+    return [1 << level for level in range(target().lanes.bit_length() - 1)]
+
+
+def reduce(merge: Callable[[Value, Value], Value], value: Value) -> Value:
+    """Merge the lanes' values by a fixed tree, and give every lane the result."""
+    if target().kind == "webgpu":
+        board = _publish(value)
+        return _tree(merge, [board[lane] for lane in range(target().lanes)])
+    for distance in reversed(_distances()):
+        value = merge(value, _opposite(value, distance))
+    return value if target().is_gpu else emit("first_lane", value.dtype, value.op)
+
+
+def total(value: Value) -> Value:
+    return reduce(Value.__add__, value)
+
+
+def totals(values: Sequence[Value]) -> Value:
+    """Several totals for little more than the price of one: lane n gets that of `values[n % len(values)]`.
+
+    Their number is a power of two, and no more than the lanes'.
+    """
+    lane, count = position()[0], len(values)
+    if target().kind == "webgpu":
+        board, own = _publish(*values), lane & count - 1
+        return _tree(Value.__add__, [board[own + other * count] for other in range(target().lanes)])
+    for distance in _distances():
+        odd = lane & distance != 0
+        values = [
+            where(odd, second, first) + _opposite(where(odd, first, second), distance)
+            for first, second in zip(values[::2], values[1::2] or values, strict=True)
+        ]
+    return values[0]
+
+
+def least(value: Value) -> Value:
+    return reduce(minimum, value)
+
+
+def greatest(value: Value) -> Value:
+    return reduce(maximum, value)
+
+
+def from_below(value: Value, distance: int = 1) -> Value:
+    """The value of the lane `distance` below. The lowest lanes keep their own."""
+    if target().kind == "webgpu":
+        lane = position()[0]
+        return _publish(value)[where(lane >= distance, lane - distance, lane)]
+    return emit("shuffle_up", value.dtype, value.op, attr=distance)
+
+
+def running_total(value: Value) -> Value:
+    """The sum over this lane and those below it."""
+    lane = position()[0]
+    for distance in _distances():
+        value = value + where(lane >= distance, from_below(value, distance), 0)
+    return value
+
+
+def once() -> AbstractContextManager[None]:
+    """A block that one lane of the team runs."""
+    return if_(position()[0] == 0)

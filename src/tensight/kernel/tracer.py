@@ -1,0 +1,88 @@
+"""The `kernel` decorator, and tracing a decorated function into IR."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensight.kernel.ir import DType, Function, Memory, Op, Target, f32
+from tensight.kernel.memory import Ref
+from tensight.kernel.values import Trace, Value, tracing
+
+TEAMS_PER_WORKGROUP = 4
+
+
+class Variant(NamedTuple):
+    """Everything that one compiled form of a kernel depends on."""
+
+    arguments: tuple[Any, ...]
+    """For each argument an array's dtype, `int`, `float`, None, or a tuple's (type, items)."""
+    constants: tuple[tuple[str, Hashable], ...]
+    index_type: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A Python function that runs once for each item of a grid.
+
+    Positional arguments arrive at run time, arrays as `Ref` and numbers as `Value`, alone or in tuples and
+    named tuples. Keyword arguments are compiled in.
+    """
+
+    function: Callable[..., None]
+    block: tuple[int, int]
+    team: bool
+    padded: bool
+
+    def trace(self, variant: Variant, target: Target) -> Function:
+        parameters: list[Memory | Op] = []
+
+        def symbol(form: Any) -> Any:
+            name = f"arg{len(parameters)}"
+            if form is None:
+                return None
+            if isinstance(form, tuple):
+                kind, items = form
+                symbols = [symbol(item) for item in items]
+                return tuple(symbols) if kind is tuple else kind(*symbols)
+            if isinstance(form, np.dtype):
+                parameters.append(memory := Memory(name, form, "argument"))
+                return Ref(memory)
+            parameters.append(scalar := Op("scalar", variant.index_type if form is int else f32, attr=name))
+            return Value(scalar)
+
+        trace = Trace(target, variant.index_type)
+        token = tracing.set(trace)
+        try:
+            self.function(*map(symbol, variant.arguments), **dict(variant.constants))
+        finally:
+            tracing.reset(token)
+        block = self.block
+        if self.team:
+            alone = any(memory.space == "shared" for memory in trace.scratch)
+            block = (target.lanes, 1 if alone else TEAMS_PER_WORKGROUP)
+        return Function(
+            name=self.function.__name__.strip("_"),
+            parameters=tuple(parameters),
+            scratch=tuple(trace.scratch),
+            body=trace.body,
+            index_type=variant.index_type,
+            target=target,
+            block=block,
+            padded=self.padded or self.team,
+        )
+
+
+def kernel(
+    *, block: tuple[int, int] = (128, 1), team: bool = False, padded: bool = False
+) -> Callable[[Callable[..., None]], Kernel]:
+    """Make a function a kernel.
+
+    Args:
+        block: The shape of a GPU workgroup.
+        team: Launch it with a number of teams. x is then the lane and y the team.
+        padded: The kernel tolerates items past the grid's width, up to a whole workgroup or vector. The CPU
+            then needs no second, masked copy of it.
+    """
+    return lambda function: Kernel(function, block, team, padded)
