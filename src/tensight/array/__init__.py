@@ -1,0 +1,7 @@
+"""Arrays, and launching kernels on them."""
+
+from tensight.array.core import Array, from_host
+from tensight.array.foreign import asarray, on, operands
+from tensight.array.launching import empty, launch, replayed
+
+__all__ = ["Array", "asarray", "empty", "from_host", "launch", "on", "operands", "replayed"]

@@ -1,0 +1,86 @@
+"""The devices: finding them, and naming one."""
+
+import re
+import threading
+from functools import cache
+from importlib import import_module
+from typing import NamedTuple
+
+from tensight.backends.device import Buffer, Device, DeviceError, Step, TritonKernel, Window
+from tensight.backends.program import Program
+
+__all__ = [
+    "Buffer", "Device", "DeviceError", "Program", "Status", "Step", "TritonKernel", "Window", "devices",
+    "get_device", "survey", "synchronize",
+]  # fmt: skip
+
+_KINDS = ("cuda", "webgpu", "cpu")
+_found: dict[str, list[Device] | str] = {}
+_finding = threading.Lock()
+
+
+class Status(NamedTuple):
+    name: str
+    usable: bool
+    detail: str
+    """What a usable device is; otherwise why it does not work and what to install."""
+
+
+def _find(kind: str) -> list[Device] | str:
+    """The devices of a kind, or the reason that there are none."""
+    if kind not in _found:
+        with _finding:
+            try:
+                if kind not in _found:
+                    _found[kind] = import_module(f"tensight.backends.{kind}.device").find()
+            except DeviceError as error:
+                _found[kind] = str(error)
+    return _found[kind]
+
+
+def _usable(kind: str) -> list[Device]:
+    found = _find(kind)
+    return [] if isinstance(found, str) else found
+
+
+def devices() -> list[Device]:
+    """The usable devices, best first: CUDA, WebGPU hardware, the CPU, and last any software WebGPU adapter."""
+    return sorted((device for kind in _KINDS for device in _usable(kind)), key=lambda device: device.software)
+
+
+def survey() -> list[Status]:
+    """The usable devices, best first, and then the kinds that are missing."""
+    usable = [Status(str(device), True, device.description) for device in devices()]
+    return usable + [Status(kind, False, found) for kind in _KINDS if isinstance(found := _find(kind), str)]
+
+
+def get_device(device: str | Device) -> Device:
+    """The device that "auto", "cpu", "cuda", "webgpu" or a numbered name such as "cuda:1" stands for."""
+    if isinstance(device, Device):
+        return device
+    if not isinstance(device, str):
+        raise TypeError(f'device must be a name such as "cuda:0", or one of ts.devices(), not {device!r}')
+    return _named(device)
+
+
+@cache
+def _named(name: str) -> Device:
+    if name == "auto":
+        return next(device for kind in _KINDS for device in _usable(kind) if not device.software)
+    parts = re.fullmatch(r"(cuda|webgpu|cpu)(?::([0-9]+))?", name)
+    if parts is None:
+        raise ValueError(f'unknown device {name!r}; use "auto", "cpu", "cuda", "webgpu" or one like "cuda:1"')
+    found, index = _find(parts[1]), int(parts[2] or 0)
+    if isinstance(found, str):
+        raise DeviceError(f"device {name!r} is not available: {found}")
+    if index >= len(found):
+        raise DeviceError(f"device {name!r} is not available: this machine has {', '.join(map(str, found))}")
+    return found[index]
+
+
+def synchronize() -> None:
+    """Wait until every device has finished the work given to it."""
+    for found in list(_found.values()):
+        if not isinstance(found, str):
+            for device in found:
+                device.synchronize()

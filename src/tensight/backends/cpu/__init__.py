@@ -1,0 +1,1 @@
+"""The CPU device: LLVM-compiled vector code on a pool of threads."""

@@ -1,0 +1,68 @@
+"""Turns LLVM IR into machine code, and loads it."""
+
+import threading
+from functools import cache
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from tensight.kernel import Target
+from tensight.kernel.cache import cached
+
+_lock = threading.Lock()  # llvmlite's objects share one LLVM context
+
+
+class Processor(NamedTuple):
+    triple: str
+    name: str
+    features: str
+
+    @property
+    def target(self) -> Target:
+        features = self.features.split(",")
+        lanes = 16 if "+avx512bw" in features else 8 if "+avx2" in features else 4
+        return Target("cpu", lanes, pair_dot=self.triple.startswith("x86_64"))
+
+
+class Native(NamedTuple):
+    address: int
+    engine: Any
+    """Owns the code."""
+
+
+@cache
+def host() -> Processor:
+    return Processor(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    )
+
+
+def _machine(processor: Processor) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(processor.triple)
+    return target.create_target_machine(cpu=processor.name, features=processor.features, opt=2, jit=True)
+
+
+def build(source: str, processor: Processor) -> bytes:
+    """An object file."""
+    machine = _machine(processor)
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = processor.triple, str(machine.target_data)
+    module.verify()
+    # The vectors and the unrolling are explicit already; looking for more only lengthens the compile.
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+def load(source: str) -> Native:
+    """The function `run` of some LLVM IR, compiled for this processor."""
+    with _lock:
+        code = cached([source, *host(), str(llvm.llvm_version_info)], lambda: build(source, host()))
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host()))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return Native(engine.get_function_address("run"), engine)

@@ -1,0 +1,112 @@
+"""The CPU as a device."""
+
+import ctypes
+from array import array
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tensight.backends.cpu.compiler import Native, host, load
+from tensight.backends.cpu.threads import Header, Threads, thread_count
+from tensight.backends.device import Buffer, Bytes, Device, Step
+from tensight.backends.pool import Pool, size_class
+from tensight.backends.slots import append_slots
+from tensight.kernel import Kernel, Target, Variant
+from tensight.kernel.ir import Op
+from tensight.kernel.print_llvm import print_llvm
+
+_CACHE_LINE = 64
+_IDLE_LIMIT = 1 << 30
+# Work is guessed in statements run; about 10,000 take a microsecond.
+_WORK_PER_CHUNK = 40_000
+_WORK_PER_THREAD = 400_000
+_CHUNKS_PER_THREAD = 12
+_GUESSED_ITERATIONS = 12
+
+
+class _Code(NamedTuple):
+    native: Native
+    work: int
+
+
+class _Memory(NamedTuple):
+    address: int
+    storage: Bytes
+
+
+def _work(block: list[Op]) -> int:
+    return sum(
+        1 + (_GUESSED_ITERATIONS if op.kind == "loop" else 1) * sum(map(_work, op.blocks)) for op in block
+    )
+
+
+def _create(size: int) -> _Memory:
+    try:
+        storage = np.empty(size + _CACHE_LINE, np.uint8)
+    except MemoryError:
+        raise MemoryError(f"cpu: cannot allocate {size:,} bytes") from None
+    return _Memory(-(-storage.ctypes.data // _CACHE_LINE) * _CACHE_LINE, storage)
+
+
+class CpuDevice(Device):
+    """`target` may ask for narrower vectors than the processor has."""
+
+    def __init__(self, target: Target | None = None) -> None:
+        super().__init__()
+        self.target = target or host().target
+        self.parallelism = thread_count()
+        self.description = f"{host().name}, {32 * self.target.lanes}-bit vectors, {self.parallelism} threads"
+        self._pool = Pool(_create, lambda memory: None, _IDLE_LIMIT)
+
+    @cached_property
+    def _threads(self) -> Threads:
+        return Threads()
+
+    def compile(self, kernel: Kernel, variant: Variant) -> _Code:
+        function = kernel.trace(variant, self.target)
+        return _Code(load(print_llvm(function)), _work(function.body))
+
+    def allocate(self, nbytes: int) -> Buffer:
+        lease = self._pool.take(size_class(nbytes))
+        return Buffer(self, nbytes, lease.block.memory.address, lease)
+
+    def upload(self, data: Bytes) -> Buffer:
+        buffer = self.allocate(data.nbytes)
+        ctypes.memmove(buffer.handle, data.ctypes.data, data.nbytes)
+        return buffer
+
+    def download(self, handle: int, data: Bytes) -> None:
+        ctypes.memmove(data.ctypes.data, handle, data.nbytes)
+
+    def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
+        template = array("q")
+        addresses = []
+        total = 0
+        for code, (width, height), args in steps:
+            vectors = -(-width // self.target.lanes) * height
+            total += vectors * code.work
+            chunks = max(
+                1, min(vectors * code.work // _WORK_PER_CHUNK, _CHUNKS_PER_THREAD * self.parallelism)
+            )
+            length = len(Header._fields) + 2 + len(args)
+            template.extend(Header(code.native.address, length, vectors, -(-vectors // chunks)))
+            addresses += append_slots(template, [width, height, *args])
+        template.append(0)
+        threads, most = self._threads, total // _WORK_PER_THREAD
+
+        def run(handles: list[int]) -> None:
+            table = template[:]
+            for slot, handle, offset in addresses:
+                table[slot] = handles[handle] + offset
+            threads.run(table, most)
+
+        return run
+
+    def synchronize(self) -> None:
+        """The CPU's work is done when a call returns."""
+
+
+def find() -> list[Device]:
+    return [CpuDevice()]

@@ -1,0 +1,114 @@
+"""An NVIDIA GPU as a device. Work goes on CuPy's current stream, and memory comes from CuPy's pool."""
+
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+from tensight.backends.cuda.compiler import TARGET, build
+from tensight.backends.cuda.driver import MAX_DYNAMIC_SHARED_BYTES, Driver
+from tensight.backends.cuda.launches import Code, Launches, fork_guard
+from tensight.backends.device import Buffer, Bytes, Device, DeviceError, Step, TritonKernel
+from tensight.kernel import Kernel, Variant
+
+Result = TypeVar("Result")
+_AMPERE = 80
+
+
+class CudaDevice(Device):
+    target = TARGET
+
+    def __init__(self, index: int) -> None:
+        from cupy import cuda
+
+        super().__init__(index)
+        self._driver, self._cuda, self._runtime = Driver(), cuda, cuda.runtime
+        self._used = False
+        properties = self._runtime.getDeviceProperties(index)
+        self.capability = 10 * properties["major"] + properties["minor"]
+        self.parallelism = 32 * properties["multiProcessorCount"]
+        self.tensor_cores = self.capability if self.capability >= _AMPERE and find_spec("triton") else 0
+        self.description = f"{properties['name'].decode()}, sm_{self.capability}"
+        if not self.tensor_cores:
+            self.description += " (tensor cores unused: they need Triton, and Ampere or later)"
+
+    def _current(self, action: Callable[..., Result], *args: Any) -> Result:
+        """Call `action` with this GPU current on the calling thread."""
+        fork_guard.check()
+        self._used = True
+        previous = self._runtime.getDevice()
+        self._runtime.setDevice(self.index)  # also gives a new thread its context
+        try:
+            return action(*args)
+        finally:
+            if previous != self.index:
+                self._runtime.setDevice(previous)
+
+    def stream(self) -> int:
+        return int(self._cuda.get_current_stream(self.index).ptr)
+
+    def compile(self, kernel: Kernel | TritonKernel, variant: Variant) -> Code:
+        cubin = build(kernel, variant, self.capability)
+        driver, module, function = self._driver, c_void_p(), c_void_p()
+        driver.check(self._current(driver.load_module, module, cubin.image))
+        driver.check(self._current(driver.get_function, function, module, cubin.name.encode()))
+        driver.check(
+            self._current(driver.set_attribute, function, MAX_DYNAMIC_SHARED_BYTES, cubin.shared_bytes)
+        )
+        return Code(function, cubin)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        try:
+            memory = self._current(self._cuda.alloc, nbytes or 1)
+        except MemoryError:  # CuPy has emptied its pool and tried again
+            raise MemoryError(f"{self}: cannot allocate {nbytes:,} bytes") from None
+        return Buffer(self, nbytes, memory.ptr, memory)
+
+    def upload(self, data: Bytes) -> Buffer:
+        buffer = self.allocate(data.nbytes)
+        self._current(self._copy, buffer.handle, data.ctypes.data, data.nbytes)
+        return buffer
+
+    def download(self, handle: int, data: Bytes) -> None:
+        self._current(self._copy, data.ctypes.data, handle, data.nbytes)
+
+    def _copy(self, target: int, source: int, nbytes: int) -> None:
+        stream = self.stream()
+        self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDefault, stream)
+        # The host's side may be pinned memory, which the copy would otherwise use after we return.
+        self._runtime.streamSynchronize(stream)
+
+    def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
+        run = Launches(self._driver, steps).run
+        return lambda handles: self._current(run, handles, self.stream())
+
+    def synchronize(self) -> None:
+        if self._used and not fork_guard.inherited:
+            self._current(self._runtime.deviceSynchronize)
+
+
+def find() -> list[Device]:
+    fork_guard.check()
+    try:
+        Driver()
+    except OSError:
+        raise DeviceError(
+            "no NVIDIA driver was found. With an NVIDIA GPU, install its driver and tensight's cuda12 or "
+            "cuda13 extra"
+        ) from None
+    try:
+        from cupy import cuda
+    except ImportError as error:
+        raise DeviceError(
+            f"CuPy could not be imported ({str(error).strip().splitlines()[0]}); install tensight's cuda12 or "
+            "cuda13 extra, whichever matches the CUDA version that nvidia-smi shows"
+        ) from None
+    try:
+        cuda.nvrtc.getVersion()
+        found: list[Device] = [CudaDevice(index) for index in range(cuda.runtime.getDeviceCount())]
+    except RuntimeError as error:
+        raise DeviceError(
+            f"CUDA did not start ({str(error).strip().splitlines()[0]}); check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, and that the cuda12 or cuda13 extra matches the driver"
+        ) from None
+    return found

@@ -1,0 +1,127 @@
+"""What every device offers: memory, compiling, and running a list of launches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensight.kernel import DType, Kernel, Target, Variant
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+class DeviceError(RuntimeError):
+    """A device is missing, or cannot go on."""
+
+
+class Buffer:
+    """Memory on a device. One without a `handle` stands for memory that a recording will be given later."""
+
+    __slots__ = ("device", "handle", "nbytes", "owner")
+
+    def __init__(self, device: "Device", nbytes: int, handle: Any = None, owner: object = None) -> None:
+        self.device = device
+        self.nbytes = nbytes
+        self.handle = handle
+        """Where it is, such that `handle + n` is where its byte n is. On the CPU and CUDA, an address."""
+        self.owner = owner
+        """What keeps the memory from being reused."""
+
+
+class Window(NamedTuple):
+    """The part of some memory that an array covers, in bytes."""
+
+    memory: Any
+    """A `Buffer` in a launch; in a program's step, the number of one of the handles that it is run with."""
+    first: int
+    low: int
+    high: int
+
+
+class TritonKernel(NamedTuple):
+    """A Triton function, given by name so that Triton is imported only to compile it.
+
+    It takes 16-byte aligned arrays and numbers, and then constants. `num_warps` and `num_stages` are launched
+    as constants too.
+    """
+
+    module: str
+    name: str
+
+
+class Step(NamedTuple):
+    code: Any
+    """What the device compiled."""
+    grid: tuple[int, int]
+    args: list[Window | int | float]
+
+
+class Device(ABC):
+    """A place where arrays live and kernels run. `str` gives its name, such as "cuda:0"."""
+
+    target: Target
+    description: str
+    parallelism: int
+    """How many teams keep it busy."""
+    software = False
+    """Whether it only imitates a GPU."""
+    tensor_cores = 0
+    """Its CUDA capability, 90 for sm_90, if it runs Triton kernels; otherwise 0."""
+    window_limit = 1 << 62
+    """The most bytes that one array of a launch may span."""
+    loop_limit = 1 << 62
+    """The most loop iterations that one item may run."""
+    launch_limit = 1 << 62
+    """The most multiply-adds that one launch should do, where the system resets a GPU that stays busy."""
+    alignment = 16
+    """Arrays whose offsets agree modulo this many bytes can share a program."""
+    addressed = True
+    """Whether handles are addresses, so that one allocation can serve as many buffers."""
+
+    def __init__(self, index: int = 0) -> None:
+        self.index = index
+        self._compiled: dict[tuple[Kernel | TritonKernel, Variant], Any] = {}
+
+    @property
+    def kind(self) -> str:
+        return self.target.kind
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.index}" if self.target.is_gpu else self.kind
+
+    def __repr__(self) -> str:
+        return f"<Device {self}: {self.description}>"
+
+    def code(self, kernel: Kernel | TritonKernel, variant: Variant) -> Any:
+        code = self._compiled.get((kernel, variant))
+        if code is None:
+            code = self._compiled.setdefault((kernel, variant), self.compile(kernel, variant))
+        return code
+
+    def supports(self, dtype: DType) -> bool:
+        return True
+
+    @abstractmethod
+    def compile(self, kernel: Any, variant: Variant) -> Any: ...
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer:
+        """Uninitialised memory from the device's pool."""
+
+    @abstractmethod
+    def upload(self, data: Bytes) -> Buffer:
+        """A copy of contiguous host bytes."""
+
+    @abstractmethod
+    def download(self, handle: Any, data: Bytes) -> None:
+        """Fill `data`, once the work before it is done."""
+
+    @abstractmethod
+    def prepare(self, steps: Sequence[Step]) -> Callable[[list[Any]], None]:
+        """A function that runs the steps in order, given the handles that their windows number."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until all the work given to the device is done."""

@@ -1,0 +1,81 @@
+"""Recorded launches, made ready to run again on other buffers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensight.backends.device import Buffer, Device, Step, Window
+
+_SCRATCH_ALIGNMENT = 256
+
+
+class Program:
+    """Holds no scratch memory between runs, so many can be kept and threads can share one.
+
+    `inputs` and `outputs` are buffers without handles. Any other such buffer in the steps is scratch, and
+    one with a handle is a constant.
+    """
+
+    def __init__(
+        self, device: Device, steps: Sequence[Step], inputs: Sequence[Buffer], outputs: Sequence[Buffer]
+    ) -> None:
+        self._device = device
+        self._output_sizes = [buffer.nbytes for buffer in outputs]
+        spans: dict[Buffer, tuple[int, int]] = {}  # the first and last step to use each buffer
+        for number, step in enumerate(steps):
+            for arg in step.args:
+                if isinstance(arg, Window):
+                    spans[arg.memory] = (spans.get(arg.memory, (number,))[0], number)
+        self._constants = [buffer for buffer in spans if buffer.handle is not None]
+        self._constant_handles = [buffer.handle for buffer in self._constants]
+        places = {buffer: (slot, 0) for slot, buffer in enumerate([*inputs, *outputs, *self._constants])}
+        bins, sizes = _share_scratch({buffer: span for buffer, span in spans.items() if buffer not in places})
+        first = len(places)
+        if device.addressed and sizes:
+            starts = [0]
+            for size in sizes:
+                starts.append(starts[-1] + -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT)
+            places |= {buffer: (first, starts[number]) for buffer, number in bins.items()}
+            sizes = starts[-1:]
+        else:
+            places |= {buffer: (first + number, 0) for buffer, number in bins.items()}
+        self._scratch_sizes = sizes
+
+        def placed(window: Window) -> Window:
+            slot, start = places[window.memory]
+            return Window(slot, window.first + start, window.low + start, window.high + start)
+
+        self._run = device.prepare(
+            [
+                Step(code, grid, [placed(arg) if isinstance(arg, Window) else arg for arg in args])
+                for code, grid, args in steps
+            ]
+        )
+
+    def run(self, handles: list[Any]) -> list[Buffer]:
+        """Run on the inputs' handles, and return fresh outputs."""
+        allocate = self._device.allocate
+        outputs = [allocate(size) for size in self._output_sizes]
+        scratch = [allocate(size) for size in self._scratch_sizes]
+        for buffer in outputs:
+            handles.append(buffer.handle)
+        handles += self._constant_handles
+        for buffer in scratch:
+            handles.append(buffer.handle)
+        self._run(handles)
+        return outputs
+
+
+def _share_scratch(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], list[int]]:
+    """Put buffers that are never in use together into one bin. Returns each one's bin, and the bins' sizes."""
+    bins: dict[Buffer, int] = {}
+    sizes: list[int] = []
+    busy_until: list[int] = []
+    for buffer, (first, last) in spans.items():
+        fitting = [n for n, size in enumerate(sizes) if busy_until[n] < first and size >= buffer.nbytes]
+        if not fitting:
+            fitting = [len(sizes)]
+            sizes.append(buffer.nbytes)
+            busy_until.append(last)
+        bins[buffer] = min(fitting, key=sizes.__getitem__)
+        busy_until[bins[buffer]] = last
+    return bins, sizes

@@ -1,0 +1,31 @@
+"""Kernel arguments laid out in 8-byte slots, as the CPU and CUDA both take them."""
+
+import struct
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tensight.backends.device import Window
+
+
+class Address(NamedTuple):
+    """A slot that must hold a handle plus an offset."""
+
+    slot: int
+    handle: int
+    offset: int
+
+
+def number_bits(number: int | float) -> int:
+    """An integer as it is, or a float32's bits as a signed integer."""
+    return number if isinstance(number, int) else int(struct.unpack("i", struct.pack("f", number))[0])
+
+
+def append_slots(table: "array[int]", args: Iterable[Window | int | float]) -> list[Address]:
+    """Append the arguments, and return the slots that are left to fill at each run."""
+    addresses = []
+    for arg in args:
+        if isinstance(arg, Window):
+            addresses.append(Address(len(table), arg.memory, arg.first))
+        table.append(0 if isinstance(arg, Window) else number_bits(arg))
+    return addresses

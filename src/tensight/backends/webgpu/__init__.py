@@ -1,0 +1,1 @@
+"""The WebGPU device: WGSL kernels through wgpu."""

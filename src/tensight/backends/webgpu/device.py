@@ -1,0 +1,141 @@
+"""A WebGPU adapter as a device."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from tensight.backends.device import Buffer, Bytes, Device, DeviceError, Step
+from tensight.backends.fork import ForkGuard
+from tensight.backends.pool import Pool, size_class
+from tensight.backends.webgpu.dispatches import ALIGNMENT, Dispatches, Place, Shader
+from tensight.backends.webgpu.queue import Queue
+from tensight.kernel import DType, Kernel, Target, Variant, i32
+
+GUARANTEED_LIMITS = {
+    "max-storage-buffer-binding-size": 128 << 20,
+    "max-buffer-size": 256 << 20,
+    "max-storage-buffers-per-shader-stage": 8,
+    "max-compute-workgroup-storage-size": 16 << 10,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroups-per-dimension": 65535,
+}
+"""What every adapter offers. Kernels stay within these, but use larger buffers where there are any."""
+
+_FEATURES = {"float64": "shader-f64", "int64": "shader-int64"}
+_BACKENDS = ("Metal", "Vulkan", "D3D12")
+_BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
+_IDLE_LIMIT = 1 << 30
+
+_fork_guard = ForkGuard("WebGPU")
+
+
+class WebGpuDevice(Device):
+    """`limits` asks for less than the adapter offers, and for none of its optional types."""
+
+    target = Target("webgpu", 32)
+    alignment = ALIGNMENT
+    addressed = False
+    launch_limit = 1 << 36
+
+    def __init__(self, index: int, adapter: Any, limits: Mapping[str, int] | None = None) -> None:
+        super().__init__(index)
+        self.adapter, self._limits = adapter, dict(limits or {})
+        self._features = [name for name in _FEATURES.values() if name in adapter.features and not limits]
+        granted = adapter.limits | self._limits
+        self._buffer_limit = granted["max-buffer-size"] // ALIGNMENT * ALIGNMENT
+        # A window starts on a boundary and ends on a vector, and its elements are indexed in 32 bits.
+        self.window_limit = min(granted["max-storage-buffer-binding-size"], 2**31 - 2**20) - 2 * ALIGNMENT
+        self.software = adapter.info["adapter_type"] == "CPU"
+        self.parallelism = 16 if self.software else 4096
+        if self.software:
+            self.loop_limit = 60_000  # Mesa silently ends an item's loops after 65,535 iterations in all
+        self.description = f"{adapter.info['device']} through {adapter.info['backend_type']}"
+        self.description += ", a software adapter: slow, for testing" if self.software else ""
+        self._lock = threading.RLock()
+        self._pool = Pool(self._create, self._destroy, _IDLE_LIMIT)
+
+    @cached_property
+    def _gpu(self) -> Any:
+        return self.adapter.request_device_sync(
+            required_features=self._features, required_limits=self._limits
+        )
+
+    @cached_property
+    def _queue(self) -> Queue:
+        return Queue(self._gpu)
+
+    @property
+    def _in_use(self) -> threading.RLock:
+        _fork_guard.check()
+        return self._lock
+
+    def supports(self, dtype: DType) -> bool:
+        return dtype.itemsize < 8 or _FEATURES[dtype.name] in self._features
+
+    def compile(self, kernel: Kernel, variant: Variant) -> Shader:
+        if variant.index_type != i32:
+            raise ValueError(f"{self} indexes in 32 bits, so one launch cannot reach past 2**31 elements")
+        with self._in_use:
+            return Shader(self._gpu, kernel.trace(variant, self.target))
+
+    def _create(self, size: int) -> Any:
+        try:
+            return self._gpu.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
+        except wgpu.GPUError:
+            raise MemoryError(f"{self}: cannot allocate {size:,} bytes") from None
+
+    def _destroy(self, buffer: Any) -> None:
+        self._queue.submit()  # unsubmitted work may still name it
+        buffer.destroy()
+
+    def allocate(self, nbytes: int) -> Buffer:
+        if nbytes > self._buffer_limit:
+            raise MemoryError(
+                f"{self}: cannot allocate {nbytes:,} bytes; its max-buffer-size limit is {self._buffer_limit:,}"
+            )
+        with self._in_use:
+            lease = self._pool.take(min(size_class(nbytes), self._buffer_limit))
+        return Buffer(self, nbytes, Place(lease.block), lease)
+
+    def upload(self, data: Bytes) -> Buffer:
+        buffer = self.allocate(data.nbytes)
+        with self._in_use:
+            self._queue.write(buffer.handle.block.memory, data)
+        return buffer
+
+    def download(self, handle: Place, data: Bytes) -> None:
+        with self._in_use:
+            self._queue.read(handle.block.memory, handle.offset, data)
+
+    def prepare(self, steps: Sequence[Step]) -> Callable[[list[Place]], None]:
+        with self._in_use:
+            dispatches = Dispatches(self._gpu, steps)
+
+        def run(handles: list[Place]) -> None:
+            with self._in_use:
+                dispatches.run(self._queue, handles)
+
+        return run
+
+    def synchronize(self) -> None:
+        if "_gpu" in vars(self) and not _fork_guard.inherited:
+            # A read, because that is also what notices a lost device.
+            self.download(self.allocate(4).handle, np.empty(4, np.uint8))
+
+
+def find() -> list[Device]:
+    _fork_guard.check()
+    adapters = wgpu.gpu.enumerate_adapters_sync()
+    # One GPU can show through several back ends, so take the first back end that has any.
+    for backend in _BACKENDS:
+        if offered := [adapter for adapter in adapters if adapter.info["backend_type"] == backend]:
+            offered.sort(key=lambda adapter: _BEST_FIRST.index(adapter.info["adapter_type"]))
+            return [WebGpuDevice(index, adapter) for index, adapter in enumerate(offered)]
+    raise DeviceError(
+        "no Vulkan, Metal or Direct3D 12 adapter was found. Install the GPU's driver; on Linux also the "
+        "Vulkan loader and drivers (Debian: libvulkan1 and mesa-vulkan-drivers)"
+    )

@@ -1,0 +1,79 @@
+"""Batches dispatches into submissions, and moves bytes to and from the host."""
+
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from tensight.backends.device import Bytes, DeviceError
+
+# A submission costs as much as several dispatches, but systems reset a GPU that one keeps busy for long.
+_DISPATCHES_PER_SUBMISSION = 24
+_TRANSFER_BYTES = 32 << 20
+_SMALL_READ_BYTES = 64 << 10
+
+
+class Queue:
+    """Not thread-safe: the device holds its lock around each call."""
+
+    def __init__(self, gpu: Any) -> None:
+        self._gpu = gpu
+        self._encoder: Any = None
+        self._pass: Any = None
+        self._dispatches = 0
+        self._staging: dict[int, Any] = {}
+
+    def dispatch(self, pipeline: Any, bind_group: Any, groups: tuple[int, int]) -> None:
+        if self._pass is None:
+            self._pass = self._commands().begin_compute_pass()
+        self._pass.set_pipeline(pipeline)
+        self._pass.set_bind_group(0, bind_group)
+        self._pass.dispatch_workgroups(*groups)
+        self._dispatches += 1
+        if self._dispatches >= _DISPATCHES_PER_SUBMISSION:
+            self.submit()
+
+    def _commands(self) -> Any:
+        """The encoder, with no pass open."""
+        if self._pass is not None:
+            self._pass.end()
+            self._pass = None
+        if self._encoder is None:
+            self._encoder = self._gpu.create_command_encoder()
+        return self._encoder
+
+    def submit(self) -> None:
+        if self._encoder is not None:
+            encoder = self._commands()
+            self._encoder, self._dispatches = None, 0
+            self._gpu.queue.submit([encoder.finish()])
+
+    def write(self, buffer: Any, data: Bytes) -> None:
+        self.submit()  # a write overtakes unsubmitted work, which may still read this buffer's last contents
+        whole = data.size - data.size % 4
+        for start in range(0, whole, _TRANSFER_BYTES):
+            self._gpu.queue.write_buffer(buffer, start, data[start : min(start + _TRANSFER_BYTES, whole)])
+        if whole < data.size:
+            self._gpu.queue.write_buffer(buffer, whole, data[whole:].tobytes().ljust(4, b"\0"))
+
+    def read(self, buffer: Any, offset: int, data: Bytes) -> None:
+        for start in range(0, data.size, _TRANSFER_BYTES):
+            self._read_piece(buffer, offset + start, data[start : start + _TRANSFER_BYTES])
+
+    def _read_piece(self, buffer: Any, offset: int, data: Bytes) -> None:
+        skip = offset % 4  # copies move whole words
+        size = -(-(skip + data.size) // 4) * 4
+        room = _SMALL_READ_BYTES if size <= _SMALL_READ_BYTES else _TRANSFER_BYTES + 4
+        # Out of the table while in use, so that an interrupted read does not leave a mapped one there.
+        staging = self._staging.pop(room, None) or self._gpu.create_buffer(
+            size=room, usage="MAP_READ|COPY_DST"
+        )
+        self._commands().copy_buffer_to_buffer(buffer, offset - skip, staging, 0, size)
+        self.submit()
+        try:
+            staging.map_sync(wgpu.MapMode.READ, 0, size)
+        except RuntimeError as error:
+            raise DeviceError(f"the WebGPU device was lost; restart the program ({error})") from None
+        data[:] = np.frombuffer(staging.read_mapped(0, size, copy=False), np.uint8, data.size, skip)
+        staging.unmap()
+        self._staging[room] = staging
