@@ -1,0 +1,98 @@
+"""Packing the outputs of some items together, in the items' order, with the count left on the device."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+from tensight import kernel as k
+from tensight.array import Array, empty, launch
+
+Weight: TypeAlias = Callable[[Any, k.Value], k.Value]
+"""(sources, item) -> how many outputs the item has, from 0 to 32. A bool counts as 0 or 1."""
+Emit: TypeAlias = Callable[[Any, Any, k.Value, k.Value], None]
+"""(sources, targets, item, slot) writes an item's outputs from `slot` on."""
+
+_MOST_TEAMS = 2048  # each team adds up the counts of those before it
+_LONGEST_RUN = 1024  # turns of a team's loop; it keeps an item within any device's loop limit
+
+
+def _weighed(
+    weight: Weight, sources: Any, size: k.Value, live: k.Ref | None, span: k.Value
+) -> Iterator[tuple[k.Value, k.Value]]:
+    """Loop over this team's items, a lane each, with their weights."""
+    lane, team = k.position()
+    end = k.minimum((team + 1) * span, size if live is None else k.minimum(size, live[0]))
+    for first in k.loop(team * span, end, k.target().lanes):
+        count = k.var(0, k.i32)
+        with k.if_(first + lane < end):
+            count.set(weight(sources, first + lane))
+        yield first + lane, count.get()
+
+
+@k.kernel(team=True)
+def _count(
+    counts: k.Ref, sources: Any, size: k.Value, live: k.Ref | None, span: k.Value, *, weight: Weight
+) -> None:
+    total = k.var(0, k.i32)
+    for _, count in _weighed(weight, sources, size, live, span):
+        total.set(total + count)
+    found = k.team.total(total.get())
+    with k.team.once():
+        counts[k.position()[1]] = found
+
+
+@k.kernel(team=True)
+def _pack(
+    counts: k.Ref,
+    sources: Any,
+    size: k.Value,
+    live: k.Ref | None,
+    span: k.Value,
+    targets: Any,
+    total: k.Ref,
+    *,
+    weight: Weight,
+    emit: Emit,
+) -> None:
+    lane, team = k.position()
+    own, is_last = counts[team], (team + 1) * span >= size
+    with k.if_((own > 0) | is_last):
+        before = k.var(0, k.i32)
+        for first in k.loop(0, team, k.target().lanes):
+            before.set(before + counts.load(first + lane, first + lane < team))
+        slot = k.var(k.team.total(before.get()))
+        with k.if_(is_last), k.team.once():
+            total[0] = slot + own
+        for item, count in _weighed(weight, sources, size, live, span):
+            together = k.team.total(count)
+            with k.if_(together > 0):
+                own_slot = slot + k.team.running_total(count) - count
+                with k.if_(count > 0):
+                    emit(sources, targets, item, own_slot)
+                slot.set(slot + together)
+
+
+def compact(
+    size: int, weight: Weight, sources: Any, emit: Emit, targets: Any, total: Array, live: Array | None = None
+) -> None:
+    """Emit the outputs of `size` items, or of the first `live[0]` if that is fewer. `total[0]` gets their count.
+
+    `weight` and `emit` are traced into the kernels, and must be the same objects at every call. The count is
+    the true one even if `emit` has no room for them all, which is how a caller sees overflow.
+    """
+    device = total.device
+    lanes = device.target.lanes
+    turns = -(-max(size, 1) // lanes)
+    span = lanes * min(-(-turns // min(8 * device.parallelism, _MOST_TEAMS)), _LONGEST_RUN)
+    teams = -(-max(size, 1) // span)
+    counts = empty((teams,), k.i32, device)
+    launch(_count, teams, counts, sources, size, live, span, weight=weight)
+    launch(_pack, teams, counts, sources, size, live, span, targets, total, weight=weight, emit=emit)
+
+
+def _emit_item(sources: Any, items: k.Ref, item: k.Value, slot: k.Value) -> None:
+    items[slot] = item
+
+
+def find_items(keep: Weight, sources: Any, items: Array, total: Array, live: Array | None = None) -> None:
+    """List in `items` the numbers below its length that `keep` is true for."""
+    compact(len(items), keep, sources, _emit_item, items, total, live)

@@ -1,0 +1,130 @@
+"""Measures descriptors, and rounds them to the codes that the screen multiplies."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from tensight import kernel as k
+from tensight.ops.search.exact import batch_size, columns, lengths
+from tensight.ops.search.layout import GROUP, NEVER, RADIUS, Piece, Rows, Scheme
+
+
+def _shares(sizes: Sequence[k.Value]) -> Iterator[tuple[int, k.Value]]:
+    """Deal the teams out to the queries and the targets, which saves a launch. Gives the side, and the team's
+    number within it.
+    """
+    _, team = k.position()
+    for side, size in enumerate(sizes):
+        with k.if_((team >= 0) & (team < size)):
+            yield side, team
+        team = team - size
+
+
+def _elements(
+    rows: Rows, members: Sequence[k.Value], column: k.Value, exists: k.Value | None
+) -> list[k.Value]:
+    return [rows.data.load(row * rows.stride + column, exists).to(k.f32) for row in members]
+
+
+@k.kernel(team=True)
+def measure(sides: tuple[Rows, Rows], longest: k.Ref, *, width: int) -> None:
+    """A team for each `GROUP` rows. `longest[0]` gets the bits of the greatest finite length."""
+    lane, _ = k.position()
+    for side, group in _shares([(rows.size + GROUP - 1) // GROUP for rows in sides]):
+        rows = sides[side]
+        for first in k.loop(group * GROUP, (group + 1) * GROUP, batch_size()):
+            members = [k.minimum(first + member, rows.size - 1) for member in range(batch_size())]
+            length = lengths(partial(_elements, rows, members), width, any_scale=rows.data.dtype == k.f32)
+            with k.if_((lane < len(members)) & (first + lane < rows.size)):
+                rows.lengths[first + lane] = length
+            greatest = k.team.greatest(k.where(k.is_finite(length), length.bits(k.i32), 0))
+            with k.team.once():
+                longest.atomic("max", 0, greatest)
+
+
+def _is_usable(length: k.Value, scheme: Scheme) -> k.Value:
+    """False for a row that holds NaN or infinity, and under the cosine metric for one without a direction."""
+    return k.is_finite(length) & (length >= 2.0**-126) if scheme.metric == "cosine" else k.is_finite(length)
+
+
+@k.kernel(block=(32, 8))
+def normalise(units: k.Ref, rows: Rows, *, scheme: Scheme) -> None:
+    """Rows scaled to length 1, or else filled with NaN."""
+    column, row = k.position()
+    length = rows.lengths[row]
+    unit = rows.data[row * rows.stride + column] / length
+    units[row * scheme.width + column] = k.where(_is_usable(length, scheme), unit, math.nan)
+
+
+def scale(longest: k.Ref, scheme: Scheme) -> k.Operand:
+    """The factor from descriptors to codes."""
+    # By eighths, because WebGPU divides accurately only by numbers under 2^126.
+    return scheme.fixed_scale or (RADIUS / 8) / k.maximum(longest[0].bits(k.f32) * 0.125, 1e-30)
+
+
+def live_size(rows: Rows, piece: Piece) -> k.Value:
+    """How many of a piece's rows exist."""
+    size: k.Value = piece.size if rows.picks is None else k.minimum(piece.size, rows.picks[0] - piece.start)
+    return size
+
+
+def source_row(rows: Rows, piece: Piece, position: k.Value) -> k.Value:
+    row: k.Value = piece.start + position if rows.picks is None else rows.picks[1 + piece.start + position]
+    return row
+
+
+def _encode_row(rows: Rows, piece: Piece, position: k.Value, factor: k.Operand, scheme: Scheme) -> None:
+    size = live_size(rows, piece)
+    row = source_row(rows, piece, k.minimum(position, size - 1))
+    usable = position < size
+    if rows.lengths is not None:
+        usable &= _is_usable(rows.lengths[row], scheme)
+
+    def raw(column: k.Value) -> k.Value:
+        element: k.Value = rows.data.load(row * rows.stride + column, usable & (column < scheme.width))
+        return element
+
+    def scaled(column: k.Value) -> k.Value:
+        if scheme.metric == "hamming":
+            return (raw(column >> 3) >> (column & 7) & 1).to(k.f32) * factor
+        offset = k.where(usable & (column < scheme.width), scheme.byte_offset, 0) if scheme.byte_offset else 0
+        return (raw(column) - offset).to(k.f32) * factor
+
+    square = k.var(0.0)
+    for word, exists in columns(scheme.words):
+        # Which columns share a word does not matter, so they are taken a code's length apart, by plain loads.
+        if scheme.code == "bits":
+            parts = []
+            value = k.add_up((raw(word + byte * scheme.words) & 255) << 8 * byte for byte in range(4))
+        elif scheme.code == "int16":
+            parts = [k.rint(scaled(word)), k.rint(scaled(word + scheme.words))]
+            value = parts[0].to(k.i32) & 0xFFFF | parts[1].to(k.i32) << 16
+        else:
+            value = _round_to_half(scaled(word)) if scheme.code == "float16" else scaled(word)
+            parts = [value]
+        with k.if_(k.constant(True, k.bool_) if exists is None else exists):
+            for part in parts:
+                square.set(square + part * part)
+            if scheme.code == "float16":
+                piece.words[position * scheme.words + word] = value
+            else:
+                block, within = position // scheme.block, position % scheme.block
+                piece.words[(block * scheme.words + word) * scheme.block + within] = value
+    half = k.where(usable, k.team.total(square.get()) * 0.5, NEVER)
+    with k.team.once():
+        piece.halves[position] = half
+
+
+def _round_to_half(value: k.Value) -> k.Value:
+    """To float16's 11 significant bits, so that a code's length is that of what gets stored."""
+    return ((value.bits(k.i32) + 0x1000) & -0x2000).bits(k.f32)
+
+
+@k.kernel(team=True)
+def encode(rows: Rows, piece: Piece, longest: k.Ref, *, scheme: Scheme) -> None:
+    """A team for each row of the piece, padding included."""
+    _, position = k.position()
+    size = live_size(rows, piece)
+    # The screen skips blocks of picked rows that are all padding.
+    with k.if_((size > 0) & (position < (piece.room if rows.picks is None else size + scheme.block))):
+        _encode_row(rows, piece, position, scale(longest, scheme), scheme)

@@ -1,0 +1,167 @@
+"""Chooses a search's codes and sizes for a device, and launches its stages."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensight import kernel as k
+from tensight.array import Array, empty, launch
+from tensight.backends import Device, TritonKernel
+from tensight.ops.copy import copy, zero_counters
+from tensight.ops.search import codes, screen, settle
+from tensight.ops.search.layout import (
+    DEPTH,
+    GROUP,
+    NEVER,
+    STEP_BITS,
+    Code,
+    Metric,
+    Piece,
+    Rows,
+    Scheme,
+    Streams,
+)
+
+_TENSOR_SCREEN = TritonKernel("tensight.ops.search.screen_triton", "screen")
+_SCRATCH_BYTES = 96 << 20  # for each of the keys, the queries' codes and the targets' codes
+_FEWEST_STREAMS = 16  # the more there are, the more rarely one overflows, and the less it costs
+_MOST_STREAMS = 512
+
+
+class TensorTile(NamedTuple):
+    block: int
+    classes: int
+    chunk: int
+    num_warps: int
+    num_stages: int
+
+
+def tensor_tile(device: Device, dimensions: int) -> TensorTile:
+    """Queries stay in shared memory where they fit: Hopper has 227 KiB of it, and other cards 99 or more."""
+    whole = max(32, 1 << (dimensions - 1).bit_length())
+    if device.tensor_cores // 10 == 9 and whole <= 256:
+        return TensorTile(128, 16 if whole <= 128 else 8, whole, 4, 2)
+    return TensorTile(128, 8, whole, 4, 3) if whole <= 128 else TensorTile(128, 16, 64, 8, 2)
+
+
+def _round_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+def _choose_scheme(device: Device, metric: Metric, dtype: k.DType, width: int) -> Scheme:
+    is_bytes = dtype.itemsize == 1 and metric != "cosine"
+    offset = (128 if dtype == np.uint8 and metric == "l2" else 0) if is_bytes else None
+    target, dimensions = device.target, width * 8 if metric == "hamming" else width
+    if device.tensor_cores:
+        tile = tensor_tile(device, dimensions)
+        return Scheme(
+            metric, width, offset, "float16", _round_up(dimensions, tile.chunk), tile.block, tile.classes
+        )
+    code: Code = "bits" if metric == "hamming" else "int16" if target.pair_dot else "float32"
+    words = _round_up(-(-width // {"bits": 4, "int16": 2}.get(code, 1)), screen.UNROLL)
+    # Queries in a lane, each of which takes a group's worth of registers. x86 has 16 without AVX-512.
+    per_lane = 8 if target.is_gpu and not device.software else 4 if target.is_gpu else 2
+    if target.pair_dot and target.lanes == 8:
+        per_lane = 1
+    return Scheme(metric, width, offset, code, words, per_lane * target.lanes, 4 if target.is_gpu else 1)
+
+
+class Search:
+    """Two non-empty sets of descriptors, measured and ready to be searched in either direction."""
+
+    def __init__(self, a: Array, b: Array, metric: Metric, spare_counters: int = 0) -> None:
+        dtype = a.dtype if a.dtype == b.dtype or metric == "hamming" else k.f32
+        self._device = device = a.device
+        self._scheme = scheme = _choose_scheme(device, metric, dtype, a.shape[1])
+        counters = zero_counters(1 + spare_counters, a)
+        self._longest, self.spare_counters = counters[:1], counters[1:]
+        sides = []
+        for side in (a, b):
+            if side.dtype != dtype or (side.strides[1] != 1 and side.shape[1] > 1):
+                side = copy(side, dtype)
+            lengths = empty((len(side),), k.f32, device) if scheme.byte_offset is None else None
+            sides.append(Rows(side, side.strides[0], len(side), lengths))
+        if scheme.byte_offset is None:
+            teams = sum(-(-side.size // GROUP) for side in sides)
+            launch(codes.measure, teams, tuple(sides), self._longest, width=scheme.width)
+        self.a, self.b = map(self._normalised, sides) if metric == "cosine" else sides
+
+    def _normalised(self, rows: Rows) -> Rows:
+        units = empty(rows.data.shape, k.f32, self._device)
+        launch(codes.normalise, (self._scheme.width, rows.size), units, rows, scheme=self._scheme)
+        return rows._replace(data=units, stride=self._scheme.width)
+
+    def run(
+        self, queries: Rows, targets: Rows, wanted: int, cutoff: settle.Cutoff | None = None
+    ) -> tuple[Array, Array]:
+        """Distances and indices, (rows of `queries.data`, wanted). Rows that are not picked stay unwritten."""
+        device, scheme = self._device, self._scheme
+        distances, indices = (empty((len(queries.data), wanted), dtype, device) for dtype in (k.f32, k.i32))
+        streams = self._deal(queries.size, targets.size, wanted)
+        panel = streams.total * streams.steps * GROUP
+        most = min(self._most_rows, _SCRATCH_BYTES // (4 * DEPTH * streams.total))
+        most = min(most, device.launch_limit // (panel * scheme.words))
+        batch = _round_up(-(-queries.size // -(-queries.size // max(most, 1))), scheme.block)
+        for start in range(0, queries.size, batch):
+            own = self._encode(queries, start, min(batch, queries.size - start), batch)
+            # A team holds one neighbour a lane, so a long list takes several rounds.
+            for first in range(0, wanted, device.target.lanes):
+                for column in range(0, targets.size, panel):
+                    if first == 0 or panel < targets.size:
+                        size = min(panel, targets.size - column)
+                        theirs = self._encode(targets, column, size, _round_up(panel, scheme.block))
+                        keys = self._screen(queries, own, theirs, streams)
+                    size = min(device.target.lanes, wanted - first)
+                    out = settle.Neighbours(distances, indices, wanted, first, size, column)
+                    launch(
+                        settle.settle, own.size, out, keys, streams, queries, own, targets, theirs, self._longest,
+                        cutoff if panel >= targets.size else None, scheme=scheme,
+                    )  # fmt: skip
+        return distances, indices
+
+    @property
+    def _most_rows(self) -> int:
+        return _SCRATCH_BYTES // (4 * self._scheme.words)
+
+    def _deal(self, queries: int, targets: int, wanted: int) -> Streams:
+        """Enough streams to fill the device and to hold the neighbours, each as long as the limits allow."""
+        device, scheme = self._device, self._scheme
+        tile, blocks = scheme.classes * GROUP, -(-queries // scheme.block)
+        if device.tensor_cores:
+            filling = device.parallelism // 16 // blocks  # two programs on each multiprocessor
+        else:
+            filling = -(-device.parallelism * (1 if device.target.is_gpu else 8) // (blocks * scheme.classes))
+        streams = min(max(_FEWEST_STREAMS, filling * scheme.classes, 2 * wanted), _MOST_STREAMS)
+        # At worst the settling team goes through a whole panel, twice across each group.
+        groups = device.loop_limit * 2 // 3 // (2 * scheme.width // device.target.lanes + 2 * GROUP)
+        tiles = max(1, min(-(-targets // tile), self._most_rows // tile, groups // scheme.classes))
+        splits = min(-(-streams // scheme.classes), tiles)
+        longest = max(1, min(1 << STEP_BITS, device.loop_limit // (scheme.words // screen.UNROLL + 2)))
+        panels = -(-targets // (tile * min(tiles, splits * longest)))
+        steps = -(-targets // (panels * splits * tile))
+        return Streams(-(-targets // (panels * steps * tile)) * scheme.classes, steps)
+
+    def _encode(self, rows: Rows, start: int, size: int, room: int) -> Piece:
+        scheme = self._scheme
+        dtype = {"float32": k.f32, "float16": k.f16}.get(scheme.code, k.i32)
+        words, halves = empty((room, scheme.words), dtype, self._device), empty((room,), k.f32, self._device)
+        piece = Piece(start, size, room, words, halves)
+        launch(codes.encode, room, rows, piece, self._longest, scheme=scheme)
+        return piece
+
+    def _screen(self, queries: Rows, own: Piece, theirs: Piece, streams: Streams) -> Array:
+        scheme, blocks = self._scheme, -(-own.size // self._scheme.block)
+        keys = empty((own.room, DEPTH, streams.total), k.i32, self._device)
+        if scheme.code != "float16":
+            rows = Rows(None, 0, 0, picks=queries.picks)
+            launch(screen.screen, blocks * streams.total, keys, rows, own, theirs, streams, scheme=scheme)
+            return keys
+        tile: dict[str, Any] = tensor_tile(self._device, scheme.dimensions)._asdict()
+        live = keys if queries.picks is None else queries.picks  # Triton has no optional arguments
+        launch(
+            _TENSOR_SCREEN, (blocks, streams.total // scheme.classes),
+            keys, own.words, theirs.words, theirs.halves, live, own.start, streams.steps,
+            counted=queries.picks is not None, words=scheme.words, group=GROUP, step_bits=STEP_BITS,
+            never=int(NEVER), **tile,
+        )  # fmt: skip
+        return keys

@@ -1,0 +1,66 @@
+"""The portable screen, for CPUs and for GPUs without tensor cores."""
+
+from tensight import kernel as k
+from tensight.ops.search.codes import live_size
+from tensight.ops.search.layout import DEPTH, GROUP, NEVER, STEP_BITS, Piece, Rows, Scheme, Streams
+
+UNROLL = 4
+"""Words taken in one turn of the inner loop. Codes are padded to a multiple of it."""
+
+
+def _product(a: k.Value, b: k.Value, scheme: Scheme) -> k.Value:
+    if scheme.code == "bits":
+        return k.popcount(a ^ b)
+    return k.pair_dot(a, b) if scheme.code == "int16" else a * b
+
+
+def _score(half: k.Value, total: k.Value, scheme: Scheme) -> k.Value:
+    if scheme.code == "bits":
+        return half.to(k.i32) + total * int((scheme.fixed_scale or 0) ** 2 / 2)
+    return half.to(total.dtype) - total
+
+
+@k.kernel(team=True)
+def screen(
+    keys: k.Ref, rows: Rows, queries: Piece, targets: Piece, streams: Streams, *, scheme: Scheme
+) -> None:
+    """A team takes a block of queries through one stream.
+
+    It is fast because each lane holds several queries against a whole group in registers, so that a load
+    feeds many products, and because only a group's best score is ranked.
+    """
+    lane, team = k.position()
+    lanes, block, words = k.target().lanes, scheme.block, scheme.words
+    run = 4 if k.target().is_gpu else 1  # neighbouring rows that a lane loads at once
+    first, stream = team // streams.total * block, team % streams.total
+    runs = [start * lanes + lane * run for start in range(0, block // lanes, run)]
+    own = [start + within for start in runs for within in range(run)]
+
+    def load(codes: k.Ref, starts: list[k.Value]) -> list[k.Value]:
+        return [word for start in starts for word in codes.load_wide(start, run, aligned=run > 1)]
+
+    with k.if_(first < live_size(rows, queries)):
+        best = [[k.var(int(NEVER), k.i32) for _ in range(DEPTH)] for _ in own]
+        for step in k.loop(0, streams.steps):
+            column = scheme.member(stream, step, streams.steps, 0)
+            group = column // block * block * words + column % block
+            totals = [[k.var(0, queries.words.dtype) for _ in range(GROUP)] for _ in own]
+            for turn in k.loop(0, words * block, UNROLL * block):
+                for word in range(0, UNROLL * block, block):
+                    mine = load(queries.words, [first * words + turn + word + start for start in runs])
+                    theirs = load(targets.words, [group + turn + (word + at) for at in range(0, GROUP, run)])
+                    for member, b in enumerate(theirs):
+                        for sums, a in zip(totals, mine, strict=True):
+                            sums[member].set(sums[member] + _product(a, b, scheme))
+            halves = load(targets.halves, [column + at for at in range(0, GROUP, run)])
+            for ranked, sums in zip(best, totals, strict=True):
+                score = k.minimum(
+                    *(_score(half, total, scheme) for half, total in zip(halves, sums, strict=True))
+                )
+                key = score.to(k.i32) & -(1 << STEP_BITS) | step.to(k.i32)
+                for held in ranked:
+                    kept, key = k.minimum(held, key), k.maximum(held, key)
+                    held.set(kept)
+        for query, ranked in zip(own, best, strict=True):
+            for depth, held in enumerate(ranked):
+                keys[((first + query) * DEPTH + depth) * streams.total + stream] = held
