@@ -1,0 +1,39 @@
+"""What an extractor returns, and choosing among features."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensight import kernel as k
+from tensight.array import Array, empty, from_host
+from tensight.ops.copy import join, take_rows
+from tensight.ops.largest import largest
+
+
+class Features(NamedTuple):
+    """An image's features, as float32 arrays on the device that found them."""
+
+    keypoints: Array
+    """(n, 2): x and y in the image's pixels, with the first pixel's centre at (0, 0)."""
+    scores: Array
+    """(n,): how strong each is. For SIFT, its contrast."""
+    descriptors: Array
+    """(n, width), each of length 1."""
+    scales: Array
+    """(n,): the standard deviation, in pixels, of the blur that each was found at."""
+    angles: Array
+    """(n,): radians from 0 to 2 pi, turning from the x axis toward the y axis."""
+
+
+def joined(parts: list[Features]) -> Features:
+    return parts[0] if len(parts) == 1 else Features(*map(join, zip(*parts, strict=True)))
+
+
+def strongest(features: Features, wanted: int) -> Features:
+    """The `wanted` features that score highest, in the order that they had."""
+    count, device = len(features.scores), features.scores.device
+    if count <= wanted:
+        return features
+    live = from_host(np.array([count], np.int32), device)
+    rows = largest(features.scores, live, wanted, empty((1,), k.i32, device))[:wanted]
+    return Features(*(take_rows(field, rows) for field in features))

@@ -1,0 +1,124 @@
+"""The scale space's geometry. It is built in tiles, so memory stays bounded however large the photo is.
+
+Octave 0 is the image enlarged twice, and each later one keeps the even pixels of the one before. Pixel u of
+octave o therefore lies at u * 2^o / 2 - 1/4 in the image.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensight import kernel as k
+
+LEVELS = 3
+"""Scales searched in each octave."""
+LAYERS = LEVELS + 3
+BASE_SIGMA = 1.6
+BORDER = 5
+"""No keypoint is nearer than this to its octave's edge."""
+ROWS_PER_WORD = 10
+"""Extrema are marked in words, each for this many rows of a column at every level."""
+
+_SMALLEST_SIDE = 2 * BORDER + 4
+# Blurs run over a tile's margin with no test for edges. What they get wrong out there fades within 16 pixels.
+_EDGE_MARGIN = 16
+_SEAM_MARGIN = 64  # a descriptor's reach, and the blurs' under it
+
+
+class Tile(NamedTuple):
+    """Part of an octave, as `LAYERS` images of `rows` by `pitch` in a batch's pyramid.
+
+    Positions count from the tile's corner, which is pixel (`x`, `y`) of its octave.
+    """
+
+    octave: Any
+    x: Any
+    y: Any
+    octave_width: Any
+    octave_height: Any
+    left: Any
+    top: Any
+    right: Any
+    bottom: Any
+    """`left` to `bottom` bound its core. The cores of an octave's tiles cover it once."""
+    pitch: Any
+    rows: Any
+    start: Any = 0
+    """Where it begins in the pyramid."""
+    first_word: Any = 0
+    """Where its marks begin among the batch's."""
+
+    @property
+    def layer_size(self) -> Any:
+        return self.pitch * self.rows
+
+    @property
+    def strips(self) -> int:
+        return int(-(-(self.bottom - self.top) // ROWS_PER_WORD))
+
+    def holds(self, x: k.Value, y: k.Value, border: int) -> k.Value:
+        """Whether a position is at least `border` pixels inside the octave."""
+        x, y = x + self.x, y + self.y
+        inside: k.Value = (x >= border) & (y >= border)
+        inside &= (x < self.octave_width - border) & (y < self.octave_height - border)
+        return inside
+
+    def to_image(self, x: k.Value, y: k.Value) -> tuple[k.Value, k.Value]:
+        return (x + self.x) * self.pixel_size - 0.25, (y + self.y) * self.pixel_size - 0.25
+
+    @property
+    def pixel_size(self) -> k.Value:
+        size: k.Value = ((self.octave + 126) << 23).bits(k.f32)
+        return size
+
+
+def as_table(tiles: Sequence[Tile]) -> NDArray[np.int32]:
+    return np.array(tiles, np.int32)
+
+
+def from_table(table: k.Ref, number: k.Value) -> Tile:
+    return Tile(*(table[number * len(Tile._fields) + field] for field in range(len(Tile._fields))))
+
+
+def _cuts(size: int, longest: int) -> Iterator[tuple[int, int, int]]:
+    """Split an axis evenly, at even pixels. Gives each core's start and end, and the margin before it."""
+    step = 2 * -(-size // (2 * -(-size // longest)))
+    for start in range(0, size, step):
+        yield start, min(start + step, size), _SEAM_MARGIN if start else _EDGE_MARGIN
+
+
+def _cover(octave: int, width: int, height: int, longest: int) -> Iterator[Tile]:
+    for top, bottom, above in _cuts(height, longest):
+        for left, right, before in _cuts(width, longest):
+            columns = before + right - left + (_SEAM_MARGIN if right < width else _EDGE_MARGIN)
+            rows = above + bottom - top + (_SEAM_MARGIN if bottom < height else _EDGE_MARGIN)
+            # An odd number of cache-line pairs, so that a column's pixels spread over the cache's sets.
+            pitch = (-(-columns // 32) | 1) * 32
+            core = (before, above, before + right - left, above + bottom - top)
+            yield Tile(octave, left - before, top - above, width, height, *core, pitch, rows + rows % 2)
+
+
+def batches(width: int, height: int, budget: int) -> list[tuple[Tile, ...]]:
+    """An image's tiles, in groups whose pyramids fit `budget` bytes.
+
+    An octave too large for that gives a batch for each of its tiles. The last batch has all the others, whole.
+    """
+    sizes = []
+    width, height = 2 * width, 2 * height
+    while min(width, height) >= _SMALLEST_SIDE:
+        sizes.append((width, height))
+        width, height = -(-width // 2), -(-height // 2)
+    pixels = budget // (4 * LAYERS)
+    found: list[tuple[Tile, ...]] = []
+    for octave, size in enumerate(sizes):
+        whole, start, first_word = [], 0, 0
+        for later in range(octave, len(sizes)):
+            (tile,) = _cover(later, *sizes[later], max(size))
+            whole.append(tile._replace(start=start, first_word=first_word))
+            start, first_word = start + LAYERS * tile.layer_size, first_word + tile.strips * tile.pitch
+        if start <= LAYERS * pixels:
+            return [*found, tuple(whole)]
+        found += [(tile,) for tile in _cover(octave, *size, int(pixels**0.5) - 2 * _SEAM_MARGIN - 64)]
+    return found

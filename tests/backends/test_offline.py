@@ -1,0 +1,78 @@
+"""Code for hardware that this machine may not have: it must at least compile, and Triton's must interpret."""
+
+import numpy as np
+import pytest
+
+import tensight as ts
+from support import processes
+from support.offline import CompileForCuda, CompileForProcessor
+from tensight.backends.cpu.compiler import Processor
+
+SEARCHES = [("l2", "f4", 128), ("l2", "u1", 33), ("cosine", "f2", 256), ("hamming", "u1", 61)]
+SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+
+
+def search(device, cases=SEARCHES):
+    for metric, dtype, width in cases:
+        a = ts.asarray(np.zeros((300, width), dtype), device=device)
+        ts.match(a, a, metric=metric, ratio=0.8, mutual=True)
+
+
+def extract(device):
+    ts.vision.extract(np.zeros((64, 64, 3), np.uint8), mask=np.ones((64, 64)), max_keypoints=9, device=device)
+
+
+@pytest.fixture
+def nvrtc():
+    pytest.importorskip("cupy")
+    pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_tensor_core_kernels_compile_and_fit_the_card(nvrtc, capability):
+    device = CompileForCuda(capability)
+    search(device)
+    triton = [cubin for cubin in device.built if cubin.block is None]
+    assert len(triton) >= len(SEARCHES)
+    assert all(cubin.image.startswith(b"\x7fELF") for cubin in device.built)
+    assert max(cubin.shared_bytes for cubin in triton) <= SHARED_MEMORY[capability]
+
+
+def test_portable_kernels_compile_as_cuda(nvrtc):
+    device = CompileForCuda(75, tensor_cores=False)
+    search(device)
+    extract(device)
+    assert {"screen_kernel", "blur_kernel", "gather_votes_kernel"} <= {cubin.name for cubin in device.built}
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+        Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512bw"),
+        Processor("x86_64-unknown-linux-gnu", "haswell", "+avx2"),
+    ],
+    ids=lambda processor: processor.name,
+)
+def test_kernels_compile_for_other_processors(processor):
+    device = CompileForProcessor(processor)
+    search(device, SEARCHES[::3])
+    extract(device)
+    assert len(device.built) > 20
+    assert all(code.startswith(b"\x7fELF") for code in device.built)
+
+
+def test_triton_s_screen_finds_the_neighbours_in_the_interpreter(nvrtc):
+    program = f"""
+        import numpy as np
+        from support.neighbours import check_match, check_nearest, descriptors, with_partners
+        from support.offline import Interpreted
+        rng, device = np.random.default_rng(0), Interpreted(90)
+        for metric, dtype, width in {SEARCHES}:
+            a = descriptors(rng, 150, width, dtype)
+            b = with_partners(rng, a, descriptors(rng, 700, width, dtype))
+            check_nearest(device, a, b, 3, metric)
+            assert check_match(device, a, b, metric, ratio=0.9, mutual=True) > 10
+        print(device.interpreted)
+    """
+    assert processes.run(program, TRITON_INTERPRET="1") == str(3 * len(SEARCHES))
