@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import tensight as ts
+from support.devices import required
 from tensight import kernel as k
-from tensight.array import empty, launch, replayed
+from tensight.array import call_library, empty, launch, replayed
 
 
 @k.kernel()
@@ -39,6 +40,19 @@ def test_python_runs_once_for_a_layout_and_results_never_overwrite_each_other(de
     np.testing.assert_array_equal(
         np.asarray(chain(array[1, 3:8], array[0, 1:6])[0]), rows[1, 3:8] + 6 * rows[0, 1:6]
     )
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda"])
+def test_a_library_call_replays_between_launches(name):
+    @replayed
+    def doubled_sums(a):
+        twice, sums = plus(a, a), empty(a.shape, a.dtype, a.device)
+        call_library(lambda source, out: source.cumsum(out=out), twice[::-1], sums)
+        return plus(sums, a)
+
+    for n in range(3):
+        found = doubled_sums(ts.asarray(np.float32([1, 2, n]), device=required(name)))
+        assert np.asarray(found).tolist() == [2 * n + 1, 2 * n + 6, 3 * n + 6]
 
 
 def test_a_launch_may_read_and_write_parts_of_one_buffer(device):

@@ -2,6 +2,6 @@
 
 from tensight.array.core import Array, from_host
 from tensight.array.foreign import asarray, on, operands
-from tensight.array.launching import empty, launch, replayed
+from tensight.array.launching import call_library, empty, launch, replayed
 
-__all__ = ["Array", "asarray", "empty", "from_host", "launch", "on", "operands", "replayed"]
+__all__ = ["Array", "asarray", "call_library", "empty", "from_host", "launch", "on", "operands", "replayed"]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tensight.backends import Buffer, Device, Window, get_device
+from tensight.backends import Buffer, Device, Layout, Window, get_device
 from tensight.kernel import DType
 
 Shape = tuple[int, ...]
@@ -89,6 +89,18 @@ class Array:
         itemsize = self.dtype.itemsize
         return Window(self.buffer, self.offset * itemsize, low * itemsize, (high + 1) * itemsize)
 
+    @property
+    def layout(self) -> Layout:
+        return Layout(
+            self.dtype, self.shape, tuple([stride * self.dtype.itemsize for stride in self.strides])
+        )
+
+    def library_view(self) -> Any:
+        """The same memory as a NumPy array on the CPU, or as a CuPy array on CUDA."""
+        return self.device.view(
+            self.buffer.handle + self.offset * self.dtype.itemsize, self.layout, self.buffer
+        )
+
     def restrided(self, shape: Sequence[int], strides: Sequence[int] | None = None, skip: int = 0) -> "Array":
         """A view that starts `skip` elements on. Nothing is checked."""
         strides = compact_strides(shape) if strides is None else tuple(strides)
@@ -131,7 +143,7 @@ class Array:
                 "an array's values cannot be read on the host while launches are being recorded"
             )
         if self.device.kind == "cpu":
-            return np.asarray(_HostView(self), dtype=dtype, copy=copy)
+            return np.asarray(self.library_view(), dtype=dtype, copy=copy)
         if copy is False:
             raise ValueError(f"an array on {self.device} cannot become a NumPy array without a copy")
         source = self if self.is_contiguous else operations["copy"](self)
@@ -143,22 +155,6 @@ class Array:
 
     def __repr__(self) -> str:
         return f"Array(shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
-
-
-class _HostView:
-    """Shows NumPy a CPU array's memory, and keeps it from being reused."""
-
-    def __init__(self, array: Array) -> None:
-        self.buffer = buffer = array.buffer
-        itemsize = array.dtype.itemsize
-        read_only = isinstance(buffer.owner, np.ndarray) and not buffer.owner.flags.writeable
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": array.shape,
-            "typestr": array.dtype.str,
-            "strides": tuple(stride * itemsize for stride in array.strides),
-            "data": (buffer.handle + array.offset * itemsize, read_only),
-        }
 
 
 def from_host(host: NDArray[Any], device: Device, *, copy: bool = False) -> Array:

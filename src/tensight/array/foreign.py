@@ -39,15 +39,6 @@ def _from_cupy(x: Any) -> Array:
     return Array(Buffer(device, x.nbytes, x.data.ptr, x), x.dtype, x.shape, strides)
 
 
-def _to_cupy(array: Array) -> Any:
-    cupy, buffer, itemsize = sys.modules["cupy"], array.buffer, array.dtype.itemsize
-    memory = cupy.cuda.UnownedMemory(buffer.handle, buffer.nbytes, buffer, array.device.index)
-    pointer = cupy.cuda.MemoryPointer(memory, array.offset * itemsize)
-    return cupy.ndarray(
-        array.shape, array.dtype, pointer, tuple(stride * itemsize for stride in array.strides)
-    )
-
-
 def asarray(x: Any, dtype: DTypeLike | None = None, device: str | Device | None = None) -> Array:
     """`x` as an `Array`, sharing its memory where neither the dtype nor the device changes.
 
@@ -83,7 +74,7 @@ def operands(operation: str, *given: Any) -> Operands:
             restore = asarray
         elif _is_cupy(x):
             arrays.append(_from_cupy(x))
-            restore = _to_cupy if restore is np.asarray else restore
+            restore = Array.library_view if restore is np.asarray else restore
         else:
             arrays.append(asarray(x, device=_host_device.get()))
     for array in arrays:

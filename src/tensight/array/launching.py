@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from tensight.array.core import Array, compact_strides
-from tensight.backends import Buffer, Device, Program, Step, TritonKernel
+from tensight.backends import Buffer, Device, LibraryCall, Program, Step, TritonKernel
 from tensight.kernel import DType, Kernel, Variant, i32, i64
 
 Arguments = ParamSpec("Arguments")
@@ -67,7 +67,16 @@ def launch(
     if 0 in grid:
         return
     variant = Variant(forms, tuple(constants.items()), i64 if max(reach, *grid) > _INT32_REACH else i32)
-    step = Step(device.code(kernel, variant), grid, flat)
+    _submit(device, Step(device.code(kernel, variant), grid, flat))
+
+
+def call_library(function: Callable[..., object], *arrays: Array) -> None:
+    """Run or record a function of the arrays as NumPy's, or on CUDA as CuPy's. It writes into some of them."""
+    call = LibraryCall(function, tuple(array.layout for array in arrays))
+    _submit(arrays[0].device, Step(call, (1, 1), [array.window for array in arrays]))
+
+
+def _submit(device: Device, step: Step) -> None:
     steps = _recording.get()
     if steps is None:
         Program(device, [step], [], []).run([])

@@ -6,12 +6,21 @@ from functools import cache
 from importlib import import_module
 from typing import NamedTuple
 
-from tensight.backends.device import Buffer, Device, DeviceError, Step, TritonKernel, Window
+from tensight.backends.device import (
+    Buffer,
+    Device,
+    DeviceError,
+    Layout,
+    LibraryCall,
+    Step,
+    TritonKernel,
+    Window,
+)
 from tensight.backends.program import Program
 
 __all__ = [
-    "Buffer", "Device", "DeviceError", "Program", "Status", "Step", "TritonKernel", "Window", "devices",
-    "get_device", "survey", "synchronize",
+    "Buffer", "Device", "DeviceError", "Layout", "LibraryCall", "Program", "Status", "Step",
+    "TritonKernel", "Window", "devices", "get_device", "survey", "synchronize",
 ]  # fmt: skip
 
 _KINDS = ("cuda", "webgpu", "cpu")

@@ -29,6 +29,10 @@ class Buffer:
         self.owner = owner
         """What keeps the memory from being reused."""
 
+    @property
+    def read_only(self) -> bool:
+        return isinstance(self.owner, np.ndarray) and not self.owner.flags.writeable
+
 
 class Window(NamedTuple):
     """The part of some memory that an array covers, in bytes."""
@@ -51,9 +55,23 @@ class TritonKernel(NamedTuple):
     name: str
 
 
+class Layout(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes."""
+
+
+class LibraryCall(NamedTuple):
+    """A Python function of NumPy arrays on the CPU, or of CuPy arrays on CUDA, that writes into some of them."""
+
+    function: Callable[..., object]
+    layouts: tuple[Layout, ...]
+
+
 class Step(NamedTuple):
     code: Any
-    """What the device compiled."""
+    """What the device compiled, or a `LibraryCall`."""
     grid: tuple[int, int]
     args: list[Window | int | float]
 
@@ -102,6 +120,13 @@ class Device(ABC):
 
     def supports(self, dtype: DType) -> bool:
         return True
+
+    def view(self, handle: Any, layout: Layout, owner: object = None) -> Any:
+        """Memory as an array of the device's own library, which keeps `owner` alive."""
+        raise DeviceError(f"{self} has no array library")
+
+    def call(self, call: LibraryCall, handles: list[Any]) -> None:
+        call.function(*map(self.view, handles, call.layouts))
 
     @abstractmethod
     def compile(self, kernel: Any, variant: Variant) -> Any: ...

@@ -1,9 +1,11 @@
 """Recorded launches, made ready to run again on other buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
 from typing import Any
 
-from tensight.backends.device import Buffer, Device, Step, Window
+from tensight.backends.device import Buffer, Device, LibraryCall, Step, Window
 
 _SCRATCH_ALIGNMENT = 256
 
@@ -44,12 +46,16 @@ class Program:
             slot, start = places[window.memory]
             return Window(slot, window.first + start, window.low + start, window.high + start)
 
-        self._run = device.prepare(
-            [
-                Step(code, grid, [placed(arg) if isinstance(arg, Window) else arg for arg in args])
-                for code, grid, args in steps
-            ]
-        )
+        steps = [
+            Step(code, grid, [placed(arg) if isinstance(arg, Window) else arg for arg in args])
+            for code, grid, args in steps
+        ]
+        self._runs: list[Callable[[list[Any]], None]] = []
+        for is_call, group in groupby(steps, lambda step: isinstance(step.code, LibraryCall)):
+            batch = list(group)
+            self._runs += (
+                [partial(_call, device, step) for step in batch] if is_call else [device.prepare(batch)]
+            )
 
     def run(self, handles: list[Any]) -> list[Buffer]:
         """Run on the inputs' handles, and return fresh outputs."""
@@ -61,8 +67,13 @@ class Program:
         handles += self._constant_handles
         for buffer in scratch:
             handles.append(buffer.handle)
-        self._run(handles)
+        for run in self._runs:
+            run(handles)
         return outputs
+
+
+def _call(device: Device, step: Step, handles: list[Any]) -> None:
+    device.call(step.code, [handles[arg.memory] + arg.first for arg in step.args if isinstance(arg, Window)])
 
 
 def _share_scratch(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], list[int]]:

@@ -12,6 +12,7 @@ from tensight.kernel.maths import (
     exp2,
     floor,
     is_finite,
+    is_nan,
     maximum,
     minimum,
     pair_dot,
@@ -27,6 +28,6 @@ from tensight.kernel.values import Operand, Value, Var
 __all__ = [
     "DType", "Kernel", "Operand", "Ref", "Target", "Value", "Var", "Variant", "add_up", "atan2", "barrier",
     "bool_", "clamp", "constant", "cos_sin", "else_", "every", "exp2", "f16", "f32", "f64", "floor", "i32",
-    "i64", "if_", "is_finite", "kernel", "local", "loop", "maximum", "minimum", "pair_dot", "popcount",
+    "i64", "if_", "is_finite", "is_nan", "kernel", "local", "loop", "maximum", "minimum", "pair_dot", "popcount",
     "position", "rint", "shared", "sqrt", "target", "team", "u32", "var", "where", "while_",
 ]  # fmt: skip

@@ -65,6 +65,7 @@ class Op:
     | if | (condition), with two blocks | |
     | loop | with a block that ends in `while`, and the body | |
     | load, store | (index, mask?); (index, *values) | `Access` |
+    | prefetch | (index) | `Access` |
     | part | (load) | which of its elements |
     | atomic_add, atomic_max | (index, value) | `Access` |
     | shuffle_xor, shuffle_up | (value) | the lane distance |

@@ -152,6 +152,11 @@ class Lanes(Writer):
             else:
                 self.do(f"store {kind} {value}, ptr {self._address(memory, index, part)}, align 1")
 
+    def prefetch(self, op: Op) -> None:
+        if self.strides[op.args[0]] is not None:
+            address = self._address(op.attr.memory, op.args[0], 0)
+            self.call("void", "llvm.prefetch.p0", ("ptr", address), ("i32", "0"), ("i32", "3"), ("i32", "1"))
+
     def atomic(self, op: Op) -> None:
         addresses = self._address(op.attr.memory, op.args[0], 0, vector=True)
         values = self.vector(op.args[1])

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from tensight.kernel.ir import DType, bool_, f32, i32
+from tensight.kernel.ir import DType, bool_, f32, f64, i32, i64
 from tensight.kernel.values import Operand, Value, combine, convert, emit, tracing, type_of
 
 
@@ -53,9 +53,23 @@ def popcount(value: Value) -> Value:
     return combine("popcount", value)
 
 
+def _magnitude_bits(value: Value) -> tuple[Value, int]:
+    """A float's bits without the sign, and those of infinity. WebGPU's comparisons are undefined on NaN."""
+    if value.dtype == f64:
+        return value.bits(i64) & 2**63 - 1, 0x7FF << 52
+    return value.bits(i32) & 2**31 - 1, 0xFF << 23
+
+
 def is_finite(value: Value) -> Value:
-    """For float32. It tests bits, because WebGPU's comparisons are undefined on NaN."""
-    return (value.bits(i32) & 0x7F800000) != 0x7F800000
+    bits, infinity = _magnitude_bits(value)
+    return bits < infinity
+
+
+def is_nan(value: Value) -> Value:
+    if tracing.get().target.kind != "webgpu":
+        return value != value
+    bits, infinity = _magnitude_bits(value)
+    return bits > infinity
 
 
 def pair_dot(a: Value, b: Value) -> Value:

@@ -53,6 +53,11 @@ class Ref:
     def store_wide(self, index: Operand, values: Sequence[Operand], *, aligned: bool = False) -> None:
         self._write("store", Access(self.memory, len(values), aligned), index, values)
 
+    def prefetch(self, index: Operand) -> None:
+        """Tell a CPU that walks too many rows at once to guess what comes next. `index` may be out of bounds."""
+        if not tracing.get().target.is_gpu:
+            emit("prefetch", bool_, self._index(index), attr=Access(self.memory))
+
     def atomic(self, operation: Literal["add", "max"], index: Operand, value: Operand) -> None:
         """Update an int32 element that other items update too. Integer results do not depend on order."""
         if self.dtype != i32 or self.memory.space != "argument":

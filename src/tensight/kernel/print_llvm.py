@@ -55,6 +55,8 @@ class _Printer(Lanes):
                     self.loaded[op] = self.load(op)
                 case "store":
                     self.store(op)
+                case "prefetch":
+                    self.prefetch(op)
                 case "atomic_add" | "atomic_max":
                     self.atomic(op)
                 case _:

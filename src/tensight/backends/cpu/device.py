@@ -4,13 +4,14 @@ import ctypes
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensight.backends.cpu.compiler import Native, host, load
 from tensight.backends.cpu.threads import Header, Threads, thread_count
-from tensight.backends.device import Buffer, Bytes, Device, Step
+from tensight.backends.device import Buffer, Bytes, Device, Layout, Step
 from tensight.backends.pool import Pool, size_class
 from tensight.backends.slots import append_slots
 from tensight.kernel import Kernel, Target, Variant
@@ -79,6 +80,13 @@ class CpuDevice(Device):
 
     def download(self, handle: int, data: Bytes) -> None:
         ctypes.memmove(data.ctypes.data, handle, data.nbytes)
+
+    def view(self, handle: int, layout: Layout, owner: object = None) -> Any:
+        read_only = isinstance(owner, Buffer) and owner.read_only
+        raw = np.dtype(f"V{layout.dtype.itemsize}")  # NumPy's interface has no name for bfloat16
+        interface = {"version": 3, "typestr": raw.str, "shape": layout.shape, "strides": layout.strides}
+        holder = SimpleNamespace(__array_interface__=interface | {"data": (handle, read_only)}, owner=owner)
+        return np.asarray(holder).view(layout.dtype)
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
         template = array("q")

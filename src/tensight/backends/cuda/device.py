@@ -8,7 +8,16 @@ from typing import Any, TypeVar
 from tensight.backends.cuda.compiler import TARGET, build
 from tensight.backends.cuda.driver import MAX_DYNAMIC_SHARED_BYTES, Driver
 from tensight.backends.cuda.launches import Code, Launches, fork_guard
-from tensight.backends.device import Buffer, Bytes, Device, DeviceError, Step, TritonKernel
+from tensight.backends.device import (
+    Buffer,
+    Bytes,
+    Device,
+    DeviceError,
+    Layout,
+    LibraryCall,
+    Step,
+    TritonKernel,
+)
 from tensight.kernel import Kernel, Variant
 
 Result = TypeVar("Result")
@@ -77,6 +86,18 @@ class CudaDevice(Device):
         self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDefault, stream)
         # The host's side may be pinned memory, which the copy would otherwise use after we return.
         self._runtime.streamSynchronize(stream)
+
+    def view(self, handle: int, layout: Layout, owner: object = None) -> Any:
+        import cupy
+
+        size = sum(
+            abs(stride) * (size - 1) for size, stride in zip(layout.shape, layout.strides, strict=True)
+        )
+        memory = self._cuda.UnownedMemory(handle, max(size, 0) + layout.dtype.itemsize, owner, self.index)
+        return cupy.ndarray(layout.shape, layout.dtype, self._cuda.MemoryPointer(memory, 0), layout.strides)
+
+    def call(self, call: LibraryCall, handles: list[int]) -> None:
+        self._current(super().call, call, handles)
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
         run = Launches(self._driver, steps).run

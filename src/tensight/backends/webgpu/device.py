@@ -74,7 +74,7 @@ class WebGpuDevice(Device):
         return self._lock
 
     def supports(self, dtype: DType) -> bool:
-        return dtype.itemsize < 8 or _FEATURES[dtype.name] in self._features
+        return dtype.itemsize < 8 or {"shader-int64", _FEATURES[dtype.name]} <= set(self._features)
 
     def compile(self, kernel: Kernel, variant: Variant) -> Shader:
         if variant.index_type != i32:
@@ -122,7 +122,7 @@ class WebGpuDevice(Device):
         return run
 
     def synchronize(self) -> None:
-        if "_gpu" in vars(self) and not _fork_guard.inherited:
+        if "_queue" in vars(self) and self._queue.busy and not _fork_guard.inherited:
             # A read, because that is also what notices a lost device.
             self.download(self.allocate(4).handle, np.empty(4, np.uint8))
 

@@ -21,6 +21,8 @@ class Queue:
         self._encoder: Any = None
         self._pass: Any = None
         self._dispatches = 0
+        self.busy = False
+        """Whether anything was queued since the last read."""
         self._staging: dict[int, Any] = {}
 
     def dispatch(self, pipeline: Any, bind_group: Any, groups: tuple[int, int]) -> None:
@@ -30,6 +32,7 @@ class Queue:
         self._pass.set_bind_group(0, bind_group)
         self._pass.dispatch_workgroups(*groups)
         self._dispatches += 1
+        self.busy = True
         if self._dispatches >= _DISPATCHES_PER_SUBMISSION:
             self.submit()
 
@@ -50,6 +53,7 @@ class Queue:
 
     def write(self, buffer: Any, data: Bytes) -> None:
         self.submit()  # a write overtakes unsubmitted work, which may still read this buffer's last contents
+        self.busy = True
         whole = data.size - data.size % 4
         for start in range(0, whole, _TRANSFER_BYTES):
             self._gpu.queue.write_buffer(buffer, start, data[start : min(start + _TRANSFER_BYTES, whole)])
@@ -76,4 +80,5 @@ class Queue:
             raise DeviceError(f"the WebGPU device was lost; restart the program ({error})") from None
         data[:] = np.frombuffer(staging.read_mapped(0, size, copy=False), np.uint8, data.size, skip)
         staging.unmap()
+        self.busy = False
         self._staging[room] = staging

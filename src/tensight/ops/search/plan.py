@@ -37,11 +37,11 @@ class TensorTile(NamedTuple):
 
 
 def tensor_tile(device: Device, dimensions: int) -> TensorTile:
-    """Queries stay in shared memory where they fit: Hopper has 227 KiB of it, and other cards 99 or more."""
-    whole = max(32, 1 << (dimensions - 1).bit_length())
-    if device.tensor_cores // 10 == 9 and whole <= 256:
-        return TensorTile(128, 16 if whole <= 128 else 8, whole, 4, 2)
-    return TensorTile(128, 8, whole, 4, 3) if whole <= 128 else TensorTile(128, 16, 64, 8, 2)
+    """Narrow queries stay in shared memory, of which Hopper has 227 KiB and other cards 99 or more."""
+    whole, hopper = max(32, 1 << (dimensions - 1).bit_length()), device.tensor_cores // 10 == 9
+    if whole > 128:
+        return TensorTile(128, 16, 64, 4, 3) if hopper else TensorTile(128, 16, 64, 8, 2)
+    return TensorTile(128, 16, whole, 4, 2) if hopper else TensorTile(128, 8, whole, 4, 3)
 
 
 def _round_up(number: int, step: int) -> int:

@@ -42,6 +42,8 @@ def _mark(marks: k.Ref, layers: k.Ref, tile: Tile) -> None:
     held = [[k.var(0.0) for _ in range(5)] for _ in range(LEVELS)]
     for row in k.loop(-2, ROWS_PER_WORD):
         start = (top + row + 1) * tile.pitch + x - 1
+        for layer in range(LAYERS):
+            layers.prefetch(start + layer * tile.layer_size + 40)
         near = [layers.load_wide(start + layer * tile.layer_size, 3) for layer in range(LAYERS)]
         differences = [list(map(k.Value.__sub__, upper, lower)) for lower, upper in pairwise(near)]
         highs, lows = (

@@ -86,14 +86,26 @@ def _blur(
     taps = [*weights[:0:-1], *weights]
     sums = [k.var(0.0) for _ in taps[1:]]
     top = y * strip
-    for row in k.loop(top - radius, k.minimum(top + strip, rows) + radius):
-        near = source.load_wide(k.clamp(row, 1, rows - 2) * pitch + x - radius, len(taps))
+    bottom = k.minimum(top + strip, rows)
+
+    def blur_across(row: k.Value) -> k.Value:
+        start = k.clamp(row, 1, rows - 2) * pitch + x
+        source.prefetch(start + 48)
+        near = source.load_wide(start - radius, len(taps))
         pairs = [near[radius], *(near[radius - tap] + near[radius + tap] for tap in range(1, radius + 1))]
-        across = k.add_up(map(k.Value.__mul__, pairs, weights))
-        with k.if_(row >= top + radius):
-            target[(row - radius) * pitch + x] = sums[0] + across * taps[0]
-        for held, later, tap in zip(sums, [*sums[1:], None], taps[1:], strict=True):
-            held.set(across * tap + (0 if later is None else later))
+        return k.add_up(map(k.Value.__mul__, pairs, weights))
+
+    together = (
+        4 if k.target().is_gpu else 1
+    )  # a GPU waits long for a load, so it starts several rows' at once
+    for first in k.loop(top - radius, bottom + radius, together):
+        for later_by, across in enumerate([blur_across(first + row) for row in range(together)]):
+            row = first + (later_by - radius)
+            with k.if_((row >= top) & (row < bottom)):
+                target.prefetch(row * pitch + x + 32)
+                target[row * pitch + x] = sums[0] + across * taps[0]
+            for held, later, tap in zip(sums, [*sums[1:], None], taps[1:], strict=True):
+                held.set(across * tap + (0 if later is None else later))
 
 
 def _fill(target: Array, source: Array, left: int, top: int) -> None:

@@ -61,9 +61,8 @@ class Tile(NamedTuple):
     def holds(self, x: k.Value, y: k.Value, border: int) -> k.Value:
         """Whether a position is at least `border` pixels inside the octave."""
         x, y = x + self.x, y + self.y
-        inside: k.Value = (x >= border) & (y >= border)
-        inside &= (x < self.octave_width - border) & (y < self.octave_height - border)
-        return inside
+        inside: k.Value = (x < self.octave_width - border) & (y < self.octave_height - border)
+        return k.where(inside, k.minimum(x, y) >= border, False)
 
     def to_image(self, x: k.Value, y: k.Value) -> tuple[k.Value, k.Value]:
         return (x + self.x) * self.pixel_size - 0.25, (y + self.y) * self.pixel_size - 0.25
