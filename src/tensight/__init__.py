@@ -6,10 +6,13 @@ from tensight.backends import Device, DeviceError, devices, synchronize
 from tensight.ops.copy import ascontiguousarray
 from tensight.ops.match import Matches, PaddedMatches, match, match_padded
 from tensight.ops.nearest import Nearest, nearest
+from tensight.ops.pool import avg_pool2d, avg_pool3d, global_avg_pool, max_pool2d, max_pool3d
+from tensight.ops.resample import grid_sample, resize
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Array", "Device", "DeviceError", "Matches", "Nearest", "PaddedMatches", "asarray", "ascontiguousarray",
     "devices", "match", "match_padded", "nearest", "on", "synchronize", "vision",
+    "avg_pool2d", "avg_pool3d", "global_avg_pool", "grid_sample", "max_pool2d", "max_pool3d", "resize",
 ]  # fmt: skip
