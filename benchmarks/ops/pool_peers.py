@@ -1,0 +1,111 @@
+"""Pooling by other libraries. Each takes a channels-first array, and a check for its result's last plane."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from benchmarks.machine import core_count
+from benchmarks.row import Contestant
+
+if TYPE_CHECKING:
+    from benchmarks.ops.pool import Pooling
+
+Check = Callable[[Any], None]
+
+
+def _torch(pooling: "Pooling", x: np.ndarray, device: str, check: Check, compiled: bool = False) -> Contestant:
+    import torch
+
+    tensor = torch.from_numpy(x).to(device)
+    if pooling.layout == "channels_last":
+        tensor = tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+    function = getattr(torch.nn.functional, f"{pooling.kind}_pool{pooling.dimensions}d")
+    options = {"count_include_pad": False} if pooling.kind == "avg" else {}
+    size, stride, padding = pooling.size, pooling.stride, pooling.padding
+
+    def eager(tensor: torch.Tensor) -> torch.Tensor:
+        return function(tensor, size, stride, padding, **options)
+
+    pool = torch.compile(eager, fullgraph=True, dynamic=False) if compiled else eager
+
+    def call() -> torch.Tensor:
+        result = pool(tensor)
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+        return result
+
+    return Contestant(call, lambda result: check(result[-1, -1].cpu().numpy()))
+
+
+def _jax(pooling: "Pooling", x: np.ndarray, device: str, check: Check) -> Contestant:
+    import jax
+
+    last = pooling.layout == "channels_last"
+
+    def along(spatial: Any, other: Any) -> list[Any]:
+        axes = [spatial] * pooling.dimensions
+        return [other, *axes, other] if last else [other, other, *axes]
+
+    window = (along(pooling.size, 1), along(pooling.stride, 1), along((pooling.padding,) * 2, (0, 0)))
+
+    @jax.jit
+    def pool(x: jax.Array) -> jax.Array:
+        if pooling.kind == "max":
+            return jax.lax.reduce_window(x, -np.inf, jax.lax.max, *window)
+        ones = jax.numpy.ones_like(x[:1, ..., :1] if last else x[:1, :1])
+        total, count = (jax.lax.reduce_window(terms, 0.0, jax.lax.add, *window) for terms in (x, ones))
+        return total / count
+
+    platform, _, index = device.partition(":")
+    resident = jax.device_put(pooling.arranged(x), jax.devices(platform)[int(index or 0)])
+    return Contestant(
+        lambda: pool(resident).block_until_ready(),
+        lambda result: check(result[-1, ..., -1] if last else result[-1, -1]),
+    )
+
+
+def _onnx_runtime(pooling: "Pooling", x: np.ndarray, device: str, check: Check) -> Contestant:
+    """Always channels first, the only layout that ONNX has."""
+    import onnxruntime
+    from onnx import TensorProto, helper
+
+    count = pooling.dimensions
+    node = helper.make_node(
+        "MaxPool" if pooling.kind == "max" else "AveragePool", ["x"], ["y"],
+        kernel_shape=[pooling.size] * count, strides=[pooling.stride] * count, pads=[pooling.padding] * 2 * count,
+    )  # fmt: skip
+    source = helper.make_tensor_value_info("x", TensorProto.FLOAT, x.shape)
+    target = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
+    graph = helper.make_graph([node], "pool", [source], [target])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = core_count()
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return Contestant(lambda: session.run(None, {"x": x})[0], lambda result: check(result[-1, -1]))
+
+
+def _opencv(pooling: "Pooling", x: np.ndarray, device: str, check: Check) -> Contestant:
+    """The maximum of one plane at stride 1, which is a dilation."""
+    import cv2
+
+    return Contestant(partial(cv2.dilate, x[0, 0], np.ones((pooling.size,) * 2, np.uint8)), check)
+
+
+def _copy(pooling: "Pooling", x: np.ndarray, device: str, check: Check) -> Contestant:
+    """A CUDA copy that moves as many bytes as the pooling must."""
+    import cupy
+
+    source = cupy.asarray(x).reshape(-1).view(np.uint8)[: int(pooling.work.bytes) // 2]
+    return Contestant(lambda: (source.copy(), source.device.synchronize()))
+
+
+PEERS = {
+    "PyTorch": _torch,
+    "torch.compile": partial(_torch, compiled=True),
+    "JAX": _jax,
+    "ONNX Runtime": _onnx_runtime,
+    "OpenCV": _opencv,
+    "copy": _copy,
+}

@@ -1,0 +1,263 @@
+"""The kernels of a pooling pass: an item computes a tile of outputs, or for very long windows one output."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from tensight import kernel as k
+from tensight.ops.pool.reduction import (
+    Arrays,
+    Cell,
+    Kind,
+    Reduction,
+    all_of,
+    digits,
+    flat_index,
+    is_real,
+    nearest_real,
+    window_start,
+)
+from tensight.ops.windows import Axis
+
+Cells = list[Cell]
+
+
+class Side(NamedTuple):
+    """What is compiled in about a tile along one axis. Offsets count from the start of its first window."""
+
+    outputs: int
+    size: int
+    stride: int
+    dilation: int
+    before: int
+    inside: int
+    """Offsets from `before` up to this one are never padding, in any tile."""
+    ragged: bool
+    """Whether the last tile reaches past the last output."""
+
+    @property
+    def span(self) -> int:
+        return (self.outputs - 1) * self.stride + (self.size - 1) * self.dilation + 1
+
+
+class Tile(NamedTuple):
+    sides: tuple[Side, ...]
+    load_width: int = 1
+    store_width: int = 1
+    """The neighbours in memory that are read or written at once: channels if there are any, else columns."""
+
+
+class _Place(NamedTuple):
+    batch: k.Value
+    tiles: list[k.Value]
+    channel: Any
+
+
+def _place(counts: Sequence[Any], groups: k.Value | None, group: Any = None) -> _Place:
+    """This item's share, given the tiles along each axis and the groups of channels."""
+    x, y = k.position()
+    if groups is not None and k.target().is_gpu:
+        batch, high, *found, low = digits(x, [groups // group, *counts, group])
+        return _Place(batch, found, high * group + low)
+    sizes = [*counts] if groups is None else [*counts, groups]
+    # A GPU's items are numbered through, so that short rows leave no lanes idle.
+    batch, *found = digits(x, sizes) if k.target().is_gpu else [*digits(y, sizes[:-1]), x]
+    return _Place(batch, found[: len(counts)], 0 if groups is None else found[-1])
+
+
+def _slide(side: Side, element: Callable[[int], Cells], merge: Callable[[Cell, Cell], Cell]) -> Cells:
+    """The reductions of a side's windows, one after the other.
+
+    The line is cut into blocks of a window's length, so each window is the tail of one block and the head of
+    the next, and overlapping windows share those: three merges an output at most (van Herk's method).
+    """
+    step, element = side.dilation, cache(element)
+
+    @cache
+    def tail(first: int, last: int) -> Cells:
+        return element(first) if first == last else list(map(merge, element(first), tail(first + step, last)))
+
+    @cache
+    def head(first: int, last: int) -> Cells:
+        return element(first) if first == last else list(map(merge, head(first, last - step), element(last)))
+
+    cells: Cells = []
+    for first in range(0, side.outputs * side.stride, side.stride):
+        last = first + (side.size - 1) * step
+        cut = last - last // step % side.size * step
+        if cut == first:
+            cells += tail(first, last)
+        else:
+            cells += map(merge, tail(first, cut - step), head(cut, last))
+    return cells
+
+
+class _Tap(NamedTuple):
+    position: k.Value
+    """Inside the array."""
+    skip: k.Value
+    """The same in elements."""
+    real: k.Value | None
+    """None if it always is."""
+
+
+class _Unrolled:
+    """Traces one tile, reducing the last axis first."""
+
+    def __init__(self, job: Reduction, tile: Tile, place: _Place, total: k.Value) -> None:
+        self.job, self.tile, self.place, self.total = job, tile, place, total
+        self.has_channels = not isinstance(job.inner, int)
+        self.firsts = [number * side.outputs for number, side in zip(place.tiles, tile.sides, strict=True)]
+        self.starts = list(map(window_start, job.axes, self.firsts))
+        self.lengths = [axis.length for axis in job.axes]
+        self.pitches = [math.prod(self.lengths[level + 1 :], start=job.inner) for level in range(len(job.axes))]
+        self.origin = place.batch * self.lengths[0] * self.pitches[0] + place.channel
+        self.tap, self.chunk = cache(self._tap), cache(self._chunk)
+
+    def _tap(self, level: int, offset: int) -> _Tap:
+        axis, side = self.job.axes[level], self.tile.sides[level]
+        position, low, high = self.starts[level] + offset, offset < side.before, offset >= side.inside
+        if not (low or high):
+            return _Tap(position, position * self.pitches[level], None)
+        real = is_real(axis, position) if low and high else position >= 0 if low else position < axis.length
+        position = nearest_real(axis, position, low=low, high=high)
+        return _Tap(position, position * self.pitches[level], real)
+
+    def _chunk(self, first: int) -> _Tap:
+        """Where to load the columns from offset `first` on. On a GPU, all of them are real or none."""
+        side, width, position = self.tile.sides[-1], self.tile.load_width, self.starts[-1] + first
+        if not k.target().is_gpu or max(first, side.before) < min(first + width, side.inside):
+            return _Tap(position, position, None)
+        inside = k.clamp(position, 0, self.lengths[-1] - width)
+        return _Tap(inside, inside, inside == position)
+
+    def _row(self, at: k.Value, path: list[k.Value]) -> Callable[[int], Cells]:
+        """Reads a row whose columns are neighbours in memory."""
+        job, width, gpu, level = self.job, self.tile.load_width, k.target().is_gpu, len(path)
+        shift = self.tile.sides[-1].before if gpu else 0
+        if not gpu:
+            job.arrays.source.prefetch(at + self.starts[-1] + PREFETCH(self))
+
+        @cache
+        def load(first: int) -> list[k.Value]:
+            return job.arrays.source.load_wide(at + self.chunk(first).skip, width, aligned=gpu and width > 1)
+
+        def element(offset: int) -> Cells:
+            part, tap = (offset - shift) % width, self.tap(level, offset)
+            cell = job.cell(load(offset - part)[part], at, lambda: flat_index(self.lengths, [*path, tap.position]))
+            real = self.chunk(offset - part).real if gpu else tap.real
+            return [cell if real is None else job.padded(cell, real)]
+
+        return element
+
+    def _reduce(self, at: k.Value, path: list[k.Value]) -> Cells:
+        """The tile's outputs along the axes after `path`, which holds the positions along those before."""
+        job, level, width = self.job, len(path), self.tile.load_width
+        if level == len(job.axes):
+            values = job.arrays.source.load_wide(at, width, aligned=width > 1)
+            if not k.target().is_gpu and CPF:
+                job.arrays.source.prefetch(at + CPF(self))
+            pixel = cache(lambda: flat_index(self.lengths, path))
+            return [job.cell(value, at + part, pixel) for part, value in enumerate(values)]
+
+        def element(offset: int) -> Cells:
+            position, skip, real = self.tap(level, offset)
+            cells = self._reduce(at + skip, [*path, position])
+            return cells if real is None or job.kind == "max" else [job.padded(cell, real) for cell in cells]
+
+        is_row = level == len(job.axes) - 1 and not self.has_channels
+        return _slide(self.tile.sides[level], self._row(at, path) if is_row else element, job.merge)
+
+    def compute(self, on_grid: k.Value | None = None) -> None:
+        job, sides, width = self.job, self.tile.sides, self.tile.store_width
+        cells = self._reduce(self.origin, [])
+        outputs = [[first + step for step in range(side.outputs)] for first, side in zip(self.firsts, sides, strict=True)]
+        divisor = cache(lambda level, step: job.divisor(job.axes[level], outputs[level][step]))
+        steps = list(itertools.product(*(range(side.outputs) for side in sides)))
+        if self.has_channels:
+            steps = [step for step in steps for _ in range(width)]
+        if job.kind != "max":
+            cells = [
+                job.finish(cell, list(itertools.starmap(divisor, enumerate(step))))
+                for cell, step in zip(cells, steps, strict=True)
+            ]
+
+        def store(*conditions: k.Value) -> None:
+            for first in range(0, len(cells), width):
+                where = [along[step] for along, step in zip(outputs, steps[first], strict=True)]
+                wanted = [
+                    output < axis.outputs
+                    for output, axis, side, step in zip(where, job.axes, sides, steps[first], strict=True)
+                    if side.ragged and step
+                ]
+                with k.if_(all_of([*wanted, *conditions, k.constant(True, k.bool_)])):
+                    job.store(self.place.batch, where, self.place.channel, cells[first : first + width])
+
+        if on_grid is None:
+            return store()
+        with k.if_(k.every(on_grid)):
+            store()
+        with k.else_():
+            store(on_grid)
+
+    def stays_in_array(self) -> k.Value:
+        """Whether all that a CPU's lane loads is in the source. It loads padding from the rows around."""
+        low = high = self.origin
+        for level, (start, side) in enumerate(zip(self.starts, self.tile.sides, strict=True)):
+            if level == len(self.starts) - 1 and not self.has_channels:
+                low, high = low + start, high + start + (side.span + self.tile.load_width)
+            else:
+                margin, pitch = side.dilation - 1, self.pitches[level]
+                low = low + k.maximum(start - margin, 0) * pitch
+                high = high + k.minimum(start + (side.span - 1 + margin), self.lengths[level] - 1) * pitch
+        return (low >= 0) & (high < self.total)
+
+
+PREFETCH = lambda self: 64
+CPF = None
+
+
+@k.kernel()
+def pool_tiles(
+    arrays: Arrays, axes: tuple[Axis, ...], inner: k.Value | None, carried_span: k.Value, total: k.Value,
+    group: k.Value, *, kind: Kind, tile: Tile,
+) -> None:  # fmt: skip
+    """An item computes a tile of outputs in registers, one axis after the other.
+
+    It is fast because each element is loaded once for all the tile's windows, which share their partial
+    results, and because only the taps that can be padding are ever tested.
+    """
+    axes = tuple(
+        axis._replace(size=side.size, stride=side.stride, dilation=side.dilation, before=side.before)
+        for axis, side in zip(axes, tile.sides, strict=True)
+    )
+    job = Reduction(kind, arrays, axes, 1 if inner is None else inner, carried_span)
+    counts = [(axis.outputs + (side.outputs - 1)) // side.outputs for axis, side in zip(axes, tile.sides, strict=True)]
+    place = _place(counts, None if inner is None else inner // tile.load_width, group)
+    unrolled = _Unrolled(job, tile, place._replace(channel=place.channel * tile.load_width), total)
+    if k.target().is_gpu:
+        unrolled.compute()
+        return
+    on_grid = k.position()[0] < (axes[-1].outputs if inner is None else inner)
+    with k.if_(k.every(unrolled.stays_in_array())):
+        unrolled.compute(on_grid)
+    with k.else_():
+        # Only the first and last few vectors of the array come here.
+        for number in k.loop(0, math.prod(side.outputs for side in tile.sides)):
+            steps = digits(number, [side.outputs for side in tile.sides[1:]])
+            outputs = list(map(k.Value.__add__, unrolled.firsts, steps))
+            wanted = [output < axis.outputs for output, axis in zip(outputs, axes, strict=True)]
+            with k.if_(all_of([*wanted, on_grid])):
+                job.one_output(place.batch, outputs, place.channel)
+
+
+@k.kernel()
+def pool_line(
+    arrays: Arrays, axis: Axis, inner: k.Value | None, carried_span: k.Value, *, kind: Kind, stride: int, dilation: int
+) -> None:
+    """Pools along one axis, with a window too long to unroll."""
+    axis = axis._replace(stride=stride, dilation=dilation)
+    job = Reduction(kind, arrays, [axis], 1 if inner is None else inner, carried_span)
+    job.one_output(*_place([axis.outputs], inner, inner))

@@ -1,0 +1,161 @@
+"""What pooling computes, apart from how the work is shared out: reading, merging and writing."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensight import kernel as k
+from tensight.kernel.ir import register_type
+from tensight.ops.windows import Axis
+
+Kind: TypeAlias = Literal["max", "mean", "padded_mean"]
+
+
+class Arrays(NamedTuple):
+    """The contiguous arrays of one pass, each of shape (batch, *pooled axes, inner)."""
+
+    source: Any
+    target: Any
+    indices: Any
+    """Where each maximum was found, if that is wanted."""
+    carried: Any
+    """The indices from the pass before, over later axes."""
+
+
+class Cell(NamedTuple):
+    """The reduction of some taps."""
+
+    value: k.Value
+    index: Any = None  # type: ignore[assignment]
+
+
+def window_start(axis: Axis, output: Any) -> Any:
+    return output * axis.stride - axis.before
+
+
+def is_real(axis: Axis, position: k.Value) -> k.Value:
+    return (position >= 0) & (position < axis.length)
+
+
+def nearest_real(axis: Axis, position: k.Value, *, low: bool = True, high: bool = True) -> k.Value:
+    """The closest tap of the same window that is not padding. Reading that again changes no maximum."""
+    last, step = axis.length - 1, axis.dilation
+    if step == 1:
+        position = k.maximum(position, 0) if low else position
+        return k.minimum(position, last) if high else position
+    position = position + (k.maximum(-position, 0) + (step - 1)) // step * step
+    return k.clamp(position - (k.maximum(position - last, 0) + (step - 1)) // step * step, 0, last)
+
+
+def divisor(kind: Kind, axis: Axis, output: k.Value) -> k.Value:
+    """How many of a window's taps an average counts."""
+    start, step = window_start(axis, output), axis.dilation
+    if kind == "padded_mean":
+        return k.minimum((axis.length + axis.after - start + (step - 1)) // step, axis.size)
+    reached = k.minimum((axis.length - start + (step - 1)) // step, axis.size)
+    return reached - (k.maximum(-start, 0) + (step - 1)) // step
+
+
+class Reduction:
+    """One pass, inside a kernel. `carried_span` is the number of values that a carried index can have."""
+
+    def __init__(self, kind: Kind, arrays: Arrays, axes: Sequence[Axis], inner: Any, carried_span: k.Value):
+        self.kind, self.arrays, self.axes, self.inner = kind, arrays, axes, inner
+        self.carried_span = carried_span
+        self.dtype = register_type(arrays.source.dtype)
+        lowest = -math.inf if self.dtype.kind == "f" else int(np.iinfo(self.dtype).min)
+        self.padding = lowest if kind == "max" else 0
+
+    def cell(self, value: k.Value, at: k.Value, pixel: Callable[[], k.Value]) -> Cell:
+        """The source's element `at`, which is number `pixel()` along the pooled axes."""
+        if self.arrays.indices is None:
+            return Cell(value)
+        if self.arrays.carried is None:
+            return Cell(value, pixel())
+        return Cell(value, pixel() * self.carried_span + self.arrays.carried[at])
+
+    def padded(self, cell: Cell, real: k.Value) -> Cell:
+        return cell._replace(value=k.where(real, cell.value, self.padding))
+
+    def merge(self, earlier: Cell, later: Cell) -> Cell:
+        first, second = earlier.value, later.value
+        if self.kind != "max":
+            return Cell(first + second)
+        if earlier.index is None:
+            return Cell(_greater(first, second))
+        stays = first >= second
+        if self.dtype.kind == "f":
+            stays = k.is_nan(first) | (stays & ~k.is_nan(second))
+        return Cell(k.where(stays, first, second), k.where(stays, earlier.index, later.index))
+
+    def finish(self, cell: Cell, divisors: Sequence[k.Value]) -> Cell:
+        return cell if self.kind == "max" else Cell(cell.value / math.prod(divisors[1:], start=divisors[0]))
+
+    def divisor(self, axis: Axis, output: k.Value) -> k.Value:
+        return divisor(self.kind, axis, output).to(self.dtype)
+
+    def store(self, batch: k.Value, outputs: Sequence[k.Value], channel: Any, cells: Sequence[Cell]) -> None:
+        """Write cells that are neighbours in memory, and aligned."""
+        at = flat_index([axis.outputs for axis in self.axes], outputs, batch) * self.inner + channel
+        self.arrays.target.store_wide(at, [cell.value for cell in cells], aligned=len(cells) > 1)
+        if self.arrays.indices is not None:
+            most = 16 // self.arrays.indices.dtype.itemsize
+            for first in range(0, len(cells), most):
+                part = [cell.index for cell in cells[first : first + most]]
+                self.arrays.indices.store_wide(at + first, part, aligned=len(part) > 1)
+
+    def one_output(self, batch: k.Value, outputs: Sequence[k.Value], channel: Any) -> None:
+        """Compute and write one output, in a loop over its taps."""
+        axes, source = self.axes, self.arrays.source
+        lengths = [axis.length for axis in axes]
+        starts = list(map(window_start, axes, outputs))
+
+        def read(positions: Sequence[k.Value]) -> Cell:
+            at = flat_index(lengths, positions, batch) * self.inner + channel
+            return self.cell(source[at], at, lambda: flat_index(lengths, positions))
+
+        value = k.var(self.padding, self.dtype)
+        index = None if self.arrays.indices is None else k.var(read(list(map(nearest_real, axes, starts))).index)
+        for number in k.loop(0, math.prod(axis.size for axis in axes)):
+            taps = digits(number, [axis.size for axis in axes[1:]])
+            positions = [start + tap * axis.dilation for axis, start, tap in zip(axes, starts, taps, strict=True)]
+            with k.if_(all_of(list(map(is_real, axes, positions)))):
+                merged = self.merge(Cell(value, index), read(positions))
+                value.set(merged.value)
+                if index is not None:
+                    index.set(merged.index)
+        total = self.finish(Cell(value, index), list(map(self.divisor, axes, outputs)))
+        self.store(batch, outputs, channel, [total])
+
+
+def _greater(a: k.Value, b: k.Value) -> k.Value:
+    if a.dtype.kind != "f":
+        return k.maximum(a, b)
+    if hasattr(k, "maximum_or_nan"):
+        return k.maximum_or_nan(a, b)
+    if k.target().kind == "webgpu":
+        return k.where(k.is_nan(a) | (~k.is_nan(b) & (a > b)), a, b)
+    return k.where(k.is_nan(a), math.nan, k.where(a > b, a, b))
+
+
+def all_of(conditions: Sequence[k.Value]) -> k.Value:
+    first, *others = conditions
+    return first & all_of(others) if others else first
+
+
+def flat_index(sizes: Sequence[Any], positions: Sequence[Any], leading: Any = 0) -> Any:
+    for size, position in zip(sizes, positions, strict=True):
+        leading = position if isinstance(leading, int) else leading * size + position
+    return leading
+
+
+def digits(number: k.Value, sizes: Sequence[Any]) -> list[k.Value]:
+    """The inverse of `flat_index`: the leading part, and then a position for each size."""
+    found = []
+    for size in reversed(sizes):
+        rest = number // size
+        found.append(number - rest * size)
+        number = rest
+    return [number, *reversed(found)]

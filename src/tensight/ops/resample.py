@@ -1,0 +1,1 @@
+resize = grid_sample = None
