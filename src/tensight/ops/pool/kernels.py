@@ -138,7 +138,8 @@ class _Unrolled:
         job, width, gpu, level = self.job, self.tile.load_width, k.target().is_gpu, len(path)
         shift = self.tile.sides[-1].before if gpu else 0
         if not gpu:
-            job.arrays.source.prefetch(at + self.starts[-1] + PREFETCH(self))
+            for line in range(self.tile.sides[-1].stride):
+                job.arrays.source.prefetch(at + self.starts[-1] + PREFETCH(self) + 16 * line)
 
         @cache
         def load(first: int) -> list[k.Value]:
