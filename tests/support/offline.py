@@ -8,6 +8,7 @@ from tensight.backends import TritonKernel, Window
 from tensight.backends.cpu import compiler as llvm
 from tensight.backends.cpu.device import CpuDevice
 from tensight.backends.cuda import compiler as cuda
+from tensight.backends.cuda import triton
 from tensight.kernel.print_llvm import print_llvm
 
 
@@ -71,18 +72,21 @@ class Interpreted(CpuDevice):
 
         kernel, variant = step.code
         function = getattr(import_module(kernel.module), kernel.name)
-        constants = {name: value for name, value in variant.constants if not name.startswith("num_")}
+        constants = {name: value for name, value in variant.constants if name not in triton.OPTIONS}
 
-        def argument(arg, form, handles):
+        def argument(args, form, handles):
+            arg = None if form is None else next(args)
             if not isinstance(arg, Window):
-                return tl.constexpr(arg)  # Triton 3.6 cannot loop to a run-time bound under NumPy 2.4
-            kind = tl.pointer_type(tl.dtype(cuda.triton_type(form).lstrip("*").replace("i", "int")))
+                # Triton 3.6 cannot loop to a run-time bound under NumPy 2.4.
+                return tl.constexpr(int(arg)) if isinstance(arg, int) else arg
+            name = triton.describe(form, variant)[0][1:].replace("i", "int").replace("u", "uint")
+            kind = tl.pointer_type(tl.dtype(name))
             address = np.array([handles[arg.memory] + arg.first], np.uint64)
             return tl.tensor(TensorHandle(address, kind), kind)
 
         def run(handles):
             self.interpreted += 1
-            args = [argument(*pair, handles) for pair in zip(step.args, variant.arguments, strict=True)]
-            function[step.grid](*args, **constants)
+            args = iter(step.args)
+            function[step.grid](*[argument(args, form, handles) for form in variant.arguments], **constants)
 
         return run

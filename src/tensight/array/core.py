@@ -9,16 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tensight.backends import Buffer, Device, Layout, Window, get_device
-from tensight.kernel import DType
+from tensight.kernel import DType, bf16
 
 Shape = tuple[int, ...]
 
-DTYPES = tuple(
-    map(
-        np.dtype,
-        ["bool", "int8", "uint8", "int16", "uint16", "int32", "int64", "float16", "float32", "float64"],
-    )
-)
+_NAMES = "bool int8 uint8 int16 uint16 int32 int64 float16 bfloat16 float32 float64"
+DTYPES: tuple[DType, ...] = tuple(bf16 if name == "bfloat16" else np.dtype(name) for name in _NAMES.split())
 
 operations: dict[str, Callable[..., Any]] = {}
 """The operations that `Array`'s own methods need. The layer above fills it."""
@@ -75,6 +71,11 @@ class Array:
     def is_contiguous(self) -> bool:
         axes = zip(self.shape, self.strides, compact_strides(self.shape), strict=True)
         return self.size == 0 or all(size == 1 or stride == compact for size, stride, compact in axes)
+
+    @property
+    def alignment(self) -> int:
+        """The bytes, up to 16, that its first element's address divides by. Every buffer starts on 16."""
+        return math.gcd(self.offset * self.dtype.itemsize, 16)
 
     @property
     def window(self) -> Window:
@@ -157,14 +158,25 @@ class Array:
         return f"Array(shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
 
 
+def at_address(
+    device: Device, address: int, owner: object, dtype: DType, shape: Shape, strides: Sequence[int]
+) -> Array:
+    """Another library's memory, which `owner` keeps alive."""
+    buffer = Buffer(device, 0, address & -16, owner)
+    return Array(buffer, dtype, shape, tuple(strides), (address & 15) // dtype.itemsize)
+
+
 def from_host(host: NDArray[Any], device: Device, *, copy: bool = False) -> Array:
     """A NumPy array on a device. The CPU shares its memory, unless told to copy."""
     if not host.dtype.isnative:
         host = host.astype(host.dtype.newbyteorder("="))
     check_dtype(host.dtype, device)
     itemsize = host.dtype.itemsize
-    if device.kind == "cpu" and not copy and not any(stride % itemsize for stride in host.strides):
-        strides = tuple([stride // itemsize for stride in host.strides])
-        return Array(Buffer(device, host.nbytes, host.ctypes.data, host), host.dtype, host.shape, strides)
+    if device.kind == "cpu" and not copy:
+        address = host.__array_interface__["data"][0]
+        if not math.gcd(address, *host.strides) % itemsize:
+            return at_address(
+                device, address, host, host.dtype, host.shape, [step // itemsize for step in host.strides]
+            )
     buffer = device.upload(np.ascontiguousarray(host).reshape(-1).view(np.uint8))
     return Array(buffer, host.dtype, host.shape, compact_strides(host.shape))

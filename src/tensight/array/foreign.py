@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensight.array.core import Array, check_dtype, from_host, operations
-from tensight.backends import Buffer, Device, get_device
+from tensight.array.core import Array, at_address, check_dtype, from_host, operations
+from tensight.backends import Device, get_device
 
 _host_device: ContextVar[Device | None] = ContextVar("host_device", default=None)
 
@@ -36,7 +36,7 @@ def _from_cupy(x: Any) -> Array:
     if any(step % x.itemsize for step in (x.data.ptr, *x.strides)):
         raise ValueError(f"a CuPy array of {x.dtype} must be aligned to {x.itemsize} bytes")
     strides = tuple([stride // x.itemsize for stride in x.strides])
-    return Array(Buffer(device, x.nbytes, x.data.ptr, x), x.dtype, x.shape, strides)
+    return at_address(device, x.data.ptr, x, x.dtype, x.shape, strides)
 
 
 def asarray(x: Any, dtype: DTypeLike | None = None, device: str | Device | None = None) -> Array:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from tensight.array.core import Array, compact_strides
 from tensight.backends import Buffer, Device, LibraryCall, Program, Step, TritonKernel
-from tensight.kernel import DType, Kernel, Variant, i32, i64
+from tensight.kernel import DType, Kernel, Variant, Word, i32, i64
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -37,7 +37,15 @@ def _flatten(args: tuple[Any, ...], flat: list[Any]) -> tuple[Any, ...]:
             forms.append(None)
         else:
             flat.append(arg)
-            forms.append(arg.dtype if type(arg) is Array else float if isinstance(arg, float) else int)
+            forms.append(
+                arg.dtype
+                if type(arg) is Array
+                else float
+                if isinstance(arg, float)
+                else int
+                if type(arg) is bool
+                else type(arg)
+            )
     return tuple(forms)
 
 
@@ -50,6 +58,11 @@ def launch(
     """
     flat: list[Any] = []
     forms, reach = _flatten(args, flat), 0
+    if isinstance(kernel, TritonKernel):
+        forms = tuple(
+            (form, arg.alignment) if type(arg) is Array else form
+            for form, arg in zip(forms, args, strict=True)
+        )
     for number, arg in enumerate(flat):
         if type(arg) is Array:
             device, window = arg.buffer.device, arg.window
@@ -60,14 +73,18 @@ def launch(
                     f"{device.window_limit:,} (max-storage-buffer-binding-size)"
                 )
             reach = max(reach, span // arg.dtype.itemsize)
-        elif type(arg) is int and abs(arg) > reach:
+        elif not isinstance(arg, float | Word) and abs(arg) > reach:
             reach = abs(arg)
     if isinstance(grid, int):
         grid = (device.target.lanes, grid) if isinstance(kernel, Kernel) and kernel.team else (grid, 1)
     if 0 in grid:
         return
     variant = Variant(forms, tuple(constants.items()), i64 if max(reach, *grid) > _INT32_REACH else i32)
-    _submit(device, Step(device.code(kernel, variant), grid, flat))
+    code = device.code(kernel, variant)
+    if isinstance(kernel, TritonKernel):
+        size = device.scratch_bytes(code) * math.prod(grid)
+        flat.append(empty((size // 4,), i32, device).window if size else 0)
+    _submit(device, Step(code, grid, flat))
 
 
 def call_library(function: Callable[..., object], *arrays: Array) -> None:

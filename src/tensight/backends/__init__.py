@@ -15,12 +15,13 @@ from tensight.backends.device import (
     Step,
     TritonKernel,
     Window,
+    hint,
 )
 from tensight.backends.program import Program
 
 __all__ = [
     "Buffer", "Device", "DeviceError", "Layout", "LibraryCall", "Program", "Status", "Step",
-    "TritonKernel", "Window", "devices", "get_device", "survey", "synchronize",
+    "TritonKernel", "Window", "devices", "get_device", "hint", "survey", "synchronize",
 ]  # fmt: skip
 
 _KINDS = ("cuda", "webgpu", "cpu")

@@ -47,12 +47,27 @@ class Window(NamedTuple):
 class TritonKernel(NamedTuple):
     """A Triton function, given by name so that Triton is imported only to compile it.
 
-    It takes 16-byte aligned arrays and numbers, and then constants. `num_warps` and `num_stages` are launched
-    as constants too.
+    It takes arrays, numbers and None, and then constants; Triton's options, such as `num_warps`, are launched as
+    constants too. An array's alignment is compiled in, and so is what `hint` says of an integer. Integers are
+    int64 if any array of the launch needs that.
     """
 
     module: str
     name: str
+
+
+_HINTS = [type(f"Hint{divisor}", (int,), {"divisor": divisor}) for divisor in (1, 4, 8, 16)]
+
+
+def hint(number: int) -> int:
+    """An argument for which a Triton kernel may know that it is 1, or that it divides by 4, 8 or 16."""
+    kinds = (
+        [_HINTS[0]]
+        if number == 1
+        else [kind for n, kind in enumerate(_HINTS) if n and number % (2 << n) == 0]
+    )
+    hinted: int = kinds[-1](number) if kinds else number
+    return hinted
 
 
 class Layout(NamedTuple):
@@ -117,6 +132,10 @@ class Device(ABC):
         if code is None:
             code = self._compiled.setdefault((kernel, variant), self.compile(kernel, variant))
         return code
+
+    def scratch_bytes(self, code: Any) -> int:
+        """What each program of a Triton kernel needs."""
+        return 0
 
     def supports(self, dtype: DType) -> bool:
         return True

@@ -2,28 +2,39 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
-DType = np.dtype[Any]
+DType: TypeAlias = np.dtype[Any]
 
 bool_: DType = np.dtype(np.bool_)
 i32: DType = np.dtype(np.int32)
 u32: DType = np.dtype(np.uint32)
 i64: DType = np.dtype(np.int64)
 f16: DType = np.dtype(np.float16)
+bf16: DType = np.dtype(ml_dtypes.bfloat16)
 f32: DType = np.dtype(np.float32)
 f64: DType = np.dtype(np.float64)
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 
 
+def is_float(dtype: DType) -> bool:
+    """NumPy gives bfloat16 the kind "V"."""
+    return dtype.kind == "f" or dtype == bf16
+
+
 def register_type(stored: DType) -> DType:
     """The type that an element has once loaded: the narrow types exist only in memory."""
     if stored.itemsize >= 4 or stored == bool_:
         return stored
-    return f32 if stored.kind == "f" else i32
+    return f32 if is_float(stored) else i32
+
+
+class Word(int):
+    """An argument that is 32 bits as they are, not a size or an index."""
 
 
 class Target(NamedTuple):
@@ -86,6 +97,8 @@ class Access(NamedTuple):
     memory: Memory
     width: int = 1
     aligned: bool = False
+    packed: bool = False
+    """Whether `width` counts 32-bit words of narrow elements, which come and go as int32."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +113,7 @@ class Function:
     target: Target
     block: tuple[int, int]
     """The shape of a GPU workgroup."""
+    team: bool
     padded: bool
     """Whether the grid's width may be rounded up to whole vectors or workgroups."""
 

@@ -86,7 +86,7 @@ class Lanes(Writer):
         return self.call(kind, name, *args, (kind, "zeroinitializer"))
 
     def load(self, op: Op) -> list[str]:
-        memory, width, _ = op.attr
+        memory, width, *_ = op.attr
         vector = self.strides[op] is None
         if vector:
             mask = self.narrowed(self.mask, self.vector(op.args[1])) if op.args[1:] else self.mask
@@ -101,7 +101,7 @@ class Lanes(Writer):
         return [self._recast(part, memory.dtype, vector, loading=True) for part in parts]
 
     def _load_vectors(self, access: Access, index: Op, mask: str | None) -> list[str]:
-        memory, width, _ = access
+        memory, width, *_ = access
         element, stride = scalar_type(memory.dtype, stored=True), self.strides[index]
         kind = vector_type(element, self.count)
         if stride == 1:
@@ -123,7 +123,7 @@ class Lanes(Writer):
         return [self._masked("gather", element, address, mask) for address in addresses]
 
     def store(self, op: Op) -> None:
-        memory, width, _ = op.attr
+        memory, width, *_ = op.attr
         index, *values = op.args
         vector = any(self.strides[arg] != 0 for arg in op.args)
         parts = [
@@ -131,15 +131,15 @@ class Lanes(Writer):
         ]
         element, stride = scalar_type(memory.dtype, stored=True), self.strides[index]
         kind = self.type(memory.dtype, vector, stored=True)
-        if stride == width == 2 and self.mask is None:
-            both = self.shuffle(
-                kind,
-                parts[0],
-                parts[1],
-                (lane // 2 + lane % 2 * self.count for lane in range(2 * self.count)),
-            )
+        if 1 < width <= _WIDEST_STRIDE and stride == width and self.mask is None:
+            pairs = [
+                self.shuffle(kind, parts[n], parts[min(n + 1, width - 1)], range(2 * self.count))
+                for n in (0, 2)[: (width + 1) // 2]
+            ]
+            picks = [at % width * self.count + at // width for at in range(width * self.count)]
+            mixed = self.shuffle(vector_type(element, 2 * self.count), pairs[0], pairs[-1], picks)
             self.do(
-                f"store {vector_type(element, 2 * self.count)} {both}, ptr {self._address(memory, index, 0)}, align 1"
+                f"store {vector_type(element, len(picks))} {mixed}, ptr {self._address(memory, index, 0)}, align 1"
             )
             return
         for part, value in enumerate(parts):

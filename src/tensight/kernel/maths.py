@@ -1,4 +1,4 @@
-"""Maths functions. The transcendental ones are polynomials, because LLVM's call libm once for each lane."""
+"""Simple maths functions, and quick float32 trigonometry in turns."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -35,8 +35,30 @@ def add_up(values: Iterable[Value]) -> Value:
     return reduce(Value.__add__, values)
 
 
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """a * b + c. Most hardware rounds it once."""
+    return combine("fma", a, b, c)
+
+
+def pinned(value: Value) -> Value:
+    """The same float, hidden from WebGPU's compilers, which regroup arithmetic across it otherwise."""
+    if tracing.get().target.kind != "webgpu":
+        return value
+    return (value.bits(i64 if value.dtype == f64 else i32) ^ emit("unknown_zero", i32)).bits(value.dtype)
+
+
 def sqrt(value: Value) -> Value:
     return combine("sqrt", value)
+
+
+def rsqrt(value: Value) -> Value:
+    """1 / sqrt, within a few units in the last place."""
+    kind = tracing.get().target.kind
+    return (
+        combine("rsqrt", value)
+        if kind == "cuda" or (kind == "webgpu" and value.dtype == f32)
+        else 1.0 / sqrt(value)
+    )
 
 
 def floor(value: Value) -> Value:
@@ -72,6 +94,16 @@ def is_nan(value: Value) -> Value:
     return bits > infinity
 
 
+def maximum_or_nan(a: Value, b: Value) -> Value:
+    """The greater, or NaN if either is."""
+    kind = tracing.get().target.kind
+    if a.dtype.kind != "f":
+        return maximum(a, b)
+    if kind == "cuda" and type_of(a, b) == f32:
+        return combine("max_or_nan", a, b)
+    return where(is_nan(a), a, where((a > b) & ~is_nan(b) if kind == "webgpu" else a > b, a, b))
+
+
 def pair_dot(a: Value, b: Value) -> Value:
     """The dot product of two pairs of int16, each pair packed in an int32."""
     if tracing.get().target.pair_dot:
@@ -79,7 +111,7 @@ def pair_dot(a: Value, b: Value) -> Value:
     return ((a << 16) >> 16) * ((b << 16) >> 16) + (a >> 16) * (b >> 16)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Coefficients are given from the constant term up."""
     result = x * coefficients[-1] + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
@@ -87,19 +119,12 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def exp2(x: Value) -> Value:
-    """2 ** x to float32 accuracy, for x from -126 to 127."""
-    whole = rint(x)
-    fraction = _polynomial(x - whole, [math.log(2) ** n / math.factorial(n) for n in range(8)])
-    return fraction * ((whole.to(i32) + 127) << 23).bits(f32)
-
-
 def cos_sin(turns: Value) -> tuple[Value, Value]:
     """The cosine and sine of an angle given in whole turns, within 1e-6."""
     half = (turns - rint(turns)) * math.pi
     square = half * half
-    cos = _polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(7)])
-    sin = half * _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)])
+    cos = polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(7)])
+    sin = half * polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)])
     return cos * cos - sin * sin, 2.0 * sin * cos
 
 
@@ -110,7 +135,7 @@ _ATAN = (0.159135622, -0.052585277, 0.02871179, -0.013590359, 0.003329975)
 def atan2(y: Value, x: Value) -> Value:
     """The direction of (x, y) in turns, from 0 to 1, within 3e-6. That of (0, 0) is 0."""
     slope = minimum(abs(x), abs(y)) / maximum(abs(x), abs(y), 1e-37)
-    turns = slope * _polynomial(slope * slope, _ATAN)
+    turns = slope * polynomial(slope * slope, _ATAN)
     turns = where(abs(y) > abs(x), 0.25 - turns, turns)
     turns = where(x < 0.0, 0.5 - turns, turns)
     return where(y < 0.0, 1.0 - turns, turns)

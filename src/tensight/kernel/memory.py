@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from tensight.kernel.ir import Access, DType, Memory, Op, bool_, i32, register_type
+import numpy as np
+
+from tensight.kernel import narrow
+from tensight.kernel.ir import Access, DType, Memory, Op, bf16, bool_, i32, register_type
 from tensight.kernel.values import Operand, Value, convert, emit, tracing
 
 
@@ -11,11 +14,9 @@ class Ref:
     """Memory indexed in elements from an array's first. Narrow types load as int32 or float32."""
 
     def __init__(self, memory: Memory) -> None:
-        self.memory = memory
-
-    @property
-    def dtype(self) -> DType:
-        return self.memory.dtype
+        self.memory, self.dtype = memory, memory.dtype
+        if memory.dtype == bf16:  # no printer needs to know it
+            memory.dtype = np.dtype(np.uint16)
 
     def _index(self, index: Operand) -> Op:
         trace = tracing.get()
@@ -25,16 +26,31 @@ class Ref:
             index = emit("lane", i32) + index * trace.target.lanes
         return convert(index, trace.index_type)
 
+    def _access(self, width: int, aligned: bool) -> Access:
+        """A GPU moves narrow elements as whole words where it can."""
+        size = width * self.dtype.itemsize
+        in_words = self.dtype.itemsize < 4 and size % 4 == 0 and self.memory.space == "argument"
+        if aligned and in_words and tracing.get().target.is_gpu:
+            return Access(self.memory, size // 4, aligned=True, packed=True)
+        return Access(self.memory, width, aligned and width > 1)
+
     def _load(self, access: Access, index: Operand, mask: Value | None) -> list[Value]:
-        dtype = register_type(self.dtype)
+        dtype = i32 if access.packed else register_type(self.memory.dtype)
         masks = () if mask is None else (convert(mask, bool_),)
         load = emit("load", dtype, self._index(index), *masks, attr=access)
-        return [emit("part", dtype, load.op, attr=part) for part in range(access.width)]
+        parts = [emit("part", dtype, load.op, attr=part) for part in range(access.width)]
+        if access.packed:
+            return narrow.unpack(parts, self.dtype)
+        return [narrow.from_bits(part, bf16) for part in parts] if self.dtype == bf16 else parts
 
-    def _write(self, kind: str, access: Access, index: Operand, values: Sequence[Operand]) -> None:
+    def _write(self, kind: str, access: Access, index: Operand, given: Sequence[Operand]) -> None:
         self.memory.written = True
-        dtype = register_type(self.dtype)
-        emit(kind, dtype, self._index(index), *(convert(value, dtype) for value in values), attr=access)
+        values = [Value(convert(value, register_type(self.dtype))) for value in given]
+        if access.packed:
+            values = narrow.pack(values, self.dtype)
+        elif self.dtype == bf16:
+            values = [narrow.to_bits(value, bf16) for value in values]
+        emit(kind, values[0].dtype, self._index(index), *(value.op for value in values), attr=access)
 
     def __getitem__(self, index: Operand) -> Value:
         return self.load(index)
@@ -48,10 +64,10 @@ class Ref:
 
     def load_wide(self, index: Operand, width: int, *, aligned: bool = False) -> list[Value]:
         """`width` neighbouring elements. `aligned` promises that their address divides by their size."""
-        return self._load(Access(self.memory, width, aligned), index, None)
+        return self._load(self._access(width, aligned), index, None)
 
     def store_wide(self, index: Operand, values: Sequence[Operand], *, aligned: bool = False) -> None:
-        self._write("store", Access(self.memory, len(values), aligned), index, values)
+        self._write("store", self._access(len(values), aligned), index, values)
 
     def prefetch(self, index: Operand) -> None:
         """Tell a CPU that walks too many rows at once to guess what comes next. `index` may be out of bounds."""

@@ -16,6 +16,7 @@ COMMON_SPELLINGS = {kind: f"{{0}} {sign} {{1}}" for kind, sign in _SIGNS.items()
     "not": "!{0}",
     "min": "min({0}, {1})",
     "max": "max({0}, {1})",
+    "fma": "fma({0}, {1}, {2})",
     "floor": "floor({0})",
     "read": "{0}",
     "x": "x",
@@ -74,6 +75,12 @@ class CLikePrinter(ABC):
 
     def statement(self, op: Op) -> None:
         args = [self.name(arg) for arg in op.args]
+        if op.args and all(arg.kind == "const" for arg in op.args) and op.kind not in ("load", "var"):
+            # WGSL would evaluate it while compiling, where overflow and 64-bit types are errors.
+            self.line(self.spell("var", op.args[0].dtype, f"c{op.number}", args[0]))
+            args[0] = f"c{op.number}"
+        if op.kind in ("shl", "shr") and op.args[1].kind == "const":
+            args[1] = str(op.args[1].attr)  # WGSL cannot convert a 64-bit constant
         match op.kind:
             case "if":
                 self.line(f"if ({args[0]}) {{")

@@ -16,6 +16,13 @@ __device__ inline float from_half(unsigned short h) {
 __device__ inline unsigned short to_half(float f) {
   unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
 }
+__device__ inline float max_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  float f; asm("max.NaN.f32 %0, %1, %2;" : "=f"(f) : "f"(a), "f"(b)); return f;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
 template <class To, class From> __device__ inline To bits(From from) {
   To to; memcpy(&to, &from, sizeof to); return to;
 }
@@ -39,6 +46,11 @@ class _Printer(CLikePrinter):
         "shr": "{0} >> {1}",
         "abs": "fabs({0})",
         "sqrt": "sqrt({0})",
+        "to_half": "to_half({0})",
+        "from_half": "from_half({0})",
+        "rsqrt": "rsqrt({0})",
+        "max_or_nan": "max_or_nan({0}, {1})",
+        "shuffle": "__shfl_sync(~0u, {0}, {1})",
         "rint": "rint({0})",
         "popcount": "__popc({0})",
         "atomic_add": "atomicAdd({attr} + {0}, {1});",
@@ -56,23 +68,23 @@ class _Printer(CLikePrinter):
         return f"(({self.type(dtype)}){int(number)}ll)"
 
     def _wide(self, access: Access) -> str:
-        return f"Wide<{self.type(access.memory.dtype)}, {access.width}>"
+        return f"Wide<{'int' if access.packed else self.type(access.memory.dtype)}, {access.width}>"
 
     def load(self, op: Op, index: str, mask: str | None) -> list[str]:
-        memory, width, aligned = access = op.attr
+        memory, width, aligned, packed = access = op.attr
         elements = [f"{memory.name}[{index} + {part}]" for part in range(width)]
         if aligned:
             wide = self._wide(access)
             self.line(f"const {wide} v{op.number} = *(const {wide}*)({memory.name} + {index});")
             elements = [f"v{op.number}.part[{part}]" for part in range(width)]
-        if memory.dtype == f16:
+        if memory.dtype == f16 and not packed:
             elements = [f"from_half({element})" for element in elements]
         return [f"{mask} ? {element} : 0" for element in elements] if mask else elements
 
     def store(self, access: Access, index: str, values: Sequence[str]) -> None:
         memory = access.memory
         narrow = "to_half" if memory.dtype == f16 else f"({self.type(memory.dtype)})"
-        values = [f"{narrow}({value})" for value in values]
+        values = values if access.packed else [f"{narrow}({value})" for value in values]
         if access.aligned:
             wide = self._wide(access)
             self.line(f"*({wide}*)({memory.name} + {index}) = {wide}{{{{{', '.join(values)}}}}};")

@@ -4,7 +4,11 @@ The entry point is `void run(int64 *slots, int64 begin, int64 end)`. The slots h
 and then the parameters; `begin` and `end` number the grid's vectors, row by row.
 """
 
-from tensight.kernel.ir import COMPARISONS, Function, Memory, Op, bool_
+from itertools import pairwise
+
+import numpy as np
+
+from tensight.kernel.ir import COMPARISONS, Function, Memory, Op, bool_, f16
 from tensight.kernel.llvm_lanes import Lanes
 from tensight.kernel.llvm_text import scalar_type, suffix, vector_literal, vector_type
 
@@ -25,7 +29,14 @@ _INSTRUCTIONS = {
     "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
     "ne": ("fcmp une", "icmp ne", "icmp ne"),
 }
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "rint": "rint", "popcount": "ctpop"}
+_INTRINSICS = {
+    "abs": "fabs",
+    "sqrt": "sqrt",
+    "floor": "floor",
+    "rint": "rint",
+    "popcount": "ctpop",
+    "fma": "fmuladd",
+}
 _PAIR_DOTS = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
 
@@ -155,13 +166,22 @@ class _Printer(Lanes):
                 return self.negated(args[0], vector)
             case "bitcast":
                 return self.value(f"bitcast {source} {args[0]} to {kind}")
+            case "to_half" | "from_half":
+                half, bits = self.type(f16, vector), self.type(np.dtype(np.int16), vector)
+                path = [source, half, bits, kind] if op.kind == "to_half" else [source, bits, half, kind]
+                steps = (
+                    ("fptrunc", "bitcast", "zext") if op.kind == "to_half" else ("trunc", "bitcast", "fpext")
+                )
+                for how, (before, after) in zip(steps, pairwise(path), strict=True):
+                    args[0] = self.value(f"{how} {before} {args[0]} to {after}")
+                return args[0]
             case "cast":
                 # Idle lanes hold anything, and LLVM must not reason from their overflow.
                 result = self.value(f"{_conversion(op)} {source} {args[0]} to {kind}")
                 return self.value(f"freeze {kind} {result}") if op.args[0].dtype.kind == "f" else result
             case name if name in _INTRINSICS:
                 overload = suffix(scalar_type(op.dtype), self.count if vector else None)
-                return self.call(kind, f"llvm.{_INTRINSICS[name]}.{overload}", (kind, args[0]))
+                return self.call(kind, f"llvm.{_INTRINSICS[name]}.{overload}", *((kind, arg) for arg in args))
         instruction = _instruction(op.kind, op.args[0])
         if op.kind in ("div", "rem") and op.dtype.kind != "f" and self.mask and self.strides[op.args[1]] != 0:
             one = self.splat(scalar_type(op.dtype), "1")  # an idle lane must not divide by zero
@@ -178,7 +198,10 @@ class _Printer(Lanes):
         return value if index == "i64" else self.value(f"trunc nsw i64 {value} to {index}")
 
     def items(self, vector: str) -> None:
-        self.position["x"] = self.as_index(self.value(f"mul nsw i64 {vector}, {self.count}"))
+        first = (
+            "0" if self.function.team else self.as_index(self.value(f"mul nsw i64 {vector}, {self.count}"))
+        )
+        self.position["x"] = first
         self.block(self.function.body)
 
     def grid(self) -> None:

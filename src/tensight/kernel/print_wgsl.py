@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from tensight.kernel.ir import Access, DType, Function, Memory, Op, bool_, f16, f32, i32, walk
+from tensight.kernel.ir import Access, DType, Function, Memory, Op, bool_, f16, f32, i32, i64, walk
 from tensight.kernel.print_c import COMMON_SPELLINGS, CLikePrinter
 
 _PRELUDE = """\
@@ -50,6 +50,10 @@ class _Printer(CLikePrinter):
         "abs": "abs({0})",
         "sqrt": "sqrt({0})",
         "sqrt.float32": "exact_sqrt({0})",
+        "to_half": "i32(to_half({0}))",
+        "from_half": "unpack2x16float(u32({0})).x",
+        "rsqrt": "inverseSqrt({0})",
+        "unknown_zero": "width >> 31u",
         "rint": "round({0})",
         "popcount": "countOneBits({0})",
         "atomic_add": "atomicAdd(&{attr}[{attr}_first + {0}], {1});",
@@ -59,25 +63,36 @@ class _Printer(CLikePrinter):
 
     def __init__(self, function: Function) -> None:
         super().__init__(function)
-        # A binding has one type, so it holds vectors only if every access is to an aligned four.
-        accesses = [op.attr for op in walk(function.body) if isinstance(op.attr, Access)]
-        narrow = {memory for memory, width, aligned in accesses if not (aligned and width == 4)}
-        self.vectors = {memory for memory, _, _ in accesses if memory.dtype.itemsize == 4} - narrow
+        # A binding has one type, so it is a vector of as many words as its narrowest access, if all are aligned.
+        self.words: dict[Memory, int] = {}
+        for access in (op.attr for op in walk(function.body) if isinstance(op.attr, Access)):
+            whole = access.packed or (access.aligned and access.memory.dtype.itemsize == 4)
+            words = math.gcd(access.width, 4) if whole else 0
+            self.words[access.memory] = min(self.words.get(access.memory, 4), words)
 
     def literal(self, number: float, dtype: DType) -> str:
         if dtype == bool_:
             return str(number).lower()
         if not math.isfinite(number):
             return f"{self.type(dtype)}(bitcast<f32>({np.float32(number).view(np.uint32):#x}u | opaque_zero))"
+        if dtype == i64:  # no literal is the least int64
+            return f"i64({number + 1} - 1)" if number < 0 else f"i64({number})"
         return f"{self.type(dtype)}({float(np.float32(number)) if dtype == f32 else number!r})"
 
     def element_type(self, memory: Memory) -> str:
+        if words := self.words.get(memory):
+            word = self.type(memory.dtype) if memory.dtype.itemsize == 4 else "i32"
+            return f"vec{words}<{word}>" if words > 1 else word
         # There are no types under 32 bits. Neighbours share a word, so stores to it must be atomic.
         if memory.dtype.itemsize < 4:
             return "atomic<u32>" if memory.written else "u32"
-        if memory.atomic:
-            return "atomic<i32>"
-        return f"vec4<{self.type(memory.dtype)}>" if memory in self.vectors else self.type(memory.dtype)
+        return "atomic<i32>" if memory.atomic else self.type(memory.dtype)
+
+    def _vectors(self, access: Access, index: str) -> list[str]:
+        """The binding's elements that an aligned access covers."""
+        memory, words = access.memory, self.words[access.memory] or 1
+        first = f"{self._position(memory, index)} / {4 * words // memory.dtype.itemsize}u"
+        return [f"{memory.name}[{first} + {number}u]" for number in range(access.width // words)]
 
     def _position(self, memory: Memory, index: str, part: int = 0) -> str:
         first = f"{memory.name}_first + " if memory.space == "argument" else ""
@@ -100,18 +115,26 @@ class _Printer(CLikePrinter):
         return f"{'bool' if memory.dtype == bool_ else 'i32'}(extractBits({word}, {shift}, {size}))"
 
     def load(self, op: Op, index: str, mask: str | None) -> list[str]:
-        memory, width, _ = op.attr
-        if memory in self.vectors:
-            self.line(f"let v{op.number} = {memory.name}[{self._position(memory, index)} / 4u];")
-            return [f"v{op.number}.{part}" for part in "xyzw"]
+        memory, width, _, packed = op.attr
+        if (words := self.words[memory]) or packed:
+            parts = []
+            for number, vector in enumerate(self._vectors(op.attr, index)):
+                if not words:
+                    vector = f"bitcast<i32>({f'atomicLoad(&{vector})' if memory.written else vector})"
+                self.line(f"let {(name := f'w{op.number}_{number}')} = {vector};")
+                parts += [f"{name}.{part}" for part in "xyzw"[:words]] if words > 1 else [name]
+            return parts
         # Reading out of bounds is harmless in WGSL, so a masked load needs no branch.
         elements = [self._element(memory, self._position(memory, index, part)) for part in range(width)]
         return [f"select({self.type(op.dtype)}(), {item}, {mask})" for item in elements] if mask else elements
 
     def store(self, access: Access, index: str, values: Sequence[str]) -> None:
         memory = access.memory
-        if memory in self.vectors:
-            self.line(f"{memory.name}[{self._position(memory, index)} / 4u] = vec4({', '.join(values)});")
+        if (words := self.words[memory]) or access.packed:
+            for number, vector in enumerate(self._vectors(access, index)):
+                parts = ", ".join(values[number * words : (number + 1) * words])
+                plain = f"{vector} = {self.element_type(memory)}({parts});"
+                self.line(plain if words else f"atomicStore(&{vector}, bitcast<u32>({values[number]}));")
             return
         for part, value in enumerate(values):
             at = self._position(memory, index, part)

@@ -34,7 +34,17 @@ def _tree(merge: Callable[[Value, Value], Value], level: list[Value]) -> Value:
     return level[0]
 
 
-def _opposite(value: Value, distance: int) -> Value:
+def from_lane(value: Value, lane: Value) -> Value:
+    """The value of the lane that each names. GPUs only."""
+    if target().kind == "webgpu":
+        return _publish(value)[lane]
+    return emit("shuffle", value.dtype, value.op, lane.op)
+
+
+def opposite(value: Value, distance: int) -> Value:
+    """The value of the lane whose number is this one's xor `distance`."""
+    if target().kind == "webgpu":
+        return from_lane(value, position()[0] ^ distance)
     return emit("shuffle_xor", value.dtype, value.op, attr=distance)
 
 
@@ -48,7 +58,7 @@ def reduce(merge: Callable[[Value, Value], Value], value: Value) -> Value:
         board = _publish(value)
         return _tree(merge, [board[lane] for lane in range(target().lanes)])
     for distance in reversed(_distances()):
-        value = merge(value, _opposite(value, distance))
+        value = merge(value, opposite(value, distance))
     return value if target().is_gpu else emit("first_lane", value.dtype, value.op)
 
 
@@ -68,7 +78,7 @@ def totals(values: Sequence[Value]) -> Value:
     for distance in _distances():
         odd = lane & distance != 0
         values = [
-            where(odd, second, first) + _opposite(where(odd, first, second), distance)
+            where(odd, second, first) + opposite(where(odd, first, second), distance)
             for first, second in zip(values[::2], values[1::2] or values, strict=True)
         ]
     return values[0]
@@ -96,6 +106,18 @@ def running_total(value: Value) -> Value:
     for distance in _distances():
         value = value + where(lane >= distance, from_below(value, distance), 0)
     return value
+
+
+def transposed(values: Sequence[Value]) -> list[Value]:
+    """A square of as many values as lanes, turned over: lane n gets value n of each lane."""
+    lane, turned = position()[0], list(values)
+    for distance in _distances():
+        upper = lane & distance != 0
+        for low in (low for low in range(len(turned)) if not low & distance):
+            first, second = turned[low], turned[low + distance]
+            turned[low] = where(upper, opposite(second, distance), first)
+            turned[low + distance] = where(upper, second, opposite(first, distance))
+    return turned
 
 
 def once() -> AbstractContextManager[None]:

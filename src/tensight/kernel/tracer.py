@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensight.kernel.ir import DType, Function, Memory, Op, Target, f32
+from tensight.kernel.ir import DType, Function, Memory, Op, Target, Word, f32, i32
 from tensight.kernel.memory import Ref
 from tensight.kernel.values import Trace, Value, tracing
 
@@ -17,7 +17,7 @@ class Variant(NamedTuple):
     """Everything that one compiled form of a kernel depends on."""
 
     arguments: tuple[Any, ...]
-    """For each argument an array's dtype, `int`, `float`, None, or a tuple's (type, items)."""
+    """For each argument an array's dtype, `int`, `float`, `Word`, None, or a tuple's (type, items)."""
     constants: tuple[tuple[str, Hashable], ...]
     index_type: DType
 
@@ -49,7 +49,9 @@ class Kernel:
             if isinstance(form, np.dtype):
                 parameters.append(memory := Memory(name, form, "argument"))
                 return Ref(memory)
-            parameters.append(scalar := Op("scalar", variant.index_type if form is int else f32, attr=name))
+            parameters.append(
+                scalar := Op("scalar", {float: f32, Word: i32}.get(form, variant.index_type), attr=name)
+            )
             return Value(scalar)
 
         trace = Trace(target, variant.index_type)
@@ -70,6 +72,7 @@ class Kernel:
             index_type=variant.index_type,
             target=target,
             block=block,
+            team=self.team,
             padded=self.padded or self.team,
         )
 

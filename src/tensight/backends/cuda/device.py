@@ -66,6 +66,9 @@ class CudaDevice(Device):
         )
         return Code(function, cubin)
 
+    def scratch_bytes(self, code: Code) -> int:
+        return code.cubin.scratch_bytes
+
     def allocate(self, nbytes: int) -> Buffer:
         try:
             memory = self._current(self._cuda.alloc, nbytes or 1)

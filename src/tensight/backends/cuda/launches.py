@@ -6,6 +6,7 @@ import weakref
 from array import array
 from collections.abc import Sequence
 from ctypes import c_int, c_void_p
+from itertools import compress
 from typing import NamedTuple
 
 from tensight.backends.cuda.compiler import Cubin
@@ -40,7 +41,8 @@ class Launches:
                 args = [width, height, *args]
             else:
                 grids.append((width, height, 1))
-                args = [*args, 0, 0]  # Triton's two scratch pointers
+                *own, scratch = args
+                args = [*compress(own, code.cubin.taken), scratch, 0]  # the last is for Triton's profiler
             for slot, handle, offset in append_slots(self._slots, args):
                 self._uses.setdefault(handle, []).append((number, slot, offset))
         first = self._slots.buffer_info()[0]

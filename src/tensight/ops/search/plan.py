@@ -157,11 +157,10 @@ class Search:
             launch(screen.screen, blocks * streams.total, keys, rows, own, theirs, streams, scheme=scheme)
             return keys
         tile: dict[str, Any] = tensor_tile(self._device, scheme.dimensions)._asdict()
-        live = keys if queries.picks is None else queries.picks  # Triton has no optional arguments
         launch(
             _TENSOR_SCREEN, (blocks, streams.total // scheme.classes),
-            keys, own.words, theirs.words, theirs.halves, live, own.start, streams.steps,
-            counted=queries.picks is not None, words=scheme.words, group=GROUP, step_bits=STEP_BITS,
+            keys, own.words, theirs.words, theirs.halves, queries.picks, own.start, streams.steps,
+            words=scheme.words, group=GROUP, step_bits=STEP_BITS,
             never=int(NEVER), **tile,
         )  # fmt: skip
         return keys

@@ -14,7 +14,6 @@ def screen(
     live: tl.tensor,
     start: tl.int32,
     steps: tl.int32,
-    counted: tl.constexpr,
     words: tl.constexpr,
     chunk: tl.constexpr,
     block: tl.constexpr,
@@ -29,7 +28,7 @@ def screen(
     costs about two instructions a pair.
     """
     first, split = tl.program_id(0) * block, tl.program_id(1)
-    if counted:  # noqa: SIM102 (the outer test is made while compiling)
+    if live is not None:  # noqa: SIM102 (the outer test is made while compiling)
         if start + first >= tl.load(live):
             return
     tile: tl.constexpr = classes * group

@@ -1,0 +1,55 @@
+# mypy: allow-untyped-decorators, allow-untyped-calls
+"""What the tensor-core kernels share: float32 products from float16 ones, and activations.
+
+A float32 is scaled by a power of two and split into a high and a low float16. Three tensor-core products then
+give all but 2^-22 of each term, as long as the element is within 2^17 of the largest that shares its scale.
+Below that, the error is at most `FLOOR` in scaled units.
+"""
+
+import triton
+import triton.language as tl
+
+FLOOR = tl.constexpr(2.0**-25)
+
+
+@triton.jit
+def scale_for(largest: tl.tensor) -> tl.tensor:
+    """The power of two that brings a magnitude to between 2^14 and 2^15, or as near as a float32 can."""
+    exponent = largest.to(tl.int32, bitcast=True) >> 23 & 255
+    return (tl.minimum(268 - exponent, 253) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def inverse_scale(scale: tl.tensor) -> tl.tensor:
+    """Exactly 1 / scale."""
+    return ((254 << 23) - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def split(scaled: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    high = scaled.to(tl.float16)
+    return high, (scaled - high.to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
+def triple_product(a_high: tl.tensor, a_low: tl.tensor, b_high: tl.tensor, b_low: tl.tensor) -> tl.tensor:
+    """One tile's product. Add it to the running sum with `+`: tensor cores truncate when they add."""
+    return tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
+
+
+@triton.jit
+def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+    """As `activations.activate`."""
+    if activation == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif activation == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif activation == "sigmoid":
+        x = tl.sigmoid(x)
+    elif activation == "silu":
+        x = x * tl.sigmoid(x)
+    elif activation == "tanh":
+        square = x * x
+        near = x - x * square * (1 / 3 - square * (2 / 15 - square * (17 / 315 - square * (62 / 2835))))
+        x = tl.where(square < 0.0625, near, 2 * tl.sigmoid(2 * x) - 1)
+    return x
