@@ -7,14 +7,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight.ops.pool.items import digits, flat_index
 from tensight.ops.pool.reduction import (
     Arrays,
     Cell,
     Kind,
     Reduction,
     all_of,
-    digits,
-    flat_index,
     is_real,
     nearest_real,
     window_start,

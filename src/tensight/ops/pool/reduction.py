@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from tensight import kernel as k
-from tensight.kernel.ir import register_type
+from tensight.ops.pool.items import digits, flat_index
 from tensight.ops.windows import Axis
 
 Kind: TypeAlias = Literal["max", "mean", "padded_mean"]
@@ -64,7 +64,7 @@ class Reduction:
     def __init__(self, kind: Kind, arrays: Arrays, axes: Sequence[Axis], inner: Any, carried_span: k.Value):
         self.kind, self.arrays, self.axes, self.inner = kind, arrays, axes, inner
         self.carried_span = carried_span
-        self.dtype = register_type(arrays.source.dtype)
+        self.dtype = k.register_type(arrays.source.dtype)
         lowest = -math.inf if self.dtype.kind == "f" else int(np.iinfo(self.dtype).min)
         self.padding = lowest if kind == "max" else 0
 
@@ -133,7 +133,7 @@ class Reduction:
 def _greater(a: k.Value, b: k.Value) -> k.Value:
     if a.dtype.kind != "f":
         return k.maximum(a, b)
-    if hasattr(k, "maximum_or_nan"):
+    if k.target().is_gpu:
         return k.maximum_or_nan(a, b)
     if k.target().kind == "webgpu":
         return k.where(k.is_nan(a) | (~k.is_nan(b) & (a > b)), a, b)
@@ -143,19 +143,3 @@ def _greater(a: k.Value, b: k.Value) -> k.Value:
 def all_of(conditions: Sequence[k.Value]) -> k.Value:
     first, *others = conditions
     return first & all_of(others) if others else first
-
-
-def flat_index(sizes: Sequence[Any], positions: Sequence[Any], leading: Any = 0) -> Any:
-    for size, position in zip(sizes, positions, strict=True):
-        leading = position if isinstance(leading, int) else leading * size + position
-    return leading
-
-
-def digits(number: k.Value, sizes: Sequence[Any]) -> list[k.Value]:
-    """The inverse of `flat_index`: the leading part, and then a position for each size."""
-    found = []
-    for size in reversed(sizes):
-        rest = number // size
-        found.append(number - rest * size)
-        number = rest
-    return [number, *reversed(found)]

@@ -1,1 +1,0 @@
-resize = grid_sample = None

@@ -1,0 +1,151 @@
+"""`resize`. The host works out each axis's taps once, in float64, so that large images lose no accuracy."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensight import kernel as k
+from tensight.array import Array, empty, from_host, operands, replayed
+from tensight.ops.copy import contiguous
+from tensight.ops.pool.items import bindable_batches
+from tensight.ops.resample import filters
+from tensight.ops.resample.filters import TAPS, Mode
+from tensight.ops.resample.sampling import Footprint, Many, Tap, Taps, check_mode, sample
+from tensight.ops.windows import Layout, PerAxis, as_images, per_axis
+
+
+class _Table(NamedTuple):
+    """One axis's taps, in arrays of shape (taps, outputs)."""
+
+    positions: Any
+    weights: Any
+    outputs: Any
+    taps: Any
+
+
+def _locate(tables: Any, lengths: Any, pixel: k.Value, row: k.Value, column: k.Value, taps: int | None) -> Footprint:
+    def along(table: _Table | None, output: k.Value) -> Taps:
+        if table is None:
+            return [Tap(output)]
+
+        def tap(number: k.Operand) -> Tap:
+            at = output + table.outputs * number
+            return Tap(table.positions[at], None if table.weights is None else table.weights[at])
+
+        return Many(table.taps, tap) if taps is None else [tap(number) for number in range(taps)]
+
+    return Footprint(along(tables[0], row), along(tables[1], column))
+
+
+def _taps(
+    length: int, outputs: int, mode: Mode, align_corners: bool, antialias: bool
+) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    steps = np.arange(outputs)
+    if align_corners:
+        centres = steps * (length - 1) / max(outputs - 1, 1)
+    else:
+        centres = (2 * steps + 1) * length / (2 * outputs) - 0.5
+    if mode == "nearest":
+        return np.floor(centres + 0.5)[None], None
+    if not antialias:
+        whole = np.floor(centres)
+        positions = whole + np.arange(TAPS[mode])[:, None] - (TAPS[mode] // 2 - 1)
+        return positions, np.stack(filters.weights(mode, centres - whole))
+    stretch = max(1, (length - 1) / max(outputs - 1, 1) if align_corners else length / outputs)
+    radius = TAPS[mode] / 2 * stretch
+    first = np.maximum(np.floor(centres - radius) + 1, 0)
+    positions = first + np.arange(min(length, math.ceil(2 * radius)))[:, None]
+    distances = np.minimum(np.abs(positions - centres) / stretch, TAPS[mode] / 2)
+    near, far = (cubic(distances, filters.SMOOTH_CUBIC) for cubic in (filters.cubic_near, filters.cubic_far))
+    weights = (1 - distances if mode == "bilinear" else np.where(distances < 1, near, far)) * (positions < length)
+    return positions, weights / weights.sum(axis=0)
+
+
+def _table(x: Array, length: int, outputs: int, mode: Mode, align_corners: bool, antialias: bool) -> _Table:
+    positions, weights = _taps(length, outputs, mode, align_corners, antialias)
+    if 8 * len(positions) > x.device.loop_limit:
+        raise ValueError(
+            f"resize: antialiasing {length} pixels down to {outputs} is past the {x.device.loop_limit:,} loop "
+            f"iterations that {x.device} allows; resize in two steps"
+        )
+    dtype = k.f64 if x.dtype == k.f64 else k.f32
+    return _Table(
+        from_host(np.clip(positions, 0, length - 1).astype(np.int32), x.device, copy=True),
+        None if weights is None else from_host(weights.astype(dtype), x.device, copy=True),
+        outputs,
+        len(positions),
+    )
+
+
+def _pass(source: Array, tables: tuple[_Table | None, _Table | None], dtype: k.DType, taps: int | None) -> Array:
+    """Resize (images, height, width, channels) along the axes that have a table."""
+    images, *lengths, channels = source.shape
+    height, width = (table.outputs if table else length for table, length in zip(tables, lengths, strict=True))
+    target = empty((images, height, width, channels), dtype, source.device)
+    for parts in bindable_batches(target, source):
+        if tables[1] is None:  # whole rows are blended, like channels
+            to, of = (part.restrided((*part.shape[:2], 1, width * channels)) for part in parts)
+        elif channels > 1:
+            to, of = parts
+        elif tables[0] is None:  # all rows have the same taps, like planes
+            to, of = (part.restrided((1, len(part) * height, 1, part.shape[2])) for part in parts)
+        else:
+            to, of = (part.restrided((1, *part.shape[:3])) for part in parts)
+        sample(to, of, tables[1] is None or channels > 1, _locate, tables, taps)
+    return target
+
+
+@replayed
+def resized(x: Array, size: tuple[int, ...], mode: Mode, align_corners: bool, antialias: bool, layout: str) -> Array:
+    images = as_images("resize", x.shape, 2, layout)
+    check_mode("resize", mode, x.dtype)
+    if antialias and mode == "nearest":
+        raise ValueError('resize: antialias needs mode "bilinear" or "bicubic"')
+    if 0 in images.lengths:
+        raise ValueError(f"resize: x of shape {x.shape} has no pixels to resize to {size}")
+    shape = images._replace(lengths=size).shape
+    if x.size == 0:
+        return empty(shape, x.dtype, x.device)
+    rows, columns = (
+        _table(x, length, outputs, mode, align_corners, antialias)
+        for length, outputs in zip(images.lengths, size, strict=True)
+    )
+    channels, taps = images.channels if images.channels_last else 1, None if antialias else TAPS[mode]
+    source = contiguous(x).restrided((images.batch * images.channels // channels, *images.lengths, channels))
+    # Two passes do less arithmetic, and let a CPU blend rows without gathering; one moves less memory.
+    gathers = not x.device.target.is_gpu and channels <= 4
+    if not antialias and not (gathers and size[0] * TAPS[mode] > images.lengths[0]):
+        return _pass(source, (rows, columns), x.dtype, taps).restrided(shape)
+    first, second = ((rows, None), (None, columns))[:: 1 if size[0] < images.lengths[0] else -1]
+    between = x.dtype if mode == "nearest" or x.dtype == k.f64 else k.f32
+    return _pass(_pass(source, first, between, taps), second, x.dtype, taps).restrided(shape)
+
+
+def resize(
+    x: Any,
+    size: PerAxis,
+    *,
+    mode: Mode = "bilinear",
+    align_corners: bool = False,
+    antialias: bool = False,
+    layout: Layout = "channels_first",
+) -> Any:
+    """Images at another size, as by PyTorch's `interpolate`. Our "nearest" is its "nearest-exact".
+
+    Args:
+        x: Shape (channels, height, width), with or without a batch axis before. Floats; 8- and 16-bit
+            integers, which are rounded and clipped; or any dtype for "nearest".
+        size: The new (height, width).
+        mode: "nearest", "bilinear" or "bicubic".
+        align_corners: Keep the centres of the corner pixels in place, not the images' outer edges.
+        antialias: Widen the filter to cover every pixel when shrinking, as Pillow does.
+        layout: "channels_last" for a shape that ends in (height, width, channels). The result follows it.
+
+    >>> resize(np.array([[[0.0, 4.0]]]), (1, 4)).tolist()
+    [[[0.0, 1.0, 3.0, 4.0]]]
+    """
+    (array,), restore = operands("resize", x)
+    size = per_axis("resize", "size", size, 2)
+    return restore(resized(array, size, mode, bool(align_corners), bool(antialias), layout))
