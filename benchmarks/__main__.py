@@ -6,6 +6,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+from benchmarks import timing
 from benchmarks.ops import NAMES
 from benchmarks.row import Device
 from benchmarks.runner import run
@@ -21,7 +22,11 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--rows", default="", metavar="SUBSTRING", help="only rows whose name contains this")
     parser.add_argument("--no-peers", action="store_true", help="check and measure tensight alone")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="merge results into a JSON file a device")
+    parser.add_argument(
+        "--seconds", type=float, default=timing.TIMING_SECONDS, help="to time each contestant for"
+    )
     args = parser.parse_args(argv)
+    timing.TIMING_SECONDS = args.seconds
 
     # JAX would otherwise take most of the GPU's memory from the other contestants.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -4,7 +4,6 @@ import statistics
 import time
 from collections.abc import Callable
 
-WARM_UP_SECONDS = 0.05
 TIMING_SECONDS = 0.3
 FEWEST_CALLS = 3
 SLOW_SECONDS = 1.5  # Past this, fewer calls will do.
@@ -23,7 +22,7 @@ def median_seconds(call: Callable[[], object], synchronize: Callable[[], object]
 
     _wait_for_idle_threads()
     total = 0.0
-    while total < WARM_UP_SECONDS:
+    while total < TIMING_SECONDS / 6:
         total += once()
     times, total = [], 0.0
     while total < (TIMING_SECONDS if len(times) >= FEWEST_CALLS else SLOW_SECONDS):

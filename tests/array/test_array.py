@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensight as ts
-from tensight.array.core import DTYPES
+from tensight.array.dtypes import DTYPES
 from tensight.backends import get_device
 
 VIEWS = [
@@ -60,22 +60,6 @@ def test_the_cpu_shares_numpy_s_memory_and_respects_read_only():
 def test_a_result_outlives_later_calls():
     results = [ts.ascontiguousarray(np.full((50, 60), n, np.int32).T) for n in range(5)]
     assert [np.unique(result).tolist() for result in results] == [[n] for n in range(5)]
-
-
-def test_operations_return_the_kind_that_they_were_given(device):
-    host = np.ones((3, 4), np.float32)
-    with ts.on(device):
-        assert type(ts.nearest(host, host).indices) is np.ndarray
-    array = ts.asarray(host, device=device)
-    assert ts.nearest(array, array).indices.device is array.device
-
-
-def test_cupy_arrays_are_used_in_place_and_come_back_as_cupy(cupy):
-    a = cupy.arange(40, dtype="f4").reshape(10, 4)
-    assert ts.asarray(a).buffer.handle == a.data.ptr
-    indices = ts.match(a[::-1, 1:], a[:, 1:]).indices
-    assert isinstance(indices, cupy.ndarray)
-    assert indices[:, 1].tolist() == list(range(9, -1, -1))
 
 
 def test_arrays_on_different_devices_are_refused_by_name(minimal_webgpu):

@@ -22,7 +22,7 @@ class CompileOnly(CpuDevice):
     def prepare(self, steps):
         return lambda handles: None
 
-    def allocate(self, nbytes):
+    def allocate(self, nbytes, like=None):
         return self._zeroed(super().allocate(nbytes))
 
     def _zeroed(self, buffer):

@@ -2,6 +2,7 @@
 
 from tensight.array.core import Array, from_host
 from tensight.array.foreign import asarray, on, operands
-from tensight.array.launching import call_library, empty, launch, replayed
+from tensight.array.launching import call_library, empty, launch
+from tensight.array.replay import replayed
 
 __all__ = ["Array", "asarray", "call_library", "empty", "from_host", "launch", "on", "operands", "replayed"]

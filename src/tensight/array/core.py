@@ -2,41 +2,34 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tensight.array import dlpack
+from tensight.array.dtypes import check_dtype
+from tensight.array.operators import Operators, method, operations
 from tensight.backends import Buffer, Device, Layout, Window, get_device
-from tensight.kernel import DType, bf16
+from tensight.kernel import DType
 
 Shape = tuple[int, ...]
-
-_NAMES = "bool int8 uint8 int16 uint16 int32 int64 float16 bfloat16 float32 float64"
-DTYPES: tuple[DType, ...] = tuple(bf16 if name == "bfloat16" else np.dtype(name) for name in _NAMES.split())
-
-operations: dict[str, Callable[..., Any]] = {}
-"""The operations that `Array`'s own methods need. The layer above fills it."""
 
 
 def compact_strides(shape: Sequence[int]) -> Shape:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
-        step *= max(size, 1)
-    return tuple(reversed(strides))
+        step *= size or 1
+    return tuple(strides[::-1])
 
 
-def check_dtype(dtype: DType, device: Device) -> None:
-    if dtype not in DTYPES:
-        raise TypeError(f"dtype {dtype} is not supported; use one of {', '.join(map(str, DTYPES))}")
-    if not device.supports(dtype):
-        narrower = "float32" if dtype.kind == "f" else "int32"
-        raise TypeError(f'{device} ({device.description}) has no {dtype}; convert with dtype="{narrower}"')
+def _in_place(name: str) -> Callable[["Array", Any], "Array"]:
+    return lambda self, other: operations["update"](self, name, other)
 
 
-class Array:
+class Array(Operators):
     """An n-dimensional array on a device. Make one with `asarray`; `numpy.asarray` brings it back.
 
     `strides` and `offset` count elements.
@@ -69,8 +62,10 @@ class Array:
 
     @property
     def is_contiguous(self) -> bool:
-        axes = zip(self.shape, self.strides, compact_strides(self.shape), strict=True)
-        return self.size == 0 or all(size == 1 or stride == compact for size, stride, compact in axes)
+        compact = compact_strides(self.shape)
+        if self.strides == compact or 0 in self.shape:
+            return True
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, compact, strict=True))
 
     @property
     def alignment(self) -> int:
@@ -85,8 +80,10 @@ class Array:
             if size == 0:
                 low, high = self.offset, self.offset - 1
                 break
-            low += min(0, (size - 1) * stride)
-            high += max(0, (size - 1) * stride)
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
         itemsize = self.dtype.itemsize
         return Window(self.buffer, self.offset * itemsize, low * itemsize, (high + 1) * itemsize)
 
@@ -96,74 +93,190 @@ class Array:
             self.dtype, self.shape, tuple([stride * self.dtype.itemsize for stride in self.strides])
         )
 
+    @property
+    def handle(self) -> Any:
+        """Where its first element is."""
+        if self.buffer.handle is None:
+            raise RuntimeError(
+                "an array's values cannot be read on the host while its launches are being recorded, as they are "
+                "in ts.compile; return the array, or use an operation's padded or _ex form"
+            )
+        return self.buffer.handle + self.offset * self.dtype.itemsize
+
     def library_view(self) -> Any:
         """The same memory as a NumPy array on the CPU, or as a CuPy array on CUDA."""
-        return self.device.view(
-            self.buffer.handle + self.offset * self.dtype.itemsize, self.layout, self.buffer
-        )
+        return self.buffer.device.view(self.handle, self.layout, self.buffer)
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int] | None = None, skip: int = 0) -> "Array":
         """A view that starts `skip` elements on. Nothing is checked."""
         strides = compact_strides(shape) if strides is None else tuple(strides)
         return Array(self.buffer, self.dtype, tuple(shape), strides, self.offset + skip)
 
+    def permuted(self, order: Sequence[int]) -> "Array":
+        return self.restrided([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+
+    @property
+    def T(self) -> "Array":
+        return self.permuted(range(self.ndim)[::-1])
+
+    @property
+    def mT(self) -> "Array":
+        if self.ndim < 2:
+            raise ValueError(f"mT needs at least two axes, not shape {self.shape}")
+        return self.permuted([*range(self.ndim - 2), -1, -2])
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of a 0-d array")
         return self.shape[0]
 
-    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "Array":
-        """A view, by integers and slices."""
-        items = index if isinstance(index, tuple) else (index,)
-        if len(items) > self.ndim:
-            raise IndexError(f"{len(items)} indices are too many for shape {self.shape}")
-        shape, strides, skip = [], [], 0
-        for axis, item in enumerate(items):
-            size, stride = self.shape[axis], self.strides[axis]
-            if isinstance(item, slice):
-                picked = range(size)[item]
-                shape.append(len(picked))
-                strides.append(stride * picked.step)
-                skip += stride * picked.start if picked else 0
-            elif -size <= operator.index(item) < size:
-                skip += stride * (operator.index(item) % size)
+    def __iter__(self) -> Iterator["Array"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> "Array":
+        """As in NumPy: a view by integers, slices, None and `...`; a copy by integer arrays and masks."""
+        items = index if type(index) is tuple else (index,)
+        shape, strides, skip, axis = list[int](), list[int](), 0, 0
+        for number, item in enumerate(items):
+            if item is None:
+                shape.append(1)
+                strides.append(0)
+            elif item is Ellipsis:
+                later = items[number + 1 :]
+                if not all(other is None or _is_basic(other) for other in later):
+                    break
+                end = max(axis, len(self.shape) - sum(other is not None for other in later))
+                shape += self.shape[axis:end]
+                strides += self.strides[axis:end]
+                axis = end
+            elif not _is_basic(item):
+                break
+            elif axis == len(self.shape):
+                raise IndexError(f"too many indices for shape {self.shape}")
             else:
-                raise IndexError(f"index {item} is out of bounds for axis {axis} of shape {self.shape}")
-        return self.restrided(
-            (*shape, *self.shape[len(items) :]), (*strides, *self.strides[len(items) :]), skip
-        )
+                size, stride = self.shape[axis], self.strides[axis]
+                if type(item) is slice:
+                    picked = range(size)[item]
+                    shape.append(len(picked))
+                    strides.append(stride * picked.step)
+                    skip += stride * picked.start if picked else 0
+                elif -size <= item < size:
+                    skip += stride * (int(item) % size)
+                else:
+                    raise IndexError(f"index {item} is out of bounds for axis {axis} of shape {self.shape}")
+                axis += 1
+        else:
+            shape += self.shape[axis:]
+            return Array(
+                self.buffer, self.dtype, tuple(shape), (*strides, *self.strides[axis:]), self.offset + skip
+            )
+        picks: Array = operations["pick"](self, items)
+        return picks
+
+    __setitem__ = method("assign")
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "subtract", "multiply", "divide"))
+    __ifloordiv__, __imod__, __ipow__ = map(_in_place, ("floor_divide", "remainder", "power"))
+    __iand__, __ior__, __ixor__ = map(_in_place, ("bitwise_and", "bitwise_or", "bitwise_xor"))
+    __ilshift__, __irshift__ = map(_in_place, ("left_shift", "right_shift"))
+    sum, mean, max, min, any, all = map(method, ("sum", "mean", "max", "min", "any", "all"))
+    argmax, argmin, cumsum = map(method, ("argmax", "argmin", "cumsum"))
+    squeeze, take, copy = map(method, ("squeeze", "take", "copy"))
+
+    def reshape(self, *shape: Any) -> Any:
+        return operations["reshape"](self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Any:
+        return operations["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
 
     def to(self, device: str | Device) -> "Array":
         """This array on another device; itself if it is there already."""
         device = get_device(device)
-        return self if device is self.device else from_host(self.__array__(), device)
+        return self if device == self.device else from_host(self.__array__(), device)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        if self.buffer.handle is None:
-            raise RuntimeError(
-                "an array's values cannot be read on the host while launches are being recorded"
-            )
-        if self.device.kind == "cpu":
+        device, handle = self.buffer.device, self.handle
+        if device.target.kind == "cpu":
             return np.asarray(self.library_view(), dtype=dtype, copy=copy)
         if copy is False:
-            raise ValueError(f"an array on {self.device} cannot become a NumPy array without a copy")
-        source = self if self.is_contiguous else operations["copy"](self)
+            raise ValueError(f"an array on {device} cannot become a NumPy array without a copy")
+        if not self.is_contiguous:
+            return np.asarray(self.copy(), dtype)
         host = np.empty(self.shape, self.dtype)
         if host.size:
-            handle = source.buffer.handle + source.offset * self.dtype.itemsize
-            self.device.download(handle, host.reshape(-1).view(np.uint8))
-        return np.asarray(host, dtype=dtype)
+            device.download(handle, host.reshape(-1).view(np.uint8))
+        return np.asarray(host, dtype)
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ValueError(f"only an array of one element is a scalar, not one of shape {self.shape}")
+        return self.__array__().item()
+
+    def tolist(self) -> Any:
+        return self.__array__().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(f"only a 0-d integer array is an index, not {self.dtype} of shape {self.shape}")
+        return operator.index(self.item())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.__array__(), str(self.device))
 
     def __repr__(self) -> str:
-        return f"Array(shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
+        details = f"shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
+        if self.buffer.handle is None:
+            return f"Array(<being recorded>, {details}"
+        return f"Array({np.array2string(self.__array__(), separator=', ', prefix='Array(')}, {details}"
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_code(self.device)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        dlpack.device_code(self.device)
+        # PyTorch aborts on negative strides, and would write to memory that is marked read-only.
+        unsafe = self.buffer.read_only or any(stride < 0 for stride in self.strides)
+        if unsafe and copy is False:
+            raise BufferError("a reversed or read-only array can only be exported as a copy")
+        return dlpack.export((self.copy() if unsafe or copy else self).library_view(), self.device, options)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.device.kind != "cuda":
+            raise AttributeError(f"an array on {self.device} has no __cuda_array_interface__")
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "strides": None if self.is_contiguous else self.layout.strides,
+            "data": (self.handle if self.size else 0, False),
+            "stream": self.device.stream() or 1,  # the interface calls the default stream 1
+        }
+
+
+def _is_basic(item: object) -> bool:
+    return type(item) in (slice, int) or isinstance(item, np.integer)
+
+
+def _unpickled(host: NDArray[Any], device: str) -> Array:
+    return from_host(host, get_device(device), copy=True)
 
 
 def at_address(
-    device: Device, address: int, owner: object, dtype: DType, shape: Shape, strides: Sequence[int]
+    device: Device, address: int, owner: object, dtype: DType, shape: Shape, strides: Shape
 ) -> Array:
     """Another library's memory, which `owner` keeps alive."""
-    buffer = Buffer(device, 0, address & -16, owner)
-    return Array(buffer, dtype, shape, tuple(strides), (address & 15) // dtype.itemsize)
+    return Array(
+        Buffer(device, 0, address & -16, owner), dtype, shape, strides, (address & 15) // dtype.itemsize
+    )
 
 
 def from_host(host: NDArray[Any], device: Device, *, copy: bool = False) -> Array:
@@ -171,12 +284,10 @@ def from_host(host: NDArray[Any], device: Device, *, copy: bool = False) -> Arra
     if not host.dtype.isnative:
         host = host.astype(host.dtype.newbyteorder("="))
     check_dtype(host.dtype, device)
-    itemsize = host.dtype.itemsize
-    if device.kind == "cpu" and not copy:
-        address = host.__array_interface__["data"][0]
+    if device.target.kind == "cpu" and not copy:
+        address, itemsize = host.ctypes.data, host.itemsize
         if not math.gcd(address, *host.strides) % itemsize:
-            return at_address(
-                device, address, host, host.dtype, host.shape, [step // itemsize for step in host.strides]
-            )
+            strides = tuple([step // itemsize for step in host.strides])
+            return at_address(device, address, host, host.dtype, host.shape, strides)
     buffer = device.upload(np.ascontiguousarray(host).reshape(-1).view(np.uint8))
     return Array(buffer, host.dtype, host.shape, compact_strides(host.shape))

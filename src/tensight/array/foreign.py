@@ -4,20 +4,26 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache, partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from tensight.array.core import Array, at_address, check_dtype, from_host, operations
-from tensight.backends import Device, get_device
+from tensight.array.core import Array, from_host
+from tensight.array.dtypes import DTYPES, as_dtype, fitted
+from tensight.array.launching import recording
+from tensight.backends import Buffer, Device, get_device
 
 _host_device: ContextVar[Device | None] = ContextVar("host_device", default=None)
 
 
 @contextmanager
 def on(device: str | Device) -> Iterator[Device]:
-    """Within the block, operations on host arrays are computed on `device`, and return host arrays."""
+    """Within the block, operations on host arrays are computed on `device`, and return host arrays.
+
+    It is also where `zeros` and the like make their arrays.
+    """
     device = get_device(device)
     token = _host_device.set(device)
     try:
@@ -26,61 +32,151 @@ def on(device: str | Device) -> Iterator[Device]:
         _host_device.reset(token)
 
 
-def _is_cupy(x: object) -> bool:
-    return "cupy" in sys.modules and isinstance(x, sys.modules["cupy"].ndarray)
+def default_device() -> Device:
+    """Where host data is computed on."""
+    active = recording.get()
+    return active.device if active else _host_device.get() or get_device("cpu")
 
 
-def _from_cupy(x: Any) -> Array:
-    device = get_device(f"cuda:{x.device.id}")
-    check_dtype(x.dtype, device)
-    if any(step % x.itemsize for step in (x.data.ptr, *x.strides)):
-        raise ValueError(f"a CuPy array of {x.dtype} must be aligned to {x.itemsize} bytes")
-    strides = tuple([stride // x.itemsize for stride in x.strides])
-    return at_address(device, x.data.ptr, x, x.dtype, x.shape, strides)
+class _Kind(NamedTuple):
+    wrap: Callable[[Any, str], Any]
+    restore: Callable[[Array], Any]
+    rank: int
+    """A result is of the operands' highest-ranking kind."""
 
 
-def asarray(x: Any, dtype: DTypeLike | None = None, device: str | Device | None = None) -> Array:
+def _same(x: Any, operation: str = "") -> Any:
+    return x
+
+
+def _as_numpy(x: Any, operation: str, dtype: Any = None) -> Any:
+    if type(x) is not np.ndarray and isinstance(x, np.ndarray) and hasattr(x, "mask"):
+        raise TypeError(f"{operation}: a masked array would lose its mask; pass x.filled(...)")
+    return np.asarray(x, dtype)
+
+
+def _from_numpy(x: Any, operation: str) -> Array:
+    return from_host(_as_numpy(x, operation), get_device("cpu"))
+
+
+def _from_dlpack(x: Any, operation: str) -> Any:
+    if hasattr(x, "__cuda_array_interface__") or x.__dlpack_device__()[0] != 1:
+        return import_module("tensight.array.cupy_arrays").wrap(x, operation)
+    return _from_numpy(np.from_dlpack(x), operation)
+
+
+_NUMBER = _Kind(_same, np.asarray, 0)
+_LIST = _Kind(_same, np.asarray, 1)
+_NUMPY = _Kind(_from_numpy, np.asarray, 2)
+_OURS = _Kind(_same, _same, 4)
+
+
+def _classify(cls: type) -> _Kind:
+    if cls is Array:
+        return _OURS
+    if issubclass(cls, int | float | np.generic):
+        return _NUMBER
+    # A library that was never imported cannot have made the array, so none is imported here.
+    for library, name in (("torch", "Tensor"), ("cupy", "ndarray"), ("jax", "Array")):
+        is_jax_tracer = library == "jax" and cls.__module__.startswith("jax")
+        if library in sys.modules and (is_jax_tracer or issubclass(cls, getattr(sys.modules[library], name))):
+            module = import_module(f"tensight.array.{library}_arrays")
+            return _Kind(module.wrap, module.restore, 3)
+    if not issubclass(cls, np.ndarray) and (
+        hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__")
+    ):
+        return _Kind(_from_dlpack, _same, 3)
+    return _LIST if issubclass(cls, list | tuple | range) else _NUMPY
+
+
+_kind: Callable[[type], _Kind] = cache(_classify)
+
+
+def _from_python(x: Any, device: Device) -> Array:
+    """Numbers and lists have no dtype of their own, so they take one that the device has."""
+    host = np.asarray(x)
+    if host.dtype in DTYPES and not isinstance(x, np.generic):
+        host = np.asarray(x, fitted(host.dtype, device))
+    return from_host(host, device)
+
+
+def asarray(x: Any, dtype: Any = None, device: str | Device | None = None) -> Array:
     """`x` as an `Array`, sharing its memory where neither the dtype nor the device changes.
 
     Args:
-        x: An `Array`, a NumPy or CuPy array, or anything that `numpy.asarray` takes.
+        x: An `Array`; a NumPy, PyTorch, CuPy, JAX or other DLPack array; or nested lists.
         dtype: The dtype to convert to.
         device: "auto", "cpu", "cuda", "webgpu", a name such as "cuda:1", or None for where `x` is.
     """
-    if _is_cupy(x):
-        x = _from_cupy(x)
-    if isinstance(x, Array) and (device is None or get_device(device) is x.device):
-        if dtype is None or x.dtype == dtype:
-            return x
-        check_dtype(np.dtype(dtype), x.device)
-        converted: Array = operations["copy"](x, np.dtype(dtype))
-        return converted
-    return from_host(np.asarray(x, dtype), get_device("cpu" if device is None else device))
+    kind, active = _kind(type(x)), recording.get()
+    if kind.rank > _NUMPY.rank:
+        array: Array = kind.wrap(x, "asarray")
+        if device is None or get_device(device) == array.device:
+            return array if dtype is None or dtype == array.dtype else array.astype(dtype)
+        x = array.__array__()
+    place = get_device(device) if device is not None else active.device if active else get_device("cpu")
+    if dtype is None and kind.rank < _NUMPY.rank:
+        array = _from_python(x, place)
+    else:
+        array = from_host(_as_numpy(x, "asarray", None if dtype is None else as_dtype(dtype, place)), place)
+    # In a recording it is a constant, and what one run does to its own must not reach the next.
+    return array.copy() if active else array
 
 
 class Operands(NamedTuple):
-    arrays: list[Array]
+    arrays: list[Any]
     restore: Callable[[Array], Any]
     """Turns a result into the caller's kind of array."""
 
 
-def operands(operation: str, *given: Any) -> Operands:
-    """An operation's arguments as arrays on one device."""
-    arrays = []
-    restore: Callable[[Array], Any] = np.asarray
+def operands(operation: str, *given: Any, numbers: bool = False) -> Operands:
+    """An operation's arguments as arrays on one device. With `numbers`, scalars beside an array stay as they are."""
+    arrays: list[Any] = []
+    best, device, simple = _NUMBER, None, _host_device.get() is None and recording.get() is None
     for x in given:
-        if isinstance(x, Array):
-            arrays.append(x)
-            restore = asarray
-        elif _is_cupy(x):
-            arrays.append(_from_cupy(x))
-            restore = Array.library_view if restore is np.asarray else restore
-        else:
-            arrays.append(asarray(x, device=_host_device.get()))
-    for array in arrays:
-        if array.device is not arrays[0].device:
-            raise ValueError(
-                f"{operation}: the arrays are on different devices, {arrays[0].device} and {array.device}; "
-                "move one with ts.asarray(x, device=...)"
-            )
-    return Operands(arrays, restore)
+        kind = _OURS if type(x) is Array else _kind(type(x))
+        if kind.rank > best.rank:
+            best = kind
+        arrays.append(array := kind.wrap(x, operation))
+        if type(array) is not Array:
+            simple = simple and numbers and kind is _NUMBER
+        elif device is None:
+            device = array.buffer.device
+        elif array.buffer.device is not device:
+            simple = False
+    if simple and device is not None:
+        return Operands(arrays, best.restore)
+    return _gathered(operation, given, arrays, best.restore, numbers)
+
+
+def _gathered(
+    operation: str, given: tuple[Any, ...], arrays: list[Any], restore: Callable[[Array], Any], numbers: bool
+) -> Operands:
+    """The general case: host data may move, and one GPU may be seen through two libraries."""
+    active, moves = recording.get(), recording.get() is not None or _host_device.get() is not None
+    for number, (x, array) in enumerate(zip(given, arrays, strict=True)):
+        if moves and type(array) is Array and type(x) is not Array and array.device.kind == "cpu":
+            arrays[number] = array.to(default_device())
+            if active is None and restore is not _same and array.device != default_device():
+                restore = partial(_restore_on_host, restore)
+    devices = [array.device for array in arrays if type(array) is Array] or [default_device()]
+    if other := next((device for device in devices if device != devices[0]), None):
+        raise ValueError(
+            f"{operation}: the arrays are on different devices, {devices[0]} and {other}; "
+            "move one with ts.asarray(x, device=...)"
+        )
+    device = next((device for device in devices if device is not device.physical), devices[0])
+    keeps_numbers = numbers and any(_kind(type(x)) is not _NUMBER for x in given)
+    for number, array in enumerate(arrays):
+        if type(array) is not Array:
+            if not (keeps_numbers and _kind(type(array)) is _NUMBER):
+                arrays[number] = _from_python(array, device)
+        elif array.device is not device and active is None:
+            device.wait_for(array.device)
+            shared = Buffer(device, 0, array.buffer.handle, device.held_until_idle(array.buffer))
+            arrays[number] = Array(shared, array.dtype, array.shape, array.strides, array.offset)
+    return Operands(arrays, _same if active else restore)
+
+
+def _restore_on_host(restore: Callable[[Array], Any], array: Array) -> Any:
+    return restore(array.to("cpu"))

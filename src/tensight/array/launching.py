@@ -1,30 +1,33 @@
-"""Launching kernels on arrays, and recording a function's launches to replay them."""
+"""Launching kernels on arrays: at once, or into the recording that is being made."""
 
-import functools
 import math
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 from tensight.array.core import Array, compact_strides
 from tensight.backends import Buffer, Device, LibraryCall, Program, Step, TritonKernel
 from tensight.kernel import DType, Kernel, Variant, Word, i32, i64
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
 _INT32_REACH = 2**31 - 2**20  # with room for a kernel to step past the end before it checks
-_PLANS_KEPT = 128
 
-_recording: ContextVar[list[Step] | None] = ContextVar("recording", default=None)
+
+class Recording(NamedTuple):
+    device: Device
+    steps: list[Step]
+
+
+recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 def empty(shape: Sequence[int], dtype: DType, device: Device) -> Array:
     """An uninitialised, contiguous array."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    buffer = device.allocate(nbytes) if _recording.get() is None else Buffer(device, nbytes)
-    return Array(buffer, dtype, tuple(shape), compact_strides(shape))
+    shape, nbytes = tuple(shape), math.prod(shape) * dtype.itemsize
+    like = (shape, dtype)
+    if nbytes > device.buffer_limit:
+        raise device.out_of_memory(nbytes)
+    buffer = device.allocate(nbytes, like) if recording.get() is None else Buffer(device, nbytes, None, like)
+    return Array(buffer, dtype, shape, compact_strides(shape))
 
 
 def _flatten(args: tuple[Any, ...], flat: list[Any]) -> tuple[Any, ...]:
@@ -94,116 +97,10 @@ def call_library(function: Callable[..., object], *arrays: Array) -> None:
 
 
 def _submit(device: Device, step: Step) -> None:
-    steps = _recording.get()
-    if steps is None:
+    active = recording.get()
+    if active is None:
         Program(device, [step], [], []).run([])
+    elif device == active.device:
+        active.steps.append(step)
     else:
-        steps.append(step)
-
-
-class _Output(NamedTuple):
-    """An array of a recorded result, and which of the inputs and then the outputs it is a view of."""
-
-    array: Array
-    source: int | None
-
-
-class _Plan(NamedTuple):
-    program: Program
-    result: Any
-
-
-def _map(function: Callable[[Any], Any], kind: type, tree: Any) -> Any:
-    """Apply `function` to each `kind` in nested tuples."""
-    if isinstance(tree, kind):
-        return function(tree)
-    if isinstance(tree, tuple):
-        items = [_map(function, kind, item) for item in tree]
-        return tuple(items) if type(tree) is tuple else type(tree)(*items)
-    return tree
-
-
-def _describe(args: Any, arrays: list[Array]) -> tuple[Any, ...]:
-    """All that a recording depends on. Collects the arrays, too."""
-    key = []
-    for arg in args:
-        if type(arg) is Array:
-            arrays.append(arg)
-            device = arg.buffer.device
-            key.append((arg.dtype, arg.shape, arg.strides, arg.offset and _remainder(arg), device))
-        else:
-            key.append(_describe(arg, arrays) if isinstance(arg, tuple) else arg)
-    return tuple(key)
-
-
-def _remainder(array: Array) -> int:
-    """The part of an array's offset that a program is specific to. The rest goes into its handle."""
-    return array.offset % (array.buffer.device.alignment // array.dtype.itemsize)
-
-
-def _record(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> _Plan:
-    inputs: list[Buffer] = []
-
-    def stand_in(array: Array) -> Array:
-        inputs.append(Buffer(array.device, array.buffer.nbytes))
-        return Array(inputs[-1], array.dtype, array.shape, array.strides, _remainder(array))
-
-    steps: list[Step] = []
-    token = _recording.set(steps)
-    try:
-        result = function(*_map(stand_in, Array, args), **options)
-    finally:
-        _recording.reset(token)
-    sources = {buffer: number for number, buffer in enumerate(inputs)}
-
-    def output(array: Array) -> _Output:
-        is_constant = array.buffer.handle is not None
-        return _Output(array, None if is_constant else sources.setdefault(array.buffer, len(sources)))
-
-    result = _map(output, Array, result)
-    return _Plan(Program(inputs[0].device, steps, inputs, list(sources)[len(inputs) :]), result)
-
-
-def replayed(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Run a function's Python once for each layout of its arrays; after that, only replay its launches.
-
-    Arrays come as positional arguments, alone or in tuples, and so they return. Other arguments must be
-    hashable. The function must not read values on the host.
-    """
-    plans: dict[Any, _Plan] = {}
-    evicting = threading.Lock()
-
-    @functools.wraps(function)
-    def run(*args: Any, **options: Any) -> Any:
-        if _recording.get() is not None:
-            return function(*args, **options)
-        arrays: list[Array] = []
-        key = (_describe(args, arrays), *options.items())
-        plan = plans.get(key)
-        if plan is None:
-            plan = _record(function, args, options)
-            with evicting:
-                if len(plans) >= _PLANS_KEPT:
-                    del plans[next(iter(plans))]
-                plans[key] = plan
-        skips = [array.offset and array.offset - _remainder(array) for array in arrays]
-        handles = [
-            array.buffer.handle + skip * array.dtype.itemsize
-            for array, skip in zip(arrays, skips, strict=True)
-        ]
-        buffers = plan.program.run(handles)
-
-        def real(output: _Output) -> Array:
-            array, source = output
-            if source is None:
-                return array
-            if source >= len(arrays):
-                return Array(
-                    buffers[source - len(arrays)], array.dtype, array.shape, array.strides, array.offset
-                )
-            skip = skips[source] * arrays[source].dtype.itemsize // array.dtype.itemsize
-            return Array(arrays[source].buffer, array.dtype, array.shape, array.strides, array.offset + skip)
-
-        return _map(real, _Output, plan.result)
-
-    return run
+        raise ValueError(f"a recording on {active.device} cannot hold work on {device}; keep to one device")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,7 +28,7 @@ class Buffer:
         self.handle = handle
         """Where it is, such that `handle + n` is where its byte n is. On the CPU and CUDA, an address."""
         self.owner = owner
-        """What keeps the memory from being reused."""
+        """What keeps the memory from being reused. Without a handle, the shape and dtype that it is for."""
 
     @property
     def read_only(self) -> bool:
@@ -102,6 +103,8 @@ class Device(ABC):
     """Whether it only imitates a GPU."""
     tensor_cores = 0
     """Its CUDA capability, 90 for sm_90, if it runs Triton kernels; otherwise 0."""
+    buffer_limit = 1 << 42
+    """No array is planned for past this many bytes, which no memory holds."""
     window_limit = 1 << 62
     """The most bytes that one array of a launch may span."""
     loop_limit = 1 << 62
@@ -115,11 +118,19 @@ class Device(ABC):
 
     def __init__(self, index: int = 0) -> None:
         self.index = index
+        self.physical = self
+        """The device itself, where this is a view of it through another library. The two are equal."""
         self._compiled: dict[tuple[Kernel | TritonKernel, Variant], Any] = {}
 
     @property
     def kind(self) -> str:
         return self.target.kind
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device) and self.physical is other.physical
+
+    def __hash__(self) -> int:
+        return id(self.physical)
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}" if self.target.is_gpu else self.kind
@@ -133,6 +144,9 @@ class Device(ABC):
             code = self._compiled.setdefault((kernel, variant), self.compile(kernel, variant))
         return code
 
+    def out_of_memory(self, nbytes: int) -> MemoryError:
+        return MemoryError(f"{self}: cannot allocate {nbytes:,} bytes")
+
     def scratch_bytes(self, code: Any) -> int:
         """What each program of a Triton kernel needs."""
         return 0
@@ -144,6 +158,25 @@ class Device(ABC):
         """Memory as an array of the device's own library, which keeps `owner` alive."""
         raise DeviceError(f"{self} has no array library")
 
+    def stream(self) -> int:
+        """The CUDA stream that work goes on now."""
+        return 0
+
+    def library_stream(self) -> AbstractContextManager[Any]:
+        """A block in which the device's own library works on that stream."""
+        return nullcontext()
+
+    def borrowing(self, stream: Callable[[], int], allocate: Callable[..., Buffer]) -> "Device":
+        """This device with another library's stream and allocator, which takes the device, then as ours."""
+        return self
+
+    def wait_for(self, other: "Device") -> None:  # noqa: B027 (only CUDA has several streams)
+        """Order later work after that of another view of this device."""
+
+    def held_until_idle(self, owner: object) -> object:
+        """An owner that, once dropped, keeps `owner` alive until the work given so far is done."""
+        return owner
+
     def call(self, call: LibraryCall, handles: list[Any]) -> None:
         call.function(*map(self.view, handles, call.layouts))
 
@@ -151,8 +184,8 @@ class Device(ABC):
     def compile(self, kernel: Any, variant: Variant) -> Any: ...
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> Buffer:
-        """Uninitialised memory from the device's pool."""
+    def allocate(self, nbytes: int, like: Any = None) -> Buffer:
+        """Uninitialised memory from the device's pool. `like` is the shape and dtype that it is for, if known."""
 
     @abstractmethod
     def upload(self, data: Bytes) -> Buffer:

@@ -21,7 +21,7 @@ class Program:
         self, device: Device, steps: Sequence[Step], inputs: Sequence[Buffer], outputs: Sequence[Buffer]
     ) -> None:
         self._device = device
-        self._output_sizes = [buffer.nbytes for buffer in outputs]
+        self._outputs = list(outputs)
         spans: dict[Buffer, tuple[int, int]] = {}  # the first and last step to use each buffer
         for number, step in enumerate(steps):
             for arg in step.args:
@@ -59,13 +59,13 @@ class Program:
 
     def run(self, handles: list[Any]) -> list[Buffer]:
         """Run on the inputs' handles, and return fresh outputs."""
-        allocate = self._device.allocate
-        outputs = [allocate(size) for size in self._output_sizes]
-        scratch = [allocate(size) for size in self._scratch_sizes]
-        for buffer in outputs:
+        allocate, outputs, scratch = self._device.allocate, [], []
+        for planned in self._outputs:
+            outputs.append(buffer := allocate(planned.nbytes, planned.owner))
             handles.append(buffer.handle)
         handles += self._constant_handles
-        for buffer in scratch:
+        for size in self._scratch_sizes:
+            scratch.append(buffer := allocate(size))
             handles.append(buffer.handle)
         for run in self._runs:
             run(handles)

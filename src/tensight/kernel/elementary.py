@@ -189,7 +189,7 @@ def whole_power(base: Value, exponent: Value) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    """C's pow. The error grows with |y|, by about one unit in the last place for every 4."""
+    """C's pow. The error grows with |y|, by about one unit in the last place for every 3."""
     mantissa, exponent = split_exponent(abs(x))
     bounded = clamp(y, -1e30, 1e30)
     # The high half of y times the exponent is exact, which keeps large results accurate.

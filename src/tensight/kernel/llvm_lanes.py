@@ -96,7 +96,8 @@ class Lanes(Writer):
             addresses = [self._address(memory, op.args[0], part) for part in range(width)]
             if op.args[1:]:
                 self.declarations["@zero = private constant i64 0"] = None
-                addresses = [self.value(f"select i1 {self.first(op.args[1])}, ptr {addresses[0]}, ptr @zero")]
+                wanted = self.first(op.args[1])
+                addresses = [self.value(f"select i1 {wanted}, ptr {at}, ptr @zero") for at in addresses]
             parts = [self.value(f"load {element}, ptr {address}, align 1") for address in addresses]
         return [self._recast(part, memory.dtype, vector, loading=True) for part in parts]
 

@@ -62,9 +62,11 @@ class Ref:
         """The element; or zero where `mask` is false, and then `index` may be out of bounds."""
         return self._load(Access(self.memory), index, mask)[0]
 
-    def load_wide(self, index: Operand, width: int, *, aligned: bool = False) -> list[Value]:
+    def load_wide(
+        self, index: Operand, width: int, *, aligned: bool = False, mask: Value | None = None
+    ) -> list[Value]:
         """`width` neighbouring elements. `aligned` promises that their address divides by their size."""
-        return self._load(self._access(width, aligned), index, None)
+        return self._load(self._access(width, aligned), index, mask)
 
     def store_wide(self, index: Operand, values: Sequence[Operand], *, aligned: bool = False) -> None:
         self._write("store", self._access(len(values), aligned), index, values)

@@ -75,7 +75,9 @@ class _Printer(CLikePrinter):
         elements = [f"{memory.name}[{index} + {part}]" for part in range(width)]
         if aligned:
             wide = self._wide(access)
-            self.line(f"const {wide} v{op.number} = *(const {wide}*)({memory.name} + {index});")
+            loaded = f"*(const {wide}*)({memory.name} + {index})"
+            self.line(f"const {wide} v{op.number} = {f'{mask} ? {loaded} : {wide}()' if mask else loaded};")
+            mask = None
             elements = [f"v{op.number}.part[{part}]" for part in range(width)]
         if memory.dtype == f16 and not packed:
             elements = [f"from_half({element})" for element in elements]

@@ -123,10 +123,10 @@ class _Printer(CLikePrinter):
                     vector = f"bitcast<i32>({f'atomicLoad(&{vector})' if memory.written else vector})"
                 self.line(f"let {(name := f'w{op.number}_{number}')} = {vector};")
                 parts += [f"{name}.{part}" for part in "xyzw"[:words]] if words > 1 else [name]
-            return parts
+        else:
+            parts = [self._element(memory, self._position(memory, index, part)) for part in range(width)]
         # Reading out of bounds is harmless in WGSL, so a masked load needs no branch.
-        elements = [self._element(memory, self._position(memory, index, part)) for part in range(width)]
-        return [f"select({self.type(op.dtype)}(), {item}, {mask})" for item in elements] if mask else elements
+        return [f"select({self.type(op.dtype)}(), {part}, {mask})" for part in parts] if mask else parts
 
     def store(self, access: Access, index: str, values: Sequence[str]) -> None:
         memory = access.memory

@@ -1,66 +1,40 @@
 """Copying, converting and filling arrays of any layout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensight import kernel as k
-from tensight.array import Array, empty, launch, operands, replayed
-from tensight.array.core import operations
+from tensight.array import Array, empty, replayed
+from tensight.ops.elementwise.rules import truth
+from tensight.ops.elementwise.schedule import Ramp, Table, map_into
 
 
-class _Axis(NamedTuple):
-    size: Any
-    target_stride: Any
-    source_stride: Any
+def _unchanged(value: k.Value) -> list[k.Value]:
+    return [value]
 
 
-@k.kernel(block=(64, 4))
-def _copy(
-    target: k.Ref, source: k.Ref, row: _Axis, outer: tuple[_Axis, ...], *, unit: tuple[bool, bool]
-) -> None:
-    x, y = k.position()
-    to = x if unit[0] else x * row.target_stride
-    at = x if unit[1] else x * row.source_stride
-    for axis in reversed(outer):
-        to, at = to + y % axis.size * axis.target_stride, at + y % axis.size * axis.source_stride
-        y = y // axis.size
-    target[to] = source[at]
+def _as_bool(value: k.Value) -> list[k.Value]:
+    return [truth(value)]
 
 
-@k.kernel()
-def _zero(target: k.Ref) -> None:
-    target[k.position()[0]] = 0
-
-
-def _pieces(arrays: Sequence[Array]) -> Iterator[Sequence[Array]]:
-    """Views of same-shaped arrays, each small enough for the device to bind."""
-    widest = max(arrays, key=lambda array: array.window.high - array.window.low)
-    if widest.window.high - widest.window.low <= widest.device.window_limit:
-        yield arrays
-        return
-    axis = max(range(widest.ndim), key=lambda axis: abs(widest.strides[axis]) * (widest.shape[axis] - 1))
-    middle = widest.shape[axis] // 2
-    for half in (slice(middle), slice(middle, None)):
-        yield from _pieces([array[(*[slice(None)] * axis, half)] for array in arrays])
+def as_bits(array: Array) -> Array:
+    """The same memory as integers, so that all types of one size share a kernel and no NaN is altered."""
+    dtype = np.dtype({1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.int64}[array.dtype.itemsize])
+    return Array(array.buffer, dtype, array.shape, array.strides, array.offset)
 
 
 def copy_into(target: Array, source: Array) -> None:
-    """Copy `source` into `target`, which has its shape, converting the dtype."""
-    for to, of in _pieces([target, source]):
-        axes = [_Axis(1, 1, 1)]
-        for axis in map(_Axis, to.shape, to.strides, of.strides):
-            last = axes[-1]
-            if axis.size == 1:
-                continue
-            if last.size == 1 or last[1:] == (axis.size * axis.target_stride, axis.size * axis.source_stride):
-                axes[-1] = axis._replace(size=last.size * axis.size)
-            else:
-                axes.append(axis)
-        *outer, row = axes
-        unit = (row.target_stride == 1, row.source_stride == 1)
-        launch(_copy, (row.size, to.size // max(row.size, 1)), to, of, row, tuple(outer), unit=unit)
+    """Copy `source`, which broadcasts to `target`, converting the dtype."""
+    if target.dtype == source.dtype:
+        target, source = as_bits(target), as_bits(source)
+    map_into([target], _as_bool if target.dtype == k.bool_ else _unchanged, [source])
+
+
+def fill(target: Array, value: Any) -> None:
+    bits = as_bits(target)
+    map_into([bits], _unchanged, [np.array([value], target.dtype).view(bits.dtype)[0]])
 
 
 @replayed
@@ -75,39 +49,55 @@ def contiguous(array: Array) -> Array:
     return array if array.is_contiguous else copy(array)
 
 
-def ascontiguousarray(x: Any) -> Any:
-    """`x` in row-major order, copied only if it is not so already."""
-    (array,), restore = operands("ascontiguousarray", x)
-    return restore(contiguous(array))
-
-
-def join(arrays: Sequence[Array]) -> Array:
-    """Arrays of one dtype, concatenated along their first axis."""
-    first = arrays[0]
-    joined = empty((sum(map(len, arrays)), *first.shape[1:]), first.dtype, first.device)
-    for array, end in zip(arrays, np.cumsum([len(array) for array in arrays]).tolist(), strict=True):
-        copy_into(joined[end - len(array) : end], array)
+def join(arrays: Sequence[Array], axis: int = 0, dtype: k.DType | None = None) -> Array:
+    """Arrays whose other axes agree, concatenated."""
+    first, start = arrays[0], 0
+    shape = (*first.shape[:axis], sum(array.shape[axis] for array in arrays), *first.shape[axis + 1 :])
+    joined = empty(shape, first.dtype if dtype is None else dtype, first.device)
+    for array in arrays:
+        copy_into(joined.restrided(array.shape, joined.strides, start * joined.strides[axis]), array)
+        start += array.shape[axis]
     return joined
 
 
-@k.kernel(block=(32, 8))
-def _take_rows(target: k.Ref, source: k.Ref, rows: k.Ref, width: k.Value) -> None:
-    x, y = k.position()
-    target[y * width + x] = source[rows[y] * width + x]
+class Lookup(NamedTuple):
+    """The function that reads a table at a ramp, plus each of some indices times its stride."""
+
+    wraps: bool = False
+    """Whether an index is taken modulo its size. Otherwise a negative one counts from the end."""
+    from_end: bool = True
+
+    def __call__(self, table: k.Ref, at: k.Value, *indexing: k.Value) -> list[k.Value]:
+        for index, size, stride in zip(indexing[::3], indexing[1::3], indexing[2::3], strict=True):
+            index = index % size if self.wraps else index
+            index = k.where(index < 0, index + size, index) if self.from_end else index
+            at = at + k.clamp(index, 0, size - 1).to(at.dtype) * stride.to(at.dtype)
+        return [table[at]]
+
+
+def gather(
+    target: Array, source: Array, ramp: Sequence[int], indices: Sequence[tuple[Array, int]], lookup: Lookup
+) -> None:
+    """Fill `target` from `source`, stepping by `ramp` and along each given axis by an array that broadcasts."""
+    integer = np.int64 if source.window.high - source.window.low >= 2**31 else np.int32
+    indexing = [
+        part
+        for index, axis in indices
+        for part in (index, integer(source.shape[axis]), integer(source.strides[axis]))
+    ]
+    map_into([as_bits(target)], lookup, [Table(as_bits(source)), Ramp(tuple(ramp)), *indexing])
 
 
 def take_rows(source: Array, rows: Array) -> Array:
     """`source[rows]`, for rows that are known to exist."""
     target = empty((len(rows), *source.shape[1:]), source.dtype, source.device)
-    width = source.size // max(len(source), 1)
-    launch(_take_rows, (width, len(rows)), target, contiguous(source), rows, width)
+    gather(
+        target, source, (0, *source.strides[1:]), [(rows[(..., *[None] * (source.ndim - 1))], 0)], Lookup()
+    )
     return target
 
 
 def zero_counters(count: int, like: Array) -> Array:
     counters = empty((count,), k.i32, like.device)
-    launch(_zero, count, counters)
+    fill(counters, 0)
     return counters
-
-
-operations["copy"] = copy

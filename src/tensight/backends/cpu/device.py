@@ -1,6 +1,7 @@
 """The CPU as a device."""
 
 import ctypes
+import sys
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -44,10 +45,7 @@ def _work(block: list[Op]) -> int:
 
 
 def _create(size: int) -> _Memory:
-    try:
-        storage = np.empty(size + _CACHE_LINE, np.uint8)
-    except MemoryError:
-        raise MemoryError(f"cpu: cannot allocate {size:,} bytes") from None
+    storage = np.empty(min(size + _CACHE_LINE, sys.maxsize), np.uint8)
     return _Memory(-(-storage.ctypes.data // _CACHE_LINE) * _CACHE_LINE, storage)
 
 
@@ -69,8 +67,11 @@ class CpuDevice(Device):
         function = kernel.trace(variant, self.target)
         return _Code(load(print_llvm(function)), _work(function.body))
 
-    def allocate(self, nbytes: int) -> Buffer:
-        lease = self._pool.take(size_class(nbytes))
+    def allocate(self, nbytes: int, like: Any = None) -> Buffer:
+        try:
+            lease = self._pool.take(size_class(nbytes))
+        except MemoryError:
+            raise self.out_of_memory(nbytes) from None
         return Buffer(self, nbytes, lease.block.memory.address, lease)
 
     def upload(self, data: Bytes) -> Buffer:

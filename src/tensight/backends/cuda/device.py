@@ -1,7 +1,13 @@
 """An NVIDIA GPU as a device. Work goes on CuPy's current stream, and memory comes from CuPy's pool."""
 
-from collections.abc import Callable, Sequence
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from copy import copy
 from ctypes import c_void_p
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -24,6 +30,10 @@ Result = TypeVar("Result")
 _AMPERE = 80
 
 
+class _Guard:
+    """Something whose end can be watched."""
+
+
 class CudaDevice(Device):
     target = TARGET
 
@@ -32,7 +42,9 @@ class CudaDevice(Device):
 
         super().__init__(index)
         self._driver, self._cuda, self._runtime = Driver(), cuda, cuda.runtime
-        self._used = False
+        self._used = threading.Event()
+        self._threads = threading.local()
+        self._held: deque[tuple[Any, object]] = deque()
         properties = self._runtime.getDeviceProperties(index)
         self.capability = 10 * properties["major"] + properties["minor"]
         self.parallelism = 32 * properties["multiProcessorCount"]
@@ -43,18 +55,56 @@ class CudaDevice(Device):
 
     def _current(self, action: Callable[..., Result], *args: Any) -> Result:
         """Call `action` with this GPU current on the calling thread."""
-        fork_guard.check()
-        self._used = True
+        if fork_guard.inherited:
+            fork_guard.check()
         previous = self._runtime.getDevice()
+        if previous == self.index and self._threads.__dict__:
+            return action(*args)
         self._runtime.setDevice(self.index)  # also gives a new thread its context
+        self._used.set()
+        self._threads.ready = True
         try:
             return action(*args)
         finally:
-            if previous != self.index:
-                self._runtime.setDevice(previous)
+            self._runtime.setDevice(previous)
 
     def stream(self) -> int:
-        return int(self._cuda.get_current_stream(self.index).ptr)
+        stream: int = self._cuda.get_current_stream(self.index).ptr
+        return stream
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.stream()
+
+    @contextmanager
+    def library_stream(self) -> Iterator[None]:
+        with self._cuda.Device(self.index):
+            borrowed = self.stream() != CudaDevice.stream(self)
+            with self._cuda.Stream.from_external(self) if borrowed else nullcontext():
+                yield
+
+    def borrowing(self, stream: Callable[[], int], allocate: Callable[..., Buffer]) -> Device:
+        view = copy(self)
+        vars(view).update(stream=stream, allocate=partial(allocate, view))
+        return view
+
+    def _mark(self) -> Any:
+        """An event for the work given so far."""
+        with self.library_stream():
+            event = self._cuda.Event(disable_timing=True)
+            event.record()
+        return event
+
+    def wait_for(self, other: Device) -> None:
+        if isinstance(other, CudaDevice) and other.stream() != self.stream():
+            event = other._mark()
+            self._current(self._runtime.streamWaitEvent, self.stream(), event.ptr)
+
+    def held_until_idle(self, owner: object) -> object:
+        while self._held and self._held[0][0].done:
+            self._held.popleft()
+        guard = _Guard()
+        weakref.finalize(guard, lambda: self._held.append((self._mark(), owner))).atexit = False
+        return guard
 
     def compile(self, kernel: Kernel | TritonKernel, variant: Variant) -> Code:
         cubin = build(kernel, variant, self.capability)
@@ -69,11 +119,11 @@ class CudaDevice(Device):
     def scratch_bytes(self, code: Code) -> int:
         return code.cubin.scratch_bytes
 
-    def allocate(self, nbytes: int) -> Buffer:
+    def allocate(self, nbytes: int, like: Any = None) -> Buffer:
         try:
             memory = self._current(self._cuda.alloc, nbytes or 1)
-        except MemoryError:  # CuPy has emptied its pool and tried again
-            raise MemoryError(f"{self}: cannot allocate {nbytes:,} bytes") from None
+        except (MemoryError, OverflowError):  # CuPy has emptied its pool and tried again
+            raise self.out_of_memory(nbytes) from None
         return Buffer(self, nbytes, memory.ptr, memory)
 
     def upload(self, data: Bytes) -> Buffer:
@@ -100,15 +150,17 @@ class CudaDevice(Device):
         return cupy.ndarray(layout.shape, layout.dtype, self._cuda.MemoryPointer(memory, 0), layout.strides)
 
     def call(self, call: LibraryCall, handles: list[int]) -> None:
-        self._current(super().call, call, handles)
+        with self.library_stream():
+            self._current(super().call, call, handles)
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
         run = Launches(self._driver, steps).run
         return lambda handles: self._current(run, handles, self.stream())
 
     def synchronize(self) -> None:
-        if self._used and not fork_guard.inherited:
+        if self._used.is_set() and not fork_guard.inherited:
             self._current(self._runtime.deviceSynchronize)
+            self._held.clear()
 
 
 def find() -> list[Device]:

@@ -24,6 +24,19 @@ class KernelNode(ctypes.Structure):
     )
 
 
+class LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
+
+
 class Driver:
     """Each function returns a status for `check`."""
 
@@ -34,7 +47,7 @@ class Driver:
         self.get_function = self._bind("cuModuleGetFunction", out, c_void_p, c_char_p)
         self.set_attribute = self._bind("cuFuncSetAttribute", c_void_p, c_int, c_int)
         # Without declared types ctypes converts nothing, which halves the cost of this call.
-        self.launch = self._library.cuLaunchKernel
+        self.launch = self._library.cuLaunchKernelEx
         self.is_capturing = self._bind("cuStreamIsCapturing", c_void_p, POINTER(c_int))
         self.create_graph = self._bind("cuGraphCreate", out, c_uint)
         self.add_node = self._bind("cuGraphAddKernelNode", out, c_void_p, out, c_size_t, node)

@@ -10,7 +10,7 @@ from itertools import compress
 from typing import NamedTuple
 
 from tensight.backends.cuda.compiler import Cubin
-from tensight.backends.cuda.driver import Driver, KernelNode
+from tensight.backends.cuda.driver import Driver, KernelNode, LaunchConfig
 from tensight.backends.device import Step
 from tensight.backends.fork import ForkGuard
 from tensight.backends.slots import append_slots
@@ -47,11 +47,15 @@ class Launches:
                 self._uses.setdefault(handle, []).append((number, slot, offset))
         first = self._slots.buffer_info()[0]
         self._pointers = array("q", range(first, first + 8 * len(self._slots), 8))
-        self._calls = [
-            (code.function, *grid, code.cubin.threads, 1, 1, code.cubin.shared_bytes, c_void_p(arguments))
-            for (code, _, _), grid, start in zip(steps, grids, starts, strict=True)
-            for arguments in [self._pointers.buffer_info()[0] + 8 * start]
+        self._configs = [
+            LaunchConfig(grid, (code.cubin.threads, 1, 1), code.cubin.shared_bytes)
+            for (code, _, _), grid in zip(steps, grids, strict=True)
         ]
+        self._calls = [
+            (ctypes.byref(config), code.function, c_void_p(self._pointers.buffer_info()[0] + 8 * start), None)
+            for (code, _, _), config, start in zip(steps, self._configs, starts, strict=True)
+        ]
+        self._stream = 0
         self._handles = dict.fromkeys(self._uses, -1)
         self._runs = 0
         self._graph: c_void_p | None = None
@@ -74,9 +78,12 @@ class Launches:
                 if not capturing.value:  # the caller's own capture takes kernels, not graphs
                     self._replay(stream)
                     return
-            queue = c_void_p(stream)
-            for *call, arguments in self._calls:
-                if status := driver.launch(*call, queue, arguments, None):
+            if stream != self._stream:
+                self._stream = stream
+                for config in self._configs:
+                    config.stream = stream
+            for call in self._calls:
+                if status := driver.launch(*call):
                     driver.check(status)
 
     def _replay(self, stream: int) -> None:
@@ -94,9 +101,9 @@ class Launches:
         driver.check(driver.create_graph(graph, 0))
         weakref.finalize(self, _destroy, driver, graph, executable).atexit = False
         self._nodes = []
-        for function, *sizes, shared_bytes, arguments in self._calls:
+        for config, (_, function, arguments, _) in zip(self._configs, self._calls, strict=True):
             node = c_void_p()
-            details = KernelNode(function, tuple(sizes[:3]), tuple(sizes[3:]), shared_bytes, arguments)
+            details = KernelNode(function, config.grid, config.block, config.shared_bytes, arguments)
             after = ctypes.pointer(self._nodes[-1][0]) if self._nodes else None
             driver.check(driver.add_node(node, graph, after, after is not None, details))
             self._nodes.append((node, details))

@@ -46,7 +46,7 @@ class WebGpuDevice(Device):
         self.adapter, self._limits = adapter, dict(limits or {})
         self._features = [name for name in _FEATURES.values() if name in adapter.features and not limits]
         granted = adapter.limits | self._limits
-        self._buffer_limit = granted["max-buffer-size"] // ALIGNMENT * ALIGNMENT
+        self.buffer_limit = granted["max-buffer-size"] // ALIGNMENT * ALIGNMENT
         # A window starts on a boundary and ends on a vector, and its elements are indexed in 32 bits.
         self.window_limit = min(granted["max-storage-buffer-binding-size"], 2**31 - 2**20) - 2 * ALIGNMENT
         self.software = adapter.info["adapter_type"] == "CPU"
@@ -86,19 +86,24 @@ class WebGpuDevice(Device):
         try:
             return self._gpu.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
         except wgpu.GPUError:
-            raise MemoryError(f"{self}: cannot allocate {size:,} bytes") from None
+            raise MemoryError from None
 
     def _destroy(self, buffer: Any) -> None:
         self._queue.submit()  # unsubmitted work may still name it
         buffer.destroy()
 
-    def allocate(self, nbytes: int) -> Buffer:
-        if nbytes > self._buffer_limit:
-            raise MemoryError(
-                f"{self}: cannot allocate {nbytes:,} bytes; its max-buffer-size limit is {self._buffer_limit:,}"
-            )
-        with self._in_use:
-            lease = self._pool.take(min(size_class(nbytes), self._buffer_limit))
+    def out_of_memory(self, nbytes: int) -> MemoryError:
+        limit = f"; its max-buffer-size limit is {self.buffer_limit:,}" * (nbytes > self.buffer_limit)
+        return MemoryError(f"{super().out_of_memory(nbytes)}{limit}")
+
+    def allocate(self, nbytes: int, like: Any = None) -> Buffer:
+        if nbytes > self.buffer_limit:
+            raise self.out_of_memory(nbytes)
+        try:
+            with self._in_use:
+                lease = self._pool.take(min(size_class(nbytes), self.buffer_limit))
+        except MemoryError:
+            raise self.out_of_memory(nbytes) from None
         return Buffer(self, nbytes, Place(lease.block), lease)
 
     def upload(self, data: Bytes) -> Buffer:

@@ -1,0 +1,59 @@
+"""The dtypes that arrays can have, and the type that an operation on them gives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensight.backends import Device
+from tensight.kernel import DType, bf16, f16, f32, i32, is_float
+
+_NAMES = "bool int8 uint8 int16 uint16 int32 int64 float16 bfloat16 float32 float64"
+DTYPES: tuple[DType, ...] = tuple(bf16 if name == "bfloat16" else np.dtype(name) for name in _NAMES.split())
+_SUPPORTED = frozenset(DTYPES)
+
+
+def check_dtype(dtype: DType, device: Device) -> None:
+    if dtype not in _SUPPORTED:
+        raise TypeError(f"dtype {dtype} is not supported; use one of {', '.join(map(str, DTYPES))}")
+    if dtype.itemsize == 8 and not device.supports(dtype):
+        narrower = fitted(dtype, device)
+        raise TypeError(f'{device} ({device.description}) has no {dtype}; convert with dtype="{narrower}"')
+
+
+def as_dtype(given: Any, device: Device) -> DType:
+    """A dtype that the caller named, checked."""
+    dtype: DType = np.dtype(given)
+    check_dtype(dtype, device)
+    return dtype
+
+
+def fitted(dtype: Any, device: Device) -> DType:
+    """A dtype that NumPy's rules chose: itself, or its 32-bit form on a device that lacks it."""
+    chosen: DType = np.dtype(dtype)
+    return chosen if device.supports(chosen) else f32 if is_float(chosen) else i32
+
+
+def _as_numpy(types: Sequence[Any]) -> tuple[list[Any], DType]:
+    """bfloat16 follows float16's rules, and the two together give float32.
+
+    Returns types that NumPy can promote, and what float16 in its answer stands for.
+    """
+    dtypes = [item for item in types if isinstance(item, np.dtype)]
+    if bf16 not in dtypes:
+        return list(types), f16
+    stand_in = f32 if f16 in dtypes else f16
+    return [stand_in if isinstance(item, np.dtype) and item == bf16 else item for item in types], bf16
+
+
+def result_type(types: Sequence[Any], device: Device) -> DType:
+    """What dtypes promote to. `int` and `float` stand for Python's numbers, which adapt to the arrays."""
+    known, half = _as_numpy(types)
+    dtype = np.result_type(*(item if isinstance(item, np.dtype) else item() for item in known))
+    return half if dtype == f16 else fitted(dtype, device)
+
+
+def loop_types(ufunc: np.ufunc, types: Sequence[Any], device: Device) -> list[DType]:
+    """The dtypes that NumPy would convert a ufunc's inputs to, and then that of its result."""
+    known, half = _as_numpy(types)
+    return [half if dtype == f16 else fitted(dtype, device) for dtype in ufunc.resolve_dtypes((*known, None))]

@@ -1,0 +1,67 @@
+"""Python's operators and NumPy's ufuncs, for arrays and for the symbols that `fuse` traces with."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+operations: dict[str, Callable[..., Any]] = {}
+"""The operations that methods and NumPy's protocols lead to, by NumPy's names. The layer above fills it."""
+
+
+def registered(function: Function) -> Function:
+    operations[function.__name__.rstrip("_")] = function
+    return function
+
+
+def method(name: str) -> Callable[..., Any]:
+    return lambda *args, **options: operations[name](*args, **options)
+
+
+def _pair(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+    return lambda self, other: operations[name](self, other), lambda self, other: operations[name](
+        other, self
+    )
+
+
+class Operators:
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+    __array_priority__ = 200  # above CuPy's, so that its operators defer to ours
+
+    __add__, __radd__ = _pair("add")
+    __sub__, __rsub__ = _pair("subtract")
+    __mul__, __rmul__ = _pair("multiply")
+    __truediv__, __rtruediv__ = _pair("divide")
+    __floordiv__, __rfloordiv__ = _pair("floor_divide")
+    __mod__, __rmod__ = _pair("remainder")
+    __pow__, __rpow__ = _pair("power")
+    __matmul__, __rmatmul__ = _pair("matmul")
+    __and__, __rand__ = _pair("bitwise_and")
+    __or__, __ror__ = _pair("bitwise_or")
+    __xor__, __rxor__ = _pair("bitwise_xor")
+    __lshift__, __rlshift__ = _pair("left_shift")
+    __rshift__, __rrshift__ = _pair("right_shift")
+    __lt__, __gt__ = _pair("less")
+    __le__, __ge__ = _pair("less_equal")
+    __eq__, __ne__ = method("equal"), method("not_equal")
+    __neg__, __pos__, __abs__, __invert__ = map(method, ("negative", "positive", "absolute", "invert"))
+    astype, clip = method("astype"), method("clip")
+
+    def __array_ufunc__(self, ufunc: Any, kind: str, *inputs: Any, **options: Any) -> Any:
+        if kind != "__call__" or options or ufunc.__name__ not in operations:
+            call = ufunc.__name__ if kind == "__call__" else f"{ufunc.__name__}.{kind}"
+            raise missing(f"numpy.{call}" + (f" with {', '.join(options)}=" if options else ""))
+        return operations[ufunc.__name__](*inputs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
+        name = f"{function.__module__}.{function.__name__}"
+        if name.removeprefix("numpy.") not in operations:
+            raise missing(name)
+        return operations[name.removeprefix("numpy.")](*args, **options)
+
+
+def missing(name: str) -> TypeError:
+    return TypeError(
+        f"tensight has no {name}; to run NumPy's on the host, convert with numpy.asarray(x) first"
+    )

@@ -1,0 +1,155 @@
+"""What each elementwise function does to one element, by NumPy's names.
+
+Arguments arrive converted to the types that NumPy computes in, with bools as integers.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+
+from tensight import kernel as k
+from tensight.kernel import elementary, trigonometry
+from tensight.ops.activations import ACTIVATIONS
+
+Rule = Callable[..., k.Value]
+
+
+def _is_float(x: k.Value) -> bool:
+    return x.dtype.kind == "f"
+
+
+def is_nan(x: k.Value) -> k.Value:
+    return k.is_nan(x) if _is_float(x) else k.constant(False, k.bool_)
+
+
+def _is_finite(x: k.Value) -> k.Value:
+    return k.is_finite(x) if _is_float(x) else k.constant(True, k.bool_)
+
+
+def _wrapping(operation: Rule) -> Rule:
+    """Compilers may assume that signed integers do not overflow, but NumPy's wrap."""
+
+    def rule(*args: k.Value) -> k.Value:
+        if args[0].dtype != k.i32:
+            return operation(*args)
+        return operation(*(arg.bits(k.u32) for arg in args)).bits(k.i32)
+
+    return rule
+
+
+def _comparison(operation: Rule) -> Rule:
+    def rule(a: k.Value, b: k.Value) -> k.Value:
+        return operation(a, b) & ~is_nan(a) & ~is_nan(b) if k.target().kind == "webgpu" else operation(a, b)
+
+    return rule
+
+
+_equal, _less = _comparison(operator.eq), _comparison(operator.lt)
+_negative = _wrapping(operator.neg)
+
+
+def truth(x: k.Value) -> k.Value:
+    return x if x.dtype == k.bool_ else ~_equal(x, k.constant(0, x.dtype))
+
+
+def _divide(a: k.Value, b: k.Value) -> k.Value:
+    quotient = a / b
+    if k.target().kind != "webgpu" or a.dtype != k.f32:
+        return quotient
+    # WebGPU's division may be a few units off, even for 6 / 3. One correction mends that.
+    better = quotient + k.fma(-k.pinned(quotient), b, a) / b
+    return k.where(k.is_finite(better) & (quotient != 0.0), better, quotient)
+
+
+def _divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
+    """Python's: the remainder has the divisor's sign."""
+    if _is_float(a):
+        rest = elementary.fmod(a, b)
+        whole = k.rint((a - rest) / b)
+    else:
+        safe = k.where((b == 0) | (b == -1), 1, b)  # both would trap
+        rest, whole = a % safe, k.where(b == 0, 0, k.where(b == -1, _negative(a), a // safe))
+    borrow = (rest != 0) & ((rest < 0) ^ (b < 0)) & ~is_nan(rest)
+    whole, rest = k.where(borrow, whole - 1, whole), k.where(borrow, rest + b, rest)
+    if not _is_float(a):
+        return whole, rest
+    return k.where(truth(b), whole, a / b), elementary.copysign(rest, b)
+
+
+def _power(a: k.Value, b: k.Value) -> k.Value:
+    if _is_float(a):
+        return elementary.power(a, b)
+    # A negative exponent gives the whole part of the true power.
+    return k.where(b < 0, k.where(abs(a) == 1, k.where(b & 1 == 1, a, 1), 0), elementary.whole_power(a, b))
+
+
+def _shift(a: k.Value, b: k.Value, *, left: bool) -> k.Value:
+    bits = 8 * a.dtype.itemsize
+    within = (b >= 0) & (b < bits)
+    return k.where(within, a << (b & bits - 1), 0) if left else a >> k.where(within, b, bits - 1)
+
+
+def _minimum(a: k.Value, b: k.Value) -> k.Value:
+    return -k.maximum_or_nan(-a, -b) if _is_float(a) else k.minimum(a, b)
+
+
+def _rounding(operation: Rule) -> Rule:
+    return lambda x: operation(x) if _is_float(x) else x
+
+
+RULES: dict[str, Rule] = {
+    "add": _wrapping(operator.add),
+    "subtract": _wrapping(operator.sub),
+    "multiply": _wrapping(operator.mul),
+    "divide": _divide,
+    "floor_divide": lambda a, b: _divmod(a, b)[0],
+    "remainder": lambda a, b: _divmod(a, b)[1],
+    "power": _power,
+    "negative": _negative,
+    "positive": lambda x: x,
+    "absolute": lambda x: abs(x) if _is_float(x) else k.where(x < 0, _negative(x), x),
+    "sign": lambda x: k.where(is_nan(x), x, (x > 0).to(x.dtype) - (x < 0).to(x.dtype)),
+    "square": _wrapping(lambda x: x * x),
+    "reciprocal": lambda x: (
+        _divide(k.constant(1, x.dtype), x) if _is_float(x) else k.where(abs(x) == 1, x, 0)
+    ),
+    "maximum": k.maximum_or_nan,
+    "minimum": _minimum,
+    "equal": _equal,
+    "not_equal": lambda a, b: ~_equal(a, b),
+    "less": _less,
+    "less_equal": _comparison(operator.le),
+    "greater": _comparison(operator.gt),
+    "greater_equal": _comparison(operator.ge),
+    "logical_and": lambda a, b: truth(a) & truth(b),
+    "logical_or": lambda a, b: truth(a) | truth(b),
+    "logical_xor": lambda a, b: truth(a) ^ truth(b),
+    "logical_not": lambda x: ~truth(x),
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+    "left_shift": lambda a, b: _shift(a, b, left=True),
+    "right_shift": lambda a, b: _shift(a, b, left=False),
+    "isnan": is_nan,
+    "isfinite": _is_finite,
+    "isinf": lambda x: ~_is_finite(x) & ~is_nan(x),
+    "floor": _rounding(k.floor),
+    "ceil": _rounding(lambda x: -k.floor(-x)),
+    "trunc": _rounding(lambda x: elementary.copysign(k.floor(abs(x)), x)),
+    "rint": k.rint,
+    "sqrt": lambda x: k.where(x < 0.0, math.nan, k.sqrt(x)),
+    "log10": lambda x: elementary.log2(x) * math.log10(2),
+    "copysign": elementary.copysign,
+    "where": lambda condition, a, b: k.where(truth(condition), a, b),
+    "astype": lambda x: x,
+    "gelu": ACTIVATIONS["gelu"],
+}
+RULES |= {
+    name: getattr(elementary, name)
+    for name in ["exp", "exp2", "expm1", "log", "log2", "log1p", "sinh", "cosh", "tanh", "hypot"]
+}
+RULES |= {
+    name: getattr(trigonometry, name)
+    for name in ["sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"]
+}

@@ -1,0 +1,139 @@
+"""Builds a formula from elementwise calls, with NumPy's dtypes, and runs it as one kernel."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensight import kernel as k
+from tensight.array import Array, empty, operands
+from tensight.array.dtypes import as_dtype, check_dtype, loop_types, result_type
+from tensight.array.operators import Operators
+from tensight.backends import Device
+from tensight.kernel.narrow import rounded
+from tensight.ops.elementwise.rules import RULES, truth
+from tensight.ops.elementwise.schedule import Source, map_into
+
+_COMPARISONS = frozenset(["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"])
+_SIMPLE_POWERS = {2: "square", 0.5: "sqrt", -1: "reciprocal"}
+
+
+def convert(value: k.Value, dtype: k.DType) -> k.Value:
+    """As NumPy's astype would, for values that fit."""
+    return truth(value) if dtype == k.bool_ else rounded(value, dtype)
+
+
+class _Node(NamedTuple):
+    rule: str | None
+    """None for the next source."""
+    args: tuple[int, ...]
+    types: tuple[k.DType, ...]
+    """Of the arguments, and then of the result."""
+
+
+class Formula(NamedTuple):
+    nodes: tuple[_Node, ...]
+    results: tuple[int, ...]
+
+    def __call__(self, *sources: k.Value) -> list[k.Value]:
+        values: list[k.Value] = []
+        remaining = iter(sources)
+        for rule, args, (*types, result) in self.nodes:
+            if rule is None:
+                values.append(next(remaining))
+                continue
+            computed = [k.i32 if dtype == k.bool_ else k.register_type(dtype) for dtype in types]
+            value = RULES[rule](*(values[arg].to(dtype) for arg, dtype in zip(args, computed, strict=True)))
+            # Half-precision results are rounded only when stored, or asked to be.
+            values.append(
+                value.to(k.f32) if result in (k.f16, k.bf16) and rule != "astype" else convert(value, result)
+            )
+        return [values[number] for number in self.results]
+
+
+class Symbol(Operators):
+    """An element of an array, while a fused function is traced."""
+
+    __slots__ = ("dtype", "number", "sketch")
+
+    def __init__(self, sketch: "Sketch", number: int, dtype: k.DType) -> None:
+        self.sketch, self.number, self.dtype = sketch, number, dtype
+
+    def __bool__(self) -> bool:
+        raise TypeError("fuse: the function cannot branch on an element's value; use ts.where")
+
+    def __array__(self, *args: Any, **options: Any) -> Any:
+        raise TypeError("fuse: the function may only use elementwise operations; for others, use ts.compile")
+
+
+class Sketch:
+    def __init__(self, operation: str, device: Device) -> None:
+        self._operation, self._device = operation, device
+        self._nodes: list[_Node] = []
+        self._sources: list[Source] = []
+
+    def _add(self, node: _Node) -> Symbol:
+        self._nodes.append(node)
+        return Symbol(self, len(self._nodes) - 1, node.types[-1])
+
+    def symbol(self, x: Any, dtype: k.DType | None = None) -> Symbol:
+        """A number is first converted to `dtype`."""
+        if type(x) is Symbol:
+            return x
+        if not isinstance(x, int | float | np.generic):
+            (x,), _ = operands(self._operation, x)
+        else:
+            with np.errstate(over="ignore"):
+                x = np.array(x, dtype)[()]
+            check_dtype(x.dtype, self._device)
+        self._sources.append(x)
+        return self._add(_Node(None, (), (x.dtype,)))
+
+    def apply(self, rule: str, *given: Any) -> Symbol:
+        args: list[Any] = [x if isinstance(x, int | float | np.generic) else self.symbol(x) for x in given]
+        kinds = [
+            k.bool_ if type(x) is bool else type(x) if type(x) in (int, float) else x.dtype for x in args
+        ]
+        try:
+            types = self._types(rule, kinds)
+        except TypeError as error:
+            names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
+            raise TypeError(f"{rule}: not defined for {names}") from error
+        if rule == "invert" and types[0] == k.bool_:
+            rule = "logical_not"
+        elif rule in _COMPARISONS and types[0].kind in "iu":
+            # A Python integer is compared as it is, even where the array's dtype could not hold it.
+            reach = max(abs(x) if type(x) is int else 0 for x in args)
+            types[:2] = [result_type([types[0], k.i32 if reach < 2**31 else k.i64], self._device)] * 2
+        elif rule == "power" and type(args[1]) is not Symbol:
+            if args[1] < 0 and not k.is_float(types[0]):
+                raise ValueError("power: integers cannot be raised to a negative integer power")
+            if args[1] in _SIMPLE_POWERS and k.is_float(types[0]):
+                rule, args, types = _SIMPLE_POWERS[args[1]], args[:1], types[1:]
+        numbers = [self.symbol(x, dtype).number for x, dtype in zip(args, types, strict=False)]
+        return self._add(_Node(rule, tuple(numbers), tuple(types)))
+
+    def _types(self, rule: str, kinds: list[Any]) -> list[k.DType]:
+        if rule == "where":
+            return [result_type(kinds[:1], self._device), *[result_type(kinds[1:], self._device)] * 3]
+        if rule.startswith("logical"):
+            return [*(result_type([kind], self._device) for kind in kinds), k.bool_]
+        return loop_types(np.exp if rule == "gelu" else getattr(np, rule), kinds, self._device)
+
+    def astype(self, x: Any, dtype: Any) -> Symbol:
+        symbol = self.symbol(x)
+        return self._add(_Node("astype", (symbol.number,), (symbol.dtype, as_dtype(dtype, self._device))))
+
+    def run(self, results: Sequence[Symbol]) -> list[Array]:
+        shapes = [source.shape for source in self._sources if type(source) is Array]
+        try:
+            shape = np.broadcast_shapes(*shapes)
+        except ValueError:
+            raise ValueError(
+                f"{self._operation}: shapes {' and '.join(map(str, shapes))} do not broadcast"
+            ) from None
+        targets = [empty(shape, result.dtype, self._device) for result in results]
+        map_into(
+            targets, Formula(tuple(self._nodes), tuple(result.number for result in results)), self._sources
+        )
+        return targets

@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+
+import tensight as ts
+from support.arrays import check, dtypes_of, laid_out, random_shape, values
+from tensight.kernel import bf16, is_float
+
+KINDS = ["sum", "mean", "max", "min", "argmax", "argmin", "any", "all", "cumsum"]
+
+
+def compare(kind, array, host, **options):
+    found = getattr(ts, kind)(array, **options)
+    exact = getattr(np, kind)(host.astype(float) if is_float(host.dtype) else host, **options)
+    dtype = host.dtype if is_float(host.dtype) and exact.dtype == float else exact.dtype
+    dtype = np.dtype(np.int64) if dtype == np.uint64 else dtype
+    if kind not in ("sum", "mean", "cumsum") or not is_float(dtype):
+        return check(found, exact.astype(dtype))
+    assert found.shape == exact.shape
+    assert found.dtype == (dtype if array.device.supports(dtype) else np.float32)
+    size = getattr(np, kind)(abs(host.astype(float)), **options)
+    rounding = {np.dtype("f2"): 2**-10, bf16: 2**-7}.get(found.dtype, 0) * abs(exact)
+    error = abs(np.asarray(found).astype(float) - exact)
+    assert (
+        error <= (1e-14 if found.dtype == float else 1e-6) * size + rounding + 1e-7 * (dtype == "f2")
+    ).all()
+    return None
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_agrees_with_numpy_on_any_shape_layout_and_dtype(every_path, kind):
+    rng = np.random.default_rng(KINDS.index(kind))
+    dtypes = [
+        d
+        for d in dtypes_of(every_path)
+        if every_path.supports(np.dtype("i8")) or d.kind not in "iu" or d.itemsize == 1
+    ]
+    for case in range(7 if every_path.software else 16):
+        host = values(
+            rng, random_shape(rng, 100_000), "f4" if case % 2 else dtypes[rng.integers(len(dtypes))]
+        )
+        if kind in ("any", "all"):
+            host = ((rng.random(host.shape) < 0.01) ^ (kind == "all")).astype(host.dtype)
+        axes = rng.permutation(host.ndim)[: rng.integers(1, host.ndim + 1)].tolist()
+        axis = None if case % 5 == 0 else axes[0] - host.ndim if kind[:3] in ("arg", "cum") else tuple(axes)
+        options = {"axis": axis} if kind == "cumsum" else {"axis": axis, "keepdims": bool(case % 3)}
+        compare(kind, laid_out(rng, host, every_path), host, **options)
+
+
+@pytest.mark.parametrize("kind", ["sum", "argmin", "cumsum"])
+@pytest.mark.parametrize("shape", [(3, 200_004), (50_001, 8), (700, 900)])
+def test_long_axes_are_split_and_joined(device, kind, shape):
+    host = np.random.default_rng(0).random(shape, np.float32).round(3)
+    for axis in (0, 1, None):
+        compare(kind, ts.asarray(host, device=device), host, axis=axis)
+
+
+def test_ones_past_the_reach_of_float32_s_counting(device):
+    ones = ts.broadcast_to(ts.ones((), "f4", device=device), (2**24 + 1000, 2))
+    assert ts.sum(ones, axis=0).tolist() == [16778216] * 2
+
+
+def test_more_ones_than_a_software_adapter_can_loop_over(device):
+    assert ts.ones(70_000, "f4", device=device).sum().item() == 70_000
+
+
+def test_half_precision_sums_accumulate_in_float32(device):
+    assert ts.ones(4096, bf16, device=device).sum().item() == 4096
+    assert ts.full(100_000, 60_000, "f2", device=device).mean().item() == 60_000
+
+
+def test_nan_infinity_and_ties(device):
+    host = np.full((4, 300), -np.inf, np.float32)
+    host[1, [170, 250]], host[2], host[3, 5:] = np.nan, np.resize([-0.0, 0.0], 300), np.inf
+    for kind in ("max", "min", "argmax", "argmin", "any", "all"):
+        for axis in (0, 1):
+            compare(kind, ts.asarray(host, device=device), host, axis=axis)
+
+
+def test_nothing_to_reduce(device):
+    empty = ts.zeros((0, 3), "f4", device=device)
+    assert (empty.sum(0).tolist(), empty.any().item(), empty.all().item()) == ([0, 0, 0], False, True)
+    assert (empty.max(1).shape, empty.cumsum(0).shape) == ((0,), (0, 3))
+    assert np.isnan(empty.mean().item())
+    with pytest.raises(ValueError, match=r"max: axis 0 of shape \(0, 3\)"):
+        empty.max(0)
+    with pytest.raises(np.exceptions.AxisError, match="sum"):
+        empty.sum(2)
+    assert ts.full((), 3.0, "f4", device=device).argmax().item() == 0
+
+
+def test_an_array_larger_than_a_binding(minimal_webgpu):
+    host = np.zeros((34 << 10, 1 << 10), np.float32)
+    host[[5, 30_000], [7, 9]] = 1, 2
+    array = ts.asarray(host, device=minimal_webgpu)
+    assert (array.sum().item(), array.argmax().item()) == (3, 30_000 * 1024 + 9)
+    check(array.max(1), host.max(1))
+
+
+def test_a_sum_that_could_overflow_without_int64_is_refused(minimal_webgpu):
+    ones = ts.ones(9, "i4", device=minimal_webgpu)
+    with pytest.raises(TypeError, match="has no int64"):
+        ones.sum()
+    assert ones.sum(dtype="i4").item() == 9
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_top_k_is_sorted_and_stable(every_path, largest):
+    rng = np.random.default_rng(1)
+    for case in range(8):
+        host = values(rng, random_shape(rng), ["f4", "i1"][case % 2])
+        if case == 2:
+            host[rng.random(host.shape) < 0.1] = np.nan
+        axis = int(rng.integers(-host.ndim, host.ndim))
+        k = [host.shape[axis], 1, int(rng.integers(host.shape[axis] + 1))][min(case, 2)]
+        ranks = np.nan_to_num(host.astype(float), nan=np.inf)
+        order = np.argsort(-ranks if largest else ranks, axis, kind="stable").take(range(k), axis)
+        found = ts.top_k(laid_out(rng, host, every_path), k, axis, largest=largest)
+        check(found.indices, order)
+        check(found.values, np.take_along_axis(host, order, axis))
+    with pytest.raises(ValueError, match="k=4 is out of range"):
+        ts.top_k([1, 2, 3], 4)
