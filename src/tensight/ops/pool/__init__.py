@@ -1,23 +1,42 @@
 """Maximum and average pooling."""
 
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from tensight.array import operands
-from tensight.ops.pool.plan import pool
+from tensight.ops.gradients import needs_gradient, with_gradient
+from tensight.ops.pool.backward import global_gradient, pool_gradient
+from tensight.ops.pool.plan import global_mean, pooled, pooled_with_indices
 from tensight.ops.pool.reduction import Kind
 from tensight.ops.windows import Layout, Padding, PerAxis, Window, as_images, check_window
 
-__all__ = ["avg_pool2d", "avg_pool3d", "global_avg_pool", "max_pool2d", "max_pool3d", "pool"]
+__all__ = ["avg_pool2d", "avg_pool3d", "global_avg_pool", "global_mean", "max_pool2d", "max_pool3d", "pooled"]
+
+# Checking the arguments takes longer than launching the kernel.
+_remembered_window = lru_cache(256, typed=True)(check_window)
 
 
 def _window(operation: str, dimensions: int, size: PerAxis, stride: PerAxis | None, *others: Any) -> Window:
-    return check_window(operation, dimensions, size, size if stride is None else stride, *others)
+    arguments = (operation, dimensions, size, size if stride is None else stride, *others)
+    try:
+        return _remembered_window(*arguments)
+    except TypeError:  # a list has no hash
+        return check_window(*arguments)
 
 
 def _pool(operation: str, x: Any, window: Window, kind: Kind, layout: str, with_indices: bool = False) -> Any:
+    if needs_gradient(x):
+
+        def backward(gradient: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
+            arrays, restore = operands(operation, gradient, *inputs)
+            return [restore(pool_gradient(operation, arrays[0], arrays[1], window, kind, layout))]
+
+        return with_gradient(lambda x: _pool(operation, x, window, kind, layout, with_indices), backward, x)
     (array,), restore = operands(operation, x)
-    values, indices = pool(operation, array, window, kind, layout, with_indices)
-    return restore(values) if indices is None else (restore(values), restore(indices))
+    if with_indices:
+        return tuple(map(restore, pooled_with_indices(array, window=window, layout=layout, operation=operation)))
+    return restore(pooled(array, window=window, kind=kind, layout=layout, operation=operation))
 
 
 def max_pool2d(
@@ -117,4 +136,26 @@ def avg_pool3d(
     return _pool("avg_pool3d", x, window, "padded_mean" if count_include_pad else "mean", layout)
 
 
-def global_avg_pool(x: Any) -> Any: ...
+def global_avg_pool(
+    x: Any, *, dimensions: int = 2, keepdims: bool = False, layout: Layout = "channels_first"
+) -> Any:
+    """The mean of each channel over a whole image, or with `dimensions=3` over a whole volume.
+
+    The result has shape (batch, channels), or (channels,). `keepdims` keeps the pooled axes, with size 1.
+
+    >>> import numpy as np
+    >>> global_avg_pool(np.arange(8.0).reshape(2, 2, 2)).tolist()
+    [1.5, 5.5]
+    """
+    if dimensions not in (1, 2, 3):
+        raise ValueError(f"global_avg_pool: dimensions must be 1, 2 or 3, not {dimensions!r}")
+    if needs_gradient(x):
+
+        def backward(gradient: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
+            (each, like), restore = operands("global_avg_pool", gradient, *inputs)
+            return [restore(global_gradient(each, as_images("global_avg_pool", like.shape, dimensions, layout)))]
+
+        forward = partial(global_avg_pool, dimensions=dimensions, keepdims=keepdims, layout=layout)
+        return with_gradient(forward, backward, x)
+    (array,), restore = operands("global_avg_pool", x)
+    return restore(global_mean(array, dimensions, bool(keepdims), layout))

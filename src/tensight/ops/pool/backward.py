@@ -7,7 +7,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty, launch, replayed
 from tensight.ops.copy import contiguous
 from tensight.ops.pool.items import bindable_batches, digits, flat_index, item_grid, item_position
-from tensight.ops.pool.plan import pool
+from tensight.ops.pool.plan import pooled_with_indices
 from tensight.ops.pool.reduction import Kind, all_of, divisor
 from tensight.ops.windows import Axis, Images, Window, as_images, check_window
 
@@ -104,7 +104,9 @@ def pool_gradient(operation: str, gradient: Array, x: Array, window: Window, kin
 
     The maxima are found again here, which spares the forward pass the time and the memory of their indices.
     """
-    indices = pool(operation, x, window, kind, layout, True)[1] if kind == "max" else None
+    indices = None
+    if kind == "max":
+        _, indices = pooled_with_indices(x, window=window, layout=layout, operation=operation)
     return _spread(operation, gradient, indices, as_images(operation, x.shape, len(window.size), layout), window, kind)
 
 

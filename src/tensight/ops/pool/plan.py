@@ -5,14 +5,15 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import Any
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch, replayed
 from tensight.backends import Device
-from tensight.kernel.ir import register_type
 from tensight.ops.copy import contiguous
 from tensight.ops.pool.kernels import Side, Tile, pool_line, pool_tiles
 from tensight.ops.pool.reduction import Arrays, Kind
+from tensight.ops.reductions import reduced
 from tensight.ops.windows import Axis, Images, Window, as_images
 
 _LONGEST_UNROLLED = 64
@@ -54,7 +55,7 @@ def choose_tile(arrays: Arrays, axes: Sequence[Axis], channels: bool) -> Tile:
     source = arrays.source
     gpu, inner = source.device.target.is_gpu, source.shape[-1]
     widest = 16 // max(source.dtype.itemsize, arrays.target.dtype.itemsize)
-    alignment = math.gcd(widest, source.offset)
+    alignment = math.gcd(widest, source.alignment // source.dtype.itemsize)
     most_outputs, most_loads = (64, 512) if gpu else (16, 256)
     if arrays.indices is not None:
         most_outputs, most_loads = most_outputs // 4, most_loads // 4
@@ -143,13 +144,12 @@ def check_axes(operation: str, window: Window, images: Images, device: Device) -
     return axes
 
 
-@replayed
-def pool(
+def _pool(
     operation: str, x: Array, window: Window, kind: Kind, layout: str, with_indices: bool = False
 ) -> tuple[Array, Array | None]:
     """The pooled array, and if asked where in its plane or volume each maximum is."""
     images, device = as_images(operation, x.shape, len(window.size), layout), x.device
-    register = register_type(x.dtype)
+    register = k.register_type(x.dtype)
     if register.kind not in ("fi" if kind == "max" else "f"):
         wanted = "floats or integers" if kind == "max" else "floats"
         raise TypeError(f"{operation}: x must hold {wanted}, not {x.dtype}")
@@ -177,3 +177,25 @@ def pool(
         _run_pass(kind, arrays, axes[run], math.prod(images.lengths[run.stop :]))
         values, indices = arrays.target, arrays.indices
     return values.restrided(shape), None if indices is None else indices.restrided(shape)
+
+
+@replayed
+def pooled(x: Array, *, window: Window, kind: Kind, layout: str, operation: str) -> Array:
+    """The core of the pooling functions. `operation` is the name that errors open with."""
+    return _pool(operation, x, window, kind, layout)[0]
+
+
+@replayed
+def pooled_with_indices(x: Array, *, window: Window, layout: str, operation: str) -> tuple[Array, Any]:
+    return _pool(operation, x, window, "max", layout, True)
+
+
+@replayed
+def global_mean(x: Array, dimensions: int, keepdims: bool, layout: str) -> Array:
+    images = as_images("global_avg_pool", x.shape, dimensions, layout)
+    if not k.is_float(x.dtype):
+        raise TypeError(f"global_avg_pool: x must hold floats, not {x.dtype}")
+    if 0 in images.lengths:
+        raise ValueError(f"global_avg_pool: x of shape {x.shape} has no pixels")
+    first = x.ndim - dimensions - images.channels_last
+    return reduced("mean", x, tuple(range(first, first + dimensions)), keepdims)

@@ -13,6 +13,9 @@ from tensight.ops.windows import Axis
 Kind: TypeAlias = Literal["max", "mean", "padded_mean"]
 
 
+SLOW = False
+
+
 class Arrays(NamedTuple):
     """The contiguous arrays of one pass, each of shape (batch, *pooled axes, inner)."""
 
@@ -91,7 +94,16 @@ class Reduction:
         return Cell(k.where(stays, first, second), k.where(stays, earlier.index, later.index))
 
     def finish(self, cell: Cell, divisors: Sequence[k.Value]) -> Cell:
-        return cell if self.kind == "max" else Cell(cell.value / math.prod(divisors[1:], start=divisors[0]))
+        if self.kind == "max":
+            return cell
+        total, count = cell.value, math.prod(divisors[1:], start=divisors[0])
+        if k.target().kind != "cuda" or SLOW:
+            return Cell(total / count)
+        # CUDA's division is a call with a branch. Outputs share reciprocals, and one Newton step rounds as well.
+        reciprocal = math.prod((1 / divisor for divisor in divisors[1:]), start=1 / divisors[0])
+        guess = total * reciprocal
+        better = k.fma(k.fma(-guess, count, total), reciprocal, guess)
+        return Cell(k.where(k.is_nan(better), guess, better))
 
     def divisor(self, axis: Axis, output: k.Value) -> k.Value:
         return divisor(self.kind, axis, output).to(self.dtype)
