@@ -125,6 +125,9 @@ def test_onnx_s_cases(device, operator, kind, number):
             x, sizes, stride, dilation = x[:, :, None], [1, *sizes], [1, *stride], [1, *dilation]
             padding = padding if isinstance(padding, str) else [0, *padding]
         options = {key: attributes[key] for key in ("ceil_mode", "count_include_pad") if key in attributes}
+        if name.endswith("large_count_include_pad_is_1_ceil_mode_is_True"):
+            # It counts what ceil_mode adds as padding, which neither PyTorch nor ONNX Runtime does.
+            padding = [(0, 1)] * 3
         options |= {"return_indices": True} if len(expected) > 1 else {}
         found = run(device, FUNCTIONS[kind, len(sizes)], x, sizes, stride, padding, dilation=dilation, **options)
         if attributes.get("storage_order"):

@@ -178,11 +178,10 @@ class _Unrolled:
         steps = list(itertools.product(*(range(side.outputs) for side in sides)))
         if self.has_channels:
             steps = [step for step in steps for _ in range(width)]
-        if job.kind != "max":
-            cells = [
-                job.finish(cell, list(itertools.starmap(divisor, enumerate(step))))
-                for cell, step in zip(cells, steps, strict=True)
-            ]
+        cells = [
+            job.finish(cell, itertools.starmap(divisor, enumerate(step)))
+            for cell, step in zip(cells, steps, strict=True)
+        ]
 
         def store(*conditions: k.Value) -> None:
             for first in range(0, len(cells), width):
@@ -215,8 +214,7 @@ class _Unrolled:
         return (low >= 0) & (high < self.total)
 
 
-PREFETCH = lambda self: 64
-CPF = None
+PREFETCH = CPF = lambda self: 512
 
 
 @k.kernel()

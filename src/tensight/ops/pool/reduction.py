@@ -1,7 +1,7 @@
 """What pooling computes, apart from how the work is shared out: reading, merging and writing."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ Kind: TypeAlias = Literal["max", "mean", "padded_mean"]
 
 
 SLOW = False
+_NANS = 2**23 - 1  # the negative NaNs, which subtracting this wraps round from the bottom to the top
 
 
 class Arrays(NamedTuple):
@@ -68,13 +69,17 @@ class Reduction:
         self.kind, self.arrays, self.axes, self.inner = kind, arrays, axes, inner
         self.carried_span = carried_span
         self.dtype = k.register_type(arrays.source.dtype)
+        # WebGPU needs six instructions for a maximum that keeps NaN, and one for that of two ranks.
+        plain_maximum = kind == "max" and arrays.indices is None
+        self.ranked = plain_maximum and self.dtype == k.f32 and k.target().kind == "webgpu" and not SLOW
+        self.dtype = k.i32 if self.ranked else self.dtype
         lowest = -math.inf if self.dtype.kind == "f" else int(np.iinfo(self.dtype).min)
         self.padding = lowest if kind == "max" else 0
 
     def cell(self, value: k.Value, at: k.Value, pixel: Callable[[], k.Value]) -> Cell:
         """The source's element `at`, which is number `pixel()` along the pooled axes."""
         if self.arrays.indices is None:
-            return Cell(value)
+            return Cell(_flipped(value.bits(k.i32)) - _NANS if self.ranked else value)
         if self.arrays.carried is None:
             return Cell(value, pixel())
         return Cell(value, pixel() * self.carried_span + self.arrays.carried[at])
@@ -93,9 +98,10 @@ class Reduction:
             stays = k.is_nan(first) | (stays & ~k.is_nan(second))
         return Cell(k.where(stays, first, second), k.where(stays, earlier.index, later.index))
 
-    def finish(self, cell: Cell, divisors: Sequence[k.Value]) -> Cell:
+    def finish(self, cell: Cell, counts: Iterable[k.Value]) -> Cell:
         if self.kind == "max":
-            return cell
+            return Cell(_flipped(cell.value + _NANS).bits(k.f32)) if self.ranked else cell
+        divisors = list(counts)
         total, count = cell.value, math.prod(divisors[1:], start=divisors[0])
         if k.target().kind != "cuda" or SLOW:
             return Cell(total / count)
@@ -138,8 +144,13 @@ class Reduction:
                 value.set(merged.value)
                 if index is not None:
                     index.set(merged.index)
-        total = self.finish(Cell(value, index), list(map(self.divisor, axes, outputs)))
+        total = self.finish(Cell(value, index), map(self.divisor, axes, outputs))
         self.store(batch, outputs, channel, [total])
+
+
+def _flipped(bits: k.Value) -> k.Value:
+    """A float32's bits in the order of the numbers, and back."""
+    return bits ^ (bits >> 31 & 2**31 - 1)
 
 
 def _greater(a: k.Value, b: k.Value) -> k.Value:
