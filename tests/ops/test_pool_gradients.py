@@ -58,3 +58,11 @@ def test_an_empty_batch_has_an_empty_gradient():
     x = draw(0, 2, 4, 4)
     ts.max_pool2d(x, 2).sum().backward()
     assert x.grad.shape == x.shape
+
+
+def test_pytorch_s_channels_last_format_is_kept():
+    x = draw(2, 3, 6, 5).detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+    found, expected = ts.max_pool2d(x, 3, 2, 1), torch.nn.functional.max_pool2d(x, 3, 2, 1)
+    assert found.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(found, expected)
+    assert torch.equal(*(torch.autograd.grad(result.square().sum(), x)[0] for result in (found, expected)))

@@ -87,7 +87,7 @@ def _spread(
                 f"{operation}: the gradient for kernel_size {window.size} is past the {device.loop_limit:,} "
                 f"loop iterations that {device} allows"
             )
-        found = None if indices is None else indices.restrided(shape)
+        found = None if indices is None else contiguous(indices).restrided(shape)
         for parts in bindable_batches(target, values.restrided(shape), found):
             items = parts[0].shape if inner > 1 else parts[0].shape[:-1]
             launch(

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from tensight import kernel as k
@@ -144,6 +144,12 @@ def check_axes(operation: str, window: Window, images: Images, device: Device) -
     return axes
 
 
+def _moved(x: Array, source: int, target: int) -> Array:
+    order = list(range(x.ndim))
+    order.insert(target, order.pop(source))
+    return x.permuted(order)
+
+
 def _pool(
     operation: str, x: Array, window: Window, kind: Kind, layout: str, with_indices: bool = False
 ) -> tuple[Array, Array | None]:
@@ -158,6 +164,13 @@ def _pool(
     index_type = k.i32 if math.prod(images.lengths) <= 2**31 else k.i64
     if x.size == 0:
         return empty(shape, x.dtype, device), empty(shape, index_type, device) if with_indices else None
+    if not (x.is_contiguous or images.channels_last):
+        # PyTorch's channels-last tensors have the other layout's shape. They need no copy, and keep their format.
+        moved = _moved(x, x.ndim - len(axes) - 1, x.ndim - 1)
+        if moved.is_contiguous:
+            values, indices = _pool(operation, moved, window, kind, "channels_last", with_indices)
+            back = partial(_moved, source=x.ndim - 1, target=x.ndim - len(axes) - 1)
+            return back(values), None if indices is None else back(indices)
     channels = images.channels if images.channels_last else 1
     planes = images.batch * images.channels // channels
     lengths, values, indices = list(images.lengths), contiguous(x), None
