@@ -84,6 +84,7 @@ def _on_host(name: str, native: str) -> _Library:
 _LIBRARIES = {
     "PyTorch": _torch,
     "torch.compile": partial(_torch, compiled=True),
+    "cuDNN": _torch,
     "CuPy": _cupy,
     "CUDA copy": _cupy,
     "JAX": _jax,

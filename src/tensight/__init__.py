@@ -3,9 +3,11 @@
 from tensight import vision
 from tensight.array import Array, asarray, on
 from tensight.backends import Device, DeviceError, devices, synchronize
+from tensight.ops.attention import attention, multi_head_attention
 from tensight.ops.compiling import compile
 from tensight.ops.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
 from tensight.ops.cumsum import cumsum
+from tensight.ops.einsum import einsum
 from tensight.ops.elementwise.functions import (
     absolute,
     add,
@@ -74,8 +76,10 @@ from tensight.ops.elementwise.functions import (
 from tensight.ops.indexing import take
 from tensight.ops.joining import concatenate, pad, stack
 from tensight.ops.match import Matches, PaddedMatches, match, match_padded
+from tensight.ops.matmul import matmul
 from tensight.ops.nearest import Nearest, nearest
 from tensight.ops.reductions import all, any, argmax, argmin, max, mean, min, sum
+from tensight.ops.rows import layer_norm, normalize, softmax
 from tensight.ops.shapes import (
     ascontiguousarray,
     broadcast_to,
@@ -95,6 +99,7 @@ __all__ = [
     "Array", "Device", "DeviceError", "Matches", "Nearest", "PaddedMatches", "asarray", "ascontiguousarray",
     "devices", "match", "match_padded", "nearest", "on", "synchronize", "vision",
 ]  # fmt: skip
+__all__ += ["attention", "einsum", "layer_norm", "matmul", "multi_head_attention", "normalize", "softmax"]
 # As in NumPy.
 __all__ += [
     "TopK",

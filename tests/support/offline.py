@@ -1,5 +1,6 @@
 """Devices that stand in for an NVIDIA GPU where there is none."""
 
+from functools import cache
 from importlib import import_module
 
 import numpy as np
@@ -21,6 +22,9 @@ class CompileOnly(CpuDevice):
 
     def prepare(self, steps):
         return lambda handles: None
+
+    def call(self, call, handles):
+        pass
 
     def allocate(self, nbytes, like=None):
         return self._zeroed(super().allocate(nbytes))
@@ -49,13 +53,33 @@ class CompileForProcessor(CompileOnly):
         self.built.append(llvm.build(print_llvm(kernel.trace(variant, self.target)), self.processor))
 
 
+@cache
+def _mend_interpreter():
+    """Triton 3.6 cannot loop to a run-time bound under NumPy 2.4."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor, *args):
+        original(tensor, *args)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+
+
 class Interpreted(CpuDevice):
     """Takes the tensor-core paths, with Triton's kernels in its interpreter. Needs TRITON_INTERPRET=1."""
 
-    def __init__(self, capability):
+    def __init__(self, capability, as_cuda=False):
         super().__init__()
+        self.as_cuda = as_cuda
+        _mend_interpreter()
         self.tensor_cores, self.parallelism = capability, 64
         self.interpreted = 0
+
+    @property
+    def kind(self):
+        return "cuda" if self.as_cuda else "cpu"
 
     def compile(self, kernel, variant):
         return (kernel, variant) if isinstance(kernel, TritonKernel) else super().compile(kernel, variant)
@@ -77,8 +101,7 @@ class Interpreted(CpuDevice):
         def argument(args, form, handles):
             arg = None if form is None else next(args)
             if not isinstance(arg, Window):
-                # Triton 3.6 cannot loop to a run-time bound under NumPy 2.4.
-                return tl.constexpr(int(arg)) if isinstance(arg, int) else arg
+                return int(arg) if isinstance(arg, int) else arg
             name = triton.describe(form, variant)[0][1:].replace("i", "int").replace("u", "uint")
             kind = tl.pointer_type(tl.dtype(name))
             address = np.array([handles[arg.memory] + arg.first], np.uint64)

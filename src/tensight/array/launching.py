@@ -90,9 +90,9 @@ def launch(
     _submit(device, Step(code, grid, flat))
 
 
-def call_library(function: Callable[..., object], *arrays: Array) -> None:
+def call_library(function: Callable[..., object], *arrays: Array, by_address: bool = False) -> None:
     """Run or record a function of the arrays as NumPy's, or on CUDA as CuPy's. It writes into some of them."""
-    call = LibraryCall(function, tuple(array.layout for array in arrays))
+    call = LibraryCall(function, None if by_address else tuple(array.layout for array in arrays))
     _submit(arrays[0].device, Step(call, (1, 1), [array.window for array in arrays]))
 
 

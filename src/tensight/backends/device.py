@@ -82,7 +82,8 @@ class LibraryCall(NamedTuple):
     """A Python function of NumPy arrays on the CPU, or of CuPy arrays on CUDA, that writes into some of them."""
 
     function: Callable[..., object]
-    layouts: tuple[Layout, ...]
+    layouts: tuple[Layout, ...] | None
+    """None if it takes the device and addresses instead."""
 
 
 class Step(NamedTuple):
@@ -178,7 +179,10 @@ class Device(ABC):
         return owner
 
     def call(self, call: LibraryCall, handles: list[Any]) -> None:
-        call.function(*map(self.view, handles, call.layouts))
+        if call.layouts is None:
+            call.function(self, *handles)
+        else:
+            call.function(*map(self.view, handles, call.layouts))
 
     @abstractmethod
     def compile(self, kernel: Any, variant: Variant) -> Any: ...

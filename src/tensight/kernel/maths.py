@@ -101,7 +101,7 @@ def maximum_or_nan(a: Value, b: Value) -> Value:
         return maximum(a, b)
     if kind == "cuda" and type_of(a, b) == f32:
         return combine("max_or_nan", a, b)
-    return where(is_nan(a), a, where((a > b) & ~is_nan(b) if kind == "webgpu" else a > b, a, b))
+    return where(is_nan(a), math.nan, where((a > b) & ~is_nan(b) if kind == "webgpu" else a > b, a, b))
 
 
 def pair_dot(a: Value, b: Value) -> Value:

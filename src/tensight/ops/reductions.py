@@ -1,12 +1,11 @@
 """`sum`, `mean`, `max`, `min`, `argmax`, `argmin`, `any` and `all`."""
 
-import builtins
+import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensight import kernel as k
@@ -14,12 +13,77 @@ from tensight.array import Array, empty, operands, replayed
 from tensight.array.dtypes import as_dtype, fitted
 from tensight.array.operators import operations, registered
 from tensight.ops import ordering
-from tensight.ops.copy import contiguous, fill, join
-from tensight.ops.folding import Reducer, fold
+from tensight.ops.copy import fill
+from tensight.ops.elementwise.rules import truth
+from tensight.ops.folding import State, fold
 from tensight.ops.shapes import reshaped
 
 Axes = int | Sequence[int] | None
 _OF_NOTHING = {"sum": 0, "mean": math.nan, "any": False, "all": True}
+
+
+class Total(NamedTuple):
+    """The sum, or the mean, of the arrays' products."""
+
+    state: tuple[k.DType, ...]
+    averages: bool = False
+
+    def nothing(self) -> State:
+        return [k.constant(0, self.state[0])]
+
+    def start(self, values: Sequence[k.Value], index: k.Value) -> State:
+        return [functools.reduce(operator.mul, (value.to(self.state[0]) for value in values))]
+
+    def merge(self, a: State, b: State) -> State:
+        return [a[0] + b[0]]
+
+    def across_team(self, state: State) -> State:
+        return [k.team.total(state[0])]
+
+    def finish(self, state: State, count: k.Value) -> State:
+        return [state[0] / count] if self.averages else state
+
+
+class _Extreme(NamedTuple):
+    """The greatest key, and perhaps the first index that has it."""
+
+    state: tuple[k.DType, ...]
+    kind: str
+    source: k.DType
+
+    @property
+    def reverse(self) -> bool:
+        return self.kind in ("min", "argmin", "all")
+
+    def nothing(self) -> State:
+        key, *index = self.state
+        return [
+            k.constant(~ordering.greatest(key), key),
+            *(k.constant(ordering.greatest(t), t) for t in index),
+        ]
+
+    def start(self, values: Sequence[k.Value], index: k.Value) -> State:
+        key = ordering.to_key(
+            truth(values[0]) if self.kind in ("any", "all") else values[0], reverse=self.reverse
+        )
+        return [key, *(index.to(dtype) for dtype in self.state[1:])]
+
+    def merge(self, a: State, b: State) -> State:
+        if len(a) == 1:
+            return [k.maximum(a[0], b[0])]
+        first = (a[0] > b[0]) | (a[0] == b[0]) & (a[1] < b[1])
+        return [k.where(first, x, y) for x, y in zip(a, b, strict=True)]
+
+    def across_team(self, state: State) -> State:
+        best = k.team.greatest(state[0])
+        return [
+            best,
+            *(k.team.least(k.where(state[0] == best, index, self.nothing()[1])) for index in state[1:]),
+        ]
+
+    def finish(self, state: State, count: k.Value) -> State:
+        dtype = k.bool_ if self.kind in ("any", "all") else self.source
+        return state[1:] or [ordering.from_key(state[0], dtype, reverse=self.reverse)]
 
 
 def sum_type(operation: str, array: Array, count: int, dtype: Any) -> k.DType:
@@ -50,51 +114,6 @@ def _types(kind: str, array: Array, count: int, dtype: Any) -> tuple[k.DType, tu
     return fitted(k.i64, array.device), (key, k.i32 if count < 2**31 - 2**20 else k.i64)
 
 
-def _in_memory_order(array: Array, axes: Sequence[int]) -> tuple[Array, list[bool], list[int]]:
-    """A view with neighbouring reduced axes merged; which of its axes are reduced; and the kept axes' order."""
-    order = sorted(range(array.ndim), key=lambda n: (array.shape[n] != 1, -abs(array.strides[n])))
-    shape, strides, reducing = [1], [0], [True]
-    for axis in order:
-        size, stride = array.shape[axis], array.strides[axis]
-        if axis in axes and reducing[-1] and (shape[-1] == 1 or strides[-1] == size * stride):
-            shape[-1], strides[-1] = shape[-1] * size, stride
-        else:
-            shape, strides, reducing = [*shape, size], [*strides, stride], [*reducing, axis in axes]
-    return array.restrided(shape, strides), reducing, [axis for axis in order if axis not in axes]
-
-
-def _fold_all(
-    reducer: Reducer, array: Array, reducing: list[bool], first_index: int, last: tuple[k.DType, int] | None
-) -> list[Array]:
-    """The result or, without `last`, the states that give it."""
-    states = [array]
-    index: int | None = first_index
-    if array.window.high - array.window.low > array.device.window_limit:
-        reaches = [(size - 1) * abs(stride) for size, stride in zip(array.shape, array.strides, strict=True)]
-        axis = reaches.index(builtins.max(reaches))
-        middle, before = array.shape[axis] // 2, [slice(None)] * axis
-        halves = [
-            _fold_all(
-                reducer,
-                array[(*before, half)],
-                reducing,
-                first_index + skip * reducing[axis],
-                last=None if reducing[axis] else last,
-            )
-            for half, skip in ((slice(middle), 0), (slice(middle, None), middle))
-        ]
-        states, index = [join(parts, axis) for parts in zip(*halves, strict=True)], None
-        if not reducing[axis]:
-            return states
-    while True:
-        axes = sorted((n for n in range(array.ndim) if reducing[n]), key=lambda n: -states[0].shape[n])
-        is_last = len(axes) == 1 or states[0].shape[axes[1]] == 1
-        states = fold(reducer, states, axes[0], first_index=index, last=last if is_last else None)
-        if is_last and states[0].shape[axes[0]] == 1:
-            return states
-        index = None
-
-
 @replayed
 def reduced(kind: str, array: Array, axis: Axes, keepdims: bool = False, dtype: Any = None) -> Array:
     axes = normalize_axis_tuple(range(array.ndim) if axis is None else axis, array.ndim, kind)
@@ -108,10 +127,8 @@ def reduced(kind: str, array: Array, axis: Axes, keepdims: bool = False, dtype: 
         return result
     if len(state) == 2 and len(axes) > 1:  # an index counts through the flattened array
         array, axes = reshaped(array, (count,)), (0,)
-    view, reducing, order = _in_memory_order(array, axes)
-    (result,) = _fold_all(Reducer(kind, array.dtype, state), view, reducing, 0, (result_type, count))
-    result = result.restrided([array.shape[n] for n in order]).permuted(np.argsort(order).tolist())
-    return contiguous(result).restrided(shape)
+    reducer = Total(state, kind == "mean") if kind in ("sum", "mean") else _Extreme(state, kind, array.dtype)
+    return fold(reducer, [array], axes, (result_type,))[0].restrided(shape)
 
 
 def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool, dtype: Any = None) -> Any:

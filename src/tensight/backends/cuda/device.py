@@ -150,7 +150,7 @@ class CudaDevice(Device):
         return cupy.ndarray(layout.shape, layout.dtype, self._cuda.MemoryPointer(memory, 0), layout.strides)
 
     def call(self, call: LibraryCall, handles: list[int]) -> None:
-        with self.library_stream():
+        with nullcontext() if call.layouts is None else self.library_stream():
             self._current(super().call, call, handles)
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:

@@ -1,0 +1,72 @@
+"""cuBLAS's matrix product. CuPy's wrapper costs as much as a mid-sized product, and refuses graph capture."""
+
+import ctypes
+import threading
+from ctypes import byref, c_double, c_float, c_longlong, c_void_p
+from functools import cache
+from typing import Any, NamedTuple, cast
+
+from tensight.backends.device import Device, DeviceError
+from tensight.kernel import DType, bf16, f16, f32, f64
+
+_TYPES = {f32: 0, f64: 1, f16: 2, bf16: 14}
+_COMPUTE_F32, _COMPUTE_F64 = 68, 70  # plain: never TF32
+_NO_REDUCED_PRECISION_SUMS = 16
+_ANY_ALGORITHM = -1
+_OUT_OF_MEMORY = 3
+
+_handles = threading.local()
+
+
+@cache
+def _library() -> Any:
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+
+
+def _check(status: int) -> None:
+    if status:
+        raise (MemoryError if status == _OUT_OF_MEMORY else DeviceError)(
+            f"cuBLAS failed with status {status}"
+        )
+
+
+def _handle(device: Device) -> c_void_p:
+    """This thread's handle for the device, on the current stream."""
+    handle, stream = vars(_handles).get(str(device.index), (None, None))
+    if handle is None:
+        _check(_library().cublasCreate_v2(byref(handle := c_void_p())))
+        _check(_library().cublasSetMathMode(handle, _NO_REDUCED_PRECISION_SUMS))
+    if stream != (now := device.stream()):
+        _check(_library().cublasSetStream_v2(handle, c_void_p(now)))
+        vars(_handles)[str(device.index)] = handle, now
+    return cast(c_void_p, handle)
+
+
+class Matrices(NamedTuple):
+    """How a batch of row-major matrices lies in memory."""
+
+    transposed: bool
+    pitch: int
+    step: int
+
+
+class Gemm:
+    """Contiguous out = a @ b, for (count, m, k) and (count, k, n), to be called with addresses."""
+
+    def __init__(self, dtype: DType, sizes: tuple[int, ...], a: Matrices, b: Matrices) -> None:
+        count, m, n, k = sizes
+        number, compute = (c_double, _COMPUTE_F64) if dtype == f64 else (c_float, _COMPUTE_F32)
+        kind = _TYPES[dtype]
+        # cuBLAS is column-major, so it is asked for the transpose: b^T a^T.
+        self._head = (int(b.transposed), int(a.transposed), n, m, k, byref(number(1)))
+        self._a, self._b = ((kind, x.pitch, c_longlong(x.step)) for x in (a, b))
+        self._zero, self._tail = (
+            byref(number(0)),
+            (kind, n, c_longlong(m * n), count, compute, _ANY_ALGORITHM),
+        )
+
+    def __call__(self, device: Device, out: int, a: int, b: int) -> None:
+        operands = (c_void_p(b), *self._b, c_void_p(a), *self._a, self._zero, c_void_p(out))
+        _check(_library().cublasGemmStridedBatchedEx(_handle(device), *self._head, *operands, *self._tail))

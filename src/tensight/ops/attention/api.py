@@ -1,0 +1,161 @@
+"""What attention promises, its checks, and its plan."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from tensight import kernel
+from tensight.array import Array, empty, operands, replayed
+from tensight.array.dtypes import result_type
+from tensight.ops.attention import portable, tensor
+from tensight.ops.attention.problem import Problem
+from tensight.ops.copy import copy, fill
+from tensight.ops.shapes import broadcast
+
+MAX_HEAD = 256
+
+
+def attention(
+    q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False, scale: float | None = None
+) -> Any:
+    """softmax(q k^T * scale + mask) v, in memory that is linear in the number of tokens.
+
+    A query that attends to nothing gives zeros. What is masked out has no effect, even if it is NaN.
+
+    Args:
+        q: (..., heads, queries, head_size), of floats. Head sizes go up to 256.
+        k: (..., key_heads, keys, head_size). Each key head serves `heads / key_heads` neighbouring heads.
+        v: (..., key_heads, keys, value_size).
+        mask: Broadcasts to (..., heads, queries, keys). True attends; floats are added to the scores.
+        causal: Query i attends only to keys 0 to i.
+        scale: By default, one over the square root of the head size.
+
+    >>> attention(np.ones((1, 1, 4)), np.ones((1, 2, 4)), np.float64([[[2], [4]]]))
+    array([[[3.]]])
+    """
+    return _call("attention", (q, k, v), mask, None, causal, scale)
+
+
+def multi_head_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    num_heads: int,
+    *,
+    mask: Any = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Any:
+    """`attention` on (..., tokens, hidden) arrays, whose last axis is split among the heads without a copy.
+
+    The result is (..., queries, hidden). `mask` broadcasts to (..., num_heads, queries, keys).
+    """
+    return _call("multi_head_attention", (q, k, v), mask, operator.index(num_heads), causal, scale)
+
+
+def _call(
+    operation: str, given: tuple[Any, ...], mask: Any, heads: int | None, causal: bool, scale: float | None
+) -> Any:
+    arrays, restore = operands(operation, *given) if mask is None else operands(operation, *given, mask)
+    return restore(attend(operation, heads, bool(causal), None if scale is None else float(scale), *arrays))
+
+
+def _as_heads(array: Array, heads: int) -> Array:
+    *batch, tokens, hidden = array.shape
+    *outer, pitch, stride = array.strides
+    return array.restrided(
+        (*batch, heads, tokens, hidden // heads), (*outer, hidden // heads * stride, pitch, stride)
+    )
+
+
+def _check(operation: str, heads: int | None, q: Array, k: Array, v: Array) -> None:
+    def refuse(problem: str) -> None:
+        raise ValueError(f"{operation}: {problem}; q, k and v have shapes {q.shape}, {k.shape} and {v.shape}")
+
+    if min(q.ndim, k.ndim, v.ndim) < 2:
+        refuse("each needs an axis of tokens and one of channels")
+    if k.shape[-2] != v.shape[-2] or q.shape[-1] != k.shape[-1]:
+        refuse("k must have as many tokens as v, and as many channels as q")
+    if heads is not None and (heads < 1 or q.shape[-1] % heads or v.shape[-1] % heads):
+        refuse(f"the hidden size must divide among {heads} heads")
+    if not all(1 <= x.shape[-1] // (heads or 1) <= MAX_HEAD for x in (q, v)):
+        refuse(f"a head's size must be from 1 to {MAX_HEAD}")
+
+
+def _grouped(array: Array, groups: int, size: int) -> Array:
+    """Its heads as (groups, size). Key heads get a size of 1, to be repeated."""
+    if array.ndim < 3:
+        return array
+    *outer, heads, tokens, channels = array.shape
+    *strides, step, pitch, stride = array.strides
+    split = (groups, size) if heads == groups * size else (heads, 1)
+    return array.restrided(
+        (*outer, *split, tokens, channels), (*strides, step * split[1], step, pitch, stride)
+    )
+
+
+@replayed
+def attend(
+    operation: str,
+    heads: int | None,
+    causal: bool,
+    scale: float | None,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+) -> Array:
+    _check(operation, heads, q, k, v)
+    device, shapes = q.device, f"{q.shape}, {k.shape} and {v.shape}"
+    dtype = result_type([q.dtype, k.dtype, v.dtype], device)
+    if not kernel.is_float(dtype) or not (
+        mask is None or mask.dtype == kernel.bool_ or kernel.is_float(mask.dtype)
+    ):
+        raise TypeError(f"{operation}: q, k and v must be floats, and a mask bools or floats")
+    q, k, v = (
+        x if x.dtype == dtype and (x.strides[-1] == 1 or x.shape[-1] == 1) else copy(x, dtype)
+        for x in (q, k, v)
+    )
+    if heads is not None:
+        q, k, v = (_as_heads(x, heads) for x in (q, k, v))
+    groups = k.shape[-3] if min(q.ndim, k.ndim) > 2 and k.shape[-3] and q.shape[-3] % k.shape[-3] == 0 else 1
+    try:
+        stretched = [
+            (*x.shape[:-3], q.shape[-3]) if groups > 1 and x.shape[-3:-2] == (groups,) else x.shape[:-2]
+            for x in (k, v)
+        ]
+        batch = np.broadcast_shapes(q.shape[:-2], *stretched)
+    except ValueError:
+        raise ValueError(
+            f"{operation}: the batches and heads of shapes {shapes} do not fit together"
+        ) from None
+    (count, head), (length, value_head) = q.shape[-2:], v.shape[-2:]
+    if mask is not None:
+        if mask.dtype == kernel.f64 and dtype != kernel.f64:
+            mask = copy(mask, kernel.f32)
+        mask = broadcast(f"{operation}: mask", mask, (*batch, count, length))
+    result = empty(
+        (*batch, count, value_head) if heads is None else (*batch[:-1], count, heads * value_head),
+        dtype,
+        device,
+    )
+    if not (result.size and length):
+        fill(result, 0)
+        return result
+    on_tensor_cores = bool(device.tensor_cores) and dtype != kernel.f64
+    needs_care = mask is not None or causal or (on_tensor_cores and dtype == kernel.f32)
+    doubts = empty((*batch, count, 1), kernel.i32, device) if needs_care else None
+    arrays = [result if heads is None else _as_heads(result, heads), q, k, v, mask, doubts]
+    if groups > 1:
+        arrays = [None if x is None else _grouped(x, groups, batch[-1] // groups) for x in arrays]
+        batch = (*batch[:-1], groups, batch[-1] // groups)
+    problem = Problem(
+        *(None if x is None else broadcast(operation, x, (*batch, *x.shape[-2:])) for x in arrays)
+    )
+    scale = 1 / math.sqrt(head) if scale is None else scale
+    (tensor.attend if on_tensor_cores else portable.attend)(problem, scale, causal)
+    if needs_care:
+        portable.attend(problem, scale, causal, careful=True)
+    return result

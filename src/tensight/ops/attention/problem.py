@@ -1,0 +1,59 @@
+"""An attention call in the form that the kernels take."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tensight.array import Array
+from tensight.ops.elementwise.schedule import Axis, merged
+
+LEVELS = 3
+"""Batch axes that one launch walks."""
+
+
+class Problem(NamedTuple):
+    """The arrays share their batch axes, heads among them, and a stride of 0 repeats one along an axis."""
+
+    out: Any
+    queries: Any
+    keys: Any
+    values: Any
+    mask: Any
+    doubts: Any
+    """(..., tokens, 1): nonzero for a query that a fast kernel could not vouch for. None if there can be none."""
+
+
+def distinct(array: Array) -> Array:
+    """Without the repeats along its batch axes."""
+    return array[tuple(slice(None if stride else 1) for stride in array.strides[:-2])]
+
+
+def launches(arrays: Sequence[Array | None]) -> Iterator[list[Any]]:
+    """Views of the arrays with exactly `LEVELS` batch axes, as many as it takes to cover them."""
+    present = [array for array in arrays if array is not None]
+    axes = merged(
+        Axis(size, tuple(x.strides[n] for x in present)) for n, size in enumerate(present[0].shape[:-2])
+    )
+    if len(axes) > LEVELS:  # the host loops over the shortest
+        axes.sort(key=lambda axis: axis.size)
+    axes = [Axis(1, (0,) * len(present))] * (LEVELS - len(axes)) + axes
+    views = iter(
+        x.restrided(
+            (*(axis.size for axis in axes), *x.shape[-2:]),
+            (*(axis.strides[n] for axis in axes), *x.strides[-2:]),
+        )
+        for n, x in enumerate(present)
+    )
+    whole = [None if array is None else next(views) for array in arrays]
+    for index in itertools.product(*(range(axis.size) for axis in axes[:-LEVELS])):
+        yield from _bindable([None if view is None else view[index] for view in whole])
+
+
+def _bindable(views: list[Any]) -> Iterator[list[Any]]:
+    shape, limit = views[0].shape[:LEVELS], views[0].device.window_limit
+    if max(shape) == 1 or all(x is None or x.window.high - x.window.low <= limit for x in views):
+        yield views
+        return
+    axis = next(number for number, size in enumerate(shape) if size > 1)
+    for half in (slice(shape[axis] // 2), slice(shape[axis] // 2, None)):
+        yield from _bindable([None if x is None else x[(*[slice(None)] * axis, half)] for x in views])

@@ -1,0 +1,191 @@
+# mypy: allow-untyped-decorators, allow-untyped-calls, allow-untyped-defs, allow-incomplete-defs
+"""The tensor-core attention kernel. Each array comes with its strides: three of the batch, then its tokens'."""
+
+import triton
+import triton.language as tl
+
+from tensight.ops.tensor_triton import inverse_scale, scale_for, split, triple_product
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_NOTHING = tl.constexpr(float("-inf"))
+_WEIGHT_SCALE = tl.constexpr(2.0**14)
+# A split loses 2^-39 of the largest that shares its scale. These are the ratios at which that starts to show.
+_SCORE_RANGE = tl.constexpr(2.0**13)
+_VALUE_RANGE = tl.constexpr(2.0**18)
+
+
+@triton.jit
+def _levels(number, middle, inner):
+    return number // (middle * inner), number // inner % middle, number % inner
+
+
+@triton.jit
+def _rows(array, pitch, rows, count, head: tl.constexpr, width: tl.constexpr, whole: tl.constexpr):
+    channels = tl.arange(0, width)[None, :]
+    places = array + rows[:, None] * pitch + channels
+    if whole and head == width:
+        tile = tl.load(places)
+    else:
+        tile = tl.load(places, (rows[:, None] < count) & (channels < head), 0.0)
+    return tile
+
+
+@triton.jit
+def _split_tile(tile):
+    largest = tl.max(tl.abs(tile))
+    high, low = split(tile * scale_for(largest))
+    return high, low, largest
+
+
+@triton.jit
+def split_tiles(
+    source, s0, s1, s2, pitch, planes, p0, p1, p2, tops, t0, t1, t2, middle, inner, count,
+    head: tl.constexpr, width: tl.constexpr, across: tl.constexpr,
+):  # fmt: skip
+    tiles = tl.cdiv(count, across)
+    i, j, n = _levels(tl.program_id(0) // tiles, middle, inner)
+    number, members = tl.program_id(0) % tiles, tl.arange(0, across)
+    tile = _rows(
+        source + i * s0 + j * s1 + n * s2, pitch, number * across + members, count, head, width, False
+    )
+    high, low, largest = _split_tile(tile)
+    places = (
+        planes
+        + i * p0
+        + j * p1
+        + n * p2
+        + (2 * number * across + members)[:, None] * width
+        + tl.arange(0, width)
+    )
+    tl.store(places, high)
+    tl.store(places + across * width, low)
+    tl.store(tops + i * t0 + j * t1 + n * t2 + number, largest)
+
+
+@triton.jit
+def _halves(
+    array,
+    pitch,
+    tops,
+    start,
+    count,
+    head: tl.constexpr,
+    width: tl.constexpr,
+    across: tl.constexpr,
+    whole: tl.constexpr,
+):
+    members = tl.arange(0, across)
+    if tops is None:
+        high, low, largest = _split_tile(_rows(array, pitch, start + members, count, head, width, whole))
+    else:
+        high = _rows(array, width, 2 * start + members, count, width, width, True)
+        low = _rows(array, width, 2 * start + across + members, count, width, width, True)
+        largest = tl.load(tops + start // across)
+    return high, low, largest
+
+
+@triton.jit
+def attend(
+    out, o0, o1, o2, out_pitch,
+    queries, q0, q1, q2, query_pitch,
+    keys, k0, k1, k2, key_pitch,
+    values, v0, v1, v2, value_pitch,
+    mask, m0, m1, m2, mask_pitch, mask_stride,
+    doubts, d0, d1, d2,
+    key_tops, a0, a1, a2,
+    value_tops, b0, b1, b2,
+    middle, inner, count, length, scale,
+    head: tl.constexpr, width: tl.constexpr, value_head: tl.constexpr, value_width: tl.constexpr,
+    causal: tl.constexpr, additive: tl.constexpr, is_split: tl.constexpr, sign: tl.constexpr,
+    down: tl.constexpr, across: tl.constexpr,
+):  # fmt: skip
+    """A program takes a block of one head's queries through all its keys. `scale` is not negative.
+
+    In float32, each query and each tile of keys or values has a scale of its own, which costs nothing because
+    every tile's product is added outside the tensor cores anyway.
+    """
+    blocks = tl.cdiv(count, down)
+    i, j, n = _levels(tl.program_id(0) // blocks, middle, inner)
+    first = (blocks - 1 - tl.program_id(0) % blocks) * down  # under a causal mask the last take longest
+    rows = first + tl.arange(0, down)
+    own = _rows(queries + i * q0 + j * q1 + n * q2, query_pitch, rows, count, head, width, False)
+    if sign != 1:
+        own = (own * sign).to(own.dtype)
+    keys += i * k0 + j * k1 + n * k2
+    values += i * v0 + j * v1 + n * v2
+    if key_tops is not None:
+        key_tops += i * a0 + j * a1 + n * a2
+        value_tops += i * b0 + j * b1 + n * b2
+    # Scores are kept in powers of two, unless a mask is added to them.
+    factor = (scale if sign != 0 else 1.0) * (1.0 if additive else _LOG2_E)
+    if is_split:
+        own_largest = tl.max(tl.abs(own), 1)
+        own_high, own_low = split(own * scale_for(own_largest)[:, None])
+        own_factor = inverse_scale(scale_for(own_largest)) * factor
+    top, total = tl.full((down,), _NOTHING, tl.float32), tl.zeros((down,), tl.float32)
+    sums = tl.zeros((down, value_width), tl.float32)
+    largest_key, largest_value = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+    stop = tl.minimum(length, first + down) if causal else length
+    clear = (tl.minimum(length, first) if causal else length) // across * across
+    for edge in tl.static_range(2):  # first the tiles that need no test of position
+        for start in range(clear if edge else 0, stop if edge else clear, across):
+            columns = start + tl.arange(0, across)
+            if is_split:
+                high, low, largest = _halves(
+                    keys, key_pitch, key_tops, start, length, head, width, across, edge == 0
+                )
+                largest_key = tl.maximum(largest_key, largest)
+                scores = triple_product(own_high, own_low, tl.trans(high), tl.trans(low))
+                scores *= (own_factor * inverse_scale(scale_for(largest)))[:, None]
+            else:
+                scores = tl.dot(
+                    own, tl.trans(_rows(keys, key_pitch, columns, length, head, width, edge == 0))
+                )
+                if additive:
+                    scores *= factor
+            if mask is not None:
+                places = (
+                    mask
+                    + i * m0
+                    + j * m1
+                    + n * m2
+                    + rows[:, None] * mask_pitch
+                    + columns[None, :] * mask_stride
+                )
+                given = tl.load(places, (rows < count)[:, None] & (columns < length)[None, :], 0)
+                if additive:
+                    scores = tl.where(given == _NOTHING, _NOTHING, scores + given.to(tl.float32))
+                else:
+                    scores = tl.where(given != 0, scores, _NOTHING)
+            if edge:
+                limit = tl.minimum(rows + 1, length)[:, None] if causal else length
+                scores = tl.where(columns[None, :] < limit, scores, _NOTHING)
+            late = 1.0 if is_split or additive else factor  # half precision scales as it subtracts
+            new_top = tl.maximum(top, tl.max(scores, 1) * late)
+            level = tl.where(new_top == _NOTHING, 0.0, new_top)
+            weights = tl.exp2((scores * late - level[:, None]) * (_LOG2_E if additive else 1.0))
+            fade = tl.exp2((top - level) * (_LOG2_E if additive else 1.0))
+            top, total = new_top, total * fade + tl.sum(weights, 1)
+            if is_split:
+                high, low, largest = _halves(
+                    values, value_pitch, value_tops, start, length, value_head, value_width, across, edge == 0
+                )
+                largest_value = tl.maximum(largest_value, largest)
+                weights_high, weights_low = split(weights * _WEIGHT_SCALE)
+                part = triple_product(weights_high, weights_low, high, low)
+                sums = sums * fade[:, None] + part * inverse_scale(scale_for(largest))
+            else:
+                tile = _rows(values, value_pitch, columns, length, value_head, value_width, edge == 0)
+                sums = tl.dot(weights.to(tile.dtype), tile, sums * fade[:, None])
+    result = sums * tl.where(total == 0, 0.0, (1 / _WEIGHT_SCALE if is_split else 1.0) / total)[:, None]
+    channels = tl.arange(0, value_width)[None, :]
+    out += i * o0 + j * o1 + n * o2 + rows[:, None] * out_pitch + channels
+    tl.store(out, result, (rows[:, None] < count) & (channels < value_head))
+    if doubts is not None:
+        size = tl.max(tl.where(result == result, tl.abs(result), -_NOTHING), 1)
+        sure = size < -_NOTHING
+        if is_split:
+            sure &= own_largest * largest_key * factor <= _SCORE_RANGE * tl.maximum(tl.abs(top), 1.0)
+            sure &= own_largest + largest_key < -_NOTHING
+            sure &= (total == 0) | (largest_value * (stop / total + 1) <= _VALUE_RANGE * size)
+        tl.store(doubts + i * d0 + j * d1 + n * d2 + rows, (~sure).to(tl.int32), rows < count)

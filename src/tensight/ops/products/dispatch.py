@@ -1,0 +1,87 @@
+"""Gives a product of two operands to the kernel that suits its sizes, dtype and device."""
+
+from tensight import kernel as k
+from tensight.array import Array
+from tensight.ops.copy import copy, join
+from tensight.ops.elementwise.functions import apply
+from tensight.ops.folding import fold
+from tensight.ops.products import library, portable, tensor, tiny
+from tensight.ops.products.form import LONGEST_SUM, Epilogue, Product, finish, held_type
+from tensight.ops.reductions import Total, reduced
+from tensight.ops.shapes import broadcast
+
+_SHORTEST_PART = 256
+
+
+def _side_by_side(product: Product) -> tuple[Array, Array]:
+    """Both operands over (*batch, *rows, *columns, *inner), with axes of size 1 where one has none."""
+    batch, rows = [slice(None)] * product.batch_axes, len(product.rows)
+    return product.a[(*batch, *[slice(None)] * rows, *[None] * len(product.columns))], product.b[
+        (*batch, *[None] * rows)
+    ]
+
+
+def _by_folding(product: Product, dtype: k.DType) -> Array:
+    """Where an element feeds few outputs, a product is a reduction, and memory is its limit."""
+    shape = (*product.shape, *product.inner)
+    operands = [broadcast("product", x, shape) for x in _side_by_side(product)]
+    return fold(
+        Total((held_type(product.a.dtype),)), operands, range(len(product.shape), len(shape)), (dtype,)
+    )[0]
+
+
+def _in_parts(product: Product, length: int) -> Array:
+    """A long sum as a batch of shorter ones, added up."""
+    (count, m, n, depth), held = product.sizes, held_type(product.a.dtype)
+    whole, flat = depth // length, product.flat()
+    a, b = (x.restrided((whole, *x.shape[:2], length), (length * x.strides[2], *x.strides)) for x in flat)
+    parts = _own(Product(a, b, 2, 1), Epilogue(), held)
+    if depth % length:
+        a, b = (x[..., whole * length :] for x in flat)
+        parts = join([parts, _own(Product(a, b, 1, 1), Epilogue(), held)[None]])
+    return reduced("sum", parts.restrided((len(parts), count * m * n)), 0, False, held).restrided(
+        product.shape
+    )
+
+
+def _on_tensor_cores(product: Product) -> bool:
+    dtype = product.a.dtype
+    return (
+        tensor.split_wins(product)
+        if dtype == k.f32
+        else dtype in (k.f16, k.bf16) and bool(product.a.device.tensor_cores)
+    )
+
+
+def _own(product: Product, epilogue: Epilogue, dtype: k.DType) -> Array:
+    return (tensor if _on_tensor_cores(product) else portable).multiply(product, epilogue, dtype)  # type: ignore[no-any-return]
+
+
+def multiply(product: Product, epilogue: Epilogue) -> Array:
+    """The operands are of one dtype, and not empty. The result may be a permuted view."""
+    (count, m, n, depth), device, dtype = product.sizes, product.a.device, product.a.dtype
+    unfinished = dtype if epilogue.is_empty else held_type(dtype)
+    if not product.inner_axes:
+        return finish(apply("multiply", *_side_by_side(product)), epilogue, dtype)
+    if count * m >= 256 and tiny.suits(product):
+        return finish(tiny.multiply(product), epilogue, dtype)
+    if min(m, n) == 1 or (m * n <= 16 and depth > 256):
+        return finish(_by_folding(product, unfinished), epilogue, dtype)
+    if k.is_float(dtype) and device.kind == "cpu":
+        a, b = (x if x.dtype.itemsize >= 4 else copy(x, k.f32) for x in (product.a, product.b))
+        return finish(library.multiply(product._replace(a=a, b=b)), epilogue, dtype)
+    is_half = dtype.itemsize == 2
+    if (
+        k.is_float(dtype)
+        and device.kind == "cuda"
+        and not (_on_tensor_cores(product) and not (is_half and epilogue.is_empty))
+    ):
+        return finish(library.multiply(product), epilogue, dtype)
+    # Few outputs cannot fill the device, unless the sum is shared out too.
+    filling = (
+        device.parallelism * device.target.lanes * (8 if _on_tensor_cores(product) else 4) // (count * m * n)
+    )
+    parts = max(-(-depth // LONGEST_SUM), min(filling, depth // _SHORTEST_PART))
+    if parts > 1:
+        return finish(_in_parts(product, -(-depth // (64 * parts)) * 64), epilogue, dtype)
+    return _own(product, epilogue, dtype)

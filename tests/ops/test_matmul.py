@@ -1,0 +1,156 @@
+import math
+
+import numpy as np
+import pytest
+
+import tensight as ts
+from support.arrays import check, laid_out, need, values
+from support.onnx_cases import onnx_cases
+from support.products import ROUNDING, SPREADS, check_float32_product, product, spread
+from tensight.backends import get_device
+from tensight.kernel import bf16
+
+SHAPES = [
+    ((5,), (5,)), ((70_001,), (70_001,)), ((300, 77), (77,)), ((77,), (2, 77, 130)), ((8, 8), (8, 8)),
+    ((1001, 4, 4), (1001, 4, 4)), ((333, 3, 5), (333, 5, 2)), ((3001, 3), (3, 3)), ((2, 1, 37, 19), (3, 19, 70)),
+    ((131, 200), (200, 267)), ((3, 90, 64), (64, 128)), ((9, 9001), (9001, 11)), ((3, 999), (999, 2)),
+    ((150, 1), (1, 90)), ((0, 4), (4, 3)), ((2, 0), (0, 3)),
+]  # fmt: skip
+
+
+def large(device):
+    """A size that takes the tensor cores where there are any."""
+    return 1024 if get_device(device).tensor_cores else 512 if not get_device(device).software else 160
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "f2", bf16, "i4", "i1", "?"], ids=lambda d: np.dtype(d).name)
+def test_agrees_with_numpy_on_any_shapes_and_strides(device, dtype):
+    need(device, dtype)
+    rng, dtype = np.random.default_rng(0), np.dtype(dtype)
+    for shapes in SHAPES if dtype == "f4" or not get_device(device).software else SHAPES[2::4]:
+        a, b = (values(rng, shape, dtype) for shape in shapes)
+        found = laid_out(rng, a, device) @ laid_out(rng, b, device)
+        assert found.is_contiguous
+        if dtype not in ROUNDING:
+            check(found, a @ b)
+            continue
+        a, b = a.astype(float), b.astype(float)
+        assert (found.dtype, found.shape) == (dtype, np.shape(a @ b))
+        assert (
+            abs(np.asarray(found).astype(float) - a @ b)
+            <= ROUNDING[dtype] * (abs(a) @ abs(b)) + 1e-7 * (dtype == "f2")
+        ).all()
+
+
+def test_every_path_of_small_and_integer_products(every_path):
+    rng = np.random.default_rng(1)
+    for shapes in SHAPES[5:11]:
+        a, b = (values(rng, shape, "i4") for shape in shapes)
+        check(product(every_path, a, b), a @ b)
+
+
+@pytest.mark.parametrize("kind", SPREADS)
+def test_float32_is_accurate_on_any_spread_of_data(device, kind):
+    rng, n = np.random.default_rng(2), large(device)
+    check_float32_product(device, spread(rng, (n + 3, n - 9), kind), spread(rng, (n + 30, n - 9), kind).T)
+
+
+def test_long_sums_and_batches_stay_accurate(device):
+    rng, n = np.random.default_rng(3), large(device)
+    check_float32_product(
+        device, spread(rng, (n // 4, 20 * n + 1), "positive"), spread(rng, (20 * n + 1, n // 4), "positive")
+    )
+    dimmed = spread(rng, (5, n // 2, n // 2), "normal") * np.float32([1, 1e-9, 1e9, 1, 1])[:, None, None]
+    check_float32_product(device, dimmed, dimmed[::-1])
+
+
+def test_the_twelfth_bit_is_kept(device):
+    a = np.full((large(device),) * 2, 1 + 2**-12, np.float32)
+    np.testing.assert_array_equal(product(device, a, np.eye(len(a), dtype="f4")), a)
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(77, 78)])
+def test_small_elements_that_meet_large_ones_count(device, rows):
+    a, b = np.zeros((2, large(device), large(device)), np.float32)
+    a[rows, :2], b[:2, 5:9] = (1e10, 1e-10), [[1e-10], [1e10]]
+    b[:2, rows] = [[1e-10], [1e10]]
+    np.testing.assert_allclose(product(device, a, b), (a[:, :1] > 0) * (b[0] > 0) * 2, rtol=2e-7)
+
+
+@pytest.mark.parametrize("scales", [(1e15, 1e15), (1e-15, 1e-15), (1e35, 1e-33)])
+def test_any_scale(device, scales):
+    a, b = spread(np.random.default_rng(4), (2, large(device), large(device)), "normal")
+    check_float32_product(device, a * np.float32(scales[0]), b * np.float32(scales[1]))
+
+
+def test_infinity_and_nan_reach_only_their_rows(device):
+    a = np.ones((large(device),) * 2, np.float32)
+    b, expected = a.copy(), a * len(a)
+    a[3, 7], a[140, 0], expected[3], expected[140] = np.inf, np.nan, np.inf, np.nan
+    np.testing.assert_array_equal(product(device, a, b), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "sigmoid", "silu", "tanh"])
+def test_bias_activation_and_residual(device, activation, dtype):
+    functions = {
+        None: lambda x: x,
+        "relu": lambda x: np.maximum(x, 0),
+        "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
+        "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+        "silu": lambda x: x / (1 + np.exp(-x)),
+        "tanh": np.tanh,
+    }
+    rng, n = np.random.default_rng(5), large(device)
+    for shapes in [((2, n // 2 + 1, n - 5), (n - 5, n)), ((2, 1, 9, 6), (3, 6, 7)), ((6,), (6, 7))][
+        : 3 if activation == "relu" else 1
+    ]:
+        a, b = ((rng.normal(size=shape) * shapes[0][-1] ** -0.25).astype(dtype) for shape in shapes)
+        exact = a.astype(float) @ b.astype(float)
+        bias, residual = (
+            rng.normal(size=shape).astype(dtype) for shape in (exact.shape[-1:], exact.shape[-2:])
+        )
+        found = product(device, a, b, bias=bias, activation=activation, residual=residual)
+        tolerance = 1e-5 if dtype == "f4" else 4e-3
+        np.testing.assert_allclose(
+            found, functions[activation](exact + bias) + residual, rtol=tolerance, atol=tolerance
+        )
+
+
+def test_a_product_larger_than_a_binding(minimal_webgpu):
+    a, b = np.ones((600_000, 64), np.float32), np.ones((64, 9), np.float32)
+    a[-1] = 2
+    found = product(minimal_webgpu, a, b)
+    assert (found[:-1] == 64).all()
+    assert (found[-1] == 128).all()
+
+
+def test_onnx_s_cases(device):
+    cases = onnx_cases("MatMul")
+    assert len(cases) >= 3
+    for case in cases:
+        np.testing.assert_allclose(
+            product(device, *case.inputs), case.outputs[0], rtol=1e-5, atol=1e-6, strict=True
+        )
+
+
+def test_numpy_s_matmul_stays_on_the_device(device):
+    x = ts.eye(3, dtype="f4", device=device)
+    assert np.matmul(x, x).device == np.einsum("ii", x).device == x.device
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "message"),
+    [
+        ([(2, 3), (4, 2)], {}, r"\(2, 3\) and \(4, 2\)"),
+        ([(2, 1), (4, 2)], {}, "inner size"),
+        ([(), (3,)], {}, "inner size"),
+        ([(2, 3, 3), (4, 3, 3)], {}, r"\(2, 3, 3\) and \(4, 3, 3\)"),
+        ([(2, 3), (3, 4)], {"bias": np.ones(3)}, "bias"),
+        ([(2, 3), (3, 4)], {"residual": np.ones((3, 4))}, "residual"),
+        ([(2, 3), (3, 4)], {"activation": "mish"}, "'mish'"),
+    ],
+)
+def test_bad_arguments_are_named(shapes, options, message):
+    with pytest.raises(ValueError, match=f"matmul.*{message}"):
+        ts.matmul(*map(np.ones, shapes), **options)

@@ -1,0 +1,85 @@
+"""The tensor-core products without a GPU: they compile, fit each card, and are right in the interpreter."""
+
+import numpy as np
+import pytest
+
+import tensight as ts
+from support import processes
+from support.offline import CompileForCuda
+
+SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+
+
+@pytest.fixture(autouse=True)
+def _compilers():
+    pytest.importorskip("cupy")
+    pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_kernels_compile_and_fit_the_card(capability):
+    device = CompileForCuda(capability)
+
+    def zeros(dtype, *shape):
+        return ts.asarray(np.zeros(shape, dtype), device=device)
+
+    for dtype in ("f4", "f2"):
+        a = zeros(dtype, 1536, 1536)
+        ts.matmul(a, a, bias=a[0], activation="gelu")
+        for tokens, head in [(600, 64), (49, 32), (100, 256)]:
+            q = zeros(dtype, 2, tokens, head)
+            ts.attention(q, q, q, causal=head == 32)
+    assert sum(cubin.block is None for cubin in device.built) >= 9
+    assert max(cubin.shared_bytes for cubin in device.built) <= SHARED_MEMORY[capability]
+
+
+def test_portable_array_kernels_compile_as_cuda():
+    device = CompileForCuda(75, tensor_cores=False)
+    x = ts.asarray(np.zeros((3000, 8, 64), np.float32), device=device)
+    ts.attention(x, x, x), ts.layer_norm(x), ts.top_k(x, 2), ts.cumsum(x), ts.argmax(x.T + ts.sin(x).T, 0)
+    ts.matmul(x[..., :8], x[..., :8]), ts.matmul(x.astype("i4"), x.mT.astype("i2"))
+    assert {"attend_kernel", "multiply_kernel", "by_rows_kernel", "fold_kernel"} <= {
+        c.name for c in device.built
+    }
+
+
+def test_the_split_product_and_its_guard_in_the_interpreter():
+    program = """
+        import numpy as np
+        from support.offline import Interpreted
+        from support.products import SPREADS, check_float32_product, product, spread
+        from tensight.ops.products import tensor
+        tensor.split_wins = lambda product: True
+        rng, device = np.random.default_rng(0), Interpreted(90, as_cuda=True)
+        for kind in SPREADS:
+            check_float32_product(device, spread(rng, (2, 150, 70), kind), spread(rng, (2, 133, 70), kind).mT)
+        a, b = spread(rng, (140, 70), "normal"), spread(rng, (70, 150), "normal")
+        a[130, :3], b[:3, 9], b[3:, 9] = (1e10, 1e-10, 0), (1e-10, 1e10, 0), 0
+        check_float32_product(device, a, b)
+        a[5, 5] = np.inf
+        found = product(device, a, b, bias=b[0], activation="relu")
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(found, np.maximum(a.astype(float) @ b + b[0], 0), rtol=1e-5, atol=1e-4)
+        print(device.interpreted)
+    """
+    assert processes.run(program, TRITON_INTERPRET="1") == "7"
+
+
+def test_attention_in_the_interpreter():
+    program = """
+        import numpy as np
+        from support.offline import Interpreted
+        from support.products import check_attention
+        rng, device = np.random.default_rng(0), Interpreted(90)
+        for dtype in ("f4", "f2"):
+            for queries, keys in [(20, 70), (140, 131)]:
+                shapes = [(4, queries, 24), (2, keys, 24), (2, keys, 16)]
+                q, k, v = (rng.normal(size=shape).astype(dtype) for shape in shapes)
+                mask = rng.normal(size=(queries, keys)).astype(dtype)
+                for options in ({"scale": -0.1}, {"causal": True, "mask": mask}, {"mask": mask > 0}):
+                    check_attention(device, q, k, v, **options)
+        channels = np.float32([1e9, 1e-9] * 12)
+        check_attention(device, q * channels, k / channels, v.astype("f4"))
+        print(device.interpreted)
+    """
+    assert int(processes.run(program, TRITON_INTERPRET="1")) >= 13

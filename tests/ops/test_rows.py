@@ -1,0 +1,67 @@
+import math
+
+import numpy as np
+import pytest
+
+import tensight as ts
+from support.arrays import check, laid_out, need, random_shape, values
+from support.products import ROUNDING
+from tensight.kernel import bf16
+
+
+def softmax(x, axis):
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def layer_norm(x, axis):
+    return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + 1e-5)
+
+
+REFERENCES = {
+    "softmax": softmax,
+    "layer_norm": layer_norm,
+    "normalize": lambda x, axis: x / np.linalg.norm(x, axis=axis, keepdims=True),
+}
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_agrees_with_float64(every_path, name):
+    rng = np.random.default_rng(0)
+    for dtype in ("f4", "f4", "f4", "f2", bf16, "f8")[: 6 if every_path.supports(np.dtype("f8")) else 5]:
+        host = values(rng, random_shape(rng, 20_000), dtype)
+        axis = -1 if rng.random() < 0.6 else 0
+        found = getattr(ts, name)(laid_out(rng, host, every_path), axis=axis)
+        assert found.dtype == host.dtype
+        tolerance = ROUNDING[host.dtype]
+        np.testing.assert_allclose(
+            np.asarray(found).astype(float), REFERENCES[name](host.astype(float), axis), tolerance, tolerance
+        )
+
+
+def test_hard_rows(device):
+    with ts.on(device):
+        found = ts.softmax(np.float32([[1e30, 0, -np.inf], [np.nan, 0, 0], [-1e4, -1e4, -np.inf]]))
+        check(found, np.float32([[1, 0, 0], [np.nan] * 3, [0.5, 0.5, 0]]), 2)
+        found = ts.normalize(np.float32([[3e30, 4e30], [3e-30, 4e-30], [0, 0], [np.nan, 1]]))
+        check(found, np.float32([[0.6, 0.8], [0.6, 0.8], [0, 0], [np.nan] * 2]), 4)
+        x, weight, bias = np.random.default_rng(1).normal(size=(3, 700)).astype("f4")
+        x += 1e5
+        np.testing.assert_allclose(
+            ts.layer_norm(x, weight, bias), layer_norm(x.astype(float), 0) * weight + bias, atol=3e-6
+        )
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_gelu_is_the_exact_one(device, dtype):
+    need(device, dtype)
+    x = np.linspace(-6, 6, 999, dtype=dtype)
+    exact = [value * math.erfc(-value / 2**0.5) / 2 for value in x.tolist()]
+    check(ts.gelu(ts.asarray(x, device=device)), np.array(exact, dtype), 16 if dtype == "f4" else 400)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(TypeError, match="softmax: needs floats"):
+        ts.softmax(np.int32([1]))
+    with pytest.raises(ValueError, match=r"layer_norm: bias of shape \(2,\)"):
+        ts.layer_norm(np.ones((2, 3)), bias=np.ones(2))

@@ -1,0 +1,61 @@
+"""Float64 references for products and attention, and the checks of float32's accuracy."""
+
+import numpy as np
+
+import tensight as ts
+from tensight.kernel import bf16
+
+SPREADS = ["normal", "positive", "log-uniform", "sparse", "constant"]
+ROUNDING = {np.dtype("f2"): 2**-10, bf16: 2**-7, np.dtype("f4"): 2e-6, np.dtype("f8"): 1e-14}
+
+
+def spread(rng, shape, kind):
+    x = rng.standard_normal(shape, np.float32)
+    if kind == "log-uniform":
+        return (np.sign(x) * 10 ** rng.uniform(-6, 6, shape)).astype(np.float32)
+    return {
+        "normal": x,
+        "positive": abs(x),
+        "sparse": x * (rng.random(shape) < 0.02),
+        "constant": x * 0 + 0.1,
+    }[kind]
+
+
+def product(device, a, b, **options):
+    with ts.on(device):
+        return ts.matmul(a, b, **options)
+
+
+def check_float32_product(device, a, b):
+    found, a, b = product(device, a, b), a.astype(float), b.astype(float)
+    error, exact = abs(found - a @ b), a @ b
+    assert found.dtype == np.float32
+    assert np.linalg.norm(error) <= 2e-6 * np.linalg.norm(exact)
+    assert (error <= 1e-5 * (abs(a) @ abs(b))).all()
+
+
+def reference_attention(q, k, v, mask=None, causal=False, scale=None):
+    q, k, v = (np.asarray(x).astype(float) for x in (q, k, v))
+    if min(q.ndim, k.ndim) > 2 and 1 < k.shape[-3] < q.shape[-3]:
+        k, v = (np.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(float)
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    top = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - np.where(np.isinf(top), 0, top))
+    return weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+
+
+def head_errors(found, exact):
+    size = np.linalg.norm(exact, axis=(-2, -1))
+    return np.linalg.norm(np.asarray(found).astype(float) - exact, axis=(-2, -1)) / np.maximum(size, 1e-300)
+
+
+def check_attention(device, q, k, v, **options):
+    with ts.on(device):
+        found = ts.attention(q, k, v, **options)
+    exact = reference_attention(q, k, v, **options)
+    assert (found.dtype, found.shape) == (q.dtype, exact.shape)
+    assert head_errors(found, exact).max() <= ROUNDING[q.dtype]
