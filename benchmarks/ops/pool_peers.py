@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 Check = Callable[[Any], None]
 
 
-def _torch(pooling: "Pooling", x: np.ndarray, device: str, check: Check, compiled: bool = False) -> Contestant:
+def _torch(
+    pooling: "Pooling", x: np.ndarray, device: str, check: Check, compiled: bool = False
+) -> Contestant:
     import torch
 
     tensor = torch.from_numpy(x).to(device)

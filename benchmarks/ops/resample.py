@@ -68,6 +68,8 @@ def _contest(case: Case, layout: str, device: Device) -> Contest:
     if case.operation == "resize":
         call = partial(ts.resize, source, case.size, mode=case.mode, antialias=case.antialias, layout=layout)
     else:
-        call = partial(ts.grid_sample, source, ts.asarray(grid, device=str(device)), mode=case.mode, layout=layout)
+        call = partial(
+            ts.grid_sample, source, ts.asarray(grid, device=str(device)), mode=case.mode, layout=layout
+        )
     ours = Contestant(call, lambda result: check(result[-1, :, :, -1] if last else result[-1, -1]))
     return Contest(ours, {"PyTorch": peer} if native else {})

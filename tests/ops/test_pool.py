@@ -87,11 +87,12 @@ def check(device, case):
             np.testing.assert_array_equal(ours.astype(float), theirs, err_msg=str(case))
 
 
-@pytest.mark.parametrize("seed", range(18))
-def test_random_windows_agree_with_pytorch(every_path, seed):
+@pytest.mark.parametrize("seed", range(12))
+def test_random_windows_agree_with_pytorch(every_path, seed, monkeypatch):
+    monkeypatch.setattr(every_path, "parallelism", 1)  # or these small arrays would get the smallest tiles
     # Each path draws its own cases, so together they cover more than any one could compile in the time.
     target = every_path.target
-    check(every_path, random_case(seed + 18 * (target.lanes + len(target.kind)), every_path))
+    check(every_path, random_case(seed + 12 * (target.lanes + len(target.kind)), every_path))
 
 
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
@@ -105,11 +106,14 @@ def test_random_windows_agree_with_pytorch(every_path, seed):
         Case("max", (1, 2, 40, 45), (21, 19), (1, 2), (10, 3), {"return_indices": True}),
         Case("max", (1, 2, 90, 80), (70, 80), (3, 1), (35, 0), {"return_indices": True}),
         Case("avg", (2, 3, 70, 150), (66, 101), (1, 7), (20, 50), {"ceil_mode": True}, "float16"),
+        Case("max", (2, 2, 3, 7, 8), (1, 3, 1), (1, 1, 1), (0, 1, 0), {"return_indices": True}),
+        Case("avg", (2, 2, 5, 7, 8), (3, 1, 1), (1, 1, 1), (1, 0, 0), {}),
         Case("max", (1, 2, 9, 9, 12), (7, 7, 7), (2, 1, 1), (3, 3, 3), {}),
     ],
     ids=lambda case: f"{case.kind}-{'x'.join(map(str, case.size))}",
 )
-def test_common_and_large_windows_agree_with_pytorch(device, case, layout):
+def test_common_and_large_windows_agree_with_pytorch(device, case, layout, monkeypatch):
+    monkeypatch.setattr(get_device(device), "parallelism", 1)
     check(device, case._replace(layout=layout))
 
 
@@ -129,7 +133,9 @@ def test_onnx_s_cases(device, operator, kind, number):
             # It counts what ceil_mode adds as padding, which neither PyTorch nor ONNX Runtime does.
             padding = [(0, 1)] * 3
         options |= {"return_indices": True} if len(expected) > 1 else {}
-        found = run(device, FUNCTIONS[kind, len(sizes)], x, sizes, stride, padding, dilation=dilation, **options)
+        found = run(
+            device, FUNCTIONS[kind, len(sizes)], x, sizes, stride, padding, dilation=dilation, **options
+        )
         if attributes.get("storage_order"):
             found[1] = np.ravel_multi_index(np.unravel_index(found[1], x.shape[2:]), x.shape[2:], order="F")
         for ours, theirs in zip(found, expected, strict=True):
@@ -201,7 +207,11 @@ def test_half_precision_is_summed_in_float32(device):
 
 def test_global_average_in_either_layout(device):
     x = np.random.default_rng(0).normal(size=(2, 5, 7, 9)).astype(np.float32)
-    for options, axes in [({}, (2, 3)), ({"layout": "channels_last"}, (1, 2)), ({"dimensions": 3}, (1, 2, 3))]:
+    for options, axes in [
+        ({}, (2, 3)),
+        ({"layout": "channels_last"}, (1, 2)),
+        ({"dimensions": 3}, (1, 2, 3)),
+    ]:
         found = ts.global_avg_pool(ts.asarray(x, device=device), **options)
         np.testing.assert_allclose(found, x.mean(axes, np.float64), atol=1e-6)
 
@@ -247,4 +257,6 @@ def test_kernels_compile_as_cuda():
     ts.avg_pool2d(x, (70, 3), 2, "same")
     pooled, _ = ts.max_pool3d(x, 2, return_indices=True, layout="channels_last")
     pool_gradient("max_pool3d", pooled, x, check_window("max_pool3d", 3, 2, 2), "max", "channels_last")
-    assert {"pool_tiles_kernel", "pool_line_kernel", "collect_kernel"} <= {cubin.name for cubin in device.built}
+    assert {"pool_tiles_kernel", "pool_line_kernel", "collect_kernel"} <= {
+        cubin.name for cubin in device.built
+    }

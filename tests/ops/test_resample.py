@@ -37,7 +37,9 @@ def test_resize_agrees_with_pytorch(device, torch, mode, channels, layout):
     x = images(channels)
     for size in [(31, 40), (5, 8), (11, 64), (1, 1), (13, 21)]:
         for corners in [False] if mode == "nearest" else [False, True]:
-            peer = {"mode": "nearest-exact"} if mode == "nearest" else {"mode": mode, "align_corners": corners}
+            peer = (
+                {"mode": "nearest-exact"} if mode == "nearest" else {"mode": mode, "align_corners": corners}
+            )
             expected = torch.nn.functional.interpolate(torch.from_numpy(x).double(), size, **peer)
             found = run(device, ts.resize, x, size, mode=mode, align_corners=corners, layout=layout)
             np.testing.assert_allclose(found, expected, atol=2e-6)
@@ -95,7 +97,9 @@ def test_grid_sample_agrees_with_pytorch(device, torch, mode, outside):
     for (channels, layout), corners in zip(LAYOUTS, [False, True, mode == "bilinear"], strict=True):
         x, options = images(channels), {"mode": mode, "padding_mode": outside, "align_corners": corners}
         for part in (x, x[:, :, :1, :1]):
-            expected = torch.nn.functional.grid_sample(*(torch.from_numpy(a).double() for a in (part, grid)), **options)
+            expected = torch.nn.functional.grid_sample(
+                *(torch.from_numpy(a).double() for a in (part, grid)), **options
+            )
             found = run(device, ts.grid_sample, part, grid, layout=layout, **options)
             np.testing.assert_allclose(found, expected, atol=5e-5)
 
@@ -115,7 +119,9 @@ def test_onnx_s_planar_grid_sample_cases(device):
     cases = [case for case in onnx_cases("GridSample") if case.inputs[0].ndim == 4]
     assert len(cases) >= 14
     for name, attributes, inputs, (expected,) in cases:
-        mode = {"linear": "bilinear", "cubic": "bicubic", "nearest": "nearest"}[attributes.get("mode", "linear")]
+        mode = {"linear": "bilinear", "cubic": "bicubic", "nearest": "nearest"}[
+            attributes.get("mode", "linear")
+        ]
         found = run(device, ts.grid_sample, *inputs, **(attributes | {"mode": mode}))
         np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=name)
 
@@ -125,7 +131,9 @@ def test_views_and_empty_arrays(device):
     view, points = ts.asarray(x, device=device)[:, :, ::-1, 1::2], ts.asarray(grid, device=device)[::-1]
     plain = x[:, :, ::-1, 1::2].copy()
     np.testing.assert_array_equal(ts.resize(view, 9), run(device, ts.resize, plain, 9))
-    np.testing.assert_array_equal(ts.grid_sample(view, points), run(device, ts.grid_sample, plain, grid[::-1]))
+    np.testing.assert_array_equal(
+        ts.grid_sample(view, points), run(device, ts.grid_sample, plain, grid[::-1])
+    )
     assert ts.resize(view[:0], 9).shape == (0, 3, 9, 9)
     assert ts.grid_sample(view, points[:, :0]).shape == (2, 3, 0, 5)
 
@@ -139,7 +147,11 @@ def test_views_and_empty_arrays(device):
         (lambda x: ts.resize(x, 4, mode="area"), ValueError, "resize: mode"),
         (lambda x: ts.resize(x, 4, mode="nearest", antialias=True), ValueError, "antialias"),
         (lambda x: ts.resize(x.astype("i4"), 4), TypeError, "int32"),
-        (lambda x: ts.grid_sample(x, np.zeros((3, 4, 4, 2))), ValueError, r"\(2, height, width, 2\), not \(3,"),
+        (
+            lambda x: ts.grid_sample(x, np.zeros((3, 4, 4, 2))),
+            ValueError,
+            r"\(2, height, width, 2\), not \(3,",
+        ),
         (lambda x: ts.grid_sample(x, np.zeros((2, 4, 4, 2), int)), TypeError, "grid must hold floats"),
         (lambda x: ts.grid_sample(x, x[..., :2], padding_mode="wrap"), ValueError, "padding_mode"),
     ],

@@ -35,7 +35,9 @@ def _pool(operation: str, x: Any, window: Window, kind: Kind, layout: str, with_
         return with_gradient(lambda x: _pool(operation, x, window, kind, layout, with_indices), backward, x)
     (array,), restore = operands(operation, x)
     if with_indices:
-        return tuple(map(restore, pooled_with_indices(array, window=window, layout=layout, operation=operation)))
+        return tuple(
+            map(restore, pooled_with_indices(array, window=window, layout=layout, operation=operation))
+        )
     return restore(pooled(array, window=window, kind=kind, layout=layout, operation=operation))
 
 
@@ -153,7 +155,9 @@ def global_avg_pool(
 
         def backward(gradient: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
             (each, like), restore = operands("global_avg_pool", gradient, *inputs)
-            return [restore(global_gradient(each, as_images("global_avg_pool", like.shape, dimensions, layout)))]
+            return [
+                restore(global_gradient(each, as_images("global_avg_pool", like.shape, dimensions, layout)))
+            ]
 
         forward = partial(global_avg_pool, dimensions=dimensions, keepdims=keepdims, layout=layout)
         return with_gradient(forward, backward, x)

@@ -53,7 +53,9 @@ def _collect(
         at, wanted = address([axis.outputs for axis in axes], outputs), all_of(holds)
         share = gradient.load(at, wanted)
         if indices is None:
-            count = math.prod(divisor(kind, *pair).to(total.dtype) for pair in zip(axes, outputs, strict=True))
+            count = math.prod(
+                divisor(kind, *pair).to(total.dtype) for pair in zip(axes, outputs, strict=True)
+            )
             share = share / k.where(wanted, count, 1)
         else:
             share = k.where(indices.load(at, wanted) == flat_index(lengths, positions), share, 0)
@@ -99,7 +101,9 @@ def _spread(
     return values.restrided(images.shape)
 
 
-def pool_gradient(operation: str, gradient: Array, x: Array, window: Window, kind: Kind, layout: str) -> Array:
+def pool_gradient(
+    operation: str, gradient: Array, x: Array, window: Window, kind: Kind, layout: str
+) -> Array:
     """The gradient of `x`, given that of its pooled values.
 
     The maxima are found again here, which spares the forward pass the time and the memory of their indices.
@@ -107,7 +111,9 @@ def pool_gradient(operation: str, gradient: Array, x: Array, window: Window, kin
     indices = None
     if kind == "max":
         _, indices = pooled_with_indices(x, window=window, layout=layout, operation=operation)
-    return _spread(operation, gradient, indices, as_images(operation, x.shape, len(window.size), layout), window, kind)
+    return _spread(
+        operation, gradient, indices, as_images(operation, x.shape, len(window.size), layout), window, kind
+    )
 
 
 def global_gradient(gradient: Array, images: Images) -> Array:

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
-from tensight.ops.pool.items import digits, flat_index
+from tensight.ops.pool.items import digits, flat_index, item_position
 from tensight.ops.pool.reduction import (
     Arrays,
     Cell,
@@ -18,34 +18,13 @@ from tensight.ops.pool.reduction import (
     nearest_real,
     window_start,
 )
+from tensight.ops.pool.tiles import WIDEST_VECTOR_STRIDE, Side, Tile
 from tensight.ops.windows import Axis
 
 Cells = list[Cell]
 
-
-class Side(NamedTuple):
-    """What is compiled in about a tile along one axis. Offsets count from the start of its first window."""
-
-    outputs: int
-    size: int
-    stride: int
-    dilation: int
-    before: int
-    inside: int
-    """Offsets from `before` up to this one are never padding, in any tile."""
-    ragged: bool
-    """Whether the last tile reaches past the last output."""
-
-    @property
-    def span(self) -> int:
-        return (self.outputs - 1) * self.stride + (self.size - 1) * self.dilation + 1
-
-
-class Tile(NamedTuple):
-    sides: tuple[Side, ...]
-    load_width: int = 1
-    store_width: int = 1
-    """The neighbours in memory that are read or written at once: channels if there are any, else columns."""
+_PREFETCH_BYTES = 2048
+_CACHE_LINE = 64
 
 
 class _Place(NamedTuple):
@@ -54,16 +33,13 @@ class _Place(NamedTuple):
     channel: Any
 
 
-def _place(counts: Sequence[Any], groups: k.Value | None, group: Any = None) -> _Place:
-    """This item's share, given the tiles along each axis and the groups of channels."""
-    x, y = k.position()
-    if groups is not None and k.target().is_gpu:
-        batch, high, *found, low = digits(x, [groups // group, *counts, group])
-        return _Place(batch, found, high * group + low)
-    sizes = [*counts] if groups is None else [*counts, groups]
-    # A GPU's items are numbered through, so that short rows leave no lanes idle.
-    batch, *found = digits(x, sizes) if k.target().is_gpu else [*digits(y, sizes[:-1]), x]
-    return _Place(batch, found[: len(counts)], 0 if groups is None else found[-1])
+def _place(counts: Sequence[Any], inner: k.Value | None, width: int) -> _Place:
+    """This item's share, given the tiles along each axis and how many channels it takes."""
+    if inner is None:
+        batch, *tiles = item_position(counts)
+        return _Place(batch, tiles, 0)
+    batch, *tiles, group = item_position([*counts, inner // width])
+    return _Place(batch, tiles, group * width)
 
 
 def _slide(side: Side, element: Callable[[int], Cells], merge: Callable[[Cell, Cell], Cell]) -> Cells:
@@ -105,13 +81,15 @@ class _Tap(NamedTuple):
 class _Unrolled:
     """Traces one tile, reducing the last axis first."""
 
-    def __init__(self, job: Reduction, tile: Tile, place: _Place, total: k.Value) -> None:
-        self.job, self.tile, self.place, self.total = job, tile, place, total
+    def __init__(self, job: Reduction, tile: Tile, place: _Place) -> None:
+        self.job, self.tile, self.place = job, tile, place
         self.has_channels = not isinstance(job.inner, int)
         self.firsts = [number * side.outputs for number, side in zip(place.tiles, tile.sides, strict=True)]
         self.starts = list(map(window_start, job.axes, self.firsts))
         self.lengths = [axis.length for axis in job.axes]
-        self.pitches = [math.prod(self.lengths[level + 1 :], start=job.inner) for level in range(len(job.axes))]
+        self.pitches = [
+            math.prod(self.lengths[level + 1 :], start=job.inner) for level in range(len(job.axes))
+        ]
         self.origin = place.batch * self.lengths[0] * self.pitches[0] + place.channel
         self.tap, self.chunk = cache(self._tap), cache(self._chunk)
 
@@ -132,13 +110,18 @@ class _Unrolled:
         inside = k.clamp(position, 0, self.lengths[-1] - width)
         return _Tap(inside, inside, inside == position)
 
+    def _prefetch(self, at: k.Value, stride: int) -> None:
+        """A tile visits its rows in an order that a CPU cannot guess. Ask for a later tile's, a line at a time."""
+        source, target = self.job.arrays.source, k.target()
+        if not target.is_gpu and stride <= WIDEST_VECTOR_STRIDE:
+            for byte in range(0, target.lanes * stride * source.dtype.itemsize, _CACHE_LINE):
+                source.prefetch(at + (_PREFETCH_BYTES + byte) // source.dtype.itemsize)
+
     def _row(self, at: k.Value, path: list[k.Value]) -> Callable[[int], Cells]:
         """Reads a row whose columns are neighbours in memory."""
         job, width, gpu, level = self.job, self.tile.load_width, k.target().is_gpu, len(path)
         shift = self.tile.sides[-1].before if gpu else 0
-        if not gpu:
-            for line in range(self.tile.sides[-1].stride):
-                job.arrays.source.prefetch(at + self.starts[-1] + PREFETCH(self) + 16 * line)
+        self._prefetch(at + self.starts[-1], self.tile.sides[-1].stride)
 
         @cache
         def load(first: int) -> list[k.Value]:
@@ -146,7 +129,9 @@ class _Unrolled:
 
         def element(offset: int) -> Cells:
             part, tap = (offset - shift) % width, self.tap(level, offset)
-            cell = job.cell(load(offset - part)[part], at, lambda: flat_index(self.lengths, [*path, tap.position]))
+            cell = job.cell(
+                load(offset - part)[part], at, lambda: flat_index(self.lengths, [*path, tap.position])
+            )
             real = self.chunk(offset - part).real if gpu else tap.real
             return [cell if real is None else job.padded(cell, real)]
 
@@ -157,8 +142,7 @@ class _Unrolled:
         job, level, width = self.job, len(path), self.tile.load_width
         if level == len(job.axes):
             values = job.arrays.source.load_wide(at, width, aligned=width > 1)
-            if not k.target().is_gpu and CPF:
-                job.arrays.source.prefetch(at + CPF(self))
+            self._prefetch(at, 1)
             pixel = cache(lambda: flat_index(self.lengths, path))
             return [job.cell(value, at + part, pixel) for part, value in enumerate(values)]
 
@@ -171,9 +155,13 @@ class _Unrolled:
         return _slide(self.tile.sides[level], self._row(at, path) if is_row else element, job.merge)
 
     def compute(self, on_grid: k.Value | None = None) -> None:
+        """`on_grid` is false in a CPU's lanes past the end of the row, which load but do not store."""
         job, sides, width = self.job, self.tile.sides, self.tile.store_width
         cells = self._reduce(self.origin, [])
-        outputs = [[first + step for step in range(side.outputs)] for first, side in zip(self.firsts, sides, strict=True)]
+        outputs = [
+            [first + step for step in range(side.outputs)]
+            for first, side in zip(self.firsts, sides, strict=True)
+        ]
         divisor = cache(lambda level, step: job.divisor(job.axes[level], outputs[level][step]))
         steps = list(itertools.product(*(range(side.outputs) for side in sides)))
         if self.has_channels:
@@ -195,13 +183,15 @@ class _Unrolled:
                     job.store(self.place.batch, where, self.place.channel, cells[first : first + width])
 
         if on_grid is None:
-            return store()
+            store()
+            return
+        # With a single branch, LLVM would sink the arithmetic into it and spill every load.
         with k.if_(k.every(on_grid)):
             store()
         with k.else_():
             store(on_grid)
 
-    def stays_in_array(self) -> k.Value:
+    def stays_in_array(self, batches: k.Value) -> k.Value:
         """Whether all that a CPU's lane loads is in the source. It loads padding from the rows around."""
         low = high = self.origin
         for level, (start, side) in enumerate(zip(self.starts, self.tile.sides, strict=True)):
@@ -211,16 +201,13 @@ class _Unrolled:
                 margin, pitch = side.dilation - 1, self.pitches[level]
                 low = low + k.maximum(start - margin, 0) * pitch
                 high = high + k.minimum(start + (side.span - 1 + margin), self.lengths[level] - 1) * pitch
-        return (low >= 0) & (high < self.total)
+        return (low >= 0) & (high < batches * self.lengths[0] * self.pitches[0])
 
 
-PREFETCH = CPF = lambda self: 512
-
-
-@k.kernel()
+@k.kernel(padded=True)
 def pool_tiles(
-    arrays: Arrays, axes: tuple[Axis, ...], inner: k.Value | None, carried_span: k.Value, total: k.Value,
-    group: k.Value, *, kind: Kind, tile: Tile,
+    arrays: Arrays, axes: tuple[Axis, ...], inner: k.Value | None, carried_span: k.Value, batches: k.Value,
+    *, kind: Kind, tile: Tile,
 ) -> None:  # fmt: skip
     """An item computes a tile of outputs in registers, one axis after the other.
 
@@ -232,14 +219,18 @@ def pool_tiles(
         for axis, side in zip(axes, tile.sides, strict=True)
     )
     job = Reduction(kind, arrays, axes, 1 if inner is None else inner, carried_span)
-    counts = [(axis.outputs + (side.outputs - 1)) // side.outputs for axis, side in zip(axes, tile.sides, strict=True)]
-    place = _place(counts, None if inner is None else inner // tile.load_width, group)
-    unrolled = _Unrolled(job, tile, place._replace(channel=place.channel * tile.load_width), total)
+    counts = [
+        (axis.outputs + (side.outputs - 1)) // side.outputs
+        for axis, side in zip(axes, tile.sides, strict=True)
+    ]
+    place = _place(counts, inner, tile.load_width)
+    unrolled = _Unrolled(job, tile, place)
     if k.target().is_gpu:
-        unrolled.compute()
+        with k.if_(place.batch < batches):
+            unrolled.compute()
         return
     on_grid = k.position()[0] < (axes[-1].outputs if inner is None else inner)
-    with k.if_(k.every(unrolled.stays_in_array())):
+    with k.if_(k.every(unrolled.stays_in_array(batches))):
         unrolled.compute(on_grid)
     with k.else_():
         # Only the first and last few vectors of the array come here.
@@ -253,9 +244,16 @@ def pool_tiles(
 
 @k.kernel()
 def pool_line(
-    arrays: Arrays, axis: Axis, inner: k.Value | None, carried_span: k.Value, *, kind: Kind, stride: int, dilation: int
+    arrays: Arrays,
+    axis: Axis,
+    inner: k.Value | None,
+    carried_span: k.Value,
+    *,
+    kind: Kind,
+    stride: int,
+    dilation: int,
 ) -> None:
     """Pools along one axis, with a window too long to unroll."""
     axis = axis._replace(stride=stride, dilation=dilation)
     job = Reduction(kind, arrays, [axis], 1 if inner is None else inner, carried_span)
-    job.one_output(*_place([axis.outputs], inner, inner))
+    job.one_output(*_place([axis.outputs], inner, 1))

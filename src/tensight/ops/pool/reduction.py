@@ -92,7 +92,7 @@ class Reduction:
         if self.kind != "max":
             return Cell(first + second)
         if earlier.index is None:
-            return Cell(_greater(first, second))
+            return Cell(k.maximum_or_nan(first, second))
         stays = first >= second
         if self.dtype.kind == "f":
             stays = k.is_nan(first) | (stays & ~k.is_nan(second))
@@ -101,15 +101,7 @@ class Reduction:
     def finish(self, cell: Cell, counts: Iterable[k.Value]) -> Cell:
         if self.kind == "max":
             return Cell(_flipped(cell.value + _NANS).bits(k.f32)) if self.ranked else cell
-        divisors = list(counts)
-        total, count = cell.value, math.prod(divisors[1:], start=divisors[0])
-        if k.target().kind != "cuda" or SLOW:
-            return Cell(total / count)
-        # CUDA's division is a call with a branch. Outputs share reciprocals, and one Newton step rounds as well.
-        reciprocal = math.prod((1 / divisor for divisor in divisors[1:]), start=1 / divisors[0])
-        guess = total * reciprocal
-        better = k.fma(k.fma(-guess, count, total), reciprocal, guess)
-        return Cell(k.where(k.is_nan(better), guess, better))
+        return Cell(cell.value / math.prod(counts))
 
     def divisor(self, axis: Axis, output: k.Value) -> k.Value:
         return divisor(self.kind, axis, output).to(self.dtype)
@@ -119,10 +111,7 @@ class Reduction:
         at = flat_index([axis.outputs for axis in self.axes], outputs, batch) * self.inner + channel
         self.arrays.target.store_wide(at, [cell.value for cell in cells], aligned=len(cells) > 1)
         if self.arrays.indices is not None:
-            most = 16 // self.arrays.indices.dtype.itemsize
-            for first in range(0, len(cells), most):
-                part = [cell.index for cell in cells[first : first + most]]
-                self.arrays.indices.store_wide(at + first, part, aligned=len(part) > 1)
+            self.arrays.indices.store_wide(at, [cell.index for cell in cells], aligned=len(cells) > 1)
 
     def one_output(self, batch: k.Value, outputs: Sequence[k.Value], channel: Any) -> None:
         """Compute and write one output, in a loop over its taps."""
@@ -135,10 +124,14 @@ class Reduction:
             return self.cell(source[at], at, lambda: flat_index(lengths, positions))
 
         value = k.var(self.padding, self.dtype)
-        index = None if self.arrays.indices is None else k.var(read(list(map(nearest_real, axes, starts))).index)
+        index = (
+            None if self.arrays.indices is None else k.var(read(list(map(nearest_real, axes, starts))).index)
+        )
         for number in k.loop(0, math.prod(axis.size for axis in axes)):
             taps = digits(number, [axis.size for axis in axes[1:]])
-            positions = [start + tap * axis.dilation for axis, start, tap in zip(axes, starts, taps, strict=True)]
+            positions = [
+                start + tap * axis.dilation for axis, start, tap in zip(axes, starts, taps, strict=True)
+            ]
             with k.if_(all_of(list(map(is_real, axes, positions)))):
                 merged = self.merge(Cell(value, index), read(positions))
                 value.set(merged.value)
@@ -151,16 +144,6 @@ class Reduction:
 def _flipped(bits: k.Value) -> k.Value:
     """A float32's bits in the order of the numbers, and back."""
     return bits ^ (bits >> 31 & 2**31 - 1)
-
-
-def _greater(a: k.Value, b: k.Value) -> k.Value:
-    if a.dtype.kind != "f":
-        return k.maximum(a, b)
-    if k.target().is_gpu:
-        return k.maximum_or_nan(a, b)
-    if k.target().kind == "webgpu":
-        return k.where(k.is_nan(a) | (~k.is_nan(b) & (a > b)), a, b)
-    return k.where(k.is_nan(a), math.nan, k.where(a > b, a, b))
 
 
 def all_of(conditions: Sequence[k.Value]) -> k.Value:

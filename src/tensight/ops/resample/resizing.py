@@ -25,7 +25,9 @@ class _Table(NamedTuple):
     taps: Any
 
 
-def _locate(tables: Any, lengths: Any, pixel: k.Value, row: k.Value, column: k.Value, taps: int | None) -> Footprint:
+def _locate(
+    tables: Any, lengths: Any, pixel: k.Value, row: k.Value, column: k.Value, taps: int | None
+) -> Footprint:
     def along(table: _Table | None, output: k.Value) -> Taps:
         if table is None:
             return [Tap(output)]
@@ -59,7 +61,9 @@ def _taps(
     positions = first + np.arange(min(length, math.ceil(2 * radius)))[:, None]
     distances = np.minimum(np.abs(positions - centres) / stretch, TAPS[mode] / 2)
     near, far = (cubic(distances, filters.SMOOTH_CUBIC) for cubic in (filters.cubic_near, filters.cubic_far))
-    weights = (1 - distances if mode == "bilinear" else np.where(distances < 1, near, far)) * (positions < length)
+    weights = (1 - distances if mode == "bilinear" else np.where(distances < 1, near, far)) * (
+        positions < length
+    )
     return positions, weights / weights.sum(axis=0)
 
 
@@ -79,10 +83,14 @@ def _table(x: Array, length: int, outputs: int, mode: Mode, align_corners: bool,
     )
 
 
-def _pass(source: Array, tables: tuple[_Table | None, _Table | None], dtype: k.DType, taps: int | None) -> Array:
+def _pass(
+    source: Array, tables: tuple[_Table | None, _Table | None], dtype: k.DType, taps: int | None
+) -> Array:
     """Resize (images, height, width, channels) along the axes that have a table."""
     images, *lengths, channels = source.shape
-    height, width = (table.outputs if table else length for table, length in zip(tables, lengths, strict=True))
+    height, width = (
+        table.outputs if table else length for table, length in zip(tables, lengths, strict=True)
+    )
     target = empty((images, height, width, channels), dtype, source.device)
     for parts in bindable_batches(target, source):
         if tables[1] is None:  # whole rows are blended, like channels
@@ -98,7 +106,9 @@ def _pass(source: Array, tables: tuple[_Table | None, _Table | None], dtype: k.D
 
 
 @replayed
-def resized(x: Array, size: tuple[int, ...], mode: Mode, align_corners: bool, antialias: bool, layout: str) -> Array:
+def resized(
+    x: Array, size: tuple[int, ...], mode: Mode, align_corners: bool, antialias: bool, layout: str
+) -> Array:
     images = as_images("resize", x.shape, 2, layout)
     check_mode("resize", mode, x.dtype)
     if antialias and mode == "nearest":

@@ -90,7 +90,9 @@ def _sample(
     else:
         groups = (sizes.channels + (_CHANNELS_AN_ITEM - 1)) // _CHANNELS_AN_ITEM
         batch, group, row, column = item_position([groups, *sizes.target])
-    footprint = locate(guide, sizes.source, flat_index(sizes.target, [row, column], batch), row, column, *options)
+    footprint = locate(
+        guide, sizes.source, flat_index(sizes.target, [row, column], batch), row, column, *options
+    )
 
     def address(lengths: Sequence[k.Value], channel: k.Value, *position: Any) -> Any:
         if interleaved == 1:
@@ -107,7 +109,9 @@ def _sample(
             return _weighted(footprint.columns, read, width, dtype)
 
         totals = _weighted(footprint.rows, across, width, dtype)
-        values = [_fitted(footprint.finish(total, k.is_float(target.dtype)), target.dtype) for total in totals]
+        values = [
+            _fitted(footprint.finish(total, k.is_float(target.dtype)), target.dtype) for total in totals
+        ]
         target.store_wide(address(sizes.target, channel, row, column), values, aligned=width > 1)
 
     if interleaved is None:
@@ -119,7 +123,12 @@ def _sample(
 
 
 def sample(
-    target: Array, source: Array, channels_last: bool, locate: Callable[..., Footprint], guide: Any, *options: Hashable
+    target: Array,
+    source: Array,
+    channels_last: bool,
+    locate: Callable[..., Footprint],
+    guide: Any,
+    *options: Hashable,
 ) -> None:
     """Fill a contiguous batch of images from another."""
     device, batch = source.device, len(source)

@@ -35,14 +35,20 @@ def _locate(
 
     def along(coordinate: k.Value, pixels: k.Value) -> list[Tap]:
         length, coordinate = pixels.to(precision), k.clamp(k.where(lost, 0, coordinate), -_FAR, _FAR)
-        at = (coordinate + 1) * (0.5 * (length - 1)) if align_corners else ((coordinate + 1) * length - 1) * 0.5
+        at = (
+            (coordinate + 1) * (0.5 * (length - 1))
+            if align_corners
+            else ((coordinate + 1) * length - 1) * 0.5
+        )
         if outside != "zeros" and mode != "bicubic":
             at = _brought_inside(at, length, outside, align_corners)
         whole = k.rint(at) if mode == "nearest" else k.floor(at)
         taps = []
         for step, weight in enumerate([None] if mode == "nearest" else filters.weights(mode, at - whole)):
             position = whole + (step - (TAPS[mode] - 1) // 2)
-            inside = _brought_inside(position, length, outside if mode == "bicubic" else "border", align_corners)
+            inside = _brought_inside(
+                position, length, outside if mode == "bicubic" else "border", align_corners
+            )
             if outside == "zeros" and weight is None:
                 found.append(inside == position)
             elif outside == "zeros":
@@ -61,14 +67,20 @@ def _locate(
 
 
 @replayed
-def grid_sampled(x: Array, grid: Array, mode: Mode, outside: Outside, align_corners: bool, layout: str) -> Array:
+def grid_sampled(
+    x: Array, grid: Array, mode: Mode, outside: Outside, align_corners: bool, layout: str
+) -> Array:
     images = as_images("grid_sample", x.shape, 2, layout)
     check_mode("grid_sample", mode, x.dtype)
     if outside not in ("zeros", "border", "reflection"):
-        raise ValueError(f'grid_sample: padding_mode must be "zeros", "border" or "reflection", not {outside!r}')
+        raise ValueError(
+            f'grid_sample: padding_mode must be "zeros", "border" or "reflection", not {outside!r}'
+        )
     if grid.ndim != x.ndim or grid.shape[-1] != 2 or grid.shape[:-3] != x.shape[:-3]:
         wanted = f"({images.batch}, height, width, 2)" if images.batched else "(height, width, 2)"
-        raise ValueError(f"grid_sample: x of shape {x.shape} needs a grid of shape {wanted}, not {grid.shape}")
+        raise ValueError(
+            f"grid_sample: x of shape {x.shape} needs a grid of shape {wanted}, not {grid.shape}"
+        )
     if not k.is_float(grid.dtype):
         raise TypeError(f"grid_sample: grid must hold floats, not {grid.dtype}")
     if 0 in images.lengths:
@@ -76,7 +88,9 @@ def grid_sampled(x: Array, grid: Array, mode: Mode, outside: Outside, align_corn
     target = empty(images._replace(lengths=grid.shape[-3:-1]).shape, x.dtype, x.device)
     if target.size:
         options = (mode, outside, align_corners, k.f64 if k.f64 in (x.dtype, grid.dtype) else k.f32)
-        batches = (a.restrided((images.batch, *a.shape[-3:])) for a in (target, contiguous(x), contiguous(grid)))
+        batches = (
+            a.restrided((images.batch, *a.shape[-3:])) for a in (target, contiguous(x), contiguous(grid))
+        )
         for to, of, points in bindable_batches(*batches):
             sample(to, of, images.channels_last, _locate, points, *options)
     return target
