@@ -1,7 +1,14 @@
 """The rows. Each module in NAMES has a function `rows(device)` that yields the rows for that device."""
 
-<<<<<<< HEAD
-NAMES = ("arrays", "match", "nearest", "sift", "quality", "startup", "pool", "resample")
-=======
-NAMES = ("arrays", "products", "attention", "match", "nearest", "sift", "quality", "startup")
->>>>>>> main
+NAMES = (
+    "arrays",
+    "products",
+    "attention",
+    "match",
+    "nearest",
+    "sift",
+    "quality",
+    "startup",
+    "pool",
+    "resample",
+)

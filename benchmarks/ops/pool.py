@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,11 +54,11 @@ class Case(NamedTuple):
 
 
 GPU_CASES = [
-    Case(Pooling("max", (64, 64, 112, 112), 3, 2), Target(0.95, 1.2), ("torch.compile", "JAX")),
-    Case(Pooling("max", (64, 64, 112, 112), 3, 2, "float16"), Target(1.2, 2), ("torch.compile", "JAX")),
+    Case(Pooling("max", (64, 64, 112, 112), 3, 2), Target(0.95, 1.2), ("torch.compile",)),
+    Case(Pooling("max", (64, 64, 112, 112), 3, 2, "float16"), Target(1.2, 2), ("torch.compile",)),
     Case(Pooling("max", (16, 1, 1080, 1920), 9, 1), Target(3, 6), ("JAX",)),
     Case(Pooling("max", (64, 512, 40, 40), 13, 1, "float16"), Target(5, 15), ("JAX",)),
-    Case(Pooling("avg", (64, 256, 56, 56), 3, 1), Target(1, 1.6), ("torch.compile", "JAX")),
+    Case(Pooling("avg", (64, 256, 56, 56), 3, 1), Target(1, 1.6), ("torch.compile",)),
     Case(Pooling("max", (4, 64, 32, 112, 112), 3, 2), Target(0.95, 1.3), ("JAX",)),
     Case(Pooling("avg", (4, 64, 32, 112, 112), 3, 1), Target(2, 3), ("JAX",)),
 ]
@@ -75,16 +75,18 @@ def rows(device: Device) -> Iterator[Row]:
         if device.kind == "webgpu":
             # WebGPU is held to the speed of a native copy, where windows are small.
             small = case.pooling.size <= 3
-            case = Case(case.pooling, Target(0.5, 0.85) if small else None, ("copy",) if small else ())
+            case = Case(case.pooling, Target(0.5, 0.85) if small else None, ("CUDA copy",) if small else ())
         for layout in ["channels_first", "channels_last"][: case.pooling.shape[1]]:
             pooling = case.pooling._replace(layout=layout)
             yield Row(str(pooling), partial(_contest, pooling, case.peers, device), pooling.work, case.target)
 
 
-@lru_cache(1)
-def _draw(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    image = np.random.default_rng(0).standard_normal(shape[1:], np.float32)
-    return np.stack([np.roll(image, 7 * number).astype(dtype) for number in range(shape[0])])
+def _draw(pooling: Pooling) -> np.ndarray:
+    """Channels first in shape, and in the row's layout in memory. Shifted copies are quicker to make."""
+    image = np.random.default_rng(0).standard_normal((1, *pooling.shape[1:]), np.float32)
+    image = pooling.arranged(image.astype(pooling.dtype))
+    x = np.concatenate([np.roll(image, 7 * number) for number in range(pooling.shape[0])])
+    return np.moveaxis(x, -1, 1) if pooling.layout == "channels_last" else x
 
 
 def _reference(pooling: Pooling, x: np.ndarray) -> np.ndarray:
@@ -101,7 +103,7 @@ def _reference(pooling: Pooling, x: np.ndarray) -> np.ndarray:
 def _contest(pooling: Pooling, names: tuple[str, ...], device: Device) -> Contest:
     from benchmarks.ops import pool_peers
 
-    x, native = _draw(pooling.shape, pooling.dtype), native_device(device)
+    x, native = _draw(pooling), native_device(device)
     expected = _reference(pooling, x[-1, -1])
 
     def check(plane: Any) -> None:

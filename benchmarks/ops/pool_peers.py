@@ -21,8 +21,6 @@ def _torch(
     import torch
 
     tensor = torch.from_numpy(x).to(device)
-    if pooling.layout == "channels_last":
-        tensor = tensor.movedim(1, -1).contiguous().movedim(-1, 1)
     function = getattr(torch.nn.functional, f"{pooling.kind}_pool{pooling.dimensions}d")
     options = {"count_include_pad": False} if pooling.kind == "avg" else {}
     size, stride, padding = pooling.size, pooling.stride, pooling.padding
@@ -73,7 +71,7 @@ def _onnx_runtime(pooling: "Pooling", x: np.ndarray, device: str, check: Check) 
     import onnxruntime
     from onnx import TensorProto, helper
 
-    count = pooling.dimensions
+    x, count = np.ascontiguousarray(x), pooling.dimensions
     node = helper.make_node(
         "MaxPool" if pooling.kind == "max" else "AveragePool", ["x"], ["y"],
         kernel_shape=[pooling.size] * count, strides=[pooling.stride] * count, pads=[pooling.padding] * 2 * count,
@@ -99,7 +97,7 @@ def _copy(pooling: "Pooling", x: np.ndarray, device: str, check: Check) -> Conte
     """A CUDA copy that moves as many bytes as the pooling must."""
     import cupy
 
-    source = cupy.asarray(x).reshape(-1).view(np.uint8)[: int(pooling.work.bytes) // 2]
+    source = cupy.ones(int(pooling.work.bytes) // 8, "float32")
     return Contestant(lambda: (source.copy(), source.device.synchronize()))
 
 
@@ -109,5 +107,5 @@ PEERS = {
     "JAX": _jax,
     "ONNX Runtime": _onnx_runtime,
     "OpenCV": _opencv,
-    "copy": _copy,
+    "CUDA copy": _copy,
 }

@@ -65,7 +65,8 @@ def test_nearest_copies_any_dtype_and_can_align_corners(device):
 def test_integers_are_rounded_and_clipped(device):
     x = np.random.default_rng(0).choice(np.uint8([0, 90, 255]), (3, 9, 9))
     exact = run(device, ts.resize, x.astype(np.float32), 20, mode="bicubic")
-    assert exact.min() < -1 and exact.max() > 256
+    assert exact.min() < -1
+    assert exact.max() > 256
     found = run(device, ts.resize, x, 20, mode="bicubic", layout="channels_last")
     assert np.abs(found - exact.clip(0, 255)).max() <= 0.501
 

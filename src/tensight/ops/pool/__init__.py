@@ -18,7 +18,7 @@ _remembered_window = lru_cache(256, typed=True)(check_window)
 
 
 def _window(operation: str, dimensions: int, size: PerAxis, stride: PerAxis | None, *others: Any) -> Window:
-    arguments = (operation, dimensions, size, size if stride is None else stride, *others)
+    arguments: tuple[Any, ...] = (operation, dimensions, size, size if stride is None else stride, *others)
     try:
         return _remembered_window(*arguments)
     except TypeError:  # a list has no hash

@@ -86,11 +86,11 @@ class _Unrolled:
         self.has_channels = not isinstance(job.inner, int)
         self.firsts = [number * side.outputs for number, side in zip(place.tiles, tile.sides, strict=True)]
         self.starts = list(map(window_start, job.axes, self.firsts))
-        self.lengths = [axis.length for axis in job.axes]
-        self.pitches = [
+        self.lengths: list[Any] = [axis.length for axis in job.axes]
+        self.pitches: list[Any] = [
             math.prod(self.lengths[level + 1 :], start=job.inner) for level in range(len(job.axes))
         ]
-        self.origin = place.batch * self.lengths[0] * self.pitches[0] + place.channel
+        self.origin: k.Value = place.batch * self.lengths[0] * self.pitches[0] + place.channel
         self.tap, self.chunk = cache(self._tap), cache(self._chunk)
 
     def _tap(self, level: int, offset: int) -> _Tap:
@@ -112,7 +112,7 @@ class _Unrolled:
 
     def _prefetch(self, at: k.Value, stride: int) -> None:
         """A tile visits its rows in an order that a CPU cannot guess. Ask for a later tile's, a line at a time."""
-        source, target = self.job.arrays.source, k.target()
+        source, target = self.job.source, k.target()
         if not target.is_gpu and stride <= WIDEST_VECTOR_STRIDE:
             for byte in range(0, target.lanes * stride * source.dtype.itemsize, _CACHE_LINE):
                 source.prefetch(at + (_PREFETCH_BYTES + byte) // source.dtype.itemsize)
@@ -125,7 +125,7 @@ class _Unrolled:
 
         @cache
         def load(first: int) -> list[k.Value]:
-            return job.arrays.source.load_wide(at + self.chunk(first).skip, width, aligned=gpu and width > 1)
+            return job.source.load_wide(at + self.chunk(first).skip, width, aligned=gpu and width > 1)
 
         def element(offset: int) -> Cells:
             part, tap = (offset - shift) % width, self.tap(level, offset)
@@ -141,7 +141,7 @@ class _Unrolled:
         """The tile's outputs along the axes after `path`, which holds the positions along those before."""
         job, level, width = self.job, len(path), self.tile.load_width
         if level == len(job.axes):
-            values = job.arrays.source.load_wide(at, width, aligned=width > 1)
+            values = job.source.load_wide(at, width, aligned=width > 1)
             self._prefetch(at, 1)
             pixel = cache(lambda: flat_index(self.lengths, path))
             return [job.cell(value, at + part, pixel) for part, value in enumerate(values)]
@@ -193,7 +193,8 @@ class _Unrolled:
 
     def stays_in_array(self, batches: k.Value) -> k.Value:
         """Whether all that a CPU's lane loads is in the source. It loads padding from the rows around."""
-        low = high = self.origin
+        low: k.Value = self.origin
+        high = low
         for level, (start, side) in enumerate(zip(self.starts, self.tile.sides, strict=True)):
             if level == len(self.starts) - 1 and not self.has_channels:
                 low, high = low + start, high + start + (side.span + self.tile.load_width)

@@ -32,7 +32,7 @@ class Cell(NamedTuple):
     """The reduction of some taps."""
 
     value: k.Value
-    index: Any = None  # type: ignore[assignment]
+    index: Any = None
 
 
 def window_start(axis: Axis, output: Any) -> Any:
@@ -68,6 +68,7 @@ class Reduction:
     def __init__(self, kind: Kind, arrays: Arrays, axes: Sequence[Axis], inner: Any, carried_span: k.Value):
         self.kind, self.arrays, self.axes, self.inner = kind, arrays, axes, inner
         self.carried_span = carried_span
+        self.source: k.Ref = arrays.source
         self.dtype = k.register_type(arrays.source.dtype)
         # WebGPU needs six instructions for a maximum that keeps NaN, and one for that of two ranks.
         plain_maximum = kind == "max" and arrays.indices is None
@@ -115,7 +116,7 @@ class Reduction:
 
     def one_output(self, batch: k.Value, outputs: Sequence[k.Value], channel: Any) -> None:
         """Compute and write one output, in a loop over its taps."""
-        axes, source = self.axes, self.arrays.source
+        axes, source = self.axes, self.source
         lengths = [axis.length for axis in axes]
         starts = list(map(window_start, axes, outputs))
 

@@ -51,7 +51,7 @@ def _locate(
             )
             if outside == "zeros" and weight is None:
                 found.append(inside == position)
-            elif outside == "zeros":
+            elif outside == "zeros" and weight is not None:
                 weight = k.where(inside == position, weight, 0)
             taps.append(Tap(k.minimum(inside.to(pixels.dtype), pixels - 1), weight))
         return taps
