@@ -194,7 +194,7 @@ class _Unrolled:
     def stays_in_array(self, batches: k.Value) -> k.Value:
         """Whether all that a CPU's lane loads is in the source. It loads padding from the rows around."""
         low: k.Value = self.origin
-        high = low
+        high: k.Value = low
         for level, (start, side) in enumerate(zip(self.starts, self.tile.sides, strict=True)):
             if level == len(self.starts) - 1 and not self.has_channels:
                 low, high = low + start, high + start + (side.span + self.tile.load_width)
@@ -202,7 +202,8 @@ class _Unrolled:
                 margin, pitch = side.dilation - 1, self.pitches[level]
                 low = low + k.maximum(start - margin, 0) * pitch
                 high = high + k.minimum(start + (side.span - 1 + margin), self.lengths[level] - 1) * pitch
-        return (low >= 0) & (high < batches * self.lengths[0] * self.pitches[0])
+        total: k.Value = batches * self.lengths[0] * self.pitches[0]
+        return (low >= 0) & (high < total)
 
 
 @k.kernel(padded=True)
