@@ -1,7 +1,7 @@
 """Pooling by other libraries. Each takes a channels-first array, and a check for its result's last plane."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -51,17 +51,21 @@ def _jax(pooling: "Pooling", x: np.ndarray, device: str, check: Check) -> Contes
     window = (along(pooling.size, 1), along(pooling.stride, 1), along((pooling.padding,) * 2, (0, 0)))
 
     @jax.jit
-    def pool(x: jax.Array) -> jax.Array:
+    def pool(x: jax.Array, counts: jax.Array) -> jax.Array:
         if pooling.kind == "max":
             return jax.lax.reduce_window(x, -np.inf, jax.lax.max, *window)
-        ones = jax.numpy.ones_like(x[:1, ..., :1] if last else x[:1, :1])
-        total, count = (jax.lax.reduce_window(terms, 0.0, jax.lax.add, *window) for terms in (x, ones))
-        return total / count
+        return jax.lax.reduce_window(x, 0.0, jax.lax.add, *window) / counts
 
+    taps = [
+        np.convolve(np.ones(side), np.ones(pooling.size), "same")[:: pooling.stride] for side in x.shape[2:]
+    ]
+    counts = reduce(np.multiply.outer, taps).astype(x.dtype)[None, None]
     platform, _, index = device.partition(":")
-    resident = jax.device_put(pooling.arranged(x), jax.devices(platform)[int(index or 0)])
+    resident = jax.device_put(
+        list(map(pooling.arranged, (x, counts))), jax.devices(platform)[int(index or 0)]
+    )
     return Contestant(
-        lambda: pool(resident).block_until_ready(),
+        lambda: pool(*resident).block_until_ready(),
         lambda result: check(result[-1, ..., -1] if last else result[-1, -1]),
     )
 

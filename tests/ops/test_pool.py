@@ -104,10 +104,11 @@ def test_random_windows_agree_with_pytorch(every_path, seed, monkeypatch):
         Case("avg", (1, 4, 6, 10, 16), (3, 3, 3), (1, 1, 1), (1, 1, 1), {}),
         Case("avg", (1, 3, 9, 37), (3, 5), (1, 1), (1, 2), {}, "bfloat16"),
         Case("max", (1, 2, 40, 45), (21, 19), (1, 2), (10, 3), {"return_indices": True}),
-        Case("max", (1, 2, 90, 80), (70, 80), (3, 1), (35, 0), {"return_indices": True}),
-        Case("avg", (2, 3, 70, 150), (66, 101), (1, 7), (20, 50), {"ceil_mode": True}, "float16"),
+        Case("max", (1, 2, 140, 150), (130, 150), (3, 1), (35, 0), {"return_indices": True}),
+        Case("avg", (2, 3, 70, 150), (66, 131), (1, 7), (20, 50), {"ceil_mode": True}, "float16"),
         Case("max", (2, 2, 3, 7, 8), (1, 3, 1), (1, 1, 1), (0, 1, 0), {"return_indices": True}),
         Case("avg", (2, 2, 5, 7, 8), (3, 1, 1), (1, 1, 1), (1, 0, 0), {}),
+        Case("max", (1, 1, 131, 132), (128, 128), (1, 1), (4, 4), {}),
         Case("max", (1, 2, 9, 9, 12), (7, 7, 7), (2, 1, 1), (3, 3, 3), {}),
     ],
     ids=lambda case: f"{case.kind}-{'x'.join(map(str, case.size))}",
@@ -205,6 +206,12 @@ def test_half_precision_is_summed_in_float32(device):
     assert run(device, ts.global_avg_pool, x, keepdims=True)[0].tolist() == [[[[60000]]]]
 
 
+def test_an_infinity_stays_infinite_in_an_average(device):
+    x = np.float32([[[[1, np.inf, 1, -np.inf, 1, 1, 1, 1]]]])
+    (found,) = run(device, ts.avg_pool2d, x, (1, 3), 1)
+    np.testing.assert_allclose(found.ravel(), [np.inf, np.nan, -np.inf, -np.inf, 1, 1], 1e-6)
+
+
 def test_global_average_in_either_layout(device):
     x = np.random.default_rng(0).normal(size=(2, 5, 7, 9)).astype(np.float32)
     for options, axes in [
@@ -253,8 +260,8 @@ def test_bad_arguments_are_named(call, error, words):
 def test_kernels_compile_as_cuda():
     pytest.importorskip("cupy")
     device = CompileForCuda(80)
-    x = ts.asarray(np.zeros((2, 8, 80, 16), np.float16), device=device)
-    ts.avg_pool2d(x, (70, 3), 2, "same")
+    x = ts.asarray(np.zeros((2, 8, 140, 16), np.float16), device=device)
+    ts.avg_pool2d(x, (130, 3), 2, "same")
     pooled, _ = ts.max_pool3d(x, 2, return_indices=True, layout="channels_last")
     pool_gradient("max_pool3d", pooled, x, check_window("max_pool3d", 3, 2, 2), "max", "channels_last")
     assert {"pool_tiles_kernel", "pool_line_kernel", "collect_kernel"} <= {

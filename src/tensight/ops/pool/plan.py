@@ -17,7 +17,7 @@ from tensight.ops.reductions import reduced
 from tensight.ops.windows import Axis, Images, Window, as_images
 
 _FEW_CHANNELS = 4
-_LONGEST_UNROLLED = 64
+_LONGEST_UNROLLED = 128
 # The largest windows, in taps, that beat a pass for each axis. A tile that spans channels has fewer pixels.
 _LARGEST_FUSED = 225
 _LARGEST_FUSED_WITH_CHANNELS = 36

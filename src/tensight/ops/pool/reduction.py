@@ -13,7 +13,6 @@ from tensight.ops.windows import Axis
 Kind: TypeAlias = Literal["max", "mean", "padded_mean"]
 
 
-SLOW = False
 _NANS = 2**23 - 1  # the negative NaNs, which subtracting this wraps round from the bottom to the top
 
 
@@ -72,7 +71,7 @@ class Reduction:
         self.dtype = k.register_type(arrays.source.dtype)
         # WebGPU needs six instructions for a maximum that keeps NaN, and one for that of two ranks.
         plain_maximum = kind == "max" and arrays.indices is None
-        self.ranked = plain_maximum and self.dtype == k.f32 and k.target().kind == "webgpu" and not SLOW
+        self.ranked = plain_maximum and self.dtype == k.f32 and k.target().kind == "webgpu"
         self.dtype = k.i32 if self.ranked else self.dtype
         lowest = -math.inf if self.dtype.kind == "f" else int(np.iinfo(self.dtype).min)
         self.padding = lowest if kind == "max" else 0
@@ -102,7 +101,15 @@ class Reduction:
     def finish(self, cell: Cell, counts: Iterable[k.Value]) -> Cell:
         if self.kind == "max":
             return Cell(_flipped(cell.value + _NANS).bits(k.f32)) if self.ranked else cell
-        return Cell(cell.value / math.prod(counts))
+        total, factors = cell.value, list(counts)
+        count = math.prod(factors)
+        if k.target().kind != "cuda":
+            return Cell(total / count)
+        # CUDA's division is a call with a branch. A tile shares these reciprocals, and Newton's step rounds well.
+        reciprocal = math.prod(1 / factor for factor in factors)
+        guess = total * reciprocal
+        better = k.fma(k.fma(-guess, count, total), reciprocal, guess)
+        return Cell(k.where(k.is_nan(better), guess, better))
 
     def divisor(self, axis: Axis, output: k.Value) -> k.Value:
         return divisor(self.kind, axis, output).to(self.dtype)

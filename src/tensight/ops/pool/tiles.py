@@ -45,7 +45,7 @@ class _Budget(NamedTuple):
     outputs: int
     """What fits the registers."""
     elements: int
-    """How many it may read, which bounds the time to compile."""
+    """How many a tile of several axes may read, which bounds the time to compile."""
 
 
 def _budget(is_gpu: bool, axes: int, has_channels: bool, with_indices: bool) -> _Budget:
@@ -91,7 +91,7 @@ def _counts(axes: Sequence[Axis], fixed: dict[int, int], width: int, budget: _Bu
         counts[free[0]] *= 2
     while free and max(counts[number] for number in free) > 1:
         fits = math.prod(counts) * width <= min(budget.outputs, room)
-        if fits and _elements(axes, counts) * width <= budget.elements:
+        if fits and (len(axes) == 1 or _elements(axes, counts) * width <= budget.elements):
             break
         counts[max(free, key=counts.__getitem__)] //= 2
     return counts
@@ -122,5 +122,5 @@ def choose_tile(arrays: Arrays, axes: Sequence[Axis], has_channels: bool) -> Til
         width = row.stride if row.stride <= WIDEST_VECTOR_STRIDE else 1
         return Tile(tile({last: 1}, 1), min(row.extent, 64) if row.stride == 1 else width, 1)
     width = math.gcd(widest, row.length)
-    columns = max(2, width // math.gcd(width, row.stride))
+    columns = min(row.outputs, max(2, width // math.gcd(width, row.stride)))
     return Tile(tile({last: columns}, 1), width, math.gcd(widest, row.outputs, columns))
