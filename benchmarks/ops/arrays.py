@@ -13,6 +13,7 @@ from benchmarks.ops.libraries import Case, Check, case_rows
 from benchmarks.row import Device, Row, Target, Work, require
 
 _FRAMEWORKS = ("PyTorch", "CuPy", "JAX")
+_BURST = 24
 
 
 def _like(reference: Callable[..., np.ndarray], tolerance: float, *inputs: np.ndarray) -> Check:
@@ -100,13 +101,17 @@ def _symmetrise(size: int, target: Target | None) -> Case:
 
 
 def _against_copying(case: Case) -> Case:
-    """WebGPU is measured against CUDA moving as many bytes."""
-    count = int(case.work.bytes) // 8 if case.work else 1
+    """WebGPU's bandwidth, against CUDA moving as many bytes. Its wait takes longer than one such call."""
+    moved = case.work.bytes if case.work else 8
+    count = int(moved) // 8
 
     def copy(cupy: Any, *inputs: Any) -> Any:
         return cupy.empty(count, "float32").copy()
 
-    return replace(case, peers={"CUDA copy": copy}, target=Target(0.5, 0.85))
+    name, work = f"{case.name}, {_BURST} calls", Work(0, _BURST * moved)
+    return replace(
+        case, name=name, work=work, peers={"CUDA copy": copy}, target=Target(0.5, 0.85), repeats=_BURST
+    )
 
 
 def _cases(kind: str) -> list[Case]:
@@ -131,7 +136,11 @@ def _cases(kind: str) -> list[Case]:
         [_sum(big, axis, Target(0.9, 1.05)) for axis in (0, 1, None)],
     )
     if kind == "webgpu":
-        return [_against_copying(case) for case in (_add(big, None), *sums, transposed)]
+        return [
+            *map(_against_copying, (_add(big, None), *sums, transposed)),
+            _add(big, None),
+            _add((64,), None),
+        ]
     targeted = [
         transposed,
         _permute((32, 24, 32, 40, 48), (4, 2, 0, 3, 1), "float32", Target(0.9, 1.2)),

@@ -1,5 +1,6 @@
 """Rows for work that every array library spells in one line: each is a peer, and each a way into tensight."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
@@ -29,6 +30,8 @@ class Case:
     target: Target | None = None
     interfaces: Sequence[str] = ()
     """Libraries whose arrays tensight is timed on as well."""
+    repeats: int = field(default=1, kw_only=True)
+    """Calls before each wait, for a row that measures throughput."""
     exempt: Sequence[str] = field(default=(), kw_only=True)
     """Interfaces that the target does not apply to."""
 
@@ -42,6 +45,12 @@ class _Library:
     prepare: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
 
 
+def _device_wait(native: str) -> Callable[[Any], object]:
+    """The wait that tensight is timed with, since the libraries' own differ by microseconds."""
+    device = ts.zeros(1, device=native).device
+    return lambda result: device.synchronize()
+
+
 def _torch(native: str, compiled: bool = False) -> _Library:
     import torch
 
@@ -50,9 +59,7 @@ def _torch(native: str, compiled: bool = False) -> _Library:
         torch,
         lambda x: torch.from_numpy(x).to(native),
         lambda x: x.cpu().numpy(),
-        (lambda result: None)
-        if native == "cpu"
-        else lambda result: torch.cuda.current_stream().synchronize(),
+        (lambda result: None) if native == "cpu" else _device_wait(native),
         partial(_torch_compile, torch) if compiled else lambda function: function,
     )
 
@@ -65,7 +72,7 @@ def _torch_compile(torch: Any, function: Callable[..., Any]) -> Callable[..., An
 def _cupy(native: str) -> _Library:
     import cupy
 
-    return _Library(cupy, cupy.asarray, cupy.asnumpy, lambda result: cupy.cuda.runtime.deviceSynchronize())
+    return _Library(cupy, cupy.asarray, cupy.asnumpy, _device_wait(native))
 
 
 def _jax(native: str) -> _Library:
@@ -102,6 +109,10 @@ def _inputs(shapes: tuple[tuple[int, ...], ...], dtype: str) -> list[np.ndarray]
     return [(rng.random(shape, np.float32) * 3.4 - 1.7).astype(dtype, copy=False) for shape in shapes]
 
 
+def _repeated(call: Callable[[], Any], times: int) -> Callable[[], Any]:
+    return call if times == 1 else lambda: deque((call() for _ in range(times)), maxlen=1)[0]
+
+
 def case_rows(case: Case, device: Device) -> Iterator[Row]:
     @cache
     def prepared(name: str) -> Callable[..., Any]:
@@ -116,8 +127,10 @@ def case_rows(case: Case, device: Device) -> Iterator[Row]:
         library, function = _LIBRARIES[name](native_device(device)), prepared(name)
         arrays = [library.put(x) for x in _inputs(case.shapes, case.dtype)]
 
+        run = _repeated(partial(function, *arrays), case.repeats)
+
         def call() -> Any:
-            library.wait(result := function(*arrays))
+            library.wait(result := run())
             return result
 
         return (
@@ -130,7 +143,9 @@ def case_rows(case: Case, device: Device) -> Iterator[Row]:
             library = ours if interface is None else _LIBRARIES[interface](native_device(device))
         except ModuleNotFoundError as error:
             raise CannotRunError(f"{error.name} is not installed") from None
-        call = partial(case.ours, *map(library.put, _inputs(case.shapes, case.dtype)))
+        call = _repeated(
+            partial(case.ours, *map(library.put, _inputs(case.shapes, case.dtype))), case.repeats
+        )
         peers = {name: partial(peer, name) for name in case.peers if native_device(device)}
         return Contest(Contestant(call, lambda result: check()(library.get(result))), peers)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensight as ts
-from tensight.array.dtypes import DTYPES
+from support.dtypes import DTYPES
 from tensight.backends import get_device
 
 VIEWS = [

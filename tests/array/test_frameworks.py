@@ -5,7 +5,7 @@ import pytest
 
 import tensight as ts
 from support.devices import required
-from tensight.kernel import bf16
+from support.dtypes import bf16
 
 HOST = np.arange(24, dtype=np.float32).reshape(4, 6)
 CALLS = [
@@ -54,7 +54,7 @@ def place(request):
 def test_results_are_of_the_caller_s_kind(framework):
     there, back = framework
     x = there(HOST)
-    for call in CALLS:
+    for call in [call for call in CALLS for _ in range(3)]:  # a call that repeats takes a shorter way
         found = call(x)
         assert (type(found), found.device) == (type(x), x.device)
         np.testing.assert_array_equal(back(found), call(HOST), strict=True)

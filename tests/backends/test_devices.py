@@ -40,7 +40,8 @@ def test_hidden_cuda_says_why():
 def test_importing_loads_no_peer_and_no_device():
     program = """
         import sys, tensight
-        print([name for name in ("torch", "jax", "cv2", "cupy", "triton", "wgpu", "llvmlite") if name in sys.modules])
+        heavy = ("torch", "jax", "cv2", "cupy", "triton", "wgpu", "llvmlite", "ml_dtypes")
+        print([name for name in heavy if name in sys.modules])
     """
     assert processes.run(program) == "[]"
 

@@ -3,10 +3,10 @@ import pytest
 
 import tensight as ts
 from support.arrays import laid_out, need
+from support.dtypes import bf16
 from support.onnx_cases import onnx_cases
 from support.products import ROUNDING, SPREADS, check_attention, head_errors, reference_attention, spread
 from tensight.backends import get_device
-from tensight.kernel import bf16
 
 
 def draw(seed, *shapes, dtype="f4"):

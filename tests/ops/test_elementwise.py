@@ -6,7 +6,7 @@ import pytest
 
 import tensight as ts
 from support.arrays import check, dtypes_of, laid_out, need, random_shape, values
-from tensight.kernel import bf16
+from support.dtypes import bf16
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -5,10 +5,10 @@ import pytest
 
 import tensight as ts
 from support.arrays import check, laid_out, need, values
+from support.dtypes import bf16
 from support.onnx_cases import onnx_cases
 from support.products import ROUNDING, SPREADS, check_float32_product, product, spread
 from tensight.backends import get_device
-from tensight.kernel import bf16
 
 SHAPES = [
     ((5,), (5,)), ((70_001,), (70_001,)), ((300, 77), (77,)), ((77,), (2, 77, 130)), ((8, 8), (8, 8)),

@@ -3,7 +3,8 @@ import pytest
 
 import tensight as ts
 from support.arrays import check, dtypes_of, laid_out, random_shape, values
-from tensight.kernel import bf16, is_float
+from support.dtypes import bf16
+from tensight.kernel import is_float
 
 KINDS = ["sum", "mean", "max", "min", "argmax", "argmin", "any", "all", "cumsum"]
 

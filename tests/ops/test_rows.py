@@ -5,8 +5,8 @@ import pytest
 
 import tensight as ts
 from support.arrays import check, laid_out, need, random_shape, values
+from support.dtypes import bf16
 from support.products import ROUNDING
-from tensight.kernel import bf16
 
 
 def softmax(x, axis):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tensight as ts
-from tensight.array.dtypes import DTYPES
+from support.dtypes import DTYPES, bf16
 from tensight.backends import get_device
-from tensight.kernel import bf16, is_float
+from tensight.kernel import is_float
 
 
 def dtypes_of(device):

@@ -3,7 +3,7 @@
 import numpy as np
 
 import tensight as ts
-from tensight.kernel import bf16
+from support.dtypes import bf16
 
 SPREADS = ["normal", "positive", "log-uniform", "sparse", "constant"]
 ROUNDING = {np.dtype("f2"): 2**-10, bf16: 2**-7, np.dtype("f4"): 2e-6, np.dtype("f8"): 1e-14}

@@ -4,5 +4,17 @@ from tensight.array.core import Array, from_host
 from tensight.array.foreign import asarray, on, operands
 from tensight.array.launching import call_library, empty, launch
 from tensight.array.replay import replayed
+from tensight.array.shortcut import shortcut
 
-__all__ = ["Array", "asarray", "call_library", "empty", "from_host", "launch", "on", "operands", "replayed"]
+__all__ = [
+    "Array",
+    "asarray",
+    "call_library",
+    "empty",
+    "from_host",
+    "launch",
+    "on",
+    "operands",
+    "replayed",
+    "shortcut",
+]

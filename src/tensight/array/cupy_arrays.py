@@ -1,5 +1,6 @@
 """CuPy's arrays, and through them any other array in CUDA memory."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -7,7 +8,7 @@ import cupy
 
 from tensight.array.core import Array, at_address
 from tensight.array.dtypes import check_dtype
-from tensight.backends import Device, get_device
+from tensight.backends import Buffer, Device, get_device
 
 
 @cache
@@ -25,6 +26,17 @@ def wrap(x: Any, operation: str) -> Array:
         if step % itemsize:
             raise ValueError(f"{operation}: an array of {dtype} on CUDA must be aligned to {itemsize} bytes")
     return at_address(device, memory.ptr, x, dtype, x.shape, tuple([step // itemsize for step in x.strides]))
+
+
+def describe(x: Any, key: list[Any], handles: list[Any]) -> bool:
+    memory = x.data
+    key += (cupy.ndarray, x.dtype, x.shape, x.strides, memory.device_id, (address := memory.ptr) & 15)
+    handles.append(address & -16)
+    return True
+
+
+def direct(like: Array) -> Callable[[Buffer], Any]:
+    return lambda buffer: cupy.ndarray(like.shape, like.dtype, buffer.owner)
 
 
 def restore(array: Array) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensight.backends import Device
-from tensight.kernel import bf16
+from tensight.kernel import is_bfloat16
 
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 _BFLOAT = 4
@@ -20,7 +20,7 @@ def device_code(device: Device) -> tuple[int, int]:
 
 
 def export(view: Any, device: Device, options: dict[str, Any]) -> Any:
-    if view.dtype != bf16:
+    if not is_bfloat16(view.dtype):
         with device.library_stream():
             return view.__dlpack__(**options)
     # NumPy cannot export bfloat16, so it exports the same bits and we relabel them.

@@ -6,16 +6,32 @@ from typing import Any
 import numpy as np
 
 from tensight.backends import Device
-from tensight.kernel import DType, bf16, f16, f32, i32, is_float
+from tensight.kernel import DType, bfloat16, f16, f32, i32, is_bfloat16, is_float
 
-_NAMES = "bool int8 uint8 int16 uint16 int32 int64 float16 bfloat16 float32 float64"
-DTYPES: tuple[DType, ...] = tuple(bf16 if name == "bfloat16" else np.dtype(name) for name in _NAMES.split())
-_SUPPORTED = frozenset(DTYPES)
+NAMES = [
+    "bool",
+    "int8",
+    "uint8",
+    "int16",
+    "uint16",
+    "int32",
+    "int64",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+]
+_BUILT_IN = frozenset(np.dtype(name) for name in NAMES if name != "bfloat16")
+
+
+def named(given: Any) -> DType:
+    """As `numpy.dtype`, which knows "bfloat16" only once ml_dtypes is loaded."""
+    return bfloat16() if isinstance(given, str) and given == "bfloat16" else np.dtype(given)
 
 
 def check_dtype(dtype: DType, device: Device) -> None:
-    if dtype not in _SUPPORTED:
-        raise TypeError(f"dtype {dtype} is not supported; use one of {', '.join(map(str, DTYPES))}")
+    if dtype not in _BUILT_IN and not is_bfloat16(dtype):
+        raise TypeError(f"dtype {dtype} is not supported; use one of {', '.join(NAMES)}")
     if dtype.itemsize == 8 and not device.supports(dtype):
         narrower = fitted(dtype, device)
         raise TypeError(f'{device} ({device.description}) has no {dtype}; convert with dtype="{narrower}"')
@@ -23,7 +39,7 @@ def check_dtype(dtype: DType, device: Device) -> None:
 
 def as_dtype(given: Any, device: Device) -> DType:
     """A dtype that the caller named, checked."""
-    dtype: DType = np.dtype(given)
+    dtype = named(given)
     check_dtype(dtype, device)
     return dtype
 
@@ -40,10 +56,12 @@ def _as_numpy(types: Sequence[Any]) -> tuple[list[Any], DType]:
     Returns types that NumPy can promote, and what float16 in its answer stands for.
     """
     dtypes = [item for item in types if isinstance(item, np.dtype)]
-    if bf16 not in dtypes:
+    if not any(map(is_bfloat16, dtypes)):
         return list(types), f16
     stand_in = f32 if f16 in dtypes else f16
-    return [stand_in if isinstance(item, np.dtype) and item == bf16 else item for item in types], bf16
+    return [
+        stand_in if isinstance(item, np.dtype) and is_bfloat16(item) else item for item in types
+    ], bfloat16()
 
 
 def result_type(types: Sequence[Any], device: Device) -> DType:

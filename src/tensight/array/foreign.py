@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensight.array.core import Array, from_host
-from tensight.array.dtypes import DTYPES, as_dtype, fitted
+from tensight.array.core import Array, compact_strides, from_host
+from tensight.array.dtypes import NAMES, as_dtype, fitted, named
 from tensight.array.launching import recording
 from tensight.backends import Buffer, Device, get_device
 
-_host_device: ContextVar[Device | None] = ContextVar("host_device", default=None)
+host_device: ContextVar[Device | None] = ContextVar("host_device", default=None)
 
 
 @contextmanager
@@ -25,17 +25,25 @@ def on(device: str | Device) -> Iterator[Device]:
     It is also where `zeros` and the like make their arrays.
     """
     device = get_device(device)
-    token = _host_device.set(device)
+    token = host_device.set(device)
     try:
         yield device
     finally:
-        _host_device.reset(token)
+        host_device.reset(token)
 
 
 def default_device() -> Device:
     """Where host data is computed on."""
     active = recording.get()
-    return active.device if active else _host_device.get() or get_device("cpu")
+    return active.device if active else host_device.get() or get_device("cpu")
+
+
+Describe = Callable[[Any, list[Any], list[Any]], bool]
+"""Adds an array's layout to a key and its handle to a list, or returns False if it must take the long way."""
+
+
+def _restoring(restore: Callable[[Array], Any], like: Array, buffer: Buffer) -> Any:
+    return restore(Array(buffer, like.dtype, like.shape, like.strides, like.offset))
 
 
 class _Kind(NamedTuple):
@@ -43,6 +51,31 @@ class _Kind(NamedTuple):
     restore: Callable[[Array], Any]
     rank: int
     """A result is of the operands' highest-ranking kind."""
+    describe: Describe | None = None
+    direct: Callable[[Array], Callable[[Buffer], Any] | None] = lambda like: None
+
+    def restorer(self, like: Array) -> Callable[[Buffer], Any]:
+        """From a fresh buffer that holds an array laid out as `like`, to the caller's kind."""
+        is_whole = like.buffer.owner == (like.shape, like.dtype) and like.strides == compact_strides(
+            like.shape
+        )
+        return (is_whole and self.direct(like)) or partial(_restoring, self.restore, like)
+
+
+def _describe_ours(x: Array, key: list[Any], handles: list[Any]) -> bool:
+    buffer = x.buffer
+    key += (x.dtype, x.shape, x.strides, id(buffer.device))
+    handles.append(buffer.handle)
+    return not x.offset and buffer.handle is not None
+
+
+def _describe_numpy(x: Any, key: list[Any], handles: list[Any]) -> bool:
+    if type(x) is not np.ndarray:
+        return False
+    address = x.ctypes.data
+    key += (np.ndarray, x.dtype, x.shape, x.strides, address & 15)
+    handles.append(address & -16)
+    return True
 
 
 def _same(x: Any, operation: str = "") -> Any:
@@ -67,8 +100,14 @@ def _from_dlpack(x: Any, operation: str) -> Any:
 
 _NUMBER = _Kind(_same, np.asarray, 0)
 _LIST = _Kind(_same, np.asarray, 1)
-_NUMPY = _Kind(_from_numpy, np.asarray, 2)
-_OURS = _Kind(_same, _same, 4)
+_NUMPY = _Kind(_from_numpy, Array.__array__, 2, _describe_numpy)
+_OURS = _Kind(
+    _same,
+    _same,
+    4,
+    _describe_ours,
+    lambda like: lambda buffer: Array(buffer, like.dtype, like.shape, like.strides),
+)
 
 
 def _classify(cls: type) -> _Kind:
@@ -81,21 +120,24 @@ def _classify(cls: type) -> _Kind:
         is_jax_tracer = library == "jax" and cls.__module__.startswith("jax")
         if library in sys.modules and (is_jax_tracer or issubclass(cls, getattr(sys.modules[library], name))):
             module = import_module(f"tensight.array.{library}_arrays")
-            return _Kind(module.wrap, module.restore, 3)
+            quick = () if library == "jax" else (module.describe, module.direct)
+            return _Kind(module.wrap, module.restore, 3, *quick)
     if not issubclass(cls, np.ndarray) and (
         hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__")
     ):
         return _Kind(_from_dlpack, _same, 3)
-    return _LIST if issubclass(cls, list | tuple | range) else _NUMPY
+    if issubclass(cls, np.ndarray):
+        return _NUMPY
+    return _LIST if issubclass(cls, list | tuple | range) else _NUMPY._replace(describe=None)
 
 
-_kind: Callable[[type], _Kind] = cache(_classify)
+kind_of: Callable[[type], _Kind] = cache(_classify)
 
 
 def _from_python(x: Any, device: Device) -> Array:
     """Numbers and lists have no dtype of their own, so they take one that the device has."""
     host = np.asarray(x)
-    if host.dtype in DTYPES and not isinstance(x, np.generic):
+    if host.dtype.name in NAMES and not isinstance(x, np.generic):
         host = np.asarray(x, fitted(host.dtype, device))
     return from_host(host, device)
 
@@ -108,11 +150,11 @@ def asarray(x: Any, dtype: Any = None, device: str | Device | None = None) -> Ar
         dtype: The dtype to convert to.
         device: "auto", "cpu", "cuda", "webgpu", a name such as "cuda:1", or None for where `x` is.
     """
-    kind, active = _kind(type(x)), recording.get()
+    kind, active = kind_of(type(x)), recording.get()
     if kind.rank > _NUMPY.rank:
         array: Array = kind.wrap(x, "asarray")
         if device is None or get_device(device) == array.device:
-            return array if dtype is None or dtype == array.dtype else array.astype(dtype)
+            return array if dtype is None or named(dtype) == array.dtype else array.astype(dtype)
         x = array.__array__()
     place = get_device(device) if device is not None else active.device if active else get_device("cpu")
     if dtype is None and kind.rank < _NUMPY.rank:
@@ -132,9 +174,9 @@ class Operands(NamedTuple):
 def operands(operation: str, *given: Any, numbers: bool = False) -> Operands:
     """An operation's arguments as arrays on one device. With `numbers`, scalars beside an array stay as they are."""
     arrays: list[Any] = []
-    best, device, simple = _NUMBER, None, _host_device.get() is None and recording.get() is None
+    best, device, simple = _NUMBER, None, host_device.get() is None and recording.get() is None
     for x in given:
-        kind = _OURS if type(x) is Array else _kind(type(x))
+        kind = _OURS if type(x) is Array else kind_of(type(x))
         if kind.rank > best.rank:
             best = kind
         arrays.append(array := kind.wrap(x, operation))
@@ -153,7 +195,7 @@ def _gathered(
     operation: str, given: tuple[Any, ...], arrays: list[Any], restore: Callable[[Array], Any], numbers: bool
 ) -> Operands:
     """The general case: host data may move, and one GPU may be seen through two libraries."""
-    active, moves = recording.get(), recording.get() is not None or _host_device.get() is not None
+    active, moves = recording.get(), recording.get() is not None or host_device.get() is not None
     for number, (x, array) in enumerate(zip(given, arrays, strict=True)):
         if moves and type(array) is Array and type(x) is not Array and array.device.kind == "cpu":
             arrays[number] = array.to(default_device())
@@ -166,10 +208,10 @@ def _gathered(
             "move one with ts.asarray(x, device=...)"
         )
     device = next((device for device in devices if device is not device.physical), devices[0])
-    keeps_numbers = numbers and any(_kind(type(x)) is not _NUMBER for x in given)
+    keeps_numbers = numbers and any(kind_of(type(x)) is not _NUMBER for x in given)
     for number, array in enumerate(arrays):
         if type(array) is not Array:
-            if not (keeps_numbers and _kind(type(array)) is _NUMBER):
+            if not (keeps_numbers and kind_of(type(array)) is _NUMBER):
                 arrays[number] = _from_python(array, device)
         elif array.device is not device and active is None:
             device.wait_for(array.device)

@@ -74,7 +74,7 @@ def _describe(args: Any, arrays: list[Array], handles: list[Any]) -> tuple[Any, 
     return tuple(key)
 
 
-def _record(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> _Plan:
+def record(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> _Plan:
     inputs: list[Buffer] = []
 
     def stand_in(array: Array) -> Array:
@@ -130,7 +130,7 @@ def replayed(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
             key += tuple(options.items())
         plan = plans.get(key)
         if plan is None:
-            plan = _record(function, args, options)
+            plan = record(function, args, options)
             with evicting:
                 if len(plans) >= PLANS_KEPT:
                     del plans[next(iter(plans))]

@@ -1,28 +1,35 @@
 """PyTorch's tensors. On CUDA they bring PyTorch's current stream and its allocator with them."""
 
+from collections.abc import Callable
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-from tensight.array.core import Array, at_address
-from tensight.array.dtypes import DTYPES
+from tensight.array.core import Array, Shape, at_address, compact_strides
+from tensight.array.dtypes import NAMES, named
 from tensight.backends import Buffer, Device, get_device
 from tensight.kernel import DType
 
-_THEIRS = {dtype: getattr(torch, dtype.name) for dtype in DTYPES}
-_OURS = {theirs: dtype for dtype, theirs in _THEIRS.items()}
+_OURS = {getattr(torch, name): named(name) for name in NAMES if name != "bfloat16"}
 
 
-def _allocate(
-    place: Any, device: Device, nbytes: int, like: tuple[tuple[int, ...], DType] | None = None
-) -> Buffer:
-    shape, dtype = (like[0], _THEIRS[like[1]]) if like else (nbytes, torch.uint8)
-    try:
-        tensor = torch.empty(shape, dtype=dtype, device=place)
-    except torch.OutOfMemoryError:  # PyTorch has emptied its pool and tried again
-        raise device.out_of_memory(nbytes) from None
-    return Buffer(device, nbytes, tensor.data_ptr(), tensor)
+def _allocator(
+    place: Any, device: Device, nbytes: int, like: tuple[Shape, DType] | None
+) -> Callable[[], Buffer]:
+    shape, dtype = (like[0], getattr(torch, like[1].name)) if like else ((nbytes,), torch.uint8)
+    # A method of a tensor has fewer arguments to parse than `torch.empty`.
+    create, strides = torch.empty(0, dtype=dtype, device=place).new_empty_strided, compact_strides(shape)
+
+    def allocate() -> Buffer:
+        try:
+            tensor = create(shape, strides)
+        except torch.OutOfMemoryError:  # PyTorch has emptied its pool and tried again
+            raise device.out_of_memory(nbytes) from None
+        return Buffer(device, nbytes, tensor.data_ptr(), tensor)
+
+    return allocate
 
 
 @cache
@@ -33,7 +40,7 @@ def _device(place: Any) -> Device:
         raise TypeError(f"a PyTorch tensor on {place} cannot be used; move it to the CPU or to CUDA")
     # The public `current_stream` builds a Python object, which costs as much as our whole launch.
     stream = partial(torch._C._cuda_getCurrentRawStream, place.index)
-    return get_device(f"cuda:{place.index}").borrowing(stream, partial(_allocate, place))
+    return get_device(f"cuda:{place.index}").borrowing(stream, partial(_allocator, place))
 
 
 def wrap(tensor: Any, operation: str) -> Array:
@@ -42,18 +49,30 @@ def wrap(tensor: Any, operation: str) -> Array:
             f"{operation}: this has no gradient, but a tensor requires one; pass tensor.detach(), or call it "
             "under torch.no_grad()"
         )
-    dtype = _OURS.get(tensor.dtype)
+    dtype = named("bfloat16") if tensor.dtype is torch.bfloat16 else _OURS.get(tensor.dtype)
     if dtype is None:
         raise TypeError(f"{operation}: dtype {tensor.dtype} is not supported")
-    tensor = tensor.resolve_neg()
+    tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
     return at_address(
         _device(tensor.device), tensor.data_ptr(), tensor, dtype, tuple(tensor.shape), tensor.stride()
     )
 
 
+def describe(tensor: Any, key: list[Any], handles: list[Any]) -> bool:
+    if (tensor.requires_grad and torch.is_grad_enabled()) or tensor.is_neg():
+        return False
+    key += (tensor.dtype, tensor.shape, tensor.stride(), tensor.device, (address := tensor.data_ptr()) & 15)
+    handles.append(address & -16)
+    return True
+
+
+def direct(like: Array) -> Callable[[Buffer], Any] | None:
+    return attrgetter("owner") if like.device.kind == "cuda" else None
+
+
 def restore(array: Array) -> Any:
-    owner, dtype = array.buffer.owner, _THEIRS[array.dtype]
-    if not isinstance(owner, torch.Tensor) or owner.dtype != dtype:
+    owner = array.buffer.owner
+    if not isinstance(owner, torch.Tensor) or _OURS.get(owner.dtype, array.dtype) != array.dtype:
         return torch.from_dlpack(array)
     skip = (array.handle - owner.data_ptr()) // array.dtype.itemsize
     if not skip and owner.shape == array.shape and owner.stride() == array.strides:

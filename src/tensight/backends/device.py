@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -145,6 +146,10 @@ class Device(ABC):
             code = self._compiled.setdefault((kernel, variant), self.compile(kernel, variant))
         return code
 
+    def allocator(self, nbytes: int, like: Any = None) -> Callable[[], Buffer]:
+        """`allocate`, made ready to be called many times."""
+        return partial(self.allocate, nbytes, like)
+
     def out_of_memory(self, nbytes: int) -> MemoryError:
         return MemoryError(f"{self}: cannot allocate {nbytes:,} bytes")
 
@@ -167,7 +172,9 @@ class Device(ABC):
         """A block in which the device's own library works on that stream."""
         return nullcontext()
 
-    def borrowing(self, stream: Callable[[], int], allocate: Callable[..., Buffer]) -> "Device":
+    def borrowing(
+        self, stream: Callable[[], int], allocator: Callable[..., Callable[[], Buffer]]
+    ) -> "Device":
         """This device with another library's stream and allocator, which takes the device, then as ours."""
         return self
 

@@ -20,8 +20,7 @@ class Program:
     def __init__(
         self, device: Device, steps: Sequence[Step], inputs: Sequence[Buffer], outputs: Sequence[Buffer]
     ) -> None:
-        self._device = device
-        self._outputs = list(outputs)
+        self._outputs = [device.allocator(buffer.nbytes, buffer.owner) for buffer in outputs]
         spans: dict[Buffer, tuple[int, int]] = {}  # the first and last step to use each buffer
         for number, step in enumerate(steps):
             for arg in step.args:
@@ -40,7 +39,7 @@ class Program:
             sizes = starts[-1:]
         else:
             places |= {buffer: (first + number, 0) for buffer, number in bins.items()}
-        self._scratch_sizes = sizes
+        self._scratch = [device.allocator(size) for size in sizes]
 
         def placed(window: Window) -> Window:
             slot, start = places[window.memory]
@@ -59,13 +58,13 @@ class Program:
 
     def run(self, handles: list[Any]) -> list[Buffer]:
         """Run on the inputs' handles, and return fresh outputs."""
-        allocate, outputs, scratch = self._device.allocate, [], []
-        for planned in self._outputs:
-            outputs.append(buffer := allocate(planned.nbytes, planned.owner))
+        outputs, scratch = [], []
+        for allocate in self._outputs:
+            outputs.append(buffer := allocate())
             handles.append(buffer.handle)
         handles += self._constant_handles
-        for size in self._scratch_sizes:
-            scratch.append(buffer := allocate(size))
+        for allocate in self._scratch:
+            scratch.append(buffer := allocate())
             handles.append(buffer.handle)
         for run in self._runs:
             run(handles)

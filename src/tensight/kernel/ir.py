@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
@@ -14,16 +13,26 @@ i32: DType = np.dtype(np.int32)
 u32: DType = np.dtype(np.uint32)
 i64: DType = np.dtype(np.int64)
 f16: DType = np.dtype(np.float16)
-bf16: DType = np.dtype(ml_dtypes.bfloat16)
 f32: DType = np.dtype(np.float32)
 f64: DType = np.dtype(np.float64)
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 
 
+def bfloat16() -> DType:
+    import ml_dtypes  # it takes longer to load than all the rest
+
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.kind == "V" and dtype.name == "bfloat16"
+
+
 def is_float(dtype: DType) -> bool:
     """NumPy gives bfloat16 the kind "V"."""
-    return dtype.kind == "f" or dtype == bf16
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def register_type(stored: DType) -> DType:

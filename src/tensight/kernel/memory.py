@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from tensight.kernel import narrow
-from tensight.kernel.ir import Access, DType, Memory, Op, bf16, bool_, i32, register_type
+from tensight.kernel.ir import Access, DType, Memory, Op, bool_, i32, is_bfloat16, register_type
 from tensight.kernel.values import Operand, Value, convert, emit, tracing
 
 
@@ -15,7 +15,7 @@ class Ref:
 
     def __init__(self, memory: Memory) -> None:
         self.memory, self.dtype = memory, memory.dtype
-        if memory.dtype == bf16:  # no printer needs to know it
+        if is_bfloat16(memory.dtype):  # no printer needs to know it
             memory.dtype = np.dtype(np.uint16)
 
     def _index(self, index: Operand) -> Op:
@@ -41,15 +41,15 @@ class Ref:
         parts = [emit("part", dtype, load.op, attr=part) for part in range(access.width)]
         if access.packed:
             return narrow.unpack(parts, self.dtype)
-        return [narrow.from_bits(part, bf16) for part in parts] if self.dtype == bf16 else parts
+        return [narrow.from_bits(part, self.dtype) for part in parts] if is_bfloat16(self.dtype) else parts
 
     def _write(self, kind: str, access: Access, index: Operand, given: Sequence[Operand]) -> None:
         self.memory.written = True
         values = [Value(convert(value, register_type(self.dtype))) for value in given]
         if access.packed:
             values = narrow.pack(values, self.dtype)
-        elif self.dtype == bf16:
-            values = [narrow.to_bits(value, bf16) for value in values]
+        elif is_bfloat16(self.dtype):
+            values = [narrow.to_bits(value, self.dtype) for value in values]
         emit(kind, values[0].dtype, self._index(index), *(value.op for value in values), attr=access)
 
     def __getitem__(self, index: Operand) -> Value:

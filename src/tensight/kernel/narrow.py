@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensight.kernel.ir import DType, bf16, bool_, f16, f32, i32, register_type
+from tensight.kernel.ir import DType, bool_, f16, f32, i32, is_bfloat16, register_type
 from tensight.kernel.maths import is_nan, where
 from tensight.kernel.values import Value, emit
 
@@ -12,7 +12,7 @@ def to_bits(value: Value, dtype: DType) -> Value:
     value = value.to(register_type(dtype))
     if dtype == f16:
         return emit("to_half", i32, value.op)
-    if dtype == bf16:
+    if is_bfloat16(dtype):
         bits = value.bits(i32)
         return where(is_nan(value), 0x7FC0, (bits + (bits >> 16 & 1) + 0x7FFF) >> 16 & 0xFFFF)
     return value.to(i32) & (1 << 8 * dtype.itemsize) - 1
@@ -26,7 +26,7 @@ def from_bits(word: Value, dtype: DType, place: int = 0) -> Value:
     bits = word >> size * place & (1 << size) - 1
     if dtype == f16:
         return emit("from_half", f32, bits.op)
-    return (bits << 16).bits(f32) if dtype == bf16 else bits != 0 if dtype == bool_ else bits
+    return (bits << 16).bits(f32) if is_bfloat16(dtype) else bits != 0 if dtype == bool_ else bits
 
 
 def rounded(value: Value, dtype: DType) -> Value:

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
-from tensight.array import Array, empty, launch, operands, replayed
+from tensight.array import Array, empty, launch, operands, replayed, shortcut
 from tensight.array.operators import registered
 from tensight.ops.copy import contiguous, copy
 from tensight.ops.reductions import reduced, sum_type
@@ -78,6 +78,7 @@ def _cumsum(array: Array, axis: int | None, dtype: Any) -> Array:
 
 
 @registered
+@shortcut
 def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Any:
     """Running sums along an axis, or through the flattened array. The dtype is that of `sum`."""
     (array,), restore = operands("cumsum", x)

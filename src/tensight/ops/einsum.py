@@ -5,7 +5,7 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
-from tensight.array import Array, operands, replayed
+from tensight.array import Array, operands, replayed, shortcut
 from tensight.array.operators import registered
 from tensight.ops.products.form import Epilogue
 from tensight.ops.products.planner import Equation, Labels, differentiable, evaluate
@@ -55,6 +55,7 @@ def _forward(equation: str, *given: Any) -> Any:
 
 
 @registered
+@shortcut
 def einsum(equation: str, *arrays: Any, optimize: Any = True) -> Any:
     """As `numpy.einsum` with a string, and as accurate as `matmul`. It carries gradients for PyTorch tensors.
 

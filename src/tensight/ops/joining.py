@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tensight.array import Array, empty, operands, replayed
+from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.array.dtypes import result_type
 from tensight.array.operators import registered
 from tensight.ops.copy import copy_into, fill, join
@@ -85,6 +85,7 @@ def _padded(array: Array, widths: tuple[tuple[int, int], ...], mode: str, value:
 
 
 @registered
+@shortcut
 def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     """As `numpy.pad`, in the modes "constant" (of one number), "edge", "reflect", "symmetric" and "wrap"."""
     (array,), restore = operands("pad", x)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tensight import kernel as k
-from tensight.array import Array, operands, replayed
+from tensight.array import Array, operands, replayed, shortcut
 from tensight.array.dtypes import result_type
 from tensight.array.operators import registered
 from tensight.ops.activations import check_activation
@@ -65,6 +65,7 @@ def _plain(a: Any, b: Any) -> Any:
 
 
 @registered
+@shortcut
 def matmul(
     a: Any, b: Any, /, *, bias: Any = None, activation: str | None = None, residual: Any = None
 ) -> Any:

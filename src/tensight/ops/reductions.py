@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensight import kernel as k
-from tensight.array import Array, empty, operands, replayed
+from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.array.dtypes import as_dtype, fitted
 from tensight.array.operators import operations, registered
 from tensight.ops import ordering
@@ -137,48 +137,56 @@ def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool, dtype: Any = None) ->
 
 
 @registered
+@shortcut
 def sum(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """Sums by a tree, in float32 for half-precision data. Integers and bools give int64."""
     return _reduce("sum", x, axis, keepdims, dtype)
 
 
 @registered
+@shortcut
 def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """Means, as accurate as `sum`. Integers and bools give float64."""
     return _reduce("mean", x, axis, keepdims, dtype)
 
 
 @registered
+@shortcut
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """The greatest values, or NaN where there is one."""
     return _reduce("max", x, axis, keepdims)
 
 
 @registered
+@shortcut
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """The least values, or NaN where there is one."""
     return _reduce("min", x, axis, keepdims)
 
 
 @registered
+@shortcut
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """Where the first greatest value, or the first NaN, is."""
     return _reduce("argmax", x, None if axis is None else operator.index(axis), keepdims)
 
 
 @registered
+@shortcut
 def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """Where the first least value, or the first NaN, is."""
     return _reduce("argmin", x, None if axis is None else operator.index(axis), keepdims)
 
 
 @registered
+@shortcut
 def any(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """Whether some value is nonzero."""
     return _reduce("any", x, axis, keepdims)
 
 
 @registered
+@shortcut
 def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """Whether every value is nonzero."""
     return _reduce("all", x, axis, keepdims)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
-from tensight.array import Array, empty, launch, operands, replayed
+from tensight.array import Array, empty, launch, operands, replayed, shortcut
 from tensight.ops.copy import contiguous
 
 _BLOCK = 64  # turns of a loop whose terms are added in a row
@@ -155,6 +155,7 @@ def along_lines(rule: str, array: Array, axis: int, *more: Array | None, **const
     return out
 
 
+@shortcut
 def softmax(x: Any, axis: int = -1) -> Any:
     """exp(x), scaled to sum to 1 along an axis.
 
@@ -165,6 +166,7 @@ def softmax(x: Any, axis: int = -1) -> Any:
     return restore(along_lines("softmax", array, axis))
 
 
+@shortcut
 def normalize(x: Any, axis: int = -1) -> Any:
     """`x` scaled to Euclidean length 1 along an axis, at any magnitude. A line of zeros stays zero.
 
@@ -176,6 +178,7 @@ def normalize(x: Any, axis: int = -1) -> Any:
     return restore(along_lines("normalize", array, axis))
 
 
+@shortcut
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5, axis: int = -1) -> Any:
     """(x - mean) / sqrt(variance + eps) * weight + bias along an axis, which `weight` and `bias` are as long as."""
     given = (x, weight, bias)

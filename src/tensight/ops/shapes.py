@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tensight.array import Array, operands
+from tensight.array import Array, operands, shortcut
 from tensight.array.core import Shape, compact_strides
 from tensight.array.operators import operations, registered
 from tensight.ops import copy as copying
@@ -111,6 +111,7 @@ def axis_last(operation: str, array: Array, axis: int) -> tuple[Array, list[int]
 
 
 @registered
+@shortcut
 def ascontiguousarray(x: Any) -> Any:
     """`x` in row-major order, copied only if it is not so already."""
     (array,), restore = operands("ascontiguousarray", x)
@@ -118,6 +119,7 @@ def ascontiguousarray(x: Any) -> Any:
 
 
 @registered
+@shortcut
 def copy(x: Any) -> Any:
     """A copy in row-major order."""
     (array,), restore = operands("copy", x)

@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any, NamedTuple, cast
 
 from tensight.backends.device import Device, DeviceError
-from tensight.kernel import DType, bf16, f16, f32, f64
+from tensight.kernel import DType, f64
 
-_TYPES = {f32: 0, f64: 1, f16: 2, bf16: 14}
+_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_F32, _COMPUTE_F64 = 68, 70  # plain: never TF32
 _NO_REDUCED_PRECISION_SUMS = 16
 _ANY_ALGORITHM = -1
@@ -58,7 +58,7 @@ class Gemm:
     def __init__(self, dtype: DType, sizes: tuple[int, ...], a: Matrices, b: Matrices) -> None:
         count, m, n, k = sizes
         number, compute = (c_double, _COMPUTE_F64) if dtype == f64 else (c_float, _COMPUTE_F32)
-        kind = _TYPES[dtype]
+        kind = _TYPES[dtype.name]
         # cuBLAS is column-major, so it is asked for the transpose: b^T a^T.
         self._head = (int(b.transposed), int(a.transposed), n, m, k, byref(number(1)))
         self._a, self._b = ((kind, x.pitch, c_longlong(x.step)) for x in (a, b))

@@ -43,6 +43,8 @@ class CudaDevice(Device):
         super().__init__(index)
         self._driver, self._cuda, self._runtime = Driver(), cuda, cuda.runtime
         self._used = threading.Event()
+        self._is_alone = self._runtime.getDeviceCount() == 1
+        """If so, it is always the current GPU."""
         self._threads = threading.local()
         self._held: deque[tuple[Any, object]] = deque()
         properties = self._runtime.getDeviceProperties(index)
@@ -82,9 +84,9 @@ class CudaDevice(Device):
             with self._cuda.Stream.from_external(self) if borrowed else nullcontext():
                 yield
 
-    def borrowing(self, stream: Callable[[], int], allocate: Callable[..., Buffer]) -> Device:
+    def borrowing(self, stream: Callable[[], int], allocator: Callable[..., Callable[[], Buffer]]) -> Device:
         view = copy(self)
-        vars(view).update(stream=stream, allocate=partial(allocate, view))
+        vars(view).update(stream=stream, allocator=partial(allocator, view))
         return view
 
     def _mark(self) -> Any:
@@ -119,12 +121,25 @@ class CudaDevice(Device):
     def scratch_bytes(self, code: Code) -> int:
         return code.cubin.scratch_bytes
 
+    def allocator(self, nbytes: int, like: Any = None) -> Callable[[], Buffer]:
+        size, take = (
+            nbytes or 1,
+            self._cuda.alloc if self._is_alone else partial(self._current, self._cuda.alloc),
+        )
+
+        def allocate() -> Buffer:
+            if fork_guard.inherited:
+                fork_guard.check()
+            try:
+                memory = take(size)
+            except (MemoryError, OverflowError):  # CuPy has emptied its pool and tried again
+                raise self.out_of_memory(nbytes) from None
+            return Buffer(self, nbytes, memory.ptr, memory)
+
+        return allocate
+
     def allocate(self, nbytes: int, like: Any = None) -> Buffer:
-        try:
-            memory = self._current(self._cuda.alloc, nbytes or 1)
-        except (MemoryError, OverflowError):  # CuPy has emptied its pool and tried again
-            raise self.out_of_memory(nbytes) from None
-        return Buffer(self, nbytes, memory.ptr, memory)
+        return self.allocator(nbytes, like)()
 
     def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.nbytes)
@@ -154,8 +169,15 @@ class CudaDevice(Device):
             self._current(super().call, call, handles)
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
-        run = Launches(self._driver, steps).run
-        return lambda handles: self._current(run, handles, self.stream())
+        run = Launches(self._driver, steps, self.stream).run
+
+        def run_here(handles: list[int]) -> None:
+            if self._is_alone and self._threads.__dict__ and not fork_guard.inherited:
+                run(handles)
+            else:
+                self._current(run, handles)
+
+        return run_here
 
     def synchronize(self) -> None:
         if self._used.is_set() and not fork_guard.inherited:

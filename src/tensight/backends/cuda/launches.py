@@ -1,10 +1,12 @@
 """Runs a list of steps on a stream: one by one at first, and as a graph once the list proves to recur."""
 
+import bisect
 import ctypes
+import math
 import threading
 import weakref
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_int, c_void_p
 from itertools import compress
 from typing import NamedTuple
@@ -13,11 +15,11 @@ from tensight.backends.cuda.compiler import Cubin
 from tensight.backends.cuda.driver import Driver, KernelNode, LaunchConfig
 from tensight.backends.device import Step
 from tensight.backends.fork import ForkGuard
-from tensight.backends.slots import append_slots
+from tensight.backends.slots import Address, append_slots
 
 # Building a graph costs about as much as launching its kernels five times.
 _RUNS_BEFORE_GRAPH = 2
-_FEWEST_GRAPH_STEPS = 4
+_FEWEST_GRAPH_STEPS = 5
 
 fork_guard = ForkGuard("CUDA")
 
@@ -28,13 +30,13 @@ class Code(NamedTuple):
 
 
 class Launches:
-    def __init__(self, driver: Driver, steps: Sequence[Step]) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, steps: Sequence[Step], stream: Callable[[], int]) -> None:
+        self._driver, self._current_stream = driver, stream
         self._lock = threading.Lock()
         self._slots = array("q")
-        self._uses: dict[int, list[tuple[int, int, int]]] = {}  # by handle: step, slot and offset
+        self._addresses: list[Address] = []
         starts, grids = [], []
-        for number, (code, (width, height), args) in enumerate(steps):
+        for code, (width, height), args in steps:
             starts.append(len(self._slots))
             if block := code.cubin.block:
                 grids.append((-(-width // block[0]) * -(-height // block[1]), 1, 1))
@@ -43,8 +45,8 @@ class Launches:
                 grids.append((width, height, 1))
                 *own, scratch = args
                 args = [*compress(own, code.cubin.taken), scratch, 0]  # the last is for Triton's profiler
-            for slot, handle, offset in append_slots(self._slots, args):
-                self._uses.setdefault(handle, []).append((number, slot, offset))
+            self._addresses += append_slots(self._slots, args)
+        self._starts = starts
         first = self._slots.buffer_info()[0]
         self._pointers = array("q", range(first, first + 8 * len(self._slots), 8))
         self._configs = [
@@ -56,51 +58,56 @@ class Launches:
             for (code, _, _), config, start in zip(steps, self._configs, starts, strict=True)
         ]
         self._stream = 0
-        self._handles = dict.fromkeys(self._uses, -1)
-        self._runs = 0
+        self._runs_before_graph = _RUNS_BEFORE_GRAPH if len(steps) >= _FEWEST_GRAPH_STEPS else math.inf
+        self._graph_handles: list[int] = []
+        self._users: dict[int, set[int]] = {}
+        """The steps that use each handle."""
         self._graph: c_void_p | None = None
         self._nodes: list[tuple[c_void_p, KernelNode]] = []
-        self._stale: set[int] = set()
 
-    def run(self, handles: list[int], stream: int) -> None:
-        driver = self._driver
+    def run(self, handles: list[int]) -> None:
+        stream = self._current_stream()
         with self._lock:
-            for handle, uses in self._uses.items():
-                if (address := handles[handle]) != self._handles[handle]:
-                    self._handles[handle] = address
-                    for step, slot, offset in uses:
-                        self._slots[slot] = address + offset
-                        self._stale.add(step)
-            self._runs += 1
-            if len(self._calls) >= _FEWEST_GRAPH_STEPS and self._runs > _RUNS_BEFORE_GRAPH:
-                capturing = c_int()
-                driver.check(driver.is_capturing(stream, capturing))
-                if not capturing.value:  # the caller's own capture takes kernels, not graphs
-                    self._replay(stream)
-                    return
+            self._runs_before_graph -= 1
+            if self._runs_before_graph < 0 and self._replay(handles, stream):
+                return
+            slots, launch = self._slots, self._driver.launch
+            for slot, handle, offset in self._addresses:
+                slots[slot] = handles[handle] + offset
             if stream != self._stream:
                 self._stream = stream
                 for config in self._configs:
                     config.stream = stream
             for call in self._calls:
-                if status := driver.launch(*call):
-                    driver.check(status)
+                if status := launch(*call):
+                    self._driver.check(status)
 
-    def _replay(self, stream: int) -> None:
-        driver = self._driver
-        if self._graph is None:
-            self._graph = self._build_graph()
-        else:
-            for step in self._stale:
-                driver.check(driver.update_node(self._graph, *self._nodes[step]))
-        self._stale.clear()
+    def _replay(self, handles: list[int], stream: int) -> bool:
+        """False if the caller is capturing a graph of their own, which takes kernels but not graphs."""
+        driver, capturing = self._driver, c_int()
+        driver.check(driver.is_capturing(stream, capturing))
+        if capturing.value:
+            return False
+        if handles != self._graph_handles:
+            for slot, handle, offset in self._addresses:
+                self._slots[slot] = handles[handle] + offset
+            if self._graph is None:
+                self._graph = self._build_graph()
+            else:
+                moved = (steps for n, steps in self._users.items() if handles[n] != self._graph_handles[n])
+                for step in set().union(*moved):
+                    driver.check(driver.update_node(self._graph, *self._nodes[step]))
+            self._graph_handles = handles[:]
         driver.check(driver.launch_graph(self._graph, stream))
+        return True
 
     def _build_graph(self) -> c_void_p:
         driver, graph, executable = self._driver, c_void_p(), c_void_p()
         driver.check(driver.create_graph(graph, 0))
         weakref.finalize(self, _destroy, driver, graph, executable).atexit = False
         self._nodes = []
+        for slot, handle, _ in self._addresses:
+            self._users.setdefault(handle, set()).add(bisect.bisect(self._starts, slot) - 1)
         for config, (_, function, arguments, _) in zip(self._configs, self._calls, strict=True):
             node = c_void_p()
             details = KernelNode(function, config.grid, config.block, config.shared_bytes, arguments)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensight.backends.device import TritonKernel
-from tensight.kernel import Variant, bf16, i64
+from tensight.kernel import Variant, i64, is_bfloat16
 from tensight.kernel.cache import cached
 
 OPTIONS = ("num_warps", "num_stages", "maxnreg")
@@ -32,7 +32,7 @@ def describe(form: Any, variant: Variant) -> tuple[str, int | None]:
     """Triton's type for an argument, and what it is known to divide by. A constexpr comes with its value."""
     if isinstance(form, tuple):
         dtype, alignment = form
-        kind = "bf" if dtype == bf16 else {"f": "fp", "b": "u"}.get(dtype.kind, dtype.kind)
+        kind = "bf" if is_bfloat16(dtype) else {"f": "fp", "b": "u"}.get(dtype.kind, dtype.kind)
         return f"*{kind}{8 * dtype.itemsize}", alignment
     if form is None or form is float:
         return "constexpr" if form is None else "fp32", None

@@ -7,8 +7,8 @@ import wgpu
 
 from tensight.backends.device import Bytes, DeviceError
 
-# A submission costs as much as several dispatches, but systems reset a GPU that one keeps busy for long.
-_DISPATCHES_PER_SUBMISSION = 24
+# A submission costs as much as several dispatches, but the GPU waits for it, and is reset if one runs long.
+_DISPATCHES_PER_SUBMISSION = 8
 _TRANSFER_BYTES = 32 << 20
 _SMALL_READ_BYTES = 64 << 10
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tensight import kernel
-from tensight.array import Array, empty, operands, replayed
+from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.array.dtypes import result_type
-from tensight.ops.attention import portable, tensor
+from tensight.ops.attention import by_lanes, by_tiles, tensor
 from tensight.ops.attention.problem import Problem
 from tensight.ops.copy import copy, fill
 from tensight.ops.shapes import broadcast
@@ -17,6 +17,7 @@ from tensight.ops.shapes import broadcast
 MAX_HEAD = 256
 
 
+@shortcut
 def attention(
     q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False, scale: float | None = None
 ) -> Any:
@@ -38,6 +39,7 @@ def attention(
     return _call("attention", (q, k, v), mask, None, causal, scale)
 
 
+@shortcut
 def multi_head_attention(
     q: Any,
     k: Any,
@@ -155,7 +157,12 @@ def attend(
         *(None if x is None else broadcast(operation, x, (*batch, *x.shape[-2:])) for x in arrays)
     )
     scale = 1 / math.sqrt(head) if scale is None else scale
-    (tensor.attend if on_tensor_cores else portable.attend)(problem, scale, causal)
+    if on_tensor_cores:
+        tensor.attend(problem, scale, causal)
+    elif device.target.is_gpu and dtype != kernel.f64:
+        by_tiles.attend(problem, scale, causal)
+    else:
+        by_lanes.attend(problem, scale, causal)
     if needs_care:
-        portable.attend(problem, scale, causal, careful=True)
+        by_lanes.attend(problem, scale, causal, careful=True)
     return result

@@ -1,11 +1,15 @@
 """An attention call in the form that the kernels take."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tensight.array import Array
+from tensight.array import Array, empty
+from tensight.kernel import DType
+from tensight.ops.copy import copy_into, fill
 from tensight.ops.elementwise.schedule import Axis, merged
+from tensight.ops.shapes import broadcast
 
 LEVELS = 3
 """Batch axes that one launch walks."""
@@ -26,6 +30,22 @@ class Problem(NamedTuple):
 def distinct(array: Array) -> Array:
     """Without the repeats along its batch axes."""
     return array[tuple(slice(None if stride else 1) for stride in array.strides[:-2])]
+
+
+def repacked(array: Array, dtype: DType, rows: int, columns: int) -> Array:
+    """Of `dtype`, in contiguous rows, and padded with zeros to multiples of so many rows and columns.
+
+    Where that is several columns, each four of them are aligned.
+    """
+    own, (height, width), run = distinct(array), array.shape[-2:], math.gcd(columns, 4)
+    is_aligned = own.strides[-1] == 1 and math.gcd(run, own.offset, *own.strides[:-1]) == run
+    if own.dtype == dtype and is_aligned and not (height % rows or width % columns):
+        return array
+    packed = empty((*own.shape[:-2], height + -height % rows, width + -width % columns), dtype, array.device)
+    copy_into(packed[..., :height, :width], own)
+    fill(packed[..., :height, width:], 0)
+    fill(packed[..., height:, :], 0)
+    return broadcast("attention", packed, (*array.shape[:-2], *packed.shape[-2:]))
 
 
 def launches(arrays: Sequence[Array | None]) -> Iterator[list[Any]]:

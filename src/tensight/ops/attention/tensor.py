@@ -12,6 +12,9 @@ from tensight.ops.shapes import broadcast
 _MODULE = "tensight.ops.attention.tensor_triton"
 _ATTEND, _SPLIT = TritonKernel(_MODULE, "attend"), TritonKernel(_MODULE, "split_tiles")
 
+REUSE = 1
+"""A tile that more blocks of queries than this use is split once, beforehand."""
+
 
 class Tile(NamedTuple):
     down: int
@@ -34,10 +37,10 @@ def choose_tile(device: Device, queries: int, keys: int, head: int, split: bool)
         tile = Tile(
             64 if row_bytes <= 1024 else 32, 32 if row_bytes <= 1024 else 16, 4, 2 if row_bytes <= 1024 else 1
         )
-    elif row_bytes > 256 or queries < 512:
+    elif row_bytes > 256 or queries < (128 if split else 512):
         tile = Tile(64, 64, 4, 2)
     else:
-        tile = Tile(128, 64, 8, 3)
+        tile = Tile(128, 128, 8, 2) if split else Tile(128, 64, 8, 3)
     down, across = min(tile.down, _whole(queries)), min(tile.across, _whole(keys))
     return Tile(
         down,
@@ -87,7 +90,7 @@ def attend(problem: Problem, scale: float, causal: bool) -> None:
     is_split = problem.out.dtype == k.f32
     tile = choose_tile(problem.out.device, count, length, max(head, value_head), is_split)
     blocks, tops = -(-count // tile.down), list[Array | None]([None, None])
-    if is_split and blocks > 1:  # each tile is used several times, so it is split once, beforehand
+    if is_split and blocks > REUSE:
         (keys, tops[0]), (values, tops[1]) = (
             _split(problem.keys, tile.across),
             _split(problem.values, tile.across),
@@ -102,5 +105,5 @@ def attend(problem: Problem, scale: float, causal: bool) -> None:
             *levels, count, length, abs(scale),
             head=head, width=_whole(head), value_head=value_head, value_width=_whole(value_head), causal=causal,
             additive=problem.mask is not None and problem.mask.dtype != k.bool_, is_split=is_split,
-            sign=(scale > 0) - (scale < 0), **constants,
+            sign=(scale > 0) - (scale < 0), single=length <= tile.across and tops[0] is None, **constants,
         )  # fmt: skip

@@ -63,25 +63,14 @@ def split_tiles(
 
 
 @triton.jit
-def _halves(
-    array,
-    pitch,
-    tops,
-    start,
-    count,
-    head: tl.constexpr,
-    width: tl.constexpr,
-    across: tl.constexpr,
-    whole: tl.constexpr,
-):
-    members = tl.arange(0, across)
-    if tops is None:
-        high, low, largest = _split_tile(_rows(array, pitch, start + members, count, head, width, whole))
-    else:
-        high = _rows(array, width, 2 * start + members, count, width, width, True)
-        low = _rows(array, width, 2 * start + across + members, count, width, width, True)
-        largest = tl.load(tops + start // across)
-    return high, low, largest
+def _planes(array, tops, start, width: tl.constexpr, across: tl.constexpr):
+    """A tile that `split_tiles` made."""
+    rows = 2 * start + tl.arange(0, across)
+    high, low = (
+        _rows(array, width, rows, 0, width, width, True),
+        _rows(array, width, rows + across, 0, width, width, True),
+    )
+    return high, low, tl.load(tops + start // across)
 
 
 @triton.jit
@@ -97,7 +86,7 @@ def attend(
     middle, inner, count, length, scale,
     head: tl.constexpr, width: tl.constexpr, value_head: tl.constexpr, value_width: tl.constexpr,
     causal: tl.constexpr, additive: tl.constexpr, is_split: tl.constexpr, sign: tl.constexpr,
-    down: tl.constexpr, across: tl.constexpr,
+    down: tl.constexpr, across: tl.constexpr, single: tl.constexpr,
 ):  # fmt: skip
     """A program takes a block of one head's queries through all its keys. `scale` is not negative.
 
@@ -113,6 +102,9 @@ def attend(
         own = (own * sign).to(own.dtype)
     keys += i * k0 + j * k1 + n * k2
     values += i * v0 + j * v1 + n * v2
+    if single:  # all three loads are then in flight together
+        key_tile = _rows(keys, key_pitch, tl.arange(0, across), length, head, width, False)
+        value_tile = _rows(values, value_pitch, tl.arange(0, across), length, value_head, value_width, False)
     if key_tops is not None:
         key_tops += i * a0 + j * a1 + n * a2
         value_tops += i * b0 + j * b1 + n * b2
@@ -127,20 +119,24 @@ def attend(
     largest_key, largest_value = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     stop = tl.minimum(length, first + down) if causal else length
     clear = (tl.minimum(length, first) if causal else length) // across * across
-    for edge in tl.static_range(2):  # first the tiles that need no test of position
-        for start in range(clear if edge else 0, stop if edge else clear, across):
+    for edge in tl.static_range(1 if single else 0, 2):  # first the tiles that need no test of position
+        for start in range(
+            0 if single or not edge else clear, 1 if single else stop if edge else clear, across
+        ):
             columns = start + tl.arange(0, across)
+            if key_tops is None and not single:
+                key_tile = _rows(keys, key_pitch, columns, length, head, width, edge == 0)
+                value_tile = _rows(values, value_pitch, columns, length, value_head, value_width, edge == 0)
             if is_split:
-                high, low, largest = _halves(
-                    keys, key_pitch, key_tops, start, length, head, width, across, edge == 0
-                )
+                if key_tops is None:
+                    high, low, largest = _split_tile(key_tile)
+                else:
+                    high, low, largest = _planes(keys, key_tops, start, width, across)
                 largest_key = tl.maximum(largest_key, largest)
                 scores = triple_product(own_high, own_low, tl.trans(high), tl.trans(low))
                 scores *= (own_factor * inverse_scale(scale_for(largest)))[:, None]
             else:
-                scores = tl.dot(
-                    own, tl.trans(_rows(keys, key_pitch, columns, length, head, width, edge == 0))
-                )
+                scores = tl.dot(own, tl.trans(key_tile))
                 if additive:
                     scores *= factor
             if mask is not None:
@@ -167,16 +163,16 @@ def attend(
             fade = tl.exp2((top - level) * (_LOG2_E if additive else 1.0))
             top, total = new_top, total * fade + tl.sum(weights, 1)
             if is_split:
-                high, low, largest = _halves(
-                    values, value_pitch, value_tops, start, length, value_head, value_width, across, edge == 0
-                )
+                if value_tops is None:
+                    high, low, largest = _split_tile(value_tile)
+                else:
+                    high, low, largest = _planes(values, value_tops, start, value_width, across)
                 largest_value = tl.maximum(largest_value, largest)
                 weights_high, weights_low = split(weights * _WEIGHT_SCALE)
                 part = triple_product(weights_high, weights_low, high, low)
                 sums = sums * fade[:, None] + part * inverse_scale(scale_for(largest))
             else:
-                tile = _rows(values, value_pitch, columns, length, value_head, value_width, edge == 0)
-                sums = tl.dot(weights.to(tile.dtype), tile, sums * fade[:, None])
+                sums = tl.dot(weights.to(value_tile.dtype), value_tile, sums * fade[:, None])
     result = sums * tl.where(total == 0, 0.0, (1 / _WEIGHT_SCALE if is_split else 1.0) / total)[:, None]
     channels = tl.arange(0, value_width)[None, :]
     out += i * o0 + j * o1 + n * o2 + rows[:, None] * out_pitch + channels

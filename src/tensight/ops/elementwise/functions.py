@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tensight.array import Array, operands, replayed
+from tensight.array import Array, operands, replayed, shortcut
+from tensight.array.dtypes import named
 from tensight.array.operators import registered
 from tensight.backends import Device
 from tensight.ops.elementwise.sketch import Sketch, Symbol
@@ -34,7 +35,7 @@ def _call(rule: str, *args: Any) -> Any:
 def _named(name: str, function: Callable[..., Any]) -> Any:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"As `numpy.{name}`, on the device that the arrays are on."
-    return registered(function)
+    return registered(shortcut(function))
 
 
 def _unary(name: str) -> Callable[[Any], Any]:
@@ -109,11 +110,13 @@ invert = _unary("invert")
 
 
 @registered
+@shortcut
 def where(condition: Any, x: Any, y: Any, /) -> Any:
     """`x` where the condition holds, and `y` elsewhere."""
     return _call("where", condition, x, y)
 
 
+@shortcut
 def gelu(x: Any, /) -> Any:
     """x times the standard normal distribution function of x, in its exact form."""
     return _call("gelu", x)
@@ -154,7 +157,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
         result = run(tuple(options), *(None if arg is None else next(wrapped) for arg in given))
         return tuple(map(restore, result)) if type(result) is tuple else restore(result)
 
-    return fused
+    return shortcut(fused)
 
 
 @fuse
@@ -185,4 +188,4 @@ def astype(x: Any, dtype: Any, /) -> Any:
     if type(x) is Symbol:
         return x.sketch.astype(x, dtype)
     (array,), restore = operands("astype", x)
-    return restore(_converted(array, np.dtype(dtype)))
+    return restore(_converted(array, named(dtype)))

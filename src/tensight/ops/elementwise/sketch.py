@@ -46,7 +46,9 @@ class Formula(NamedTuple):
             value = RULES[rule](*(values[arg].to(dtype) for arg, dtype in zip(args, computed, strict=True)))
             # Half-precision results are rounded only when stored, or asked to be.
             values.append(
-                value.to(k.f32) if result in (k.f16, k.bf16) and rule != "astype" else convert(value, result)
+                value.to(k.f32)
+                if k.is_float(result) and result.itemsize == 2 and rule != "astype"
+                else convert(value, result)
             )
         return [values[number] for number in self.results]
 

@@ -49,7 +49,7 @@ def _on_tensor_cores(product: Product) -> bool:
     return (
         tensor.split_wins(product)
         if dtype == k.f32
-        else dtype in (k.f16, k.bf16) and bool(product.a.device.tensor_cores)
+        else k.is_float(dtype) and dtype.itemsize == 2 and bool(product.a.device.tensor_cores)
     )
 
 

@@ -69,16 +69,19 @@ def _store(
     out[at] = finished(value, bias, residual, activation)
 
 
-def _all_of(tile: _Tile, a: k.Ref, b: k.Ref, dtype: k.DType, packed: bool) -> list[list[k.Var]]:
+def _all_of(tile: _Tile, a: k.Ref, b: k.Ref, dtype: k.DType, packed: bool) -> k.Ref:
     """If `packed`, a runs along the inner axis and b along the columns, both in whole aligned runs."""
     walk, run, on_gpu = tile.walk, tile.run, k.target().is_gpu
     rows = [tile.row_offset(tile.top + row) for row in range(_ROWS)]
     columns = [tile.bases[1] + start if packed else tile.column_offset(start) for start in tile.starts]
     # Unpacked columns are clamped, and WebGPU may read past an array's end.
     exists = [start < walk.n if packed and k.target().kind != "webgpu" else None for start in tile.starts]
-    totals = [[k.var(0, dtype) for _ in range(run * len(columns))] for _ in rows]
+    # In memory, not registers: they are touched once a block, and the epilogue can then be a loop.
+    totals = k.local(_ROWS * run * len(columns), dtype)
+    for slot in k.loop(0, totals_size := _ROWS * run * len(columns)):
+        totals[slot] = 0
     for block in k.loop(0, walk.depth, _BLOCK):
-        sums = [[k.var(0, dtype) for _ in row] for row in totals]
+        sums = [[k.var(0, dtype) for _ in range(totals_size // _ROWS)] for _ in rows]
         for term in k.loop(block, k.minimum(block + _BLOCK, walk.depth), run):
             along_a, along_b = offsets(walk.inner, term)
             own = [a.load_wide(row + along_a, run, aligned=on_gpu) for row in rows]
@@ -92,20 +95,13 @@ def _all_of(tile: _Tile, a: k.Ref, b: k.Ref, dtype: k.DType, packed: bool) -> li
                 for row_sums, mine in zip(sums, own, strict=True):
                     for total, value in zip(row_sums, theirs, strict=True):
                         total.set(total + mine[step].to(dtype) * value)
-        for row_totals, row_sums in zip(totals, sums, strict=True):
-            for total, part in zip(row_totals, row_sums, strict=True):
-                total.set(total + part)
+        for number, part in enumerate(part for row in sums for part in row):
+            totals[number] = totals[number] + part
     return totals
 
 
-def _write(
-    out: k.Ref, tile: _Tile, totals: list[list[k.Var]], epilogue: Epilogue, activation: str | None
-) -> None:
-    # Through an array and loops, so that a long epilogue is compiled once and not for each output.
-    width = len(totals[0])
-    results = k.local(_ROWS * width, totals[0][0].dtype)
-    for slot, total in enumerate(total for row in totals for total in row):
-        results[slot] = total
+def _write(out: k.Ref, tile: _Tile, totals: k.Ref, epilogue: Epilogue, activation: str | None) -> None:
+    width = tile.run * len(tile.starts)
     lanes, lane = k.target().lanes, k.position()[0]
     for number in k.loop(0, k.minimum(tile.walk.m - tile.top, _ROWS) * width):
         across = number % width
@@ -115,7 +111,7 @@ def _write(
                 out,
                 tile.place(tile.top + number // width, column),
                 column,
-                results[number],
+                totals[number],
                 epilogue,
                 activation,
             )

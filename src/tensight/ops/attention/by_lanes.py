@@ -1,0 +1,101 @@
+"""Attention in which all lanes read the same key and value at once. It suits CPUs, and mends on any device."""
+
+from tensight import kernel as k
+from tensight.ops.attention.problem import Problem, repacked
+from tensight.ops.attention.softmax import BLOCK, Queries, Shape, Sizes, Softmax, launch_all
+
+_GROUP = 8  # keys, or channels, whose sums a lane holds in registers
+
+
+def _score(
+    queries: Queries, heads: list[k.Ref], start: k.Value, weights: list[k.Ref], softmaxes: list[Softmax]
+) -> k.Value:
+    """Leaves a block's scores in `weights`, and returns how many it has, in whole groups."""
+    count = (k.minimum(queries.reach - start, BLOCK) + _GROUP - 1) // _GROUP * _GROUP
+    for group in k.loop(0, count, _GROUP):
+        keys = [start + group + member for member in range(_GROUP)]
+        places = [queries.at("keys", k.minimum(key, queries.sizes.keys - 1), 0) for key in keys]
+        products = [[k.var(0, queries.dtype) for _ in keys] for _ in heads]
+        for channel in k.loop(0, queries.shape.head):
+            own = [head[channel] for head in heads]
+            for member, place in enumerate(places):
+                theirs = queries.arrays.keys[place + channel]
+                for row_products, mine in zip(products, own, strict=True):
+                    row_products[member].set(row_products[member] + mine * theirs)
+        for row, row_products, scores, softmax in zip(
+            queries.rows, products, weights, softmaxes, strict=True
+        ):
+            for member, (key, product) in enumerate(zip(keys, row_products, strict=True)):
+                scores[group + member] = softmax.note(queries.masked(product, row, key))
+    return count
+
+
+def _gather(
+    queries: Queries, start: k.Value, weights: list[k.Ref], sums: list[k.Ref], fades: list[k.Value]
+) -> None:
+    careful = queries.shape.careful
+    width = 1 if careful else _GROUP
+    for channel in k.loop(0, queries.shape.value_head, width):
+        parts = [[k.var(0, queries.dtype) for _ in range(width)] for _ in sums]
+        for member in k.loop(0, k.minimum(queries.reach - start, BLOCK)):
+            values = queries.arrays.values.load_wide(queries.at("values", start + member, channel), width)
+            for row_parts, weight in zip(parts, [row[member] for row in weights], strict=True):
+                for part, value in zip(row_parts, values, strict=True):
+                    part.set(
+                        k.where(weight < 0.0, part, part + weight * value)
+                        if careful
+                        else part + weight * value
+                    )
+        for row_sums, row_parts, fade in zip(sums, parts, fades, strict=True):
+            for number, part in enumerate(row_parts):
+                row_sums[channel + number] = row_sums[channel + number] * fade + part
+
+
+@k.kernel(team=True)
+def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
+    """It is fast because both products keep a tile of sums in registers, and the softmax needs nothing from
+    another lane.
+    """
+    queries = Queries(arrays, sizes, shape)
+    wanted = [number < sizes.queries for number in queries.numbers]
+    if shape.careful:
+        wanted = [wanted[0] & (arrays.doubts[queries.at("doubts", queries.rows[0], 0)] != 0)]
+    with k.if_(wanted[0] if shape.careful else queries.first < sizes.queries):
+        room = -(-shape.value_head // _GROUP) * _GROUP
+        heads, sums, weights = (
+            [k.local(size, queries.dtype) for _ in wanted] for size in (shape.head, room, BLOCK)
+        )
+        softmaxes = [Softmax(queries.dtype, shape.careful) for _ in wanted]
+        for row, head, row_sums in zip(queries.rows, heads, sums, strict=True):
+            for channel in k.loop(0, shape.head):
+                head[channel] = arrays.queries[queries.at("queries", row, channel)]
+            for channel in k.loop(0, room):
+                row_sums[channel] = 0
+        for start in k.loop(0, queries.reach, BLOCK):
+            count = _score(queries, heads, start, weights, softmaxes)
+            fades = [
+                softmax.weigh(scores, 0, 1, count) for softmax, scores in zip(softmaxes, weights, strict=True)
+            ]
+            _gather(queries, start, weights, sums, fades)
+        for row, row_sums, softmax, keep in zip(queries.rows, sums, softmaxes, wanted, strict=True):
+            share = softmax.share()
+            with k.if_(keep):
+                sound = k.var(True)
+                for channel in k.loop(0, shape.value_head):
+                    arrays.out[queries.at("out", row, channel)] = result = row_sums[channel] * share
+                    sound.set(sound & k.is_finite(result))
+                if arrays.doubts is not None and not shape.careful:
+                    arrays.doubts[queries.at("doubts", row, 0)] = ~sound
+
+
+def attend(problem: Problem, scale: float, causal: bool, *, careful: bool = False) -> None:
+    target, dtype = problem.out.device.target, k.register_type(problem.out.dtype)
+    (count, head), (length, value_head) = problem.queries.shape[-2:], problem.values.shape[-2:]
+    if not careful:
+        problem = problem._replace(
+            keys=repacked(problem.keys, dtype, 1, 1), values=repacked(problem.values, dtype, 1, _GROUP)
+        )
+    # Each query of a lane takes eight registers, and x86 has 16 without AVX-512.
+    own = 1 if target.is_gpu or careful or target.lanes == 8 or count <= target.lanes else 2
+    turns = BLOCK * (head // _GROUP + -(-value_head // (1 if careful else _GROUP)) + 2)
+    launch_all(_attend, problem, length, scale, Shape(head, value_head, own, causal, careful), turns)

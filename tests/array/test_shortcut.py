@@ -1,0 +1,46 @@
+"""A call that repeats takes a shorter way, which must give what the long one does."""
+
+import numpy as np
+import pytest
+
+import tensight as ts
+from support.arrays import check
+
+
+def test_arguments_that_differ_only_a_little_are_told_apart(device):
+    host = np.arange(24, dtype=np.int16).reshape(4, 6)
+    x = ts.asarray(host, device=device)
+    calls = [
+        lambda m, x: m.add(x, 1),
+        lambda m, x: m.add(x, True),
+        lambda m, x: m.add(x, np.float32(1)),
+        lambda m, x: m.subtract(1, x),
+        lambda m, x: m.subtract(x, 1),
+        lambda m, x: m.add(x[:2], 1),
+        lambda m, x: m.add(x[2:], 1),
+        lambda m, x: m.max(x, 1),
+        lambda m, x: m.max(x, keepdims=True),
+        lambda m, x: m.max(x, axis=1),
+        lambda m, x: m.einsum("ij,kj->ki", x, x[:3]),
+        lambda m, x: m.einsum("ij->ji", x),
+    ]
+    for _ in range(4):
+        for call in calls:
+            check(call(ts, x), call(np, host))
+            check(call(ts, host), call(np, host))
+        x, host = x + x, host + host
+
+
+def test_misaligned_and_swapped_host_arrays_are_still_read_right():
+    for n in range(4):
+        values = np.float32([n, 1, 2])
+        for given in (np.frombuffer(b"\0" + values.tobytes(), np.float32, offset=1), values.astype(">f4")):
+            check(ts.negative(given), -values)
+
+
+def test_a_tensor_that_starts_to_require_a_gradient_is_noticed():
+    torch = pytest.importorskip("torch")
+    tensor = torch.ones(3)
+    assert [ts.sum(tensor).item() for _ in range(3)] == [3] * 3
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        ts.sum(tensor.requires_grad_())
