@@ -1,5 +1,6 @@
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -23,7 +24,7 @@ class Case(NamedTuple):
     stride: tuple
     padding: tuple
     options: dict
-    dtype: str = "float32"
+    dtype: object = "float32"
     layout: str = "channels_first"
 
 
@@ -80,7 +81,7 @@ def check(device, case):
     expected = peer(torch.from_numpy(x.astype(np.float64)), *window, **options)
     assert found[0].dtype == x.dtype
     if case.kind == "avg":
-        tolerance = {"float64": 1e-14, "float32": 2e-6, "float16": 1e-3, "bfloat16": 8e-3}[case.dtype]
+        tolerance = {"float64": 1e-14, "float32": 2e-6, "float16": 1e-3, "bfloat16": 8e-3}[x.dtype.name]
         np.testing.assert_allclose(found[0].astype(float), expected, tolerance, tolerance, err_msg=str(case))
     else:
         for ours, theirs in zip(found, expected if isinstance(expected, tuple) else [expected], strict=True):
@@ -102,7 +103,7 @@ def test_random_windows_agree_with_pytorch(every_path, seed, monkeypatch):
         Case("max", (2, 8, 24, 48), (3, 3), (2, 2), (1, 1), {}),
         Case("max", (1, 8, 24, 40), (13, 13), (1, 1), (6, 6), {}, "float16"),
         Case("avg", (1, 4, 6, 10, 16), (3, 3, 3), (1, 1, 1), (1, 1, 1), {}),
-        Case("avg", (1, 3, 9, 37), (3, 5), (1, 1), (1, 2), {}, "bfloat16"),
+        Case("avg", (1, 3, 9, 37), (3, 5), (1, 1), (1, 2), {}, ml_dtypes.bfloat16),
         Case("max", (1, 2, 40, 45), (21, 19), (1, 2), (10, 3), {"return_indices": True}),
         Case("max", (1, 2, 140, 150), (130, 150), (3, 1), (35, 0), {"return_indices": True}),
         Case("avg", (2, 3, 70, 150), (66, 131), (1, 7), (20, 50), {"ceil_mode": True}, "float16"),

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from PIL import Image
@@ -71,7 +72,9 @@ def test_integers_are_rounded_and_clipped(device):
     assert np.abs(found - exact.clip(0, 255)).max() <= 0.501
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-13), ("float16", 2e-3), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float64", 1e-13), ("float16", 2e-3), (ml_dtypes.bfloat16, 2e-2)]
+)
 def test_other_floats_keep_their_accuracy(device, torch, dtype, tolerance):
     if not get_device(device).supports(np.dtype(dtype)):
         pytest.skip(f"no {dtype}")
