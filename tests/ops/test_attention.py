@@ -103,7 +103,7 @@ def test_scores_of_ten_thousand(device):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
-@pytest.mark.parametrize("copies", [1, 100])
+@pytest.mark.parametrize("copies", [1, 4, 100])
 def test_masked_rows_and_masked_nan(device, dtype, copies):
     q, k, v = (np.tile(np.array(x, dtype), (copies, 16)) for x in ([[0], [0]], [[1], [1]], [[2], [4]]))
 
@@ -131,7 +131,7 @@ def test_more_heads_than_a_grid_axis_holds(device, shape):
     if get_device(device).software and shape[0] > 1:
         pytest.skip("the other case is the same launch, and slow on a software adapter")
     q, k, v = draw(10, *[shape] * 3)
-    np.testing.assert_allclose(attend(device, q, k, v), v, rtol=3e-7)
+    np.testing.assert_array_equal(attend(device, q, k, v), v)
 
 
 def test_no_queries_or_no_keys(device):

@@ -16,7 +16,7 @@ _OURS = {getattr(torch, name): named(name) for name in NAMES if name != "bfloat1
 
 
 def _allocator(
-    place: Any, device: Device, nbytes: int, like: tuple[Shape, DType] | None
+    place: Any, device: Device, nbytes: int, like: tuple[Shape, DType] | None = None
 ) -> Callable[[], Buffer]:
     shape, dtype = (like[0], getattr(torch, like[1].name)) if like else ((nbytes,), torch.uint8)
     # A method of a tensor has fewer arguments to parse than `torch.empty`.

@@ -2,7 +2,7 @@
 
 from tensight.kernel import team
 from tensight.kernel.control import else_, every, if_, loop, position, target, var, while_
-from tensight.kernel.elementary import exp, exp2
+from tensight.kernel.elementary import decay, exp, exp2
 from tensight.kernel.ir import (
     DType,
     Target,
@@ -62,6 +62,7 @@ __all__ = [
     "clamp",
     "constant",
     "cos_sin",
+    "decay",
     "else_",
     "every",
     "exp",

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from tensight.kernel.control import if_, var, while_
+from tensight.kernel.control import if_, target, var, while_
 from tensight.kernel.ir import DType, f64, i32, i64
 from tensight.kernel.maths import (
     clamp,
@@ -16,6 +16,7 @@ from tensight.kernel.maths import (
     fma,
     is_finite,
     is_nan,
+    maximum,
     minimum,
     pinned,
     polynomial,
@@ -23,7 +24,7 @@ from tensight.kernel.maths import (
     sqrt,
     where,
 )
-from tensight.kernel.values import Value
+from tensight.kernel.values import Value, combine
 
 
 def format_of(value: Value) -> tuple[DType, int, int]:
@@ -108,6 +109,18 @@ def _reduced(x: Value) -> tuple[Value, Value]:
 def exp(x: Value) -> Value:
     whole, rest = _reduced(x)
     return where(is_nan(x), x, scaled(1.0 + _expm1_near_zero(rest), whole))
+
+
+def decay(x: Value) -> Value:
+    """exp(x) for x up to 0, within 3e-7 of it in absolute terms. It is quicker than `exp`, for weights."""
+    if x.dtype == f64:
+        return exp(x)
+    power = x * (1 / math.log(2))
+    if target().is_gpu:
+        return combine("exp2", power)
+    whole = rint(maximum(power, -127.0))
+    fraction = polynomial(power - whole, [math.log(2) ** n / math.factorial(n) for n in range(7)])
+    return where(power < -126.0, 0.0, fraction * power_of_two(whole, x))
 
 
 def expm1(x: Value) -> Value:

@@ -18,11 +18,15 @@ class Ref:
         if is_bfloat16(memory.dtype):  # no printer needs to know it
             memory.dtype = np.dtype(np.uint16)
 
+    @property
+    def _is_interleaved(self) -> bool:
+        """The lanes' own arrays are, on the CPU, so that an index that they share is one vector access."""
+        return self.memory.space == "local" and not tracing.get().target.is_gpu
+
     def _index(self, index: Operand) -> Op:
         trace = tracing.get()
         self.memory.used = True
-        if self.memory.space == "local" and not trace.target.is_gpu:
-            # The lanes' arrays are interleaved, so an index that they share is one vector access.
+        if self._is_interleaved:
             index = emit("lane", i32) + index * trace.target.lanes
         return convert(index, trace.index_type)
 
@@ -66,10 +70,16 @@ class Ref:
         self, index: Operand, width: int, *, aligned: bool = False, mask: Value | None = None
     ) -> list[Value]:
         """`width` neighbouring elements. `aligned` promises that their address divides by their size."""
+        if self._is_interleaved:
+            return [self.load(index + part, mask) for part in range(width)]
         return self._load(self._access(width, aligned), index, mask)
 
     def store_wide(self, index: Operand, values: Sequence[Operand], *, aligned: bool = False) -> None:
-        self._write("store", self._access(len(values), aligned), index, values)
+        if self._is_interleaved and len(values) > 1:
+            for part, value in enumerate(values):
+                self[index + part] = value
+        else:
+            self._write("store", self._access(len(values), aligned), index, values)
 
     def prefetch(self, index: Operand) -> None:
         """Tell a CPU that walks too many rows at once to guess what comes next. `index` may be out of bounds."""

@@ -51,6 +51,7 @@ class _Printer(CLikePrinter):
         "rsqrt": "rsqrt({0})",
         "max_or_nan": "max_or_nan({0}, {1})",
         "shuffle": "__shfl_sync(~0u, {0}, {1})",
+        "exp2": "exp2f({0})",
         "rint": "rint({0})",
         "popcount": "__popc({0})",
         "atomic_add": "atomicAdd({attr} + {0}, {1});",

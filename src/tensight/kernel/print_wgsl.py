@@ -54,6 +54,9 @@ class _Printer(CLikePrinter):
         "from_half": "unpack2x16float(u32({0})).x",
         "rsqrt": "inverseSqrt({0})",
         "unknown_zero": "width >> 31u",
+        # The remainder of a negative number is undefined in Vulkan, and wrong on NVIDIA's cards.
+        "rem": "{0} - {0} / {1} * {1}",
+        "exp2": "exp2({0})",
         "rint": "round({0})",
         "popcount": "countOneBits({0})",
         "atomic_add": "atomicAdd(&{attr}[{attr}_first + {0}], {1});",

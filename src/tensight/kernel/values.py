@@ -83,7 +83,7 @@ def combine(kind: str, *operands: Operand) -> "Value":
 
 
 class Value:
-    """A number that is known when the kernel runs. `//` and `%` are for non-negative integers."""
+    """A number that is known when the kernel runs. `//` and `%` round toward zero, as in C."""
 
     __slots__ = ("_op",)
     __array_ufunc__ = None  # so that `numpy.float64(2) * value` comes to us

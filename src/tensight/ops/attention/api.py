@@ -15,6 +15,7 @@ from tensight.ops.copy import copy, fill
 from tensight.ops.shapes import broadcast
 
 MAX_HEAD = 256
+_FEWEST_FOR_TILES = 5  # keys; with fewer, a tile would be nearly all padding
 
 
 @shortcut
@@ -146,7 +147,8 @@ def attend(
     if not (result.size and length):
         fill(result, 0)
         return result
-    on_tensor_cores = bool(device.tensor_cores) and dtype != kernel.f64
+    has_tiles = length >= _FEWEST_FOR_TILES and dtype != kernel.f64
+    on_tensor_cores = has_tiles and bool(device.tensor_cores)
     needs_care = mask is not None or causal or (on_tensor_cores and dtype == kernel.f32)
     doubts = empty((*batch, count, 1), kernel.i32, device) if needs_care else None
     arrays = [result if heads is None else _as_heads(result, heads), q, k, v, mask, doubts]
@@ -159,7 +161,7 @@ def attend(
     scale = 1 / math.sqrt(head) if scale is None else scale
     if on_tensor_cores:
         tensor.attend(problem, scale, causal)
-    elif device.target.is_gpu and dtype != kernel.f64:
+    elif has_tiles and device.target.is_gpu:
         by_tiles.attend(problem, scale, causal)
     else:
         by_lanes.attend(problem, scale, causal)

@@ -74,7 +74,7 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
         for start in k.loop(0, queries.reach, BLOCK):
             count = _score(queries, heads, start, weights, softmaxes)
             fades = [
-                softmax.weigh(scores, 0, 1, count) for softmax, scores in zip(softmaxes, weights, strict=True)
+                softmax.weigh(scores, 0, count) for softmax, scores in zip(softmaxes, weights, strict=True)
             ]
             _gather(queries, start, weights, sums, fades)
         for row, row_sums, softmax, keep in zip(queries.rows, sums, softmaxes, wanted, strict=True):

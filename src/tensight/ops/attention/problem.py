@@ -33,9 +33,10 @@ def distinct(array: Array) -> Array:
 
 
 def repacked(array: Array, dtype: DType, rows: int, columns: int) -> Array:
-    """Of `dtype`, in contiguous rows, and padded with zeros to multiples of so many rows and columns.
+    """Of `dtype`, in contiguous rows, and padded to multiples of so many rows and columns.
 
-    Where that is several columns, each four of them are aligned.
+    Added rows are zero, and added columns hold anything. Where that is several columns, each four
+    of them are aligned.
     """
     own, (height, width), run = distinct(array), array.shape[-2:], math.gcd(columns, 4)
     is_aligned = own.strides[-1] == 1 and math.gcd(run, own.offset, *own.strides[:-1]) == run
@@ -43,7 +44,6 @@ def repacked(array: Array, dtype: DType, rows: int, columns: int) -> Array:
         return array
     packed = empty((*own.shape[:-2], height + -height % rows, width + -width % columns), dtype, array.device)
     copy_into(packed[..., :height, :width], own)
-    fill(packed[..., :height, width:], 0)
     fill(packed[..., height:, :], 0)
     return broadcast("attention", packed, (*array.shape[:-2], *packed.shape[-2:]))
 

@@ -87,16 +87,22 @@ class Softmax:
         self._top.set(k.where(score > self._top, score, self._top))
         return score
 
-    def weigh(self, scores: k.Ref, start: k.Operand, step: int, count: k.Operand) -> k.Value:
-        """Turn the noted scores into weights. Returns what earlier sums must be multiplied by."""
+    def weigh(self, scores: k.Ref, start: k.Operand, count: k.Operand) -> k.Value:
+        """Turn the noted scores, in whole eights, into weights. Returns the factor for earlier sums."""
         level, added = k.where(is_nothing(self._top), 0.0, self._top), k.var(0, self._top.dtype)
-        for first in k.loop(0, count, 4):
-            for at in (start + (first + member) * step for member in range(4)):
-                weight = k.exp(scores[at] - level)
-                added.set(added + weight)
-                # The sign marks a key that is masked out, as against one whose weight only vanished.
-                scores[at] = k.where(is_nothing(scores[at]), -1.0, weight) if self._careful else weight
-        fade = k.exp(self._settled - level)
+        for first in k.loop(0, count, 8):
+            places, aligned = (start + first, start + first + 4), scores.memory.space == "shared"
+            given = [score for at in places for score in scores.load_wide(at, 4, aligned=aligned)]
+            weights = [k.decay(score - level) for score in given]
+            added.set(added + k.add_up(weights))
+            if self._careful:  # the sign marks a key that is masked out, not one whose weight only vanished
+                weights = [
+                    k.where(is_nothing(score), -1.0, weight)
+                    for score, weight in zip(given, weights, strict=True)
+                ]
+            for at, four in zip(places, (weights[:4], weights[4:]), strict=True):
+                scores.store_wide(at, four, aligned=aligned)
+        fade = k.decay(self._settled - level)
         self._total.set(self._total * fade + added)
         self._settled.set(self._top)
         return fade

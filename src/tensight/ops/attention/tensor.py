@@ -12,9 +12,6 @@ from tensight.ops.shapes import broadcast
 _MODULE = "tensight.ops.attention.tensor_triton"
 _ATTEND, _SPLIT = TritonKernel(_MODULE, "attend"), TritonKernel(_MODULE, "split_tiles")
 
-REUSE = 1
-"""A tile that more blocks of queries than this use is split once, beforehand."""
-
 
 class Tile(NamedTuple):
     down: int
@@ -37,10 +34,12 @@ def choose_tile(device: Device, queries: int, keys: int, head: int, split: bool)
         tile = Tile(
             64 if row_bytes <= 1024 else 32, 32 if row_bytes <= 1024 else 16, 4, 2 if row_bytes <= 1024 else 1
         )
-    elif row_bytes > 256 or queries < (128 if split else 512):
+    elif row_bytes > 256:
         tile = Tile(64, 64, 4, 2)
+    elif 64 < keys < 512:  # narrow tiles waste less on the last
+        tile = Tile(128, 32, 4, 3)
     else:
-        tile = Tile(128, 128, 8, 2) if split else Tile(128, 64, 8, 3)
+        tile = Tile(128, 128, 8, 2) if split else Tile(64, 64, 4, 3)
     down, across = min(tile.down, _whole(queries)), min(tile.across, _whole(keys))
     return Tile(
         down,
@@ -90,7 +89,7 @@ def attend(problem: Problem, scale: float, causal: bool) -> None:
     is_split = problem.out.dtype == k.f32
     tile = choose_tile(problem.out.device, count, length, max(head, value_head), is_split)
     blocks, tops = -(-count // tile.down), list[Array | None]([None, None])
-    if is_split and blocks > REUSE:
+    if is_split and blocks > 1:  # each tile is used several times, so it is split once, beforehand
         (keys, tops[0]), (values, tops[1]) = (
             _split(problem.keys, tile.across),
             _split(problem.values, tile.across),

@@ -57,7 +57,8 @@ def _divide(a: k.Value, b: k.Value) -> k.Value:
     if k.target().kind != "webgpu" or a.dtype != k.f32:
         return quotient
     # WebGPU's division may be a few units off, even for 6 / 3. One correction mends that.
-    better = quotient + k.fma(-k.pinned(quotient), b, a) / b
+    quotient = k.pinned(quotient)
+    better = quotient + k.pinned(k.fma(-quotient, b, a)) / b
     return k.where(k.is_finite(better) & (quotient != 0.0), better, quotient)
 
 
