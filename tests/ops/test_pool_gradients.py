@@ -67,3 +67,11 @@ def test_pytorch_s_channels_last_format_is_kept():
     assert found.is_contiguous(memory_format=torch.channels_last)
     assert torch.equal(found, expected)
     assert torch.equal(*(torch.autograd.grad(result.square().sum(), x)[0] for result in (found, expected)))
+
+
+def test_a_call_that_recurs_still_notices_gradients_and_indices():
+    x = draw(1, 4, 4)
+    for _ in range(3):
+        assert not ts.max_pool2d(x.detach(), 2).requires_grad
+        assert len(ts.max_pool2d(x.detach(), [2, 2], return_indices=True)) == 2
+    assert ts.max_pool2d(x, 2).requires_grad

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from tensight.array import operands
+from tensight.array import operands, shortcut
 from tensight.ops.gradients import needs_gradient, with_gradient
 from tensight.ops.pool.backward import global_gradient, pool_gradient
 from tensight.ops.pool.plan import global_mean, pooled, pooled_with_indices
@@ -41,6 +41,7 @@ def _pool(operation: str, x: Any, window: Window, kind: Kind, layout: str, with_
     return restore(pooled(array, window=window, kind=kind, layout=layout, operation=operation))
 
 
+@shortcut
 def max_pool2d(
     x: Any,
     kernel_size: PerAxis,
@@ -73,6 +74,7 @@ def max_pool2d(
     return _pool("max_pool2d", x, window, "max", layout, return_indices)
 
 
+@shortcut
 def max_pool3d(
     x: Any,
     kernel_size: PerAxis,
@@ -94,6 +96,7 @@ def max_pool3d(
     return _pool("max_pool3d", x, window, "max", layout, return_indices)
 
 
+@shortcut
 def avg_pool2d(
     x: Any,
     kernel_size: PerAxis,
@@ -117,6 +120,7 @@ def avg_pool2d(
     return _pool("avg_pool2d", x, window, "padded_mean" if count_include_pad else "mean", layout)
 
 
+@shortcut
 def avg_pool3d(
     x: Any,
     kernel_size: PerAxis,
@@ -138,6 +142,7 @@ def avg_pool3d(
     return _pool("avg_pool3d", x, window, "padded_mean" if count_include_pad else "mean", layout)
 
 
+@shortcut
 def global_avg_pool(
     x: Any, *, dimensions: int = 2, keepdims: bool = False, layout: Layout = "channels_first"
 ) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight import kernel as k
-from tensight.array import Array, empty, from_host, operands, replayed
+from tensight.array import Array, empty, from_host, operands, replayed, shortcut
 from tensight.ops.copy import contiguous
 from tensight.ops.pool.items import bindable_batches
 from tensight.ops.resample import filters
@@ -133,6 +133,7 @@ def resized(
     return _pass(_pass(source, first, between, taps), second, x.dtype, taps).restrided(shape)
 
 
+@shortcut
 def resize(
     x: Any,
     size: PerAxis,

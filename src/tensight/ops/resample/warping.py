@@ -4,7 +4,7 @@ import math
 from typing import Any, Literal, TypeAlias
 
 from tensight import kernel as k
-from tensight.array import Array, empty, operands, replayed
+from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.ops.copy import contiguous
 from tensight.ops.pool.items import bindable_batches
 from tensight.ops.resample import filters
@@ -96,6 +96,7 @@ def grid_sampled(
     return target
 
 
+@shortcut
 def grid_sample(
     x: Any,
     grid: Any,
