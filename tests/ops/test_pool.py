@@ -110,6 +110,7 @@ def test_random_windows_agree_with_pytorch(every_path, seed, monkeypatch):
         Case("max", (2, 2, 3, 7, 8), (1, 3, 1), (1, 1, 1), (0, 1, 0), {"return_indices": True}),
         Case("avg", (2, 2, 5, 7, 8), (3, 1, 1), (1, 1, 1), (1, 0, 0), {}),
         Case("max", (1, 1, 131, 132), (128, 128), (1, 1), (4, 4), {}),
+        Case("max", (1, 1, 45, 70), (9, 9), (1, 1), (4, 4), {}),
         Case("max", (1, 2, 9, 9, 12), (7, 7, 7), (2, 1, 1), (3, 3, 3), {}),
     ],
     ids=lambda case: f"{case.kind}-{'x'.join(map(str, case.size))}",

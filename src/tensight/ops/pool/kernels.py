@@ -114,8 +114,11 @@ class _Unrolled:
         """A tile visits its rows in an order that a CPU cannot guess. Ask for a later tile's, a line at a time."""
         source, target = self.job.source, k.target()
         if not target.is_gpu and stride <= WIDEST_VECTOR_STRIDE:
+            # The fewer the rows, the further ahead the first cache has room for.
+            rows = math.prod(side.span for side in self.tile.sides[:-1])
+            ahead = _PREFETCH_BYTES // (8 if stride == 1 and rows > 16 else 1)
             for byte in range(0, target.lanes * stride * source.dtype.itemsize, _CACHE_LINE):
-                source.prefetch(at + (_PREFETCH_BYTES + byte) // source.dtype.itemsize)
+                source.prefetch(at + (ahead + byte) // source.dtype.itemsize)
 
     def _row(self, at: k.Value, path: list[k.Value]) -> Callable[[int], Cells]:
         """Reads a row whose columns are neighbours in memory."""
@@ -206,6 +209,22 @@ class _Unrolled:
         return (low >= 0) & (high < total)
 
 
+def _any_vector(unrolled: _Unrolled, batches: k.Value) -> None:
+    """A CPU's vector of tiles, wherever it is in the array."""
+    job, sides, place = unrolled.job, unrolled.tile.sides, unrolled.place
+    on_grid = k.position()[0] < (job.inner if unrolled.has_channels else job.axes[-1].outputs)
+    with k.if_(k.every(unrolled.stays_in_array(batches))):
+        unrolled.compute(on_grid)
+    with k.else_():
+        # Only the first and last few vectors of the array come here.
+        for number in k.loop(0, math.prod(side.outputs for side in sides)):
+            steps = digits(number, [side.outputs for side in sides[1:]])
+            outputs = list(map(k.Value.__add__, unrolled.firsts, steps))
+            wanted = [output < axis.outputs for output, axis in zip(outputs, job.axes, strict=True)]
+            with k.if_(all_of([*wanted, on_grid])):
+                job.one_output(place.batch, outputs, place.channel)
+
+
 @k.kernel(padded=True)
 def pool_tiles(
     arrays: Arrays, axes: tuple[Axis, ...], inner: k.Value | None, carried_span: k.Value, batches: k.Value,
@@ -231,17 +250,17 @@ def pool_tiles(
         with k.if_(place.batch < batches):
             unrolled.compute()
         return
-    on_grid = k.position()[0] < (axes[-1].outputs if inner is None else inner)
-    with k.if_(k.every(unrolled.stays_in_array(batches))):
-        unrolled.compute(on_grid)
+    row, start = tile.sides[-1], unrolled.starts[-1]
+    if inner is not None or row.stride > 1 or row.size <= 3:
+        _any_vector(unrolled, batches)
+        return
+    # Masking the padding is a third of a wide window's work, so vectors that meet none skip it.
+    unpadded = tile._replace(sides=(*tile.sides[:-1], row._replace(before=0, inside=row.span)))
+    loaded = -(-row.span // tile.load_width) * tile.load_width
+    with k.if_(k.every((start >= 0) & (start + loaded <= axes[-1].length))):
+        _Unrolled(job, unpadded, place).compute(k.position()[0] < axes[-1].outputs)
     with k.else_():
-        # Only the first and last few vectors of the array come here.
-        for number in k.loop(0, math.prod(side.outputs for side in tile.sides)):
-            steps = digits(number, [side.outputs for side in tile.sides[1:]])
-            outputs = list(map(k.Value.__add__, unrolled.firsts, steps))
-            wanted = [output < axis.outputs for output, axis in zip(outputs, axes, strict=True)]
-            with k.if_(all_of([*wanted, on_grid])):
-                job.one_output(place.batch, outputs, place.channel)
+        _any_vector(unrolled, batches)
 
 
 @k.kernel()
