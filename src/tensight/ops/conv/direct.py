@@ -1,0 +1,287 @@
+"""Direct convolution, for filters, depthwise layers and few channels, on every device."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+from tensight import kernel as k
+from tensight.array import Array, launch
+from tensight.ops.conv.job import (
+    Ending,
+    Job,
+    Planes,
+    Stencil,
+    ceil_div,
+    in_runs,
+    is_interleaved,
+    planes,
+    round_up,
+    sum_type,
+)
+from tensight.ops.conv.panels import to_panels
+
+_WIDEST_SECTION = 16
+_LONG_SUM = 512  # terms; past this, each section is summed alone before it joins the total
+
+Sums = dict[tuple[int, int, int], k.Var]
+
+
+class Tile(NamedTuple):
+    """The sums that one item keeps in registers, and how it reaches memory."""
+
+    rows: int
+    columns: int
+    outputs: int
+    section: tuple[int, int]
+    """The taps that are unrolled together."""
+    alone: bool
+    """Whether those are all the output channels, so that the weights lie at constant offsets."""
+    depthwise: bool
+    """Whether each of the outputs has its own input channel; otherwise they share theirs."""
+    channels: int
+    steps: tuple[int, int]
+    """From one column to the next in x and in the output, or 0 where that is left to run time."""
+    interleaved: bool
+    """Whether the output's channels are neighbours."""
+    load_run: int
+    store_run: int
+    skew: int
+    """Columns from an aligned address to the first that the item reads."""
+    peeled: bool
+    """Whether tiles clear of the border have a copy of the code that checks nothing."""
+
+
+def _sections(size: int, most: int) -> Iterator[tuple[k.Operand, int]]:
+    """The first tap and the length of each section. Equal ones come from a loop on the device."""
+    whole, rest = divmod(size, most)
+    for first in k.loop(0, whole * most, most) if whole > 1 else range(whole):
+        yield first, most
+    if rest:
+        yield whole * most, rest
+
+
+def _reader(
+    x: Planes, start: k.Value, top: k.Value, left: k.Value, tile: Tile, checked: bool
+) -> Callable[[int, int, int], k.Value]:
+    """A function from a row, a column and an output to its pixel, which loads nothing twice."""
+    step = tile.steps[0] or x.column_stride
+    run = tile.outputs if tile.depthwise else tile.load_run
+    has_row, has_column = cache(lambda row: x.has_row(top + row)), cache(lambda at: x.has_column(left + at))
+    row_start = cache(lambda row: start + (top + row) * x.row_stride + left * step)
+
+    @cache
+    def load(row: int, column: int) -> list[k.Value]:
+        at = row_start(row) + column * step
+        inside = has_row(row) & has_column(column) if checked else None
+        return x.data.load_wide(at, run, aligned=tile.load_run > 1, mask=inside)
+
+    def pixel(row: int, column: int, output: int) -> k.Value:
+        if tile.depthwise:
+            return load(row, column)[output]
+        return load(row, (column + tile.skew) // run * run)[(column + tile.skew) % run]
+
+    return pixel
+
+
+def _add_section(
+    sums: Sums,
+    pixel: Callable[[int, int, int], k.Value],
+    weight: Callable[[int, int], list[k.Value]],
+    section: Stencil,
+    apart: bool,
+) -> None:
+    (down, across), (below, beside) = section.stride, section.dilation
+    terms = [
+        (row * down + i * below, column * across + j * beside, i, j, (row, column, output))
+        for row, column, output in sums
+        for i, j in product(*map(range, section.size))
+    ]
+    # Each pixel is used up as soon as it is loaded. A CPU has registers for only one column of weights.
+    terms.sort(key=(lambda term: term) if k.target().is_gpu else lambda term: (term[3], *term))
+    totals = {} if apart else {place: total.get() for place, total in sums.items()}
+    for row, column, i, j, place in terms:
+        factor = weight(i, j)[place[2]]
+        totals[place] = pixel(row, column, place[2]).to(factor.dtype) * factor + totals.get(place, 0)
+    for place, total in sums.items():
+        total.set(total + totals[place] if apart else totals[place])
+
+
+def _store(
+    out: Planes,
+    bias: k.Ref | None,
+    sums: Sums,
+    place: tuple[k.Value, k.Value, k.Value, k.Value],
+    tile: Tile,
+    ending: Ending,
+) -> None:
+    image, first, top, left = place
+    side, step = ending.side, tile.steps[1] or out.column_stride
+    biases = [None if bias is None else bias[first + output] for output in range(tile.outputs)]
+    rows, columns, outputs = range(tile.rows // side), range(tile.columns // side), range(tile.outputs)
+
+    def result(row: int, column: int, output: int) -> k.Value:
+        corners = product(range(row * side, (row + 1) * side), range(column * side, (column + 1) * side))
+        return ending.apply([sums[(*corner, output)] for corner in corners], biases[output])
+
+    def store(row: int, column: int) -> None:
+        at, run = out.start(image, first, top + row) + (left + column) * step, tile.store_run
+        if tile.interleaved:
+            values = [result(row, column, output) for output in outputs]
+            for part in outputs[:: run if run > 1 else len(outputs)]:
+                out.data.store_wide(at + part, values[part:][: run if run > 1 else None], aligned=run > 1)
+            return
+        for output in outputs:
+            values = [result(row, column + part, output) for part in range(run)]
+            out.data.store_wide(at + output * out.channel_stride, values, aligned=run > 1)
+
+    for column in columns[:: 1 if tile.interleaved else tile.store_run]:
+
+        def store_column(column: int = column) -> None:
+            for row in rows:
+                with k.if_(top + row < out.height):
+                    store(row, column)
+
+        with k.if_(k.every(left + column < out.width)):
+            store_column()
+        if not k.target().is_gpu:
+            with k.else_(), k.if_(left + column < out.width):
+                store_column()
+
+
+@k.kernel(padded=True)
+def _direct(
+    out: Planes,
+    x: Planes,
+    weights: k.Ref,
+    bias: k.Ref | None,
+    padding: tuple[k.Value, k.Value],
+    group_outputs: k.Value,
+    *,
+    stencil: Stencil,
+    tile: Tile,
+    ending: Ending,
+) -> None:
+    """An item computes a few rows and columns of a few output channels.
+
+    It is fast because the taps are unrolled over a tile of sums in registers, so each pixel is loaded once for
+    all the sums that it reaches, and because neighbouring items read and write neighbouring memory.
+    """
+    across, down = k.position()
+    gpu, side = k.target().is_gpu, ending.side
+    count = tile.outputs if tile.alone else out.channels
+    blocks, bands = count // tile.outputs, ceil_div(out.height * side, tile.rows)
+    band, image = down % bands, down // bands
+    if gpu and tile.interleaved:
+        block, across = across % blocks, across // blocks
+    else:
+        block, image = image % blocks, image // blocks
+    first = block * tile.outputs
+    first_channel = first if tile.depthwise else first // group_outputs * tile.channels
+    top = band * (tile.rows * stencil.stride[0]) - padding[0]
+    left = across * (tile.columns * stencil.stride[1]) - (padding[1] + tile.skew)
+    places = product(range(tile.rows), range(tile.columns), range(tile.outputs))
+    sums = {place: k.var(0.0, weights.dtype) for place in places}
+    run = 4 if gpu and tile.outputs % 4 == 0 and weights.dtype == k.f32 else 1
+
+    def add_section(channel: k.Operand, i: k.Operand, j: k.Operand, section: Stencil, checked: bool) -> None:
+        corner = top + i * stencil.dilation[0], left + j * stencil.dilation[1]
+        pixel = _reader(x, x.start(image, first_channel + channel), *corner, tile, checked)
+        tap = (channel * stencil.size[0] + i) * stencil.size[1] + j
+
+        @cache
+        def weight(below: int, beside: int) -> list[k.Value]:
+            at = first + tap * count + (below * stencil.size[1] + beside) * count
+            parts = range(0, tile.outputs, run)
+            return [value for part in parts for value in weights.load_wide(at + part, run, aligned=run > 1)]
+
+        _add_section(sums, pixel, weight, section, tile.channels * stencil.taps > _LONG_SUM)
+
+    def add_all(checked: bool) -> None:
+        for channel, _ in _sections(tile.channels, 1):
+            for i, height in _sections(stencil.size[0], tile.section[0]):
+                for j, width in _sections(stencil.size[1], tile.section[1]):
+                    add_section(channel, i, j, stencil._replace(size=(height, width)), checked)
+
+    if tile.peeled:
+        # The items of a warp test the columns of them all, so that they take the same branch.
+        start, stop = left, left + round_up(tile.skew + stencil.reach(1, tile.columns), tile.load_run)
+        if gpu:
+            pace = tile.columns * stencil.stride[1]
+            start, stop = start - across % 32 * pace, stop + (31 - across % 32) * pace
+        inside = (top >= 0) & (top + stencil.reach(0, tile.rows) <= x.height) & (start >= 0) & (stop <= x.width)
+        with k.if_(k.every(inside)):
+            add_all(checked=False)
+        with k.else_():
+            add_all(checked=True)
+    else:
+        add_all(checked=True)
+    corner = band * (tile.rows // side), across * (tile.columns // side)
+    _store(out, bias, sums, (image, first, *corner), tile, ending)
+
+
+@cache
+def _shaped(across: int) -> k.Kernel:
+    return dataclasses.replace(_direct, block=(across, 128 // across))
+
+
+def _largest_divisor(count: int, most: int) -> int:
+    return max(number for number in range(1, most + 1) if count % number == 0)
+
+
+def _tile(job: Job) -> Tile:
+    x, out, stencil, side = job.x, job.out, job.stencil, job.ending.side
+    target, interleaved = x.device.target, is_interleaved(out)
+    depthwise = job.channels == job.outputs == 1 and is_interleaved(x) and interleaved
+    choices = out.shape[1] if depthwise else job.outputs
+    load = store = 1
+    if target.is_gpu:
+        outputs = _largest_divisor(choices, 8 if interleaved and not depthwise else 4)
+        if depthwise:
+            load = outputs if in_runs(x, 1, outputs) else 1
+        elif in_runs(x, 3, 4) and stencil.dilation[1] <= 2:
+            load = 4
+        # Items that each took four columns one by one would scatter a warp's accesses.
+        columns = 2 if depthwise else 4 if load > 1 or interleaved else side
+        rows = max(2, min(8, 32 // (columns * outputs)) // 2 * 2) if columns * outputs > 1 else 16
+        axis, length = (1, outputs) if interleaved else (3, columns // side)
+        store = max(run for run in (1, 2, 4, 8) if run == 1 or (length % run == 0 and in_runs(out, axis, run)))
+        products = 2400
+    else:
+        outputs, columns = _largest_divisor(choices, 4), side
+        rows = max(2, min(8, (24 if target.lanes == 16 else 10) // (columns * outputs)) // 2 * 2)
+        products = 400
+    while rows > 2 and rows >= 2 * job.sums[0]:
+        rows = rows // 4 * 2
+    width = min(stencil.size[1], _WIDEST_SECTION)
+    height = max(1, min(stencil.size[0], products // (rows * columns * outputs * width)))
+    section = ceil_div(stencil.size[0], ceil_div(stencil.size[0], height)), width
+    x_step, out_step = (images.strides[3] if 0 < images.strides[3] <= 4 else 0 for images in (x, out))
+    skew = 0 if depthwise else -job.left % load
+    return Tile(
+        rows, columns, outputs, section, outputs == out.shape[1], depthwise, job.channels, (x_step, out_step),
+        interleaved, load, store, skew, not target.is_gpu or job.sums[1] >= 6 * 32 * columns,
+    )  # fmt: skip
+
+
+def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
+    return (to_panels(weight, sum_type(dtype), 1, max(1, len(weight))),)
+
+
+def run(job: Job, weights: Array) -> None:
+    device, tile, stencil = job.x.device, _tile(job), job.stencil
+    turns = tile.channels * (stencil.size[0] // tile.section[0] + 2) * (stencil.size[1] // tile.section[1] + 2)
+    if turns > device.loop_limit:
+        raise ValueError(
+            f"conv2d: {tile.channels} channels of a {stencil.size} filter need more than the "
+            f"{device.loop_limit:,} loop iterations that {device} allows"
+        )
+    across, down = ceil_div(job.sums[1], tile.columns), ceil_div(job.sums[0], tile.rows) * len(job.x)
+    blocks = job.out.shape[1] // tile.outputs
+    grid = (across * blocks, down) if device.target.is_gpu and tile.interleaved else (across, down * blocks)
+    launch(
+        _shaped(8 if device.target.is_gpu and grid[0] < 96 and -grid[0] % 32 >= 8 else 32), grid,
+        planes(job.out), planes(job.x), weights, job.bias, (job.top, job.left), job.outputs,
+        stencil=stencil, tile=tile, ending=job.ending,
+    )  # fmt: skip

@@ -1,0 +1,130 @@
+"""What every way of convolving is given, and the steps that they all end with."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+from tensight import kernel as k
+from tensight.array import Array
+from tensight.ops.activations import activate
+
+
+class Stencil(NamedTuple):
+    """A filter's taps, each field as (down, across)."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def taps(self) -> int:
+        return self.size[0] * self.size[1]
+
+    def reach(self, axis: int, outputs: int) -> int:
+        """The input pixels along an axis that so many neighbouring outputs read."""
+        return (outputs - 1) * self.stride[axis] + (self.size[axis] - 1) * self.dilation[axis] + 1
+
+
+class Ending(NamedTuple):
+    """What happens to the sums after the bias."""
+
+    activation: str | None = None
+    pool: bool = False
+    """Whether to keep only the maximum of each 2x2 square, as `max_pool2d(..., 2)` would."""
+
+    @property
+    def side(self) -> int:
+        """The side of the square of sums that one output is made from."""
+        return 2 if self.pool else 1
+
+    def apply(self, square: Sequence[k.Value], bias: k.Value | None) -> k.Value:
+        biased = square if bias is None else [total + bias for total in square]
+        return reduce(k.maximum_or_nan, [activate(value, self.activation) for value in biased])
+
+
+class Job(NamedTuple):
+    """A convolution that one launch can do. The arrays are (batch, channels, height, width) in any layout."""
+
+    out: Array
+    x: Array
+    bias: Array | None
+    stencil: Stencil
+    top: int
+    left: int
+    """The zeros before the first row and column."""
+    groups: int
+    ending: Ending
+
+    @property
+    def channels(self) -> int:
+        """The input channels of one group."""
+        return self.x.shape[1] // self.groups
+
+    @property
+    def outputs(self) -> int:
+        """The output channels of one group."""
+        return self.out.shape[1] // self.groups
+
+    @property
+    def sums(self) -> tuple[int, int]:
+        """The height and width before pooling."""
+        return self.out.shape[2] * self.ending.side, self.out.shape[3] * self.ending.side
+
+
+class Planes(NamedTuple):
+    """A batch of images as a kernel takes it."""
+
+    data: Any
+    channels: Any
+    height: Any
+    width: Any
+    image_stride: Any
+    channel_stride: Any
+    row_stride: Any
+    column_stride: Any
+
+    def start(self, image: k.Operand, channel: k.Operand, row: k.Operand = 0) -> Any:
+        return self.image_stride * image + self.channel_stride * channel + self.row_stride * row
+
+    def has_row(self, row: k.Value) -> k.Value:
+        return (row >= 0) & (row < self.height)
+
+    def has_column(self, column: k.Value) -> k.Value:
+        return (column >= 0) & (column < self.width)
+
+
+def planes(images: Array) -> Planes:
+    return Planes(images, *images.shape[1:], *images.strides)
+
+
+def is_interleaved(images: Array) -> bool:
+    """Whether a pixel's channels are neighbours in memory. Otherwise a row's pixels must be."""
+    return images.shape[1] > 1 and images.strides[1] == 1
+
+
+def in_runs(images: Array, axis: int, run: int) -> bool:
+    """Whether an axis can be read and written `run` elements at a time, at addresses that divide by their size."""
+    size = run * images.dtype.itemsize
+    others = (
+        stride
+        for number, stride in enumerate(images.strides)
+        if number != axis and images.shape[number] > 1
+    )
+    return (
+        run in (2, 4, 8)
+        and images.strides[axis] == 1
+        and images.alignment % size == 0
+        and not any(number % run for number in (images.shape[axis], *others))
+    )
+
+
+def sum_type(dtype: k.DType) -> k.DType:
+    return k.f64 if dtype == k.f64 else k.f32
+
+
+def ceil_div(count: Any, size: Any) -> Any:
+    return (count + (size - 1)) // size
+
+
+def round_up(count: Any, size: Any) -> Any:
+    return ceil_div(count, size) * size

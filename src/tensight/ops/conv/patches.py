@@ -1,0 +1,107 @@
+"""Implicit matrix multiplication on a CPU, for many channels and any stencil."""
+
+import numpy as np
+
+from tensight import kernel as k
+from tensight.array import Array, from_host, launch
+from tensight.ops.conv import staging
+from tensight.ops.conv.job import Ending, Job, Planes, ceil_div, is_interleaved, planes, round_up, sum_type
+from tensight.ops.conv.panels import to_panels
+from tensight.ops.conv.staging import Region, Scratch, Tasks
+
+_DEPTH = 96  # rows of a panel that are used together: they stay in the first-level cache
+_PATCH_BYTES = 256 << 10
+_MOST_PIXELS = 384
+
+
+@k.kernel(team=True)
+def _patches(
+    out: Planes, x: Planes, weights: k.Ref, bias: k.Ref | None, tasks: Tasks, patch: Scratch, sums: Scratch,
+    starts: k.Ref, offsets: k.Ref, depth: k.Value, plane: tuple[k.Value, k.Value],
+    axes: tuple[tuple[k.Value, k.Value, k.Value], ...], *,
+    width: int, depthwise: bool, interleaved: tuple[bool, bool], ending: Ending,
+) -> None:  # fmt: skip
+    """`starts` says where each pixel's window starts in the patch, and `offsets` where each tap lies from there.
+
+    With those tables the stencil is data, so one compiled kernel serves every size, stride and dilation.
+    """
+    lane, lanes = k.position()[0], k.target().lanes
+    height, plane_size = staging.block_height(width, weights.dtype, lanes), plane[0] * plane[1] * lanes
+    for number in staging.own_tasks(tasks):
+        task = staging.task_at(tasks, number, out, ending)
+        (top, rows), (left, columns) = (
+            (first * stride - before, (count - 1) * stride + extent)
+            for first, count, (stride, extent, before) in zip(task[2:4], task[4:6], axes, strict=True)
+        )
+        channels = k.minimum(tasks.channels, x.channels - task.group * tasks.channels)
+        for channel in k.loop(0, channels, lanes):
+            start = patch.own + channel // lanes * plane_size
+            source = task.image, task.group * tasks.channels + channel, channels - channel
+            staging.copy_in(patch.data, x, Region(*source, top, left, rows, columns, start, plane[1]), interleaved[0])
+        outputs = k.minimum(tasks.outputs, out.channels - task.group * tasks.outputs)
+        panels = ceil_div(tasks.outputs, width)
+        for panel in k.loop(task.first_panel, k.minimum(task.first_panel + tasks.panels_in_share, panels)):
+            for step in k.loop(0, depth, _DEPTH):
+                for pixel in k.loop(0, task.rows * tasks.columns, height):
+                    windows = [patch.own + starts[pixel + row] for row in range(height)]
+
+                    def pixels(tap: k.Value, windows: list[k.Value] = windows) -> list[k.Value]:
+                        offset = offsets[tap] + (lane if depthwise else 0)
+                        return [patch.data[window + offset] for window in windows]
+
+                    first = (task.group * panels + panel) * depth * width
+                    steps = step, k.minimum(step + _DEPTH, depth)
+                    staging.multiply_block(
+                        sums.data, sums.own + pixel * width, pixels, height, weights, first, width, steps
+                    )
+            for output in k.loop(panel * width, k.minimum((panel + 1) * width, outputs), lanes):
+                target = task.image, task.group * tasks.outputs + output, outputs - output
+                region = Region(*target, *task[2:6], sums.own + output - panel * width, tasks.columns)
+                staging.copy_out(out, sums.data, width, bias, region, interleaved[1], ending)
+
+
+def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
+    dtype, device = sum_type(dtype), weight.device
+    if weight.shape[:2] == (groups, 1):  # depthwise: a vector of channels stands for a group
+        packed = to_panels(weight, dtype, 1, device.target.lanes)
+        return (packed.restrided((packed.shape[1], 1, *packed.shape[2:])),)
+    return (to_panels(weight, dtype, groups, staging.panel_width(len(weight) // groups, dtype, device)),)
+
+
+def _rectangle(job: Job, pixel_bytes: int) -> tuple[int, int]:
+    """The rows and columns of a task: as many as the cache holds, and then evened out over the image."""
+    (height, width), side, lanes = job.sums, job.ending.side, job.x.device.target.lanes
+    columns = ceil_div(width, ceil_div(width, 48))
+    columns = round_up(columns, side if is_interleaved(job.out) or columns == width else lanes)
+    rows = min(height, _MOST_PIXELS // columns)
+    while rows > 2 and job.stencil.reach(0, rows) * job.stencil.reach(1, columns) * pixel_bytes > _PATCH_BYTES:
+        if rows * columns <= 96:
+            break
+        rows -= 1
+    return round_up(ceil_div(height, ceil_div(height, rows)), side), columns
+
+
+def run(job: Job, weights: Array) -> None:
+    device, stencil, dtype, width = job.x.device, job.stencil, weights.dtype, weights.shape[-1]
+    lanes, depthwise = device.target.lanes, job.channels == job.outputs == 1
+    channels, outputs = (lanes, lanes) if depthwise else (job.channels, job.outputs)
+    rows, columns = _rectangle(job, round_up(channels, lanes) * dtype.itemsize)
+    tasks = staging.share_out(job, rows, columns, weights, channels, outputs)
+    # The odd pixel keeps the rows of a window from all falling in one set of the cache.
+    plane = stencil.reach(0, rows), round_up(stencil.reach(1, columns), lanes) + 1
+    pixels = round_up(rows * columns, staging.block_height(width, dtype, lanes))
+    row, column = np.divmod(np.arange(pixels) % (rows * columns), columns)
+    starts = (row * stencil.stride[0] * plane[1] + column * stencil.stride[1]) * lanes
+    channel, down, across = np.indices((job.channels, *stencil.size)).reshape(3, -1)
+    line = channel // lanes * plane[0] + down * stencil.dilation[0]
+    offsets = (line * plane[1] + across * stencil.dilation[1]) * lanes + channel % lanes
+    befores = job.top, job.left
+    launch(
+        _patches, tasks.teams, planes(job.out), planes(job.x), weights, job.bias, tasks,
+        staging.scratch(tasks, plane[0] * plane[1] * round_up(channels, lanes), dtype, device),
+        staging.scratch(tasks, (pixels + 2 * lanes) * width, dtype, device),
+        *(from_host(table.astype(np.int64), device) for table in (starts, offsets)), len(offsets), plane,
+        tuple((stencil.stride[axis], stencil.reach(axis, 1), befores[axis]) for axis in (0, 1)),
+        width=width, depthwise=depthwise, interleaved=(is_interleaved(job.x), is_interleaved(job.out)),
+        ending=job.ending,
+    )  # fmt: skip

@@ -1,0 +1,119 @@
+"""Chooses a way to convolve, packs the weights for it, and runs it within the device's limits."""
+
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Literal, NamedTuple, TypeAlias
+
+from tensight import kernel as k
+from tensight.array import Array, empty, replayed
+from tensight.backends import Device
+from tensight.ops.conv import direct, patches, tensor, tiled, winograd
+from tensight.ops.conv.job import Ending, Job, Stencil, is_interleaved, sum_type
+from tensight.ops.copy import copy, copy_into
+from tensight.ops.windows import Images, Window, as_images
+
+Method: TypeAlias = Literal["direct", "patches", "winograd", "tiled", "tensor"]
+
+_METHODS: dict[Method, ModuleType] = {
+    "direct": direct, "patches": patches, "winograd": winograd, "tiled": tiled, "tensor": tensor,
+}  # fmt: skip
+
+
+class Filters(NamedTuple):
+    """A layer's weights and bias, packed for one method."""
+
+    method: Method
+    dtype: k.DType
+    """That of the results."""
+    outputs: int
+    groups: int
+    weights: tuple[Array, ...]
+    bias: Array | None
+
+
+def choose(device: Device, dtype: k.DType, images: Images, window: Window, outputs: int, groups: int) -> Method:
+    """The fastest method for convolving `images` into `outputs` channels."""
+    channels, outputs, taps = images.channels // groups, outputs // groups, window.size[0] * window.size[1]
+    if channels == 0:
+        return "direct"
+    if device.target.is_gpu:
+        if outputs <= 8 or channels * taps <= 32:
+            return "direct"
+        fills_tiles = channels >= (16 if dtype == k.f32 else 3) and outputs >= 16
+        return "tensor" if device.tensor_cores and dtype != k.f64 and fills_tiles else "tiled"
+    height, width = (axis.outputs for axis in window.over("conv2d", images.lengths))
+    # The direct kernel's vectors run along rows, so it needs long ones with pixels close together.
+    along_rows = width >= 6 * device.target.lanes and window.stride[1] == 1 and not images.channels_last
+    if channels == outputs == 1:
+        return "direct" if along_rows or groups <= 4 else "patches"
+    if outputs <= 4 and (along_rows or images.channels <= 4 or not images.channels_last):
+        return "direct"
+    if along_rows and (outputs <= 8 or channels * taps <= 32):
+        return "direct"
+    plain = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+    # Few tiles do not repay reading weights that are four times as large.
+    many = min(channels, outputs) >= 16 and min(height, width) >= 4 and images.batch * height * width >= 512
+    return "winograd" if plain and many and dtype != k.f64 else "patches"
+
+
+@replayed
+def pack(weight: Array, bias: Array | None, method: Method, dtype: k.DType, groups: int) -> Filters:
+    """Pack weights of shape (outputs, channels of a group, height, width), for any number of `convolve`s."""
+    if bias is not None and not (bias.is_contiguous and bias.dtype in (dtype, sum_type(dtype))):
+        bias = copy(bias, sum_type(dtype))
+    return Filters(method, dtype, len(weight), groups, _METHODS[method].pack(weight, dtype, groups), bias)
+
+
+@replayed
+def convolve(x: Array, filters: Filters, window: Window, layout: str, ending: Ending) -> Array:
+    """Convolve images that are known to suit the filters. The result has the layout of `x`."""
+    images = as_images("conv2d", x.shape, 2, layout)
+    down, across = window.over("conv2d", images.lengths)
+    result = images._replace(
+        channels=filters.outputs, lengths=(down.outputs // ending.side, across.outputs // ending.side)
+    )
+    out = empty(result.shape, filters.dtype, x.device)
+    if out.size == 0:
+        return out
+    source = images.view(x)
+    if not is_interleaved(source) and source.strides[3] != 1:
+        source = images.view(copy(x))
+    stencil = Stencil(window.size, window.stride, window.dilation)
+    whole = Job(result.view(out), source, filters.bias, stencil, down.before, across.before, filters.groups, ending)
+    for job in _pieces(whole):
+        bound = job._replace(out=_bindable(job.out), x=_bindable(job.x))
+        if bound.x is not job.x:
+            copy_into(bound.x, job.x)
+        _METHODS[filters.method].run(bound, *filters.weights)
+        if bound.out is not job.out:
+            copy_into(job.out, bound.out)
+    return out
+
+
+def _fits(images: Array) -> bool:
+    return images.window.high - images.window.low <= images.device.window_limit
+
+
+def _bindable(images: Array) -> Array:
+    """`images`, or room for a compact copy if they are spread over more than a launch can bind."""
+    return images if _fits(images) else empty(images.shape, images.dtype, images.device)
+
+
+def _pieces(job: Job) -> Iterator[Job]:
+    """The job as batches, or else bands of rows, that are each small enough for one launch."""
+    x, out, device = job.x, job.out, job.x.device
+    products = out.size * job.ending.side**2 * job.channels * job.stencil.taps
+    small = max(x.nbytes, out.nbytes) <= device.window_limit and products <= device.launch_limit
+    if len(x) > 1 and not (small and _fits(x) and _fits(out)):
+        for half in (slice(len(x) // 2), slice(len(x) // 2, None)):
+            yield from _pieces(job._replace(out=out[half], x=x[half]))
+    elif small or out.shape[2] == 1:
+        yield job
+    else:
+        middle, side = out.shape[2] // 2, job.ending.side
+        for first, end in ((0, middle), (middle, out.shape[2])):
+            top = first * side * job.stencil.stride[0] - job.top
+            # A band that lies wholly in the padding keeps a row of x, which it does not read.
+            start = min(max(top, 0), x.shape[2] - 1)
+            stop = max(top + job.stencil.reach(0, (end - first) * side), start + 1)
+            yield from _pieces(job._replace(out=out[:, :, first:end], x=x[:, :, start:stop], top=start - top))

@@ -1,0 +1,203 @@
+"""How a CPU convolves many channels: a rectangle of the image at a time, in scratch memory that stays cached.
+
+A rectangle is copied in with its padding and with a vector of channels to each pixel, multiplied there, and
+copied out. Only the copies know the caller's layout and dtype, so both layouts run the same arithmetic.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tensight import kernel as k
+from tensight.array import Array, empty
+from tensight.backends import Device
+from tensight.ops.conv.job import Ending, Job, Planes, ceil_div
+
+_TEAMS_PER_THREAD = 4  # more would balance better, but each has scratch memory to warm
+
+
+class Tasks(NamedTuple):
+    """How the work is cut up. A task is a rectangle of one image and one group, and a share of its panels."""
+
+    rows: Any
+    columns: Any
+    down: Any
+    across: Any
+    groups: Any
+    channels: Any
+    outputs: Any
+    shares: Any
+    panels_in_share: Any
+    count: Any
+    per_team: Any
+
+    @property
+    def teams(self) -> int:
+        return int(ceil_div(self.count, self.per_team))
+
+
+class Task(NamedTuple):
+    image: k.Value
+    group: k.Value
+    top: k.Value
+    left: k.Value
+    rows: k.Value
+    columns: k.Value
+    first_panel: k.Value
+
+
+class Scratch(NamedTuple):
+    """Memory of which each team has its own part."""
+
+    data: Any
+    size: Any
+
+    @property
+    def own(self) -> Any:
+        return k.position()[1] * self.size
+
+
+def scratch(tasks: Tasks, size: int, dtype: k.DType, device: Device) -> Scratch:
+    return Scratch(empty((tasks.teams, size), dtype, device), size)
+
+
+def panel_width(outputs: int, dtype: k.DType, device: Device) -> int:
+    """The output channels that are summed together: as many vectors as there are registers for."""
+    lanes = device.target.lanes
+    most = (4 if lanes == 16 else 2) * 4 // dtype.itemsize
+    vectors = ceil_div(outputs, lanes)
+    return int(lanes * ceil_div(vectors, ceil_div(vectors, most)))
+
+
+def block_height(width: int, dtype: k.DType, lanes: int) -> int:
+    """The pixels that are summed together."""
+    return 12 if lanes == 16 and width * dtype.itemsize <= 128 else 6
+
+
+def share_out(job: Job, rows: int, columns: int, weights: Array, channels: int, outputs: int) -> Tasks:
+    """Tasks for rectangles of this size. `weights` opens with an axis of groups and one of panels."""
+    groups, panels = weights.shape[:2]
+    down, across = ceil_div(job.sums[0], rows), ceil_div(job.sums[1], columns)
+    threads, count = job.x.device.parallelism, len(job.x) * groups * down * across
+    in_share = ceil_div(panels, ceil_div(2 * threads, count))
+    shares = ceil_div(panels, in_share)
+    per_team = ceil_div(count * shares, _TEAMS_PER_THREAD * threads)
+    return Tasks(rows, columns, down, across, groups, channels, outputs, shares, in_share, count * shares, per_team)
+
+
+def task_at(tasks: Tasks, number: k.Value, out: Planes, ending: Ending) -> Task:
+    digits = []
+    for base in (tasks.shares, tasks.groups, tasks.across, tasks.down):
+        digits.append(number % base)
+        number = number // base
+    share, group, left, top = digits[0], digits[1], digits[2] * tasks.columns, digits[3] * tasks.rows
+    rows = k.minimum(tasks.rows, out.height * ending.side - top)
+    columns = k.minimum(tasks.columns, out.width * ending.side - left)
+    return Task(number, group, top, left, rows, columns, share * tasks.panels_in_share)
+
+
+def own_tasks(tasks: Tasks) -> Iterator[k.Value]:
+    first = k.position()[1] * tasks.per_team
+    return k.loop(first, k.minimum(first + tasks.per_team, tasks.count))
+
+
+class Region(NamedTuple):
+    """A rectangle of up to a vector of an image's channels, and where its copy lies in scratch memory."""
+
+    image: k.Value
+    channel: k.Value
+    channels: k.Value
+    top: k.Value
+    left: k.Value
+    rows: k.Value
+    columns: k.Value
+    start: k.Value
+    pitch: k.Value
+    """The pixels in a row of the copy."""
+
+
+def copy_in(patch: k.Ref, x: Planes, region: Region, interleaved: bool) -> None:
+    """Zeros stand for pixels outside the image. The copy's rows must have room for whole vectors of pixels."""
+    lane, lanes = k.position()[0], k.target().lanes
+    for row in k.loop(0, region.rows):
+        source = x.start(region.image, region.channel, region.top + row)
+        target = region.start + row * region.pitch * lanes + lane
+        has_row = x.has_row(region.top + row)
+        for column in k.loop(0, region.columns, 1 if interleaved else lanes):
+            at = region.left + column
+            if interleaved:
+                first, inside = source + at * x.column_stride + lane, has_row & x.has_column(at)
+                with k.if_(inside & (region.channels >= lanes)):
+                    patch[target + column * lanes] = x.data[first]
+                with k.else_():
+                    patch[target + column * lanes] = x.data.load(first, inside & (lane < region.channels))
+                continue
+            inside = has_row & x.has_column(at + lane) & (column + lane < region.columns)
+            offsets = [k.minimum(part, region.channels - 1) * x.channel_stride for part in range(lanes)]
+            lines = [x.data.load(source + at + offset + lane, inside).to(patch.dtype) for offset in offsets]
+            for part, pixel in enumerate(k.team.transposed(lines)):
+                patch[target + column * lanes + part * lanes] = pixel
+
+
+def copy_out(
+    out: Planes, sums: k.Ref, step: int, bias: k.Ref | None, region: Region, interleaved: bool, ending: Ending
+) -> None:
+    """Finish and store sums whose pixels lie `step` apart. Up to a vector of pixels past a row's end are read."""
+    lane, lanes, side = k.position()[0], k.target().lanes, ending.side
+    exists = lane < region.channels
+    offset = None if bias is None else bias.load(region.channel + lane, exists)
+    columns = region.columns // side
+
+    def result(at: k.Value) -> k.Value:
+        corners = [(down * region.pitch + across) * step for down in range(side) for across in range(side)]
+        return ending.apply([sums[at + corner + lane] for corner in corners], offset)
+
+    for row in k.loop(0, region.rows // side):
+        source = region.start + row * region.pitch * (side * step)
+        target = out.start(region.image, region.channel, region.top // side + row)
+        for column in k.loop(0, columns, 1 if interleaved else lanes):
+            at, first = region.left // side + column, source + column * (side * step)
+            if interleaved:
+                value = result(first)
+                with k.if_(region.channels >= lanes):
+                    out.data[target + at * out.column_stride + lane] = value
+                with k.else_(), k.if_(exists):
+                    out.data[target + at * out.column_stride + lane] = value
+                continue
+            lines = k.team.transposed([result(first + part * side * step) for part in range(lanes)])
+            with k.if_((column + lanes <= columns) & (region.channels >= lanes)):
+                for part, line in enumerate(lines):
+                    out.data[target + at + part * out.channel_stride + lane] = line
+            with k.else_():
+                for part, line in enumerate(lines):
+                    with k.if_((column + lane < columns) & (part < region.channels)):
+                        out.data[target + at + part * out.channel_stride + lane] = line
+
+
+def multiply_block(
+    sums: k.Ref,
+    target: k.Value,
+    pixels: Callable[[k.Value], Sequence[k.Value]],
+    height: int,
+    weights: k.Ref,
+    first: k.Value,
+    width: int,
+    steps: tuple[k.Value, k.Value],
+) -> None:
+    """Multiply `height` pixels by some rows of a panel, into `sums` at `target`; or after row 0, add to them.
+
+    It is fast because the sums fill the registers, so that a load feeds four to twelve multiply-adds.
+    """
+    lane, parts = k.position()[0], range(0, width, k.target().lanes)
+    totals = {(row, part): k.var(0.0, sums.dtype) for row in range(height) for part in parts}
+    for step in k.loop(*steps):
+        factors = {part: weights[first + step * width + part + lane] for part in parts}
+        for row, pixel in enumerate(pixels(step)):
+            for part, factor in factors.items():
+                totals[row, part].set(pixel * factor + totals[row, part])
+    with k.if_(steps[0] == 0):
+        for (row, part), total in totals.items():
+            sums[target + (row * width + part) + lane] = total
+    with k.else_():
+        for (row, part), total in totals.items():
+            at = target + (row * width + part) + lane
+            sums[at] = sums[at] + total

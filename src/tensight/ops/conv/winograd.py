@@ -1,0 +1,201 @@
+"""Winograd's F(4x4, 3x3) on a CPU: a tile of 16 outputs costs 36 multiplications a channel, not 144."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+
+from tensight import kernel as k
+from tensight.array import Array, empty, launch
+from tensight.ops.conv import patches, staging
+from tensight.ops.conv.job import Ending, Job, Planes, ceil_div, is_interleaved, planes, round_up
+from tensight.ops.conv.staging import Region, Scratch, Task, Tasks
+
+# The points are 0, infinity and plus and minus these. The textbook's 1 and 2 are several times less accurate.
+_A, _B = 5 / 8, 3 / 2
+_POINTS = 36
+_DEPTH = 64  # channels summed before they join the total
+_MOST_TILES = 24
+
+Line = Sequence[k.Value]
+
+
+def _from_pixels(d: Line) -> Line:
+    ends = [d[at + 4] + d[at] * (_A * _B) ** 2 + d[at + 2] * -(_A**2 + _B**2) for at in (0, 1)]
+    middle = []
+    for point, other in ((_A, _B), (_B, _A)):
+        even, odd = d[4] + d[2] * -(other**2), d[3] + d[1] * -(other**2)
+        middle += [even + odd * point, even + odd * -point]
+    return [ends[0], *middle, ends[1]]
+
+
+def _from_weights(g: Line) -> Line:
+    middle = [
+        (g[0] + g[1] * point + g[2] * point**2) * (0.5 / (point**2 * (point**2 - other**2)))
+        for point, other in ((_A, _B), (-_A, _B), (_B, _A), (-_B, _A))
+    ]
+    return [g[0] * (_A * _B) ** -2, *middle, g[2]]
+
+
+def _to_pixels(m: Line) -> Line:
+    even, odd = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
+    return [
+        m[0] + even[0] + even[1],
+        odd[0] * _A + odd[1] * _B,
+        even[0] * _A**2 + even[1] * _B**2,
+        m[5] + odd[0] * _A**3 + odd[1] * _B**3,
+    ]
+
+
+def _both_ways(transform: Callable[[Line], Line], load: Callable[[int, int], k.Value], side: int) -> list[Line]:
+    """Transform a square's rows, and then its columns. Returns the columns."""
+    rows = [transform([load(row, column) for column in range(side)]) for row in range(side)]
+    return [transform(column) for column in zip(*rows, strict=True)]
+
+
+@k.kernel(team=True)
+def _transform_weights(target: k.Ref, panels: k.Ref, channels: k.Value, *, width: int) -> None:
+    lane, line = k.position()
+    start = (line // channels * _POINTS * channels + line % channels) * width
+    for part in k.loop(0, width, k.target().lanes):
+
+        def load(row: int, column: int, part: k.Value = part) -> k.Value:
+            return panels[(line * 9 + (row * 3 + column)) * width + part + lane].to(k.f64)
+
+        for point, value in enumerate(value for column in _both_ways(_from_weights, load, 3) for value in column):
+            target[start + point * channels * width + part + lane] = value
+
+
+def _sum_plainly(
+    results: k.Ref, target: k.Value, pitch: k.Value, x: Planes, corner: Region, panels: k.Ref, first: k.Value,
+    width: int,
+) -> None:  # fmt: skip
+    """One tile from the definition. The transforms spread a NaN or an infinity over a whole tile."""
+    lane, lanes = k.position()[0], k.target().lanes
+    for row in k.loop(0, 4):
+        totals = [k.var(0.0, results.dtype) for _ in range(4)]
+        for line in k.loop(0, corner.channels * 3):
+            down = corner.top + row + line % 3
+            start = x.start(corner.image, corner.channel + line // 3, down)
+            pixels = [
+                x.data.load(start + column * x.column_stride, x.has_row(down) & x.has_column(column))
+                for column in (corner.left + across for across in range(6))
+            ]
+            factors = [panels[first + (line * 3 + across) * width + lane] for across in range(3)]
+            for column, total in enumerate(totals):
+                total.set(total + k.add_up(map(k.Value.__mul__, factors, pixels[column:])))
+        for column, total in enumerate(totals):
+            results[target + (row * pitch + column) * lanes + lane] = total
+
+
+@k.kernel(team=True)
+def _winograd(
+    out: Planes, x: Planes, weights: k.Ref, panels: k.Ref, bias: k.Ref | None, tasks: Tasks, patch: Scratch,
+    spectra: Scratch, sums: Scratch, pitch: k.Value, padding: tuple[k.Value, k.Value], *,
+    width: int, interleaved: tuple[bool, bool], ending: Ending,
+) -> None:  # fmt: skip
+    """A team takes a few tiles through all three stages, so only the image and the result leave the cache."""
+    lane, lanes = k.position()[0], k.target().lanes
+    height, channels = staging.block_height(width, weights.dtype, lanes), tasks.channels
+    spectrum_size, sum_size = spectra.size // _POINTS, sums.size // _POINTS
+    blocks, panel_count = round_up(channels, lanes), ceil_div(tasks.outputs, width)
+
+    def tiles_of(task: Task) -> tuple[k.Value, k.Value]:
+        return ceil_div(task.rows, 4), ceil_div(task.columns, 4)
+
+    def transform_pixels(task: Task, channel: k.Value) -> None:
+        down, across = tiles_of(task)
+        source = task.image, task.group * channels + channel, channels - channel
+        rectangle = task.top - padding[0], task.left - padding[1], down * 4 + 2, across * 4 + 2
+        staging.copy_in(patch.data, x, Region(*source, *rectangle, patch.own, pitch), interleaved[0])
+        for row in k.loop(0, down):
+            for column in k.loop(0, across):
+                start = patch.own + (row * pitch + column) * (4 * lanes) + lane
+                target = spectra.own + (row * across + column) * blocks + channel + lane
+                lines = _both_ways(_from_pixels, lambda i, j, at=start: patch.data[at + (i * pitch + j) * lanes], 6)
+                for i, j in product(range(6), repeat=2):
+                    spectra.data[target + (i * 6 + j) * spectrum_size] = lines[i][j]
+
+    def multiply(task: Task, panel: k.Value) -> None:
+        down, across = tiles_of(task)
+        for point in k.loop(0, _POINTS):
+            first = ((task.group * panel_count + panel) * _POINTS + point) * channels * width
+            for step in k.loop(0, channels, _DEPTH):
+                for tile in k.loop(0, down * across, height):
+                    starts = [spectra.own + point * spectrum_size + (tile + row) * blocks for row in range(height)]
+                    staging.multiply_block(
+                        sums.data, sums.own + point * sum_size + tile * width,
+                        lambda channel, starts=starts: [spectra.data[start + channel] for start in starts],
+                        height, weights, first, width, (step, k.minimum(step + _DEPTH, channels)),
+                    )  # fmt: skip
+
+    def finish(task: Task, panel: k.Value, part: k.Value) -> None:
+        down, across = tiles_of(task)
+        for row in k.loop(0, down):
+            for column in k.loop(0, across):
+                start = sums.own + (row * across + column) * width + part + lane
+                target = patch.own + (row * pitch + column) * (4 * lanes)
+                lines = _both_ways(_to_pixels, lambda i, j, at=start: sums.data[at + (i * 6 + j) * sum_size], 6)
+                for i, j in product(range(4), repeat=2):
+                    patch.data[target + (i * pitch + j) * lanes + lane] = lines[i][j]
+                with k.if_(~k.every(k.is_finite(k.add_up(k.add_up(line) for line in lines)))):
+                    source = task.image, task.group * channels, channels
+                    top, left = task.top + row * 4 - padding[0], task.left + column * 4 - padding[1]
+                    corner = Region(*source, top, left, row, column, target, pitch)
+                    first = (task.group * panel_count + panel) * channels * 9 * width + part
+                    _sum_plainly(patch.data, target, pitch, x, corner, panels, first, width)
+        output = panel * width + part
+        destination = task.image, task.group * tasks.outputs + output, tasks.outputs - output
+        region = Region(*destination, *task[2:6], patch.own, pitch)
+        staging.copy_out(out, patch.data, lanes, bias, region, interleaved[1], ending)
+
+    for number in staging.own_tasks(tasks):
+        task = staging.task_at(tasks, number, out, ending)
+        for channel in k.loop(0, channels, lanes):
+            transform_pixels(task, channel)
+        for panel in k.loop(task.first_panel, k.minimum(task.first_panel + tasks.panels_in_share, panel_count)):
+            multiply(task, panel)
+            for part in k.loop(0, k.minimum(width, tasks.outputs - panel * width), lanes):
+                finish(task, panel, part)
+
+
+def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
+    (panels,) = patches.pack(weight, dtype, groups)
+    _, count, channels, _, _, width = panels.shape
+    weights = empty((groups, count, _POINTS, channels, width), panels.dtype, weight.device)
+    launch(_transform_weights, groups * count * channels, weights, panels, channels, width=width)
+    return weights, panels
+
+
+def _rectangle(job: Job, height: int) -> tuple[int, int]:
+    """The tiles down and across a task that waste the least on partial blocks, borders and reading weights."""
+    lanes, (tall, wide) = job.x.device.target.lanes, (ceil_div(size, 4) for size in job.sums)
+    run = 1 if is_interleaved(job.x) else lanes
+
+    def pieces(length: int, size: int) -> list[tuple[int, int]]:
+        return [(size, length // size), (length % size, int(length % size > 0))]
+
+    def cost(shape: tuple[int, int]) -> float:
+        total = 0.0
+        for (down, rows), (across, columns) in product(pieces(tall, shape[0]), pieces(wide, shape[1])):
+            copied = (4 * down + 2) * round_up(4 * across + 2, run) + 4 * down * round_up(4 * across, run)
+            total += rows * columns * (round_up(down * across, height) + 2 + copied * 0.5 / job.channels)
+        return total
+
+    shapes = product(range(1, min(tall, _MOST_TILES) + 1), range(1, min(wide, _MOST_TILES) + 1))
+    return min((shape for shape in shapes if shape[0] * shape[1] <= _MOST_TILES), key=cost)
+
+
+def run(job: Job, weights: Array, panels: Array) -> None:
+    device, dtype, width = job.x.device, weights.dtype, weights.shape[-1]
+    lanes = device.target.lanes
+    height = staging.block_height(width, dtype, lanes)
+    down, across = _rectangle(job, height)
+    tasks = staging.share_out(job, 4 * down, 4 * across, weights, job.channels, job.outputs)
+    tiles, pitch = round_up(down * across, height), round_up(4 * across + 2, lanes) + 1
+    # The odd vector keeps the 36 points of a tile from all falling in one set of the cache.
+    sizes = [_POINTS * (tiles * count + lanes) for count in (round_up(job.channels, lanes), width)]
+    launch(
+        _winograd, tasks.teams, planes(job.out), planes(job.x), weights, panels, job.bias, tasks,
+        *(staging.scratch(tasks, size, dtype, device) for size in ((4 * down + 2) * pitch * lanes, *sizes)),
+        pitch, (job.top, job.left),
+        width=width, interleaved=(is_interleaved(job.x), is_interleaved(job.out)), ending=job.ending,
+    )  # fmt: skip

@@ -1,0 +1,300 @@
+"""conv2d against PyTorch in float64, on every device and by every method."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import tensight as ts
+from support import processes
+from support.devices import build_device
+from support.offline import CompileForCuda, CompileForProcessor
+from support.onnx_cases import onnx_cases, onnx_padding
+from tensight.backends import get_device
+from tensight.backends.cpu.compiler import Processor
+from tensight.kernel import bf16
+from tensight.ops.conv import Ending, choose, convolve, pack
+from tensight.ops.windows import as_images, check_window
+
+FIRST, LAST = LAYOUTS = ("channels_first", "channels_last")
+TOLERANCE = {np.dtype("f8"): 1e-14, np.dtype("f4"): 2e-6, np.dtype("f2"): 5e-4, bf16: 4e-3}
+
+
+class Layer(NamedTuple):
+    shape: tuple
+    """Of the input, as (batch, channels, height, width)."""
+    outputs: int
+    size: tuple = (3, 3)
+    stride: tuple = (1, 1)
+    padding: tuple = ((1, 1), (1, 1))
+    dilation: tuple = (1, 1)
+    groups: int = 1
+    activation: str | None = None
+    pool: bool = False
+    layout: str = FIRST
+    dtype: object = "f4"
+
+    def draw(self, seed=0):
+        rng = np.random.default_rng(seed)
+        filters = (self.outputs, self.shape[1] // self.groups, *self.size)
+        scales = (1, max(1, np.prod(filters[1:])) ** -0.5, 1)
+        shapes = (self.shape, filters, (self.outputs,))
+        return [(rng.standard_normal(s) * scale).astype(self.dtype) for s, scale in zip(shapes, scales, strict=True)]
+
+    def expected(self, x, weight, bias):
+        torch = pytest.importorskip("torch")
+        functional = torch.nn.functional
+        x, weight, bias = (None if a is None else torch.tensor(a.astype("f8")) for a in (x, weight, bias))
+        x = functional.pad(x, (*self.padding[1], *self.padding[0]))
+        out = functional.conv2d(x, weight, bias, self.stride, 0, self.dilation, self.groups)
+        out = getattr(functional, self.activation)(out) if self.activation else out
+        return (functional.max_pool2d(out, 2) if self.pool else out).numpy()
+
+    def run(self, device, x, weight, bias, method=None):
+        """Through the public function, unless a method is forced or the layer pools."""
+        x = np.ascontiguousarray(x.transpose(0, 2, 3, 1)) if self.layout == LAST else x
+        x, weight, bias = (None if a is None else ts.asarray(a, device=device) for a in (x, weight, bias))
+        if method or self.pool:
+            window = check_window("conv2d", 2, self.size, self.stride, self.padding, self.dilation)
+            images = as_images("conv2d", x.shape, 2, self.layout)
+            method = method or choose(x.device, x.dtype, images, window, self.outputs, self.groups)
+            filters = pack(weight, bias, method, x.dtype, self.groups)
+            out = convolve(x, filters, window, self.layout, Ending(self.activation, self.pool))
+        else:
+            names = ("stride", "padding", "dilation", "groups", "activation", "layout")
+            out = ts.conv2d(x, weight, bias, **{name: getattr(self, name) for name in names})
+        return np.asarray(out).transpose(0, 3, 1, 2) if self.layout == LAST else np.asarray(out)
+
+    def check(self, device, method=None, arrays=None):
+        if not get_device(device).supports(np.dtype(self.dtype)):
+            pytest.skip(f"{device} has no {self.dtype}")
+        arrays = arrays or self.draw()
+        out, expected = self.run(device, *arrays, method), self.expected(*arrays)
+        assert (out.shape, out.dtype) == (expected.shape, np.dtype(self.dtype))
+        finite, tolerance, out = np.isfinite(expected), TOLERANCE[out.dtype], out.astype("f8")
+        np.testing.assert_array_equal(out[~finite], expected[~finite])
+        for image, reference, kept in zip(out, expected, finite, strict=True):
+            assert np.linalg.norm(image[kept] - reference[kept]) <= tolerance * np.linalg.norm(reference[kept]), self
+
+
+ODD = {"size": (2, 3), "stride": (2, 1), "padding": ((0, 3), (2, 1)), "dilation": (1, 2)}
+FEW_CHANNELS = [
+    Layer((1, 1, 37, 780), 1, (5, 5), padding=((2, 2), (2, 2))),
+    Layer((2, 3, 11, 101), 2, **ODD, activation="tanh"),
+    Layer((1, 1, 20, 44), 1, (7, 35), padding=((3, 3), (17, 17)), dtype="f2"),
+    Layer((2, 3, 21, 53), 3, groups=3, layout=LAST),
+    Layer((1, 8, 9, 10), 8, stride=(2, 2), groups=8, layout=LAST, dtype=bf16),
+    Layer((1, 1, 13, 70), 8, activation="relu", pool=True, layout=LAST),
+    Layer((1, 2, 6, 40), 4, (1, 2), groups=2, pool=True, dtype="f8"),
+]
+MANY_CHANNELS = [
+    Layer((3, 19, 9, 23), 70, **ODD, activation="gelu"),
+    Layer((2, 64, 11, 13), 48, groups=2, activation="relu", pool=True, layout=LAST),
+    Layer((2, 32, 7, 19), 18, (1, 1), (2, 3), ((0, 0), (0, 0)), layout=LAST, dtype="f2"),
+    Layer((1, 17, 9, 35), 33, activation="silu", pool=True, dtype=bf16),
+]
+WINOGRAD = [
+    Layer((2, 70, 13, 50), 75, padding=((0, 2), (3, 0)), activation="relu"),
+    Layer((1, 34, 30, 27), 40, groups=2, pool=True, layout=LAST),
+]
+
+
+@pytest.mark.parametrize("layer", FEW_CHANNELS, ids=range(len(FEW_CHANNELS)))
+def test_the_direct_method_agrees_with_pytorch(device, layer):
+    layer.check(device, "direct")
+
+
+@pytest.mark.parametrize("layer", MANY_CHANNELS, ids=range(len(MANY_CHANNELS)))
+def test_many_channels_agree_with_pytorch(device, layer):
+    layer.check(device)
+
+
+@pytest.mark.parametrize("layer", WINOGRAD, ids=range(len(WINOGRAD)))
+def test_winograd_agrees_with_pytorch(layer):
+    layer.check("cpu", "winograd")
+
+
+@pytest.mark.parametrize("path", ["cpu-avx2", "cpu-neon", "cuda-portable"])
+def test_lesser_hardware_gives_the_same_answers(path):
+    for layer in (FEW_CHANNELS[0], MANY_CHANNELS[1], WINOGRAD[0]):
+        layer.check(build_device(path))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_depthwise_layers_of_many_channels(device, layout):
+    Layer((2, 37, 9, 11), 37, groups=37, layout=layout).check(device)
+
+
+def test_float64_keeps_its_precision(device):
+    Layer((1, 20, 7, 9), 24, dtype="f8", activation="sigmoid").check(device)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_layers_agree_with_pytorch(device, seed):
+    rng = np.random.default_rng(seed)
+    size, stride, dilation = (tuple(rng.integers(1, most, 2).tolist()) for most in (5, 4, 3))
+    padding = tuple(map(tuple, rng.integers(0, 5, (2, 2)).tolist()))
+    groups, channels, outputs = (int(rng.choice(n)) for n in ([1, 1, 3], [1, 2, 5, 18], [1, 3, 17, 40]))
+    shape = (int(rng.integers(1, 4)), groups * channels, *rng.integers(7, 40, 2).tolist())
+    Layer(shape, groups * outputs, size, stride, padding, dilation, groups, layout=LAYOUTS[seed % 2]).check(device)
+
+
+def test_onnx_s_cases(device):
+    cases = onnx_cases("Conv")
+    assert len(cases) >= 6
+    for case in cases:
+        x, weight = (ts.asarray(a, device=device) for a in case.inputs)
+        padding = onnx_padding(case.attributes, x.shape[2:], weight.shape[2:])
+        out = ts.conv2d(x, weight, stride=case.attributes.get("strides", 1), padding=padding)
+        np.testing.assert_array_equal(out, case.outputs[0], err_msg=case.name)
+
+
+def test_same_padding_puts_the_odd_element_last(device):
+    ones = np.ones((1, 3), "f4")
+    with ts.on(device):
+        assert ts.conv2d(np.float32([[1, 2, 3, 4, 5]]), ones, dilation=2, padding="same").tolist() == [[4, 6, 9, 6, 8]]
+        assert ts.conv2d(np.float32([[1, 2, 3, 4]]), ones, stride=2, padding="same").tolist() == [[6, 7]]
+
+
+WIDE = Layer((2, 64, 18, 22), 64)
+
+
+def test_nan_and_infinity_reach_only_their_neighbourhoods(device):
+    x, weight, bias = WIDE.draw()
+    x[0, 5, 6, 9], x[0, 63, 17, 0] = np.nan, np.inf
+    WIDE.check(device, arrays=(x, weight, bias))
+    assert np.isnan(WIDE.run(device, x, weight, bias)).sum() == 9 * 64
+
+
+def test_nan_survives_the_activation_and_the_pool(device):
+    layer = MANY_CHANNELS[1]
+    x, weight, bias = layer.draw()
+    x[1, 40, 4, 4] = np.nan
+    layer.check(device, arrays=(x, weight, bias))
+
+
+@pytest.mark.parametrize("brightness", [(1, 1e-9), (1e15, 0), (1e-15, 1e30)])
+def test_each_image_of_a_batch_is_as_accurate_as_alone(device, brightness):
+    x, weight, bias = WIDE.draw()
+    WIDE.check(device, arrays=(x * np.float32(brightness)[:, None, None, None], weight, 0 * bias))
+
+
+def test_channels_of_very_different_scales_keep_their_accuracy(device):
+    x, weight, bias = WIDE.draw()
+    scales = np.float32([1e10, 1e-10] * 32)[:, None, None]
+    WIDE.check(device, arrays=(x * scales, weight / scales, bias))
+
+
+@pytest.mark.parametrize("outputs", [1, 64])
+def test_long_sums_of_positive_terms_stay_accurate(device, outputs):
+    layer = Layer((1, 1024, 5, 6), outputs)
+    layer.check(device, arrays=[abs(array) for array in layer.draw()])
+
+
+@pytest.mark.parametrize("channels", [128, 512])
+def test_winograd_stays_accurate_with_many_channels(channels):
+    layer = Layer((1, channels, 12, 12), 64)
+    x, weight, bias = layer.draw()
+    layer.check("cpu", "winograd", (np.maximum(x, 0), weight, 0 * bias))
+
+
+@pytest.mark.parametrize("layer", [Layer((2, 2, 9, 20), 2), WIDE], ids=["few", "many"])
+def test_views_give_the_same_as_copies(device, layer):
+    x, weight, _ = layer.draw()
+    x, weight = ts.asarray(x, device=device), ts.asarray(weight, device=device)
+    repeated = x.restrided(x.shape, (0, x.strides[1], 0, 1))
+    for view, filters in ((x[::-1, :, ::-1, 1:-2], weight), (x[:, :, :, ::-2], weight[::-1]), (repeated, weight)):
+        expected = layer.expected(np.asarray(view), np.asarray(filters), None)
+        np.testing.assert_allclose(ts.conv2d(view, filters, padding=1), expected, atol=3e-5)
+
+
+def test_the_batch_axis_may_be_left_out(device):
+    layer = Layer((1, 2, 9, 20), 2)
+    x, weight, _ = layer.draw()
+    with ts.on(device):
+        np.testing.assert_array_equal(ts.conv2d(x[0], weight, padding=1), ts.conv2d(x, weight, padding=1)[0])
+
+
+def test_an_integer_photo_takes_the_filter_s_dtype(device):
+    with ts.on(device):
+        out = ts.conv2d(np.uint8([[255, 255, 1]]), np.float32([[1, 1]]), np.float32(0.5))
+    assert (out.dtype, out.tolist()) == (np.float32, [[510.5, 256.5]])
+
+
+def test_empty_axes(device):
+    def ones(*shape):
+        return np.ones(shape, "f4")
+
+    with ts.on(device):
+        assert ts.conv2d(ones(0, 32, 5, 5), ones(32, 32, 3, 3)).shape == (0, 32, 3, 3)
+        assert ts.conv2d(ones(1, 3, 5, 5), ones(0, 3, 3, 3)).shape == (1, 0, 3, 3)
+        np.testing.assert_array_equal(ts.conv2d(ones(1, 0, 5, 5), ones(2, 0, 3, 3), ones(2)), ones(1, 2, 3, 3))
+
+
+@pytest.mark.parametrize("layer", [Layer((3, 2, 40, 20), 2, padding=((30, 1), (1, 1))), MANY_CHANNELS[1]])
+def test_images_larger_than_a_binding_go_in_pieces(minimal_webgpu, monkeypatch, layer):
+    monkeypatch.setattr(minimal_webgpu, "window_limit", 80_000 if layer.pool else 4000)
+    layer._replace(shape=(*layer.shape[:2], 41, 20)).check(minimal_webgpu)
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "options", "error", "words"),
+    [
+        ((4, 4), (5, 5), {}, ValueError, r"size \(5, 5\).*no output.*\(4, 4\)"),
+        ((4, 4), (0, 3), {}, ValueError, "at least 1"),
+        ((4, 4), (3, 3), {"stride": 0}, ValueError, "stride"),
+        ((4, 4), (3, 3), {"stride": 1.0}, TypeError, "stride"),
+        ((4, 4), (3, 3), {"padding": [1, -1]}, ValueError, "padding"),
+        ((4, 4), (3, 3), {"padding": "full"}, ValueError, "padding"),
+        ((4, 4), (3, 3), {"activation": "swish"}, ValueError, "activation"),
+        ((4, 4), (3, 3), {"layout": "NHWC"}, ValueError, "layout"),
+        ((3, 4, 4), (3, 3), {}, ValueError, r"weight.*\(3, 4, 4\).*\(3, 3\)"),
+        ((1, 1, 3, 4, 4), (2, 3, 3, 3), {}, ValueError, "x must have shape"),
+        ((1, 3, 4, 4), (2, 4, 3, 3), {}, ValueError, "takes 4 channels, but x has 3"),
+        ((1, 4, 4, 4), (3, 2, 3, 3), {"groups": 2}, ValueError, "groups"),
+        ((1, 4, 4, 4), (3, 4, 3, 3), {"bias": np.ones(4)}, ValueError, r"bias.*\(3,\).*\(4,\)"),
+    ],
+)
+def test_bad_arguments_are_named(x, weight, options, error, words):
+    with pytest.raises(error, match=f"^conv2d: .*{words}"):
+        ts.conv2d(np.ones(x), np.ones(weight), **options)
+
+
+def test_integers_alone_are_refused():
+    with pytest.raises(TypeError, match=r"conv2d: .*floating-point"):
+        ts.conv2d(np.ones((4, 4), "u1"), np.ones((3, 3), "i4"))
+
+
+@pytest.mark.parametrize(("capability", "shared_memory"), [(80, 163 << 10), (89, 99 << 10), (90, 227 << 10)])
+def test_kernels_compile_for_cuda_and_fit_the_card(capability, shared_memory):
+    pytest.importorskip("cupy")
+    pytest.importorskip("triton")
+    device = CompileForCuda(capability)
+    large = Layer((1, 128, 256, 256), 128, layout=LAST)
+    for layer in (FEW_CHANNELS[0], large._replace(pool=True), large._replace(dtype="f2")):
+        layer.run(device, *layer.draw())
+    assert {"direct_kernel", "tiled_kernel", "multiply", "stage"} <= {cubin.name for cubin in device.built}
+    assert max(cubin.shared_bytes for cubin in device.built) <= shared_memory
+
+
+def test_kernels_compile_for_arm():
+    device = CompileForProcessor(Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"))
+    for layer in (FEW_CHANNELS[0], MANY_CHANNELS[1], WIDE):
+        layer.run(device, *layer.draw())
+    assert len(device.built) >= 4
+    assert all(code.startswith(b"\x7fELF") for code in device.built)
+
+
+def test_triton_s_kernels_convolve_in_the_interpreter():
+    pytest.importorskip("triton")
+    program = f"""
+        import runpy
+        from support.offline import Interpreted
+        from tensight.ops.conv import tiled
+        suite, device = runpy.run_path({__file__!r}), Interpreted(90)
+        tiled.run = lambda *arguments: None  # it needs workgroups, and would hide a fault by redoing the work
+        for layer in (*suite["MANY_CHANNELS"][1:3], suite["Layer"]((5, 20, 3, 7), 16)):
+            layer.check(device, "tensor")
+        print(device.interpreted)
+    """
+    assert int(processes.run(program, TRITON_INTERPRET="1")) > 2
