@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
 from tensight import kernel as k
 from tensight.array import Array, operands, replayed
-from tensight.array.core import check_dtype
+from tensight.array.dtypes import result_type
 from tensight.ops.activations import check_activation
 from tensight.ops.conv.job import Ending
 from tensight.ops.conv.plan import choose, convolve, pack
@@ -46,6 +44,7 @@ def conv2d(
         The filtered images, in the floating-point dtype that the arguments promote to. Half precision is summed
         in float32.
 
+    >>> import numpy as np
     >>> image = np.float32([[1, 2, 4, 8], [1, 3, 9, 27]])
     >>> conv2d(image, np.float32([[-1, 1]]))
     array([[ 1.,  2.,  4.],
@@ -91,10 +90,9 @@ def _conv2d(
     if bias is not None and bias.shape != (outputs,) and not (plain and bias.shape == ()):
         raise ValueError(f"conv2d: bias must have shape ({outputs},), not {bias.shape}")
     dtypes = [array.dtype for array in (x, weight, bias) if array is not None]
-    dtype = np.result_type(*dtypes)
+    dtype = result_type(dtypes, x.device)
     if not k.is_float(dtype):
         raise TypeError(f"conv2d: x or weight must be floating-point, not {x.dtype} and {weight.dtype}")
-    check_dtype(dtype, x.device)
     filters = pack(weight, bias, choose(x.device, dtype, images, window, outputs, groups), dtype, groups)
     out = convolve(x, filters, window, layout, Ending(activation))
     return out[0] if plain else out

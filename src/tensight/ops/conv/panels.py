@@ -1,20 +1,9 @@
 """Weights rearranged so that neighbouring output channels are neighbours in memory."""
 
 from tensight import kernel as k
-from tensight.array import Array, empty, launch
+from tensight.array import Array, empty
 from tensight.ops.conv.job import ceil_div, round_up
-from tensight.ops.copy import copy_into
-
-
-@k.kernel()
-def _clear(target: k.Ref) -> None:
-    target[k.position()[0]] = 0
-
-
-def zeros(shape: tuple[int, ...], dtype: k.DType, like: Array) -> Array:
-    array = empty(shape, dtype, like.device)
-    launch(_clear, array.size, array)
-    return array
+from tensight.ops.copy import copy_into, fill
 
 
 def to_panels(weight: Array, dtype: k.DType, groups: int, width: int, channel_run: int = 1) -> Array:
@@ -34,7 +23,9 @@ def to_panels(weight: Array, dtype: k.DType, groups: int, width: int, channel_ru
     body = source(0, whole, width)
     if body.shape == shape and body.is_contiguous and body.alignment == 16 and weight.dtype == dtype:
         return body
-    packed = empty(shape, dtype, weight.device) if body.shape == shape else zeros(shape, dtype, weight)
+    packed = empty(shape, dtype, weight.device)
+    if body.shape != shape:
+        fill(packed, 0)
     if whole:
         copy_into(packed[:, :whole, :channels], body)
     if rest:

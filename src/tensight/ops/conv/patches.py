@@ -100,7 +100,7 @@ def run(job: Job, weights: Array) -> None:
         _patches, tasks.teams, planes(job.out), planes(job.x), weights, job.bias, tasks,
         staging.scratch(tasks, plane[0] * plane[1] * round_up(channels, lanes), dtype, device),
         staging.scratch(tasks, (pixels + 2 * lanes) * width, dtype, device),
-        *(from_host(table.astype(np.int64), device) for table in (starts, offsets)), len(offsets), plane,
+        *(from_host(table.astype(np.int32), device) for table in (starts, offsets)), len(offsets), plane,
         tuple((stencil.stride[axis], stencil.reach(axis, 1), befores[axis]) for axis in (0, 1)),
         width=width, depthwise=depthwise, interleaved=(is_interleaved(job.x), is_interleaved(job.out)),
         ending=job.ending,

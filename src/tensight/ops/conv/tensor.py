@@ -12,8 +12,7 @@ from tensight.array import Array, empty, launch
 from tensight.backends import TritonKernel, hint
 from tensight.ops.conv import tiled
 from tensight.ops.conv.job import Job, ceil_div, is_interleaved, round_up
-from tensight.ops.conv.panels import zeros
-from tensight.ops.copy import contiguous
+from tensight.ops.copy import contiguous, zero_counters
 
 _PACK_WEIGHTS, _FIND_PEAKS, _STAGE, _MULTIPLY = (
     TritonKernel("tensight.ops.conv.tensor_triton", name)
@@ -107,8 +106,8 @@ def run(
     channels, panel = high.shape[2], _panel(job.outputs)
     peaks = verdicts = None
     if low is not None:
-        records = zeros((2, round_up(len(x), 4)), k.i32, x)
-        peaks, verdicts = records[0], records[1]
+        records = zero_counters(2 * round_up(len(x), 4), x)
+        peaks, verdicts = records[: len(x)], records[len(records) // 2 :]
     tile = _tile(job, panel, channels)
     blocks, down, across = _box(job, tile)
     launch(
