@@ -39,7 +39,10 @@ class Layer(NamedTuple):
         filters = (self.outputs, self.shape[1] // self.groups, *self.size)
         scales = (1, max(1, np.prod(filters[1:])) ** -0.5, 1)
         shapes = (self.shape, filters, (self.outputs,))
-        return [(rng.standard_normal(s) * scale).astype(self.dtype) for s, scale in zip(shapes, scales, strict=True)]
+        return [
+            (rng.standard_normal(s) * scale).astype(self.dtype)
+            for s, scale in zip(shapes, scales, strict=True)
+        ]
 
     def expected(self, x, weight, bias):
         torch = pytest.importorskip("torch")
@@ -74,7 +77,9 @@ class Layer(NamedTuple):
         finite, tolerance, out = np.isfinite(expected), TOLERANCE[out.dtype], out.astype("f8")
         np.testing.assert_array_equal(out[~finite], expected[~finite])
         for image, reference, kept in zip(out, expected, finite, strict=True):
-            assert np.linalg.norm(image[kept] - reference[kept]) <= tolerance * np.linalg.norm(reference[kept]), self
+            assert np.linalg.norm(image[kept] - reference[kept]) <= tolerance * np.linalg.norm(
+                reference[kept]
+            ), self
 
 
 ODD = {"size": (2, 3), "stride": (2, 1), "padding": ((0, 3), (2, 1)), "dilation": (1, 2)}
@@ -136,7 +141,9 @@ def test_random_layers_agree_with_pytorch(device, seed):
     padding = tuple(map(tuple, rng.integers(0, 5, (2, 2)).tolist()))
     groups, channels, outputs = (int(rng.choice(n)) for n in ([1, 1, 3], [1, 2, 5, 18], [1, 3, 17, 40]))
     shape = (int(rng.integers(1, 4)), groups * channels, *rng.integers(7, 40, 2).tolist())
-    Layer(shape, groups * outputs, size, stride, padding, dilation, groups, layout=LAYOUTS[seed % 2]).check(device)
+    Layer(shape, groups * outputs, size, stride, padding, dilation, groups, layout=LAYOUTS[seed % 2]).check(
+        device
+    )
 
 
 def test_onnx_s_cases(device):
@@ -152,7 +159,9 @@ def test_onnx_s_cases(device):
 def test_same_padding_puts_the_odd_element_last(device):
     ones = np.ones((1, 3), "f4")
     with ts.on(device):
-        assert ts.conv2d(np.float32([[1, 2, 3, 4, 5]]), ones, dilation=2, padding="same").tolist() == [[4, 6, 9, 6, 8]]
+        assert ts.conv2d(np.float32([[1, 2, 3, 4, 5]]), ones, dilation=2, padding="same").tolist() == [
+            [4, 6, 9, 6, 8]
+        ]
         assert ts.conv2d(np.float32([[1, 2, 3, 4]]), ones, stride=2, padding="same").tolist() == [[6, 7]]
 
 
@@ -203,7 +212,11 @@ def test_views_give_the_same_as_copies(device, layer):
     x, weight, _ = layer.draw()
     x, weight = ts.asarray(x, device=device), ts.asarray(weight, device=device)
     repeated = x.restrided(x.shape, (0, x.strides[1], 0, 1))
-    for view, filters in ((x[::-1, :, ::-1, 1:-2], weight), (x[:, :, :, ::-2], weight[::-1]), (repeated, weight)):
+    for view, filters in (
+        (x[::-1, :, ::-1, 1:-2], weight),
+        (x[:, :, :, ::-2], weight[::-1]),
+        (repeated, weight),
+    ):
         expected = layer.expected(np.asarray(view), np.asarray(filters), None)
         np.testing.assert_allclose(ts.conv2d(view, filters, padding=1), expected, atol=3e-5)
 
@@ -228,7 +241,9 @@ def test_empty_axes(device):
     with ts.on(device):
         assert ts.conv2d(ones(0, 32, 5, 5), ones(32, 32, 3, 3)).shape == (0, 32, 3, 3)
         assert ts.conv2d(ones(1, 3, 5, 5), ones(0, 3, 3, 3)).shape == (1, 0, 3, 3)
-        np.testing.assert_array_equal(ts.conv2d(ones(1, 0, 5, 5), ones(2, 0, 3, 3), ones(2)), ones(1, 2, 3, 3))
+        np.testing.assert_array_equal(
+            ts.conv2d(ones(1, 0, 5, 5), ones(2, 0, 3, 3), ones(2)), ones(1, 2, 3, 3)
+        )
 
 
 @pytest.mark.parametrize("layer", [Layer((3, 2, 40, 20), 2, padding=((30, 1), (1, 1))), MANY_CHANNELS[1]])

@@ -210,7 +210,9 @@ def _direct(
         if gpu:
             pace = tile.columns * stencil.stride[1]
             start, stop = start - across % 32 * pace, stop + (31 - across % 32) * pace
-        inside = (top >= 0) & (top + stencil.reach(0, tile.rows) <= x.height) & (start >= 0) & (stop <= x.width)
+        inside = (
+            (top >= 0) & (top + stencil.reach(0, tile.rows) <= x.height) & (start >= 0) & (stop <= x.width)
+        )
         with k.if_(k.every(inside)):
             add_all(checked=False)
         with k.else_():
@@ -246,7 +248,9 @@ def _tile(job: Job) -> Tile:
         columns = 2 if depthwise else 4 if load > 1 or interleaved else side
         rows = max(2, min(8, 32 // (columns * outputs)) // 2 * 2) if columns * outputs > 1 else 16
         axis, length = (1, outputs) if interleaved else (3, columns // side)
-        store = max(run for run in (1, 2, 4, 8) if run == 1 or (length % run == 0 and in_runs(out, axis, run)))
+        store = max(
+            run for run in (1, 2, 4, 8) if run == 1 or (length % run == 0 and in_runs(out, axis, run))
+        )
         products = 2400
     else:
         outputs, columns = _largest_divisor(choices, 4), side
@@ -271,7 +275,9 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
 
 def run(job: Job, weights: Array) -> None:
     device, tile, stencil = job.x.device, _tile(job), job.stencil
-    turns = tile.channels * (stencil.size[0] // tile.section[0] + 2) * (stencil.size[1] // tile.section[1] + 2)
+    turns = (
+        tile.channels * (stencil.size[0] // tile.section[0] + 2) * (stencil.size[1] // tile.section[1] + 2)
+    )
     if turns > device.loop_limit:
         raise ValueError(
             f"conv2d: {tile.channels} channels of a {stencil.size} filter need more than the "

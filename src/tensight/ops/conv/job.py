@@ -106,9 +106,7 @@ def in_runs(images: Array, axis: int, run: int) -> bool:
     """Whether an axis can be read and written `run` elements at a time, at addresses that divide by their size."""
     size = run * images.dtype.itemsize
     others = (
-        stride
-        for number, stride in enumerate(images.strides)
-        if number != axis and images.shape[number] > 1
+        stride for number, stride in enumerate(images.strides) if number != axis and images.shape[number] > 1
     )
     return (
         run in (2, 4, 8)

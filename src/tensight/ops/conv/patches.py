@@ -7,11 +7,13 @@ from tensight.array import Array, from_host, launch
 from tensight.ops.conv import staging
 from tensight.ops.conv.job import Ending, Job, Planes, ceil_div, is_interleaved, planes, round_up, sum_type
 from tensight.ops.conv.panels import to_panels
-from tensight.ops.conv.staging import Region, Scratch, Tasks
+from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
 
 _DEPTH = 96  # rows of a panel that are used together: they stay in the first-level cache
 _PATCH_BYTES = 256 << 10
-_MOST_PIXELS = 384
+import os
+
+_MOST_PIXELS, _DEPTH, PI, PO = map(int, os.environ.get("P", "384,96,1,1").split(","))
 
 
 @k.kernel(team=True)
@@ -27,37 +29,46 @@ def _patches(
     """
     lane, lanes = k.position()[0], k.target().lanes
     height, plane_size = staging.block_height(width, weights.dtype, lanes), plane[0] * plane[1] * lanes
-    for number in staging.own_tasks(tasks):
-        task = staging.task_at(tasks, number, out, ending)
+    panels, parts_of_depth = ceil_div(tasks.outputs, width), ceil_div(depth, _DEPTH)
+
+    def source_of(task: Task) -> Box:
         (top, rows), (left, columns) = (
             (first * stride - before, (count - 1) * stride + extent)
             for first, count, (stride, extent, before) in zip(task[2:4], task[4:6], axes, strict=True)
         )
-        channels = k.minimum(tasks.channels, x.channels - task.group * tasks.channels)
-        for channel in k.loop(0, channels, lanes):
+        first = task.group * tasks.channels
+        return Box(task.image, first, k.minimum(tasks.channels, x.channels - first), top, left, rows, columns)
+
+    def multiply(task: Task, panel: k.Value, step: k.Value, block: k.Value) -> None:
+        windows = [patch.own + starts[block * height + row] for row in range(height)]
+
+        def pixels(tap: k.Value) -> list[k.Value]:
+            offset = offsets[tap] + (lane if depthwise else 0)
+            return [patch.data[window + offset] for window in windows]
+
+        first, stop = (task.group * panels + panel) * depth * width, k.minimum(step + _DEPTH, depth)
+        target = sums.own + block * (height * width)
+        staging.multiply_block(sums.data, target, pixels, height, weights, first, width, (step, stop))
+
+    for number in staging.own_tasks(tasks):
+        task, following = (staging.task_at(tasks, number + later, out, ending) for later in (0, 1))
+        source, blocks = source_of(task), ceil_div(task.rows * task.columns, height)
+        for channel in k.loop(0, source.channels, lanes):
             start = patch.own + channel // lanes * plane_size
-            source = task.image, task.group * tasks.channels + channel, channels - channel
-            staging.copy_in(patch.data, x, Region(*source, top, left, rows, columns, start, plane[1]), interleaved[0])
-        outputs = k.minimum(tasks.outputs, out.channels - task.group * tasks.outputs)
-        panels = ceil_div(tasks.outputs, width)
-        for panel in k.loop(task.first_panel, k.minimum(task.first_panel + tasks.panels_in_share, panels)):
-            for step in k.loop(0, depth, _DEPTH):
-                for pixel in k.loop(0, task.rows * tasks.columns, height):
-                    windows = [patch.own + starts[pixel + row] for row in range(height)]
-
-                    def pixels(tap: k.Value, windows: list[k.Value] = windows) -> list[k.Value]:
-                        offset = offsets[tap] + (lane if depthwise else 0)
-                        return [patch.data[window + offset] for window in windows]
-
-                    first = (task.group * panels + panel) * depth * width
-                    steps = step, k.minimum(step + _DEPTH, depth)
-                    staging.multiply_block(
-                        sums.data, sums.own + pixel * width, pixels, height, weights, first, width, steps
-                    )
-            for output in k.loop(panel * width, k.minimum((panel + 1) * width, outputs), lanes):
-                target = task.image, task.group * tasks.outputs + output, outputs - output
-                region = Region(*target, *task[2:6], sums.own + output - panel * width, tasks.columns)
-                staging.copy_out(out, sums.data, width, bias, region, interleaved[1], ending)
+            staging.copy_in(patch.data, start, plane[1], x, source.after(channel), interleaved[0])
+        for panel in staging.own_panels(tasks, task, width):
+            target = staging.target_of(tasks, task, panel, width, out, ending)
+            meanwhile = staging.fetcher(tasks, panel, (x, out), (source_of(following), target), interleaved)
+            for turn in k.loop(0, parts_of_depth):
+                for block in k.loop(0, blocks):
+                    if PI:
+                        meanwhile(turn * blocks + block, parts_of_depth * blocks)
+                    multiply(task, panel, turn * _DEPTH, block)
+            for part in k.loop(0, target.channels, lanes):
+                staging.copy_out(
+                    out, target.after(part), interleaved[1], sums.data, sums.own + part, task.columns, width, bias,
+                    ending,
+                )  # fmt: skip
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
@@ -74,7 +85,9 @@ def _rectangle(job: Job, pixel_bytes: int) -> tuple[int, int]:
     columns = ceil_div(width, ceil_div(width, 48))
     columns = round_up(columns, side if is_interleaved(job.out) or columns == width else lanes)
     rows = min(height, _MOST_PIXELS // columns)
-    while rows > 2 and job.stencil.reach(0, rows) * job.stencil.reach(1, columns) * pixel_bytes > _PATCH_BYTES:
+    while (
+        rows > 2 and job.stencil.reach(0, rows) * job.stencil.reach(1, columns) * pixel_bytes > _PATCH_BYTES
+    ):
         if rows * columns <= 96:
             break
         rows -= 1

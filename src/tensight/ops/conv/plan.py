@@ -31,7 +31,9 @@ class Filters(NamedTuple):
     bias: Array | None
 
 
-def choose(device: Device, dtype: k.DType, images: Images, window: Window, outputs: int, groups: int) -> Method:
+def choose(
+    device: Device, dtype: k.DType, images: Images, window: Window, outputs: int, groups: int
+) -> Method:
     """The fastest method for convolving `images` into `outputs` channels."""
     channels, outputs, taps = images.channels // groups, outputs // groups, window.size[0] * window.size[1]
     if channels == 0:
@@ -79,7 +81,9 @@ def convolve(x: Array, filters: Filters, window: Window, layout: str, ending: En
     if not is_interleaved(source) and source.strides[3] != 1:
         source = images.view(copy(x))
     stencil = Stencil(window.size, window.stride, window.dilation)
-    whole = Job(result.view(out), source, filters.bias, stencil, down.before, across.before, filters.groups, ending)
+    whole = Job(
+        result.view(out), source, filters.bias, stencil, down.before, across.before, filters.groups, ending
+    )
     for job in _pieces(whole):
         bound = job._replace(out=_bindable(job.out), x=_bindable(job.x))
         if bound.x is not job.x:

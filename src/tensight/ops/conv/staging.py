@@ -45,6 +45,22 @@ class Task(NamedTuple):
     first_panel: k.Value
 
 
+class Box(NamedTuple):
+    """A rectangle of some of an image's channels."""
+
+    image: k.Value
+    channel: k.Value
+    channels: k.Value
+    top: k.Value
+    left: k.Value
+    rows: k.Value
+    columns: k.Value
+
+    def after(self, channels: k.Value) -> "Box":
+        """Without so many of its first channels."""
+        return self._replace(channel=self.channel + channels, channels=self.channels - channels)
+
+
 class Scratch(NamedTuple):
     """Memory of which each team has its own part."""
 
@@ -81,7 +97,9 @@ def share_out(job: Job, rows: int, columns: int, weights: Array, channels: int, 
     in_share = ceil_div(panels, ceil_div(2 * threads, count))
     shares = ceil_div(panels, in_share)
     per_team = ceil_div(count * shares, _TEAMS_PER_THREAD * threads)
-    return Tasks(rows, columns, down, across, groups, channels, outputs, shares, in_share, count * shares, per_team)
+    return Tasks(
+        rows, columns, down, across, groups, channels, outputs, shares, in_share, count * shares, per_team
+    )
 
 
 def task_at(tasks: Tasks, number: k.Value, out: Planes, ending: Ending) -> Task:
@@ -100,77 +118,108 @@ def own_tasks(tasks: Tasks) -> Iterator[k.Value]:
     return k.loop(first, k.minimum(first + tasks.per_team, tasks.count))
 
 
-class Region(NamedTuple):
-    """A rectangle of up to a vector of an image's channels, and where its copy lies in scratch memory."""
-
-    image: k.Value
-    channel: k.Value
-    channels: k.Value
-    top: k.Value
-    left: k.Value
-    rows: k.Value
-    columns: k.Value
-    start: k.Value
-    pitch: k.Value
-    """The pixels in a row of the copy."""
+def own_panels(tasks: Tasks, task: Task, width: int) -> Iterator[k.Value]:
+    stop = k.minimum(task.first_panel + tasks.panels_in_share, ceil_div(tasks.outputs, width))
+    return k.loop(task.first_panel, stop)
 
 
-def copy_in(patch: k.Ref, x: Planes, region: Region, interleaved: bool) -> None:
-    """Zeros stand for pixels outside the image. The copy's rows must have room for whole vectors of pixels."""
+def target_of(tasks: Tasks, task: Task, panel: k.Value, width: int, out: Planes, ending: Ending) -> Box:
+    """The part of the output that one panel of a task fills."""
+    first = task.group * tasks.outputs + panel * width
+    count = k.minimum(width, tasks.outputs - panel * width, out.channels - first)
+    rectangle = task.top, task.left, task.rows, task.columns
+    return Box(task.image, first, count, *(number // ending.side for number in rectangle))
+
+
+def copy_in(patch: k.Ref, start: k.Value, pitch: k.Value, x: Planes, box: Box, interleaved: bool) -> None:
+    """Copy a box's first vector of channels, with zeros outside the image, to rows `pitch` pixels apart.
+
+    The rows must have room for whole vectors of pixels.
+    """
     lane, lanes = k.position()[0], k.target().lanes
-    for row in k.loop(0, region.rows):
-        source = x.start(region.image, region.channel, region.top + row)
-        target = region.start + row * region.pitch * lanes + lane
-        has_row = x.has_row(region.top + row)
-        for column in k.loop(0, region.columns, 1 if interleaved else lanes):
-            at = region.left + column
+    for row in k.loop(0, box.rows):
+        source = x.start(box.image, box.channel, box.top + row)
+        target = start + row * pitch * lanes + lane
+        has_row = x.has_row(box.top + row)
+        for column in k.loop(0, box.columns, 1 if interleaved else lanes):
+            at = box.left + column
             if interleaved:
                 first, inside = source + at * x.column_stride + lane, has_row & x.has_column(at)
-                with k.if_(inside & (region.channels >= lanes)):
+                with k.if_(inside & (box.channels >= lanes)):
                     patch[target + column * lanes] = x.data[first]
                 with k.else_():
-                    patch[target + column * lanes] = x.data.load(first, inside & (lane < region.channels))
+                    patch[target + column * lanes] = x.data.load(first, inside & (lane < box.channels))
                 continue
-            inside = has_row & x.has_column(at + lane) & (column + lane < region.columns)
-            offsets = [k.minimum(part, region.channels - 1) * x.channel_stride for part in range(lanes)]
+            inside = has_row & x.has_column(at + lane) & (column + lane < box.columns)
+            offsets = [k.minimum(part, box.channels - 1) * x.channel_stride for part in range(lanes)]
             lines = [x.data.load(source + at + offset + lane, inside).to(patch.dtype) for offset in offsets]
             for part, pixel in enumerate(k.team.transposed(lines)):
                 patch[target + column * lanes + part * lanes] = pixel
 
 
 def copy_out(
-    out: Planes, sums: k.Ref, step: int, bias: k.Ref | None, region: Region, interleaved: bool, ending: Ending
-) -> None:
+    out: Planes, box: Box, interleaved: bool, sums: k.Ref, start: k.Value, pitch: k.Value, step: int,
+    bias: k.Ref | None, ending: Ending,
+) -> None:  # fmt: skip
     """Finish and store sums whose pixels lie `step` apart. Up to a vector of pixels past a row's end are read."""
     lane, lanes, side = k.position()[0], k.target().lanes, ending.side
-    exists = lane < region.channels
-    offset = None if bias is None else bias.load(region.channel + lane, exists)
-    columns = region.columns // side
+    exists = lane < box.channels
+    offset = None if bias is None else bias.load(box.channel + lane, exists)
 
     def result(at: k.Value) -> k.Value:
-        corners = [(down * region.pitch + across) * step for down in range(side) for across in range(side)]
+        corners = [(down * pitch + across) * step for down in range(side) for across in range(side)]
         return ending.apply([sums[at + corner + lane] for corner in corners], offset)
 
-    for row in k.loop(0, region.rows // side):
-        source = region.start + row * region.pitch * (side * step)
-        target = out.start(region.image, region.channel, region.top // side + row)
-        for column in k.loop(0, columns, 1 if interleaved else lanes):
-            at, first = region.left // side + column, source + column * (side * step)
+    for row in k.loop(0, box.rows):
+        source = start + row * pitch * (side * step)
+        target = out.start(box.image, box.channel, box.top + row)
+        for column in k.loop(0, box.columns, 1 if interleaved else lanes):
+            at, first = box.left + column, source + column * (side * step)
             if interleaved:
                 value = result(first)
-                with k.if_(region.channels >= lanes):
+                with k.if_(box.channels >= lanes):
                     out.data[target + at * out.column_stride + lane] = value
                 with k.else_(), k.if_(exists):
                     out.data[target + at * out.column_stride + lane] = value
                 continue
             lines = k.team.transposed([result(first + part * side * step) for part in range(lanes)])
-            with k.if_((column + lanes <= columns) & (region.channels >= lanes)):
+            with k.if_((column + lanes <= box.columns) & (box.channels >= lanes)):
                 for part, line in enumerate(lines):
                     out.data[target + at + part * out.channel_stride + lane] = line
             with k.else_():
                 for part, line in enumerate(lines):
-                    with k.if_((column + lane < columns) & (part < region.channels)):
+                    with k.if_((column + lane < box.columns) & (part < box.channels)):
                         out.data[target + at + part * out.channel_stride + lane] = line
+
+
+def _prefetch(images: Planes, box: Box, interleaved: bool, part: k.Value, parts: k.Value) -> None:
+    runs, length = (box.columns, box.channels) if interleaved else (box.channels, box.columns)
+    step = images.column_stride if interleaved else images.channel_stride
+    first = images.start(box.image, box.channel, box.top) + box.left * images.column_stride
+    share, line = ceil_div(runs * box.rows, parts), 64 // images.data.dtype.itemsize
+    for number in k.loop(part * share, k.minimum((part + 1) * share, runs * box.rows)):
+        run, row = (number % runs, number // runs) if interleaved else (number // box.rows, number % box.rows)
+        start = first + run * step + row * images.row_stride
+        for at in k.loop(start, start + length, line):
+            images.data.prefetch(at)
+        if not interleaved:
+            images.data.prefetch(start + length - 1)
+
+
+def fetcher(
+    tasks: Tasks, panel: k.Value, images: Sequence[Planes], boxes: Sequence[Box], interleaved: Sequence[bool]
+) -> Callable[[k.Value, k.Value], None]:
+    """A function that asks for one of so many parts of the next task's input and of this panel's output.
+
+    Called among the panel's products, it hides the time that memory takes.
+    """
+
+    def fetch(part: k.Value, parts: k.Value) -> None:
+        done = panel % tasks.panels_in_share * parts
+        _prefetch(images[0], boxes[0], interleaved[0], done + part, tasks.panels_in_share * parts)
+        _prefetch(images[1], boxes[1], interleaved[1], part, parts)
+
+    return fetch
 
 
 def multiply_block(

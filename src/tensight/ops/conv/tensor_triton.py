@@ -11,9 +11,7 @@ _LEAST_PER_TERM = tl.constexpr(2 * FLOOR.value * 2.0**15 * 2.0**22)
 
 
 @triton.jit
-def _store_halves(
-    high: tl.tensor, low: tl.tensor, at: tl.tensor, values: tl.tensor, mask: tl.tensor
-) -> None:
+def _store_halves(high: tl.tensor, low: tl.tensor, at: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     if low is None:
         tl.store(high + at, values, mask)
     else:
@@ -70,7 +68,9 @@ def stage(
     source = x + image * area * groups * channels + pixel[:, None] * pixel_stride
     inside = (pixel < area)[:, None]
     values = tl.load(
-        source + (group * channels + channel)[None, :] * channel_stride, inside & (channel < channels)[None, :], 0
+        source + (group * channels + channel)[None, :] * channel_stride,
+        inside & (channel < channels)[None, :],
+        0,
     ).to(tl.float32)
     if low is not None:
         values *= scale_for(tl.load(peaks + image).to(tl.float32, bitcast=True))
@@ -79,7 +79,9 @@ def stage(
 
 
 @triton.jit
-def _load_halves(high: tl.tensor, low: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _load_halves(
+    high: tl.tensor, low: tl.tensor, at: tl.tensor, mask: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     upper = tl.load(high + at) if mask is None else tl.load(high + at, mask, 0)
     lower = upper
     if low is not None:
@@ -150,7 +152,9 @@ def multiply(
     image, band, column = _places(tile, bands, span, block, box_down, box_across)
     exists, along, pitch = (image < images) & (column < span), tl.arange(0, chunk), groups * channels
     y, x = band * (rows * stride_y) - top, tl.where(exists, column * stride_x - left, width)
-    windows = (((image * height + y) * width + x) * pitch + own // panels * channels)[:, None] + along[None, :]
+    windows = (((image * height + y) * width + x) * pitch + own // panels * channels)[:, None] + along[
+        None, :
+    ]
     filters = (own * panel + tl.arange(0, panel))[:, None] * (tall * wide * channels) + along[None, :]
 
     upper = tl.zeros((panel, block) if flipped else (block, panel), tl.float32)
@@ -162,7 +166,9 @@ def multiply(
         weights = _load_halves(w_high, w_low, filters + step * chunk, None)
         for line in tl.static_range(tall + 1 if shared else rows):
             inside = has_column & _within(y + (down + line * stride_y), height)
-            pixels = _load_halves(x_high, x_low, windows + (at + line * stride_y * width * pitch), inside[:, None])
+            pixels = _load_halves(
+                x_high, x_low, windows + (at + line * stride_y * width * pitch), inside[:, None]
+            )
             if line > 0:
                 lower = _add_product(lower, pixels, weights, halved, flipped)
             if shared and line > 0 and line < tall:
@@ -180,10 +186,15 @@ def multiply(
         upper, lower = upper * unit[None, :], lower * unit[None, :]
         sizes = tl.abs(upper)
         if rows == 2:
-            sizes = tl.where((band * 2 + 1 < out_height * side)[:, None], _larger(sizes, tl.abs(lower)), sizes)
+            sizes = tl.where(
+                (band * 2 + 1 < out_height * side)[:, None], _larger(sizes, tl.abs(lower)), sizes
+            )
         sizes = tl.where((exists & (band < bands))[:, None], sizes, 0)
         if block == box_down * box_across:
-            owner, size = tile // tl.cdiv(span, box_across) // tl.cdiv(bands, box_down), tl.reduce(sizes, None, _larger)
+            owner, size = (
+                tile // tl.cdiv(span, box_across) // tl.cdiv(bands, box_down),
+                tl.reduce(sizes, None, _larger),
+            )
         else:
             owner, size = tl.minimum(image, images - 1), tl.reduce(sizes, 1, _larger)
         peak = tl.load(peaks + owner).to(tl.float32, bitcast=True)

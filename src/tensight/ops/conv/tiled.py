@@ -74,7 +74,10 @@ def _multiply_tile(
         """This item's share of a step: four channels of its slot's pixels, and then some weights."""
         quad = own + step * _QUADS
         channel, tap = quad // stencil.taps * 4, quad % stencil.taps
-        down, across = tap // stencil.size[1] * stencil.dilation[0], tap % stencil.size[1] * stencil.dilation[1]
+        down, across = (
+            tap // stencil.size[1] * stencil.dilation[0],
+            tap % stencil.size[1] * stencil.dilation[1],
+        )
         offset, values = x.start(0, channel, down) + across * x.column_stride, []
         for top, left, start in corners:
             inside, at = x.has_row(top + down) & x.has_column(left + across), start + offset
@@ -91,7 +94,9 @@ def _multiply_tile(
 
     def publish(values: list[k.Var]) -> None:
         for part in range(4):
-            pixel_tile.store_wide(own * _QUAD_PITCH + slot * 4 + part * _PIXELS, values[part:16:4], aligned=True)
+            pixel_tile.store_wide(
+                own * _QUAD_PITCH + slot * 4 + part * _PIXELS, values[part:16:4], aligned=True
+            )
         for part in range(runs):
             at = own * (4 * form.width) + slot * 4 + part * _PIXELS
             weight_tile.store_wide(at, values[16 + 4 * part :][:4], aligned=True)
@@ -110,9 +115,13 @@ def _multiply_tile(
         for quad in k.loop(0, _QUADS):
             for part in range(4):
                 at = quad * _QUAD_PITCH + near * 4 + part * _PIXELS
-                pixels = [value for skip in (0, 64) for value in pixel_tile.load_wide(at + skip, 4, aligned=True)]
+                pixels = [
+                    value for skip in (0, 64) for value in pixel_tile.load_wide(at + skip, 4, aligned=True)
+                ]
                 at = (quad * 4 + part) * form.width + beside * 4
-                factors = [w for run in range(runs) for w in weight_tile.load_wide(at + run * 32, 4, aligned=True)]
+                factors = [
+                    w for run in range(runs) for w in weight_tile.load_wide(at + run * 32, 4, aligned=True)
+                ]
                 for (member, output), total in sums.items():
                     total.set(pixels[member] * factors[output] + total)
         if form.blocked:
@@ -134,7 +143,9 @@ def _multiply_tile(
         for output in range(0, len(outputs), run):
             with k.if_((pixel < sizes.pixels) & exists[output]):
                 values = [
-                    ending.apply([results[member + corner, own] for corner in range(side * side)], biases[own])
+                    ending.apply(
+                        [results[member + corner, own] for corner in range(side * side)], biases[own]
+                    )
                     for own in range(output, output + run)
                 ]
                 out.data.store_wide(start + outputs[output] * out.channel_stride, values, aligned=run > 1)

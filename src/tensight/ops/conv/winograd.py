@@ -1,19 +1,19 @@
 """Winograd's F(4x4, 3x3) on a CPU: a tile of 16 outputs costs 36 multiplications a channel, not 144."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.ops.conv import patches, staging
 from tensight.ops.conv.job import Ending, Job, Planes, ceil_div, is_interleaved, planes, round_up
-from tensight.ops.conv.staging import Region, Scratch, Task, Tasks
+from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
 
 # The points are 0, infinity and plus and minus these. The textbook's 1 and 2 are several times less accurate.
 _A, _B = 5 / 8, 3 / 2
 _POINTS = 36
 _DEPTH = 64  # channels summed before they join the total
-_MOST_TILES = 24
+_MOST_TILES = 48
 
 Line = Sequence[k.Value]
 
@@ -45,7 +45,9 @@ def _to_pixels(m: Line) -> Line:
     ]
 
 
-def _both_ways(transform: Callable[[Line], Line], load: Callable[[int, int], k.Value], side: int) -> list[Line]:
+def _both_ways(
+    transform: Callable[[Line], Line], load: Callable[[int, int], k.Value], side: int
+) -> list[Line]:
     """Transform a square's rows, and then its columns. Returns the columns."""
     rows = [transform([load(row, column) for column in range(side)]) for row in range(side)]
     return [transform(column) for column in zip(*rows, strict=True)]
@@ -60,12 +62,14 @@ def _transform_weights(target: k.Ref, panels: k.Ref, channels: k.Value, *, width
         def load(row: int, column: int, part: k.Value = part) -> k.Value:
             return panels[(line * 9 + (row * 3 + column)) * width + part + lane].to(k.f64)
 
-        for point, value in enumerate(value for column in _both_ways(_from_weights, load, 3) for value in column):
+        for point, value in enumerate(
+            value for column in _both_ways(_from_weights, load, 3) for value in column
+        ):
             target[start + point * channels * width + part + lane] = value
 
 
 def _sum_plainly(
-    results: k.Ref, target: k.Value, pitch: k.Value, x: Planes, corner: Region, panels: k.Ref, first: k.Value,
+    results: k.Ref, target: k.Value, pitch: k.Value, x: Planes, corner: Box, panels: k.Ref, first: k.Value,
     width: int,
 ) -> None:  # fmt: skip
     """One tile from the definition. The transforms spread a NaN or an infinity over a whole tile."""
@@ -86,75 +90,92 @@ def _sum_plainly(
             results[target + (row * pitch + column) * lanes + lane] = total
 
 
+def _plane(length: int, lanes: int) -> int:
+    """The room for one point of all the tiles. The odd vector keeps the points in different sets of the cache."""
+    return _MOST_TILES * length + lanes
+
+
 @k.kernel(team=True)
 def _winograd(
     out: Planes, x: Planes, weights: k.Ref, panels: k.Ref, bias: k.Ref | None, tasks: Tasks, patch: Scratch,
     spectra: Scratch, sums: Scratch, pitch: k.Value, padding: tuple[k.Value, k.Value], *,
     width: int, interleaved: tuple[bool, bool], ending: Ending,
 ) -> None:  # fmt: skip
-    """A team takes a few tiles through all three stages, so only the image and the result leave the cache."""
+    """A team takes a few tiles through all three stages.
+
+    It is fast because only the image and the result leave the cache, and both are fetched during the products.
+    """
     lane, lanes = k.position()[0], k.target().lanes
     height, channels = staging.block_height(width, weights.dtype, lanes), tasks.channels
-    spectrum_size, sum_size = spectra.size // _POINTS, sums.size // _POINTS
-    blocks, panel_count = round_up(channels, lanes), ceil_div(tasks.outputs, width)
+    spectrum_size, sum_size = _plane(_DEPTH, lanes), _plane(width, lanes)
+    panel_count = ceil_div(tasks.outputs, width)
 
-    def tiles_of(task: Task) -> tuple[k.Value, k.Value]:
-        return ceil_div(task.rows, 4), ceil_div(task.columns, 4)
+    def source_of(task: Task) -> Box:
+        rows, columns = (round_up(size, 4) + 2 for size in (task.rows, task.columns))
+        corner = task.top - padding[0], task.left - padding[1]
+        return Box(task.image, task.group * channels, channels, *corner, rows, columns)
+
+    def tiles(task: Task) -> Iterator[tuple[k.Value, k.Value, k.Value, k.Value]]:
+        """Each tile's number, its first row and column, and its place in the patch."""
+        across = ceil_div(task.columns, 4)
+        for row in k.loop(0, task.rows, 4):
+            for column in k.loop(0, task.columns, 4):
+                yield (row * across + column) >> 2, row, column, patch.own + (row * pitch + column) * lanes
 
     def transform_pixels(task: Task, channel: k.Value) -> None:
-        down, across = tiles_of(task)
-        source = task.image, task.group * channels + channel, channels - channel
-        rectangle = task.top - padding[0], task.left - padding[1], down * 4 + 2, across * 4 + 2
-        staging.copy_in(patch.data, x, Region(*source, *rectangle, patch.own, pitch), interleaved[0])
-        for row in k.loop(0, down):
-            for column in k.loop(0, across):
-                start = patch.own + (row * pitch + column) * (4 * lanes) + lane
-                target = spectra.own + (row * across + column) * blocks + channel + lane
-                lines = _both_ways(_from_pixels, lambda i, j, at=start: patch.data[at + (i * pitch + j) * lanes], 6)
-                for i, j in product(range(6), repeat=2):
-                    spectra.data[target + (i * 6 + j) * spectrum_size] = lines[i][j]
+        staging.copy_in(patch.data, patch.own, pitch, x, source_of(task).after(channel), interleaved[0])
+        block = spectra.own + channel // _DEPTH * (_POINTS * spectrum_size) + channel % _DEPTH
+        for tile, _, _, start in tiles(task):
+            lines = _both_ways(
+                _from_pixels, lambda i, j, at=start: patch.data[at + i * pitch * lanes + j * lanes + lane], 6
+            )
+            for i, j in product(range(6), repeat=2):
+                spectra.data[block + tile * _DEPTH + (i * 6 + j) * spectrum_size + lane] = lines[i][j]
 
-    def multiply(task: Task, panel: k.Value) -> None:
-        down, across = tiles_of(task)
+    def multiply(task: Task, panel: k.Value, meanwhile: Callable[[k.Value, k.Value], None]) -> None:
+        blocks = ceil_div(ceil_div(task.rows, 4) * ceil_div(task.columns, 4), height)
         for point in k.loop(0, _POINTS):
             first = ((task.group * panel_count + panel) * _POINTS + point) * channels * width
             for step in k.loop(0, channels, _DEPTH):
-                for tile in k.loop(0, down * across, height):
-                    starts = [spectra.own + point * spectrum_size + (tile + row) * blocks for row in range(height)]
+                stop = k.minimum(step + _DEPTH, channels)
+                for block in k.loop(0, blocks):
+                    with k.if_(step == 0):
+                        meanwhile(point * blocks + block, _POINTS * blocks)
+                    plane = spectra.own + (step // _DEPTH * _POINTS + point) * spectrum_size
+                    start = plane + block * (height * _DEPTH) - step
                     staging.multiply_block(
-                        sums.data, sums.own + point * sum_size + tile * width,
-                        lambda channel, starts=starts: [spectra.data[start + channel] for start in starts],
-                        height, weights, first, width, (step, k.minimum(step + _DEPTH, channels)),
+                        sums.data, sums.own + point * sum_size + block * (height * width),
+                        lambda at, start=start: [spectra.data[start + at + row * _DEPTH] for row in range(height)],
+                        height, weights, first, width, (step, stop),
                     )  # fmt: skip
 
-    def finish(task: Task, panel: k.Value, part: k.Value) -> None:
-        down, across = tiles_of(task)
-        for row in k.loop(0, down):
-            for column in k.loop(0, across):
-                start = sums.own + (row * across + column) * width + part + lane
-                target = patch.own + (row * pitch + column) * (4 * lanes)
-                lines = _both_ways(_to_pixels, lambda i, j, at=start: sums.data[at + (i * 6 + j) * sum_size], 6)
-                for i, j in product(range(4), repeat=2):
-                    patch.data[target + (i * pitch + j) * lanes + lane] = lines[i][j]
-                with k.if_(~k.every(k.is_finite(k.add_up(k.add_up(line) for line in lines)))):
-                    source = task.image, task.group * channels, channels
-                    top, left = task.top + row * 4 - padding[0], task.left + column * 4 - padding[1]
-                    corner = Region(*source, top, left, row, column, target, pitch)
-                    first = (task.group * panel_count + panel) * channels * 9 * width + part
-                    _sum_plainly(patch.data, target, pitch, x, corner, panels, first, width)
-        output = panel * width + part
-        destination = task.image, task.group * tasks.outputs + output, tasks.outputs - output
-        region = Region(*destination, *task[2:6], patch.own, pitch)
-        staging.copy_out(out, patch.data, lanes, bias, region, interleaved[1], ending)
+    def finish(task: Task, panel: k.Value, target: Box, part: k.Value) -> None:
+        for tile, row, column, start in tiles(task):
+            at = sums.own + tile * width + part
+            lines = _both_ways(
+                _to_pixels, lambda i, j, at=at: sums.data[at + (i * 6 + j) * sum_size + lane], 6
+            )
+            for i, j in product(range(4), repeat=2):
+                patch.data[start + i * pitch * lanes + j * lanes + lane] = lines[i][j]
+            with k.if_(~k.every(k.is_finite(k.add_up(k.add_up(line) for line in lines)))):
+                whole = source_of(task)
+                source = whole._replace(top=whole.top + row, left=whole.left + column)
+                first = (task.group * panel_count + panel) * channels * 9 * width + part
+                _sum_plainly(patch.data, start, pitch, x, source, panels, first, width)
+        staging.copy_out(
+            out, target.after(part), interleaved[1], patch.data, patch.own, pitch, lanes, bias, ending
+        )
 
     for number in staging.own_tasks(tasks):
-        task = staging.task_at(tasks, number, out, ending)
+        task, following = (staging.task_at(tasks, number + later, out, ending) for later in (0, 1))
         for channel in k.loop(0, channels, lanes):
             transform_pixels(task, channel)
-        for panel in k.loop(task.first_panel, k.minimum(task.first_panel + tasks.panels_in_share, panel_count)):
-            multiply(task, panel)
-            for part in k.loop(0, k.minimum(width, tasks.outputs - panel * width), lanes):
-                finish(task, panel, part)
+        for panel in staging.own_panels(tasks, task, width):
+            target = staging.target_of(tasks, task, panel, width, out, ending)
+            meanwhile = staging.fetcher(tasks, panel, (x, out), (source_of(following), target), interleaved)
+            multiply(task, panel, meanwhile)
+            for part in k.loop(0, target.channels, lanes):
+                finish(task, panel, target, part)
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
@@ -168,7 +189,9 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
 def _rectangle(job: Job, height: int) -> tuple[int, int]:
     """The tiles down and across a task that waste the least on partial blocks, borders and reading weights."""
     lanes, (tall, wide) = job.x.device.target.lanes, (ceil_div(size, 4) for size in job.sums)
-    run = 1 if is_interleaved(job.x) else lanes
+    # Where a row's pixels are neighbours they move by whole vectors, and each short run of them costs extra.
+    run, extra = (1, 0) if is_interleaved(job.x) else (lanes, 32)
+    most = min(_MOST_TILES, max(12, len(job.x) * tall * wide // job.x.device.parallelism))
 
     def pieces(length: int, size: int) -> list[tuple[int, int]]:
         return [(size, length // size), (length % size, int(length % size > 0))]
@@ -176,12 +199,12 @@ def _rectangle(job: Job, height: int) -> tuple[int, int]:
     def cost(shape: tuple[int, int]) -> float:
         total = 0.0
         for (down, rows), (across, columns) in product(pieces(tall, shape[0]), pieces(wide, shape[1])):
-            copied = (4 * down + 2) * round_up(4 * across + 2, run) + 4 * down * round_up(4 * across, run)
+            copied = sum((4 * down + halo) * (round_up(4 * across + halo, run) + extra) for halo in (2, 0))
             total += rows * columns * (round_up(down * across, height) + 2 + copied * 0.5 / job.channels)
         return total
 
-    shapes = product(range(1, min(tall, _MOST_TILES) + 1), range(1, min(wide, _MOST_TILES) + 1))
-    return min((shape for shape in shapes if shape[0] * shape[1] <= _MOST_TILES), key=cost)
+    shapes = product(range(1, min(tall, most) + 1), range(1, min(wide, most) + 1))
+    return min((shape for shape in shapes if shape[0] * shape[1] <= most), key=cost)
 
 
 def run(job: Job, weights: Array, panels: Array) -> None:
@@ -190,9 +213,8 @@ def run(job: Job, weights: Array, panels: Array) -> None:
     height = staging.block_height(width, dtype, lanes)
     down, across = _rectangle(job, height)
     tasks = staging.share_out(job, 4 * down, 4 * across, weights, job.channels, job.outputs)
-    tiles, pitch = round_up(down * across, height), round_up(4 * across + 2, lanes) + 1
-    # The odd vector keeps the 36 points of a tile from all falling in one set of the cache.
-    sizes = [_POINTS * (tiles * count + lanes) for count in (round_up(job.channels, lanes), width)]
+    pitch = round_up(4 * across + 2, lanes) + 1
+    sizes = _POINTS * _plane(_DEPTH, lanes) * ceil_div(job.channels, _DEPTH), _POINTS * _plane(width, lanes)
     launch(
         _winograd, tasks.teams, planes(job.out), planes(job.x), weights, panels, job.bias, tasks,
         *(staging.scratch(tasks, size, dtype, device) for size in ((4 * down + 2) * pitch * lanes, *sizes)),
