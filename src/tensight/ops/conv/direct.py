@@ -66,6 +66,7 @@ def _reader(
     x: Planes, start: k.Value, top: k.Value, left: k.Value, tile: Tile, checked: bool
 ) -> Callable[[int, int, int], k.Value]:
     """A function from a row, a column and an output to its pixel, which loads nothing twice."""
+    data: k.Ref = x.data
     step = tile.steps[0] or x.column_stride
     run = tile.outputs if tile.depthwise else tile.load_run
     has_row, has_column = cache(lambda row: x.has_row(top + row)), cache(lambda at: x.has_column(left + at))
@@ -75,7 +76,7 @@ def _reader(
     def load(row: int, column: int) -> list[k.Value]:
         at = row_start(row) + column * step
         inside = has_row(row) & has_column(column) if checked else None
-        return x.data.load_wide(at, run, aligned=tile.load_run > 1, mask=inside)
+        return data.load_wide(at, run, aligned=tile.load_run > 1, mask=inside)
 
     def pixel(row: int, column: int, output: int) -> k.Value:
         if tile.depthwise:

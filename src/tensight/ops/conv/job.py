@@ -86,10 +86,10 @@ class Planes(NamedTuple):
     def start(self, image: k.Operand, channel: k.Operand, row: k.Operand = 0) -> Any:
         return self.image_stride * image + self.channel_stride * channel + self.row_stride * row
 
-    def has_row(self, row: k.Value) -> k.Value:
+    def has_row(self, row: k.Value) -> Any:
         return (row >= 0) & (row < self.height)
 
-    def has_column(self, column: k.Value) -> k.Value:
+    def has_column(self, column: k.Value) -> Any:
         return (column >= 0) & (column < self.width)
 
 

@@ -1,5 +1,7 @@
 """Implicit matrix multiplication on a CPU, for many channels and any stencil."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from tensight import kernel as k
@@ -9,11 +11,9 @@ from tensight.ops.conv.job import Ending, Job, Planes, ceil_div, is_interleaved,
 from tensight.ops.conv.panels import to_panels
 from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
 
-_DEPTH = 96  # rows of a panel that are used together: they stay in the first-level cache
+_DEPTH = 128  # rows of a panel that are used together: they stay in the first-level cache
 _PATCH_BYTES = 256 << 10
-import os
-
-_MOST_PIXELS, _DEPTH, PI, PO = map(int, os.environ.get("P", "384,96,1,1").split(","))
+_MOST_PIXELS = 192
 
 
 @k.kernel(team=True)
@@ -42,9 +42,9 @@ def _patches(
     def multiply(task: Task, panel: k.Value, step: k.Value, block: k.Value) -> None:
         windows = [patch.own + starts[block * height + row] for row in range(height)]
 
-        def pixels(tap: k.Value) -> list[k.Value]:
+        def pixels(tap: k.Value) -> Iterator[k.Value]:
             offset = offsets[tap] + (lane if depthwise else 0)
-            return [patch.data[window + offset] for window in windows]
+            return (patch.data[window + offset] for window in windows)
 
         first, stop = (task.group * panels + panel) * depth * width, k.minimum(step + _DEPTH, depth)
         target = sums.own + block * (height * width)
@@ -61,7 +61,7 @@ def _patches(
             meanwhile = staging.fetcher(tasks, panel, (x, out), (source_of(following), target), interleaved)
             for turn in k.loop(0, parts_of_depth):
                 for block in k.loop(0, blocks):
-                    if PI:
+                    if not depthwise:
                         meanwhile(turn * blocks + block, parts_of_depth * blocks)
                     multiply(task, panel, turn * _DEPTH, block)
             for part in k.loop(0, target.channels, lanes):

@@ -225,7 +225,7 @@ def fetcher(
 def multiply_block(
     sums: k.Ref,
     target: k.Value,
-    pixels: Callable[[k.Value], Sequence[k.Value]],
+    pixels: Callable[[k.Value], Iterator[k.Value]],
     height: int,
     weights: k.Ref,
     first: k.Value,
@@ -234,7 +234,8 @@ def multiply_block(
 ) -> None:
     """Multiply `height` pixels by some rows of a panel, into `sums` at `target`; or after row 0, add to them.
 
-    It is fast because the sums fill the registers, so that a load feeds four to twelve multiply-adds.
+    It is fast because the sums fill the registers, so that a load feeds four to twelve multiply-adds. No register
+    is spare, so `pixels` must load each one only when it is asked for.
     """
     lane, parts = k.position()[0], range(0, width, k.target().lanes)
     totals = {(row, part): k.var(0.0, sums.dtype) for row in range(height) for part in parts}

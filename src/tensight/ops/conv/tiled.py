@@ -1,7 +1,7 @@
 """Implicit matrix multiplication through workgroup memory, for GPUs without tensor cores."""
 
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, launch
@@ -37,12 +37,12 @@ class Form(NamedTuple):
 
 
 class _Sizes(NamedTuple):
-    top: k.Value
-    left: k.Value
-    channels: k.Value
-    outputs: k.Value
-    groups: k.Value
-    pixels: k.Value
+    top: Any
+    left: Any
+    channels: Any
+    outputs: Any
+    groups: Any
+    pixels: Any
 
 
 def _locate(out: Planes, pixel: k.Value) -> tuple[k.Value, k.Value, k.Value]:

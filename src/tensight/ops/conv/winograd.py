@@ -1,7 +1,8 @@
 """Winograd's F(4x4, 3x3) on a CPU: a tile of 16 outputs costs 36 multiplications a channel, not 144."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import product
+from functools import partial
+from itertools import chain, product
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
@@ -27,7 +28,8 @@ def _from_pixels(d: Line) -> Line:
     return [ends[0], *middle, ends[1]]
 
 
-def _from_weights(g: Line) -> Line:
+def _from_weights(taps: Line) -> Line:
+    g = [tap.to(k.f64) for tap in taps]
     middle = [
         (g[0] + g[1] * point + g[2] * point**2) * (0.5 / (point**2 * (point**2 - other**2)))
         for point, other in ((_A, _B), (-_A, _B), (_B, _A), (-_B, _A))
@@ -46,10 +48,11 @@ def _to_pixels(m: Line) -> Line:
 
 
 def _both_ways(
-    transform: Callable[[Line], Line], load: Callable[[int, int], k.Value], side: int
+    transform: Callable[[Line], Line], side: int, data: k.Ref, start: k.Value, down: k.Operand, across: int
 ) -> list[Line]:
-    """Transform a square's rows, and then its columns. Returns the columns."""
-    rows = [transform([load(row, column) for column in range(side)]) for row in range(side)]
+    """Transform the rows of a square of vectors, and then its columns. Returns the columns."""
+    lane = k.position()[0]
+    rows = [transform([data[start + i * down + j * across + lane] for j in range(side)]) for i in range(side)]
     return [transform(column) for column in zip(*rows, strict=True)]
 
 
@@ -58,13 +61,8 @@ def _transform_weights(target: k.Ref, panels: k.Ref, channels: k.Value, *, width
     lane, line = k.position()
     start = (line // channels * _POINTS * channels + line % channels) * width
     for part in k.loop(0, width, k.target().lanes):
-
-        def load(row: int, column: int, part: k.Value = part) -> k.Value:
-            return panels[(line * 9 + (row * 3 + column)) * width + part + lane].to(k.f64)
-
-        for point, value in enumerate(
-            value for column in _both_ways(_from_weights, load, 3) for value in column
-        ):
+        lines = _both_ways(_from_weights, 3, panels, line * 9 * width + part, 3 * width, width)
+        for point, value in enumerate(chain(*lines)):
             target[start + point * channels * width + part + lane] = value
 
 
@@ -126,11 +124,12 @@ def _winograd(
         staging.copy_in(patch.data, patch.own, pitch, x, source_of(task).after(channel), interleaved[0])
         block = spectra.own + channel // _DEPTH * (_POINTS * spectrum_size) + channel % _DEPTH
         for tile, _, _, start in tiles(task):
-            lines = _both_ways(
-                _from_pixels, lambda i, j, at=start: patch.data[at + i * pitch * lanes + j * lanes + lane], 6
-            )
-            for i, j in product(range(6), repeat=2):
-                spectra.data[block + tile * _DEPTH + (i * 6 + j) * spectrum_size + lane] = lines[i][j]
+            lines = _both_ways(_from_pixels, 6, patch.data, start, pitch * lanes, lanes)
+            for point, value in enumerate(chain(*lines)):
+                spectra.data[block + tile * _DEPTH + point * spectrum_size + lane] = value
+
+    def spectra_at(start: k.Value, channel: k.Value) -> Iterator[k.Value]:
+        return (spectra.data[start + channel + row * _DEPTH] for row in range(height))
 
     def multiply(task: Task, panel: k.Value, meanwhile: Callable[[k.Value, k.Value], None]) -> None:
         blocks = ceil_div(ceil_div(task.rows, 4) * ceil_div(task.columns, 4), height)
@@ -145,15 +144,14 @@ def _winograd(
                     start = plane + block * (height * _DEPTH) - step
                     staging.multiply_block(
                         sums.data, sums.own + point * sum_size + block * (height * width),
-                        lambda at, start=start: [spectra.data[start + at + row * _DEPTH] for row in range(height)],
+                        partial(spectra_at, start),
                         height, weights, first, width, (step, stop),
                     )  # fmt: skip
 
     def finish(task: Task, panel: k.Value, target: Box, part: k.Value) -> None:
         for tile, row, column, start in tiles(task):
-            at = sums.own + tile * width + part
             lines = _both_ways(
-                _to_pixels, lambda i, j, at=at: sums.data[at + (i * 6 + j) * sum_size + lane], 6
+                _to_pixels, 6, sums.data, sums.own + tile * width + part, 6 * sum_size, sum_size
             )
             for i, j in product(range(4), repeat=2):
                 patch.data[start + i * pitch * lanes + j * lanes + lane] = lines[i][j]

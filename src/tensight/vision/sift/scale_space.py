@@ -8,22 +8,15 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
+from tensight.ops.conv.blur import blur_into, half_gaussian
 from tensight.ops.copy import copy_into
 from tensight.vision.sift.tiles import BASE_SIGMA, LAYERS, LEVELS, Tile
 
 _ENLARGED_SIGMA = 1.0  # a photo is taken to be blurred by half a pixel already
 _LUMA = (0.299, 0.587, 0.114)
 _WHITE = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535}
-
-
-def _half_gaussian(sigma: float) -> tuple[float, ...]:
-    """Weights from the centre outward."""
-    weights = [math.exp(-0.5 * (tap / sigma) ** 2) for tap in range(round(3.3 * sigma) + 1)]
-    return tuple(weight / (2 * sum(weights) - weights[0]) for weight in weights)
-
-
 _SIGMAS = [_ENLARGED_SIGMA, *(BASE_SIGMA * 2 ** (layer / LEVELS) for layer in range(LAYERS))]
-_BLURS = [_half_gaussian(math.sqrt(_SIGMAS[layer + 1] ** 2 - _SIGMAS[layer] ** 2)) for layer in range(LAYERS)]
+_BLURS = [half_gaussian(math.sqrt(_SIGMAS[layer + 1] ** 2 - _SIGMAS[layer] ** 2)) for layer in range(LAYERS)]
 
 
 class _Source(NamedTuple):
@@ -72,42 +65,6 @@ def _enlarge(target: k.Ref, pitch: k.Value, source: k.Ref) -> None:
         target.store_wide((2 * y + row) * pitch + x * 2, pair, aligned=True)
 
 
-@k.kernel(block=(32, 4), padded=True)
-def _blur(
-    target: k.Ref, source: k.Ref, pitch: k.Value, rows: k.Value, strip: k.Value, *, weights: tuple[float, ...]
-) -> None:
-    """An item walks down `strip` rows of a column.
-
-    It is fast because both passes are one: each row is blurred across, and then added to running sums, kept
-    in registers, for the rows that it reaches. Reads past a row's end land in the next, in the margin.
-    """
-    x, y = k.position()
-    radius = len(weights) - 1
-    taps = [*weights[:0:-1], *weights]
-    sums = [k.var(0.0) for _ in taps[1:]]
-    top = y * strip
-    bottom = k.minimum(top + strip, rows)
-
-    def blur_across(row: k.Value) -> k.Value:
-        start = k.clamp(row, 1, rows - 2) * pitch + x
-        source.prefetch(start + 48)
-        near = source.load_wide(start - radius, len(taps))
-        pairs = [near[radius], *(near[radius - tap] + near[radius + tap] for tap in range(1, radius + 1))]
-        return k.add_up(map(k.Value.__mul__, pairs, weights))
-
-    together = (
-        4 if k.target().is_gpu else 1
-    )  # a GPU waits long for a load, so it starts several rows' at once
-    for first in k.loop(top - radius, bottom + radius, together):
-        for later_by, across in enumerate([blur_across(first + row) for row in range(together)]):
-            row = first + (later_by - radius)
-            with k.if_((row >= top) & (row < bottom)):
-                target.prefetch(row * pitch + x + 32)
-                target[row * pitch + x] = sums[0] + across * taps[0]
-            for held, later, tap in zip(sums, [*sums[1:], None], taps[1:], strict=True):
-                held.set(across * tap + (0 if later is None else later))
-
-
 def _fill(target: Array, source: Array, left: int, top: int) -> None:
     """Fill a float image from (`left`, `top`) of `source`, binding only the part that is read."""
     rows, columns = target.shape
@@ -118,13 +75,6 @@ def _fill(target: Array, source: Array, left: int, top: int) -> None:
         _pad, (columns, rows), target, target.strides[0], described, min(left, 0), min(top, 0),
         step=source.strides[1], channels=channels,
     )  # fmt: skip
-
-
-def _blur_layer(target: Array, source: Array, layer: int) -> None:
-    device, (rows, pitch) = target.device, target.shape
-    # Longer strips repeat less work at their ends, but a GPU needs many items, and a CPU rows that stay cached.
-    strip = max(2, min(48, rows * pitch // (32 * device.parallelism))) if device.target.is_gpu else 64
-    launch(_blur, (pitch, -(-rows // strip)), target, source, pitch, rows, strip, weights=_BLURS[layer])
 
 
 def build(source: Array, tiles: Sequence[Tile], following: Array | None) -> Array:
@@ -142,11 +92,11 @@ def build(source: Array, tiles: Sequence[Tile], following: Array | None) -> Arra
             grey = layers[2, : tile.rows // 2 + 2, : (tile.pitch // 64 + 1) * 32]
             _fill(grey, source, tile.x // 2 - 1, tile.y // 2 - 1)
             launch(_enlarge, (tile.pitch // 2, tile.rows // 2), layers[1], tile.pitch, grey)
-            _blur_layer(layers[0], layers[1], 0)
+            blur_into(layers[0], layers[1], _BLURS[0])
         else:
             _fill(layers[0], source, tile.x, tile.y)
         for layer in range(1, LAYERS):
-            _blur_layer(layers[layer], layers[layer - 1], layer)
+            blur_into(layers[layer], layers[layer - 1], _BLURS[layer])
         source = layers[LEVELS, tile.top : tile.bottom : 2, tile.left : tile.right : 2]
     if following is not None:
         left, top = (tile.x + tile.left) // 2, (tile.y + tile.top) // 2
