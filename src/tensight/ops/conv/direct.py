@@ -21,8 +21,10 @@ from tensight.ops.conv.job import (
     sum_type,
 )
 from tensight.ops.conv.panels import to_panels
+from tensight.ops.copy import copy
 
 _WIDEST_SECTION = 16
+_FEW_CHANNELS = 4  # up to this many, a vector still loads neighbouring pixels of interleaved channels at once
 _LONG_SUM = 512  # terms; past this, each section is summed alone before it joins the total
 
 Sums = dict[tuple[int, int, int], k.Var]
@@ -45,6 +47,8 @@ class Tile(NamedTuple):
     """From one column to the next in x and in the output, or 0 where that is left to run time."""
     interleaved: bool
     """Whether the output's channels are neighbours."""
+    lanes_on_channels: bool
+    """Whether neighbouring items take neighbouring channels, rather than columns."""
     load_run: int
     store_run: int
     skew: int
@@ -146,7 +150,7 @@ def _store(
 
         with k.if_(k.every(left + column < out.width)):
             store_column()
-        if not k.target().is_gpu:
+        if not k.target().is_gpu and not tile.lanes_on_channels:
             with k.else_(), k.if_(left + column < out.width):
                 store_column()
 
@@ -173,10 +177,14 @@ def _direct(
     gpu, side = k.target().is_gpu, ending.side
     count = tile.outputs if tile.alone else out.channels
     blocks, bands = count // tile.outputs, ceil_div(out.height * side, tile.rows)
-    band, image = down % bands, down // bands
-    if gpu and tile.interleaved:
+    if tile.lanes_on_channels and gpu:
         block, across = across % blocks, across // blocks
-    else:
+    elif tile.lanes_on_channels:
+        spans = ceil_div(out.width * side, tile.columns)
+        block, across, down = across, down % spans, down // spans
+        x, out = x._replace(channel_stride=1), out._replace(channel_stride=1)
+    band, image = down % bands, down // bands
+    if not tile.lanes_on_channels:
         block, image = image % blocks, image // blocks
     first = block * tile.outputs
     first_channel = first if tile.depthwise else first // group_outputs * tile.channels
@@ -225,8 +233,8 @@ def _direct(
 
 
 @cache
-def _shaped(across: int) -> k.Kernel:
-    return dataclasses.replace(_direct, block=(across, 128 // across))
+def _shaped(across: int, padded: bool) -> k.Kernel:
+    return dataclasses.replace(_direct, block=(across, 128 // across), padded=padded)
 
 
 def _largest_divisor(count: int, most: int) -> int:
@@ -238,6 +246,7 @@ def _tile(job: Job) -> Tile:
     target, interleaved = x.device.target, is_interleaved(out)
     depthwise = job.channels == job.outputs == 1 and is_interleaved(x) and interleaved
     choices = out.shape[1] if depthwise else job.outputs
+    lanes_on_channels = interleaved if target.is_gpu else depthwise and out.shape[1] > _FEW_CHANNELS
     load = store = 1
     if target.is_gpu:
         outputs = _largest_divisor(choices, 8 if interleaved and not depthwise else 4)
@@ -254,7 +263,7 @@ def _tile(job: Job) -> Tile:
         )
         products = 2400
     else:
-        outputs, columns = _largest_divisor(choices, 4), side
+        outputs, columns = (1, 4) if lanes_on_channels else (_largest_divisor(choices, 4), side)
         rows = max(2, min(8, (24 if target.lanes == 16 else 10) // (columns * outputs)) // 2 * 2)
         products = 400
     while rows > 2 and rows >= 2 * job.sums[0]:
@@ -264,9 +273,10 @@ def _tile(job: Job) -> Tile:
     section = ceil_div(stencil.size[0], ceil_div(stencil.size[0], height)), width
     x_step, out_step = (images.strides[3] if 0 < images.strides[3] <= 4 else 0 for images in (x, out))
     skew = 0 if depthwise else -job.left % load
+    peeled = not target.is_gpu or (job.sums[1] >= 6 * 32 * columns and not lanes_on_channels)
     return Tile(
         rows, columns, outputs, section, outputs == out.shape[1], depthwise, job.channels, (x_step, out_step),
-        interleaved, load, store, skew, not target.is_gpu or job.sums[1] >= 6 * 32 * columns,
+        interleaved, lanes_on_channels, load, store, skew, peeled,
     )  # fmt: skip
 
 
@@ -275,7 +285,12 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
 
 
 def run(job: Job, weights: Array) -> None:
-    device, tile, stencil = job.x.device, _tile(job), job.stencil
+    device, stencil = job.x.device, job.stencil
+    # Many interleaved channels would put the pixels of neighbouring items far apart.
+    scattered = job.channels > _FEW_CHANNELS or (not device.target.is_gpu and job.channels * job.outputs > 1)
+    if scattered and is_interleaved(job.x) and job.x.shape[1] > _FEW_CHANNELS:
+        job = job._replace(x=copy(job.x))
+    tile = _tile(job)
     turns = (
         tile.channels * (stencil.size[0] // tile.section[0] + 2) * (stencil.size[1] // tile.section[1] + 2)
     )
@@ -286,9 +301,12 @@ def run(job: Job, weights: Array) -> None:
         )
     across, down = ceil_div(job.sums[1], tile.columns), ceil_div(job.sums[0], tile.rows) * len(job.x)
     blocks = job.out.shape[1] // tile.outputs
-    grid = (across * blocks, down) if device.target.is_gpu and tile.interleaved else (across, down * blocks)
+    gpu, grid = device.target.is_gpu, (across, down * blocks)
+    if tile.lanes_on_channels:
+        grid = (across * blocks, down) if gpu else (blocks, down * across)
+    narrow = gpu and grid[0] < 96 and -grid[0] % 32 >= 8
     launch(
-        _shaped(8 if device.target.is_gpu and grid[0] < 96 and -grid[0] % 32 >= 8 else 32), grid,
+        _shaped(8 if narrow else 32, gpu or not tile.lanes_on_channels), grid,
         planes(job.out), planes(job.x), weights, job.bias, (job.top, job.left), job.outputs,
         stencil=stencil, tile=tile, ending=job.ending,
     )  # fmt: skip

@@ -38,19 +38,18 @@ def choose(
     channels, outputs, taps = images.channels // groups, outputs // groups, window.size[0] * window.size[1]
     if channels == 0:
         return "direct"
+    shallow = channels <= 3 and channels * taps <= 32
     if device.target.is_gpu:
-        if outputs <= 8 or channels * taps <= 32:
+        if outputs <= 8 or shallow:
             return "direct"
         fills_tiles = channels >= (16 if dtype == k.f32 else 3) and outputs >= 16
         return "tensor" if device.tensor_cores and dtype != k.f64 and fills_tiles else "tiled"
     height, width = (axis.outputs for axis in window.over("conv2d", images.lengths))
-    # The direct kernel's vectors run along rows, so it needs long ones with pixels close together.
-    along_rows = width >= 6 * device.target.lanes and window.stride[1] == 1 and not images.channels_last
+    # Where the direct kernel's vectors run along rows, it needs long ones, and outputs that are close together.
+    long_rows = width >= 6 * device.target.lanes and window.stride[1] == 1
     if channels == outputs == 1:
-        return "direct" if along_rows or groups <= 4 else "patches"
-    if outputs <= 4 and (along_rows or images.channels <= 4 or not images.channels_last):
-        return "direct"
-    if along_rows and (outputs <= 8 or channels * taps <= 32):
+        return "direct" if long_rows or images.channels_last or groups <= 4 else "patches"
+    if outputs <= 4 or (long_rows and not images.channels_last and (outputs <= 8 or shallow)):
         return "direct"
     plain = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
     # Few tiles do not repay reading weights that are four times as large.
