@@ -98,6 +98,11 @@ MANY_CHANNELS = [
     Layer((2, 32, 7, 19), 18, (1, 1), (2, 3), ((0, 0), (0, 0)), layout=LAST, dtype="f2"),
     Layer((1, 17, 9, 35), 33, activation="silu", pool=True, dtype=bf16),
 ]
+LARGE = [
+    Layer((1, 64, 190, 250), 64, activation="relu"),
+    Layer((3, 32, 90, 70), 128, layout=LAST),
+    Layer((1, 64, 150, 130), 128, pool=True, layout=LAST, dtype="f2"),
+]
 WINOGRAD = [
     Layer((2, 70, 13, 50), 75, padding=((0, 2), (3, 0)), activation="relu"),
     Layer((1, 34, 30, 27), 40, groups=2, pool=True, layout=LAST),
@@ -128,6 +133,11 @@ def test_lesser_hardware_gives_the_same_answers(path):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_depthwise_layers_of_many_channels(device, layout):
     Layer((2, 37, 9, 11), 37, groups=37, layout=layout).check(device)
+
+
+@pytest.mark.parametrize("layer", LARGE, ids=range(len(LARGE)))
+def test_layers_that_fill_a_gpu(cupy, layer):
+    layer.check("cuda")
 
 
 def test_float64_keeps_its_precision(device):
@@ -285,8 +295,7 @@ def test_kernels_compile_for_cuda_and_fit_the_card(capability, shared_memory):
     pytest.importorskip("cupy")
     pytest.importorskip("triton")
     device = CompileForCuda(capability)
-    large = Layer((1, 128, 256, 256), 128, layout=LAST)
-    for layer in (FEW_CHANNELS[0], large._replace(pool=True), large._replace(dtype="f2")):
+    for layer in (FEW_CHANNELS[1], LARGE[1], LARGE[2]._replace(pool=False)):
         layer.run(device, *layer.draw())
     assert {"direct_kernel", "tiled_kernel", "multiply", "stage"} <= {cubin.name for cubin in device.built}
     assert max(cubin.shared_bytes for cubin in device.built) <= shared_memory

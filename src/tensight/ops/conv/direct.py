@@ -249,7 +249,9 @@ def _tile(job: Job) -> Tile:
     lanes_on_channels = interleaved if target.is_gpu else depthwise and out.shape[1] > _FEW_CHANNELS
     load = store = 1
     if target.is_gpu:
-        outputs = _largest_divisor(choices, 8 if interleaved and not depthwise else 4)
+        outputs = _largest_divisor(
+            choices, 8 if interleaved and not depthwise and out.dtype.itemsize == 2 else 4
+        )
         if depthwise:
             load = outputs if in_runs(x, 1, outputs) else 1
         elif in_runs(x, 3, 4) and stencil.dilation[1] <= 2:
@@ -261,7 +263,7 @@ def _tile(job: Job) -> Tile:
         store = max(
             run for run in (1, 2, 4, 8) if run == 1 or (length % run == 0 and in_runs(out, axis, run))
         )
-        products = 2400
+        products = 1440
     else:
         outputs, columns = (1, 4) if lanes_on_channels else (_largest_divisor(choices, 4), side)
         rows = max(2, min(8, (24 if target.lanes == 16 else 10) // (columns * outputs)) // 2 * 2)

@@ -25,19 +25,15 @@ Halves = tuple[Array, Array | None]
 
 class Tile(NamedTuple):
     block: int
-    """Pixels along the rows."""
+    """Pixels; when pooling, pairs of them, one above the other."""
+    panel: int
     chunk: int
-    rows: int
-    shared: bool
-    """Whether a step takes a whole column of taps, so that the two rows can share what they load."""
-    flipped: bool
-    """Whether filters are the rows of the product, and pixels its columns."""
-    num_warps: int
-    num_stages: int
+    num_warps: int = 4
+    num_stages: int = 3
 
 
-def _panel(outputs: int) -> int:
-    return next((size for size in (16, 32, 64) if outputs <= size), 128 if -outputs % 128 < 64 else 64)
+def _narrow_panel(outputs: int) -> int:
+    return 16 if outputs <= 16 else 32 if outputs <= 32 else 64
 
 
 def _halves(shape: tuple[int, ...], dtype: k.DType, like: Array) -> Halves:
@@ -49,7 +45,7 @@ def _halves(shape: tuple[int, ...], dtype: k.DType, like: Array) -> Halves:
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     """The filters as (outputs, taps, channels); for float32 also their low halves, units and plain form."""
     outputs, channels, taps = len(weight) // groups, weight.shape[1], weight.shape[2] * weight.shape[3]
-    rows, padded = round_up(outputs, _panel(outputs)), round_up(channels, 16 if channels <= 16 else 32)
+    rows, padded = round_up(outputs, _narrow_panel(outputs)), round_up(channels, 16 if channels <= 16 else 32)
     high, low = _halves((groups * rows, taps, padded), dtype, weight)
     units = None if low is None else empty((groups * rows,), k.f32, weight.device)
     launch(
@@ -80,14 +76,20 @@ def _stage(job: Job, padded: int, peaks: Array | None) -> Halves:
     return halves
 
 
-def _tile(job: Job, panel: int, channels: int) -> Tile:
-    chunk = min(32 if job.out.dtype == k.f32 else 64, channels & -channels)
-    return Tile(128 // job.ending.side, chunk, job.ending.side, False, False, 4, 3)
+def _tile(job: Job, channels: int) -> Tile:
+    """As many sums as the registers hold, and float32 needs two for each; but fewer if the card would idle."""
+    halved, side, panel = job.out.dtype == k.f32, job.ending.side, _narrow_panel(job.outputs)
+    chunk = min(32 if halved else 64, channels & -channels)
+    if job.out.size * side**2 < 128 * 64 * job.out.device.parallelism // 16:
+        return Tile(64, panel, chunk)
+    if round_up(job.outputs, panel) % 128 or (halved and side == 2):
+        return Tile(128 // side, panel, chunk)
+    return Tile(64 if halved else 128 // side, 128, chunk)
 
 
 def _box(job: Job, tile: Tile) -> tuple[int, int, int]:
-    """How many boxes cover the batch, and a box's bands and columns. What is left of a block spans images."""
-    sizes = len(job.x), ceil_div(job.sums[0], tile.rows), job.sums[1]
+    """How many boxes cover the batch, and a box's rows and columns. What is left of a block spans images."""
+    sizes = len(job.x), job.out.shape[2], job.sums[1]
     powers = [tile.block >> level for level in range(tile.block.bit_length())]
     boxes = [
         (math.prod(map(ceil_div, sizes, (tile.block // (down * across), down, across))), down, across)
@@ -103,21 +105,20 @@ def run(
     job: Job, high: Array, low: Array | None = None, units: Array | None = None, plain: Array | None = None
 ) -> None:
     x, out, stencil, side = job.x, job.out, job.stencil, job.ending.side
-    channels, panel = high.shape[2], _panel(job.outputs)
+    channels = high.shape[2]
     peaks = verdicts = None
     if low is not None:
         records = zero_counters(2 * round_up(len(x), 4), x)
         peaks, verdicts = records[: len(x)], records[len(records) // 2 :]
-    tile = _tile(job, panel, channels)
+    tile = _tile(job, channels)
     blocks, down, across = _box(job, tile)
     launch(
-        _MULTIPLY, blocks * len(high) // panel, out, *_stage(job, channels, peaks), high, low, units, job.bias,
+        _MULTIPLY, blocks * len(high) // tile.panel, out, *_stage(job, channels, peaks), high, low, units, job.bias,
         peaks, verdicts, len(x), *x.shape[2:], out.shape[2], *map(hint, (out.shape[3], job.groups, job.outputs)),
         job.top, job.left, *map(hint, out.strides),
         channels=channels, tall=stencil.size[0], wide=stencil.size[1], stride_y=stencil.stride[0],
         stride_x=stencil.stride[1], dilation_y=stencil.dilation[0], dilation_x=stencil.dilation[1],
-        activation=job.ending.activation, side=side, box_down=down, box_across=across, panel=panel,
-        **tile._asdict(),
+        activation=job.ending.activation, side=side, box_down=down, box_across=across, **tile._asdict(),
     )  # fmt: skip
     if plain is not None:
         tiled.run(job, plain, verdicts)

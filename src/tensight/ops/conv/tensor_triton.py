@@ -79,29 +79,15 @@ def stage(
 
 
 @triton.jit
-def _load_halves(
-    high: tl.tensor, low: tl.tensor, at: tl.tensor, mask: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    upper = tl.load(high + at) if mask is None else tl.load(high + at, mask, 0)
-    lower = upper
-    if low is not None:
-        lower = tl.load(low + at) if mask is None else tl.load(low + at, mask, 0)
-    return upper, lower
-
-
-@triton.jit
 def _add_product(
-    total: tl.tensor, pixels: tl.tuple, weights: tl.tuple,
-    halved: tl.constexpr, flipped: tl.constexpr,
+    total: tl.tensor, high: tl.tensor, low: tl.tensor, at: tl.tensor, inside: tl.tensor, w_high: tl.tensor,
+    w_low: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    if flipped:
-        a, b = weights, pixels
+    pixels = tl.load(high + at, inside[:, None], 0)
+    if low is None:
+        total = tl.dot(pixels, w_high, total)
     else:
-        a, b = pixels, weights
-    if halved:
-        total += triple_product(a[0], a[1], tl.trans(b[0]), tl.trans(b[1]))
-    else:
-        total = tl.dot(a[0], tl.trans(b[0]), total)
+        total += triple_product(pixels, tl.load(low + at, inside[:, None], 0), w_high, w_low)
     return total
 
 
@@ -117,14 +103,28 @@ def _within(at: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _places(
-    tile: tl.tensor, bands: tl.tensor, span: tl.tensor, block: tl.constexpr, down: tl.constexpr,
+    box: tl.tensor, height: tl.tensor, width: tl.tensor, block: tl.constexpr, down: tl.constexpr,
     across: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The image, band and column of each pixel of a box. Its sides are powers of two, so no pixel divides."""
-    pixel, line = tl.arange(0, block), tile // tl.cdiv(span, across)
-    image = line // tl.cdiv(bands, down) * (block // (down * across)) + pixel // (down * across)
-    band = line % tl.cdiv(bands, down) * down + pixel // across % down
-    return image, band, tile % tl.cdiv(span, across) * across + pixel % across
+    """The image, row and column of each pixel of a box. Its sides are powers of two, so no pixel divides."""
+    pixel, line = tl.arange(0, block), box // tl.cdiv(width, across)
+    image = line // tl.cdiv(height, down) * (block // (down * across)) + pixel // (down * across)
+    row = line % tl.cdiv(height, down) * down + pixel // across % down
+    return image, row, box % tl.cdiv(width, across) * across + pixel % across
+
+
+@triton.jit
+def _judge(
+    verdicts: tl.tensor, peaks: tl.tensor, image: tl.tensor, size: tl.tensor, least: tl.tensor
+) -> tl.tensor:
+    """Raise an image's verdict to 1 if the size of its sums dwarfs what underflow may have lost, or to 2 if it is
+    not finite. Returns the power of two that the image is in units of.
+    """
+    peak = tl.load(peaks + image).to(tl.float32, bitcast=True)
+    unit = inverse_scale(scale_for(peak))
+    verdict = tl.where(size * unit < float("inf"), (size >= least) | (peak == 0), 2)
+    tl.atomic_max(verdicts + image, verdict, sem="relaxed")
+    return unit
 
 
 @triton.jit
@@ -136,86 +136,63 @@ def multiply(
     channels: tl.constexpr, tall: tl.constexpr, wide: tl.constexpr, stride_y: tl.constexpr,
     stride_x: tl.constexpr, dilation_y: tl.constexpr, dilation_x: tl.constexpr, activation: tl.constexpr,
     side: tl.constexpr, block: tl.constexpr, box_down: tl.constexpr, box_across: tl.constexpr,
-    panel: tl.constexpr, chunk: tl.constexpr, rows: tl.constexpr, shared: tl.constexpr, flipped: tl.constexpr,
+    panel: tl.constexpr, chunk: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program multiplies the windows of a box of pixels by a panel of filters. A band has `rows` rows.
+    """A program multiplies the windows of a box of pixels by a panel of filters.
 
-    It is fast because the windows go from the image straight to the tensor cores, and because two rows of
-    outputs share the rows of pixels and weights that they load.
-
-    For float32 it raises an image's verdict to 1 for a sum that dwarfs what underflow may have lost, and to 2 for
-    one that is not finite.
+    It is fast because the windows go from the image straight to the tensor cores. To pool, it keeps a second set
+    of sums for the rows below, so that a square's maximum hardly moves data.
     """
-    halved: tl.constexpr = x_low is not None
-    panels, bands, span = tl.cdiv(outputs, panel), tl.cdiv(out_height * side, rows), out_width * side
-    own, tile = tl.program_id(0) % (groups * panels), tl.program_id(0) // (groups * panels)
-    image, band, column = _places(tile, bands, span, block, box_down, box_across)
-    exists, along, pitch = (image < images) & (column < span), tl.arange(0, chunk), groups * channels
-    y, x = band * (rows * stride_y) - top, tl.where(exists, column * stride_x - left, width)
-    windows = (((image * height + y) * width + x) * pitch + own // panels * channels)[:, None] + along[
-        None, :
-    ]
-    filters = (own * panel + tl.arange(0, panel))[:, None] * (tall * wide * channels) + along[None, :]
+    panels, span, pitch = tl.cdiv(outputs, panel), out_width * side, groups * channels
+    own, box = tl.program_id(0) % (groups * panels), tl.program_id(0) // (groups * panels)
+    image, row, column = _places(box, out_height, span, block, box_down, box_across)
+    exists, along = (image < images) & (row < out_height) & (column < span), tl.arange(0, chunk)
+    y, x = row * (side * stride_y) - top, tl.where(exists, column * stride_x - left, -wide * dilation_x)
+    corners = ((image * height + y) * width + x) * pitch + own // panels * channels
+    windows, member = corners[:, None] + along[None, :], own * panel + tl.arange(0, panel)
+    filters = member[None, :] * (tall * wide * channels) + along[:, None]
 
-    upper = tl.zeros((panel, block) if flipped else (block, panel), tl.float32)
+    upper = tl.zeros((block, panel), tl.float32)
     lower = upper
-    for step in range((1 if shared else tall) * wide * (channels // chunk)):
+    for step in range(tall * wide * (channels // chunk)):
         tap, channel = step // (channels // chunk), step % (channels // chunk) * chunk
-        down, across = 0 if shared else tap // wide * dilation_y, tap % wide * dilation_x
-        has_column, at = _within(x + across, width), (down * width + across) * pitch + channel
-        weights = _load_halves(w_high, w_low, filters + step * chunk, None)
-        for line in tl.static_range(tall + 1 if shared else rows):
-            inside = has_column & _within(y + (down + line * stride_y), height)
-            pixels = _load_halves(
-                x_high, x_low, windows + (at + line * stride_y * width * pitch), inside[:, None]
-            )
-            if line > 0:
-                lower = _add_product(lower, pixels, weights, halved, flipped)
-            if shared and line > 0 and line < tall:
-                weights = _load_halves(w_high, w_low, filters + (step * chunk + line * wide * channels), None)
-            if line < (tall if shared else 1):
-                upper = _add_product(upper, pixels, weights, halved, flipped)
+        down, across = tap // wide * dilation_y, tap % wide * dilation_x
+        has_column, at = _within(x + across, width), windows + ((down * width + across) * pitch + channel)
+        high = tl.load(w_high + filters + step * chunk)
+        low = high if w_low is None else tl.load(w_low + filters + step * chunk)
+        upper = _add_product(upper, x_high, x_low, at, has_column & _within(y + down, height), high, low)
+        if side == 2:
+            inside = has_column & _within(y + (down + stride_y), height)
+            lower = _add_product(lower, x_high, x_low, at + stride_y * width * pitch, inside, high, low)
 
-    if flipped:
-        upper, lower = tl.trans(upper), tl.trans(lower)
-    if halved:
-        unit = tl.load(units + own * panel + tl.arange(0, panel))
+    if units is not None:
+        unit = tl.load(units + member)
         coarsest = unit
         for other in range(groups * panels):
             coarsest = tl.maximum(coarsest, tl.load(units + other * panel + tl.arange(0, panel)))
+        least = tl.max(coarsest) * (_LEAST_PER_TERM * tall * wide * channels)
         upper, lower = upper * unit[None, :], lower * unit[None, :]
-        sizes = tl.abs(upper)
-        if rows == 2:
-            sizes = tl.where(
-                (band * 2 + 1 < out_height * side)[:, None], _larger(sizes, tl.abs(lower)), sizes
-            )
-        sizes = tl.where((exists & (band < bands))[:, None], sizes, 0)
+        sizes = _larger(tl.abs(upper), tl.abs(lower)) if side == 2 else tl.abs(upper)
         if block == box_down * box_across:
-            owner, size = (
-                tile // tl.cdiv(span, box_across) // tl.cdiv(bands, box_down),
-                tl.reduce(sizes, None, _larger),
-            )
+            owner = box // tl.cdiv(span, box_across) // tl.cdiv(out_height, box_down)
+            image_unit = _judge(verdicts, peaks, owner, tl.reduce(sizes, None, _larger), least)
         else:
-            owner, size = tl.minimum(image, images - 1), tl.reduce(sizes, 1, _larger)
-        peak = tl.load(peaks + owner).to(tl.float32, bitcast=True)
-        clear = (size >= tl.max(coarsest) * (_LEAST_PER_TERM * tall * wide * channels)) | (peak == 0)
-        image_unit = inverse_scale(scale_for(peak))
-        tl.atomic_max(verdicts + owner, tl.where(size * image_unit < float("inf"), clear, 2), sem="relaxed")
-        if block != box_down * box_across:
-            image_unit = image_unit[:, None]
+            owners = tl.minimum(image, images - 1)
+            image_unit = _judge(verdicts, peaks, owners, tl.reduce(sizes, 1, _larger), least)[:, None]
         upper, lower = upper * image_unit, lower * image_unit
 
     output = own % panels * panel + tl.arange(0, panel)
+    plane = own // panels * outputs + output
     if bias is not None:
-        offset = tl.load(bias + own // panels * outputs + output, output < outputs, 0).to(tl.float32)[None, :]
+        offset = tl.load(bias + plane, output < outputs, 0).to(tl.float32)[None, :]
         upper, lower = upper + offset, lower + offset
-    upper, lower = activate(upper, activation), activate(lower, activation)
+    results = activate(upper, activation)
     if side == 2:
-        upper = tl.reduce(tl.reshape(_larger(upper, lower), (block // 2, 2, panel)), 1, _larger)
-    image, band, column = _places(tile, bands, out_width, block // side, box_down, box_across // side)
-    target = out + (own // panels * outputs + output)[None, :] * channel_stride
-    for row in tl.static_range(rows // side):
-        line = band * (rows // side) + row
-        start = image * image_stride + line * row_stride + column * column_stride
-        kept = ((image < images) & (line < out_height) & (column < out_width))[:, None]
-        tl.store(target + start[:, None], lower if row else upper, kept & (output < outputs)[None, :])
+        pairs = tl.reshape(_larger(results, activate(lower, activation)), (block // 2, 2, panel))
+        results = tl.reduce(pairs, 1, _larger)
+    image, row, column = _places(box, out_height, out_width, block // side, box_down, box_across // side)
+    start = image * image_stride + row * row_stride + column * column_stride
+    kept = ((image < images) & (row < out_height) & (column < out_width))[:, None] & (output < outputs)[
+        None, :
+    ]
+    tl.store(out + start[:, None] + plane[None, :] * channel_stride, results, kept)

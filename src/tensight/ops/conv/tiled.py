@@ -73,7 +73,10 @@ def _multiply_tile(
     def fetch(step: k.Operand) -> list[k.Value]:
         """This item's share of a step: four channels of its slot's pixels, and then some weights."""
         quad = own + step * _QUADS
-        channel, tap = quad // stencil.taps * 4, quad % stencil.taps
+        if form.interleaved[0]:  # a step's quads are then neighbours in memory
+            channel, tap = quad % ceil_div(sizes.channels, 4) * 4, quad // ceil_div(sizes.channels, 4)
+        else:
+            channel, tap = quad // stencil.taps * 4, quad % stencil.taps
         down, across = (
             tap // stencil.size[1] * stencil.dilation[0],
             tap % stencil.size[1] * stencil.dilation[1],
@@ -84,7 +87,7 @@ def _multiply_tile(
             if form.wide[0]:
                 values += x.data.load_wide(at, 4, aligned=True, mask=inside & (quad < quads))
             else:
-                exists = [inside & (channel + part < sizes.channels) for part in range(4)]
+                exists = [inside & (quad < quads) & (channel + part < sizes.channels) for part in range(4)]
                 values += [x.data.load(at + part * x.channel_stride, exists[part]) for part in range(4)]
         for part in range(runs):
             line, within = (slot + part * _SLOTS) // (8 * runs), slot % (8 * runs) * 4
