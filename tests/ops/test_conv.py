@@ -93,7 +93,7 @@ FEW_CHANNELS = [
     Layer((1, 2, 6, 40), 4, (1, 2), groups=2, pool=True, dtype="f8"),
 ]
 MANY_CHANNELS = [
-    Layer((3, 19, 9, 23), 70, **ODD, activation="gelu"),
+    Layer((3, 19, 19, 75), 70, **ODD, activation="gelu"),
     Layer((2, 64, 11, 13), 48, groups=2, activation="relu", pool=True, layout=LAST),
     Layer((2, 32, 7, 19), 18, (1, 1), (2, 3), ((0, 0), (0, 0)), layout=LAST, dtype="f2"),
     Layer((1, 17, 9, 35), 33, activation="silu", pool=True, dtype=bf16),
@@ -104,7 +104,7 @@ LARGE = [
     Layer((1, 64, 150, 130), 128, pool=True, layout=LAST, dtype="f2"),
 ]
 WINOGRAD = [
-    Layer((2, 70, 13, 50), 75, padding=((0, 2), (3, 0)), activation="relu"),
+    Layer((2, 70, 29, 110), 75, padding=((0, 2), (3, 0)), activation="relu"),
     Layer((1, 34, 30, 27), 40, groups=2, pool=True, layout=LAST),
 ]
 
@@ -132,7 +132,7 @@ def test_lesser_hardware_gives_the_same_answers(path):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_depthwise_layers_of_many_channels(device, layout):
-    Layer((2, 37, 9, 11), 37, groups=37, layout=layout).check(device)
+    Layer((2, 37, 9, 53), 37, groups=37, layout=layout).check(device)
 
 
 @pytest.mark.parametrize("layer", LARGE, ids=range(len(LARGE)))
@@ -150,7 +150,7 @@ def test_random_layers_agree_with_pytorch(device, seed):
     size, stride, dilation = (tuple(rng.integers(1, most, 2).tolist()) for most in (5, 4, 3))
     padding = tuple(map(tuple, rng.integers(0, 5, (2, 2)).tolist()))
     groups, channels, outputs = (int(rng.choice(n)) for n in ([1, 1, 3], [1, 2, 5, 18], [1, 3, 17, 40]))
-    shape = (int(rng.integers(1, 4)), groups * channels, *rng.integers(7, 40, 2).tolist())
+    shape = (int(rng.integers(1, 4)), groups * channels, *rng.integers(7, (40, 120)).tolist())
     Layer(shape, groups * outputs, size, stride, padding, dilation, groups, layout=LAYOUTS[seed % 2]).check(
         device
     )

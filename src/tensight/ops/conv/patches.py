@@ -52,7 +52,7 @@ def _patches(
 
     for number in staging.own_tasks(tasks):
         task, following = (staging.task_at(tasks, number + later, out, ending) for later in (0, 1))
-        source, blocks = source_of(task), ceil_div(task.rows * task.columns, height)
+        source, blocks = source_of(task), ceil_div(task.rows * tasks.columns, height)
         for channel in k.loop(0, source.channels, lanes):
             start = patch.own + channel // lanes * plane_size
             staging.copy_in(patch.data, start, plane[1], x, source.after(channel), interleaved[0])
@@ -66,7 +66,7 @@ def _patches(
                     multiply(task, panel, turn * _DEPTH, block)
             for part in k.loop(0, target.channels, lanes):
                 staging.copy_out(
-                    out, target.after(part), interleaved[1], sums.data, sums.own + part, task.columns, width, bias,
+                    out, target.after(part), interleaved[1], sums.data, sums.own + part, tasks.columns, width, bias,
                     ending,
                 )  # fmt: skip
 
