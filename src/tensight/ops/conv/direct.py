@@ -219,10 +219,8 @@ def _direct(
         if gpu:
             pace = tile.columns * stencil.stride[1]
             start, stop = start - across % 32 * pace, stop + (31 - across % 32) * pace
-        inside = (
-            (top >= 0) & (top + stencil.reach(0, tile.rows) <= x.height) & (start >= 0) & (stop <= x.width)
-        )
-        with k.if_(k.every(inside)):
+        bottom = top + stencil.reach(0, tile.rows)
+        with k.if_(k.every((top >= 0) & (bottom <= x.height) & (start >= 0) & (stop <= x.width))):
             add_all(checked=False)
         with k.else_():
             add_all(checked=True)
@@ -241,33 +239,38 @@ def _largest_divisor(count: int, most: int) -> int:
     return max(number for number in range(1, most + 1) if count % number == 0)
 
 
-def _tile(job: Job) -> Tile:
-    x, out, stencil, side = job.x, job.out, job.stencil, job.ending.side
-    target, interleaved = x.device.target, is_interleaved(out)
-    depthwise = job.channels == job.outputs == 1 and is_interleaved(x) and interleaved
-    choices = out.shape[1] if depthwise else job.outputs
-    lanes_on_channels = interleaved if target.is_gpu else depthwise and out.shape[1] > _FEW_CHANNELS
-    load = store = 1
-    if target.is_gpu:
-        outputs = _largest_divisor(
-            choices, 8 if interleaved and not depthwise and out.dtype.itemsize == 2 else 4
-        )
-        if depthwise:
-            load = outputs if in_runs(x, 1, outputs) else 1
-        elif in_runs(x, 3, 4) and stencil.dilation[1] <= 2:
-            load = 4
-        # Items that each took four columns one by one would scatter a warp's accesses.
-        columns = 2 if depthwise else 4 if load > 1 or interleaved else side
-        rows = max(2, min(8, 32 // (columns * outputs)) // 2 * 2) if columns * outputs > 1 else 16
-        axis, length = (1, outputs) if interleaved else (3, columns // side)
-        store = max(
-            run for run in (1, 2, 4, 8) if run == 1 or (length % run == 0 and in_runs(out, axis, run))
-        )
-        products = 1440
+def _gpu_shape(job: Job, depthwise: bool) -> tuple[int, int, int, int, int]:
+    """A tile's rows, columns and outputs, and the runs that it loads and stores."""
+    x, out, interleaved = job.x, job.out, is_interleaved(job.out)
+    if depthwise:
+        columns, outputs = 2, _largest_divisor(out.shape[1], 4)
+        load = outputs if in_runs(x, 1, outputs) else 1
     else:
-        outputs, columns = (1, 4) if lanes_on_channels else (_largest_divisor(choices, 4), side)
-        rows = max(2, min(8, (24 if target.lanes == 16 else 10) // (columns * outputs)) // 2 * 2)
-        products = 400
+        outputs = _largest_divisor(job.outputs, 8 if interleaved and out.dtype.itemsize == 2 else 4)
+        load = 4 if in_runs(x, 3, 4) and job.stencil.dilation[1] <= 2 else 1
+        # Items that each took four columns one by one would scatter a warp's accesses.
+        columns = 4 if load > 1 or interleaved else job.ending.side
+    rows = max(2, min(8, 32 // (columns * outputs)) // 2 * 2) if columns * outputs > 1 else 16
+    axis, length = (1, outputs) if interleaved else (3, columns // job.ending.side)
+    store = next((run for run in (8, 4, 2) if length % run == 0 and in_runs(out, axis, run)), 1)
+    return rows, columns, outputs, load, store
+
+
+def _cpu_shape(job: Job, depthwise: bool) -> tuple[int, int, int, int, int]:
+    registers, channels = 24 if job.x.device.target.lanes == 16 else 10, job.out.shape[1]
+    if depthwise and channels > _FEW_CHANNELS:
+        return 4 if registers >= 16 else 2, 4, 1, 1, 1
+    columns, outputs = job.ending.side, _largest_divisor(channels if depthwise else job.outputs, 4)
+    return max(2, min(8, registers // (columns * outputs)) // 2 * 2), columns, outputs, 1, 1
+
+
+def _tile(job: Job) -> Tile:
+    x, out, stencil = job.x, job.out, job.stencil
+    gpu, interleaved = x.device.target.is_gpu, is_interleaved(out)
+    depthwise = job.channels == job.outputs == 1 and is_interleaved(x) and interleaved
+    lanes_on_channels = interleaved if gpu else depthwise and out.shape[1] > _FEW_CHANNELS
+    rows, columns, outputs, load, store = (_gpu_shape if gpu else _cpu_shape)(job, depthwise)
+    products = 1440 if gpu else 400  # in a section; more would crowd the registers and the instruction cache
     while rows > 2 and rows >= 2 * job.sums[0]:
         rows = rows // 4 * 2
     width = min(stencil.size[1], _WIDEST_SECTION)
@@ -275,7 +278,7 @@ def _tile(job: Job) -> Tile:
     section = ceil_div(stencil.size[0], ceil_div(stencil.size[0], height)), width
     x_step, out_step = (images.strides[3] if 0 < images.strides[3] <= 4 else 0 for images in (x, out))
     skew = 0 if depthwise else -job.left % load
-    peeled = not target.is_gpu or (job.sums[1] >= 6 * 32 * columns and not lanes_on_channels)
+    peeled = not gpu or (job.sums[1] >= 6 * 32 * columns and not lanes_on_channels)
     return Tile(
         rows, columns, outputs, section, outputs == out.shape[1], depthwise, job.channels, (x_step, out_step),
         interleaved, lanes_on_channels, load, store, skew, peeled,
@@ -293,10 +296,8 @@ def run(job: Job, weights: Array) -> None:
     if scattered and is_interleaved(job.x) and job.x.shape[1] > _FEW_CHANNELS:
         job = job._replace(x=copy(job.x))
     tile = _tile(job)
-    turns = (
-        tile.channels * (stencil.size[0] // tile.section[0] + 2) * (stencil.size[1] // tile.section[1] + 2)
-    )
-    if turns > device.loop_limit:
+    turns = [size // most + 2 for size, most in zip(stencil.size, tile.section, strict=True)]
+    if tile.channels * turns[0] * turns[1] > device.loop_limit:
         raise ValueError(
             f"conv2d: {tile.channels} channels of a {stencil.size} filter need more than the "
             f"{device.loop_limit:,} loop iterations that {device} allows"

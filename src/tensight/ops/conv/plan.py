@@ -51,6 +51,8 @@ def choose(
         return "direct" if long_rows or images.channels_last or groups <= 4 else "patches"
     if outputs <= 4 or (long_rows and not images.channels_last and (outputs <= 8 or shallow)):
         return "direct"
+    if (window.size[0] - 1) * (window.size[1] - 1) * window.dilation[0] * window.dilation[1] > 128 * taps:
+        return "direct"  # a patch would be mostly the gaps between the taps
     plain = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
     # Few tiles do not repay reading weights that are four times as large.
     many = min(channels, outputs) >= 16 and min(height, width) >= 4 and images.batch * height * width >= 512

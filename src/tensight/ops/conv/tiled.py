@@ -77,10 +77,8 @@ def _multiply_tile(
             channel, tap = quad % ceil_div(sizes.channels, 4) * 4, quad // ceil_div(sizes.channels, 4)
         else:
             channel, tap = quad // stencil.taps * 4, quad % stencil.taps
-        down, across = (
-            tap // stencil.size[1] * stencil.dilation[0],
-            tap % stencil.size[1] * stencil.dilation[1],
-        )
+        down = tap // stencil.size[1] * stencil.dilation[0]
+        across = tap % stencil.size[1] * stencil.dilation[1]
         offset, values = x.start(0, channel, down) + across * x.column_stride, []
         for top, left, start in corners:
             inside, at = x.has_row(top + down) & x.has_column(left + across), start + offset
