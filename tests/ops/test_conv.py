@@ -8,11 +8,11 @@ import pytest
 import tensight as ts
 from support import processes
 from support.devices import build_device
+from support.dtypes import bf16
 from support.offline import CompileForCuda, CompileForProcessor
 from support.onnx_cases import onnx_cases, onnx_padding
 from tensight.backends import get_device
 from tensight.backends.cpu.compiler import Processor
-from tensight.kernel import bf16
 from tensight.ops.conv import Ending, choose, convolve, pack
 from tensight.ops.windows import as_images, check_window
 
@@ -242,6 +242,12 @@ def test_an_integer_photo_takes_the_filter_s_dtype(device):
     with ts.on(device):
         out = ts.conv2d(np.uint8([[255, 255, 1]]), np.float32([[1, 1]]), np.float32(0.5))
     assert (out.dtype, out.tolist()) == (np.float32, [[510.5, 256.5]])
+
+
+def test_repeated_calls_give_the_same_bits(device):
+    for layer in (WIDE, FEW_CHANNELS[1]):
+        first, *later = (layer.run(device, *layer.draw()) for _ in range(4))
+        assert all(np.array_equal(first, again) for again in later)
 
 
 def test_empty_axes(device):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensight import kernel as k
-from tensight.array import Array, operands, replayed
+from tensight.array import operands, shortcut
 from tensight.array.dtypes import result_type
 from tensight.ops.activations import check_activation
 from tensight.ops.conv.job import Ending
@@ -11,6 +11,7 @@ from tensight.ops.conv.plan import choose, convolve, pack
 from tensight.ops.windows import Layout, Padding, PerAxis, as_images, check_window, per_axis
 
 
+@shortcut
 def conv2d(
     x: Any,
     weight: Any,
@@ -52,18 +53,8 @@ def conv2d(
     >>> conv2d(np.ones((2, 3, 8, 8)), np.ones((16, 3, 3, 3)), stride=2, padding="same").shape
     (2, 16, 4, 4)
     """
-    arrays, restore = operands("conv2d", x, weight) if bias is None else operands("conv2d", x, weight, bias)
-    if not (type(stride) is type(dilation) is type(groups) is int and type(padding) in (int, str)):
-        _, stride, dilation, padding, _ = check_window("conv2d", 2, 1, stride, padding, dilation)
-        (groups,) = per_axis("conv2d", "groups", groups, 1)
-    return restore(_conv2d(stride, padding, dilation, groups, activation, layout, *arrays))
-
-
-@replayed
-def _conv2d(
-    stride: PerAxis, padding: Padding, dilation: PerAxis, groups: int, activation: str | None, layout: Layout,
-    x: Array, weight: Array, bias: Array | None = None,
-) -> Array:  # fmt: skip
+    (x, weight, *rest), restore = operands("conv2d", x, weight, *([] if bias is None else [bias]))
+    bias, (groups,) = rest[0] if rest else None, per_axis("conv2d", "groups", groups, 1)
     check_activation("conv2d", activation)
     shapes = f"x has shape {x.shape} and weight {weight.shape}"
     if (x.ndim == 2) != (weight.ndim == 2) or weight.ndim not in (2, 4):
@@ -80,8 +71,8 @@ def _conv2d(
     window = check_window("conv2d", 2, weight.shape[2:], stride, padding, dilation)
     window.over("conv2d", images.lengths)
     outputs = len(weight)
-    if groups < 1 or outputs % groups:
-        raise ValueError(f"conv2d: groups must be positive and divide the {outputs} outputs, not {groups}")
+    if outputs % groups:
+        raise ValueError(f"conv2d: groups must divide the {outputs} outputs, not {groups}")
     if images.channels != weight.shape[1] * groups:
         raise ValueError(
             f"conv2d: with groups={groups}, weight takes {weight.shape[1] * groups} channels, but x has "
@@ -95,4 +86,4 @@ def _conv2d(
         raise TypeError(f"conv2d: x or weight must be floating-point, not {x.dtype} and {weight.dtype}")
     filters = pack(weight, bias, choose(x.device, dtype, images, window, outputs, groups), dtype, groups)
     out = convolve(x, filters, window, layout, Ending(activation))
-    return out[0] if plain else out
+    return restore(out[0] if plain else out)

@@ -111,8 +111,8 @@ def _multiply_tile(
         k.barrier()
         publish(ahead)
         k.barrier()
-        for held, value in zip(ahead, fetch(step + 1), strict=True):
-            held.set(value)
+        for waiting, value in zip(ahead, fetch(step + 1), strict=True):
+            waiting.set(value)
         for quad in k.loop(0, _QUADS):
             for part in range(4):
                 at = quad * _QUAD_PITCH + near * 4 + part * _PIXELS
@@ -132,24 +132,21 @@ def _multiply_tile(
                     sums[place].set(0.0)
     results = {place: total + totals.get(place, 0) for place, total in sums.items()}
 
-    outputs = [panel % panels * form.width + beside * 4 + (at // 4 * 32 + at % 4) for at in range(4 * runs)]
-    exists = [output < sizes.outputs for output in outputs]
-    outputs = [group * sizes.outputs + output for output in outputs]
-    biases = [None if bias is None else bias.load(*pair) for pair in zip(outputs, exists, strict=True)]
-    run = 4 if form.wide[1] else 1
+    # Pixels past the end repeat the last one, so their stores need no branch of their own.
+    starts = {}
     for member in range(0, 8, side * side):
         pixel = first + near + (member // 4 * 16 + member % 4 * _SLOTS)
-        image, row, column = _locate(out, pixel)
-        start = out.start(image, 0, row) + column * out.column_stride
-        for output in range(0, len(outputs), run):
-            with k.if_((pixel < sizes.pixels) & exists[output]):
-                values = [
-                    ending.apply(
-                        [results[member + corner, own] for corner in range(side * side)], biases[own]
-                    )
-                    for own in range(output, output + run)
-                ]
-                out.data.store_wide(start + outputs[output] * out.channel_stride, values, aligned=run > 1)
+        image, row, column = _locate(out, k.minimum(pixel, sizes.pixels - 1))
+        starts[member] = out.start(image, group * sizes.outputs, row) + column * out.column_stride
+    run = 4 if form.wide[1] else 1
+    for held in range(0, 4 * runs, run):
+        output = panel % panels * form.width + beside * 4 + (held // 4 * 32 + held % 4)
+        with k.if_(output < sizes.outputs):
+            biases = [None] * run if bias is None else bias.load_wide(group * sizes.outputs + output, run)
+            for member, start in starts.items():
+                squares = [[results[member + i, held + j] for i in range(side * side)] for j in range(run)]
+                values = list(map(ending.apply, squares, biases))
+                out.data.store_wide(start + output * out.channel_stride, values, aligned=run > 1)
 
 
 @k.kernel(block=(_ITEMS, 1), padded=True)
