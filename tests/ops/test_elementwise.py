@@ -287,6 +287,11 @@ def test_a_fused_function_is_one_kernel_with_numpy_s_meaning(device):
     assert len(compiled) - before <= 2  # a GPU takes the last columns apart
 
 
+def test_more_arrays_than_an_adapter_can_bind_are_refused(minimal_webgpu):
+    with pytest.raises(ValueError, match="can use 8 arrays"):
+        ts.fuse(lambda *xs: sum(xs))(*[ts.ones(3, "f4", device=minimal_webgpu)] * 8)
+
+
 def test_fused_functions_nest_and_may_hold_arrays(device):
     offsets = np.float32([1, 2, 3])
     inner = ts.fuse(lambda x: x + offsets)

@@ -9,6 +9,8 @@ from support.dtypes import bf16
 from support.onnx_cases import onnx_cases
 from support.products import ROUNDING, SPREADS, check_float32_product, product, spread
 from tensight.backends import get_device
+from tensight.ops.products import portable, tensor
+from tensight.ops.products.form import Epilogue, Product
 
 SHAPES = [
     ((5,), (5,)), ((70_001,), (70_001,)), ((300, 77), (77,)), ((77,), (2, 77, 130)), ((8, 8), (8, 8)),
@@ -53,6 +55,30 @@ def test_every_path_of_small_and_integer_products(every_path):
 def test_float32_is_accurate_on_any_spread_of_data(device, kind):
     rng, n = np.random.default_rng(2), large(device)
     check_float32_product(device, spread(rng, (n + 3, n - 9), kind), spread(rng, (n + 30, n - 9), kind).T)
+
+
+def share_in_doubt(a, b, monkeypatch):
+    """Of the outputs on tensor cores, those that had to be computed again."""
+    counts = []
+    monkeypatch.setattr(portable, "mend", lambda out, product, epilogue, doubts: counts.append(doubts.counts))
+    tensor.multiply(Product(*(ts.asarray(x, device="cuda") for x in (a, b.T)), 0, 1), Epilogue(), a.dtype)
+    return np.asarray(counts[0]).sum() / (len(a) * b.shape[1])
+
+
+@pytest.mark.parametrize("kind", SPREADS)
+def test_ordinary_data_stays_on_the_tensor_cores(cupy, kind, monkeypatch):
+    assert share_in_doubt(*spread(np.random.default_rng(2), (2, 2048, 2048), kind), monkeypatch) < 1e-3
+
+
+def test_a_real_network_s_weights(device, shared_data, monkeypatch):
+    layers = pytest.importorskip("safetensors.numpy").load_file(
+        shared_data.parent / "models/alike-n.safetensors"
+    )
+    weights = np.concatenate([w.ravel() for w in layers.values() if w.ndim == 4])
+    a, b = np.resize(weights, (2, large(device), large(device)))
+    check_float32_product(device, a, b)
+    if get_device(device).tensor_cores:
+        assert share_in_doubt(a, b, monkeypatch) < 1e-3
 
 
 def test_long_sums_and_batches_stay_accurate(device):

@@ -108,11 +108,12 @@ class Threads:
 
     def run(self, table: "array[int]", most: int) -> None:
         """Run the table on up to `most` threads, the calling one among them."""
-        if most > 1:
-            helpers = min(most, thread_count()) - 1
-            while self._workers < helpers:
-                self._workers += 1
-                threading.Thread(target=self._serve, name="tensight", daemon=True).start()
+        helpers = min(most, thread_count()) - 1 if most > 1 else 0
+        while self._workers < helpers:
+            self._workers += 1
+            threading.Thread(target=self._serve, name="tensight", daemon=True).start()
+        try:
             for _ in range(helpers):
                 self._tables.put(table)
-        self._walk(table.buffer_info()[0], self._yield)
+        finally:  # even on Ctrl-C: the buffers must outlive the work that was handed out
+            self._walk(table.buffer_info()[0], self._yield)

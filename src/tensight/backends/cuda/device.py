@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from ctypes import c_void_p
 from functools import partial
@@ -77,8 +77,11 @@ class CudaDevice(Device):
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.stream()
 
+    def library_stream(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._is_alone and self is self.physical else self._entered()
+
     @contextmanager
-    def library_stream(self) -> Iterator[None]:
+    def _entered(self) -> Iterator[None]:
         with self._cuda.Device(self.index):
             borrowed = self.stream() != CudaDevice.stream(self)
             with self._cuda.Stream.from_external(self) if borrowed else nullcontext():

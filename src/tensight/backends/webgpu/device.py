@@ -80,7 +80,13 @@ class WebGpuDevice(Device):
         if variant.index_type != i32:
             raise ValueError(f"{self} indexes in 32 bits, so one launch cannot reach past 2**31 elements")
         with self._in_use:
-            return Shader(self._gpu, kernel.trace(variant, self.target))
+            shader = Shader(self._gpu, kernel.trace(variant, self.target))
+        if len(shader.memories) > (most := self._gpu.limits["max-storage-buffers-per-shader-stage"]):
+            raise ValueError(
+                f"a kernel on {self} can use {most} arrays (max-storage-buffers-per-shader-stage), "
+                f"not {len(shader.memories)}"
+            )
+        return shader
 
     def _create(self, size: int) -> Any:
         try:
