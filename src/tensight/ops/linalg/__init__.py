@@ -1,0 +1,1 @@
+"""Batched SVD, inverse, solve and determinant."""
