@@ -1,7 +1,8 @@
 """Factorisations of one item's own matrix, for use inside a kernel.
 
 A matrix is a list of rows of float32 or float64 values. It stays in registers, and items never disagree about
-a branch, so a CPU vector or a GPU warp factorises as many matrices as it has lanes.
+a branch, so a CPU vector or a GPU warp factorises as many matrices as it has lanes. Make the kernel `padded`:
+the CPU's masked copy of it would take many seconds to compile.
 """
 
 from collections.abc import Sequence
@@ -10,15 +11,16 @@ from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from tensight import kernel as k
-from tensight.ops.linalg.rotation import (
+from tensight.ops.linalg.orthogonal import (
     MOST_SWEEPS,
+    Tournament,
     dot,
-    negligible,
+    needs_another,
     noise_level,
+    reflection,
     rotation,
-    scale_for,
-    top_exponent,
 )
+from tensight.ops.linalg.scaling import Product, epsilon, scale_for, top_magnitude
 
 Matrix: TypeAlias = list[list[k.Value]]
 Rows: TypeAlias = Sequence[Sequence[k.Value]]
@@ -57,51 +59,44 @@ def svd(matrix: Rows, *, u: bool = True, v: bool = True, full: bool = False) -> 
     `vt` is n x n. `u` is m x min(m, n), or m x m if `full`. Both are orthonormal whatever the rank.
     """
     height, width, dtype = len(matrix), len(matrix[0]), matrix[0][0].dtype
-    scale = scale_for(top_exponent(chain(*matrix)), dtype)
+    scale = scale_for(top_magnitude(chain(*matrix)), dtype)
     columns = [[entry * scale.factor for entry in column] for column in transposed(matrix)]
+    squares = [dot(column, column) for column in columns]
     if v:  # V's columns turn with the matrix's, so they hang below them
         columns = [top + bottom for top, bottom in zip(columns, identity(width, dtype), strict=True)]
-    columns, unfinished = _orthogonalise(columns, height, scale.finite)
+    columns, unfinished = _orthogonalise(columns, height, noise_level(k.add_up(squares)), scale.finite)
     columns = [[*column, dot(column[:height], column[:height])] for column in columns]
     for step in range(width):
         for left in range(step % 2, width - 1, 2):
             _exchange(columns, left, left + 1, columns[left][-1] < columns[left + 1][-1])
     tops = [column[:height] for column in columns[:height]]
+    # What is left of a column that cancelled, far under the rounding of any column, is a zero.
+    dust = reduce(k.minimum, squares) * epsilon(dtype) ** 3
     return Svd(
         transposed(_basis(tops, height if full else len(tops))) if u else [],
-        [k.sqrt(column[-1]) * scale.inverse for column in columns],
+        [k.where(column[-1] < dust, 0.0, k.sqrt(column[-1]) * scale.inverse) for column in columns],
         [column[height:-1] for column in columns] if v else [],
         unfinished | ~scale.finite,
     )
 
 
-def _orthogonalise(columns: Matrix, height: int, wanted: k.Value) -> tuple[Matrix, k.Value]:
-    """Rotate pairs of columns until their first `height` entries are orthogonal. Also whether that failed.
-
-    Pairs meet as in a round-robin tournament: a round's rotations are independent, which hides their
-    latency, and every round is the same code, which keeps it short.
-    """
-    count = len(columns)
-    moving = count - 1 + count % 2
-    pairs = [(seat, moving - 1 - seat) for seat in range(moving // 2)]
-    pairs += [(moving // 2, moving)] if moving < count else []
-    noise = noise_level(k.add_up(dot(column[:height], column[:height]) for column in columns))
+def _orthogonalise(columns: Matrix, height: int, noise: k.Value, wanted: k.Value) -> tuple[Matrix, k.Value]:
+    """Rotate pairs of columns until their first `height` entries are orthogonal. Also whether that failed."""
+    games = Tournament(len(columns))
     held = [[k.var(entry) for entry in column] for column in columns]
     going, sweeps = k.var(wanted), k.var(0)
     with k.while_(lambda: ~k.every(~going) & (sweeps < MOST_SWEEPS)):
-        again = k.var(False)
-        for _ in range(moving) if count <= _MOST_UNROLLED_COLUMNS else k.loop(0, moving):
+        marks = k.var(0)
+        for _ in range(games.rounds) if len(columns) <= _MOST_UNROLLED_COLUMNS else k.loop(0, games.rounds):
             now = [[entry.get() for entry in column] for column in held]
-            for first, second in pairs:
+            for first, second in games.pairs:
                 a, b = now[first][:height], now[second][:height]
-                turn = rotation(dot(a, a), dot(b, b), dot(a, b), noise, going)
-                now[first], now[second] = turn.apply(now[first], now[second])
-                again.set(again | turn.large)
-            for variable, entry in zip(
-                chain(*held), chain(*now[1:moving], now[0], *now[moving:]), strict=True
-            ):
+                turn, mark = rotation(dot(a, a), dot(b, b), dot(a, b), noise, going)
+                now[first], now[second] = transposed(list(map(turn.apply, now[first], now[second])))
+                marks.set(marks | mark)
+            for variable, entry in zip(chain(*held), chain(*games.moved(now)), strict=True):
                 variable.set(entry)
-        going.set(again)
+        going.set(needs_another(marks))
         sweeps.set(sweeps + 1)
     return [[entry.get() for entry in column] for column in held], going.get()
 
@@ -129,9 +124,7 @@ def _basis(columns: Matrix, count: int) -> Matrix:
             basis[at][at] = k.where(negative, -basis[at][at], basis[at][at])
             break
         basis[at][at] = k.where(negative, basis[at][at], -basis[at][at])
-        square = dot(tail, tail)
-        length = k.where(negative, -k.sqrt(square), k.sqrt(square))
-        weight = k.where(square > negligible(dtype), 1.0 / (square + length * head), 0.0)
+        length, weight = reflection(head, dot(tail, tail))
         mirrors.append(([head + length, *rest], weight))
         reflect(columns[at + 1 :], *mirrors[-1])
     for at, mirror in reversed(list(enumerate(mirrors))):
@@ -191,5 +184,7 @@ def solve(matrix: Rows, right: Rows) -> Solution:
 
 def det(matrix: Rows) -> k.Value:
     upper, odd, _ = lu(matrix)
-    product = reduce(k.Value.__mul__, (row[at] for at, row in enumerate(upper)))
-    return k.where(odd, -product, product)
+    product = Product(upper[0][0].dtype)
+    for at, row in enumerate(upper):
+        product.include(k.where(odd, -row[at], row[at]) if at == 0 else row[at])
+    return product.result()

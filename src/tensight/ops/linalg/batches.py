@@ -1,0 +1,75 @@
+"""Stacks of matrices, as the kernels take them: (count, rows, columns), contiguous."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tensight import kernel as k
+from tensight.array import Array, launch
+from tensight.ops.copy import contiguous
+
+_VECTOR_BYTES = 16
+
+
+class Factors(NamedTuple):
+    """Where an SVD's results go. `u` and `vt` are None together, and their shapes say whether they are full."""
+
+    u: Array | None
+    values: Array
+    vt: Array | None
+    failed: Array
+
+
+def stacked(array: Array, inner: int = 2) -> Array:
+    """An array with all but its last `inner` axes made one."""
+    split = array.ndim - inner
+    return contiguous(array).restrided((math.prod(array.shape[:split]), *array.shape[split:]))
+
+
+def swapped(array: Array) -> Array:
+    """A view of a stack with each matrix transposed."""
+    (count, height, width), (step, down, across) = array.shape, array.strides
+    return array.restrided((count, width, height), (step, across, down))
+
+
+def pieces(stack: Array, item_bytes: int, item_work: int) -> Iterator[slice]:
+    """Parts of a stack that one launch can bind, and finish before the system takes the GPU for hung."""
+    device = stack.device
+    step = max(1, min((device.window_limit - 256) // item_bytes, device.launch_limit // item_work))
+    step -= step % _VECTOR_BYTES if step > _VECTOR_BYTES else 0
+    return (slice(start, start + step) for start in range(0, len(stack), step))
+
+
+@k.kernel()
+def _fill(out: k.Ref, *, value: int) -> None:
+    out[k.position()[0]] = value
+
+
+def fill(out: Array, value: int) -> None:
+    launch(_fill, out.size, out, value=value)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def is_aligned(*arrays: Array | None) -> bool:
+    return all(array is None or array.alignment == _VECTOR_BYTES for array in arrays)
+
+
+def _width(memory: k.Ref, count: int, aligned: bool) -> int:
+    return math.gcd(count, _VECTOR_BYTES // memory.dtype.itemsize) if aligned else 1
+
+
+def load_run(memory: k.Ref, start: k.Operand, count: int, aligned: bool = True) -> list[k.Value]:
+    """`count` neighbours by the widest loads, given that `start` is as aligned as `count` is."""
+    width = _width(memory, count, aligned)
+    return [
+        part for at in range(0, count, width) for part in memory.load_wide(start + at, width, aligned=True)
+    ]
+
+
+def store_run(memory: k.Ref, start: k.Operand, values: Sequence[k.Value], aligned: bool = True) -> None:
+    width = _width(memory, len(values), aligned)
+    for at in range(0, len(values), width):
+        memory.store_wide(start + at, values[at : at + width], aligned=True)

@@ -1,0 +1,113 @@
+"""Small matrices, one to a lane.
+
+Each is read once, factorised in registers with no branch and no exchange between lanes, and written once.
+"""
+
+from itertools import chain
+
+from tensight import kernel as k
+from tensight.array import Array, launch
+from tensight.ops.linalg import small
+from tensight.ops.linalg.batches import Factors, is_aligned
+from tensight.ops.linalg.items import Items, launch_items
+
+# What a lane may hold. Past its registers a GPU does better with a workgroup; a CPU spills to a near cache.
+_MOST_SVD_ENTRIES = {True: 81, False: 144}
+_MOST_UNKNOWNS = {True: 8, False: 10}
+_FEW_COLUMNS = 4
+
+
+def fits_svd(a: Array, full: bool) -> bool:
+    *_, height, width = a.shape
+    entries = max(height, width) ** 2 if full else height * width
+    return entries <= _MOST_SVD_ENTRIES[a.device.target.is_gpu]
+
+
+def fits_system(a: Array) -> bool:
+    return a.shape[-1] <= _MOST_UNKNOWNS[a.device.target.is_gpu]
+
+
+def _load(items: Items, stack: k.Ref, height: int, width: int) -> small.Matrix:
+    entries = items.load(stack, height * width)
+    return [entries[row * width : (row + 1) * width] for row in range(height)]
+
+
+@k.kernel(block=(64, 1), padded=True)
+def _svd(
+    count: k.Value,
+    a: k.Ref,
+    u: k.Ref | None,
+    values: k.Ref,
+    vt: k.Ref | None,
+    failed: k.Ref,
+    *,
+    height: int,
+    width: int,
+    full: bool,
+    aligned: bool,
+) -> None:
+    items, wide, vectors = Items(count, aligned), height < width, u is not None
+    matrix = _load(items, a, height, width)
+    found = small.svd(small.transposed(matrix) if wide else matrix, u=vectors, v=vectors, full=full)
+    if u is not None and vt is not None:
+        items.store(u, list(chain(*(small.transposed(found.vt) if wide else found.u))))
+        items.store(vt, list(chain(*(small.transposed(found.u) if wide else found.vt))))
+    items.store(values, found.values)
+    items.put(failed, found.failed)
+
+
+def svd(a: Array, out: Factors, full: bool) -> None:
+    aligned = is_aligned(a, out.u, out.values, out.vt)
+    launch_items(_svd, a, *out, height=a.shape[1], width=a.shape[2], full=full, aligned=aligned)
+
+
+@k.kernel(block=(64, 1), padded=True)
+def _solve(
+    count: k.Value,
+    a: k.Ref,
+    b: k.Ref | None,
+    x: k.Ref,
+    failed: k.Ref,
+    *,
+    size: int,
+    columns: int,
+    aligned: bool,
+) -> None:
+    items = Items(count, aligned)
+    right = small.identity(size, a.dtype) if b is None else _load(items, b, size, columns)
+    found = small.solve(_load(items, a, size, size), right)
+    items.store(x, list(chain(*found.x)))
+    items.put(failed, found.singular)
+
+
+@k.kernel(block=(32, 4))
+def _solve_columns(a: k.Ref, b: k.Ref, x: k.Ref, failed: k.Ref, columns: k.Value, *, size: int) -> None:
+    """A lane for each column of a wide right-hand side."""
+    column, item = k.position()
+    rows = [item * size + row for row in range(size)]
+    found = small.solve(
+        [a.load_wide(row * size, size) for row in rows], [[b[row * columns + column]] for row in rows]
+    )
+    for row, (entry,) in zip(rows, found.x, strict=True):
+        x[row * columns + column] = entry
+    with k.if_(column == 0):
+        failed[item] = found.singular
+
+
+def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
+    """No `b` stands for the identity."""
+    count, size, columns = x.shape
+    if columns > max(size, _FEW_COLUMNS):
+        launch(_solve_columns, (columns, count), a, b, x, failed, columns, size=size)
+    else:
+        launch_items(_solve, a, b, x, failed, size=size, columns=columns, aligned=is_aligned(a, b, x))
+
+
+@k.kernel(block=(64, 1), padded=True)
+def _det(count: k.Value, a: k.Ref, out: k.Ref, *, size: int, aligned: bool) -> None:
+    items = Items(count, aligned)
+    items.put(out, small.det(_load(items, a, size, size)))
+
+
+def det(a: Array, out: Array) -> None:
+    launch_items(_det, a, out, size=a.shape[1], aligned=is_aligned(a))

@@ -1,0 +1,95 @@
+"""Large matrices, by LAPACK or cuSOLVER. These functions take NumPy or CuPy arrays and fill the results."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+
+def _module(array: Any) -> Any:
+    return np if isinstance(array, np.ndarray) else sys.modules["cupy"]
+
+
+def _finite(stack: Any) -> Any:
+    return _module(stack).isfinite(stack).all(axis=(-2, -1))
+
+
+def _swapped(stack: Any) -> Any:
+    return stack.swapaxes(-1, -2)
+
+
+def svd_by_gram(a: Any, full: bool, vectors: bool) -> tuple[Any, ...]:
+    """The values, and U and V transposed if wanted, of float32 matrices, through eigenvectors in float64.
+
+    Squaring a matrix halves the digits of its small singular values, and half of float64's are more than
+    float32 has. cuSOLVER finds eigenvectors several times as fast as an SVD.
+    """
+    xp, wide = _module(a), a.shape[-2] < a.shape[-1]
+    tall = (_swapped(a) if wide else a).astype(np.float64)
+    gram = _swapped(tall) @ tall
+    squares, v = xp.linalg.eigh(gram) if vectors else (xp.linalg.eigvalsh(gram), None)
+    values = xp.sqrt(xp.maximum(squares[..., ::-1], 0))
+    if v is None:
+        return (values,)
+    v = v[..., ::-1]
+    u, r = xp.linalg.qr(tall @ v, "complete" if full else "reduced")
+    u[..., : v.shape[-1]] *= xp.copysign(1, r.diagonal(0, -2, -1))[..., None, :]
+    return (values, v, _swapped(u)) if wide else (values, u, _swapped(v))
+
+
+def _each(function: Any, failed: Any, inputs: list[Any], outputs: list[Any]) -> None:
+    """Fill the outputs from a NumPy function that raises for a whole stack, and mark the items at fault."""
+
+    def fill(index: Any) -> None:
+        for output, result in zip(outputs, function(*(stack[index] for stack in inputs)), strict=True):
+            output[index] = result
+
+    try:
+        fill(...)
+    except np.linalg.LinAlgError:
+        for index in np.ndindex(failed.shape):
+            try:
+                fill(index)
+            except np.linalg.LinAlgError:
+                failed[index] = True
+
+
+def svd(a: Any, failed: Any, values: Any, *vectors: Any) -> None:
+    """`vectors` are U and V transposed, or nothing."""
+    xp = _module(a)
+    full = any(factor.shape[-1] == factor.shape[-2] > values.shape[-1] for factor in vectors)
+
+    def factorise(stack: Any) -> tuple[Any, ...]:
+        if xp is not np and a.dtype == np.float32:
+            return svd_by_gram(stack, full, bool(vectors))
+        if not vectors:
+            return (xp.linalg.svd(stack, compute_uv=False),)
+        u, found, vt = xp.linalg.svd(stack, full_matrices=full)
+        return found, u, vt
+
+    failed[...] = ~_finite(a)
+    with np.errstate(over="ignore"):  # LAPACK may never return from a matrix that is not finite
+        _each(factorise, failed, [xp.where(failed[..., None, None], 0, a)], [values, *vectors])
+
+
+def solve(a: Any, x: Any, failed: Any, b: Any = None) -> None:
+    """No `b` stands for the identity."""
+    xp = _module(a)
+    if xp is np:
+        failed[...] = False
+        function, inputs = (np.linalg.inv, [a]) if b is None else (np.linalg.solve, [a, b])
+        with np.errstate(over="ignore"):
+            _each(lambda *stacks: (function(*stacks),), failed, inputs, [x])
+        return
+    if b is None:
+        # CuPy's own inverse solves the transposed system, which leaves `a @ x` further from the identity.
+        x[...] = xp.linalg.solve(a, xp.broadcast_to(xp.eye(a.shape[-1], dtype=a.dtype), a.shape))
+    else:
+        x[...] = xp.linalg.solve(a, b)
+    # CuPy keeps cuSOLVER's status to itself, but a zero pivot shows in the result.
+    failed[...] = ~_finite(x) & _finite(a) & (b is None or _finite(b))
+
+
+def det(a: Any, out: Any) -> None:
+    with np.errstate(all="ignore"):
+        out[...] = _module(a).linalg.det(a)

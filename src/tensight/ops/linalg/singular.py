@@ -1,0 +1,153 @@
+"""The singular value decomposition."""
+
+from typing import Any, NamedTuple
+
+from tensight import kernel as k
+from tensight.array import Array, call_library, empty, launch, operands, replayed
+from tensight.ops.copy import contiguous, copy_into
+from tensight.ops.linalg import lanes, library
+from tensight.ops.linalg.batches import Factors, fill, pieces, stacked, swapped
+from tensight.ops.linalg.checks import check_matrices, converted, on_host, raise_if_failed, working_dtype
+from tensight.ops.linalg.householder import Reduced, mirror_entries, orthonormalise
+from tensight.ops.linalg.jacobi import jacobi
+from tensight.ops.linalg.workgroup import LARGEST
+
+_WORK_PER_CUBE = 64  # about ten sweeps of six multiply-adds
+
+
+class SVDResult(NamedTuple):
+    """`a == U[..., :, :k] * S[..., None, :] @ Vh[..., :k, :]`, where k is the length of S."""
+
+    U: Any
+    S: Any
+    Vh: Any
+
+
+class FlaggedSVD(NamedTuple):
+    U: Any
+    S: Any
+    Vh: Any
+    failed: Any
+    """For each matrix, whether its factors mean nothing."""
+
+
+def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+    """The singular value decomposition of each matrix in `a`, as `numpy.linalg.svd` gives it.
+
+    The values descend, and U and Vh are orthonormal whatever the rank.
+
+    Args:
+        a: Shape (..., m, n). float32 stays float32, and integers become float64.
+        full_matrices: Make U m x m and Vh n x n, instead of m x k and k x n for k = min(m, n).
+        compute_uv: If false, return only the values.
+        hermitian: A promise that the matrices are symmetric. It changes nothing.
+
+    Raises:
+        LinAlgError: A matrix holds NaN or infinity. Finding out waits for the device; `svd_ex` does not.
+
+    >>> import tensight as ts
+    >>> ts.linalg.svd([[0.0, 2.0], [3.0, 0.0]]).S
+    array([3., 2.])
+    """
+    (array,), restore = operands("svd", a)
+    u, values, vt, failed = _checked("svd", array, full_matrices, compute_uv)
+    raise_if_failed("svd", failed, "is not finite, or did not converge")
+    if u is None or vt is None:
+        return restore(values)
+    return SVDResult(restore(u), restore(values), restore(vt))
+
+
+def svd_ex(
+    a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> FlaggedSVD:
+    """`svd` with a mask in place of the error, so it need not wait. Without `compute_uv`, U and Vh are None.
+
+    >>> import tensight as ts
+    >>> ts.linalg.svd_ex([[[1.0]], [[float("inf")]]]).failed
+    array([False,  True])
+    """
+    (array,), restore = operands("svd_ex", a)
+    found = _checked("svd_ex", array, full_matrices, compute_uv)
+    return FlaggedSVD(*(None if part is None else restore(part) for part in found))
+
+
+def _checked(operation: str, a: Array, full_matrices: bool, compute_uv: bool) -> Factors:
+    check_matrices(operation, a, square=False)
+    dtype, vectors = working_dtype(operation, a=a), bool(compute_uv)
+    full = vectors and bool(full_matrices)
+    if a.device.kind == "webgpu" and a.size and not _has_kernels(a, dtype, full):
+        return Factors(*on_host(factorise, a, dtype=dtype, full=full, vectors=vectors))
+    return factorise(a, dtype, full, vectors)
+
+
+def _item_bytes(a: Array, dtype: k.DType, full: bool) -> int:
+    """The most that one matrix takes of any array."""
+    short, long = sorted(a.shape[-2:])
+    scratch = 0 if lanes.fits_svd(a, full) else mirror_entries(long, short)
+    return max(long * (long if full else short), scratch) * dtype.itemsize
+
+
+def _has_kernels(a: Array, dtype: k.DType, full: bool) -> bool:
+    if lanes.fits_svd(a, full):
+        return True
+    medium = a.device.target.is_gpu and min(a.shape[-2:]) <= LARGEST
+    return medium and _item_bytes(a, dtype, full) < a.device.window_limit
+
+
+@replayed
+def factorise(a: Array, dtype: k.DType, full: bool, vectors: bool) -> Factors:
+    *batch, height, width = a.shape
+    a, short, device = converted(a, dtype), min(height, width), a.device
+    u = empty((*batch, height, height if full else short), dtype, device) if vectors else None
+    vt = empty((*batch, width if full else short, width), dtype, device) if vectors else None
+    values, failed = empty((*batch, short), dtype, device), empty(batch, k.bool_, device)
+    factors = [stacked(factor) for factor in (u, vt) if factor is not None]
+    if not a.size:
+        fill(failed, 0)
+        for factor in factors:
+            count, size, columns = factor.shape
+            launch(_identity, (columns, count * size), factor, size)
+    elif not _has_kernels(a, dtype, full):
+        call_library(library.svd, a, failed, values, *(factor for factor in (u, vt) if factor is not None))
+    else:
+        stack, work = stacked(a), _WORK_PER_CUBE * height * width * short
+        for piece in pieces(stack, _item_bytes(a, dtype, full), work):
+            left, right = [factor[piece] for factor in factors] or [None, None]
+            _by_kernels(
+                stack[piece], Factors(left, stacked(values, 1)[piece], right, stacked(failed, 0)[piece]), full
+            )
+    return Factors(u, values, vt, failed)
+
+
+@k.kernel(block=(32, 8))
+def _identity(stack: k.Ref, size: k.Value) -> None:
+    x, y = k.position()
+    stack[y * size + x] = x == y % size
+
+
+def _by_kernels(a: Array, out: Factors, full: bool) -> None:
+    count, height, width = a.shape
+
+    def scratch(rows: int, columns: int) -> Array | None:
+        return None if out.u is None else empty((count, rows, columns), a.dtype, a.device)
+
+    if lanes.fits_svd(a, full):
+        lanes.svd(a, out, full)
+    elif height < width:
+        inner = out._replace(u=scratch(width, width if full else height), vt=scratch(height, height))
+        _by_kernels(contiguous(swapped(a)), inner, full)
+        for target, source in (out.u, inner.vt), (out.vt, inner.u):
+            if target is not None and source is not None:
+                copy_into(target, swapped(source))
+    elif height > width:
+        reduced = Reduced(a, keep_q=out.u is not None)
+        rows = reduced.triangles.shape[1]
+        inner = out._replace(u=scratch(rows, rows if full else width))
+        _by_kernels(reduced.triangles, inner, full)
+        if out.u is not None and inner.u is not None:
+            reduced.multiply(inner.u, out.u)
+    else:
+        inner = out._replace(u=scratch(height, width))
+        jacobi(a, inner)
+        if out.u is not None and inner.u is not None:
+            orthonormalise(inner.u, out.u)

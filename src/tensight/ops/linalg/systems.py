@@ -1,0 +1,174 @@
+"""Inverses, linear systems and determinants, all by LU with partial pivoting."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensight import kernel as k
+from tensight.array import Array, call_library, empty, operands, replayed
+from tensight.ops.linalg import elimination, lanes, library
+from tensight.ops.linalg.batches import fill, pieces, stacked
+from tensight.ops.linalg.checks import check_matrices, converted, on_host, raise_if_failed, working_dtype
+from tensight.ops.linalg.workgroup import LARGEST
+
+
+class FlaggedSolution(NamedTuple):
+    result: Any
+    failed: Any
+    """For each matrix, whether it is singular, so that its result means nothing."""
+
+
+def inv(a: Any) -> Any:
+    """The inverse of each matrix in `a`, of shape (..., n, n).
+
+    Raises:
+        LinAlgError: A matrix is singular. Finding out waits for the device; `inv_ex` does not.
+
+    >>> import tensight as ts
+    >>> ts.linalg.inv([[2.0, 0.0], [0.0, 4.0]])
+    array([[0.5 , 0.  ],
+           [0.  , 0.25]])
+    """
+    (array,), restore = operands("inv", a)
+    result, failed = _checked("inv", array, None)
+    raise_if_failed("inv", failed, "is singular")
+    return restore(result)
+
+
+def inv_ex(a: Any) -> FlaggedSolution:
+    """`inv` with a mask in place of the error, so it need not wait.
+
+    >>> import tensight as ts
+    >>> ts.linalg.inv_ex([[[2.0]], [[0.0]]]).failed
+    array([False,  True])
+    """
+    (array,), restore = operands("inv_ex", a)
+    return FlaggedSolution(*map(restore, _checked("inv_ex", array, None)))
+
+
+def solve(a: Any, b: Any) -> Any:
+    """The solution x of `a @ x == b`, as `numpy.linalg.solve` gives it.
+
+    Args:
+        a: Shape (..., n, n).
+        b: Shape (n,), or (..., n, r) with leading axes that broadcast against those of `a`.
+
+    Raises:
+        LinAlgError: A matrix is singular. Finding out waits for the device; `solve_ex` does not.
+
+    >>> import tensight as ts
+    >>> ts.linalg.solve([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0])
+    array([1., 2.])
+    """
+    arrays, restore = operands("solve", a, b)
+    result, failed = _checked("solve", *arrays)
+    raise_if_failed("solve", failed, "is singular")
+    return restore(result)
+
+
+def solve_ex(a: Any, b: Any) -> FlaggedSolution:
+    """`solve` with a mask, over the broadcast leading axes, in place of the error, so it need not wait.
+
+    >>> import tensight as ts
+    >>> ts.linalg.solve_ex([[[2.0]], [[0.0]]], [1.0]).failed
+    array([False,  True])
+    """
+    arrays, restore = operands("solve_ex", a, b)
+    return FlaggedSolution(*map(restore, _checked("solve_ex", *arrays)))
+
+
+def det(a: Any) -> Any:
+    """The determinant of each matrix in `a`, of shape (..., n, n).
+
+    >>> import tensight as ts
+    >>> ts.linalg.det([[[1.0, 2.0], [4.0, 4.0]]])
+    array([-4.])
+    """
+    (array,), restore = operands("det", a)
+    check_matrices("det", array, square=True)
+    dtype = working_dtype("det", a=array)
+    if array.device.kind == "webgpu" and array.size and not _has_kernels(array, dtype, 0):
+        return restore(*on_host(determinants, array, dtype=dtype))
+    return restore(*determinants(array, dtype))
+
+
+def _checked(operation: str, a: Array, b: Array | None) -> FlaggedSolution:
+    check_matrices(operation, a, square=True)
+    if b is None:
+        dtype = working_dtype(operation, a=a)
+    else:
+        dtype = working_dtype(operation, a=a, b=b)
+        _check_right(operation, a, b)
+    columns = 0 if b is None or b.ndim == 1 else b.shape[-1]
+    if a.device.kind == "webgpu" and a.size and not _has_kernels(a, dtype, columns):
+        return FlaggedSolution(*on_host(solutions, a, b, dtype=dtype))
+    return solutions(a, b, dtype)
+
+
+def _check_right(operation: str, a: Array, b: Array) -> None:
+    size = a.shape[-1]
+    if b.shape[-2:][:1] != (size,):
+        raise ValueError(
+            f"{operation}: b must have shape ({size},) or (..., {size}, r) for a of shape {a.shape}, "
+            f"but has shape {b.shape}"
+        )
+    if any(m != n and 1 not in (m, n) for m, n in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)):
+        raise ValueError(f"{operation}: the leading axes of a {a.shape} and b {b.shape} do not broadcast")
+
+
+def _item_bytes(a: Array, dtype: k.DType, columns: int) -> int:
+    return a.shape[-1] * max(a.shape[-1], columns) * dtype.itemsize
+
+
+def _has_kernels(a: Array, dtype: k.DType, columns: int) -> bool:
+    fits = lanes.fits_system(a) or (a.device.target.is_gpu and a.shape[-1] <= LARGEST)
+    return fits and _item_bytes(a, dtype, columns) < a.device.window_limit
+
+
+def _spread(stack: Array, batch: tuple[int, ...]) -> Array:
+    """A view of a stack whose leading axes are broadcast to `batch`."""
+    steps = [step if size > 1 else 0 for size, step in zip(stack.shape[:-2], stack.strides, strict=False)]
+    strides = [0] * (len(batch) - len(steps)) + steps
+    return stack.restrided((*batch, *stack.shape[-2:]), (*strides, *stack.strides[-2:]))
+
+
+@replayed
+def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution:
+    """No `b` stands for the identity."""
+    a, batch, size = converted(a, dtype), a.shape[:-2], a.shape[-1]
+    is_vector = b is not None and b.ndim == 1
+    if b is not None:
+        b = converted(b.restrided((size, 1), (*b.strides, 1)) if is_vector else b, dtype)
+        batch = np.broadcast_shapes(batch, b.shape[:-2])
+        a, b = _spread(a, batch), _spread(b, batch)
+    columns = size if b is None else b.shape[-1]
+    x, failed = empty((*batch, size, columns), dtype, a.device), empty(batch, k.bool_, a.device)
+    if not x.size:
+        fill(failed, 0)
+    elif not _has_kernels(a, dtype, columns):
+        call_library(library.solve, a, x, failed, *([] if b is None else [b]))
+    else:
+        stack, right = stacked(a), None if b is None else stacked(b)
+        run = lanes.solve if lanes.fits_system(a) else elimination.solve
+        for piece in pieces(stack, _item_bytes(a, dtype, columns), 4 * size * size * (size + columns)):
+            run(
+                stack[piece],
+                None if right is None else right[piece],
+                stacked(x)[piece],
+                stacked(failed, 0)[piece],
+            )
+    return FlaggedSolution(x.restrided((*batch, size)) if is_vector else x, failed)
+
+
+@replayed
+def determinants(a: Array, dtype: k.DType) -> tuple[Array]:
+    a, out = converted(a, dtype), empty(a.shape[:-2], dtype, a.device)
+    if not a.size:
+        fill(out, 1)
+    elif not _has_kernels(a, dtype, 0):
+        call_library(library.det, a, out)
+    else:
+        stack, run = stacked(a), lanes.det if lanes.fits_system(a) else elimination.det
+        for piece in pieces(stack, _item_bytes(a, dtype, 0), 4 * a.shape[-1] ** 3):
+            run(stack[piece], stacked(out, 0)[piece])
+    return (out,)

@@ -1,0 +1,21 @@
+"""The kernels must compile as CUDA where no GPU can run them."""
+
+import numpy as np
+import pytest
+
+import tensight as ts
+from support.offline import CompileForCuda
+
+
+def test_every_kernel_compiles_as_cuda():
+    pytest.importorskip("cupy")
+    device = CompileForCuda(80, tensor_cores=False)
+    for shape, dtype in ((3, 3), "f4"), ((20, 20), "f8"):
+        a = ts.asarray(np.zeros((5, *shape), dtype), device=device)
+        ts.linalg.svd_ex(a)
+        ts.linalg.inv_ex(a)
+        ts.linalg.solve_ex(a, ts.asarray(np.zeros((shape[0], 9), dtype), device=device))
+        ts.linalg.det(a)
+    ts.linalg.svd_ex(ts.asarray(np.zeros((300, 3), "f4"), device=device))
+    names = {cubin.name.removesuffix("_kernel") for cubin in device.built}
+    assert {"svd", "solve", "solve_columns", "det", "jacobi", "reduce", "expand"} <= names
