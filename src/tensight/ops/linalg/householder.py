@@ -17,6 +17,7 @@ from tensight.ops.linalg.workgroup import WARP, pick, poll, sized, subtract, tot
 _MOST_ROWS = _MOST_ITEMS = 256
 _FEWEST_COLUMNS = _SHORTEST_RUN = 4
 _RUN = 32
+_MOST_BYTES = 64 << 10  # a quarter of a multiprocessor's registers
 
 
 class _Tile(NamedTuple):
@@ -32,16 +33,17 @@ class _Tile(NamedTuple):
         return self.rows // self.run * self.columns
 
 
-def _tile(height: int, width: int) -> _Tile:
+def _tile(height: int, width: int, dtype: k.DType) -> _Tile:
     columns = max(1 << (width - 1).bit_length(), _FEWEST_COLUMNS)
-    rows = min(max(1 << (height - 1).bit_length(), WARP * _SHORTEST_RUN // columns), _MOST_ROWS)
+    rows = max(1 << (height - 1).bit_length(), WARP * _SHORTEST_RUN // columns)
+    rows = min(rows, _MOST_ROWS, _MOST_BYTES // (columns * dtype.itemsize))
     entries = rows * columns
     return _Tile(rows, columns, max(min(_RUN, rows, entries // WARP), entries // _MOST_ITEMS))
 
 
-def mirror_entries(height: int, width: int) -> int:
+def mirror_entries(height: int, width: int, dtype: k.DType) -> int:
     """The size of one matrix's reflections."""
-    rows = _tile(height, width).rows
+    rows = _tile(height, width, dtype).rows
     return -(-height // rows) * rows * width
 
 
@@ -148,7 +150,7 @@ class Reduced:
 
     def __init__(self, a: Array, keep_q: bool) -> None:
         count, height, width = a.shape
-        self._tile = tile = _tile(height, width)
+        self._tile = tile = _tile(height, width, a.dtype)
         whole, rest = divmod(height, tile.rows)
         tiles, reduced = whole + bool(rest), whole * width + min(rest, width)
         self._shape, self._groups = _Shape(height, width, tiles, reduced), count * tiles  # type: ignore[arg-type]

@@ -83,7 +83,7 @@ def _checked(operation: str, a: Array, full_matrices: bool, compute_uv: bool) ->
 def _item_bytes(a: Array, dtype: k.DType, full: bool) -> int:
     """The most that one matrix takes of any array."""
     short, long = sorted(a.shape[-2:])
-    scratch = 0 if lanes.fits_svd(a, full) else mirror_entries(long, short)
+    scratch = 0 if lanes.fits_svd(a, full) else mirror_entries(long, short, dtype)
     return max(long * (long if full else short), scratch) * dtype.itemsize
 
 
