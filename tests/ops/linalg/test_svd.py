@@ -57,7 +57,7 @@ def test_hard_matrices_are_within_ten_times_lapack_s_error(device, hard_matrices
         check(a[kind], [part[kind] for part in found], full, name)
 
 
-@pytest.mark.parametrize(("height", "width"), [(3, 3), (2, 5), (300, 14), (66, 70)])
+@pytest.mark.parametrize(("height", "width"), [(3, 3), (2, 5), (12, 20), (300, 14), (66, 70)])
 def test_values_alone_agree_with_float64(device, hard_matrices, height, width):
     _, a = hard_matrices(height, width, "f4", count=2, singular=True)
     exact = np.linalg.svd(a.astype("f8"), compute_uv=False)
@@ -74,7 +74,7 @@ def test_cuda_s_route_for_large_float32_matrices_is_as_accurate(hard_matrices, h
 
 def test_lesser_hardware_is_as_accurate(every_path):
     rng = np.random.default_rng(0)
-    for shape, dtype in [((37, 3, 3), "f4"), ((1, 64, 64), "f8")]:
+    for shape, dtype in [((37, 3, 3), "f4"), ((9, 13, 13), "f4"), ((1, 64, 64), "f8")]:
         a = rng.standard_normal(shape).astype(dtype if every_path.supports(np.dtype(dtype)) else "f4")
         check(a, svd(every_path, a), True)
 
@@ -95,12 +95,12 @@ def test_entries_whose_squares_underflow_keep_their_digits(device):
 @pytest.mark.parametrize("poison", [np.inf, np.nan])
 @pytest.mark.parametrize("shape", [(3, 3), (13, 13), (258, 3), (70, 66)])
 def test_a_matrix_that_is_not_finite_raises_and_disturbs_no_other(device, shape, poison):
-    a = np.ones((3, *shape), "f4")
+    a = np.ones((9, *shape), "f4")
     a[1, -1, 1] = poison
     with pytest.raises(ts.linalg.LinAlgError, match="svd: the matrix at index 1 is not finite"):
         svd(device, a)
     *found, failed = map(np.asarray, ts.linalg.svd_ex(ts.asarray(a, device=device)))
-    assert failed.tolist() == [False, True, False]
+    assert failed.tolist() == [False, True] + [False] * 7
     check(a[::2], [part[::2] for part in found], True)
 
 
@@ -108,7 +108,7 @@ def test_a_matrix_that_is_not_finite_raises_and_disturbs_no_other(device, shape,
 def test_a_matrix_s_factors_do_not_depend_on_its_neighbours_or_layout(device, size):
     a = np.random.default_rng(0).standard_normal((21, size, size)).astype("f4")
     whole, placed = svd(device, a), ts.asarray(a, device=device)
-    for picked in slice(5, 6), slice(None, None, -2):
+    for picked in slice(5, 13), slice(None, None, -2):
         for part, expected in zip(ts.linalg.svd(placed[picked]), whole, strict=True):
             np.testing.assert_array_equal(part, expected[picked])
 

@@ -83,26 +83,29 @@ def test_a_determinant_overflows_only_if_its_value_does(device, size):
 
 def test_lesser_hardware_is_as_accurate(every_path):
     rng = np.random.default_rng(0)
-    for shape in (37, 4, 4), (3, 32, 32):
+    for shape in (37, 4, 4), (9, 32, 32):
         a = rng.standard_normal(shape, "f4")
         check(a, run(ts.linalg.inv, every_path, a), identities(a))
 
 
 @pytest.mark.parametrize("size", [2, 11, 70])
 def test_a_singular_matrix_is_named_and_disturbs_no_other(device, size):
-    a = np.array([np.eye(size), np.eye(size), 2 * np.eye(size)], "f4")
+    a = np.array([np.eye(size), np.eye(size), *[2 * np.eye(size)] * 7], "f4")
     a[1, :2, :2] = [[1, 2], [2, 4]]
     with pytest.raises(LinAlgError, match="inv: the matrix at index 1 is singular"):
         run(ts.linalg.inv, device, a)
     with pytest.raises(LinAlgError, match=r"solve: the matrix at index \(0, 1\) is singular"):
         run(ts.linalg.solve, device, a[None], np.ones(size, "f4"))
     inverse, failed = run(ts.linalg.inv_ex, device, a)
-    assert failed.tolist() == [False, True, False]
-    np.testing.assert_array_equal(inverse[::2], [np.eye(size), np.eye(size) / 2])
-    assert run(ts.linalg.solve_ex, device, a, np.ones((size, 9), "f4"))[1].tolist() == [False, True, False]
+    assert failed.tolist() == [False, True] + [False] * 7
+    np.testing.assert_array_equal(inverse[:3:2], [np.eye(size), np.eye(size) / 2])
+    assert (
+        run(ts.linalg.solve_ex, device, a, np.ones((size, 9), "f4"))[1].tolist()
+        == [False, True] + [False] * 7
+    )
 
 
-@pytest.mark.parametrize("size", [4, 10])
+@pytest.mark.parametrize("size", [4, 11])
 def test_equal_rows_are_found_singular(device, size):
     a = np.random.default_rng(0).standard_normal((100, size, size), "f4")
     a[:, -1] = a[:, 1]
@@ -129,7 +132,7 @@ def test_a_matrix_whose_determinant_overflows_is_inverted(device):
 
 @pytest.mark.parametrize("size", [4, 11, 70])
 def test_nan_reaches_only_its_own_matrix(device, size):
-    a = np.random.default_rng(0).standard_normal((3, size, size), "f4")
+    a = np.random.default_rng(0).standard_normal((9, size, size), "f4")
     a[1, 2, 1] = np.nan
     inverse, failed = run(ts.linalg.inv_ex, device, a)
     assert np.isnan(inverse[1]).any()

@@ -31,7 +31,7 @@ def launch_items(kernel: k.Kernel, a: Array, *args: Any, **constants: Hashable) 
 class Items:
     """The kernel's side of `launch_items`. Lanes past the end repeat the last matrix, so none needs a mask."""
 
-    def __init__(self, count: k.Value, aligned: bool) -> None:
+    def __init__(self, count: k.Value, aligned: bool = False) -> None:
         self._count, self._aligned = count, aligned
         self._lane, team = k.position()
         self._first = team * k.target().lanes

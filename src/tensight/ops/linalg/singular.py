@@ -1,11 +1,12 @@
 """The singular value decomposition."""
 
+import math
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, call_library, empty, launch, operands, replayed
 from tensight.ops.copy import contiguous, copy_into
-from tensight.ops.linalg import lanes, library
+from tensight.ops.linalg import lanes, library, looped
 from tensight.ops.linalg.batches import Factors, fill, pieces, stacked, swapped
 from tensight.ops.linalg.checks import check_matrices, converted, on_host, raise_if_failed, working_dtype
 from tensight.ops.linalg.householder import Reduced, mirror_entries, orthonormalise
@@ -83,15 +84,17 @@ def _checked(operation: str, a: Array, full_matrices: bool, compute_uv: bool) ->
 def _item_bytes(a: Array, dtype: k.DType, full: bool) -> int:
     """The most that one matrix takes of any array."""
     short, long = sorted(a.shape[-2:])
-    scratch = 0 if lanes.fits_svd(a, full) else mirror_entries(long, short, dtype)
+    reflected = a.device.target.is_gpu and not lanes.fits_svd(a, full)
+    scratch = mirror_entries(long, short, dtype) if reflected else 0
     return max(long * (long if full else short), scratch) * dtype.itemsize
 
 
 def _has_kernels(a: Array, dtype: k.DType, full: bool) -> bool:
     if lanes.fits_svd(a, full):
         return True
-    medium = a.device.target.is_gpu and min(a.shape[-2:]) <= LARGEST
-    return medium and _item_bytes(a, dtype, full) < a.device.window_limit
+    if not a.device.target.is_gpu:
+        return looped.fits(math.prod(a.shape[:-2]), _item_bytes(a, dtype, full))
+    return min(a.shape[-2:]) <= LARGEST and _item_bytes(a, dtype, full) < a.device.window_limit
 
 
 @replayed
@@ -133,6 +136,8 @@ def _by_kernels(a: Array, out: Factors, full: bool) -> None:
 
     if lanes.fits_svd(a, full):
         lanes.svd(a, out, full)
+    elif not a.device.target.is_gpu:
+        looped.svd(a, out, full)
     elif height < width:
         inner = out._replace(u=scratch(width, width if full else height), vt=scratch(height, height))
         _by_kernels(contiguous(swapped(a)), inner, full)

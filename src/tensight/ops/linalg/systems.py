@@ -1,12 +1,14 @@
 """Inverses, linear systems and determinants, all by LU with partial pivoting."""
 
+import math
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensight import kernel as k
 from tensight.array import Array, call_library, empty, operands, replayed
-from tensight.ops.linalg import elimination, lanes, library
+from tensight.ops.linalg import elimination, lanes, library, looped
 from tensight.ops.linalg.batches import fill, pieces, stacked
 from tensight.ops.linalg.checks import check_matrices, converted, on_host, raise_if_failed, working_dtype
 from tensight.ops.linalg.workgroup import LARGEST
@@ -87,7 +89,7 @@ def det(a: Any) -> Any:
     (array,), restore = operands("det", a)
     check_matrices("det", array, square=True)
     dtype = working_dtype("det", a=array)
-    if array.device.kind == "webgpu" and array.size and not _has_kernels(array, dtype, 0):
+    if array.device.kind == "webgpu" and array.size and not _kernels(array, dtype, 0):
         return restore(*on_host(determinants, array, dtype=dtype))
     return restore(*determinants(array, dtype))
 
@@ -100,7 +102,7 @@ def _checked(operation: str, a: Array, b: Array | None) -> FlaggedSolution:
         dtype = working_dtype(operation, a=a, b=b)
         _check_right(operation, a, b)
     columns = 0 if b is None or b.ndim == 1 else b.shape[-1]
-    if a.device.kind == "webgpu" and a.size and not _has_kernels(a, dtype, columns):
+    if a.device.kind == "webgpu" and a.size and not _kernels(a, dtype, columns):
         return FlaggedSolution(*on_host(solutions, a, b, dtype=dtype))
     return solutions(a, b, dtype)
 
@@ -120,9 +122,16 @@ def _item_bytes(a: Array, dtype: k.DType, columns: int) -> int:
     return a.shape[-1] * max(a.shape[-1], columns) * dtype.itemsize
 
 
-def _has_kernels(a: Array, dtype: k.DType, columns: int) -> bool:
-    fits = lanes.fits_system(a) or (a.device.target.is_gpu and a.shape[-1] <= LARGEST)
-    return fits and _item_bytes(a, dtype, columns) < a.device.window_limit
+def _kernels(a: Array, dtype: k.DType, columns: int) -> ModuleType | None:
+    """The module whose `solve` and `det` suit these matrices, or None if they are for a library."""
+    item_bytes = _item_bytes(a, dtype, columns)
+    if item_bytes >= a.device.window_limit:
+        return None
+    if lanes.fits_system(a):
+        return lanes
+    if a.device.target.is_gpu:
+        return elimination if a.shape[-1] <= LARGEST else None
+    return looped if looped.fits(math.prod(a.shape[:-2]), item_bytes) else None
 
 
 def _spread(stack: Array, batch: tuple[int, ...]) -> Array:
@@ -145,13 +154,12 @@ def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution:
     x, failed = empty((*batch, size, columns), dtype, a.device), empty(batch, k.bool_, a.device)
     if not x.size:
         fill(failed, 0)
-    elif not _has_kernels(a, dtype, columns):
+    elif (kernels := _kernels(a, dtype, columns)) is None:
         call_library(library.solve, a, x, failed, *([] if b is None else [b]))
     else:
         stack, right = stacked(a), None if b is None else stacked(b)
-        run = lanes.solve if lanes.fits_system(a) else elimination.solve
         for piece in pieces(stack, _item_bytes(a, dtype, columns), 4 * size * size * (size + columns)):
-            run(
+            kernels.solve(
                 stack[piece],
                 None if right is None else right[piece],
                 stacked(x)[piece],
@@ -165,10 +173,10 @@ def determinants(a: Array, dtype: k.DType) -> tuple[Array]:
     a, out = converted(a, dtype), empty(a.shape[:-2], dtype, a.device)
     if not a.size:
         fill(out, 1)
-    elif not _has_kernels(a, dtype, 0):
+    elif (kernels := _kernels(a, dtype, 0)) is None:
         call_library(library.det, a, out)
     else:
-        stack, run = stacked(a), lanes.det if lanes.fits_system(a) else elimination.det
+        stack = stacked(a)
         for piece in pieces(stack, _item_bytes(a, dtype, 0), 4 * a.shape[-1] ** 3):
-            run(stack[piece], stacked(out, 0)[piece])
+            kernels.det(stack[piece], stacked(out, 0)[piece])
     return (out,)
