@@ -9,7 +9,7 @@ from tensight.ops.linalg.scaling import epsilon, negligible
 
 Player = TypeVar("Player")
 
-MOST_SWEEPS = 40
+MOST_SWEEPS = 80  # random matrices take about 10, and the most ill-conditioned 64 x 64 about 30
 _PAST_ROUNDING, _WIDE, _SLANTED = 1, 2, 4
 
 
