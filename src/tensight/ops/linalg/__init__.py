@@ -2,6 +2,7 @@
 
 from numpy.linalg import LinAlgError
 
+from tensight.array.operators import operations
 from tensight.ops.linalg.singular import FlaggedSVD, SVDResult, svd, svd_ex
 from tensight.ops.linalg.systems import FlaggedSolution, det, inv, inv_ex, solve, solve_ex
 
@@ -9,3 +10,5 @@ __all__ = [
     "FlaggedSVD", "FlaggedSolution", "LinAlgError", "SVDResult", "det", "inv", "inv_ex", "solve", "solve_ex",
     "svd", "svd_ex",
 ]  # fmt: skip
+
+operations.update({f"linalg.{function.__name__}": function for function in (det, inv, solve, svd)})

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tensight import kernel as k
-from tensight.array import Array, launch
+from tensight.array import Array
 from tensight.ops.copy import contiguous
 
 _VECTOR_BYTES = 16
@@ -18,6 +18,11 @@ class Factors(NamedTuple):
     values: Array
     vt: Array | None
     failed: Array
+
+    def piece(self, piece: slice) -> "Factors":
+        """Views for some of the matrices, counted through all the leading axes."""
+        u, vt = (None if factor is None else stacked(factor)[piece] for factor in (self.u, self.vt))
+        return Factors(u, stacked(self.values, 1)[piece], vt, stacked(self.failed, 0)[piece])
 
 
 def stacked(array: Array, inner: int = 2) -> Array:
@@ -38,15 +43,6 @@ def pieces(stack: Array, item_bytes: int, item_work: int) -> Iterator[slice]:
     step = max(1, min((device.window_limit - 256) // item_bytes, device.launch_limit // item_work))
     step -= step % _VECTOR_BYTES if step > _VECTOR_BYTES else 0
     return (slice(start, start + step) for start in range(0, len(stack), step))
-
-
-@k.kernel()
-def _fill(out: k.Ref, *, value: int) -> None:
-    out[k.position()[0]] = value
-
-
-def fill(out: Array, value: int) -> None:
-    launch(_fill, out.size, out, value=value)
 
 
 def round_up(number: int, multiple: int) -> int:

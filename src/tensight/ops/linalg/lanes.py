@@ -11,20 +11,20 @@ from tensight.ops.linalg import small
 from tensight.ops.linalg.batches import Factors, is_aligned
 from tensight.ops.linalg.items import Items, launch_items
 
-# What a lane may hold. Past its registers a GPU does better with a workgroup; a CPU spills to a near cache.
-_MOST_SVD_ENTRIES = {True: 81, False: 144}
-_MOST_UNKNOWNS = {True: 8, False: 10}
+# Past these a matrix no longer fits a GPU's registers, and on the CPU loops do nearly as well and compile sooner.
+_MOST_SVD_ENTRIES = 81
+_MOST_UNKNOWNS = 8
 _FEW_COLUMNS = 4
 
 
 def fits_svd(a: Array, full: bool) -> bool:
     *_, height, width = a.shape
     entries = max(height, width) ** 2 if full else height * width
-    return entries <= _MOST_SVD_ENTRIES[a.device.target.is_gpu]
+    return entries <= _MOST_SVD_ENTRIES
 
 
 def fits_system(a: Array) -> bool:
-    return a.shape[-1] <= _MOST_UNKNOWNS[a.device.target.is_gpu]
+    return a.shape[-1] <= _MOST_UNKNOWNS
 
 
 def _load(items: Items, stack: k.Ref, height: int, width: int) -> small.Matrix:

@@ -4,10 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
-from tensight.array import Array, call_library, empty, launch, operands, replayed
-from tensight.ops.copy import contiguous, copy_into
+from tensight.array import Array, call_library, empty, operands, replayed
+from tensight.ops.copy import contiguous, copy_into, fill
+from tensight.ops.creation import eye
 from tensight.ops.linalg import lanes, library, looped
-from tensight.ops.linalg.batches import Factors, fill, pieces, stacked, swapped
+from tensight.ops.linalg.batches import Factors, pieces, stacked, swapped
 from tensight.ops.linalg.checks import check_matrices, converted, on_host, raise_if_failed, working_dtype
 from tensight.ops.linalg.householder import Reduced, mirror_entries, orthonormalise
 from tensight.ops.linalg.jacobi import jacobi
@@ -104,28 +105,18 @@ def factorise(a: Array, dtype: k.DType, full: bool, vectors: bool) -> Factors:
     u = empty((*batch, height, height if full else short), dtype, device) if vectors else None
     vt = empty((*batch, width if full else short, width), dtype, device) if vectors else None
     values, failed = empty((*batch, short), dtype, device), empty(batch, k.bool_, device)
-    factors = [stacked(factor) for factor in (u, vt) if factor is not None]
+    out, factors = Factors(u, values, vt, failed), [factor for factor in (u, vt) if factor is not None]
     if not a.size:
-        fill(failed, 0)
+        fill(failed, False)
         for factor in factors:
-            count, size, columns = factor.shape
-            launch(_identity, (columns, count * size), factor, size)
+            copy_into(factor, eye(factor.shape[-2], factor.shape[-1], dtype=dtype, device=device))
     elif not _has_kernels(a, dtype, full):
-        call_library(library.svd, a, failed, values, *(factor for factor in (u, vt) if factor is not None))
+        call_library(library.svd, a, failed, values, *factors)
     else:
         stack, work = stacked(a), _WORK_PER_CUBE * height * width * short
         for piece in pieces(stack, _item_bytes(a, dtype, full), work):
-            left, right = [factor[piece] for factor in factors] or [None, None]
-            _by_kernels(
-                stack[piece], Factors(left, stacked(values, 1)[piece], right, stacked(failed, 0)[piece]), full
-            )
-    return Factors(u, values, vt, failed)
-
-
-@k.kernel(block=(32, 8))
-def _identity(stack: k.Ref, size: k.Value) -> None:
-    x, y = k.position()
-    stack[y * size + x] = x == y % size
+            _by_kernels(stack[piece], out.piece(piece), full)
+    return out
 
 
 def _by_kernels(a: Array, out: Factors, full: bool) -> None:

@@ -8,10 +8,12 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.array import Array, call_library, empty, operands, replayed
+from tensight.ops.copy import fill
 from tensight.ops.linalg import elimination, lanes, library, looped
-from tensight.ops.linalg.batches import fill, pieces, stacked
+from tensight.ops.linalg.batches import pieces, stacked
 from tensight.ops.linalg.checks import check_matrices, converted, on_host, raise_if_failed, working_dtype
 from tensight.ops.linalg.workgroup import LARGEST
+from tensight.ops.shapes import broadcast
 
 
 class FlaggedSolution(NamedTuple):
@@ -134,13 +136,6 @@ def _kernels(a: Array, dtype: k.DType, columns: int) -> ModuleType | None:
     return looped if looped.fits(math.prod(a.shape[:-2]), item_bytes) else None
 
 
-def _spread(stack: Array, batch: tuple[int, ...]) -> Array:
-    """A view of a stack whose leading axes are broadcast to `batch`."""
-    steps = [step if size > 1 else 0 for size, step in zip(stack.shape[:-2], stack.strides, strict=False)]
-    strides = [0] * (len(batch) - len(steps)) + steps
-    return stack.restrided((*batch, *stack.shape[-2:]), (*strides, *stack.strides[-2:]))
-
-
 @replayed
 def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution:
     """No `b` stands for the identity."""
@@ -149,11 +144,11 @@ def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution:
     if b is not None:
         b = converted(b.restrided((size, 1), (*b.strides, 1)) if is_vector else b, dtype)
         batch = np.broadcast_shapes(batch, b.shape[:-2])
-        a, b = _spread(a, batch), _spread(b, batch)
+        a, b = (broadcast("solve", side, (*batch, *side.shape[-2:])) for side in (a, b))
     columns = size if b is None else b.shape[-1]
     x, failed = empty((*batch, size, columns), dtype, a.device), empty(batch, k.bool_, a.device)
     if not x.size:
-        fill(failed, 0)
+        fill(failed, False)
     elif (kernels := _kernels(a, dtype, columns)) is None:
         call_library(library.solve, a, x, failed, *([] if b is None else [b]))
     else:
