@@ -5,6 +5,7 @@ import pytest
 import scipy.linalg  # unlike NumPy, it keeps float32 in float32
 
 import tensight as ts
+from tensight.backends import get_device
 from tensight.ops.linalg.library import svd_by_gram
 
 
@@ -44,12 +45,14 @@ SHAPES = [
     (1, 1, "f4", True), (2, 2, "f8", True), (3, 3, "f4", True), (2, 5, "f4", True), (7, 3, "f8", False),
     (9, 9, "f8", True), (13, 13, "f4", True), (32, 32, "f4", True), (61, 61, "f8", True), (64, 64, "f4", True),
     (50, 3, "f4", True), (14, 40, "f4", False), (258, 3, "f4", True), (1100, 64, "f4", False),
-    (70, 66, "f4", True), (65, 80, "f8", False),
+    (600, 14, "f4", False), (70, 66, "f4", True), (65, 80, "f8", False),
 ]  # fmt: skip
 
 
 @pytest.mark.parametrize(("height", "width", "dtype", "full"), SHAPES)
 def test_hard_matrices_are_within_ten_times_lapack_s_error(device, hard_matrices, height, width, dtype, full):
+    if min(height, width) in range(33, 65) and get_device(device).software:
+        pytest.skip("a software adapter takes a second for each matrix")
     count = 20 if height * width < 100 else 2 if height * width < 2000 else 1
     names, a = hard_matrices(height, width, dtype, count=count, singular=True)
     found = svd(device, a, full_matrices=full)

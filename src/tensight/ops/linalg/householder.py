@@ -5,7 +5,7 @@ any height. An item keeps a run of one column in registers: a reflection is then
 its own, against a vector that all read from one place.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
@@ -48,11 +48,18 @@ def mirror_entries(height: int, width: int, dtype: k.DType) -> int:
 
 
 class _Shape(NamedTuple):
-    height: k.Value
-    width: k.Value
-    tiles: k.Value
-    reduced: k.Value
+    height: Any
+    width: Any
+    tiles: Any
+    reduced: Any
     """The height of the stacked triangles."""
+
+
+class _Mirrors(NamedTuple):
+    """Each tile's reflections, in order."""
+
+    normals: Any
+    weights: Any
 
 
 def _products(a: list[k.Value], b: list[k.Var]) -> k.Value:
@@ -64,7 +71,7 @@ def _column_sum(partial: k.Ref, start: k.Value, tile: _Tile) -> k.Value:
 
 
 @k.kernel(padded=True)
-def _reduce(a: k.Ref, triangles: k.Ref, mirrors: k.Ref | None, shape: _Shape, *, tile: _Tile) -> None:
+def _reduce(a: k.Ref, triangles: k.Ref, mirrors: _Mirrors | None, shape: _Shape, *, tile: _Tile) -> None:
     x, y = k.position()
     height, width, tiles, reduced = shape
     item, number, column, first = y // tiles, y % tiles, x % tile.columns, x // tile.columns * tile.run
@@ -99,12 +106,14 @@ def _reduce(a: k.Ref, triangles: k.Ref, mirrors: k.Ref | None, shape: _Shape, *,
         if mirrors is not None:
             for row in k.loop(x, tile.rows, tile.items):
                 normal = k.where(row == step, head + length, vector[row])
-                mirrors[(y * width + step) * tile.rows + row] = normal * k.sqrt(weight)
+                mirrors.normals[(y * width + step) * tile.rows + row] = normal
+            with k.if_(x == 0):
+                mirrors.weights[y * width + step] = weight
 
 
 @k.kernel(padded=True)
 def _expand(
-    mirrors: k.Ref,
+    mirrors: _Mirrors,
     seed: k.Ref,
     out: k.Ref,
     shape: _Shape,
@@ -131,8 +140,9 @@ def _expand(
         held = [k.var(k.where(unit == first + at, 1.0, entry)) for at, entry in enumerate(given)]
     partial = k.shared(2 * tile.items, out.dtype)
     for done in k.loop(0, width):
-        normal = load_run(mirrors, (y * width + width - 1 - done) * tile.rows + first, tile.run)
-        along = _products(normal, held)
+        step = y * width + width - 1 - done
+        normal = load_run(mirrors.normals, step * tile.rows + first, tile.run)
+        along = _products(normal, held) * mirrors.weights[step]
         if tile.run < tile.rows:
             half = done % 2 * tile.items  # the halves take turns, which saves a barrier
             partial[half + x] = along
@@ -153,9 +163,10 @@ class Reduced:
         self._tile = tile = _tile(height, width, a.dtype)
         whole, rest = divmod(height, tile.rows)
         tiles, reduced = whole + bool(rest), whole * width + min(rest, width)
-        self._shape, self._groups = _Shape(height, width, tiles, reduced), count * tiles  # type: ignore[arg-type]
+        self._shape, self._groups = _Shape(height, width, tiles, reduced), count * tiles
         self.triangles = empty((count, reduced, width), a.dtype, a.device)
-        self._mirrors = empty((self._groups, width, tile.rows), a.dtype, a.device) if keep_q else None
+        shapes = (self._groups, width, tile.rows), (self._groups, width)
+        self._mirrors = _Mirrors(*(empty(shape, a.dtype, a.device) for shape in shapes)) if keep_q else None
         grid = tile.items, self._groups
         launch(sized(_reduce, tile.items), grid, a, self.triangles, self._mirrors, self._shape, tile=tile)
 
