@@ -10,7 +10,7 @@ from support.offline import CompileForCuda
 def test_every_kernel_compiles_as_cuda():
     pytest.importorskip("cupy")
     device = CompileForCuda(80, tensor_cores=False)
-    for shape, dtype in ((3, 3), "f4"), ((20, 20), "f8"):
+    for shape, dtype in ((3, 3), "f4"), ((8, 8), "f8"), ((20, 20), "f8"):
         a = ts.asarray(np.zeros((5, *shape), dtype), device=device)
         ts.linalg.svd_ex(a)
         ts.linalg.inv_ex(a)

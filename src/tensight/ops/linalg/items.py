@@ -20,10 +20,13 @@ def _as_team(kernel: k.Kernel) -> k.Kernel:
 
 
 def launch_items(kernel: k.Kernel, a: Array, *args: Any, **constants: Hashable) -> None:
-    """Run a padded kernel with a lane for each matrix of `a`. It gets their count, `a`, and the rest."""
+    """Run a padded kernel with a lane for each matrix of `a`. It gets their count, `a`, and the rest.
+
+    With the constant `twins`, a GPU gives each matrix two lanes.
+    """
     target, count = a.device.target, len(a)
     if target.is_gpu:
-        launch(kernel, count, count, a, *args, **constants)
+        launch(kernel, 2 * count if constants.get("twins") else count, count, a, *args, **constants)
     else:
         launch(_as_team(kernel), -(-count // target.lanes), count, a, *args, **constants)
 
@@ -31,9 +34,10 @@ def launch_items(kernel: k.Kernel, a: Array, *args: Any, **constants: Hashable) 
 class Items:
     """The kernel's side of `launch_items`. Lanes past the end repeat the last matrix, so none needs a mask."""
 
-    def __init__(self, count: k.Value, aligned: bool = False) -> None:
+    def __init__(self, count: k.Value, aligned: bool = False, twins: bool = False) -> None:
         self._count, self._aligned = count, aligned
-        self._lane, team = k.position()
+        x, team = k.position()
+        self._lane = x // 2 if twins else x
         self._first = team * k.target().lanes
 
     def _start(self, lane: k.Operand, size: k.Operand) -> k.Value:

@@ -15,6 +15,7 @@ from tensight.ops.linalg.items import Items, launch_items
 _MOST_SVD_ENTRIES = 81
 _MOST_UNKNOWNS = 8
 _FEW_COLUMNS = 4
+_REGISTER_BYTES = 800  # what a CUDA lane can hold beside its rotations
 
 
 def fits_svd(a: Array, full: bool) -> bool:
@@ -45,10 +46,13 @@ def _svd(
     width: int,
     full: bool,
     aligned: bool,
+    twins: bool,
 ) -> None:
-    items, wide, vectors = Items(count, aligned), height < width, u is not None
+    items, wide, vectors = Items(count, aligned, twins), height < width, u is not None
     matrix = _load(items, a, height, width)
-    found = small.svd(small.transposed(matrix) if wide else matrix, u=vectors, v=vectors, full=full)
+    found = small.svd(
+        small.transposed(matrix) if wide else matrix, u=vectors, v=vectors, full=full, twins=twins
+    )
     if u is not None and vt is not None:
         items.store(u, list(chain(*(small.transposed(found.vt) if wide else found.u))))
         items.store(vt, list(chain(*(small.transposed(found.u) if wide else found.vt))))
@@ -58,7 +62,10 @@ def _svd(
 
 def svd(a: Array, out: Factors, full: bool) -> None:
     aligned = is_aligned(a, out.u, out.values, out.vt)
-    launch_items(_svd, a, *out, height=a.shape[1], width=a.shape[2], full=full, aligned=aligned)
+    _, height, width = a.shape
+    held = (height * width + (0 if out.u is None else min(height, width) ** 2)) * a.dtype.itemsize
+    twins = a.device.kind == "cuda" and held > _REGISTER_BYTES
+    launch_items(_svd, a, *out, height=height, width=width, full=full, aligned=aligned, twins=twins)
 
 
 @k.kernel(block=(64, 1), padded=True)

@@ -53,10 +53,11 @@ class Svd(NamedTuple):
     """Whether the matrix is not finite or the sweeps did not converge. The rest then means nothing."""
 
 
-def svd(matrix: Rows, *, u: bool = True, v: bool = True, full: bool = False) -> Svd:
+def svd(matrix: Rows, *, u: bool = True, v: bool = True, full: bool = False, twins: bool = False) -> Svd:
     """The SVD of an m x n matrix of any shape, scale and rank, by one-sided Jacobi.
 
     `vt` is n x n. `u` is m x min(m, n), or m x m if `full`. Both are orthonormal whatever the rank.
+    With `twins`, each even lane of a CUDA warp and the next are given the same matrix, and share the sweeps.
     """
     height, width, dtype = len(matrix), len(matrix[0]), matrix[0][0].dtype
     scale = scale_for(top_magnitude(chain(*matrix)), dtype)
@@ -64,7 +65,8 @@ def svd(matrix: Rows, *, u: bool = True, v: bool = True, full: bool = False) -> 
     squares = [dot(column, column) for column in columns]
     if v:  # V's columns turn with the matrix's, so they hang below them
         columns = [top + bottom for top, bottom in zip(columns, identity(width, dtype), strict=True)]
-    columns, unfinished = _orthogonalise(columns, height, noise_level(k.add_up(squares)), scale.finite)
+    sweep = _orthogonalise_halves if twins else _orthogonalise
+    columns, unfinished = sweep(columns, height, noise_level(k.add_up(squares)), scale.finite)
     columns = [[*column, dot(column[:height], column[:height])] for column in columns]
     for step in range(width):
         for left in range(step % 2, width - 1, 2):
@@ -80,18 +82,26 @@ def svd(matrix: Rows, *, u: bool = True, v: bool = True, full: bool = False) -> 
     )
 
 
-def _orthogonalise(columns: Matrix, height: int, noise: k.Value, wanted: k.Value) -> tuple[Matrix, k.Value]:
+def _orthogonalise(
+    columns: Matrix, height: int, noise: k.Value, wanted: k.Value, twins: bool = False
+) -> tuple[Matrix, k.Value]:
     """Rotate pairs of columns until their first `height` entries are orthogonal. Also whether that failed."""
     games = Tournament(len(columns))
     held = [[k.var(entry) for entry in column] for column in columns]
     going, sweeps = k.var(wanted), k.var(0)
-    with k.while_(lambda: ~k.every(~going) & (sweeps < MOST_SWEEPS)):
+
+    def any_going() -> k.Value:
+        return k.team.greatest(going.to(k.i32)) != 0 if twins else ~k.every(~going)
+
+    with k.while_(lambda: any_going() & (sweeps < MOST_SWEEPS)):
         marks = k.var(0)
         for _ in range(games.rounds) if len(columns) <= _MOST_UNROLLED_COLUMNS else k.loop(0, games.rounds):
             now = [[entry.get() for entry in column] for column in held]
             for first, second in games.pairs:
                 a, b = now[first][:height], now[second][:height]
-                turn, mark = rotation(dot(a, a), dot(b, b), dot(a, b), noise, going)
+                dots = dot(a, a), dot(b, b), dot(a, b)
+                aa, bb, ab = (part + k.team.opposite(part, 1) if twins else part for part in dots)
+                turn, mark = rotation(aa, bb, ab, noise, going)
                 now[first], now[second] = transposed(list(map(turn.apply, now[first], now[second])))
                 marks.set(marks | mark)
             for variable, entry in zip(chain(*held), chain(*games.moved(now)), strict=True):
@@ -99,6 +109,28 @@ def _orthogonalise(columns: Matrix, height: int, noise: k.Value, wanted: k.Value
         going.set(needs_another(marks))
         sweeps.set(sweeps + 1)
     return [[entry.get() for entry in column] for column in held], going.get()
+
+
+def _orthogonalise_halves(
+    columns: Matrix, height: int, noise: k.Value, wanted: k.Value
+) -> tuple[Matrix, k.Value]:
+    """`_orthogonalise` by two lanes that take alternate rows, for a matrix that one's registers cannot hold."""
+    odd, zero, gap = k.position()[0] & 1 != 0, k.constant(0, noise.dtype), height % 2
+    halves = []
+    for column in columns:
+        rows = [*column[:height], *[zero] * gap, *column[height:], zero]
+        halves.append(
+            [k.where(odd, second, first) for first, second in zip(rows[::2], rows[1::2], strict=False)]
+        )
+    halves, unfinished = _orthogonalise(halves, (height + 1) // 2, noise, wanted, twins=True)
+    whole = []
+    for half in halves:
+        both = [(own, k.team.opposite(own, 1)) for own in half]
+        rows = [
+            entry for own, other in both for entry in (k.where(odd, other, own), k.where(odd, own, other))
+        ]
+        whole.append([*rows[:height], *rows[height + gap :]][: len(columns[0])])
+    return whole, unfinished
 
 
 def _basis(columns: Matrix, count: int) -> Matrix:
