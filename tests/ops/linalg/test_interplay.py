@@ -49,7 +49,7 @@ def test_the_forms_with_a_mask_replay(device, size):
         assert not singular.any()
 
 
-@pytest.mark.parametrize("size", [2, 10])
+@pytest.mark.parametrize("size", [2, 12])
 def test_kernels_are_right_with_64_bit_indices(device, monkeypatch, size):
     if device == "webgpu":
         pytest.skip("a WebGPU binding is never that long")

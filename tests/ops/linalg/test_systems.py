@@ -12,7 +12,7 @@ SIZES = [
     (3, "f8"),
     (4, "f4"),
     (8, "f8"),
-    (11, "f4"),
+    (12, "f4"),
     (32, "f4"),
     (61, "f8"),
     (64, "f4"),
@@ -51,7 +51,7 @@ def test_inverses_of_hard_matrices_are_within_ten_times_lapack_s_residual(device
         check(stack, inverse, identities(stack), name)
 
 
-@pytest.mark.parametrize(("size", "columns"), [(3, 1), (4, 3), (3, 70), (11, 1), (11, 150), (70, 2)])
+@pytest.mark.parametrize(("size", "columns"), [(3, 1), (4, 3), (3, 70), (12, 1), (12, 150), (70, 2)])
 def test_solutions_are_within_ten_times_lapack_s_residual(device, hard_matrices, size, columns):
     names, a = hard_matrices(size, size, "f4", count=5, singular=False)
     b = a @ np.random.default_rng(0).standard_normal((size, columns), "f4")
@@ -60,7 +60,7 @@ def test_solutions_are_within_ten_times_lapack_s_residual(device, hard_matrices,
 
 
 @pytest.mark.parametrize(
-    ("size", "dtype"), [(1, "f4"), (4, "f4"), (7, "f8"), (11, "f4"), (61, "f8"), (70, "f8")]
+    ("size", "dtype"), [(1, "f4"), (4, "f4"), (7, "f8"), (12, "f4"), (61, "f8"), (70, "f8")]
 )
 def test_determinants_agree_with_numpy_s(device, size, dtype):
     rng = np.random.default_rng(size)
@@ -88,7 +88,7 @@ def test_lesser_hardware_is_as_accurate(every_path):
         check(a, run(ts.linalg.inv, every_path, a), identities(a))
 
 
-@pytest.mark.parametrize("size", [2, 11, 70])
+@pytest.mark.parametrize("size", [2, 12, 70])
 def test_a_singular_matrix_is_named_and_disturbs_no_other(device, size):
     a = np.array([np.eye(size), np.eye(size), *[2 * np.eye(size)] * 7], "f4")
     a[1, :2, :2] = [[1, 2], [2, 4]]
@@ -105,7 +105,7 @@ def test_a_singular_matrix_is_named_and_disturbs_no_other(device, size):
     )
 
 
-@pytest.mark.parametrize("size", [4, 11])
+@pytest.mark.parametrize("size", [4, 12])
 def test_equal_rows_are_found_singular(device, size):
     a = np.random.default_rng(0).standard_normal((100, size, size), "f4")
     a[:, -1] = a[:, 1]
@@ -130,7 +130,7 @@ def test_a_matrix_whose_determinant_overflows_is_inverted(device):
     np.testing.assert_allclose(run(ts.linalg.inv, device, 1e13 * identity), 1e-13 * identity, rtol=3e-7)
 
 
-@pytest.mark.parametrize("size", [4, 11, 70])
+@pytest.mark.parametrize("size", [4, 12, 70])
 def test_nan_reaches_only_its_own_matrix(device, size):
     a = np.random.default_rng(0).standard_normal((9, size, size), "f4")
     a[1, 2, 1] = np.nan
@@ -140,7 +140,7 @@ def test_nan_reaches_only_its_own_matrix(device, size):
     check(a[::2], inverse[::2], identities(a[::2]))
 
 
-@pytest.mark.parametrize("size", [3, 11, 70])
+@pytest.mark.parametrize("size", [3, 12, 70])
 @pytest.mark.parametrize(("left", "right"), [((), None), ((5,), None), ((), (5,)), ((2, 1), (3,))])
 def test_solve_broadcasts_as_numpy_does(device, size, left, right):
     rng = np.random.default_rng(0)

@@ -53,19 +53,20 @@ def is_aligned(*arrays: Array | None) -> bool:
     return all(array is None or array.alignment == _VECTOR_BYTES for array in arrays)
 
 
-def _width(memory: k.Ref, count: int, aligned: bool) -> int:
+def run_width(memory: k.Ref, count: int, aligned: bool) -> int:
+    """The most elements that one access may take of a run."""
     return math.gcd(count, _VECTOR_BYTES // memory.dtype.itemsize) if aligned else 1
 
 
 def load_run(memory: k.Ref, start: k.Operand, count: int, aligned: bool = True) -> list[k.Value]:
     """`count` neighbours by the widest loads, given that `start` is as aligned as `count` is."""
-    width = _width(memory, count, aligned)
+    width = run_width(memory, count, aligned)
     return [
         part for at in range(0, count, width) for part in memory.load_wide(start + at, width, aligned=True)
     ]
 
 
 def store_run(memory: k.Ref, start: k.Operand, values: Sequence[k.Value], aligned: bool = True) -> None:
-    width = _width(memory, len(values), aligned)
+    width = run_width(memory, len(values), aligned)
     for at in range(0, len(values), width):
         memory.store_wide(start + at, values[at : at + width], aligned=True)

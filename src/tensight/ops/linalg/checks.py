@@ -1,17 +1,16 @@
 """What the operations ask of their arguments, and how they report a matrix that failed."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
 from tensight import kernel as k
-from tensight.array import Array, launch, replayed
-from tensight.ops.copy import copy, zero_counters
-from tensight.ops.linalg.batches import pieces, stacked
+from tensight.array import Array, empty, launch, replayed
+from tensight.ops.copy import copy
 
-_MOST_FLAGS_READ = 1 << 15  # a longer mask is quicker to search on the GPU than to fetch
+_SUMMARY = 1024  # the flags that stand for a mask too long to fetch quickly
 
 
 def check_matrices(operation: str, a: Array, *, square: bool) -> None:
@@ -44,32 +43,50 @@ def converted(array: Array, dtype: k.DType) -> Array:
     return array if array.dtype == dtype else copy(array, dtype)
 
 
-def on_host(function: Callable[..., Any], *arrays: Array | None, **options: Any) -> list[Any]:
-    """A function's results for arrays on WebGPU, which has no library of its own, from the host's LAPACK."""
-    device = next(array.device for array in arrays if array is not None)
-    results = function(*(None if array is None else array.to("cpu") for array in arrays), **options)
-    return [None if result is None else result.to(device) for result in results]
+def _on_host(function: Callable[..., Any], *args: Any) -> Any:
+    """A function's named tuple of results for arrays on WebGPU, which has no library, from the host's LAPACK."""
+    found = function(*(arg.to("cpu") if isinstance(arg, Array) else arg for arg in args))
+    return type(found)(*(None if part is None else part.to(args[0].device) for part in found))
 
 
-@k.kernel(block=(256, 1))
-def _note_failure(failed: k.Ref, seen: k.Ref) -> None:
-    with k.if_(failed[k.position()[0]]):
-        seen[0] = 1
+@k.kernel(team=True)
+def _summarise(failed: k.Ref, summary: k.Ref, count: k.Value) -> None:
+    lane, team = k.position()
+    lanes, seen = k.target().lanes, k.var(0, k.i32)
+    for at in k.loop(team * lanes + lane, count, _SUMMARY * lanes):
+        seen.set(seen | failed[at].to(k.i32))
+    anywhere = k.team.greatest(seen)
+    with k.team.once():
+        summary[team] = anywhere
 
 
 @replayed
-def _any(failed: Array) -> Array:
-    flags, seen = stacked(failed, 0), zero_counters(1, failed)
-    for piece in pieces(flags, 1, 1):
-        launch(_note_failure, len(flags[piece]), flags[piece], seen)
-    return seen
+def _summarised(function: Callable[..., Any], *args: Any) -> tuple[Any, Array]:
+    """A function's results, and an array that is quick to fetch and all zeros unless one of them `failed`."""
+    found = function(*args)
+    failed = found.failed
+    if not failed.device.target.is_gpu or not 8 * _SUMMARY < failed.size < failed.device.window_limit:
+        return found, failed
+    summary = empty((_SUMMARY,), k.i32, failed.device)
+    launch(_summarise, _SUMMARY, failed, summary, failed.size)
+    return found, summary
 
 
-def raise_if_failed(operation: str, failed: Array, problem: str) -> None:
-    """Wait for the mask, and name the first matrix that it marks."""
-    long = failed.size > _MOST_FLAGS_READ and failed.device.target.is_gpu
-    if not np.count_nonzero(np.asarray(_any(failed) if long else failed)):
-        return
+def run(operation: str, problem: str | None, function: Callable[..., Any], detour: bool, *args: Any) -> Any:
+    """A function's results. With a `problem` to report, wait for them, and raise if their mask marks a matrix."""
+    if detour:
+        found = _on_host(function, *args)
+        summary = found.failed
+    elif problem:
+        found, summary = _summarised(function, *args)
+    else:
+        return function(*args)
+    if problem and np.count_nonzero(np.asarray(summary)):
+        _raise(operation, problem, found.failed)
+    return found
+
+
+def _raise(operation: str, problem: str, failed: Array) -> NoReturn:
     marked = np.argwhere(np.asarray(failed)).tolist()
     if failed.ndim == 0:
         raise LinAlgError(f"{operation}: the matrix {problem}")

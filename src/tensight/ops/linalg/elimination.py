@@ -8,6 +8,16 @@ from tensight.ops.linalg.small import quotient
 from tensight.ops.linalg.workgroup import LARGEST, ORDER_STEP, WARP, pick, poll, sized, subtract
 
 
+def _greatest(bid: k.Value, x: k.Value, count: int) -> k.Value:
+    """The greatest bid of the first `count` items, for those items. On CUDA, shuffles spare shared memory."""
+    if k.target().kind != "cuda":
+        return k.maximum(*poll(bid, x, count))
+    best = k.var(bid)
+    with k.if_(x < round_up(count, WARP)):
+        best.set(k.team.greatest(bid))
+    return best if count <= WARP else k.maximum(*poll(best, k.where(x % WARP == 0, x // WARP, 2), 2))
+
+
 def _eliminate(held: list[k.Var], x: k.Value, size: k.Value) -> tuple[k.Ref, k.Ref]:
     """Make the first `size` items' columns triangular, up to the order of the rows, and carry the others along.
 
@@ -24,16 +34,17 @@ def _eliminate(held: list[k.Var], x: k.Value, size: k.Value) -> tuple[k.Ref, k.R
         entry = column.load(x, x < order)
         # The row's number replaces the last bits of its entry, so that one maximum finds both.
         bid = k.where(used, -1, magnitude(entry) & -LARGEST | LARGEST - 1 - x.to(k.i32))
-        row = LARGEST - 1 - (k.maximum(*poll(bid, x, order)) & LARGEST - 1)
-        pivot = column[row]
-        used.set(used | (x == row))
+        best = _greatest(bid, x, order)
         with k.if_(x < order):
+            row = LARGEST - 1 - (best & LARGEST - 1)
+            pivot = column[row]
+            used.set(used | (x == row))
             ratios[x] = k.where(used | (pivot == 0.0), 0.0, quotient(entry, pivot))
-        with k.if_(x == 0):
-            rows[step], pivots[step] = row, pivot
+            with k.if_(x == 0):
+                rows[step], pivots[step] = row, pivot
         k.barrier()
         with k.if_(x > step):
-            subtract(held, load_run(ratios, 0, order), pick(held, row))
+            subtract(held, load_run(ratios, 0, order), pick(held, rows[step]))
     return rows, pivots
 
 

@@ -17,9 +17,7 @@ from tensight.ops.linalg.orthogonal import (
     rotation,
 )
 from tensight.ops.linalg.scaling import scale_for, top_magnitude
-from tensight.ops.linalg.workgroup import ORDER_STEP, WARP, poll, sized, total
-
-_BOARD_BYTES = {"cuda": 32 << 10, "webgpu": 12 << 10}
+from tensight.ops.linalg.workgroup import ORDER_STEP, SHARED_BYTES, WARP, poll, sized, total
 
 
 class _PairSums:
@@ -28,7 +26,9 @@ class _PairSums:
     def __init__(self, order: int, dtype: k.DType) -> None:
         vector = 16 // dtype.itemsize
         self._order, self._pitch = order, (order // vector | 1) * vector  # an odd pitch spreads the banks
-        self._lines = min(order // 2, _BOARD_BYTES[k.target().kind] // (self._pitch * dtype.itemsize))
+        self._lines = min(
+            order // 2, SHARED_BYTES[k.target().kind] * 3 // 4 // (self._pitch * dtype.itemsize)
+        )
         self._board = k.shared(self._lines * self._pitch, dtype)
 
     def __call__(self, left: Sequence[k.Value], right: Sequence[k.Value]) -> k.Value:
@@ -47,11 +47,11 @@ class _PairSums:
         return result.get()
 
 
-def _orthogonalise(row: list[k.Var], noise: k.Value) -> tuple[k.Ref, k.Value]:
+def _orthogonalise(rows: list[list[k.Var]], noise: k.Value) -> tuple[k.Ref, k.Value]:
     """Sweep until the columns are orthogonal. Returns their squared lengths, and whether that failed."""
-    x, order, dtype = k.position()[0], len(row), row[0].dtype
+    x, order, dtype = k.position()[0], len(rows[0]), noise.dtype
     games, sums = Tournament(order), _PairSums(order, dtype)
-    sides = [[row[pair[side]] for pair in games.pairs] for side in (0, 1)]
+    sides = [[rows[0][pair[side]] for pair in games.pairs] for side in (0, 1)]
     squares, turns = k.shared(order, dtype), k.shared(order, dtype)
     # Item n works out the rotation of the nth pair. These are the pair's seats, and where its columns go next.
     is_referee, last = x < order // 2, x == order // 2 - 1
@@ -83,15 +83,22 @@ def _orthogonalise(row: list[k.Var], noise: k.Value) -> tuple[k.Ref, k.Value]:
                     k.maximum(bb + moved, 0.0),
                 )
             k.barrier()
-            now, parts = [entry.get() for entry in row], load_run(turns, 0, order)
-            for (first, second), cos, sin in zip(games.pairs, parts[::2], parts[1::2], strict=True):
-                now[first], now[second] = Rotation(cos, sin).apply(now[first], now[second])
-            for variable, entry in zip(row, games.moved(now), strict=True):
-                variable.set(entry)
+            parts = load_run(turns, 0, order)
+            for row in rows:
+                now = [entry.get() for entry in row]
+                for (first, second), cos, sin in zip(games.pairs, parts[::2], parts[1::2], strict=True):
+                    now[first], now[second] = Rotation(cos, sin).apply(now[first], now[second])
+                for variable, entry in zip(row, games.moved(now), strict=True):
+                    variable.set(entry)
         going.set(needs_another(reduce(or_, poll(marks, x, order // 2))))
         sweeps.set(sweeps + 1)
         measure()
     return squares, going.get()
+
+
+def _first_of_v(order: int) -> int:
+    """The item that holds V's first row. The matrix's own items do, where that saves a warp and fits."""
+    return 0 if WARP // 2 < order <= WARP else order
 
 
 @k.kernel(padded=True)
@@ -105,7 +112,7 @@ def _jacobi(
     *,
     order: int,
 ) -> None:
-    """Each item keeps one row of the matrix or of V in registers, so rotating columns moves no data. Only a
+    """Each item keeps a row of the matrix, of V or of both in registers, so rotating columns moves no data. Only a
     round's dot products and angles pass through shared memory.
     """
     x, item = k.position()
@@ -114,8 +121,13 @@ def _jacobi(
     scale = scale_for(k.maximum(*poll(top_magnitude(given), x, order)), a.dtype)
     given = [k.where(scale.finite, entry * scale.factor, 0.0) for entry in given]
     noise = noise_level(total(poll(dot(given, given), x, order)))
-    row = [k.var(k.where(x == order + at, 1.0, entry)) for at, entry in enumerate(given)]
-    squares, unfinished = _orthogonalise(row, noise)
+    in_v = x - _first_of_v(order)
+    rows = [[k.var(entry) for entry in given]]
+    if vt is not None:
+        rows += [] if _first_of_v(order) else [[k.var(0.0, a.dtype) for _ in given]]
+        for at, variable in enumerate(rows[-1]):
+            variable.set(k.where(in_v == at, 1.0, variable))
+    squares, unfinished = _orthogonalise(rows, noise)
 
     # Ties keep their order, which leaves the zero columns that pad the matrix at the end.
     own = squares.load(x, in_matrix)
@@ -128,16 +140,16 @@ def _jacobi(
     with k.if_(x == 0):
         failed[item] = unfinished | ~scale.finite
     if scaled is not None and vt is not None:
-        for at, (entry, place) in enumerate(zip(row, poll(rank, x, order), strict=True)):
+        for at, place in enumerate(poll(rank, x, order)):
             with k.if_(in_matrix & (size > at)):
-                scaled[start + x * size + place] = entry
-            with k.if_((x >= order) & (x < order + size) & (size > at)):
-                vt[start + place * size + x - order] = entry
+                scaled[start + x * size + place] = rows[0][at]
+            with k.if_((in_v >= 0) & (in_v < size) & (size > at)):
+                vt[start + place * size + in_v] = rows[-1][at]
 
 
 def jacobi(a: Array, out: Factors) -> None:
     """The SVD, except that `u` gets a multiple of `a @ v`: U's columns, of any length."""
     count, size, _ = a.shape
     order = round_up(size, ORDER_STEP)
-    items = round_up(order if out.u is None else 2 * order, WARP)
+    items = round_up(order if out.u is None else _first_of_v(order) + order, WARP)
     launch(sized(_jacobi, items), (items, count), a, *out, size, order=order)

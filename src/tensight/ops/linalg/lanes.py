@@ -13,7 +13,7 @@ from tensight.ops.linalg.items import Items, launch_items
 
 # Past these a matrix no longer fits a GPU's registers, and on the CPU loops do nearly as well and compile sooner.
 _MOST_SVD_ENTRIES = 81
-_MOST_UNKNOWNS = 8
+_MOST_SYSTEM_BYTES = 512
 _FEW_COLUMNS = 4
 _REGISTER_BYTES = 800  # what a CUDA lane can hold beside its rotations
 
@@ -24,8 +24,8 @@ def fits_svd(a: Array, full: bool) -> bool:
     return entries <= _MOST_SVD_ENTRIES
 
 
-def fits_system(a: Array) -> bool:
-    return a.shape[-1] <= _MOST_UNKNOWNS
+def fits_system(size: int, dtype: k.DType) -> bool:
+    return size * size * dtype.itemsize <= _MOST_SYSTEM_BYTES
 
 
 def _load(items: Items, stack: k.Ref, height: int, width: int) -> small.Matrix:
@@ -33,7 +33,7 @@ def _load(items: Items, stack: k.Ref, height: int, width: int) -> small.Matrix:
     return [entries[row * width : (row + 1) * width] for row in range(height)]
 
 
-@k.kernel(block=(64, 1), padded=True)
+@k.kernel()
 def _svd(
     count: k.Value,
     a: k.Ref,
@@ -48,7 +48,8 @@ def _svd(
     aligned: bool,
     twins: bool,
 ) -> None:
-    items, wide, vectors = Items(count, aligned, twins), height < width, u is not None
+    wide, vectors = height < width, u is not None
+    items = Items(count, max(height, width) ** 2 if full else height * width, aligned, twins)
     matrix = _load(items, a, height, width)
     found = small.svd(
         small.transposed(matrix) if wide else matrix, u=vectors, v=vectors, full=full, twins=twins
@@ -68,7 +69,7 @@ def svd(a: Array, out: Factors, full: bool) -> None:
     launch_items(_svd, a, *out, height=height, width=width, full=full, aligned=aligned, twins=twins)
 
 
-@k.kernel(block=(64, 1), padded=True)
+@k.kernel()
 def _solve(
     count: k.Value,
     a: k.Ref,
@@ -80,7 +81,7 @@ def _solve(
     columns: int,
     aligned: bool,
 ) -> None:
-    items = Items(count, aligned)
+    items = Items(count, size * max(size, columns), aligned)
     right = small.identity(size, a.dtype) if b is None else _load(items, b, size, columns)
     found = small.solve(_load(items, a, size, size), right)
     items.store(x, list(chain(*found.x)))
@@ -110,9 +111,9 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
         launch_items(_solve, a, b, x, failed, size=size, columns=columns, aligned=is_aligned(a, b, x))
 
 
-@k.kernel(block=(64, 1), padded=True)
+@k.kernel()
 def _det(count: k.Value, a: k.Ref, out: k.Ref, *, size: int, aligned: bool) -> None:
-    items = Items(count, aligned)
+    items = Items(count, size * size, aligned)
     items.put(out, small.det(_load(items, a, size, size)))
 
 

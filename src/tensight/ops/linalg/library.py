@@ -1,9 +1,12 @@
 """Large matrices, by LAPACK or cuSOLVER. These functions take NumPy or CuPy arrays and fill the results."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+
+_LARGEST_BATCHED_GRAM = 200  # past this order, cuSOLVER finds eigenvectors sooner one matrix at a time
 
 
 def _module(array: Any) -> Any:
@@ -11,7 +14,8 @@ def _module(array: Any) -> Any:
 
 
 def _finite(stack: Any) -> Any:
-    return _module(stack).isfinite(stack).all(axis=(-2, -1))
+    # In two steps, because CuPy gives each result of a reduction only one block.
+    return _module(stack).isfinite(stack).all(axis=-1).all(axis=-1)
 
 
 def _swapped(stack: Any) -> Any:
@@ -37,21 +41,22 @@ def svd_by_gram(a: Any, full: bool, vectors: bool) -> tuple[Any, ...]:
     return (values, v, _swapped(u)) if wide else (values, u, _swapped(v))
 
 
-def _each(function: Any, failed: Any, inputs: list[Any], outputs: list[Any]) -> None:
+def _each(function: Any, failed: Any, inputs: list[Any], outputs: list[Any], apart: bool = False) -> None:
     """Fill the outputs from a NumPy function that raises for a whole stack, and mark the items at fault."""
 
     def fill(index: Any) -> None:
         for output, result in zip(outputs, function(*(stack[index] for stack in inputs)), strict=True):
             output[index] = result
 
-    try:
-        fill(...)
-    except np.linalg.LinAlgError:
-        for index in np.ndindex(failed.shape):
-            try:
-                fill(index)
-            except np.linalg.LinAlgError:
-                failed[index] = True
+    if not apart:
+        with suppress(np.linalg.LinAlgError):
+            fill(...)
+            return
+    for index in np.ndindex(failed.shape):
+        try:
+            fill(index)
+        except np.linalg.LinAlgError:
+            failed[index] = True
 
 
 def svd(a: Any, failed: Any, values: Any, *vectors: Any) -> None:
@@ -68,8 +73,9 @@ def svd(a: Any, failed: Any, values: Any, *vectors: Any) -> None:
         return found, u, vt
 
     failed[...] = ~_finite(a)
+    apart = xp is not np and values.shape[-1] > _LARGEST_BATCHED_GRAM
     with np.errstate(over="ignore"):  # LAPACK may never return from a matrix that is not finite
-        _each(factorise, failed, [xp.where(failed[..., None, None], 0, a)], [values, *vectors])
+        _each(factorise, failed, [xp.where(failed[..., None, None], 0, a)], [values, *vectors], apart)
 
 
 def solve(a: Any, x: Any, failed: Any, b: Any = None) -> None:

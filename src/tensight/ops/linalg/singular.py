@@ -9,7 +9,7 @@ from tensight.ops.copy import contiguous, copy_into, fill
 from tensight.ops.creation import eye
 from tensight.ops.linalg import lanes, library, looped
 from tensight.ops.linalg.batches import Factors, pieces, stacked, swapped
-from tensight.ops.linalg.checks import check_matrices, converted, on_host, raise_if_failed, working_dtype
+from tensight.ops.linalg.checks import check_matrices, converted, run, working_dtype
 from tensight.ops.linalg.householder import Reduced, mirror_entries, orthonormalise
 from tensight.ops.linalg.jacobi import jacobi
 from tensight.ops.linalg.workgroup import LARGEST
@@ -52,8 +52,7 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: 
     array([3., 2.])
     """
     (array,), restore = operands("svd", a)
-    u, values, vt, failed = _checked("svd", array, full_matrices, compute_uv)
-    raise_if_failed("svd", failed, "is not finite, or did not converge")
+    u, values, vt, _ = _checked("svd", array, full_matrices, compute_uv, "is not finite, or did not converge")
     if u is None or vt is None:
         return restore(values)
     return SVDResult(restore(u), restore(values), restore(vt))
@@ -73,13 +72,15 @@ def svd_ex(
     return FlaggedSVD(*(None if part is None else restore(part) for part in found))
 
 
-def _checked(operation: str, a: Array, full_matrices: bool, compute_uv: bool) -> Factors:
+def _checked(
+    operation: str, a: Array, full_matrices: bool, compute_uv: bool, problem: str | None = None
+) -> Factors:
     check_matrices(operation, a, square=False)
     dtype, vectors = working_dtype(operation, a=a), bool(compute_uv)
     full = vectors and bool(full_matrices)
-    if a.device.kind == "webgpu" and a.size and not _has_kernels(a, dtype, full):
-        return Factors(*on_host(factorise, a, dtype=dtype, full=full, vectors=vectors))
-    return factorise(a, dtype, full, vectors)
+    detour = a.device.kind == "webgpu" and a.size > 0 and not _has_kernels(a, dtype, full)
+    found: Factors = run(operation, problem, factorise, detour, a, dtype, full, vectors)
+    return found
 
 
 def _item_bytes(a: Array, dtype: k.DType, full: bool) -> int:

@@ -11,7 +11,7 @@ from tensight.array import Array, call_library, empty, operands, replayed
 from tensight.ops.copy import fill
 from tensight.ops.linalg import elimination, lanes, library, looped
 from tensight.ops.linalg.batches import pieces, stacked
-from tensight.ops.linalg.checks import check_matrices, converted, on_host, raise_if_failed, working_dtype
+from tensight.ops.linalg.checks import check_matrices, converted, run, working_dtype
 from tensight.ops.linalg.workgroup import LARGEST
 from tensight.ops.shapes import broadcast
 
@@ -34,9 +34,7 @@ def inv(a: Any) -> Any:
            [0.  , 0.25]])
     """
     (array,), restore = operands("inv", a)
-    result, failed = _checked("inv", array, None)
-    raise_if_failed("inv", failed, "is singular")
-    return restore(result)
+    return restore(_checked("inv", array, None, "is singular").result)
 
 
 def inv_ex(a: Any) -> FlaggedSolution:
@@ -64,10 +62,8 @@ def solve(a: Any, b: Any) -> Any:
     >>> ts.linalg.solve([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0])
     array([1., 2.])
     """
-    arrays, restore = operands("solve", a, b)
-    result, failed = _checked("solve", *arrays)
-    raise_if_failed("solve", failed, "is singular")
-    return restore(result)
+    (left, right), restore = operands("solve", a, b)
+    return restore(_checked("solve", left, right, "is singular").result)
 
 
 def solve_ex(a: Any, b: Any) -> FlaggedSolution:
@@ -92,11 +88,11 @@ def det(a: Any) -> Any:
     check_matrices("det", array, square=True)
     dtype = working_dtype("det", a=array)
     if array.device.kind == "webgpu" and array.size and not _kernels(array, dtype, 0):
-        return restore(*on_host(determinants, array, dtype=dtype))
-    return restore(*determinants(array, dtype))
+        return restore(determinants(array.to("cpu"), dtype).to(array.device))
+    return restore(determinants(array, dtype))
 
 
-def _checked(operation: str, a: Array, b: Array | None) -> FlaggedSolution:
+def _checked(operation: str, a: Array, b: Array | None, problem: str | None = None) -> FlaggedSolution:
     check_matrices(operation, a, square=True)
     if b is None:
         dtype = working_dtype(operation, a=a)
@@ -104,9 +100,9 @@ def _checked(operation: str, a: Array, b: Array | None) -> FlaggedSolution:
         dtype = working_dtype(operation, a=a, b=b)
         _check_right(operation, a, b)
     columns = 0 if b is None or b.ndim == 1 else b.shape[-1]
-    if a.device.kind == "webgpu" and a.size and not _kernels(a, dtype, columns):
-        return FlaggedSolution(*on_host(solutions, a, b, dtype=dtype))
-    return solutions(a, b, dtype)
+    detour = a.device.kind == "webgpu" and a.size > 0 and not _kernels(a, dtype, columns)
+    found: FlaggedSolution = run(operation, problem, solutions, detour, a, b, dtype)
+    return found
 
 
 def _check_right(operation: str, a: Array, b: Array) -> None:
@@ -129,7 +125,7 @@ def _kernels(a: Array, dtype: k.DType, columns: int) -> ModuleType | None:
     item_bytes = _item_bytes(a, dtype, columns)
     if item_bytes >= a.device.window_limit:
         return None
-    if lanes.fits_system(a):
+    if lanes.fits_system(a.shape[-1], dtype):
         return lanes
     if a.device.target.is_gpu:
         return elimination if a.shape[-1] <= LARGEST else None
@@ -164,7 +160,7 @@ def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution:
 
 
 @replayed
-def determinants(a: Array, dtype: k.DType) -> tuple[Array]:
+def determinants(a: Array, dtype: k.DType) -> Array:
     a, out = converted(a, dtype), empty(a.shape[:-2], dtype, a.device)
     if not a.size:
         fill(out, 1)
@@ -174,4 +170,4 @@ def determinants(a: Array, dtype: k.DType) -> tuple[Array]:
         stack = stacked(a)
         for piece in pieces(stack, _item_bytes(a, dtype, 0), 4 * a.shape[-1] ** 3):
             kernels.det(stack[piece], stacked(out, 0)[piece])
-    return (out,)
+    return out

@@ -12,6 +12,7 @@ LARGEST = 64
 ORDER_STEP = 4
 """A matrix's order is compiled in, rounded up to a multiple of this."""
 WARP = 32
+SHARED_BYTES = {"cuda": 48 << 10, "webgpu": 16 << 10}
 
 
 @cache
