@@ -5,6 +5,7 @@ any height. An item keeps a run of one column in registers: a reflection is then
 its own, against a vector that all read from one place.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
@@ -17,6 +18,7 @@ from tensight.ops.linalg.workgroup import WARP, pick, poll, sized, subtract, tot
 _MOST_ROWS = _MOST_ITEMS = 256
 _FEWEST_COLUMNS = _SHORTEST_RUN = 4
 _RUN = 32
+_KEEP = 128
 _MOST_BYTES = 64 << 10  # a quarter of a multiprocessor's registers
 
 
@@ -90,7 +92,8 @@ def _reduce(a: k.Ref, triangles: k.Ref, mirrors: _Mirrors | None, shape: _Shape,
         for row in k.loop(x, tile.rows, tile.items):
             vector[row] = k.where(row < step, 0.0, raw[row])
         k.barrier()
-        partial[x] = _products(load_run(vector, first, tile.run), held)
+        normal = load_run(vector, first, tile.run)
+        partial[x] = _products(normal, held)
         with k.if_((step >= first) & (step < first + tile.run)):
             heads[column] = pick(held, step)
         k.barrier()
@@ -98,15 +101,19 @@ def _reduce(a: k.Ref, triangles: k.Ref, mirrors: _Mirrors | None, shape: _Shape,
         length, weight = reflection(head, _column_sum(partial, step, tile))
         along = (_column_sum(partial, column, tile) + length * own_head) * weight
         # The step's own row is finished and goes straight to memory, so the update need not get it right.
-        subtract(held, load_run(vector, first, tile.run), k.where(column > step, along, 0.0))
+        subtract(
+            held,
+            normal if tile.run * a.dtype.itemsize <= _KEEP else load_run(vector, first, tile.run),
+            k.where(column > step, along, 0.0),
+        )
         with k.if_((x < width) & (number * width + step < reduced)):
             entry = k.where(column == step, -length, own_head - (head + length) * along) * scale.inverse
             entry = k.where(scale.finite, k.where(column < step, 0.0, entry), float("nan"))
             triangles[(item * reduced + number * width + step) * width + column] = entry
         if mirrors is not None:
             for row in k.loop(x, tile.rows, tile.items):
-                normal = k.where(row == step, head + length, vector[row])
-                mirrors.normals[(y * width + step) * tile.rows + row] = normal
+                entry = k.where(row == step, head + length, vector[row])
+                mirrors.normals[(y * width + step) * tile.rows + row] = entry
             with k.if_(x == 0):
                 mirrors.weights[y * width + step] = weight
 
@@ -138,17 +145,30 @@ def _expand(
     else:
         given = [seed.load(start + (first + at) * seeded, first + at < rows) for at in range(tile.run)]
         held = [k.var(k.where(unit == first + at, 1.0, entry)) for at, entry in enumerate(given)]
-    partial = k.shared(2 * tile.items, out.dtype)
+    # Each array's halves take turns, so one barrier a step will do.
+    partial, normals = k.shared(2 * tile.items, out.dtype), k.shared(2 * tile.rows, out.dtype)
+    shares = [(x + at) % tile.rows for at in range(0, tile.rows, tile.items)]
+
+    def fetch(done: k.Operand) -> list[k.Value]:
+        step = y * width + k.maximum(width - 1 - done, 0)
+        return [mirrors.weights[step], *(mirrors.normals[step * tile.rows + row] for row in shares)]
+
+    def publish(done: k.Operand, fetched: Sequence[k.Value]) -> None:
+        weight.set(fetched[0])
+        for row, entry in zip(shares, fetched[1:], strict=True):
+            normals[done % 2 * tile.rows + row] = entry
+        k.barrier()
+
+    weight, coming = k.var(0.0, out.dtype), [k.var(entry) for entry in fetch(1)]
+    publish(0, fetch(0))
     for done in k.loop(0, width):
-        step = y * width + width - 1 - done
-        normal = load_run(mirrors.normals, step * tile.rows + first, tile.run)
-        along = _products(normal, held) * mirrors.weights[step]
-        if tile.run < tile.rows:
-            half = done % 2 * tile.items  # the halves take turns, which saves a barrier
-            partial[half + x] = along
-            k.barrier()
-            along = _column_sum(partial, half + x % tile.columns, tile)
-        subtract(held, normal, along)
+        later = fetch(done + 2)  # well ahead, to hide the wait for memory
+        normal, half = load_run(normals, done % 2 * tile.rows + first, tile.run), done % 2 * tile.items
+        partial[half + x] = _products(normal, held) * weight
+        publish(done + 1, coming)
+        subtract(held, normal, _column_sum(partial, half + x % tile.columns, tile))
+        for variable, entry in zip(coming, later, strict=True):
+            variable.set(entry)
     top = number * tile.rows + first
     for at, entry in enumerate(held):
         with k.if_((column < columns) & (top + at < height)):
