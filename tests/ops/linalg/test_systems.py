@@ -12,6 +12,7 @@ SIZES = [
     (3, "f8"),
     (4, "f4"),
     (8, "f8"),
+    (11, "f4"),
     (12, "f4"),
     (32, "f4"),
     (61, "f8"),
@@ -79,6 +80,17 @@ def test_a_determinant_overflows_only_if_its_value_does(device, size):
         [np.diag(np.repeat(pair, size // 2)) for pair in [(1e30, 1e-30), (1e30, 1), (1e-30, 1)]], "f4"
     )
     np.testing.assert_allclose(run(ts.linalg.det, device, a), [1, np.inf, 0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("count", "size", "dtype"), [(1, 70, "f4"), (2, 260, "f8")])
+def test_large_matrices_are_solved_one_by_one(device, count, size, dtype):
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal((count, size, columns), dtype) for columns in (size, 3))
+    check(a, run(ts.linalg.inv, device, a), identities(a))
+    check(a, run(ts.linalg.solve, device, a, b), b)
+    assert np.isnan(run(ts.linalg.inv_ex, device, a * np.nan)[0]).all()
+    a[-1, :, 5] = 0
+    assert run(ts.linalg.inv_ex, device, a)[1].tolist() == [False] * (count - 1) + [True]
 
 
 def test_lesser_hardware_is_as_accurate(every_path):

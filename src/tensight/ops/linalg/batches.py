@@ -32,9 +32,9 @@ def stacked(array: Array, inner: int = 2) -> Array:
 
 
 def swapped(array: Array) -> Array:
-    """A view of a stack with each matrix transposed."""
-    (count, height, width), (step, down, across) = array.shape, array.strides
-    return array.restrided((count, width, height), (step, across, down))
+    """A view with each matrix transposed."""
+    (*batch, height, width), (*steps, down, across) = array.shape, array.strides
+    return array.restrided((*batch, width, height), (*steps, across, down))
 
 
 def pieces(stack: Array, item_bytes: int, item_work: int) -> Iterator[slice]:

@@ -18,7 +18,6 @@ from tensight.ops.linalg.workgroup import WARP, pick, poll, sized, subtract, tot
 _MOST_ROWS = _MOST_ITEMS = 256
 _FEWEST_COLUMNS = _SHORTEST_RUN = 4
 _RUN = 32
-_KEEP = 128
 _MOST_BYTES = 64 << 10  # a quarter of a multiprocessor's registers
 
 
@@ -101,11 +100,8 @@ def _reduce(a: k.Ref, triangles: k.Ref, mirrors: _Mirrors | None, shape: _Shape,
         length, weight = reflection(head, _column_sum(partial, step, tile))
         along = (_column_sum(partial, column, tile) + length * own_head) * weight
         # The step's own row is finished and goes straight to memory, so the update need not get it right.
-        subtract(
-            held,
-            normal if tile.run * a.dtype.itemsize <= _KEEP else load_run(vector, first, tile.run),
-            k.where(column > step, along, 0.0),
-        )
+        normal = normal if tile.run <= _RUN else load_run(vector, first, tile.run)  # to spare registers
+        subtract(held, normal, k.where(column > step, along, 0.0))
         with k.if_((x < width) & (number * width + step < reduced)):
             entry = k.where(column == step, -length, own_head - (head + length) * along) * scale.inverse
             entry = k.where(scale.finite, k.where(column < step, 0.0, entry), float("nan"))

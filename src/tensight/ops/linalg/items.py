@@ -86,6 +86,8 @@ class Items:
         room = self._together * (self._largest + 4)
         if size * dtype.itemsize <= 16 or room * dtype.itemsize > SHARED_BYTES[k.target().kind]:
             return None
+        if k.target().kind == "webgpu" and size * dtype.itemsize % 16 == 0:
+            return None  # WebGPU clears shared memory first, which costs more than whole vectors would gain
         if self._board is None:
             self._board = k.shared(room, dtype)
         else:

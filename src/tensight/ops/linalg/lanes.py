@@ -15,7 +15,7 @@ from tensight.ops.linalg.items import Items, launch_items
 _MOST_SVD_ENTRIES = 81
 _MOST_SYSTEM_BYTES = 512
 _FEW_COLUMNS = 4
-_REGISTER_BYTES = 800  # what a CUDA lane can hold beside its rotations
+_REGISTER_BYTES = 800  # what a CUDA lane can hold and still compute
 
 
 def fits_svd(a: Array, full: bool) -> bool:
@@ -26,6 +26,10 @@ def fits_svd(a: Array, full: bool) -> bool:
 
 def fits_system(size: int, dtype: k.DType) -> bool:
     return size * size * dtype.itemsize <= _MOST_SYSTEM_BYTES
+
+
+def _needs_twins(a: Array, entries: int) -> bool:
+    return a.device.kind == "cuda" and entries * a.dtype.itemsize > _REGISTER_BYTES
 
 
 def _load(items: Items, stack: k.Ref, height: int, width: int) -> small.Matrix:
@@ -64,8 +68,7 @@ def _svd(
 def svd(a: Array, out: Factors, full: bool) -> None:
     aligned = is_aligned(a, out.u, out.values, out.vt)
     _, height, width = a.shape
-    held = (height * width + (0 if out.u is None else min(height, width) ** 2)) * a.dtype.itemsize
-    twins = a.device.kind == "cuda" and held > _REGISTER_BYTES
+    twins = _needs_twins(a, height * width + (0 if out.u is None else min(height, width) ** 2))
     launch_items(_svd, a, *out, height=height, width=width, full=full, aligned=aligned, twins=twins)
 
 
@@ -80,10 +83,11 @@ def _solve(
     size: int,
     columns: int,
     aligned: bool,
+    twins: bool,
 ) -> None:
-    items = Items(count, size * max(size, columns), aligned)
+    items = Items(count, size * max(size, columns), aligned, twins)
     right = small.identity(size, a.dtype) if b is None else _load(items, b, size, columns)
-    found = small.solve(_load(items, a, size, size), right)
+    found = small.solve(_load(items, a, size, size), right, twins=twins)
     items.store(x, list(chain(*found.x)))
     items.put(failed, found.singular)
 
@@ -108,7 +112,10 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
     if columns > max(size, _FEW_COLUMNS):
         launch(_solve_columns, (columns, count), a, b, x, failed, columns, size=size)
     else:
-        launch_items(_solve, a, b, x, failed, size=size, columns=columns, aligned=is_aligned(a, b, x))
+        twins = _needs_twins(a, size * (size + columns))
+        launch_items(
+            _solve, a, b, x, failed, size=size, columns=columns, aligned=is_aligned(a, b, x), twins=twins
+        )
 
 
 @k.kernel()

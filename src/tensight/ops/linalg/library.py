@@ -92,7 +92,7 @@ def solve(a: Any, x: Any, failed: Any, b: Any = None) -> None:
         x[...] = xp.linalg.solve(a, xp.broadcast_to(xp.eye(a.shape[-1], dtype=a.dtype), a.shape))
     else:
         x[...] = xp.linalg.solve(a, b)
-    # CuPy keeps cuSOLVER's status to itself, but a zero pivot shows in the result.
+    # CuPy keeps the status to itself, but a zero pivot shows in the result.
     failed[...] = ~_finite(x) & _finite(a) & (b is None or _finite(b))
 
 

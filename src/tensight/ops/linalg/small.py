@@ -7,7 +7,7 @@ the CPU's masked copy of it would take many seconds to compile.
 
 from collections.abc import Sequence
 from functools import reduce
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import NamedTuple, TypeAlias
 
 from tensight import kernel as k
@@ -115,22 +115,26 @@ def _orthogonalise_halves(
     columns: Matrix, height: int, noise: k.Value, wanted: k.Value
 ) -> tuple[Matrix, k.Value]:
     """`_orthogonalise` by two lanes that take alternate rows, for a matrix that one's registers cannot hold."""
-    odd, zero, gap = k.position()[0] & 1 != 0, k.constant(0, noise.dtype), height % 2
-    halves = []
-    for column in columns:
-        rows = [*column[:height], *[zero] * gap, *column[height:], zero]
-        halves.append(
-            [k.where(odd, second, first) for first, second in zip(rows[::2], rows[1::2], strict=False)]
-        )
-    halves, unfinished = _orthogonalise(halves, (height + 1) // 2, noise, wanted, twins=True)
-    whole = []
-    for half in halves:
-        both = [(own, k.team.opposite(own, 1)) for own in half]
-        rows = [
-            entry for own, other in both for entry in (k.where(odd, other, own), k.where(odd, own, other))
-        ]
-        whole.append([*rows[:height], *rows[height + gap :]][: len(columns[0])])
-    return whole, unfinished
+    halves = [_half(column[:height]) + _half(column[height:]) for column in columns]
+    top = (height + 1) // 2
+    halves, unfinished = _orthogonalise(halves, top, noise, wanted, twins=True)
+    return [
+        _whole(half[:top], height) + _whole(half[top:], len(columns[0]) - height) for half in halves
+    ], unfinished
+
+
+def _half(entries: Sequence[k.Value]) -> list[k.Value]:
+    """The even entries in an even lane, and the odd ones in its twin."""
+    odd = k.position()[0] & 1 != 0
+    return [
+        k.where(odd, second, first)
+        for first, second in zip_longest(entries[::2], entries[1::2], fillvalue=0.0)
+    ]
+
+
+def _whole(half: Sequence[k.Value], count: int) -> list[k.Value]:
+    odd, both = k.position()[0] & 1 != 0, [(own, k.team.opposite(own, 1)) for own in half]
+    return [k.where(odd, *order) for own, other in both for order in ((other, own), (own, other))][:count]
 
 
 def _basis(columns: Matrix, count: int) -> Matrix:
@@ -201,8 +205,11 @@ class Solution(NamedTuple):
     """Whether a pivot is exactly zero. `x` then means nothing."""
 
 
-def solve(matrix: Rows, right: Rows) -> Solution:
-    """The n x r solution of `matrix @ x = right`."""
+def solve(matrix: Rows, right: Rows, *, twins: bool = False) -> Solution:
+    """The n x r solution of `matrix @ x = right`. `twins`, as in `svd`, share the columns."""
+    if twins:
+        halves, singular = solve(matrix, [_half(row) for row in right])
+        return Solution([_whole(half, len(right[0])) for half in halves], singular)
     size = len(matrix)
     upper, _, singular = lu([[*row, *more] for row, more in zip(matrix, right, strict=True)])
     x = [row[size:] for row in upper]

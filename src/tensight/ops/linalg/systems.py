@@ -9,7 +9,7 @@ import numpy as np
 from tensight import kernel as k
 from tensight.array import Array, call_library, empty, operands, replayed
 from tensight.ops.copy import fill
-from tensight.ops.linalg import elimination, lanes, library, looped
+from tensight.ops.linalg import cusolver, elimination, lanes, library, looped
 from tensight.ops.linalg.batches import pieces, stacked
 from tensight.ops.linalg.checks import check_matrices, converted, run, working_dtype
 from tensight.ops.linalg.workgroup import LARGEST
@@ -146,7 +146,10 @@ def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution:
     if not x.size:
         fill(failed, False)
     elif (kernels := _kernels(a, dtype, columns)) is None:
-        call_library(library.solve, a, x, failed, *([] if b is None else [b]))
+        if a.device.kind == "cuda" and (failed.size == 1 or size > cusolver.LARGEST_BATCHED):
+            cusolver.solve(a, b, x, failed)
+        else:
+            call_library(library.solve, a, x, failed, *([] if b is None else [b]))
     else:
         stack, right = stacked(a), None if b is None else stacked(b)
         for piece in pieces(stack, _item_bytes(a, dtype, columns), 4 * size * size * (size + columns)):
