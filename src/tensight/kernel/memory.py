@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from tensight.kernel import narrow
-from tensight.kernel.ir import Access, DType, Memory, Op, bf16, bool_, i32, register_type
+from tensight.kernel.ir import Access, DType, Memory, Op, bool_, i32, is_bfloat16, register_type
 from tensight.kernel.values import Operand, Value, convert, emit, tracing
 
 
@@ -15,14 +15,18 @@ class Ref:
 
     def __init__(self, memory: Memory) -> None:
         self.memory, self.dtype = memory, memory.dtype
-        if memory.dtype == bf16:  # no printer needs to know it
+        if is_bfloat16(memory.dtype):  # no printer needs to know it
             memory.dtype = np.dtype(np.uint16)
+
+    @property
+    def _is_interleaved(self) -> bool:
+        """The lanes' own arrays are, on the CPU, so that an index that they share is one vector access."""
+        return self.memory.space == "local" and not tracing.get().target.is_gpu
 
     def _index(self, index: Operand) -> Op:
         trace = tracing.get()
         self.memory.used = True
-        if self.memory.space == "local" and not trace.target.is_gpu:
-            # The lanes' arrays are interleaved, so an index that they share is one vector access.
+        if self._is_interleaved:
             index = emit("lane", i32) + index * trace.target.lanes
         return convert(index, trace.index_type)
 
@@ -41,15 +45,15 @@ class Ref:
         parts = [emit("part", dtype, load.op, attr=part) for part in range(access.width)]
         if access.packed:
             return narrow.unpack(parts, self.dtype)
-        return [narrow.from_bits(part, bf16) for part in parts] if self.dtype == bf16 else parts
+        return [narrow.from_bits(part, self.dtype) for part in parts] if is_bfloat16(self.dtype) else parts
 
     def _write(self, kind: str, access: Access, index: Operand, given: Sequence[Operand]) -> None:
         self.memory.written = True
         values = [Value(convert(value, register_type(self.dtype))) for value in given]
         if access.packed:
             values = narrow.pack(values, self.dtype)
-        elif self.dtype == bf16:
-            values = [narrow.to_bits(value, bf16) for value in values]
+        elif is_bfloat16(self.dtype):
+            values = [narrow.to_bits(value, self.dtype) for value in values]
         emit(kind, values[0].dtype, self._index(index), *(value.op for value in values), attr=access)
 
     def __getitem__(self, index: Operand) -> Value:
@@ -66,10 +70,16 @@ class Ref:
         self, index: Operand, width: int, *, aligned: bool = False, mask: Value | None = None
     ) -> list[Value]:
         """`width` neighbouring elements. `aligned` promises that their address divides by their size."""
+        if self._is_interleaved:
+            return [self.load(index + part, mask) for part in range(width)]
         return self._load(self._access(width, aligned), index, mask)
 
     def store_wide(self, index: Operand, values: Sequence[Operand], *, aligned: bool = False) -> None:
-        self._write("store", self._access(len(values), aligned), index, values)
+        if self._is_interleaved and len(values) > 1:
+            for part, value in enumerate(values):
+                self[index + part] = value
+        else:
+            self._write("store", self._access(len(values), aligned), index, values)
 
     def prefetch(self, index: Operand) -> None:
         """Tell a CPU that walks too many rows at once to guess what comes next. `index` may be out of bounds."""

@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from tensight import kernel
-from tensight.array import Array, empty, operands, replayed
+from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.array.dtypes import result_type
-from tensight.ops.attention import portable, tensor
+from tensight.ops.attention import by_lanes, by_tiles, tensor
 from tensight.ops.attention.problem import Problem
 from tensight.ops.copy import copy, fill
 from tensight.ops.shapes import broadcast
 
 MAX_HEAD = 256
+_FEWEST_FOR_TILES = 5  # keys; with fewer, a tile would be nearly all padding
 
 
+@shortcut
 def attention(
     q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False, scale: float | None = None
 ) -> Any:
@@ -38,6 +40,7 @@ def attention(
     return _call("attention", (q, k, v), mask, None, causal, scale)
 
 
+@shortcut
 def multi_head_attention(
     q: Any,
     k: Any,
@@ -144,7 +147,8 @@ def attend(
     if not (result.size and length):
         fill(result, 0)
         return result
-    on_tensor_cores = bool(device.tensor_cores) and dtype != kernel.f64
+    has_tiles = length >= _FEWEST_FOR_TILES and dtype != kernel.f64
+    on_tensor_cores = has_tiles and bool(device.tensor_cores)
     needs_care = mask is not None or causal or (on_tensor_cores and dtype == kernel.f32)
     doubts = empty((*batch, count, 1), kernel.i32, device) if needs_care else None
     arrays = [result if heads is None else _as_heads(result, heads), q, k, v, mask, doubts]
@@ -155,7 +159,12 @@ def attend(
         *(None if x is None else broadcast(operation, x, (*batch, *x.shape[-2:])) for x in arrays)
     )
     scale = 1 / math.sqrt(head) if scale is None else scale
-    (tensor.attend if on_tensor_cores else portable.attend)(problem, scale, causal)
+    if on_tensor_cores:
+        tensor.attend(problem, scale, causal)
+    elif has_tiles and device.target.is_gpu:
+        by_tiles.attend(problem, scale, causal)
+    else:
+        by_lanes.attend(problem, scale, causal)
     if needs_care:
-        portable.attend(problem, scale, causal, careful=True)
+        by_lanes.attend(problem, scale, causal, careful=True)
     return result

@@ -34,10 +34,12 @@ def choose_tile(device: Device, queries: int, keys: int, head: int, split: bool)
         tile = Tile(
             64 if row_bytes <= 1024 else 32, 32 if row_bytes <= 1024 else 16, 4, 2 if row_bytes <= 1024 else 1
         )
-    elif row_bytes > 256 or queries < 512:
+    elif row_bytes > 256:
         tile = Tile(64, 64, 4, 2)
+    elif 64 < keys < 512:  # narrow tiles waste less on the last
+        tile = Tile(128, 32, 4, 3)
     else:
-        tile = Tile(128, 64, 8, 3)
+        tile = Tile(128, 128, 8, 2) if split else Tile(64, 64, 4, 3)
     down, across = min(tile.down, _whole(queries)), min(tile.across, _whole(keys))
     return Tile(
         down,
@@ -102,5 +104,5 @@ def attend(problem: Problem, scale: float, causal: bool) -> None:
             *levels, count, length, abs(scale),
             head=head, width=_whole(head), value_head=value_head, value_width=_whole(value_head), causal=causal,
             additive=problem.mask is not None and problem.mask.dtype != k.bool_, is_split=is_split,
-            sign=(scale > 0) - (scale < 0), **constants,
+            sign=(scale > 0) - (scale < 0), single=length <= tile.across and tops[0] is None, **constants,
         )  # fmt: skip
