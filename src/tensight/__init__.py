@@ -3,8 +3,8 @@
 from tensight import vision
 from tensight.array import Array, asarray, on
 from tensight.backends import Device, DeviceError, devices, synchronize
-from tensight.ops.attention import attention, multi_head_attention
 from tensight.ops import linalg
+from tensight.ops.attention import attention, multi_head_attention
 from tensight.ops.compiling import compile
 from tensight.ops.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
 from tensight.ops.cumsum import cumsum
