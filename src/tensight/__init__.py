@@ -3,6 +3,7 @@
 from tensight import vision
 from tensight.array import Array, asarray, on
 from tensight.backends import Device, DeviceError, devices, synchronize
+from tensight.ops import linalg
 from tensight.ops.attention import attention, multi_head_attention
 from tensight.ops.compiling import compile
 from tensight.ops.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
@@ -153,6 +154,7 @@ __all__ += [
     "left_shift",
     "less",
     "less_equal",
+    "linalg",
     "log",
     "log1p",
     "log2",
