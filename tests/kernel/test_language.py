@@ -5,6 +5,7 @@ import tensight as ts
 from tensight import kernel as k
 from tensight.array import launch
 from tensight.kernel import Target, Variant
+from tensight.kernel.print_wgsl import print_wgsl
 
 RNG_SEED = 7
 
@@ -153,6 +154,15 @@ def test_is_finite_sees_nan_and_infinity(device):
 
 def trace(function):
     return k.kernel()(function).trace(Variant((k.f32,), (), k.i32), Target("cpu", 8))
+
+
+def test_workgroup_memory_that_is_read_as_vectors_keeps_its_size():
+    def staged(out):
+        tile = k.shared(256, k.f32)
+        out[0] = tile.load_wide(0, 4, aligned=True)[0]
+
+    function = k.kernel()(staged).trace(Variant((k.f32,), (), k.i32), Target("webgpu", 32))
+    assert "array<vec4<f32>, 64>" in print_wgsl(function)
 
 
 def test_python_s_if_on_a_value_is_refused():

@@ -177,7 +177,8 @@ def print_wgsl(function: Function, *, all_writable: bool = False) -> str:
     for name, _ in slots:
         printer.line(f"let {name} = slots.{name};")
     for memory in function.scratch:
-        array = f"{memory.name}: array<{printer.element_type(memory)}, {memory.size}>;"
+        length = -(-memory.size // (printer.words.get(memory) or 1))
+        array = f"{memory.name}: array<{printer.element_type(memory)}, {length}>;"
         if memory.space == "shared":
             declarations.append(f"var<workgroup> {array}")
         else:

@@ -86,6 +86,12 @@ class WebGpuDevice(Device):
                 f"a kernel on {self} can use {most} arrays (max-storage-buffers-per-shader-stage), "
                 f"not {len(shader.memories)}"
             )
+        # wgpu does not check this one, and a driver that is given too much can hang.
+        shared = sum(
+            item.size * item.dtype.itemsize for item in shader.function.scratch if item.space == "shared"
+        )
+        if shared > GUARANTEED_LIMITS["max-compute-workgroup-storage-size"]:
+            raise DeviceError(f"kernel {shader.function.name} asks for {shared:,} bytes of workgroup memory")
         return shader
 
     def _create(self, size: int) -> Any:
