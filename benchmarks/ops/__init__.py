@@ -2,6 +2,7 @@
 
 NAMES = (
     "arrays",
+    "conv",
     "products",
     "attention",
     "match",
@@ -11,4 +12,5 @@ NAMES = (
     "startup",
     "pool",
     "resample",
+    "linalg",
 )

@@ -3,8 +3,10 @@
 from tensight import vision
 from tensight.array import Array, asarray, on
 from tensight.backends import Device, DeviceError, devices, synchronize
+from tensight.ops import linalg
 from tensight.ops.attention import attention, multi_head_attention
 from tensight.ops.compiling import compile
+from tensight.ops.conv import conv2d
 from tensight.ops.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
 from tensight.ops.cumsum import cumsum
 from tensight.ops.einsum import einsum
@@ -108,6 +110,7 @@ __all__ = [
     "ascontiguousarray",
     "avg_pool2d",
     "avg_pool3d",
+    "conv2d",
     "devices",
     "global_avg_pool",
     "grid_sample",
@@ -175,6 +178,7 @@ __all__ += [
     "left_shift",
     "less",
     "less_equal",
+    "linalg",
     "log",
     "log1p",
     "log2",

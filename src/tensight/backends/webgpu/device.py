@@ -80,7 +80,19 @@ class WebGpuDevice(Device):
         if variant.index_type != i32:
             raise ValueError(f"{self} indexes in 32 bits, so one launch cannot reach past 2**31 elements")
         with self._in_use:
-            return Shader(self._gpu, kernel.trace(variant, self.target))
+            shader = Shader(self._gpu, kernel.trace(variant, self.target))
+        if len(shader.memories) > (most := self._gpu.limits["max-storage-buffers-per-shader-stage"]):
+            raise ValueError(
+                f"a kernel on {self} can use {most} arrays (max-storage-buffers-per-shader-stage), "
+                f"not {len(shader.memories)}"
+            )
+        # wgpu does not check this one, and a driver that is given too much can hang.
+        shared = sum(
+            item.size * item.dtype.itemsize for item in shader.function.scratch if item.space == "shared"
+        )
+        if shared > GUARANTEED_LIMITS["max-compute-workgroup-storage-size"]:
+            raise DeviceError(f"kernel {shader.function.name} asks for {shared:,} bytes of workgroup memory")
+        return shader
 
     def _create(self, size: int) -> Any:
         try:

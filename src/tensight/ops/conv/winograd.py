@@ -1,0 +1,221 @@
+"""Winograd's F(4x4, 3x3) on a CPU: a tile of 16 outputs costs 36 multiplications a channel, not 144."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain, product
+
+from tensight import kernel as k
+from tensight.array import Array, empty, launch
+from tensight.ops.conv import patches, staging
+from tensight.ops.conv.job import Ending, Job, Planes, ceil_div, is_interleaved, planes, round_up
+from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
+
+# The points are 0, infinity and plus and minus these. The textbook's 1 and 2 are several times less accurate.
+_A, _B = 5 / 8, 3 / 2
+_POINTS = 36
+_DEPTH = 64  # channels summed before they join the total
+_MOST_TILES = 48
+
+Line = Sequence[k.Value]
+
+
+def _from_pixels(d: Line) -> Line:
+    ends = [d[at + 4] + d[at] * (_A * _B) ** 2 + d[at + 2] * -(_A**2 + _B**2) for at in (0, 1)]
+    middle = []
+    for point, other in ((_A, _B), (_B, _A)):
+        even, odd = d[4] + d[2] * -(other**2), d[3] + d[1] * -(other**2)
+        middle += [even + odd * point, even + odd * -point]
+    return [ends[0], *middle, ends[1]]
+
+
+def _from_weights(taps: Line) -> Line:
+    g = [tap.to(k.f64) for tap in taps]
+    middle = [
+        (g[0] + g[1] * point + g[2] * point**2) * (0.5 / (point**2 * (point**2 - other**2)))
+        for point, other in ((_A, _B), (-_A, _B), (_B, _A), (-_B, _A))
+    ]
+    return [g[0] * (_A * _B) ** -2, *middle, g[2]]
+
+
+def _to_pixels(m: Line) -> Line:
+    even, odd = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
+    return [
+        m[0] + even[0] + even[1],
+        odd[0] * _A + odd[1] * _B,
+        even[0] * _A**2 + even[1] * _B**2,
+        m[5] + odd[0] * _A**3 + odd[1] * _B**3,
+    ]
+
+
+def _both_ways(
+    transform: Callable[[Line], Line], side: int, data: k.Ref, start: k.Value, down: k.Operand, across: int
+) -> list[Line]:
+    """Transform the rows of a square of vectors, and then its columns. Returns the columns."""
+    lane = k.position()[0]
+    rows = [transform([data[start + i * down + j * across + lane] for j in range(side)]) for i in range(side)]
+    return [transform(column) for column in zip(*rows, strict=True)]
+
+
+@k.kernel(team=True)
+def _transform_weights(target: k.Ref, panels: k.Ref, channels: k.Value, *, width: int) -> None:
+    lane, line = k.position()
+    start = (line // channels * _POINTS * channels + line % channels) * width
+    for part in k.loop(0, width, k.target().lanes):
+        lines = _both_ways(_from_weights, 3, panels, line * 9 * width + part, 3 * width, width)
+        for point, value in enumerate(chain(*lines)):
+            target[start + point * channels * width + part + lane] = value
+
+
+def _sum_plainly(
+    results: k.Ref, target: k.Value, pitch: k.Value, x: Planes, corner: Box, panels: k.Ref, first: k.Value,
+    width: int,
+) -> None:  # fmt: skip
+    """One tile from the definition. The transforms spread a NaN or an infinity over a whole tile."""
+    lane, lanes = k.position()[0], k.target().lanes
+    for row in k.loop(0, 4):
+        totals = [k.var(0.0, results.dtype) for _ in range(4)]
+        for line in k.loop(0, corner.channels * 3):
+            down = corner.top + row + line % 3
+            start = x.start(corner.image, corner.channel + line // 3, down)
+            pixels = [
+                x.data.load(start + column * x.column_stride, x.has_row(down) & x.has_column(column))
+                for column in (corner.left + across for across in range(6))
+            ]
+            factors = [panels[first + (line * 3 + across) * width + lane] for across in range(3)]
+            for column, total in enumerate(totals):
+                total.set(total + k.add_up(map(k.Value.__mul__, factors, pixels[column:])))
+        for column, total in enumerate(totals):
+            results[target + (row * pitch + column) * lanes + lane] = total
+
+
+def _plane(length: int, lanes: int) -> int:
+    """The room for one point of all the tiles. The odd vector keeps the points in different sets of the cache."""
+    return _MOST_TILES * length + lanes
+
+
+@k.kernel(team=True)
+def _winograd(
+    out: Planes, x: Planes, weights: k.Ref, panels: k.Ref, bias: k.Ref | None, tasks: Tasks, patch: Scratch,
+    spectra: Scratch, sums: Scratch, pitch: k.Value, padding: tuple[k.Value, k.Value], *,
+    width: int, interleaved: tuple[bool, bool], ending: Ending,
+) -> None:  # fmt: skip
+    """A team takes a few tiles through all three stages.
+
+    It is fast because only the image and the result leave the cache, and both are fetched during the products.
+    """
+    lane, lanes = k.position()[0], k.target().lanes
+    height, channels = staging.block_height(width, weights.dtype, lanes), tasks.channels
+    spectrum_size, sum_size = _plane(_DEPTH, lanes), _plane(width, lanes)
+    panel_count = ceil_div(tasks.outputs, width)
+
+    def source_of(task: Task) -> Box:
+        rows, columns = (round_up(size, 4) + 2 for size in (task.rows, task.columns))
+        corner = task.top - padding[0], task.left - padding[1]
+        return Box(task.image, task.group * channels, channels, *corner, rows, columns)
+
+    def tiles(task: Task) -> Iterator[tuple[k.Value, k.Value, k.Value, k.Value]]:
+        """Each tile's number, its first row and column, and its place in the patch."""
+        across = ceil_div(task.columns, 4)
+        for row in k.loop(0, task.rows, 4):
+            for column in k.loop(0, task.columns, 4):
+                yield (row * across + column) >> 2, row, column, patch.own + (row * pitch + column) * lanes
+
+    def transform_pixels(task: Task, channel: k.Value) -> None:
+        staging.copy_in(patch.data, patch.own, pitch, x, source_of(task).after(channel), interleaved[0])
+        block = spectra.own + channel // _DEPTH * (_POINTS * spectrum_size) + channel % _DEPTH
+        for tile, _, _, start in tiles(task):
+            lines = _both_ways(_from_pixels, 6, patch.data, start, pitch * lanes, lanes)
+            for point, value in enumerate(chain(*lines)):
+                spectra.data[block + tile * _DEPTH + point * spectrum_size + lane] = value
+
+    def spectra_at(start: k.Value, channel: k.Value) -> Iterator[k.Value]:
+        return (spectra.data[start + channel + row * _DEPTH] for row in range(height))
+
+    def multiply(task: Task, panel: k.Value, meanwhile: Callable[[k.Value, k.Value], None]) -> None:
+        blocks = ceil_div(ceil_div(task.rows, 4) * ceil_div(task.columns, 4), height)
+        for point in k.loop(0, _POINTS):
+            first = ((task.group * panel_count + panel) * _POINTS + point) * channels * width
+            for step in k.loop(0, channels, _DEPTH):
+                stop = k.minimum(step + _DEPTH, channels)
+                for block in k.loop(0, blocks):
+                    with k.if_(step == 0):
+                        meanwhile(point * blocks + block, _POINTS * blocks)
+                    plane = spectra.own + (step // _DEPTH * _POINTS + point) * spectrum_size
+                    start = plane + block * (height * _DEPTH) - step
+                    staging.multiply_block(
+                        sums.data, sums.own + point * sum_size + block * (height * width),
+                        partial(spectra_at, start),
+                        height, weights, first, width, (step, stop),
+                    )  # fmt: skip
+
+    def finish(task: Task, panel: k.Value, target: Box, part: k.Value) -> None:
+        for tile, row, column, start in tiles(task):
+            lines = _both_ways(
+                _to_pixels, 6, sums.data, sums.own + tile * width + part, 6 * sum_size, sum_size
+            )
+            for i, j in product(range(4), repeat=2):
+                patch.data[start + i * pitch * lanes + j * lanes + lane] = lines[i][j]
+            with k.if_(~k.every(k.is_finite(k.add_up(k.add_up(line) for line in lines)))):
+                whole = source_of(task)
+                source = whole._replace(top=whole.top + row, left=whole.left + column)
+                first = (task.group * panel_count + panel) * channels * 9 * width + part
+                _sum_plainly(patch.data, start, pitch, x, source, panels, first, width)
+        staging.copy_out(
+            out, target.after(part), interleaved[1], patch.data, patch.own, pitch, lanes, bias, ending
+        )
+
+    for number in staging.own_tasks(tasks):
+        task, following = (staging.task_at(tasks, number + later, out, ending) for later in (0, 1))
+        for channel in k.loop(0, channels, lanes):
+            transform_pixels(task, channel)
+        for panel in staging.own_panels(tasks, task, width):
+            target = staging.target_of(tasks, task, panel, width, out, ending)
+            meanwhile = staging.fetcher(tasks, panel, (x, out), (source_of(following), target), interleaved)
+            multiply(task, panel, meanwhile)
+            for part in k.loop(0, target.channels, lanes):
+                finish(task, panel, target, part)
+
+
+def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
+    (panels,) = patches.pack(weight, dtype, groups)
+    _, count, channels, _, _, width = panels.shape
+    weights = empty((groups, count, _POINTS, channels, width), panels.dtype, weight.device)
+    launch(_transform_weights, groups * count * channels, weights, panels, channels, width=width)
+    return weights, panels
+
+
+def _rectangle(job: Job, height: int) -> tuple[int, int]:
+    """The tiles down and across a task that waste the least on partial blocks, borders and reading weights."""
+    lanes, (tall, wide) = job.x.device.target.lanes, (ceil_div(size, 4) for size in job.sums)
+    # Where a row's pixels are neighbours they move by whole vectors, and each short run of them costs extra.
+    run, extra = (1, 0) if is_interleaved(job.x) else (lanes, 32)
+    most = min(_MOST_TILES, max(12, len(job.x) * tall * wide // job.x.device.parallelism))
+
+    def pieces(length: int, size: int) -> list[tuple[int, int]]:
+        return [(size, length // size), (length % size, int(length % size > 0))]
+
+    def cost(shape: tuple[int, int]) -> float:
+        total = 0.0
+        for (down, rows), (across, columns) in product(pieces(tall, shape[0]), pieces(wide, shape[1])):
+            copied = sum((4 * down + halo) * (round_up(4 * across + halo, run) + extra) for halo in (2, 0))
+            total += rows * columns * (round_up(down * across, height) + 2 + copied * 0.5 / job.channels)
+        return total
+
+    shapes = product(range(1, min(tall, most) + 1), range(1, min(wide, most) + 1))
+    return min((shape for shape in shapes if shape[0] * shape[1] <= most), key=cost)
+
+
+def run(job: Job, weights: Array, panels: Array) -> None:
+    device, dtype, width = job.x.device, weights.dtype, weights.shape[-1]
+    lanes = device.target.lanes
+    height = staging.block_height(width, dtype, lanes)
+    down, across = _rectangle(job, height)
+    tasks = staging.share_out(job, 4 * down, 4 * across, weights, job.channels, job.outputs)
+    pitch = round_up(4 * across + 2, lanes) + 1
+    sizes = _POINTS * _plane(_DEPTH, lanes) * ceil_div(job.channels, _DEPTH), _POINTS * _plane(width, lanes)
+    launch(
+        _winograd, tasks.teams, planes(job.out), planes(job.x), weights, panels, job.bias, tasks,
+        *(staging.scratch(tasks, size, dtype, device) for size in ((4 * down + 2) * pitch * lanes, *sizes)),
+        pitch, (job.top, job.left),
+        width=width, interleaved=(is_interleaved(job.x), is_interleaved(job.out)), ending=job.ending,
+    )  # fmt: skip
