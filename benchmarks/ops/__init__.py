@@ -1,3 +1,3 @@
 """The rows. Each module in NAMES has a function `rows(device)` that yields the rows for that device."""
 
-NAMES = ("match", "nearest", "sift", "quality", "startup")
+NAMES = ("match", "nearest", "sift", "quality", "startup", "geometry")
