@@ -9,8 +9,9 @@ from tensight.cli import main, stereo
 
 def test_most_of_the_demos_matches_have_the_true_disparity(capsys, tmp_path):
     assert main(["demo", "--device", "cpu", "--plot", str(tmp_path / "demo.png")]) == 0
-    share, known = re.search(r"([\d.]+)% within 1 px .* of the ([\d,]+)", capsys.readouterr().out).groups()
-    assert float(share) > 80
+    out = capsys.readouterr().out
+    (share, known), (inlier_share, _) = re.findall(r"([\d.]+)% within 1 px .* of the ([\d,]+)", out)
+    assert 80 < float(share) < float(inlier_share)
     assert int(known.replace(",", "")) > 700
     with Image.open(tmp_path / "demo.png") as picture:
         assert picture.width > 2 * picture.height

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from skimage import data
 
@@ -61,8 +61,10 @@ def test_the_report_gives_the_device_counts_and_times(succeed):
     report = succeed(*MATCH)
     assert "Device    cpu (" in report
     assert f"a.png, 200x160, {len(expected.keypoints0)} keypoints" in report
-    assert f"Matches   {len(expected.points0)} " in report
-    assert all(word in report for word in ("read", "extract", "match", "first run"))
+    assert f"Matches   {len(expected.points0)}\n" in report
+    assert f"Geometry  {expected.inliers.sum()} inliers" in report
+    assert f"{expected.model[2, 2]:.6e}" in report
+    assert all(word in report for word in ("read", "extract", "match", "verify", "first run"))
 
 
 def test_json_is_all_that_is_printed(succeed):
@@ -70,7 +72,7 @@ def test_json_is_all_that_is_printed(succeed):
     assert summary["device"] == "cpu"
     assert summary["images"][1] == {"path": "b.png", "width": 200, "height": 160, "keypoints": 20}
     assert 0 < summary["matches"] <= 20
-    assert list(summary["seconds"]) == ["read", "device", "extract", "match", "total"]
+    assert list(summary["seconds"]) == ["read", "device", "extract", "match", "verify", "total"]
     assert (summary["plot"], summary["output"]) == ("out.png", None)
 
 
@@ -80,7 +82,7 @@ def test_the_output_has_exactly_its_name_and_holds_what_the_library_finds(succee
     assert {path.name for path in Path().iterdir()} == {"a.png", "b.png", name}
     expected = match_images("a.png", "b.png", device="cpu", ratio=0.3)._asdict()
     with np.load(name) as saved:
-        assert set(saved) == set(expected) - {"model"}
+        assert set(saved) == set(expected)
         for field in saved:
             assert_array_equal(saved[field], expected[field], strict=True)
 
@@ -102,11 +104,47 @@ def test_no_matches_is_said_plainly_and_is_no_failure(succeed, size):
         assert saved["points0"].shape == (0, 2)
 
 
-def test_unrelated_photos_are_not_passed_off_as_verified(succeed):
+@pytest.mark.parametrize("geometry", ["fundamental", "homography"])
+def test_unrelated_photos_are_said_to_have_no_model(succeed, geometry):
     Image.fromarray(data.gravel()[:160, :200]).save("b.png")
-    report = succeed(*MATCH)
-    assert "No matches" in report or "not checked against geometry" in report
+    command = [*MATCH, "--ratio", "1", "--geometry", geometry]
+    assert "No model" in succeed(*command, "--plot", "out.png", "-o", "out.npz")
+    with np.load("out.npz") as saved:
+        assert "model" not in saved
+        assert len(saved["inliers"]) > 20
+        assert not saved["inliers"].any()
+    summary = json.loads(succeed(*command, "--json"))
+    assert (summary["inliers"], summary["model"]) == (0, None)
     assert "No matches: no keypoint of one photo" in succeed(*MATCH, "--ratio", "0.1")
+
+
+def test_the_homography_of_two_crops_is_their_shift(succeed):
+    summary = json.loads(succeed(*MATCH, "--geometry", "homography", "--seed", "7", "--json"))
+    assert (summary["geometry"], summary["threshold"]) == ("homography", 3)
+    assert summary["inliers"] > 0.9 * summary["matches"]
+    assert_allclose(summary["model"], [[1, 0, -16], [0, 1, -8], [0, 0, 1]], atol=0.05)
+
+
+def test_the_threshold_decides_the_inliers(succeed):
+    command = [*MATCH, "--geometry", "homography", "--json", "--threshold"]
+    strict, loose = (json.loads(succeed(*command, pixels)) for pixels in ("0.001", "2"))
+    assert loose["threshold"] == 2
+    assert strict["inliers"] < loose["inliers"]
+
+
+def test_unverified_matches_are_not_passed_off_as_inliers(succeed):
+    report = succeed(*MATCH, "--geometry", "none")
+    assert "not checked against geometry" in report
+    assert "inliers" not in report
+    summary = json.loads(succeed(*MATCH, "--geometry", "none", "--json"))
+    assert [summary[key] for key in ("geometry", "threshold", "inliers", "model")] == [None] * 4
+
+
+def test_the_plot_shows_inliers_apart_from_outliers(succeed):
+    succeed(*MATCH, "--geometry", "homography", "--ratio", "1", "--plot", "out.png")
+    with Image.open("out.png") as picture:
+        redness = np.asarray(picture, dtype=int) @ [1, -1, 0]
+    assert 0 < (redness > 150).sum() < (redness < -150).sum()
 
 
 def test_file_names_are_not_read_as_markup(succeed, fail):
@@ -144,6 +182,10 @@ def test_a_bad_photo_gets_one_line_naming_it(fail, name):
         (["--ratio", "nan"], "--ratio"),
         (["--ratio", "high"], "--ratio"),
         (["--max-keypoints", "0"], "--max-keypoints"),
+        (["--geometry", "affine"], "--geometry"),
+        (["--threshold", "0"], "--threshold"),
+        (["--threshold", "nan"], "--threshold"),
+        (["--seed", "-1"], "--seed"),
         (["--colour"], "--colour"),
     ],
 )

@@ -42,6 +42,14 @@ def test_good_matches_are_green_and_bad_ones_red(good, channel):
     assert np.asarray(picture)[colourfulness(picture) > 0].mean(axis=0).argmax() == channel
 
 
+def test_good_and_bad_matches_differ_in_shape_too():
+    dot, cross = (
+        colourfulness(draw_matches(BLACK, BLACK, [[10, 10]], [[70, 50]], good=[good], max_lines=0)) > 100
+        for good in (True, False)
+    )
+    assert (dot ^ cross).sum() > dot.sum() / 2
+
+
 def test_thousands_of_matches_leave_the_images_visible():
     points = np.random.default_rng(0).uniform(0, (79, 59), (10_000, 2))
     assert np.mean(colourfulness(draw_matches(BLACK, BLACK, points, points)) > 0) < 0.4

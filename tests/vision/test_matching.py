@@ -1,10 +1,12 @@
+from itertools import permutations
+
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from skimage import data
 
-from tensight.vision import matching
+from tensight.vision import extract, match_features, matching
 from tensight.vision.matching import match_images
 
 SHIFT = np.array([16, 8])
@@ -35,15 +37,29 @@ def test_a_shifted_photo_is_matched_on_every_device(pair, device):
     matches = match_images(*pair, device=device)
     assert len(matches.points0) > 50
     assert share_correct(matches) > 0.95
+    assert matches.inliers.mean() > 0.95
+
+
+def test_the_homography_of_a_shifted_photo_is_the_shift(pair):
+    matches = match_images(*pair, geometry="homography", threshold=1, ratio=None, mutual=False, device="cpu")
+    assert_allclose(matches.model[:2, 2], -SHIFT, atol=0.05)
+    assert_array_equal(matches.inliers, np.linalg.norm(matches.points0 - SHIFT - matches.points1, axis=1) < 1)
+    assert not matches.inliers.all()
+
+
+def test_without_geometry_every_match_counts_as_an_inlier(pair, baseline):
+    matches = match_images(*pair, geometry=None, device="cpu")
+    assert matches.model is None
+    assert_array_equal(matches.inliers, np.ones(len(baseline.points0), dtype=bool), strict=True)
 
 
 def test_the_result_is_numpy_with_one_row_for_each_match(baseline):
     count = len(baseline.points0)
-    assert baseline.model is None
-    assert all(type(field) is np.ndarray for field in baseline if field is not None)
+    assert (baseline.model.shape, baseline.model.dtype) == ((3, 3), np.float64)
+    assert all(type(field) is np.ndarray for field in baseline)
     assert baseline.points0.shape == baseline.points1.shape == (count, 2)
     assert baseline.distances.shape == (count,)
-    assert_array_equal(baseline.inliers, np.ones(count, dtype=bool), strict=True)
+    assert (baseline.inliers.shape, baseline.inliers.dtype) == ((count,), bool)
     assert set(map(tuple, baseline.points0)) < set(map(tuple, baseline.keypoints0))
     assert set(map(tuple, baseline.points1)) < set(map(tuple, baseline.keypoints1))
 
@@ -95,11 +111,23 @@ def test_unrelated_photos_give_no_model_and_hardly_a_match(pair):
     assert len(matches.points0) < 0.1 * len(matches.keypoints0)
 
 
+@pytest.mark.parametrize("geometry", ["fundamental", "homography"])
+@pytest.mark.parametrize("mutual", [True, False])
+def test_unfiltered_matches_of_unrelated_photos_give_no_model(geometry, mutual):
+    photos = [data.astronaut(), data.camera(), data.brick(), data.coffee(), data.text()]
+    for first, second in permutations([extract(photo, device="cpu") for photo in photos], 2):
+        matches = match_features(first, second, geometry=geometry, ratio=0.95, mutual=mutual)
+        assert matches.model is None
+        assert not matches.inliers.any()
+
+
 @pytest.mark.usefixtures("no_device_work")
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("geometry", "fundamental"),
+        ("geometry", "affine"),
+        ("threshold", 0),
+        ("seed", -1),
         ("max_keypoints", 0),
         ("max_keypoints", 2.5),
         ("ratio", 0),

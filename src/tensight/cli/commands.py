@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs as it runs, to keep the others quick."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,18 @@ def _check_ratio(ratio: float) -> float:
     if not 0 < ratio <= 1:
         raise typer.BadParameter(f"must be above 0 and at most 1, not {ratio:g}")
     return ratio
+
+
+def _check_threshold(threshold: float | None) -> float | None:
+    if threshold is not None and not 0.001 <= threshold <= 1000:
+        raise typer.BadParameter(f"must be from 0.001 to 1000 pixels, not {threshold:g}")
+    return threshold
+
+
+class Geometry(StrEnum):
+    FUNDAMENTAL = "fundamental"
+    HOMOGRAPHY = "homography"
+    NONE = "none"
 
 
 DeviceOption = Annotated[
@@ -61,8 +74,25 @@ def match(
             callback=_check_ratio, metavar="R", help="Lowe's ratio: lower keeps fewer, surer matches."
         ),
     ] = 0.8,
+    geometry: Annotated[
+        Geometry,
+        typer.Option(
+            metavar="KIND",
+            help="What to verify the matches against: fundamental for any rigid scene, homography for a plane "
+            "or a panorama, or none.",
+        ),
+    ] = Geometry.FUNDAMENTAL,
+    threshold: Annotated[
+        float | None,
+        typer.Option(
+            callback=_check_threshold,
+            metavar="PX",
+            help="An inlier's largest error in pixels. The default is 1, or 3 for a homography.",
+        ),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seeds the search for the geometry.")] = 0,
 ) -> None:
-    """Find the points that two photos have in common."""
+    """Find the points that two photos have in common, and the geometry that relates them."""
     from tensight.cli import files, report
     from tensight.cli.job import Stopwatch, match_photos
 
@@ -70,11 +100,24 @@ def match(
     watch = Stopwatch()
     with watch.timing("read"):
         photos = files.read_photo(first), files.read_photo(second)
-    job = match_photos(photos, device, watch, max_keypoints=max_keypoints, ratio=ratio)
+    kind = None if geometry is Geometry.NONE else geometry.value
+    job = match_photos(
+        photos,
+        device,
+        watch,
+        max_keypoints=max_keypoints,
+        ratio=ratio,
+        geometry=kind,
+        threshold=threshold,
+        seed=seed,
+    )
     if output is not None:
         files.save_matches(output, job.matches)
     if plot is not None:
-        files.save_plot(plot, photos, job.matches.points0, job.matches.points1)
+        inliers = None if kind is None else job.matches.inliers
+        files.save_plot(
+            plot, photos, job.matches.points0, job.matches.points1, inliers, ("inliers", "outliers")
+        )
     print(report.as_json(job, plot, output) if as_json else report.as_text(job, plot, output))
 
 
@@ -89,10 +132,13 @@ def demo(device: DeviceOption = "auto", plot: PlotOption = None) -> None:
     with watch.timing("read"):
         photos, disparity = stereo.load_sample()
     job = match_photos(photos, device, watch)
-    score = stereo.score(job.matches.points0, job.matches.points1, disparity)
+    points0, points1, inliers = job.matches.points0, job.matches.points1, job.matches.inliers
+    score = stereo.score(points0, points1, disparity)
+    verified = stereo.score(points0[inliers], points1[inliers], disparity)
     if plot is not None:
-        files.save_plot(plot, photos, score.points0, score.points1, good=score.correct)
-    print(report.as_text(job, plot, output=None, accuracy=score.describe()))
+        files.save_plot(plot, photos, score.points0, score.points1, score.correct, ("right", "wrong"))
+    accuracy = [f"Matches: {score.describe()}", f"Inliers: {verified.describe()}"]
+    print(report.as_text(job, plot, output=None, accuracy=accuracy))
 
 
 @app.command()

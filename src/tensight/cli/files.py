@@ -55,11 +55,12 @@ def save_plot(
     photos: tuple[Photo, Photo],
     points0: ArrayLike,
     points1: ArrayLike,
-    good: ArrayLike | None = None,
+    good: ArrayLike | None,
+    labels: tuple[str, str],
 ) -> None:
     from tensight.vision.drawing import draw_matches
 
-    picture = draw_matches(photos[0].pixels, photos[1].pixels, points0, points1, good=good)
+    picture = draw_matches(photos[0].pixels, photos[1].pixels, points0, points1, good=good, labels=labels)
     file_format = _PLOT_FORMATS[path.suffix.lower()]
     # Pillow's defaults smear thin lines in JPEG and WebP, and are slow for PNG.
     options = {"quality": 92} if file_format in ("JPEG", "WEBP") else {"compress_level": 1}

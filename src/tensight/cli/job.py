@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from tensight.backends import Device, get_device
 from tensight.vision.features import extract
+from tensight.vision.geometry.models import MODELS
 from tensight.vision.image import Pixels
-from tensight.vision.matching import ImageMatches, match_features
+from tensight.vision.matching import ImageMatches, match_features, verify
 
 
 class Photo(NamedTuple):
@@ -20,6 +21,9 @@ class Job(NamedTuple):
     photos: tuple[Photo, Photo]
     device: Device
     matches: ImageMatches
+    geometry: str | None
+    threshold: float | None
+    """In pixels; None without a `geometry`."""
     seconds: dict[str, float]
 
 
@@ -43,6 +47,9 @@ def match_photos(
     *,
     max_keypoints: int | None = None,
     ratio: float = 0.8,
+    geometry: str | None = "fundamental",
+    threshold: float | None = None,
+    seed: int = 0,
 ) -> Job:
     with watch.timing("device"):
         device = get_device(device_name)
@@ -52,5 +59,10 @@ def match_photos(
         )
         device.synchronize()  # Or work still queued would be counted as matching.
     with watch.timing("match"):
-        matches = match_features(features0, features1, ratio=ratio)
-    return Job(photos, device, matches, watch.seconds)
+        matches = match_features(features0, features1, ratio=ratio, geometry=None)
+    if geometry is None:
+        return Job(photos, device, matches, None, None, watch.seconds)
+    threshold = MODELS[geometry].threshold if threshold is None else threshold
+    with watch.timing("verify"):
+        matches = verify(matches, geometry, threshold, seed, device)
+    return Job(photos, device, matches, geometry, threshold, watch.seconds)

@@ -1,15 +1,27 @@
-"""Reading photos, extracting features from them, and matching them."""
+"""Reading photos, extracting features from them, matching them, and verifying the matches."""
 
 from tensight.vision.drawing import draw_matches
 from tensight.vision.features import Features, extract
+from tensight.vision.geometry import (
+    Geometry,
+    PaddedGeometry,
+    find_fundamental,
+    find_geometry_padded,
+    find_homography,
+)
 from tensight.vision.image import read_image
 from tensight.vision.matching import ImageMatches, match_features, match_images
 
 __all__ = [
     "Features",
+    "Geometry",
     "ImageMatches",
+    "PaddedGeometry",
     "draw_matches",
     "extract",
+    "find_fundamental",
+    "find_geometry_padded",
+    "find_homography",
     "match_features",
     "match_images",
     "read_image",

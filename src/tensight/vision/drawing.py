@@ -39,13 +39,15 @@ def draw_matches(
     points1: ArrayLike,
     *,
     good: ArrayLike | None = None,
+    labels: tuple[str, str] = ("good", "bad"),
     max_lines: int = 100,
 ) -> Image.Image:
     """Draw two images side by side, with a dot at both ends of every match, as an RGB Pillow image.
 
     `points0` and `points1` are (m, 2), as (x, y) in each image. Lines join at most `max_lines` of the
     matches, spread from top to bottom, since more would hide the images. A match's colour follows its
-    position in the first image; with the (m,) flags `good`, it is green for True and red for False.
+    position in the first image. With the (m,) flags `good`, such as the inliers, True is a green dot and False
+    a red cross, and the caption counts them under the two `labels`.
     """
     starts, ends = np.asarray(points0, dtype=np.float64), np.asarray(points1, dtype=np.float64)
     flags = None if good is None else np.asarray(good, dtype=np.bool_)
@@ -66,7 +68,7 @@ def draw_matches(
 
     ImageDraw.Draw(canvas).text(
         (_MARGIN, _MARGIN + height + 7),
-        _caption(len(starts), len(joined), flags),
+        _caption(len(starts), len(joined), flags, labels),
         fill=_INK,
         font=ImageFont.load_default(16),
     )
@@ -132,17 +134,22 @@ def _draw_marks(
         pen.line(segments[index], fill=(*colours[index], 200), width=_OVERSAMPLING + 1)
     # Dots shrink in a crowd, so that thousands of them leave the images visible.
     radius = round(_OVERSAMPLING * (_DOT_RADIUS if len(segments) <= 2000 else _DOT_RADIUS / 2))
+    arm = radius * 3 // 2
     for (x0, y0, x1, y1), colour in zip(segments, colours, strict=True):
-        pen.circle((x0, y0), radius, fill=colour)
-        pen.circle((x1, y1), radius, fill=colour)
+        for x, y in (x0, y0), (x1, y1):
+            if colour == _BAD:
+                for rise in arm, -arm:
+                    pen.line((x - arm, y - rise, x + arm, y + rise), fill=colour, width=radius // 2 + 1)
+            else:
+                pen.circle((x, y), radius, fill=colour)
     marks = layer.reduce(_OVERSAMPLING)
     canvas.paste(marks, mask=marks)
 
 
-def _caption(count: int, lines: int, flags: NDArray[np.bool_] | None) -> str:
+def _caption(count: int, lines: int, flags: NDArray[np.bool_] | None, labels: tuple[str, str]) -> str:
     if count == 0:
         return "No matches"
     caption = "1 match" if count == 1 else f"{count:,} matches"
     if flags is not None:
-        caption += f": {flags.sum():,} good (green), {count - flags.sum():,} bad (red)"
+        caption += f": {flags.sum():,} {labels[0]} (green), {count - flags.sum():,} {labels[1]} (red)"
     return caption if lines == count else f"{caption}. Lines join {lines:,} of them."

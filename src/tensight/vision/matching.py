@@ -1,4 +1,4 @@
-"""Two photos in, matching points out: read, `extract`, then `match_features`."""
+"""Two photos in, matching points out: read, `extract`, then `match_features`, which ends with `verify`."""
 
 import os
 from numbers import Integral, Real
@@ -7,8 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tensight.array import on
+from tensight.backends import Device
 from tensight.ops.match import match
 from tensight.vision.features import Features, extract
+from tensight.vision.geometry.find import SAMPLES, check_options, find_geometry_padded
+from tensight.vision.geometry.models import MODELS
 from tensight.vision.image import ImageLike, as_mask, as_pixels
 
 
@@ -20,9 +24,9 @@ class ImageMatches(NamedTuple):
     points1: NDArray[np.float32]
     """(m, 2): its position in the second."""
     inliers: NDArray[np.bool_]
-    """(m,): which matches agree with `model`; all of them when there is no verification."""
+    """(m,): which matches agree with `model`. None do if no model was found, and all if none was asked for."""
     model: NDArray[np.float64] | None
-    """The geometry that relates the images; None when there is no verification."""
+    """(3, 3): the fundamental matrix or homography. None if none was found, or none was asked for."""
     distances: NDArray[np.float32]
     """(m,): the distance between each match's two descriptors."""
     keypoints0: NDArray[np.float32]
@@ -36,7 +40,9 @@ def match_images(
     image1: ImageLike,
     *,
     extractor: str = "sift",
-    geometry: str | None = None,
+    geometry: str | None = "fundamental",
+    threshold: float | None = None,
+    seed: int = 0,
     device: str = "auto",
     weights: str | os.PathLike[str] | None = None,
     max_keypoints: int | None = None,
@@ -52,10 +58,13 @@ def match_images(
     each image), the masks and `device` are as in `extract`; `ratio`, `mutual` and `max_distance` as in
     `ts.match`. Images with nothing to match give empty arrays.
 
-    `geometry` must be None. Matches are judged by their descriptors alone, so some are wrong, and even
-    unrelated photos give a few.
+    `geometry` is what the matches are verified against: "fundamental" for any two views of a rigid scene,
+    "homography" for a plane or a camera that only turned, or None to judge them by their descriptors alone.
+    `threshold`, in pixels, and `seed` are as in `find_fundamental` and `find_homography`. Unrelated photos give
+    a few matches, but no model and no inliers.
     """
-    _check_options(geometry, max_keypoints, ratio, max_distance)
+    _check_options(max_keypoints, ratio, max_distance)
+    _check_geometry("match_images", geometry, threshold, seed)
     # Both are read first, so that a bad second file is reported before the first has been worked on.
     images = [as_pixels(image0), as_pixels(image1)]
     masks = [
@@ -66,24 +75,37 @@ def match_images(
         extract(image, extractor, weights=weights, max_keypoints=max_keypoints, mask=mask, device=device)
         for image, mask in zip(images, masks, strict=True)
     )
-    return match_features(features0, features1, ratio=ratio, mutual=mutual, max_distance=max_distance)
+    return match_features(
+        features0,
+        features1,
+        geometry=geometry,
+        threshold=threshold,
+        seed=seed,
+        ratio=ratio,
+        mutual=mutual,
+        max_distance=max_distance,
+    )
 
 
 def match_features(
     features0: Features,
     features1: Features,
     *,
+    geometry: str | None = "fundamental",
+    threshold: float | None = None,
+    seed: int = 0,
     ratio: float | None = 0.8,
     mutual: bool = True,
     max_distance: float | None = None,
 ) -> ImageMatches:
-    """Match two results of `extract` on their device, and bring the points to the host."""
+    """Match and verify two results of `extract` on their device, and bring the points to the host."""
+    _check_geometry("match_features", geometry, threshold, seed)
     pairs = match(
         features0.descriptors, features1.descriptors, max_distance=max_distance, ratio=ratio, mutual=mutual
     )
     indices = np.asarray(pairs.indices)
     keypoints0, keypoints1 = np.asarray(features0.keypoints), np.asarray(features1.keypoints)
-    return ImageMatches(
+    matches = ImageMatches(
         points0=keypoints0[indices[:, 0]],
         points1=keypoints1[indices[:, 1]],
         inliers=np.ones(len(indices), dtype=np.bool_),
@@ -92,11 +114,37 @@ def match_features(
         keypoints0=keypoints0,
         keypoints1=keypoints1,
     )
+    if geometry is None:
+        return matches
+    return verify(matches, geometry, threshold, seed, features0.descriptors.device)
 
 
-def _check_options(geometry: object, max_keypoints: object, ratio: object, max_distance: object) -> None:
-    if geometry is not None:
-        raise ValueError(f"match_images: geometry={geometry!r} is not supported; pass geometry=None")
+def verify(
+    matches: ImageMatches, geometry: str, threshold: float | None, seed: int, device: Device
+) -> ImageMatches:
+    """The matches, with their `model` and `inliers`."""
+    count = len(matches.points0)
+    # A power of two, so that most photos replay a plan that is recorded already.
+    padded = np.zeros((2, 1, 1 << count.bit_length(), 2), np.float32)
+    padded[:, 0, :count] = matches.points0, matches.points1
+    with on(device):
+        models, inliers, found = find_geometry_padded(
+            padded[0], padded[1], [count], geometry=geometry, threshold=threshold, seed=seed
+        )
+    return matches._replace(
+        inliers=inliers[0, :count].copy(), model=models[0].astype(np.float64) if found[0] else None
+    )
+
+
+def _check_geometry(operation: str, geometry: object, threshold: object, seed: object) -> None:
+    if geometry is not None and not (isinstance(geometry, str) and geometry in MODELS):
+        raise ValueError(
+            f'{operation}: geometry must be "fundamental", "homography" or None, not {geometry!r}'
+        )
+    check_options(operation, 1.0 if threshold is None else threshold, seed, SAMPLES)
+
+
+def _check_options(max_keypoints: object, ratio: object, max_distance: object) -> None:
     if max_keypoints is not None and not (isinstance(max_keypoints, Integral) and int(max_keypoints) > 0):
         raise ValueError(
             f"match_images: max_keypoints must be a positive integer or None, not {max_keypoints!r}"

@@ -1,0 +1,44 @@
+"""Accuracy on photographs whose geometry is known, beside OpenCV's USAC_MAGSAC on the same matches."""
+
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from benchmarks.ops import quality
+from benchmarks.ops.geometry import fountain_errors
+from tensight.vision import extract, match_features
+
+pytestmark = pytest.mark.usefixtures("shared_data")
+
+
+def typical(errors, worst):
+    """The geometric mean, in which a failure counts as `worst`."""
+    return np.exp(np.log(errors.clip(max=worst)).mean())
+
+
+def test_homographies_place_the_corners_as_well_as_magsac_s():
+    ours, theirs = (
+        quality.corner_errors(quality.our_matcher("cpu"), fit)
+        for fit in (quality.our_fit("homography", "cpu"), quality.magsac_fit("homography"))
+    )
+    for pixels, fewest in (1, 9), (3, 16), (5, 19):
+        assert np.median((ours < pixels).sum(axis=1)) >= fewest
+    assert typical(ours, 20) <= typical(theirs, 20)
+
+
+def test_fundamental_matrices_agree_with_the_true_cameras_as_well_as_magsac_s():
+    ours, theirs = (
+        fountain_errors("cpu", fit)
+        for fit in (quality.our_fit("fundamental", "cpu"), quality.magsac_fit("fundamental"))
+    )
+    assert np.isfinite(ours).all()
+    assert typical(ours, 5) <= typical(theirs, 5)
+
+
+@pytest.mark.parametrize("geometry", ["fundamental", "homography"])
+def test_photos_of_different_scenes_give_no_model(shared_data, geometry):
+    features = [extract(path, device="cpu") for path in sorted(shared_data.glob("homography/*/img1.png"))]
+    assert len(features) > 1
+    for pair in combinations(features, 2):
+        assert match_features(*pair, geometry=geometry).model is None
