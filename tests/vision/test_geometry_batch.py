@@ -92,4 +92,4 @@ def test_the_kernels_compile_as_cuda():
 
 def test_the_kernels_compile_for_arm():
     built = kernels_built(CompileForProcessor(Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")))
-    assert len(built) == 8
+    assert len(set(built)) == 8
