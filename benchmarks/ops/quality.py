@@ -19,7 +19,7 @@ from benchmarks.ops.photos import read_grey
 from benchmarks.row import CannotRunError, Contest, Contestant, Device, Row, Target, require
 
 CORRECT_PIXELS = 3
-SEEDS = 5
+SEEDS = 15
 Fit = Callable[[np.ndarray, np.ndarray, int], np.ndarray | None]
 Matcher = Callable[[Path, Path], tuple[np.ndarray, np.ndarray]]
 

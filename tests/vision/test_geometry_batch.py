@@ -41,7 +41,7 @@ def test_a_batch_too_large_for_the_scratch_memory_is_searched_in_parts(device, m
     with ts.on(device):
         whole = find_geometry_padded(*points, COUNTS)
         monkeypatch.setattr(search, "_SCRATCH_BYTES", 150_000)
-        parts = find_geometry_padded(*points, COUNTS, max_samples=16383)  # as many blocks, but a new plan
+        parts = find_geometry_padded(*points, COUNTS, max_samples=8191)  # as many blocks, but a new plan
     for found, expected in zip(parts, whole, strict=True):
         assert_array_equal(found, expected)
 

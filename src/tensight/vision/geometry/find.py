@@ -11,7 +11,7 @@ from tensight.vision.geometry.judge import PaddedGeometry
 from tensight.vision.geometry.models import FUNDAMENTAL, HOMOGRAPHY, MODELS, Model
 from tensight.vision.geometry.search import MOST_SAMPLES, most_matches, search
 
-SAMPLES = 16384
+SAMPLES = 8192
 
 
 class Geometry(NamedTuple):

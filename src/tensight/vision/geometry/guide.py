@@ -12,7 +12,7 @@ from tensight.ops.linalg.small import solve
 from tensight.vision.geometry import crew
 from tensight.vision.geometry.candidates import Candidates, best_so_far, closeness
 from tensight.vision.geometry.models import FUNDAMENTAL, HOMOGRAPHY, TRIANGLE, Match, symmetric
-from tensight.vision.geometry.table import Table, Tables
+from tensight.vision.geometry.table import PREVIEW, Table, Tables
 from tensight.vision.geometry.vectors import Vector, apply, cofactors, cross, dot, rows, transpose, unit
 
 PLANE_STEPS = 5
@@ -88,7 +88,10 @@ def _dominant_plane(table: Table, matrix: Vector) -> tuple[Vector, k.Value]:
 
 @k.kernel(team=True)
 def make_guides(tables: Tables, candidates: Candidates, guides: Guides) -> None:
-    """A crew lists its pair's pool: one sweep counts each member's share, and a second writes it."""
+    """A crew lists its pair's pool: one sweep counts each member's share, and a second writes it.
+
+    Off a dominant plane the pool becomes the preview too, since only its matches tell epipoles apart.
+    """
     _, pair = k.position()
     table, start = Table(tables, pair), pair * tables.column
     best, top = best_so_far(candidates, pair)
@@ -108,9 +111,14 @@ def make_guides(tables: Tables, candidates: Candidates, guides: Guides) -> None:
             ):
                 with k.if_(stage == 1):
                     guides.pools[start + 1 + place] = index
+                    with k.if_(flat & (place < PREVIEW)):
+                        table.set_previewed(place, table.match(index), 1.0)
                 place.set(place + 1)
         with k.if_(stage == 0):
             before, size = crew.scan(place.get())
             place.set(before)
             with k.team.once():
                 guides.pools[start] = size
+            for spare in crew.sweep(PREVIEW):
+                with k.if_(flat & (spare >= size)):
+                    table.set_previewed(spare, Match([0.0, 0.0], [0.0, 0.0]), 0.0)

@@ -79,8 +79,8 @@ class Model(ABC):
     def linearise(self, matrix: Vector, match: Match, thresholds: Thresholds) -> Linearised: ...
 
     @abstractmethod
-    def error(self, matrix: Vector, match: Match, thresholds: Thresholds) -> k.Value:
-        """Squared."""
+    def error_ratio(self, matrix: Vector, match: Match, thresholds: Thresholds) -> tuple[k.Value, k.Value]:
+        """The squared error, as a numerator and a positive denominator."""
 
     @abstractmethod
     def chance(self, thresholds: Thresholds) -> k.Value:
@@ -89,6 +89,11 @@ class Model(ABC):
     @abstractmethod
     def in_pixels(self, matrix: Vector, first: Vector, second: Vector) -> Vector:
         """The matrix in the caller's coordinates, given each image's normalising transform."""
+
+    def error(self, matrix: Vector, match: Match, thresholds: Thresholds) -> k.Value:
+        """Squared."""
+        numerator, denominator = self.error_ratio(matrix, match, thresholds)
+        return numerator / denominator
 
     def fixed_directions(self, matrix: Vector) -> list[Vector]:
         """Orthonormal directions that a step from this matrix of length 1 must not take."""
@@ -133,10 +138,10 @@ class Homography(Model):
         possible &= _same_sign([a * b for a, b in zip(areas0, areas1, strict=True)])
         return product(transpose([*qs[0], *qs[1], *qs[2]]), scaled), possible
 
-    def error(self, matrix: Vector, match: Match, thresholds: Thresholds) -> k.Value:
+    def error_ratio(self, matrix: Vector, match: Match, thresholds: Thresholds) -> tuple[k.Value, k.Value]:
         x, y, w = apply(matrix, match.p)
         miss = [x - match.q[0] * w, y - match.q[1] * w]
-        return dot(miss, miss) / (thresholds.second * (w * w) + _TINY)
+        return dot(miss, miss), thresholds.second * (w * w) + _TINY
 
     def linearise(self, matrix: Vector, match: Match, thresholds: Thresholds) -> Linearised:
         x, y, w = apply(matrix, match.p)
@@ -250,9 +255,9 @@ class Fundamental(Model):
         ]
         return _same_sign(corners + [dot(cross(epipole, q), apply(matrix, p)) for p, q in matches])
 
-    def error(self, matrix: Vector, match: Match, thresholds: Thresholds) -> k.Value:
+    def error_ratio(self, matrix: Vector, match: Match, thresholds: Thresholds) -> tuple[k.Value, k.Value]:
         residual, _, _, variance = _epipolar(matrix, match, thresholds)
-        return residual * residual / variance
+        return residual * residual, variance
 
     def linearise(self, matrix: Vector, match: Match, thresholds: Thresholds) -> Linearised:
         residual, normal0, normal1, variance = _epipolar(matrix, match, thresholds)

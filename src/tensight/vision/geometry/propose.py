@@ -16,19 +16,17 @@ from tensight.vision.geometry.candidates import (
 )
 from tensight.vision.geometry.guide import Guides, through_parallax
 from tensight.vision.geometry.models import Model
-from tensight.vision.geometry.table import Table, Tables
+from tensight.vision.geometry.table import PREVIEW, Table, Tables
 from tensight.vision.geometry.vectors import Vector, dot, unit
 
 _INLIER_SAMPLES = 256
 _PURE_SAMPLES = 7.0  # with this many expected, there is none once in 1,000 times
-_GOLDEN = 0.6180339887
+_AT_ONCE = 4
 
 
 class Round(NamedTuple):
     samples: Any
     """At most."""
-    preview: Any
-    """How many matches each sample's matrix is scored on."""
     guided: Any
     """1 to draw from the pools of the guides, 0 to draw from all the matches."""
 
@@ -76,17 +74,14 @@ def _fit_off_plane(plane: Vector, table: Table, pool: _Pool, stream: k.Value) ->
     return through_parallax(plane, table.match(first), table.match(second)), first != second
 
 
-def _preview(model: Model, table: Table, matrix: Vector, pool: _Pool, most: k.Value) -> k.Value:
-    """The score on `most` matches, spread over the pool by steps of the golden ratio."""
-    count = pool.size.to(k.f32)
-    step = k.where(pool.size > most, count * _GOLDEN, 1.0)
-    total, place = k.var(0.0), k.var(0.0)
-    for _ in k.loop(0, k.minimum(pool.size, most)):
-        index = pool.at(place.to(pool.size.dtype))
-        error = model.error(matrix, table.match(index), table.thresholds)
-        total.set(total + score(model, error, table.usable(index)))
-        onward = place + step
-        place.set(k.where(onward >= count, onward - count, onward))
+def _preview(model: Model, table: Table, matrix: Vector, count: k.Value) -> k.Value:
+    """The score on the preview. It only ranks the samples, so a reciprocal within 6% will do."""
+    total = k.var(0.0)
+    for first in k.loop(0, k.minimum(count, PREVIEW), _AT_ONCE):
+        for match, usable in [table.previewed(first + n) for n in range(_AT_ONCE)]:
+            numerator, denominator = model.error_ratio(matrix, match, table.thresholds)
+            reciprocal = (0x7EF311C7 - denominator.bits(k.i32)).bits(k.f32)
+            total.set(total + score(model, numerator * reciprocal, usable))
     return total.get()
 
 
@@ -113,11 +108,11 @@ def propose(
     share = best_so_far(candidates, pair)[1] / k.maximum(table.count, 1).to(k.f32)
     pure = reduce(k.Value.__mul__, [share] * size, (block * BLOCK).to(k.f32))
     needed = (pure < _PURE_SAMPLES) & (table.count >= size)
-    drawn = scored = _Pool(guides, guided, start + 1, table.count)
+    drawn, scored = _Pool(guides, guided, start + 1, table.count), table.count
     if guides is not None:
         flat = guides.planes.load(pair * 10 + 9, guided) > 0.0
         drawn = drawn._replace(size=k.where(guided, guides.pools.load(start, guided), table.count))
-        scored = drawn._replace(listed=flat, size=k.where(flat, drawn.size, table.count))
+        scored = k.where(flat, drawn.size, table.count)
         of_inliers = (drawn.size >= size) & (block * BLOCK < _INLIER_SAMPLES)
         needed = k.where(guided, k.where(flat, drawn.size >= 2, of_inliers), needed)
 
@@ -144,7 +139,7 @@ def propose(
             matrix, possible = fit(scramble(scramble(seed.to(k.u32)) ^ name))
             square = dot(matrix, matrix)
             matrix, possible = unit(matrix), possible & k.is_finite(square) & (square > 1e-30)
-            points = k.where(possible, _preview(model, table, matrix, scored, plan.preview), 0.0)
+            points = k.where(possible, _preview(model, table, matrix, scored), 0.0)
             key = (points * 32.0).to(k.i32) * BLOCK + (BLOCK - 1 - number)
             for variable, entry in zip(kept, matrix, strict=True):
                 variable.set(k.where(key > kept_key, entry, variable))

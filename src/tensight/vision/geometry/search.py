@@ -20,12 +20,11 @@ from tensight.vision.geometry.table import COLUMNS, HEADER, Tables, column_lengt
 MOST_SAMPLES = BLOCK << BLOCK_BITS
 
 _FIRST_SAMPLES = 512
-_GUIDED = Round(samples=2048, preview=256, guided=1)
-_PREVIEW = 128
-_LOCAL = Refit(PER_ROUND, steps=6, first_reach=4.0, last_reach=1.5, tolerance=0.02)
+_GUIDED = Round(samples=2048, guided=1)
+_LOCAL = Refit(PER_ROUND, steps=4, first_reach=5.0, last_reach=1.5, tolerance=0.04)
 _FINAL = Refit(1, steps=12, first_reach=2.0, last_reach=2.0, tolerance=0.002)
 _SCRATCH_BYTES = 64 << 20
-_OPERATIONS_PER_SAMPLE = 4000
+_OPERATIONS_PER_SAMPLE = 8000
 
 
 def most_matches(device: Device) -> int:
@@ -37,7 +36,7 @@ def most_matches(device: Device) -> int:
 def _rounds(model: Model, max_samples: int) -> list[Round]:
     samples = -(-max_samples // BLOCK) * BLOCK
     first = min(samples, _FIRST_SAMPLES)
-    blind = [Round(count, _PREVIEW, guided=0) for count in (first, samples - first) if count]
+    blind = [Round(count, guided=0) for count in (first, samples - first) if count]
     return [*blind, _GUIDED] if model is FUNDAMENTAL else blind
 
 

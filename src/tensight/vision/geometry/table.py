@@ -7,14 +7,19 @@ from tensight.vision.geometry import crew
 from tensight.vision.geometry.models import Match, Thresholds
 from tensight.vision.geometry.vectors import Vector
 
-HEADER = 16
-"""Floats before the columns: the count, and then each image's centre and scale."""
+PREVIEW = 256
+"""The most matches that a sample's matrix is scored on."""
+_FRAME = 8
+"""Floats before the preview: the count, and then each image's centre and scale."""
+HEADER = _FRAME + 5 * PREVIEW
+"""Floats before the columns. The preview holds the first five columns of some matches, a match after another."""
 COLUMNS = 7
 """x and y in each image; 1 for a usable match; its cell in each image."""
 NEIGHBOURS = 64
 """How many of the matches that follow one are compared with it, to find repeats."""
 
 _FARTHEST = 1e9
+_GOLDEN = 0.6180339887
 _CELL = 2.0  # thresholds
 _STRAY = 8.0  # mean distances from the centre
 
@@ -37,6 +42,7 @@ class Table:
 
     def __init__(self, tables: Tables, pair: k.Value) -> None:
         self._data, start = tables.data, pair * (HEADER + COLUMNS * tables.column)
+        self._preview = start + _FRAME
         self._columns = [start + HEADER + tables.column * n for n in range(COLUMNS)]
         self._header = [self._data[start + n] for n in range(7)]
         self.count = self._header[0].to(start.dtype)
@@ -57,6 +63,14 @@ class Table:
     def usable(self, index: k.Value) -> k.Value:
         """1, or 0 for padding and for a match that is not finite."""
         return self._read(4, index)
+
+    def previewed(self, place: k.Value) -> tuple[Match, k.Value]:
+        """A match of the preview, and whether it is usable."""
+        x0, y0, x1, y1, usable = self._data.load_wide(self._preview + 5 * place, 5)
+        return Match([x0, y0, 1], [x1, y1, 1]), usable
+
+    def set_previewed(self, place: k.Value, match: Match, usable: k.Operand) -> None:
+        self._data.store_wide(self._preview + 5 * place, [*match.p[:2], *match.q[:2], usable])
 
     def cells(self, index: k.Value) -> tuple[k.Value, k.Value]:
         return self._read(5, index), self._read(6, index)
@@ -125,9 +139,19 @@ def fill_tables(
     with k.team.once():
         for at, value in enumerate([count.to(k.f32), *centre[:2], scales[0], *centre[2:], scales[1]]):
             data[start + at] = value
+
+    def normalised(raw: list[k.Value], weight: k.Value) -> list[k.Value]:
+        return [(value - centre[axis]) * scales[axis // 2] * weight for axis, value in enumerate(raw)]
+
+    for place in crew.sweep(PREVIEW):
+        # Steps of the golden ratio spread the preview over the matches, whatever pattern their order has.
+        turns = place.to(k.f32) * _GOLDEN
+        index = k.where(count > PREVIEW, ((turns - k.floor(turns)) * count.to(k.f32)).to(count.dtype), place)
+        raw, usable = _point(points, pair * capacity + index, index < count)
+        data.store_wide(start + _FRAME + 5 * place, [*normalised(raw, usable.to(k.f32)), usable.to(k.f32)])
     for index in crew.sweep(count):
-        weight, raw = data[columns[4] + index], [data[at + index] for at in columns[:4]]
-        for axis, value in enumerate(raw):
-            data[columns[axis] + index] = (value - centre[axis]) * scales[axis // 2] * weight
+        raw = [data[at + index] for at in columns[:4]]
+        for at, value in zip(columns, normalised(raw, data[columns[4] + index]), strict=False):
+            data[at + index] = value
         x0, y0, x1, y1 = (k.floor(value * (1 / _CELL / threshold)) for value in raw)
         data[columns[5] + index], data[columns[6] + index] = x0 + 4093.0 * y0, x1 + 4093.0 * y1

@@ -10,7 +10,8 @@ Vector: TypeAlias = Sequence[Any]
 
 
 def dot(a: Vector, b: Vector) -> k.Value:
-    return k.add_up(x * y for x, y in zip(a, b, strict=True))
+    """Summed from the end, where a point's 1 is, so that every product fuses with an addition."""
+    return k.add_up(x * y for x, y in zip(a[::-1], b[::-1], strict=True))
 
 
 def cross(a: Vector, b: Vector) -> Vector:
