@@ -11,7 +11,7 @@ from tensight.array import on
 from tensight.backends import Device
 from tensight.ops.match import match
 from tensight.vision.features import Features, extract
-from tensight.vision.geometry.find import SAMPLES, check_options, find_geometry_padded
+from tensight.vision.geometry.find import check_options, find_geometry_padded
 from tensight.vision.geometry.models import MODELS
 from tensight.vision.image import ImageLike, as_mask, as_pixels
 
@@ -137,11 +137,13 @@ def verify(
 
 
 def _check_geometry(operation: str, geometry: object, threshold: object, seed: object) -> None:
-    if geometry is not None and not (isinstance(geometry, str) and geometry in MODELS):
+    if geometry is None:
+        return
+    if not (isinstance(geometry, str) and geometry in MODELS):
         raise ValueError(
             f'{operation}: geometry must be "fundamental", "homography" or None, not {geometry!r}'
         )
-    check_options(operation, 1.0 if threshold is None else threshold, seed, SAMPLES)
+    check_options(operation, MODELS[geometry], threshold, seed)
 
 
 def _check_options(max_keypoints: object, ratio: object, max_distance: object) -> None:

@@ -11,8 +11,6 @@ from tensight.vision.geometry.judge import PaddedGeometry
 from tensight.vision.geometry.models import FUNDAMENTAL, HOMOGRAPHY, MODELS, Model
 from tensight.vision.geometry.search import MOST_SAMPLES, most_matches, search
 
-SAMPLES = 8192
-
 
 class Geometry(NamedTuple):
     model: Any
@@ -22,7 +20,12 @@ class Geometry(NamedTuple):
 
 
 def find_homography(
-    points0: Any, points1: Any, *, threshold: float = 3.0, seed: int = 0, max_samples: int = SAMPLES
+    points0: Any,
+    points1: Any,
+    *,
+    threshold: float = 3.0,
+    seed: int = 0,
+    max_samples: int = HOMOGRAPHY.samples,
 ) -> Geometry:
     """The homography H that takes `points0` to `points1`, however many of the matches are wrong.
 
@@ -47,7 +50,12 @@ def find_homography(
 
 
 def find_fundamental(
-    points0: Any, points1: Any, *, threshold: float = 1.0, seed: int = 0, max_samples: int = SAMPLES
+    points0: Any,
+    points1: Any,
+    *,
+    threshold: float = 1.0,
+    seed: int = 0,
+    max_samples: int = FUNDAMENTAL.samples,
 ) -> Geometry:
     """The fundamental matrix F, with (x1, y1, 1) F (x0, y0, 1)' = 0, however many of the matches are wrong.
 
@@ -72,7 +80,7 @@ def find_geometry_padded(
     geometry: str = "fundamental",
     threshold: float | None = None,
     seed: int = 0,
-    max_samples: int = SAMPLES,
+    max_samples: int | None = None,
 ) -> PaddedGeometry:
     """`find_fundamental` or `find_homography` for many pairs of images at once, without waiting for the device.
 
@@ -85,6 +93,7 @@ def find_geometry_padded(
         counts: (pairs,) integers: how many of each pair's rows are matches. None for all.
         geometry: "fundamental" or "homography".
         threshold: None for the single function's default.
+        max_samples: Likewise.
 
     >>> points = np.random.default_rng(0).uniform(0, 500, (3, 50, 2))
     >>> find_geometry_padded(points, points + 7, [50, 3, 20], geometry="homography").inlier_counts
@@ -94,7 +103,7 @@ def find_geometry_padded(
     if not (isinstance(geometry, str) and geometry in MODELS):
         raise ValueError(f'{operation}: geometry must be "fundamental" or "homography", not {geometry!r}')
     model = MODELS[geometry]
-    options = check_options(operation, model.threshold if threshold is None else threshold, seed, max_samples)
+    options = check_options(operation, model, threshold, seed, max_samples)
     given = [] if counts is None else [counts]
     (first, second, *sizes), restore = _operands(operation, 3, points0, points1, *given)
     if sizes and sizes[0].dtype.kind not in "iu":
@@ -110,8 +119,11 @@ def find_geometry_padded(
 
 
 def check_options(
-    operation: str, threshold: object, seed: object, max_samples: object
+    operation: str, model: Model, threshold: object, seed: object, max_samples: object = None
 ) -> tuple[float, int, int]:
+    """The options as the search takes them. None stands for the model's default."""
+    threshold = model.threshold if threshold is None else threshold
+    max_samples = model.samples if max_samples is None else max_samples
     if not (isinstance(threshold, Real) and 1e-12 <= float(threshold) <= 1e12):
         raise ValueError(f"{operation}: threshold must be a positive, finite number, not {threshold!r}")
     if not (isinstance(seed, Integral) and int(seed) >= 0):
@@ -163,7 +175,9 @@ def _find(
     max_samples: int,
     trusted: int,
 ) -> Geometry:
-    options = check_options(operation, threshold, seed, max_samples)
+    options = check_options(operation, model, threshold, seed, max_samples)
     (first, second), restore = _operands(operation, 2, points0, points1)
     models, inliers, counts = search(_as_batch(first), _as_batch(second), None, model, *options, trusted)
-    return Geometry(restore(models[0]) if counts.__array__()[0] else None, restore(inliers[0]))
+    matrix = restore(models[0])
+    found = matrix.any() if isinstance(matrix, np.ndarray) else counts.__array__()[0]  # one read either way
+    return Geometry(matrix if found else None, restore(inliers[0]))

@@ -1,9 +1,10 @@
 """Deciding whether a matrix has more inliers than chance would give it, and writing the results."""
 
-import math
+from functools import reduce
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight.kernel.elementary import log
 from tensight.vision.geometry import crew
 from tensight.vision.geometry.candidates import RECORD, Candidates, best_so_far
 from tensight.vision.geometry.models import Model
@@ -26,13 +27,6 @@ class PaddedGeometry(NamedTuple):
     """bool, (pairs, capacity). False past a pair's count, and for a pair with no model."""
     inlier_counts: Any
     """int32, (pairs,). 0 for a pair with no model, and for no other."""
-
-
-def _log(value: k.Value) -> k.Value:
-    """The natural logarithm of a positive number, within 0.01."""
-    octaves = value.bits(k.i32).to(k.f32) * 2.0**-23 - 127.0
-    part = octaves - k.floor(octaves)
-    return (octaves + 0.346 * part * (1.0 - part)) * math.log(2)
 
 
 def _is_distinct(table: Table, index: k.Value) -> k.Value:
@@ -64,10 +58,10 @@ def _mispaired(model: Model, table: Table, matrix: Vector) -> list[k.Value]:
 def _is_significant(model: Model, matches: k.Value, inliers: k.Value, chance: k.Value) -> k.Value:
     """Whether the number of trials times the odds of so many inliers in one, by Chernoff's bound, is small."""
     size = model.sample_size
-    samples = k.add_up(_log(k.maximum(matches - n, 1.0) / (size - n)) for n in range(size))
+    samples = reduce(k.Value.__mul__, [k.clamp(matches - n, 1.0, 1e4) / (size - n) for n in range(size)])
     extra, expected = k.maximum(inliers - size, 1e-9), k.maximum((matches - size) * chance, 1e-20)
-    surprise = extra * _log(extra / expected) - extra + expected
-    needed = k.minimum(samples, math.log(_MOST_TRIALS)) - math.log(_FALSE_ALARMS)
+    surprise = extra * log(extra / expected) - extra + expected
+    needed = log(k.minimum(samples, _MOST_TRIALS) / _FALSE_ALARMS)
     return (extra > 1.5 * expected) & (extra >= 1.0) & (surprise > needed)
 
 

@@ -66,6 +66,8 @@ class Model(ABC):
     sample_size: int
     threshold: float
     """The default, in pixels."""
+    samples: int
+    """The default limit. Guided samples make up for a fundamental matrix's fewer."""
     reach: float
     """The error, in thresholds, at which a match stops adding to a matrix's score."""
     spread: float
@@ -121,7 +123,9 @@ def _barycentric(points: Sequence[Vector]) -> tuple[Vector, k.Value]:
 class Homography(Model):
     """q is H p, up to scale. The error is the distance between them in the second image."""
 
-    name, sample_size, threshold, reach, spread = "homography", 4, 3.0, 1.5, 60.0
+    name, sample_size = "homography", 4
+    threshold, samples = 3.0, 16384
+    reach, spread = 1.5, 60.0
 
     def through(self, sample: Sequence[Match]) -> tuple[Vector, k.Value]:
         """Between the frames of the first three matches H is diagonal, and the fourth gives the diagonal."""
@@ -206,7 +210,9 @@ def _epipolar(matrix: Vector, match: Match, thresholds: Thresholds) -> _Epipolar
 class Fundamental(Model):
     """q' F p is 0, and F has rank 2. The error is Sampson's: how far the points must move to make it so."""
 
-    name, sample_size, threshold, reach, spread = "fundamental", 7, 1.0, 2.0, 40.0
+    name, sample_size = "fundamental", 7
+    threshold, samples = 1.0, 8192
+    reach, spread = 2.0, 40.0
 
     def through(self, sample: Sequence[Match]) -> tuple[Vector, k.Value]:
         """Between the frames of the first three matches F has a zero diagonal, which leaves a 4x4 system.

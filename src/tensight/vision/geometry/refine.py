@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
-from tensight.ops.linalg.small import solve
 from tensight.vision.geometry import crew
 from tensight.vision.geometry.candidates import (
     BLOCK_BITS,
@@ -62,6 +61,23 @@ def _measure(model: Model, table: Table, matrix: Vector, reach: k.Value, add_up:
     return _Sums(totals[0], totals[1], totals[2], totals[3:12], totals[12:])
 
 
+def _solve_positive(upper: dict[tuple[int, int], k.Value], right: Vector) -> Vector:
+    """Solve a positive definite system from its upper triangle. It needs no pivots, so this is a fifth of an LU."""
+    upper, x, size = dict(upper), list(right), len(right)
+    for at in range(size):
+        inverse = 1.0 / upper[at, at]
+        for row in range(at + 1, size):
+            ratio = upper[at, row] * inverse
+            for column in range(row, size):
+                upper[row, column] -= ratio * upper[at, column]
+            upper[at, row], x[row] = ratio, x[row] - ratio * x[at]
+        x[at] *= inverse
+    for at in reversed(range(size)):
+        for known in range(at + 1, size):
+            x[at] -= upper[at, known] * x[known]
+    return x
+
+
 def _step(model: Model, matrix: Vector, sums: _Sums) -> tuple[Vector, k.Value]:
     """The next matrix, and the fall in the weighted squares that it promises.
 
@@ -78,8 +94,7 @@ def _step(model: Model, matrix: Vector, sums: _Sums) -> tuple[Vector, k.Value]:
             (row, column): value + stiff[row] * direction[column] for (row, column), value in upper.items()
         }
     upper |= {(n, n): upper[n, n] + _DAMPING * trace for n in range(9)}
-    normal = [[upper[min(row, column), max(row, column)] for column in range(9)] for row in range(9)]
-    change = [row[0] for row in solve(normal, [[part] for part in gradient]).x]
+    change = _solve_positive(upper, gradient)
     return model.constrained([a - b for a, b in zip(matrix, change, strict=True)]), dot(change, gradient)
 
 

@@ -41,7 +41,7 @@ def cofactors(matrix: Vector) -> Vector:
 
 
 def unit(vector: Vector) -> Vector:
-    factor = 1.0 / k.sqrt(dot(vector, vector))
+    factor = k.rsqrt(dot(vector, vector))
     return [entry * factor for entry in vector]
 
 
