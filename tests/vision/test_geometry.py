@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tensight as ts
 from benchmarks.ops.geometry_scenes import ERRORS, mapped, sampson_errors, scene, transfer_errors
 from tensight.vision import find_fundamental, find_homography
+from tensight.vision.geometry import search
 
 FIND = {"homography": find_homography, "fundamental": find_fundamental}
 THRESHOLDS = {"homography": 3, "fundamental": 1}
@@ -202,6 +203,13 @@ def test_device_arrays_of_any_layout_give_device_arrays(device):
     for array, wanted in zip(found, expected, strict=True):
         assert array.device is table.device
         assert_array_equal(np.asarray(array), wanted, strict=True)
+
+
+def test_new_counts_and_seeds_reuse_a_recorded_search(monkeypatch):
+    points0, points1 = scene("homography", 120, 0.9)[:2]
+    find_homography(points0, points1)
+    monkeypatch.setattr(search, "_rounds", lambda *args: pytest.fail("recorded again"))
+    assert find_homography(points0[:99], points1[:99], seed=9).model is not None
 
 
 def test_integer_points_are_taken():

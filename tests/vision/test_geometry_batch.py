@@ -80,16 +80,16 @@ def test_bad_arguments_are_named():
 def kernels_built(device):
     points = ts.asarray(np.zeros((2, 50, 2), np.float32), device=device)
     for geometry in FIND:
-        find_geometry_padded(points, points, geometry=geometry)
+        FIND[geometry](points[0], points[1])
     return device.built
 
 
 def test_the_kernels_compile_as_cuda():
     pytest.importorskip("cupy")
     names = {cubin.name.removesuffix("_kernel") for cubin in kernels_built(CompileForCuda(90))}
-    assert names == {"fill_tables", "propose", "refine", "make_guides", "judge"}
+    assert names == {"widen", "fill_tables", "propose", "refine", "make_guides", "judge"}
 
 
 def test_the_kernels_compile_for_arm():
     built = kernels_built(CompileForProcessor(Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")))
-    assert len(set(built)) == 8
+    assert len(set(built)) == 9

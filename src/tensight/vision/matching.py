@@ -11,7 +11,7 @@ from tensight.array import on
 from tensight.backends import Device
 from tensight.ops.match import match
 from tensight.vision.features import Features, extract
-from tensight.vision.geometry.find import check_options, find_geometry_padded
+from tensight.vision.geometry.find import check_options, find_model
 from tensight.vision.geometry.models import MODELS
 from tensight.vision.image import ImageLike, as_mask, as_pixels
 
@@ -123,17 +123,11 @@ def verify(
     matches: ImageMatches, geometry: str, threshold: float | None, seed: int, device: Device
 ) -> ImageMatches:
     """The matches, with their `model` and `inliers`."""
-    count = len(matches.points0)
-    # A power of two, so that most photos replay a plan that is recorded already.
-    padded = np.zeros((2, 1, 1 << count.bit_length(), 2), np.float32)
-    padded[:, 0, :count] = matches.points0, matches.points1
     with on(device):
-        models, inliers, found = find_geometry_padded(
-            padded[0], padded[1], [count], geometry=geometry, threshold=threshold, seed=seed
+        model, inliers = find_model(
+            "verify", MODELS[geometry], matches.points0, matches.points1, threshold, seed
         )
-    return matches._replace(
-        inliers=inliers[0, :count].copy(), model=models[0].astype(np.float64) if found[0] else None
-    )
+    return matches._replace(inliers=inliers, model=None if model is None else model.astype(np.float64))
 
 
 def _check_geometry(operation: str, geometry: object, threshold: object, seed: object) -> None:

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensight.array import Array, operands
+from tensight.array import operands
 from tensight.array.foreign import Operands
 from tensight.vision.geometry.judge import PaddedGeometry
 from tensight.vision.geometry.models import FUNDAMENTAL, HOMOGRAPHY, MODELS, Model
-from tensight.vision.geometry.search import MOST_SAMPLES, most_matches, search
+from tensight.vision.geometry.search import MOST_SAMPLES, Options, most_matches, search, search_one
+from tensight.vision.geometry.table import SEEDS
 
 
 class Geometry(NamedTuple):
@@ -46,7 +47,9 @@ def find_homography(
     >>> model[:2].round().astype(int).tolist(), int(inliers.sum())
     ([[2, 0, 30], [0, 2, 10]], 30)
     """
-    return _find("find_homography", HOMOGRAPHY, points0, points1, threshold, seed, max_samples, 4)
+    return find_model(
+        "find_homography", HOMOGRAPHY, points0, points1, threshold, seed, max_samples, trusted=4
+    )
 
 
 def find_fundamental(
@@ -69,7 +72,7 @@ def find_fundamental(
     >>> int(find_fundamental(left[:, :2], right).inliers.sum())
     40
     """
-    return _find("find_fundamental", FUNDAMENTAL, points0, points1, threshold, seed, max_samples, 0)
+    return find_model("find_fundamental", FUNDAMENTAL, points0, points1, threshold, seed, max_samples)
 
 
 def find_geometry_padded(
@@ -120,7 +123,7 @@ def find_geometry_padded(
 
 def check_options(
     operation: str, model: Model, threshold: object, seed: object, max_samples: object = None
-) -> tuple[float, int, int]:
+) -> Options:
     """The options as the search takes them. None stands for the model's default."""
     threshold = model.threshold if threshold is None else threshold
     max_samples = model.samples if max_samples is None else max_samples
@@ -132,7 +135,7 @@ def check_options(
         raise ValueError(
             f"{operation}: max_samples must be an integer from 1 to {MOST_SAMPLES:,}, not {max_samples!r}"
         )
-    return float(threshold), int(seed) % (2**30 - 35), int(max_samples)  # a prime that keeps kernels in int32
+    return Options(float(threshold), int(seed) % SEEDS, int(max_samples))
 
 
 def _narrowed(x: Any) -> Any:
@@ -161,23 +164,20 @@ def _operands(operation: str, ndim: int, *given: Any) -> Operands:
     return found
 
 
-def _as_batch(points: Array) -> Array:
-    return points.restrided((1, *points.shape), (0, *points.strides))
-
-
-def _find(
+def find_model(
     operation: str,
     model: Model,
     points0: Any,
     points1: Any,
-    threshold: float,
+    threshold: float | None,
     seed: int,
-    max_samples: int,
-    trusted: int,
+    max_samples: int | None = None,
+    trusted: int = 0,
 ) -> Geometry:
+    """One pair's geometry. If it has exactly `trusted` matches, a model that fits them all needs no test."""
     options = check_options(operation, model, threshold, seed, max_samples)
     (first, second), restore = _operands(operation, 2, points0, points1)
-    models, inliers, counts = search(_as_batch(first), _as_batch(second), None, model, *options, trusted)
+    models, inliers, counts = search_one(first, second, model, options, trusted)
     matrix = restore(models[0])
     found = matrix.any() if isinstance(matrix, np.ndarray) else counts.__array__()[0]  # one read either way
-    return Geometry(matrix if found else None, restore(inliers[0]))
+    return Geometry(matrix if found else None, restore(inliers[0, : len(first)]))

@@ -92,7 +92,6 @@ def propose(
     proposals: Proposals,
     guides: Guides | None,
     plan: Round,
-    seed: k.Value,
     *,
     model: Model,
 ) -> None:
@@ -136,7 +135,7 @@ def propose(
         for first in k.loop(0, BLOCK, k.target().lanes):
             number = (first + lane).to(k.i32)
             name = (candidates.filled << 24).to(k.u32) + (block * BLOCK + number).to(k.u32)
-            matrix, possible = fit(scramble(scramble(seed.to(k.u32)) ^ name))
+            matrix, possible = fit(scramble(scramble(table.seed) ^ name))
             square = dot(matrix, matrix)
             matrix, possible = unit(matrix), possible & k.is_finite(square) & (square > 1e-30)
             points = k.where(possible, _preview(model, table, matrix, scored), 0.0)

@@ -4,6 +4,8 @@ The launches are the same whatever the data, and a round that is not needed retu
 read from the device. A pair's arithmetic depends on its own matches and count alone.
 """
 
+from typing import NamedTuple
+
 from tensight import kernel as k
 from tensight.array import Array, empty, launch, replayed
 from tensight.backends import Device
@@ -27,6 +29,12 @@ _SCRATCH_BYTES = 64 << 20
 _OPERATIONS_PER_SAMPLE = 8000
 
 
+class Options(NamedTuple):
+    threshold: float
+    seed: int
+    max_samples: int
+
+
 def most_matches(device: Device) -> int:
     """Counts are kept as float32, a table must fit a binding, and a crew's sweeps must fit the loop limit."""
     sweeps = _FINAL.steps + 2
@@ -47,7 +55,7 @@ def search(
     counts: Array | None,
     model: Model,
     threshold: float,
-    seed: int,
+    seed: Array | int,
     max_samples: int,
     trusted: int,
 ) -> PaddedGeometry:
@@ -71,7 +79,7 @@ def search(
         candidates = Candidates(empty((size, slots, RECORD), k.f32, device), slots, filled=0)
         points = _plain(points0[some], k.f32), _plain(points1[some], k.f32)
         live = None if counts is None else _plain(counts[some], k.i32)
-        crew.launch_crews(fill_tables, device, size, tables, points, live, capacity, leaders, slots)
+        crew.launch_crews(fill_tables, device, size, tables, points, live, capacity, seed, leaders, slots)
         guides = None
         if rounds[-1].guided:
             guides = Guides(empty((size, column), k.i32, device), empty((size, 10), k.f32, device))
@@ -86,7 +94,6 @@ def search(
                 proposals,
                 guides,
                 plan,
-                seed,
                 model=model,
             )
             crew.launch_crews(
@@ -97,6 +104,49 @@ def search(
         results = PaddedGeometry(*(array[some] for array in out))
         crew.launch_crews(judge, device, size, tables, candidates, results, capacity, trusted, model=model)
     return out
+
+
+@k.kernel()
+def _widen(
+    wide: k.Ref, points: tuple[k.Ref, k.Ref], numbers: k.Ref, sizes: tuple[k.Value, k.Value], seed: k.Value
+) -> None:
+    at, _ = k.position()
+    count, capacity = sizes
+    for image, source in enumerate(points):
+        wide[image * 2 * capacity + at] = source[at]
+    with k.if_(at == 0):
+        numbers.store_wide(0, [count, seed])
+
+
+@replayed
+def _as_batch(points0: Array, points1: Array, seed: int) -> tuple[Array, Array, Array, Array]:
+    count, capacity = len(points0), 1 << (len(points0) - 1).bit_length()
+    capacity = min(capacity, most_matches(points0.device))
+    wide, numbers = empty((2, 1, capacity, 2), k.f32, points0.device), empty((2,), k.i32, points0.device)
+    launch(
+        _widen,
+        2 * count,
+        wide,
+        (_plain(points0, k.f32), _plain(points1, k.f32)),
+        numbers,
+        (count, capacity),
+        seed,
+    )
+    return wide[0], wide[1], numbers[:1], numbers[1:]
+
+
+def search_one(
+    points0: Array, points1: Array, model: Model, options: Options, trusted: int
+) -> PaddedGeometry:
+    """`search` for (n, 2) points, as a batch of one whose capacity is a power of two.
+
+    Recording a search takes longer than running it, and this way a new count or seed needs no new recording.
+    """
+    if not len(points0):
+        nothing = points0.restrided((1, 0, 2))
+        return search(nothing, nothing, None, model, *options, trusted)
+    first, second, count, seed = _as_batch(points0, points1, options.seed)
+    return search(first, second, count, model, options.threshold, seed, options.max_samples, trusted)
 
 
 def _plain(array: Array, dtype: k.DType) -> Array:

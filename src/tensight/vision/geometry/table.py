@@ -10,13 +10,16 @@ from tensight.vision.geometry.vectors import Vector
 PREVIEW = 256
 """The most matches that a sample's matrix is scored on."""
 _FRAME = 8
-"""Floats before the preview: the count, and then each image's centre and scale."""
+"""Floats before the preview: the count, each image's centre and scale, and the seed."""
 HEADER = _FRAME + 5 * PREVIEW
 """Floats before the columns. The preview holds the first five columns of some matches, a match after another."""
 COLUMNS = 7
 """x and y in each image; 1 for a usable match; its cell in each image."""
 NEIGHBOURS = 64
 """How many of the matches that follow one are compared with it, to find repeats."""
+
+SEEDS = 2**24 - 3
+"""Seeds are kept modulo this prime, which a float32 holds."""
 
 _FARTHEST = 1e9
 _GOLDEN = 0.6180339887
@@ -44,8 +47,9 @@ class Table:
         self._data, start = tables.data, pair * (HEADER + COLUMNS * tables.column)
         self._preview = start + _FRAME
         self._columns = [start + HEADER + tables.column * n for n in range(COLUMNS)]
-        self._header = [self._data[start + n] for n in range(7)]
+        self._header = [self._data[start + n] for n in range(_FRAME)]
         self.count = self._header[0].to(start.dtype)
+        self.seed = self._header[7].to(k.u32)
         first, second = (tables.threshold * scale for scale in self._header[3::3])
         self.thresholds = Thresholds(first * first, second * second)
 
@@ -95,6 +99,7 @@ def fill_tables(
     points: tuple[k.Ref, k.Ref],
     counts: k.Ref | None,
     capacity: k.Value,
+    seed: k.Ref | k.Value,
     leaders: k.Ref,
     slots: k.Value,
 ) -> None:
@@ -137,7 +142,9 @@ def fill_tables(
 
     scales = [1.0 / variable for variable in spread]
     with k.team.once():
-        for at, value in enumerate([count.to(k.f32), *centre[:2], scales[0], *centre[2:], scales[1]]):
+        number = seed[0] if isinstance(seed, k.Ref) else seed
+        frame = [count.to(k.f32), *centre[:2], scales[0], *centre[2:], scales[1], number.to(k.f32)]
+        for at, value in enumerate(frame):
             data[start + at] = value
 
     def normalised(raw: list[k.Value], weight: k.Value) -> list[k.Value]:
