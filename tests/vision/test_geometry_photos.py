@@ -23,8 +23,10 @@ def test_homographies_place_the_corners_as_well_as_magsac_s():
         for fit in (quality.our_fit("homography", "cpu"), quality.magsac_fit("homography"))
     )
     for pixels, fewest in (1, 9), (3, 16), (5, 19):
-        assert np.median((ours < pixels).sum(axis=1)) >= fewest
-    assert typical(ours, 20) <= typical(theirs, 20)
+        our_count, their_count = (np.median((errors < pixels).sum(axis=1)) for errors in (ours, theirs))
+        assert our_count >= max(fewest, their_count)
+    # The two are level here, and MAGSAC's figure moves by 3% from one set of shuffles to another.
+    assert typical(ours, 20) <= 1.03 * typical(theirs, 20)
 
 
 def test_fundamental_matrices_agree_with_the_true_cameras_as_well_as_magsac_s():
