@@ -1,3 +1,14 @@
 """The rows. Each module in NAMES has a function `rows(device)` that yields the rows for that device."""
 
-NAMES = ("arrays", "match", "nearest", "sift", "quality", "startup", "geometry", "linalg")
+NAMES = (
+    "arrays",
+    "products",
+    "attention",
+    "match",
+    "nearest",
+    "sift",
+    "quality",
+    "startup",
+    "geometry",
+    "linalg",
+)
