@@ -21,7 +21,6 @@ from tensight.vision.geometry.vectors import Vector, dot, unit
 
 _INLIER_SAMPLES = 256
 _PURE_SAMPLES = 7.0  # with this many expected, there is none once in 1,000 times
-_AT_ONCE = 4
 
 
 class Round(NamedTuple):
@@ -77,8 +76,9 @@ def _fit_off_plane(plane: Vector, table: Table, pool: _Pool, stream: k.Value) ->
 def _preview(model: Model, table: Table, matrix: Vector, count: k.Value) -> k.Value:
     """The score on the preview. It only ranks the samples, so a reciprocal within 6% will do."""
     total = k.var(0.0)
-    for first in k.loop(0, k.minimum(count, PREVIEW), _AT_ONCE):
-        for match, usable in [table.previewed(first + n) for n in range(_AT_ONCE)]:
+    at_once = 16 if k.target().is_gpu else 4  # a GPU waits for memory once in each turn
+    for first in k.loop(0, k.minimum(count, PREVIEW), at_once):
+        for match, usable in [table.previewed(first + n) for n in range(at_once)]:
             numerator, denominator = model.error_ratio(matrix, match, table.thresholds)
             reciprocal = (0x7EF311C7 - denominator.bits(k.i32)).bits(k.f32)
             total.set(total + score(model, numerator * reciprocal, usable))
