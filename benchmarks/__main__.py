@@ -20,6 +20,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--op", choices=NAMES, help=f"any of {', '.join(NAMES)} (default: all)", **several)
     parser.add_argument("--device", help="cuda, webgpu, cpu (default: all but software adapters)", **several)
     parser.add_argument("--rows", default="", metavar="SUBSTRING", help="only rows whose name contains this")
+    parser.add_argument("--targets", action="store_true", help="only rows that have a must and a goal")
     parser.add_argument("--no-peers", action="store_true", help="check and measure tensight alone")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="merge results into a JSON file a device")
     parser.add_argument(
@@ -36,6 +37,7 @@ def main(argv: list[str] | None = None) -> int:
             rows = [
                 row for row in import_module(f"benchmarks.ops.{op}").rows(device) if args.rows in row.name
             ]
+            rows = [row for row in rows if row.target or not args.targets]
             results += run(op, rows, device, peers=not args.no_peers, folder=args.save)
     failures = sum(result.ours.value is None for result in results)
     print(f"\n{len(results)} rows ran, {failures} failed")

@@ -2,11 +2,26 @@
 
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable
+from typing import Any
+
+import tensight as ts
 
 TIMING_SECONDS = 0.3
 FEWEST_CALLS = 3
+BURST = 48
+"""Calls before each wait, where WebGPU's bandwidth is measured: its wait takes longer than one call."""
 SLOW_SECONDS = 1.5  # Past this, fewer calls will do.
+
+
+def device_wait(native: str) -> Callable[[], None]:
+    """The wait that tensight is timed with, for peers too: the libraries' own differ by microseconds."""
+    return ts.zeros(1, device=native).device.synchronize
+
+
+def repeated(call: Callable[[], Any], times: int) -> Callable[[], Any]:
+    return call if times == 1 else lambda: deque((call() for _ in range(times)), maxlen=1)[0]
 
 
 def median_seconds(call: Callable[[], object], synchronize: Callable[[], object]) -> float:

@@ -1,16 +1,6 @@
 """The rows. Each module in NAMES has a function `rows(device)` that yields the rows for that device."""
 
 NAMES = (
-    "arrays",
-    "conv",
-    "products",
-    "attention",
-    "match",
-    "nearest",
-    "sift",
-    "quality",
-    "startup",
-    "pool",
-    "resample",
-    "linalg",
-)
+    "match", "nearest", "sift", "geometry", "quality", "arrays", "products", "attention", "pool", "conv", "resample",
+    "linalg", "startup",
+)  # fmt: skip

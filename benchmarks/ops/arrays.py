@@ -11,9 +11,9 @@ import numpy as np
 import tensight as ts
 from benchmarks.ops.libraries import Case, Check, case_rows
 from benchmarks.row import Device, Row, Target, Work, require
+from benchmarks.timing import BURST
 
 _FRAMEWORKS = ("PyTorch", "CuPy", "JAX")
-_BURST = 24
 
 
 def _like(reference: Callable[..., np.ndarray], tolerance: float, *inputs: np.ndarray) -> Check:
@@ -101,16 +101,16 @@ def _symmetrise(size: int, target: Target | None) -> Case:
 
 
 def _against_copying(case: Case) -> Case:
-    """WebGPU's bandwidth, against CUDA moving as many bytes. Its wait takes longer than one such call."""
+    """WebGPU's bandwidth, against CUDA moving as many bytes."""
     moved = case.work.bytes if case.work else 8
     count = int(moved) // 8
 
     def copy(cupy: Any, *inputs: Any) -> Any:
         return cupy.empty(count, "float32").copy()
 
-    name, work = f"{case.name}, {_BURST} calls", Work(0, _BURST * moved)
+    name, work = f"{case.name}, {BURST} calls", Work(0, BURST * moved)
     return replace(
-        case, name=name, work=work, peers={"CUDA copy": copy}, target=Target(0.5, 0.85), repeats=_BURST
+        case, name=name, work=work, peers={"CUDA copy": copy}, target=Target(0.5, 0.85), repeats=BURST
     )
 
 

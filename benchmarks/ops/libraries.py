@@ -12,6 +12,7 @@ import numpy as np
 import tensight as ts
 from benchmarks.machine import native_device
 from benchmarks.row import CannotRunError, Contest, Contestant, Device, Row, Target, Work
+from benchmarks.timing import device_wait, repeated
 
 Check = Callable[[np.ndarray], str | None]
 
@@ -46,9 +47,8 @@ class _Library:
 
 
 def _device_wait(native: str) -> Callable[[Any], object]:
-    """The wait that tensight is timed with, since the libraries' own differ by microseconds."""
-    device = ts.zeros(1, device=native).device
-    return lambda result: device.synchronize()
+    wait = device_wait(native)
+    return lambda result: wait()
 
 
 def _torch(native: str, compiled: bool = False) -> _Library:
@@ -109,10 +109,6 @@ def _inputs(shapes: tuple[tuple[int, ...], ...], dtype: str) -> list[np.ndarray]
     return [(rng.random(shape, np.float32) * 3.4 - 1.7).astype(dtype, copy=False) for shape in shapes]
 
 
-def _repeated(call: Callable[[], Any], times: int) -> Callable[[], Any]:
-    return call if times == 1 else lambda: deque((call() for _ in range(times)), maxlen=1)[0]
-
-
 def case_rows(case: Case, device: Device) -> Iterator[Row]:
     @cache
     def prepared(name: str) -> Callable[..., Any]:
@@ -127,7 +123,7 @@ def case_rows(case: Case, device: Device) -> Iterator[Row]:
         library, function = _LIBRARIES[name](native_device(device)), prepared(name)
         arrays = [library.put(x) for x in _inputs(case.shapes, case.dtype)]
 
-        run = _repeated(partial(function, *arrays), case.repeats)
+        run = repeated(partial(function, *arrays), case.repeats)
 
         def call() -> Any:
             library.wait(result := run())
@@ -143,7 +139,7 @@ def case_rows(case: Case, device: Device) -> Iterator[Row]:
             library = ours if interface is None else _LIBRARIES[interface](native_device(device))
         except ModuleNotFoundError as error:
             raise CannotRunError(f"{error.name} is not installed") from None
-        call = _repeated(
+        call = repeated(
             partial(case.ours, *map(library.put, _inputs(case.shapes, case.dtype))), case.repeats
         )
         peers = {name: partial(peer, name) for name in case.peers if native_device(device)}

@@ -10,6 +10,7 @@ import numpy as np
 import tensight as ts
 from benchmarks.machine import native_device
 from benchmarks.row import Contest, Contestant, Device, Row, Target, Work, require
+from benchmarks.timing import BURST, repeated
 
 
 class Pooling(NamedTuple):
@@ -78,7 +79,9 @@ def rows(device: Device) -> Iterator[Row]:
             case = Case(case.pooling, Target(0.5, 0.85) if small else None, ("CUDA copy",) if small else ())
         for layout in ["channels_first", "channels_last"][: case.pooling.shape[1]]:
             pooling = case.pooling._replace(layout=layout)
-            yield Row(str(pooling), partial(_contest, pooling, case.peers, device), pooling.work, case.target)
+            calls = BURST if device.kind == "webgpu" else 1
+            name, work = str(pooling) + f", {calls} calls" * (calls > 1), Work(0, calls * pooling.work.bytes)
+            yield Row(name, partial(_contest, pooling, case.peers, device, calls), work, case.target)
 
 
 def _draw(pooling: Pooling) -> np.ndarray:
@@ -100,7 +103,7 @@ def _reference(pooling: Pooling, x: np.ndarray) -> np.ndarray:
     return x
 
 
-def _contest(pooling: Pooling, names: tuple[str, ...], device: Device) -> Contest:
+def _contest(pooling: Pooling, names: tuple[str, ...], device: Device, calls: int) -> Contest:
     from benchmarks.ops import pool_peers
 
     x, native = _draw(pooling), native_device(device)
@@ -121,4 +124,4 @@ def _contest(pooling: Pooling, names: tuple[str, ...], device: Device) -> Contes
     function = getattr(ts, f"{pooling.kind}_pool{pooling.dimensions}d")
     source = ts.asarray(pooling.arranged(x), device=str(device))
     ours = partial(function, source, pooling.size, pooling.stride, pooling.padding, layout=pooling.layout)
-    return Contest(Contestant(ours, check_ours), peers)
+    return Contest(Contestant(repeated(ours, calls), check_ours), peers)

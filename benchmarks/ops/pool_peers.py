@@ -8,6 +8,7 @@ import numpy as np
 
 from benchmarks.machine import core_count
 from benchmarks.row import Contestant
+from benchmarks.timing import BURST, device_wait, repeated
 
 if TYPE_CHECKING:
     from benchmarks.ops.pool import Pooling
@@ -20,7 +21,7 @@ def _torch(
 ) -> Contestant:
     import torch
 
-    tensor = torch.from_numpy(x).to(device)
+    tensor, wait = torch.from_numpy(x).to(device), device_wait(device)
     function = getattr(torch.nn.functional, f"{pooling.kind}_pool{pooling.dimensions}d")
     options = {"count_include_pad": False} if pooling.kind == "avg" else {}
     size, stride, padding = pooling.size, pooling.stride, pooling.padding
@@ -32,8 +33,7 @@ def _torch(
 
     def call() -> torch.Tensor:
         result = pool(tensor)
-        if device != "cpu":
-            torch.cuda.synchronize(device)
+        wait()
         return result
 
     return Contestant(call, lambda result: check(result[-1, -1].cpu().numpy()))
@@ -72,22 +72,14 @@ def _jax(pooling: "Pooling", x: np.ndarray, device: str, check: Check) -> Contes
 
 def _onnx_runtime(pooling: "Pooling", x: np.ndarray, device: str, check: Check) -> Contestant:
     """Always channels first, the only layout that ONNX has."""
-    import onnxruntime
-    from onnx import TensorProto, helper
+    from benchmarks.ops import onnx_runtime
 
-    x, count = np.ascontiguousarray(x), pooling.dimensions
-    node = helper.make_node(
-        "MaxPool" if pooling.kind == "max" else "AveragePool", ["x"], ["y"],
-        kernel_shape=[pooling.size] * count, strides=[pooling.stride] * count, pads=[pooling.padding] * 2 * count,
+    count = pooling.dimensions
+    call = partial(
+        onnx_runtime.run, "MaxPool" if pooling.kind == "max" else "AveragePool", np.ascontiguousarray(x),
+        kernel_shape=(pooling.size,) * count, strides=(pooling.stride,) * count, pads=(pooling.padding,) * 2 * count,
     )  # fmt: skip
-    source = helper.make_tensor_value_info("x", TensorProto.FLOAT, x.shape)
-    target = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
-    graph = helper.make_graph([node], "pool", [source], [target])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = core_count()
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return Contestant(lambda: session.run(None, {"x": x})[0], lambda result: check(result[-1, -1]))
+    return Contestant(call, lambda result: check(result[-1, -1]))
 
 
 def _opencv(pooling: "Pooling", x: np.ndarray, device: str, check: Check) -> Contestant:
@@ -102,7 +94,8 @@ def _copy(pooling: "Pooling", x: np.ndarray, device: str, check: Check) -> Conte
     import cupy
 
     source = cupy.ones(int(pooling.work.bytes) // 8, "float32")
-    return Contestant(lambda: (source.copy(), source.device.synchronize()))
+    copies = repeated(source.copy, BURST)
+    return Contestant(lambda: (copies(), source.device.synchronize()))
 
 
 PEERS = {
