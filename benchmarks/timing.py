@@ -4,6 +4,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import tensight as ts
@@ -15,6 +16,7 @@ BURST = 48
 SLOW_SECONDS = 1.5  # Past this, fewer calls will do.
 
 
+@cache
 def device_wait(native: str) -> Callable[[], None]:
     """The wait that tensight is timed with, for peers too: the libraries' own differ by microseconds."""
     return ts.zeros(1, device=native).device.synchronize

@@ -12,6 +12,7 @@ import tensight as ts
 from benchmarks.machine import core_count, native_device
 from benchmarks.ops.libraries import Case, Check, case_rows
 from benchmarks.row import Contest, Contestant, Device, Row, Target, Work, require
+from benchmarks.timing import device_wait
 
 _TOLERANCES = {"float32": 2e-6, "float16": 1e-3}
 
@@ -111,8 +112,7 @@ class Layer:
 
         def call() -> Any:
             out = torch.conv2d(x, weight, bias, padding=1, groups=self.groups).relu_()
-            if native != "cpu":
-                torch.cuda.current_stream().synchronize()
+            device_wait(native)()
             return out
 
         return Contestant(call, lambda out: check(out.cpu().numpy()))

@@ -1,6 +1,5 @@
 """Rows for work that every array library spells in one line: each is a peer, and each a way into tensight."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
@@ -139,9 +138,7 @@ def case_rows(case: Case, device: Device) -> Iterator[Row]:
             library = ours if interface is None else _LIBRARIES[interface](native_device(device))
         except ModuleNotFoundError as error:
             raise CannotRunError(f"{error.name} is not installed") from None
-        call = repeated(
-            partial(case.ours, *map(library.put, _inputs(case.shapes, case.dtype))), case.repeats
-        )
+        call = repeated(partial(case.ours, *map(library.put, _inputs(case.shapes, case.dtype))), case.repeats)
         peers = {name: partial(peer, name) for name in case.peers if native_device(device)}
         return Contest(Contestant(call, lambda result: check()(library.get(result))), peers)
 

@@ -9,6 +9,7 @@ import numpy as np
 import tensight as ts
 from benchmarks.machine import native_device
 from benchmarks.row import Contest, Contestant, Device, Row, Target, require
+from benchmarks.timing import device_wait
 
 _CHECKED = 64  # matrices of a batch
 
@@ -96,12 +97,12 @@ def _contest(case: Case, device: Device) -> Contest:
         import torch
 
         call = bound(torch.linalg, torch.from_numpy(a).to(native))
-        return waited(call, lambda: native == "cpu" or torch.cuda.synchronize(native))
+        return waited(call, device_wait(native))
 
     def with_cupy() -> Contestant:
         import cupy
 
-        return waited(bound(cupy.linalg, cupy.asarray(a)), cupy.cuda.runtime.deviceSynchronize)
+        return waited(bound(cupy.linalg, cupy.asarray(a)), device_wait(native))
 
     def with_jax() -> Contestant:
         import jax

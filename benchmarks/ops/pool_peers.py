@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from benchmarks.machine import core_count
 from benchmarks.row import Contestant
 from benchmarks.timing import BURST, device_wait, repeated
 

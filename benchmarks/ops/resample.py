@@ -10,6 +10,7 @@ import numpy as np
 import tensight as ts
 from benchmarks.machine import native_device
 from benchmarks.row import CannotRunError, Contest, Contestant, Device, Row, Work, require
+from benchmarks.timing import device_wait
 
 
 class Case(NamedTuple):
@@ -49,8 +50,7 @@ def _contest(case: Case, layout: str, device: Device) -> Contest:
             result = torch.nn.functional.interpolate(x, case.size, mode=case.mode, antialias=case.antialias)
         else:
             result = torch.nn.functional.grid_sample(x, grid, case.mode, align_corners=False)
-        if result.is_cuda:
-            torch.cuda.synchronize(result.device)
+        device_wait(str(result.device))()
         return result
 
     expected = by_torch(torch.from_numpy(x[-1:, -1:]).double(), torch.from_numpy(grid[-1:]).double())

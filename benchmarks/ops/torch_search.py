@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.timing import device_wait
+
 torch.set_float32_matmul_precision("highest")  # No TF32.
 
 
@@ -20,7 +22,7 @@ def match_call(
     def call() -> Tensor:
         pairs, keep = candidates(*upload(), ratio)
         kept = pairs[keep].cpu() if transfers else pairs[keep]
-        _synchronize(device)
+        device_wait(device)()
         return kept
 
     return call
@@ -33,7 +35,7 @@ def nearest_call(a: np.ndarray, b: np.ndarray, k: int, device: str) -> Callable[
     def call() -> tuple[Tensor, Tensor]:
         squared, indices = _smallest(_squared_distances(*upload()), k)
         distances = squared.sqrt_()
-        _synchronize(device)
+        device_wait(device)()
         return distances, indices
 
     return call
@@ -44,11 +46,6 @@ def _uploader(a: np.ndarray, b: np.ndarray, device: str, transfers: bool) -> Cal
         return [torch.from_numpy(x).to(device) for x in (a, b)]
 
     return upload if transfers else cache(upload)
-
-
-def _synchronize(device: str) -> None:
-    if device != "cpu":
-        torch.cuda.synchronize(device)
 
 
 def _squared_distances(a: Tensor, b: Tensor) -> Tensor:

@@ -20,6 +20,13 @@ CALLS = [
     lambda x: ts.take(x, ts.argmin(x, axis=0), 1, mode="clip"),
     lambda x: ts.concatenate([x, x]),
     lambda x: ts.zeros_like(x),
+    lambda x: ts.matmul(x, x.T),
+    lambda x: ts.einsum("ij,ik->kj", x, x),
+    lambda x: ts.attention(x, x[:1], x[1:2]),
+    lambda x: ts.max_pool2d(x[None], 2),
+    lambda x: ts.conv2d(x, x[:2, :2]),
+    lambda x: ts.linalg.det(x[:1, 2:3]),
+    lambda x: ts.top_k(x, 2).values,
     lambda x: ts.nearest(x, x[1:, :]).indices,
     lambda x: ts.match(x, x).distances,
     ts.fuse(lambda x: x * x + 1),
@@ -129,7 +136,9 @@ def test_pytorch_s_cuda_stream_and_allocator_are_used(cupy, torch):
 
 def test_operations_are_captured_in_a_pytorch_cuda_graph(cupy, torch):
     def work(x):
-        return ts.nearest(ts.exp(ts.subtract(x, ts.mean(x, axis=0))), x, 2).distances
+        y = ts.max_pool2d(ts.attention(x, x, ts.subtract(x, ts.mean(x, axis=0)))[None], 3, 1, 1)[0]
+        y = ts.matmul(ts.conv2d(y, x[:3, :3], padding=1), ts.linalg.inv_ex(x[:8, :8])[0].repeat(16, 16))
+        return ts.nearest(ts.tanh(y), x, 2).distances
 
     x, graph = torch.randn(500, 128, device="cuda"), torch.cuda.CUDAGraph()
     for _ in range(4):
