@@ -1,8 +1,9 @@
 """The hardware's measured limits: copy bandwidth and matmul rate."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -27,6 +28,15 @@ def measure_limits(native: str, dtype: str) -> Limits:
         return Limits(_cpu_bandwidth(), _cpu_matmul_rate(dtype), dtype)
     index = int(native.removeprefix("cuda:"))
     return Limits(_gpu_bandwidth(index), _gpu_matmul_rate(index, dtype), dtype)
+
+
+@lru_cache(maxsize=1)
+def cuda_copy(moved: int) -> Callable[[], None]:
+    """A copy on the GPU that reads and writes `moved` bytes in all. CuPy's own `copy` is half as fast."""
+    import cupy
+
+    source, target = cupy.random.random((2, moved // 8), "float32")
+    return partial(cupy.copyto, target, source)
 
 
 def _random_square(dtype: str) -> np.ndarray:
@@ -55,9 +65,7 @@ def _gpu_bandwidth(index: int) -> float:
     import cupy
 
     with cupy.cuda.Device(index) as gpu:
-        source = cupy.tile(cupy.asarray(_random_square("float32")), (32, 1))
-        copy = cupy.empty_like(source)
-        return 2 * source.nbytes / median_seconds(lambda: cupy.copyto(copy, source), gpu.synchronize)
+        return 2**30 / median_seconds(cuda_copy(2**30), gpu.synchronize)
 
 
 @cache

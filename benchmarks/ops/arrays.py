@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import tensight as ts
+from benchmarks.limits import cuda_copy
 from benchmarks.ops.libraries import Case, Check, case_rows
 from benchmarks.row import Device, Row, Target, Work, require
 from benchmarks.timing import BURST
@@ -103,10 +104,9 @@ def _symmetrise(size: int, target: Target | None) -> Case:
 def _against_copying(case: Case) -> Case:
     """WebGPU's bandwidth, against CUDA moving as many bytes."""
     moved = case.work.bytes if case.work else 8
-    count = int(moved) // 8
 
     def copy(cupy: Any, *inputs: Any) -> Any:
-        return cupy.empty(count, "float32").copy()
+        return cuda_copy(int(moved))()
 
     name, work = f"{case.name}, {BURST} calls", Work(0, BURST * moved)
     return replace(

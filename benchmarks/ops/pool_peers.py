@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from benchmarks.limits import cuda_copy
 from benchmarks.row import Contestant
 from benchmarks.timing import BURST, device_wait, repeated
 
@@ -90,11 +91,8 @@ def _opencv(pooling: "Pooling", x: np.ndarray, device: str, check: Check) -> Con
 
 def _copy(pooling: "Pooling", x: np.ndarray, device: str, check: Check) -> Contestant:
     """A CUDA copy that moves as many bytes as the pooling must."""
-    import cupy
-
-    source = cupy.ones(int(pooling.work.bytes) // 8, "float32")
-    copies = repeated(source.copy, BURST)
-    return Contestant(lambda: (copies(), source.device.synchronize()))
+    copies, wait = repeated(cuda_copy(int(pooling.work.bytes)), BURST), device_wait(device)
+    return Contestant(lambda: (copies(), wait()))
 
 
 PEERS = {

@@ -132,6 +132,7 @@ def test_pytorch_s_cuda_stream_and_allocator_are_used(cupy, torch):
             assert torch.cuda.memory_allocated() >= before + 4000
             assert (total * 2)[-1].item() == 2000
             assert np.asarray(ts.add(x, ours)).sum() == 2000
+            del total
 
 
 def test_operations_are_captured_in_a_pytorch_cuda_graph(cupy, torch):

@@ -1,8 +1,10 @@
+from importlib import metadata
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 import pytest
+from packaging.version import Version
 
 import tensight as ts
 from support.offline import CompileForCuda
@@ -124,6 +126,7 @@ def test_common_and_large_windows_agree_with_pytorch(device, case, layout, monke
 def test_onnx_s_cases(device, operator, kind, number):
     cases = onnx_cases(operator)
     assert len(cases) >= number
+    counts_overhang = Version(metadata.version("onnx")) >= Version("1.24")
     for name, attributes, (x,), expected in cases:
         sizes = attributes["kernel_shape"]
         stride, dilation = (attributes.get(key, [1] * len(sizes)) for key in ("strides", "dilations"))
@@ -132,7 +135,7 @@ def test_onnx_s_cases(device, operator, kind, number):
             x, sizes, stride, dilation = x[:, :, None], [1, *sizes], [1, *stride], [1, *dilation]
             padding = padding if isinstance(padding, str) else [0, *padding]
         options = {key: attributes[key] for key in ("ceil_mode", "count_include_pad") if key in attributes}
-        if name.endswith("large_count_include_pad_is_1_ceil_mode_is_True"):
+        if name.endswith("large_count_include_pad_is_1_ceil_mode_is_True") and counts_overhang:
             # It counts what ceil_mode adds as padding, which neither PyTorch nor ONNX Runtime does.
             padding = [(0, 1)] * 3
         options |= {"return_indices": True} if len(expected) > 1 else {}

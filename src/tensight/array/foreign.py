@@ -120,8 +120,7 @@ def _classify(cls: type) -> _Kind:
         is_jax_tracer = library == "jax" and cls.__module__.startswith("jax")
         if library in sys.modules and (is_jax_tracer or issubclass(cls, getattr(sys.modules[library], name))):
             module = import_module(f"tensight.array.{library}_arrays")
-            quick = () if library == "jax" else (module.describe, module.direct)
-            return _Kind(module.wrap, module.restore, 3, *quick)
+            return _Kind(module.wrap, module.restore, 3, module.describe, module.direct)
     if not issubclass(cls, np.ndarray) and (
         hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__")
     ):

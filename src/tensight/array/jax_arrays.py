@@ -1,5 +1,7 @@
 """JAX's arrays, outside `jax.jit`."""
 
+from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -8,30 +10,63 @@ import numpy as np
 
 from tensight.array.core import Array, at_address, compact_strides, from_host
 from tensight.array.dtypes import check_dtype
-from tensight.backends import get_device
+from tensight.backends import Buffer, Device, get_device
+
+
+class _Address(int):
+    """Carries what keeps the memory alive, for as long as a call's handles last."""
+
+    owner: object
+
+
+@cache
+def _device(place: Any) -> Device | None:
+    platform = getattr(place, "platform", None)  # on several devices, it is a sharding
+    if platform in ("gpu", "cuda"):
+        return get_device(f"cuda:{place.local_hardware_id}")
+    return get_device("cpu") if platform == "cpu" else None
+
+
+def _ready_address(x: Any) -> int | None:
+    """Known without DLPack, whose cost is mostly that of making one stream wait for another."""
+    return int(x.__cuda_array_interface__["data"][0]) if x.is_ready() and x.dtype.kind != "V" else None
 
 
 def wrap(x: Any, operation: str) -> Array:
     if isinstance(x, jax.core.Tracer):
         raise TypeError(f"{operation}: cannot be traced by jax.jit, grad or vmap; call it on concrete arrays")
-    place = x.device  # a sharding, if it is on several
-    if getattr(place, "platform", None) not in ("cpu", "gpu", "cuda"):
-        raise TypeError(f"{operation}: a JAX array must be on one CPU or CUDA device, not on {place}")
-    if place.platform == "cpu":
-        return from_host(np.asarray(x), get_device("cpu"))
-    device = get_device(f"cuda:{place.local_hardware_id}")
-    if x.is_ready() and x.dtype.kind != "V":  # then no stream needs to wait, which is most of DLPack's cost
-        check_dtype(x.dtype, device)
-        address = x.__cuda_array_interface__["data"][0]
-        array = at_address(device, address, x, x.dtype, x.shape, compact_strides(x.shape))
+    device = _device(x.device)
+    if device is None:
+        raise TypeError(f"{operation}: a JAX array must be on one CPU or CUDA device, not on {x.device}")
+    if device.kind == "cpu":
+        return from_host(np.asarray(x), device)
+    if (address := _ready_address(x)) is None:
+        array: Array = import_module("tensight.array.cupy_arrays").wrap(x, operation)
     else:
-        array = import_module("tensight.array.cupy_arrays").wrap(x, operation)
+        check_dtype(x.dtype, device)
+        array = at_address(device, address, x, x.dtype, x.shape, compact_strides(x.shape))
     # JAX reuses memory in the order of its own stream, which knows nothing of our kernels.
-    array.buffer.owner = device.held_until_idle(array.buffer.owner)
+    array.buffer.owner = x, device.held_until_idle(array.buffer.owner)
     return array
 
 
+def describe(x: Any, key: list[Any], handles: list[Any]) -> bool:
+    device = None if isinstance(x, jax.core.Tracer) else _device(x.device)
+    if device is None or device.kind == "cpu" or (address := _ready_address(x)) is None:
+        return False
+    key += (jax.Array, x.dtype, x.shape, device.index, address & 15)
+    handles.append(handle := _Address(address & -16))
+    handle.owner = device.held_until_idle(x)
+    return True
+
+
+def direct(like: Array) -> Callable[[Buffer], Any]:
+    return lambda buffer: jax.dlpack.from_dlpack(Array(buffer, like.dtype, like.shape, like.strides))
+
+
 def restore(array: Array) -> Any:
+    is_whole, owner = array.is_contiguous and not array.offset, array.buffer.owner
+    if is_whole and type(owner) is tuple and (owner[0].shape, owner[0].dtype) == (array.shape, array.dtype):
+        return owner[0]
     # JAX takes only compact layouts, and its arrays must not change under it.
-    is_whole = array.is_contiguous and not array.offset and array.buffer.nbytes
-    return jax.dlpack.from_dlpack(array if is_whole else array.copy())
+    return jax.dlpack.from_dlpack(array if is_whole and array.buffer.nbytes else array.copy())

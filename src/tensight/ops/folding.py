@@ -182,7 +182,7 @@ def _shrink(
         )
     # A turn of the loop covers this much of a line. Few turns keep sums accurate, and the device full.
     turn = _rows_in_flight(width) * (target.lanes * width if by_teams else 1)
-    wanted = device.parallelism * (2 if target.is_gpu else 8) * (1 if by_teams else target.lanes * width)
+    wanted = device.parallelism * (1 if target.is_gpu else 8) * (1 if by_teams else target.lanes * width)
     turns = min(max(-(-length * lines // (wanted * turn)), 4), 64 if by_teams or target.is_gpu else 4)
     span = length if length <= turn * max(turns, 8) else turn * turns
     parts = -(-length // span)

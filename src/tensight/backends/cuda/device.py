@@ -1,10 +1,10 @@
 """An NVIDIA GPU as a device. Work goes on CuPy's current stream, and memory comes from CuPy's pool."""
 
+import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import copy
 from ctypes import c_void_p
 from functools import partial
@@ -31,7 +31,14 @@ _AMPERE = 80
 
 
 class _Guard:
-    """Something whose end can be watched."""
+    __slots__ = ("_release", "owner")
+
+    def __init__(self, release: Callable[[object], None], owner: object) -> None:
+        self._release, self.owner = release, owner
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not (is_finalizing() or fork_guard.inherited):
+            self._release(self.owner)
 
 
 class CudaDevice(Device):
@@ -105,11 +112,14 @@ class CudaDevice(Device):
             self._current(self._runtime.streamWaitEvent, self.stream(), event.ptr)
 
     def held_until_idle(self, owner: object) -> object:
-        while self._held and self._held[0][0].done:
-            self._held.popleft()
-        guard = _Guard()
-        weakref.finalize(guard, lambda: self._held.append((self._mark(), owner))).atexit = False
-        return guard
+        return _Guard(self._hold, owner)
+
+    def _hold(self, owner: object) -> None:
+        self._held.append((self._mark(), owner))
+        with suppress(IndexError):  # another thread may empty it first
+            while (oldest := self._held.popleft())[0].done:
+                pass
+            self._held.appendleft(oldest)
 
     def compile(self, kernel: Kernel | TritonKernel, variant: Variant) -> Code:
         cubin = build(kernel, variant, self.capability)

@@ -97,7 +97,7 @@ class Launches:
                 moved = (steps for n, steps in self._users.items() if handles[n] != self._graph_handles[n])
                 for step in set().union(*moved):
                     driver.check(driver.update_node(self._graph, *self._nodes[step]))
-            self._graph_handles = handles[:]
+            self._graph_handles = list(map(int, handles))  # a handle may carry its owner
         driver.check(driver.launch_graph(self._graph, stream))
         return True
 

@@ -90,7 +90,7 @@ class WebGpuDevice(Device):
         shared = sum(
             item.size * item.dtype.itemsize for item in shader.function.scratch if item.space == "shared"
         )
-        if shared > GUARANTEED_LIMITS["max-compute-workgroup-storage-size"]:
+        if shared > self._gpu.limits["max-compute-workgroup-storage-size"]:
             raise DeviceError(f"kernel {shader.function.name} asks for {shared:,} bytes of workgroup memory")
         return shader
 

@@ -2,8 +2,9 @@
 
 from tensight import kernel as k
 from tensight.ops.attention.problem import Problem, repacked
-from tensight.ops.attention.softmax import BLOCK, Queries, Shape, Sizes, Softmax, launch_all
+from tensight.ops.attention.softmax import Queries, Shape, Sizes, Softmax, launch_all
 
+_BLOCK = 64  # keys between two updates of the softmax
 _GROUP = 8  # keys, or channels, whose sums a lane holds in registers
 
 
@@ -11,7 +12,7 @@ def _score(
     queries: Queries, heads: list[k.Ref], start: k.Value, weights: list[k.Ref], softmaxes: list[Softmax]
 ) -> k.Value:
     """Leaves a block's scores in `weights`, and returns how many it has, in whole groups."""
-    count = (k.minimum(queries.reach - start, BLOCK) + _GROUP - 1) // _GROUP * _GROUP
+    count = (k.minimum(queries.reach - start, _BLOCK) + _GROUP - 1) // _GROUP * _GROUP
     for group in k.loop(0, count, _GROUP):
         keys = [start + group + member for member in range(_GROUP)]
         places = [queries.at("keys", k.minimum(key, queries.sizes.keys - 1), 0) for key in keys]
@@ -37,7 +38,7 @@ def _gather(
     width = 1 if careful else _GROUP
     for channel in k.loop(0, queries.shape.value_head, width):
         parts = [[k.var(0, queries.dtype) for _ in range(width)] for _ in sums]
-        for member in k.loop(0, k.minimum(queries.reach - start, BLOCK)):
+        for member in k.loop(0, k.minimum(queries.reach - start, _BLOCK)):
             values = queries.arrays.values.load_wide(queries.at("values", start + member, channel), width)
             for row_parts, weight in zip(parts, [row[member] for row in weights], strict=True):
                 for part, value in zip(row_parts, values, strict=True):
@@ -63,7 +64,7 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
     with k.if_(wanted[0] if shape.careful else queries.first < sizes.queries):
         room = -(-shape.value_head // _GROUP) * _GROUP
         heads, sums, weights = (
-            [k.local(size, queries.dtype) for _ in wanted] for size in (shape.head, room, BLOCK)
+            [k.local(size, queries.dtype) for _ in wanted] for size in (shape.head, room, _BLOCK)
         )
         softmaxes = [Softmax(queries.dtype, shape.careful) for _ in wanted]
         for row, head, row_sums in zip(queries.rows, heads, sums, strict=True):
@@ -71,7 +72,7 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
                 head[channel] = arrays.queries[queries.at("queries", row, channel)]
             for channel in k.loop(0, room):
                 row_sums[channel] = 0
-        for start in k.loop(0, queries.reach, BLOCK):
+        for start in k.loop(0, queries.reach, _BLOCK):
             count = _score(queries, heads, start, weights, softmaxes)
             fades = [
                 softmax.weigh(scores, 0, count) for softmax, scores in zip(softmaxes, weights, strict=True)
@@ -97,5 +98,5 @@ def attend(problem: Problem, scale: float, causal: bool, *, careful: bool = Fals
         )
     # Each query of a lane takes eight registers, and x86 has 16 without AVX-512.
     own = 1 if target.is_gpu or careful or target.lanes == 8 or count <= target.lanes else 2
-    turns = BLOCK * (head // _GROUP + -(-value_head // (1 if careful else _GROUP)) + 2)
+    turns = head // _GROUP + -(-value_head // (1 if careful else _GROUP)) + 2
     launch_all(_attend, problem, length, scale, Shape(head, value_head, own, causal, careful), turns)

@@ -6,16 +6,17 @@ from typing import TypeAlias
 
 from tensight import kernel as k
 from tensight.ops.attention.problem import Problem, repacked
-from tensight.ops.attention.softmax import BLOCK, Queries, Shape, Sizes, Softmax, launch_all
+from tensight.ops.attention.softmax import Queries, Shape, Sizes, Softmax, launch_all
 from tensight.ops.copy import fill
 
 _QUERIES = 32
-_PITCH = BLOCK + 4  # so that the queries' rows start in different banks
+_BLOCK = 32  # keys between two updates of the softmax
+_STRETCH = 128  # keys whose values are added in a row, in registers
+_PITCH = _BLOCK + 4  # so that the queries' rows start in different banks
 _ROWS = 8  # of a lane's tile
 _ACROSS = 8  # lanes across the team's
 _RUN = 4
 _SPAN = _ACROSS * _RUN  # columns that the team takes in one load
-_SPANS = 2  # of the values' channels, taken together
 
 _Operands: TypeAlias = tuple[Iterable[Sequence[k.Value]], Iterable[Sequence[k.Value]]]
 
@@ -24,15 +25,17 @@ def _read(array: k.Ref, starts: list[k.Value]) -> list[k.Value]:
     return [value for start in starts for value in array.load_wide(start, _RUN, aligned=True)]
 
 
-def _product(terms: int, width: int, operands: Callable[[k.Value], _Operands]) -> list[list[k.Var]]:
-    """A lane's tile, as the sum over terms of a column times a row. `operands` gives `_RUN` terms."""
-    tile = [[k.var(0.0) for _ in range(width)] for _ in range(_ROWS)]
+def _zeros(width: int) -> list[list[k.Var]]:
+    return [[k.var(0.0) for _ in range(width)] for _ in range(_ROWS)]
+
+
+def _add_product(tile: list[list[k.Var]], terms: int, operands: Callable[[k.Value], _Operands]) -> None:
+    """Add to a lane's tile, for each term, a column times a row. `operands` gives `_RUN` terms."""
     for first in k.loop(0, terms, _RUN):
         for column, row in zip(*operands(first), strict=True):
             for sums, a in zip(tile, column, strict=True):
                 for total, b in zip(sums, row, strict=True):
                     total.set(total + a * b)
-    return tile
 
 
 @k.kernel(team=True)
@@ -55,7 +58,7 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
 
     def scoring(start: k.Value, first: k.Value) -> _Operands:
         own = [queries.first + top + run for run in range(0, _ROWS, _RUN)]
-        theirs = [start + left + span for span in range(0, BLOCK, _SPAN)]
+        theirs = [start + left + span for span in range(0, _BLOCK, _SPAN)]
         return (
             [
                 _read(arrays.queries, [queries.at("queries", first + n, at) for at in own])
@@ -64,14 +67,16 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
             [_read(arrays.keys, [queries.at("keys", first + n, at) for at in theirs]) for n in range(_RUN)],
         )
 
-    def gathering(start: k.Value, chosen: list[k.Value], first: k.Value) -> _Operands:
+    def gathering(start: k.Value, first: k.Value) -> _Operands:
         keys = [k.minimum(start + first + n, sizes.keys - 1) for n in range(_RUN)]
         weights = [_read(board, [(top + row) * _PITCH + first]) for row in range(_ROWS)]
-        values = [_read(arrays.values, [queries.at("values", key, at) for at in chosen]) for key in keys]
+        values = [_read(arrays.values, [queries.at("values", key, at) for at in channels]) for key in keys]
         return zip(*weights, strict=True), values
 
-    for start in k.loop(0, queries.reach, BLOCK):
-        tile = _product(shape.head, BLOCK // _ACROSS, partial(scoring, start))
+    def weigh(start: k.Value) -> k.Value:
+        """Leaves a block's weights on the board, and returns the factor for the lane's query's earlier sums."""
+        tile = _zeros(_BLOCK // _ACROSS)
+        _add_product(tile, shape.head, partial(scoring, start))
         k.barrier()
         for down, products in enumerate(tile):
             for at in range(0, len(products), _RUN):
@@ -79,20 +84,28 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
                     (top + down) * _PITCH + left + at * _ACROSS, products[at : at + _RUN], aligned=True
                 )
         k.barrier()
-        for first in k.loop(0, BLOCK, 2 * _RUN):
+        for first in k.loop(0, _BLOCK, 2 * _RUN):
             places = [lane * _PITCH + first, lane * _PITCH + first + _RUN]
             given = enumerate(_read(board, places))
             scores = [softmax.note(queries.masked(x, queries.rows[0], start + first + n)) for n, x in given]
             board.store_wide(places[0], scores[:_RUN], aligned=True)
             board.store_wide(places[1], scores[_RUN:], aligned=True)
-        share(softmax.weigh(board, lane * _PITCH, BLOCK))
-        for first_run in range(0, len(channels), _SPANS):
-            chosen = channels[first_run : first_run + _SPANS]
-            for down, parts in enumerate(
-                _product(BLOCK, _RUN * len(chosen), partial(gathering, start, chosen))
-            ):
-                for place, part in enumerate(parts, (down * len(channels) + first_run) * _RUN):
-                    sums[place] = sums[place] * notes[top + down] + part
+        return softmax.weigh(board, lane * _PITCH, _BLOCK)
+
+    for stretch in k.loop(0, queries.reach, _STRETCH):
+        parts, faded = _zeros(_RUN * len(channels)), k.var(1.0)
+        for start in k.loop(stretch, k.minimum(stretch + _STRETCH, queries.reach), _BLOCK):
+            share(fade := weigh(start))
+            faded.set(faded * fade)
+            for down, row_parts in enumerate(parts):
+                for part in row_parts:
+                    part.set(part * notes[top + down])
+            _add_product(parts, _BLOCK, partial(gathering, start))
+        k.barrier()
+        share(faded)
+        for down, row_parts in enumerate(parts):
+            for place, part in enumerate(row_parts, down * len(row_parts)):
+                sums[place] = sums[place] * notes[top + down] + part
     k.barrier()
     share(softmax.share())
     for row in k.loop(0, k.minimum(sizes.queries - queries.first - top, _ROWS)):
@@ -109,9 +122,9 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
 
 def attend(problem: Problem, scale: float, causal: bool) -> None:
     head, (length, value_head) = problem.queries.shape[-1], problem.values.shape[-2:]
-    queries, keys = (repacked(x.mT, k.f32, _RUN, BLOCK) for x in (problem.queries, problem.keys))
+    queries, keys = (repacked(x.mT, k.f32, _RUN, _BLOCK) for x in (problem.queries, problem.keys))
     problem = problem._replace(queries=queries, keys=keys, values=repacked(problem.values, k.f32, 1, _SPAN))
     if problem.doubts is not None:
         fill(problem.doubts, 0)
-    turns = (head + BLOCK * (3 + value_head // BLOCK)) // _RUN + 8
+    turns = (head / _RUN + 8) / _BLOCK + 0.5
     launch_all(_attend, problem, length, scale, Shape(head, value_head, 1, causal), turns)

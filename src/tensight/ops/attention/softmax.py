@@ -9,9 +9,6 @@ from tensight.ops.attention.problem import LEVELS, Problem, launches
 from tensight.ops.elementwise.schedule import Axis
 from tensight.ops.products.form import offsets
 
-BLOCK = 64
-"""Keys between two updates of the softmax."""
-
 
 class Shape(NamedTuple):
     """What is compiled in."""
@@ -113,11 +110,11 @@ class Softmax:
 
 
 def launch_all(
-    kernel: k.Kernel, problem: Problem, length: int, scale: float, shape: Shape, turns: int
+    kernel: k.Kernel, problem: Problem, length: int, scale: float, shape: Shape, turns: float
 ) -> None:
-    """`turns` counts an item's loop iterations for each block of keys."""
+    """`turns` counts an item's loop iterations for each key."""
     out: Array = problem.out
-    if -(-length // BLOCK) * turns > out.device.loop_limit:
+    if (length + 64) * turns > out.device.loop_limit:
         raise ValueError(f"attention: {length} keys of this size are past the loop limit of {out.device}")
     high, count = float(k.f32.type(scale)), out.shape[-2]
     for views in launches(problem):

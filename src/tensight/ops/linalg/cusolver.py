@@ -11,8 +11,10 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.array import Array, call_library, empty, launch
-from tensight.ops.copy import copy, copy_into
+from tensight.ops.copy import copy
+from tensight.ops.elementwise.schedule import map_into
 from tensight.ops.linalg.batches import swapped
+from tensight.ops.reductions import reduced
 
 LARGEST_BATCHED = 256
 """Up to this order, cuBLAS factorises a batch sooner all at once."""
@@ -59,6 +61,11 @@ def _permute(
     columns[column * size + row] = source == column if b is None else b[source * steps[0] + column * steps[1]]
 
 
+def _unless_nan(value: k.Value, greatest: k.Value) -> list[k.Value]:
+    """The libraries skip products with zero, and so can lose a NaN of the matrix."""
+    return [k.where(k.is_nan(greatest), greatest, value)]
+
+
 def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
     """No `b` stands for the identity. The libraries take matrices column by column."""
     size, width = x.shape[-2:]
@@ -70,4 +77,4 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
         launch(_trace_rows, size, pivots, sources, size)
         launch(_permute, (size, width), right, sources, columns, size, () if right is None else right.strides)
         call_library(_substitute, factors, columns)
-        copy_into(x[index], swapped(columns))
+        map_into([x[index]], _unless_nan, [swapped(columns), reduced("max", a[index], None)])
