@@ -1,6 +1,7 @@
 """The `tensight` command."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ def main(args: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 1 for a failure, or 2 for a wrong command line."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A file name need not fit the terminal's encoding.
+    # Without a desktop, the layer with which Mesa orders GPUs prints errors. We order them ourselves.
+    os.environ.setdefault("NODEVICE_SELECT", "1")
     args = sys.argv[1:] if args is None else args
     try:
         return app(args or ["--help"], prog_name="tensight", standalone_mode=False) or 0

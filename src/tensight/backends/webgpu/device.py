@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from tensight.backends.device import Buffer, Bytes, Device, DeviceError, Step
 from tensight.backends.fork import ForkGuard
@@ -146,6 +148,8 @@ class WebGpuDevice(Device):
 
 def find() -> list[Device]:
     _fork_guard.check()
+    with suppress(RuntimeError):  # the caller's own use of wgpu has settled it
+        set_instance_extras(backends=["Primary"])  # probing OpenGL, which we cannot use, prints errors
     adapters = wgpu.gpu.enumerate_adapters_sync()
     # One GPU can show through several back ends, so take the first back end that has any.
     for backend in _BACKENDS:
