@@ -27,19 +27,19 @@ def pack_weights(
 ) -> None:  # fmt: skip
     """A program writes one filter as (taps, padded channels), and the power of two that it is in units of."""
     row, along = tl.program_id(0), tl.arange(0, block)
-    exists = row % padded_outputs < outputs
+    present = tl.where(row % padded_outputs < outputs, channels, 0)  # a padding filter reads nothing
     source = weight + (row // padded_outputs * outputs + row % padded_outputs).to(tl.int64) * channels * taps
     scale = 1.0
     if low is not None:
         largest = tl.zeros((block,), tl.float32)
         for first in range(0, channels * taps, block):
-            values = tl.load(source + first + along, exists & (first + along < channels * taps), 0)
+            values = tl.load(source + first + along, first + along < present * taps, 0)
             largest = tl.maximum(largest, tl.abs(values.to(tl.float32)))
         scale = scale_for(tl.max(largest))
         tl.store(units + row, inverse_scale(scale))
     for first in range(0, padded * taps, block):
         tap, channel = (first + along) // padded, (first + along) % padded
-        values = tl.load(source + channel * taps + tap, exists & (channel < channels) & (tap < taps), 0)
+        values = tl.load(source + channel * taps + tap, (channel < present) & (tap < taps), 0)
         at = row.to(tl.int64) * padded * taps + first + along
         _store_halves(high, low, at, values.to(tl.float32) * scale, tap < taps)
 
