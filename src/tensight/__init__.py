@@ -1,6 +1,6 @@
 """Array operations for computer vision on CUDA, WebGPU and the CPU."""
 
-from tensight import vision
+from tensight import nn, vision
 from tensight.array import Array, asarray, on
 from tensight.backends import Device, DeviceError, devices, synchronize
 from tensight.ops import linalg
@@ -190,6 +190,7 @@ __all__ = [
     "multiply",
     "nearest",
     "negative",
+    "nn",
     "normalize",
     "not_equal",
     "on",

@@ -1,0 +1,82 @@
+"""The convolution layer, which absorbs the batch norm, activation and pooling that follow it."""
+
+import copy
+from typing import Any
+
+from tensight.array import Array, from_host
+from tensight.backends import Device
+from tensight.kernel import DType
+from tensight.nn.constant import unrecorded
+from tensight.nn.layers import Activation, BatchNorm2d, Layer, MaxPool2d, ReLU
+from tensight.ops.conv import Ending, Filters, Method, choose, convolve, pack
+from tensight.ops.conv.job import sum_type
+from tensight.ops.windows import Layout, Padding, PerAxis, as_images, check_window, per_axis
+
+_HALVING = check_window("MaxPool2d", 2, 2, 2)
+
+
+class Conv2d(Layer):
+    """As `conv2d`, for a weight of shape (outputs, channels / groups, height, width)."""
+
+    def __init__(
+        self,
+        weight: Any,
+        bias: Any = None,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+    ) -> None:
+        self._weight = self._parameter("weight", weight, ("outputs", "channels", "height", "width"))
+        outputs = len(self._weight)
+        self._bias = None if bias is None else self._parameter("bias", bias, (outputs,))
+        self._window = check_window("Conv2d", 2, self._weight.shape[2:], stride, padding, dilation)
+        (self._groups,) = per_axis("Conv2d", "groups", groups, 1)
+        if outputs % self._groups:
+            raise ValueError(f"Conv2d: groups must divide the {outputs} outputs, not {groups}")
+        self._ending = Ending()
+        self._packed: dict[tuple[Device, DType, Method], Filters] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_packed": {}}  # a copy or a pickle packs for itself
+
+    def joined(self, following: Layer) -> Layer | None:
+        both, (activation, pools) = copy.copy(self), self._ending
+        if isinstance(following, BatchNorm2d) and not (activation or pools):
+            scale, shift = following.scale.host, following.shift.host
+            if len(scale) != len(self._weight):
+                return None
+            both._weight = self._weight * scale[:, None, None, None]
+            both._bias = shift if self._bias is None else shift + self._bias * scale
+        # A ReLU gives the same before a maximum as after it.
+        elif isinstance(following, ReLU if pools else Activation) and not activation:
+            both._ending = Ending(following.name, pools)
+        elif isinstance(following, MaxPool2d) and following.window == _HALVING and not pools:
+            both._ending = Ending(activation, True)
+        else:
+            return None
+        return both
+
+    def apply(self, x: Array, layout: Layout) -> Array:
+        images, (outputs, channels) = as_images("Conv2d", x.shape, 2, layout), self._weight.shape[:2]
+        if images.channels != channels * self._groups:
+            raise ValueError(f"it takes {channels * self._groups} channels, not {images.channels} ({layout})")
+        axes = self._window.over("Conv2d", images.lengths)
+        if self._ending.pool:
+            _HALVING.over("MaxPool2d", [axis.outputs for axis in axes])
+        method = choose(x.device, x.dtype, images, self._window, outputs, self._groups)
+        return convolve(
+            x, self._filters(x.device.physical, x.dtype, method), self._window, layout, self._ending
+        )
+
+    def _filters(self, device: Device, dtype: DType, method: Method) -> Filters:
+        key, wide = (device, dtype, method), sum_type(dtype)
+        if key not in self._packed:
+            with unrecorded():
+                bias = None if self._bias is None else from_host(self._bias.astype(wide), device)
+                filters = pack(
+                    from_host(self._weight.astype(dtype), device), bias, method, dtype, self._groups
+                )
+            device.synchronize()  # they may be read on any stream
+            self._packed.setdefault(key, filters)
+        return self._packed[key]

@@ -1,0 +1,134 @@
+"""Reading a model's tensors from a file, a folder or the Hugging Face hub."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Source: TypeAlias = str | os.PathLike[str]
+
+_PICKLES = (".pth", ".pt", ".bin")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class Weights:
+    """A model's tensors by name. Get one from `load_weights`."""
+
+    def __init__(self, source: Source, folder: Path, tensors: dict[str, NDArray[Any]]) -> None:
+        self._source, self._folder, self._tensors = os.fspath(source), folder, tensors
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __getitem__(self, name: str) -> NDArray[np.float32]:
+        return self.tensor(name)
+
+    def tensor(self, name: str, shape: Sequence[int | None] | None = None) -> NDArray[np.float32]:
+        """A tensor as float32. It must have `shape`, in which None stands for any length."""
+        if name not in self._tensors:
+            some = ", ".join(sorted(self._tensors)[:3])
+            raise ValueError(
+                f"{self._source} has no tensor {name!r}; its {len(self._tensors)} tensors begin with {some}"
+            )
+        found = self._tensors[name]
+        if shape is not None and not (
+            found.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, found.shape, strict=True))
+        ):
+            wanted = str(tuple(shape)).replace("None", "any")
+            raise ValueError(f"tensor {name!r} of {self._source} has shape {found.shape}, not {wanted}")
+        return found.astype(np.float32, copy=False)
+
+    def config(self, name: str = "config.json") -> dict[str, Any]:
+        """A JSON file that lies beside the tensors."""
+        path = self._folder / name
+        if not path.is_file():
+            raise FileNotFoundError(f"{self._source} has no {name}")
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path} is not a JSON object: {error}") from None
+
+
+def _read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
+    import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+    from safetensors import SafetensorError
+    from safetensors.numpy import load_file
+
+    try:
+        return dict(load_file(path))
+    except SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+
+
+def _read_pickle(path: Path) -> dict[str, NDArray[Any]]:
+    try:
+        torch = import_module("torch")
+    except ImportError:
+        raise ImportError(f"reading {path} needs PyTorch; install it, or use a safetensors file") from None
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise ValueError(f"{path} is not a whole PyTorch file of tensors alone") from error
+    if isinstance(saved, dict):  # a training checkpoint keeps the tensors under one of these names
+        saved = next(
+            (saved[key] for key in ("state_dict", "model") if isinstance(saved.get(key), dict)), saved
+        )
+    items = saved.items() if isinstance(saved, dict) else ()
+    tensors = {name: value.detach().float().numpy() for name, value in items if torch.is_tensor(value)}
+    if not tensors:
+        raise ValueError(f"{path} holds no tensors by name")
+    return tensors
+
+
+def _files_in(folder: Path, source: Source) -> list[Path]:
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    if shards := sorted(folder.glob("model-*-of-*.safetensors")):
+        return shards
+    files = sorted(folder.glob("*.safetensors")) or sorted(
+        p for p in folder.iterdir() if p.suffix in _PICKLES
+    )
+    if not files:
+        raise FileNotFoundError(f"{source} holds no safetensors file")
+    if len(files) > 1:
+        raise ValueError(f"{source} holds several models; name one of {', '.join(p.name for p in files)}")
+    return files
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=["model*.safetensors", "*config.json"]))
+    except (OSError, ValueError) as error:
+        raise FileNotFoundError(
+            f"{name} is not a file or a folder, and the Hugging Face hub did not give it: {error}"
+        ) from error
+
+
+def load_weights(source: Source) -> Weights:
+    """Read a model's tensors. No code in a file is run.
+
+    Args:
+        source: A safetensors file; a PyTorch file (.pth, .pt or .bin), which needs PyTorch; a folder that holds
+            one model; or a name on the Hugging Face hub, such as "timm/resnet18.a1_in1k".
+    """
+    path = Path(source).expanduser()
+    if not path.exists():
+        is_file_name = path.suffix.lower() in (".safetensors", *_PICKLES)
+        if is_file_name or not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
+            raise FileNotFoundError(f"there are no weights at {source}")
+        path = _download(source)
+    tensors: dict[str, NDArray[Any]] = {}
+    for file in _files_in(path, source) if path.is_dir() else [path]:
+        tensors |= _read_pickle(file) if file.suffix.lower() in _PICKLES else _read_safetensors(file)
+    return Weights(source, path if path.is_dir() else path.parent, tensors)
