@@ -1,0 +1,142 @@
+"""A Vision Transformer's tensors, read from transformers' layout and folded for inference."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensight.nn.constant import Constant
+from tensight.nn.weights import Weights
+
+
+class Affine(NamedTuple):
+    """A layer norm's scale and shift, or a dense layer's (outputs, inputs) matrix and bias."""
+
+    weight: Constant
+    bias: Constant
+
+
+class Block(NamedTuple):
+    attention_norm: Affine
+    qkv: Affine
+    attention_out: Affine
+    mlp_norm: Affine
+    mlp_in: Affine
+    mlp_out: Affine
+
+
+class Checkpoint(NamedTuple):
+    family: str
+    patch_size: int
+    heads: int
+    eps: float
+    embedding: Affine
+    class_token: Constant
+    """With its position added."""
+    positions: NDArray[np.float32]
+    """(rows, columns, hidden), at the size that the model was trained on."""
+    blocks: tuple[Block, ...]
+    norm: Affine
+    classifier: Affine | None
+    labels: tuple[str, ...]
+
+
+class _Family(NamedTuple):
+    """What differs between the architectures: a default, and the names within a block."""
+
+    eps: float
+    attention_norm: str
+    mlp_norm: str
+    mlp_in: str
+    mlp_out: str
+    layer_scales: tuple[str | None, str | None] = (None, None)
+
+
+_FAMILIES = {
+    "dinov2": _Family(1e-6, "norm1", "norm2", "mlp.fc1", "mlp.fc2", ("layer_scale1", "layer_scale2")),
+    "vit": _Family(1e-12, "layernorm_before", "layernorm_after", "intermediate.dense", "output.dense"),
+}
+_ONLY_VALUES = {"hidden_act": "gelu", "num_channels": 3, "use_swiglu_ffn": False}
+_SIZES = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}
+
+
+def _checked(config: dict[str, Any]) -> dict[str, Any]:
+    """The configuration with transformers' defaults filled in."""
+    if config.get("model_type") not in _FAMILIES:
+        raise ValueError(
+            f'ViT: model_type {config.get("model_type")!r} is not supported; use "dinov2" or "vit"'
+        )
+    for key, only in _ONLY_VALUES.items():
+        if config.get(key, only) != only:
+            raise ValueError(f"ViT: {key} = {config[key]!r} is not supported, only {only!r}")
+    sizes = _SIZES | {"image_size": 224, "patch_size": 14 if config["model_type"] == "dinov2" else 16}
+    config = sizes | config
+    for key in sizes:
+        if not isinstance(config[key], int) or config[key] < 1:
+            raise ValueError(f"ViT: {key} = {config[key]!r} is not supported, only one positive integer")
+    if config["hidden_size"] % config["num_attention_heads"]:
+        raise ValueError("ViT: hidden_size must be a multiple of num_attention_heads")
+    return config
+
+
+def _affine(weights: Weights, name: str, shape: tuple[int | None, ...], scale: str | None = None) -> Affine:
+    weight = weights.tensor(f"{name}.weight", shape)
+    bias = weights.tensor(f"{name}.bias", weight.shape[:1])
+    if scale is not None:
+        factors = weights.tensor(f"{scale}.lambda1", bias.shape)
+        weight, bias = weight * factors[:, None], bias * factors
+    return Affine(Constant(weight.reshape(len(weight), -1) if weight.ndim > 2 else weight), Constant(bias))
+
+
+def _qkv(weights: Weights, name: str, hidden: int, has_bias: bool) -> Affine:
+    parts = [f"{name}.{part}" for part in ("query", "key", "value")]
+    matrices = [weights.tensor(f"{part}.weight", (hidden, hidden)) for part in parts]
+    biases = [
+        weights.tensor(f"{part}.bias", (hidden,)) if has_bias else np.zeros(hidden, np.float32)
+        for part in parts
+    ]
+    return Affine(Constant(np.concatenate(matrices)), Constant(np.concatenate(biases)))
+
+
+def _block(weights: Weights, name: str, config: dict[str, Any]) -> Block:
+    family, hidden = _FAMILIES[config["model_type"]], config["hidden_size"]
+    first, second = (scale and f"{name}.{scale}" for scale in family.layer_scales)
+    (inner,) = weights.tensor(f"{name}.{family.mlp_in}.bias", (None,)).shape
+    return Block(
+        _affine(weights, f"{name}.{family.attention_norm}", (hidden,)),
+        _qkv(weights, f"{name}.attention.attention", hidden, config.get("qkv_bias", True)),
+        _affine(weights, f"{name}.attention.output.dense", (hidden, hidden), first),
+        _affine(weights, f"{name}.{family.mlp_norm}", (hidden,)),
+        _affine(weights, f"{name}.{family.mlp_in}", (inner, hidden)),
+        _affine(weights, f"{name}.{family.mlp_out}", (hidden, inner), second),
+    )
+
+
+def read_checkpoint(weights: Weights) -> Checkpoint:
+    config = _checked(weights.config("config.json"))
+    family, hidden, patch = config["model_type"], config["hidden_size"], config["patch_size"]
+    # A model saved with a head keeps its backbone under the family's name.
+    root = f"{family}." if f"{family}.embeddings.cls_token" in weights else ""
+    side = config["image_size"] // patch
+    class_token = weights.tensor(f"{root}embeddings.cls_token", (1, 1, hidden))
+    positions = weights.tensor(f"{root}embeddings.position_embeddings", (1, 1 + side * side, hidden))
+    classifier, labels = None, tuple[str, ...]()
+    if "classifier.weight" in weights:
+        (count,) = weights.tensor("classifier.bias", (None,)).shape
+        classifier = _affine(weights, "classifier", (count, hidden * (2 if family == "dinov2" else 1)))
+        labels = tuple(config.get("id2label", {}).get(str(n), f"LABEL_{n}") for n in range(count))
+    return Checkpoint(
+        family,
+        patch,
+        config["num_attention_heads"],
+        config.get("layer_norm_eps", _FAMILIES[family].eps),
+        _affine(weights, f"{root}embeddings.patch_embeddings.projection", (hidden, 3, patch, patch)),
+        Constant(class_token + positions[:, :1]),
+        positions[0, 1:].reshape(side, side, hidden),
+        tuple(
+            _block(weights, f"{root}encoder.layer.{n}", config) for n in range(config["num_hidden_layers"])
+        ),
+        _affine(weights, f"{root}layernorm", (hidden,)),
+        classifier,
+        labels,
+    )
