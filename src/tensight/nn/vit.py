@@ -11,12 +11,11 @@ from tensight.array.launching import recording
 from tensight.backends import Device, get_device
 from tensight.nn.constant import Constant, unrecorded
 from tensight.nn.preprocessing import Preprocessing
-from tensight.nn.vit_checkpoint import Affine, Block, Checkpoint, read_checkpoint
+from tensight.nn.vit_checkpoint import Block, Checkpoint, Norm, read_checkpoint
 from tensight.nn.weights import load_weights
 from tensight.ops.attention import multi_head_attention
 from tensight.ops.compiling import compile
 from tensight.ops.joining import concatenate
-from tensight.ops.matmul import matmul
 from tensight.ops.reductions import mean
 from tensight.ops.resample import resize
 from tensight.ops.rows import layer_norm
@@ -34,12 +33,6 @@ class ViTOutput(NamedTuple):
     """(rows, columns, hidden), after the last layer norm."""
     logits: Any
     """(classes,), or None if the checkpoint has no classifier."""
-
-
-def _dense(x: Array, layer: Affine, activation: str | None = None, residual: Array | None = None) -> Any:
-    return matmul(
-        x, layer.weight.like(x).T, bias=layer.bias.like(x), activation=activation, residual=residual
-    )
 
 
 class ViT:
@@ -135,7 +128,7 @@ class ViT:
             pooled = (
                 concatenate([class_token, mean(patches, 1)], 1) if model.family == "dinov2" else class_token
             )
-            logits = _dense(pooled, model.classifier)
+            logits = model.classifier(pooled)
         results = (class_token, patches.reshape(len(x), rows, columns, -1), logits)
         return ViTOutput(
             *(None if y is None else (y if pixels.ndim == 4 else y[0]).astype("float32") for y in results)
@@ -147,7 +140,7 @@ class ViT:
         whole = asarray(pixels[..., : rows * side, : columns * side], self.dtype)
         patches = whole.reshape(count, 3, rows, side, columns, side).transpose(0, 2, 4, 1, 3, 5)
         positions = self._positions_for(rows, columns).like(whole)
-        tokens = _dense(patches.reshape(count, rows * columns, -1), model.embedding, residual=positions)
+        tokens = model.embedding(patches.reshape(count, rows * columns, -1), residual=positions)
         return concatenate(
             [broadcast_to(model.class_token.like(whole), (count, 1, tokens.shape[2])), tokens], 1
         )
@@ -164,12 +157,12 @@ class ViT:
             self._positions.setdefault((rows, columns), Constant(grid.reshape(rows * columns, -1)))
         return self._positions[rows, columns]
 
-    def _norm(self, x: Array, layer: Affine) -> Any:
+    def _norm(self, x: Array, layer: Norm) -> Any:
         return layer_norm(x, layer.weight.like(x), layer.bias.like(x), eps=self._checkpoint.eps)
 
     def _block(self, x: Array, block: Block) -> Any:
-        qkv, hidden = _dense(self._norm(x, block.attention_norm), block.qkv), x.shape[-1]
+        qkv, hidden = block.qkv(self._norm(x, block.attention_norm)), x.shape[-1]
         q, k, v = (qkv[..., start : start + hidden] for start in (0, hidden, 2 * hidden))
-        x = _dense(multi_head_attention(q, k, v, self._checkpoint.heads), block.attention_out, residual=x)
-        inner = _dense(self._norm(x, block.mlp_norm), block.mlp_in, activation="gelu")
-        return _dense(inner, block.mlp_out, residual=x)
+        x = block.attention_out(multi_head_attention(q, k, v, self._checkpoint.heads), residual=x)
+        inner = block.mlp_in(self._norm(x, block.mlp_norm))
+        return block.mlp_out(inner, residual=x)

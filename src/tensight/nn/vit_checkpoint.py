@@ -6,23 +6,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight.nn.constant import Constant
+from tensight.nn.vit_linear import Linear
 from tensight.nn.weights import Weights
 
 
-class Affine(NamedTuple):
-    """A layer norm's scale and shift, or a dense layer's (outputs, inputs) matrix and bias."""
-
+class Norm(NamedTuple):
     weight: Constant
     bias: Constant
 
 
 class Block(NamedTuple):
-    attention_norm: Affine
-    qkv: Affine
-    attention_out: Affine
-    mlp_norm: Affine
-    mlp_in: Affine
-    mlp_out: Affine
+    attention_norm: Norm
+    qkv: Linear
+    attention_out: Linear
+    mlp_norm: Norm
+    mlp_in: Linear
+    mlp_out: Linear
 
 
 class Checkpoint(NamedTuple):
@@ -30,14 +29,14 @@ class Checkpoint(NamedTuple):
     patch_size: int
     heads: int
     eps: float
-    embedding: Affine
+    embedding: Linear
     class_token: Constant
     """With its position added."""
     positions: NDArray[np.float32]
     """(rows, columns, hidden), at the size that the model was trained on."""
     blocks: tuple[Block, ...]
-    norm: Affine
-    classifier: Affine | None
+    norm: Norm
+    classifier: Linear | None
     labels: tuple[str, ...]
 
 
@@ -79,23 +78,29 @@ def _checked(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _affine(weights: Weights, name: str, shape: tuple[int | None, ...], scale: str | None = None) -> Affine:
-    weight = weights.tensor(f"{name}.weight", shape)
-    bias = weights.tensor(f"{name}.bias", weight.shape[:1])
+def _norm(weights: Weights, name: str, hidden: int) -> Norm:
+    return Norm(*(Constant(weights.tensor(f"{name}.{part}", (hidden,))) for part in ("weight", "bias")))
+
+
+def _linear(
+    weights: Weights, name: str, shape: tuple[int, ...], scale: str | None = None, gelu: bool = False
+) -> Linear:
+    """`scale` names a LayerScale that follows it."""
+    weight, bias = weights.tensor(f"{name}.weight", shape), weights.tensor(f"{name}.bias", shape[:1])
     if scale is not None:
         factors = weights.tensor(f"{scale}.lambda1", bias.shape)
         weight, bias = weight * factors[:, None], bias * factors
-    return Affine(Constant(weight.reshape(len(weight), -1) if weight.ndim > 2 else weight), Constant(bias))
+    return Linear(weight.reshape(len(weight), -1), bias, gelu)
 
 
-def _qkv(weights: Weights, name: str, hidden: int, has_bias: bool) -> Affine:
+def _qkv(weights: Weights, name: str, hidden: int, has_bias: bool) -> Linear:
     parts = [f"{name}.{part}" for part in ("query", "key", "value")]
     matrices = [weights.tensor(f"{part}.weight", (hidden, hidden)) for part in parts]
     biases = [
         weights.tensor(f"{part}.bias", (hidden,)) if has_bias else np.zeros(hidden, np.float32)
         for part in parts
     ]
-    return Affine(Constant(np.concatenate(matrices)), Constant(np.concatenate(biases)))
+    return Linear(np.concatenate(matrices), np.concatenate(biases))
 
 
 def _block(weights: Weights, name: str, config: dict[str, Any]) -> Block:
@@ -103,12 +108,12 @@ def _block(weights: Weights, name: str, config: dict[str, Any]) -> Block:
     first, second = (scale and f"{name}.{scale}" for scale in family.layer_scales)
     (inner,) = weights.tensor(f"{name}.{family.mlp_in}.bias", (None,)).shape
     return Block(
-        _affine(weights, f"{name}.{family.attention_norm}", (hidden,)),
+        _norm(weights, f"{name}.{family.attention_norm}", hidden),
         _qkv(weights, f"{name}.attention.attention", hidden, config.get("qkv_bias", True)),
-        _affine(weights, f"{name}.attention.output.dense", (hidden, hidden), first),
-        _affine(weights, f"{name}.{family.mlp_norm}", (hidden,)),
-        _affine(weights, f"{name}.{family.mlp_in}", (inner, hidden)),
-        _affine(weights, f"{name}.{family.mlp_out}", (hidden, inner), second),
+        _linear(weights, f"{name}.attention.output.dense", (hidden, hidden), first),
+        _norm(weights, f"{name}.{family.mlp_norm}", hidden),
+        _linear(weights, f"{name}.{family.mlp_in}", (inner, hidden), gelu=True),
+        _linear(weights, f"{name}.{family.mlp_out}", (hidden, inner), second),
     )
 
 
@@ -123,20 +128,20 @@ def read_checkpoint(weights: Weights) -> Checkpoint:
     classifier, labels = None, tuple[str, ...]()
     if "classifier.weight" in weights:
         (count,) = weights.tensor("classifier.bias", (None,)).shape
-        classifier = _affine(weights, "classifier", (count, hidden * (2 if family == "dinov2" else 1)))
+        classifier = _linear(weights, "classifier", (count, hidden * (2 if family == "dinov2" else 1)))
         labels = tuple(config.get("id2label", {}).get(str(n), f"LABEL_{n}") for n in range(count))
     return Checkpoint(
         family,
         patch,
         config["num_attention_heads"],
         config.get("layer_norm_eps", _FAMILIES[family].eps),
-        _affine(weights, f"{root}embeddings.patch_embeddings.projection", (hidden, 3, patch, patch)),
+        _linear(weights, f"{root}embeddings.patch_embeddings.projection", (hidden, 3, patch, patch)),
         Constant(class_token + positions[:, :1]),
         positions[0, 1:].reshape(side, side, hidden),
         tuple(
             _block(weights, f"{root}encoder.layer.{n}", config) for n in range(config["num_hidden_layers"])
         ),
-        _affine(weights, f"{root}layernorm", (hidden,)),
+        _norm(weights, f"{root}layernorm", hidden),
         classifier,
         labels,
     )
