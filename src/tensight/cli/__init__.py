@@ -28,7 +28,7 @@ def main(args: Sequence[str] | None = None) -> int:
         return _fail(f"out of memory{detail}; try smaller photos or another --device")
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, ImportError) as error:
         return _fail(str(error))
 
 

@@ -17,8 +17,8 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-def _check_ratio(ratio: float) -> float:
-    if not 0 < ratio <= 1:
+def _check_ratio(ratio: float | None) -> float | None:
+    if ratio is not None and not 0 < ratio <= 1:
         raise typer.BadParameter(f"must be above 0 and at most 1, not {ratio:g}")
     return ratio
 
@@ -27,6 +27,12 @@ def _check_threshold(threshold: float | None) -> float | None:
     if threshold is not None and not 0.001 <= threshold <= 1000:
         raise typer.BadParameter(f"must be from 0.001 to 1000 pixels, not {threshold:g}")
     return threshold
+
+
+class Extractor(StrEnum):
+    SIFT = "sift"
+    SUPERPOINT = "superpoint"
+    ALIKE = "alike"
 
 
 class Geometry(StrEnum):
@@ -65,15 +71,27 @@ def match(
         typer.Option("--output", "-o", metavar="FILE", help="Save the matches in NumPy's .npz format."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+    extractor: Annotated[
+        Extractor, typer.Option(metavar="NAME", help="sift, or with --weights, superpoint or alike.")
+    ] = Extractor.SIFT,
+    weights: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SOURCE",
+            help="The extractor's safetensors or .pth file, folder, or Hugging Face hub name.",
+        ),
+    ] = None,
     max_keypoints: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Keep only each photo's N strongest keypoints.")
     ] = None,
     ratio: Annotated[
-        float,
+        float | None,
         typer.Option(
-            callback=_check_ratio, metavar="R", help="Lowe's ratio: lower keeps fewer, surer matches."
+            callback=_check_ratio,
+            metavar="R",
+            help="Lowe's ratio: lower keeps fewer, surer matches. The default is 0.8 for sift, otherwise 0.9.",
         ),
-    ] = 0.8,
+    ] = None,
     geometry: Annotated[
         Geometry,
         typer.Option(
@@ -96,6 +114,9 @@ def match(
     from tensight.cli import files, report
     from tensight.cli.job import Stopwatch, match_photos
 
+    if (extractor is Extractor.SIFT) != (weights is None):
+        problem = "needs --weights" if weights is None else "takes no --weights"
+        raise typer.BadParameter(f"{extractor.value} {problem}", param_hint="--extractor")
     files.check_outputs(photos=[first, second], plot=plot, output=output)
     watch = Stopwatch()
     with watch.timing("read"):
@@ -105,6 +126,8 @@ def match(
         photos,
         device,
         watch,
+        extractor=extractor.value,
+        weights=weights,
         max_keypoints=max_keypoints,
         ratio=ratio,
         geometry=kind,

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tensight.backends import Device, get_device
-from tensight.vision.features import extract
+from tensight.vision.features import default_ratio, extract, prepare
 from tensight.vision.geometry.models import MODELS
 from tensight.vision.image import Pixels
 from tensight.vision.matching import ImageMatches, match_features, verify
@@ -45,17 +45,24 @@ def match_photos(
     device_name: str,
     watch: Stopwatch,
     *,
+    extractor: str = "sift",
+    weights: str | None = None,
     max_keypoints: int | None = None,
-    ratio: float = 0.8,
+    ratio: float | None = None,
     geometry: str | None = "fundamental",
     threshold: float | None = None,
     seed: int = 0,
 ) -> Job:
+    ratio = default_ratio(extractor) if ratio is None else ratio
+    if weights is not None:
+        with watch.timing("weights"):
+            prepare(extractor, weights)
     with watch.timing("device"):
         device = get_device(device_name)
     with watch.timing("extract"):
         features0, features1 = (
-            extract(photo.pixels, max_keypoints=max_keypoints, device=device_name) for photo in photos
+            extract(photo.pixels, extractor, weights=weights, max_keypoints=max_keypoints, device=device_name)
+            for photo in photos
         )
         device.synchronize()  # Or work still queued would be counted as matching.
     with watch.timing("match"):

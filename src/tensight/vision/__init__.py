@@ -10,9 +10,11 @@ from tensight.vision.geometry import (
     find_homography,
 )
 from tensight.vision.image import read_image
+from tensight.vision.learned.dense import DenseExtractor
 from tensight.vision.matching import ImageMatches, match_features, match_images
 
 __all__ = [
+    "DenseExtractor",
     "Features",
     "Geometry",
     "ImageMatches",

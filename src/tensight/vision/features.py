@@ -1,20 +1,67 @@
 """`extract`: an image in, keypoints and descriptors out."""
 
 import os
+from collections.abc import Callable
+from functools import lru_cache
 from numbers import Integral
+from typing import TypeAlias
 
 from tensight.array import Array, asarray
 from tensight.backends import Device, get_device
 from tensight.vision.image import ImageLike, as_mask, as_pixels
 from tensight.vision.keypoints import Features
+from tensight.vision.learned.dense import DenseExtractor, MapFunction
 from tensight.vision.sift.pipeline import sift
 
-__all__ = ["Features", "extract"]
+__all__ = ["Extractor", "Features", "default_ratio", "extract", "prepare"]
+
+Extractor: TypeAlias = str | MapFunction | DenseExtractor
+
+_RATIOS = {"sift": 0.8, "superpoint": 0.9, "alike": 0.9}
+_FUNCTION_RATIO = 0.9
+
+_with_default_rules = lru_cache(maxsize=4)(DenseExtractor)
+
+
+def _check_name(name: str) -> None:
+    if name not in _RATIOS:
+        raise ValueError(f'extract: unknown extractor {name!r}; there are "sift", "superpoint" and "alike"')
+
+
+def default_ratio(extractor: Extractor) -> float:
+    """Lowe's ratio for matching an extractor's descriptors."""
+    if not isinstance(extractor, str):
+        return _FUNCTION_RATIO
+    _check_name(extractor)
+    return _RATIOS[extractor]
+
+
+def prepare(
+    extractor: Extractor, weights: str | os.PathLike[str] | None
+) -> Callable[[Array, Array | None, int | None], Features]:
+    """Check an extractor and load its weights. The result takes an image, a mask and a limit."""
+    if isinstance(extractor, str):
+        _check_name(extractor)
+        if extractor != "sift":
+            from tensight.vision.learned.loading import load_extractor
+
+            return load_extractor(extractor, weights).features
+        if weights is not None:
+            raise ValueError('extract: "sift" takes no weights')
+        return sift
+    if not (callable(extractor) or isinstance(extractor, DenseExtractor)):
+        raise TypeError(f"extract: extractor must be a name or a function, not {type(extractor).__name__}")
+    if weights is not None:
+        raise ValueError("extract: a function takes no weights; it holds its own")
+    if isinstance(extractor, DenseExtractor):
+        return extractor.features
+    hashable = type(extractor).__hash__ is not None
+    return (_with_default_rules(extractor) if hashable else DenseExtractor(extractor)).features
 
 
 def extract(
     image: ImageLike,
-    extractor: str = "sift",
+    extractor: Extractor = "sift",
     *,
     weights: str | os.PathLike[str] | None = None,
     max_keypoints: int | None = None,
@@ -26,22 +73,20 @@ def extract(
     Args:
         image: A path, a Pillow image, or an array of shape (H, W) or (H, W, C) in RGB order: uint8, uint16,
             or floats in [0, 1].
-        extractor: "sift", whose descriptors are 128 wide, in the RootSIFT form.
-        weights: For extractors that have weights. SIFT has none.
-        max_keypoints: Keep only this many, those that score highest.
+        extractor: "sift", whose descriptors are 128 wide, in the RootSIFT form; "superpoint"; "alike"; or
+            a function from an image to a score map and a descriptor map, as `DenseExtractor` describes.
+        weights: For "superpoint" and "alike": a safetensors or .pth file, a folder, or a hub name.
+        max_keypoints: Keep only this many, those that score highest. None keeps all, or 5,000 for "alike".
         mask: (H, W). Keep only keypoints whose nearest pixel is nonzero in it.
         device: Where to work. "auto" is the GPU that the image is on, or else the best device.
     """
-    if extractor != "sift":
-        raise ValueError(f'extract: unknown extractor {extractor!r}; there is "sift"')
-    if weights is not None:
-        raise ValueError('extract: "sift" takes no weights')
+    find = prepare(extractor, weights)
     if max_keypoints is not None and not (isinstance(max_keypoints, Integral) and max_keypoints > 0):
         raise ValueError(f"extract: max_keypoints must be a positive integer or None, not {max_keypoints!r}")
     pixels: Array = asarray(as_pixels(image))
     keep = None if mask is None else as_mask(mask, pixels.shape)
     device = pixels.device if device == "auto" and pixels.device.kind != "cpu" else get_device(device)
-    return sift(
+    return find(
         pixels.to(device),
         None if keep is None else asarray(keep, device=device),
         None if max_keypoints is None else int(max_keypoints),

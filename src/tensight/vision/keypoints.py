@@ -20,9 +20,9 @@ class Features(NamedTuple):
     descriptors: Array
     """(n, width), each of length 1."""
     scales: Array
-    """(n,): the standard deviation, in pixels, of the blur that each was found at."""
+    """(n,): the standard deviation, in pixels, of the blur that each was found at. 1 from a network."""
     angles: Array
-    """(n,): radians from 0 to 2 pi, turning from the x axis toward the y axis."""
+    """(n,): radians from 0 to 2 pi, turning from the x axis toward the y axis. 0 from a network."""
 
 
 def joined(parts: list[Features]) -> Features:

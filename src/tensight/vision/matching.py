@@ -2,7 +2,7 @@
 
 import os
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensight.array import on
 from tensight.backends import Device
 from tensight.ops.match import match
-from tensight.vision.features import Features, extract
+from tensight.vision.features import Extractor, Features, default_ratio, extract
 from tensight.vision.geometry.find import check_options, find_model
 from tensight.vision.geometry.models import MODELS
 from tensight.vision.image import ImageLike, as_mask, as_pixels
@@ -39,7 +39,7 @@ def match_images(
     image0: ImageLike,
     image1: ImageLike,
     *,
-    extractor: str = "sift",
+    extractor: Extractor = "sift",
     geometry: str | None = "fundamental",
     threshold: float | None = None,
     seed: int = 0,
@@ -48,7 +48,7 @@ def match_images(
     max_keypoints: int | None = None,
     mask0: ImageLike | None = None,
     mask1: ImageLike | None = None,
-    ratio: float | None = 0.8,
+    ratio: float | Literal["auto"] | None = "auto",
     mutual: bool = True,
     max_distance: float | None = None,
 ) -> ImageMatches:
@@ -56,13 +56,15 @@ def match_images(
 
     Each image and mask is a path, a Pillow image or an array. `extractor`, `weights`, `max_keypoints` (for
     each image), the masks and `device` are as in `extract`; `ratio`, `mutual` and `max_distance` as in
-    `ts.match`. Images with nothing to match give empty arrays.
+    `ts.match`, and "auto" is the extractor's own ratio. Images with nothing to match give empty arrays.
 
     `geometry` is what the matches are verified against: "fundamental" for any two views of a rigid scene,
     "homography" for a plane or a camera that only turned, or None to judge them by their descriptors alone.
     `threshold`, in pixels, and `seed` are as in `find_fundamental` and `find_homography`. Unrelated photos give
     a few matches, but no model and no inliers.
     """
+    if isinstance(ratio, str) and ratio == "auto":
+        ratio = default_ratio(extractor)
     _check_options(max_keypoints, ratio, max_distance)
     _check_geometry("match_images", geometry, threshold, seed)
     # Both are read first, so that a bad second file is reported before the first has been worked on.
@@ -98,7 +100,10 @@ def match_features(
     mutual: bool = True,
     max_distance: float | None = None,
 ) -> ImageMatches:
-    """Match and verify two results of `extract` on their device, and bring the points to the host."""
+    """Match and verify two results of `extract` on their device, and bring the points to the host.
+
+    The default `ratio` is SIFT's; 0.9 suits the learned extractors.
+    """
     _check_geometry("match_features", geometry, threshold, seed)
     pairs = match(
         features0.descriptors, features1.descriptors, max_distance=max_distance, ratio=ratio, mutual=mutual
@@ -146,6 +151,6 @@ def _check_options(max_keypoints: object, ratio: object, max_distance: object) -
             f"match_images: max_keypoints must be a positive integer or None, not {max_keypoints!r}"
         )
     if ratio is not None and not (isinstance(ratio, Real) and 0 < float(ratio) <= 1):
-        raise ValueError(f"match_images: ratio must be above 0 and at most 1, or None, not {ratio!r}")
+        raise ValueError(f"match_images: ratio must be above 0 and at most 1, 'auto' or None, not {ratio!r}")
     if max_distance is not None and not (isinstance(max_distance, Real) and float(max_distance) >= 0):
         raise ValueError(f"match_images: max_distance must be 0 or more, or None, not {max_distance!r}")

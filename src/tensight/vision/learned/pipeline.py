@@ -1,0 +1,61 @@
+"""Runs a learned extractor as two replays. The host reads one count between them, which sizes the second."""
+
+from abc import ABC, abstractmethod
+
+from tensight import kernel as k
+from tensight.array import Array, empty, replayed
+from tensight.ops.copy import contiguous
+from tensight.vision.keypoints import Features
+from tensight.vision.learned.select import Peaks, Selection, find_peaks, place
+
+_LEAST_ROOM = 256
+
+
+def _rounded_up(count: int) -> int:
+    """By a quarter at most, to one of few sizes, so that similar photos replay the same plan."""
+    step = max(_LEAST_ROOM, 1 << max(count.bit_length() - 3, 0))
+    return -(-count // step) * step
+
+
+def no_features(width: int, like: Array) -> Features:
+    return Features(*(empty((0, *shape), k.f32, like.device) for shape in ((2,), (), (width,), (), ())))
+
+
+class LearnedExtractor(ABC):
+    """A network, and the rules that make features of its output."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
+        # Plans are kept by the instance, so that they and the weights that they hold go when it does.
+        self._replay_detect = replayed(self._detect)
+        self._replay_finish = replayed(self._finish)
+
+    @abstractmethod
+    def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
+        """A contiguous (H, W) score map, and whatever `describe` needs."""
+
+    @abstractmethod
+    def describe(self, maps: tuple[Array, ...], points: Array, size: tuple[int, ...]) -> Array:
+        """The unit descriptors of (n, 2) points of a score map whose shape is `size`."""
+
+    def _detect(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...], Peaks]:
+        scores, maps = self.maps(image)
+        return scores, maps, find_peaks(scores, mask, self.selection)
+
+    def _finish(
+        self, scores: Array, maps: tuple[Array, ...], peaks: Peaks, *, listed: int, room: int
+    ) -> Features:
+        points, strengths, scales, angles = place(scores, peaks, self.selection, listed, room)
+        return Features(points, strengths, self.describe(maps, points, scores.shape), scales, angles)
+
+    def detect(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...], Peaks]:
+        return self._replay_detect(image, mask)
+
+    def features(self, image: Array, mask: Array | None, wanted: int | None) -> Features:
+        """The features of an (H, W) or (H, W, C) image, or the `wanted` strongest, row by row."""
+        scores, maps, peaks = self.detect(image, None if mask is None else contiguous(mask))
+        count = int(peaks.count.__array__()[0])
+        listed = min(_rounded_up(max(count, 1)), scores.size)
+        room = min(listed, wanted or self.selection.most or listed)
+        padded = self._replay_finish(scores, maps, peaks, listed=listed, room=room)
+        return Features(*(field[:count] for field in padded))

@@ -1,0 +1,136 @@
+"""ALIKE against its authors' output, and SuperPoint against transformers."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.numpy import load_file, save_file
+from skimage import data
+
+import tensight as ts
+from tensight.cli import main
+
+PHOTO = data.astronaut()[60:135, 170:276]
+
+
+def extract(*args, **options):
+    return ts.vision.Features(*map(np.asarray, ts.vision.extract(*args, **options)))
+
+
+def assert_agree(found, keypoints, scores, descriptors):
+    assert len(keypoints) > 10
+    assert abs(len(found.keypoints) - len(keypoints)) <= 0.01 * len(keypoints)
+    gaps = np.linalg.norm(keypoints[:, None] - found.keypoints, axis=2)
+    near = gaps.min(axis=1) < 0.05
+    rows = gaps.argmin(axis=1)[near]
+    assert near.mean() >= 0.99
+    assert (found.descriptors[rows] * descriptors[near]).sum(axis=1).min() > 0.9999
+    np.testing.assert_allclose(np.linalg.norm(found.descriptors, axis=1), 1, atol=1e-5)
+    np.testing.assert_allclose(found.scores[rows], scores[near], atol=1e-3)
+
+
+@pytest.fixture
+def models(shared_data):
+    return shared_data.parent / "models"
+
+
+@pytest.fixture(scope="module")
+def superpoint(tmp_path_factory):
+    """A folder of seeded weights."""
+    sizes = [1, 64, 64, 128, 128]
+    shapes = {
+        f"encoder.conv_blocks.{block}.conv_{half}": (sizes[block + 1], sizes[block + (half == "b")], 3, 3)
+        for block in range(4)
+        for half in "ab"
+    }
+    for name, outputs in (("keypoint_decoder.conv_score", 65), ("descriptor_decoder.conv_descriptor", 256)):
+        shapes |= {f"{name}_a": (256, 128, 3, 3), f"{name}_b": (outputs, 256, 1, 1)}
+    rng, tensors = np.random.default_rng(0), {}
+    for name, shape in shapes.items():
+        tensors[f"{name}.weight"] = np.float32(rng.normal(0, np.sqrt(2 / np.prod(shape[1:])), shape))
+        tensors[f"{name}.bias"] = np.float32(rng.normal(0, 0.02, shape[0]))
+    folder = tmp_path_factory.mktemp("superpoint")
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("model", ["alike-t", "alike-n"])
+def test_alike_reproduces_its_authors_output(device, shared_data, models, model):
+    photo = shared_data / "homography/graf/img1.png"
+    found = extract(photo, "alike", weights=models / f"{model}.safetensors", device=device)
+    assert_agree(found, **np.load(models / f"{model}.graf-img1.npz"))
+
+
+def test_alike_masks_by_the_refined_position(device, models):
+    options = {"weights": models / "alike-t.safetensors", "device": device}
+    mask = np.random.default_rng(0).random(PHOTO.shape[:2]) < 0.5
+    every, masked = extract(PHOTO, "alike", **options), extract(PHOTO, "alike", mask=mask, **options)
+    x, y = np.rint(every.keypoints).astype(int).T
+    assert 0 < len(masked.keypoints) < len(x)
+    np.testing.assert_array_equal(masked.keypoints, every.keypoints[mask[y, x]])
+
+
+def test_superpoint_agrees_with_transformers(superpoint):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model = transformers.SuperPointForKeypointDetection(transformers.SuperPointConfig()).eval()
+    tensors = load_file(superpoint / "model.safetensors")
+    model.load_state_dict({name: torch.from_numpy(tensor) for name, tensor in tensors.items()})
+    grey = np.float32(PHOTO @ [0.299, 0.587, 0.114] / 255)
+    with torch.no_grad():
+        output = model(torch.from_numpy(grey).expand(1, 3, -1, -1))
+    keypoints = np.rint(output.keypoints[0].numpy() * grey.shape[::-1])
+    # transformers keeps the right and bottom borders.
+    inside = (keypoints < np.array(grey.shape[::-1]) // 8 * 8 - 4).all(axis=1)
+    expected = keypoints, output.scores[0].numpy(), output.descriptors[0].numpy()
+    found = extract(PHOTO, "superpoint", weights=superpoint, device="cpu")
+    assert_agree(found, *(part[inside] for part in expected))
+
+
+def test_superpoint_is_the_same_on_every_device(device, superpoint):
+    found, expected = (extract(PHOTO, "superpoint", weights=superpoint, device=d) for d in (device, "cpu"))
+    assert_agree(found, *expected[:3])
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (5, 40), (8, 8)])
+def test_tiny_images_have_no_features(superpoint, models, shape):
+    image = np.zeros(shape, np.uint8)
+    assert extract(image, "superpoint", weights=superpoint, device="cpu").descriptors.shape == (0, 256)
+    found = extract(image, "alike", weights=models / "alike-t.safetensors", device="cpu")
+    assert found.descriptors.shape == (0, 64)
+
+
+def test_a_changed_file_is_loaded_again(models, tmp_path):
+    path = tmp_path / "alike.safetensors"
+    for model, width in (("t", 64), ("n", 128)):
+        shutil.copyfile(models / f"alike-{model}.safetensors", path)
+        assert extract(PHOTO, "alike", weights=path, device="cpu").descriptors.shape[1] == width
+
+
+def test_wrong_weights_are_explained(superpoint):
+    with pytest.raises(ValueError, match="needs weights"):
+        extract(PHOTO, "alike")
+    with pytest.raises(TypeError, match="a path or a hub name"):
+        extract(PHOTO, "alike", weights=3)
+    with pytest.raises(ValueError, match=r"block1\.conv1\.weight"):
+        extract(PHOTO, "alike", weights=superpoint)
+
+
+def test_the_command_matches_as_match_images_does(models, tmp_path, capsys):
+    photo, weights = data.astronaut(), models / "alike-t.safetensors"
+    paths = [str(tmp_path / name) for name in ("a.png", "b.png")]
+    for path, crop in zip(paths, (photo[:200, 100:340], photo[7:207, 111:351]), strict=True):
+        Image.fromarray(crop).save(path)
+    found = ts.vision.match_images(
+        *paths, extractor="alike", weights=weights, geometry="homography", device="cpu"
+    )
+    assert found.inliers.sum() > 50
+    np.testing.assert_allclose(np.median(found.points0 - found.points1, axis=0), [11, 7], atol=0.1)
+
+    command = ["match", *paths, "--device", "cpu", "--geometry", "homography", "--json"]
+    assert main([*command, "--extractor", "alike", "--weights", str(weights)]) == 0
+    assert json.loads(capsys.readouterr().out)["matches"] == len(found.points0)
+    for wrong in (["--extractor", "alike"], ["--weights", str(weights)], ["--extractor", "orb"]):
+        assert main([*command, *wrong]) == 2
+        assert "--extractor" in capsys.readouterr().err
