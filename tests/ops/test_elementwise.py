@@ -101,6 +101,15 @@ def test_functions_of_floats_on_special_and_wide_ranging_values(device, dtype):
     compare(device, "floor_divide", a, b, 2)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_functions_of_halves_are_those_of_float32_rounded(device, dtype):
+    a, b = (ts.asarray(x, dtype, device) for x in np.random.default_rng(0).normal(size=(2, 100)))
+    for name in EXACT + INEXACT:
+        args = (a, b)[: getattr(np, name).nin]
+        found, expected = getattr(ts, name)(*args), getattr(np, name)(*(np.asarray(x, "f4") for x in args))
+        np.testing.assert_allclose(np.asarray(found, "f4"), expected, rtol=2**-8, atol=1e-7, err_msg=name)
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64"])
 def test_functions_of_integers_wrap_and_divide_as_numpy_s_do(device, dtype):
     need(device, dtype)

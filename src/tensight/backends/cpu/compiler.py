@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
+from tensight.backends.cpu.fences import fenced
 from tensight.kernel import Target
 from tensight.kernel.cache import cached
 
@@ -55,6 +56,8 @@ def build(source: str, processor: Processor) -> bytes:
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
+    if "+avx512f" in processor.features and (text := fenced(str(module))):
+        module = llvm.parse_assembly(text)
     return bytes(machine.emit_object(module))
 
 

@@ -1,0 +1,37 @@
+"""Keeps LLVM from a wrong instruction on AVX-512 (llvm/llvm-project#157929, present in LLVM 22).
+
+When a choice between integer vectors is folded into the `vpternlog` that computes one of them, the instruction can
+get the wrong truth table. A fence between the two prevents the folding, and is no instruction itself. The optimiser
+makes such choices out of others, so the fences go into its output.
+"""
+
+import re
+
+_BITWISE = re.compile(r"(%[\w.]+) = x?or ")
+_CHOICE = re.compile(r"^.* = select <(\d+) x i1> [^,]+, <\d+ x i(32|64)> .*$", re.MULTILINE)
+
+
+def fenced(optimised: str) -> str | None:
+    """A module's text with the fences that it needs, or None if it needs none."""
+    bitwise, declarations = set(_BITWISE.findall(optimised)), set()
+
+    def fence(choice: re.Match[str]) -> str:
+        line, lanes, bits = choice.group(0, 1, 2)
+        integers, floats = f"<{lanes} x i{bits}>", f"<{lanes} x {'float' if bits == '32' else 'double'}>"
+        function, before = f"{floats} @llvm.arithmetic.fence.v{lanes}f{bits}", []
+
+        def arm(found: re.Match[str]) -> str:
+            if found[1] not in bitwise:
+                return found[0]
+            name = f"%fence{choice.start()}.{found.start()}"
+            declarations.add(f"declare {function}({floats})")
+            before.append(f"{name}.in = bitcast {found[0]} to {floats}")
+            before.append(f"{name}.out = call {function}({floats} {name}.in)")
+            before.append(f"{name} = bitcast {floats} {name}.out to {integers}")
+            return f"{integers} {name}"
+
+        line = re.sub(rf"{integers} (%[\w.]+)", arm, line)
+        return "\n".join([*before, line])
+
+    text = _CHOICE.sub(fence, optimised)
+    return "\n".join([text, *sorted(declarations)]) if declarations else None
