@@ -32,9 +32,9 @@ def test_a_page_s_example_runs(code):
 def test_docstring_examples_run():
     attempted = 0
     for module in pkgutil.walk_packages(ts.__path__, "tensight."):
-        if module.name.startswith(("tensight.ops", "tensight.vision")) and not module.name.endswith(
-            "_triton"
-        ):
+        if module.name.startswith(
+            ("tensight.ops", "tensight.nn", "tensight.vision")
+        ) and not module.name.endswith("_triton"):
             result = doctest.testmod(import_module(module.name))
             assert not result.failed, module.name
             attempted += result.attempted
@@ -43,7 +43,7 @@ def test_docstring_examples_run():
 
 def test_every_public_name_is_in_the_docs():
     text = "".join(page.read_text("utf-8") for page in PAGES)
-    names = [*ts.__all__, *ts.vision.__all__]
+    names = [*ts.__all__, *ts.nn.__all__, *ts.vision.__all__]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
 
 

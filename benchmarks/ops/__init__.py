@@ -2,5 +2,5 @@
 
 NAMES = (
     "match", "nearest", "sift", "geometry", "quality", "arrays", "products", "attention", "pool", "conv", "resample",
-    "linalg", "startup",
+    "linalg", "networks", "startup",
 )  # fmt: skip

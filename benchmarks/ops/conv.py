@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import tensight as ts
-from benchmarks.machine import core_count, native_device
+from benchmarks.machine import native_device
 from benchmarks.ops.libraries import Case, Check, case_rows
 from benchmarks.row import Contest, Contestant, Device, Row, Target, Work, require
 from benchmarks.timing import device_wait
@@ -118,23 +118,10 @@ class Layer:
         return Contestant(call, lambda out: check(out.cpu().numpy()))
 
     def _onnx_runtime(self, arrays: list[np.ndarray], check: Check) -> Contestant:
-        """The weights are constants of the model, so that it packs them once."""
-        import onnxruntime
-        from onnx import TensorProto, helper, numpy_helper
+        from benchmarks.ops.onnx_runtime import chain
 
-        nodes = [
-            helper.make_node("Conv", ["x", "weight", "bias"], ["sums"], pads=[1] * 4, group=self.groups),
-            helper.make_node("Relu", ["sums"], ["y"]),
-        ]
-        x = helper.make_tensor_value_info("x", TensorProto.FLOAT, self.shape)
-        y = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
-        constants = map(numpy_helper.from_array, arrays[1:], ("weight", "bias"))
-        graph = helper.make_graph(nodes, "peer", [x], [y], list(constants))
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = core_count()
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        return Contestant(lambda: session.run(None, {"x": arrays[0]})[0], check)
+        steps = [("Conv", arrays[1:], {"pads": [1] * 4, "group": self.groups}), ("Relu", (), {})]
+        return Contestant(partial(chain(self.shape, steps), arrays[0]), check)
 
 
 def rows(device: Device) -> Iterator[Row]:

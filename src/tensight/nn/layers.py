@@ -206,4 +206,5 @@ class Dense(Layer):
     def apply(self, x: Array, layout: Layout) -> Array:
         if x.shape[-1:] != self._columns.host.shape[:1]:
             raise ValueError(f"it takes vectors of length {len(self._columns.host)}")
-        return product(x, self._columns.like(x), self._bias and self._bias.like(x), None, self._activation)
+        bias = None if self._bias is None else self._bias.like(x)
+        return product(x, self._columns.like(x), bias, None, self._activation)

@@ -1,0 +1,153 @@
+"""Networks of layers agree with PyTorch, however they are fused."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import tensight as ts
+from tensight import nn
+from tensight.nn import convolution
+
+torch = pytest.importorskip("torch")
+
+
+def converted(module):
+    values = {name: value.numpy() for name, value in module.state_dict().items()}
+    weight, bias, kind = values.get("weight"), values.get("bias"), type(module).__name__
+    if kind == "Conv2d":
+        return nn.Conv2d(weight, bias, module.stride, module.padding, module.dilation, module.groups)
+    if kind == "BatchNorm2d":
+        return nn.BatchNorm2d(values["running_mean"], values["running_var"], weight, bias, module.eps)
+    if kind == "Linear":
+        return nn.Dense(weight, bias)
+    if kind.endswith("Pool2d"):
+        return getattr(nn, kind)(
+            module.kernel_size, module.stride, module.padding, ceil_mode=module.ceil_mode
+        )
+    return getattr(nn, kind)()
+
+
+def pair(name, layout="channels_first"):
+    """A seeded network, as ours and as a function that gives PyTorch's float64 result."""
+    torch.manual_seed(0)
+    t = torch.nn
+    modules = {
+        "fused": lambda: [
+            t.Conv2d(3, 16, 3, padding=1, bias=False), t.BatchNorm2d(16), t.ReLU(), t.MaxPool2d(2),
+            t.Conv2d(16, 32, 3), t.MaxPool2d(2), t.ReLU(), t.Flatten(), t.Linear(32 * 4 * 5, 20), t.GELU(),
+            t.Tanh(), t.Linear(20, 7, bias=False), t.Softmax(-1),
+        ],
+        # Folding any of these into the convolution before it would change the result.
+        "unfusable": lambda: [
+            t.Conv2d(3, 6, 3, padding=2, dilation=2), t.ReLU(), t.BatchNorm2d(6), t.Conv2d(6, 6, 1, groups=3),
+            t.MaxPool2d(2), t.SiLU(), t.Conv2d(6, 4, 1), t.MaxPool2d(2, ceil_mode=True), t.Conv2d(4, 4, 1),
+            t.MaxPool2d(2), t.BatchNorm2d(4), t.AvgPool2d(3, 1, 1), t.Sigmoid(), t.Softmax(1), t.Flatten(),
+        ],
+    }[name]()  # fmt: skip
+    for module in modules:
+        if isinstance(module, t.BatchNorm2d):
+            for values in (module.running_mean, module.weight.data, module.bias.data):
+                values.normal_()
+            module.running_var.uniform_(0.5, 2)
+    ours, theirs = (
+        nn.Sequential([converted(m) for m in modules], layout=layout),
+        t.Sequential(*modules).eval(),
+    )
+    return ours, lambda x: theirs.double()(torch.from_numpy(x).double()).detach().numpy()
+
+
+def images(batch=3):
+    return np.random.default_rng(0).standard_normal((batch, 3, 21, 26), np.float32)
+
+
+def error(found, expected):
+    assert found.shape == expected.shape
+    return np.linalg.norm(np.asarray(found).astype(np.float64) - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize("name", ["fused", "unfusable"])
+def test_agrees_with_pytorch_on_a_batch_and_on_one_image(device, name, layout):
+    (network, reference), x = pair(name, layout), images()
+    given = ts.asarray(x.transpose(0, 2, 3, 1) if layout == "channels_last" else x, device=device)
+    assert error(network(given), reference(x)) < 2e-6
+    assert error(network(given[1]), reference(x)[1]) < 2e-6
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 3e-3), ("bfloat16", 3e-2)])
+@pytest.mark.parametrize("name", ["fused", "unfusable"])
+def test_it_works_in_the_dtype_of_its_input(device, name, dtype, tolerance):
+    (network, reference), x = pair(name), images()
+    out = network(ts.asarray(x, dtype, device))
+    assert out.dtype.name == dtype
+    assert error(out, reference(x)) < tolerance
+
+
+def test_integers_are_taken_as_float32_and_float64_stays():
+    (network, reference), x = pair("fused"), (images() > 0).astype(np.uint8)
+    assert network(x).dtype == np.float32
+    assert error(network(x), reference(x)) < 2e-6
+    assert error(network(x.astype(np.float64)), reference(x)) < 1e-13
+
+
+def test_it_returns_the_caller_s_kind_of_array(device):
+    (network, reference), x = pair("fused"), images()
+    with ts.on(device):
+        assert isinstance(network(x), np.ndarray)
+    out = network(torch.from_numpy(x).to("cuda" if device == "cuda" else "cpu"))
+    assert error(out.cpu().numpy(), reference(x)) < 2e-6
+
+
+def test_weights_are_packed_once_even_inside_compile(device, monkeypatch):
+    (network, reference), x, packs, pack = pair("fused"), images(), [], convolution.pack
+    monkeypatch.setattr(convolution, "pack", lambda *args: packs.append(1) or pack(*args))
+    twice = ts.compile(lambda x: network(x) + network(x))
+    results = [twice(ts.asarray(x * scale, device=device)) for scale in (1, 2, 3, 4)]
+    network(ts.asarray(x, device=device))
+    assert len(packs) == 2
+    assert max(error(out, 2 * reference(x * (n + 1))) for n, out in enumerate(results)) < 2e-6
+
+
+def test_networks_nest_and_take_functions():
+    one = nn.Sequential(nn.Conv2d(np.ones((2, 3, 1, 1))))
+    network = nn.Sequential(one, nn.ReLU(), lambda x: x + 1, nn.GlobalAvgPool())
+    x = images()
+    assert error(network(x), np.stack([np.maximum(x.sum(1), 0).mean((1, 2)) + 1] * 2, 1)) < 1e-6
+    assert one(x).min() < 0  # fusing left the inner network as it was
+
+
+def test_a_layer_keeps_its_own_copy_of_the_weights_and_pickles(device):
+    weight = np.ones((2, 3), np.float32)
+    network = nn.Sequential(nn.Conv2d(weight[..., None, None]), nn.Flatten(), nn.Dense(weight[:, :2]))
+    weight[:] = 0
+    x = ts.ones((3, 1, 1), "float32", device=device)
+    assert np.asarray(network(x)).tolist() == [6, 6]
+    assert np.asarray(pickle.loads(pickle.dumps(network))(x)).tolist() == [6, 6]
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((1, 21, 26), r"layer 0 \(Conv2d\) cannot take shape \(1, 21, 26\): it takes 3 channels, not 1"),
+        ((21, 26), r"layer 0 \(Conv2d\).*must have shape"),
+        ((3, 6, 6), r"layer 4 \(Conv2d\).*MaxPool2d.*leaves no output"),
+        ((3, 40, 40), r"layer 8 \(Dense\) cannot take shape \(2592,\): it takes vectors of length 640"),
+    ],
+)
+def test_a_wrong_shape_names_the_layer(shape, message):
+    with pytest.raises(ValueError, match=message):
+        pair("fused")[0](np.zeros(shape, np.float32))
+
+
+def test_bad_layers_are_refused_by_name():
+    with pytest.raises(ValueError, match=r"Conv2d: bias must have shape \(4,\), not \(3,\)"):
+        nn.Conv2d(np.ones((4, 3, 1, 1)), np.ones(3))
+    with pytest.raises(ValueError, match=r"Dense: weight must have shape \(outputs, inputs\)"):
+        nn.Dense(np.ones(3))
+    with pytest.raises(ValueError, match="variance"):
+        nn.BatchNorm2d([0], [-1])
+    with pytest.raises(TypeError, match="layer 0 must be a layer"):
+        nn.Sequential(nn.ReLU)
+    with pytest.raises(ValueError, match=r"layer 1 \(BatchNorm2d\).*1 channels, not 4"):
+        nn.Sequential(nn.Conv2d(np.ones((4, 3, 1, 1))), nn.BatchNorm2d([0], [1]))(images())
