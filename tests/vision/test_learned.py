@@ -134,3 +134,9 @@ def test_the_command_matches_as_match_images_does(models, tmp_path, capsys):
     for wrong in (["--extractor", "alike"], ["--weights", str(weights)], ["--extractor", "orb"]):
         assert main([*command, *wrong]) == 2
         assert "--extractor" in capsys.readouterr().err
+
+
+def test_alike_fits_the_least_webgpu_limits(minimal_webgpu, models):
+    options = {"weights": models / "alike-t.safetensors", "mask": PHOTO[..., 0] > 20, "max_keypoints": 12}
+    found, expected = (extract(PHOTO, "alike", device=d, **options) for d in (minimal_webgpu, "cpu"))
+    assert_agree(found, *expected[:3])

@@ -51,7 +51,7 @@ class DenseExtractor(LearnedExtractor):
         if not (isinstance(border, Integral) and 0 <= border < 2**31):
             raise ValueError(f"DenseExtractor: border must be an integer, 0 or more, not {border!r}")
         super().__init__(Selection(int(radius), float(threshold), int(border), int(border)))
-        self._function = function
+        self._function: MapFunction = function
 
     def detect(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...], Peaks]:
         # Not recorded, so that the function is free to use NumPy or another library.

@@ -54,7 +54,7 @@ class LearnedExtractor(ABC):
     def features(self, image: Array, mask: Array | None, wanted: int | None) -> Features:
         """The features of an (H, W) or (H, W, C) image, or the `wanted` strongest, row by row."""
         scores, maps, peaks = self.detect(image, None if mask is None else contiguous(mask))
-        count = int(peaks.count.__array__()[0])
+        count = int(peaks.total.__array__()[0])
         listed = min(_rounded_up(max(count, 1)), scores.size)
         room = min(listed, wanted or self.selection.most or listed)
         padded = self._replay_finish(scores, maps, peaks, listed=listed, room=room)

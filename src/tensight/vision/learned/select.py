@@ -1,5 +1,6 @@
 """From a score map to a list of keypoints."""
 
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -26,11 +27,11 @@ class Selection(NamedTuple):
 
 
 class Peaks(NamedTuple):
-    """The first `count[0]` of `pixels` and `scores` are in use, row by row."""
+    """The first `total[0]` of `pixels` and `scores` are in use, row by row."""
 
     pixels: Array
     scores: Array
-    count: Array
+    total: Array
 
 
 class _Sources(NamedTuple):
@@ -53,7 +54,8 @@ def _position(scores: Grid, pixel: k.Value, selection: Selection) -> tuple[k.Val
     return x + dx / total, y + dy / total
 
 
-class _Qualifies(NamedTuple):
+@dataclass(frozen=True)
+class _Qualifies:
     selection: Selection
 
     def __call__(self, sources: _Sources, pixel: k.Value) -> k.Value:
@@ -82,7 +84,7 @@ def find_peaks(scores: Array, mask: Array | None, selection: Selection) -> Peaks
     peaks = Peaks(empty((size,), k.i32, device), empty((size,), k.f32, device), empty((1,), k.i32, device))
     masking = None if mask is None else (mask, mask.shape[1])
     sources = _Sources(suppress(scores, selection.radius), as_grid(scores[None]), masking)
-    compact(size, _Qualifies(selection), sources, _list_peak, (peaks.pixels, peaks.scores), peaks.count)
+    compact(size, _Qualifies(selection), sources, _list_peak, (peaks.pixels, peaks.scores), peaks.total)
     return peaks
 
 
@@ -111,10 +113,10 @@ def place(
     scores: Array, peaks: Peaks, selection: Selection, listed: int, room: int
 ) -> tuple[Array, Array, Array, Array]:
     """Positions, scores, scales and angles of the `room` strongest of at most `listed` peaks, padded to `room`."""
-    device, picks, count = scores.device, None, peaks.count
+    device, picks, count = scores.device, None, peaks.total
     if room < listed:
         count = empty((1,), k.i32, device)
-        picks = largest(peaks.scores[:listed], peaks.count, room, count)
+        picks = largest(peaks.scores[:listed], peaks.total, room, count)
     strengths, scales, angles = (empty((room,), k.f32, device) for _ in range(3))
     out = (empty((room, 2), k.f32, device), strengths, scales, angles)
     launch(_place, room, out, as_grid(scores[None]), peaks.pixels, picks, count, selection=selection)
