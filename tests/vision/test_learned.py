@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from skimage import data
 
 import tensight as ts
+from support.offline import CompileForCuda
 from tensight.cli import main
 
 PHOTO = data.astronaut()[60:135, 170:276]
@@ -140,3 +141,14 @@ def test_alike_fits_the_least_webgpu_limits(minimal_webgpu, models):
     options = {"weights": models / "alike-t.safetensors", "mask": PHOTO[..., 0] > 20, "max_keypoints": 12}
     found, expected = (extract(PHOTO, "alike", device=d, **options) for d in (minimal_webgpu, "cpu"))
     assert_agree(found, *expected[:3])
+
+
+def test_the_kernels_compile_as_cuda(superpoint, models):
+    pytest.importorskip("cupy")
+    device = CompileForCuda(75, tensor_cores=False)
+    options = {"mask": PHOTO[..., 0] > 20, "max_keypoints": 12, "device": device}
+    ts.vision.extract(PHOTO, "alike", weights=models / "alike-t.safetensors", **options)
+    ts.vision.extract(PHOTO, "superpoint", weights=superpoint, **options)
+    assert {"sweep_kernel", "from_corners_kernel", "from_map_kernel"} <= {
+        cubin.name for cubin in device.built
+    }
