@@ -8,7 +8,7 @@ import argparse
 import numpy as np
 
 import tensight as ts
-from tensight.nn.vit import ViT
+from tensight.nn import ViT
 
 
 def describe(model, image, patches):

@@ -2,5 +2,5 @@
 
 NAMES = (
     "match", "nearest", "sift", "geometry", "quality", "arrays", "products", "attention", "pool", "conv", "resample",
-    "linalg", "networks", "startup",
+    "linalg", "networks", "alike", "vit", "startup",
 )  # fmt: skip

@@ -13,7 +13,7 @@ import tensight as ts
 from benchmarks.machine import core_count, native_device
 from benchmarks.row import CannotRunError, Contest, Contestant, Device, Row, Target, Work, require
 from benchmarks.timing import device_wait
-from tensight.nn.vit import ViT
+from tensight.nn import ViT
 
 HIDDEN, LAYERS, HEADS, PATCH, SIDE, EPS = 384, 12, 6, 14, 518, 1e-6
 TOKENS = 1 + (SIDE // PATCH) ** 2

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensight as ts
+from support import processes
 from tensight import nn
 from tensight.nn import convolution
 
@@ -151,3 +152,34 @@ def test_bad_layers_are_refused_by_name():
         nn.Sequential(nn.ReLU)
     with pytest.raises(ValueError, match=r"layer 1 \(BatchNorm2d\).*1 channels, not 4"):
         nn.Sequential(nn.Conv2d(np.ones((4, 3, 1, 1))), nn.BatchNorm2d([0], [1]))(images())
+
+
+def check_dense(device, shape, outputs):
+    rng = np.random.default_rng(0)
+    x, weight, bias, residual = (
+        rng.standard_normal(size, np.float32)
+        for size in (shape, (outputs, shape[-1]), outputs, (*shape[1:-1], outputs))
+    )
+    x[0, 0, :2], weight[1, :2] = (1e10, 1e-10), (1e-10, 1e10)  # too wide a range for split halves
+    weight[:, 0] *= 1e-10
+    x[..., 1] *= 1e-10
+    layer = nn.Dense(weight, bias).joined(nn.ReLU())
+    found = ts.compile(layer.multiply)(*(ts.asarray(a, device=device) for a in (x, residual)))
+    assert error(found, np.maximum(x.astype(float) @ weight.T + bias, 0) + residual) < 1e-6
+
+
+def test_a_dense_layer_on_many_vectors(device):
+    check_dense(device, (2, 701, 300), 333)
+
+
+def test_a_dense_layer_keeps_its_split_weights_in_triton_s_interpreter():
+    pytest.importorskip("triton")
+    program = f"""
+        import runpy
+        from support.offline import Interpreted
+        from tensight.ops.products import tensor
+        tensor.kept_split_wins, device = lambda product: True, Interpreted(90, as_cuda=True)
+        runpy.run_path({__file__!r})["check_dense"](device, (2, 71, 70), 90)
+        print(device.interpreted)
+    """
+    assert int(processes.run(program, TRITON_INTERPRET="1")) == 1

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import tensight as ts
-from tensight.nn.vit import ViT
+from tensight.nn import ViT
 
 safetensors = pytest.importorskip("safetensors.numpy")
 

@@ -1,11 +1,11 @@
-"""Neural networks for inference: layers and their weights."""
+"""Neural networks for inference: layers, Vision Transformers and their weights."""
 
 from tensight.nn.convolution import Conv2d
+from tensight.nn.dense import Dense
 from tensight.nn.layers import (
     GELU,
     AvgPool2d,
     BatchNorm2d,
-    Dense,
     Flatten,
     GlobalAvgPool,
     MaxPool2d,
@@ -16,6 +16,7 @@ from tensight.nn.layers import (
     Tanh,
 )
 from tensight.nn.sequential import Sequential
+from tensight.nn.vit import ViT, ViTOutput
 from tensight.nn.weights import Weights, load_weights
 
 __all__ = [
@@ -33,6 +34,8 @@ __all__ = [
     "Sigmoid",
     "Softmax",
     "Tanh",
+    "ViT",
+    "ViTOutput",
     "Weights",
     "load_weights",
 ]

@@ -1,6 +1,5 @@
-"""A network's layers other than convolution. Weights have PyTorch's shapes, and are copied when a layer is made."""
+"""What a layer is, and the layers that need no prepared weights."""
 
-import copy
 import math
 from typing import Any, ClassVar
 
@@ -8,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight.array import Array, asarray
-from tensight.nn.constant import Constant
+from tensight.nn.constant import Constant, unrecorded
 from tensight.ops import pool
 from tensight.ops.conv.job import sum_type
 from tensight.ops.elementwise.functions import fuse
-from tensight.ops.matmul import product
 from tensight.ops.products.form import Epilogue, finish
 from tensight.ops.rows import softmax
 from tensight.ops.shapes import reshaped
@@ -31,7 +29,8 @@ class Layer:
 
     def _parameter(self, name: str, given: Any, shape: tuple[int | str, ...]) -> NDArray[Any]:
         """A copy on the host. A word in `shape` stands for any length."""
-        host = np.asarray(asarray(given))
+        with unrecorded():
+            host = np.asarray(asarray(given))
         if host.ndim != len(shape) or any(
             type(n) is int and n != m for n, m in zip(shape, host.shape, strict=True)
         ):
@@ -185,26 +184,3 @@ class Softmax(Layer):
     def apply(self, x: Array, layout: Layout) -> Array:
         out: Array = softmax(x, -3 if x.ndim > 2 and layout == "channels_first" else -1)
         return out
-
-
-class Dense(Layer):
-    """`x @ weight.T + bias`, for a weight of shape (outputs, inputs)."""
-
-    def __init__(self, weight: Any, bias: Any = None) -> None:
-        weight = self._parameter("weight", weight, ("outputs", "inputs"))
-        self._columns = Constant(weight.T)
-        self._bias = None if bias is None else Constant(self._parameter("bias", bias, (len(weight),)))
-        self._activation: str | None = None
-
-    def joined(self, following: Layer) -> Layer | None:
-        if self._activation or not isinstance(following, Activation):
-            return None
-        both = copy.copy(self)
-        both._activation = following.name
-        return both
-
-    def apply(self, x: Array, layout: Layout) -> Array:
-        if x.shape[-1:] != self._columns.host.shape[:1]:
-            raise ValueError(f"it takes vectors of length {len(self._columns.host)}")
-        bias = None if self._bias is None else self._bias.like(x)
-        return product(x, self._columns.like(x), bias, None, self._activation)

@@ -128,7 +128,7 @@ class ViT:
             pooled = (
                 concatenate([class_token, mean(patches, 1)], 1) if model.family == "dinov2" else class_token
             )
-            logits = model.classifier(pooled)
+            logits = model.classifier.multiply(pooled)
         results = (class_token, patches.reshape(len(x), rows, columns, -1), logits)
         return ViTOutput(
             *(None if y is None else (y if pixels.ndim == 4 else y[0]).astype("float32") for y in results)
@@ -140,7 +140,7 @@ class ViT:
         whole = asarray(pixels[..., : rows * side, : columns * side], self.dtype)
         patches = whole.reshape(count, 3, rows, side, columns, side).transpose(0, 2, 4, 1, 3, 5)
         positions = self._positions_for(rows, columns).like(whole)
-        tokens = model.embedding(patches.reshape(count, rows * columns, -1), residual=positions)
+        tokens = model.embedding.multiply(patches.reshape(count, rows * columns, -1), residual=positions)
         return concatenate(
             [broadcast_to(model.class_token.like(whole), (count, 1, tokens.shape[2])), tokens], 1
         )
@@ -161,8 +161,8 @@ class ViT:
         return layer_norm(x, layer.weight.like(x), layer.bias.like(x), eps=self._checkpoint.eps)
 
     def _block(self, x: Array, block: Block) -> Any:
-        qkv, hidden = block.qkv(self._norm(x, block.attention_norm)), x.shape[-1]
+        qkv, hidden = block.qkv.multiply(self._norm(x, block.attention_norm)), x.shape[-1]
         q, k, v = (qkv[..., start : start + hidden] for start in (0, hidden, 2 * hidden))
-        x = block.attention_out(multi_head_attention(q, k, v, self._checkpoint.heads), residual=x)
-        inner = block.mlp_in(self._norm(x, block.mlp_norm))
-        return block.mlp_out(inner, residual=x)
+        x = block.attention_out.multiply(multi_head_attention(q, k, v, self._checkpoint.heads), residual=x)
+        inner = block.mlp_in.multiply(self._norm(x, block.mlp_norm))
+        return block.mlp_out.multiply(inner, residual=x)

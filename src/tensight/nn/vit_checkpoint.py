@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight.nn.constant import Constant
-from tensight.nn.vit_linear import Linear
+from tensight.nn.dense import Dense
+from tensight.nn.layers import GELU
 from tensight.nn.weights import Weights
 
 
@@ -17,11 +18,11 @@ class Norm(NamedTuple):
 
 class Block(NamedTuple):
     attention_norm: Norm
-    qkv: Linear
-    attention_out: Linear
+    qkv: Dense
+    attention_out: Dense
     mlp_norm: Norm
-    mlp_in: Linear
-    mlp_out: Linear
+    mlp_in: Dense
+    mlp_out: Dense
 
 
 class Checkpoint(NamedTuple):
@@ -29,14 +30,14 @@ class Checkpoint(NamedTuple):
     patch_size: int
     heads: int
     eps: float
-    embedding: Linear
+    embedding: Dense
     class_token: Constant
     """With its position added."""
     positions: NDArray[np.float32]
     """(rows, columns, hidden), at the size that the model was trained on."""
     blocks: tuple[Block, ...]
     norm: Norm
-    classifier: Linear | None
+    classifier: Dense | None
     labels: tuple[str, ...]
 
 
@@ -84,23 +85,24 @@ def _norm(weights: Weights, name: str, hidden: int) -> Norm:
 
 def _linear(
     weights: Weights, name: str, shape: tuple[int, ...], scale: str | None = None, gelu: bool = False
-) -> Linear:
+) -> Dense:
     """`scale` names a LayerScale that follows it."""
     weight, bias = weights.tensor(f"{name}.weight", shape), weights.tensor(f"{name}.bias", shape[:1])
     if scale is not None:
         factors = weights.tensor(f"{scale}.lambda1", bias.shape)
         weight, bias = weight * factors[:, None], bias * factors
-    return Linear(weight.reshape(len(weight), -1), bias, gelu)
+    layer = Dense(weight.reshape(len(weight), -1), bias)
+    return (layer.joined(GELU()) if gelu else None) or layer
 
 
-def _qkv(weights: Weights, name: str, hidden: int, has_bias: bool) -> Linear:
+def _qkv(weights: Weights, name: str, hidden: int, has_bias: bool) -> Dense:
     parts = [f"{name}.{part}" for part in ("query", "key", "value")]
     matrices = [weights.tensor(f"{part}.weight", (hidden, hidden)) for part in parts]
     biases = [
         weights.tensor(f"{part}.bias", (hidden,)) if has_bias else np.zeros(hidden, np.float32)
         for part in parts
     ]
-    return Linear(np.concatenate(matrices), np.concatenate(biases))
+    return Dense(np.concatenate(matrices), np.concatenate(biases))
 
 
 def _block(weights: Weights, name: str, config: dict[str, Any]) -> Block:

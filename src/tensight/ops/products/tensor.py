@@ -17,7 +17,7 @@ from tensight.ops.copy import fill
 from tensight.ops.elementwise.schedule import map_into
 from tensight.ops.folding import State, fold
 from tensight.ops.products import portable
-from tensight.ops.products.form import Epilogue, Product
+from tensight.ops.products.form import LONGEST_SUM, Epilogue, Product
 
 _KERNEL = TritonKernel("tensight.ops.products.tensor_triton", "multiply")
 _FAST_HALVES = (
@@ -28,6 +28,7 @@ _FAST_HALVES = (
 )  # on the others, three half-precision products cost more than one in float32
 _FLOOR = 2.0**-25  # the most that a scaled element loses to underflow
 _HARMLESS = 2.0**-20  # of itself
+_WIDEST_CHUNK = 64
 
 
 class Tile(NamedTuple):
@@ -44,11 +45,16 @@ def choose_tile(device: Device, product: Product, split: bool) -> Tile:
     return Tile(128, 32 if split and device.tensor_cores != 90 else 64, 8, 3)
 
 
-def split_wins(product: Product) -> bool:
+def split_wins(product: Product, fewest_terms: int = 1 << 29) -> bool:
     """Splitting moves each operand about four times, so it pays only where each element has much to do."""
     count, m, n, depth = product.sizes
-    is_large = count * m * n * depth >= 1 << 29 and depth >= 64 and m * n >= 96 * (m + n)
+    is_large = count * m * n * depth >= fewest_terms and depth >= 64 and m * n >= 96 * (m + n)
     return product.a.device.tensor_cores in _FAST_HALVES and is_large
+
+
+def kept_split_wins(product: Product) -> bool:
+    """As `split_wins`, where the second operand's planes come from `split_to_keep`."""
+    return product.sizes[3] <= LONGEST_SUM and split_wins(product, 1 << 27)
 
 
 class _Survey(NamedTuple):
@@ -114,11 +120,18 @@ def split(operand: Array, inner_axes: int, count: int, chunk: int) -> Planes:
     return Planes(high, low, *survey)
 
 
-def multiply(product: Product, epilogue: Epilogue, dtype: k.DType) -> Array:
+def split_to_keep(matrix: Array) -> Planes:
+    """A float32 second operand of shape (columns, depth), for any number of products."""
+    return split(matrix, 1, 1, _WIDEST_CHUNK)
+
+
+def multiply(product: Product, epilogue: Epilogue, dtype: k.DType, kept: Planes | None = None) -> Array:
     (count, m, n, _), device = product.sizes, product.a.device
     is_split = product.a.dtype == k.f32
     tile = choose_tile(device, product, is_split)
-    if is_split:
+    if kept is not None:
+        a, b = split(product.a, 1, 1, _WIDEST_CHUNK), kept
+    elif is_split:
         a, b = (split(operand, product.inner_axes, count, tile.chunk) for operand in product[:2])
     else:
         a, b = map(Planes, product.flat())
