@@ -1,15 +1,14 @@
 """The examples of convolutional networks run, and ResNet-18 agrees with PyTorch."""
 
-import os
-
 import numpy as np
 import pytest
 from PIL import Image
 
 import tensight as ts
 from examples import custom_cnn, resnet
+from support.hub import published
 
-RESNET = os.environ.get("TENSIGHT_TEST_RESNET", "timm/resnet18.a1_in1k")
+RESNET = "timm/resnet18.a1_in1k"
 
 
 def test_the_custom_cnn_tells_stripes_apart(device, capsys):
@@ -39,5 +38,8 @@ def resnet_in_pytorch(images):
 def test_resnet_18_agrees_with_pytorch_on_a_photo(device, shared_data):
     with Image.open(shared_data / "homography/graf/img1.png") as photo:
         images = resnet.prepared(photo)
-    found, expected = resnet.resnet18(RESNET)(ts.asarray(images, device=device)), resnet_in_pytorch(images)
+    found, expected = (
+        resnet.resnet18(published(RESNET))(ts.asarray(images, device=device)),
+        resnet_in_pytorch(images),
+    )
     assert np.linalg.norm(np.asarray(found) - expected) < 1e-5 * np.linalg.norm(expected)

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import tensight as ts
+from support.hub import published
 from tensight.nn import ViT
 
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -207,14 +208,6 @@ def test_only_photos_need_the_preprocessor_s_file(tmp_path):
         model(photo())
 
 
-def published(name):
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        return Path(hub.hf_hub_download(name, "model.safetensors")).parent
-    except OSError:
-        pytest.skip(f"{name} cannot be downloaded")
-
-
 @pytest.mark.parametrize(
     ("name", "architecture", "processor"),
     [
@@ -222,11 +215,12 @@ def published(name):
         ("google/vit-base-patch16-224", "ViTForImageClassification", "ViTImageProcessorPil"),
     ],
 )
-def test_published_weights_agree_with_transformers(name, architecture, processor):
+def test_published_weights_agree_with_transformers(device, name, architecture, processor):
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     cat = pytest.importorskip("skimage.data").chelsea()
     published(name)
-    model, theirs = ViT.from_pretrained(name), getattr(transformers, architecture).from_pretrained(name)
+    model = ViT.from_pretrained(name, device=device)
+    theirs = getattr(transformers, architecture).from_pretrained(name)
     pixels = getattr(transformers, processor).from_pretrained(name)(cat, return_tensors="pt").pixel_values
     np.testing.assert_allclose(model.preprocess([cat]), pixels, atol=1e-6)
     output = model([cat])
