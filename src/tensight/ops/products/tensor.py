@@ -39,8 +39,10 @@ class Tile(NamedTuple):
 
 
 def choose_tile(device: Device, product: Product, split: bool) -> Tile:
-    count, m, n, _ = product.sizes
+    count, m, n, depth = product.sizes
     if min(m, n) <= 64 or count * -(-m // 128) * -(-n // 128) < device.parallelism // 48:
+        if split and device.tensor_cores == 90 and depth >= 256:
+            return Tile(64, 64, 4, 3)
         return Tile(64, 32 if split else 64, 4, 4)
     return Tile(128, 32 if split and device.tensor_cores != 90 else 64, 8, 3)
 
