@@ -15,6 +15,7 @@ from tensight.nn import ViT
 safetensors = pytest.importorskip("safetensors.numpy")
 
 HIDDEN, HEADS, PATCH, SIDE, LAYERS, CLASSES, EPS = 32, 2, 4, 16, 2, 5, 1e-3
+INNER, SPREAD = 64, 0.2
 NAMES = {
     "dinov2": ("norm1", "norm2", "mlp.fc1", "mlp.fc2"),
     "vit": ("layernorm_before", "layernorm_after", "intermediate.dense", "output.dense"),
@@ -32,7 +33,7 @@ def save(folder, family="dinov2", classifier=False, processor=(), **changes):
     for block in (f"encoder.layer.{n}" for n in range(LAYERS)):
         for part in ("attention.query", "attention.key", "attention.value", "output.dense"):
             layers[f"{block}.attention.{part}"] = (HIDDEN, HIDDEN)
-        sizes = [(HIDDEN,), (HIDDEN,), (2 * HIDDEN, HIDDEN), (HIDDEN, 2 * HIDDEN)]
+        sizes = [(HIDDEN,), (HIDDEN,), (INNER, HIDDEN), (HIDDEN, INNER)]
         layers |= {f"{block}.{name}": size for name, size in zip(NAMES[family], sizes, strict=True)}
         if family == "dinov2":
             shapes |= {f"{block}.layer_scale{n}.lambda1": (HIDDEN,) for n in (1, 2)}
@@ -43,7 +44,7 @@ def save(folder, family="dinov2", classifier=False, processor=(), **changes):
         if changes.get("qkv_bias", True) or "attention.attention" not in name:
             shapes[f"{name}.bias"] = shape[:1]
     tensors = {
-        name: rng.normal(len(shape) == 1 and "bias" not in name, 0.2, shape).astype(np.float32)
+        name: rng.normal(len(shape) == 1 and "bias" not in name, SPREAD, shape).astype(np.float32)
         for name, shape in shapes.items()
     }
     root = f"{family}." if classifier else ""
@@ -125,6 +126,26 @@ def test_it_agrees_with_pytorch_on_every_replay(tmp_path, device, family, option
     for pixels, output in zip(batches, outputs, strict=True):
         assert output.patch_tokens.device == model.device
         assert_close(output, reference(tensors, family, pixels))
+
+
+def test_it_agrees_with_pytorch_at_vit_base_s_size(tmp_path, device, monkeypatch):
+    """With seeded weights, for a machine that cannot download the published ones."""
+    cat = pytest.importorskip("skimage.data").chelsea()
+    sizes = {
+        "HIDDEN": 768,
+        "INNER": 3072,
+        "HEADS": 12,
+        "LAYERS": 12,
+        "PATCH": 16,
+        "SIDE": 224,
+        "CLASSES": 1000,
+    }
+    for name, value in (sizes | {"SPREAD": 0.03}).items():
+        monkeypatch.setitem(globals(), name, value)
+    tensors = save(tmp_path, "vit", classifier=True)
+    model = ViT.from_pretrained(tmp_path, device=device)
+    (tmp_path / "model.safetensors").unlink()  # 350 MB that pytest would keep
+    assert_close(model([cat]), reference(tensors, "vit", model.preprocess([cat])))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 1e-2), ("bfloat16", 8e-2)])
