@@ -11,6 +11,7 @@ from tensight.kernel import Target
 from tensight.kernel.cache import cached
 
 _lock = threading.Lock()  # llvmlite's objects share one LLVM context
+_RECIPE = "O2, fenced"  # part of the cache's key: change it whenever `build` would give other code
 
 
 class Processor(NamedTuple):
@@ -64,7 +65,7 @@ def build(source: str, processor: Processor) -> bytes:
 def load(source: str) -> Native:
     """The function `run` of some LLVM IR, compiled for this processor."""
     with _lock:
-        code = cached([source, *host(), str(llvm.llvm_version_info)], lambda: build(source, host()))
+        code = cached([source, _RECIPE, *host(), str(llvm.llvm_version_info)], lambda: build(source, host()))
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host()))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
