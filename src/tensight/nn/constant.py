@@ -1,8 +1,8 @@
 """Weights that stay on a device from call to call."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
@@ -10,6 +10,8 @@ from tensight.array import Array, from_host
 from tensight.array.launching import recording
 from tensight.backends import Device
 from tensight.kernel import DType
+
+Made = TypeVar("Made")
 
 
 @contextmanager
@@ -20,6 +22,16 @@ def unrecorded() -> Iterator[None]:
         yield
     finally:
         recording.reset(token)
+
+
+def prepared(kept: dict[Any, Made], key: Any, device: Device, make: Callable[[], Made]) -> Made:
+    """`kept[key]`, made on first use: outside any recording, and finished, since any stream may read it."""
+    if key not in kept:
+        with unrecorded():
+            made = make()
+        device.synchronize()
+        kept.setdefault(key, made)
+    return kept[key]
 
 
 class Constant:
@@ -34,11 +46,11 @@ class Constant:
 
     def on(self, device: Device, dtype: DType) -> Array:
         device = device.physical
-        if (device, dtype) not in self._copies:
-            array = from_host(self.host.astype(dtype, order="C", copy=False), device)
-            device.synchronize()  # it may be read on any stream
-            self._copies.setdefault((device, dtype), array)
-        return self._copies[device, dtype]
+
+        def upload() -> Array:
+            return from_host(self.host.astype(dtype, order="C", copy=False), device)
+
+        return prepared(self._copies, (device, dtype), device, upload)
 
     def like(self, x: Array) -> Array:
         return self.on(x.device, x.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 from tensight.array import Array, from_host
 from tensight.backends import Device
 from tensight.kernel import DType
-from tensight.nn.constant import unrecorded
+from tensight.nn.constant import prepared
 from tensight.nn.layers import Activation, BatchNorm2d, Layer, MaxPool2d, ReLU
 from tensight.ops.conv import Ending, Filters, Method, choose, convolve, pack
 from tensight.ops.conv.job import sum_type
@@ -70,13 +70,8 @@ class Conv2d(Layer):
         )
 
     def _filters(self, device: Device, dtype: DType, method: Method) -> Filters:
-        key, wide = (device, dtype, method), sum_type(dtype)
-        if key not in self._packed:
-            with unrecorded():
-                bias = None if self._bias is None else from_host(self._bias.astype(wide), device)
-                filters = pack(
-                    from_host(self._weight.astype(dtype), device), bias, method, dtype, self._groups
-                )
-            device.synchronize()  # they may be read on any stream
-            self._packed.setdefault(key, filters)
-        return self._packed[key]
+        def packed() -> Filters:
+            bias = None if self._bias is None else from_host(self._bias.astype(sum_type(dtype)), device)
+            return pack(from_host(self._weight.astype(dtype), device), bias, method, dtype, self._groups)
+
+        return prepared(self._packed, (device, dtype, method), device, packed)

@@ -7,7 +7,7 @@ from typing import Any
 from tensight import kernel as k
 from tensight.array import Array
 from tensight.backends import Device
-from tensight.nn.constant import Constant, unrecorded
+from tensight.nn.constant import Constant, prepared
 from tensight.nn.convolution import Conv2d
 from tensight.nn.layers import Activation, Layer
 from tensight.ops.copy import contiguous
@@ -62,18 +62,11 @@ class Dense(Layer):
             epilogue = Epilogue(
                 bias, None if residual is None else contiguous(broadcast_to(residual, shape)), activation
             )
-            return tensor.multiply(form, epilogue, x.dtype, self._planes(weight))
+            planes = prepared(self._split, weight.device, weight.device, lambda: tensor.split_to_keep(weight))
+            return tensor.multiply(form, epilogue, x.dtype, planes)
         return product(x, weight.T, bias, residual, activation)
 
     @cached_property
     def _convolution(self) -> Layer:
         layer = Conv2d(self._weight.host[..., None, None], None if self._bias is None else self._bias.host)
         return (layer.joined(self._activation) if self._activation else None) or layer
-
-    def _planes(self, weight: Array) -> tensor.Planes:
-        if weight.device not in self._split:
-            with unrecorded():
-                planes = tensor.split_to_keep(weight)
-            weight.device.synchronize()  # they may be read on any stream
-            self._split.setdefault(weight.device, planes)
-        return self._split[weight.device]

@@ -105,16 +105,6 @@ class BatchNorm2d(Layer):
 
 class _Pool2d(Layer):
     def __init__(
-        self, kernel_size: PerAxis, stride: PerAxis | None, padding: Padding, ceil_mode: bool
-    ) -> None:
-        stride = kernel_size if stride is None else stride
-        self.window = check_window(type(self).__name__, 2, kernel_size, stride, padding, 1, ceil_mode)
-
-
-class MaxPool2d(_Pool2d):
-    """As `max_pool2d`."""
-
-    def __init__(
         self,
         kernel_size: PerAxis,
         stride: PerAxis | None = None,
@@ -122,7 +112,12 @@ class MaxPool2d(_Pool2d):
         *,
         ceil_mode: bool = False,
     ) -> None:
-        super().__init__(kernel_size, stride, padding, ceil_mode)
+        stride = kernel_size if stride is None else stride
+        self.window = check_window(type(self).__name__, 2, kernel_size, stride, padding, 1, ceil_mode)
+
+
+class MaxPool2d(_Pool2d):
+    """As `max_pool2d`."""
 
     def apply(self, x: Array, layout: Layout) -> Array:
         size, stride, _, padding, ceil_mode = self.window
@@ -142,7 +137,7 @@ class AvgPool2d(_Pool2d):
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> None:
-        super().__init__(kernel_size, stride, padding, ceil_mode)
+        super().__init__(kernel_size, stride, padding, ceil_mode=ceil_mode)
         self.count_include_pad = count_include_pad
 
     def apply(self, x: Array, layout: Layout) -> Array:
