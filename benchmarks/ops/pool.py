@@ -62,12 +62,16 @@ GPU_CASES = [
     Case(Pooling("avg", (64, 256, 56, 56), 3, 1), Target(1, 1.6), ("torch.compile",)),
     Case(Pooling("max", (4, 64, 32, 112, 112), 3, 2), Target(0.95, 1.3), ("JAX",)),
     Case(Pooling("avg", (4, 64, 32, 112, 112), 3, 1), Target(2, 3), ("JAX",)),
+    Case(Pooling("max", (23, 48, 135, 241), 5, 2), None, ("JAX",)),
+    Case(Pooling("avg", (3, 40, 19, 67, 93), 3, 2), None, ("JAX",)),
 ]
 CPU_CASES = [
     Case(Pooling("max", (8, 64, 112, 112), 3, 2), Target(1.5, 3), ("ONNX Runtime",)),
     Case(Pooling("max", (1, 1, 1080, 1920), 9, 1), Target(0.9, 2), ("OpenCV",)),
     Case(Pooling("max", (2, 32, 32, 64, 64), 3, 2), Target(1.2, 2), ("ONNX Runtime",)),
     Case(Pooling("avg", (2, 32, 32, 64, 64), 3, 2), Target(4, 12), ()),
+    Case(Pooling("max", (3, 48, 135, 241), 5, 2), None, ("ONNX Runtime",)),
+    Case(Pooling("avg", (3, 40, 19, 67, 93), 3, 2), None, ()),
 ]
 
 
@@ -76,7 +80,11 @@ def rows(device: Device) -> Iterator[Row]:
         if device.kind == "webgpu":
             # WebGPU is held to the speed of a native copy, where windows are small.
             small = case.pooling.size <= 3
-            case = Case(case.pooling, Target(0.5, 0.85) if small else None, ("CUDA copy",) if small else ())
+            case = Case(
+                case.pooling,
+                Target(0.5, 0.85) if small and case.target else None,
+                ("CUDA copy",) if small else (),
+            )
         for layout in ["channels_first", "channels_last"][: case.pooling.shape[1]]:
             pooling = case.pooling._replace(layout=layout)
             calls = BURST if device.kind == "webgpu" else 1
