@@ -7,6 +7,8 @@ import tensight as ts
 from support import processes
 from support.offline import CompileForCuda, CompileForProcessor
 from tensight.backends.cpu.compiler import Processor
+from tensight.ops.match import match_sets
+from tensight.ops.search.plan import Sets
 
 SEARCHES = [("l2", "f4", 128), ("l2", "u1", 33), ("cosine", "f2", 256), ("hamming", "u1", 61)]
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -16,6 +18,8 @@ def search(device, cases=SEARCHES):
     for metric, dtype, width in cases:
         a = ts.asarray(np.zeros((300, width), dtype), device=device)
         ts.match(a, a, metric=metric, ratio=0.8, mutual=True)
+    spans = ts.asarray(np.zeros((4, 3), np.int32), device=device)
+    match_sets(ts.asarray(np.zeros((300, 128), np.uint8), device=device), Sets(spans, 100), 0.8)
 
 
 def extract(device):
@@ -65,7 +69,7 @@ def test_kernels_compile_for_other_processors(processor):
 def test_triton_s_screen_finds_the_neighbours_in_the_interpreter(nvrtc):
     program = f"""
         import numpy as np
-        from support.neighbours import check_match, check_nearest, descriptors, with_partners
+        from support.neighbours import check_match, check_nearest, check_sets, descriptors, with_partners
         from support.offline import Interpreted
         rng, device = np.random.default_rng(0), Interpreted(90)
         for metric, dtype, width in {SEARCHES}:
@@ -73,6 +77,7 @@ def test_triton_s_screen_finds_the_neighbours_in_the_interpreter(nvrtc):
             b = with_partners(rng, a, descriptors(rng, 700, width, dtype))
             check_nearest(device, a, b, 3, metric)
             assert check_match(device, a, b, metric, ratio=0.9, mutual=True) > 10
+        assert check_sets(device, "u1", 400) > 100
         print(device.interpreted)
     """
-    assert processes.run(program, TRITON_INTERPRET="1") == str(3 * len(SEARCHES))
+    assert processes.run(program, TRITON_INTERPRET="1") == str(3 * len(SEARCHES) + 2)

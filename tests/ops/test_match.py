@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensight as ts
-from support.neighbours import all_distances, check_match, descriptors, with_partners
+from support.neighbours import all_distances, check_match, check_sets, descriptors, with_partners
 from tensight.ops.search import plan
 
 
@@ -21,6 +21,13 @@ def test_every_combination_of_tests_agrees_with_brute_force(every_path, metric, 
         limit = float(np.median(all_distances(a, b, metric).min(1))) * 0.99 if case & 1 else None
         kept = check_match(every_path, a, b, metric, limit, 0.8 if case & 2 else None, bool(case & 4))
         assert 0 < kept < len(a) or case == 0
+
+
+@pytest.mark.parametrize(("dtype", "scratch"), [("u1", None), ("f2", None), ("u1", 130_000)])
+def test_a_batch_of_unequal_sets_gives_each_pair_its_own_matches(every_path, monkeypatch, dtype, scratch):
+    if scratch:
+        monkeypatch.setattr(plan, "_SCRATCH_BYTES", scratch)
+    assert check_sets(every_path, dtype, 600 + bool(scratch)) > 300
 
 
 def test_mutual_matches_survive_batches_and_panels(every_path, monkeypatch):

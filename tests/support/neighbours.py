@@ -3,6 +3,8 @@
 import numpy as np
 
 import tensight as ts
+from tensight.ops.match import match_sets
+from tensight.ops.search.plan import Sets
 
 
 def descriptors(rng, count, width, dtype):
@@ -64,3 +66,20 @@ def check_match(device, a, b, metric="l2", max_distance=None, ratio=None, mutual
     np.testing.assert_array_equal(found.indices, np.stack([np.flatnonzero(keep), nearest[keep]], 1))
     np.testing.assert_allclose(found.distances, best[keep], rtol=1e-6, atol=2e-7 if metric == "cosine" else 0)
     return int(keep.sum())
+
+
+def check_sets(device, dtype, room):
+    rng = np.random.default_rng(0)
+    first = descriptors(rng, room, 128, dtype)
+    sets = [first, *(with_partners(rng, first, descriptors(rng, n, 128, dtype)) for n in (131, 0, 1, 2, 389))]
+    sizes = np.array([len(rows) for rows in sets])
+    a, b = np.array([(0, 1), (5, 0), (2, 0), (0, 2), (0, 3), (3, 0), (1, 4), (1, 5), (0, 5), (1, 1)]).T
+    firsts = sizes.cumsum() - sizes
+    spans = ts.asarray(np.int32([firsts[a], sizes[a], firsts[b], sizes[b]]), device=device)
+    found = match_sets(ts.asarray(np.concatenate(sets), device=device), Sets(spans, room), 0.8)
+    indices, distances, counts = map(np.asarray, found)
+    for number, count in enumerate(counts):
+        alone = ts.match(sets[a[number]], sets[b[number]], ratio=0.8, mutual=True)
+        np.testing.assert_array_equal(indices[number, :count], alone.indices)
+        np.testing.assert_allclose(distances[number, :count], alone.distances, rtol=1e-6)
+    return int(counts.sum())

@@ -1,5 +1,6 @@
 """Arrays as a kernel sees them."""
 
+import copy
 from collections.abc import Sequence
 from typing import Literal
 
@@ -15,6 +16,7 @@ class Ref:
 
     def __init__(self, memory: Memory) -> None:
         self.memory, self.dtype = memory, memory.dtype
+        self._start: Operand | None = None
         if is_bfloat16(memory.dtype):  # no printer needs to know it
             memory.dtype = np.dtype(np.uint16)
 
@@ -23,9 +25,17 @@ class Ref:
         """The lanes' own arrays are, on the CPU, so that an index that they share is one vector access."""
         return self.memory.space == "local" and not tracing.get().target.is_gpu
 
+    def shifted(self, start: Operand) -> "Ref":
+        """The same memory, indexed from element `start`."""
+        view = copy.copy(self)
+        view._start = start if self._start is None else self._start + start
+        return view
+
     def _index(self, index: Operand) -> Op:
         trace = tracing.get()
         self.memory.used = True
+        if self._start is not None:
+            index = self._start + index
         if self._is_interleaved:
             index = emit("lane", i32) + index * trace.target.lanes
         return convert(index, trace.index_type)

@@ -3,13 +3,13 @@
 import copy
 from typing import Any
 
+from tensight import kernel as k
 from tensight.array import Array, from_host
 from tensight.backends import Device
 from tensight.kernel import DType
 from tensight.nn.constant import prepared
 from tensight.nn.layers import Activation, BatchNorm2d, Layer, MaxPool2d, ReLU
 from tensight.ops.conv import Ending, Filters, Method, choose, convolve, pack
-from tensight.ops.conv.job import sum_type
 from tensight.ops.windows import Layout, Padding, PerAxis, as_images, check_window, per_axis
 
 _HALVING = check_window("MaxPool2d", 2, 2, 2)
@@ -71,7 +71,9 @@ class Conv2d(Layer):
 
     def _filters(self, device: Device, dtype: DType, method: Method) -> Filters:
         def packed() -> Filters:
-            bias = None if self._bias is None else from_host(self._bias.astype(sum_type(dtype)), device)
+            bias = (
+                None if self._bias is None else from_host(self._bias.astype(k.register_type(dtype)), device)
+            )
             return pack(from_host(self._weight.astype(dtype), device), bias, method, dtype, self._groups)
 
         return prepared(self._packed, (device, dtype, method), device, packed)

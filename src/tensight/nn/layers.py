@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tensight import kernel as k
 from tensight.array import Array, asarray
 from tensight.nn.constant import Constant, unrecorded
 from tensight.ops import pool
-from tensight.ops.conv.job import sum_type
 from tensight.ops.elementwise.functions import fuse
 from tensight.ops.products.form import Epilogue, finish
 from tensight.ops.rows import softmax
@@ -98,7 +98,9 @@ class BatchNorm2d(Layer):
         if images.channels != channels:
             raise ValueError(f"it takes {channels} channels, not {images.channels}")
         shape = (channels,) if images.channels_last else (channels, 1, 1)
-        scale, shift = (reshaped(c.on(x.device, sum_type(x.dtype)), shape) for c in (self.scale, self.shift))
+        scale, shift = (
+            reshaped(c.on(x.device, k.register_type(x.dtype)), shape) for c in (self.scale, self.shift)
+        )
         out: Array = _scaled(x, scale, shift).astype(x.dtype)
         return out
 

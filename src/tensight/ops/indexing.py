@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from tensight import kernel as k
 from tensight.array import Array, empty, from_host, operands, replayed
 from tensight.array.operators import operations, registered
-from tensight.ops.compaction import find_items
+from tensight.ops.compaction import find_items, is_set
 from tensight.ops.copy import Lookup, contiguous, copy, copy_into, fill, gather
 from tensight.ops.elementwise.functions import apply
 from tensight.ops.reductions import reduced
@@ -85,14 +85,10 @@ def take(x: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     return restore(_gathered(array, (_on_device(index, array, axis, mode),), (axis,), axis, mode))
 
 
-def _is_set(mask: k.Ref, item: k.Value) -> k.Value:
-    return mask[item]
-
-
 @replayed
 def _set_places(mask: Array) -> tuple[Array, Array]:
     places, count = empty((mask.size,), k.i32, mask.device), empty((1,), k.i32, mask.device)
-    find_items(_is_set, contiguous(mask), places, count)
+    find_items(is_set, contiguous(mask), places, count)
     return places, count
 
 

@@ -76,7 +76,7 @@ def largest(values: Array, live: Array, wanted: int, total: Array) -> Array:
         launch(_tally, size, values, live, state, byte)
         launch(_narrow, 1, state, wanted, byte)
     search = _Search(values, state, wanted)  # type: ignore[arg-type]
-    compact(size, _ties, search, _mark_tie, state[_LAST_TIE:], state[_TIES:], live)
+    compact(size, _ties, search, _mark_tie, state[_LAST_TIE:], state[_TIES : _TIES + 1], live)
     positions = empty((size,), k.i32, values.device)
     find_items(_is_kept, search, positions, total, live)
     return positions

@@ -7,11 +7,11 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch, operands, replayed
-from tensight.ops.compaction import compact, find_items
+from tensight.ops.compaction import compact
 from tensight.ops.copy import zero_counters
 from tensight.ops.nearest import check_descriptors
 from tensight.ops.search.layout import Metric
-from tensight.ops.search.plan import Search
+from tensight.ops.search.plan import Search, Sets, pairs_at_once
 from tensight.ops.search.settle import Cutoff
 
 
@@ -76,7 +76,7 @@ def match_padded(
 
 def _checked_match(
     arrays: list[Array], metric: Metric, max_distance: float | None, ratio: float | None, mutual: bool
-) -> tuple[Array, Array, Array]:
+) -> PaddedMatches:
     a, b = arrays
     check_descriptors("match", a, b, metric)
     if max_distance is not None and not max_distance >= 0:
@@ -94,6 +94,8 @@ class _Found(NamedTuple):
     indices: Any
     max_distance: Any
     ratio: Any
+    room: Any
+    """In a batch, the rows that each pair takes here."""
     back: Any = None
     """The nearest query of each target that was chosen."""
 
@@ -103,6 +105,10 @@ def _nearest_of(found: _Found, query: k.Value) -> tuple[k.Value, k.Value]:
     return found.distances[slot], found.indices[slot]
 
 
+def _pair_start(found: _Found, query: k.Value) -> k.Operand:
+    return 0 if found.room is None else query - query % found.room
+
+
 def _passes(found: _Found, query: k.Value) -> k.Value:
     distance, target = _nearest_of(found, query)
     passes: k.Value = (target >= 0) & (distance < found.max_distance)
@@ -110,23 +116,26 @@ def _passes(found: _Found, query: k.Value) -> k.Value:
         passes &= (found.indices[2 * query + 1] >= 0) & (
             distance < found.ratio * found.distances[2 * query + 1]
         )
-    return passes if found.back is None else passes & (found.back.load(target, passes) == query)
+    start = _pair_start(found, query)
+    return (
+        passes if found.back is None else passes & (found.back.load(start + target, passes) == query - start)
+    )
 
 
 @k.kernel()
-def _choose_targets(found: _Found, chosen: k.Ref) -> None:
-    query, _ = k.position()
-    with k.if_(_passes(found, query)):
-        chosen.atomic("max", _nearest_of(found, query)[1], 1)
-
-
-def _is_chosen(chosen: k.Ref, target: k.Value) -> k.Value:
-    return chosen[target]
+def _choose_targets(found: _Found, chosen: k.Ref, live: k.Ref | None) -> None:
+    row, pair = k.position()
+    start = 0 if live is None else pair * found.room
+    with (
+        k.if_(k.constant(True, k.bool_) if live is None else row < live[pair]),
+        k.if_(_passes(found, start + row)),
+    ):
+        chosen.atomic("max", start + _nearest_of(found, start + row)[1], 1)
 
 
 def _emit_pair(found: _Found, out: tuple[k.Ref, k.Ref], query: k.Value, slot: k.Value) -> None:
     distance, target = _nearest_of(found, query)
-    out[0].store_wide(2 * slot, [query, target])
+    out[0].store_wide(2 * slot, [query - _pair_start(found, query), target])
     out[1][slot] = distance
 
 
@@ -140,22 +149,63 @@ def _to_float32(number: float, toward: float) -> float:
 @replayed
 def _match(
     a: Array, b: Array, metric: Metric, max_distance: float, ratio: float | None, mutual: bool
-) -> tuple[Array, Array, Array]:
+) -> PaddedMatches:
     device = a.device
     pairs, distances = empty((len(a), 2), k.i32, device), empty((len(a),), k.f32, device)
     if not (len(a) and len(b)):
-        return pairs, distances, zero_counters(1, a)
+        return PaddedMatches(pairs, distances, zero_counters(1, a))
+    out = PaddedMatches(pairs, distances, empty((1,), k.i32, device))
+    _match_into(out, a, b, None, metric, max_distance, ratio, mutual)
+    return out
+
+
+@replayed
+def match_sets(descriptors: Array, sets: Sets, ratio: float) -> PaddedMatches:
+    """The mutual matches of many pairs of sets of rows, by L2 distance. Each result has a first axis of pairs."""
+    device, pairs = descriptors.device, sets.spans.shape[1]
+    out = PaddedMatches(
+        empty((pairs, sets.room, 2), k.i32, device),
+        empty((pairs, sets.room), k.f32, device),
+        empty((pairs,), k.i32, device),
+    )
+    together = pairs_at_once(sets.room, descriptors.shape[1])
+    for first in range(0, pairs, together):
+        some = slice(first, first + together)
+        part = PaddedMatches(*(field[some] for field in out))
+        _match_into(
+            part,
+            descriptors,
+            descriptors,
+            sets._replace(spans=sets.spans[:, some]),
+            "l2",
+            math.inf,
+            ratio,
+            True,
+        )
+    return out
+
+
+def _match_into(
+    out: PaddedMatches,
+    a: Array,
+    b: Array,
+    sets: Sets | None,
+    metric: Metric,
+    max_distance: float,
+    ratio: float | None,
+    mutual: bool,
+) -> None:
     max_distance, ratio = _to_float32(max_distance, math.inf), ratio and _to_float32(ratio, 0)
-    search = Search(a, b, metric, spare_counters=len(b) if mutual else 0)
+    room, live = (None, None) if sets is None else (sets.room, sets.spans[1])
+    search = Search(a, b, metric, sets, spare=len(out.size) * (room or len(b)) if mutual else 0)
+    queries, targets = search.a, search.b
     cutoff = Cutoff(math.inf if ratio is None else ratio, max_distance)
-    found = _Found(*search.run(search.a, search.b, 1 if ratio is None else 2, cutoff), max_distance, ratio)
+    found = _Found(
+        *search.run(queries, targets, 1 if ratio is None else 2, cutoff), max_distance, ratio, room
+    )
     if mutual:
         # Only the targets that a passing query chose need to look back, and on photos they are a minority.
-        chosen, picks = search.spare_counters, empty((1 + len(b),), k.i32, device)
-        launch(_choose_targets, len(a), found, chosen)
-        find_items(_is_chosen, chosen, picks[1:], picks[:1])
-        picked = search.b._replace(size=min(len(a), len(b)), picks=picks)
-        found = found._replace(back=search.run(picked, search.a, 1, Cutoff())[1])
-    size = empty((1,), k.i32, device)
-    compact(len(a), _passes, found, _emit_pair, (pairs, distances), size)
-    return pairs, distances, size
+        launch(_choose_targets, (queries.size, search.pairs), found, search.spare_counters, live)
+        chosen = search.flagged(targets, search.spare_counters, queries.size)
+        found = found._replace(back=search.run(chosen, queries, 1, Cutoff())[1])
+    compact(queries.size, _passes, found, _emit_pair, (out.indices, out.distances), out.size, live)

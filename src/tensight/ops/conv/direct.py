@@ -8,20 +8,10 @@ from typing import NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, launch
-from tensight.ops.conv.job import (
-    Ending,
-    Job,
-    Planes,
-    Stencil,
-    ceil_div,
-    in_runs,
-    is_interleaved,
-    planes,
-    round_up,
-    sum_type,
-)
+from tensight.ops.conv.job import Ending, Job, Planes, Stencil, in_runs, is_interleaved, planes
 from tensight.ops.conv.panels import to_panels
 from tensight.ops.copy import copy
+from tensight.ops.rounding import ceil_div, round_up
 
 _WIDEST_SECTION = 16
 _FEW_CHANNELS = 4  # up to this many, a vector still loads neighbouring pixels of interleaved channels at once
@@ -286,7 +276,7 @@ def _tile(job: Job) -> Tile:
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
-    return (to_panels(weight, sum_type(dtype), 1, max(1, len(weight))),)
+    return (to_panels(weight, k.register_type(dtype), 1, max(1, len(weight))),)
 
 
 def run(job: Job, weights: Array) -> None:

@@ -114,15 +114,3 @@ def in_runs(images: Array, axis: int, run: int) -> bool:
         and images.alignment % size == 0
         and not any(number % run for number in (images.shape[axis], *others))
     )
-
-
-def sum_type(dtype: k.DType) -> k.DType:
-    return k.f64 if dtype == k.f64 else k.f32
-
-
-def ceil_div(count: Any, size: Any) -> Any:
-    return (count + (size - 1)) // size
-
-
-def round_up(count: Any, size: Any) -> Any:
-    return ceil_div(count, size) * size

@@ -2,8 +2,8 @@
 
 from tensight import kernel as k
 from tensight.array import Array, empty
-from tensight.ops.conv.job import ceil_div, round_up
 from tensight.ops.copy import copy_into, fill
+from tensight.ops.rounding import ceil_div, round_up
 
 
 def to_panels(weight: Array, dtype: k.DType, groups: int, width: int, channel_run: int = 1) -> Array:

@@ -7,9 +7,10 @@ import numpy as np
 from tensight import kernel as k
 from tensight.array import Array, from_host, launch
 from tensight.ops.conv import staging
-from tensight.ops.conv.job import Ending, Job, Planes, ceil_div, is_interleaved, planes, round_up, sum_type
+from tensight.ops.conv.job import Ending, Job, Planes, is_interleaved, planes
 from tensight.ops.conv.panels import to_panels
 from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
+from tensight.ops.rounding import ceil_div, round_up
 
 _DEPTH = 128  # rows of a panel that are used together: they stay in the first-level cache
 _PATCH_BYTES = 256 << 10
@@ -72,7 +73,7 @@ def _patches(
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
-    dtype, device = sum_type(dtype), weight.device
+    dtype, device = k.register_type(dtype), weight.device
     if weight.shape[:2] == (groups, 1):  # depthwise: a vector of channels stands for a group
         packed = to_panels(weight, dtype, 1, device.target.lanes)
         return (packed.restrided((packed.shape[1], 1, *packed.shape[2:])),)

@@ -8,7 +8,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty, replayed
 from tensight.backends import Device
 from tensight.ops.conv import direct, patches, tensor, tiled, winograd
-from tensight.ops.conv.job import Ending, Job, Stencil, is_interleaved, sum_type
+from tensight.ops.conv.job import Ending, Job, Stencil, is_interleaved
 from tensight.ops.copy import copy, copy_into
 from tensight.ops.windows import Images, Window, as_images
 
@@ -62,8 +62,8 @@ def choose(
 @replayed
 def pack(weight: Array, bias: Array | None, method: Method, dtype: k.DType, groups: int) -> Filters:
     """Pack weights of shape (outputs, channels of a group, height, width), for any number of `convolve`s."""
-    if bias is not None and not (bias.is_contiguous and bias.dtype in (dtype, sum_type(dtype))):
-        bias = copy(bias, sum_type(dtype))
+    if bias is not None and not (bias.is_contiguous and bias.dtype in (dtype, k.register_type(dtype))):
+        bias = copy(bias, k.register_type(dtype))
     return Filters(method, dtype, len(weight), groups, _METHODS[method].pack(weight, dtype, groups), bias)
 
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from tensight import kernel as k
 from tensight.array import Array, empty
 from tensight.backends import Device
-from tensight.ops.conv.job import Ending, Job, Planes, ceil_div
+from tensight.ops.conv.job import Ending, Job, Planes
+from tensight.ops.rounding import ceil_div
 
 _TEAMS_PER_THREAD = 4  # more would balance better, but each has scratch memory to warm
 

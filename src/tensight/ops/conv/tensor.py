@@ -11,8 +11,9 @@ from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.backends import TritonKernel, hint
 from tensight.ops.conv import tiled
-from tensight.ops.conv.job import Job, ceil_div, is_interleaved, round_up
+from tensight.ops.conv.job import Job, is_interleaved
 from tensight.ops.copy import contiguous, zero_counters
+from tensight.ops.rounding import ceil_div, round_up
 
 _PACK_WEIGHTS, _FIND_PEAKS, _STAGE, _MULTIPLY = (
     TritonKernel("tensight.ops.conv.tensor_triton", name)

@@ -5,18 +5,9 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, launch
-from tensight.ops.conv.job import (
-    Ending,
-    Job,
-    Planes,
-    Stencil,
-    ceil_div,
-    in_runs,
-    is_interleaved,
-    planes,
-    sum_type,
-)
+from tensight.ops.conv.job import Ending, Job, Planes, Stencil, in_runs, is_interleaved, planes
 from tensight.ops.conv.panels import to_panels
+from tensight.ops.rounding import ceil_div
 
 # A workgroup's pixels are 32 slots of four, and a step takes four quads, each four channels at one tap.
 _ITEMS, _SLOTS, _QUADS = 128, 32, 4
@@ -174,7 +165,7 @@ def _tiled(
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     width = 32 if len(weight) // groups <= 32 or dtype == k.f64 else 64
-    return (to_panels(weight, sum_type(dtype), groups, width, channel_run=4),)
+    return (to_panels(weight, k.register_type(dtype), groups, width, channel_run=4),)
 
 
 def run(job: Job, weights: Array, verdicts: Array | None = None) -> None:

@@ -7,8 +7,9 @@ from itertools import chain, product
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.ops.conv import patches, staging
-from tensight.ops.conv.job import Ending, Job, Planes, ceil_div, is_interleaved, planes, round_up
+from tensight.ops.conv.job import Ending, Job, Planes, is_interleaved, planes
 from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
+from tensight.ops.rounding import ceil_div, round_up
 
 # The points are 0, infinity and plus and minus these. The textbook's 1 and 2 are several times less accurate.
 _A, _B = 5 / 8, 3 / 2

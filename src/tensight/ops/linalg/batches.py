@@ -45,10 +45,6 @@ def pieces(stack: Array, item_bytes: int, item_work: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(stack), step))
 
 
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
 def is_aligned(*arrays: Array | None) -> bool:
     return all(array is None or array.alignment == _VECTOR_BYTES for array in arrays)
 

@@ -2,10 +2,11 @@
 
 from tensight import kernel as k
 from tensight.array import Array, launch
-from tensight.ops.linalg.batches import load_run, round_up, store_run
+from tensight.ops.linalg.batches import load_run, store_run
 from tensight.ops.linalg.scaling import Product, magnitude
 from tensight.ops.linalg.small import quotient
 from tensight.ops.linalg.workgroup import LARGEST, ORDER_STEP, WARP, pick, poll, sized, subtract
+from tensight.ops.rounding import round_up
 
 
 def _greatest(bid: k.Value, x: k.Value, count: int) -> k.Value:

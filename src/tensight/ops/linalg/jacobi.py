@@ -6,7 +6,7 @@ from operator import or_
 
 from tensight import kernel as k
 from tensight.array import Array, launch
-from tensight.ops.linalg.batches import Factors, load_run, round_up
+from tensight.ops.linalg.batches import Factors, load_run
 from tensight.ops.linalg.orthogonal import (
     MOST_SWEEPS,
     Rotation,
@@ -18,6 +18,7 @@ from tensight.ops.linalg.orthogonal import (
 )
 from tensight.ops.linalg.scaling import scale_for, top_magnitude
 from tensight.ops.linalg.workgroup import ORDER_STEP, SHARED_BYTES, WARP, poll, sized, total
+from tensight.ops.rounding import round_up
 
 
 class _PairSums:

@@ -27,8 +27,8 @@ def _elements(
 
 
 @k.kernel(team=True)
-def measure(sides: tuple[Rows, Rows], longest: k.Ref, *, width: int) -> None:
-    """A team for each `GROUP` rows. `longest[0]` gets the bits of the greatest finite length."""
+def measure(sides: tuple[Rows, ...], header: k.Ref, *, width: int) -> None:
+    """A team for each `GROUP` rows. `header[0]` gets the bits of the greatest finite length."""
     lane, _ = k.position()
     for side, group in _shares([(rows.size + GROUP - 1) // GROUP for rows in sides]):
         rows = sides[side]
@@ -39,7 +39,7 @@ def measure(sides: tuple[Rows, Rows], longest: k.Ref, *, width: int) -> None:
                 rows.lengths[first + lane] = length
             greatest = k.team.greatest(k.where(k.is_finite(length), length.bits(k.i32), 0))
             with k.team.once():
-                longest.atomic("max", 0, greatest)
+                header.atomic("max", 0, greatest)
 
 
 def _is_usable(length: k.Value, scheme: Scheme) -> k.Value:
@@ -56,27 +56,34 @@ def normalise(units: k.Ref, rows: Rows, *, scheme: Scheme) -> None:
     units[row * scheme.width + column] = k.where(_is_usable(length, scheme), unit, math.nan)
 
 
-def scale(longest: k.Ref, scheme: Scheme) -> k.Operand:
+def scale(header: k.Ref, scheme: Scheme) -> k.Operand:
     """The factor from descriptors to codes."""
     # By eighths, because WebGPU divides accurately only by numbers under 2^126.
-    return scheme.fixed_scale or (RADIUS / 8) / k.maximum(longest[0].bits(k.f32) * 0.125, 1e-30)
+    return scheme.fixed_scale or (RADIUS / 8) / k.maximum(header[0].bits(k.f32) * 0.125, 1e-30)
 
 
-def live_size(rows: Rows, piece: Piece) -> k.Value:
-    """How many of a piece's rows exist."""
-    size: k.Value = piece.size if rows.picks is None else k.minimum(piece.size, rows.picks[0] - piece.start)
-    return size
+def of_pair(rows: Rows, piece: Piece, pair: k.Value, header: k.Ref) -> tuple[Rows, Piece]:
+    """One pair's rows, and its piece with the size that is in use, which may be negative."""
+    if rows.firsts is not None:
+        first = header[rows.firsts + pair].to(pair.dtype)
+        lengths = None if rows.lengths is None else rows.lengths.shifted(first)
+        rows = rows._replace(data=rows.data.shifted(first * rows.stride), lengths=lengths)
+    if rows.sizes is not None:
+        piece = piece._replace(size=k.minimum(piece.size, header[rows.sizes + pair] - piece.start))
+    return rows, piece
 
 
-def source_row(rows: Rows, piece: Piece, position: k.Value) -> k.Value:
-    row: k.Value = piece.start + position if rows.picks is None else rows.picks[1 + piece.start + position]
-    return row
+def source_row(rows: Rows, piece: Piece, pair: k.Value, position: k.Value) -> k.Value:
+    row: k.Value = piece.start + position
+    return row if rows.picks is None else rows.picks[pair * rows.size + row] - pair * rows.size
 
 
-def _encode_row(rows: Rows, piece: Piece, position: k.Value, factor: k.Operand, scheme: Scheme) -> None:
-    size = live_size(rows, piece)
-    row = source_row(rows, piece, k.minimum(position, size - 1))
-    usable = position < size
+def _encode_row(
+    rows: Rows, piece: Piece, pair: k.Value, position: k.Value, factor: k.Operand, scheme: Scheme
+) -> None:
+    row = source_row(rows, piece, pair, k.minimum(position, piece.size - 1))
+    place = pair * piece.room + position
+    usable = position < piece.size
     if rows.lengths is not None:
         usable &= _is_usable(rows.lengths[row], scheme)
 
@@ -106,13 +113,13 @@ def _encode_row(rows: Rows, piece: Piece, position: k.Value, factor: k.Operand, 
             for part in parts:
                 square.set(square + part * part)
             if scheme.code == "float16":
-                piece.words[position * scheme.words + word] = value
+                piece.words[place * scheme.words + word] = value
             else:
-                block, within = position // scheme.block, position % scheme.block
+                block, within = place // scheme.block, place % scheme.block
                 piece.words[(block * scheme.words + word) * scheme.block + within] = value
     half = k.where(usable, k.team.total(square.get()) * 0.5, NEVER)
     with k.team.once():
-        piece.halves[position] = half
+        piece.halves[place] = half
 
 
 def _round_to_half(value: k.Value) -> k.Value:
@@ -121,10 +128,13 @@ def _round_to_half(value: k.Value) -> k.Value:
 
 
 @k.kernel(team=True)
-def encode(rows: Rows, piece: Piece, longest: k.Ref, *, scheme: Scheme) -> None:
+def encode(rows: Rows, piece: Piece, header: k.Ref, *, scheme: Scheme) -> None:
     """A team for each row of the piece, padding included."""
-    _, position = k.position()
-    size = live_size(rows, piece)
-    # The screen skips blocks of picked rows that are all padding.
-    with k.if_((size > 0) & (position < (piece.room if rows.picks is None else size + scheme.block))):
-        _encode_row(rows, piece, position, scale(longest, scheme), scheme)
+    _, place = k.position()
+    pair, position = place // piece.room, place % piece.room
+    rows, piece = of_pair(rows, piece, pair, header)
+    # Where sizes vary, the screen skips blocks that are all padding. A tile is no longer than a block.
+    with k.if_(
+        (piece.size > 0) & (position < (piece.room if rows.sizes is None else piece.size + scheme.block))
+    ):
+        _encode_row(rows, piece, pair, position, scale(header, scheme), scheme)

@@ -20,19 +20,28 @@ GROUP = 8
 
 
 class Rows(NamedTuple):
-    """Descriptors with unit column stride. A launch holds arrays and integers; a kernel sees refs and values."""
+    """Descriptors with unit column stride. A launch holds arrays and integers; a kernel sees refs and values.
+
+    A search takes a batch of pairs, most often of one. What it knows only on the device is in its header: an
+    int32 array that starts with the bits of the greatest length.
+    """
 
     data: Any
     stride: Any
     size: Any
+    """The most that a pair uses."""
     lengths: Any = None
     """Each row's Euclidean length, where the code needs it."""
+    firsts: Any = None
+    """Where the header lists the row that each pair starts at, unless that is 0."""
+    sizes: Any = None
+    """Where it lists how many each pair uses, unless that is `size`."""
     picks: Any = None
-    """If only some rows are to be used: how many, and then their numbers."""
+    """If only some rows are used, their numbers. Pair n's are listed from `n * size`, and count from there."""
 
 
 class Piece(NamedTuple):
-    """The codes of `size` rows from `start` on, padded to `room`."""
+    """The codes of each pair's `size` rows from `start` on, padded to `room`."""
 
     start: Any
     size: Any

@@ -7,7 +7,9 @@ import numpy as np
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel
-from tensight.ops.copy import copy, zero_counters
+from tensight.ops.compaction import find_items, is_set
+from tensight.ops.copy import copy, copy_into, zero_counters
+from tensight.ops.rounding import round_up
 from tensight.ops.search import codes, screen, settle
 from tensight.ops.search.layout import (
     DEPTH,
@@ -44,10 +46,6 @@ def tensor_tile(device: Device, dimensions: int) -> TensorTile:
     return TensorTile(128, 16, whole, 4, 2) if hopper else TensorTile(128, 8, whole, 4, 3)
 
 
-def _round_up(number: int, step: int) -> int:
-    return -(-number // step) * step
-
-
 def _choose_scheme(device: Device, metric: Metric, dtype: k.DType, width: int) -> Scheme:
     is_bytes = dtype.itemsize == 1 and metric != "cosine"
     offset = (128 if dtype == np.uint8 and metric == "l2" else 0) if is_bytes else None
@@ -55,10 +53,10 @@ def _choose_scheme(device: Device, metric: Metric, dtype: k.DType, width: int) -
     if device.tensor_cores:
         tile = tensor_tile(device, dimensions)
         return Scheme(
-            metric, width, offset, "float16", _round_up(dimensions, tile.chunk), tile.block, tile.classes
+            metric, width, offset, "float16", round_up(dimensions, tile.chunk), tile.block, tile.classes
         )
     code: Code = "bits" if metric == "hamming" else "int16" if target.pair_dot else "float32"
-    words = _round_up(-(-width // {"bits": 4, "int16": 2}.get(code, 1)), screen.UNROLL)
+    words = round_up(-(-width // {"bits": 4, "int16": 2}.get(code, 1)), screen.UNROLL)
     # Queries in a lane, each of which takes a group's worth of registers. x86 has 16 without AVX-512.
     per_lane = 8 if target.is_gpu and not device.software else 4 if target.is_gpu else 2
     if target.pair_dot and target.lanes == 8:
@@ -66,25 +64,52 @@ def _choose_scheme(device: Device, metric: Metric, dtype: k.DType, width: int) -
     return Scheme(metric, width, offset, code, words, per_lane * target.lanes, 4 if target.is_gpu else 1)
 
 
-class Search:
-    """Two non-empty sets of descriptors, measured and ready to be searched in either direction."""
+class Sets(NamedTuple):
+    """A batch of pairs, each between two sets of consecutive rows."""
 
-    def __init__(self, a: Array, b: Array, metric: Metric, spare_counters: int = 0) -> None:
+    spans: Array
+    """int32, (4, pairs): the first row and the size of each pair's queries, and those of its targets."""
+    room: int
+    """No set is larger."""
+
+
+def pairs_at_once(room: int, width: int) -> int:
+    """How many pairs of sets fill the scratch memory of one launch."""
+    return max(1, _SCRATCH_BYTES // (4 * max(width, DEPTH * _FEWEST_STREAMS) * room))
+
+
+class Search:
+    """Two non-empty arrays of descriptors, measured and ready to be searched in either direction."""
+
+    def __init__(self, a: Array, b: Array, metric: Metric, sets: Sets | None = None, spare: int = 0) -> None:
         dtype = a.dtype if a.dtype == b.dtype or metric == "hamming" else k.f32
         self._device = device = a.device
         self._scheme = scheme = _choose_scheme(device, metric, dtype, a.shape[1])
-        counters = zero_counters(1 + spare_counters, a)
-        self._longest, self.spare_counters = counters[:1], counters[1:]
+        self.pairs = pairs = 1 if sets is None else sets.spans.shape[1]
+        self._header = zero_counters(1 + 5 * pairs + spare, a)
+        self.spare_counters = self._header[1 + 5 * pairs :]
         sides = []
-        for side in (a, b):
+        for side in (a,) if a is b else (a, b):
             if side.dtype != dtype or (side.strides[1] != 1 and side.shape[1] > 1):
                 side = copy(side, dtype)
             lengths = empty((len(side),), k.f32, device) if scheme.byte_offset is None else None
             sides.append(Rows(side, side.strides[0], len(side), lengths))
         if scheme.byte_offset is None:
             teams = sum(-(-side.size // GROUP) for side in sides)
-            launch(codes.measure, teams, tuple(sides), self._longest, width=scheme.width)
-        self.a, self.b = map(self._normalised, sides) if metric == "cosine" else sides
+            launch(codes.measure, teams, tuple(sides), self._header, width=scheme.width)
+        if metric == "cosine":
+            sides = list(map(self._normalised, sides))
+        self.a, self.b = sides[0], sides[-1]
+        if sets is not None:
+            copy_into(self._header[1 + pairs : 1 + 5 * pairs].restrided((4, pairs)), sets.spans)
+            self.a = self.a._replace(size=sets.room, firsts=1 + pairs, sizes=1 + 2 * pairs)
+            self.b = self.b._replace(size=sets.room, firsts=1 + 3 * pairs, sizes=1 + 4 * pairs)
+
+    def flagged(self, rows: Rows, flags: Array, most: int) -> Rows:
+        """Those of each pair's rows whose flag is set, of which there are at most `most`."""
+        picks = empty(flags.shape, k.i32, self._device)
+        find_items(is_set, flags, picks, self._header[1 : 1 + self.pairs])
+        return rows._replace(size=min(rows.size, most), sizes=1, picks=picks)
 
     def _normalised(self, rows: Rows) -> Rows:
         units = empty(rows.data.shape, k.f32, self._device)
@@ -94,14 +119,15 @@ class Search:
     def run(
         self, queries: Rows, targets: Rows, wanted: int, cutoff: settle.Cutoff | None = None
     ) -> tuple[Array, Array]:
-        """Distances and indices, (rows of `queries.data`, wanted). Rows that are not picked stay unwritten."""
+        """Distances and indices, `wanted` for each row of the queries' set or sets. Unused rows stay unwritten."""
         device, scheme = self._device, self._scheme
-        distances, indices = (empty((len(queries.data), wanted), dtype, device) for dtype in (k.f32, k.i32))
-        streams = self._deal(queries.size, targets.size, wanted)
+        count = len(queries.data) if queries.firsts is None else self.pairs * queries.size
+        distances, indices = (empty((count, wanted), dtype, device) for dtype in (k.f32, k.i32))
+        streams = self._deal(self.pairs * queries.size, targets.size, wanted)
         panel = streams.total * streams.steps * GROUP
-        most = min(self._most_rows, _SCRATCH_BYTES // (4 * DEPTH * streams.total))
-        most = min(most, device.launch_limit // (panel * scheme.words))
-        batch = _round_up(-(-queries.size // -(-queries.size // max(most, 1))), scheme.block)
+        most = min(self._most_rows, _SCRATCH_BYTES // (4 * DEPTH * streams.total * self.pairs))
+        most = min(most, device.launch_limit // (panel * scheme.words * self.pairs))
+        batch = round_up(-(-queries.size // -(-queries.size // max(most, 1))), scheme.block)
         for start in range(0, queries.size, batch):
             own = self._encode(queries, start, min(batch, queries.size - start), batch)
             # A team holds one neighbour a lane, so a long list takes several rounds.
@@ -109,19 +135,23 @@ class Search:
                 for column in range(0, targets.size, panel):
                     if first == 0 or panel < targets.size:
                         size = min(panel, targets.size - column)
-                        theirs = self._encode(targets, column, size, _round_up(panel, scheme.block))
-                        keys = self._screen(queries, own, theirs, streams)
+                        theirs = self._encode(targets, column, size, round_up(panel, scheme.block))
+                        keys = self._screen(queries, targets, own, theirs, streams)
                     size = min(device.target.lanes, wanted - first)
                     out = settle.Neighbours(distances, indices, wanted, first, size, column)
                     launch(
-                        settle.settle, own.size, out, keys, streams, queries, own, targets, theirs, self._longest,
-                        cutoff if panel >= targets.size else None, scheme=scheme,
+                        settle.settle, self._extent(own), out, keys, streams, queries, own, targets, theirs,
+                        self._header, cutoff if panel >= targets.size else None, scheme=scheme,
                     )  # fmt: skip
         return distances, indices
 
     @property
     def _most_rows(self) -> int:
-        return _SCRATCH_BYTES // (4 * self._scheme.words)
+        return _SCRATCH_BYTES // (4 * self._scheme.words * self.pairs)
+
+    def _extent(self, piece: Piece) -> int:
+        """Where the last pair's rows end."""
+        return int((self.pairs - 1) * piece.room + piece.size)
 
     def _deal(self, queries: int, targets: int, wanted: int) -> Streams:
         """Enough streams to fill the device and to hold the neighbours, each as long as the limits allow."""
@@ -144,23 +174,37 @@ class Search:
     def _encode(self, rows: Rows, start: int, size: int, room: int) -> Piece:
         scheme = self._scheme
         dtype = {"float32": k.f32, "float16": k.f16}.get(scheme.code, k.i32)
-        words, halves = empty((room, scheme.words), dtype, self._device), empty((room,), k.f32, self._device)
+        rooms = self.pairs * room
+        words, halves = (
+            empty((rooms, scheme.words), dtype, self._device),
+            empty((rooms,), k.f32, self._device),
+        )
         piece = Piece(start, size, room, words, halves)
-        launch(codes.encode, room, rows, piece, self._longest, scheme=scheme)
+        launch(codes.encode, rooms, rows, piece, self._header, scheme=scheme)
         return piece
 
-    def _screen(self, queries: Rows, own: Piece, theirs: Piece, streams: Streams) -> Array:
-        scheme, blocks = self._scheme, -(-own.size // self._scheme.block)
-        keys = empty((own.room, DEPTH, streams.total), k.i32, self._device)
+    def _screen(self, queries: Rows, targets: Rows, own: Piece, theirs: Piece, streams: Streams) -> Array:
+        scheme, blocks = self._scheme, -(-self._extent(own) // self._scheme.block)
+        keys = empty((len(own.halves), DEPTH, streams.total), k.i32, self._device)
         if scheme.code != "float16":
-            rows = Rows(None, 0, 0, picks=queries.picks)
-            launch(screen.screen, blocks * streams.total, keys, rows, own, theirs, streams, scheme=scheme)
+            rows = tuple(Rows(None, 0, 0, sizes=side.sizes) for side in (queries, targets))
+            launch(
+                screen.screen,
+                blocks * streams.total,
+                keys,
+                rows,
+                own,
+                theirs,
+                streams,
+                self._header,
+                scheme=scheme,
+            )
             return keys
         tile: dict[str, Any] = tensor_tile(self._device, scheme.dimensions)._asdict()
         launch(
             _TENSOR_SCREEN, (blocks, streams.total // scheme.classes),
-            keys, own.words, theirs.words, theirs.halves, queries.picks, own.start, streams.steps,
-            words=scheme.words, group=GROUP, step_bits=STEP_BITS,
-            never=int(NEVER), **tile,
+            keys, own.words, theirs.words, theirs.halves, self._header,
+            queries.sizes, own.start, own.room, targets.sizes, theirs.start, theirs.room, streams.steps,
+            words=scheme.words, group=GROUP, step_bits=STEP_BITS, never=int(NEVER), **tile,
         )  # fmt: skip
         return keys

@@ -1,7 +1,7 @@
 """The portable screen, for CPUs and for GPUs without tensor cores."""
 
 from tensight import kernel as k
-from tensight.ops.search.codes import live_size
+from tensight.ops.search.codes import of_pair
 from tensight.ops.search.layout import DEPTH, GROUP, NEVER, STEP_BITS, Piece, Rows, Scheme, Streams
 
 UNROLL = 4
@@ -22,7 +22,14 @@ def _score(half: k.Value, total: k.Value, scheme: Scheme) -> k.Value:
 
 @k.kernel(team=True)
 def screen(
-    keys: k.Ref, rows: Rows, queries: Piece, targets: Piece, streams: Streams, *, scheme: Scheme
+    keys: k.Ref,
+    rows: tuple[Rows, Rows],
+    queries: Piece,
+    targets: Piece,
+    streams: Streams,
+    header: k.Ref,
+    *,
+    scheme: Scheme,
 ) -> None:
     """A team takes a block of queries through one stream.
 
@@ -39,10 +46,15 @@ def screen(
     def load(codes: k.Ref, starts: list[k.Value]) -> list[k.Value]:
         return [word for start in starts for word in codes.load_wide(start, run, aligned=run > 1)]
 
-    with k.if_(first < live_size(rows, queries)):
+    pair = first // queries.room
+    queries, targets = (
+        of_pair(*side, pair, header)[1] for side in zip(rows, (queries, targets), strict=True)
+    )
+    with k.if_(first - pair * queries.room < queries.size):
         best = [[k.var(int(NEVER), k.i32) for _ in range(DEPTH)] for _ in own]
-        for step in k.loop(0, streams.steps):
-            column = scheme.member(stream, step, streams.steps, 0)
+        tiles = (k.maximum(targets.size, 0) + scheme.classes * GROUP - 1) // (scheme.classes * GROUP)
+        for step in k.loop(0, k.minimum(streams.steps, tiles - stream // scheme.classes * streams.steps)):
+            column = pair * targets.room + scheme.member(stream, step, streams.steps, 0)
             group = column // block * block * words + column % block
             totals = [[k.var(0, queries.words.dtype) for _ in range(GROUP)] for _ in own]
             for turn in k.loop(0, words * block, UNROLL * block):

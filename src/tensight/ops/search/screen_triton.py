@@ -11,8 +11,13 @@ def screen(
     queries: tl.tensor,
     targets: tl.tensor,
     halves: tl.tensor,
-    live: tl.tensor,
-    start: tl.int32,
+    header: tl.tensor,
+    query_sizes: tl.int32,
+    query_start: tl.int32,
+    query_room: tl.int32,
+    target_sizes: tl.int32,
+    target_start: tl.int32,
+    target_room: tl.int32,
     steps: tl.int32,
     words: tl.constexpr,
     chunk: tl.constexpr,
@@ -28,10 +33,14 @@ def screen(
     costs about two instructions a pair.
     """
     first, split = tl.program_id(0) * block, tl.program_id(1)
-    if live is not None:  # noqa: SIM102 (the outer test is made while compiling)
-        if start + first >= tl.load(live):
-            return
     tile: tl.constexpr = classes * group
+    pair, turns = first // query_room, steps
+    if query_sizes is not None:  # noqa: SIM102 (the outer test is made while compiling)
+        if query_start + first % query_room >= tl.load(header + query_sizes + pair):
+            return
+    if target_sizes is not None:
+        tiles = tl.cdiv(tl.maximum(tl.load(header + target_sizes + pair) - target_start, 0), tile)
+        turns = tl.minimum(steps, tiles - split * steps)
     rows, columns, along = first + tl.arange(0, block), tl.arange(0, tile), tl.arange(0, chunk)
     own = queries + rows[:, None] * words + along[None, :]
     if chunk == words:
@@ -39,8 +48,8 @@ def screen(
     best = tl.full((block, classes), never, tl.int32)
     second = tl.full((block, classes), never, tl.int32)
     third = tl.full((block, classes), never, tl.int32)
-    for step in range(steps):
-        at = (split * steps + step) * tile + columns
+    for step in range(turns):
+        at = (pair * (target_room // tile) + split * steps + step) * tile + columns
         theirs = targets + at[None, :] * words + along[:, None]
         if chunk == words:
             products = tl.dot(resident, tl.load(theirs))

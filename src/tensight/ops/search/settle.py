@@ -166,17 +166,23 @@ def settle(
     own: Piece,
     targets: Rows,
     theirs: Piece,
-    longest: k.Ref,
+    header: k.Ref,
     cutoff: Cutoff | None,
     *,
     scheme: Scheme,
 ) -> None:
     """A team for each query."""
-    lane, position = k.position()
-    with k.if_(position < codes.live_size(queries, own)):
-        query, half = codes.source_row(queries, own, position), own.halves[position]
-        bounds, best = _Bounds(half, codes.scale(longest, scheme), scheme), _Best(out, query)
-        start, count, rank = position * DEPTH * streams.total, DEPTH * streams.total, out.first + out.size
+    lane, place = k.position()
+    pair, position = place // own.room, place % own.room
+    queries, own = codes.of_pair(queries, own, pair, header)
+    targets, theirs = codes.of_pair(targets, theirs, pair, header)
+    with k.if_(position < own.size):
+        query, half = codes.source_row(queries, own, pair, position), own.halves[place]
+        bounds, best = (
+            _Bounds(half, codes.scale(header, scheme), scheme),
+            _Best(out, pair * queries.size + query),
+        )
+        start, count, rank = place * DEPTH * streams.total, DEPTH * streams.total, out.first + out.size
         # Each key vouches for one target, so the key of the last rank wanted bounds that neighbour's distance.
         nearest = _next_key(keys, start, count, -_NONE)
         ranked = k.var(k.where(rank > DEEPEST_BOUND, _NONE, nearest))

@@ -1,0 +1,11 @@
+"""Rounding sizes, in plans and in kernels."""
+
+from typing import Any
+
+
+def ceil_div(count: Any, size: Any) -> Any:
+    return (count + (size - 1)) // size
+
+
+def round_up(count: Any, size: Any) -> Any:
+    return ceil_div(count, size) * size
