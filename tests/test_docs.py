@@ -43,7 +43,7 @@ def test_docstring_examples_run():
 
 def test_every_public_name_is_in_the_docs():
     text = "".join(page.read_text("utf-8") for page in PAGES)
-    names = [*ts.__all__, *ts.nn.__all__, *ts.vision.__all__]
+    names = [*ts.__all__, *ts.collection.__all__, *ts.nn.__all__, *ts.vision.__all__]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
 
 

@@ -1,8 +1,9 @@
 """Array operations for computer vision on CUDA, WebGPU and the CPU."""
 
-from tensight import nn, vision
+from tensight import collection, nn, vision
 from tensight.array import Array, asarray, on
 from tensight.backends import Device, DeviceError, devices, synchronize
+from tensight.collection import collect
 from tensight.ops import linalg
 from tensight.ops.attention import attention, multi_head_attention
 from tensight.ops.compiling import compile
@@ -131,6 +132,8 @@ __all__ = [
     "broadcast_to",
     "ceil",
     "clip",
+    "collect",
+    "collection",
     "compile",
     "concatenate",
     "conv2d",

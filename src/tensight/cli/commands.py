@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tensight import __version__
+from tensight.collection.api import MOST_KEYPOINTS
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -35,6 +36,12 @@ class Extractor(StrEnum):
     ALIKE = "alike"
 
 
+class Cameras(StrEnum):
+    AUTO = "auto"
+    SINGLE = "single"
+    SEPARATE = "separate"
+
+
 class Geometry(StrEnum):
     FUNDAMENTAL = "fundamental"
     HOMOGRAPHY = "homography"
@@ -49,6 +56,32 @@ PlotOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Draw the matches side by side in this PNG, JPEG, WebP or TIFF file."),
 ]
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")]
+ExtractorOption = Annotated[
+    Extractor, typer.Option(metavar="NAME", help="sift, or with --weights, superpoint or alike.")
+]
+WeightsOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SOURCE", help="The extractor's safetensors or .pth file, folder, or Hugging Face hub name."
+    ),
+]
+RatioOption = Annotated[
+    float | None,
+    typer.Option(
+        callback=_check_ratio,
+        metavar="R",
+        help="Lowe's ratio: lower keeps fewer, surer matches. The default is 0.8 for sift, otherwise 0.9.",
+    ),
+]
+SeedOption = Annotated[int, typer.Option(min=0, metavar="N", help="Seeds the search for the geometry.")]
+
+
+def _check_weights(extractor: Extractor, weights: str | None) -> None:
+    if (extractor is Extractor.SIFT) != (weights is None):
+        problem = "needs --weights" if weights is None else "takes no --weights"
+        raise typer.BadParameter(f"{extractor.value} {problem}", param_hint="--extractor")
 
 
 @app.callback()
@@ -70,28 +103,13 @@ def match(
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Save the matches in NumPy's .npz format."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
-    extractor: Annotated[
-        Extractor, typer.Option(metavar="NAME", help="sift, or with --weights, superpoint or alike.")
-    ] = Extractor.SIFT,
-    weights: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SOURCE",
-            help="The extractor's safetensors or .pth file, folder, or Hugging Face hub name.",
-        ),
-    ] = None,
+    as_json: JsonOption = False,
+    extractor: ExtractorOption = Extractor.SIFT,
+    weights: WeightsOption = None,
     max_keypoints: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Keep only each photo's N strongest keypoints.")
     ] = None,
-    ratio: Annotated[
-        float | None,
-        typer.Option(
-            callback=_check_ratio,
-            metavar="R",
-            help="Lowe's ratio: lower keeps fewer, surer matches. The default is 0.8 for sift, otherwise 0.9.",
-        ),
-    ] = None,
+    ratio: RatioOption = None,
     geometry: Annotated[
         Geometry,
         typer.Option(
@@ -108,15 +126,13 @@ def match(
             help="An inlier's largest error in pixels. The default is 1, or 3 for a homography.",
         ),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seeds the search for the geometry.")] = 0,
+    seed: SeedOption = 0,
 ) -> None:
     """Find the points that two photos have in common, and the geometry that relates them."""
     from tensight.cli import files, report
     from tensight.cli.job import Stopwatch, match_photos
 
-    if (extractor is Extractor.SIFT) != (weights is None):
-        problem = "needs --weights" if weights is None else "takes no --weights"
-        raise typer.BadParameter(f"{extractor.value} {problem}", param_hint="--extractor")
+    _check_weights(extractor, weights)
     files.check_outputs(photos=[first, second], plot=plot, output=output)
     watch = Stopwatch()
     with watch.timing("read"):
@@ -142,6 +158,81 @@ def match(
             plot, photos, job.matches.points0, job.matches.points1, inliers, ("inliers", "outliers")
         )
     print(report.as_json(job, plot, output) if as_json else report.as_text(job, plot, output))
+
+
+@app.command()
+def collect(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="The photos, in subfolders too.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT", help="The folder for database.db.")
+    ],
+    pairs: Annotated[
+        str,
+        typer.Option(
+            metavar="CHOICE", help="exhaustive, sequential, retrieval, or a file with two names a line."
+        ),
+    ] = "exhaustive",
+    neighbours: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Partners of each photo, for sequential and retrieval.")
+    ] = 20,
+    retrieval_model: Annotated[
+        str,
+        typer.Option(metavar="SOURCE", help="The DINOv2 checkpoint for retrieval: a hub name or a folder."),
+    ] = "facebook/dinov2-small",
+    masks: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Holds a/b.jpg.png for a/b.jpg. Black is left out.")
+    ] = None,
+    max_size: Annotated[
+        int, typer.Option(min=1, metavar="PX", help="Reduce a photo with a longer side to this.")
+    ] = 3200,
+    max_keypoints: Annotated[
+        int,
+        typer.Option(min=1, max=MOST_KEYPOINTS, metavar="N", help="Keep each photo's N strongest keypoints."),
+    ] = 8192,
+    cameras: Annotated[
+        Cameras,
+        typer.Option(
+            metavar="KIND", help="Which photos share a camera: auto, single for all of a size, or separate."
+        ),
+    ] = Cameras.AUTO,
+    extractor: ExtractorOption = Extractor.SIFT,
+    weights: WeightsOption = None,
+    ratio: RatioOption = None,
+    threshold: Annotated[
+        float,
+        typer.Option(callback=_check_threshold, metavar="PX", help="An inlier's largest error in pixels."),
+    ] = 4.0,
+    seed: SeedOption = 0,
+    device: DeviceOption = "auto",
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on the Dask cluster of this scheduler.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Start N Dask workers here, each with its own GPU.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Match a folder of photos into a database for COLMAP. Run it again to continue, or to add photos."""
+    from tensight import collection
+    from tensight.cli import progress, summary
+
+    _check_weights(extractor, weights)
+    if scheduler is not None and workers is not None:
+        raise typer.BadParameter(
+            "it starts a cluster, so it cannot go with --scheduler", param_hint="--workers"
+        )
+    try:
+        with progress.shown() as report:
+            done = collection.collect(
+                folder, output, pairs=pairs, neighbours=neighbours, retrieval_model=retrieval_model,
+                extractor=extractor.value, weights=weights, masks=masks, max_size=max_size,
+                max_keypoints=max_keypoints, cameras=cameras.value, ratio=ratio, threshold=threshold,
+                seed=seed, device=device, scheduler=scheduler, workers=workers, progress=report,
+            )  # fmt: skip
+    except KeyboardInterrupt:
+        typer.echo("tensight: stopped; run the same command to continue", err=True)
+        raise typer.Exit(130) from None
+    print(summary.as_json(done) if as_json else summary.as_text(done))
 
 
 @app.command()

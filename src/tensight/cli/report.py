@@ -23,11 +23,15 @@ def as_text(job: Job, plot: Path | None, output: Path | None, accuracy: Sequence
             (f"Photo {label}", f"{photo.path}, {photo.width}x{photo.height}, {photo.keypoints:,} {noun}")
         )
     rows.append(("Matches", _describe_matches(job)))
-    rows += _section("Geometry", _describe_geometry(job)) + _section("Accuracy", accuracy)
-    steps = ", ".join(f"{step} {_duration(seconds)}" for step, seconds in job.seconds.items())
-    rows.append(("Time", f"{_duration(sum(job.seconds.values()))}: {steps}"))
+    rows += section("Geometry", _describe_geometry(job)) + section("Accuracy", accuracy)
+    steps = ", ".join(f"{step} {duration(seconds)}" for step, seconds in job.seconds.items())
+    rows.append(("Time", f"{duration(sum(job.seconds.values()))}: {steps}"))
     rows.append(("", "The first run on a device includes compiling its kernels."))
     rows += [("Saved", str(path)) for path in (output, plot) if path is not None]
+    return as_table(rows)
+
+
+def as_table(rows: Sequence[tuple[str, str]]) -> str:
     return "\n".join(f"{label:<10}{text}" for label, text in rows)
 
 
@@ -81,11 +85,11 @@ def _describe_geometry(job: Job) -> list[str]:
     return [summary, *(" ".join(f"{entry:14.6e}" for entry in row) for row in model)]
 
 
-def _section(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
+def section(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
     return [("" if number else label, line) for number, line in enumerate(lines)]
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"
     return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"

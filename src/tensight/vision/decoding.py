@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP")
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, OverflowError, struct.error)
 
 # ImageOps.exif_transpose also rewrites the metadata, and fails on photos whose other tags are malformed.
-_UPRIGHT = {
+UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -68,16 +68,23 @@ def check_pixel_count(height: int, width: int, name: str) -> None:
 def decode_file(path: str | os.PathLike[str]) -> NDArray[Any]:
     """The first frame of an image file, turned upright, in the form that `decode_image` gives."""
     name = os.fspath(path)
-    Image.preinit()  # Registers the common formats, so that opening one does not import every plugin.
-    with Path(path).open("rb") as file, _pillow_limit.lifted():
-        with _naming_damage(name):
-            image: Image.Image = Image.open(file, formats=_FORMATS)
-        check_pixel_count(image.height, image.width, name)
-        with _naming_damage(name):
-            image.load()
-            if (turn := _turn_upright(image)) is not None:
+    with Path(path).open("rb") as file, opened(file, name) as image:
+        with naming_damage(name):
+            image.load()  # which turns a TIFF upright, and drops its orientation
+            if (turn := UPRIGHT.get(orientation(image))) is not None:
                 image = image.transpose(turn)
         return decode_image(image, name)
+
+
+@contextmanager
+def opened(file: BinaryIO, name: str) -> Iterator[Image.Image]:
+    """An image whose header has been read and whose size is allowed."""
+    Image.preinit()  # Registers the common formats, so that opening one does not import every plugin.
+    with _pillow_limit.lifted():
+        with naming_damage(name):
+            image = Image.open(file, formats=_FORMATS)
+        check_pixel_count(image.height, image.width, name)
+        yield image
 
 
 def decode_image(image: Image.Image, name: str) -> NDArray[Any]:
@@ -92,7 +99,7 @@ def decode_image(image: Image.Image, name: str) -> NDArray[Any]:
 
 
 @contextmanager
-def _naming_damage(name: str) -> Iterator[None]:
+def naming_damage(name: str) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
@@ -101,11 +108,17 @@ def _naming_damage(name: str) -> Iterator[None]:
         raise OSError(f"{name}: the image is truncated or damaged ({error})") from error
 
 
-def _turn_upright(image: Image.Image) -> Image.Transpose | None:
+def tags(image: Image.Image, directory: int | None = None) -> dict[int, Any]:
+    """The main EXIF tags, or those of a directory."""
     try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return dict(image.getexif() if directory is None else image.getexif().get_ifd(directory))
     except _DAMAGE:
-        return None  # Unreadable metadata does not spoil the pixels.
+        return {}  # Unreadable metadata does not spoil the pixels.
+
+
+def orientation(image: Image.Image) -> int:
+    given = tags(image).get(ExifTags.Base.Orientation)
+    return int(given) if given in UPRIGHT else 1
 
 
 def _deep_grey(image: Image.Image, name: str) -> NDArray[Any]:

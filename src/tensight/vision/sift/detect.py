@@ -10,7 +10,7 @@ from tensight.ops.compaction import compact
 from tensight.vision.sift.tiles import BASE_SIGMA, BORDER, LAYERS, LEVELS, ROWS_PER_WORD, Tile, from_table
 
 CONTRAST = 0.04 / LEVELS
-"""The least refined difference of Gaussians, with white at 1."""
+"""The default for the least refined difference of Gaussians, with white at 1."""
 _EDGE_RATIO = 10.0
 _FITS = 3
 _SETTLED = 0.6  # a little over a half, so that a peak between two samples does not hop between them
@@ -34,7 +34,7 @@ def read_spot(spots: k.Ref, number: k.Value) -> Spot:
 
 
 @k.kernel(block=(32, 4), padded=True)
-def _mark(marks: k.Ref, layers: k.Ref, tile: Tile) -> None:
+def _mark(marks: k.Ref, layers: k.Ref, tile: Tile, contrast: k.Value) -> None:
     """An item walks down a column, holding the greatest and least of the last rows' 3 x 3 neighbourhoods."""
     x, strip = k.position()
     top = tile.top + strip * ROWS_PER_WORD
@@ -53,8 +53,8 @@ def _mark(marks: k.Ref, layers: k.Ref, tile: Tile) -> None:
         found = k.constant(0, k.i32)
         for level, (centre, last_high, two_high, last_low, two_low) in enumerate(held):
             high, low = k.maximum(*highs[level : level + 3]), k.minimum(*lows[level : level + 3])
-            peak = centre >= k.maximum(high, two_high, 0.8 * CONTRAST)
-            pit = centre <= k.minimum(low, two_low, -0.8 * CONTRAST)
+            peak = centre >= k.maximum(high, two_high, 0.8 * contrast)
+            pit = centre <= k.minimum(low, two_low, -0.8 * contrast)
             found = k.where(peak | pit, found | 1 << level, found)
             two_high.set(k.maximum(last_high, high))
             two_low.set(k.minimum(last_low, low))
@@ -139,6 +139,7 @@ def _refine(
     table: k.Ref,
     tiles: k.Value,
     mask: tuple[k.Ref, k.Value] | None,
+    contrast: k.Value,
 ) -> None:
     item, _ = k.position()
     with k.if_(item < k.minimum(live[0], capacity)):
@@ -165,7 +166,7 @@ def _refine(
             settled = k.maximum(*map(abs, fit.offset)) < _SETTLED
             usable = k.is_finite(fit.contrast) & ~(fit.is_repeat & (fits == 0))
             score.set(
-                k.where(settled & usable & (fit.contrast >= CONTRAST) & ~fit.is_edge, fit.contrast, 0.0)
+                k.where(settled & usable & (fit.contrast >= contrast) & ~fit.is_edge, fit.contrast, 0.0)
             )
             fits.set(k.where(settled | ~usable, _FITS, fits + 1))
             for whole, position, offset in zip(sample, exact, fit.offset, strict=True):
@@ -180,16 +181,24 @@ def _refine(
 
 
 def detect(
-    pyramid: Array, tiles: Sequence[Tile], table: Array, mask: Array | None, capacity: int, total: Array
+    pyramid: Array,
+    tiles: Sequence[Tile],
+    table: Array,
+    mask: Array | None,
+    contrast: float,
+    capacity: int,
+    total: Array,
 ) -> Array:
     """A `Spot` for each extremum, in a fixed order. `total[0]` gets their count, which may overflow."""
     device = pyramid.device
     marks = empty((tiles[-1].first_word + tiles[-1].strips * tiles[-1].pitch,), k.i32, device)
     for tile in tiles:
-        launch(_mark, (tile.pitch, tile.strips), marks[tile.first_word :], pyramid[tile.start :], tile)
+        launch(
+            _mark, (tile.pitch, tile.strips), marks[tile.first_word :], pyramid[tile.start :], tile, contrast
+        )
     listed = empty((capacity,), k.i32, device)
     compact(len(marks), _count_marks, marks, _list_marks, (listed, capacity), total)
     spots = empty((capacity, len(Spot._fields)), k.f32, device)
     masking = None if mask is None else (mask, mask.shape[1])
-    launch(_refine, capacity, spots, listed, total, capacity, pyramid, table, len(tiles), masking)
+    launch(_refine, capacity, spots, listed, total, capacity, pyramid, table, len(tiles), masking, contrast)
     return spots

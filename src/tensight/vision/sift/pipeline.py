@@ -9,7 +9,7 @@ from tensight.ops.largest import largest
 from tensight.vision.keypoints import Features, joined, strongest
 from tensight.vision.sift import scale_space
 from tensight.vision.sift.describe import WIDTH, describe
-from tensight.vision.sift.detect import detect
+from tensight.vision.sift.detect import CONTRAST, detect
 from tensight.vision.sift.orient import orient
 from tensight.vision.sift.patch import Scene
 from tensight.vision.sift.tiles import Tile, as_table, batches
@@ -32,12 +32,13 @@ def _run_batch(
     extrema: int,
     features: int,
     wanted: int | None,
+    contrast: float,
 ) -> tuple[Features, Array]:
     """Padded features, and the counts of extrema, of oriented keypoints and, if `wanted`, of those kept."""
     device = source.device
     counts, table = empty((2 if wanted is None else 3,), k.i32, device), from_host(as_table(tiles), device)
     pyramid = scale_space.build(source, tiles, following)
-    scene = Scene(pyramid, table, detect(pyramid, tiles, table, mask, extrema, counts[:1]))
+    scene = Scene(pyramid, table, detect(pyramid, tiles, table, mask, contrast, extrema, counts[:1]))
     oriented = orient(scene, counts[:1], counts[1:2])
     picks = (
         None if wanted is None else largest(oriented.scores, counts[1:2], min(wanted, extrema), counts[2:])
@@ -51,14 +52,26 @@ def _copied(features: Features) -> Features:
 
 
 def _features_of(
-    tiles: tuple[Tile, ...], source: Array, following: Array | None, mask: Array | None, wanted: int | None
+    tiles: tuple[Tile, ...],
+    source: Array,
+    following: Array | None,
+    mask: Array | None,
+    wanted: int | None,
+    contrast: float,
 ) -> Features:
     extrema = 256 + tiles[0].layer_size // PIXELS_PER_EXTREMUM
     room = 256 + tiles[0].layer_size // PIXELS_PER_FEATURE
     while True:
         room = min(room, extrema, wanted or room)
         padded, counts = _run_batch(
-            source, following, mask, tiles=tiles, extrema=extrema, features=room, wanted=wanted
+            source,
+            following,
+            mask,
+            tiles=tiles,
+            extrema=extrema,
+            features=room,
+            wanted=wanted,
+            contrast=contrast,
         )
         listed = counts.__array__().tolist()
         found = listed[-1]
@@ -71,7 +84,7 @@ def _features_of(
     return features if 2 * found >= room else _copied(features)
 
 
-def sift(image: Array, mask: Array | None, wanted: int | None) -> Features:
+def sift(image: Array, mask: Array | None, wanted: int | None, contrast: float = CONTRAST) -> Features:
     """The features of an (H, W) or (H, W, C) image, or the `wanted` strongest, ordered by octave and position."""
     device, (height, width) = image.device, image.shape[:2]
     plan = _batches(width, height, min(PYRAMID_BYTES[device.kind], device.window_limit))
@@ -86,7 +99,7 @@ def sift(image: Array, mask: Array | None, wanted: int | None) -> Features:
             source, octave = source if following is None else following, tiles[0].octave
             halved = (-(-last.octave_height // 2), -(-last.octave_width // 2))
             following = empty(halved, k.f32, device) if last.octave < plan[-1][-1].octave else None
-        parts.append(_features_of(tiles, source, following, mask, wanted))
+        parts.append(_features_of(tiles, source, following, mask, wanted, contrast))
         if wanted is not None:
             parts = [strongest(joined(parts), wanted)]
     return joined(parts)

@@ -1,0 +1,36 @@
+"""Measuring in a new process."""
+
+import atexit
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.row import CannotRunError, require
+
+# A child's getrusage starts from its parent's peak, so read the peak of its own address space.
+_STATUS = Path("/proc/self/status")
+
+
+def python(*arguments: str, **environment: str) -> str:
+    """What it printed."""
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
+    require(done.returncode == 0, f"exit status {done.returncode}: {done.stderr[-150:]}")
+    return done.stdout
+
+
+def with_peak_bytes(script: str) -> tuple[str, int]:
+    """What a script printed, and the most memory that it held."""
+    if not _STATUS.exists():
+        raise CannotRunError(f"peak memory is read from Linux's {_STATUS}")
+    printed, _, status = python("-c", f"{script}\nprint(open({str(_STATUS)!r}).read())").partition("Name:\t")
+    return printed, 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def scratch_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="tensight-benchmark-")
+    atexit.register(shutil.rmtree, folder)
+    return Path(folder)

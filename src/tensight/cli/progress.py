@@ -1,0 +1,62 @@
+"""Progress on standard error: bars on a terminal, and plain lines otherwise."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from tensight.collection.summary import Progress
+
+_LINE_SECONDS = 10.0
+
+
+class _Pace:
+    """Describes how a stage is going. A stage starts with nothing done."""
+
+    def __init__(self) -> None:
+        self._start = 0.0
+
+    def __call__(self, stage: str, done: int, total: int) -> str:
+        unit = "pairs" if stage == "match" else "photos"
+        if not done:
+            self._start = time.perf_counter()
+            return f"0/{total:,} {unit}"
+        rate = done / (time.perf_counter() - self._start)
+        left = timedelta(seconds=round((total - done) / rate))
+        return f"{done:,}/{total:,} {unit}, {rate:,.{int(rate < 100)}f} a second, {left} left"
+
+
+@contextmanager
+def _bars() -> Iterator[Progress]:
+    from rich import console, progress
+
+    pace, tasks = _Pace(), {}
+    columns = "{task.description:<9}", progress.BarColumn(24), "{task.fields[pace]}"
+    with progress.Progress(*columns, console=console.Console(stderr=True)) as bars:
+
+        def report(stage: str, done: int, total: int) -> None:
+            if not done:
+                tasks[stage] = bars.add_task(stage, total=total, pace="")
+            bars.update(tasks[stage], completed=done, pace=pace(stage, done, total))
+
+        yield report
+
+
+@contextmanager
+def _lines() -> Iterator[Progress]:
+    pace, printed = _Pace(), 0.0
+
+    def report(stage: str, done: int, total: int) -> None:
+        nonlocal printed
+        if done in (0, total) or time.monotonic() - printed >= _LINE_SECONDS:
+            printed = time.monotonic()
+            print(f"{stage}: {pace(stage, done, total)}", file=sys.stderr, flush=True)
+
+    yield report
+
+
+@contextmanager
+def shown() -> Iterator[Progress]:
+    with _bars() if sys.stderr.isatty() else _lines() as report:
+        yield report

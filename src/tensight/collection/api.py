@@ -1,0 +1,97 @@
+"""`collect`, and the checks of its arguments."""
+
+import os
+from numbers import Integral, Real
+from pathlib import Path
+from typing import TypeAlias
+
+from tensight.backends import Device
+from tensight.collection.summary import Progress, Summary
+from tensight.vision.features import default_ratio
+from tensight.vision.geometry.find import check_options
+from tensight.vision.geometry.models import FUNDAMENTAL
+
+AnyPath: TypeAlias = str | os.PathLike[str]
+
+MOST_KEYPOINTS = 65_536
+
+
+def collect(
+    folder: AnyPath,
+    output: AnyPath,
+    *,
+    pairs: AnyPath = "exhaustive",
+    neighbours: int = 20,
+    retrieval_model: AnyPath = "facebook/dinov2-small",
+    extractor: str = "sift",
+    weights: AnyPath | None = None,
+    masks: AnyPath | None = None,
+    max_size: int = 3200,
+    max_keypoints: int = 8192,
+    cameras: str = "auto",
+    ratio: float | None = None,
+    threshold: float = 4.0,
+    seed: int = 0,
+    device: str | Device = "auto",
+    scheduler: str | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Summary:
+    """Extract, match and verify the photos under `folder`, into `output`/database.db for COLMAP's mapper.
+
+    Work that the database already holds is not repeated, so a run that was stopped continues when called again.
+
+    Args:
+        pairs: "exhaustive"; "sequential", by name; "retrieval", by likeness; or a file with two names a line.
+        neighbours: How many photos each is paired with, for "sequential" and "retrieval".
+        retrieval_model: The DINOv2 checkpoint for "retrieval": a hub name or a folder.
+        extractor: "sift", or with `weights`, "superpoint" or "alike".
+        masks: A folder with a mask for each photo: a/b.jpg.png for a/b.jpg. Black pixels get no keypoints.
+        max_size: A photo with a longer side is reduced to this for extraction.
+        max_keypoints: Keep each photo's strongest.
+        cameras: Which photos share a camera: "auto"; "single", for all of one size; or "separate", for none.
+        ratio: Lowe's ratio; None for the extractor's own.
+        threshold: An inlier's largest distance from the pair's fundamental matrix, in the photos' own pixels.
+        seed: Seeds the search for each geometry.
+        device: Where to work. On a cluster, each worker takes its own device of this kind.
+        scheduler: The address of a Dask scheduler to run on.
+        workers: Start a Dask cluster with this many workers on this machine.
+        progress: Called with a stage's name, how much of it is done, and its total.
+    """
+    # These bring SQLite and more, which `import tensight` should not wait for.
+    from tensight.collection.pairs import Pairing
+    from tensight.collection.recipe import Recipe, Settings, weights_digest
+    from tensight.collection.run import Run
+    from tensight.collection.runners import open_runner
+
+    counts = {"neighbours": neighbours, "max_size": max_size, "max_keypoints": max_keypoints}
+    for name, count in (counts | ({} if workers is None else {"workers": workers})).items():
+        if not (isinstance(count, Integral) and count > 0):
+            raise ValueError(f"collect: {name} must be a positive integer, not {count!r}")
+    if max_keypoints > MOST_KEYPOINTS:
+        raise ValueError(f"collect: max_keypoints can be at most {MOST_KEYPOINTS:,}, not {max_keypoints:,}")
+    if cameras not in ("auto", "single", "separate"):
+        raise ValueError(f'collect: cameras must be "auto", "single" or "separate", not {cameras!r}')
+    if scheduler is not None and workers is not None:
+        raise ValueError("collect: give a scheduler to join or workers to start, not both")
+    if not isinstance(extractor, str):
+        raise TypeError(f"collect: extractor must be a name, not {type(extractor).__name__}")
+    ratio = default_ratio(extractor) if ratio is None else ratio
+    if not (isinstance(ratio, Real) and 0 < float(ratio) <= 1):
+        raise ValueError(f"collect: ratio must be above 0 and at most 1, not {ratio!r}")
+    geometry = check_options("collect", FUNDAMENTAL, threshold, seed)
+    source = None if weights is None else os.fspath(weights)
+    settings = Settings(
+        extractor=extractor,
+        weights=weights_digest(extractor, source),
+        masks=masks is not None,
+        max_size=int(max_size),
+        max_keypoints=int(max_keypoints),
+        ratio=float(ratio),
+        threshold=geometry.threshold,
+        seed=geometry.seed,
+    )
+    pairing = Pairing(pairs, int(neighbours), os.fspath(retrieval_model))
+    recipe = Recipe(settings, source)
+    run = Run(Path(folder), None if masks is None else Path(masks), Path(output), recipe, pairing, cameras)
+    return run.finish(open_runner(device, scheduler, workers, recipe), progress or (lambda *_: None))

@@ -1,0 +1,135 @@
+"""COLMAP's database: its tables, and rows in its conventions."""
+
+import sqlite3
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensight.collection.cameras import Camera
+
+VERSION = 4_02_01_00
+ID_LIMIT = 2**31 - 1
+"""A pair's id is the lower image id times this, plus the higher."""
+
+_CAMERA_SENSOR = 0
+_SIMPLE_RADIAL = 2
+_SIFT, _OTHER_FEATURES = 0, -1
+_DEGENERATE, _UNCALIBRATED = 1, 3
+
+_COUNTED = "INTEGER PRIMARY KEY AUTOINCREMENT NOT NULL"
+_KEY = "INTEGER PRIMARY KEY NOT NULL"
+_INT = "INTEGER NOT NULL"
+_MATRIX = f"rows {_INT}, cols {_INT}, data BLOB"
+_OF_IMAGE = f"image_id {_KEY} REFERENCES images(image_id) ON DELETE CASCADE"
+_OF_RIG = f"rig_id {_INT} REFERENCES rigs(rig_id) ON DELETE CASCADE"
+
+PHOTO_TABLES = {
+    "cameras": f"camera_id {_COUNTED}, model {_INT}, width {_INT}, height {_INT}, params BLOB, "
+    f"prior_focal_length {_INT}",
+    "rigs": f"rig_id {_COUNTED}, ref_sensor_id {_INT}, ref_sensor_type {_INT}",
+    "rig_sensors": f"{_OF_RIG}, sensor_id {_INT}, sensor_type {_INT}, sensor_from_rig BLOB",
+    "frames": f"frame_id {_COUNTED}, {_OF_RIG}",
+    "frame_data": f"frame_id {_INT} REFERENCES frames(frame_id) ON DELETE CASCADE, data_id {_INT}, "
+    f"sensor_id {_INT}, sensor_type {_INT}",
+    "images": f"image_id {_COUNTED} CHECK (image_id >= 0 AND image_id < {ID_LIMIT}), name TEXT NOT NULL UNIQUE, "
+    f"camera_id {_INT} REFERENCES cameras(camera_id)",
+    "pose_priors": f"pose_prior_id {_KEY}, corr_data_id {_INT}, corr_sensor_id {_INT}, corr_sensor_type {_INT}, "
+    f"position BLOB, position_covariance BLOB, gravity BLOB, coordinate_system {_INT}",
+    "keypoints": f"{_OF_IMAGE}, {_MATRIX}",
+    "descriptors": f"{_OF_IMAGE}, type {_INT}, {_MATRIX}",
+}
+PAIR_TABLES = {
+    "matches": f"pair_id {_KEY}, {_MATRIX}",
+    "two_view_geometries": f"pair_id {_KEY}, {_MATRIX}, config {_INT}, F BLOB, E BLOB, H BLOB, qvec BLOB, "
+    "tvec BLOB, camera1 BLOB, camera2 BLOB",
+}
+UNIQUE_INDEXES = {
+    "rig_ref_sensor_assignment": "rigs(ref_sensor_id, ref_sensor_type)",
+    "rig_sensor_assignment": "rig_sensors(sensor_id, sensor_type)",
+    "frame_sensor_assignment": "frame_data(data_id, sensor_type)",
+    "index_name": "images(name)",
+    "pose_prior_data_assignment": "pose_priors(corr_data_id, corr_sensor_id, corr_sensor_type)",
+}
+
+
+class PairRow(NamedTuple):
+    pair_id: int
+    matches: bytes
+    """Pairs of uint32 keypoint numbers."""
+    inliers: bytes
+    fundamental: bytes | None
+    """Nine float64, row by row."""
+
+
+def pair_ids(pairs: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.asarray(pairs.min(axis=1) * ID_LIMIT + pairs.max(axis=1))
+
+
+def add_camera(db: sqlite3.Connection, camera: Camera) -> int:
+    """With a rig that holds it alone."""
+    parameters = np.array([camera.focal, camera.width / 2, camera.height / 2, 0.0]).tobytes()
+    row = _SIMPLE_RADIAL, camera.width, camera.height, parameters, camera.is_known
+    number = db.execute("INSERT INTO cameras VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid or 0
+    db.execute("INSERT INTO rigs VALUES (NULL, ?, ?)", (number, _CAMERA_SENSOR))
+    return number
+
+
+def add_image(
+    db: sqlite3.Connection,
+    image_id: int | None,
+    name: str,
+    camera_id: int,
+    keypoints: NDArray[np.float32],
+    descriptors: NDArray[Any],
+) -> int:
+    """Without an id, it gets the next."""
+    image_id = db.execute("INSERT INTO images VALUES (?, ?, ?)", (image_id, name, camera_id)).lastrowid or 0
+    set_camera(db, image_id, camera_id)
+    db.execute("INSERT INTO keypoints VALUES (?, ?, ?, ?)", (image_id, *keypoints.shape, keypoints.tobytes()))
+    kind = _SIFT if descriptors.dtype == np.uint8 else _OTHER_FEATURES
+    shape = len(descriptors), descriptors.shape[1] * descriptors.itemsize
+    db.execute(
+        "INSERT INTO descriptors VALUES (?, ?, ?, ?, ?)", (image_id, kind, *shape, descriptors.tobytes())
+    )
+    return image_id
+
+
+def set_camera(db: sqlite3.Connection, image_id: int, camera_id: int) -> None:
+    """With a frame that holds the image alone."""
+    db.execute("UPDATE images SET camera_id = ? WHERE image_id = ?", (camera_id, image_id))
+    db.execute("DELETE FROM frames WHERE frame_id = ?", (image_id,))
+    db.execute(
+        "INSERT INTO frames SELECT ?, rig_id FROM rigs WHERE ref_sensor_id = ? AND ref_sensor_type = ?",
+        (image_id, camera_id, _CAMERA_SENSOR),
+    )
+    db.execute("INSERT INTO frame_data VALUES (?, ?, ?, ?)", (image_id, image_id, camera_id, _CAMERA_SENSOR))
+
+
+def remove_image(db: sqlite3.Connection, image_id: int) -> None:
+    """Its pairs and its camera are left to the caller."""
+    db.execute("DELETE FROM frames WHERE frame_id = ?", (image_id,))
+    db.execute("DELETE FROM pose_priors WHERE corr_data_id = ?", (image_id,))
+    db.execute("DELETE FROM images WHERE image_id = ?", (image_id,))
+
+
+def remove_unused_cameras(db: sqlite3.Connection) -> None:
+    db.execute("DELETE FROM cameras WHERE camera_id NOT IN (SELECT camera_id FROM images)")
+    db.execute("DELETE FROM rigs WHERE rig_id NOT IN (SELECT rig_id FROM frames)")
+
+
+def read_matrix(db: sqlite3.Connection, table: str, image_id: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    rows, data = db.execute(f"SELECT rows, data FROM {table} WHERE image_id = ?", (image_id,)).fetchone()
+    return np.frombuffer(data, dtype).reshape(rows, -1) if rows else np.empty((0, 0), dtype)
+
+
+def add_pairs(db: sqlite3.Connection, rows: Sequence[PairRow]) -> None:
+    db.executemany(
+        "INSERT OR REPLACE INTO matches VALUES (?1, length(?2) / 8, 2, ?2)", (row[:2] for row in rows)
+    )
+    db.executemany(
+        "INSERT INTO two_view_geometries (pair_id, rows, cols, data, config, F) "
+        f"VALUES (?1, length(?2) / 8, 2, ?2, iif(?3 IS NULL, {_DEGENERATE}, {_UNCALIBRATED}), ?3)",
+        ((row.pair_id, row.inliers, row.fundamental) for row in rows),
+    )

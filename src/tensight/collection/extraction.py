@@ -1,0 +1,73 @@
+"""The task that turns a photo's file into keypoints and descriptors."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensight import kernel as k
+from tensight.array import asarray, empty
+from tensight.backends import Device
+from tensight.collection.cameras import Camera
+from tensight.collection.folder import Source
+from tensight.collection.pictures import Picture, decode
+from tensight.collection.recipe import Recipe
+from tensight.collection.summary import Skipped
+from tensight.ops.elementwise.schedule import map_into
+from tensight.vision.features import prepare
+from tensight.vision.sift.pipeline import sift
+
+SIFT_CONTRAST = 0.015 / 3
+"""Lower than `extract`'s: a reconstruction gains from faint keypoints, and `max_keypoints` drops any surplus."""
+
+
+class Extracted(NamedTuple):
+    digest: str
+    camera: Camera
+    keypoints: NDArray[np.float32]
+    """(n, 4): x, y, scale and angle."""
+    descriptors: NDArray[Any]
+
+
+def descriptor_type(extractor: str) -> k.DType:
+    return np.dtype(np.uint8 if extractor == "sift" else np.float16)
+
+
+def _as_byte(element: k.Value) -> list[k.Value]:
+    """As COLMAP keeps RootSIFT."""
+    return [k.minimum(k.rint(element * 512.0), 255.0)]
+
+
+def _as_half(element: k.Value) -> list[k.Value]:
+    return [element]
+
+
+class Extraction(NamedTuple):
+    recipe: Recipe
+
+    def prepare(self, source: Source | Skipped) -> tuple[str, Picture] | Skipped:
+        if isinstance(source, Skipped):
+            return source
+        settings = self.recipe.settings
+        try:
+            return source.digest(), decode(source, settings.max_size, grey=settings.extractor == "sift")
+        except (OSError, ValueError) as error:
+            return Skipped(source.name, str(error).removeprefix("photo: "))
+
+    def work(self, prepared: tuple[str, Picture] | Skipped, device: Device) -> Iterator[Extracted | Skipped]:
+        if isinstance(prepared, Skipped):
+            yield prepared
+            return
+        (digest, picture), settings = prepared, self.recipe.settings
+        image = asarray(picture.pixels, device=device)
+        mask = None if picture.mask is None else asarray(picture.mask, device=device)
+        if is_sift := settings.extractor == "sift":
+            found = sift(image, mask, settings.max_keypoints, SIFT_CONTRAST)
+        else:
+            found = prepare(settings.extractor, self.recipe.weights)(image, mask, settings.max_keypoints)
+        narrow = empty(found.descriptors.shape, descriptor_type(settings.extractor), device)
+        map_into([narrow], _as_byte if is_sift else _as_half, [found.descriptors])
+        points, scales, angles = map(np.asarray, (found.keypoints, found.scales, found.angles))
+        keypoints = picture.to_stored(points[:, 0], points[:, 1], scales, angles)
+        yield Extracted(digest, picture.camera, keypoints, np.asarray(narrow))

@@ -1,0 +1,130 @@
+"""The task that matches and verifies a block of pairs. Its photos are uploaded once, and its pairs go in batches."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensight import kernel as k
+from tensight.array import Array, empty, from_host, launch, replayed
+from tensight.backends import Device
+from tensight.collection.colmap import PairRow, pair_ids
+from tensight.collection.pairs import Pairs
+from tensight.collection.recipe import Settings
+from tensight.ops.match import PaddedMatches, match_sets
+from tensight.ops.rounding import round_up
+from tensight.ops.search.plan import Sets, pairs_at_once
+from tensight.vision.geometry.judge import PaddedGeometry
+from tensight.vision.geometry.models import FUNDAMENTAL
+from tensight.vision.geometry.search import search
+
+FEWEST_INLIERS = 15
+"""COLMAP's mapper ignores a pair with fewer."""
+
+# Sizes are rounded to these, so that most blocks replay the same plan.
+_ROOM_STEP = 512
+_ROWS_STEP = 16_384
+
+
+class Block(NamedTuple):
+    pairs: Pairs
+    """Of image ids. The photo that comes first by name is the query, so a result does not depend on ids."""
+    ids: NDArray[np.int64]
+    """Ascending."""
+    keypoints: Sequence[NDArray[np.float32]]
+    descriptors: Sequence[NDArray[Any]]
+
+
+class _Packed(NamedTuple):
+    """A block's photos, one after another."""
+
+    pairs: Pairs
+    spans: NDArray[np.int32]
+    """As in `Sets`."""
+    points: NDArray[np.float32]
+    descriptors: NDArray[Any]
+
+
+def _joined(parts: Sequence[NDArray[Any]], rows: int) -> NDArray[Any]:
+    whole = np.zeros(
+        (round_up(rows + 1, _ROWS_STEP), max(1, *(part.shape[1] for part in parts))), parts[0].dtype
+    )
+    if rows:
+        np.concatenate([part for part in parts if len(part)], out=whole[:rows])
+    return whole
+
+
+@k.kernel(block=(128, 1))
+def _locate(
+    out: tuple[k.Ref, k.Ref], matches: PaddedMatches, sets: Sets, pairs: k.Value, points: k.Ref
+) -> None:
+    row, pair = k.position()
+    with k.if_(row < matches.size[pair]):
+        at = 2 * (pair * sets.room + row)
+        for side, located in enumerate(out):
+            first = sets.spans[2 * side * pairs + pair]
+            located.store_wide(at, points.load_wide(2 * (first + matches.indices[at + side]), 2))
+
+
+@replayed
+def _match_and_verify(
+    points: Array, descriptors: Array, sets: Sets, settings: Settings
+) -> tuple[PaddedMatches, PaddedGeometry]:
+    matches = match_sets(descriptors, sets, settings.ratio)
+    first, second = (empty(matches.indices.shape, k.f32, points.device) for _ in range(2))
+    launch(_locate, (sets.room, len(first)), (first, second), matches, sets, len(first), points)
+    options = settings.threshold, settings.seed, FUNDAMENTAL.samples
+    return matches, search(first, second, matches.size, FUNDAMENTAL, *options, 0)
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (max(count, 1) - 1).bit_length()
+
+
+class Matching(NamedTuple):
+    settings: Settings
+
+    def prepare(self, block: Block) -> _Packed:
+        sizes = np.array([len(part) for part in block.keypoints])
+        firsts, rows = sizes.cumsum() - sizes, int(sizes.sum())
+        a, b = np.searchsorted(block.ids, block.pairs.T)
+        spans = np.array([firsts[a], sizes[a], firsts[b], sizes[b]], np.int32)
+        points = _joined([part[:, :2] for part in block.keypoints], rows)
+        return _Packed(block.pairs, spans, points, _joined(block.descriptors, rows))
+
+    def work(self, packed: _Packed, device: Device) -> Iterator[list[PairRow]]:
+        points, descriptors = from_host(packed.points, device), from_host(packed.descriptors, device)
+        room = round_up(max(1, int(packed.spans[1::2].max())), _ROOM_STEP)
+        # A GPU needs many pairs to hide the wait for each batch. A CPU should report and save more often.
+        is_fast = device.target.is_gpu and not device.software
+        batch = min(1024, 5 * pairs_at_once(room, descriptors.shape[1])) if is_fast else 16
+        for first in range(0, len(packed.pairs), batch):
+            pairs = packed.pairs[first : first + batch]
+            spans = np.zeros((4, min(batch, _power_of_two(len(pairs)))), np.int32)  # padded with empty sets
+            spans[:, : len(pairs)] = packed.spans[:, first : first + batch]
+            sets = Sets(from_host(spans, device), room)
+            yield _as_rows(pairs, *_match_and_verify(points, descriptors, sets, self.settings))
+
+
+def _as_rows(pairs: Pairs, matches: PaddedMatches, geometry: PaddedGeometry) -> list[PairRow]:
+    counts = np.asarray(matches.size)
+    used = slice(None), slice(round_up(int(counts.max()) + 1, _ROOM_STEP))
+    indices, inliers = np.array(matches.indices[used]), np.asarray(geometry.inliers[used])
+    models = np.asarray(geometry.models).astype(np.float64)
+    # COLMAP keeps a pair with the lower id first.
+    swapped = np.flatnonzero(pairs[:, 0] > pairs[:, 1])
+    indices[swapped], models[swapped] = indices[swapped, :, ::-1], models[swapped].mT
+    rows = []
+    for pair_id, count, both, agree, model in zip(
+        pair_ids(pairs).tolist(),
+        counts.tolist(),
+        indices.view(np.int64)[..., 0],
+        inliers,
+        models,
+        strict=False,
+    ):
+        kept = both[:count][agree[:count]]
+        verified = (kept.tobytes(), model.tobytes()) if len(kept) >= FEWEST_INLIERS else (b"", None)
+        rows.append(PairRow(pair_id, both[:count].tobytes(), *verified))
+    return rows

@@ -1,0 +1,138 @@
+"""Opening an output folder's database: for one run at a time, only if it is ours, and with the right settings."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tensight.collection import store
+from tensight.collection.recipe import MATCHING, Settings
+
+_APPLICATION_ID = slice(68, 72)  # of SQLite's header
+_WAIT = 2.0  # seconds for a reader to let go
+
+
+def database_in(output: Path) -> Path:
+    return output / "database.db"
+
+
+@contextmanager
+def open_database(output: Path, settings: Settings, notes: list[str]) -> Iterator[sqlite3.Connection]:
+    """A database made with other settings is put aside, whole, and comes back when they are used again."""
+    path = database_in(output)
+    if output.exists() and not output.is_dir():
+        raise NotADirectoryError(f"the output must be a folder, but {output} is a file")
+    output.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(output / ".tensight.lock", blocking=False))
+        except Timeout:
+            raise RuntimeError(f"another run is writing to {output}; wait for it, or stop it") from None
+        stack.enter_context(_naming_errors(path))
+        same_features = _make_way(path, settings, notes)
+        db = stack.enter_context(closing(_connect(path)))
+        if _settings_of(db, path) is None:
+            _create(db, settings, same_features)
+        yield db
+
+
+def _aside(path: Path, settings: Settings) -> Path:
+    digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
+    return path.with_suffix(f".{digest[:8]}.db")
+
+
+def _make_way(path: Path, settings: Settings, notes: list[str]) -> Path | None:
+    """Returns a database that was put aside, if its features still serve."""
+    same_features = None
+    if path.exists():
+        with closing(_connect(path)) as db:
+            earlier = _settings_of(db, path)
+        if earlier is None or earlier == settings:
+            return None
+        changed = [
+            name for name, old, new in zip(Settings._fields, earlier, settings, strict=True) if old != new
+        ]
+        if (aside := _aside(path, earlier)).exists():
+            raise FileExistsError(f"the settings have changed, but {aside} is in the way of keeping {path}")
+        path.rename(aside)
+        notes.append(f"Changed since the last run: {', '.join(changed)}. Its results are kept in {aside}")
+        same_features = aside if MATCHING.issuperset(changed) else None
+    # If these were left by a database that was deleted, SQLite would apply them to the next.
+    for suffix in ("-journal", "-wal", "-shm"):
+        path.with_name(path.name + suffix).unlink(missing_ok=True)
+    if (kept := _aside(path, settings)).exists():
+        _check_ours(kept)
+        kept.rename(path)
+        notes.append(f"Took up the earlier results of these settings, from {kept}")
+    return same_features
+
+
+def _check_ours(path: Path) -> None:
+    """Without SQLite, which may write to a database just by opening it."""
+    with path.open("rb") as file:
+        header = file.read(100)
+    if header and int.from_bytes(header[_APPLICATION_ID]) != store.APPLICATION_ID:
+        raise FileExistsError(
+            f"{path} was not written by tensight, so it is left alone; choose another output"
+        )
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    if path.exists():
+        _check_ours(path)
+    db = sqlite3.connect(path, _WAIT, isolation_level=None, check_same_thread=False)
+    try:
+        # An exclusive lock keeps COLMAP out meanwhile. Its write-ahead log would write every match twice.
+        db.executescript(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = DELETE; PRAGMA foreign_keys = ON; "
+            "BEGIN EXCLUSIVE; COMMIT"
+        )
+    except sqlite3.Error:
+        db.close()
+        raise
+    return db
+
+
+def _settings_of(db: sqlite3.Connection, path: Path) -> Settings | None:
+    """None for a database that holds nothing yet."""
+    if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+        return None
+    (version,) = db.execute("SELECT format FROM tensight").fetchone()
+    if version > store.FORMAT:
+        raise ValueError(
+            f"{path} has format {version}, and this tensight reads up to {store.FORMAT}; upgrade it"
+        )
+    return Settings(**json.loads(db.execute("SELECT settings FROM tensight").fetchone()[0]))
+
+
+def _create(db: sqlite3.Connection, settings: Settings, same_features: Path | None) -> None:
+    # The mark goes in first and alone, so that a file cut short at any later point is known for ours.
+    db.execute(f"PRAGMA application_id = {store.APPLICATION_ID}")
+    if same_features is not None:
+        db.execute("ATTACH ? AS earlier", (str(same_features),))
+    db.execute("BEGIN")
+    store.create(db, settings)
+    if same_features is not None:
+        for table in store.PHOTO_TABLES:
+            columns = store.columns_of(db, table)
+            db.execute(f"INSERT INTO main.{table} SELECT {columns} FROM earlier.{table}")
+    db.execute("COMMIT")
+    if same_features is not None:
+        db.execute("DETACH earlier")
+
+
+@contextmanager
+def _naming_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        name = getattr(error, "sqlite_errorname", "")
+        if name.startswith("SQLITE_BUSY"):
+            raise OSError(f"another program has {path} open; close it and run again") from error
+        if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+            raise OSError(f"cannot write {path}: {error}. Make room and run again to continue") from error
+        raise OSError(f"cannot use {path}: {error}") from error

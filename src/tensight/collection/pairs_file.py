@@ -1,0 +1,67 @@
+"""Reading a file that names two photos on each line."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+_GAP = re.compile(r"\s+")
+_COMMENT = re.compile(r"(?:^|\s)#")
+_LONGEST_LINE = 10_000
+
+
+def _key(name: str) -> str:
+    """Systems differ in their slashes, and in how they compose accents."""
+    return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
+
+
+class _Names:
+    def __init__(self, names: Iterable[str]) -> None:
+        self._exact = set(names)
+        self._similar = {_key(name): name for name in sorted(self._exact)}
+
+    def find(self, written: str) -> str | None:
+        return written if written in self._exact else self._similar.get(_key(written.strip('"')))
+
+    def pair(self, line: str) -> tuple[str, str] | None:
+        """None for a comment or a blank. Names may hold spaces and '#', so a line means whatever names two."""
+        cuts = [line[: mark.start()].strip() for mark in _COMMENT.finditer(line)]
+        for text in (line, *reversed(cuts)):
+            splits = [(text[: gap.start()], text[gap.end() :]) for gap in _GAP.finditer(text)]
+            found = [(a, b) for x, y in splits if (a := self.find(x)) and (b := self.find(y))]
+            if len(found) > 1:
+                raise ValueError("the line can be read in several ways; put each name in double quotes")
+            if found:
+                return found[0]
+        if not text:
+            return None
+        known = [(x, y) for x, y in splits if self.find(x) or self.find(y)] or splits
+        if not known:
+            raise ValueError(f"expected two names, not {text!r}")
+        raise ValueError(f"the folder has no photo {next(x for x in known[0] if not self.find(x))!r}")
+
+
+def read_pairs(path: Path, names: Iterable[str]) -> list[tuple[str, str]]:
+    try:
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))  # by the byte-order mark, if there is one
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"pairs must be exhaustive, sequential, retrieval or a file, and there is no file {path}"
+        ) from None
+    except UnicodeDecodeError as error:
+        number = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {number}: this is not UTF-8; save the file as UTF-8") from None
+    known, pairs = _Names(names), []
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        try:
+            if len(line) > _LONGEST_LINE:
+                raise ValueError(f"the line has over {_LONGEST_LINE:,} characters")
+            pair = known.pair(line.strip())
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+        pairs += [pair] if pair else []
+    if not pairs:
+        raise ValueError(f"{path} names no pairs")
+    return pairs

@@ -1,0 +1,185 @@
+"""The stages of a run. Each asks the database what is missing, and does only that."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensight.collection import folder as files
+from tensight.collection import pairs as pairings
+from tensight.collection.clerk import Clerk
+from tensight.collection.extraction import Extraction
+from tensight.collection.folder import Entry, Source
+from tensight.collection.matching import Matching
+from tensight.collection.output import database_in, open_database
+from tensight.collection.pairs import Pairing, Pairs
+from tensight.collection.pairs_file import read_pairs
+from tensight.collection.recipe import Recipe, model_digest
+from tensight.collection.retrieval import Ranking, Signing
+from tensight.collection.runners import THREADS, Runner, ahead, threads
+from tensight.collection.store import Store, Stored
+from tensight.collection.summary import Progress, Skipped, Summary
+
+_BLOCK_BYTES = 96 << 20  # of descriptors, which must fit WebGPU's smallest binding
+_BLOCK_SIDE = 32
+
+
+class Run:
+    """Making one checks all that can be checked before the output is touched."""
+
+    def __init__(
+        self, folder: Path, masks: Path | None, output: Path, recipe: Recipe, pairing: Pairing, sharing: str
+    ) -> None:
+        self._folder, self._output, self._recipe, self._pairing = folder, output, recipe, pairing
+        self._sharing = sharing
+        self._entries, self._skipped = files.survey(folder, masks, output)
+        if not self._entries:
+            raise self._no_photos()
+        self._listed = None
+        if pairing.choice not in pairings.MODES:
+            names = [entry.name for entry in self._entries] + [name for name, _ in self._skipped]
+            self._listed = read_pairs(Path(pairing.choice), names)
+        self._model = model_digest(pairing.model) if pairing.choice == "retrieval" else ""
+        self._notes: list[str] = []
+        self._seconds: dict[str, float] = {}
+
+    def _no_photos(self) -> ValueError:
+        example = "".join(f" ({name}: {reason})" for name, reason in self._skipped[-1:])
+        return ValueError(f"{self._folder} has no photo that can be used{example}")
+
+    def finish(self, runner: AbstractContextManager[Runner], progress: Progress) -> Summary:
+        with ExitStack() as stack:
+            db = stack.enter_context(open_database(self._output, self._recipe.settings, self._notes))
+            self._runner, self._progress = stack.enter_context(runner), progress
+            self._readers = stack.enter_context(threads("tensight-read"))
+            self._store, self._clerk = Store(db, self._recipe.settings), stack.enter_context(Clerk(db))
+            extracted = self._extract()
+            stored = self._clerk.ask(self._store.photos)
+            if not stored:
+                raise self._no_photos()
+            entries = [entry for entry in self._entries if entry.name in stored]
+            matched = self._match(entries, [stored[entry.name].image_id for entry in entries])
+            totals = self._clerk.ask(self._store.totals)
+        return Summary(
+            database=database_in(self._output),
+            device=self._runner.description,
+            photos=len(stored),
+            keypoints=sum(photo.keypoints or 0 for photo in stored.values()),
+            pairs=totals.pairs,
+            verified=totals.verified,
+            extracted=extracted,
+            matched=matched,
+            skipped=sorted(self._skipped, key=lambda skipped: files.natural(skipped.name)),
+            unmatched=sorted(totals.unmatched, key=files.natural),
+            notes=self._notes,
+            seconds=self._seconds,
+        )
+
+    def _tracked(
+        self, stage: str, results: Iterable[Any], total: int, batched: bool = False
+    ) -> Iterator[Any]:
+        if not total:
+            return
+        start, done = time.perf_counter(), 0
+        self._progress(stage, done, total)
+        for result in results:
+            yield result
+            done += len(result) if batched else 1
+            self._progress(stage, done, total)
+        self._clerk.flush()
+        self._seconds[stage] = time.perf_counter() - start
+
+    def _read(self, entries: Iterable[Entry]) -> Iterator[Source | Skipped]:
+        return ahead(lambda entry: self._readers.submit(files.read, entry), entries, 4)
+
+    def _drop_missing(self, stored: dict[str, Stored]) -> None:
+        database = database_in(self._output)
+        if added := [name for name, photo in stored.items() if photo.stamp is None]:
+            raise ValueError(f"another program added {added[0]} to {database}, so it is left alone")
+        missing = stored.keys() - {entry.name for entry in self._entries}
+        if stored and len(missing) == len(stored):
+            raise ValueError(f"{database} holds none of the photos of {self._folder}; choose another output")
+        for name in sorted(missing):
+            (self._folder / name).exists()  # raises if it may only be out of reach
+            self._clerk.post(self._store.remove, stored[name].image_id)
+        if missing:
+            self._notes.append(f"Photos that are gone, and were removed from the database: {len(missing):,}")
+
+    def _stale(self, stored: dict[str, Stored]) -> list[Entry]:
+        """The photos that are new or changed. A file that was only touched or copied is neither."""
+        whole = {name: photo for name, photo in stored.items() if photo.keypoints is not None}
+        touched = [e for e in self._entries if e.name in whole and e.stamp != whole[e.name].stamp]
+        changed = set()
+        for entry, source in self._tracked(
+            "check", zip(touched, self._read(touched), strict=True), len(touched)
+        ):
+            if isinstance(source, Source) and source.digest() == whole[entry.name].digest:
+                self._clerk.post(self._store.restamp, whole[entry.name].image_id, entry.stamp)
+            else:
+                changed.add(entry.name)
+        if changed:
+            self._notes.append(f"Photos or masks that had changed, and were done again: {len(changed):,}")
+        return [entry for entry in self._entries if entry.name not in whole or entry.name in changed]
+
+    def _extract(self) -> int:
+        """Photos are saved in order of name, so their ids do not depend on interruptions or on workers."""
+        stored = self._clerk.ask(self._store.photos)
+        self._drop_missing(stored)
+        stale, extracted = self._stale(stored), 0
+        results = self._runner.run(Extraction(self._recipe), self._read(stale), THREADS)
+        for entry, result in self._tracked("extract", zip(stale, results, strict=True), len(stale)):
+            image_id = stored[entry.name].image_id if entry.name in stored else None
+            if not isinstance(result, Skipped):
+                self._clerk.post(self._store.put, entry, image_id, result)
+                extracted += 1
+                continue
+            self._skipped.append(result)
+            if image_id is not None:
+                self._clerk.post(self._store.remove, image_id)
+        self._clerk.post(self._store.share_cameras, self._sharing)
+        return extracted
+
+    def _alike(self, entries: Sequence[Entry], ids: Sequence[int]) -> Pairs:
+        signatures = self._clerk.ask(self._store.signatures, self._model)
+        unsigned = {
+            image_id: e for image_id, e in zip(ids, entries, strict=True) if image_id not in signatures
+        }
+        results = self._runner.run(
+            Signing(self._pairing.model, self._model), self._read(unsigned.values()), THREADS
+        )
+        for image_id, signature in self._tracked(
+            "retrieve", zip(unsigned, results, strict=True), len(unsigned)
+        ):
+            self._clerk.post(self._store.sign, image_id, self._model, signature)
+            signatures[image_id] = signature
+        table = np.stack([signatures[image_id] for image_id in ids])
+        (nearest,) = self._runner.run(Ranking(self._pairing.neighbours), [table], 0)
+        return pairings.with_each(nearest)
+
+    def _chosen(self, entries: Sequence[Entry], ids: Sequence[int]) -> Pairs | None:
+        """None for all pairs, which may be too many to list."""
+        if self._listed is not None:
+            numbers = {entry.name: number for number, entry in enumerate(entries)}
+            return pairings.distinct([numbers.get(name, -1) for pair in self._listed for name in pair])
+        if self._pairing.choice == "sequential":
+            return pairings.sequential(len(ids), self._pairing.neighbours)
+        return self._alike(entries, ids) if self._pairing.choice == "retrieval" else None
+
+    def _match(self, entries: Sequence[Entry], image_ids: Sequence[int]) -> int:
+        clerk, store, count = self._clerk, self._store, len(entries)
+        chosen, ids = self._chosen(entries, image_ids), np.array(image_ids, np.int64)
+        total = count * (count - 1) // 2 if chosen is None else len(chosen)
+        left = total - clerk.ask(store.choose, None if chosen is None else ids[chosen])
+        fitting = _BLOCK_BYTES // (2 * clerk.ask(store.descriptor_bytes) + 1)
+        side = max(1, min(_BLOCK_SIDE, fitting, -(-count // self._runner.workers)))
+        blocks = (
+            pairings.all_blocks(count, side) if chosen is None else pairings.blocks_of(chosen, count, side)
+        )
+        loaded = ahead(lambda block: clerk.submit(store.block, ids[block]), blocks, 1)
+        results = self._runner.run(Matching(self._recipe.settings), filter(None, loaded), 1)
+        for rows in self._tracked("match", results, left, batched=True):
+            clerk.post(store.add_pairs, rows)
+        return left

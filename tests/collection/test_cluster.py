@@ -1,0 +1,67 @@
+import json
+
+import pytest
+
+import tensight as ts
+from support import albums, processes
+
+pytest.importorskip("distributed")
+
+KILLING = """
+    import os, signal, distributed
+    import tensight as ts
+    from tensight.collection import run
+    run._BLOCK_SIDE = 2
+    with distributed.LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    ) as cluster, distributed.Client(cluster) as client:
+        killed = []
+
+        def progress(stage, done, total):
+            if done and stage not in killed:
+                killed.append(stage)
+                client.wait_for_workers(2)
+                os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
+
+        ts.collect({photos!r}, {out!r}, device="cpu", scheduler=cluster.scheduler_address, progress=progress)
+        print(*killed)
+"""
+
+OWN_CLUSTER = """
+    import json, psutil
+    import tensight as ts
+    hosts = set()
+
+    def progress(*_):
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            hosts.update(c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN)
+
+    summary = ts.collect({photos!r}, {out!r}, device={device!r}, workers=2, progress=progress)
+    print(json.dumps([sorted(hosts), summary.device]))
+"""
+
+
+def test_killed_workers_change_nothing(tmp_path, out):
+    photos = albums.album(tmp_path / "photos", 12)
+    ts.collect(photos, tmp_path / "whole", device="cpu")
+    assert processes.run(KILLING.format(photos=str(photos), out=str(out))) == "extract match"
+    assert albums.contents(out) == albums.contents(tmp_path / "whole")
+
+
+def test_our_own_cluster_listens_on_loopback_alone_and_gives_the_same_contents(device, photos, out, tmp_path):
+    (photos / "bad.jpg").touch()
+    ts.collect(photos, tmp_path / "whole", device=device)
+    printed = processes.run(OWN_CLUSTER.format(photos=str(photos), out=str(out), device=device))
+    assert json.loads(printed) == [["127.0.0.1"], f"2 Dask workers ({device})"]
+    assert albums.contents(out) == albums.contents(tmp_path / "whole")
+
+
+def test_the_workers_of_each_machine_are_numbered_from_zero():
+    from tensight.collection.cluster import rank
+
+    workers = {
+        "x:9": {"host": "x", "name": 0},
+        "y:1": {"host": "y", "name": 1},
+        "x:1": {"host": "x", "name": 2},
+    }
+    assert [rank(workers, address) for address in workers] == [0, 0, 1]
