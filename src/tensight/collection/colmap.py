@@ -126,10 +126,13 @@ def read_matrix(db: sqlite3.Connection, table: str, image_id: int, dtype: np.dty
 
 def add_pairs(db: sqlite3.Connection, rows: Sequence[PairRow]) -> None:
     db.executemany(
-        "INSERT OR REPLACE INTO matches VALUES (?1, length(?2) / 8, 2, ?2)", (row[:2] for row in rows)
+        "REPLACE INTO matches VALUES (?, ?, 2, ?)",
+        ((row.pair_id, len(row.matches) // 8, row.matches) for row in rows),
     )
     db.executemany(
-        "INSERT INTO two_view_geometries (pair_id, rows, cols, data, config, F) "
-        f"VALUES (?1, length(?2) / 8, 2, ?2, iif(?3 IS NULL, {_DEGENERATE}, {_UNCALIBRATED}), ?3)",
-        ((row.pair_id, row.inliers, row.fundamental) for row in rows),
+        "INSERT INTO two_view_geometries (pair_id, rows, cols, data, config, F) VALUES (?, ?, 2, ?, ?, ?)",
+        (
+            (pair_id, len(inliers) // 8, inliers, _UNCALIBRATED if matrix else _DEGENERATE, matrix)
+            for pair_id, _, inliers, matrix in rows
+        ),
     )

@@ -87,9 +87,9 @@ class Store:
         self._db.execute("UPDATE tensight_photos SET stamp = ? WHERE image_id = ?", (stamp, image_id))
 
     def remove(self, image_id: int) -> None:
-        partners = f"SELECT min(image_id, ?1) * {ID_LIMIT} + max(image_id, ?1) FROM images"
+        partners = f"SELECT min(image_id, :id) * {ID_LIMIT} + max(image_id, :id) FROM images"
         for table in (*PAIR_TABLES, *_SHELVES.values()):
-            self._db.execute(f"DELETE FROM {table} WHERE pair_id IN ({partners})", (image_id,))
+            self._db.execute(f"DELETE FROM {table} WHERE pair_id IN ({partners})", {"id": image_id})
         colmap.remove_image(self._db, image_id)
 
     def put(self, entry: Entry, image_id: int | None, photo: Extracted) -> None:
