@@ -1,6 +1,6 @@
 """Rewrites the tables of the performance page from saved results: `python -m benchmarks.page`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import report
@@ -33,15 +33,9 @@ def _device_blocks(device: str, results: list[Result]) -> Iterator[str]:
         if limits:
             yield f"Measured limits: {'; '.join(limits.values())}."
         for op in dict.fromkeys(result.op for result in section):
-            yield _table([(op, *report.COLUMNS), *((r.row, *report.cells(r)) for r in section if r.op == op)])
-
-
-def _table(rows: list[tuple[str, ...]]) -> str:
-    def line(cells: Iterable[str]) -> str:
-        return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
-
-    header, *body = zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True)
-    return "\n".join(map(line, [header, ["---"] * len(header), *body]))
+            yield report.table(
+                [(op, *report.COLUMNS), *((r.row, *report.cells(r)) for r in section if r.op == op)]
+            )
 
 
 if __name__ == "__main__":

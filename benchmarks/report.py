@@ -1,5 +1,7 @@
 """Results in words, shared by the terminal and the performance page."""
 
+from collections.abc import Iterable
+
 from benchmarks.limits import Limits
 from benchmarks.results import Result, Score
 from benchmarks.row import Unit
@@ -31,17 +33,27 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _figure(value: float, unit: Unit) -> str:
+def figure(value: float, unit: Unit) -> str:
     if unit not in SCALES:
         return f"{value:.1%}" if unit == "fraction" else _number(value)
     scale, suffix = max((pair for pair in SCALES[unit] if pair[0] <= value), default=SCALES[unit][0])
     return f"{_number(value / scale)} {suffix}"
 
 
+def table(rows: list[tuple[str, ...]]) -> str:
+    """In Markdown, with the first row as the header and without the columns that are empty."""
+
+    def line(cells: Iterable[str]) -> str:
+        return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+    header, *body = zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True)
+    return "\n".join(map(line, [header, ["---"] * len(header), *body]))
+
+
 def _score(score: Score, unit: Unit) -> str:
     if score.value is None:
         return score.remark
-    return _figure(score.value, unit) + (f" ({score.remark})" if score.remark else "")
+    return figure(score.value, unit) + (f" ({score.remark})" if score.remark else "")
 
 
 def _target(result: Result) -> str:
@@ -49,7 +61,7 @@ def _target(result: Result) -> str:
     if target is None:
         return ""
     levels = " / ".join(
-        _figure(level, result.unit) if target.absolute else f"{level:g}x"
+        figure(level, result.unit) if target.absolute else f"{level:g}x"
         for level in (target.must, target.goal)
     )
     if result.reaches(target.goal):

@@ -13,7 +13,7 @@ TIMING_SECONDS = 0.3
 FEWEST_CALLS = 3
 BURST = 48
 """Calls before each wait, where WebGPU's bandwidth is measured: its wait takes longer than one call."""
-SLOW_SECONDS = 1.5  # Past this, fewer calls will do.
+SLOW = 5  # Past this many times the timing's length, fewer calls will do.
 
 
 @cache
@@ -26,8 +26,10 @@ def repeated(call: Callable[[], Any], times: int) -> Callable[[], Any]:
     return call if times == 1 else lambda: deque((call() for _ in range(times)), maxlen=1)[0]
 
 
-def median_seconds(call: Callable[[], object], synchronize: Callable[[], object]) -> float:
-    """The median time of a warm call, each one waited for."""
+def median_seconds(
+    call: Callable[[], object], synchronize: Callable[[], object], threaded: bool = True
+) -> float:
+    """The median time of a warm call, each one waited for. `threaded` if the host's thread pools are in use."""
 
     def once() -> float:
         start = time.perf_counter()
@@ -37,12 +39,13 @@ def median_seconds(call: Callable[[], object], synchronize: Callable[[], object]
         del result  # Held until here, so that no output is freed while the device still writes it.
         return elapsed
 
-    _wait_for_idle_threads()
+    if threaded:
+        _wait_for_idle_threads()
     total = 0.0
     while total < TIMING_SECONDS / 6:
         total += once()
     times, total = [], 0.0
-    while total < (TIMING_SECONDS if len(times) >= FEWEST_CALLS else SLOW_SECONDS):
+    while total < (TIMING_SECONDS if len(times) >= FEWEST_CALLS else SLOW * TIMING_SECONDS):
         times.append(once())
         total += times[-1]
     return statistics.median(times)

@@ -1,0 +1,1 @@
+"""Every public operation at random shapes, layouts, dtypes and interfaces: `python -m benchmarks.breadth`."""

@@ -1,0 +1,65 @@
+"""The command line of the breadth benchmark."""
+
+import argparse
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import machine, timing
+from benchmarks.breadth import ranking
+from benchmarks.breadth.measure import measure, operations
+from tensight.backends import get_device
+
+torch.backends.cudnn.allow_tf32 = False
+
+
+def _row(args: argparse.Namespace, timed: bool, row: tuple[str, int]) -> ranking.Measured:
+    operation = next(operation for operation in operations() if operation.name == row[0])
+    return measure(operation, row[1], args.seed, args.device, args.all_peers, timed)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.breadth", description=__doc__)
+    parser.add_argument("--device", required=True, help="cpu, cuda, or webgpu on an NVIDIA card")
+    parser.add_argument(
+        "--only", nargs="+", metavar="NAME", help="operations, families, or rows such as conv2d:3"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="another one gives other shapes")
+    parser.add_argument("--all-peers", action="store_true", help="time NumPy or CuPy too")
+    parser.add_argument("--seconds", type=float, default=0.02, help="to time each contestant for")
+    parser.add_argument("--check", type=int, metavar="N", help="only check and compile, in N processes")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="write a file for the device here")
+    args = parser.parse_args(argv)
+    timing.TIMING_SECONDS = args.seconds
+    chosen = [
+        (operation.name, number)
+        for operation in operations()
+        for number in range(operation.rows)
+        if not args.only or {operation.name, operation.family, f"{operation.name}:{number}"} & set(args.only)
+    ]
+    rows = []
+    with ProcessPoolExecutor(args.check or 1, multiprocessing.get_context("spawn")) as pool:
+        # The last families compile longest, so they start first.
+        for row in (
+            pool.map(partial(_row, args, False), chosen[::-1])
+            if args.check
+            else map(partial(_row, args, True), chosen)
+        ):
+            rows.append(row)
+            if row.failure or not args.check:
+                print(row, flush=True)
+    if args.save:
+        device = get_device(args.device)
+        versions = ", ".join(f"{name} {number}" for name, number in machine.versions().items())
+        setup = f"{machine.hardware(device)}. Seed {args.seed}; {versions}."
+        ranking.save(args.save / f"{str(device).replace(':', '-')}.jsonl", setup, rows)
+    print("", *ranking.summary(rows), f"{len(rows)} rows", sep="\n\n")
+    return int(not rows or any(row.failure for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,70 @@
+"""Listing the rows, and measuring one."""
+
+from collections.abc import Iterator
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from benchmarks.breadth import arrays, operands, photos, products, windows
+from benchmarks.breadth.case import Draw, Operation
+from benchmarks.breadth.ranking import Measured
+from benchmarks.timing import device_wait, median_seconds
+
+
+def operations() -> Iterator[Operation]:
+    for module in (arrays, windows, products, photos):
+        yield from module.operations()
+
+
+def measure(
+    operation: Operation, number: int, seed: int, device: str, all_peers: bool, timed: bool
+) -> Measured:
+    """Unless it is `timed`, each contestant runs once, which checks ours and fills the kernel caches."""
+    draw = Draw(seed, operation.name, number, device)
+    case = operation.draw(draw)
+    is_plain = all(operand.dtype != "bfloat16" for operand in case.operands)
+    interface = draw.turn(operands.INTERFACES[device.partition(":")[0]]) if case.operands else "NumPy"
+    interface = "ts.Array" if interface == "CuPy" and not is_plain else interface
+    shown = list(dict.fromkeys(map(str, case.operands)))
+    row = Measured(
+        operation.name,
+        number,
+        operation.family,
+        draw.size,
+        interface,
+        "; ".join(filter(None, [*shown, case.options])),
+    )
+    torch.manual_seed(number)
+    memory = [operands.memory(operand, draw.native) for operand in case.operands]
+
+    def given(library: str) -> list[Any]:
+        whole = (operands.converted(data, library, device) for data in memory)
+        return list(map(operands.viewed, whole, case.operands))
+
+    calls = {"tensight": partial(case.ours, *given(interface))}
+    if case.torch:
+        calls["PyTorch"] = partial(case.torch, *given("PyTorch"))
+    if case.opencv:
+        calls["OpenCV"] = case.opencv
+    # NumPy has no fast float16, and no BLAS for it: its products would take minutes.
+    is_slow = draw.native == "cpu" and any(operand.dtype == "float16" for operand in case.operands)
+    if all_peers and case.numpy_like and is_plain and not is_slow:
+        library = "NumPy" if draw.native == "cpu" else "CuPy"
+        calls[library] = partial(case.numpy_like, import_module(library.lower()), *given(library))
+    try:
+        with torch.inference_mode():
+            result = calls["tensight"]()
+            if case.torch:
+                operands.compare(case, result, calls["PyTorch"]())
+            del result
+            for name, call in calls.items():
+                wait = device_wait(device if name == "tensight" else draw.native)
+                if timed:
+                    row.seconds[name] = median_seconds(call, wait, threaded=draw.native == "cpu")
+                elif name == "CuPy":
+                    call()
+    except Exception as error:
+        row.failure = " ".join(f"{type(error).__name__}: {error}".split())[:160]
+    return row

@@ -1,0 +1,112 @@
+"""The measured rows: keeping them, and summing them up."""
+
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from benchmarks.report import figure, table
+
+SLOW = 100e-6
+"""A row that takes us longer than this must reach `LEAST_RATIO`."""
+LEAST_RATIO = 0.7
+
+
+@dataclass
+class Measured:
+    operation: str
+    number: int
+    family: str
+    size: str
+    interface: str
+    arguments: str
+    seconds: dict[str, float] = field(default_factory=dict)
+    failure: str = ""
+
+    def __str__(self) -> str:
+        times = ", ".join(f"{name} {figure(value, 'seconds')}" for name, value in self.seconds.items())
+        outcome = (
+            f"FAILED {self.failure}" if self.failure else f"{self.to_best:.2f}x: {times}" if times else "ok"
+        )
+        return f"{self.operation}:{self.number} [{self.arguments}] {self.interface} -> {outcome}"
+
+    @property
+    def to_torch(self) -> float:
+        return self.seconds["PyTorch"] / self.seconds["tensight"]
+
+    @property
+    def to_best(self) -> float:
+        return (
+            min(value for name, value in self.seconds.items() if name != "tensight")
+            / self.seconds["tensight"]
+        )
+
+    @property
+    def is_slow(self) -> bool:
+        return self.seconds["tensight"] > SLOW
+
+
+def save(path: Path, setup: str, rows: Sequence[Measured]) -> None:
+    """A line that says where they were measured, and then a line a row."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lines = [
+        asdict(row) | {"seconds": {k: float(f"{v:.3g}") for k, v in row.seconds.items()}} for row in rows
+    ]
+    path.write_text("".join(json.dumps(line) + "\n" for line in [setup, *lines]))
+
+
+def load(path: Path) -> tuple[str, list[Measured]]:
+    setup, *lines = map(json.loads, path.read_text().splitlines())
+    return setup, [Measured(**line) for line in lines]
+
+
+def _mean(rows: Iterable[Measured]) -> float:
+    return statistics.geometric_mean(row.to_torch for row in rows)
+
+
+def _grouped(rows: Iterable[Measured], key: Callable[[Measured], str]) -> dict[str, list[Measured]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
+
+
+def summary(rows: Sequence[Measured], worst: int = 10) -> Iterator[str]:
+    """Blocks of Markdown."""
+    timed = [row for row in rows if row.seconds and not row.failure]
+    beside = [row for row in timed if "PyTorch" in row.seconds]
+    if beside:
+        slow = [row for row in beside if row.is_slow]
+        evenly = statistics.geometric_mean(map(_mean, _grouped(beside, lambda row: row.operation).values()))
+        yield (
+            f"The geometric mean of {len(beside)} rows is **{_mean(beside):.2f} times eager PyTorch**, or {evenly:.2f} "
+            f"with equal weight for each function. Of the {len(slow)} that take over 100 µs, "
+            f"{sum(row.to_torch < LEAST_RATIO for row in slow)} are under {LEAST_RATIO} times. "
+            f"{sum(bool(row.failure) for row in rows)} failed."
+        )
+        sizes = ("tiny", "small", "usual", "large")
+        families = _grouped(beside, lambda row: row.family) | _grouped(
+            beside, lambda row: f"all, through {row.interface}"
+        )
+        lines = [("Times PyTorch", "Rows", "All", *map(str.capitalize, sizes))]
+        for name, group in families.items():
+            parts = [group, *([row for row in group if row.size == size] for size in sizes)]
+            lines.append((name, str(len(group)), *(f"{_mean(part):.2f}" if part else "" for part in parts)))
+        yield table(lines)
+    lines = [("Worst over 100 µs", "Arguments", "Through", "tensight", "Peers", "Ratio to the best")]
+    for row in sorted((row for row in timed if row.is_slow), key=lambda row: row.to_best)[:worst]:
+        ours, *peers = (f"{name} {figure(value, 'seconds')}" for name, value in row.seconds.items())
+        lines.append(
+            (
+                row.operation,
+                row.arguments,
+                row.interface,
+                ours.removeprefix("tensight "),
+                "; ".join(peers),
+                f"{row.to_best:.2f}x",
+            )
+        )
+    if lines[1:]:
+        yield table(lines)
