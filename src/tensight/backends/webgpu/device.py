@@ -1,6 +1,5 @@
 """A WebGPU adapter as a device."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -11,8 +10,8 @@ import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from tensight.backends.device import Buffer, Bytes, Device, DeviceError, Step
-from tensight.backends.fork import ForkGuard
 from tensight.backends.pool import Pool, size_class
+from tensight.backends.webgpu.access import Access, fork_guard, is_loss
 from tensight.backends.webgpu.dispatches import ALIGNMENT, Dispatches, Place, Shader
 from tensight.backends.webgpu.queue import Queue
 from tensight.kernel import DType, Kernel, Target, Variant, i32
@@ -31,8 +30,6 @@ _FEATURES = {"float64": "shader-f64", "int64": "shader-int64"}
 _BACKENDS = ("Metal", "Vulkan", "D3D12")
 _BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _IDLE_LIMIT = 1 << 30
-
-_fork_guard = ForkGuard("WebGPU")
 
 
 class WebGpuDevice(Device):
@@ -57,7 +54,7 @@ class WebGpuDevice(Device):
             self.loop_limit = 60_000  # Mesa silently ends an item's loops after 65,535 iterations in all
         self.description = f"{adapter.info['device']} through {adapter.info['backend_type']}"
         self.description += ", a software adapter: slow, for testing" if self.software else ""
-        self._lock = threading.RLock()
+        self._in_use = Access(str(self))
         self._pool = Pool(self._create, self._destroy, _IDLE_LIMIT)
 
     @cached_property
@@ -69,11 +66,6 @@ class WebGpuDevice(Device):
     @cached_property
     def _queue(self) -> Queue:
         return Queue(self._gpu)
-
-    @property
-    def _in_use(self) -> threading.RLock:
-        _fork_guard.check()
-        return self._lock
 
     def supports(self, dtype: DType) -> bool:
         return dtype.itemsize < 8 or {"shader-int64", _FEATURES[dtype.name]} <= set(self._features)
@@ -99,7 +91,9 @@ class WebGpuDevice(Device):
     def _create(self, size: int) -> Any:
         try:
             return self._gpu.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
-        except wgpu.GPUError:
+        except wgpu.GPUError as error:
+            if is_loss(error):
+                raise
             raise MemoryError from None
 
     def _destroy(self, buffer: Any) -> None:
@@ -141,13 +135,13 @@ class WebGpuDevice(Device):
         return run
 
     def synchronize(self) -> None:
-        if "_queue" in vars(self) and self._queue.busy and not _fork_guard.inherited:
+        if "_queue" in vars(self) and self._queue.busy and not fork_guard.inherited:
             # A read, because that is also what notices a lost device.
             self.download(self.allocate(4).handle, np.empty(4, np.uint8))
 
 
 def find() -> list[Device]:
-    _fork_guard.check()
+    fork_guard.check()
     with suppress(RuntimeError):  # the caller's own use of wgpu has settled it
         set_instance_extras(backends=["Primary"])  # probing OpenGL, which we cannot use, prints errors
     adapters = wgpu.gpu.enumerate_adapters_sync()

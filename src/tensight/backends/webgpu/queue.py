@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import wgpu
 
-from tensight.backends.device import Bytes, DeviceError
+from tensight.backends.device import Bytes
+from tensight.backends.webgpu.access import FailedRead
 
 # A submission costs as much as several dispatches, but the GPU waits for it, and is reset if one runs long.
 _DISPATCHES_PER_SUBMISSION = 8
@@ -77,7 +78,7 @@ class Queue:
         try:
             staging.map_sync(wgpu.MapMode.READ, 0, size)
         except RuntimeError as error:
-            raise DeviceError(f"the WebGPU device was lost; restart the program ({error})") from None
+            raise FailedRead from error
         data[:] = np.frombuffer(staging.read_mapped(0, size, copy=False), np.uint8, data.size, skip)
         staging.unmap()
         self.busy = False
