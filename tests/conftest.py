@@ -5,7 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from support import exact_memory
 from support.devices import build_device, required
+
+if os.environ.get("TENSIGHT_TEST_EXACT_MEMORY"):
+    exact_memory.switch_on()
 
 
 @pytest.fixture(params=["cpu", "webgpu", "cuda"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 from tensight.backends.device import Buffer, Device, LibraryCall, Step, Window
@@ -29,16 +29,9 @@ class Program:
         self._constants = [buffer for buffer in spans if buffer.handle is not None]
         self._constant_handles = [buffer.handle for buffer in self._constants]
         places = {buffer: (slot, 0) for slot, buffer in enumerate([*inputs, *outputs, *self._constants])}
-        bins, sizes = _share_scratch({buffer: span for buffer, span in spans.items() if buffer not in places})
-        first = len(places)
-        if device.addressed and sizes:
-            starts = [0]
-            for size in sizes:
-                starts.append(starts[-1] + -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT)
-            places |= {buffer: (first, starts[number]) for buffer, number in bins.items()}
-            sizes = starts[-1:]
-        else:
-            places |= {buffer: (first + number, 0) for buffer, number in bins.items()}
+        scratch = {buffer: span for buffer, span in spans.items() if buffer not in places}
+        spots, sizes = place_scratch(scratch, device.addressed)
+        places |= {buffer: (len(places) + number, start) for buffer, (number, start) in spots.items()}
         self._scratch = [device.allocator(size) for size in sizes]
 
         def placed(window: Window) -> Window:
@@ -73,6 +66,17 @@ class Program:
 
 def _call(device: Device, step: Step, handles: list[Any]) -> None:
     device.call(step.code, [handles[arg.memory] + arg.first for arg in step.args if isinstance(arg, Window)])
+
+
+def place_scratch(
+    spans: dict[Buffer, tuple[int, int]], addressed: bool
+) -> tuple[dict[Buffer, tuple[int, int]], list[int]]:
+    """Each buffer's allocation and its first byte there, and the allocations' sizes."""
+    bins, sizes = _share_scratch(spans)
+    if not (addressed and sizes):
+        return {buffer: (number, 0) for buffer, number in bins.items()}, sizes
+    starts = [0, *accumulate(-(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for size in sizes)]
+    return {buffer: (0, starts[number]) for buffer, number in bins.items()}, starts[-1:]
 
 
 def _share_scratch(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], list[int]]:
