@@ -7,19 +7,10 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from benchmarks import machine, timing
 from benchmarks.breadth import ranking
 from benchmarks.breadth.measure import measure, operations
 from tensight.backends import get_device
-
-torch.backends.cudnn.allow_tf32 = False
-
-
-def _row(args: argparse.Namespace, timed: bool, row: tuple[str, int]) -> ranking.Measured:
-    operation = next(operation for operation in operations() if operation.name == row[0])
-    return measure(operation, row[1], args.seed, args.device, args.all_peers, timed)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -37,18 +28,15 @@ def main(argv: list[str] | None = None) -> int:
     timing.TIMING_SECONDS = args.seconds
     chosen = [
         (operation.name, number)
-        for operation in operations()
+        for operation in operations().values()
         for number in range(operation.rows)
         if not args.only or {operation.name, operation.family, f"{operation.name}:{number}"} & set(args.only)
     ]
+    run = partial(measure, seed=args.seed, device=args.device, all_peers=args.all_peers, timed=not args.check)
     rows = []
     with ProcessPoolExecutor(args.check or 1, multiprocessing.get_context("spawn")) as pool:
         # The last families compile longest, so they start first.
-        for row in (
-            pool.map(partial(_row, args, False), chosen[::-1])
-            if args.check
-            else map(partial(_row, args, True), chosen)
-        ):
+        for row in pool.map(run, chosen[::-1]) if args.check else map(run, chosen):
             rows.append(row)
             if row.failure or not args.check:
                 print(row, flush=True)

@@ -1,7 +1,6 @@
 """Listing the rows, and measuring one."""
 
-from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -12,16 +11,17 @@ from benchmarks.breadth.case import Draw, Operation
 from benchmarks.breadth.ranking import Measured
 from benchmarks.timing import device_wait, median_seconds
 
-
-def operations() -> Iterator[Operation]:
-    for module in (arrays, windows, products, photos):
-        yield from module.operations()
+torch.backends.cudnn.allow_tf32 = False
 
 
-def measure(
-    operation: Operation, number: int, seed: int, device: str, all_peers: bool, timed: bool
-) -> Measured:
+@cache
+def operations() -> dict[str, Operation]:
+    return {each.name: each for module in (arrays, windows, products, photos) for each in module.operations()}
+
+
+def measure(which: tuple[str, int], seed: int, device: str, all_peers: bool, timed: bool) -> Measured:
     """Unless it is `timed`, each contestant runs once, which checks ours and fills the kernel caches."""
+    operation, number = operations()[which[0]], which[1]
     draw = Draw(seed, operation.name, number, device)
     case = operation.draw(draw)
     is_plain = all(operand.dtype != "bfloat16" for operand in case.operands)
