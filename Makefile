@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint wheel-check
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/tensight demo --plot demo.png
@@ -15,6 +15,9 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
+
+wheel-check: | $(BIN)/pip
+	$(BIN)/python .ci/check_install.py
 
 # Named after pip, which comes last, so that an interrupted setup is done again.
 $(BIN)/pip:
