@@ -18,6 +18,13 @@ def test_arguments_that_differ_only_a_little_are_told_apart(device):
         lambda m, x: m.subtract(x, 1),
         lambda m, x: m.add(x[:2], 1),
         lambda m, x: m.add(x[2:], 1),
+        lambda m, x: m.add(x[:, 1:4], x[:, 2:5]),
+        lambda m, x: m.add(x[:, 2:5], x[:, 1:4]),
+        lambda m, x: m.add(x[:, :2], [1, 2]),
+        lambda m, x: m.add(x[:, :2], [1, 3]),
+        lambda m, x: m.add(x[:, :2], (True, False)),
+        lambda m, x: m.sum(x, dtype=np.int32),
+        lambda m, x: m.sum(x, dtype=np.dtype("f4")),
         lambda m, x: m.max(x, 1),
         lambda m, x: m.max(x, keepdims=True),
         lambda m, x: m.max(x, axis=1),
@@ -29,6 +36,19 @@ def test_arguments_that_differ_only_a_little_are_told_apart(device):
             check(call(ts, x), call(np, host))
             check(call(ts, host), call(np, host))
         x, host = x + x, host + host
+
+
+@pytest.mark.parametrize("rows", [5, 5000])
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_repeated_results_are_fresh_and_of_the_caller_s_kind(library, rows):
+    given = pytest.importorskip(library).asarray
+    points = np.arange(rows * 2, dtype=np.float32).reshape(rows, 2)
+    found = [ts.nearest(given(points + shift), given(points[:3]), 2) for shift in range(5)]
+    for shift, each in enumerate(found):
+        assert type(each) is ts.Nearest
+        assert {type(part) for part in each} == {type(given(points))}
+        expected = np.sort(np.linalg.norm((points + shift)[:, None] - points[:3], axis=2))[:, :2]
+        np.testing.assert_allclose(each.distances, expected, rtol=1e-6)
 
 
 def test_misaligned_and_swapped_host_arrays_are_still_read_right():

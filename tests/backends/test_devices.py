@@ -1,4 +1,5 @@
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -58,6 +59,19 @@ def test_threads_follow_omp_num_threads_and_affinity(setup, asked):
         print(threading.active_count())
     """
     assert processes.run(program, OMP_NUM_THREADS=asked) == "1"
+
+
+def test_work_that_is_shared_out_is_whole_when_a_call_returns():
+    """Short calls from several threads, with pauses in which the helpers fall asleep."""
+
+    def repeat(size):
+        x = np.arange(size, dtype=np.int32)
+        for step in range(300):
+            assert ts.sum(ts.add(x, step % 3)) == size * (size - 1) // 2 + step % 3 * size
+            time.sleep(0.001 * (step % 50 == 0))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(repeat, [150_000, 400_001, 1_000_003]))
 
 
 def test_threads_may_call_operations_at_once(device):

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from tensight.array import dlpack
 from tensight.array.dtypes import check_dtype
 from tensight.array.operators import Operators, method, operations
-from tensight.backends import Buffer, Device, Layout, Window, get_device
+from tensight.backends import Buffer, Device, Layout, Window, address_of, get_device
 from tensight.kernel import DType
 
 Shape = tuple[int, ...]
@@ -71,6 +71,11 @@ class Array(Operators):
     def alignment(self) -> int:
         """The bytes, up to 16, that its first element's address divides by. Every buffer starts on 16."""
         return math.gcd(self.offset * self.dtype.itemsize, 16)
+
+    @property
+    def remainder(self) -> int:
+        """The part of its offset that a program is specific to. The rest goes into its handle."""
+        return int(self.offset % (self.buffer.device.alignment // self.dtype.itemsize))
 
     @property
     def window(self) -> Window:
@@ -196,7 +201,7 @@ class Array(Operators):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         device, handle = self.buffer.device, self.handle
         if device.target.kind == "cpu":
-            return np.asarray(self.library_view(), dtype=dtype, copy=copy)
+            return np.asarray(device.view(handle, self.layout, self.buffer), dtype=dtype, copy=copy)
         if copy is False:
             raise ValueError(f"an array on {device} cannot become a NumPy array without a copy")
         if not self.is_contiguous:
@@ -285,7 +290,7 @@ def from_host(host: NDArray[Any], device: Device, *, copy: bool = False) -> Arra
         host = host.astype(host.dtype.newbyteorder("="))
     check_dtype(host.dtype, device)
     if device.target.kind == "cpu" and not copy:
-        address, itemsize = host.ctypes.data, host.itemsize
+        address, itemsize = address_of(host), host.itemsize
         if not math.gcd(address, *host.strides) % itemsize:
             strides = tuple([step // itemsize for step in host.strides])
             return at_address(device, address, host, host.dtype, host.shape, strides)

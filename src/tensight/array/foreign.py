@@ -13,7 +13,7 @@ import numpy as np
 from tensight.array.core import Array, compact_strides, from_host
 from tensight.array.dtypes import NAMES, as_dtype, fitted, named
 from tensight.array.launching import recording
-from tensight.backends import Buffer, Device, get_device
+from tensight.backends import Buffer, Device, address_of, get_device
 
 host_device: ContextVar[Device | None] = ContextVar("host_device", default=None)
 
@@ -63,19 +63,29 @@ class _Kind(NamedTuple):
 
 
 def _describe_ours(x: Array, key: list[Any], handles: list[Any]) -> bool:
-    buffer = x.buffer
-    key += (x.dtype, x.shape, x.strides, id(buffer.device))
-    handles.append(buffer.handle)
-    return not x.offset and buffer.handle is not None
+    buffer, remainder = x.buffer, x.offset and x.remainder
+    if buffer.handle is None:
+        return False
+    key += (x.dtype, x.shape, x.strides, remainder, id(buffer.device))
+    handles.append(buffer.handle + (x.offset - remainder) * x.dtype.itemsize if x.offset else buffer.handle)
+    return True
 
 
 def _describe_numpy(x: Any, key: list[Any], handles: list[Any]) -> bool:
     if type(x) is not np.ndarray:
         return False
-    address = x.ctypes.data
+    address = address_of(x)
     key += (np.ndarray, x.dtype, x.shape, x.strides, address & 15)
     handles.append(address & -16)
     return True
+
+
+def host_result(like: Array) -> Callable[[Buffer], Any]:
+    """From a fresh buffer on the CPU to a NumPy array."""
+    view, layout = like.device.view, like.layout
+    return lambda buffer: (
+        buffer.owner if type(buffer.owner) is np.ndarray else view(buffer.handle, layout, buffer)
+    )
 
 
 def _same(x: Any, operation: str = "") -> Any:
@@ -100,7 +110,7 @@ def _from_dlpack(x: Any, operation: str) -> Any:
 
 _NUMBER = _Kind(_same, np.asarray, 0)
 _LIST = _Kind(_same, np.asarray, 1)
-_NUMPY = _Kind(_from_numpy, Array.__array__, 2, _describe_numpy)
+_NUMPY = _Kind(_from_numpy, Array.__array__, 2, _describe_numpy, host_result)
 _OURS = _Kind(
     _same,
     _same,

@@ -18,14 +18,14 @@ PLANS_KEPT = 256
 """For each function. A plan holds no scratch memory."""
 
 
-class _Output(NamedTuple):
+class Output(NamedTuple):
     """An array of a recorded result, and which of the inputs and then the outputs it is a view of."""
 
     array: Array
     source: int | None
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     program: Program
     result: Any
     only: Array | None
@@ -42,18 +42,13 @@ def _map(function: Callable[[Any], Any], kind: type, tree: Any) -> Any:
     return tree
 
 
-def _remainder(array: Array) -> int:
-    """The part of an array's offset that a program is specific to. The rest goes into its handle."""
-    return int(array.offset % (array.buffer.device.alignment // array.dtype.itemsize))
-
-
 def _describe(args: Any, arrays: list[Array], handles: list[Any]) -> tuple[Any, ...]:
     """All that a recording depends on. Collects the arrays and their handles, too."""
     key: list[Any] = []
     for arg in args:
         kind = type(arg)
         if kind is Array:
-            buffer, remainder = arg.buffer, arg.offset and _remainder(arg)
+            buffer, remainder = arg.buffer, arg.offset and arg.remainder
             handle = (
                 buffer.handle if remainder == arg.offset else arg.handle + -remainder * arg.dtype.itemsize
             )
@@ -74,12 +69,12 @@ def _describe(args: Any, arrays: list[Array], handles: list[Any]) -> tuple[Any, 
     return tuple(key)
 
 
-def record(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> _Plan:
+def record(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Plan:
     inputs: list[Buffer] = []
 
     def stand_in(array: Array) -> Array:
         inputs.append(Buffer(array.device, array.buffer.nbytes))
-        return Array(inputs[-1], array.dtype, array.shape, array.strides, _remainder(array))
+        return Array(inputs[-1], array.dtype, array.shape, array.strides, array.remainder)
 
     args = _map(stand_in, Array, args)
     device = inputs[0].device if inputs else next(arg for arg in args if isinstance(arg, Device))
@@ -90,23 +85,23 @@ def record(function: Callable[..., Any], args: tuple[Any, ...], options: dict[st
         recording.reset(token)
     sources = {buffer: number for number, buffer in enumerate(inputs)}
 
-    def output(array: Array) -> _Output:
+    def output(array: Array) -> Output:
         is_constant = array.buffer.handle is not None
-        return _Output(array, None if is_constant else sources.setdefault(array.buffer, len(sources)))
+        return Output(array, None if is_constant else sources.setdefault(array.buffer, len(sources)))
 
     result = _map(output, Array, result)
-    only = result.array if isinstance(result, _Output) and result.source == len(inputs) else None
-    return _Plan(Program(device, made.steps, inputs, list(sources)[len(inputs) :]), result, only)
+    only = result.array if isinstance(result, Output) and result.source == len(inputs) else None
+    return Plan(Program(device, made.steps, inputs, list(sources)[len(inputs) :]), result, only)
 
 
-def _realised(arrays: list[Array], buffers: list[Buffer], output: _Output) -> Array:
+def _realised(arrays: list[Array], buffers: list[Buffer], output: Output) -> Array:
     array, source = output
     if source is None:
         return array
     if source >= len(arrays):
         return Array(buffers[source - len(arrays)], array.dtype, array.shape, array.strides, array.offset)
     given = arrays[source]
-    skip = (given.offset - _remainder(given)) * given.dtype.itemsize // array.dtype.itemsize
+    skip = (given.offset - given.remainder) * given.dtype.itemsize // array.dtype.itemsize
     return Array(given.buffer, array.dtype, array.shape, array.strides, array.offset + skip)
 
 
@@ -116,7 +111,7 @@ def replayed(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     Arrays come as positional arguments, alone or in tuples, and so they return; without any, one argument is
     the device. Other arguments must be hashable. The function must not read values on the host.
     """
-    plans: dict[Any, _Plan] = {}
+    plans: dict[Any, Plan] = {}
     evicting = threading.Lock()
 
     @functools.wraps(function)
@@ -139,6 +134,6 @@ def replayed(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
         buffers = program.run(handles)
         if only is not None:
             return Array(buffers[0], only.dtype, only.shape, only.strides, only.offset)
-        return _map(functools.partial(_realised, arrays, buffers), _Output, result)
+        return _map(functools.partial(_realised, arrays, buffers), Output, result)
 
     return run

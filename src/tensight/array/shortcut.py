@@ -6,9 +6,12 @@ goes from the arrays' addresses straight to the launches.
 """
 
 import functools
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
+
+import numpy as np
 
 from tensight.array import foreign, replay
 from tensight.array.core import Array
@@ -16,57 +19,83 @@ from tensight.array.launching import recording
 from tensight.backends import Buffer, Program
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_Route = tuple[Program, Callable[[Buffer], Any]]
+_Route = tuple[Program, Callable[[list[Buffer]], Any]]
 
 _SEEN_ONCE: Any = object()
-
-
-def _is_plain(x: Any) -> bool:
-    """Whether equal values of it always mean the same, unlike 1 and 1.0."""
-    return type(x) in (int, str) or x is None or (type(x) is tuple and all(map(_is_plain, x)))
+_LONGEST = 64  # items in a tuple or a list
 
 
 def _describe_plain(x: Any, key: list[Any], handles: list[Any]) -> bool:
     key.append(x)
-    return _is_plain(x)
+    return True
 
 
 def _describe_number(x: Any, key: list[Any], handles: list[Any]) -> bool:
+    """By its type and its text, since 1, 1.0 and True are equal."""
     key += (type(x), repr(x))
+    return True
+
+
+def _describe_items(items: Any, key: list[Any], handles: list[Any]) -> bool:
+    key += (type(items), len(items))
+    if len(items) > _LONGEST:
+        return False
+    for x in items:  # noqa: SIM110 (`all` takes twice as long)
+        if not _describers.get(type(x), _describe_other)(x, key, handles):
+            return False
     return True
 
 
 def _describe_other(x: Any, key: list[Any], handles: list[Any]) -> bool:
     describe = foreign.kind_of(type(x)).describe
+    if isinstance(x, np.dtype | np.generic):
+        describe = _describe_number
     if describe is not None:
         _describers[type(x)] = describe
     return describe is not None and describe(x, key, handles)
 
 
-_describers: dict[type, foreign.Describe] = dict.fromkeys((int, str, type(None), tuple), _describe_plain)
-_describers |= dict.fromkeys((bool, float), _describe_number)
+_describers: dict[type, foreign.Describe] = dict.fromkeys((int, str, type(None), type), _describe_plain)
+_describers |= dict.fromkeys((bool, float), _describe_number) | dict.fromkeys((tuple, list), _describe_items)
+
+
+def _replaced(tree: Any, function: Callable[[Any], Any]) -> Any:
+    """With `function` applied to each array in nested tuples and lists."""
+    if type(tree) in (tuple, list):
+        return type(tree)([_replaced(item, function) for item in tree])
+    return function(tree) if foreign.kind_of(type(tree)).describe else tree
 
 
 def _route(
     function: Callable[..., Any], values: tuple[Any, ...], names: tuple[str, ...], handles: list[Any]
 ) -> _Route | None:
-    """None unless the arrays are of one kind on one device, and the result is one fresh array."""
-    kinds = [foreign.kind_of(type(x)) for x in values]
-    used = {kind for kind in kinds if kind.describe}
-    if len(used) != 1:
+    """None unless the arrays are of one kind on one device, and the result is a fresh array or a tuple of them."""
+    given: list[Any] = []
+    _replaced(values, given.append)
+    kinds = {foreign.kind_of(type(x)) for x in given}
+    if len(kinds) != 1:
         return None
-    wrapped = tuple(
-        kind.wrap(x, function.__name__) if kind.describe else x for x, kind in zip(values, kinds, strict=True)
-    )
-    arrays = [x for x in wrapped if type(x) is Array]
+    kind = kinds.pop()
+    arrays = [kind.wrap(x, function.__name__) for x in given]
     was_copied = arrays[0].device.addressed and [x.handle & -16 for x in arrays] != handles
     if was_copied or len({id(x.device) for x in arrays}) > 1:
         return None
-    count = len(values) - len(names)
-    plan = replay.record(
-        lambda *args: function(*args[:count], **dict(zip(names, args[count:], strict=True))), wrapped, {}
-    )
-    return None if plan.only is None else (plan.program, used.pop().restorer(plan.only))
+
+    def call(*stand_ins: Array) -> Any:
+        remaining, count = iter(stand_ins), len(values) - len(names)
+        args = _replaced(values, lambda _: next(remaining))
+        return function(*args[:count], **dict(zip(names, args[count:], strict=True)))
+
+    program, result, only = replay.record(call, tuple(arrays), {})
+    if only is not None:
+        restore = kind.restorer(only)
+        return program, lambda buffers: restore(buffers[0])
+    if not (isinstance(result, tuple) and result and all(type(part) is replay.Output for part in result)):
+        return None
+    if [part.source for part in result] != [len(arrays) + number for number in range(len(result))]:
+        return None
+    restorers, make = [kind.restorer(part.array) for part in result], getattr(type(result), "_make", tuple)
+    return program, lambda buffers: make(map(operator.call, restorers, buffers))
 
 
 def shortcut(function: Function) -> Function:
@@ -87,7 +116,7 @@ def shortcut(function: Function) -> Function:
                 return function(*args, **options)
         route = routes.get(name := (len(args), *key))
         if route is not None and route is not _SEEN_ONCE:
-            return route[1](route[0].run(handles)[0])
+            return route[1](route[0].run(handles))
         result = function(*args, **options)
         if route is _SEEN_ONCE:
             routes[name] = _route(function, values, tuple(options), handles)

@@ -9,6 +9,7 @@ import torch
 
 from tensight.array.core import Array, Shape, at_address, compact_strides
 from tensight.array.dtypes import NAMES, named
+from tensight.array.foreign import host_result
 from tensight.backends import Buffer, Device, get_device
 from tensight.kernel import DType
 
@@ -67,13 +68,26 @@ def describe(tensor: Any, key: list[Any], handles: list[Any]) -> bool:
 
 
 def direct(like: Array) -> Callable[[Buffer], Any] | None:
-    return attrgetter("owner") if like.device.kind == "cuda" else None
+    if like.device.kind == "cuda":
+        return attrgetter("owner")
+    on_host = host_result(like)
+    return lambda buffer: _from_numpy(on_host(buffer))
+
+
+def _from_numpy(host: Any) -> Any:
+    """Several times as fast as DLPack."""
+    if host.dtype.kind == "V":
+        return torch.from_numpy(host.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(host)
 
 
 def restore(array: Array) -> Any:
     owner = array.buffer.owner
     if not isinstance(owner, torch.Tensor) or _OURS.get(owner.dtype, array.dtype) != array.dtype:
-        return torch.from_dlpack(array)
+        is_plain = (
+            array.device.kind == "cpu" and min(array.strides, default=0) >= 0 and not array.buffer.read_only
+        )
+        return _from_numpy(array.library_view()) if is_plain else torch.from_dlpack(array)
     skip = (array.handle - owner.data_ptr()) // array.dtype.itemsize
     if not skip and owner.shape == array.shape and owner.stride() == array.strides:
         return owner

@@ -15,13 +15,14 @@ from tensight.backends.device import (
     Step,
     TritonKernel,
     Window,
+    address_of,
     hint,
 )
 from tensight.backends.program import Program
 
 __all__ = [
     "Buffer", "Device", "DeviceError", "Layout", "LibraryCall", "Program", "Status", "Step",
-    "TritonKernel", "Window", "devices", "get_device", "hint", "survey", "synchronize",
+    "TritonKernel", "Window", "address_of", "devices", "get_device", "hint", "survey", "synchronize",
 ]  # fmt: skip
 
 _KINDS = ("cuda", "webgpu", "cpu")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from ctypes import c_size_t
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +13,13 @@ from numpy.typing import NDArray
 from tensight.kernel import DType, Kernel, Target, Variant
 
 Bytes: TypeAlias = NDArray[np.uint8]
+
+_pointer_at, _HEADER_BYTES = c_size_t.from_address, object.__basicsize__
+
+
+def address_of(array: NDArray[Any]) -> int:
+    """`array.ctypes.data`, five times as fast. NumPy's ABI puts the pointer right after the object's header."""
+    return _pointer_at(id(array) + _HEADER_BYTES).value
 
 
 class DeviceError(RuntimeError):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensight import kernel as k
-from tensight.array import Array, empty, launch, operands, replayed
+from tensight.array import Array, empty, launch, operands, replayed, shortcut
 from tensight.ops.compaction import compact
 from tensight.ops.copy import zero_counters
 from tensight.ops.nearest import check_descriptors
@@ -60,6 +60,7 @@ def match(
     return Matches(restore(indices[:found]), restore(distances[:found]))
 
 
+@shortcut
 def match_padded(
     a: Any,
     b: Any,

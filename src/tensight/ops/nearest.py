@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from tensight import kernel as k
-from tensight.array import Array, empty, launch, operands, replayed
+from tensight.array import Array, empty, launch, operands, replayed, shortcut
 from tensight.ops.search.layout import Metric
 from tensight.ops.search.plan import Search
 
@@ -23,6 +23,7 @@ class Nearest(NamedTuple):
     """int32 rows of `b`, (len(a), k). -1 where there is no neighbour."""
 
 
+@shortcut
 def nearest(a: Any, b: Any, k: int = 1, *, metric: Metric = "l2") -> Nearest:
     """For each row of `a`, the `k` nearest rows of `b`.
 

@@ -5,14 +5,13 @@ import sys
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensight.backends.cpu.compiler import Native, host, load
 from tensight.backends.cpu.threads import Header, Threads, thread_count
-from tensight.backends.device import Buffer, Bytes, Device, Layout, Step
+from tensight.backends.device import Buffer, Bytes, Device, Layout, Step, address_of
 from tensight.backends.pool import Pool, size_class
 from tensight.backends.slots import append_slots
 from tensight.kernel import Kernel, Target, Variant
@@ -21,10 +20,13 @@ from tensight.kernel.print_llvm import print_llvm
 
 _CACHE_LINE = 64
 _IDLE_LIMIT = 1 << 30
+_SMALL_RESULT = 1 << 15  # bytes
 # Work is guessed in statements run; about 10,000 take a microsecond.
 _WORK_PER_CHUNK = 40_000
-_WORK_PER_THREAD = 400_000
+_WORK_PER_THREAD = 100_000
+_WORK_PER_ACCESS = 4
 _CHUNKS_PER_THREAD = 12
+_MOST_PARTS = 16
 _GUESSED_ITERATIONS = 12
 
 
@@ -38,9 +40,16 @@ class _Memory(NamedTuple):
     storage: Bytes
 
 
+class _Holder:
+    __slots__ = ("__array_interface__", "owner")
+    __array_interface__: dict[str, Any]
+    owner: object
+
+
 def _work(block: list[Op]) -> int:
-    return sum(
-        1 + (_GUESSED_ITERATIONS if op.kind == "loop" else 1) * sum(map(_work, op.blocks)) for op in block
+    own = sum(_WORK_PER_ACCESS if op.kind in ("load", "store") else 1 for op in block)
+    return own + sum(
+        (_GUESSED_ITERATIONS if op.kind == "loop" else 1) * sum(map(_work, op.blocks)) for op in block
     )
 
 
@@ -74,6 +83,12 @@ class CpuDevice(Device):
             raise self.out_of_memory(nbytes) from None
         return Buffer(self, nbytes, lease.block.memory.address, lease)
 
+    def allocator(self, nbytes: int, like: Any = None) -> Callable[[], Buffer]:
+        """A small result is a NumPy array from the start, which is quicker to make and to hand over."""
+        if like is None or nbytes > _SMALL_RESULT:
+            return super().allocator(nbytes, like)
+        return lambda: Buffer(self, nbytes, address_of(result := np.empty(*like)), result)
+
     def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.nbytes)
         ctypes.memmove(buffer.handle, data.ctypes.data, data.nbytes)
@@ -83,11 +98,20 @@ class CpuDevice(Device):
         ctypes.memmove(data.ctypes.data, handle, data.nbytes)
 
     def view(self, handle: int, layout: Layout, owner: object = None) -> Any:
-        read_only = isinstance(owner, Buffer) and owner.read_only
-        raw = np.dtype(f"V{layout.dtype.itemsize}")  # NumPy's interface has no name for bfloat16
-        interface = {"version": 3, "typestr": raw.str, "shape": layout.shape, "strides": layout.strides}
-        holder = SimpleNamespace(__array_interface__=interface | {"data": (handle, read_only)}, owner=owner)
-        return np.asarray(holder).view(layout.dtype)
+        dtype, shape, strides = layout
+        is_named = dtype.kind != "V"  # NumPy's interface has no name for bfloat16
+        holder = _Holder()
+        holder.owner, holder.__array_interface__ = (
+            owner,
+            {
+                "version": 3,
+                "typestr": dtype.str if is_named else f"|V{dtype.itemsize}",
+                "shape": shape,
+                "strides": strides,
+                "data": (handle, type(owner) is Buffer and owner.read_only),
+            },
+        )
+        return np.asarray(holder) if is_named else np.asarray(holder).view(dtype)
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
         template = array("q")
@@ -99,9 +123,11 @@ class CpuDevice(Device):
             chunks = max(
                 1, min(vectors * code.work // _WORK_PER_CHUNK, _CHUNKS_PER_THREAD * self.parallelism)
             )
-            length = len(Header._fields) + 2 + len(args)
-            template.extend(Header(code.native.address, length, vectors, -(-vectors // chunks)))
+            parts = min(chunks, self.parallelism, _MOST_PARTS)
+            length = len(Header._fields) + 2 + len(args) + parts
+            template.extend(Header(code.native.address, length, vectors, -(-vectors // chunks), parts))
             addresses += append_slots(template, [width, height, *args])
+            template.extend([0] * parts)
         template.append(0)
         threads, most = self._threads, total // _WORK_PER_THREAD
 
