@@ -214,8 +214,18 @@ def find() -> list[Device]:
             f"CuPy could not be imported ({str(error).strip().splitlines()[0]}); install tensight's cuda12 or "
             "cuda13 extra, whichever matches the CUDA version that nvidia-smi shows"
         ) from None
+    except OSError as error:
+        raise DeviceError(
+            f"CuPy could not be imported ({error}); if the home folder cannot be written, set CUPY_CACHE_DIR"
+        ) from None
     try:
         cuda.nvrtc.getVersion()
+    except (ImportError, RuntimeError) as error:
+        raise DeviceError(
+            f"CUDA's NVRTC library did not load ({str(error).strip().splitlines()[0]}); install the CUDA "
+            'toolkit, or "cupy-cuda13x[ctk]" or "cupy-cuda12x[ctk]" with pip'
+        ) from None
+    try:
         found: list[Device] = [CudaDevice(index) for index in range(cuda.runtime.getDeviceCount())]
     except RuntimeError as error:
         raise DeviceError(

@@ -7,7 +7,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
-from tensight.backends.device import TritonKernel
+from tensight.backends.device import DeviceError, TritonKernel
 from tensight.kernel import Variant, i64, is_bfloat16
 from tensight.kernel.cache import cached
 
@@ -58,7 +58,13 @@ def _compile(kernel: TritonKernel, variant: Variant, capability: int) -> bytes:
         if form is not None:
             taken.append(signature[name] != "constexpr")
     source = ASTSource(function, signature, constants, hints)
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    try:
+        compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    except OSError as error:
+        raise DeviceError(
+            f"Triton could not compile a kernel ({error}); if the home folder cannot be written, set "
+            "TRITON_CACHE_DIR"
+        ) from None
     facts = compiled.metadata
     header = [facts.name, 32 * facts.num_warps, facts.shared, taken, facts.global_scratch_size]
     return json.dumps(header).encode() + b"\n" + bytes(compiled.asm["cubin"])
