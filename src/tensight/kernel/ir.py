@@ -54,6 +54,10 @@ class Target(NamedTuple):
     """Items that run in step: a vector on the CPU, a team on a GPU."""
     pair_dot: bool = False
     """Whether one instruction multiplies and adds pairs of 16-bit integers."""
+    quad_dot: bool = False
+    """Whether one does so for four pairs of bytes."""
+    bfloat_dot: bool = False
+    """Whether one does so for pairs of bfloat16, with vectors of 16 lanes."""
 
     @property
     def is_gpu(self) -> bool:

@@ -111,6 +111,19 @@ def pair_dot(a: Value, b: Value) -> Value:
     return ((a << 16) >> 16) * ((b << 16) >> 16) + (a >> 16) * (b >> 16)
 
 
+def bfloat_dot(total: Value, a: Value, b: Value) -> Value:
+    """`total` plus the dot product of two pairs of bfloat16, each pair packed in an int32.
+
+    Only where `target().bfloat_dot`. Subnormal numbers count as zero.
+    """
+    return emit("bfloat_dot", f32, total.op, a.op, b.op)
+
+
+def quad_dot(total: Operand, unsigned: Operand, signed: Operand) -> Value:
+    """`total` plus the dot product of four uint8 and four int8, each packed in an int32. Needs `Target.quad_dot`."""
+    return combine("quad_dot", total, unsigned, signed)
+
+
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Coefficients are given from the constant term up."""
     result = x * coefficients[-1] + coefficients[-2]

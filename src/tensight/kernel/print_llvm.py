@@ -122,7 +122,15 @@ class _Printer(Lanes):
         )
 
     def across_lanes(self, op: Op) -> str | None:
-        if op.kind not in ("every", "first_lane", "shuffle_xor", "shuffle_up", "pair_dot"):
+        if op.kind not in (
+            "every",
+            "first_lane",
+            "shuffle_xor",
+            "shuffle_up",
+            "pair_dot",
+            "quad_dot",
+            "bfloat_dot",
+        ):
             return None
         kind, vectors = self.type(op.dtype, True), [self.vector(arg) for arg in op.args]
         if op.kind == "every":
@@ -131,6 +139,13 @@ class _Printer(Lanes):
             halves = vector_type("i16", 2 * self.count)
             pairs = [(halves, self.value(f"bitcast {kind} {vector} to {halves}")) for vector in vectors]
             result = self.call(kind, _PAIR_DOTS[self.count], *pairs)
+        elif op.kind == "bfloat_dot":
+            words, halves = vector_type("i32", self.count), vector_type("bfloat", 2 * self.count)
+            pairs = [(halves, self.value(f"bitcast {words} {vector} to {halves}")) for vector in vectors[1:]]
+            result = self.call(kind, "llvm.x86.avx512bf16.dpbf16ps.512", (kind, vectors[0]), *pairs)
+        elif op.kind == "quad_dot":
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * self.count}"  # AVX-VNNI's goes by this name too
+            result = self.call(kind, name, *((kind, vector) for vector in vectors))
         elif op.kind == "first_lane":
             result = vectors[0]
         else:
