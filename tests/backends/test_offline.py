@@ -1,12 +1,15 @@
 """Code for hardware that this machine may not have: it must at least compile, and Triton's must interpret."""
 
+import os
+
 import numpy as np
 import pytest
 
 import tensight as ts
 from support import processes
 from support.offline import CompileForCuda, CompileForProcessor
-from tensight.backends.cpu.compiler import Processor
+from support.tour import STOPS
+from tensight.backends.cpu.compiler import Processor, host
 from tensight.ops.match import match_sets
 from tensight.ops.search.plan import Sets
 
@@ -14,8 +17,8 @@ SEARCHES = [("l2", "f4", 128), ("l2", "u1", 33), ("cosine", "f2", 256), ("hammin
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 
 
-def search(device, cases=SEARCHES):
-    for metric, dtype, width in cases:
+def search(device):
+    for metric, dtype, width in SEARCHES:
         a = ts.asarray(np.zeros((300, width), dtype), device=device)
         ts.match(a, a, metric=metric, ratio=0.8, mutual=True)
     spans = ts.asarray(np.zeros((4, 3), np.int32), device=device)
@@ -53,15 +56,20 @@ def test_portable_kernels_compile_as_cuda(nvrtc):
     "processor",
     [
         Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
-        Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512bw"),
+        Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f,+avx512bw"),
         Processor("x86_64-unknown-linux-gnu", "haswell", "+avx2"),
+        Processor("x86_64-unknown-linux-gnu", "alderlake", "+avx2,+avxvnni"),
     ],
     ids=lambda processor: processor.name,
 )
 def test_kernels_compile_for_other_processors(processor):
     device = CompileForProcessor(processor)
-    search(device, SEARCHES[::3])
-    extract(device)
+    # The suite itself builds and runs every family for this machine's kind of processor, up to its width.
+    is_covered = (
+        processor.target.pair_dot == host().target.pair_dot and processor.target.lanes <= host().target.lanes
+    )
+    for name in ("matching", "sift") if is_covered else STOPS:
+        STOPS[name](device)
     assert len(device.built) > 20
     assert all(code.startswith(b"\x7fELF") for code in device.built)
 
@@ -81,3 +89,18 @@ def test_triton_s_screen_finds_the_neighbours_in_the_interpreter(nvrtc):
         print(device.interpreted)
     """
     assert processes.run(program, TRITON_INTERPRET="1") == str(3 * len(SEARCHES) + 2)
+
+
+def test_triton_needs_no_compiler_and_no_pytorch_and_asks_for_a_folder(nvrtc, tmp_path):
+    program = f"""
+        import os, sys, numpy as np, tensight as ts
+        from support.offline import CompileForCuda
+        a = ts.asarray(np.zeros((300, 32), "u1"), device=CompileForCuda(90))
+        try: ts.nearest(a, a)
+        except ts.DeviceError as error: print(error)
+        os.environ["TRITON_CACHE_DIR"] = {str(tmp_path)!r}
+        ts.nearest(a, a)
+        print("torch" in sys.modules)
+    """
+    printed = processes.run(program, PATH="", TRITON_CACHE_DIR=os.devnull, TENSIGHT_CACHE_DIR=os.devnull)
+    assert printed.endswith("set TRITON_CACHE_DIR\nFalse")

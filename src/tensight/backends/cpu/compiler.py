@@ -23,7 +23,13 @@ class Processor(NamedTuple):
     def target(self) -> Target:
         features = self.features.split(",")
         lanes = 16 if "+avx512bw" in features else 8 if "+avx2" in features else 4
-        return Target("cpu", lanes, self.triple.startswith("x86_64"), "+avx512bf16" in features)
+        return Target(
+            "cpu",
+            lanes,
+            pair_dot=self.triple.startswith("x86_64"),
+            quad_dot={16: "+avx512vnni", 8: "+avxvnni"}.get(lanes) in features,
+            bfloat_dot="+avx512bf16" in features,
+        )
 
 
 class Native(NamedTuple):

@@ -79,7 +79,13 @@ def source_row(rows: Rows, piece: Piece, pair: k.Value, position: k.Value) -> k.
 
 
 def _encode_row(
-    rows: Rows, piece: Piece, pair: k.Value, position: k.Value, factor: k.Operand, scheme: Scheme
+    rows: Rows,
+    piece: Piece,
+    pair: k.Value,
+    position: k.Value,
+    factor: k.Operand,
+    scheme: Scheme,
+    unsigned: bool,
 ) -> None:
     row = source_row(rows, piece, pair, k.minimum(position, piece.size - 1))
     place = pair * piece.room + position
@@ -103,6 +109,10 @@ def _encode_row(
         if scheme.code == "bits":
             parts = []
             value = k.add_up((raw(word + byte * scheme.words) & 255) << 8 * byte for byte in range(4))
+        elif scheme.code == "int8":
+            parts = [scaled(word + byte * scheme.words) for byte in range(4)]
+            centred = [(part * (1 / factor)).to(k.i32) + 128 * unsigned for part in parts]
+            value = k.add_up((element & 255) << 8 * byte for byte, element in enumerate(centred))
         elif scheme.code == "int16":
             parts = [k.rint(scaled(word)), k.rint(scaled(word + scheme.words))]
             value = parts[0].to(k.i32) & 0xFFFF | parts[1].to(k.i32) << 16
@@ -128,8 +138,8 @@ def _round_to_half(value: k.Value) -> k.Value:
 
 
 @k.kernel(team=True)
-def encode(rows: Rows, piece: Piece, header: k.Ref, *, scheme: Scheme) -> None:
-    """A team for each row of the piece, padding included."""
+def encode(rows: Rows, piece: Piece, header: k.Ref, *, scheme: Scheme, unsigned: bool) -> None:
+    """A team for each row of the piece, padding included. An `unsigned` code of bytes has 128 added to each."""
     _, place = k.position()
     pair, position = place // piece.room, place % piece.room
     rows, piece = of_pair(rows, piece, pair, header)
@@ -137,4 +147,4 @@ def encode(rows: Rows, piece: Piece, header: k.Ref, *, scheme: Scheme) -> None:
     with k.if_(
         (piece.size > 0) & (position < (piece.room if rows.sizes is None else piece.size + scheme.block))
     ):
-        _encode_row(rows, piece, pair, position, scale(header, scheme), scheme)
+        _encode_row(rows, piece, pair, position, scale(header, scheme), scheme, unsigned)

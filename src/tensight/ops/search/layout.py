@@ -4,7 +4,7 @@ import math
 from typing import Any, Literal, NamedTuple
 
 Metric = Literal["l2", "cosine", "hamming"]
-Code = Literal["float32", "float16", "int16", "bits"]
+Code = Literal["float32", "float16", "int16", "int8", "bits"]
 
 RADIUS = 24576.0
 """No code is longer. Its elements then fit 16 bits, and a score, |b|^2 / 2 - a.b, fits an int32."""

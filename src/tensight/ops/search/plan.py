@@ -15,6 +15,7 @@ from tensight.ops.search.layout import (
     DEPTH,
     GROUP,
     NEVER,
+    RADIUS,
     STEP_BITS,
     Code,
     Metric,
@@ -56,7 +57,9 @@ def _choose_scheme(device: Device, metric: Metric, dtype: k.DType, width: int) -
             metric, width, offset, "float16", round_up(dimensions, tile.chunk), tile.block, tile.classes
         )
     code: Code = "bits" if metric == "hamming" else "int16" if target.pair_dot else "float32"
-    words = round_up(-(-width // {"bits": 4, "int16": 2}.get(code, 1)), screen.UNROLL)
+    if code == "int16" and target.quad_dot and is_bytes and width <= (RADIUS / 128) ** 2:
+        code = "int8"  # the bytes themselves, as long as their scale is a whole number
+    words = round_up(-(-width // {"bits": 4, "int8": 4, "int16": 2}.get(code, 1)), screen.UNROLL)
     # Queries in a lane, each of which takes a group's worth of registers. x86 has 16 without AVX-512.
     per_lane = 8 if target.is_gpu and not device.software else 4 if target.is_gpu else 2
     if target.pair_dot and target.lanes == 8:
@@ -135,7 +138,7 @@ class Search:
                 for column in range(0, targets.size, panel):
                     if first == 0 or panel < targets.size:
                         size = min(panel, targets.size - column)
-                        theirs = self._encode(targets, column, size, round_up(panel, scheme.block))
+                        theirs = self._encode(targets, column, size, round_up(panel, scheme.block), True)
                         keys = self._screen(queries, targets, own, theirs, streams)
                     size = min(device.target.lanes, wanted - first)
                     out = settle.Neighbours(distances, indices, wanted, first, size, column)
@@ -171,16 +174,14 @@ class Search:
         steps = -(-targets // (panels * splits * tile))
         return Streams(-(-targets // (panels * steps * tile)) * scheme.classes, steps)
 
-    def _encode(self, rows: Rows, start: int, size: int, room: int) -> Piece:
+    def _encode(self, rows: Rows, start: int, size: int, room: int, as_targets: bool = False) -> Piece:
         scheme = self._scheme
         dtype = {"float32": k.f32, "float16": k.f16}.get(scheme.code, k.i32)
         rooms = self.pairs * room
-        words, halves = (
-            empty((rooms, scheme.words), dtype, self._device),
-            empty((rooms,), k.f32, self._device),
-        )
-        piece = Piece(start, size, room, words, halves)
-        launch(codes.encode, rooms, rows, piece, self._header, scheme=scheme)
+        words = empty((rooms, scheme.words), dtype, self._device)
+        piece = Piece(start, size, room, words, empty((rooms,), k.f32, self._device))
+        unsigned = as_targets and scheme.code == "int8"
+        launch(codes.encode, rooms, rows, piece, self._header, scheme=scheme, unsigned=unsigned)
         return piece
 
     def _screen(self, queries: Rows, targets: Rows, own: Piece, theirs: Piece, streams: Streams) -> Array:

@@ -6,17 +6,22 @@ from tensight.ops.search.layout import DEPTH, GROUP, NEVER, STEP_BITS, Piece, Ro
 
 UNROLL = 4
 """Words taken in one turn of the inner loop. Codes are padded to a multiple of it."""
+_ALL_128 = 0x80808080 - 2**32
 
 
-def _product(a: k.Value, b: k.Value, scheme: Scheme) -> k.Value:
+def _add_product(total: k.Value, a: k.Value, b: k.Value, scheme: Scheme) -> k.Value:
+    if scheme.code == "int8":
+        return k.quad_dot(total, b, a)
     if scheme.code == "bits":
-        return k.popcount(a ^ b)
-    return k.pair_dot(a, b) if scheme.code == "int16" else a * b
+        return total + k.popcount(a ^ b)
+    return total + (k.pair_dot(a, b) if scheme.code == "int16" else a * b)
 
 
 def _score(half: k.Value, total: k.Value, scheme: Scheme) -> k.Value:
     if scheme.code == "bits":
         return half.to(k.i32) + total * int((scheme.fixed_scale or 0) ** 2 / 2)
+    if scheme.code == "int8":
+        total = total * int((scheme.fixed_scale or 0) ** 2)
     return half.to(total.dtype) - total
 
 
@@ -53,17 +58,24 @@ def screen(
     with k.if_(first - pair * queries.room < queries.size):
         best = [[k.var(int(NEVER), k.i32) for _ in range(DEPTH)] for _ in own]
         tiles = (k.maximum(targets.size, 0) + scheme.classes * GROUP - 1) // (scheme.classes * GROUP)
+        starts = [k.var(0, queries.words.dtype) for _ in own]
+        if (
+            scheme.code == "int8"
+        ):  # the targets' bytes are 128 too large, which adds this much to each product
+            for word in k.loop(first * words, (first + block) * words, block):
+                for start, a in zip(starts, load(queries.words, [word + at for at in runs]), strict=True):
+                    start.set(start - k.quad_dot(0, _ALL_128, a))
         for step in k.loop(0, k.minimum(streams.steps, tiles - stream // scheme.classes * streams.steps)):
             column = pair * targets.room + scheme.member(stream, step, streams.steps, 0)
             group = column // block * block * words + column % block
-            totals = [[k.var(0, queries.words.dtype) for _ in range(GROUP)] for _ in own]
+            totals = [[k.var(start.get()) for _ in range(GROUP)] for start in starts]
             for turn in k.loop(0, words * block, UNROLL * block):
                 for word in range(0, UNROLL * block, block):
                     mine = load(queries.words, [first * words + turn + word + start for start in runs])
                     theirs = load(targets.words, [group + turn + (word + at) for at in range(0, GROUP, run)])
                     for member, b in enumerate(theirs):
                         for sums, a in zip(totals, mine, strict=True):
-                            sums[member].set(sums[member] + _product(a, b, scheme))
+                            sums[member].set(_add_product(sums[member].get(), a, b, scheme))
             halves = load(targets.halves, [column + at for at in range(0, GROUP, run)])
             for ranked, sums in zip(best, totals, strict=True):
                 score = k.minimum(
