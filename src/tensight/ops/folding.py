@@ -220,11 +220,16 @@ def _passes(
     """The results or, without an ending, the states that give them."""
     states, widest = list(arrays), max(arrays, key=lambda array: array.window.high - array.window.low)
     index: int | None = first_index
-    if widest.window.high - widest.window.low > widest.device.window_limit:
+    kept = [1 if flag else size for size, flag in zip(widest.shape, reducing, strict=True)]
+    # Halving a reduced axis leaves two states for each result, and those must fit a window too.
+    is_crowded = (
+        2 * math.prod(kept) * max(dtype.itemsize for dtype in reducer.state) > widest.device.window_limit
+    )
+    if is_crowded or widest.window.high - widest.window.low > widest.device.window_limit:
         reaches = [
             (size - 1) * abs(stride) for size, stride in zip(widest.shape, widest.strides, strict=True)
         ]
-        axis = reaches.index(max(reaches))
+        axis = kept.index(max(kept)) if is_crowded else reaches.index(max(reaches))
         middle, before, across = widest.shape[axis] // 2, [slice(None)] * axis, reducing[axis]
         halves = [
             _passes(
