@@ -1,0 +1,14 @@
+"""Every family of CUDA kernel at small odd sizes: what compute-sanitizer is given."""
+
+import pytest
+
+from support.devices import build_device
+from support.tour import STOPS
+
+
+@pytest.mark.parametrize("stop", STOPS)
+@pytest.mark.parametrize("path", ["cuda", "cuda-portable"])
+def test_kernels_run(path, stop):
+    device = build_device(path)
+    STOPS[stop](device)
+    device.synchronize()

@@ -1,0 +1,132 @@
+"""Small calls at odd sizes that between them launch every family of kernel."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from safetensors.numpy import save_file
+from skimage import data
+
+import tensight as ts
+from support.albums import album
+from support.periodic import CASES, draw
+from tensight.ops.match import match_sets
+from tensight.ops.search.plan import Sets
+
+
+def _on(device, *shape, dtype="f4"):
+    return ts.asarray(draw(shape, dtype), device=device)
+
+
+def _case(case):
+    return lambda device: case.run(ts.asarray(np.concatenate([case.period()] * 3)[1:], device=device))
+
+
+def arrays(device):
+    x = _on(device, 70_001)
+    x.sum(), ts.cumsum(x), ts.softmax(x), ts.top_k(x, 70), x[x > 0], ts.sin(x), ts.arange(9, device=device)
+
+
+def products(device):
+    a = _on(device, 1031, 517)
+    ts.matmul(a, a.T, bias=a[:, 0], activation="gelu"), a[:37, :41] @ a[:41, :43]
+    a[:, :3] @ a[:3, :3], a[:, :7] @ a[:7, :7], (a[:, :9].reshape(-1, 3, 3) @ a[:, :9].reshape(-1, 3, 3))
+
+
+def attention(device):
+    x = _on(device, 2, 261, 24)
+    ts.attention(x, x, x, mask=_on(device, 261, 261) > 0), ts.attention(x[:, :1], x, x)
+
+
+def convolution(device):
+    x = _on(device, 2, 67, 29, 31)
+    ts.conv2d(x, _on(device, 65, 67, 3, 3), padding=1), ts.conv2d(x, _on(device, 33, 67, 5, 5), stride=2)
+    layers = ts.nn.Conv2d(draw((35, 67, 3, 3), "f4"), padding=1), ts.nn.ReLU(), ts.nn.MaxPool2d(2)
+    ts.nn.Sequential(*layers)(x)
+
+
+def pooling(device):
+    ts.avg_pool2d(_on(device, 2, 9, 301), (3, 131), 1)
+
+
+def linalg(device):
+    for shape in (5, 7, 7), (40, 21, 21), (2, 71, 71):
+        a = _on(device, *shape)
+        ts.linalg.svd_ex(a), ts.linalg.inv_ex(a), ts.linalg.det(a), ts.linalg.solve_ex(a, a[0, :, :5])
+    ts.linalg.svd_ex(_on(device, 3, 301, 5)), ts.linalg.svd_ex(_on(device, 9, 3, 3))
+    ts.linalg.inv_ex(_on(device, 71, 71)), ts.linalg.solve(_on(device, 5, 3, 3), _on(device, 5, 3, 41))
+
+
+def matching(device):
+    for metric, dtype, width in ("l2", "f4", 127), ("hamming", "i1", 61):
+        a = _on(device, 301, width, dtype=dtype)
+        ts.match(a, a[5:], metric=metric, ratio=0.8, mutual=True)
+    ts.nearest(a, a[:0])
+    spans = ts.asarray(np.int32([[0, 99, 7], [99, 57, 0], [99, 200, 0], [57, 101, 3]]), device=device)
+    match_sets(_on(device, 301, 128, dtype="i1").astype("u1"), Sets(spans, 101), 0.8)
+
+
+def sift(device):
+    photo = data.astronaut()[60:161, 170:297]
+    ts.vision.extract(photo, mask=photo[..., 0] > 20, max_keypoints=19, device=device)
+
+
+def _extract(device, name, shapes):
+    """With seeded weights, positive so that they can stand for variances."""
+    tensors = {
+        key: np.abs(draw(shape, "f4")) / np.float32(np.prod(shape[1:])) for key, shape in shapes.items()
+    }
+    with TemporaryDirectory() as folder:
+        save_file(tensors, weights := Path(folder, "model.safetensors"))
+        ts.vision.extract(
+            data.astronaut()[60:135, 170:277], name, weights=weights, max_keypoints=19, device=device
+        )
+
+
+def superpoint(device):
+    layers = {f"encoder.conv_blocks.{block}.conv_{half}": (8, 8, 3, 3) for block in range(4) for half in "ab"}
+    layers["encoder.conv_blocks.0.conv_a"] = (8, 1, 3, 3)
+    for name in "keypoint_decoder.conv_score", "descriptor_decoder.conv_descriptor":
+        layers |= {f"{name}_a": (8, 8, 3, 3), f"{name}_b": (65, 8, 1, 1)}
+    shapes = {f"{name}.weight": shape for name, shape in layers.items()}
+    _extract(device, "superpoint", shapes | {f"{name}.bias": shape[:1] for name, shape in layers.items()})
+
+
+def alike(device):
+    shapes = {"convhead2.weight": (33, 32, 1, 1)}
+    for n in range(1, 5):
+        shapes |= {f"conv{n}.weight": (8, 8, 1, 1), f"block{n}.downsample.weight": (8, 8, 1, 1)}
+        shapes |= {f"block{n}.conv{half}.weight": (8, 8, 3, 3) for half in (1, 2)}
+        shapes[f"block{n}.downsample.bias"] = (8,)
+        for part in "running_mean", "running_var", "weight", "bias":
+            shapes |= {f"block{n}.bn{half}.{part}": (8,) for half in (1, 2)}
+    _extract(device, "alike", shapes | {"block1.conv1.weight": (8, 3, 3, 3)})
+
+
+def collection(device):
+    with TemporaryDirectory() as folder:
+        ts.collect(album(Path(folder, "photos"), 3), Path(folder, "out"), max_keypoints=99, device=device)
+
+
+def geometry(device):
+    points = _on(device, 53, 2) * 100
+    ts.vision.find_homography(points, points + 5), ts.vision.find_fundamental(points, points[::-1])
+
+
+STOPS = {case.name: _case(case) for case in CASES} | {
+    stop.__name__: stop
+    for stop in (
+        arrays,
+        products,
+        attention,
+        convolution,
+        pooling,
+        linalg,
+        matching,
+        sift,
+        superpoint,
+        alike,
+        geometry,
+        collection,
+    )
+}
