@@ -4,7 +4,7 @@ from tensight.kernel.ir import Access, DType, Function, Memory, Op, bool_, f16, 
 from tensight.kernel.llvm_text import Writer, literal, scalar_type, suffix, vector_literal, vector_type
 from tensight.kernel.strides import Strides
 
-_WIDEST_STRIDE = 4  # past this, a gather beats loading everything in between
+_WIDEST_STRIDE = 16  # past this, a gather beats loading everything in between
 
 
 class Lanes(Writer):
@@ -133,12 +133,13 @@ class Lanes(Writer):
         element, stride = scalar_type(memory.dtype, stored=True), self.strides[index]
         kind = self.type(memory.dtype, vector, stored=True)
         if 1 < width <= _WIDEST_STRIDE and stride == width and self.mask is None:
-            pairs = [
-                self.shuffle(kind, parts[n], parts[min(n + 1, width - 1)], range(2 * self.count))
-                for n in (0, 2)[: (width + 1) // 2]
-            ]
+            size = self.count
+            while len(parts) > 2:
+                kind, size = vector_type(element, size), 2 * size
+                pairs = zip(parts[::2], [*parts[1::2], "poison"], strict=False)
+                parts = [self.shuffle(kind, *pair, range(size)) for pair in pairs]
             picks = [at % width * self.count + at // width for at in range(width * self.count)]
-            mixed = self.shuffle(vector_type(element, 2 * self.count), pairs[0], pairs[-1], picks)
+            mixed = self.shuffle(vector_type(element, size), parts[0], parts[1], picks)
             self.do(
                 f"store {vector_type(element, len(picks))} {mixed}, ptr {self._address(memory, index, 0)}, align 1"
             )
