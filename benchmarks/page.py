@@ -1,12 +1,14 @@
-"""Rewrites the tables of the performance page from saved results: `python -m benchmarks.page`."""
+"""Rewrites the performance page's tables and the README's chart from saved results: `python -m benchmarks.page`."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import chart, report
+from benchmarks.breadth import ranking
 from benchmarks.results import Result, load
 
 ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
 START, END = "<!-- results:start -->", "<!-- results:end -->"
 
 
@@ -19,7 +21,16 @@ def rewrite(page: Path, folder: Path) -> None:
     if not paths:
         raise SystemExit(f"no results in {folder}: run `python -m benchmarks --save {folder}`")
     tables = [block for path in paths for block in _device_blocks(path.stem.replace("-", ":"), load(path))]
+    breadth = [block for path in sorted(folder.glob("*.jsonl")) for block in _breadth_blocks(path)]
+    tables = breadth + tables
     page.write_text(before + "\n\n".join([START, *tables, END]) + after, encoding="utf-8")
+
+
+def _breadth_blocks(path: Path) -> Iterator[str]:
+    setup, rows = ranking.load(path)
+    yield f"### Breadth on `{path.stem.replace('-', ':')}`"
+    yield setup
+    yield from ranking.summary(rows)
 
 
 def _device_blocks(device: str, results: list[Result]) -> Iterator[str]:
@@ -39,4 +50,5 @@ def _device_blocks(device: str, results: list[Result]) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    rewrite(ROOT / "docs" / "performance.md", ROOT / "benchmarks" / "results")
+    rewrite(ROOT / "docs" / "performance.md", RESULTS)
+    (ROOT / "docs" / "speed.svg").write_text(chart.draw(RESULTS), encoding="utf-8")

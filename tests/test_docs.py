@@ -1,8 +1,10 @@
 """The examples in the docs and in docstrings run, and the docs name every public function."""
 
+import copy
 import doctest
 import pkgutil
 import re
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 
@@ -10,6 +12,8 @@ import pytest
 
 import tensight as ts
 from support.devices import required
+from tensight.array.dtypes import named
+from tensight.array.launching import Recording, empty, recording
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,10 +45,42 @@ def test_docstring_examples_run():
     assert attempted >= 10
 
 
-def test_every_public_name_is_in_the_docs():
-    text = "".join(page.read_text("utf-8") for page in PAGES)
-    names = [*ts.__all__, *ts.collection.__all__, *ts.nn.__all__, *ts.vision.__all__]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
+def test_every_public_name_is_in_the_reference():
+    text = (ROOT / "docs" / "api.md").read_text("utf-8")
+    names = [name for module in (ts, ts.collection, ts.linalg, ts.nn, ts.vision) for name in module.__all__]
+    assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_the_table_of_dtypes_is_true(device):
+    """For the first operation of each row. It is only planned, since the other tests run it."""
+    calls = {
+        "concatenate": lambda x: ts.concatenate([x, x]),
+        "attention": lambda x: ts.attention(x, x, x),
+        "max_pool2d": lambda x: ts.max_pool2d(x, 2),
+        "avg_pool2d": lambda x: ts.avg_pool2d(x, 2),
+        "conv2d": lambda x: ts.conv2d(x[0], x[0]),
+        "resize": lambda x: ts.resize(x, 3),
+        "linalg.det": ts.linalg.det,
+        "nearest": lambda x: ts.nearest(x[0], x[0]),
+        "max": ts.max,
+        "softmax": ts.softmax,
+    }
+    planning = copy.copy(required(device))
+    planning.code, planning.scratch_bytes = lambda *_: None, lambda _: 0
+    table = (ROOT / "docs" / "api.md").read_text("utf-8").partition("| Operations |")[2]
+    header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
+    assert len(rows) > 10
+    for label, *marks in rows:
+        name = label.split("`")[1]
+        call = calls.get(name, lambda x: getattr(ts, name)(x, x))  # noqa: B023
+        for dtypes, mark in zip(header, marks, strict=True):
+            for dtype in map(named, dtypes.split(", ")):
+                token = recording.set(Recording(planning, []))
+                try:
+                    with nullcontext() if mark else pytest.raises(TypeError):
+                        call(empty((1, 4, 4), dtype, planning))
+                finally:
+                    recording.reset(token)
 
 
 def test_links_between_pages_lead_somewhere():

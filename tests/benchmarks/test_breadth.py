@@ -1,0 +1,55 @@
+from pathlib import Path
+
+import pytest
+
+import tensight as ts
+from benchmarks import chart, page
+from benchmarks.breadth import ranking
+
+NOT_OPERATIONS = {"devices", "on", "synchronize", "asarray", "abs"}
+VIEWS = {"transpose", "squeeze", "expand_dims", "broadcast_to", "positive"}
+TIMED_THROUGH_ANOTHER = {"match_padded", "collect", "inv_ex", "solve_ex", "svd_ex"}
+
+
+@pytest.fixture
+def measure():
+    pytest.importorskip("torch")
+    return pytest.importorskip("benchmarks.breadth.measure")
+
+
+def test_every_public_operation_has_rows(measure):
+    public = {
+        name
+        for module in (ts, ts.linalg)
+        for name in module.__all__
+        if callable(getattr(module, name)) and name.islower()
+    }
+    covered = {name.removeprefix("linalg.") for name in measure.operations()}
+    assert public - covered == NOT_OPERATIONS | VIEWS | TIMED_THROUGH_ANOTHER
+
+
+def test_a_wrong_answer_is_a_failure_and_is_not_timed(measure, monkeypatch):
+    monkeypatch.setattr("benchmarks.breadth.case.USUAL_ON_CPU", 1000)
+    assert not measure.measure(("floor", 0), 0, "cpu", all_peers=True, timed=False).failure
+    monkeypatch.setattr(ts, "floor", ts.ceil)
+    row = measure.measure(("floor", 0), 0, "cpu", all_peers=True, timed=True)
+    assert ("relative error" in row.failure, row.seconds) == (True, {})
+
+
+def test_the_summary_gives_the_geometric_mean_and_counts_slow_losses():
+    def row(operation, ours, theirs):
+        return ranking.Measured(
+            operation, 0, "all", "usual", "NumPy", "", {"tensight": ours, "PyTorch": theirs}
+        )
+
+    text = next(ranking.summary([row("a", 1, 16), row("a", 1, 1), row("b", 2, 1), row("c", 2e-6, 1e-6)]))
+    assert "**1.41 times eager PyTorch**, or 1.00 with equal weight" in text
+    assert "Of the 3 that take over 100 µs, 1 are under" in text
+
+
+def test_the_page_and_the_chart_show_the_saved_results(tmp_path):
+    docs = Path(page.ROOT, "docs")
+    (copy := tmp_path / "page.md").write_bytes((docs / "performance.md").read_bytes())
+    page.rewrite(copy, page.RESULTS)
+    assert copy.read_text("utf-8") == (docs / "performance.md").read_text("utf-8")
+    assert chart.draw(page.RESULTS) == (docs / "speed.svg").read_text("utf-8")
