@@ -32,6 +32,12 @@ def test_plain_lines_and_a_summary(command, capsys):
     assert err.endswith(" a second, 0:00:00 left\n")
 
 
+def test_odd_metadata_gives_no_warning(command, tmp_path, recwarn):
+    albums.view(0).save(tmp_path / "photos" / "odd.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\xff\xff" + b"\1" * 30)
+    assert main(command) == 0
+    assert not recwarn.list
+
+
 def test_a_terminal_gets_bars(command, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")

@@ -31,6 +31,7 @@ CREATE TABLE tensight_photos (image_id INTEGER PRIMARY KEY REFERENCES images(ima
 INSERT INTO "tensight_photos" VALUES(1,'4109:1798776511961051246:1798776511961051246','82010e4988f47c2bdab6bf13836d640b3f31192f2a336c24469da54b52d35c57','{"width": 64, "height": 64, "focal": 76.8, "is_known": false, "body": ""}','64x64  in ');
 INSERT INTO "tensight_photos" VALUES(2,'4109:1798776511961167379:1798776511961167379','7771a069604948883da29ec0e05ea42fb06c13c568c1c437c9261635b9a2f1ca','{"width": 64, "height": 64, "focal": 76.8, "is_known": false, "body": ""}','64x64  in ');
 CREATE TABLE tensight_shelved_matches (pair_id INTEGER PRIMARY KEY NOT NULL, rows INTEGER NOT NULL, cols INTEGER NOT NULL, data BLOB);
+CREATE TABLE tensight_shelved_photos (image_id INTEGER PRIMARY KEY, name TEXT, digest TEXT, camera TEXT, camera_group TEXT, model INTEGER, width INTEGER, height INTEGER, params BLOB, prior_focal_length INTEGER, rows INTEGER, keypoint_cols INTEGER, type INTEGER, descriptor_cols INTEGER, keypoints BLOB, descriptors BLOB);
 CREATE TABLE tensight_shelved_two_view_geometries (pair_id INTEGER PRIMARY KEY NOT NULL, rows INTEGER NOT NULL, cols INTEGER NOT NULL, data BLOB, config INTEGER NOT NULL, F BLOB, E BLOB, H BLOB, qvec BLOB, tvec BLOB, camera1 BLOB, camera2 BLOB);
 CREATE TABLE tensight_signatures (image_id INTEGER PRIMARY KEY REFERENCES images(image_id) ON DELETE CASCADE, model TEXT NOT NULL, data BLOB NOT NULL);
 CREATE TABLE two_view_geometries (pair_id INTEGER PRIMARY KEY NOT NULL, rows INTEGER NOT NULL, cols INTEGER NOT NULL, data BLOB, config INTEGER NOT NULL, F BLOB, E BLOB, H BLOB, qvec BLOB, tvec BLOB, camera1 BLOB, camera2 BLOB);
@@ -41,6 +42,9 @@ CREATE UNIQUE INDEX frame_sensor_assignment ON frame_data(data_id, sensor_type);
 CREATE UNIQUE INDEX index_name ON images(name);
 CREATE UNIQUE INDEX pose_prior_data_assignment ON pose_priors(corr_data_id, corr_sensor_id, corr_sensor_type);
 CREATE INDEX tensight_pairs ON two_view_geometries(pair_id, rows);
+CREATE INDEX tensight_camera_images ON images(camera_id);
+CREATE INDEX tensight_rig_frames ON frames(rig_id);
+CREATE INDEX tensight_frame_data ON frame_data(frame_id);
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('cameras',2);
 INSERT INTO "sqlite_sequence" VALUES('rigs',2);

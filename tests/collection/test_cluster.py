@@ -56,6 +56,64 @@ def test_our_own_cluster_listens_on_loopback_alone_and_gives_the_same_contents(d
     assert albums.contents(out) == albums.contents(tmp_path / "whole")
 
 
+FAILING = """
+    import sys, dask, distributed
+    from tensight.cli import main
+    from tensight.collection import cluster, run, store
+    cluster._PATIENCE, cluster._POLL, run._BLOCK_SIDE = 0.3, 0.1, 2
+    dask.config.set({{"distributed.comm.timeouts.connect": "1s"}})
+    theirs = distributed.LocalCluster(
+        n_workers={workers}, threads_per_worker=1, processes=False, protocol="tcp", host="127.0.0.1",
+        dashboard_address="127.0.0.1:0", silence_logs=50,
+    )
+    choose = store.Store.choose
+    store.Store.choose = lambda *args: ({meanwhile}, choose(*args))[1]
+    sys.exit(main({arguments} + ["--scheduler", {address}]))
+"""
+
+INTERRUPTED = """
+    import os, signal, sys
+    from tensight.cli import main
+    from tensight.collection import store
+    os.setsid()
+    store.Store.share_cameras = lambda *_: os.killpg(os.getpid(), signal.SIGINT)
+    sys.exit(main({arguments} + ["--workers", "2"]))
+"""
+
+
+def failure(program, photos, out, **fields):
+    """The status of a command, and what it printed beside its progress."""
+    arguments = ["collect", str(photos), "-o", str(out), "--device", "cpu"]
+    child = processes.start(program.format(arguments=arguments, **fields))
+    try:
+        _, errors = child.communicate(timeout=120)
+    finally:
+        child.kill()
+    (line,) = (line for line in errors.splitlines() if not line.startswith(("extract: ", "match: ")))
+    return child.returncode, line
+
+
+@pytest.mark.parametrize(
+    ("workers", "meanwhile", "address", "message"),
+    [
+        (0, "0", "theirs.scheduler_address", "had no worker"),
+        (1, "theirs.sync(theirs.workers[0].close)", "theirs.scheduler_address", "had no worker"),
+        (1, "theirs.close()", "theirs.scheduler_address", "the scheduler went away"),
+        (0, "0", "'tpc://127.0.0.1'", "is like tcp://"),
+    ],
+    ids=["no-worker", "workers-gone", "scheduler-gone", "address"],
+)
+def test_a_cluster_that_fails_is_reported_in_a_line(photos, out, workers, meanwhile, address, message):
+    status, line = failure(FAILING, photos, out, workers=workers, meanwhile=meanwhile, address=address)
+    assert status == 1
+    assert message in line
+    assert out.exists() == bool(workers)
+
+
+def test_ctrl_c_stops_our_own_cluster_quietly(photos, out):
+    assert failure(INTERRUPTED, photos, out) == (130, "tensight: stopped; run the same command to continue")
+
+
 def test_the_workers_of_each_machine_are_numbered_from_zero():
     from tensight.collection.cluster import rank
 

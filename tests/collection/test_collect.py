@@ -99,6 +99,18 @@ def test_keypoints_are_in_the_stored_pixels_whatever_the_orientation(tmp_path, o
         assert np.median(np.cos(first[:, 3] - second[:, 3])) > 0.99
 
 
+def test_a_tag_that_cannot_be_read_spoils_no_other(photos, out, monkeypatch):
+    exif, read = Image.Exif(), Image.Exif.__getitem__
+    exif[Tag.Make], exif[Tag.FocalLengthIn35mmFilm] = "Make", 28
+    view(0).save(photos / "odd.jpg", exif=exif)
+    # Pillow raises KeyError for a tag of some damaged files.
+    monkeypatch.setattr(
+        Image.Exif, "__getitem__", lambda self, tag: read(self, -1 if tag == Tag.Make else tag)
+    )
+    assert collect(photos, out, max_keypoints=20).photos == 5
+    assert query(out, "SELECT prior_focal_length FROM cameras") == [(0,), (1,)]
+
+
 def test_a_network_sees_a_turned_photo_upright(device, shared_data, tmp_path, out):
     (photos := tmp_path / "photos").mkdir()
     view(0).save(photos / "a.png")
@@ -113,7 +125,10 @@ def test_a_network_sees_a_turned_photo_upright(device, shared_data, tmp_path, ou
     assert len(albums.pairs(out)["a.png", "b.png"]) == summary.keypoints // 2 > 50
 
 
-@pytest.mark.parametrize(("suffix", "mode"), [("jpg", "RGB"), ("png", "P"), ("png", "I;16"), ("png", "RGBA")])
+@pytest.mark.parametrize(
+    ("suffix", "mode"),
+    [("jpg", "RGB"), ("jpg", "CMYK"), *(("png", mode) for mode in ("P", "I;16", "RGBA", "LA"))],
+)
 def test_a_reduced_photo_keeps_its_own_coordinates(tmp_path, out, suffix, mode):
     (photos := tmp_path / "photos").mkdir()
     view(0).save(photos / "a.png")
@@ -191,6 +206,14 @@ def test_photos_without_a_focal_length_share_a_camera_only_in_a_folder_of_one_si
     assert cameras() == [0, 1, 2, 3, 4, 4, 6]
     assert cameras(cameras="single") == [0, 0, 0, 0, 0, 0, 6]
     assert cameras(cameras="separate") == list(range(7))
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_blank_photos_alone_match_nothing(device, tmp_path, out, count):
+    for number in range(count):
+        Image.new("L", (50, 1 + 30 * number)).save(tmp_path / f"{number}.png")
+    summary = ts.collect(tmp_path, out, device=device, pairs="sequential")
+    assert (summary.keypoints, summary.verified, len(summary.unmatched)) == (0, 0, count)
 
 
 def test_progress_counts_each_stage_to_its_total(photos, out):

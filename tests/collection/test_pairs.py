@@ -27,8 +27,9 @@ CLEAN = "a.jpg sub dir/b c.jpg\ncafé #2.jpg a.jpg\n#3.jpg a.jpg\n"
         (CLEAN + "# a.jpg #3.jpg\n#a.jpg a.jpg").encode(),
         CLEAN.replace("é", "e\u0301").replace("/", "\\").encode(),
         CLEAN.replace("sub dir/b c.jpg", '"sub dir/b c.jpg"').replace("a.jpg", "./a.jpg").encode(),
+        CLEAN.replace("\n", '\t0.93 -1e-3 "7" NaN # a score\n').encode(),
     ],
-    ids=["clean", "bom", "cr", "utf-16", "tabs", "comments", "commented", "other-system", "quotes"],
+    ids=["clean", "bom", "cr", "utf-16", "tabs", "comments", "commented", "other-system", "quotes", "scores"],
 )
 def test_a_pairs_file_reads_the_same_however_it_was_saved(tmp_path, content):
     (path := tmp_path / "pairs.txt").write_bytes(content)
@@ -40,13 +41,14 @@ def test_a_pairs_file_reads_the_same_however_it_was_saved(tmp_path, content):
     [
         (b"\r\n# x\r\na.jpg z z.jpg # y", "line 3: the folder has no photo 'z z.jpg'"),
         (b"z.jpg sub dir/b c.jpg", "line 1: the folder has no photo 'z.jpg'"),
+        (b"a.jpg 0001.jpg 0.5", "line 1: the folder has no photo '0001.jpg'"),
         (b"\na.jpg", "line 2: expected two names"),
         (b"\ncaf\xe9", "line 2: this is not UTF-8"),
         (b"x y z", "line 1: the line can be read in several ways"),
         (b"x " * 10**6, "line 1: the line has over"),
         (b"# nothing\n", "names no pairs"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_line_is_reported_by_number(tmp_path, content, message):
     (path := tmp_path / "pairs.txt").write_bytes(content)

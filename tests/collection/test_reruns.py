@@ -14,6 +14,7 @@ from PIL import Image
 import tensight as ts
 from support import albums, processes
 from support.albums import assert_alike, contents, query, view
+from tensight.collection import output
 
 
 def collect(*args, **options):
@@ -68,7 +69,9 @@ def test_a_changed_photo_is_noticed_even_with_its_old_size_and_time(photos, out)
     summary = collect(photos, out)
     assert work(summary) == (1, 4)
     assert "had changed" in summary.notes[0]
-    assert query(out, "SELECT image_id FROM images WHERE name = '4.bmp'") == [(5,)]
+    assert_as_new(photos, out)
+    view(4).save(path)
+    assert work(collect(photos, out)) == (0, 0)
     assert_as_new(photos, out)
 
 
@@ -88,11 +91,117 @@ def test_photos_that_are_gone_or_spoilt_leave_the_database(photos, out):
     assert_as_new(photos, out)
 
 
+@pytest.mark.parametrize("cameras", ["auto", "separate"])
+def test_photos_that_were_out_of_reach_come_back_with_their_results(photos, out, tmp_path, cameras):
+    (photos / "disk").mkdir()
+    for number in (4, 5):
+        view(number).save(photos / "disk" / f"{number}.png")
+    collect(photos, out, cameras=cameras)
+    query(out, "UPDATE cameras SET prior_focal_length = 1")
+    ids, content = query(out, "SELECT image_id, name FROM images"), (photos / "1.png").read_bytes()
+    (photos / "disk").rename(tmp_path / "away")
+    (photos / "1.png").write_bytes(content[:99])
+    assert collect(photos, out, cameras=cameras).pairs == 3
+    (tmp_path / "away").rename(photos / "disk")
+    (photos / "1.png").write_bytes(content)
+    assert work(collect(photos, out, cameras=cameras)) == (0, 0)
+    assert sorted(query(out, "SELECT image_id, name FROM images")) == sorted(ids)
+    assert query(out, "SELECT min(prior_focal_length) FROM cameras") == [(1,)]
+    assert_as_new(photos, out, cameras=cameras)
+
+
+def test_a_shelved_photo_keeps_its_id_through_a_change_of_ratio(photos, out):
+    collect(photos, out)
+    (photos / "3.png").rename(photos / ".3.png")
+    collect(photos, out)
+    view(4).save(photos / "4.png")
+    collect(photos, out, ratio=0.7)
+    (photos / ".3.png").rename(photos / "3.png")
+    assert work(collect(photos, out, ratio=0.7)) == (0, 4)
+    assert_as_new(photos, out, ratio=0.7)
+
+
+def test_renamed_photos_keep_their_results(photos, out, tmp_path):
+    shutil.copy(photos / "3.png", photos / "4.png")
+    collect(photos, out)
+    for number in range(4, -1, -1):  # each takes another's name
+        (photos / f"{number}.png").rename(photos / f"{number + 1}.png")
+    assert work(collect(photos, out)) == (0, 0)
+    assert_as_new(photos, out)
+    (above := tmp_path / "above").mkdir()
+    photos.rename(above / "day 1")
+    summary = collect(above, out)
+    assert (work(summary), summary.notes) == ((0, 0), ["Photos that were renamed: 5"])
+    assert_as_new(above, out)
+
+
+def test_no_deletion_reads_a_whole_table(photos, out):
+    collect(photos, out, max_keypoints=20)
+    with closing(sqlite3.connect(out / "database.db")) as db:
+        db.execute("PRAGMA foreign_keys = ON")
+        for table in ("camera", "rig", "frame", "image"):
+            plan = db.execute(f"EXPLAIN QUERY PLAN DELETE FROM {table}s WHERE {table}_id = 1")
+            assert {step[3] for step in plan if step[3].startswith("SCAN")} <= {"SCAN rig_sensors"}
+
+
+def test_frames_and_rigs_that_another_program_made_are_not_spoilt(photos, out):
+    collect(photos, out)
+    for table in ("frames", "frame_data"):
+        query(out, f"UPDATE {table} SET frame_id = frame_id + 4")
+    (photos / "0.png").rename(photos / "0.txt")
+    view(4).save(photos / "4.png")
+    collect(photos, out)
+    assert_as_new(photos, out)
+    assert sorted(query(out, "SELECT data_id FROM frame_data")) == [(2,), (3,), (4,), (5,)]
+    query(out, "INSERT INTO rig_sensors SELECT rig_id, 99, 0, NULL FROM rigs")
+    before = contents(out)
+    assert work(collect(photos, out)) == (0, 0)
+    view(5).save(photos / "5.png")
+    with pytest.raises(ValueError, match="has a rig"):
+        collect(photos, out)
+    assert contents(out) == before
+
+
+def test_a_photo_whose_features_another_program_deleted_is_done_again(photos, out):
+    collect(photos, out)
+    query(out, "DELETE FROM descriptors WHERE image_id = 2")
+    assert work(collect(photos, out)) == (1, 3)
+    assert_as_new(photos, out)
+
+
+@pytest.mark.parametrize(("ratio", "expected"), [(0.8, (0, 0)), (0.6, (0, 6))])
+def test_a_stop_just_after_a_database_was_put_aside_loses_nothing(photos, out, monkeypatch, ratio, expected):
+    collect(photos, out)
+    with monkeypatch.context() as patch:
+        patch.setattr("tensight.collection.store.create", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            collect(photos, out, ratio=0.6)
+    assert work(collect(photos, out, ratio=ratio)) == expected
+    assert_as_new(photos, out, ratio=ratio)
+
+
+def test_a_database_is_known_for_ours_from_its_first_write(photos, out):
+    out.mkdir()
+    output._connect(out / "database.db").close()
+    assert collect(photos, out).photos == 4
+
+
+def test_a_linked_database_stays_where_the_link_leads(photos, out, tmp_path):
+    out.mkdir()
+    (disk := tmp_path / "disk").mkdir()
+    (out / "database.db").symlink_to(disk / "scene.db")
+    assert [collect(photos, out, ratio=ratio).matched for ratio in (0.8, 0.6, 0.8)] == [6, 6, 0]
+    assert [path.is_symlink() for path in out.glob("*.db")] == [True]
+    assert len(list(disk.iterdir())) == 2
+
+
 def test_another_folder_does_not_replace_the_results(photos, out, tmp_path):
     collect(photos, out)
     before = contents(out)
+    (other := tmp_path / "other").mkdir()
+    view(7).save(other / "7.png")
     with pytest.raises(ValueError, match="none of the photos"):
-        collect(tmp_path, out)
+        collect(other, out)
     assert contents(out) == before
 
 

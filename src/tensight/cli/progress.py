@@ -1,7 +1,9 @@
 """Progress on standard error: bars on a terminal, and plain lines otherwise."""
 
+import logging
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -57,6 +59,18 @@ def _lines() -> Iterator[Progress]:
 
 
 @contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Pillow warns of odd metadata without naming the file, and Dask logs tracebacks of what we report in a line."""
+    logging.disable()
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"PIL\.")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextmanager
 def shown() -> Iterator[Progress]:
-    with _bars() if sys.stderr.isatty() else _lines() as report:
+    with _undisturbed(), _bars() if sys.stderr.isatty() else _lines() as report:
         yield report

@@ -2,20 +2,27 @@
 
 import logging
 import os
+import signal
+import threading
+import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
 import dask
 import distributed
+from distributed.comm import get_address_host
 
 from tensight.backends import Device, devices, get_device
 from tensight.collection.recipe import Recipe
-from tensight.collection.runners import Result, Runner, Task, ahead
+from tensight.collection.runners import Result, Runner, Task
 
-_PATIENCE = 60  # seconds to wait for a first worker
+_PATIENCE = 60  # seconds to wait while the cluster has no worker
+_POLL = 1.0  # seconds between counts of the workers
+_LOST = "the scheduler went away; run again to continue"
 
 _check_once = cache(Recipe.check_here)
 
@@ -41,25 +48,74 @@ def _work(device: str, recipe: Recipe, task: Task[Result], item: Any) -> list[Re
     return list(task.work(task.prepare(item), _own_device(device)))
 
 
+@contextmanager
+def _naming_failure() -> Iterator[None]:
+    try:
+        yield
+    except distributed.KilledWorker as error:
+        raise RuntimeError(
+            "one task killed several workers, perhaps by their memory limit; see their logs"
+        ) from error
+    except (CancelledError, distributed.comm.CommClosedError) as error:
+        raise ConnectionError(_LOST) from error
+
+
 class _Cluster:
     def __init__(self, client: Any, device: str, recipe: Recipe) -> None:
         self._client, self._device, self._recipe = client, device, recipe
-        count = self.workers
-        self.description = f"{count} Dask worker{'s' * (count != 1)} ({device})"
+        self.workers = self._most = 0
+        self._count()
 
     @property
-    def workers(self) -> int:
-        return max(1, len(self._client.nthreads()))
+    def description(self) -> str:
+        return f"{self._most} Dask worker{'s' * (self._most != 1)} ({self._device})"
+
+    def _count(self) -> None:
+        """Workers come and go. Dask itself would wait for ever once all are gone."""
+        deadline = time.monotonic() + _PATIENCE
+        try:
+            while not (count := len(self._client.nthreads())) and time.monotonic() < deadline:
+                time.sleep(_POLL / 10)
+        except Exception as error:  # of many kinds, by how far the client has closed
+            raise ConnectionError(_LOST) from error
+        if not count:
+            raise TimeoutError(f"the cluster had no worker for {_PATIENCE} s; start one and run again")
+        self.workers, self._most, self._counted = count, max(count, self._most), time.monotonic()
+
+    def _result(self, future: Any) -> Any:
+        while True:
+            if time.monotonic() - self._counted >= _POLL:
+                self._count()
+            with suppress(TimeoutError):
+                future.exception(_POLL)
+            if future.done():
+                return future.result()
 
     def run(self, task: Task[Result], items: Iterable[Any], lead: int) -> Iterator[Result]:
-        def submit(item: Any) -> Any:
-            # Inside a partial, Dask does not search the item for keys and futures.
-            return self._client.submit(partial(_work, self._device, self._recipe, task, item), pure=False)
+        waiting: deque[Any] = deque()
+        with _naming_failure():
+            for item in items:
+                if self._client.status != "running":
+                    raise ConnectionError(_LOST)
+                # Inside a partial, Dask does not search the item for keys and futures.
+                work = partial(_work, self._device, self._recipe, task, item)
+                waiting.append(self._client.submit(work, pure=False))
+                while len(waiting) > 2 * self.workers:
+                    yield from self._result(waiting.popleft())
+            while waiting:
+                yield from self._result(waiting.popleft())
 
-        for results in ahead(submit, items, 2 * self.workers):
-            yield from results
+
+@contextmanager
+def _ignoring_ctrl_c() -> Iterator[None]:
+    """A terminal sends Ctrl-C to the workers too. Those started in here ignore it, and leave it to us."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+        yield
 
 
+@_ignoring_ctrl_c()
 def _start(workers: int) -> Any:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return distributed.LocalCluster(
@@ -77,12 +133,13 @@ def _start(workers: int) -> Any:
 
 @contextmanager
 def on_cluster(device: str, scheduler: str | None, workers: int | None, recipe: Recipe) -> Iterator[Runner]:
+    if scheduler is not None:
+        try:
+            get_address_host(scheduler)  # a client that fails on its address keeps the process from ending
+        except ValueError as error:
+            raise ValueError(f"a scheduler's address is like tcp://HOST:8786, not {scheduler!r}") from error
     with ExitStack() as stack:
         stack.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "4GiB"}))
         cluster = scheduler if workers is None else stack.enter_context(_start(workers))
         client = stack.enter_context(distributed.Client(cluster, set_as_default=False))
-        client.wait_for_workers(1, _PATIENCE)
-        try:
-            yield _Cluster(client, device, recipe)
-        except (distributed.KilledWorker, CancelledError) as error:
-            raise RuntimeError(f"the cluster failed; run again to continue. {error}") from error
+        yield _Cluster(client, device, recipe)

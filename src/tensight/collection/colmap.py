@@ -25,6 +25,11 @@ _MATRIX = f"rows {_INT}, cols {_INT}, data BLOB"
 _OF_IMAGE = f"image_id {_KEY} REFERENCES images(image_id) ON DELETE CASCADE"
 _OF_RIG = f"rig_id {_INT} REFERENCES rigs(rig_id) ON DELETE CASCADE"
 
+# With a camera's id as ?1 and an image's as ?2. COLMAP's tools number frames and rigs as they like.
+_RIG_OF_CAMERA = f"(SELECT rig_id FROM rigs WHERE ref_sensor_id = ?1 AND ref_sensor_type = {_CAMERA_SENSOR})"
+_DATA = f"data_id = ?2 AND sensor_type = {_CAMERA_SENSOR}"
+_PRIOR = f"corr_data_id = ?2 AND corr_sensor_type = {_CAMERA_SENSOR}"
+
 PHOTO_TABLES = {
     "cameras": f"camera_id {_COUNTED}, model {_INT}, width {_INT}, height {_INT}, params BLOB, "
     f"prior_focal_length {_INT}",
@@ -68,25 +73,33 @@ def pair_ids(pairs: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def add_camera(db: sqlite3.Connection, camera: Camera) -> int:
-    """With a rig that holds it alone."""
     parameters = np.array([camera.focal, camera.width / 2, camera.height / 2, 0.0]).tobytes()
-    row = _SIMPLE_RADIAL, camera.width, camera.height, parameters, camera.is_known
+    return add_camera_row(db, (_SIMPLE_RADIAL, camera.width, camera.height, parameters, camera.is_known))
+
+
+def add_camera_row(db: sqlite3.Connection, row: Sequence[Any]) -> int:
+    """With a rig that holds it alone."""
     number = db.execute("INSERT INTO cameras VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid or 0
     db.execute("INSERT INTO rigs VALUES (NULL, ?, ?)", (number, _CAMERA_SENSOR))
     return number
 
 
+def name_image(db: sqlite3.Connection, image_id: int | None, name: str, camera_id: int) -> int:
+    """With a frame that holds it alone. Without an id, it gets the next."""
+    image_id = db.execute("INSERT INTO images VALUES (?, ?, ?)", (image_id, name, camera_id)).lastrowid or 0
+    frame = db.execute(f"INSERT INTO frames VALUES (NULL, {_RIG_OF_CAMERA})", (camera_id,)).lastrowid
+    db.execute("INSERT INTO frame_data VALUES (?, ?, ?, ?)", (frame, image_id, camera_id, _CAMERA_SENSOR))
+    return image_id
+
+
 def add_image(
     db: sqlite3.Connection,
-    image_id: int | None,
     name: str,
     camera_id: int,
     keypoints: NDArray[np.float32],
     descriptors: NDArray[Any],
 ) -> int:
-    """Without an id, it gets the next."""
-    image_id = db.execute("INSERT INTO images VALUES (?, ?, ?)", (image_id, name, camera_id)).lastrowid or 0
-    set_camera(db, image_id, camera_id)
+    image_id = name_image(db, None, name, camera_id)
     db.execute("INSERT INTO keypoints VALUES (?, ?, ?, ?)", (image_id, *keypoints.shape, keypoints.tobytes()))
     kind = _SIFT if descriptors.dtype == np.uint8 else _OTHER_FEATURES
     shape = len(descriptors), descriptors.shape[1] * descriptors.itemsize
@@ -97,21 +110,28 @@ def add_image(
 
 
 def set_camera(db: sqlite3.Connection, image_id: int, camera_id: int) -> None:
-    """With a frame that holds the image alone."""
-    db.execute("UPDATE images SET camera_id = ? WHERE image_id = ?", (camera_id, image_id))
-    db.execute("DELETE FROM frames WHERE frame_id = ?", (image_id,))
-    db.execute(
-        "INSERT INTO frames SELECT ?, rig_id FROM rigs WHERE ref_sensor_id = ? AND ref_sensor_type = ?",
-        (image_id, camera_id, _CAMERA_SENSOR),
-    )
-    db.execute("INSERT INTO frame_data VALUES (?, ?, ?, ?)", (image_id, image_id, camera_id, _CAMERA_SENSOR))
+    for change in (
+        "images SET camera_id = ?1 WHERE image_id = ?2",
+        f"frames SET rig_id = {_RIG_OF_CAMERA} WHERE frame_id IN (SELECT frame_id FROM frame_data WHERE {_DATA})",
+        f"frame_data SET sensor_id = ?1 WHERE {_DATA}",
+        f"pose_priors SET corr_sensor_id = ?1 WHERE {_PRIOR}",
+    ):
+        db.execute(f"UPDATE {change}", (camera_id, image_id))
 
 
 def remove_image(db: sqlite3.Connection, image_id: int) -> None:
     """Its pairs and its camera are left to the caller."""
-    db.execute("DELETE FROM frames WHERE frame_id = ?", (image_id,))
-    db.execute("DELETE FROM pose_priors WHERE corr_data_id = ?", (image_id,))
-    db.execute("DELETE FROM images WHERE image_id = ?", (image_id,))
+    for rows in (
+        f"frames WHERE frame_id IN (SELECT frame_id FROM frame_data WHERE {_DATA})",
+        f"pose_priors WHERE {_PRIOR}",
+        "images WHERE image_id = ?2",
+    ):
+        db.execute(f"DELETE FROM {rows}", (None, image_id))
+
+
+def has_rigs(db: sqlite3.Connection) -> bool:
+    """Whether another program joined cameras into a rig, whose frames hold several images."""
+    return db.execute("SELECT 1 FROM rig_sensors").fetchone() is not None
 
 
 def remove_unused_cameras(db: sqlite3.Connection) -> None:

@@ -53,7 +53,7 @@ class Extraction(NamedTuple):
         try:
             return source.digest(), decode(source, settings.max_size, grey=settings.extractor == "sift")
         except (OSError, ValueError) as error:
-            return Skipped(source.name, str(error).removeprefix("photo: "))
+            return Skipped(source.name, str(error).removeprefix("image: "))
 
     def work(self, prepared: tuple[str, Picture] | Skipped, device: Device) -> Iterator[Extracted | Skipped]:
         if isinstance(prepared, Skipped):

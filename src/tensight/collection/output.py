@@ -1,7 +1,9 @@
 """Opening an output folder's database: for one run at a time, only if it is ours, and with the right settings."""
 
+import glob
 import hashlib
 import json
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -24,6 +26,8 @@ def database_in(output: Path) -> Path:
 def open_database(output: Path, settings: Settings, notes: list[str]) -> Iterator[sqlite3.Connection]:
     """A database made with other settings is put aside, whole, and comes back when they are used again."""
     path = database_in(output)
+    if path.is_symlink():  # the link stays, and leads to the present database
+        path = Path(os.path.realpath(path))
     if output.exists() and not output.is_dir():
         raise NotADirectoryError(f"the output must be a folder, but {output} is a file")
     output.mkdir(parents=True, exist_ok=True)
@@ -33,42 +37,51 @@ def open_database(output: Path, settings: Settings, notes: list[str]) -> Iterato
         except Timeout:
             raise RuntimeError(f"another run is writing to {output}; wait for it, or stop it") from None
         stack.enter_context(_naming_errors(path))
-        same_features = _make_way(path, settings, notes)
+        _make_way(path, settings, notes)
         db = stack.enter_context(closing(_connect(path)))
         if _settings_of(db, path) is None:
-            _create(db, settings, same_features)
+            _create(db, settings, _with_same_features(path, settings))
         yield db
 
 
 def _aside(path: Path, settings: Settings) -> Path:
-    digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
-    return path.with_suffix(f".{digest[:8]}.db")
+    """Named by a digest of the settings that decide the features, and then by one of all."""
+    features = [value for name, value in settings._asdict().items() if name not in MATCHING]
+    digests = (hashlib.sha256(json.dumps(part).encode()).hexdigest()[:8] for part in (features, settings))
+    return path.with_suffix(f".{'-'.join(digests)}.db")
 
 
-def _make_way(path: Path, settings: Settings, notes: list[str]) -> Path | None:
-    """Returns a database that was put aside, if its features still serve."""
-    same_features = None
+def _with_same_features(path: Path, settings: Settings) -> Path | None:
+    """The latest of the databases put aside whose features serve."""
+    start = _aside(path, settings).name.rpartition("-")[0]
+    for other in sorted(path.parent.glob(f"{glob.escape(start)}-*.db"), key=os.path.getctime, reverse=True):
+        with closing(_connect(other)) as db:
+            if _settings_of(db, other) is not None:
+                return other
+    return None
+
+
+def _make_way(path: Path, settings: Settings, notes: list[str]) -> None:
     if path.exists():
         with closing(_connect(path)) as db:
             earlier = _settings_of(db, path)
-        if earlier is None or earlier == settings:
-            return None
-        changed = [
-            name for name, old, new in zip(Settings._fields, earlier, settings, strict=True) if old != new
-        ]
-        if (aside := _aside(path, earlier)).exists():
-            raise FileExistsError(f"the settings have changed, but {aside} is in the way of keeping {path}")
-        path.rename(aside)
-        notes.append(f"Changed since the last run: {', '.join(changed)}. Its results are kept in {aside}")
-        same_features = aside if MATCHING.issuperset(changed) else None
+        if earlier == settings:
+            return
+        if earlier is not None:
+            if (aside := _aside(path, earlier)).exists():
+                raise FileExistsError(
+                    f"the settings have changed, but {aside} is in the way of keeping {path}"
+                )
+            path.rename(aside)
+            changed = (name for name in Settings._fields if getattr(earlier, name) != getattr(settings, name))
+            notes.append(f"Changed since the last run: {', '.join(changed)}. Its results are kept in {aside}")
     # If these were left by a database that was deleted, SQLite would apply them to the next.
     for suffix in ("-journal", "-wal", "-shm"):
         path.with_name(path.name + suffix).unlink(missing_ok=True)
     if (kept := _aside(path, settings)).exists():
         _check_ours(kept)
-        kept.rename(path)
+        kept.replace(path)
         notes.append(f"Took up the earlier results of these settings, from {kept}")
-    return same_features
 
 
 def _check_ours(path: Path) -> None:
@@ -89,8 +102,12 @@ def _connect(path: Path) -> sqlite3.Connection:
         # An exclusive lock keeps COLMAP out meanwhile. Its write-ahead log would write every match twice.
         db.executescript(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = DELETE; PRAGMA foreign_keys = ON; "
-            "BEGIN EXCLUSIVE; COMMIT"
+            "BEGIN EXCLUSIVE"
         )
+        # The mark is in a new file's first write, so that one cut short at any point is known for ours.
+        if db.execute("PRAGMA application_id").fetchone() == (0,):
+            db.execute(f"PRAGMA application_id = {store.APPLICATION_ID}")
+        db.execute("COMMIT")
     except sqlite3.Error:
         db.close()
         raise
@@ -110,16 +127,12 @@ def _settings_of(db: sqlite3.Connection, path: Path) -> Settings | None:
 
 
 def _create(db: sqlite3.Connection, settings: Settings, same_features: Path | None) -> None:
-    # The mark goes in first and alone, so that a file cut short at any later point is known for ours.
-    db.execute(f"PRAGMA application_id = {store.APPLICATION_ID}")
     if same_features is not None:
         db.execute("ATTACH ? AS earlier", (str(same_features),))
     db.execute("BEGIN")
     store.create(db, settings)
     if same_features is not None:
-        for table in store.PHOTO_TABLES:
-            columns = store.columns_of(db, table)
-            db.execute(f"INSERT INTO main.{table} SELECT {columns} FROM earlier.{table}")
+        store.copy_photos(db, "earlier")
     db.execute("COMMIT")
     if same_features is not None:
         db.execute("DETACH earlier")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 _GAP = re.compile(r"\s+")
 _COMMENT = re.compile(r"(?:^|\s)#")
+_NUMBERS = re.compile(r'(?<!\s)(?:\s++"?[-+]?(?:[.0-9][-+.,0-9e]*+|nan|inf)"?)++$', re.IGNORECASE)
 _LONGEST_LINE = 10_000
 
 
@@ -27,7 +28,8 @@ class _Names:
     def pair(self, line: str) -> tuple[str, str] | None:
         """None for a comment or a blank. Names may hold spaces and '#', so a line means whatever names two."""
         cuts = [line[: mark.start()].strip() for mark in _COMMENT.finditer(line)]
-        for text in (line, *reversed(cuts)):
+        # Numbers after the names, such as a score, are ignored, as COLMAP ignores them.
+        for text in (form for cut in (line, *reversed(cuts)) for form in (cut, _NUMBERS.sub("", cut))):
             splits = [(text[: gap.start()], text[gap.end() :]) for gap in _GAP.finditer(text)]
             found = [(a, b) for x, y in splits if (a := self.find(x)) and (b := self.find(y))]
             if len(found) > 1:

@@ -14,7 +14,7 @@ from PIL import Image
 
 from tensight.collection.cameras import Camera, camera_of, camera_tags
 from tensight.collection.folder import Source
-from tensight.vision.decoding import UPRIGHT, decode_image, naming_damage, opened, orientation
+from tensight.vision.decoding import UPRIGHT, naming_damage, opened, orientation
 from tensight.vision.image import as_mask, as_pixels
 
 # Anticlockwise quarter turns. A mirroring is left out, since no camera could then have taken the stored pixels.
@@ -46,8 +46,8 @@ def _reduced(width: int, height: int, max_size: int) -> tuple[int, int]:
 
 def decode(source: Source, max_size: int, grey: bool) -> Picture:
     """Raises OSError or ValueError for a file that cannot be used."""
-    with opened(io.BytesIO(source.contents[0]), "photo") as image:
-        with naming_damage("photo"):
+    with opened(io.BytesIO(source.contents[0]), "image") as image:
+        with naming_damage("image"):
             turn, exif, (width, height) = orientation(image), camera_tags(image), image.size
             # A JPEG decodes much faster without its colours, or at a fraction of its size.
             draft = image.draft("L" if grey else None, _reduced(width, height, max_size))
@@ -55,7 +55,7 @@ def decode(source: Source, max_size: int, grey: bool) -> Picture:
             if image.format == "TIFF" and turn != 1:  # Pillow has turned it
                 image = image.transpose(UPRIGHT[{6: 8, 8: 6}.get(turn, turn)])
                 width, height = image.size
-        pixels = np.asarray(as_pixels(decode_image(image, "photo")))
+        pixels = np.asarray(as_pixels(image))
     size, turns = _reduced(width, height, max_size), _TURNS.get(turn, 0)
     if size != (width, height):
         box = None if draft is None else draft[1]

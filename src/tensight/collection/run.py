@@ -10,6 +10,7 @@ import numpy as np
 
 from tensight.collection import folder as files
 from tensight.collection import pairs as pairings
+from tensight.collection.changes import Known, compare
 from tensight.collection.clerk import Clerk
 from tensight.collection.extraction import Extraction
 from tensight.collection.folder import Entry, Source
@@ -20,7 +21,7 @@ from tensight.collection.pairs_file import read_pairs
 from tensight.collection.recipe import Recipe, model_digest
 from tensight.collection.retrieval import Ranking, Signing
 from tensight.collection.runners import THREADS, Runner, ahead, threads
-from tensight.collection.store import Store, Stored
+from tensight.collection.store import Store
 from tensight.collection.summary import Progress, Skipped, Summary
 
 _BLOCK_BYTES = 96 << 20  # of descriptors, which must fit WebGPU's smallest binding
@@ -52,8 +53,8 @@ class Run:
 
     def finish(self, runner: AbstractContextManager[Runner], progress: Progress) -> Summary:
         with ExitStack() as stack:
-            db = stack.enter_context(open_database(self._output, self._recipe.settings, self._notes))
             self._runner, self._progress = stack.enter_context(runner), progress
+            db = stack.enter_context(open_database(self._output, self._recipe.settings, self._notes))
             self._readers = stack.enter_context(threads("tensight-read"))
             self._store, self._clerk = Store(db, self._recipe.settings), stack.enter_context(Clerk(db))
             extracted = self._extract()
@@ -95,50 +96,50 @@ class Run:
     def _read(self, entries: Iterable[Entry]) -> Iterator[Source | Skipped]:
         return ahead(lambda entry: self._readers.submit(files.read, entry), entries, 4)
 
-    def _drop_missing(self, stored: dict[str, Stored]) -> None:
-        database = database_in(self._output)
+    def _digests(self, entries: Sequence[Entry]) -> dict[Entry, str]:
+        """Of those that can be read."""
+        sources = self._tracked("check", zip(entries, self._read(entries), strict=True), len(entries))
+        return {entry: source.digest() for entry, source in sources if isinstance(source, Source)}
+
+    def _catch_up(self) -> None:
+        """Leave in the database just the photos that the folder still holds, under their present names."""
+        stored, shelved = self._clerk.ask(self._store.photos), self._clerk.ask(self._store.shelved)
+        database, stamps = database_in(self._output), {entry.name: entry.stamp for entry in self._entries}
         if added := [name for name, photo in stored.items() if photo.stamp is None]:
             raise ValueError(f"another program added {added[0]} to {database}, so it is left alone")
-        missing = stored.keys() - {entry.name for entry in self._entries}
-        if stored and len(missing) == len(stored):
+        doubtful = {
+            name: Known(photo.image_id, name, None if photo.keypoints is None else photo.digest)
+            for name, photo in stored.items()
+            if photo.keypoints is None or photo.stamp != stamps.get(name)
+        }
+        if not (doubtful or shelved):
+            return
+        unsure = [entry for entry in self._entries if entry.name in doubtful or entry.name not in stored]
+        changes = compare(list(doubtful.values()), shelved, self._digests(unsure))
+        if stored and stamps.keys().isdisjoint(stored) and not (changes.renamed or changes.returned):
             raise ValueError(f"{database} holds none of the photos of {self._folder}; choose another output")
-        for name in sorted(missing):
-            (self._folder / name).exists()  # raises if it may only be out of reach
-            self._clerk.post(self._store.remove, stored[name].image_id)
-        if missing:
-            self._notes.append(f"Photos that are gone, and were removed from the database: {len(missing):,}")
-
-    def _stale(self, stored: dict[str, Stored]) -> list[Entry]:
-        """The photos that are new or changed. A file that was only touched or copied is neither."""
-        whole = {name: photo for name, photo in stored.items() if photo.keypoints is not None}
-        touched = [e for e in self._entries if e.name in whole and e.stamp != whole[e.name].stamp]
-        changed = set()
-        for entry, source in self._tracked(
-            "check", zip(touched, self._read(touched), strict=True), len(touched)
-        ):
-            if isinstance(source, Source) and source.digest() == whole[entry.name].digest:
-                self._clerk.post(self._store.restamp, whole[entry.name].image_id, entry.stamp)
-            else:
-                changed.add(entry.name)
-        if changed:
-            self._notes.append(f"Photos or masks that had changed, and were done again: {len(changed):,}")
-        return [entry for entry in self._entries if entry.name not in whole or entry.name in changed]
+        self._clerk.ask(self._store.apply, changes)
+        changed = sum(name in stamps for name in changes.left.values())
+        counts = {
+            "Photos that were renamed": len(changes.renamed),
+            "Photos that came back, with their results": len(changes.returned),
+            "Photos that are gone, whose results are shelved": len(changes.left) - changed,
+            "Photos or masks that had changed or were unreadable, whose old results are shelved": changed,
+        }
+        self._notes += [f"{what}: {count:,}" for what, count in counts.items() if count]
 
     def _extract(self) -> int:
         """Photos are saved in order of name, so their ids do not depend on interruptions or on workers."""
-        stored = self._clerk.ask(self._store.photos)
-        self._drop_missing(stored)
-        stale, extracted = self._stale(stored), 0
-        results = self._runner.run(Extraction(self._recipe), self._read(stale), THREADS)
-        for entry, result in self._tracked("extract", zip(stale, results, strict=True), len(stale)):
-            image_id = stored[entry.name].image_id if entry.name in stored else None
-            if not isinstance(result, Skipped):
-                self._clerk.post(self._store.put, entry, image_id, result)
+        self._catch_up()
+        stored, extracted = self._clerk.ask(self._store.photos), 0
+        new = [entry for entry in self._entries if entry.name not in stored]
+        results = self._runner.run(Extraction(self._recipe), self._read(new), THREADS)
+        for entry, result in self._tracked("extract", zip(new, results, strict=True), len(new)):
+            if isinstance(result, Skipped):
+                self._skipped.append(result)
+            else:
+                self._clerk.post(self._store.add, entry, result)
                 extracted += 1
-                continue
-            self._skipped.append(result)
-            if image_id is not None:
-                self._clerk.post(self._store.remove, image_id)
         self._clerk.post(self._store.share_cameras, self._sharing)
         return extracted
 

@@ -24,7 +24,8 @@ class Task(Protocol[Result]):
 
 
 class Runner(Protocol):
-    description: str
+    @property
+    def description(self) -> str: ...
 
     @property
     def workers(self) -> int: ...

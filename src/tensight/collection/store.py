@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensight.collection import colmap
+from tensight.collection import colmap, shelves
 from tensight.collection.cameras import Camera, groups
+from tensight.collection.changes import Changes, Known
 from tensight.collection.colmap import ID_LIMIT, PAIR_TABLES, PairRow, pair_ids
 from tensight.collection.extraction import Extracted, descriptor_type
 from tensight.collection.folder import Entry
@@ -23,13 +24,21 @@ from tensight.collection.recipe import Settings
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"tsgt")
 
-PHOTO_TABLES = colmap.PHOTO_TABLES | {
-    "tensight_photos": "image_id INTEGER PRIMARY KEY REFERENCES images(image_id) ON DELETE CASCADE, "
-    "stamp TEXT NOT NULL, digest TEXT NOT NULL, camera TEXT NOT NULL, camera_group TEXT",
-    "tensight_signatures": "image_id INTEGER PRIMARY KEY REFERENCES images(image_id) ON DELETE CASCADE, "
-    "model TEXT NOT NULL, data BLOB NOT NULL",
+_OF_IMAGE = "image_id INTEGER PRIMARY KEY REFERENCES images(image_id) ON DELETE CASCADE"
+_RECORDS = {
+    "tensight_photos": f"{_OF_IMAGE}, stamp TEXT NOT NULL, digest TEXT NOT NULL, camera TEXT NOT NULL, "
+    "camera_group TEXT",
+    "tensight_signatures": f"{_OF_IMAGE}, model TEXT NOT NULL, data BLOB NOT NULL",
 }
-_SHELVES = {table: f"tensight_shelved_{table}" for table in PAIR_TABLES}
+_PHOTO_TABLES = colmap.PHOTO_TABLES | _RECORDS | shelves.PHOTO_SHELF
+_INDEXES = {
+    # It tells which pairs are done without reading their matches.
+    "tensight_pairs": "two_view_geometries(pair_id, rows)",
+    # Without these, SQLite reads a whole table for each camera, rig or frame that is deleted.
+    "tensight_camera_images": "images(camera_id)",
+    "tensight_rig_frames": "frames(rig_id)",
+    "tensight_frame_data": "frame_data(frame_id)",
+}
 
 
 class Stored(NamedTuple):
@@ -47,22 +56,23 @@ class Totals(NamedTuple):
     unmatched: list[str]
 
 
-def columns_of(db: sqlite3.Connection, table: str) -> str:
-    """Rows are copied by the names that we gave, since a later COLMAP may add columns to its own tables."""
-    return ", ".join(column[1] for column in db.execute(f"PRAGMA main.table_info({table})"))
-
-
 def create(db: sqlite3.Connection, settings: Settings) -> None:
     db.execute(f"PRAGMA user_version = {colmap.VERSION}")
-    shelves = {shelf: PAIR_TABLES[table] for table, shelf in _SHELVES.items()}
     own = {"tensight": "format INTEGER NOT NULL, settings TEXT NOT NULL"}
-    for table, columns in (PHOTO_TABLES | PAIR_TABLES | shelves | own).items():
+    for table, columns in (_PHOTO_TABLES | PAIR_TABLES | shelves.PAIR_SHELVES | own).items():
         db.execute(f"CREATE TABLE {table} ({columns})")
     for index, columns in colmap.UNIQUE_INDEXES.items():
         db.execute(f"CREATE UNIQUE INDEX {index} ON {columns}")
-    # It tells which pairs are done without reading their matches.
-    db.execute("CREATE INDEX tensight_pairs ON two_view_geometries(pair_id, rows)")
+    for index, columns in _INDEXES.items():
+        db.execute(f"CREATE INDEX {index} ON {columns}")
     db.execute("INSERT INTO tensight VALUES (?, ?)", (FORMAT, json.dumps(settings._asdict())))
+
+
+def copy_photos(db: sqlite3.Connection, schema: str) -> None:
+    """Everything but the pairs, from an attached database. Its counters come too, so that no id is used again."""
+    for table in (*_PHOTO_TABLES, "sqlite_sequence"):
+        db.execute(f"DELETE FROM main.{table}")
+        db.execute(f"INSERT INTO main.{table} SELECT {shelves.columns_of(db, table)} FROM {schema}.{table}")
 
 
 class Store:
@@ -83,23 +93,40 @@ class Store:
         """The most that a photo has."""
         return int(self._db.execute("SELECT coalesce(max(rows * cols), 0) FROM descriptors").fetchone()[0])
 
-    def restamp(self, image_id: int, stamp: str) -> None:
-        self._db.execute("UPDATE tensight_photos SET stamp = ? WHERE image_id = ?", (stamp, image_id))
+    def shelved(self) -> list[Known]:
+        rows = self._db.execute("SELECT image_id, name, digest FROM tensight_shelved_photos")
+        return [Known(*row) for row in rows]
 
-    def remove(self, image_id: int) -> None:
-        partners = f"SELECT min(image_id, :id) * {ID_LIMIT} + max(image_id, :id) FROM images"
-        for table in (*PAIR_TABLES, *_SHELVES.values()):
-            self._db.execute(f"DELETE FROM {table} WHERE pair_id IN ({partners})", {"id": image_id})
-        colmap.remove_image(self._db, image_id)
+    def _check_no_rigs(self) -> None:
+        if colmap.has_rigs(self._db):
+            raise ValueError(
+                "the database has a rig of several cameras, so its photos and cameras cannot change; "
+                "choose another output"
+            )
 
-    def put(self, entry: Entry, image_id: int | None, photo: Extracted) -> None:
-        """Add a photo, or replace the one with this id. It has a camera of its own until `share_cameras`."""
-        if image_id is not None:
-            self.remove(image_id)
+    def apply(self, changes: Changes) -> None:
+        db = self._db
+        if changes.left or changes.returned:
+            self._check_no_rigs()
+        for image_id in changes.left:
+            shelves.put_away(db, image_id)
+        if changes.left:
+            shelves.move_pairs(db, f"NOT ({shelves.PRESENT})", away=True)
+        for prefix in ("/", ""):  # by way of names that no photo has, since two may have swapped theirs
+            names = ((prefix + entry.name, image_id) for image_id, entry in changes.renamed.items())
+            db.executemany("UPDATE images SET name = ? WHERE image_id = ?", names)
+        grouped = "SELECT camera_group, camera_id FROM images JOIN tensight_photos USING (image_id)"
+        shared = {group: camera_id for group, camera_id in db.execute(grouped) if group is not None}
+        for image_id, entry in changes.returned.items():
+            shelves.bring_back(db, image_id, entry.name, shared)
+        for image_id, entry in (changes.touched | changes.renamed | changes.returned).items():
+            db.execute("UPDATE tensight_photos SET stamp = ? WHERE image_id = ?", (entry.stamp, image_id))
+
+    def add(self, entry: Entry, photo: Extracted) -> None:
+        """It has a camera of its own until `share_cameras`."""
+        self._check_no_rigs()
         camera_id = colmap.add_camera(self._db, photo.camera)
-        image_id = colmap.add_image(
-            self._db, image_id, entry.name, camera_id, photo.keypoints, photo.descriptors
-        )
+        image_id = colmap.add_image(self._db, entry.name, camera_id, photo.keypoints, photo.descriptors)
         row = image_id, entry.stamp, photo.digest, json.dumps(photo.camera._asdict())
         self._db.execute("INSERT INTO tensight_photos VALUES (?, ?, ?, ?, NULL)", row)
 
@@ -116,6 +143,7 @@ class Store:
         for name, image_id, camera_id, earlier, _ in rows:
             if (group := wanted[name]) == earlier:
                 continue
+            self._check_no_rigs()
             if group not in shared and earlier is not None:
                 camera_id = colmap.add_camera(db, cameras[name])
             colmap.set_camera(
@@ -134,15 +162,12 @@ class Store:
 
     def choose(self, pairs: Pairs | None) -> int:
         """Show COLMAP only these pairs, or with None all, and shelve the rest. Returns how many are done."""
-        db, wanted = self._db, "TRUE" if pairs is None else "pair_id IN temp.wanted"
+        db, wanted = self._db, shelves.PRESENT if pairs is None else "pair_id IN temp.wanted"
         if pairs is not None:
             db.execute("CREATE TEMP TABLE wanted (pair_id INTEGER PRIMARY KEY)")
             db.executemany("INSERT INTO wanted VALUES (?)", zip(pair_ids(pairs).tolist()))
-        for table, shelf in _SHELVES.items():
-            columns = columns_of(db, shelf)
-            for source, target, test in ((table, shelf, f"NOT {wanted}"), (shelf, table, wanted)):
-                db.execute(f"REPLACE INTO {target} ({columns}) SELECT {columns} FROM {source} WHERE {test}")
-                db.execute(f"DELETE FROM {source} WHERE {test}")
+        shelves.move_pairs(db, f"NOT ({wanted})", away=True)
+        shelves.move_pairs(db, wanted, away=False)
         return int(db.execute("SELECT count(*) FROM two_view_geometries").fetchone()[0])
 
     def block(self, pairs: Pairs) -> Block | None:

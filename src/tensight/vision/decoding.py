@@ -4,7 +4,7 @@ import os
 import struct
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,7 +18,7 @@ MAX_PIXELS = 250_000_000
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP")
 
 # What Pillow's parsers raise on a damaged file.
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, OverflowError, struct.error)
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, OverflowError, struct.error)
 
 # ImageOps.exif_transpose also rewrites the metadata, and fails on photos whose other tags are malformed.
 UPRIGHT = {
@@ -110,10 +110,13 @@ def naming_damage(name: str) -> Iterator[None]:
 
 def tags(image: Image.Image, directory: int | None = None) -> dict[int, Any]:
     """The main EXIF tags, or those of a directory."""
-    try:
-        return dict(image.getexif() if directory is None else image.getexif().get_ifd(directory))
-    except _DAMAGE:
-        return {}  # Unreadable metadata does not spoil the pixels.
+    found = {}
+    with suppress(*_DAMAGE):  # Unreadable metadata does not spoil the pixels, nor one tag the others.
+        exif = image.getexif() if directory is None else image.getexif().get_ifd(directory)
+        for tag in list(exif):
+            with suppress(*_DAMAGE):
+                found[tag] = exif[tag]
+    return found
 
 
 def orientation(image: Image.Image) -> int:
