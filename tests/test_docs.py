@@ -1,6 +1,5 @@
 """The examples in the docs and in docstrings run, and the docs name every public function."""
 
-import copy
 import doctest
 import pkgutil
 import re
@@ -51,7 +50,7 @@ def test_every_public_name_is_in_the_reference():
     assert [name for name in names if f"`{name}`" not in text] == []
 
 
-def test_the_table_of_dtypes_is_true(device):
+def test_the_table_of_dtypes_is_true(device, monkeypatch):
     """For the first operation of each row. It is only planned, since the other tests run it."""
     calls = {
         "concatenate": lambda x: ts.concatenate([x, x]),
@@ -65,8 +64,9 @@ def test_the_table_of_dtypes_is_true(device):
         "max": ts.max,
         "softmax": ts.softmax,
     }
-    planning = copy.copy(required(device))
-    planning.code, planning.scratch_bytes = lambda *_: None, lambda _: 0
+    planning = required(device)
+    monkeypatch.setattr(planning, "code", lambda *_: None)
+    monkeypatch.setattr(planning, "scratch_bytes", lambda _: 0)
     table = (ROOT / "docs" / "api.md").read_text("utf-8").partition("| Operations |")[2]
     header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
     assert len(rows) > 10
