@@ -2,15 +2,16 @@
 
 from tensight import kernel as k
 from tensight.array import Array
-from tensight.ops.copy import copy, join
+from tensight.ops.copy import join
 from tensight.ops.elementwise.functions import apply
 from tensight.ops.folding import fold
-from tensight.ops.products import library, portable, tensor, tiny
+from tensight.ops.products import library, panels, portable, tensor, tiny
 from tensight.ops.products.form import LONGEST_SUM, Epilogue, Product, finish, held_type
 from tensight.ops.reductions import Total, reduced
 from tensight.ops.shapes import broadcast
 
 _SHORTEST_PART = 256
+_LEAST_FOR_BLAS = 256  # rows, columns and terms
 
 
 def _side_by_side(product: Product) -> tuple[Array, Array]:
@@ -54,28 +55,38 @@ def _on_tensor_cores(product: Product) -> bool:
 
 
 def _own(product: Product, epilogue: Epilogue, dtype: k.DType) -> Array:
-    return (tensor if _on_tensor_cores(product) else portable).multiply(product, epilogue, dtype)  # type: ignore[no-any-return]
+    if _on_tensor_cores(product):
+        return tensor.multiply(product, epilogue, dtype)
+    if product.a.device.target.is_gpu:
+        return portable.multiply(product, epilogue, dtype)
+    return finish(panels.multiply(product, _unfinished(dtype, epilogue)), epilogue, dtype)
+
+
+def _unfinished(dtype: k.DType, epilogue: Epilogue) -> k.DType:
+    """The dtype of a result whose epilogue is still to come."""
+    return dtype if epilogue.is_empty else held_type(dtype)
+
+
+def _library_wins(product: Product, epilogue: Epilogue) -> bool:
+    device, dtype = product.a.device, product.a.dtype
+    if not k.is_float(dtype):
+        return False
+    if device.kind == "cpu":
+        # With AVX-512 ours is as fast as the best BLAS. Elsewhere that may have more, such as Apple's matrix unit.
+        return device.target.lanes < 16 and dtype.itemsize >= 4 and min(product.sizes[1:]) >= _LEAST_FOR_BLAS
+    return device.kind == "cuda" and (not _on_tensor_cores(product) or (dtype != k.f32 and epilogue.is_empty))
 
 
 def multiply(product: Product, epilogue: Epilogue) -> Array:
     """The operands are of one dtype, and not empty. The result may be a permuted view."""
     (count, m, n, depth), device, dtype = product.sizes, product.a.device, product.a.dtype
-    unfinished = dtype if epilogue.is_empty else held_type(dtype)
-    if not product.inner_axes:
+    if not product.inner_axes and (min(m, n) == 1 or not tiny.suits(product)):
         return finish(apply("multiply", *_side_by_side(product)), epilogue, dtype)
-    if count * m >= 256 and tiny.suits(product):
+    if tiny.suits(product):
         return finish(tiny.multiply(product), epilogue, dtype)
-    if min(m, n) == 1 or (m * n <= 16 and depth > 256):
-        return finish(_by_folding(product, unfinished), epilogue, dtype)
-    if k.is_float(dtype) and device.kind == "cpu":
-        a, b = (x if x.dtype.itemsize >= 4 else copy(x, k.f32) for x in (product.a, product.b))
-        return finish(library.multiply(product._replace(a=a, b=b)), epilogue, dtype)
-    is_half = dtype.itemsize == 2
-    if (
-        k.is_float(dtype)
-        and device.kind == "cuda"
-        and not (_on_tensor_cores(product) and not (is_half and epilogue.is_empty))
-    ):
+    if min(m, n) == 1 or (m * n <= 16 and depth > 256 and device.target.is_gpu):
+        return finish(_by_folding(product, _unfinished(dtype, epilogue)), epilogue, dtype)
+    if _library_wins(product, epilogue):
         return finish(library.multiply(product), epilogue, dtype)
     # Few outputs cannot fill the device, unless the sum is shared out too.
     filling = (

@@ -11,6 +11,7 @@ from tensight.ops.activations import activate
 from tensight.ops.elementwise.schedule import Axis, map_into, merged
 from tensight.ops.shapes import reshaped
 
+ADDED_IN_A_ROW = 128
 LONGEST_SUM = 8192
 """The most terms that one launch of our kernels adds. They add in two levels, which is accurate this far."""
 
@@ -52,6 +53,11 @@ class Product(NamedTuple):
         """(count, m, k) and (count, n, k), copied only where the strides do not allow a view."""
         count, m, n, depth = self.sizes
         return reshaped(self.a, (count, m, depth)), reshaped(self.b, (count, n, depth))
+
+    def with_one_inner_axis(self) -> "Product":
+        """Copied only where the strides do not allow a view."""
+        a, b = (reshaped(x, (*x.shape[: x.ndim - self.inner_axes], self.sizes[3])) for x in (self.a, self.b))
+        return Product(a, b, self.batch_axes, 1)
 
     def groups(self) -> tuple[list[Axis], ...]:
         """The batch, row, column and inner axes, each merged as far as they go, with a's and b's strides."""

@@ -7,10 +7,9 @@ from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.ops.copy import copy_into, fill
 from tensight.ops.elementwise.schedule import Axis
-from tensight.ops.products.form import Epilogue, Product, finished, held_type, offsets
+from tensight.ops.products.form import ADDED_IN_A_ROW, Epilogue, Product, finished, held_type, offsets
 
 _ROWS = 8
-_BLOCK = 128  # terms added in a row
 _FEW_DOUBTS = 128  # for each 16,384 outputs; past this, computing them all is faster than one by one
 
 
@@ -80,9 +79,9 @@ def _all_of(tile: _Tile, a: k.Ref, b: k.Ref, dtype: k.DType, packed: bool) -> k.
     totals = k.local(_ROWS * run * len(columns), dtype)
     for slot in k.loop(0, totals_size := _ROWS * run * len(columns)):
         totals[slot] = 0
-    for block in k.loop(0, walk.depth, _BLOCK):
+    for block in k.loop(0, walk.depth, ADDED_IN_A_ROW):
         sums = [[k.var(0, dtype) for _ in range(totals_size // _ROWS)] for _ in rows]
-        for term in k.loop(block, k.minimum(block + _BLOCK, walk.depth), run):
+        for term in k.loop(block, k.minimum(block + ADDED_IN_A_ROW, walk.depth), run):
             along_a, along_b = offsets(walk.inner, term)
             own = [a.load_wide(row + along_a, run, aligned=on_gpu) for row in rows]
             for step in range(run):

@@ -12,7 +12,7 @@ from tensight.ops.products.form import held_type, offsets
 
 MOST_TERMS = 128
 MOST_OPERANDS = 7  # WebGPU may bind only eight arrays
-MOST_WORK = {"cpu": 1 << 12, "cuda": 1 << 19, "webgpu": 1 << 19}
+MOST_WORK = {"cpu": 1 << 10, "cuda": 1 << 19, "webgpu": 1 << 19}
 
 
 @k.kernel(block=(64, 1))

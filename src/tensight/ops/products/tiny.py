@@ -1,13 +1,16 @@
 """Large batches of tiny matrices, which run at the speed of memory."""
 
 import math
+from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.ops.copy import contiguous
 from tensight.ops.products.form import Product, held_type
 
-LARGEST = {"cpu": 8, "cuda": 16, "webgpu": 8}
+_LARGEST = {"cpu": 8, "cuda": 16, "webgpu": 8}
+_FEWEST = 256  # items; their sizes are compiled in, which is not worth it for fewer
+_MOST_ELEMENTS, _MOST_PRODUCTS = 192, 512  # for a CPU's lane
 
 
 def _multiply(a: list[k.Value], b: list[k.Value], n: int, dtype: k.DType) -> list[k.Value]:
@@ -21,42 +24,82 @@ def _multiply(a: list[k.Value], b: list[k.Value], n: int, dtype: k.DType) -> lis
     ]
 
 
+class _Batch(NamedTuple):
+    """Matrices, and their strides."""
+
+    values: Any
+    step: Any
+    down: Any
+    across: Any
+
+
 @k.kernel()
 def _by_rows(
-    out: k.Ref, a: k.Ref, b: k.Ref, rows: k.Value, *, n: int, depth: int, chunks: tuple[int, int, int]
+    out: k.Ref, a: _Batch, b: _Batch, m: k.Value, *, n: int, depth: int, chunks: tuple[int, int, int]
 ) -> None:
-    """An item makes a row. Its neighbours read the same matrix of `b`, so memory sees that once."""
+    """An item makes a row. Its neighbours read the same matrix of `b`, so memory sees that once.
+
+    `chunks` has the aligned neighbours that each array moves at once, or 0 where there are gaps.
+    """
     row, _ = k.position()
 
-    def read(source: k.Ref, start: k.Value, size: int, chunk: int) -> list[k.Value]:
-        return [x for at in range(0, size, chunk) for x in source.load_wide(start + at, chunk, aligned=True)]
+    def read(source: _Batch, start: k.Value, height: int, width: int, chunk: int) -> list[k.Value]:
+        if chunk:
+            places = range(0, height * width, chunk)
+            return [x for at in places for x in source.values.load_wide(start + at, chunk, aligned=True)]
+        return [
+            source.values[start + i * source.down + j * source.across]
+            for i in range(height)
+            for j in range(width)
+        ]
 
-    own, theirs = (
-        read(a, row * depth, depth, chunks[1]),
-        read(b, row // rows * (n * depth), n * depth, chunks[2]),
-    )
-    result = _multiply(own, theirs, n, out.dtype)
+    own = read(a, row // m * a.step + row % m * a.down, 1, depth, chunks[1])
+    result = _multiply(own, read(b, row // m * b.step, depth, n, chunks[2]), n, out.dtype)
     for at in range(0, n, chunks[0]):
         out.store_wide(row * n + at, result[at : at + chunks[0]], aligned=True)
 
 
+def _chunk(array: Array, axes: int) -> int:
+    """For reading the last `axes` axes as one run."""
+    if not array[(0,) * (array.ndim - axes)].is_contiguous:
+        return 0
+    steps = (stride for size, stride in zip(array.shape[:-axes], array.strides, strict=False) if size > 1)
+    return math.gcd(math.prod(array.shape[-axes:]), array.alignment // array.dtype.itemsize, *steps)
+
+
 @k.kernel(team=True)
 def _by_lanes(
-    out: k.Ref, a: k.Ref, b: k.Ref, count: k.Value, *, m: int, n: int, depth: int, shared: bool
+    out: k.Ref,
+    a: _Batch,
+    b: _Batch,
+    count: k.Value,
+    *,
+    m: int,
+    n: int,
+    depth: int,
+    places: tuple[tuple[int, ...], tuple[int, ...] | None],
 ) -> None:
-    """A lane makes a matrix. Matrices are loaded whole and turned over in registers, which beats gathering."""
+    """A lane makes a matrix. Matrices are loaded whole and turned over in registers, which beats gathering.
+
+    `places` has those of a matrix's elements for each operand, or None if all lanes share one matrix.
+    """
     (lane, team), lanes = k.position(), k.target().lanes
     items = [k.minimum(team * lanes + item, count - 1) for item in range(lanes)]
 
-    def read(source: k.Ref, size: int) -> list[k.Value]:
-        values = []
-        for at in range(0, size, lanes):
-            mask = lane < size - at if size - at < lanes else None
-            values += k.team.transposed([source.load(item * size + at + lane, mask) for item in items])
-        return values[:size]
+    def read(source: _Batch, wanted: tuple[int, ...] | None) -> list[k.Value]:
+        if wanted is None:
+            return [
+                source.values[i * source.down + j * source.across] for i in range(depth) for j in range(n)
+            ]
+        values, span = [], max(wanted) + 1
+        for at in range(0, span, lanes):
+            mask = lane < span - at if span - at < lanes else None
+            values += k.team.transposed(
+                [source.values.load(item * source.step + at + lane, mask) for item in items]
+            )
+        return [values[place] for place in wanted]
 
-    theirs = b.load_wide(0, n * depth) if shared else read(b, n * depth)
-    result = _multiply(read(a, m * depth), theirs, n, out.dtype)
+    result = _multiply(read(a, places[0]), read(b, places[1]), n, out.dtype)
     for at in range(0, m * n, lanes):
         turned = k.team.transposed((result[at:] + result[:1] * lanes)[:lanes])
         with k.if_(lane < m * n - at):
@@ -64,38 +107,41 @@ def _by_lanes(
                 out[item * (m * n) + at + lane] = value
 
 
+def _close_together(array: Array) -> tuple[Array, tuple[int, ...]]:
+    """The batch, copied if its matrices are mostly gaps, and the places of a matrix's elements."""
+    (_, height, width), (_, down, across) = array.shape, array.strides
+    places = tuple(i * down + j * across for i in range(height) for j in range(width))
+    if min(places) >= 0 and max(places) < max(2 * len(places), array.device.target.lanes):
+        return array, places
+    return contiguous(array), tuple(range(len(places)))
+
+
 def suits(product: Product) -> bool:
-    count, m, n, depth = product.sizes
-    device = product.a.device
+    (count, m, n, depth), device = product.sizes, product.a.device
+    spans = (x.window.high - x.window.low for x in product[:2])
     if (
-        max(product.a.nbytes, product.b.nbytes, count * m * n * product.a.dtype.itemsize)
+        max(*spans, product.a.nbytes, product.b.nbytes, count * m * n * product.a.dtype.itemsize)
         > device.window_limit
     ):
         return False
-    largest = LARGEST[device.kind]
-    return max(n, depth) <= largest and (m <= largest or count == 1 or device.target.is_gpu)
+    if device.target.is_gpu or count == 1:
+        return count * m >= _FEWEST and max(n, depth) <= _LARGEST[device.kind]
+    return count >= _FEWEST and m * n + (m + n) * depth <= _MOST_ELEMENTS and m * n * depth <= _MOST_PRODUCTS
 
 
 def multiply(product: Product) -> Array:
     (count, m, n, depth), (a, b) = product.sizes, product.flat()
-    a, b, out = contiguous(a), contiguous(b.mT), empty(product.shape, a.dtype, a.device)
-    if a.device.target.is_gpu:
-        runs = ((out, n), (a, depth), (b, n * depth))
-        chunks = tuple(math.gcd(size, x.alignment // x.dtype.itemsize) for x, size in runs)
-        launch(_by_rows, count * m, out, a, b, m, n=n, depth=depth, chunks=chunks)
+    b, out, target = b.mT, empty(product.shape, a.dtype, a.device), a.device.target
+    if target.is_gpu:
+        chunks = (math.gcd(n, out.alignment // out.dtype.itemsize), _chunk(a, 1), _chunk(b, 2))
+        operands = (_Batch(x, *x.strides) for x in (a, b))
+        launch(_by_rows, count * m, out, *operands, m, n=n, depth=depth, chunks=chunks)
+        return out
+    if count == 1:  # each row is then a matrix of its own
+        (a, own), theirs = _close_together(a[0, :, None]), None
     else:
-        shared = count == 1  # then each row is a matrix of its own
-        count, m = (m, 1) if shared else (count, m)
-        launch(
-            _by_lanes,
-            -(-count // a.device.target.lanes),
-            out,
-            a,
-            b,
-            count,
-            m=m,
-            n=n,
-            depth=depth,
-            shared=shared,
-        )
+        (a, own), (b, theirs) = _close_together(a), _close_together(b)
+    operands = (_Batch(x, *x.strides) for x in (a, b))
+    teams = -(-len(a) // target.lanes)
+    launch(_by_lanes, teams, out, *operands, len(a), m=a.shape[1], n=n, depth=depth, places=(own, theirs))
     return out

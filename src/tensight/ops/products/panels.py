@@ -1,0 +1,155 @@
+"""The CPU's product kernel. It reads operands of any dtype through their strides, so nothing is copied first."""
+
+import math
+from typing import Any, NamedTuple
+
+from tensight import kernel as k
+from tensight.array import Array, empty, launch
+from tensight.ops.elementwise.schedule import Axis
+from tensight.ops.products.form import ADDED_IN_A_ROW, Product, held_type, offsets
+
+_TALLEST = 720  # rows that share a panel; their totals stay in the second-level cache
+_WORTH_A_TEAM = 1 << 19  # multiply-adds
+
+
+class _Walk(NamedTuple):
+    """Each axis has the strides of the result, a and b."""
+
+    outer: tuple[Axis, ...]
+    rows: Axis
+    columns: Axis
+    inner: Axis
+    height: Any
+    """Rows for each team."""
+
+
+class _Tile(NamedTuple):
+    """The sums that a lane holds in registers are `rows` by `runs`."""
+
+    rows: int
+    runs: int
+    terms: int
+    """That one instruction multiplies: 2 for pairs of bfloat16."""
+    a_runs_inward: bool
+    b_runs: str | None
+    """The axis along which b's elements are neighbours: "columns" or "inner"."""
+
+
+def _word(terms: list[k.Value], dtype: k.DType) -> k.Value:
+    """Terms as the multiplying instruction takes them."""
+    if len(terms) == 1:
+        return terms[0].to(dtype)
+    return (terms[0].bits(k.u32) >> 16 | terms[1].bits(k.u32)).bits(k.i32)
+
+
+def _pack(panel: k.Ref, b: k.Ref, walk: _Walk, tile: _Tile, width: k.Value, depth: k.Value) -> None:
+    """Give each lane its columns of a block of `b`. Terms past `depth` are zero, as far as a word goes."""
+    (lane, _), lanes = k.position(), k.target().lanes
+    across, along = walk.columns.strides[2], walk.inner.strides[2]
+    for run in k.loop(0, tile.runs):
+        left = run * lanes
+        for first in k.loop(0, depth, lanes if tile.b_runs == "inner" else tile.terms):
+            if tile.b_runs == "inner":
+                starts = [k.minimum(left + column, width - 1) * across + first for column in range(lanes)]
+                terms = k.team.transposed([b.load(start + lane, lane < depth - first) for start in starts])
+            else:
+                own = left + lane if tile.b_runs else (left + lane) * across
+                wanted = [lane < width - left, (lane < width - left) & (first + 1 < depth)]
+                terms = [b.load((first + n) * along + own, wanted[n]) for n in range(tile.terms)]
+            for n in range(0, len(terms), tile.terms):
+                word = _word(terms[n : n + tile.terms], panel.dtype)
+                panel[(first + n) // tile.terms * tile.runs + run] = word
+
+
+def _sums(panel: k.Ref, rows: list[k.Ref], walk: _Walk, tile: _Tile, depth: k.Value) -> list[k.Var]:
+    """Of some rows of `a` with the panel, row by row."""
+    sums = [k.var(0, held_type(rows[0].dtype)) for _ in range(tile.rows * tile.runs)]
+    along = 1 if tile.a_runs_inward else walk.inner.strides[1]
+
+    def add(step: k.Value, count: int) -> None:
+        theirs = [panel[step * tile.runs + run] for run in range(tile.runs)]
+        for number, row in enumerate(rows):
+            terms = [row[(step * tile.terms + n) * along] for n in range(count)]
+            own = _word(terms + [k.constant(0, k.f32)] * (tile.terms - count), panel.dtype)
+            for total, value in zip(sums[number * tile.runs :], theirs, strict=False):
+                total.set(total + own * value if tile.terms == 1 else k.bfloat_dot(total, value, own))
+
+    for step in k.loop(0, depth // tile.terms):
+        add(step, tile.terms)
+    if tile.terms == 2:
+        with k.if_(depth & 1 == 1):
+            add(depth // 2, 1)
+    return sums
+
+
+@k.kernel(team=True)
+def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, walk: _Walk, *, tile: _Tile) -> None:
+    """A team packs a block of some columns of `b` as a panel, which stays in the first-level cache while rows of
+    `a` go by. Each element of those is broadcast to the lanes.
+    """
+    (lane, team), lanes, held = k.position(), k.target().lanes, held_type(a.dtype)
+    (m, row_strides), (n, column_strides), (length, inner_strides) = walk[1:4]
+    across, down = (n + tile.runs * lanes - 1) // (tile.runs * lanes), (m + walk.height - 1) // walk.height
+    left, top = team % across * (tile.runs * lanes), team // across % down * walk.height
+    out, a, b = (
+        x.shifted(base + top * row_strides[which] + left * column_strides[which])
+        for which, (x, base) in enumerate(
+            zip((out, a, b), offsets(walk.outer, team // across // down), strict=True)
+        )
+    )
+    height, block = k.minimum(m - top, walk.height), ADDED_IN_A_ROW * tile.terms
+    panel = k.local(ADDED_IN_A_ROW * tile.runs, held if tile.terms == 1 else k.i32)
+    totals = k.local(_TALLEST * tile.runs, held)
+    for start in k.loop(0, length, block):
+        depth = k.minimum(length - start, block)
+        _pack(panel, b.shifted(start * inner_strides[2]), walk, tile, n - left, depth)
+        for first in k.loop(0, height, tile.rows):
+            rows = [k.minimum(first + row, height - 1) for row in range(tile.rows)]
+            own = [a.shifted(row * row_strides[1] + start * inner_strides[1]) for row in rows]
+            sums = _sums(panel, own, walk, tile, depth)
+            with k.if_(start > 0):
+                for slot, total in enumerate(sums):
+                    total.set(total + totals[first * tile.runs + slot])
+            with k.if_(start + block < length):
+                for slot, total in enumerate(sums):
+                    totals[first * tile.runs + slot] = total
+            with k.else_():
+                for run in range(tile.runs):
+                    with k.if_(lane < n - left - run * lanes):
+                        for row, total in zip(rows, sums[run :: tile.runs], strict=True):
+                            out[row * row_strides[0] + run * lanes + lane] = total
+
+
+def _choose_tile(a: Array, rows: Axis, columns: Axis, inner: Axis) -> _Tile:
+    target, size = a.device.target, held_type(a.dtype).itemsize
+    registers = (12 if target.lanes == 8 else 24) * 4 // size  # for sums; x86 has 16 without AVX-512
+    vectors = -(-columns.size // target.lanes)
+    # The widest of those that waste little on the last panel.
+    runs = min(range(registers // 6, 0, -1), key=lambda runs: -(-vectors // runs) * (runs + 0.5))
+    in_pairs = k.is_bfloat16(a.dtype) and target.bfloat_dot and inner.strides[1] == 1
+    b_runs = "columns" if columns.strides[2] == 1 else "inner" if inner.strides[2] == 1 else None
+    height = 4 if rows.size <= 4 else 6 if rows.size <= 6 else min(8, registers // runs)
+    return _Tile(height, runs, 2 if in_pairs else 1, inner.strides[1] == 1, b_runs)
+
+
+def multiply(product: Product, dtype: k.DType) -> Array:
+    product, device = product.with_one_inner_axis(), product.a.device
+    *kept, ((depth, inner_strides),) = product.groups()
+    sizes = [axis.size for group in kept for axis in group]
+    steps = (math.prod(sizes[number + 1 :]) for number in range(len(sizes)))
+    outer, rows, columns = (
+        [Axis(size, (next(steps), *strides)) for size, strides in group] for group in kept
+    )
+    # A tile lies along one axis of rows and one of columns. Any others are walked like the batch.
+    rows.sort(key=lambda axis: axis.size)
+    outer, inner = [*outer, *rows[:-1], *columns[:-1]], Axis(depth, (0, *inner_strides))
+    tile, m = _choose_tile(product.a, rows[-1], columns[-1], inner), rows[-1].size
+    panels = math.prod(axis.size for axis in outer) * -(
+        -columns[-1].size // (tile.runs * device.target.lanes)
+    )
+    wanted = min(4 * device.parallelism, math.prod(sizes) * depth // _WORTH_A_TEAM)
+    down = max(-(-m // _TALLEST), min(wanted // panels, m // 48))
+    height = -(-m // (down * tile.rows)) * tile.rows
+    out, walk = empty(product.shape, dtype, device), _Walk(tuple(outer), rows[-1], columns[-1], inner, height)
+    launch(_multiply, panels * -(-m // height), out, product.a, product.b, walk, tile=tile)
+    return out
