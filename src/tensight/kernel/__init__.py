@@ -2,6 +2,7 @@
 
 from tensight.kernel import team
 from tensight.kernel.control import else_, every, if_, loop, position, target, var, while_
+from tensight.kernel.division import Divisor, divisor
 from tensight.kernel.elementary import decay, exp, exp2
 from tensight.kernel.ir import (
     DType,
@@ -48,6 +49,7 @@ from tensight.kernel.values import Operand, Value, Var
 
 __all__ = [
     "DType",
+    "Divisor",
     "Kernel",
     "Operand",
     "Ref",
@@ -66,6 +68,7 @@ __all__ = [
     "constant",
     "cos_sin",
     "decay",
+    "divisor",
     "else_",
     "every",
     "exp",

@@ -1,10 +1,13 @@
 """Exponentials, logarithms and powers in float32 and float64, within a few units in the last place.
 
 They are written in the language because LLVM's call libm once for each lane, and because WGSL's are inexact,
-undefined on special values and missing in float64.
+undefined on special values and missing in float64. CUDA has its own for most, which use its special-function units.
 """
 
+import functools
 import math
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -24,7 +27,24 @@ from tensight.kernel.maths import (
     sqrt,
     where,
 )
-from tensight.kernel.values import Value, combine
+from tensight.kernel.values import Value, combine, emit
+
+Function = TypeVar("Function", bound=Callable[..., Value])
+
+
+def in_cuda(name: str) -> Callable[[Function], Function]:
+    """On CUDA, use the function of this name in its maths library, which is as accurate."""
+
+    def decorate(portable: Function) -> Function:
+        @functools.wraps(portable)
+        def function(*args: Value) -> Value:
+            if target().kind != "cuda":
+                return portable(*args)
+            return emit(f"library{len(args)}", args[0].dtype, *(arg.op for arg in args), attr=name)
+
+        return cast(Function, function)
+
+    return decorate
 
 
 def format_of(value: Value) -> tuple[DType, int, int]:
@@ -106,6 +126,7 @@ def _reduced(x: Value) -> tuple[Value, Value]:
     return whole, rest
 
 
+@in_cuda("exp")
 def exp(x: Value) -> Value:
     whole, rest = _reduced(x)
     return where(is_nan(x), x, scaled(1.0 + _expm1_near_zero(rest), whole))
@@ -123,6 +144,7 @@ def decay(x: Value) -> Value:
     return where(power < -126.0, 0.0, fraction * power_of_two(whole, x))
 
 
+@in_cuda("expm1")
 def expm1(x: Value) -> Value:
     whole, rest = _reduced(x)
     near, unit = _expm1_near_zero(rest), power_of_two(clamp(whole, -60.0, 60.0), x)
@@ -137,6 +159,7 @@ def _exp2(whole: Value, fraction: Value) -> Value:
     return scaled(1.0 + _expm1_near_zero(rest * math.log(2)), clamp(whole + carry, -limit, limit))
 
 
+@in_cuda("exp2")
 def exp2(x: Value) -> Value:
     return where(is_nan(x), x, _exp2(constant(0, x.dtype), x))
 
@@ -153,35 +176,47 @@ def _logarithm(x: Value, ordinary: Value) -> Value:
     return where((bits > 0) & is_finite(x), ordinary, special)
 
 
+@in_cuda("log")
 def log(x: Value) -> Value:
     mantissa, exponent = split_exponent(x)
     return _logarithm(x, fma(exponent.to(x.dtype), math.log(2), _log1p_near_zero(mantissa - 1.0)))
 
 
+@in_cuda("log2")
 def log2(x: Value) -> Value:
     mantissa, exponent = split_exponent(x)
     return _logarithm(x, fma(_log1p_near_zero(mantissa - 1.0), 1 / math.log(2), exponent.to(x.dtype)))
 
 
+@in_cuda("log10")
+def log10(x: Value) -> Value:
+    return log2(x) * math.log10(2)
+
+
+@in_cuda("log1p")
 def log1p(x: Value) -> Value:
     return where((abs(x) < 0.29) & ~is_nan(x), _log1p_near_zero(x), log(1.0 + x))
 
 
+@in_cuda("tanh")
 def tanh(x: Value) -> Value:
     grown = expm1(2.0 * minimum(abs(x), 20.0))
     return where(is_nan(x), x, copysign(grown / (grown + 2.0), x))
 
 
+@in_cuda("cosh")
 def cosh(x: Value) -> Value:
     root = exp(0.5 * abs(x))  # so that it overflows no sooner than the result
     return 0.5 * root * root + 0.5 * exp(-abs(x))
 
 
+@in_cuda("sinh")
 def sinh(x: Value) -> Value:
     grown = expm1(abs(x))
     return copysign(where(abs(x) < 20.0, 0.5 * (grown + grown / (grown + 1.0)), cosh(x)), x)
 
 
+@in_cuda("hypot")
 def hypot(x: Value, y: Value) -> Value:
     x, y = abs(x), abs(y)
     far = 2.0 ** (format_of(x)[2] * 5 // 8)

@@ -93,7 +93,9 @@ class Op:
     | part | (load) | which of its elements |
     | atomic_add, atomic_max | (index, value) | `Access` |
     | shuffle_xor, shuffle_up | (value) | the lane distance |
-    | barrier, first_lane, every, and arithmetic | the operands | |
+    | store_packed | (index, value, mask) | `Access` |
+    | library1, library2 | the operands | the name of CUDA's function |
+    | barrier, ballot, first_lane, every, and arithmetic | the operands | |
     """
 
     kind: str

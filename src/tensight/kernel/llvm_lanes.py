@@ -5,6 +5,7 @@ from tensight.kernel.llvm_text import Writer, literal, scalar_type, suffix, vect
 from tensight.kernel.strides import Strides
 
 _WIDEST_STRIDE = 16  # past this, a gather beats loading everything in between
+_WIDEST_MASKED_STRIDE = 8
 
 
 class Lanes(Writer):
@@ -74,16 +75,27 @@ class Lanes(Writer):
         how = {"f": "fpext", "i": "sext", "u": "zext"}[dtype.kind]
         return self.value(f"{how} {stored} {value} to {register}")
 
-    def _masked(self, action: str, element: str, address: str, mask: str | None, value: str = "") -> str:
-        """One of LLVM's masked load, store, gather and scatter."""
-        kind = vector_type(element, self.count)
-        spread = action in ("gather", "scatter")
-        name = f"llvm.masked.{action}.{suffix(element, self.count)}.{suffix('p0', self.count if spread else None)}"
-        pointer = vector_type("ptr", self.count) if spread else "ptr"
-        args = [(pointer, address), ("i32", "1"), (self.mask_type, mask or "splat (i1 true)")]
+    def _masked(
+        self, action: str, element: str, address: str, mask: str | None, value: str = "", *, runs: int = 1
+    ) -> str:
+        """One of LLVM's masked load, store, gather and scatter, of `runs` elements for each lane."""
+        count = self.count * runs
+        kind, spread = vector_type(element, count), action in ("gather", "scatter")
+        name = f"llvm.masked.{action}.{suffix(element, count)}.{suffix('p0', count if spread else None)}"
+        pointer = vector_type("ptr", count) if spread else "ptr"
+        args = [(pointer, address), ("i32", "1"), (vector_type("i1", count), mask or "splat (i1 true)")]
         if value:
             return self.call("void", name, (kind, value), *args)
         return self.call(kind, name, *args, (kind, "zeroinitializer"))
+
+    def _stretched(self, mask: str, stride: int, width: int) -> str:
+        """The mask over memory of lanes that each take `width` elements, `stride` apart."""
+        picks = (at // stride if at % stride < width else self.count for at in range(self.count * stride))
+        return self.shuffle(self.mask_type, mask, "zeroinitializer", picks)
+
+    def _can_stretch(self, mask: str | None, stride: int, width: int) -> bool:
+        """Only AVX-512 masks accesses of any element at full speed."""
+        return mask is None or (self.count >= 16 and width <= stride <= _WIDEST_MASKED_STRIDE)
 
     def load(self, op: Op) -> list[str]:
         memory, width, *_ = op.attr
@@ -110,9 +122,16 @@ class Lanes(Writer):
             if mask is None:
                 return [self.value(f"load {kind}, ptr {address}, align 1") for address in addresses]
             return [self._masked("load", element, address, mask) for address in addresses]
-        if stride is not None and 1 < stride <= _WIDEST_STRIDE and mask is None:
-            span = vector_type(element, (self.count - 1) * stride + width)
-            whole = self.value(f"load {span}, ptr {self._address(memory, index, 0)}, align 1")
+        if stride is not None and 1 < stride <= _WIDEST_STRIDE and self._can_stretch(mask, stride, width):
+            address = self._address(memory, index, 0)
+            if mask is None:
+                span = vector_type(element, (self.count - 1) * stride + width)
+                whole = self.value(f"load {span}, ptr {address}, align 1")
+            else:
+                span = vector_type(element, self.count * stride)
+                whole = self._masked(
+                    "load", element, address, self._stretched(mask, stride, width), runs=stride
+                )
             picks = [range(part, part + self.count * stride, stride) for part in range(width)]
             return [self.shuffle(span, whole, "poison", pick) for pick in picks]
         if width == 2 and memory.dtype.itemsize == 4:  # a gather costs by the element, so fetch pairs as one
@@ -132,7 +151,7 @@ class Lanes(Writer):
         ]
         element, stride = scalar_type(memory.dtype, stored=True), self.strides[index]
         kind = self.type(memory.dtype, vector, stored=True)
-        if 1 < width <= _WIDEST_STRIDE and stride == width and self.mask is None:
+        if 1 < width <= _WIDEST_STRIDE and stride == width and self._can_stretch(self.mask, stride, width):
             size = self.count
             while len(parts) > 2:
                 kind, size = vector_type(element, size), 2 * size
@@ -140,9 +159,13 @@ class Lanes(Writer):
                 parts = [self.shuffle(kind, *pair, range(size)) for pair in pairs]
             picks = [at % width * self.count + at // width for at in range(width * self.count)]
             mixed = self.shuffle(vector_type(element, size), parts[0], parts[1], picks)
-            self.do(
-                f"store {vector_type(element, len(picks))} {mixed}, ptr {self._address(memory, index, 0)}, align 1"
-            )
+            address = self._address(memory, index, 0)
+            if self.mask is None:
+                self.do(f"store {vector_type(element, len(picks))} {mixed}, ptr {address}, align 1")
+            else:
+                self._masked(
+                    "store", element, address, self._stretched(self.mask, width, width), mixed, runs=width
+                )
             return
         for part, value in enumerate(parts):
             if vector and stride != 1:
@@ -153,6 +176,20 @@ class Lanes(Writer):
                 self._masked("store", element, self._address(memory, index, part), self.mask, value)
             else:
                 self.do(f"store {kind} {value}, ptr {self._address(memory, index, part)}, align 1")
+
+    def store_packed(self, op: Op) -> None:
+        memory, (index, value, mask) = op.attr.memory, op.args
+        element = scalar_type(memory.dtype, stored=True)
+        self.call(
+            "void",
+            f"llvm.masked.compressstore.{suffix(element, self.count)}",
+            (
+                vector_type(element, self.count),
+                self._recast(self.vector(value), memory.dtype, True, loading=False),
+            ),
+            ("ptr", self._address(memory, index, 0)),
+            (self.mask_type, self.vector(mask)),
+        )
 
     def prefetch(self, op: Op) -> None:
         if self.strides[op.args[0]] is not None:

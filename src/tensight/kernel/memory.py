@@ -91,6 +91,11 @@ class Ref:
         else:
             self._write("store", self._access(len(values), aligned), index, values)
 
+    def store_packed(self, index: Operand, value: Value, mask: Value) -> None:
+        """The CPU's form of `team.pack`."""
+        self.memory.written = True
+        emit("store_packed", value.dtype, self._index(index), value.op, mask.op, attr=Access(self.memory))
+
     def prefetch(self, index: Operand) -> None:
         """Tell a CPU that walks too many rows at once to guess what comes next. `index` may be out of bounds."""
         if not tracing.get().target.is_gpu:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tensight.kernel.control import target
 from tensight.kernel.ir import DType, bool_, f16, f32, i32, is_bfloat16, register_type
 from tensight.kernel.maths import is_nan, where
 from tensight.kernel.values import Value, emit
@@ -12,6 +13,8 @@ def to_bits(value: Value, dtype: DType) -> Value:
     value = value.to(register_type(dtype))
     if dtype == f16:
         return emit("to_half", i32, value.op)
+    if is_bfloat16(dtype) and target().kind == "cuda":
+        return emit("to_bfloat", i32, value.op)
     if is_bfloat16(dtype):
         bits = value.bits(i32)
         return where(is_nan(value), 0x7FC0, (bits + (bits >> 16 & 1) + 0x7FFF) >> 16 & 0xFFFF)

@@ -16,6 +16,13 @@ __device__ inline float from_half(unsigned short h) {
 __device__ inline unsigned short to_half(float f) {
   unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
 }
+__device__ inline unsigned short to_bfloat(float f) {
+#if __CUDA_ARCH__ >= 800
+  unsigned short h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
+#else
+  const unsigned u = __float_as_uint(f); return f != f ? 0x7FC0 : (u + (u >> 16 & 1) + 0x7FFF) >> 16;
+#endif
+}
 __device__ inline float max_or_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
   float f; asm("max.NaN.f32 %0, %1, %2;" : "=f"(f) : "f"(a), "f"(b)); return f;
@@ -48,6 +55,9 @@ class _Printer(CLikePrinter):
         "sqrt": "sqrt({0})",
         "to_half": "to_half({0})",
         "from_half": "from_half({0})",
+        "to_bfloat": "to_bfloat({0})",
+        "library1": "{attr}({0})",
+        "library2": "{attr}({0}, {1})",
         "rsqrt": "rsqrt({0})",
         "max_or_nan": "max_or_nan({0}, {1})",
         "shuffle": "__shfl_sync(~0u, {0}, {1})",
@@ -57,6 +67,7 @@ class _Printer(CLikePrinter):
         "atomic_add": "atomicAdd({attr} + {0}, {1});",
         "atomic_max": "atomicMax({attr} + {0}, {1});",
         "barrier": "__syncthreads();",
+        "ballot": "__ballot_sync(~0u, {0})",
         "shuffle_xor": "__shfl_xor_sync(~0u, {0}, {attr})",
         "shuffle_up": "__shfl_up_sync(~0u, {0}, {attr})",
     }
@@ -114,8 +125,13 @@ def print_cuda(function: Function) -> str:
         space = "__shared__ __align__(16) " if memory.space == "shared" else ""
         printer.line(f"{space}{printer.type(memory.dtype)} {memory.name}[{memory.size}];")
     printer.line(f"const unsigned columns = (width + {across - 1}) / {across};")
-    printer.line(f"const {index} x = ({index})(blockIdx.x % columns) * {across} + threadIdx.x % {across};")
-    printer.line(f"const {index} y = ({index})(blockIdx.x / columns) * {down} + threadIdx.x / {across};")
+    # Most grids are one row or one column of blocks, and a division takes longer than a short kernel's work.
+    printer.line("unsigned row = blockIdx.x < columns ? 0 : blockIdx.x;")
+    printer.line("if (row && columns > 1) row /= columns;")
+    printer.line(
+        f"const {index} x = ({index})(blockIdx.x - row * columns) * {across} + threadIdx.x % {across};"
+    )
+    printer.line(f"const {index} y = ({index})row * {down} + threadIdx.x / {across};")
     printer.line(f"if (y >= height{'' if function.padded else ' || x >= width'}) return;")
     printer.block(function.body)
     head = f'extern "C" __global__ void __launch_bounds__({across * down}) {function.name}_kernel({parameters}) {{'

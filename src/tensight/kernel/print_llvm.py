@@ -66,6 +66,8 @@ class _Printer(Lanes):
                     self.loaded[op] = self.load(op)
                 case "store":
                     self.store(op)
+                case "store_packed":
+                    self.store_packed(op)
                 case "prefetch":
                     self.prefetch(op)
                 case "atomic_add" | "atomic_max":
@@ -124,6 +126,7 @@ class _Printer(Lanes):
     def across_lanes(self, op: Op) -> str | None:
         if op.kind not in (
             "every",
+            "ballot",
             "first_lane",
             "shuffle_xor",
             "shuffle_up",
@@ -135,6 +138,9 @@ class _Printer(Lanes):
         kind, vectors = self.type(op.dtype, True), [self.vector(arg) for arg in op.args]
         if op.kind == "every":
             return self.negated(self.any(self.narrowed(self.mask, self.negated(vectors[0], True))), False)
+        if op.kind == "ballot":
+            bits = self.value(f"bitcast {self.mask_type} {vectors[0]} to i{self.count}")
+            return self.value(f"zext i{self.count} {bits} to i32")
         if op.kind == "pair_dot":
             halves = vector_type("i16", 2 * self.count)
             pairs = [(halves, self.value(f"bitcast {kind} {vector} to {halves}")) for vector in vectors]

@@ -44,7 +44,7 @@ class Strides:
                     self.masked.add(op)
                 if op in self.masked or self[value] != 0:
                     self._varying.add(variable)
-            elif depth and op.kind in ("shuffle_xor", "shuffle_up"):
+            elif depth and op.kind in ("shuffle_xor", "shuffle_up", "ballot"):
                 raise TypeError("a team operation is inside a branch or loop that lanes can disagree about")
             else:
                 self._strides[op] = self._derive(op)
@@ -52,7 +52,7 @@ class Strides:
     def _derive(self, op: Op) -> int | None:
         if op.kind in ("x", "lane"):
             return 1
-        if op.kind in ("every", "first_lane"):
+        if op.kind in ("every", "first_lane", "ballot"):
             return 0
         strides = [self[arg] for arg in op.args]
         if all(stride == 0 for stride in strides):

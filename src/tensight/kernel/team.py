@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 from tensight.kernel.control import if_, position, target
-from tensight.kernel.maths import maximum, minimum, where
+from tensight.kernel.ir import i32
+from tensight.kernel.maths import constant, maximum, minimum, popcount, where
 from tensight.kernel.memory import Ref, barrier, shared
 from tensight.kernel.values import Value, emit, tracing
 
@@ -118,6 +119,24 @@ def transposed(values: Sequence[Value]) -> list[Value]:
             turned[low] = where(upper, opposite(second, distance), first)
             turned[low + distance] = where(upper, second, opposite(first, distance))
     return turned
+
+
+def ballot(flag: Value) -> Value:
+    """An int32 whose bit n is lane n's flag."""
+    if target().kind == "webgpu":
+        return reduce(Value.__or__, flag.to(i32) << position()[0])
+    return emit("ballot", i32, flag.op)
+
+
+def pack(out: Ref, start: Value, value: Value, flag: Value) -> Value:
+    """Store the integers of the flagged lanes side by side from `start`, which all share. Returns their count."""
+    flags = ballot(flag)
+    if target().is_gpu:
+        with if_(flag):
+            out[start + popcount(flags & ~(constant(-1, i32) << position()[0]))] = value
+    else:
+        out.store_packed(start, value, flag)
+    return popcount(flags)
 
 
 def once() -> AbstractContextManager[None]:

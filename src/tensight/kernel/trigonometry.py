@@ -3,7 +3,7 @@
 import math
 
 from tensight.kernel.control import if_, var
-from tensight.kernel.elementary import copysign, format_of, is_negative, pieces, power_of_two, terms
+from tensight.kernel.elementary import copysign, format_of, in_cuda, is_negative, pieces, power_of_two, terms
 from tensight.kernel.ir import f64, i32
 from tensight.kernel.maths import (
     add_up,
@@ -85,19 +85,23 @@ def _cos_sin(x: Value) -> tuple[Value, Value]:
     return where(is_finite(x), cos, math.nan), where(is_finite(x), sin, math.nan)
 
 
+@in_cuda("cos")
 def cos(x: Value) -> Value:
     return _cos_sin(x)[0]
 
 
+@in_cuda("sin")
 def sin(x: Value) -> Value:
     return _cos_sin(x)[1]
 
 
+@in_cuda("tan")
 def tan(x: Value) -> Value:
     cosine, sine = _cos_sin(x)
     return sine / cosine
 
 
+@in_cuda("atan2")
 def arctan2(y: Value, x: Value) -> Value:
     low, high = minimum(abs(x), abs(y)), maximum(abs(x), abs(y))
     slope = where(high == 0.0, 0.0, where(is_finite(low), where(is_finite(high), low / high, 0.0), 1.0))
@@ -109,6 +113,7 @@ def arctan2(y: Value, x: Value) -> Value:
     return where(is_nan(x) | is_nan(y), math.nan, copysign(where(is_negative(x), math.pi - angle, angle), y))
 
 
+@in_cuda("atan")
 def arctan(x: Value) -> Value:
     return arctan2(x, constant(1, x.dtype))
 
@@ -117,9 +122,11 @@ def _other_side(x: Value) -> Value:
     return where(abs(x) <= 1.0, sqrt((1.0 - x) * (1.0 + x)), math.nan)
 
 
+@in_cuda("asin")
 def arcsin(x: Value) -> Value:
     return arctan2(x, _other_side(x))
 
 
+@in_cuda("acos")
 def arccos(x: Value) -> Value:
     return arctan2(_other_side(x), x)

@@ -140,7 +140,6 @@ RULES: dict[str, Rule] = {
     "trunc": _rounding(lambda x: elementary.copysign(k.floor(abs(x)), x)),
     "rint": k.rint,
     "sqrt": lambda x: k.where(x < 0.0, math.nan, k.sqrt(x)),
-    "log10": lambda x: elementary.log2(x) * math.log10(2),
     "copysign": elementary.copysign,
     "where": lambda condition, a, b: k.where(truth(condition), a, b),
     "astype": lambda x: x,
@@ -148,7 +147,7 @@ RULES: dict[str, Rule] = {
 }
 RULES |= {
     name: getattr(elementary, name)
-    for name in ["exp", "exp2", "expm1", "log", "log2", "log1p", "sinh", "cosh", "tanh", "hypot"]
+    for name in ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sinh", "cosh", "tanh", "hypot"]
 }
 RULES |= {
     name: getattr(trigonometry, name)

@@ -1,0 +1,31 @@
+"""Dividing by a size that is known only at launch, with a multiplication and a shift."""
+
+from typing import Any, NamedTuple
+
+from tensight.kernel.control import target
+from tensight.kernel.ir import Word, i64, u32
+from tensight.kernel.values import Value
+
+
+class Divisor(NamedTuple):
+    """A kernel's argument. Make it with `divisor`."""
+
+    size: Any
+    factor: Any
+    shift: Any
+
+    def divide(self, number: Value) -> tuple[Value, Value]:
+        """The quotient and remainder of an index that is not negative."""
+        if number.dtype == i64 or target().kind == "webgpu":  # neither has a product twice as wide
+            quotient = number // self.size
+        else:
+            product = number.bits(u32).to(i64) * self.factor.bits(u32).to(i64)
+            quotient = (product >> self.shift).to(number.dtype)
+        return quotient, number - quotient * self.size
+
+
+def divisor(size: int) -> Divisor:
+    """Granlund and Montgomery's: the factor is 2**shift / size rounded up, which is exact below 2**31."""
+    shift = 31 + (size - 1).bit_length()
+    factor = -(-(1 << shift) // size)
+    return Divisor(size, Word(factor - (1 << 32)), Word(shift))  # its top bit is always set
