@@ -1,10 +1,12 @@
 """Packing the outputs of some items together, in the items' order, with the count left on the device."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
+from tensight.backends import Device
 
 Weight: TypeAlias = Callable[[Any, k.Value], k.Value]
 """(sources, item) -> how many outputs the item has, from 0 to 32. A bool counts as 0 or 1."""
@@ -13,6 +15,7 @@ Emit: TypeAlias = Callable[[Any, Any, k.Value, k.Value], None]
 
 _MOST_TEAMS = 2048  # each team adds up the counts of those before it
 _LONGEST_RUN = 1024  # turns of a team's loop; it keeps an item within any device's loop limit
+_BATCH = {"cpu": 1, "cuda": 16, "webgpu": 1}  # items that a lane loads at once, where each is little work
 
 
 class _Items(NamedTuple):
@@ -24,33 +27,40 @@ class _Items(NamedTuple):
     teams: Any
 
 
-def _weighed(weight: Weight, sources: Any, items: _Items) -> Iterator[tuple[k.Value, k.Value]]:
-    """Loop over this team's items, a lane each, with their weights."""
-    lane, team = k.position()
+def _turns(items: _Items, batch: int) -> Iterator[tuple[list[k.Value], k.Value]]:
+    """Loop over this team's items, `batch` a lane, with where they end."""
+    (lane, team), lanes = k.position(), k.target().lanes
     size, live, span, teams = items
     number, run = team // teams, team % teams
     end = number * size + k.minimum((run + 1) * span, size if live is None else k.minimum(size, live[number]))
-    for first in k.loop(number * size + run * span, end, k.target().lanes):
-        count = k.var(0, k.i32)
-        with k.if_(first + lane < end):
-            count.set(weight(sources, first + lane))
-        yield first + lane, count.get()
+    for first in k.loop(number * size + run * span, end, batch * lanes):
+        yield [first + lane + part * lanes for part in range(batch)], end
+
+
+def _weighed(weight: Weight, sources: Any, item: k.Value, end: k.Value) -> k.Value:
+    count = k.var(0, k.i32)
+    with k.if_(item < end):
+        count.set(weight(sources, item))
+    return count.get()
 
 
 @k.kernel(team=True)
-def _count(counts: k.Ref, sources: Any, items: _Items, *, weight: Weight) -> None:
+def _count(counts: k.Ref, sources: Any, items: _Items, *, weight: Weight, batch: int) -> None:
     total = k.var(0, k.i32)
-    for _, count in _weighed(weight, sources, items):
-        total.set(total + count)
+    for numbers, end in _turns(items, batch):
+        for item in numbers:
+            if batch == 1:
+                total.set(total + _weighed(weight, sources, item, end))
+            else:  # without a branch, so that the loads overlap
+                total.set(total + k.where(item < end, weight(sources, k.minimum(item, end - 1)).to(k.i32), 0))
     found = k.team.total(total.get())
     with k.team.once():
         counts[k.position()[1]] = found
 
 
-@k.kernel(team=True)
-def _pack(
-    counts: k.Ref, sources: Any, items: _Items, targets: Any, total: k.Ref, *, weight: Weight, emit: Emit
-) -> None:
+@contextmanager
+def _packing(counts: k.Ref, items: _Items, total: k.Ref) -> Iterator[k.Var]:
+    """A block that has the slot of this team's first output. A team with none may skip it."""
     lane, team = k.position()
     number = team // items.teams
     own, is_last = counts[team], team + 1 == (number + 1) * items.teams
@@ -58,16 +68,77 @@ def _pack(
         before = k.var(0, k.i32)
         for first in k.loop(number * items.teams, team, k.target().lanes):
             before.set(before + counts.load(first + lane, first + lane < team))
-        slot = k.var(k.team.total(before.get()))
+        slot = k.team.total(before.get())
         with k.if_(is_last), k.team.once():
             total[number] = slot + own
-        for item, count in _weighed(weight, sources, items):
+        yield k.var(slot + (number * items.size).to(k.i32))
+
+
+@k.kernel(team=True)
+def _pack(
+    counts: k.Ref, sources: Any, items: _Items, targets: Any, total: k.Ref, *, weight: Weight, emit: Emit
+) -> None:
+    with _packing(counts, items, total) as slot:
+        for (item,), end in _turns(items, 1):
+            count = _weighed(weight, sources, item, end)
             together = k.team.total(count)
             with k.if_(together > 0):
                 own_slot = slot + k.team.running_total(count) - count
                 with k.if_(count > 0):
-                    emit(sources, targets, item, own_slot + (number * items.size).to(k.i32))
+                    emit(sources, targets, item, own_slot)
                 slot.set(slot + together)
+
+
+@k.kernel(team=True)
+def _select(
+    counts: k.Ref, flags: k.Ref, items: _Items, values: k.Ref | None, out: k.Ref, total: k.Ref, *, batch: int
+) -> None:
+    with _packing(counts, items, total) as slot:
+        for numbers, end in _turns(items, batch):
+            loaded = [
+                (
+                    item.to(k.i32) if values is None else values.load(item, item < end),
+                    flags.load(item, item < end),
+                )
+                for item in numbers
+            ]
+            for value, flag in loaded:
+                slot.set(slot + k.team.pack(out, slot.get(), value, flag))
+
+
+def _counted(
+    size: int,
+    weight: Weight,
+    sources: Any,
+    device: Device,
+    lists: int = 1,
+    live: Array | None = None,
+    batch: int = 1,
+) -> tuple[Array, _Items]:
+    width = batch * device.target.lanes
+    turns = -(-max(size, 1) // width)
+    span = width * min(-(-turns * lists // min(8 * device.parallelism, _MOST_TEAMS)), _LONGEST_RUN)
+    items = _Items(size, live, span, -(-max(size, 1) // span))
+    counts = empty((lists * items.teams,), k.i32, device)
+    launch(_count, len(counts), counts, sources, items, weight=weight, batch=batch)
+    return counts, items
+
+
+def tally(size: int, weight: Weight, sources: Any, device: Device) -> Array:
+    """A few numbers that add up to the items' weights, in one launch."""
+    return _counted(size, weight, sources, device, batch=_BATCH[device.kind])[0]
+
+
+def select(flags: Array, values: Array | None) -> tuple[Array, Array]:
+    """The integers whose flags are set, or else the flags' places, padded; and their count. Both are contiguous."""
+    device, batch = flags.device, _BATCH[flags.device.kind]
+    out, total = (
+        empty((flags.size,), k.i32 if values is None else values.dtype, device),
+        empty((1,), k.i32, device),
+    )
+    counts, items = _counted(flags.size, is_set, flags, device, batch=batch)
+    launch(_select, len(counts), counts, flags, items, values, out, total, batch=batch)
+    return out, total
 
 
 def compact(
@@ -80,13 +151,7 @@ def compact(
 
     With several totals there are as many lists, and the items and slots of list n start at `n * size`.
     """
-    device, lists = total.device, len(total)
-    lanes = device.target.lanes
-    turns = -(-max(size, 1) // lanes)
-    span = lanes * min(-(-turns * lists // min(8 * device.parallelism, _MOST_TEAMS)), _LONGEST_RUN)
-    items = _Items(size, live, span, -(-max(size, 1) // span))
-    counts = empty((lists * items.teams,), k.i32, device)
-    launch(_count, len(counts), counts, sources, items, weight=weight)
+    counts, items = _counted(size, weight, sources, total.device, len(total), live)
     launch(_pack, len(counts), counts, sources, items, targets, total, weight=weight, emit=emit)
 
 

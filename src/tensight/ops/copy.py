@@ -1,6 +1,7 @@
 """Copying, converting and filling arrays of any layout."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,11 @@ from tensight.array import Array, empty, replayed
 from tensight.ops.elementwise.rules import truth
 from tensight.ops.elementwise.schedule import Ramp, Table, map_into
 
+_MOST_LAYERS = {"cpu": 8, "cuda": 8, "webgpu": 7}  # a WebGPU kernel may use only eight arrays
 
-def _unchanged(value: k.Value) -> list[k.Value]:
-    return [value]
+
+def _unchanged(*values: k.Value) -> list[k.Value]:
+    return list(values)
 
 
 def _as_bool(value: k.Value) -> list[k.Value]:
@@ -38,10 +41,12 @@ def fill(target: Array, value: Any) -> None:
 
 
 @replayed
-def copy(source: Array, dtype: k.DType | None = None) -> Array:
-    """A contiguous copy."""
-    target = empty(source.shape, source.dtype if dtype is None else dtype, source.device)
-    copy_into(target, source)
+def copy(source: Array, dtype: k.DType | None = None, shape: Sequence[int] | None = None) -> Array:
+    """A contiguous copy, which may have another shape of the same size."""
+    target = empty(
+        source.shape if shape is None else shape, source.dtype if dtype is None else dtype, source.device
+    )
+    copy_into(target.restrided(source.shape), source)
     return target
 
 
@@ -54,9 +59,18 @@ def join(arrays: Sequence[Array], axis: int = 0, dtype: k.DType | None = None) -
     first, start = arrays[0], 0
     shape = (*first.shape[:axis], sum(array.shape[axis] for array in arrays), *first.shape[axis + 1 :])
     joined = empty(shape, first.dtype if dtype is None else dtype, first.device)
-    for array in arrays:
-        copy_into(joined.restrided(array.shape, joined.strides, start * joined.strides[axis]), array)
-        start += array.shape[axis]
+    for (part_shape, part_dtype), alike in groupby(arrays, lambda array: (array.shape, array.dtype)):
+        parts, step = list(alike), part_shape[axis] * joined.strides[axis]
+        # One launch copies several. That saves a GPU launches, and any device from writing single elements.
+        together = (joined.device.target.is_gpu or step == 1) and joined.nbytes <= joined.device.window_limit
+        most = _MOST_LAYERS[joined.device.kind] if together and part_dtype == joined.dtype else 1
+        for batch in (parts[at : at + most] for at in range(0, len(parts), most)):
+            layers = joined.restrided((len(batch), *part_shape), (step, *joined.strides), start)
+            if len(batch) == 1:
+                copy_into(layers[0], batch[0])
+            else:
+                map_into([as_bits(layers)], _unchanged, list(map(as_bits, batch)), layered=True)
+            start += len(batch) * step
     return joined
 
 

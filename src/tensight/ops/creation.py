@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensight import kernel as k
-from tensight.array import Array, empty, operands, replayed
+from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.array.core import Shape
 from tensight.array.dtypes import as_dtype, fitted
 from tensight.array.foreign import default_device
@@ -21,25 +21,30 @@ from tensight.ops.shapes import as_shape
 Place = str | Device | None
 
 
-def _settings(dtype: Any, usual: Any, device: Place) -> tuple[k.DType, Device]:
-    place = default_device() if device is None else get_device(device)
-    return fitted(usual, place) if dtype is None else as_dtype(dtype, place), place
+def _place(device: Place) -> Device:
+    return default_device() if device is None else get_device(device)
+
+
+def _dtype(given: Any, usual: Any, device: Device) -> k.DType:
+    return fitted(usual, device) if given is None else as_dtype(given, device)
 
 
 @replayed
-def filled(shape: Shape, value: np.generic, device: Device) -> Array:
-    array = empty(shape, value.dtype, device)
+def _full(shape: Shape, value: Any, dtype: Any, device: Device) -> Array:
+    if min(shape, default=0) < 0:
+        raise ValueError(f"full: cannot fill shape {shape}")
+    array = empty(shape, as_dtype(_dtype(dtype, np.asarray(value).dtype, device), device), device)
     fill(array, value)
     return array
 
 
 def full(shape: int | Sequence[int], fill_value: Any, dtype: Any = None, *, device: Place = None) -> Array:
     """An array of one number."""
-    sizes, value = as_shape(shape), np.asarray(fill_value)
-    if min(sizes, default=0) < 0 or value.ndim:
-        raise ValueError(f"full: cannot fill shape {sizes} with a value of shape {value.shape}")
-    dtype, place = _settings(dtype, value.dtype, device)
-    return filled(sizes, np.array([fill_value], as_dtype(dtype, place))[0], place)
+    if type(fill_value) not in (int, float):
+        if np.ndim(fill_value):
+            raise ValueError(f"full: cannot fill shape {shape} with a value of shape {np.shape(fill_value)}")
+        fill_value = np.asarray(fill_value)[()]
+    return _full(as_shape(shape), fill_value, dtype, _place(device))
 
 
 def zeros(shape: int | Sequence[int], dtype: Any = None, *, device: Place = None) -> Array:
@@ -53,6 +58,7 @@ def ones(shape: int | Sequence[int], dtype: Any = None, *, device: Place = None)
 
 
 @registered
+@shortcut
 def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Any:
     """An array of one number, of the shape, kind and device of `x`."""
     (array,), restore = operands("full_like", x)
@@ -62,12 +68,14 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Any:
 
 
 @registered
+@shortcut
 def zeros_like(x: Any, dtype: Any = None) -> Any:
     """Zeros of the shape, kind and device of `x`."""
     return full_like(x, 0, dtype)
 
 
 @registered
+@shortcut
 def ones_like(x: Any, dtype: Any = None) -> Any:
     """Ones of the shape, kind and device of `x`."""
     return full_like(x, 1, dtype)
@@ -78,9 +86,15 @@ def _progression(position: k.Value, start: k.Value, step: k.Value) -> list[k.Val
 
 
 @replayed
-def _arange(count: int, start: np.generic, step: np.generic, dtype: k.DType, device: Device) -> Array:
-    array = empty((count,), dtype, device)
-    map_into([array], _progression, [Ramp((1,)), start, step])
+def _arange(start: float, stop: float, step: float, dtype: Any, device: Device) -> Array:
+    if step == 0 or not math.isfinite((stop - start) / step):
+        raise ValueError(f"arange: cannot go from {start} to {stop} in steps of {step}")
+    whole = all(isinstance(number, int | np.integer) for number in (start, stop, step))
+    count = max(0, int(-((start - stop) // step)) if whole else math.ceil((stop - start) / step))
+    working = fitted(k.i64 if whole else k.f64, device)
+    first, stride, _ = np.array([start, step, stop], working)  # raises if the integers do not fit
+    array = empty((count,), _dtype(dtype, working, device), device)
+    map_into([array], _progression, [Ramp((1,)), first, stride])
     return array
 
 
@@ -88,20 +102,21 @@ def arange(
     start: float, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: Place = None
 ) -> Array:
     """Evenly spaced numbers from `start` up to, and not including, `stop`."""
-    start, stop = (0, start) if stop is None else (start, stop)
-    if step == 0 or not math.isfinite((stop - start) / step):
-        raise ValueError(f"arange: cannot go from {start} to {stop} in steps of {step}")
-    whole = all(isinstance(number, int | np.integer) for number in (start, stop, step))
-    dtype, place = _settings(dtype, k.i64 if whole else k.f64, device)
-    count = max(0, int(-((start - stop) // step)) if whole else math.ceil((stop - start) / step))
-    working = fitted(k.i64 if whole else k.f64, place)
-    first, stride, _ = np.array([start, step, stop], working)  # raises if the integers do not fit
-    return _arange(count, first, stride, dtype, place)
+    given = (0, start, step) if stop is None else (start, stop, step)
+    start, stop, step = (x if type(x) in (int, float) else np.asarray(x)[()] for x in given)
+    return _arange(start, stop, step, dtype, _place(device))
+
+
+@replayed
+def _eye(rows: int, columns: int, diagonal: int, dtype: Any, device: Device) -> Array:
+    matrix = zeros((rows, columns), dtype, device=device)
+    corner = matrix[max(-diagonal, 0) :, max(diagonal, 0) :]
+    fill(corner.restrided([min(corner.shape)], [sum(corner.strides)]), 1)
+    return matrix
 
 
 def eye(n: int, m: int | None = None, k: int = 0, dtype: Any = None, *, device: Place = None) -> Array:
     """An (n, m) matrix with ones on diagonal `k`, and zeros elsewhere."""
-    matrix = zeros((n, n if m is None else m), dtype, device=device)
-    corner = matrix[max(-operator.index(k), 0) :, max(k, 0) :]
-    fill(corner.restrided([min(corner.shape)], [sum(corner.strides)]), 1)
-    return matrix
+    return _eye(
+        operator.index(n), operator.index(n if m is None else m), operator.index(k), dtype, _place(device)
+    )

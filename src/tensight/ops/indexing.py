@@ -1,7 +1,6 @@
 """Reading by integer arrays and masks, and assigning."""
 
-import math
-from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -9,22 +8,25 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
 from tensight.array import Array, empty, from_host, operands, replayed
+from tensight.array.launching import recording
 from tensight.array.operators import operations, registered
-from tensight.ops.compaction import find_items, is_set
-from tensight.ops.copy import Lookup, contiguous, copy, copy_into, fill, gather
+from tensight.ops.compaction import select, tally
+from tensight.ops.copy import Lookup, as_bits, contiguous, copy, copy_into, fill, gather
 from tensight.ops.elementwise.functions import apply
-from tensight.ops.reductions import reduced
 from tensight.ops.shapes import broadcast, reshaped
 
 _LOOKUPS = {"raise": Lookup(), "wrap": Lookup(wraps=True), "clip": Lookup(from_end=False)}
+_MOST_PADDING = 4  # times its size that the memory under `x[mask]` may be
 
 
 def _as_index(item: Any, array: Array) -> Any:
-    """Indices on the host stay NumPy arrays, so that they can be checked without waiting for the device."""
-    if isinstance(item, np.ndarray | list | tuple | range | int | np.generic):
-        index = np.asarray(item, None if np.size(item) or hasattr(item, "dtype") else int)
-    elif item is None or item is Ellipsis or isinstance(item, slice):
+    """Indices on the host stay NumPy arrays if that saves waiting for the device, or reading what is recorded."""
+    if item is None or item is Ellipsis or type(item) is slice:
         return item
+    if isinstance(item, np.ndarray | list | tuple | range | int | np.generic):
+        index = np.asarray(item, None if hasattr(item, "dtype") or np.size(item) else int)
+        if array.device.kind == "cpu" and index.dtype in (k.bool_, k.i32, k.i64) and recording.get() is None:
+            return from_host(index, array.device)
     else:
         index = operands("index", array, item).arrays[1] if hasattr(item, "shape") else np.asarray(item)
     if index.dtype.kind not in "iub":
@@ -32,33 +34,40 @@ def _as_index(item: Any, array: Array) -> Any:
     return index
 
 
-def _on_device(index: Any, array: Array, axis: int, mode: str) -> Array:
+def _check_bounds(index: Any, array: Array, axis: int) -> None:
     size = array.shape[axis]
-    if index.size and (mode == "raise" or not size):
-        extremes = (index.min(), index.max()) if type(index) is not Array else np.asarray(_extremes(index))
-        for extreme in map(int, extremes):
-            if not -size <= extreme < size:
-                raise IndexError(f"index {extreme} is out of bounds for axis {axis} of shape {array.shape}")
+    for extreme in map(int, (index.min(), index.max()) if index.size else ()):
+        if not -size <= extreme < size:
+            raise IndexError(f"index {extreme} is out of bounds for axis {axis} of shape {array.shape}")
+
+
+def _on_device(index: Any, array: Array, axis: int, mode: str) -> tuple[Array, bool]:
+    """The index, and whether its bounds are still to be checked."""
+    size = array.shape[axis]
+    if not size or (mode == "raise" and type(index) is not Array):
+        _check_bounds(index, array, axis)
     if type(index) is Array:
-        return index
+        return index, mode == "raise"
     index = index.astype(np.int64)
     within = index.clip(0, size - 1) if mode == "clip" else index % max(size, 1)
-    return from_host(np.asarray(within, np.int32 if size < 2**31 else np.int64), array.device)
+    return from_host(np.asarray(within, np.int32 if size < 2**31 else np.int64), array.device), False
 
 
-@replayed
-def _extremes(index: Array) -> Array:
-    both = empty((2,), index.dtype, index.device)
-    for number, kind in enumerate(("min", "max")):
-        copy_into(both[number], reduced(kind, index, tuple(range(index.ndim))))
-    return both
+def _is_stray(sources: tuple[k.Ref, k.Value], item: k.Value) -> k.Value:
+    index, size = sources[0][item], sources[1]
+    return (index < -size) | (index >= size)
 
 
 @replayed
 def _gathered(
-    array: Array, indices: tuple[Array, ...], axes: tuple[int, ...], place: int, mode: str
-) -> Array:
-    """The indices' common shape goes at `place` among the axes that are not indexed."""
+    array: Array,
+    indices: tuple[Array, ...],
+    unchecked: tuple[int, ...],
+    axes: tuple[int, ...],
+    place: int,
+    mode: str,
+) -> tuple[Array, ...]:
+    """The result, and then tallies of the unchecked indices that are out of bounds."""
     try:
         common = np.broadcast_shapes(*(index.shape for index in indices))
     except ValueError:
@@ -69,7 +78,23 @@ def _gathered(
     ramp = (*kept.strides[:place], *[0] * len(common), *kept.strides[place:])
     placed = [index[(..., *[None] * (kept.ndim - place))] for index in indices]
     gather(target, array, ramp, list(zip(placed, axes, strict=True)), _LOOKUPS[mode])
-    return target
+    return target, *(
+        tally(indices[n].size, _is_stray, (contiguous(indices[n]), array.shape[axes[n]]), array.device)
+        for n in unchecked
+    )
+
+
+def _indexed(array: Array, indices: dict[int, tuple[Array, bool]], place: int, mode: str) -> Array:
+    """The indices' common shape goes at `place` among the axes that are not indexed."""
+    arrays, doubts = zip(*indices.values(), strict=True)
+    unchecked = tuple(compress(range(len(doubts)), doubts))
+    result, *strays = _gathered(array, arrays, unchecked, tuple(indices), place, mode)
+    # The gather keeps within the array whatever the indices, so they are judged only after it is under way.
+    for counts in strays:
+        if np.count_nonzero(counts.__array__()):
+            for axis, (index, _) in indices.items():
+                _check_bounds(index, array, axis)
+    return result
 
 
 @registered
@@ -82,33 +107,41 @@ def take(x: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     axis, index = normalize_axis_index(axis or 0, array.ndim, "take"), _as_index(indices, array)
     if index.dtype.kind == "b":
         raise TypeError("take: indices must be integers; index with a mask as x[mask]")
-    return restore(_gathered(array, (_on_device(index, array, axis, mode),), (axis,), axis, mode))
+    return restore(_indexed(array, {axis: _on_device(index, array, axis, mode)}, axis, mode))
 
 
 @replayed
-def _set_places(mask: Array) -> tuple[Array, Array]:
-    places, count = empty((mask.size,), k.i32, mask.device), empty((1,), k.i32, mask.device)
-    find_items(is_set, contiguous(mask), places, count)
-    return places, count
-
-
-def _coordinates(mask: Any) -> Sequence[Any]:
-    """One index array for each axis of a mask."""
-    if type(mask) is not Array:
-        return np.nonzero(mask)
+def _selected(mask: Array, array: Array | None) -> tuple[Array, Array]:
     if mask.size >= 2**31:
         raise ValueError(f"a mask can have up to 2**31 - 1 elements, not shape {mask.shape}")
-    places, count = _set_places(mask)
-    places = places[: int(count)]
-    if mask.ndim == 1:
-        return [places]
-    return [places // math.prod(mask.shape[axis + 1 :]) % (size or 1) for axis, size in enumerate(mask.shape)]
+    if array is None:
+        return select(contiguous(mask), None)
+    bits, count = select(contiguous(mask), as_bits(contiguous(array)))
+    return Array(bits.buffer, array.dtype, bits.shape, bits.strides), count
+
+
+def _masked(mask: Array, array: Array | None) -> Array:
+    """The elements where a mask of the same shape is set, or without an array their flat places."""
+    padded, total = _selected(mask, array)
+    count = int(total.__array__()[0])
+    if array is not None and count < mask.size // _MOST_PADDING:
+        # A power of two, so that few counts need a plan of their own.
+        padded = copy(padded.restrided((1 << count.bit_length(),)))
+    return padded.restrided((count,), (1,))
 
 
 @registered
 def pick(array: Array, given: tuple[Any, ...]) -> Array:
     """NumPy's advanced indexing."""
     items = [_as_index(item, array) for item in given]
+    first = items[0]
+    if (
+        len(items) == 1
+        and type(first) is Array
+        and first.dtype == k.bool_
+        and first.shape == array.shape != ()
+    ):
+        return _masked(first, array)
     is_array = [hasattr(item, "dtype") for item in items]
     used = [
         item.ndim if flag and item.dtype.kind == "b" else item is not None
@@ -117,7 +150,7 @@ def pick(array: Array, given: tuple[Any, ...]) -> Array:
     spare = array.ndim - sum(count for item, count in zip(items, used, strict=True) if item is not Ellipsis)
     if spare < 0 or sum(item is Ellipsis for item in items) > 1:
         raise IndexError(f"too many indices for shape {array.shape}")
-    view, axis, indices = array, 0, dict[int, Array]()
+    view, axis, indices = array, 0, dict[int, tuple[Array, bool]]()
     for item, flag in zip(items, is_array, strict=True):
         if item is Ellipsis:
             axis += spare
@@ -127,18 +160,13 @@ def pick(array: Array, given: tuple[Any, ...]) -> Array:
             indices[axis], axis = _on_device(item, view, axis, "raise"), axis + 1
         elif not item.ndim or item.shape != view.shape[axis : axis + item.ndim]:
             raise IndexError(f"a mask of shape {item.shape} does not match its axes of shape {array.shape}")
-        else:
-            for coordinate in _coordinates(item):
-                indices[axis], axis = _on_device(coordinate, view, axis, "clip"), axis + 1
+        else:  # the mask's axes become one
+            view = reshaped(view, (*view.shape[:axis], item.size, *view.shape[axis + item.ndim :]))
+            places = _masked(item, None) if type(item) is Array else np.flatnonzero(item)
+            indices[axis], axis = _on_device(places, view, axis, "clip"), axis + 1
     # Index arrays that stand together keep their place; otherwise their shape comes first.
-    first, last = is_array.index(True), len(items) - is_array[::-1].index(True)
-    return _gathered(
-        view,
-        tuple(indices.values()),
-        tuple(indices),
-        min(indices) if all(is_array[first:last]) else 0,
-        "raise",
-    )
+    start, end = is_array.index(True), len(items) - is_array[::-1].index(True)
+    return _indexed(view, indices, min(indices) if all(is_array[start:end]) else 0, "raise")
 
 
 @replayed

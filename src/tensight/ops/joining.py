@@ -36,12 +36,14 @@ def _join(operation: str, given: Sequence[Any], axis: int) -> Any:
 
 
 @registered
+@shortcut
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
     """Join arrays along an axis that they have."""
     return _join("concatenate", arrays, axis)
 
 
 @registered
+@shortcut
 def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
     """Join arrays of one shape along a new axis."""
     return _join("stack", arrays, axis)

@@ -8,18 +8,15 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tensight.array import Array, operands, shortcut
-from tensight.array.core import Shape, compact_strides
+from tensight.array.core import Shape
 from tensight.array.operators import operations, registered
 from tensight.ops import copy as copying
 from tensight.ops.elementwise.schedule import Axis, broadcast_strides, merged
 
 
 def as_shape(shape: Any) -> Shape:
-    return tuple(
-        map(
-            operator.index, shape if isinstance(shape, Sequence) or getattr(shape, "ndim", False) else [shape]
-        )
-    )
+    is_several = type(shape) is tuple or isinstance(shape, Sequence) or getattr(shape, "ndim", False)
+    return tuple(map(operator.index, shape if is_several else [shape]))
 
 
 @registered
@@ -50,10 +47,11 @@ def reshaped_view(array: Array, shape: Shape) -> Array | None:
 
 def reshaped(array: Array, shape: Shape) -> Array:
     view = reshaped_view(array, shape)
-    return copying.copy(array).restrided(shape, compact_strides(shape)) if view is None else view
+    return copying.copy(array, None, tuple(shape)) if view is None else view
 
 
 @registered
+@shortcut
 def reshape(x: Any, shape: int | Sequence[int]) -> Any:
     """The same elements in row-major order: a view where the strides allow one. One size may be -1."""
     (array,), restore = operands("reshape", x)

@@ -171,6 +171,7 @@ def _clip(x: Any, low: Any, high: Any) -> Any:
 
 
 @registered
+@shortcut
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
     """`x` held between the bounds, either of which may be None. NaN stays NaN."""
     return _clip(x, min, max)
@@ -183,6 +184,7 @@ def _converted(x: Array, dtype: Any) -> Array:
 
 
 @registered
+@shortcut
 def astype(x: Any, dtype: Any, /) -> Any:
     """A copy in another dtype. A float becomes an integer by truncation, and must fit it."""
     if type(x) is Symbol:

@@ -7,6 +7,8 @@ from tensight import kernel as k
 
 Function: TypeAlias = Any
 """Called with an element of each source, it lists one for each target. It is a key of compiled kernels."""
+_Cells: TypeAlias = dict[tuple[int, int], Any]
+"""Something for each (u, v) of a block."""
 
 
 class Form(NamedTuple):
@@ -28,12 +30,34 @@ class Block(NamedTuple):
     down: int = 1
     tiled: bool = False
     """Whether items go through v in tiles. If not, one takes the whole of it."""
+    repeats: int = 1
+    """Blocks that a GPU's item takes, a team's width apart, so that it has enough loads under way."""
+    layers: int = 1
+    """Results of the function that go to each target."""
+    woven: bool = False
+    """Whether an element's layers are neighbours, and the next element's follow them."""
+
+    @property
+    def cells(self) -> list[tuple[int, int]]:
+        return [(u, v) for u in range(self.across) for v in range(self.down)]
 
 
 class Operand(NamedTuple):
     data: Any
     """An array, a ramp's start, or a number's words."""
     strides: tuple[Any, ...]
+
+
+class Space(NamedTuple):
+    """How blocks are numbered."""
+
+    digits: tuple[k.Divisor, ...]
+    """Least significant first: x's, or for tiles a tile's two and the tiles' two; then one for each other axis."""
+    last: Any
+    """The last block's number."""
+    corner: tuple[Any, Any] | None
+    """For tiles, the last block's x and v."""
+    layer_stride: Any
 
 
 def runs_along(form: Form, block: Block) -> Literal["x", "v", "both", None]:
@@ -45,8 +69,7 @@ def runs_along(form: Form, block: Block) -> Literal["x", "v", "both", None]:
 
 def _runs(form: Form, block: Block) -> list[list[tuple[int, int]]]:
     """A block's (u, v) in runs that each take one access."""
-    along = runs_along(form, block)
-    cells = [(u, v) for u in range(block.across) for v in range(block.down)]
+    along, cells = runs_along(form, block), block.cells
     if along == "x":
         cells.sort(key=lambda cell: cell[::-1])
     size = (
@@ -55,35 +78,21 @@ def _runs(form: Form, block: Block) -> list[list[tuple[int, int]]]:
     return [cells[start : start + size] for start in range(0, len(cells), size)]
 
 
-def _locate(sizes: Sequence[k.Value], tile: Sequence[k.Value], block: Block) -> tuple[list[k.Value], k.Value]:
-    """The block's first coordinates, x first, and whether it exists."""
-    x, y = k.position()
-    on_gpu, exists = k.target().is_gpu, k.constant(True, k.bool_)
-    number = x if on_gpu else y
-
-    def digit(size: k.Value, last: bool = False) -> k.Value:
-        nonlocal number
-        found, number = number if last else number % size, number // size
-        return found
-
-    if block.tiled:
-        # Neighbouring items share a tile, so that both ways through it use whole cache lines.
-        within = [digit(size) for size in tile[:2]]
-        corner = [
-            (digit(count) * size + inner) * step
-            for count, size, inner, step in zip(tile[2:], tile, within, block[:2], strict=False)
-        ]
-        exists = (corner[0] < sizes[0]) & (corner[1] < sizes[1])
-        if not on_gpu:  # the last block overlaps the one before, rather than stick out
-            corner = [
-                k.minimum(at, size - step) for at, size, step in zip(corner, sizes, block[:2], strict=False)
-            ]
-    else:
-        corner = [
-            digit(sizes[0] // block.across, len(sizes) == 2) * block.across if on_gpu else x,
-            k.constant(0, x.dtype),
-        ]
-    return corner + [digit(size, axis == len(sizes) - 1) for axis, size in enumerate(sizes[2:], 2)], exists
+def _locate(number: k.Value, space: Space, block: Block) -> tuple[list[k.Value], k.Value]:
+    """A block's first coordinates, x first, and whether it is one that no other number stands for."""
+    digits = []
+    for divisor in space.digits[:-1]:
+        number, digit = divisor.divide(number)
+        digits.append(digit)
+    digits += [number] * bool(space.digits)
+    if space.corner is None:
+        x = digits.pop(0) * block.across if k.target().is_gpu else k.position()[0]
+        return [x, k.constant(0, x.dtype), *digits], k.constant(True, k.bool_)
+    # Neighbouring items share a tile, so that both ways through it use whole cache lines.
+    x, v = ((digits[2 + axis] * space.digits[axis].size + digits[axis]) * block[axis] for axis in (0, 1))
+    last_x, last_v = space.corner
+    is_new = (x < last_x + block.across) & (v < last_v + block.down)
+    return [k.minimum(x, last_x), k.minimum(v, last_v), *digits[4:]], is_new
 
 
 def _index(operand: Operand, form: Form, corner: Sequence[k.Value], u: k.Operand, v: k.Operand) -> k.Value:
@@ -101,17 +110,14 @@ def _number(words: Sequence[k.Value], dtype: k.DType) -> k.Value:
     return words[0].bits(k.f32) if k.is_float(dtype) else words[0].to(k.register_type(dtype))
 
 
-def _read(
-    operand: Operand, form: Form, corner: Sequence[k.Value], block: Block
-) -> dict[tuple[int, int], Any]:
-    cells = [(u, v) for u in range(block.across) for v in range(block.down)]
+def _read(operand: Operand, form: Form, corner: Sequence[k.Value], block: Block) -> _Cells:
     if form.dtype is not None and form.kind == "number":
-        return dict.fromkeys(cells, _number(operand.data, form.dtype))
+        return dict.fromkeys(block.cells, _number(operand.data, form.dtype))
     if form.kind == "table":
-        return dict.fromkeys(cells, operand.data)
+        return dict.fromkeys(block.cells, operand.data)
     if form.kind == "ramp":
-        return {cell: operand.data + _index(operand, form, corner, *cell) for cell in cells}
-    values: dict[tuple[int, int], Any] = {}
+        return {cell: operand.data + _index(operand, form, corner, *cell) for cell in block.cells}
+    values: _Cells = {}
     for run in _runs(form, block):
         loaded = operand.data.load_wide(
             _index(operand, form, corner, *run[0]), len(run), aligned=k.target().is_gpu
@@ -120,46 +126,77 @@ def _read(
     return values
 
 
+def _read_turned(operand: Operand, form: Form, corner: Sequence[k.Value], block: Block) -> _Cells:
+    """A square whose rows run along v, with the lanes along x."""
+    lane, _ = k.position()
+    rows = [_index(operand, form, corner, u, lane) for u in range(block.across)]
+    for row in rows:
+        operand.data.prefetch(row + 2 * block.down)
+    turned = k.team.transposed([operand.data[row] for row in rows])
+    return {(0, v): value for v, value in enumerate(turned)}
+
+
+def _write(
+    target: Operand, form: Form, corner: Sequence[k.Value], block: Block, results: _Cells, layer_stride: Any
+) -> None:
+    """`results` has a value for each layer."""
+    on_gpu = k.target().is_gpu
+    if block.woven:
+        size = form.chunk if on_gpu else block.layers
+        for v in range(block.down):
+            line = [value for u in range(block.across) for value in results[u, v]]
+            index = _index(target, form, corner, 0, v)
+            for start in range(0, len(line), size):
+                target.data.store_wide(index + start, line[start : start + size], aligned=on_gpu)
+        return
+    for layer in range(block.layers):
+        for run in _runs(form, block):
+            index = _index(target, form, corner, *run[0]) + (layer and layer_stride * layer)
+            if block.tiled:
+                target.data.prefetch(index + 2 * block.down)
+            target.data.store_wide(index, [results[cell][layer] for cell in run], aligned=on_gpu)
+
+
 def _apply(
     targets: tuple[Operand, ...],
     sources: tuple[Operand, ...],
-    sizes: tuple[k.Value, ...],
-    tile: tuple[k.Value, ...],
+    space: Space,
     *,
     function: Function,
     forms: tuple[Form, ...],
     block: Block,
 ) -> None:
     """It is fast because each operand moves in wide pieces along whichever axis it is contiguous in, and the
-    block is turned over in registers.
+    block is turned over in registers. A block that would stick out is moved back over another, and does it again.
     """
-    corner, exists = _locate(sizes, tile, block)
-    lane, _ = k.position()
-    squares = block.tiled and not k.target().is_gpu  # the lanes lie across a square of as many rows
-    own, own_corner = (
-        (block._replace(across=1), [corner[0] + lane, *corner[1:]]) if squares else (block, corner)
-    )
-    with k.if_(exists):
-        inputs = []
-        for source, form in zip(sources, forms[len(targets) :], strict=True):
-            if squares and form.kind == "array" and form.v_stride == 1 and form.x_stride not in (0, 1):
-                rows = [_index(source, form, corner, u, lane) for u in range(block.across)]
-                for row in rows:
-                    source.data.prefetch(row + 2 * block.down)
-                turned = k.team.transposed([source.data[row] for row in rows])
-                inputs.append({(0, v): value for v, value in enumerate(turned)})
-            else:
-                inputs.append(_read(source, form, own_corner, own))
-        results = {cell: function(*(values[cell] for values in inputs)) for cell in inputs[0]}
-        for number, (target, form) in enumerate(zip(targets, forms, strict=False)):
-            for run in _runs(form, own):
-                index = _index(target, form, own_corner, *run[0])
-                if squares:
-                    target.data.prefetch(index + 2 * block.across)
-                target.data.store_wide(
-                    index, [results[cell][number] for cell in run], aligned=k.target().is_gpu
-                )
+    (x, y), lanes, on_gpu = k.position(), k.target().lanes, k.target().is_gpu
+    numbers = [x if on_gpu else y]
+    if block.repeats > 1:
+        first = (x & -lanes) * block.repeats + (x & lanes - 1)
+        numbers = [k.minimum(first + repeat * lanes, space.last) for repeat in range(block.repeats)]
+    corners, are_new = zip(*(_locate(number, space, block) for number in numbers), strict=True)
+    squares = block.tiled and not on_gpu  # the lanes lie across a square of as many rows
+    own = block._replace(across=1) if squares else block
+
+    def placed(corner: list[k.Value]) -> list[k.Value]:
+        return [corner[0] + x, *corner[1:]] if squares else corner
+
+    def read(source: Operand, form: Form, corner: list[k.Value]) -> _Cells:
+        if squares and form.kind == "array" and form.v_stride == 1 and form.x_stride not in (0, 1):
+            return _read_turned(source, form, corner, block)
+        return _read(source, form, placed(corner), own)
+
+    with k.if_(are_new[0] if block.repeats == 1 else k.constant(True, k.bool_)):
+        given = list(zip(sources, forms[len(targets) :], strict=True))
+        loaded = [[read(source, form, corner) for source, form in given] for corner in corners]
+        for corner, inputs in zip(corners, loaded, strict=True):
+            results = {cell: function(*(values[cell] for values in inputs)) for cell in own.cells}
+            for number, (target, form) in enumerate(zip(targets, forms, strict=False)):
+                layers = {
+                    cell: found[number * block.layers :][: block.layers] for cell, found in results.items()
+                }
+                _write(target, form, placed(corner), own, layers, space.layer_stride)
 
 
-apply_by_items = k.kernel(block=(128, 1))(_apply)
+apply_by_items = k.kernel(block=(256, 1))(_apply)
 apply_by_teams = k.kernel(team=True)(_apply)

@@ -10,11 +10,14 @@ from tensight import kernel as k
 from tensight.array import Array, launch
 from tensight.backends import Device
 from tensight.ops.elementwise import mapping
-from tensight.ops.elementwise.mapping import Block, Form, Function, Operand
+from tensight.ops.elementwise.mapping import Block, Form, Function, Operand, Space, runs_along
 
-_FEWEST_FOR_BLOCKS = 2048  # below this many elements, a launch for the edges costs more than blocks save
+_FEWEST_FOR_BLOCKS = 2048  # elements; fewer take no time, so all layouts share a few kernels
+_FEWEST_FOR_EDGES = 1 << 22  # elements, for which wider blocks repay a second launch for the last columns
 _SHORT_AXIS = 4
-TILES = {"cpu": (4, 16), "cuda": (8, 16), "webgpu": (8, 16)}
+_MOST_REPEATS = 8
+_BYTES_UNDER_WAY = 16  # of its widest array, for each item of a GPU
+_TILES = {"cpu": (4, 16), "cuda": (8, 16), "webgpu": (8, 16)}
 """Blocks along x and v in a tile."""
 
 
@@ -55,12 +58,18 @@ def broadcast_strides(array: Array, ndim: int) -> tuple[int, ...]:
     return (*[0] * (ndim - array.ndim), *own)
 
 
-def map_into(targets: Sequence[Array], function: Function, sources: Sequence[Source]) -> None:
-    """Fill same-shaped targets with a function of sources that broadcast to them."""
-    shape = targets[0].shape
-    if 0 in shape:
+def map_into(
+    targets: Sequence[Array], function: Function, sources: Sequence[Source], *, layered: bool = False
+) -> None:
+    """Fill same-shaped targets with a function of sources that broadcast to them and do not overlap them.
+
+    A `layered` target, which is the only one, has an extra first axis, and takes a result for each entry of it.
+    """
+    if not targets[0].size:
         return
-    every: list[Source] = [*targets, *sources]
+    layers = Axis(len(targets[0]), targets[0].strides[:1]) if layered else Axis(1, (0,))
+    every: list[Source] = [*([targets[0][0]] if layered else targets), *sources]
+    shape = targets[0].shape[layered:]
     strides = [
         broadcast_strides(x, len(shape))
         if type(x) is Array
@@ -71,61 +80,85 @@ def map_into(targets: Sequence[Array], function: Function, sources: Sequence[Sou
     ]
     axes = [Axis(size, steps) for size, steps in zip(shape, zip(*strides, strict=True), strict=True)]
     axes = merged(sorted(axes, key=lambda axis: -abs(axis.strides[0])))
-    _Job(function, every, len(targets), targets[0].device).run(axes, [0] * len(every))
+    _Job(function, every, len(targets), layers, targets[0].device).run(axes, [0] * len(every))
 
 
 class _Job(NamedTuple):
     function: Function
     operands: list[Source]
     targets: int
+    layers: Axis
     device: Device
 
     @property
     def arrays(self) -> list[tuple[int, Array]]:
         return [(number, x) for number, x in enumerate(self.operands) if type(x) is Array]
 
-    def split(self, axes: list[Axis], starts: list[int], axis: Axis, at: int, *, blocks_after: bool) -> None:
-        for first, size, blocks in ((0, at, True), (at, axis.size - at, blocks_after)):
-            part = [other._replace(size=size) if other is axis else other for other in axes]
-            self.run(merged(part), [a + first * b for a, b in zip(starts, axis.strides, strict=True)], blocks)
+    @property
+    def wide(self) -> int:
+        """Elements of each array that a GPU can move at once."""
+        return 16 // max(array.dtype.itemsize for _, array in self.arrays)
 
-    def run(self, axes: list[Axis], starts: list[int], blocks: bool = True) -> None:
+    def split(self, axes: list[Axis], starts: list[int], axis: Axis, at: int) -> None:
+        for first, size in ((0, at), (at, axis.size - at)):
+            part = [other._replace(size=size) if other is axis else other for other in axes]
+            self.run(merged(part), [a + first * b for a, b in zip(starts, axis.strides, strict=True)])
+
+    def run(self, axes: list[Axis], starts: list[int]) -> None:
         for number, array in self.arrays:
             reaches = [(axis.size - 1) * abs(axis.strides[number]) for axis in axes]
             if (sum(reaches) + 1) * array.dtype.itemsize > self.device.window_limit:
                 axis = axes[reaches.index(max(reaches))]
                 middle = axis.size // 2
-                return self.split(axes, starts, axis, middle // 16 * 16 or middle, blocks_after=blocks)
-        x, v, block = self.choose(
-            axes, blocks and math.prod(axis.size for axis in axes) >= _FEWEST_FOR_BLOCKS
-        )
-        if self.device.target.is_gpu:
-            for axis, step in ((x, block.across), (v, block.down)):
-                if axis.size % step:
-                    return self.split(axes, starts, axis, axis.size // step * step, blocks_after=False)
-        rest = [axis for axis in reversed(axes) if axis is not x and axis is not v]
-        return self.launch([x, v, *rest], starts, block)
+                return self.split(axes, starts, axis, middle // 16 * 16 or middle)
+        elements = math.prod(axis.size for axis in axes)
+        x, v, block = self.choose(axes, elements >= _FEWEST_FOR_BLOCKS)
+        ordered = [x, v, *(axis for axis in reversed(axes) if axis is not x and axis is not v)]
+        if self.device.target.is_gpu and elements >= _FEWEST_FOR_BLOCKS:
+            across = self.aligned(ordered, starts, block)
+            if x.size % across and x.size > across and elements >= _FEWEST_FOR_EDGES:
+                return self.split(axes, starts, x, x.size // across * across)
+            block = block._replace(across=math.gcd(across, x.size), down=math.gcd(block.down, v.size))
+            wanted = max(_BYTES_UNDER_WAY * self.wide // 16, 2) // (len(block.cells) * block.layers)
+            block = block._replace(repeats=min(max(wanted, 1), _MOST_REPEATS))
+        return self.launch(ordered, starts, block)
 
     def choose(self, axes: list[Axis], blocks: bool) -> tuple[Axis, Axis, Block]:
-        """The axes x and v, and the block."""
+        """The axes x and v, and the largest block that suits them."""
         target, none = self.device.target, Axis(1, (0,) * len(self.operands))
-        x = axes[-1] if axes else Axis(1, (1,) * len(self.operands))
-        if not blocks:
-            return x, none, Block()
-        wide = 16 // max(array.dtype.itemsize for _, array in self.arrays) if target.is_gpu else 1
-        # An axis that some source runs along, while it strides through x.
-        crossing = (
-            axis
-            for axis in axes[:-1]
-            if any(axis.strides[n] == 1 and x.strides[n] not in (0, 1) for n, _ in self.arrays)
-        )
-        x, v = (axes[-2], x) if x.size <= _SHORT_AXIS else (x, next(crossing, none))
-        side = min(wide, 8) if target.is_gpu else target.lanes
-        if v.size > _SHORT_AXIS:
-            if min(x.size, v.size) >= side:
-                return x, v, Block(side, side, tiled=True)
-            v = none
-        return x, v, Block(wide if x.size >= wide else 1, v.size)
+        x, v = axes[-1] if axes else Axis(1, (1,) * len(self.operands)), none
+        across, down, tiled = 1, 1, False
+        if blocks:
+            # An axis that some source runs along, while it strides through x.
+            crossing = (
+                axis
+                for axis in axes[:-1]
+                if any(axis.strides[n] == 1 and x.strides[n] not in (0, 1) for n, _ in self.arrays)
+            )
+            x, v = (axes[-2], x) if x.size <= _SHORT_AXIS else (x, next(crossing, none))
+            # Layers multiply the registers that a block needs.
+            across = min(self.wide, 16 if self.layers.size == 1 else 4) if target.is_gpu else 1
+            side = min(across, 8) if target.is_gpu else target.lanes
+            if v.size <= _SHORT_AXIS:
+                down = v.size
+            elif target.is_gpu or min(x.size, v.size) >= side:
+                across, down, tiled = side, side, True
+            else:
+                v = none
+        woven = self.layers.strides == (1,) and x.strides[0] == self.layers.size
+        return x, v, Block(across, down, tiled, layers=self.layers.size, woven=woven)
+
+    def aligned(self, axes: list[Axis], starts: list[int], block: Block) -> int:
+        """The most of a GPU's block along x that targets can take in whole pieces. Stores of less waste bandwidth."""
+        across = block.across
+        for number, target in self.arrays[: self.targets]:
+            x, v, *rest = (axis.strides[number] for axis in axes)
+            others = [target.offset + starts[number], *rest, 0 if block.woven else self.layers.strides[0]]
+            if x == 1 or block.woven:
+                across = math.gcd(across, v, *others)
+            else:
+                across = math.gcd(across, *others) if (x, v, block.tiled) == (block.down, 1, False) else 1
+        return across
 
     def form(self, number: int, axes: list[Axis], start: int, block: Block) -> Form:
         operand, on_gpu = self.operands[number], self.device.target.is_gpu
@@ -136,10 +169,9 @@ class _Job(NamedTuple):
                 if isinstance(operand, np.generic)
                 else Form("table", None, 0, 0, 1)
             )
-        fixed = (0, 1, block.down) if on_gpu else range(_SHORT_AXIS + 1)
-        form = Form(
-            "ramp", None, x_stride if x_stride in fixed else None, v_stride if v_stride in (0, 1) else None, 1
-        )
+        is_woven = block.woven and number < self.targets
+        is_fixed = is_woven or x_stride in ((0, 1, block.down) if on_gpu else range(_SHORT_AXIS + 1))
+        form = Form("ramp", None, x_stride if is_fixed else None, v_stride if v_stride in (0, 1) else None, 1)
         if isinstance(operand, Ramp):
             return form
         # A piece must divide its run, and be aligned wherever the other axes put it.
@@ -148,33 +180,40 @@ class _Job(NamedTuple):
             "v": (block.down, x_stride),
             "both": (block.across * block.down,),
             None: (1,),
-        }[mapping.runs_along(form, block)]
+        }[runs_along(form, block)]
+        if number < self.targets:
+            limits = (block.across * block.layers, v_stride) if is_woven else (*limits, *self.layers.strides)
         chunk = (
             math.gcd(16 // operand.dtype.itemsize, operand.offset + start, *limits, *rest) if on_gpu else 1
         )
         return form._replace(kind="array", chunk=chunk)
 
+    def operand(self, number: int, axes: list[Axis], start: int) -> Operand:
+        given, strides = self.operands[number], tuple(axis.strides[number] for axis in axes)
+        if isinstance(given, Array):
+            layers = self.layers.size if number < self.targets else 1
+            sizes = [layers, *(axis.size for axis in axes)]
+            return Operand(given.restrided(sizes, (*self.layers.strides, *strides), start), strides)
+        if isinstance(given, Ramp):
+            return Operand(start, strides)
+        return Operand(given.array if isinstance(given, Table) else _words(given), ())
+
     def launch(self, axes: list[Axis], starts: list[int], block: Block) -> None:
-        sizes, operands = tuple(axis.size for axis in axes), []
-        for number, (operand, start) in enumerate(zip(self.operands, starts, strict=True)):
-            strides = tuple(axis.strides[number] for axis in axes)
-            if isinstance(operand, Array):
-                operands.append(Operand(operand.restrided(sizes, strides, start), strides))
-            elif isinstance(operand, Ramp):
-                operands.append(Operand(start, strides))
-            else:
-                operands.append(Operand(operand.array if isinstance(operand, Table) else _words(operand), ()))
-        counts = [-(-sizes[0] // block.across), -(-sizes[1] // block.down)]
-        tile: tuple[int, ...] = ()
+        target, (x, v, *rest) = self.device.target, [axis.size for axis in axes]
+        digits = [x // block.across] if target.is_gpu else []
         if block.tiled:
-            tiles = [-(-count // most) for count, most in zip(counts, TILES[self.device.kind], strict=True)]
-            tile = (*(-(-count // number) for count, number in zip(counts, tiles, strict=True)), *tiles)
-        items = math.prod(tile or counts) * math.prod(sizes[2:])
-        on_gpu = self.device.target.is_gpu
+            counts = [-(-x // block.across), -(-v // block.down)]
+            tiles = [-(-count // most) for count, most in zip(counts, _TILES[target.kind], strict=True)]
+            digits = [*(-(-count // number) for count, number in zip(counts, tiles, strict=True)), *tiles]
+        count = math.prod(digits + rest)
+        items = count if block.repeats == 1 else -(-count // (block.repeats * target.lanes)) * target.lanes
+        corner = (x - block.across, v - block.down) if block.tiled else None
+        operands = [self.operand(number, axes, start) for number, start in enumerate(starts)]
         launch(
-            mapping.apply_by_teams if block.tiled and not on_gpu else mapping.apply_by_items,
-            items if on_gpu or block.tiled else (sizes[0], items // sizes[0]),
-            tuple(operands[: self.targets]), tuple(operands[self.targets :]), sizes, tile,
+            mapping.apply_by_teams if block.tiled and not target.is_gpu else mapping.apply_by_items,
+            items if target.is_gpu or block.tiled else (x, items),
+            tuple(operands[: self.targets]), tuple(operands[self.targets :]),
+            Space(tuple(map(k.divisor, digits + rest)), count - 1, corner, self.layers.strides[0]),
             function=self.function, block=block,
             forms=tuple(self.form(number, axes, start, block) for number, start in enumerate(starts)),
         )  # fmt: skip

@@ -12,7 +12,7 @@ from tensight.array.operators import Operators
 from tensight.backends import Device
 from tensight.kernel.narrow import rounded
 from tensight.ops.elementwise.rules import RULES, truth
-from tensight.ops.elementwise.schedule import Source, map_into
+from tensight.ops.elementwise.schedule import Source, broadcast_strides, map_into
 
 _COMPARISONS = frozenset(["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"])
 _SIMPLE_POWERS = {2: "square", 0.5: "sqrt", -1: "reciprocal"}
@@ -21,6 +21,18 @@ _SIMPLE_POWERS = {2: "square", 0.5: "sqrt", -1: "reciprocal"}
 def convert(value: k.Value, dtype: k.DType) -> k.Value:
     """As NumPy's astype would, for values that fit."""
     return truth(value) if dtype == k.bool_ else rounded(value, dtype)
+
+
+def _memory_order(shape: tuple[int, ...], arrays: list[Array]) -> list[int]:
+    """A result's axes, outermost first: as in the arrays that are not broadcast if they agree, or else row-major."""
+    long = [axis for axis, size in enumerate(shape) if size > 1]
+    orders = {
+        tuple(sorted(long, key=lambda axis: -abs(strides[axis])))
+        for strides in (broadcast_strides(array, len(shape)) for array in arrays)
+        if all(strides[axis] for axis in long)
+    }
+    moved = iter(orders.pop() if len(orders) == 1 and 0 not in shape else long)
+    return [next(moved) if size > 1 else axis for axis, size in enumerate(shape)]
 
 
 class _Node(NamedTuple):
@@ -134,7 +146,12 @@ class Sketch:
             raise ValueError(
                 f"{self._operation}: shapes {' and '.join(map(str, shapes))} do not broadcast"
             ) from None
-        targets = [empty(shape, result.dtype, self._device) for result in results]
+        order = _memory_order(shape, [source for source in self._sources if type(source) is Array])
+        back = [order.index(axis) for axis in range(len(shape))]
+        targets = [
+            empty([shape[axis] for axis in order], result.dtype, self._device).permuted(back)
+            for result in results
+        ]
         map_into(
             targets, Formula(tuple(self._nodes), tuple(result.number for result in results)), self._sources
         )
