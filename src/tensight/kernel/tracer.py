@@ -34,8 +34,10 @@ class Kernel:
     block: tuple[int, int]
     team: bool
     padded: bool
+    vectors: int = 1
 
     def trace(self, variant: Variant, target: Target) -> Function:
+        target = target if target.is_gpu else target._replace(lanes=target.lanes * self.vectors)
         parameters: list[Memory | Op] = []
 
         def symbol(form: Any) -> Any:
@@ -78,7 +80,7 @@ class Kernel:
 
 
 def kernel(
-    *, block: tuple[int, int] = (128, 1), team: bool = False, padded: bool = False
+    *, block: tuple[int, int] = (128, 1), team: bool = False, padded: bool = False, vectors: int = 1
 ) -> Callable[[Callable[..., None]], Kernel]:
     """Make a function a kernel.
 
@@ -87,5 +89,7 @@ def kernel(
         team: Launch it with a number of teams. x is then the lane and y the team.
         padded: The kernel tolerates items past the grid's width, up to a whole workgroup or vector. The CPU
             then needs no second, masked copy of it.
+        vectors: How many of its vectors the CPU runs in step, as one. That fills registers with narrow elements,
+            and overlaps long chains of arithmetic. Not for teams.
     """
-    return lambda function: Kernel(function, block, team, padded)
+    return lambda function: Kernel(function, block, team, padded, vectors)

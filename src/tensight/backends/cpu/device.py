@@ -33,6 +33,7 @@ _GUESSED_ITERATIONS = 12
 class _Code(NamedTuple):
     native: Native
     work: int
+    lanes: int
 
 
 class _Memory(NamedTuple):
@@ -74,7 +75,7 @@ class CpuDevice(Device):
 
     def compile(self, kernel: Kernel, variant: Variant) -> _Code:
         function = kernel.trace(variant, self.target)
-        return _Code(load(print_llvm(function)), _work(function.body))
+        return _Code(load(print_llvm(function)), _work(function.body) * kernel.vectors, function.target.lanes)
 
     def allocate(self, nbytes: int, like: Any = None) -> Buffer:
         try:
@@ -118,7 +119,7 @@ class CpuDevice(Device):
         addresses = []
         total = 0
         for code, (width, height), args in steps:
-            vectors = -(-width // self.target.lanes) * height
+            vectors = -(-width // code.lanes) * height
             total += vectors * code.work
             chunks = max(
                 1, min(vectors * code.work // _WORK_PER_CHUNK, _CHUNKS_PER_THREAD * self.parallelism)
