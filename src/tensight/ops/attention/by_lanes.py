@@ -8,6 +8,13 @@ _BLOCK = 64  # keys between two updates of the softmax
 _GROUP = 8  # keys, or channels, whose sums a lane holds in registers
 
 
+def _prefetch(queries: Queries, name: str, first: k.Value, size: int) -> None:
+    """A group of rows. In a short sequence, they are new to the cache."""
+    for row in k.loop(first, first + _GROUP):
+        for channel in range(0, size, 64 // queries.dtype.itemsize):
+            getattr(queries.arrays, name).prefetch(queries.at(name, row, channel))
+
+
 def _score(
     queries: Queries, heads: list[k.Ref], start: k.Value, weights: list[k.Ref], softmaxes: list[Softmax]
 ) -> k.Value:
@@ -16,6 +23,10 @@ def _score(
     for group in k.loop(0, count, _GROUP):
         keys = [start + group + member for member in range(_GROUP)]
         places = [queries.at("keys", k.minimum(key, queries.sizes.keys - 1), 0) for key in keys]
+        if _is_on_vectors(queries.shape):
+            with k.if_(queries.first == 0):
+                _prefetch(queries, "keys", start + group + _GROUP, queries.shape.head)
+                _prefetch(queries, "values", start + group, queries.shape.value_head)
         products = [[k.var(0, queries.dtype) for _ in keys] for _ in heads]
         for channel in k.loop(0, queries.shape.head):
             own = [head[channel] for head in heads]
@@ -52,6 +63,37 @@ def _gather(
                 row_sums[channel + number] = row_sums[channel + number] * fade + part
 
 
+def _is_on_vectors(shape: Shape) -> bool:
+    """Whether this is a CPU's fast pass, in which all lanes are at work and rows can move as whole vectors."""
+    return not (shape.careful or k.target().is_gpu)
+
+
+def _read(queries: Queries, number: int, head: k.Ref) -> None:
+    """Fill each lane's `head` with its query of that number."""
+    (lane, _), lanes, source = k.position(), k.target().lanes, queries.arrays.queries
+    if not _is_on_vectors(queries.shape):
+        for channel in k.loop(0, queries.shape.head):
+            head[channel] = source[queries.at("queries", queries.rows[number], channel)]
+        return
+    for first in k.loop(0, queries.shape.head, lanes):
+        places = (queries.at("queries", row, first + lane) for row in queries.all_rows(number))
+        turned = k.team.transposed([source.load(at, lane < queries.shape.head - first) for at in places])
+        head.store_wide(first, turned)
+
+
+def _write(queries: Queries, number: int, sums: k.Ref, share: k.Value) -> None:
+    (lane, _), lanes, out = k.position(), k.target().lanes, queries.arrays.out
+    if not _is_on_vectors(queries.shape):
+        for channel in k.loop(0, queries.shape.value_head):
+            out[queries.at("out", queries.rows[number], channel)] = sums[channel] * share
+        return
+    for first in k.loop(0, queries.shape.value_head, lanes):
+        turned = k.team.transposed([total * share for total in sums.load_wide(first, lanes)])
+        with k.if_(lane < queries.shape.value_head - first):
+            for row, result in zip(queries.all_rows(number), turned, strict=True):
+                out[queries.at("out", row, first + lane)] = result
+
+
 @k.kernel(team=True)
 def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
     """It is fast because both products keep a tile of sums in registers, and the softmax needs nothing from
@@ -62,14 +104,14 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
     if shape.careful:
         wanted = [wanted[0] & (arrays.doubts[queries.at("doubts", queries.rows[0], 0)] != 0)]
     with k.if_(wanted[0] if shape.careful else queries.first < sizes.queries):
-        room = -(-shape.value_head // _GROUP) * _GROUP
+        unit = max(_GROUP, k.target().lanes if _is_on_vectors(shape) else 1)
+        head_room, room = (-(-size // unit) * unit for size in (shape.head, shape.value_head))
         heads, sums, weights = (
-            [k.local(size, queries.dtype) for _ in wanted] for size in (shape.head, room, _BLOCK)
+            [k.local(size, queries.dtype) for _ in wanted] for size in (head_room, room, _BLOCK)
         )
         softmaxes = [Softmax(queries.dtype, shape.careful) for _ in wanted]
-        for row, head, row_sums in zip(queries.rows, heads, sums, strict=True):
-            for channel in k.loop(0, shape.head):
-                head[channel] = arrays.queries[queries.at("queries", row, channel)]
+        for number, (head, row_sums) in enumerate(zip(heads, sums, strict=True)):
+            _read(queries, number, head)
             for channel in k.loop(0, room):
                 row_sums[channel] = 0
         for start in k.loop(0, queries.reach, _BLOCK):
@@ -78,15 +120,21 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
                 softmax.weigh(scores, 0, count) for softmax, scores in zip(softmaxes, weights, strict=True)
             ]
             _gather(queries, start, weights, sums, fades)
-        for row, row_sums, softmax, keep in zip(queries.rows, sums, softmaxes, wanted, strict=True):
-            share = softmax.share()
-            with k.if_(keep):
+        for number, (row_sums, softmax) in enumerate(zip(sums, softmaxes, strict=True)):
+            _write(queries, number, row_sums, share := softmax.share())
+            if arrays.doubts is not None and not shape.careful:
                 sound = k.var(True)
                 for channel in k.loop(0, shape.value_head):
-                    arrays.out[queries.at("out", row, channel)] = result = row_sums[channel] * share
-                    sound.set(sound & k.is_finite(result))
-                if arrays.doubts is not None and not shape.careful:
-                    arrays.doubts[queries.at("doubts", row, 0)] = ~sound
+                    sound.set(sound & k.is_finite(row_sums[channel] * share))
+                with k.if_(wanted[number]):
+                    arrays.doubts[queries.at("doubts", queries.rows[number], 0)] = ~sound
+
+
+def _queries_in_a_lane(target: k.Target, dtype: k.DType, count: int) -> int:
+    """More of them need fewer loads for each product, but leave more lanes idle at the end."""
+    # Each takes eight registers, and x86 has 16 without AVX-512.
+    most = 1 if target.is_gpu or target.lanes == 8 or dtype == k.f64 else 3
+    return min(range(most, 0, -1), key=lambda own: -(-count // (own * target.lanes)) * (own + 0.25))
 
 
 def attend(problem: Problem, scale: float, causal: bool, *, careful: bool = False) -> None:
@@ -96,7 +144,6 @@ def attend(problem: Problem, scale: float, causal: bool, *, careful: bool = Fals
         problem = problem._replace(
             keys=repacked(problem.keys, dtype, 1, 1), values=repacked(problem.values, dtype, 1, _GROUP)
         )
-    # Each query of a lane takes eight registers, and x86 has 16 without AVX-512.
-    own = 1 if target.is_gpu or careful or target.lanes == 8 or count <= target.lanes else 2
+    own = 1 if careful else _queries_in_a_lane(target, dtype, count)
     turns = head // _GROUP + -(-value_head // (1 if careful else _GROUP)) + 2
     launch_all(_attend, problem, length, scale, Shape(head, value_head, own, causal, careful), turns)

@@ -54,6 +54,13 @@ class Queries:
         self.reach = k.minimum(sizes.keys, self.first + lanes * shape.own) if shape.causal else sizes.keys
         """How many keys any of them attends to."""
 
+    def all_rows(self, number: int) -> list[k.Value]:
+        """Every lane's `rows[number]`."""
+        lanes = k.target().lanes
+        return [
+            k.minimum(self.first + number * lanes + lane, self.sizes.queries - 1) for lane in range(lanes)
+        ]
+
     def at(self, name: str, row: k.Operand, column: k.Operand) -> k.Value:
         pitch, stride = self._strides[name]
         place: k.Value = self._bases[name] + row * pitch + column * (stride if name == "mask" else 1)
