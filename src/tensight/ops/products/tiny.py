@@ -8,7 +8,7 @@ from tensight.array import Array, empty, launch
 from tensight.ops.copy import contiguous
 from tensight.ops.products.form import Product, held_type
 
-_LARGEST = {"cpu": 8, "cuda": 16, "webgpu": 8}
+_LARGEST = {"cuda": 16, "webgpu": 8}
 _FEWEST = 256  # items; their sizes are compiled in, which is not worth it for fewer
 _MOST_ELEMENTS, _MOST_PRODUCTS = 192, 512  # for a CPU's lane
 
@@ -69,29 +69,20 @@ def _chunk(array: Array, axes: int) -> int:
 
 @k.kernel(team=True)
 def _by_lanes(
-    out: k.Ref,
-    a: _Batch,
-    b: _Batch,
-    count: k.Value,
-    *,
-    m: int,
-    n: int,
-    depth: int,
-    places: tuple[tuple[int, ...], tuple[int, ...] | None],
+    out: k.Ref, a: _Batch, b: _Batch, count: k.Value, *, m: int, n: int, places: tuple[tuple[int, ...], ...]
 ) -> None:
     """A lane makes a matrix. Matrices are loaded whole and turned over in registers, which beats gathering.
 
-    `places` has those of a matrix's elements for each operand, or None if all lanes share one matrix.
+    `places` has those of a matrix's elements, for each operand.
     """
     (lane, team), lanes = k.position(), k.target().lanes
     items = [k.minimum(team * lanes + item, count - 1) for item in range(lanes)]
 
-    def read(source: _Batch, wanted: tuple[int, ...] | None) -> list[k.Value]:
-        if wanted is None:
-            return [
-                source.values[i * source.down + j * source.across] for i in range(depth) for j in range(n)
-            ]
+    def read(source: _Batch, wanted: tuple[int, ...]) -> list[k.Value]:
         values, span = [], max(wanted) + 1
+        for item in items:  # the processor cannot guess the order of the loads
+            for at in range(0, span, 64 // source.values.dtype.itemsize):
+                source.values.prefetch((item + 2 * lanes) * source.step + at)
         for at in range(0, span, lanes):
             mask = lane < span - at if span - at < lanes else None
             values += k.team.transposed(
@@ -124,7 +115,7 @@ def suits(product: Product) -> bool:
         > device.window_limit
     ):
         return False
-    if device.target.is_gpu or count == 1:
+    if device.target.is_gpu:
         return count * m >= _FEWEST and max(n, depth) <= _LARGEST[device.kind]
     return count >= _FEWEST and m * n + (m + n) * depth <= _MOST_ELEMENTS and m * n * depth <= _MOST_PRODUCTS
 
@@ -137,11 +128,7 @@ def multiply(product: Product) -> Array:
         operands = (_Batch(x, *x.strides) for x in (a, b))
         launch(_by_rows, count * m, out, *operands, m, n=n, depth=depth, chunks=chunks)
         return out
-    if count == 1:  # each row is then a matrix of its own
-        (a, own), theirs = _close_together(a[0, :, None]), None
-    else:
-        (a, own), (b, theirs) = _close_together(a), _close_together(b)
+    (a, own), (b, theirs) = _close_together(a), _close_together(b)
     operands = (_Batch(x, *x.strides) for x in (a, b))
-    teams = -(-len(a) // target.lanes)
-    launch(_by_lanes, teams, out, *operands, len(a), m=a.shape[1], n=n, depth=depth, places=(own, theirs))
+    launch(_by_lanes, -(-count // target.lanes), out, *operands, count, m=m, n=n, places=(own, theirs))
     return out
