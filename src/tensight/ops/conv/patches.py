@@ -1,15 +1,17 @@
 """Implicit matrix multiplication on a CPU, for many channels and any stencil."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from tensight import kernel as k
-from tensight.array import Array, from_host, launch
+from tensight.array import Array, empty, from_host, launch
 from tensight.ops.conv import staging
 from tensight.ops.conv.job import Ending, Job, Planes, is_interleaved, planes
 from tensight.ops.conv.panels import to_panels
 from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
+from tensight.ops.elementwise.schedule import map_into
 from tensight.ops.rounding import ceil_div, round_up
 
 _DEPTH = 128  # rows of a panel that are used together: they stay in the first-level cache
@@ -17,35 +19,45 @@ _PATCH_BYTES = 256 << 10
 _MOST_PIXELS = 192
 
 
+def _run_length(height: int) -> int:
+    """A block's pixels come in runs along a row, since there are registers for only a few addresses."""
+    return 4 if height % 4 == 0 else 3
+
+
 @k.kernel(team=True)
 def _patches(
     out: Planes, x: Planes, weights: k.Ref, bias: k.Ref | None, tasks: Tasks, patch: Scratch, sums: Scratch,
     starts: k.Ref, offsets: k.Ref, depth: k.Value, plane: tuple[k.Value, k.Value],
     axes: tuple[tuple[k.Value, k.Value, k.Value], ...], *,
-    width: int, depthwise: bool, interleaved: tuple[bool, bool], ending: Ending,
+    width: int, stride: int, depthwise: bool, interleaved: tuple[bool, bool], ending: Ending,
 ) -> None:  # fmt: skip
-    """`starts` says where each pixel's window starts in the patch, and `offsets` where each tap lies from there.
+    """`starts` says where each run's first window starts in the patch, and `offsets` where each tap lies from there.
 
-    With those tables the stencil is data, so one compiled kernel serves every size, stride and dilation.
+    With those tables the stencil is data, so one compiled kernel serves every size and dilation.
     """
     lane, lanes = k.position()[0], k.target().lanes
     height, plane_size = staging.block_height(width, weights.dtype, lanes), plane[0] * plane[1] * lanes
     panels, parts_of_depth = ceil_div(tasks.outputs, width), ceil_div(depth, _DEPTH)
 
+    run = _run_length(height)
+    pitch = round_up(tasks.columns, run)
+    # In pairs, the first half of the channels goes with the second.
+    words = ceil_div(tasks.channels, 2) if weights.dtype == k.i32 else None
+
     def source_of(task: Task) -> Box:
         (top, rows), (left, columns) = (
-            (first * stride - before, (count - 1) * stride + extent)
-            for first, count, (stride, extent, before) in zip(task[2:4], task[4:6], axes, strict=True)
+            (first * step - before, (count - 1) * step + extent)
+            for first, count, (step, extent, before) in zip(task[2:4], task[4:6], axes, strict=True)
         )
         first = task.group * tasks.channels
         return Box(task.image, first, k.minimum(tasks.channels, x.channels - first), top, left, rows, columns)
 
     def multiply(task: Task, panel: k.Value, step: k.Value, block: k.Value) -> None:
-        windows = [patch.own + starts[block * height + row] for row in range(height)]
+        windows = [patch.own + starts[block * (height // run) + n] for n in range(height // run)]
 
         def pixels(tap: k.Value) -> Iterator[k.Value]:
             offset = offsets[tap] + (lane if depthwise else 0)
-            return (patch.data[window + offset] for window in windows)
+            return (patch.data[at + offset + n * stride * lanes] for at in windows for n in range(run))
 
         first, stop = (task.group * panels + panel) * depth * width, k.minimum(step + _DEPTH, depth)
         target = sums.own + block * (height * width)
@@ -53,10 +65,10 @@ def _patches(
 
     for number in staging.own_tasks(tasks):
         task, following = (staging.task_at(tasks, number + later, out, ending) for later in (0, 1))
-        source, blocks = source_of(task), ceil_div(task.rows * tasks.columns, height)
-        for channel in k.loop(0, source.channels, lanes):
-            start = patch.own + channel // lanes * plane_size
-            staging.copy_in(patch.data, start, plane[1], x, source.after(channel), interleaved[0])
+        source, blocks = source_of(task), ceil_div(task.rows * pitch, height)
+        own = source if words is None else source._replace(channels=words)
+        partners = None if words is None else source.after(words)
+        staging.copy_in(patch.data, patch.own, plane[1], plane_size, x, own, interleaved[0], partners)
         for panel in staging.own_panels(tasks, task, width):
             target = staging.target_of(tasks, task, panel, width, out, ending)
             meanwhile = staging.fetcher(tasks, panel, (x, out), (source_of(following), target), interleaved)
@@ -67,25 +79,50 @@ def _patches(
                     multiply(task, panel, turn * _DEPTH, block)
             for part in k.loop(0, target.channels, lanes):
                 staging.copy_out(
-                    out, target.after(part), interleaved[1], sums.data, sums.own + part, tasks.columns, width, bias,
+                    out, target.after(part), interleaved[1], sums.data, sums.own + part, pitch, width, bias,
                     ending,
                 )  # fmt: skip
 
 
+def _paired(first: k.Value, second: k.Value) -> list[k.Value]:
+    return [staging.paired(first, second)]
+
+
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
-    dtype, device = k.register_type(dtype), weight.device
+    """Panels of floats; or where the processor multiplies pairs of bfloat16, of those."""
+    held, device = k.register_type(dtype), weight.device
     if weight.shape[:2] == (groups, 1):  # depthwise: a vector of channels stands for a group
-        packed = to_panels(weight, dtype, 1, device.target.lanes)
+        packed = to_panels(weight, held, 1, device.target.lanes)
         return (packed.restrided((packed.shape[1], 1, *packed.shape[2:])),)
-    return (to_panels(weight, dtype, groups, staging.panel_width(len(weight) // groups, dtype, device)),)
+    width = staging.panel_width(len(weight) // groups, held, device)
+    if not (k.is_bfloat16(dtype) and device.target.bfloat_dot):
+        return (to_panels(weight, held, groups, width),)
+    panels, words = to_panels(weight, dtype, groups, width, channel_run=2), ceil_div(weight.shape[1], 2)
+    pairs = empty(panels[:, :, :words].shape, k.i32, device)
+    map_into([pairs], _paired, [panels[:, :, :words], panels[:, :, words:]])
+    return (pairs,)
 
 
-def _rectangle(job: Job, pixel_bytes: int) -> tuple[int, int]:
+def _without_gaps(job: Job) -> Job:
+    """A 1x1 filter needs no pixel that it steps over, and can take an image as one row."""
+    x, out, (down, across) = job.x, job.out, job.stencil.stride
+    if job.stencil.taps > 1 or job.top or job.left:
+        return job
+    skipped = across if is_interleaved(x) else 1
+    x, stencil = x[:, :, ::down, ::skipped], job.stencil._replace(stride=(1, across // skipped))
+    if x.shape[2:] == out.shape[2:] and across == skipped and not job.ending.pool:
+        if all(images.strides[2] == images.shape[3] * images.strides[3] for images in (x, out)):
+            x, out = (a.restrided((*a.shape[:2], 1, a.shape[2] * a.shape[3]), a.strides) for a in (x, out))
+    return job._replace(x=x, out=out, stencil=stencil)
+
+
+def _rectangle(job: Job, pixel_bytes: int, run: int) -> tuple[int, int]:
     """The rows and columns of a task: as many as the cache holds, and then evened out over the image."""
     (height, width), side, lanes = job.sums, job.ending.side, job.x.device.target.lanes
-    columns = ceil_div(width, ceil_div(width, 48))
-    columns = round_up(columns, side if is_interleaved(job.out) or columns == width else lanes)
-    rows = min(height, _MOST_PIXELS // columns)
+    columns = ceil_div(width, ceil_div(width, max(48, _MOST_PIXELS // height)))
+    if columns < width:
+        columns = round_up(columns, math.lcm(side, run) if is_interleaved(job.out) else lanes)
+    rows = min(height, max(1, _MOST_PIXELS // columns))
     while (
         rows > 2 and job.stencil.reach(0, rows) * job.stencil.reach(1, columns) * pixel_bytes > _PATCH_BYTES
     ):
@@ -96,26 +133,29 @@ def _rectangle(job: Job, pixel_bytes: int) -> tuple[int, int]:
 
 
 def run(job: Job, weights: Array) -> None:
-    device, stencil, dtype, width = job.x.device, job.stencil, weights.dtype, weights.shape[-1]
+    job = _without_gaps(job)
+    device, stencil, dtype, (words, *_, width) = job.x.device, job.stencil, weights.dtype, weights.shape[2:]
     lanes, depthwise = device.target.lanes, job.channels == job.outputs == 1
     channels, outputs = (lanes, lanes) if depthwise else (job.channels, job.outputs)
-    rows, columns = _rectangle(job, round_up(channels, lanes) * dtype.itemsize)
-    tasks = staging.share_out(job, rows, columns, weights, channels, outputs)
+    height = staging.block_height(width, dtype, lanes)
+    length = _run_length(height)
+    rows, columns = _rectangle(job, round_up(words, lanes) * dtype.itemsize, length)
+    tasks, pitch = staging.share_out(job, rows, columns, weights, channels, outputs), round_up(columns, length)
     # The odd pixel keeps the rows of a window from all falling in one set of the cache.
-    plane = stencil.reach(0, rows), round_up(stencil.reach(1, columns), lanes) + 1
-    pixels = round_up(rows * columns, staging.block_height(width, dtype, lanes))
-    row, column = np.divmod(np.arange(pixels) % (rows * columns), columns)
+    plane = stencil.reach(0, rows), round_up(stencil.reach(1, pitch), lanes) + 1
+    pixels = round_up(rows * pitch, height)
+    row, column = np.divmod(np.arange(0, pixels, length) % (rows * pitch), pitch)
     starts = (row * stencil.stride[0] * plane[1] + column * stencil.stride[1]) * lanes
-    channel, down, across = np.indices((job.channels, *stencil.size)).reshape(3, -1)
+    channel, down, across = np.indices((words, *stencil.size)).reshape(3, -1)
     line = channel // lanes * plane[0] + down * stencil.dilation[0]
     offsets = (line * plane[1] + across * stencil.dilation[1]) * lanes + channel % lanes
     befores = job.top, job.left
     launch(
         _patches, tasks.teams, planes(job.out), planes(job.x), weights, job.bias, tasks,
-        staging.scratch(tasks, plane[0] * plane[1] * round_up(channels, lanes), dtype, device),
-        staging.scratch(tasks, (pixels + 2 * lanes) * width, dtype, device),
+        staging.scratch(tasks, plane[0] * plane[1] * round_up(words, lanes), dtype, device),
+        staging.scratch(tasks, (pixels + 2 * lanes) * width, k.register_type(job.out.dtype), device),
         *(from_host(table.astype(np.int32), device) for table in (starts, offsets)), len(offsets), plane,
         tuple((stencil.stride[axis], stencil.reach(axis, 1), befores[axis]) for axis in (0, 1)),
-        width=width, depthwise=depthwise, interleaved=(is_interleaved(job.x), is_interleaved(job.out)),
-        ending=job.ending,
+        width=width, stride=stencil.stride[1], depthwise=depthwise,
+        interleaved=(is_interleaved(job.x), is_interleaved(job.out)), ending=job.ending,
     )  # fmt: skip

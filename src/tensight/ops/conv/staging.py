@@ -132,30 +132,56 @@ def target_of(tasks: Tasks, task: Task, panel: k.Value, width: int, out: Planes,
     return Box(task.image, first, count, *(number // ending.side for number in rectangle))
 
 
-def copy_in(patch: k.Ref, start: k.Value, pitch: k.Value, x: Planes, box: Box, interleaved: bool) -> None:
-    """Copy a box's first vector of channels, with zeros outside the image, to rows `pitch` pixels apart.
+def paired(first: k.Value, second: k.Value) -> k.Value:
+    """Two numbers that bfloat16 can hold, as `k.bfloat_dot` takes them."""
+    return (first.to(k.f32).bits(k.u32) >> 16 | second.to(k.f32).bits(k.u32)).bits(k.i32)
 
-    The rows must have room for whole vectors of pixels.
+
+def copy_in(
+    patch: k.Ref, start: k.Value, pitch: k.Value, plane: k.Operand, x: Planes, box: Box, interleaved: bool,
+    partners: Box | None = None,
+) -> None:  # fmt: skip
+    """Copy a box, with zeros outside the image, to rows `pitch` pixels apart, a `plane` to a vector of channels.
+
+    The rows must have room for whole vectors of pixels. Each channel is `paired` with one of any `partners`.
     """
     lane, lanes = k.position()[0], k.target().lanes
-    for row in k.loop(0, box.rows):
-        source = x.start(box.image, box.channel, box.top + row)
-        target = start + row * pitch * lanes + lane
-        has_row = x.has_row(box.top + row)
-        for column in k.loop(0, box.columns, 1 if interleaved else lanes):
-            at = box.left + column
-            if interleaved:
-                first, inside = source + at * x.column_stride + lane, has_row & x.has_column(at)
-                with k.if_(inside & (box.channels >= lanes)):
-                    patch[target + column * lanes] = x.data[first]
+    whole = (partners or box).channels // lanes
+
+    def read(at: k.Value, exists: Callable[[Box], k.Value | None]) -> k.Value:
+        value = x.data.load(at, exists(box))
+        if partners is None:
+            return value.to(patch.dtype)
+        return paired(value, x.data.load(at + box.channels * x.channel_stride, exists(partners)))
+
+    def copy_pixel(target: k.Value, source: k.Value) -> None:
+        for vector in k.loop(0, whole):
+            patch[target + vector * plane] = read(source + vector * lanes, lambda _: None)
+        with k.if_(whole * lanes < box.channels):
+            patch[target + whole * plane] = read(source + whole * lanes, lambda b: lane < b.channels - whole * lanes)
+
+    def copy_square(target: k.Value, source: k.Value, first: k.Value, inside: k.Value) -> None:
+        def line(channel: k.Value) -> k.Value:
+            at = source + k.minimum(channel, box.channels - 1) * x.channel_stride
+            return read(at, lambda b: inside if b is box else inside & (channel < b.channels))
+
+        for part, pixel in enumerate(k.team.transposed([line(first + part) for part in range(lanes)])):
+            patch[target + part * lanes] = pixel
+
+    for vector in [0] if interleaved else k.loop(0, ceil_div(box.channels, lanes)):
+        for row in k.loop(0, box.rows):
+            source, has_row = x.start(box.image, box.channel, box.top + row) + lane, x.has_row(box.top + row)
+            for column in k.loop(0, box.columns, 1 if interleaved else lanes):
+                at, target = box.left + column, start + vector * plane + (row * pitch + column) * lanes + lane
+                if not interleaved:
+                    inside = has_row & x.has_column(at + lane) & (column + lane < box.columns)
+                    copy_square(target, source + at, vector * lanes, inside)
+                    continue
+                with k.if_(has_row & x.has_column(at)):
+                    copy_pixel(target, source + at * x.column_stride)
                 with k.else_():
-                    patch[target + column * lanes] = x.data.load(first, inside & (lane < box.channels))
-                continue
-            inside = has_row & x.has_column(at + lane) & (column + lane < box.columns)
-            offsets = [k.minimum(part, box.channels - 1) * x.channel_stride for part in range(lanes)]
-            lines = [x.data.load(source + at + offset + lane, inside).to(patch.dtype) for offset in offsets]
-            for part, pixel in enumerate(k.team.transposed(lines)):
-                patch[target + column * lanes + part * lanes] = pixel
+                    for blank in k.loop(0, ceil_div(box.channels, lanes)):
+                        patch[target + blank * plane] = 0
 
 
 def copy_out(
@@ -194,10 +220,15 @@ def copy_out(
 
 
 def _prefetch(images: Planes, box: Box, interleaved: bool, part: k.Value, parts: k.Value) -> None:
-    runs, length = (box.columns, box.channels) if interleaved else (box.channels, box.columns)
-    step = images.column_stride if interleaved else images.channel_stride
+    runs, length, step = box.channels, box.columns, images.channel_stride
+    line = 64 // images.data.dtype.itemsize
+    if interleaved:  # pixels that are less than a line apart are taken eight lines at a time
+        step = images.column_stride
+        joined = (step > 0) & (step < box.channels + line)
+        runs = k.where(joined, ceil_div(box.columns * step, 8 * line), box.columns)
+        length, step = k.where(joined, 8 * line, box.channels), k.where(joined, 8 * line, step)
     first = images.start(box.image, box.channel, box.top) + box.left * images.column_stride
-    share, line = ceil_div(runs * box.rows, parts), 64 // images.data.dtype.itemsize
+    share = ceil_div(runs * box.rows, parts)
     for number in k.loop(part * share, k.minimum((part + 1) * share, runs * box.rows)):
         run, row = (number % runs, number // runs) if interleaved else (number // box.rows, number % box.rows)
         start = first + run * step + row * images.row_stride
@@ -240,11 +271,13 @@ def multiply_block(
     """
     lane, parts = k.position()[0], range(0, width, k.target().lanes)
     totals = {(row, part): k.var(0.0, sums.dtype) for row in range(height) for part in parts}
+    in_pairs = weights.dtype == k.i32
     for step in k.loop(*steps):
         factors = {part: weights[first + step * width + part + lane] for part in parts}
         for row, pixel in enumerate(pixels(step)):
             for part, factor in factors.items():
-                totals[row, part].set(pixel * factor + totals[row, part])
+                total = totals[row, part]
+                total.set(k.bfloat_dot(total, factor, pixel) if in_pairs else pixel * factor + total)
     with k.if_(steps[0] == 0):
         for (row, part), total in totals.items():
             sums[target + (row * width + part) + lane] = total

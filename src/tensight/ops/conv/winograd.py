@@ -6,8 +6,9 @@ from itertools import chain, product
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
-from tensight.ops.conv import patches, staging
+from tensight.ops.conv import staging
 from tensight.ops.conv.job import Ending, Job, Planes, is_interleaved, planes
+from tensight.ops.conv.panels import to_panels
 from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
 from tensight.ops.rounding import ceil_div, round_up
 
@@ -122,7 +123,9 @@ def _winograd(
                 yield (row * across + column) >> 2, row, column, patch.own + (row * pitch + column) * lanes
 
     def transform_pixels(task: Task, channel: k.Value) -> None:
-        staging.copy_in(patch.data, patch.own, pitch, x, source_of(task).after(channel), interleaved[0])
+        vector = source_of(task).after(channel)
+        vector = vector._replace(channels=k.minimum(vector.channels, lanes))
+        staging.copy_in(patch.data, patch.own, pitch, 0, x, vector, interleaved[0])
         block = spectra.own + channel // _DEPTH * (_POINTS * spectrum_size) + channel % _DEPTH
         for tile, _, _, start in tiles(task):
             lines = _both_ways(_from_pixels, 6, patch.data, start, pitch * lanes, lanes)
@@ -178,7 +181,7 @@ def _winograd(
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
-    (panels,) = patches.pack(weight, dtype, groups)
+    panels = to_panels(weight, k.f32, groups, staging.panel_width(len(weight) // groups, k.f32, weight.device))
     _, count, channels, _, _, width = panels.shape
     weights = empty((groups, count, _POINTS, channels, width), panels.dtype, weight.device)
     launch(_transform_weights, groups * count * channels, weights, panels, channels, width=width)
