@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tensight import kernel as k
 from tensight.array import Array, empty, launch, replayed
 from tensight.backends import Device
 from tensight.ops.copy import contiguous
 from tensight.ops.pool.items import bindable_batches, item_grid
 from tensight.ops.pool.kernels import pool_line, pool_tiles
-from tensight.ops.pool.reduction import Arrays, Kind
-from tensight.ops.pool.tiles import choose_tile
+from tensight.ops.pool.reduction import Arrays, Kind, window_start
+from tensight.ops.pool.taps import Table
+from tensight.ops.pool.tiles import WIDEST_VECTOR_STRIDE, choose_tile
+from tensight.ops.pool.turned import can_turn, turn
 from tensight.ops.reductions import reduced
 from tensight.ops.windows import Axis, Images, Window, as_images
 
@@ -64,6 +68,25 @@ def _passes(axes: Sequence[Axis], channels: int, with_indices: bool) -> list[sli
     return passes
 
 
+def _is_better_turned(axes: Sequence[Axis], channels: int, lanes: int) -> bool:
+    """Whether a CPU's tiles would fill too little of a vector, or use too little of one that they load."""
+    row = axes[-1]
+    if channels > 1 and (row.stride > 1 or channels > _FEW_CHANNELS):
+        return 2 * channels <= lanes
+    overlaps = any(axis.size > axis.stride for axis in axes)
+    return row.stride > WIDEST_VECTOR_STRIDE or (3 * row.outputs <= lanes and not overlaps)
+
+
+def _table(kind: Kind, axis: Axis) -> Table:
+    positions = window_start(axis, np.arange(axis.outputs)) + axis.dilation * np.arange(axis.size)[:, None]
+    real = (positions >= 0) & (positions < axis.length)
+    # In place of padding, a window reads its first real tap again.
+    inside = np.where(real, positions, positions[real.argmax(0), np.arange(axis.outputs)])
+    if kind == "max":
+        return Table(inside)
+    return Table(inside, real, (real if kind == "mean" else positions < axis.length + axis.after).sum(0))
+
+
 def _checked_axes(operation: str, window: Window, images: Images, device: Device) -> tuple[Axis, ...]:
     axes = window.over(operation, images.lengths)
     for axis in axes:
@@ -111,6 +134,11 @@ def _pool(
             back = partial(_moved, source=x.ndim - 1, target=x.ndim - len(axes) - 1)
             return back(values), None if indices is None else back(indices)
     channels = images.channels if images.channels_last else 1
+    if not with_indices and _is_better_turned(axes, channels, device.target.lanes):
+        outputs, taps = zip(*((axis.outputs, axis.size) for axis in axes), strict=True)
+        if can_turn(images, x, outputs, taps, axes[-1].extent):
+            turn(target := empty(shape, x.dtype, device), images, x, [_table(kind, axis) for axis in axes])
+            return target, None
     planes = images.batch * images.channels // channels
     lengths, values, indices = list(images.lengths), contiguous(x), None
     passes = _passes(axes, channels, with_indices)

@@ -1,44 +1,33 @@
 """`resize`. The host works out each axis's taps once, in float64, so that large images lose no accuracy."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensight import kernel as k
-from tensight.array import Array, empty, from_host, operands, replayed, shortcut
+from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.ops.copy import contiguous
 from tensight.ops.pool.items import bindable_batches
+from tensight.ops.pool.taps import Table, Tap, Uploaded, sum_type
+from tensight.ops.pool.turned import can_turn, turn
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Mode
-from tensight.ops.resample.sampling import Footprint, Many, Tap, Taps, check_mode, sample
+from tensight.ops.resample.sampling import Footprint, check_mode, sample
 from tensight.ops.windows import Layout, PerAxis, as_images, per_axis
 
 
-class _Table(NamedTuple):
-    """One axis's taps, in arrays of shape (taps, outputs)."""
-
-    positions: Any
-    weights: Any
-    outputs: Any
-    taps: Any
+_MOST_TURNED_CHANNELS = 11
+_MOST_TURNED_STEP = 8  # columns for each tap; past this, a CPU does better to gather those that it needs
 
 
-def _locate(
-    tables: Any, lengths: Any, pixel: k.Value, row: k.Value, column: k.Value, taps: int | None
-) -> Footprint:
-    def along(table: _Table | None, output: k.Value) -> Taps:
-        if table is None:
-            return [Tap(output)]
-
-        def tap(number: k.Operand) -> Tap:
-            at = output + table.outputs * number
-            return Tap(table.positions[at], None if table.weights is None else table.weights[at])
-
-        return Many(table.taps, tap) if taps is None else [tap(number) for number in range(taps)]
-
-    return Footprint(along(tables[0], row), along(tables[1], column))
+def _locate(tables: Any, lengths: Any, pixel: k.Value, row: k.Value, column: k.Value) -> Footprint:
+    rows, columns = (
+        [Tap(output)] if table is None else table.taps(output)
+        for table, output in zip(tables, (row, column), strict=True)
+    )
+    return Footprint(rows, columns)
 
 
 def _taps(
@@ -67,25 +56,17 @@ def _taps(
     return positions, weights / weights.sum(axis=0)
 
 
-def _table(x: Array, length: int, outputs: int, mode: Mode, align_corners: bool, antialias: bool) -> _Table:
+def _table(x: Array, length: int, outputs: int, mode: Mode, align_corners: bool, antialias: bool) -> Table:
     positions, weights = _taps(length, outputs, mode, align_corners, antialias)
     if 8 * len(positions) > x.device.loop_limit:
         raise ValueError(
             f"resize: antialiasing {length} pixels down to {outputs} is past the {x.device.loop_limit:,} loop "
             f"iterations that {x.device} allows; resize in two steps"
         )
-    dtype = k.f64 if x.dtype == k.f64 else k.f32
-    return _Table(
-        from_host(np.clip(positions, 0, length - 1).astype(np.int32), x.device, copy=True),
-        None if weights is None else from_host(weights.astype(dtype), x.device, copy=True),
-        outputs,
-        len(positions),
-    )
+    return Table(np.clip(positions, 0, length - 1), weights)
 
 
-def _pass(
-    source: Array, tables: tuple[_Table | None, _Table | None], dtype: k.DType, taps: int | None
-) -> Array:
+def _pass(source: Array, tables: tuple[Uploaded | None, Uploaded | None], dtype: k.DType) -> Array:
     """Resize (images, height, width, channels) along the axes that have a table."""
     images, *lengths, channels = source.shape
     height, width = (
@@ -101,7 +82,7 @@ def _pass(
             to, of = (part.restrided((1, len(part) * height, 1, part.shape[2])) for part in parts)
         else:
             to, of = (part.restrided((1, *part.shape[:3])) for part in parts)
-        sample(to, of, tables[1] is None or channels > 1, _locate, tables, taps)
+        sample(to, of, tables[1] is None or channels > 1, _locate, tables)
     return target
 
 
@@ -118,19 +99,21 @@ def resized(
     shape = images._replace(lengths=size).shape
     if x.size == 0:
         return empty(shape, x.dtype, x.device)
-    rows, columns = (
+    tables = [
         _table(x, length, outputs, mode, align_corners, antialias)
         for length, outputs in zip(images.lengths, size, strict=True)
-    )
-    channels, taps = images.channels if images.channels_last else 1, None if antialias else TAPS[mode]
+    ]
+    channels, taps = images.channels if images.channels_last else 1, [len(t.positions) for t in tables]
+    is_dense = channels <= _MOST_TURNED_CHANNELS and images.lengths[1] <= size[1] * taps[1] * _MOST_TURNED_STEP
+    if is_dense and can_turn(images, x, size, taps, taps[1]):
+        turn(target := empty(shape, x.dtype, x.device), images, x, tables)
+        return target
     source = contiguous(x).restrided((images.batch * images.channels // channels, *images.lengths, channels))
-    # Two passes do less arithmetic, and let a CPU blend rows without gathering; one moves less memory.
-    gathers = not x.device.target.is_gpu and channels <= 4
-    if not antialias and not (gathers and size[0] * TAPS[mode] > images.lengths[0]):
-        return _pass(source, (rows, columns), x.dtype, taps).restrided(shape)
+    rows, columns = (table.like(x) for table in tables)
+    if not antialias:
+        return _pass(source, (rows, columns), x.dtype).restrided(shape)
     first, second = ((rows, None), (None, columns))[:: 1 if size[0] < images.lengths[0] else -1]
-    between = x.dtype if mode == "nearest" or x.dtype == k.f64 else k.f32
-    return _pass(_pass(source, first, between, taps), second, x.dtype, taps).restrided(shape)
+    return _pass(_pass(source, first, sum_type(x.dtype)), second, x.dtype).restrided(shape)
 
 
 @shortcut

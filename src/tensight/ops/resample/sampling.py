@@ -2,33 +2,16 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, launch
 from tensight.ops.pool.items import flat_index, item_grid, item_position
+from tensight.ops.pool.taps import Taps, fitted, reduced
 from tensight.ops.resample.filters import TAPS
 
 _FEWEST_LANE_CHANNELS = 5
 _CHANNELS_AN_ITEM = 8
-
-
-class Tap(NamedTuple):
-    position: Any
-    weight: k.Value | None = None
-    """None copies the element, whatever its dtype."""
-
-
-class Many(NamedTuple):
-    """Taps whose number is known only at run time."""
-
-    number: k.Value
-    tap: Callable[[k.Value], Tap]
-
-
-Taps: TypeAlias = Sequence[Tap] | Many
 
 
 class Footprint(NamedTuple):
@@ -51,28 +34,6 @@ def check_mode(operation: str, mode: str, dtype: k.DType) -> None:
         raise ValueError(f'{operation}: mode must be "nearest", "bilinear" or "bicubic", not {mode!r}')
     if mode != "nearest" and not k.is_float(dtype) and (dtype.itemsize > 2 or dtype == k.bool_):
         raise TypeError(f'{operation}: x of {dtype} needs mode="nearest"; convert it to floats for {mode!r}')
-
-
-def _weighted(taps: Taps, read: Callable[[Any], list[k.Value]], width: int, dtype: k.DType) -> list[k.Value]:
-    def terms(tap: Tap) -> list[k.Value]:
-        if (weight := tap.weight) is None:
-            return read(tap.position)
-        # An element without weight must not pass on its NaN.
-        return [k.where(weight != 0, value, 0) * weight for value in read(tap.position)]
-
-    if not isinstance(taps, Many):
-        return [k.add_up(column) for column in zip(*map(terms, taps), strict=True)]
-    totals = [k.var(0, dtype) for _ in range(width)]
-    for number in k.loop(0, taps.number):
-        for total, term in zip(totals, terms(taps.tap(number)), strict=True):
-            total.set(total + term)
-    return [total.get() for total in totals]
-
-
-def _fitted(value: k.Value, dtype: k.DType) -> k.Value:
-    if k.is_float(dtype) or value.dtype.kind != "f":
-        return value
-    return k.clamp(k.rint(value), int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 @k.kernel()
@@ -100,17 +61,15 @@ def _sample(
         return flat_index(lengths, position, batch) * (interleaved or sizes.channels) + channel
 
     def compute(channel: k.Value) -> None:
-        dtype = k.f64 if source.dtype == k.f64 else k.f32
-
         def across(y: k.Value) -> list[k.Value]:
             def read(x: k.Value) -> list[k.Value]:
                 return source.load_wide(address(sizes.source, channel, y, x), width, aligned=width > 1)
 
-            return _weighted(footprint.columns, read, width, dtype)
+            return reduced(footprint.columns, read)
 
-        totals = _weighted(footprint.rows, across, width, dtype)
+        totals = reduced(footprint.rows, across)
         values = [
-            _fitted(footprint.finish(total, k.is_float(target.dtype)), target.dtype) for total in totals
+            fitted(footprint.finish(total, k.is_float(target.dtype)), target.dtype) for total in totals
         ]
         target.store_wide(address(sizes.target, channel, row, column), values, aligned=width > 1)
 

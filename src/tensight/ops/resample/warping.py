@@ -7,9 +7,10 @@ from tensight import kernel as k
 from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.ops.copy import contiguous
 from tensight.ops.pool.items import bindable_batches
+from tensight.ops.pool.taps import Tap
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Mode
-from tensight.ops.resample.sampling import Footprint, Tap, check_mode, sample
+from tensight.ops.resample.sampling import Footprint, check_mode, sample
 from tensight.ops.windows import Layout, as_images
 
 Outside: TypeAlias = Literal["zeros", "border", "reflection"]
