@@ -87,6 +87,8 @@ def power_of_two(exponent: Value, like: Value) -> Value:
 
 def scaled(x: Value, exponent: Value) -> Value:
     """x * 2**exponent for x near 1, in two steps so that it overflows and underflows as it should."""
+    if target().is_avx512:
+        return combine("scale", x, exponent)
     integer, mantissa, _ = format_of(x)
     whole = exponent.to(i32)
     # The first step adds to the exponent's bits, which keeps a compiler from joining the two.
@@ -126,10 +128,15 @@ def _reduced(x: Value) -> tuple[Value, Value]:
     return whole, rest
 
 
+def _exp(x: Value, twos: int = 0) -> Value:
+    """exp(x) * 2**twos, for an x that is not NaN."""
+    whole, rest = _reduced(x)
+    return scaled(polynomial(rest, [1 / math.factorial(n) for n in terms(x, 8, 14)]), whole + twos)
+
+
 @in_cuda("exp")
 def exp(x: Value) -> Value:
-    whole, rest = _reduced(x)
-    return where(is_nan(x), x, scaled(1.0 + _expm1_near_zero(rest), whole))
+    return where(is_nan(x), x, _exp(x))
 
 
 def decay(x: Value) -> Value:
@@ -144,24 +151,32 @@ def decay(x: Value) -> Value:
     return where(power < -126.0, 0.0, fraction * power_of_two(whole, x))
 
 
+def _expm1(whole: Value, rest: Value) -> Value:
+    """Of a reduced number whose `whole` is within 60 of 0."""
+    unit = scaled(constant(1, rest.dtype), whole) if target().is_avx512 else power_of_two(whole, rest)
+    return fma(_expm1_near_zero(rest), unit, unit - 1.0)
+
+
 @in_cuda("expm1")
 def expm1(x: Value) -> Value:
     whole, rest = _reduced(x)
-    near, unit = _expm1_near_zero(rest), power_of_two(clamp(whole, -60.0, 60.0), x)
-    result = where(whole > 60.0, scaled(1.0 + near, whole), fma(near, unit, unit - 1.0))
+    large = scaled(1.0 + _expm1_near_zero(rest), whole)
+    result = where(whole > 60.0, large, _expm1(clamp(whole, -60.0, 60.0), rest))
     return where(is_nan(x) | (x == 0.0), x, result)
 
 
 def _exp2(whole: Value, fraction: Value) -> Value:
-    """2 ** (whole + fraction), where `whole` is a whole number."""
-    limit, carry = format_of(whole)[2] + 70.0, rint(fraction)
-    rest = where(is_finite(fraction), fraction - carry, 0.0)
-    return scaled(1.0 + _expm1_near_zero(rest * math.log(2)), clamp(whole + carry, -limit, limit))
+    """2 ** (whole + fraction), where `whole` is a whole number and `fraction` is at most a half."""
+    limit = format_of(whole)[2] + 70.0
+    series = [math.log(2) ** n / math.factorial(n) for n in terms(whole, 8, 14)]
+    return scaled(polynomial(fraction, series), clamp(whole, -limit, limit))
 
 
 @in_cuda("exp2")
 def exp2(x: Value) -> Value:
-    return where(is_nan(x), x, _exp2(constant(0, x.dtype), x))
+    bounded = clamp(x, -2000.0, 2000.0)
+    whole = rint(bounded)
+    return where(is_nan(x), x, _exp2(whole, bounded - whole))
 
 
 def _log1p_near_zero(x: Value) -> Value:
@@ -200,20 +215,21 @@ def log1p(x: Value) -> Value:
 
 @in_cuda("tanh")
 def tanh(x: Value) -> Value:
-    grown = expm1(2.0 * minimum(abs(x), 20.0))
+    grown = _expm1(*_reduced(2.0 * minimum(abs(x), 20.0)))
     return where(is_nan(x), x, copysign(grown / (grown + 2.0), x))
 
 
 @in_cuda("cosh")
 def cosh(x: Value) -> Value:
-    root = exp(0.5 * abs(x))  # so that it overflows no sooner than the result
-    return 0.5 * root * root + 0.5 * exp(-abs(x))
+    half = _exp(abs(x), -1)  # which overflows no sooner than the result
+    return where(is_nan(x), x, half + 0.25 / half)
 
 
 @in_cuda("sinh")
 def sinh(x: Value) -> Value:
-    grown = expm1(abs(x))
-    return copysign(where(abs(x) < 20.0, 0.5 * (grown + grown / (grown + 1.0)), cosh(x)), x)
+    half, square = _exp(abs(x), -1), x * x
+    small = x + x * square * polynomial(square, [1 / math.factorial(2 * n + 3) for n in terms(x, 5, 8)])
+    return where((abs(x) < 1.0) | is_nan(x), small, copysign(half - 0.25 / half, x))
 
 
 @in_cuda("hypot")
@@ -246,7 +262,8 @@ def power(x: Value, y: Value) -> Value:
     whole = rint(high * exponent)
     logarithm = _log1p_near_zero(mantissa - 1.0) * (1 / math.log(2))
     fraction = fma(high, exponent, -whole) + fma(bounded, logarithm, (bounded - high) * exponent)
-    size = var(_exp2(whole, fraction))
+    carry = rint(fraction)
+    size = var(_exp2(whole + carry, where(is_finite(fraction), fraction - carry, 0.0)))
     is_whole = (rint(y) == y) & ~is_nan(y)
     with if_(is_whole & (y > 0.0) & (y <= 16.0)):  # so that 3 ** 3 is 27
         size.set(whole_power(abs(x), y.to(i32)))
@@ -271,13 +288,22 @@ def fmod(x: Value, y: Value) -> Value:
     return where(usable, copysign(rest, x), math.nan)
 
 
+def _reciprocal(x: Value) -> Value:
+    """Of a number of ordinary size, for which CUDA's quick division is within a unit in the last place."""
+    if target().kind == "cuda" and x.dtype != f64:
+        return emit("library2", x.dtype, constant(1, x.dtype).op, x.op, attr="__fdividef")
+    return 1.0 / x
+
+
 def gaussian_tail(x: Value) -> Value:
     """The chance that a standard normal variable exceeds |x|, with a small relative error."""
     size = minimum(abs(x), 40.0)
-    t = 1.0 / (1.0 + 0.25 * size)
-    return t * polynomial(2.0 * t - 1.0, tail_series(x.dtype == f64)) * exp(-0.5 * size * size)
+    t = _reciprocal(1.0 + 0.25 * size)
+    bell = (exp if target().kind == "cuda" else _exp)(-0.5 * size * size)
+    return t * polynomial(2.0 * t - 1.0, tail_series(x.dtype == f64)) * bell
 
 
+@functools.cache
 def tail_series(double: bool) -> list[float]:
     """Of Mills' ratio over t sqrt(2 pi), in 2 t - 1 where t = 1 / (1 + x / 4). It is smooth up to infinity."""
     from numpy.polynomial import chebyshev

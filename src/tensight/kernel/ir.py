@@ -63,6 +63,11 @@ class Target(NamedTuple):
     def is_gpu(self) -> bool:
         return self.kind != "cpu"
 
+    @property
+    def is_avx512(self) -> bool:
+        """It masks accesses of any element at full speed, and scales by powers of two."""
+        return self.kind == "cpu" and self.lanes >= 16
+
 
 @dataclass(eq=False, slots=True)
 class Memory:

@@ -1,6 +1,6 @@
 """Values, masks and memory accesses of a kernel that runs one grid item in each vector lane."""
 
-from tensight.kernel.ir import Access, DType, Function, Memory, Op, bool_, f16, register_type
+from tensight.kernel.ir import Access, DType, Function, Memory, Op, bool_, register_type
 from tensight.kernel.llvm_text import Writer, literal, scalar_type, suffix, vector_literal, vector_type
 from tensight.kernel.strides import Strides
 
@@ -68,11 +68,10 @@ class Lanes(Writer):
         if stored == register:
             return value
         if not loading:
-            how = "fptrunc" if dtype == f16 else "zext" if dtype == bool_ else "trunc"
-            return self.value(f"{how} {register} {value} to {stored}")
+            return self.value(f"{'zext' if dtype == bool_ else 'trunc'} {register} {value} to {stored}")
         if dtype == bool_:
             return self.value(f"icmp ne {stored} {value}, zeroinitializer")
-        how = {"f": "fpext", "i": "sext", "u": "zext"}[dtype.kind]
+        how = "sext" if dtype.kind == "i" else "zext"
         return self.value(f"{how} {stored} {value} to {register}")
 
     def _masked(
@@ -94,8 +93,7 @@ class Lanes(Writer):
         return self.shuffle(self.mask_type, mask, "zeroinitializer", picks)
 
     def _can_stretch(self, mask: str | None, stride: int, width: int) -> bool:
-        """Only AVX-512 masks accesses of any element at full speed."""
-        return mask is None or (self.count >= 16 and width <= stride <= _WIDEST_MASKED_STRIDE)
+        return mask is None or (self.function.target.is_avx512 and width <= stride <= _WIDEST_MASKED_STRIDE)
 
     def load(self, op: Op) -> list[str]:
         memory, width, *_ = op.attr
@@ -152,13 +150,8 @@ class Lanes(Writer):
         element, stride = scalar_type(memory.dtype, stored=True), self.strides[index]
         kind = self.type(memory.dtype, vector, stored=True)
         if 1 < width <= _WIDEST_STRIDE and stride == width and self._can_stretch(self.mask, stride, width):
-            size = self.count
-            while len(parts) > 2:
-                kind, size = vector_type(element, size), 2 * size
-                pairs = zip(parts[::2], [*parts[1::2], "poison"], strict=False)
-                parts = [self.shuffle(kind, *pair, range(size)) for pair in pairs]
             picks = [at % width * self.count + at // width for at in range(width * self.count)]
-            mixed = self.shuffle(vector_type(element, size), parts[0], parts[1], picks)
+            mixed = self.joined(element, self.count, parts, picks)
             address = self._address(memory, index, 0)
             if self.mask is None:
                 self.do(f"store {vector_type(element, len(picks))} {mixed}, ptr {address}, align 1")

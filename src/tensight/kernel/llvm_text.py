@@ -76,6 +76,14 @@ class Writer:
         pattern = f"{vector_type('i32', len(picks))} {vector_literal('i32', picks)}"
         return self.value(f"shufflevector {kind} {first}, {kind} {second}, {pattern}")
 
+    def joined(self, element: str, size: int, parts: list[str], picks: Iterable[int]) -> str:
+        """Elements picked from vectors of `size` that are laid end to end."""
+        while len(parts) > 2:
+            pairs = zip(parts[::2], [*parts[1::2], "poison"], strict=False)
+            parts = [self.shuffle(vector_type(element, size), *pair, range(2 * size)) for pair in pairs]
+            size *= 2
+        return self.shuffle(vector_type(element, size), parts[0], parts[-1], picks)
+
     def start(self, label: str) -> None:
         self.lines.append(f"{label}:")
 

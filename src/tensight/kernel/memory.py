@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from tensight.kernel import narrow
-from tensight.kernel.ir import Access, DType, Memory, Op, bool_, i32, is_bfloat16, register_type
+from tensight.kernel.ir import Access, DType, Memory, Op, bool_, f16, i32, is_bfloat16, register_type
 from tensight.kernel.values import Operand, Value, convert, emit, tracing
 
 
@@ -17,13 +17,18 @@ class Ref:
     def __init__(self, memory: Memory) -> None:
         self.memory, self.dtype = memory, memory.dtype
         self._start: Operand | None = None
-        if is_bfloat16(memory.dtype):  # no printer needs to know it
+        # No printer needs to know bfloat16, and LLVM moves float16 one element at a time.
+        if is_bfloat16(memory.dtype) or (memory.dtype == f16 and not tracing.get().target.is_gpu):
             memory.dtype = np.dtype(np.uint16)
 
     @property
     def _is_interleaved(self) -> bool:
         """The lanes' own arrays are, on the CPU, so that an index that they share is one vector access."""
         return self.memory.space == "local" and not tracing.get().target.is_gpu
+
+    @property
+    def _is_in_bits(self) -> bool:
+        return self.dtype != self.memory.dtype
 
     def shifted(self, start: Operand) -> "Ref":
         """The same memory, indexed from element `start`."""
@@ -55,14 +60,14 @@ class Ref:
         parts = [emit("part", dtype, load.op, attr=part) for part in range(access.width)]
         if access.packed:
             return narrow.unpack(parts, self.dtype)
-        return [narrow.from_bits(part, self.dtype) for part in parts] if is_bfloat16(self.dtype) else parts
+        return [narrow.from_bits(part, self.dtype) for part in parts] if self._is_in_bits else parts
 
     def _write(self, kind: str, access: Access, index: Operand, given: Sequence[Operand]) -> None:
         self.memory.written = True
         values = [Value(convert(value, register_type(self.dtype))) for value in given]
         if access.packed:
             values = narrow.pack(values, self.dtype)
-        elif is_bfloat16(self.dtype):
+        elif self._is_in_bits:
             values = [narrow.to_bits(value, self.dtype) for value in values]
         emit(kind, values[0].dtype, self._index(index), *(value.op for value in values), attr=access)
 

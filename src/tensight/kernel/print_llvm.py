@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tensight.kernel.ir import COMPARISONS, Function, Memory, Op, bool_, f16
+from tensight.kernel.ir import COMPARISONS, Function, Memory, Op, bool_, f16, walk
 from tensight.kernel.llvm_lanes import Lanes
 from tensight.kernel.llvm_text import scalar_type, suffix, vector_literal, vector_type
 
@@ -37,6 +37,19 @@ _INTRINSICS = {
     "popcount": "ctpop",
     "fma": "fmuladd",
 }
+_ON_VECTORS = frozenset(
+    [
+        "every",
+        "ballot",
+        "first_lane",
+        "shuffle_xor",
+        "shuffle_up",
+        "pair_dot",
+        "quad_dot",
+        "bfloat_dot",
+        "scale",
+    ]
+)
 _PAIR_DOTS = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
 
@@ -48,6 +61,7 @@ class _Printer(Lanes):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
         self.position: dict[str, str] = {"lane": "0"}
+        self.has_halves = any(op.kind == "from_half" for op in walk(function.body))
         self.loaded: dict[Op, list[str]] = {}
 
     def block(self, block: list[Op]) -> None:
@@ -124,16 +138,7 @@ class _Printer(Lanes):
         )
 
     def across_lanes(self, op: Op) -> str | None:
-        if op.kind not in (
-            "every",
-            "ballot",
-            "first_lane",
-            "shuffle_xor",
-            "shuffle_up",
-            "pair_dot",
-            "quad_dot",
-            "bfloat_dot",
-        ):
+        if op.kind not in _ON_VECTORS:
             return None
         kind, vectors = self.type(op.dtype, True), [self.vector(arg) for arg in op.args]
         if op.kind == "every":
@@ -152,6 +157,8 @@ class _Printer(Lanes):
         elif op.kind == "quad_dot":
             name = f"llvm.x86.avx512.vpdpbusd.{32 * self.count}"  # AVX-VNNI's goes by this name too
             result = self.call(kind, name, *((kind, vector) for vector in vectors))
+        elif op.kind == "scale":
+            result = self.scaled(op, vectors)
         elif op.kind == "first_lane":
             result = vectors[0]
         else:
@@ -160,6 +167,18 @@ class _Printer(Lanes):
             picks = up if op.kind == "shuffle_up" else (lane ^ op.attr for lane in lanes)
             result = self.shuffle(kind, vectors[0], "poison", picks)
         return result if self.strides[op] is None else self.value(f"extractelement {kind} {result}, i32 0")
+
+    def scaled(self, op: Op, vectors: list[str]) -> str:
+        """AVX-512's instruction, a register at a time."""
+        element, size = scalar_type(op.dtype), 64 // op.dtype.itemsize
+        whole, kind = self.type(op.dtype, True), vector_type(element, size)
+        name = f"llvm.x86.avx512.mask.scalef.p{'s' if size == 16 else 'd'}.512"
+        options = [(kind, "poison"), (f"i{size}", "-1"), ("i32", "4")]  # all lanes, rounded as usual
+        parts = []
+        for start in range(0, self.count, size):
+            args = [(kind, self.shuffle(whole, x, "poison", range(start, start + size))) for x in vectors]
+            parts.append(self.call(kind, name, *args, *options))
+        return self.joined(element, size, parts, range(self.count))
 
     def expression(self, op: Op) -> str:
         vector = self.strides[op] is None
@@ -202,6 +221,9 @@ class _Printer(Lanes):
                 return self.value(f"freeze {kind} {result}") if op.args[0].dtype.kind == "f" else result
             case name if name in _INTRINSICS:
                 overload = suffix(scalar_type(op.dtype), self.count if vector else None)
+                if name in ("floor", "rint") and self.has_halves:
+                    # Or LLVM would round a float16 as such, one element at a time.
+                    args[0] = self.call(kind, f"llvm.arithmetic.fence.{overload}", (kind, args[0]))
                 return self.call(kind, f"llvm.{_INTRINSICS[name]}.{overload}", *((kind, arg) for arg in args))
         instruction = _instruction(op.kind, op.args[0])
         if op.kind in ("div", "rem") and op.dtype.kind != "f" and self.mask and self.strides[op.args[1]] != 0:

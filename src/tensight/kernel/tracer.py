@@ -37,7 +37,7 @@ class Kernel:
     vectors: int = 1
 
     def trace(self, variant: Variant, target: Target) -> Function:
-        target = target if target.is_gpu else target._replace(lanes=target.lanes * self.vectors)
+        target = target._replace(lanes=target.lanes * self.vectors) if target.is_avx512 else target
         parameters: list[Memory | Op] = []
 
         def symbol(form: Any) -> Any:
@@ -89,7 +89,7 @@ def kernel(
         team: Launch it with a number of teams. x is then the lane and y the team.
         padded: The kernel tolerates items past the grid's width, up to a whole workgroup or vector. The CPU
             then needs no second, masked copy of it.
-        vectors: How many of its vectors the CPU runs in step, as one. That fills registers with narrow elements,
+        vectors: How many of its vectors AVX-512 runs in step, as one. That fills registers with narrow elements,
             and overlaps long chains of arithmetic. Not for teams.
     """
     return lambda function: Kernel(function, block, team, padded, vectors)

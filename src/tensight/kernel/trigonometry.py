@@ -1,5 +1,6 @@
 """Trigonometry in radians, in float32 and float64, within a few units in the last place for any argument."""
 
+import functools
 import math
 
 from tensight.kernel.control import if_, var
@@ -33,6 +34,7 @@ def _arccot(n: int) -> int:
     )
 
 
+@functools.cache
 def _pi() -> int:
     """Times 2**_PRECISION, by Machin's formula."""
     return 16 * _arccot(5) - 4 * _arccot(239)

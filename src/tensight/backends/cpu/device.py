@@ -75,7 +75,8 @@ class CpuDevice(Device):
 
     def compile(self, kernel: Kernel, variant: Variant) -> _Code:
         function = kernel.trace(variant, self.target)
-        return _Code(load(print_llvm(function)), _work(function.body) * kernel.vectors, function.target.lanes)
+        lanes = function.target.lanes
+        return _Code(load(print_llvm(function)), _work(function.body) * lanes // self.target.lanes, lanes)
 
     def allocate(self, nbytes: int, like: Any = None) -> Buffer:
         try:

@@ -34,4 +34,5 @@ def fenced(optimised: str) -> str | None:
         return "\n".join([*before, line])
 
     text = _CHOICE.sub(fence, optimised)
-    return "\n".join([text, *sorted(declarations)]) if declarations else None
+    missing = sorted(line for line in declarations if line not in text)
+    return "\n".join([text, *missing]) if declarations else None

@@ -199,4 +199,5 @@ def _apply(
 
 
 apply_by_items = k.kernel(block=(256, 1))(_apply)
+apply_by_wide_items = k.kernel(vectors=4)(_apply)
 apply_by_teams = k.kernel(team=True)(_apply)

@@ -69,7 +69,9 @@ def _divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
         whole = k.rint((a - rest) / b)
     else:
         safe = k.where((b == 0) | (b == -1), 1, b)  # both would trap
-        rest, whole = a % safe, k.where(b == 0, 0, k.where(b == -1, _negative(a), a // safe))
+        # The CPU has no vector division of integers, but that of float64 is exact for 32 bits.
+        whole = (a.to(k.f64) / safe).to(k.i32) if a.dtype == k.i32 and not k.target().is_gpu else a // safe
+        rest, whole = a - whole * safe, k.where(b == 0, 0, k.where(b == -1, _negative(a), whole))
     borrow = (rest != 0) & ((rest < 0) ^ (b < 0)) & ~is_nan(rest)
     whole, rest = k.where(borrow, whole - 1, whole), k.where(borrow, rest + b, rest)
     if not _is_float(a):

@@ -198,6 +198,25 @@ class _Job(NamedTuple):
             return Operand(start, strides)
         return Operand(given.array if isinstance(given, Table) else _words(given), ())
 
+    def kernel(self, axes: list[Axis], block: Block) -> k.Kernel:
+        target, x = self.device.target, axes[0]
+        if block.tiled and not target.is_gpu:
+            return mapping.apply_by_teams
+        if not target.is_avx512 or len(block.cells) * block.layers > 1 or self.wide < 4:
+            return mapping.apply_by_items
+        # Several vectors at once pay where nothing is gathered, and few of their lanes are left idle.
+        has_table = any(type(operand) is Table for operand in self.operands)
+        gathers = any(not 0 <= stride <= 2 for stride in x.strides) or (
+            has_table and any(x.strides[number] for number, _ in self.arrays[self.targets :])
+        )
+        idle = -x.size % (mapping.apply_by_wide_items.vectors * target.lanes)
+        is_large = math.prod(axis.size for axis in axes) >= _FEWEST_FOR_BLOCKS
+        return (
+            mapping.apply_by_wide_items
+            if is_large and 4 * idle <= x.size and not gathers
+            else mapping.apply_by_items
+        )
+
     def launch(self, axes: list[Axis], starts: list[int], block: Block) -> None:
         target, (x, v, *rest) = self.device.target, [axis.size for axis in axes]
         digits = [x // block.across] if target.is_gpu else []
@@ -210,7 +229,7 @@ class _Job(NamedTuple):
         corner = (x - block.across, v - block.down) if block.tiled else None
         operands = [self.operand(number, axes, start) for number, start in enumerate(starts)]
         launch(
-            mapping.apply_by_teams if block.tiled and not target.is_gpu else mapping.apply_by_items,
+            self.kernel(axes, block),
             items if target.is_gpu or block.tiled else (x, items),
             tuple(operands[: self.targets]), tuple(operands[self.targets :]),
             Space(tuple(map(k.divisor, digits + rest)), count - 1, corner, self.layers.strides[0]),
