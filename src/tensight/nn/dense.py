@@ -14,6 +14,7 @@ from tensight.ops.copy import contiguous
 from tensight.ops.matmul import product
 from tensight.ops.products import tensor
 from tensight.ops.products.form import Epilogue, Product
+from tensight.ops.products.planes import Planes
 from tensight.ops.shapes import broadcast_to, reshaped
 from tensight.ops.windows import Layout
 
@@ -28,7 +29,7 @@ class Dense(Layer):
         outputs = len(self._weight.host)
         self._bias = None if bias is None else Constant(self._parameter("bias", bias, (outputs,)))
         self._activation: Activation | None = None
-        self._split: dict[Device, tensor.Planes] = {}
+        self._split: dict[Device, Planes] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle prepares for itself."""

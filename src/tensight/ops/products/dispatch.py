@@ -77,6 +77,21 @@ def _library_wins(product: Product, epilogue: Epilogue) -> bool:
     return device.kind == "cuda" and (not _on_tensor_cores(product) or (dtype != k.f32 and epilogue.is_empty))
 
 
+def _parts(product: Product) -> int:
+    """Few outputs cannot fill the device, unless the sum is shared out too."""
+    (count, m, n, depth), device = product.sizes, product.a.device
+    if device.target.is_gpu:
+        filling = (
+            device.parallelism
+            * device.target.lanes
+            * (8 if _on_tensor_cores(product) else 4)
+            // (count * m * n)
+        )
+    else:
+        filling = panels.teams_wanted(product) // (count * -(-m // panels.SHORTEST) * -(-n // 64))
+    return max(-(-depth // LONGEST_SUM), min(filling, depth // _SHORTEST_PART))
+
+
 def multiply(product: Product, epilogue: Epilogue) -> Array:
     """The operands are of one dtype, and not empty. The result may be a permuted view."""
     (count, m, n, depth), device, dtype = product.sizes, product.a.device, product.a.dtype
@@ -88,11 +103,7 @@ def multiply(product: Product, epilogue: Epilogue) -> Array:
         return finish(_by_folding(product, _unfinished(dtype, epilogue)), epilogue, dtype)
     if _library_wins(product, epilogue):
         return finish(library.multiply(product), epilogue, dtype)
-    # Few outputs cannot fill the device, unless the sum is shared out too.
-    filling = (
-        device.parallelism * device.target.lanes * (8 if _on_tensor_cores(product) else 4) // (count * m * n)
-    )
-    parts = max(-(-depth // LONGEST_SUM), min(filling, depth // _SHORTEST_PART))
+    parts = _parts(product)
     if parts > 1:
         return finish(_in_parts(product, -(-depth // (64 * parts)) * 64), epilogue, dtype)
     return _own(product, epilogue, dtype)

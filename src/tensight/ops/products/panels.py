@@ -5,10 +5,14 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
+from tensight.ops.copy import contiguous
 from tensight.ops.elementwise.schedule import Axis
 from tensight.ops.products.form import ADDED_IN_A_ROW, Product, held_type, offsets
 
 _TALLEST = 720  # rows that share a panel; their totals stay in the second-level cache
+SHORTEST = 48
+"""The fewest rows that pay for packing a panel of their own."""
+_TOO_NARROW = 4  # columns
 _WORTH_A_TEAM = 1 << 19  # multiply-adds
 
 
@@ -100,12 +104,17 @@ def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, walk: _Walk, *, tile: _Tile) -> No
     height, block = k.minimum(m - top, walk.height), ADDED_IN_A_ROW * tile.terms
     panel = k.local(ADDED_IN_A_ROW * tile.runs, held if tile.terms == 1 else k.i32)
     totals = k.local(_TALLEST * tile.runs, held)
+    rows = [k.minimum(row, m - 1) for row in range(tile.rows)]
     for start in k.loop(0, length, block):
         depth = k.minimum(length - start, block)
         _pack(panel, b.shifted(start * inner_strides[2]), walk, tile, n - left, depth)
         for first in k.loop(0, height, tile.rows):
-            rows = [k.minimum(first + row, height - 1) for row in range(tile.rows)]
-            own = [a.shifted(row * row_strides[1] + start * inner_strides[1]) for row in rows]
+            # The last tile moves up to be whole, and so writes some rows again.
+            highest = k.maximum(k.minimum(first, m - top - tile.rows), -top)
+            own = [
+                a.shifted(highest * row_strides[1] + start * inner_strides[1] + row * row_strides[1])
+                for row in rows
+            ]
             sums = _sums(panel, own, walk, tile, depth)
             with k.if_(start > 0):
                 for slot, total in enumerate(sums):
@@ -117,7 +126,7 @@ def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, walk: _Walk, *, tile: _Tile) -> No
                 for run in range(tile.runs):
                     with k.if_(lane < n - left - run * lanes):
                         for row, total in zip(rows, sums[run :: tile.runs], strict=True):
-                            out[row * row_strides[0] + run * lanes + lane] = total
+                            out[highest * row_strides[0] + row * row_strides[0] + run * lanes + lane] = total
 
 
 def _choose_tile(a: Array, rows: Axis, columns: Axis, inner: Axis) -> _Tile:
@@ -126,14 +135,27 @@ def _choose_tile(a: Array, rows: Axis, columns: Axis, inner: Axis) -> _Tile:
     vectors = -(-columns.size // target.lanes)
     # The widest of those that waste little on the last panel.
     runs = min(range(registers // 6, 0, -1), key=lambda runs: -(-vectors // runs) * (runs + 0.5))
-    in_pairs = k.is_bfloat16(a.dtype) and target.bfloat_dot and inner.strides[1] == 1
+    in_pairs = k.is_bfloat16(a.dtype) and target.bfloat_dot
     b_runs = "columns" if columns.strides[2] == 1 else "inner" if inner.strides[2] == 1 else None
     height = 4 if rows.size <= 4 else 6 if rows.size <= 6 else min(8, registers // runs)
     return _Tile(height, runs, 2 if in_pairs else 1, inner.strides[1] == 1, b_runs)
 
 
+def _with_long_columns(product: Product) -> Product:
+    """Axes of columns that do not merge are worth a copy if the last would leave most lanes idle."""
+    columns, b, batch = product.groups()[2], product.b, range(product.batch_axes)
+    if len(columns) == 1 or columns[-1].size > _TOO_NARROW:
+        return product
+    merging = contiguous(b.permuted([*batch, -1, *range(len(batch), b.ndim - 1)]))
+    return product._replace(b=merging.permuted([*batch, *range(len(batch) + 1, b.ndim), len(batch)]))
+
+
+def teams_wanted(product: Product) -> int:
+    return min(4 * product.a.device.parallelism, math.prod(product.sizes) // _WORTH_A_TEAM)
+
+
 def multiply(product: Product, dtype: k.DType) -> Array:
-    product, device = product.with_one_inner_axis(), product.a.device
+    product, device = _with_long_columns(product.with_one_inner_axis()), product.a.device
     *kept, ((depth, inner_strides),) = product.groups()
     sizes = [axis.size for group in kept for axis in group]
     steps = (math.prod(sizes[number + 1 :]) for number in range(len(sizes)))
@@ -147,8 +169,7 @@ def multiply(product: Product, dtype: k.DType) -> Array:
     panels = math.prod(axis.size for axis in outer) * -(
         -columns[-1].size // (tile.runs * device.target.lanes)
     )
-    wanted = min(4 * device.parallelism, math.prod(sizes) * depth // _WORTH_A_TEAM)
-    down = max(-(-m // _TALLEST), min(wanted // panels, m // 48))
+    down = max(-(-m // _TALLEST), min(teams_wanted(product) // panels, m // SHORTEST))
     height = -(-m // (down * tile.rows)) * tile.rows
     out, walk = empty(product.shape, dtype, device), _Walk(tuple(outer), rows[-1], columns[-1], inner, height)
     launch(_multiply, panels * -(-m // height), out, product.a, product.b, walk, tile=tile)

@@ -5,19 +5,14 @@ row's largest then loses a little to underflow. The kernel bounds what that can 
 those that it cannot vouch for to `portable.mend`.
 """
 
-import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel, hint
-from tensight.kernel.narrow import rounded
-from tensight.ops.copy import fill
-from tensight.ops.elementwise.schedule import map_into
-from tensight.ops.folding import State, fold
 from tensight.ops.products import portable
 from tensight.ops.products.form import LONGEST_SUM, Epilogue, Product
+from tensight.ops.products.planes import Planes, split
 
 _KERNEL = TritonKernel("tensight.ops.products.tensor_triton", "multiply")
 _FAST_HALVES = (
@@ -26,8 +21,6 @@ _FAST_HALVES = (
     100,
     103,
 )  # on the others, three half-precision products cost more than one in float32
-_FLOOR = 2.0**-25  # the most that a scaled element loses to underflow
-_HARMLESS = 2.0**-20  # of itself
 _WIDEST_CHUNK = 64
 
 
@@ -57,69 +50,6 @@ def split_wins(product: Product, fewest_terms: int = 1 << 29) -> bool:
 def kept_split_wins(product: Product) -> bool:
     """As `split_wins`, where the second operand's planes come from `split_to_keep`."""
     return product.sizes[3] <= LONGEST_SUM and split_wins(product, 1 << 27)
-
-
-class _Survey(NamedTuple):
-    """Of each row's magnitudes: the greatest, the least that is not zero, and the sum. The first two as bits.
-
-    It finishes as the row's exponent, its loss for each element, and its scaled sum.
-    """
-
-    state: tuple[k.DType, ...] = (k.i32, k.i32, k.f32)
-
-    def nothing(self) -> State:
-        return [k.constant(0, k.i32), k.constant(2**31 - 1, k.i32), k.constant(0, k.f32)]
-
-    def start(self, values: Sequence[k.Value], index: k.Value) -> State:
-        bits = abs(values[0]).bits(k.i32)
-        return [bits, bits - 1 & 2**31 - 1, abs(values[0])]
-
-    def merge(self, a: State, b: State) -> State:
-        return [k.maximum(a[0], b[0]), k.minimum(a[1], b[1]), a[2] + b[2]]
-
-    def across_team(self, state: State) -> State:
-        return [k.team.greatest(state[0]), k.team.least(state[1]), k.team.total(state[2])]
-
-    def finish(self, state: State, count: k.Value) -> State:
-        largest, least, total = state
-        exponent = k.minimum(141 - (largest >> 23 & 255), 126)  # brings the largest to between 2^14 and 2^15
-        scale = _power_of_two(exponent)
-        loss = k.where(least.bits(k.f32) * scale < _FLOOR / _HARMLESS, _FLOOR, 0.0)
-        return [exponent, loss, k.where(k.is_finite(total), total * scale, math.nan)]
-
-
-def _power_of_two(exponent: k.Value) -> k.Value:
-    return (exponent + 127 << 23).bits(k.f32)
-
-
-def _split(value: k.Value, exponent: k.Value) -> list[k.Value]:
-    scaled = value * _power_of_two(exponent)
-    high = rounded(scaled, k.f16)
-    return [high, scaled - high]
-
-
-class Planes(NamedTuple):
-    """An operand as (count, rows, padded depth) halves, and its rows' survey."""
-
-    high: Array
-    low: Array | None = None
-    exponents: Array | None = None
-    losses: Array | None = None
-    sums: Array | None = None
-
-
-def split(operand: Array, inner_axes: int, count: int, chunk: int) -> Planes:
-    """It reads the operand through its strides, so a permuted one costs no copy."""
-    outer, inner = operand.shape[:-inner_axes], operand.shape[-inner_axes:]
-    survey = fold(_Survey(), [operand], range(len(outer), operand.ndim), (k.i32, k.f32, k.f32))
-    depth = math.prod(inner)
-    both = empty((2, *outer, -(-depth // chunk) * chunk), k.f16, operand.device)
-    strides = (*both.strides[1:-1], *(math.prod(inner[axis + 1 :]) for axis in range(inner_axes)))
-    halves = [half.restrided(operand.shape, strides) for half in both]
-    map_into(halves, _split, [operand, survey[0][(..., *[None] * inner_axes)]])
-    fill(both[..., depth:], 0)
-    high, low = both.restrided((2, count, math.prod(outer) // count, both.shape[-1]))
-    return Planes(high, low, *survey)
 
 
 def split_to_keep(matrix: Array) -> Planes:
