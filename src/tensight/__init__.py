@@ -77,10 +77,11 @@ from tensight.ops.elementwise.functions import (
     where,
 )
 from tensight.ops.indexing import take
-from tensight.ops.joining import concatenate, pad, stack
+from tensight.ops.joining import concatenate, stack
 from tensight.ops.match import Matches, PaddedMatches, match, match_padded
 from tensight.ops.matmul import matmul
 from tensight.ops.nearest import Nearest, nearest
+from tensight.ops.padding import pad
 from tensight.ops.pool import avg_pool2d, avg_pool3d, global_avg_pool, max_pool2d, max_pool3d
 from tensight.ops.reductions import all, any, argmax, argmin, max, mean, min, sum
 from tensight.ops.resample import grid_sample, resize

@@ -111,15 +111,26 @@ class Lanes(Writer):
             parts = [self.value(f"load {element}, ptr {address}, align 1") for address in addresses]
         return [self._recast(part, memory.dtype, vector, loading=True) for part in parts]
 
+    def _load_run(self, element: str, address: str, mask: str | None) -> str:
+        if mask is None:
+            return self.value(f"load {vector_type(element, self.count)}, ptr {address}, align 1")
+        return self._masked("load", element, address, mask)
+
     def _load_vectors(self, access: Access, index: Op, mask: str | None) -> list[str]:
         memory, width, *_ = access
         element, stride = scalar_type(memory.dtype, stored=True), self.strides[index]
         kind = vector_type(element, self.count)
         if stride == 1:
-            addresses = [self._address(memory, index, part) for part in range(width)]
-            if mask is None:
-                return [self.value(f"load {kind}, ptr {address}, align 1") for address in addresses]
-            return [self._masked("load", element, address, mask) for address in addresses]
+            return [
+                self._load_run(element, self._address(memory, index, part), mask) for part in range(width)
+            ]
+        if stride == -1:
+            backward = range(self.count)[::-1]
+            mask = mask and self.shuffle(self.mask_type, mask, "poison", backward)
+            addresses = [self._address(memory, index, part + 1 - self.count) for part in range(width)]
+            return [
+                self.shuffle(kind, self._load_run(element, at, mask), "poison", backward) for at in addresses
+            ]
         if stride is not None and 1 < stride <= _WIDEST_STRIDE and self._can_stretch(mask, stride, width):
             address = self._address(memory, index, 0)
             if mask is None:

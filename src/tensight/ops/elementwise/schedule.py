@@ -170,7 +170,7 @@ class _Job(NamedTuple):
                 else Form("table", None, 0, 0, 1)
             )
         is_woven = block.woven and number < self.targets
-        is_fixed = is_woven or x_stride in ((0, 1, block.down) if on_gpu else range(_SHORT_AXIS + 1))
+        is_fixed = is_woven or x_stride in ((0, 1, block.down) if on_gpu else range(-1, _SHORT_AXIS + 1))
         form = Form("ramp", None, x_stride if is_fixed else None, v_stride if v_stride in (0, 1) else None, 1)
         if isinstance(operand, Ramp):
             return form
@@ -206,7 +206,7 @@ class _Job(NamedTuple):
             return mapping.apply_by_items
         # Several vectors at once pay where nothing is gathered, and few of their lanes are left idle.
         has_table = any(type(operand) is Table for operand in self.operands)
-        gathers = any(not 0 <= stride <= 2 for stride in x.strides) or (
+        gathers = any(not -1 <= stride <= 2 for stride in x.strides) or (
             has_table and any(x.strides[number] for number, _ in self.arrays[self.targets :])
         )
         idle = -x.size % (mapping.apply_by_wide_items.vectors * target.lanes)
