@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensight as ts
-from support.arrays import check, dtypes_of, laid_out, random_shape, values
+from support.arrays import check, dtypes_of, laid_out, need, random_shape, values
 from support.dtypes import bf16
 from tensight.kernel import is_float
 
@@ -48,7 +48,7 @@ def test_agrees_with_numpy_on_any_shape_layout_and_dtype(every_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["sum", "argmin", "cumsum"])
-@pytest.mark.parametrize("shape", [(3, 200_004), (50_001, 8), (700, 900)])
+@pytest.mark.parametrize("shape", [(3, 200_004), (50_001, 8), (700, 900), (999, 13)])
 def test_long_axes_are_split_and_joined(device, kind, shape):
     host = np.random.default_rng(0).random(shape, np.float32).round(3)
     for axis in (0, 1, None):
@@ -104,6 +104,35 @@ def test_a_sum_that_could_overflow_without_int64_is_refused(minimal_webgpu):
     assert ones.sum(dtype="i4").item() == 9
 
 
+def compare_top_k(array, host, k, axis, largest):
+    ranks = np.nan_to_num(host.astype(float), nan=np.inf, posinf=1e300)
+    order = np.argsort(-ranks if largest else ranks, axis, kind="stable").take(range(k), axis)
+    found, expected = ts.top_k(array, k, axis, largest=largest), np.take_along_axis(host, order, axis)
+    check(found.indices, order)
+    check(found.values, expected)
+    zeros = expected == 0
+    assert np.asarray(found.values)[zeros].tobytes() == expected[zeros].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "dtype"),
+    [
+        ((30_000,), 5, "f2"),
+        ((9000,), 5000, "f4"),
+        ((700, 3), 100, "f8"),
+        ((90, 40), 40, bf16),
+        ((5, 50), 2, "f4"),
+    ],
+)
+def test_top_k_of_long_lines_with_ties_and_special_values(device, shape, k, dtype):
+    need(device, dtype)
+    rng = np.random.default_rng(0)
+    host = rng.normal(0, 9, shape).round()
+    host.flat[rng.integers(host.size, size=6)] = [np.nan, np.inf, -np.inf] * 2
+    host = host.astype(dtype)
+    compare_top_k(ts.asarray(host, device=device), host, k, 0, largest=k != 100)
+
+
 @pytest.mark.parametrize("largest", [True, False])
 def test_top_k_is_sorted_and_stable(every_path, largest):
     rng = np.random.default_rng(1)
@@ -113,10 +142,6 @@ def test_top_k_is_sorted_and_stable(every_path, largest):
             host[rng.random(host.shape) < 0.1] = np.nan
         axis = int(rng.integers(-host.ndim, host.ndim))
         k = [host.shape[axis], 1, int(rng.integers(host.shape[axis] + 1))][min(case, 2)]
-        ranks = np.nan_to_num(host.astype(float), nan=np.inf)
-        order = np.argsort(-ranks if largest else ranks, axis, kind="stable").take(range(k), axis)
-        found = ts.top_k(laid_out(rng, host, every_path), k, axis, largest=largest)
-        check(found.indices, order)
-        check(found.values, np.take_along_axis(host, order, axis))
+        compare_top_k(laid_out(rng, host, every_path), host, k, axis, largest)
     with pytest.raises(ValueError, match="k=4 is out of range"):
         ts.top_k([1, 2, 3], 4)

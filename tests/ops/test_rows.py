@@ -39,6 +39,28 @@ def test_agrees_with_float64(every_path, name):
         )
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((301, 3), 1),
+        ((37, 13), 1),
+        ((9, 75), 1),
+        ((3, 5000), 1),
+        ((5, 200, 19), 1),
+        ((2, 40_004), 1),
+        ((2100, 3), 0),
+    ],
+)
+def test_lines_of_every_length(device, shape, axis):
+    rng = np.random.default_rng(0)
+    host, (weight, bias) = rng.standard_normal(shape, "f4"), rng.standard_normal((2, shape[axis]), "f4")
+    along = (slice(None), *[None] * (len(shape) - axis - 1))
+    with ts.on(device):
+        np.testing.assert_allclose(ts.softmax(host, axis), softmax(host.astype(float), axis), 2e-6)
+        expected = layer_norm(host.astype(float), axis) * weight[along] + bias[along]
+        np.testing.assert_allclose(ts.layer_norm(host, weight, bias, axis=axis), expected, atol=3e-6)
+
+
 def test_hard_rows(device):
     with ts.on(device):
         found = ts.softmax(np.float32([[1e30, 0, -np.inf], [np.nan, 0, 0], [-1e4, -1e4, -np.inf]]))

@@ -1,80 +1,84 @@
 """`cumsum`. A long axis is cut into spans, each of which starts from the sum of those before it."""
 
+import itertools
 import math
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
-from tensight.array import Array, empty, launch, operands, replayed, shortcut
+from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.array.operators import registered
-from tensight.ops.copy import contiguous, copy
+from tensight.ops import lines
+from tensight.ops.lines import Crew, Member
 from tensight.ops.reductions import reduced, sum_type
+from tensight.ops.rounding import ceil_div
+from tensight.ops.shapes import reshaped
 
-_TURNS = 32  # of the loop over a span
-
-
-def _scan(
-    target: k.Ref,
-    source: k.Ref,
-    before: k.Ref | None,
-    length: k.Value,
-    inner: k.Value,
-    spans: k.Value,
-    *,
-    dtype: k.DType,
-    by_teams: bool,
-) -> None:
-    """The arrays are (outer, length, inner). With an `inner` of 1, a team's lanes share a span."""
-    x, y = k.position()
-    outer, span = y // spans, y % spans
-    lanes, column = (k.target().lanes, 0) if by_teams else (1, x)
-    total = k.var(0, dtype)
-    if before is not None:
-        total.set(before.load((outer * (spans - 1) + span - 1) * inner + column, span > 0))
-    for first in k.loop(span * _TURNS * lanes, k.minimum((span + 1) * _TURNS * lanes, length), lanes):
-        if by_teams:
-            at, exists = outer * length + first + x, first + x < length
-            value = source.load(at, exists).to(dtype)
-            running = total + k.team.running_total(value)
-            with k.if_(exists):
-                target[at] = running
-            total.set(total + k.team.total(value))
-        else:
-            at = (outer * length + first) * inner + x
-            total.set(total + source[at].to(dtype))
-            target[at] = total
+_MOST_ADDITIONS = 64  # in a row, which keeps a span's sums accurate
 
 
-_by_items, _by_teams = k.kernel(block=(32, 4))(_scan), k.kernel(team=True)(_scan)
+def _scan(member: Member, *, dtype: k.DType, turns: int) -> None:
+    """The arrays are the source, the target, and with several spans the running sums of all but the last.
+
+    `turns` are loaded together.
+    """
+    before, total, step = k.constant(0, dtype), k.var(0, dtype), member.crew.step
+    if len(member.arrays) > 2:
+        follows = (member.part > 0) & (member.start < member.stop)
+        before = member.arrays[2].load(member.place(2, member.part - 1), follows)
+    if k.target().is_gpu:  # every item of a workgroup makes as many turns, as they wait for each other
+        starts = (member.start + skip for skip in k.loop(0, member.span, turns * step))
+        groups = ([member.turn(first + n * step) for n in range(turns)] for first in starts)
+    else:
+        groups = ([turn] for turn in member.turns(member.start, member.stop))
+    for group in groups:
+        within = k.constant(0, dtype)
+        for turn, values in [(turn, member.load(0, turn)) for turn in group]:
+            sums = list(itertools.accumulate(turn.where(value.to(dtype), 0) for value in values))
+            below, everyone = member.scan(sums[-1])
+            member.store(1, turn, [before + (total + within + below + own) for own in sums])
+            within = within + everyone
+        total.set(total + within)
 
 
-def _scanned(array: Array, dtype: k.DType, result_type: k.DType) -> Array:
-    outer, length, inner = array.shape
-    device, by_teams = array.device, inner == 1
-    span = _TURNS * (device.target.lanes if by_teams else 1)
-    spans, before = -(-length // span), None
-    if spans > 1:
-        whole = array.restrided((outer, spans - 1, span, inner), (length * inner, span * inner, inner, 1))
-        before = _scanned(reduced("sum", whole, 2, False, dtype), dtype, dtype)
-    result = empty(array.shape, result_type, device)
-    kernel, grid = (_by_teams, outer * spans) if by_teams else (_by_items, (inner, outer * spans))
-    launch(kernel, grid, result, array, before, length, inner, spans, dtype=dtype, by_teams=by_teams)
+def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> Array:
+    result, length = empty(source.shape, result_type, source.device), source.shape[axis]
+    target, is_along = source.device.target, lines.fastest(source) == axis
+    if length <= lines.SHORT:
+        crew, turns = Crew(width=length), 1
+    elif not target.is_gpu:
+        crew, turns = Crew(target.lanes if is_along else 1), 1
+    elif is_along:
+        width = math.gcd(lines.widest(source, axis), lines.widest(result, axis), length)
+        crew, turns = Crew(min(lines.power_above(length // width) // 2, lines.WARP), width), 2
+    else:
+        crew, turns = Crew(), 8
+    # Shorter spans take another pass over the source, and are for keeping a device with few lines busy.
+    span, arrays = _MOST_ADDITIONS * turns * crew.step, [source, result]
+    if target.is_gpu and source.size // min(span, length) * crew.size < 8 * source.device.parallelism:
+        span //= 8
+    if (whole := ceil_div(length, span) - 1) > 0:
+        shape, strides = list(source.shape), list(source.strides)
+        shape[axis : axis + 1], strides[axis : axis + 1] = (
+            (whole, span),
+            (span * strides[axis], strides[axis]),
+        )
+        sums = reduced("sum", source.restrided(shape, strides), axis + 1, False, dtype)
+        arrays.append(_scanned(sums, axis, dtype, dtype))
+    lines.walk(_scan, crew, arrays, axis, span=span, dtype=dtype, turns=turns)
     return result
 
 
 @replayed
 def _cumsum(array: Array, axis: int | None, dtype: Any) -> Array:
-    array = contiguous(array).restrided((array.size,)) if axis is None else contiguous(array)
+    array = reshaped(array, (array.size,)) if axis is None else array
     axis = normalize_axis_index(axis or 0, array.ndim, "cumsum")
     result_type = sum_type("cumsum", array, array.shape[axis], dtype)
-    lines = array.restrided(
-        (math.prod(array.shape[:axis]), array.shape[axis], math.prod(array.shape[axis + 1 :]))
-    )
+    if not array.size:
+        return empty(array.shape, result_type, array.device)
     held = k.i32 if result_type == k.bool_ else k.register_type(result_type)
-    return (_scanned(lines, held, result_type) if array.size else copy(lines, result_type)).restrided(
-        array.shape
-    )
+    return _scanned(lines.walkable(array, axis), axis, held, result_type)
 
 
 @registered

@@ -1,17 +1,23 @@
 """Reducing arrays along axes: the kernel that shrinks one axis, its schedule, and the passes that it takes."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from tensight import kernel as k
-from tensight.array import Array, empty, launch
+from tensight.array import Array, empty
+from tensight.ops import lines
 from tensight.ops.copy import contiguous, join
 from tensight.ops.elementwise.schedule import Axis, merged
+from tensight.ops.lines import SHORT, Crew, Member, Turn, power_above, tree
+from tensight.ops.lines import State as State
+from tensight.ops.rounding import ceil_div
 
-State: TypeAlias = list[k.Value]
+_MOST_ADDITIONS = 64  # in a row, which keeps sums accurate
+_FEW_TURNS = 4  # these take less time than another launch
+_LARGEST_CREW = 256
 
 
 class Reducer(Protocol):
@@ -29,8 +35,6 @@ class Reducer(Protocol):
 
     def merge(self, a: State, b: State) -> State: ...
 
-    def across_team(self, state: State) -> State: ...
-
     def finish(self, state: State, count: k.Value) -> State: ...
 
 
@@ -40,121 +44,115 @@ class Ending(NamedTuple):
     """How many lie behind each result."""
 
 
-class _Line(NamedTuple):
-    """The axis being reduced. Part p takes `span` elements, `step` apart, from `p * part_step`."""
-
-    length: Any
-    strides: Any
-    parts: Any
-    span: Any
-    part_step: Any
-    step: Any
-    part_stride: Any
-    """Between the parts' results."""
-    first_index: Any
-    elements: Any
-
-
-class _Shape(NamedTuple):
-    by_teams: bool
-    """Whether a team's lanes share a line. Otherwise each item has `width` lines of its own."""
-    width: int
-    """Neighbouring elements taken at once."""
-    strides: tuple[int | None, ...]
-    """For each source, between those neighbours, if compiled in."""
+class _Job(NamedTuple):
+    reducer: Reducer
     starts: bool
+    """Whether the sources hold elements, and not states."""
     finishes: bool
+    sideways: tuple[int, ...]
+    """For each source, the stride between the lines that an item takes together: 1 or 0."""
+    abreast: int
+    """How many lines those are."""
+    in_flight: int
+    """The turns that are loaded before any is merged."""
+    is_ragged: bool
+    """Whether a line ends in less than the crew's width."""
 
 
-def _tree(merge: Callable[[State, State], State], states: list[State]) -> State:
-    return states[0] if len(states) == 1 else merge(_tree(merge, states[::2]), _tree(merge, states[1::2]))
-
-
-def _rows_in_flight(width: int) -> int:
-    return 8 if width <= 4 else 32 // width
-
-
-def _fold(
-    targets: tuple[k.Ref, ...],
-    sources: tuple[k.Ref, ...],
-    line: _Line,
-    kept: tuple[Axis, ...],
-    *,
-    reducer: Reducer,
-    shape: _Shape,
-) -> None:
-    """`kept` holds the other axes, innermost first, with the targets' stride before the sources'.
+def _fold(member: Member, first_index: k.Value, elements: k.Value, *, job: _Job) -> None:
+    """The arrays are the sources and then the targets, which get a result for each span.
 
     It is fast because many loads are in flight before they are merged, by a tree that also keeps sums accurate.
     """
-    x, y = k.position()
-    on_gpu, (by_teams, width, known, starts, finishes) = k.target().is_gpu, shape
-    given = line.strides if by_teams else kept[0].strides[1:]
-    sideways = [stride if fixed is None else fixed for stride, fixed in zip(given, known, strict=True)]
-    number, offsets = x if on_gpu and not by_teams else y, [k.constant(0, x.dtype)] * (1 + len(sources))
-    if not by_teams:
-        columns = kept[0].size // width
-        column, number = (number % columns * width, number // columns) if on_gpu else (x, number)
-        offsets, kept = [column * stride for stride in (kept[0].strides[0], *sideways)], kept[1:]
-    part, number = number % line.parts, number // line.parts
-    for size, strides in kept:
-        offsets, number = (
-            [at + number % size * stride for at, stride in zip(offsets, strides, strict=True)],
-            number // size,
-        )
-    totals = [[k.var(value) for value in reducer.nothing()] for _ in range(1 if by_teams else width)]
+    reducer, (size, width, _), step = job.reducer, member.crew, member.crew.step
+    totals = [[k.var(value) for value in reducer.nothing()] for _ in range(job.abreast)]
 
-    def read(index: k.Value, count: int) -> list[State]:
+    def read(turn: Turn, count: int) -> list[State]:
+        """The states of `count` neighbours in the line, or of one element of each line abreast."""
         loads = []
-        for n, source in enumerate(sources):
-            at = offsets[1 + n] + index * (sideways[n] if by_teams else line.strides[n])
-            if not by_teams:
-                source.prefetch(at + 3 * k.target().lanes)
-            if known[n] == 1:
-                loads.append(source.load_wide(at, count, aligned=on_gpu))
+        for n, sideways in enumerate(job.sideways):
+            source, at = member.arrays[n], member.place(n, turn.at)
+            if job.abreast > 1:
+                found = source.load_wide(at, job.abreast if sideways else 1, aligned=True, mask=turn.readable)
+                loads.append(found * (job.abreast // len(found)))
             else:
-                loads.append([source[at + sideways[n] * next_] for next_ in range(count)])
-        rows = enumerate(zip(*loads, strict=True))
+                loads.append(member.load(n, turn) if count == width else [source[at]])
         return [
-            reducer.start(row, line.first_index + index + n * by_teams) if starts else list(row)
-            for n, row in rows
+            reducer.start(row, first_index + turn.at + n * (job.abreast == 1)) if job.starts else list(row)
+            for n, row in enumerate(zip(*loads, strict=True))
         ]
 
-    def absorb(rows: list[list[State]]) -> None:
-        columns = [[state for row in rows for state in row]] if by_teams else zip(*rows, strict=True)
-        for total, states in zip(totals, columns, strict=True):
-            together = reducer.merge(
-                [variable.get() for variable in total], _tree(reducer.merge, list(states))
-            )
+    def absorb(turns: list[Turn], count: int = width) -> None:
+        rows = [read(turn, count) for turn in turns]
+        rows = rows if job.abreast > 1 else [[tree(reducer.merge, row)] for row in rows]
+        for total, states in zip(totals, zip(*rows, strict=True), strict=True):
+            counted = [
+                list(map(turn.where, state, reducer.nothing()))
+                for turn, state in zip(turns, states, strict=True)
+            ]
+            together = reducer.merge([variable.get() for variable in total], tree(reducer.merge, counted))
             for variable, value in zip(total, together, strict=True):
                 variable.set(value)
 
-    lanes, cursor = k.target().lanes, k.var(part * line.part_step)
-    step, stop = (
-        lanes * width if by_teams else line.step,
-        k.minimum(cursor + line.span * line.step, line.length),
+    is_live, end = member.start < member.stop, member.stop
+    if job.is_ragged:
+        member.stop = end - end % width
+        for at in k.loop(k.maximum(member.stop, member.start) + member.rank, end, size):
+            absorb([Turn(None, at, None)], 1)
+    cursor, reach = k.var(member.start), job.in_flight * step
+    with k.while_(lambda: cursor + reach <= member.stop):
+        absorb([member.turn(cursor + n * step, whole=True) for n in range(job.in_flight)])
+        cursor.set(cursor + reach)
+    if k.target().is_gpu:
+        with k.if_(cursor < member.stop):
+            absorb([member.turn(cursor + n * step) for n in range(job.in_flight)])
+    elif job.in_flight > 1:
+        for turn in member.turns(cursor.get(), member.stop):
+            absorb([turn])
+    states = [member.reduce(reducer.merge, [variable.get() for variable in total]) for total in totals]
+    with k.if_(is_live & (member.rank == 0)):
+        results = [reducer.finish(state, elements) if job.finishes else state for state in states]
+        for n, values in enumerate(zip(*results, strict=True), len(job.sideways)):
+            member.arrays[n].store_wide(member.place(n, member.part), values)
+
+
+class _Plan(NamedTuple):
+    crew: Crew
+    in_flight: int
+    span: int
+    abreast: int = 1
+
+
+def _plan_for_cpu(sources: Sequence[Array], axis: int, side: int) -> _Plan:
+    shape, device = sources[0].shape, sources[0].device
+    length = shape[axis]
+    if side != axis and not (shape[side] <= 4 and length > 2 * SHORT):
+        return _Plan(Crew(), 8, length if length <= 64 else 16)
+    reach = 8 * device.target.lanes
+    turns = min(max(ceil_div(sources[0].size, 8 * device.parallelism * reach), 8), _MOST_ADDITIONS)
+    return _Plan(Crew(device.target.lanes), 8, turns * reach)
+
+
+def _plan_for_gpu(sources: Sequence[Array], axis: int, side: int) -> _Plan:
+    shape, device = sources[0].shape, sources[0].device
+    length, runs = shape[axis], [x for x in sources if x.strides[side]]
+    wide = math.gcd(*(lines.widest(x, side) for x in runs)) or 1
+    if side == axis:
+        width, abreast, spacing = min(wide, power_above(length) // 4), 1, 1
+    else:
+        width, abreast = 1, math.gcd(wide, shape[side], 4)
+        spacing = min(power_above(shape[side] // abreast), lines.WARP)
+    count, pieces = sources[0].size // (length * abreast), ceil_div(length, width)
+    in_flight, busy = 8 if width * abreast <= 4 else 4, device.parallelism * lines.WARP
+    # Large enough to keep the device busy, and for a warp to read a run of memory.
+    size = max(power_above(ceil_div(busy, count)), power_above(pieces // (4 * in_flight)) * (side == axis))
+    size = min(max(size, 8 // spacing), power_above(pieces) // 2 or 1, _LARGEST_CREW // spacing)
+    turns = ceil_div(pieces, size * in_flight)
+    parts = ceil_div(2 * busy, count * size) if turns > _FEW_TURNS and count * size < busy // 2 else 1
+    span = min(ceil_div(turns, parts), _MOST_ADDITIONS) * in_flight * size * width
+    return _Plan(
+        Crew(size, width, spacing), min(in_flight, power_above(ceil_div(pieces, size))), span, abreast
     )
-    for count in (_rows_in_flight(width), 1):
-        reach = count * step if by_teams else (count - 1) * step + 1
-        with k.while_(lambda: cursor + reach <= stop):  # noqa: B023 (traced at once)
-            own = cursor + x * width if by_teams else cursor.get()
-            absorb([read(own + row * step, width) for row in range(count)])
-            cursor.set(cursor + count * step)
-    if by_teams:
-        for start in k.loop(cursor.get(), stop, lanes):
-            with k.if_(start + x < stop):
-                absorb([read(start + x, 1)])
-    results = [[variable.get() for variable in total] for total in totals]
-    results = [reducer.across_team(results[0])] if by_teams else results
-    with k.team.once() if by_teams else k.if_(k.constant(True, k.bool_)):
-        for n, state in enumerate(results):
-            for target, value in zip(
-                targets, reducer.finish(state, line.elements) if finishes else state, strict=True
-            ):
-                target[offsets[0] + part * line.part_stride + n] = value
-
-
-_by_items, _by_teams = k.kernel()(_fold), k.kernel(team=True)(_fold)
 
 
 def _shrink(
@@ -162,54 +160,25 @@ def _shrink(
 ) -> list[Array]:
     """One pass over an axis, which may leave several parts. Without `first_index`, the sources hold states."""
     shape, device = sources[0].shape, sources[0].device
-    target, length = device.target, shape[axis]
-    others = [n for n, size in enumerate(shape) if n != axis and size != 1]
-    lines, is_innermost = math.prod(shape) // length, not others or others[-1] < axis
-    by_teams = length > 2 * target.lanes and (is_innermost or (not target.is_gpu and shape[others[-1]] <= 4))
-    side = axis if by_teams or not others else others[-1]
-    width = 1
-    if (
-        target.is_gpu
-        and (by_teams or not is_innermost)
-        and (wide := [x for x in sources if x.strides[side] == 1])
-    ):
-        steps = [x.strides[n] for x in wide for n in (axis, *others) if n != side]
-        width = math.gcd(
-            *(16 // x.dtype.itemsize for x in wide),
-            *(x.offset for x in wide),
-            *steps,
-            0 if by_teams else shape[side],
-        )
-    # A turn of the loop covers this much of a line. Few turns keep sums accurate, and the device full.
-    turn = _rows_in_flight(width) * (target.lanes * width if by_teams else 1)
-    wanted = device.parallelism * (1 if target.is_gpu else 8) * (1 if by_teams else target.lanes * width)
-    turns = min(max(-(-length * lines // (wanted * turn)), 4), 64 if by_teams or target.is_gpu else 4)
-    span = length if length <= turn * max(turns, 8) else turn * turns
-    parts = -(-length // span)
+    length, side = shape[axis], max(n for n, size in enumerate(shape) if size > 1 or n == axis)
+    if length <= SHORT and side == axis:
+        plan = _Plan(Crew(width=length), 1, length)
+    else:
+        plan = (_plan_for_gpu if device.target.is_gpu else _plan_for_cpu)(sources, axis, side)
+    parts = ceil_div(length, plan.span)
     ending = ending if parts == 1 else None
     targets = [
         empty((*shape[:axis], parts, *shape[axis + 1 :]), dtype, device)
         for dtype in (ending.dtypes if ending else reducer.state)
     ]
-    everything = (targets[0], *sources)
-    kept = merged(Axis(shape[n], tuple(x.strides[n] for x in everything)) for n in others) or [
-        Axis(1, (0,) * len(everything))
-    ]
-    # A GPU's items take every `parts`-th element, so that neighbours read neighbouring memory.
-    part_step, step = (1, parts) if target.is_gpu and not by_teams else (span, 1)
-    line = _Line(
-        length, tuple(x.strides[axis] for x in sources), parts, span, part_step, step, targets[0].strides[axis],
-        first_index or 0, ending.elements if ending else 1,
+    sideways = tuple(int(x.strides[side] != 0) for x in sources)
+    job = _Job(
+        reducer, first_index is not None, ending is not None, sideways, plan.abreast, plan.in_flight,
+        length % plan.crew.width != 0,
     )  # fmt: skip
-    known = tuple(
-        x.strides[side] if x.strides[side] in range(2 if target.is_gpu else 5) else None for x in sources
-    )
-    items, columns = lines * parts, kept[-1].size
-    launch(
-        _by_teams if by_teams else _by_items,
-        items if by_teams else items // width if target.is_gpu else (columns, items // columns),
-        tuple(targets), tuple(sources), line, tuple(reversed(kept)),
-        reducer=reducer, shape=_Shape(by_teams, width, known, first_index is not None, ending is not None),
+    lines.walk(
+        _fold, plan.crew, [*sources, *targets], axis, first_index or 0, ending.elements if ending else 1,
+        span=plan.span, abreast=plan.abreast, job=job,
     )  # fmt: skip
     return targets
 

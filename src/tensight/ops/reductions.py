@@ -37,9 +37,6 @@ class Total(NamedTuple):
     def merge(self, a: State, b: State) -> State:
         return [a[0] + b[0]]
 
-    def across_team(self, state: State) -> State:
-        return [k.team.total(state[0])]
-
     def finish(self, state: State, count: k.Value) -> State:
         return [state[0] / count] if self.averages else state
 
@@ -73,13 +70,6 @@ class _Extreme(NamedTuple):
             return [k.maximum(a[0], b[0])]
         first = (a[0] > b[0]) | (a[0] == b[0]) & (a[1] < b[1])
         return [k.where(first, x, y) for x, y in zip(a, b, strict=True)]
-
-    def across_team(self, state: State) -> State:
-        best = k.team.greatest(state[0])
-        return [
-            best,
-            *(k.team.least(k.where(state[0] == best, index, self.nothing()[1])) for index in state[1:]),
-        ]
 
     def finish(self, state: State, count: k.Value) -> State:
         dtype = k.bool_ if self.kind in ("any", "all") else self.source

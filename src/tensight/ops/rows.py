@@ -1,157 +1,216 @@
-"""`softmax`, `layer_norm` and `normalize`: each one kernel that takes a line in a few passes, from the cache."""
+"""`softmax`, `layer_norm` and `normalize`: each measures a line and changes it, a few times over.
+
+A crew holds a line while it does, so memory is read once. A line too long for that takes a pass for each measure.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
-from tensight.array import Array, empty, launch, operands, replayed, shortcut
-from tensight.ops.copy import contiguous
+from tensight.array import Array, empty, operands, replayed, shortcut
+from tensight.ops import lines
+from tensight.ops.elementwise.schedule import map_into
+from tensight.ops.folding import State, fold
+from tensight.ops.lines import Crew, Member, Turn
+from tensight.ops.rounding import ceil_div
 
 _BLOCK = 64  # turns of a loop whose terms are added in a row
+_STACK_BYTES = 128 << 10  # what a CPU vector holds
+_REGISTER_BYTES = 128  # what a GPU item holds, at most; half of it leaves room for more items
+_LARGEST_WORKGROUP = {"cuda": 1024, "webgpu": 256}
 
 
-class _Layout(NamedTuple):
-    by_teams: bool
-    """Whether a team's lanes share a line. Otherwise each item has its own."""
-    width: int
-    """Neighbouring elements that a lane takes at once."""
+class _Step(NamedTuple):
+    """Add up the elements' terms, or take the greatest, and change each element by what that gives."""
+
+    adds: bool
+    term: Callable[[k.Value], k.Value]
+    digest: Callable[[k.Value, k.Value], k.Value]
+    """(measure, length) -> amount"""
+    change: Callable[[k.Value, k.Value], k.Value]
+    """(element, amount) -> element"""
+
+    @property
+    def neutral(self) -> float:
+        return 0.0 if self.adds else -math.inf
+
+    def measure(self, element: k.Value) -> k.Value:
+        """The greatest leaves NaN out. It reaches every result through the sum that follows."""
+        return self.term(element) if self.adds else k.where(k.is_nan(element), -math.inf, self.term(element))
+
+    def merge(self, a: State, b: State) -> State:
+        return [a[0] + b[0] if self.adds else k.maximum(a[0], b[0])]
 
 
-class _Line:
-    """A line of a contiguous (outer, length, inner) array."""
-
-    def __init__(self, source: k.Ref, length: k.Value, inner: k.Value, layout: _Layout) -> None:
-        self._source, self.length, self._layout = source, length, layout
-        x, y = k.position()
-        self._stride: k.Operand
-        self._start, self._stride = (y * length, 1) if layout.by_teams else (y * length * inner + x, inner)
-        self._step = k.target().lanes * layout.width if layout.by_teams else 1
-
-    def _pieces(self, start: k.Operand, stop: k.Value) -> Iterator[tuple[k.Value, list[k.Value]]]:
-        by_teams, width = self._layout
-        for first in k.loop(start, stop, self._step):
-            at = first + k.position()[0] * width if by_teams else first
-            with k.if_(at < stop):
-                yield at, self._source.load_wide(self._start + at * self._stride, width, aligned=True)
-
-    def greatest(self, function: Callable[[k.Value], k.Value]) -> k.Value:
-        """NaN may be left out; it reaches every result through the sum that follows."""
-        best = k.var(-math.inf, k.register_type(self._source.dtype))
-        for _, values in self._pieces(0, self.length):
-            best.set(
-                k.maximum(best, *(k.where(k.is_nan(value), -math.inf, function(value)) for value in values))
-            )
-        return k.team.greatest(best.get()) if self._layout.by_teams else best.get()
-
-    def total(self, function: Callable[[k.Value], k.Value]) -> k.Value:
-        total = k.var(0, k.register_type(self._source.dtype))
-        for block in k.loop(0, self.length, _BLOCK * self._step):
-            part = k.var(0, total.dtype)
-            for _, values in self._pieces(block, k.minimum(block + _BLOCK * self._step, self.length)):
-                part.set(part + k.add_up(map(function, values)))
-            total.set(total + part)
-        return k.team.total(total.get()) if self._layout.by_teams else total.get()
-
-    def write(self, target: k.Ref, function: Callable[[k.Value, k.Value], k.Value]) -> None:
-        for at, values in self._pieces(0, self.length):
-            results = [function(value, at + number) for number, value in enumerate(values)]
-            target.store_wide(self._start + at * self._stride, results, aligned=True)
+def _itself(value: k.Value, *_: k.Value) -> k.Value:
+    return value
 
 
-def _softmax(line: _Line, out: k.Ref) -> None:
-    top = line.greatest(lambda x: x)
-    share = 1.0 / line.total(lambda x: k.exp(x - top))
-    line.write(out, lambda x, _: k.exp(x - top) * share)
+def _squared(value: k.Value) -> k.Value:
+    return value * value
 
 
-def _normalize(line: _Line, out: k.Ref) -> None:
-    # Scaled by the largest first, so that no square overflows or vanishes.
-    unit = (
-        1.0 / k.clamp(line.greatest(abs), 2.0**-126, 2.0**126)
-        if out.dtype != k.f64
-        else 1.0 / k.maximum(line.greatest(abs), 1e-300)
-    )
-    square = line.total(lambda x: (x * unit) * (x * unit))
-    share = 1.0 / k.sqrt(k.where((square == 0.0) & ~k.is_nan(square), 1.0, square))
-    line.write(out, lambda x, _: k.pinned(x * unit) * share)
+def _unit(largest: k.Value, _: k.Value) -> k.Value:
+    reach = 2.0**1000 if largest.dtype == k.f64 else 2.0**126
+    return 1.0 / k.clamp(largest, 1 / reach, reach)
 
 
-def _layer_norm(line: _Line, out: k.Ref, weight: k.Ref | None, bias: k.Ref | None, *, eps: float) -> None:
-    rough = line.total(lambda x: x) / line.length
-    # The mean of what is left corrects the first, which matters when the spread is small beside the mean.
-    rest = line.total(lambda x: k.pinned(x - rough)) / line.length
-
-    def centred(x: k.Value) -> k.Value:
-        return k.pinned(x - rough) - rest
-
-    share = 1.0 / k.sqrt(line.total(lambda x: centred(x) * centred(x)) / line.length + eps)
-    line.write(
-        out,
-        lambda x, at: (
-            centred(x) * share * (1 if weight is None else weight[at]) + (0 if bias is None else bias[at])
-        ),
-    )
+def _over_root(square: k.Value, _: k.Value) -> k.Value:
+    return 1.0 / k.sqrt(k.where((square == 0.0) & ~k.is_nan(square), 1.0, square))
 
 
-_RULES: dict[str, Callable[..., None]] = {
-    "softmax": _softmax,
-    "normalize": _normalize,
-    "layer_norm": _layer_norm,
-}
+class _Rule(NamedTuple):
+    name: str
+    is_half: bool
+    eps: float
+
+    def steps(self) -> list[_Step]:
+        times = k.Value.__mul__
+        if self.name == "softmax":
+            exp = k.decay if self.is_half else k.exp
+            return [
+                _Step(False, _itself, _itself, lambda x, top: exp(x - top)),
+                _Step(True, _itself, lambda total, _: 1.0 / total, times),
+            ]
+        if self.name == "normalize":  # scaled by the largest first, so that no square overflows or vanishes
+            return [
+                _Step(False, abs, _unit, lambda x, unit: k.pinned(x * unit)),
+                _Step(True, _squared, _over_root, times),
+            ]
+        # The mean of what is left corrects the first, which matters when the spread is small beside the mean.
+        centre = _Step(True, _itself, k.Value.__truediv__, lambda x, mean: k.pinned(x - mean))
+        spread = _Step(True, _squared, lambda total, length: 1.0 / k.sqrt(total / length + self.eps), times)
+        return [centre, centre, spread]
 
 
-def _lines(
-    out: k.Ref,
-    source: k.Ref,
-    length: k.Value,
-    inner: k.Value,
-    *more: Any,
-    rule: str,
-    layout: _Layout,
-    **constants: Any,
-) -> None:
-    _RULES[rule](_Line(source, length, inner, layout), out, *more, **constants)
+def _affine(value: k.Value, more: Sequence[k.Value], has_weight: bool) -> k.Value:
+    """`more` holds the weight, the bias, both or neither."""
+    return k.add_up([value * more[0], *more[1:]] if has_weight else [value, *more])
 
 
-_by_items, _by_teams = k.kernel(block=(32, 4))(_lines), k.kernel(team=True)(_lines)
+def _in_one_pass(member: Member, *, rule: _Rule, has_weight: bool, turns: int | None) -> None:
+    """The arrays are the source, the target, and any weight and bias. A known number of `turns` is unrolled."""
+    (size, width, _), dtype = member.crew, k.register_type(member.arrays[0].dtype)
+    held = k.local(turns * width if turns else _cpu_turns(dtype, k.target()), dtype)
+
+    def each(start: k.Value, stop: k.Value) -> Iterator[tuple[Turn, Any]]:
+        """The turns, and where their elements are held."""
+        if turns is None:
+            return ((turn, turn.first >> size.bit_length() - 1) for turn in member.turns(start, stop))
+        whole = not k.target().is_gpu
+        return ((member.turn(n * size * width, whole=whole), n * width) for n in range(turns))
+
+    def elements(turn: Turn, slot: Any, last: tuple[_Step, k.Value] | None) -> list[k.Value]:
+        if last is None:
+            return member.load(0, turn)
+        return [last[0].change(element, last[1]) for element in held.load_wide(slot, width)]
+
+    last = None
+    for step in rule.steps():
+        total = k.var(step.neutral, dtype)
+        for start in [member.start] if turns else k.loop(member.start, member.stop, _BLOCK * size):
+            part = k.var(step.neutral, dtype)
+            for turn, slot in each(start, k.minimum(start + _BLOCK * size, member.stop)):
+                held.store_wide(slot, found := elements(turn, slot, last))
+                (measure,) = lines.tree(step.merge, [[step.measure(element)] for element in found])
+                part.set(*step.merge([part], [turn.where(measure, step.neutral)]))
+            total.set(part if turns else step.merge([total], [part])[0])
+        last = step, step.digest(member.reduce(step.merge, [total.get()])[0], member.length)
+    for turn, slot in each(member.start, member.stop):
+        more = [member.load(array, turn) for array in range(2, len(member.arrays))]
+        found = elements(turn, slot, last)
+        member.store(1, turn, [_affine(x, rest, has_weight) for x, *rest in zip(found, *more, strict=True)])
+
+
+def _cpu_turns(dtype: k.DType, target: k.Target) -> int:
+    return _STACK_BYTES // (dtype.itemsize * target.lanes)
+
+
+def _holders(source: Array, axis: int) -> tuple[Crew, int | None] | None:
+    """The crew that can hold a line, and its turns if they are compiled in."""
+    length, target, dtype = source.shape[axis], source.device.target, k.register_type(source.dtype)
+    is_along = lines.fastest(source) == axis
+    if length <= lines.SHORT:
+        return Crew(width=length), 1
+    if not target.is_gpu:
+        crew = Crew(target.lanes if is_along else 1)
+        return (crew, None) if length <= crew.size * _cpu_turns(dtype, target) else None
+    width = math.gcd(lines.widest(source, axis), length)
+    pieces, most = lines.power_above(length // width), _REGISTER_BYTES // dtype.itemsize // width
+    spacing, largest = 1 if is_along else lines.WARP // 2, _LARGEST_WORKGROUP[target.kind]
+    size = max(pieces // min(most // 2, 8 if is_along else 16), min(pieces // 2, 4) if is_along else 1, 1)
+    size = min(size, largest // spacing)
+    return (Crew(size, width, spacing), ceil_div(pieces, size)) if pieces <= size * most else None
+
+
+class _Measure(NamedTuple):
+    """The reduction that gives a step's amount, from the elements and the amounts of the steps before."""
+
+    state: tuple[k.DType, ...]
+    rule: _Rule
+    number: int
+
+    @property
+    def step(self) -> _Step:
+        return self.rule.steps()[self.number]
+
+    def nothing(self) -> State:
+        return [k.constant(self.step.neutral, self.state[0])]
+
+    def start(self, values: Sequence[k.Value], index: k.Value) -> State:
+        return [self.step.measure(_changed(self.rule, values[0], values[1:]))]
+
+    def merge(self, a: State, b: State) -> State:
+        return self.step.merge(a, b)
+
+    def finish(self, state: State, count: k.Value) -> State:
+        return [self.step.digest(state[0], count)]
+
+
+def _changed(rule: _Rule, element: k.Value, amounts: Sequence[k.Value]) -> k.Value:
+    for step, amount in zip(rule.steps(), amounts, strict=False):
+        element = step.change(element, amount)
+    return element
+
+
+class _Result(NamedTuple):
+    rule: _Rule
+    has_weight: bool
+
+    def __call__(self, element: k.Value, *more: k.Value) -> list[k.Value]:
+        return [_affine(_changed(self.rule, element, more), more[len(self.rule.steps()) :], self.has_weight)]
 
 
 @replayed
-def along_lines(rule: str, array: Array, axis: int, *more: Array | None, **constants: float) -> Array:
+def _along_lines(
+    name: str, array: Array, axis: int, weight: Array | None = None, bias: Array | None = None, eps: float = 0
+) -> Array:
     if not k.is_float(array.dtype):
-        raise TypeError(f"{rule}: needs floats, not {array.dtype}")
-    axis, array, device = normalize_axis_index(axis, array.ndim, rule), contiguous(array), array.device
-    shape = (math.prod(array.shape[:axis]), array.shape[axis], math.prod(array.shape[axis + 1 :]))
-    (outer, length, inner), out = shape, empty(array.shape, array.dtype, device)
-    width = (
-        math.gcd(length, array.alignment // array.dtype.itemsize)
-        if inner == 1 and device.target.is_gpu
-        else 1
-    )
-    if 5 * length > device.loop_limit * (device.target.lanes * width if inner == 1 else 1):
-        raise ValueError(
-            f"{rule}: axis {axis} of shape {array.shape} is too long for the loop limit of {device}"
-        )
-    more = tuple(None if x is None else contiguous(x) for x in more)
-    together = max(1, device.window_limit // max(length * inner * array.dtype.itemsize, 1))
-    for start in range(0, outer if length else 0, together):
-        target, source = (x.restrided(shape)[start : start + together] for x in (out, array))
-        kernel, grid = (_by_teams, len(source)) if inner == 1 else (_by_items, (inner, len(source)))
-        launch(
-            kernel,
-            grid,
-            target,
-            source,
-            length,
-            inner,
-            *more,
-            rule=rule,
-            layout=_Layout(inner == 1, width),
-            **constants,
-        )
+        raise TypeError(f"{name}: needs floats, not {array.dtype}")
+    axis, shape, device = normalize_axis_index(axis, array.ndim, name), array.shape, array.device
+    out, rule = empty(shape, array.dtype, device), _Rule(name, array.dtype.itemsize == 2, eps)
+    if not array.size:
+        return out
+    source, has_weight = lines.walkable(array, axis), weight is not None
+    more = [
+        x.restrided(shape, [x.strides[0] * (n == axis) for n in range(array.ndim)])
+        for x in (weight, bias)
+        if x is not None
+    ]
+    can_bind = all(x.window.high - x.window.low <= device.window_limit for x in (source, out))
+    if can_bind and (holders := _holders(source, axis)):
+        crew, turns = holders
+        arrays = [source, out, *more]
+        lines.walk(_in_one_pass, crew, arrays, axis, rule=rule, has_weight=has_weight, turns=turns)
+        return out
+    state, measured = (k.register_type(array.dtype),), [source]
+    for number in range(len(rule.steps())):
+        (amounts,) = fold(_Measure(state, rule, number), measured, [axis], state)
+        measured.append(amounts.restrided(shape, (*amounts.strides[:axis], 0, *amounts.strides[axis:])))
+    map_into([out], _Result(rule, has_weight), [*measured, *more])
     return out
 
 
@@ -163,7 +222,7 @@ def softmax(x: Any, axis: int = -1) -> Any:
     array([0.5, 0.5, 0. ])
     """
     (array,), restore = operands("softmax", x)
-    return restore(along_lines("softmax", array, axis))
+    return restore(_along_lines("softmax", array, axis))
 
 
 @shortcut
@@ -175,7 +234,7 @@ def normalize(x: Any, axis: int = -1) -> Any:
            [0. , 0. ]])
     """
     (array,), restore = operands("normalize", x)
-    return restore(along_lines("normalize", array, axis))
+    return restore(_along_lines("normalize", array, axis))
 
 
 @shortcut
@@ -189,4 +248,4 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-
             raise ValueError(
                 f"layer_norm: {name} of shape {array.shape} does not fit axis {axis} of shape {x.shape}"
             )
-    return restore(along_lines("layer_norm", x, axis, weight, bias, eps=float(eps)))
+    return restore(_along_lines("layer_norm", x, axis, weight, bias, float(eps)))

@@ -1,15 +1,21 @@
-"""`top_k`: a merge sort that drops all but the first k of each run."""
+"""`top_k`: crews select from spans of each line, and a merge sort joins what they found."""
 
 import operator
 from typing import Any, NamedTuple
 
+from numpy.lib.array_utils import normalize_axis_index
+
 from tensight import kernel as k
-from tensight.array import Array, empty, launch, operands, replayed
+from tensight.array import Array, empty, launch, operands, replayed, shortcut
 from tensight.array.dtypes import fitted
-from tensight.ops import ordering
-from tensight.ops.copy import Lookup, copy, gather
-from tensight.ops.elementwise.schedule import Ramp, map_into
+from tensight.ops import lines
+from tensight.ops.copy import contiguous
+from tensight.ops.lines import Crew, power_above
+from tensight.ops.rounding import ceil_div, round_up
+from tensight.ops.selection import INDEX_BITS, Order, select
 from tensight.ops.shapes import axis_last
+
+_DEEPEST = {"cpu": 256, "cuda": 16, "webgpu": 8}  # the entries of a list that one item holds
 
 
 class TopK(NamedTuple):
@@ -17,67 +23,106 @@ class TopK(NamedTuple):
     indices: Any
 
 
-class _Keyed(NamedTuple):
-    largest: bool
-
-    def __call__(self, value: k.Value, index: k.Value) -> list[k.Value]:
-        key = ordering.to_key(value)
-        return [key if self.largest else ~key, index]
-
-
 class _Runs(NamedTuple):
-    """Rows of `length` keys and indices, in sorted runs of `run`. The last run of a row may be shorter."""
+    """Rows of `length` values and indices, in sorted runs of `run`. The last run of a row may be shorter."""
 
-    keys: Any
+    values: Any
     indices: Any
     length: Any
     run: Any
 
 
 @k.kernel(block=(32, 4))
-def _merge(out: _Runs, given: _Runs) -> None:
+def _merge(out: _Runs, given: _Runs, *, order: Order) -> None:
     """Each element finds its rank in the neighbouring run by bisection, and so its place in the merged one."""
     x, row = k.position()
     start, number = row * given.length, x // given.run
-    key, other = given.keys[start + x], k.minimum((number ^ 1) * given.run, given.length)
-    low, high = k.var(other), k.var(k.minimum(other + given.run, given.length))
+    value, other = given.values[start + x], k.minimum((number ^ 1) * given.run, given.length)
+    key, low, high = order.key(value), k.var(other), k.var(k.minimum(other + given.run, given.length))
     with k.while_(lambda: low < high):
         middle = low + (high - low >> 1)
-        rival = given.keys[start + middle]
+        rival = order.key(given.values[start + middle])
         ahead = (rival > key) | (rival == key) & (middle < x)
         low.set(k.where(ahead, middle + 1, low))
         high.set(k.where(ahead, high, middle))
     rank = x - number * given.run + low - other
     with k.if_(rank < out.run):
         to = row * out.length + (number >> 1) * out.run + rank
-        out.keys[to], out.indices[to] = key, given.indices[start + x]
+        out.values[to], out.indices[to] = value, given.indices[start + x]
+
+
+class _Plan(NamedTuple):
+    crew: Crew
+    length: int
+    """Of a sorted list."""
+    depth: int
+    span: int
+
+
+def _plan(source: Array, axis: int, wanted: int) -> _Plan:
+    device, whole = source.device, source.shape[axis]
+    target, count, is_along = device.target, source.size // whole, lines.fastest(source) == axis
+    deepest, largest = _DEEPEST[device.kind], 1 if device.kind == "webgpu" else target.lanes
+    # Even for one result a few entries, so that several loads are in flight.
+    length = min(power_above(max(wanted, min(whole // 64, 4))), deepest * largest)
+    if target.is_gpu:
+        busy = power_above(ceil_div(device.parallelism * target.lanes, count))
+        size = min(max(busy, 8 * is_along), power_above(whole // max(4 * length, 8)))
+        size = min(max(size, length // 8), largest)
+    else:
+        beside = count if is_along else source.shape[lines.fastest(source)]
+        shared = whole > lines.SHORT if is_along else beside <= 4 and whole >= 32
+        size = target.lanes if shared or length > deepest else 1
+    depth = length if size == 1 else max(length // size, min(length, 8, power_above(whole // size // 2)))
+    span = depth * size  # a list that cannot hold all that are wanted sorts, and drops nothing
+    if length < wanted:
+        depth, span = length // size, length
+    else:
+        share = source.size * size // (device.parallelism * target.lanes)
+        span = min(round_up(max(share, 8 * span, 256 * size // 16), span), 1 << INDEX_BITS)
+    spacing = 1 if is_along or not target.is_gpu else lines.WARP // size
+    return _Plan(Crew(size, 1, spacing), length, depth, span)
 
 
 @replayed
 def _top_k(array: Array, wanted: int, axis: int, largest: bool) -> tuple[Array, Array]:
-    lines, back = axis_last("top_k", array, axis)
-    (*outer, length), device = lines.shape, array.device
-    if not 0 <= wanted <= length < 2**31:
-        raise ValueError(f"top_k: k={wanted} is out of range for axis {axis} of shape {array.shape}")
+    axis, device = normalize_axis_index(axis, array.ndim, "top_k"), array.device
+    whole, order = array.shape[axis], Order(array.dtype, largest)
+    if not 0 <= wanted <= whole < 2**31:
+        raise ValueError(
+            f"top_k: k={wanted} is out of range for axis {axis} of shape {array.shape}"
+            if whole < 2**31
+            else f"top_k: axis {axis} of shape {array.shape} has 2**31 elements or more"
+        )
+    shape, index_type = (*array.shape[:axis], wanted, *array.shape[axis + 1 :]), fitted(k.i64, device)
+    if 0 in shape:
+        return empty(shape, array.dtype, device), empty(shape, index_type, device)
+    crew, length, depth, span = _plan(array, axis, wanted)
+    moved, back = axis_last("top_k", array, axis)
 
-    def runs(length: int, run: int) -> _Runs:
-        arrays = (empty((*outer, length), dtype, device) for dtype in (ordering.key_type(array.dtype), k.i32))
-        return _Runs(*arrays, length, run)  # type: ignore[call-arg]
+    def runs(total: int, every: int, run: int) -> _Runs:
+        """For the first `run` of each `every`."""
+        size = total // every * run + min(total % every, run)
+        types = (array.dtype, index_type if size == run else k.i32)
+        return _Runs(*(empty((*moved.shape[:-1], size), t, device) for t in types), size, run)  # type: ignore[call-arg]
 
-    given = runs(length, 1)
-    map_into(given[:2], _Keyed(largest), [lines, Ramp((*[0] * len(outer), 1))])
-    while wanted and given.length > given.run:
-        run, (pairs, rest) = min(2 * given.run, wanted), divmod(given.length, 2 * given.run)
-        out = runs(pairs * run + min(rest, run), run)
-        launch(_merge, (given.length, lines.size // length), out, given)
-        given = out
-    indices = copy(given.indices[..., :wanted].permuted(back), fitted(k.i64, device))
-    values, axis = empty(indices.shape, array.dtype, device), axis % array.ndim
-    ramp = [0 if number == axis else stride for number, stride in enumerate(array.strides)]
-    gather(values, array, ramp, [(indices, axis)], Lookup())
-    return values, indices
+    given = runs(whole, span, min(wanted, span))
+    if whole <= span:
+        found = [empty(shape, dtype, device) for dtype in (array.dtype, index_type)]
+    else:
+        found = [x.permuted(back) for x in given[:2]]
+    lines.walk(
+        select, crew, [array, *found], axis, given.run, span=span,
+        order=order, length=length, depth=depth, once=min(whole, span) <= depth * crew.size,
+    )  # fmt: skip
+    while given.length > given.run:
+        out = runs(given.length, 2 * given.run, min(2 * given.run, wanted))
+        launch(_merge, (given.length, array.size // whole), out, given, order=order)
+        given, found = out, [x.permuted(back) for x in out[:2]]
+    return contiguous(found[0]), contiguous(found[1])
 
 
+@shortcut
 def top_k(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     """The `k` largest or smallest values along an axis, in order, and their indices.
 
