@@ -93,9 +93,14 @@ def test_large_matrices_are_solved_one_by_one(device, count, size, dtype):
     assert run(ts.linalg.inv_ex, device, a)[1].tolist() == [False] * (count - 1) + [True]
 
 
+def test_a_long_product_of_pivots_stays_in_range():
+    a = np.random.default_rng(0).permutation(np.diag(np.repeat(np.float32([1.9, 0.52]), 150)))
+    np.testing.assert_allclose(ts.linalg.det(a), np.linalg.det(a), rtol=1e-5)
+
+
 def test_lesser_hardware_is_as_accurate(every_path):
     rng = np.random.default_rng(0)
-    for shape in (37, 4, 4), (9, 32, 32):
+    for shape in (37, 4, 4), (9, 32, 32), (1, 101, 101):
         a = rng.standard_normal(shape, "f4")
         check(a, run(ts.linalg.inv, every_path, a), identities(a))
 
@@ -115,6 +120,15 @@ def test_a_singular_matrix_is_named_and_disturbs_no_other(device, size):
         run(ts.linalg.solve_ex, device, a, np.ones((size, 9), "f4"))[1].tolist()
         == [False, True] + [False] * 7
     )
+
+
+@pytest.mark.parametrize("size", [2, 70])
+def test_a_repeated_call_still_raises(device, size):
+    a = np.eye(size, dtype="f4")
+    for _ in range(3):
+        np.testing.assert_array_equal(run(ts.linalg.inv, device, a), a)
+    with pytest.raises(LinAlgError, match="inv: the matrix is singular"):
+        run(ts.linalg.inv, device, 0 * a)
 
 
 @pytest.mark.parametrize("size", [4, 12])
@@ -170,6 +184,8 @@ def test_views_give_what_their_copies_give(device):
         np.testing.assert_array_equal(
             ts.linalg.inv(placed[view]), run(ts.linalg.inv, device, host[view].copy())
         )
+    for function in ts.linalg.inv, ts.linalg.det, lambda a: ts.linalg.svd(a).U:
+        np.testing.assert_array_equal(function(placed.mT), run(function, device, host.mT.copy()))
     misaligned = placed.restrided((9, 4, 4), skip=1)
     np.testing.assert_array_equal(ts.linalg.inv(misaligned), run(ts.linalg.inv, device, np.array(misaligned)))
 

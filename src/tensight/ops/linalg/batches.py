@@ -37,6 +37,11 @@ def swapped(array: Array) -> Array:
     return array.restrided((*batch, width, height), (*steps, across, down))
 
 
+def by_rows_or_columns(a: Array) -> Array:
+    """`stacked`, except that matrices which are stored column by column stay so."""
+    return swapped(stacked(swapped(a))) if not a.is_contiguous and swapped(a).is_contiguous else stacked(a)
+
+
 def pieces(stack: Array, item_bytes: int, item_work: int) -> Iterator[slice]:
     """Parts of a stack that one launch can bind, and finish before the system takes the GPU for hung."""
     device = stack.device

@@ -1,13 +1,13 @@
 """What the operations ask of their arguments, and how they report a matrix that failed."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
 from tensight import kernel as k
-from tensight.array import Array, empty, launch, replayed
+from tensight.array import Array, asarray, empty, launch, replayed, shortcut
 from tensight.ops.copy import copy
 
 _SUMMARY = 1024  # the flags that stand for a mask too long to fetch quickly
@@ -43,10 +43,23 @@ def converted(array: Array, dtype: k.DType) -> Array:
     return array if array.dtype == dtype else copy(array, dtype)
 
 
-def _on_host(function: Callable[..., Any], *args: Any) -> Any:
-    """A function's named tuple of results for arrays on WebGPU, which has no library, from the host's LAPACK."""
-    found = function(*(arg.to("cpu") if isinstance(arg, Array) else arg for arg in args))
-    return type(found)(*(None if part is None else part.to(args[0].device) for part in found))
+def repeatable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `shortcut`, except on WebGPU, whose detour through the host cannot be recorded."""
+    quick = shortcut(function)
+
+    def call(*args: Any) -> Any:
+        for x in args:
+            if type(x) is Array and x.device.kind == "webgpu":
+                return function(*args)
+        return quick(*args)
+
+    return call
+
+
+def run(function: Callable[..., Any], detour: bool, *args: Any) -> list[Array]:
+    """The arrays among a function's results. WebGPU has no library, so it takes a `detour` to the CPU."""
+    found = function(*(arg.to("cpu") if detour and isinstance(arg, Array) else arg for arg in args))
+    return [part.to(args[0].device) if detour else part for part in found if part is not None]
 
 
 @k.kernel(team=True)
@@ -61,32 +74,20 @@ def _summarise(failed: k.Ref, summary: k.Ref, count: k.Value) -> None:
 
 
 @replayed
-def _summarised(function: Callable[..., Any], *args: Any) -> tuple[Any, Array]:
-    """A function's results, and an array that is quick to fetch and all zeros unless one of them `failed`."""
-    found = function(*args)
-    failed = found.failed
-    if not failed.device.target.is_gpu or not 8 * _SUMMARY < failed.size < failed.device.window_limit:
-        return found, failed
+def _summary(failed: Array) -> Array:
+    """Quick to fetch, and all zeros if the mask is."""
     summary = empty((_SUMMARY,), k.i32, failed.device)
     launch(_summarise, _SUMMARY, failed, summary, failed.size)
-    return found, summary
+    return summary
 
 
-def run(operation: str, problem: str | None, function: Callable[..., Any], detour: bool, *args: Any) -> Any:
-    """A function's results. With a `problem` to report, wait for them, and raise if their mask marks a matrix."""
-    if detour:
-        found = _on_host(function, *args)
-        summary = found.failed
-    elif problem:
-        found, summary = _summarised(function, *args)
-    else:
-        return function(*args)
-    if problem and np.count_nonzero(np.asarray(summary)):
-        _raise(operation, problem, found.failed)
-    return found
-
-
-def _raise(operation: str, problem: str, failed: Array) -> NoReturn:
+def raise_if_failed(operation: str, problem: str, mask: Any) -> None:
+    """Wait for a mask of any library's, and raise if it marks a matrix."""
+    failed = summary = mask if type(mask) is np.ndarray else asarray(mask)
+    if isinstance(failed, Array) and failed.device.target.is_gpu:
+        summary = _summary(failed) if 8 * _SUMMARY < failed.size < failed.device.window_limit else failed
+    if not np.count_nonzero(np.asarray(summary)):
+        return
     marked = np.argwhere(np.asarray(failed)).tolist()
     if failed.ndim == 0:
         raise LinAlgError(f"{operation}: the matrix {problem}")

@@ -7,6 +7,7 @@ from itertools import chain
 
 from tensight import kernel as k
 from tensight.array import Array, launch
+from tensight.ops.copy import contiguous
 from tensight.ops.linalg import small
 from tensight.ops.linalg.batches import Factors, is_aligned
 from tensight.ops.linalg.items import Items, launch_items
@@ -32,8 +33,11 @@ def _needs_twins(a: Array, entries: int) -> bool:
     return a.device.kind == "cuda" and entries * a.dtype.itemsize > _REGISTER_BYTES
 
 
-def _load(items: Items, stack: k.Ref, height: int, width: int) -> small.Matrix:
+def _load(items: Items, stack: k.Ref, height: int, width: int, turned: bool = False) -> small.Matrix:
+    """A `turned` matrix is stored column by column."""
     entries = items.load(stack, height * width)
+    if turned:
+        return [entries[row::height] for row in range(height)]
     return [entries[row * width : (row + 1) * width] for row in range(height)]
 
 
@@ -50,11 +54,12 @@ def _svd(
     width: int,
     full: bool,
     aligned: bool,
+    turned: bool,
     twins: bool,
 ) -> None:
     wide, vectors = height < width, u is not None
     items = Items(count, max(height, width) ** 2 if full else height * width, aligned, twins)
-    matrix = _load(items, a, height, width)
+    matrix = _load(items, a, height, width, turned)
     found = small.svd(
         small.transposed(matrix) if wide else matrix, u=vectors, v=vectors, full=full, twins=twins
     )
@@ -69,7 +74,17 @@ def svd(a: Array, out: Factors, full: bool) -> None:
     aligned = is_aligned(a, out.u, out.values, out.vt)
     _, height, width = a.shape
     twins = _needs_twins(a, height * width + (0 if out.u is None else min(height, width) ** 2))
-    launch_items(_svd, a, *out, height=height, width=width, full=full, aligned=aligned, twins=twins)
+    launch_items(
+        _svd,
+        a,
+        *out,
+        height=height,
+        width=width,
+        full=full,
+        aligned=aligned,
+        turned=not a.is_contiguous,
+        twins=twins,
+    )
 
 
 @k.kernel()
@@ -83,11 +98,12 @@ def _solve(
     size: int,
     columns: int,
     aligned: bool,
+    turned: bool,
     twins: bool,
 ) -> None:
     items = Items(count, size * max(size, columns), aligned, twins)
     right = small.identity(size, a.dtype) if b is None else _load(items, b, size, columns)
-    found = small.solve(_load(items, a, size, size), right, twins=twins)
+    found = small.solve(_load(items, a, size, size, turned), right, twins=twins)
     items.store(x, list(chain(*found.x)))
     items.put(failed, found.singular)
 
@@ -110,19 +126,28 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
     """No `b` stands for the identity."""
     count, size, columns = x.shape
     if columns > max(size, _FEW_COLUMNS):
-        launch(_solve_columns, (columns, count), a, b, x, failed, columns, size=size)
+        launch(_solve_columns, (columns, count), contiguous(a), b, x, failed, columns, size=size)
     else:
         twins = _needs_twins(a, size * (size + columns))
         launch_items(
-            _solve, a, b, x, failed, size=size, columns=columns, aligned=is_aligned(a, b, x), twins=twins
+            _solve,
+            a,
+            b,
+            x,
+            failed,
+            size=size,
+            columns=columns,
+            aligned=is_aligned(a, b, x),
+            turned=not a.is_contiguous,
+            twins=twins,
         )
 
 
 @k.kernel()
-def _det(count: k.Value, a: k.Ref, out: k.Ref, *, size: int, aligned: bool) -> None:
+def _det(count: k.Value, a: k.Ref, out: k.Ref, *, size: int, aligned: bool, turned: bool) -> None:
     items = Items(count, size * size, aligned)
-    items.put(out, small.det(_load(items, a, size, size)))
+    items.put(out, small.det(_load(items, a, size, size, turned)))
 
 
 def det(a: Array, out: Array) -> None:
-    launch_items(_det, a, out, size=a.shape[1], aligned=is_aligned(a))
+    launch_items(_det, a, out, size=a.shape[1], aligned=is_aligned(a), turned=not a.is_contiguous)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 _LARGEST_BATCHED_GRAM = 200  # past this order, cuSOLVER finds eigenvectors sooner one matrix at a time
+_WELL_CONDITIONED = 1e-4  # above this, the squares keep enough digits for U to be orthonormal without a QR
 
 
 def _module(array: Any) -> Any:
@@ -26,7 +27,7 @@ def svd_by_gram(a: Any, full: bool, vectors: bool) -> tuple[Any, ...]:
     """The values, and U and V transposed if wanted, of float32 matrices, through eigenvectors in float64.
 
     Squaring a matrix halves the digits of its small singular values, and half of float64's are more than
-    float32 has. cuSOLVER finds eigenvectors several times as fast as an SVD.
+    float32 has. The libraries find eigenvectors sooner than an SVD, and NumPy would work in float64 anyway.
     """
     xp, wide = _module(a), a.shape[-2] < a.shape[-1]
     tall = (_swapped(a) if wide else a).astype(np.float64)
@@ -36,8 +37,11 @@ def svd_by_gram(a: Any, full: bool, vectors: bool) -> tuple[Any, ...]:
     if v is None:
         return (values,)
     v = v[..., ::-1]
-    u, r = xp.linalg.qr(tall @ v, "complete" if full else "reduced")
-    u[..., : v.shape[-1]] *= xp.copysign(1, r.diagonal(0, -2, -1))[..., None, :]
+    if xp is np and not full and (values[..., -1] > _WELL_CONDITIONED * values[..., 0]).all():
+        u = tall @ (v / values[..., None, :])
+    else:
+        u, r = xp.linalg.qr(tall @ v, "complete" if full else "reduced")
+        u[..., : v.shape[-1]] *= xp.copysign(1, r.diagonal(0, -2, -1))[..., None, :]
     return (values, v, _swapped(u)) if wide else (values, u, _swapped(v))
 
 
@@ -65,7 +69,7 @@ def svd(a: Any, failed: Any, values: Any, *vectors: Any) -> None:
     full = any(factor.shape[-1] == factor.shape[-2] > values.shape[-1] for factor in vectors)
 
     def factorise(stack: Any) -> tuple[Any, ...]:
-        if xp is not np and a.dtype == np.float32:
+        if a.dtype == np.float32:
             return svd_by_gram(stack, full, bool(vectors))
         if not vectors:
             return (xp.linalg.svd(stack, compute_uv=False),)

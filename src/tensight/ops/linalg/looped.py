@@ -18,8 +18,13 @@ _MOST_VALUES = 64  # the order of the largest float32 matrix of that size
 _FEWEST_MATRICES = 8  # with fewer, too many lanes idle
 
 
-def fits(count: int, item_bytes: int) -> bool:
+def fits_system(count: int, item_bytes: int) -> bool:
     return count >= _FEWEST_MATRICES and item_bytes <= _MOST_BYTES
+
+
+def fits_svd(count: int, item_bytes: int) -> bool:
+    """The smaller they are, the fewer it takes to beat LAPACK."""
+    return count >= min(_FEWEST_MATRICES, item_bytes / 512) and item_bytes <= _MOST_BYTES
 
 
 def _room(dtype: k.DType, matrices: int = 1) -> k.Ref:

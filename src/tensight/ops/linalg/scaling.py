@@ -64,15 +64,22 @@ def scale_for(top: k.Value, dtype: k.DType) -> Scale:
 
 
 class Product:
-    """A product of up to 64 factors, its exponent kept apart so that it overflows only if the result does."""
+    """A product with its exponent kept apart so that it overflows only if the result does."""
 
     def __init__(self, dtype: k.DType) -> None:
         self._fraction, self._exponent = k.var(1.0, dtype), k.var(0, k.i32)
 
     def include(self, factor: k.Value) -> None:
+        self._fraction.set(self._fraction * self._stripped(factor))
+
+    def settle(self) -> None:
+        """Make room for another 64 factors."""
+        self._fraction.set(self._stripped(self._fraction.get()))
+
+    def _stripped(self, factor: k.Value) -> k.Value:
         exponent = _bounded(_exponent(magnitude(factor), factor.dtype), factor.dtype)
-        self._fraction.set(self._fraction * (factor * _power_of_two(-exponent, factor.dtype)))
         self._exponent.set(self._exponent + exponent)
+        return factor * _power_of_two(-exponent, factor.dtype)
 
     def result(self) -> k.Value:
         dtype = self._fraction.dtype

@@ -8,8 +8,15 @@ from tensight.array import Array, call_library, empty, operands, replayed
 from tensight.ops.copy import contiguous, copy_into, fill
 from tensight.ops.creation import eye
 from tensight.ops.linalg import lanes, library, looped
-from tensight.ops.linalg.batches import Factors, pieces, stacked, swapped
-from tensight.ops.linalg.checks import check_matrices, converted, run, working_dtype
+from tensight.ops.linalg.batches import Factors, by_rows_or_columns, pieces, stacked, swapped
+from tensight.ops.linalg.checks import (
+    check_matrices,
+    converted,
+    raise_if_failed,
+    repeatable,
+    run,
+    working_dtype,
+)
 from tensight.ops.linalg.householder import Reduced, mirror_entries, orthonormalise
 from tensight.ops.linalg.jacobi import jacobi
 from tensight.ops.linalg.workgroup import LARGEST
@@ -51,11 +58,9 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: 
     >>> ts.linalg.svd([[0.0, 2.0], [3.0, 0.0]]).S
     array([3., 2.])
     """
-    (array,), restore = operands("svd", a)
-    u, values, vt, _ = _checked("svd", array, full_matrices, compute_uv, "is not finite, or did not converge")
-    if u is None or vt is None:
-        return restore(values)
-    return SVDResult(restore(u), restore(values), restore(vt))
+    *factors, failed = _factorised("svd", a, bool(full_matrices), bool(compute_uv))
+    raise_if_failed("svd", "is not finite, or did not converge", failed)
+    return SVDResult(*factors) if compute_uv else factors[0]
 
 
 def svd_ex(
@@ -67,20 +72,18 @@ def svd_ex(
     >>> ts.linalg.svd_ex([[[1.0]], [[float("inf")]]]).failed
     array([False,  True])
     """
-    (array,), restore = operands("svd_ex", a)
-    found = _checked("svd_ex", array, full_matrices, compute_uv)
-    return FlaggedSVD(*(None if part is None else restore(part) for part in found))
+    found = _factorised("svd_ex", a, bool(full_matrices), bool(compute_uv))
+    return FlaggedSVD(*found) if compute_uv else FlaggedSVD(None, found[0], None, found[1])
 
 
-def _checked(
-    operation: str, a: Array, full_matrices: bool, compute_uv: bool, problem: str | None = None
-) -> Factors:
+@repeatable
+def _factorised(operation: str, given: Any, full_matrices: bool, vectors: bool) -> tuple[Any, ...]:
+    """U, S, Vh and the mask; without `vectors`, S and the mask."""
+    (a,), restore = operands(operation, given)
     check_matrices(operation, a, square=False)
-    dtype, vectors = working_dtype(operation, a=a), bool(compute_uv)
-    full = vectors and bool(full_matrices)
+    dtype, full = working_dtype(operation, a=a), vectors and full_matrices
     detour = a.device.kind == "webgpu" and a.size > 0 and not _has_kernels(a, dtype, full)
-    found: Factors = run(operation, problem, factorise, detour, a, dtype, full, vectors)
-    return found
+    return tuple(map(restore, run(factorise, detour, a, dtype, full, vectors)))
 
 
 def _item_bytes(a: Array, dtype: k.DType, full: bool) -> int:
@@ -95,7 +98,7 @@ def _has_kernels(a: Array, dtype: k.DType, full: bool) -> bool:
     if lanes.fits_svd(a, full):
         return True
     if not a.device.target.is_gpu:
-        return looped.fits(math.prod(a.shape[:-2]), _item_bytes(a, dtype, full))
+        return looped.fits_svd(math.prod(a.shape[:-2]), _item_bytes(a, dtype, full))
     return min(a.shape[-2:]) <= LARGEST and _item_bytes(a, dtype, full) < a.device.window_limit
 
 
@@ -114,7 +117,8 @@ def factorise(a: Array, dtype: k.DType, full: bool, vectors: bool) -> Factors:
     elif not _has_kernels(a, dtype, full):
         call_library(library.svd, a, failed, values, *factors)
     else:
-        stack, work = stacked(a), _WORK_PER_CUBE * height * width * short
+        stack = by_rows_or_columns(a) if lanes.fits_svd(a, full) else stacked(a)
+        work = _WORK_PER_CUBE * height * width * short
         for piece in pieces(stack, _item_bytes(a, dtype, full), work):
             _by_kernels(stack[piece], out.piece(piece), full)
     return out

@@ -9,9 +9,16 @@ import numpy as np
 from tensight import kernel as k
 from tensight.array import Array, call_library, empty, operands, replayed
 from tensight.ops.copy import fill
-from tensight.ops.linalg import cusolver, elimination, lanes, library, looped
-from tensight.ops.linalg.batches import pieces, stacked
-from tensight.ops.linalg.checks import check_matrices, converted, run, working_dtype
+from tensight.ops.linalg import cusolver, elimination, lanes, library, looped, strips
+from tensight.ops.linalg.batches import by_rows_or_columns, pieces, stacked
+from tensight.ops.linalg.checks import (
+    check_matrices,
+    converted,
+    raise_if_failed,
+    repeatable,
+    run,
+    working_dtype,
+)
 from tensight.ops.linalg.workgroup import LARGEST
 from tensight.ops.shapes import broadcast
 
@@ -33,8 +40,9 @@ def inv(a: Any) -> Any:
     array([[0.5 , 0.  ],
            [0.  , 0.25]])
     """
-    (array,), restore = operands("inv", a)
-    return restore(_checked("inv", array, None, "is singular").result)
+    result, failed = _solved("inv", a)
+    raise_if_failed("inv", "is singular", failed)
+    return result
 
 
 def inv_ex(a: Any) -> FlaggedSolution:
@@ -44,8 +52,7 @@ def inv_ex(a: Any) -> FlaggedSolution:
     >>> ts.linalg.inv_ex([[[2.0]], [[0.0]]]).failed
     array([False,  True])
     """
-    (array,), restore = operands("inv_ex", a)
-    return FlaggedSolution(*map(restore, _checked("inv_ex", array, None)))
+    return FlaggedSolution(*_solved("inv_ex", a))
 
 
 def solve(a: Any, b: Any) -> Any:
@@ -62,8 +69,9 @@ def solve(a: Any, b: Any) -> Any:
     >>> ts.linalg.solve([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0])
     array([1., 2.])
     """
-    (left, right), restore = operands("solve", a, b)
-    return restore(_checked("solve", left, right, "is singular").result)
+    result, failed = _solved("solve", a, b)
+    raise_if_failed("solve", "is singular", failed)
+    return result
 
 
 def solve_ex(a: Any, b: Any) -> FlaggedSolution:
@@ -73,8 +81,7 @@ def solve_ex(a: Any, b: Any) -> FlaggedSolution:
     >>> ts.linalg.solve_ex([[[2.0]], [[0.0]]], [1.0]).failed
     array([False,  True])
     """
-    arrays, restore = operands("solve_ex", a, b)
-    return FlaggedSolution(*map(restore, _checked("solve_ex", *arrays)))
+    return FlaggedSolution(*_solved("solve_ex", a, b))
 
 
 def det(a: Any) -> Any:
@@ -84,6 +91,11 @@ def det(a: Any) -> Any:
     >>> ts.linalg.det([[[1.0, 2.0], [4.0, 4.0]]])
     array([-4.])
     """
+    return _determinants(a)
+
+
+@repeatable
+def _determinants(a: Any) -> Any:
     (array,), restore = operands("det", a)
     check_matrices("det", array, square=True)
     dtype = working_dtype("det", a=array)
@@ -92,7 +104,11 @@ def det(a: Any) -> Any:
     return restore(determinants(array, dtype))
 
 
-def _checked(operation: str, a: Array, b: Array | None, problem: str | None = None) -> FlaggedSolution:
+@repeatable
+def _solved(operation: str, *given: Any) -> tuple[Any, ...]:
+    """The result and the mask."""
+    arrays, restore = operands(operation, *given)
+    a, b = arrays[0], arrays[1] if arrays[1:] else None
     check_matrices(operation, a, square=True)
     if b is None:
         dtype = working_dtype(operation, a=a)
@@ -101,8 +117,7 @@ def _checked(operation: str, a: Array, b: Array | None, problem: str | None = No
         _check_right(operation, a, b)
     columns = 0 if b is None or b.ndim == 1 else b.shape[-1]
     detour = a.device.kind == "webgpu" and a.size > 0 and not _kernels(a, dtype, columns)
-    found: FlaggedSolution = run(operation, problem, solutions, detour, a, b, dtype)
-    return found
+    return tuple(map(restore, run(solutions, detour, a, b, dtype)))
 
 
 def _check_right(operation: str, a: Array, b: Array) -> None:
@@ -129,7 +144,13 @@ def _kernels(a: Array, dtype: k.DType, columns: int) -> ModuleType | None:
         return lanes
     if a.device.target.is_gpu:
         return elimination if a.shape[-1] <= LARGEST else None
-    return looped if looped.fits(math.prod(a.shape[:-2]), item_bytes) else None
+    if looped.fits_system(math.prod(a.shape[:-2]), item_bytes):
+        return looped
+    return strips if a.shape[-1] <= strips.LARGEST else None
+
+
+def _stack_for(kernels: ModuleType, a: Array) -> Array:
+    return by_rows_or_columns(a) if kernels is lanes else stacked(a)
 
 
 @replayed
@@ -151,7 +172,7 @@ def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution:
         else:
             call_library(library.solve, a, x, failed, *([] if b is None else [b]))
     else:
-        stack, right = stacked(a), None if b is None else stacked(b)
+        stack, right = _stack_for(kernels, a), None if b is None else stacked(b)
         for piece in pieces(stack, _item_bytes(a, dtype, columns), 4 * size * size * (size + columns)):
             kernels.solve(
                 stack[piece],
@@ -170,7 +191,7 @@ def determinants(a: Array, dtype: k.DType) -> Array:
     elif (kernels := _kernels(a, dtype, 0)) is None:
         call_library(library.det, a, out)
     else:
-        stack = stacked(a)
+        stack = _stack_for(kernels, a)
         for piece in pieces(stack, _item_bytes(a, dtype, 0), 4 * a.shape[-1] ** 3):
             kernels.det(stack[piece], stacked(out, 0)[piece])
     return out
