@@ -1,7 +1,6 @@
 """Running tasks on Dask. A task carries its data, so workers share no files, and Dask can redo it anywhere."""
 
 import logging
-import os
 import signal
 import threading
 import time
@@ -117,7 +116,6 @@ def _ignoring_ctrl_c() -> Iterator[None]:
 
 @_ignoring_ctrl_c()
 def _start(workers: int) -> Any:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return distributed.LocalCluster(
         n_workers=workers,
         threads_per_worker=1,
@@ -127,7 +125,7 @@ def _start(workers: int) -> Any:
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # it serves HTTP even without a dashboard
         memory_limit=0,
         silence_logs=logging.CRITICAL,
-        env={"OMP_NUM_THREADS": str(max(1, cores // workers))},
+        env={"OMP_NUM_THREADS": str(max(1, get_device("cpu").parallelism // workers))},
     )
 
 

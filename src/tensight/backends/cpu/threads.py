@@ -154,10 +154,10 @@ class Threads:
     """The helpers sleep once calls stop coming, so they do not slow another library's threads."""
 
     def __init__(self) -> None:
-        self._native = native = load(_RUNNER)
+        self._native = load(_RUNNER)
         address, number = ctypes.c_void_p, ctypes.c_int64
-        find = native.engine.get_function_address
-        self._walk = ctypes.CFUNCTYPE(None, address, address, number)(native.address)
+        find = self._native.engine.get_function_address
+        self._walk = ctypes.CFUNCTYPE(None, address, address, number)(self._native.address)
         self._lead = ctypes.CFUNCTYPE(number, address, address, address)(find("lead"))
         self._help = ctypes.CFUNCTYPE(None, number, number, address, address)(find("help"))
         if sys.platform == "win32":
