@@ -160,7 +160,8 @@ class _Printer(Lanes):
         elif op.kind == "scale":
             result = self.scaled(op, vectors)
         elif op.kind == "first_lane":
-            result = vectors[0]
+            lane = self.first(op.args[1]) if op.args[1:] else 0
+            return self.value(f"extractelement {kind} {vectors[0]}, i32 {lane}")
         else:
             lanes = range(self.count)
             up = (lane - op.attr if lane >= op.attr else lane for lane in lanes)

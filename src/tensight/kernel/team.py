@@ -36,7 +36,9 @@ def _tree(merge: Callable[[Value, Value], Value], level: list[Value]) -> Value:
 
 
 def from_lane(value: Value, lane: Value) -> Value:
-    """The value of the lane that each names. GPUs only."""
+    """The value of the lane that each names. On a CPU they must all name the same, as an int32."""
+    if not target().is_gpu:
+        return emit("first_lane", value.dtype, value.op, lane.op)
     if target().kind == "webgpu":
         return _publish(value)[lane]
     return emit("shuffle", value.dtype, value.op, lane.op)
