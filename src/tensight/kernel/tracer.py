@@ -36,8 +36,11 @@ class Kernel:
     padded: bool
     vectors: int = 1
 
+    def lanes(self, target: Target) -> int:
+        return target.lanes * self.vectors if target.is_avx512 else target.lanes
+
     def trace(self, variant: Variant, target: Target) -> Function:
-        target = target._replace(lanes=target.lanes * self.vectors) if target.is_avx512 else target
+        target = target._replace(lanes=self.lanes(target))
         parameters: list[Memory | Op] = []
 
         def symbol(form: Any) -> Any:
@@ -90,6 +93,6 @@ def kernel(
         padded: The kernel tolerates items past the grid's width, up to a whole workgroup or vector. The CPU
             then needs no second, masked copy of it.
         vectors: How many of its vectors AVX-512 runs in step, as one. That fills registers with narrow elements,
-            and overlaps long chains of arithmetic. Not for teams.
+            and overlaps long chains of arithmetic.
     """
     return lambda function: Kernel(function, block, team, padded, vectors)

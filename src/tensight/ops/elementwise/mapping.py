@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tensight import kernel as k
+from tensight.ops.elementwise.walks import Block, Corner, Numbered, Panels
 
 Function: TypeAlias = Any
 """Called with an element of each source, it lists one for each target. It is a key of compiled kernels."""
@@ -23,41 +24,10 @@ class Form(NamedTuple):
     """Neighbouring elements that a GPU moves at once."""
 
 
-class Block(NamedTuple):
-    """An item's share of the first axis, x, and of the second, v."""
-
-    across: int = 1
-    down: int = 1
-    tiled: bool = False
-    """Whether items go through v in tiles. If not, one takes the whole of it."""
-    repeats: int = 1
-    """Blocks that a GPU's item takes, a team's width apart, so that it has enough loads under way."""
-    layers: int = 1
-    """Results of the function that go to each target."""
-    woven: bool = False
-    """Whether an element's layers are neighbours, and the next element's follow them."""
-
-    @property
-    def cells(self) -> list[tuple[int, int]]:
-        return [(u, v) for u in range(self.across) for v in range(self.down)]
-
-
 class Operand(NamedTuple):
     data: Any
     """An array, a ramp's start, or a number's words."""
     strides: tuple[Any, ...]
-
-
-class Space(NamedTuple):
-    """How blocks are numbered."""
-
-    digits: tuple[k.Divisor, ...]
-    """Least significant first: x's, or for tiles a tile's two and the tiles' two; then one for each other axis."""
-    last: Any
-    """The last block's number."""
-    corner: tuple[Any, Any] | None
-    """For tiles, the last block's x and v."""
-    layer_stride: Any
 
 
 def runs_along(form: Form, block: Block) -> Literal["x", "v", "both", None]:
@@ -78,24 +48,7 @@ def _runs(form: Form, block: Block) -> list[list[tuple[int, int]]]:
     return [cells[start : start + size] for start in range(0, len(cells), size)]
 
 
-def _locate(number: k.Value, space: Space, block: Block) -> tuple[list[k.Value], k.Value]:
-    """A block's first coordinates, x first, and whether it is one that no other number stands for."""
-    digits = []
-    for divisor in space.digits[:-1]:
-        number, digit = divisor.divide(number)
-        digits.append(digit)
-    digits += [number] * bool(space.digits)
-    if space.corner is None:
-        x = digits.pop(0) * block.across if k.target().is_gpu else k.position()[0]
-        return [x, k.constant(0, x.dtype), *digits], k.constant(True, k.bool_)
-    # Neighbouring items share a tile, so that both ways through it use whole cache lines.
-    x, v = ((digits[2 + axis] * space.digits[axis].size + digits[axis]) * block[axis] for axis in (0, 1))
-    last_x, last_v = space.corner
-    is_new = (x < last_x + block.across) & (v < last_v + block.down)
-    return [k.minimum(x, last_x), k.minimum(v, last_v), *digits[4:]], is_new
-
-
-def _index(operand: Operand, form: Form, corner: Sequence[k.Value], u: k.Operand, v: k.Operand) -> k.Value:
+def _index(operand: Operand, form: Form, corner: Corner, u: k.Operand, v: k.Operand) -> k.Value:
     known = (form.x_stride, form.v_stride, *[None] * len(corner))
     strides = [
         given if fixed is None else fixed for given, fixed in zip(operand.strides, known, strict=False)
@@ -110,7 +63,7 @@ def _number(words: Sequence[k.Value], dtype: k.DType) -> k.Value:
     return words[0].bits(k.f32) if k.is_float(dtype) else words[0].to(k.register_type(dtype))
 
 
-def _read(operand: Operand, form: Form, corner: Sequence[k.Value], block: Block) -> _Cells:
+def _read(operand: Operand, form: Form, corner: Corner, block: Block) -> _Cells:
     if form.dtype is not None and form.kind == "number":
         return dict.fromkeys(block.cells, _number(operand.data, form.dtype))
     if form.kind == "table":
@@ -126,7 +79,7 @@ def _read(operand: Operand, form: Form, corner: Sequence[k.Value], block: Block)
     return values
 
 
-def _read_turned(operand: Operand, form: Form, corner: Sequence[k.Value], block: Block) -> _Cells:
+def _read_turned(operand: Operand, form: Form, corner: Corner, block: Block) -> _Cells:
     """A square whose rows run along v, with the lanes along x."""
     lane, _ = k.position()
     rows = [_index(operand, form, corner, u, lane) for u in range(block.across)]
@@ -137,7 +90,7 @@ def _read_turned(operand: Operand, form: Form, corner: Sequence[k.Value], block:
 
 
 def _write(
-    target: Operand, form: Form, corner: Sequence[k.Value], block: Block, results: _Cells, layer_stride: Any
+    target: Operand, form: Form, corner: Corner, block: Block, results: _Cells, layer_stride: Any
 ) -> None:
     """`results` has a value for each layer."""
     on_gpu = k.target().is_gpu
@@ -160,44 +113,37 @@ def _write(
 def _apply(
     targets: tuple[Operand, ...],
     sources: tuple[Operand, ...],
-    space: Space,
+    walk: Numbered | Panels,
+    layer_stride: k.Value,
     *,
     function: Function,
     forms: tuple[Form, ...],
     block: Block,
 ) -> None:
     """It is fast because each operand moves in wide pieces along whichever axis it is contiguous in, and the
-    block is turned over in registers. A block that would stick out is moved back over another, and does it again.
+    block is turned over in registers.
     """
-    (x, y), lanes, on_gpu = k.position(), k.target().lanes, k.target().is_gpu
-    numbers = [x if on_gpu else y]
-    if block.repeats > 1:
-        first = (x & -lanes) * block.repeats + (x & lanes - 1)
-        numbers = [k.minimum(first + repeat * lanes, space.last) for repeat in range(block.repeats)]
-    corners, are_new = zip(*(_locate(number, space, block) for number in numbers), strict=True)
-    squares = block.tiled and not on_gpu  # the lanes lie across a square of as many rows
+    squares = block.tiled and not k.target().is_gpu  # the lanes lie across a square of as many rows
     own = block._replace(across=1) if squares else block
 
-    def placed(corner: list[k.Value]) -> list[k.Value]:
-        return [corner[0] + x, *corner[1:]] if squares else corner
+    def placed(corner: Corner) -> Corner:
+        return [corner[0] + k.position()[0], *corner[1:]] if squares else corner
 
-    def read(source: Operand, form: Form, corner: list[k.Value]) -> _Cells:
+    def read(source: Operand, form: Form, corner: Corner) -> _Cells:
         if squares and form.kind == "array" and form.v_stride == 1 and form.x_stride not in (0, 1):
             return _read_turned(source, form, corner, block)
         return _read(source, form, placed(corner), own)
 
-    with k.if_(are_new[0] if block.repeats == 1 else k.constant(True, k.bool_)):
-        given = list(zip(sources, forms[len(targets) :], strict=True))
+    given = list(zip(sources, forms[len(targets) :], strict=True))
+    for corners in walk.turns(block):
         loaded = [[read(source, form, corner) for source, form in given] for corner in corners]
         for corner, inputs in zip(corners, loaded, strict=True):
             results = {cell: function(*(values[cell] for values in inputs)) for cell in own.cells}
             for number, (target, form) in enumerate(zip(targets, forms, strict=False)):
-                layers = {
-                    cell: found[number * block.layers :][: block.layers] for cell, found in results.items()
-                }
-                _write(target, form, placed(corner), own, layers, space.layer_stride)
+                layers = {cell: found[number * block.layers :] for cell, found in results.items()}
+                _write(target, form, placed(corner), own, layers, layer_stride)
 
 
 apply_by_items = k.kernel(block=(256, 1))(_apply)
-apply_by_wide_items = k.kernel(vectors=4)(_apply)
 apply_by_teams = k.kernel(team=True)(_apply)
+apply_by_wide_teams = k.kernel(team=True, vectors=4)(_apply)

@@ -9,16 +9,15 @@ import numpy as np
 from tensight import kernel as k
 from tensight.array import Array, launch
 from tensight.backends import Device
-from tensight.ops.elementwise import mapping
-from tensight.ops.elementwise.mapping import Block, Form, Function, Operand, Space, runs_along
+from tensight.ops.elementwise import mapping, walks
+from tensight.ops.elementwise.mapping import Form, Function, Operand, runs_along
+from tensight.ops.elementwise.walks import Block
 
 _FEWEST_FOR_BLOCKS = 2048  # elements; fewer take no time, so all layouts share a few kernels
 _FEWEST_FOR_EDGES = 1 << 22  # elements, for which wider blocks repay a second launch for the last columns
 _SHORT_AXIS = 4
 _MOST_REPEATS = 8
 _BYTES_UNDER_WAY = 16  # of its widest array, for each item of a GPU
-_TILES = {"cpu": (4, 16), "cuda": (8, 16), "webgpu": (8, 16)}
-"""Blocks along x and v in a tile."""
 
 
 class Ramp(NamedTuple):
@@ -199,41 +198,28 @@ class _Job(NamedTuple):
         return Operand(given.array if isinstance(given, Table) else _words(given), ())
 
     def kernel(self, axes: list[Axis], block: Block) -> k.Kernel:
-        target, x = self.device.target, axes[0]
-        if block.tiled and not target.is_gpu:
-            return mapping.apply_by_teams
-        if not target.is_avx512 or len(block.cells) * block.layers > 1 or self.wide < 4:
+        target, x, wide = self.device.target, axes[0], mapping.apply_by_wide_teams
+        if target.is_gpu:
             return mapping.apply_by_items
-        # Several vectors at once pay where nothing is gathered, and few of their lanes are left idle.
+        # Several vectors at once pay for small elements, where nothing is gathered and few lanes are left idle.
         has_table = any(type(operand) is Table for operand in self.operands)
         gathers = any(not -1 <= stride <= 2 for stride in x.strides) or (
             has_table and any(x.strides[number] for number, _ in self.arrays[self.targets :])
         )
-        idle = -x.size % (mapping.apply_by_wide_items.vectors * target.lanes)
+        is_plain = len(block.cells) * block.layers == 1 and self.wide >= 4 and not gathers
+        is_full = 4 * (-x.size % wide.lanes(target)) <= x.size
         is_large = math.prod(axis.size for axis in axes) >= _FEWEST_FOR_BLOCKS
-        return (
-            mapping.apply_by_wide_items
-            if is_large and 4 * idle <= x.size and not gathers
-            else mapping.apply_by_items
-        )
+        return wide if target.is_avx512 and is_plain and is_full and is_large else mapping.apply_by_teams
 
     def launch(self, axes: list[Axis], starts: list[int], block: Block) -> None:
-        target, (x, v, *rest) = self.device.target, [axis.size for axis in axes]
-        digits = [x // block.across] if target.is_gpu else []
-        if block.tiled:
-            counts = [-(-x // block.across), -(-v // block.down)]
-            tiles = [-(-count // most) for count, most in zip(counts, _TILES[target.kind], strict=True)]
-            digits = [*(-(-count // number) for count, number in zip(counts, tiles, strict=True)), *tiles]
-        count = math.prod(digits + rest)
-        items = count if block.repeats == 1 else -(-count // (block.repeats * target.lanes)) * target.lanes
-        corner = (x - block.across, v - block.down) if block.tiled else None
+        kernel, target = self.kernel(axes, block), self.device.target
+        if len(axes) == 2 and not target.is_gpu:
+            axes = [*axes, Axis(1, (0,) * len(starts))]
+        walk, items = walks.plan([axis.size for axis in axes], block, target, kernel.lanes(target))
         operands = [self.operand(number, axes, start) for number, start in enumerate(starts)]
         launch(
-            self.kernel(axes, block),
-            items if target.is_gpu or block.tiled else (x, items),
-            tuple(operands[: self.targets]), tuple(operands[self.targets :]),
-            Space(tuple(map(k.divisor, digits + rest)), count - 1, corner, self.layers.strides[0]),
-            function=self.function, block=block,
+            kernel, items, tuple(operands[: self.targets]), tuple(operands[self.targets :]), walk,
+            self.layers.strides[0], function=self.function, block=block,
             forms=tuple(self.form(number, axes, start, block) for number, start in enumerate(starts)),
         )  # fmt: skip
 
