@@ -122,6 +122,33 @@ def test_common_and_large_windows_agree_with_pytorch(device, case, layout, monke
     check(device, case._replace(layout=layout))
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("avg", (2, 3, 30, 1100), (11, 11), (11, 11), (5, 5), {"count_include_pad": True, "ceil_mode": True}),
+        Case("max", (2, 3, 9, 400), (3, 3), (2, 2), (1, 1), {"dilation": 2}, "uint8", "channels_last"),
+        Case("avg", (2, 2, 11, 12, 23), (5, 5, 5), (5, 5, 5), (2, 2, 2), {}, "float16"),
+    ],
+    ids=range(3),
+)  # fmt: skip
+def test_wide_steps_and_few_channels(every_path, case):
+    check(every_path, case)
+
+
+@pytest.mark.parametrize(
+    ("shape", "stride", "layout"),
+    [((2, 3, 9, 48), 1, "channels_first"), ((2, 9, 7, 32), 2, "channels_last"), ((2, 9, 7, 11), 1, "channels_last")],
+)  # fmt: skip
+def test_cropped_arrays_give_the_same_as_copies(device, shape, stride, layout):
+    whole = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    for first in (1, 4):
+        view = ts.asarray(whole, device=device)[..., first : first - 8]
+        found, expected = (
+            ts.max_pool2d(x, 3, stride, 1, layout=layout) for x in (view, ts.ascontiguousarray(view))
+        )
+        np.testing.assert_array_equal(found, expected)
+
+
 @pytest.mark.parametrize(("operator", "kind", "number"), [("MaxPool", "max", 19), ("AveragePool", "avg", 20)])
 def test_onnx_s_cases(device, operator, kind, number):
     cases = onnx_cases(operator)

@@ -130,6 +130,25 @@ def test_onnx_s_planar_grid_sample_cases(device):
         np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=name)
 
 
+@pytest.mark.parametrize(("channels", "layout"), LAYOUTS)
+def test_cropped_arrays_give_the_same_as_copies(device, channels, layout):
+    shape = (2, channels, 13, 21) if layout == "channels_first" else (2, 13, 21, channels + 4)
+    rng = np.random.default_rng(0)
+    view = ts.asarray(rng.normal(size=shape).astype(np.float32), device=device)[:, 1:, 1:, 4:]
+    grid = ts.asarray(rng.uniform(-1, 1, (2, 4, 5, 2)).astype(np.float32), device=device)
+    for function, argument in ((ts.resize, (9, 30)), (ts.grid_sample, grid)):
+        found, expected = (function(x, argument, layout=layout) for x in (view, ts.ascontiguousarray(view)))
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("width", [900, 40, 3])
+def test_long_rows_agree_with_pillow(every_path, width):
+    x = np.random.default_rng(0).normal(size=(3, 9, 1300)).astype(np.float32)
+    found = run(every_path, ts.resize, x, (7, width), antialias=True, layout="channels_last")
+    expected = Image.fromarray(x[2]).resize((width, 7), Image.Resampling.BILINEAR)
+    np.testing.assert_allclose(found[2], expected, atol=2e-6)
+
+
 def test_views_and_empty_arrays(device):
     x, grid = images(3), np.random.default_rng(1).uniform(-1, 1, (2, 4, 5, 2)).astype(np.float32)
     view, points = ts.asarray(x, device=device)[:, :, ::-1, 1::2], ts.asarray(grid, device=device)[::-1]

@@ -6,7 +6,7 @@ from typing import Any
 from tensight import kernel as k
 from tensight.array import Array, empty, launch, replayed
 from tensight.ops.copy import contiguous
-from tensight.ops.pool.items import bindable_batches, digits, flat_index, item_grid, item_position
+from tensight.ops.pool.items import Items, bindable_batches, digits, flat_index, item_position, numbered
 from tensight.ops.pool.plan import pooled_with_indices
 from tensight.ops.pool.reduction import Kind, all_of, divisor
 from tensight.ops.windows import Axis, Images, Window, as_images, check_window
@@ -35,11 +35,11 @@ def _window_of(axis: Axis, position: k.Value, number: Any) -> tuple[k.Value, k.V
 @k.kernel()
 def _collect(
     target: k.Ref, gradient: k.Ref, indices: k.Ref | None, axes: tuple[Axis, ...], inner: k.Value | None,
-    *, kind: Kind, steps: tuple[tuple[int, int], ...], unrolled: tuple[int, ...] | None,
+    items: Items, *, kind: Kind, steps: tuple[tuple[int, int], ...], unrolled: tuple[int, ...] | None,
 ) -> None:  # fmt: skip
     axes = tuple(axis._replace(stride=a, dilation=b) for axis, (a, b) in zip(axes, steps, strict=True))
     lengths = [axis.length for axis in axes]
-    batch, *positions = item_position(lengths if inner is None else [*lengths, inner])
+    batch, *positions = item_position(items)
     channel = None if inner is None else positions.pop()
     total = k.var(0, k.register_type(gradient.dtype))
 
@@ -91,9 +91,9 @@ def _spread(
             )
         found = None if indices is None else contiguous(indices).restrided(shape)
         for parts in bindable_batches(target, values.restrided(shape), found):
-            items = parts[0].shape if inner > 1 else parts[0].shape[:-1]
+            grid, items = numbered(device, parts[0].shape if inner > 1 else parts[0].shape[:-1])
             launch(
-                _collect, item_grid(device, items), *parts, axes[run], inner if inner > 1 else None, kind=kind,
+                _collect, grid, *parts, axes[run], inner if inner > 1 else None, items, kind=kind,
                 steps=tuple((axis.stride, axis.dilation) for axis in axes[run]),
                 unrolled=counts if math.prod(counts) <= _MOST_UNROLLED else None,
             )  # fmt: skip

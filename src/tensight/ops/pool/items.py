@@ -2,15 +2,33 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensight import kernel as k
 from tensight.array import Array
 from tensight.backends import Device
+from tensight.ops.copy import contiguous
+from tensight.ops.shapes import reshaped_view
+
+
+def in_rows(x: Array, shape: Sequence[int]) -> Array:
+    """`x` in another shape, as a view if its strides let a kernel read along its last axis; or else a copy."""
+    view = reshaped_view(x, tuple(shape))
+    if view is not None and x.window.high - x.window.low <= x.device.window_limit:
+        steps = [stride for size, stride in zip(view.shape, view.strides, strict=True) if size > 1]
+        if not steps or steps[-1] == min(steps) == 1:
+            return view
+    return contiguous(x).restrided(shape)
+
+
+def reach_of(x: Array) -> tuple[int, int]:
+    """The indices, from its first element, of the lowest that `x` reaches and of just past the highest."""
+    window, size = x.window, x.dtype.itemsize
+    return (window.low - window.first) // size, (window.high - window.first) // size
 
 
 def bindable_batches(*arrays: Array | None) -> Iterator[list[Any]]:
-    """Contiguous arrays, cut alike along their first axis into parts that their device can bind."""
+    """Arrays that are contiguous or `in_rows`, cut alike along their first axis into parts that can be bound."""
     given = [array for array in arrays if array is not None]
     step = max(1, given[0].device.window_limit // max(array.nbytes // len(array) for array in given))
     for first in range(0, len(given[0]), step):
@@ -33,12 +51,23 @@ def digits(number: Any, sizes: Sequence[Any]) -> list[Any]:
     return [number, *reversed(found)]
 
 
-def item_position(sizes: Sequence[Any]) -> list[Any]:
-    """This item's place in (batch, *`sizes`), in a kernel launched on an `item_grid`."""
+Items: TypeAlias = tuple[k.Divisor, ...]
+
+
+def numbered(device: Device, shape: Sequence[int]) -> tuple[tuple[int, int], Items]:
+    """A grid with an item for each place in `shape`, and the argument from which its kernel finds that place.
+
+    A CPU's lanes follow the last axis. A GPU's run on through, so that short rows leave none idle.
+    """
+    grid = (math.prod(shape), 1) if device.target.is_gpu else (shape[-1], math.prod(shape[:-1]))
+    return grid, tuple(map(k.divisor, shape[1:]))
+
+
+def item_position(items: Items) -> list[Any]:
+    """This item's place in the shape that was `numbered`."""
     x, y = k.position()
-    return digits(x, sizes) if k.target().is_gpu else [*digits(y, sizes[:-1]), x]
-
-
-def item_grid(device: Device, shape: Sequence[int]) -> tuple[int, int]:
-    """A CPU's lanes follow the last axis. A GPU's run on through, so that short rows leave none idle."""
-    return (math.prod(shape), 1) if device.target.is_gpu else (shape[-1], math.prod(shape[:-1]))
+    number, found = (x, []) if k.target().is_gpu else (y, [x])
+    for size in reversed(items[: len(items) - len(found)]):
+        number, rest = size.divide(number)
+        found.append(rest)
+    return [number, *reversed(found)]

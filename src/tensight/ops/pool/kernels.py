@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from tensight.ops.pool.reduction import (
     Cell,
     Kind,
     Reduction,
+    Sizes,
     all_of,
     is_real,
     nearest_real,
@@ -33,13 +34,10 @@ class _Place(NamedTuple):
     channel: Any
 
 
-def _place(counts: Sequence[Any], inner: k.Value | None, width: int) -> _Place:
-    """This item's share, given the tiles along each axis and how many channels it takes."""
-    if inner is None:
-        batch, *tiles = item_position(counts)
-        return _Place(batch, tiles, 0)
-    batch, *tiles, group = item_position([*counts, inner // width])
-    return _Place(batch, tiles, group * width)
+def _place(sizes: Sizes, width: int) -> _Place:
+    """This item's share, given how many channels it takes."""
+    batch, *tiles = item_position(sizes.items)
+    return _Place(batch, tiles, 0) if sizes.inner is None else _Place(batch, tiles[:-1], tiles[-1] * width)
 
 
 def _slide(side: Side, element: Callable[[int], Cells], merge: Callable[[Cell, Cell], Cell]) -> Cells:
@@ -83,14 +81,12 @@ class _Unrolled:
 
     def __init__(self, job: Reduction, tile: Tile, place: _Place) -> None:
         self.job, self.tile, self.place = job, tile, place
-        self.has_channels = not isinstance(job.inner, int)
+        self.has_channels = job.sizes.inner is not None
         self.firsts = [number * side.outputs for number, side in zip(place.tiles, tile.sides, strict=True)]
         self.starts = list(map(window_start, job.axes, self.firsts))
         self.lengths: list[Any] = [axis.length for axis in job.axes]
-        self.pitches: list[Any] = [
-            math.prod(self.lengths[level + 1 :], start=job.inner) for level in range(len(job.axes))
-        ]
-        self.origin: k.Value = place.batch * self.lengths[0] * self.pitches[0] + place.channel
+        self.pitches = job.pitches
+        self.origin: k.Value = place.batch * job.sizes.pitches[0] + place.channel
         self.tap, self.chunk = cache(self._tap), cache(self._chunk)
 
     def _tap(self, level: int, offset: int) -> _Tap:
@@ -194,7 +190,7 @@ class _Unrolled:
         with k.else_():
             store(on_grid)
 
-    def stays_in_array(self, batches: k.Value) -> k.Value:
+    def stays_in_array(self) -> k.Value:
         """Whether all that a CPU's lane loads is in the source. It loads padding from the rows around."""
         low: k.Value = self.origin
         high: k.Value = low
@@ -205,15 +201,15 @@ class _Unrolled:
                 margin, pitch = side.dilation - 1, self.pitches[level]
                 low = low + k.maximum(start - margin, 0) * pitch
                 high = high + k.minimum(start + (side.span - 1 + margin), self.lengths[level] - 1) * pitch
-        total: k.Value = batches * self.lengths[0] * self.pitches[0]
+        total: k.Value = self.job.sizes.reach
         return (low >= 0) & (high < total)
 
 
-def _any_vector(unrolled: _Unrolled, batches: k.Value) -> None:
+def _any_vector(unrolled: _Unrolled) -> None:
     """A CPU's vector of tiles, wherever it is in the array."""
     job, sides, place = unrolled.job, unrolled.tile.sides, unrolled.place
     on_grid = k.position()[0] < (job.inner if unrolled.has_channels else job.axes[-1].outputs)
-    with k.if_(k.every(unrolled.stays_in_array(batches))):
+    with k.if_(k.every(unrolled.stays_in_array())):
         unrolled.compute(on_grid)
     with k.else_():
         # Only the first and last few vectors of the array come here.
@@ -226,10 +222,7 @@ def _any_vector(unrolled: _Unrolled, batches: k.Value) -> None:
 
 
 @k.kernel(padded=True)
-def pool_tiles(
-    arrays: Arrays, axes: tuple[Axis, ...], inner: k.Value | None, carried_span: k.Value, batches: k.Value,
-    *, kind: Kind, tile: Tile,
-) -> None:  # fmt: skip
+def pool_tiles(arrays: Arrays, axes: tuple[Axis, ...], sizes: Sizes, *, kind: Kind, tile: Tile) -> None:
     """An item computes a tile of outputs in registers, one axis after the other.
 
     It is fast because each element is loaded once for all the tile's windows, which share their partial
@@ -239,20 +232,15 @@ def pool_tiles(
         axis._replace(size=side.size, stride=side.stride, dilation=side.dilation, before=side.before)
         for axis, side in zip(axes, tile.sides, strict=True)
     )
-    job = Reduction(kind, arrays, axes, 1 if inner is None else inner, carried_span)
-    counts = [
-        (axis.outputs + (side.outputs - 1)) // side.outputs
-        for axis, side in zip(axes, tile.sides, strict=True)
-    ]
-    place = _place(counts, inner, tile.load_width)
+    job, place = Reduction(kind, arrays, axes, sizes), _place(sizes, tile.load_width)
     unrolled = _Unrolled(job, tile, place)
     if k.target().is_gpu:
-        with k.if_(place.batch < batches):
+        with k.if_(place.batch < sizes.batches):
             unrolled.compute()
         return
     row, start = tile.sides[-1], unrolled.starts[-1]
-    if inner is not None or row.stride > 1 or row.size <= 3:
-        _any_vector(unrolled, batches)
+    if sizes.inner is not None or row.stride > 1 or row.size <= 3:
+        _any_vector(unrolled)
         return
     # Masking the padding is a third of a wide window's work, so vectors that meet none skip it.
     unpadded = tile._replace(sides=(*tile.sides[:-1], row._replace(before=0, inside=row.span)))
@@ -260,21 +248,11 @@ def pool_tiles(
     with k.if_(k.every((start >= 0) & (start + loaded <= axes[-1].length))):
         _Unrolled(job, unpadded, place).compute(k.position()[0] < axes[-1].outputs)
     with k.else_():
-        _any_vector(unrolled, batches)
+        _any_vector(unrolled)
 
 
 @k.kernel()
-def pool_line(
-    arrays: Arrays,
-    axis: Axis,
-    inner: k.Value | None,
-    carried_span: k.Value,
-    *,
-    kind: Kind,
-    stride: int,
-    dilation: int,
-) -> None:
+def pool_line(arrays: Arrays, axis: Axis, sizes: Sizes, *, kind: Kind, stride: int, dilation: int) -> None:
     """Pools along one axis, with a window too long to unroll."""
     axis = axis._replace(stride=stride, dilation=dilation)
-    job = Reduction(kind, arrays, [axis], 1 if inner is None else inner, carried_span)
-    job.one_output(*_place([axis.outputs], inner, 1))
+    Reduction(kind, arrays, [axis], sizes).one_output(*_place(sizes, 1))

@@ -10,14 +10,15 @@ import numpy as np
 from tensight import kernel as k
 from tensight.array import Array, empty, launch, replayed
 from tensight.backends import Device
-from tensight.ops.copy import contiguous
-from tensight.ops.pool.items import bindable_batches, item_grid
+from tensight.ops.copy import copy
+from tensight.ops.pool.items import bindable_batches, in_rows, numbered, reach_of
 from tensight.ops.pool.kernels import pool_line, pool_tiles
-from tensight.ops.pool.reduction import Arrays, Kind, window_start
+from tensight.ops.pool.reduction import Arrays, Kind, Sizes, window_start
 from tensight.ops.pool.taps import Table
 from tensight.ops.pool.tiles import WIDEST_VECTOR_STRIDE, choose_tile
 from tensight.ops.pool.turned import can_turn, turn
 from tensight.ops.reductions import reduced
+from tensight.ops.rounding import ceil_div
 from tensight.ops.windows import Axis, Images, Window, as_images
 
 _FEW_CHANNELS = 4
@@ -37,20 +38,22 @@ def _run_pass(kind: Kind, arrays: Arrays, axes: Sequence[Axis], carried_span: in
     has_channels = inner > 1 or arrays.carried is not None
     if inner <= _FEW_CHANNELS and axes[-1].stride == 1 and arrays.indices is None:
         axes, has_channels = [*axes[:-1], _with_channels(axes[-1], inner)], False
-    shared = (inner if has_channels else None, carried_span)
+        if arrays.source.strides[-2] != inner:
+            arrays = arrays._replace(source=copy(arrays.source))
+    pitches = arrays.source.strides[:-1]
     for part in (Arrays(*batch) for batch in bindable_batches(*arrays)):
-        batches = len(part.source)
-        if axes[0].size > _LONGEST_UNROLLED:
-            (axis,) = axes
-            grid = item_grid(device, [batches, axis.outputs, *[inner] * has_channels])
-            launch(
-                pool_line, grid, part, axis, *shared, kind=kind, stride=axis.stride, dilation=axis.dilation
-            )
+        tile = None if axes[0].size > _LONGEST_UNROLLED else choose_tile(part, axes, has_channels)
+        sides = [side.outputs for side in tile.sides] if tile else [1]
+        counts = map(ceil_div, (axis.outputs for axis in axes), sides)
+        groups = [inner // (tile.load_width if tile else 1)] * has_channels
+        grid, items = numbered(device, [len(part.source), *counts, *groups])
+        reach = reach_of(part.source)[1]
+        sizes = Sizes(items, inner if has_channels else None, pitches, reach, len(part.source), carried_span)
+        if tile:
+            launch(pool_tiles, grid, part, tuple(axes), sizes, kind=kind, tile=tile)
         else:
-            tile = choose_tile(part, axes, has_channels)
-            counts = [-(-axis.outputs // side.outputs) for axis, side in zip(axes, tile.sides, strict=True)]
-            grid = item_grid(device, [batches, *counts, *[inner // tile.load_width] * has_channels])
-            launch(pool_tiles, grid, part, tuple(axes), *shared, batches, kind=kind, tile=tile)
+            (axis,) = axes
+            launch(pool_line, grid, part, axis, sizes, kind=kind, stride=axis.stride, dilation=axis.dilation)
 
 
 def _passes(axes: Sequence[Axis], channels: int, with_indices: bool) -> list[slice]:
@@ -140,7 +143,7 @@ def _pool(
             turn(target := empty(shape, x.dtype, device), images, x, [_table(kind, axis) for axis in axes])
             return target, None
     planes = images.batch * images.channels // channels
-    lengths, values, indices = list(images.lengths), contiguous(x), None
+    lengths, values, indices = list(images.lengths), x, None
     passes = _passes(axes, channels, with_indices)
     for run in passes:
         batch, inner = planes * math.prod(lengths[: run.start]), math.prod(lengths[run.stop :]) * channels
@@ -149,7 +152,7 @@ def _pool(
         after = (batch, *lengths[run], inner)
         dtype = x.dtype if kind == "max" or run is passes[-1] else register
         arrays = Arrays(
-            source=values.restrided(before),
+            source=in_rows(values, before),
             target=empty(after, dtype, device),
             indices=empty(after, index_type, device) if with_indices else None,
             carried=None if indices is None else indices.restrided(before),

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from tensight import kernel as k
-from tensight.ops.pool.items import digits, flat_index
+from tensight.ops.pool.items import Items, digits, flat_index
 from tensight.ops.windows import Axis
 
 Kind: TypeAlias = Literal["max", "mean", "padded_mean"]
@@ -17,7 +17,7 @@ _NANS = 2**23 - 1  # the negative NaNs, which subtracting this wraps round from 
 
 
 class Arrays(NamedTuple):
-    """The contiguous arrays of one pass, each of shape (batch, *pooled axes, inner)."""
+    """The arrays of one pass, each of shape (batch, *pooled axes, inner). Only the first source can have gaps."""
 
     source: Any
     target: Any
@@ -25,6 +25,21 @@ class Arrays(NamedTuple):
     """Where each maximum was found, if that is wanted."""
     carried: Any
     """The indices from the pass before, over later axes."""
+
+
+class Sizes(NamedTuple):
+    """What a pass's kernel is told beside its arrays and axes."""
+
+    items: Items
+    inner: Any
+    """None if a row's columns are neighbours."""
+    pitches: tuple[Any, ...]
+    """The source's strides, along the batch and the pooled axes."""
+    reach: Any
+    """The elements from the source's first to just past its last."""
+    batches: Any
+    carried_span: Any
+    """The number of values that a carried index can have."""
 
 
 class Cell(NamedTuple):
@@ -62,11 +77,12 @@ def divisor(kind: Kind, axis: Axis, output: k.Value) -> k.Value:
 
 
 class Reduction:
-    """One pass, inside a kernel. `carried_span` is the number of values that a carried index can have."""
+    """One pass, inside a kernel."""
 
-    def __init__(self, kind: Kind, arrays: Arrays, axes: Sequence[Axis], inner: Any, carried_span: k.Value):
-        self.kind, self.arrays, self.axes, self.inner = kind, arrays, axes, inner
-        self.carried_span = carried_span
+    def __init__(self, kind: Kind, arrays: Arrays, axes: Sequence[Axis], sizes: Sizes):
+        self.kind, self.arrays, self.axes, self.sizes = kind, arrays, axes, sizes
+        self.inner: Any = 1 if sizes.inner is None else sizes.inner
+        self.pitches = [*sizes.pitches[1:-1], 1 if sizes.inner is None else sizes.pitches[-1]]
         self.source: k.Ref = arrays.source
         self.dtype = k.register_type(arrays.source.dtype)
         # WebGPU needs six instructions for a maximum that keeps NaN, and one for that of two ranks.
@@ -82,7 +98,7 @@ class Reduction:
             return Cell(_flipped(value.bits(k.i32)) - _NANS if self.ranked else value)
         if self.arrays.carried is None:
             return Cell(value, pixel())
-        return Cell(value, pixel() * self.carried_span + self.arrays.carried[at])
+        return Cell(value, pixel() * self.sizes.carried_span + self.arrays.carried[at])
 
     def padded(self, cell: Cell, real: k.Value) -> Cell:
         return cell._replace(value=k.where(real, cell.value, self.padding))
@@ -128,7 +144,11 @@ class Reduction:
         starts = list(map(window_start, axes, outputs))
 
         def read(positions: Sequence[k.Value]) -> Cell:
-            at = flat_index(lengths, positions, batch) * self.inner + channel
+            at = (
+                batch * self.sizes.pitches[0]
+                + channel
+                + k.add_up(map(k.Value.__mul__, positions, self.pitches))
+            )
             return self.cell(source[at], at, lambda: flat_index(lengths, positions))
 
         value = k.var(self.padding, self.dtype)

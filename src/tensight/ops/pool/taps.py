@@ -65,7 +65,9 @@ class Uploaded(NamedTuple):
             at = output + self.outputs * number
             return Tap(positions[at], None if weights is None else weights[at])
 
-        return list(map(tap, range(len(self.number)))) if type(self.number) is tuple else Many(self.number, tap)
+        return (
+            list(map(tap, range(len(self.number)))) if type(self.number) is tuple else Many(self.number, tap)
+        )
 
 
 def sum_type(dtype: k.DType) -> k.DType:

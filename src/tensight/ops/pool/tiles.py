@@ -8,7 +8,7 @@ from tensight.ops.pool.reduction import Arrays
 from tensight.ops.windows import Axis
 
 WIDEST_VECTOR_STRIDE = 4
-"""Past this, a CPU gathers."""
+"""Past this, a CPU spends more on picking a row's elements out than on turning rows over."""
 
 _FEWEST_OUTPUTS = 4  # enough to pay for working out an item's position
 _ITEMS_A_TEAM = 16
@@ -112,7 +112,7 @@ def choose_tile(arrays: Arrays, axes: Sequence[Axis], has_channels: bool) -> Til
         return tuple(map(_side, axes, _counts(axes, fixed, width, budget, room)))
 
     if has_channels:
-        width = math.gcd(widest, source.shape[-1])
+        width = math.gcd(widest, source.shape[-1], *source.strides[:-1])
         if len(axes) == 3 and not is_gpu:  # more rows than this would evict each other from the cache
             return Tile(tile({0: 1, 1: 1}, 1), 1, 1)
         if len(axes) == 3 and row.stride > 1 and width * source.dtype.itemsize == 16:
@@ -121,6 +121,6 @@ def choose_tile(arrays: Arrays, axes: Sequence[Axis], has_channels: bool) -> Til
     if not is_gpu:
         width = row.stride if row.stride <= WIDEST_VECTOR_STRIDE else 1
         return Tile(tile({last: 1}, 1), min(row.extent, 64) if row.stride == 1 else width, 1)
-    width = math.gcd(widest, row.length)
+    width = math.gcd(widest, row.length, *source.strides[:-2])
     columns = min(row.outputs, max(2, width // math.gcd(width, row.stride)))
     return Tile(tile({last: columns}, 1), width, math.gcd(widest, row.outputs, columns))

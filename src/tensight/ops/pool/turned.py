@@ -60,7 +60,9 @@ def _turned(target: k.Ref, source: k.Ref, axes: tuple[Uploaded, ...], columns: U
             if level == len(axes):
                 return [source.load(at + part * lanes + lane, mask) for part in range(count)]
             step = walk.strides[2 + level]
-            totals = reduced(taps[level], lambda position: vectors(at + position * step, count, mask, level + 1))
+            totals = reduced(
+                taps[level], lambda position: vectors(at + position * step, count, mask, level + 1)
+            )
             return _divided(totals, axes[level], outputs[level])
 
         first, whole = image * walk.strides[0] + plane * walk.strides[1] + start, width & -_TOGETHER * lanes

@@ -8,15 +8,13 @@ from numpy.typing import NDArray
 
 from tensight import kernel as k
 from tensight.array import Array, empty, operands, replayed, shortcut
-from tensight.ops.copy import contiguous
-from tensight.ops.pool.items import bindable_batches
+from tensight.ops.pool.items import bindable_batches, in_rows
 from tensight.ops.pool.taps import Table, Tap, Uploaded, sum_type
 from tensight.ops.pool.turned import can_turn, turn
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Mode
 from tensight.ops.resample.sampling import Footprint, check_mode, sample
 from tensight.ops.windows import Layout, PerAxis, as_images, per_axis
-
 
 _MOST_TURNED_CHANNELS = 11
 _MOST_TURNED_STEP = 8  # columns for each tap; past this, a CPU does better to gather those that it needs
@@ -73,16 +71,17 @@ def _pass(source: Array, tables: tuple[Uploaded | None, Uploaded | None], dtype:
         table.outputs if table else length for table, length in zip(tables, lengths, strict=True)
     )
     target = empty((images, height, width, channels), dtype, source.device)
-    for parts in bindable_batches(target, source):
-        if tables[1] is None:  # whole rows are blended, like channels
-            to, of = (part.restrided((*part.shape[:2], 1, width * channels)) for part in parts)
-        elif channels > 1:
-            to, of = parts
-        elif tables[0] is None:  # all rows have the same taps, like planes
-            to, of = (part.restrided((1, len(part) * height, 1, part.shape[2])) for part in parts)
-        else:
-            to, of = (part.restrided((1, *part.shape[:3])) for part in parts)
-        sample(to, of, tables[1] is None or channels > 1, _locate, tables)
+    if tables[1] is None:  # whole rows are blended, like channels
+        shapes = [(images, length, 1, width * channels) for length in (height, lengths[0])]
+    elif channels > 1:
+        shapes = [target.shape, source.shape]
+    elif tables[0] is None:  # all rows have the same taps, like planes
+        shapes = [(images * height, 1, length) for length in (width, lengths[1])]
+    else:
+        shapes = [target.shape[:3], source.shape[:3]]
+    for to, of in bindable_batches(target.restrided(shapes[0]), in_rows(source, shapes[1])):
+        last = to.ndim == 4
+        sample(to if last else to[None], of if last else of[None], last, _locate, tables)
     return target
 
 
@@ -104,11 +103,13 @@ def resized(
         for length, outputs in zip(images.lengths, size, strict=True)
     ]
     channels, taps = images.channels if images.channels_last else 1, [len(t.positions) for t in tables]
-    is_dense = channels <= _MOST_TURNED_CHANNELS and images.lengths[1] <= size[1] * taps[1] * _MOST_TURNED_STEP
+    is_dense = (
+        channels <= _MOST_TURNED_CHANNELS and images.lengths[1] <= size[1] * taps[1] * _MOST_TURNED_STEP
+    )
     if is_dense and can_turn(images, x, size, taps, taps[1]):
         turn(target := empty(shape, x.dtype, x.device), images, x, tables)
         return target
-    source = contiguous(x).restrided((images.batch * images.channels // channels, *images.lengths, channels))
+    source = in_rows(x, (images.batch * images.channels // channels, *images.lengths, channels))
     rows, columns = (table.like(x) for table in tables)
     if not antialias:
         return _pass(source, (rows, columns), x.dtype).restrided(shape)

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 from tensight import kernel as k
 from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.ops.copy import contiguous
-from tensight.ops.pool.items import bindable_batches
+from tensight.ops.pool.items import bindable_batches, in_rows
 from tensight.ops.pool.taps import Tap
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Mode
@@ -59,12 +59,7 @@ def _locate(
 
     rows, columns = along(y, lengths[0]), along(x, lengths[1])
 
-    def finish(value: k.Value, is_float: bool) -> k.Value:
-        zero = k.constant(0, value.dtype)
-        value = k.where(found[0] & found[1], value, zero) if found else value
-        return k.where(lost, math.nan if is_float else zero, value)
-
-    return Footprint(rows, columns, finish)
+    return Footprint(rows, columns, ~(found[0] & found[1]) if found else None, lost)
 
 
 @replayed
@@ -89,10 +84,11 @@ def grid_sampled(
     target = empty(images._replace(lengths=grid.shape[-3:-1]).shape, x.dtype, x.device)
     if target.size:
         options = (mode, outside, align_corners, k.f64 if k.f64 in (x.dtype, grid.dtype) else k.f32)
-        batches = (
-            a.restrided((images.batch, *a.shape[-3:])) for a in (target, contiguous(x), contiguous(grid))
-        )
-        for to, of, points in bindable_batches(*batches):
+        # The points go as one row, so that a narrow grid fills a CPU's vectors.
+        row = images._replace(lengths=(1, math.prod(grid.shape[-3:-1])), batched=True)
+        source = in_rows(x, images._replace(batched=True).shape)
+        given = contiguous(grid).restrided((images.batch, *row.lengths, 2))
+        for to, of, points in bindable_batches(target.restrided(row.shape), source, given):
             sample(to, of, images.channels_last, _locate, points, *options)
     return target
 
