@@ -178,3 +178,32 @@ def test_a_value_cannot_leave_its_branch():
 
     with pytest.raises(TypeError, match="outside"):
         trace(leak)
+
+
+@k.kernel()
+def divided(out, numbers, divisor):
+    x, _ = k.position()
+    out.store_wide(2 * x, divisor.divide(numbers[x]))
+
+
+def test_a_divisor_is_exact_up_to_the_last_int32(device):
+    for size in (1, 2, 3, 7, 641, 65_537, 2**30, 2**30 + 1, 2**31 - 2**21):
+        edges = np.array([0, size, (2**31 - 1) // size * size, 2**31 - 2])
+        numbers = np.r_[edges + 1, edges, edges - 1].clip(0).astype(np.int32)
+        found = run(device, divided, 12, np.zeros((12, 2), np.int32), numbers, k.divisor(size))
+        np.testing.assert_array_equal(found.T, np.divmod(numbers, size))
+
+
+@k.kernel()
+def walked(out, values, *, stride):
+    x, _ = k.position()
+    with k.if_(x % 5 != 2):
+        out.store_wide(x * 3, [values[200 + x * stride]] * 3)
+
+
+@pytest.mark.parametrize("stride", [-1, 2, 3])
+def test_masked_lanes_of_a_strided_access_touch_nothing(every_path, stride):
+    values, x = np.arange(1, 400, dtype=np.int16), np.arange(45)
+    found = run(every_path, walked, 45, np.zeros((48, 3), np.int16), values, stride=stride)
+    expected = np.r_[np.where(x % 5 != 2, values[200 + x * stride], 0), 0, 0, 0]
+    np.testing.assert_array_equal(found.T, [expected] * 3)

@@ -7,6 +7,7 @@ import pytest
 import tensight as ts
 from support.arrays import check, dtypes_of, laid_out, need, random_shape, values
 from support.dtypes import bf16
+from tensight.ops.elementwise import schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -171,6 +172,37 @@ def test_permuted_copies(every_path, shape, order, dtype):
     check(ts.ascontiguousarray(ts.asarray(host, device=every_path).transpose(order)), host.transpose(order))
 
 
+def test_a_result_keeps_the_order_that_its_operands_agree_on(device):
+    host = values(np.random.default_rng(8), (3, 1, 4, 5), "f4")
+    x, turned = ts.asarray(host, device=device).transpose(2, 1, 3, 0), host.transpose(2, 1, 3, 0)
+    for _ in range(3):  # a repeated call takes another way
+        for found, expected in [
+            (-x, -turned),
+            (x * x[0], turned * turned[0]),
+            (x.astype("i4"), turned.astype("i4")),
+        ]:
+            check(found, expected)
+            assert found.transpose(3, 1, 0, 2).is_contiguous
+        assert ts.negative(turned).transpose(3, 1, 0, 2).flags.c_contiguous
+    assert (x + x.copy()).is_contiguous
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_the_schedules_of_large_arrays(every_path, dtype, monkeypatch):
+    monkeypatch.setattr(schedule, "_FEWEST_FOR_EDGES", 0)
+    monkeypatch.setattr(schedule, "_MOST_CACHED", 0)
+    host = values(np.random.default_rng(9), (176, 243), dtype)
+    x = ts.asarray(host, device=every_path)
+    for view in (lambda a: a.reshape(-1)[3:], lambda a: a[:, 1:241], lambda a: a.T, lambda a: a[1:].T):
+        check(view(x).copy(), view(host))
+
+
+def test_a_long_array_gets_the_bits_that_a_short_one_does(device):
+    x = ts.asarray(values(np.random.default_rng(10), 4001, "f4"), device=device)
+    for function in (ts.exp, ts.sinh, ts.gelu):
+        check(function(x)[-99:], np.asarray(function(x[-99:])))
+
+
 def test_every_pair_of_dtypes_promotes_as_in_numpy(every_path):
     if every_path.kind == "cpu" and every_path.target.lanes < 16 and not every_path.target.pair_dot:
         pytest.skip("promotion does not depend on the vector width")
@@ -293,7 +325,7 @@ def test_a_fused_function_is_one_kernel_with_numpy_s_meaning(device):
     before = len(compiled)
     for found, expected in zip(ts.fuse(function)(*arrays, gain=0.5), function(a, b, 0.5), strict=True):
         check(found, expected, 2)
-    assert len(compiled) - before <= 2  # a GPU takes the last columns apart
+    assert len(compiled) - before == 1
 
 
 def test_more_arrays_than_an_adapter_can_bind_are_refused(minimal_webgpu):

@@ -68,6 +68,25 @@ def test_take_in_each_mode(every_path):
             ts.take(array, indices, 1)
 
 
+@pytest.mark.parametrize(("dtype", "share"), [("f2", 0.5), ("f4", 0.01), ("?", 1)])
+def test_a_long_mask(every_path, dtype, share):
+    rng = np.random.default_rng(4)
+    host, mask = values(rng, (131, 257), dtype), rng.random((131, 257)) < share
+    found = laid_out(rng, host, every_path)[laid_out(rng, mask, every_path)]
+    check(found, host[mask])
+    assert found.buffer.nbytes <= 4 * found.nbytes
+
+
+def test_one_stray_among_many_indices_is_found(device):
+    array, indices = ts.asarray(HOST, device=device), np.full(9001, -5, np.int32)
+    check(array[ts.asarray(indices, device=device), 0], HOST[indices, 0])
+    for place, stray in ((0, 5), (-1, -6)):
+        wrong = indices.copy()
+        wrong[place] = stray
+        with pytest.raises(IndexError, match=f"index {stray} is out of bounds for axis 0"):
+            array[ts.asarray(wrong, device=device), 0]
+
+
 @pytest.mark.parametrize("index", [1.5, [0.5], (ROWS, ROWS[:3]), MASK[0], (ROWS, 0, 0, 0), [5]])
 def test_bad_indices_are_index_errors(index):
     with pytest.raises(IndexError):
@@ -110,11 +129,25 @@ def test_concatenate_and_stack(device):
         ts.concatenate([arrays[0], arrays[0][0]])
 
 
+@pytest.mark.parametrize(("count", "dtype"), [(2, "u1"), (3, "f4"), (10, "f2")])
+def test_many_arrays_of_one_shape_are_joined(every_path, count, dtype):
+    rng = np.random.default_rng(count)
+    for shape, order in [((36, 64), (0, 1)), ((47, 53), (1, 0))]:
+        parts = values(rng, (count, *shape), dtype)
+        arrays = [ts.asarray(part, device=every_path).transpose(order) for part in parts]
+        parts = [part.transpose(order) for part in parts]
+        check(ts.stack(arrays, 2), np.stack(parts, 2))
+        check(ts.concatenate([*arrays, arrays[0][:, :1]], 1), np.concatenate([*parts, parts[0][:, :1]], 1))
+
+
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric", "wrap"])
 def test_pad(device, mode):
     options = {"constant_values": 9} if mode == "constant" else {}
     for host, widths in [
         (HOST, 2),
+        (HOST, ((4, 0), (0, 0), (6, 3))),
+        (np.arange(3 * 40 * 55).reshape(3, 40, 55).astype("u1"), ((0, 0), (1, 2), (5, 3))),
+        (np.arange(3 * 40 * 55).reshape(40, 55, 3).astype("f2"), ((2, 2), (20, 1), (0, 0))),
         (HOST[:3, 0], ((0, 11), (17, 3))),
         (HOST[0, :1, :2], (4, 5)),
         (HOST[0, 0, :3], (8, 1)),

@@ -119,6 +119,8 @@ class Access(NamedTuple):
     aligned: bool = False
     packed: bool = False
     """Whether `width` counts 32-bit words of narrow elements, which come and go as int32."""
+    streamed: bool = False
+    """Whether the CPU may store past its caches."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from tensight.kernel.strides import Strides
 
 _WIDEST_STRIDE = 16  # past this, a gather beats loading everything in between
 _WIDEST_MASKED_STRIDE = 8
+_LINE = 64  # bytes
 
 
 class Lanes(Writer):
@@ -178,8 +179,21 @@ class Lanes(Writer):
                 )
             elif vector and self.mask:
                 self._masked("store", element, self._address(memory, index, part), self.mask, value)
+            elif vector and op.attr.streamed and self.count * memory.dtype.itemsize >= _LINE // 2:
+                self._stream(
+                    f"{kind} {value}", self._address(memory, index, part), self.count * memory.dtype.itemsize
+                )
             else:
                 self.do(f"store {kind} {value}, ptr {self._address(memory, index, part)}, align 1")
+
+    def _stream(self, value: str, address: str, size: int) -> None:
+        """Only an aligned vector can pass the caches by."""
+        alignment = min(size, _LINE)
+        offset = self.value(f"and i64 {self.value(f'ptrtoint ptr {address} to i64')}, {alignment - 1}")
+        with self.when(self.value(f"icmp eq i64 {offset}, 0")):
+            self.do(f"store {value}, ptr {address}, align {alignment}, !nontemporal !{{i32 1}}")
+        with self.when(self.value(f"icmp ne i64 {offset}, 0")):
+            self.do(f"store {value}, ptr {address}, align 1")
 
     def store_packed(self, op: Op) -> None:
         memory, (index, value, mask) = op.attr.memory, op.args

@@ -96,6 +96,10 @@ class Ref:
         else:
             self._write("store", self._access(len(values), aligned), index, values)
 
+    def stream(self, index: Operand, value: Operand) -> None:
+        """Store a part of more than the CPU's caches can hold. It then need not fetch the lines that it overwrites."""
+        self._write("store", Access(self.memory, streamed=True), index, [value])
+
     def store_packed(self, index: Operand, value: Value, mask: Value) -> None:
         """The CPU's form of `team.pack`."""
         self.memory.written = True

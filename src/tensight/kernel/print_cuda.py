@@ -83,7 +83,7 @@ class _Printer(CLikePrinter):
         return f"Wide<{'int' if access.packed else self.type(access.memory.dtype)}, {access.width}>"
 
     def load(self, op: Op, index: str, mask: str | None) -> list[str]:
-        memory, width, aligned, packed = access = op.attr
+        memory, width, aligned, packed, _ = access = op.attr
         elements = [f"{memory.name}[{index} + {part}]" for part in range(width)]
         if aligned:
             wide = self._wide(access)

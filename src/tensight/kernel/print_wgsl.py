@@ -118,7 +118,7 @@ class _Printer(CLikePrinter):
         return f"{'bool' if memory.dtype == bool_ else 'i32'}(extractBits({word}, {shift}, {size}))"
 
     def load(self, op: Op, index: str, mask: str | None) -> list[str]:
-        memory, width, _, packed = op.attr
+        memory, width, _, packed, _ = op.attr
         if (words := self.words[memory]) or packed:
             parts = []
             for number, vector in enumerate(self._vectors(op.attr, index)):

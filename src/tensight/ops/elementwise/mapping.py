@@ -105,6 +105,9 @@ def _write(
     for layer in range(block.layers):
         for run in _runs(form, block):
             index = _index(target, form, corner, *run[0]) + (layer and layer_stride * layer)
+            if block.streamed:
+                target.data.stream(index, results[run[0]][layer])
+                continue
             if block.tiled:
                 target.data.prefetch(index + 2 * block.down)
             target.data.store_wide(index, [results[cell][layer] for cell in run], aligned=on_gpu)

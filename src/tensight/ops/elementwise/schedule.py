@@ -15,7 +15,9 @@ from tensight.ops.elementwise.walks import Block
 
 _FEWEST_FOR_BLOCKS = 2048  # elements; fewer take no time, so all layouts share a few kernels
 _FEWEST_FOR_EDGES = 1 << 22  # elements, for which wider blocks repay a second launch for the last columns
+_MOST_CACHED = 64 << 20  # bytes; after a map of more, its result has mostly left the CPU's caches anyway
 _SHORT_AXIS = 4
+_MOST_TURNED_LAYERS = 4  # on the CPU; a kernel for more would take seconds to compile
 _MOST_REPEATS = 8
 _BYTES_UNDER_WAY = 16  # of its widest array, for each item of a GPU
 
@@ -120,6 +122,8 @@ class _Job(NamedTuple):
             block = block._replace(across=math.gcd(across, x.size), down=math.gcd(block.down, v.size))
             wanted = max(_BYTES_UNDER_WAY * self.wide // 16, 2) // (len(block.cells) * block.layers)
             block = block._replace(repeats=min(max(wanted, 1), _MOST_REPEATS))
+        elif not self.device.target.is_gpu:
+            block = block._replace(streamed=self.streams(ordered, block))
         return self.launch(ordered, starts, block)
 
     def choose(self, axes: list[Axis], blocks: bool) -> tuple[Axis, Axis, Block]:
@@ -140,7 +144,7 @@ class _Job(NamedTuple):
             side = min(across, 8) if target.is_gpu else target.lanes
             if v.size <= _SHORT_AXIS:
                 down = v.size
-            elif target.is_gpu or min(x.size, v.size) >= side:
+            elif target.is_gpu or (min(x.size, v.size) >= side and self.layers.size <= _MOST_TURNED_LAYERS):
                 across, down, tiled = side, side, True
             else:
                 v = none
@@ -158,6 +162,17 @@ class _Job(NamedTuple):
             else:
                 across = math.gcd(across, *others) if (x, v, block.tiled) == (block.down, 1, False) else 1
         return across
+
+    def streams(self, axes: list[Axis], block: Block) -> bool:
+        """Whether the CPU's caches would be overrun, and its stores are whole lines."""
+        if sum(array.nbytes for _, array in self.arrays) < _MOST_CACHED or block.woven:
+            return False
+        return all(
+            axes[0].strides[number] == 1
+            and all(axis.strides[number] * target.dtype.itemsize % 64 == 0 for axis in axes[1:])
+            and (target.dtype.itemsize * block.across >= 64 if block.tiled else block.down == 1)
+            for number, target in self.arrays[: self.targets]
+        )
 
     def form(self, number: int, axes: list[Axis], start: int, block: Block) -> Form:
         operand, on_gpu = self.operands[number], self.device.target.is_gpu

@@ -26,6 +26,8 @@ class Block(NamedTuple):
     """Results of the function that go to each target."""
     woven: bool = False
     """Whether an element's layers are neighbours, and the next element's follow them."""
+    streamed: bool = False
+    """Whether the CPU stores past its caches."""
 
     @property
     def cells(self) -> list[tuple[int, int]]:
