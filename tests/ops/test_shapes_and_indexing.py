@@ -77,6 +77,16 @@ def test_a_long_mask(every_path, dtype, share):
     assert found.buffer.nbytes <= 4 * found.nbytes
 
 
+@pytest.mark.parametrize("kind", [list, np.int64, np.uint32, ts.asarray])
+def test_a_repeated_take_still_checks_its_indices(kind):
+    host = ts.asarray(HOST) if kind is ts.asarray else HOST
+    for _ in range(3):
+        check(ts.take(host, kind([4, 0]), 0), HOST[[4, 0]])
+    for _ in range(3):
+        with pytest.raises(IndexError, match="index 5 is out of bounds"):
+            ts.take(host, kind([5, 0]), 0)
+
+
 def test_one_stray_among_many_indices_is_found(device):
     array, indices = ts.asarray(HOST, device=device), np.full(9001, -5, np.int32)
     check(array[ts.asarray(indices, device=device), 0], HOST[indices, 0])

@@ -161,7 +161,7 @@ class Lanes(Writer):
         ]
         element, stride = scalar_type(memory.dtype, stored=True), self.strides[index]
         kind = self.type(memory.dtype, vector, stored=True)
-        if 1 < width <= _WIDEST_STRIDE and stride == width and self._can_stretch(self.mask, stride, width):
+        if 1 < width <= _WIDEST_STRIDE and stride == width and self._can_stretch(self.mask, width, width):
             picks = [at % width * self.count + at // width for at in range(width * self.count)]
             mixed = self.joined(element, self.count, parts, picks)
             address = self._address(memory, index, 0)

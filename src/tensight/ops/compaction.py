@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.backends import Device
+from tensight.ops.copy import as_bits
 
 Weight: TypeAlias = Callable[[Any, k.Value], k.Value]
 """(sources, item) -> how many outputs the item has, from 0 to 32. A bool counts as 0 or 1."""
@@ -130,14 +131,12 @@ def tally(size: int, weight: Weight, sources: Any, device: Device) -> Array:
 
 
 def select(flags: Array, values: Array | None) -> tuple[Array, Array]:
-    """The integers whose flags are set, or else the flags' places, padded; and their count. Both are contiguous."""
+    """Of contiguous arrays, the flagged values or else their places, padded to the flags' size; and their count."""
     device, batch = flags.device, _BATCH[flags.device.kind]
-    out, total = (
-        empty((flags.size,), k.i32 if values is None else values.dtype, device),
-        empty((1,), k.i32, device),
-    )
+    out = empty((flags.size,), k.i32 if values is None else values.dtype, device)
+    bits, total = None if values is None else as_bits(values), empty((1,), k.i32, device)
     counts, items = _counted(flags.size, is_set, flags, device, batch=batch)
-    launch(_select, len(counts), counts, flags, items, values, out, total, batch=batch)
+    launch(_select, len(counts), counts, flags, items, bits, as_bits(out), total, batch=batch)
     return out, total
 
 

@@ -25,6 +25,11 @@ def _place(device: Place) -> Device:
     return default_device() if device is None else get_device(device)
 
 
+def _as_number(given: Any) -> Any:
+    """A plan's key cannot hold an array, even one without axes."""
+    return given if type(given) in (int, float) else np.asarray(given)[()]
+
+
 def _dtype(given: Any, usual: Any, device: Device) -> k.DType:
     return fitted(usual, device) if given is None else as_dtype(given, device)
 
@@ -40,11 +45,10 @@ def _full(shape: Shape, value: Any, dtype: Any, device: Device) -> Array:
 
 def full(shape: int | Sequence[int], fill_value: Any, dtype: Any = None, *, device: Place = None) -> Array:
     """An array of one number."""
-    if type(fill_value) not in (int, float):
-        if np.ndim(fill_value):
-            raise ValueError(f"full: cannot fill shape {shape} with a value of shape {np.shape(fill_value)}")
-        fill_value = np.asarray(fill_value)[()]
-    return _full(as_shape(shape), fill_value, dtype, _place(device))
+    value = _as_number(fill_value)
+    if type(value) is np.ndarray:
+        raise ValueError(f"full: cannot fill shape {shape} with a value of shape {value.shape}")
+    return _full(as_shape(shape), value, dtype, _place(device))
 
 
 def zeros(shape: int | Sequence[int], dtype: Any = None, *, device: Place = None) -> Array:
@@ -86,10 +90,11 @@ def _progression(position: k.Value, start: k.Value, step: k.Value) -> list[k.Val
 
 
 @replayed
-def _arange(start: float, stop: float, step: float, dtype: Any, device: Device) -> Array:
+def _arange(given: tuple[float, ...], dtype: Any, device: Device) -> Array:
+    start, stop, step = given
     if step == 0 or not math.isfinite((stop - start) / step):
         raise ValueError(f"arange: cannot go from {start} to {stop} in steps of {step}")
-    whole = all(isinstance(number, int | np.integer) for number in (start, stop, step))
+    whole = all(isinstance(number, int | np.integer) for number in given)
     count = max(0, int(-((start - stop) // step)) if whole else math.ceil((stop - start) / step))
     working = fitted(k.i64 if whole else k.f64, device)
     first, stride, _ = np.array([start, step, stop], working)  # raises if the integers do not fit
@@ -103,8 +108,7 @@ def arange(
 ) -> Array:
     """Evenly spaced numbers from `start` up to, and not including, `stop`."""
     given = (0, start, step) if stop is None else (start, stop, step)
-    start, stop, step = (x if type(x) in (int, float) else np.asarray(x)[()] for x in given)
-    return _arange(start, stop, step, dtype, _place(device))
+    return _arange(tuple(map(_as_number, given)), dtype, _place(device))
 
 
 @replayed

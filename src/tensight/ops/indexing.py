@@ -1,5 +1,6 @@
 """Reading by integer arrays and masks, and assigning."""
 
+from collections.abc import Callable
 from itertools import compress
 from typing import Any
 
@@ -7,11 +8,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
-from tensight.array import Array, empty, from_host, operands, replayed
+from tensight.array import Array, empty, from_host, operands, replayed, shortcut
 from tensight.array.launching import recording
 from tensight.array.operators import operations, registered
 from tensight.ops.compaction import select, tally
-from tensight.ops.copy import Lookup, as_bits, contiguous, copy, copy_into, fill, gather
+from tensight.ops.copy import Lookup, contiguous, copy, copy_into, fill, gather
 from tensight.ops.elementwise.functions import apply
 from tensight.ops.shapes import broadcast, reshaped
 
@@ -67,7 +68,10 @@ def _gathered(
     place: int,
     mode: str,
 ) -> tuple[Array, ...]:
-    """The result, and then tallies of the unchecked indices that are out of bounds."""
+    """The result, and then tallies of the unchecked indices that are out of bounds.
+
+    The gather keeps within the array whatever the indices, so it need not wait for them to be judged.
+    """
     try:
         common = np.broadcast_shapes(*(index.shape for index in indices))
     except ValueError:
@@ -84,17 +88,32 @@ def _gathered(
     )
 
 
-def _indexed(array: Array, indices: dict[int, tuple[Array, bool]], place: int, mode: str) -> Array:
+def _has_any(counts: Any) -> bool:
+    """Of any library's array. A short one is quicker to read than to reduce."""
+    return any(counts.tolist()) if len(counts) <= 512 else bool(counts.any())
+
+
+def _indexed(
+    array: Array, indices: dict[int, tuple[Array, bool]], place: int, mode: str
+) -> tuple[Array, ...]:
     """The indices' common shape goes at `place` among the axes that are not indexed."""
     arrays, doubts = zip(*indices.values(), strict=True)
-    unchecked = tuple(compress(range(len(doubts)), doubts))
-    result, *strays = _gathered(array, arrays, unchecked, tuple(indices), place, mode)
-    # The gather keeps within the array whatever the indices, so they are judged only after it is under way.
-    for counts in strays:
-        if np.count_nonzero(counts.__array__()):
-            for axis, (index, _) in indices.items():
-                _check_bounds(index, array, axis)
-    return result
+    return _gathered(array, arrays, tuple(compress(range(len(doubts)), doubts)), tuple(indices), place, mode)
+
+
+def _take_operands(x: Any, indices: Any, axis: int | None) -> tuple[Array, Any, int, Callable[[Array], Any]]:
+    (array,), restore = operands("take", x)
+    array = reshaped(array, (array.size,)) if axis is None else array
+    axis, index = normalize_axis_index(axis or 0, array.ndim, "take"), _as_index(indices, array)
+    if index.dtype.kind == "b":
+        raise TypeError("take: indices must be integers; index with a mask as x[mask]")
+    return array, index, axis, restore
+
+
+@shortcut
+def _take(x: Any, indices: Any, axis: int | None, mode: str) -> tuple[Any, ...]:
+    array, index, axis, restore = _take_operands(x, indices, axis)
+    return tuple(map(restore, _indexed(array, {axis: _on_device(index, array, axis, mode)}, axis, mode)))
 
 
 @registered
@@ -102,22 +121,21 @@ def take(x: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     """As `numpy.take`. Only `mode="raise"` with indices on a GPU waits for it; "clip" and "wrap" never do."""
     if mode not in _LOOKUPS:
         raise ValueError(f"take: mode must be one of {', '.join(map(repr, _LOOKUPS))}, not {mode!r}")
-    (array,), restore = operands("take", x)
-    array = reshaped(array, (array.size,)) if axis is None else array
-    axis, index = normalize_axis_index(axis or 0, array.ndim, "take"), _as_index(indices, array)
-    if index.dtype.kind == "b":
-        raise TypeError("take: indices must be integers; index with a mask as x[mask]")
-    return restore(_indexed(array, {axis: _on_device(index, array, axis, mode)}, axis, mode))
+    if type(indices) is np.ndarray and indices.dtype.kind == "u":  # an `Array` has only the narrow ones
+        indices = indices.astype(np.int64)
+    result, *strays = _take(x, indices, axis, mode)
+    if strays and _has_any(strays[0]):
+        array, index, axis, _ = _take_operands(x, indices, axis)
+        _check_bounds(index, array, axis)
+    return result
 
 
+@shortcut
 @replayed
 def _selected(mask: Array, array: Array | None) -> tuple[Array, Array]:
     if mask.size >= 2**31:
         raise ValueError(f"a mask can have up to 2**31 - 1 elements, not shape {mask.shape}")
-    if array is None:
-        return select(contiguous(mask), None)
-    bits, count = select(contiguous(mask), as_bits(contiguous(array)))
-    return Array(bits.buffer, array.dtype, bits.shape, bits.strides), count
+    return select(contiguous(mask), None if array is None else contiguous(array))
 
 
 def _masked(mask: Array, array: Array | None) -> Array:
@@ -166,7 +184,11 @@ def pick(array: Array, given: tuple[Any, ...]) -> Array:
             indices[axis], axis = _on_device(places, view, axis, "clip"), axis + 1
     # Index arrays that stand together keep their place; otherwise their shape comes first.
     start, end = is_array.index(True), len(items) - is_array[::-1].index(True)
-    return _indexed(view, indices, min(indices) if all(is_array[start:end]) else 0, "raise")
+    result, *strays = _indexed(view, indices, min(indices) if all(is_array[start:end]) else 0, "raise")
+    if any(map(_has_any, strays)):
+        for axis, (index, _) in indices.items():
+            _check_bounds(index, view, axis)
+    return result
 
 
 @replayed
