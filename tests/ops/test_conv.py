@@ -13,7 +13,7 @@ from support.offline import CompileForCuda, CompileForProcessor
 from support.onnx_cases import onnx_cases, onnx_padding
 from tensight.backends import get_device
 from tensight.backends.cpu.compiler import Processor
-from tensight.ops.conv import Ending, choose, convolve, pack
+from tensight.ops.conv import Convolution, Ending, choose, convolve, pack
 from tensight.ops.windows import as_images, check_window
 
 FIRST, LAST = LAYOUTS = ("channels_first", "channels_last")
@@ -53,16 +53,22 @@ class Layer(NamedTuple):
         out = getattr(functional, self.activation)(out) if self.activation else out
         return (functional.max_pool2d(out, 2) if self.pool else out).numpy()
 
+    @property
+    def window(self):
+        return check_window("conv2d", 2, self.size, self.stride, self.padding, self.dilation)
+
+    def packed(self, weight, bias, method):
+        filters = pack(weight, bias, method, weight.dtype, self.groups)
+        return Convolution(filters, self.window, Ending(self.activation, self.pool))
+
     def run(self, device, x, weight, bias, method=None):
         """Through the public function, unless a method is forced or the layer pools."""
         x = np.ascontiguousarray(x.transpose(0, 2, 3, 1)) if self.layout == LAST else x
         x, weight, bias = (None if a is None else ts.asarray(a, device=device) for a in (x, weight, bias))
         if method or self.pool:
-            window = check_window("conv2d", 2, self.size, self.stride, self.padding, self.dilation)
             images = as_images("conv2d", x.shape, 2, self.layout)
-            method = method or choose(x.device, x.dtype, images, window, self.outputs, self.groups)
-            filters = pack(weight, bias, method, x.dtype, self.groups)
-            out = convolve(x, filters, window, self.layout, Ending(self.activation, self.pool))
+            method = method or choose(x.device, x.dtype, images, self.window, self.outputs, self.groups)
+            out = convolve(x, self.layout, self.packed(weight, bias, method))
         else:
             names = ("stride", "padding", "dilation", "groups", "activation", "layout")
             out = ts.conv2d(x, weight, bias, **{name: getattr(self, name) for name in names})
@@ -91,12 +97,15 @@ FEW_CHANNELS = [
     Layer((1, 8, 9, 10), 8, stride=(2, 2), groups=8, layout=LAST, dtype=bf16),
     Layer((1, 1, 13, 70), 8, activation="relu", pool=True, layout=LAST),
     Layer((1, 2, 6, 40), 4, (1, 2), groups=2, pool=True, dtype="f8"),
+    Layer((3, 2, 19, 70), 2, (4, 4), (2, 2), ((2, 2), (2, 2))),
 ]
 MANY_CHANNELS = [
     Layer((3, 19, 19, 75), 70, **ODD, activation="gelu"),
     Layer((2, 64, 11, 13), 48, groups=2, activation="relu", pool=True, layout=LAST),
     Layer((2, 32, 7, 19), 18, (1, 1), (2, 3), ((0, 0), (0, 0)), layout=LAST, dtype="f2"),
     Layer((1, 17, 9, 35), 33, activation="silu", pool=True, dtype=bf16),
+    Layer((2, 37, 9, 14), 20, (5, 5), (1, 2), layout=LAST, dtype=bf16),
+    Layer((2, 5, 9, 30), 24, (1, 1), padding=((0, 0), (0, 0))),
 ]
 LARGE = [
     Layer((1, 64, 190, 250), 64, activation="relu"),
@@ -138,6 +147,38 @@ def test_depthwise_layers_of_many_channels(device, layout):
 @pytest.mark.parametrize("layer", LARGE, ids=range(len(LARGE)))
 def test_layers_that_fill_a_gpu(cupy, layer):
     layer.check("cuda")
+
+
+ROW = [
+    Layer((4, 3, 18, 21), 20, activation="relu"),
+    Layer((4, 20, 18, 21), 12, activation="sigmoid", pool=True),
+    Layer((4, 12, 9, 10), 40, (1, 2), activation="tanh"),
+    Layer((4, 40, 11, 11), 16, stride=(2, 2)),
+]
+
+
+def check_row(device, method, dtype="f4", spoil=False):
+    """Layers that are run together. Spoilt images are ones that tensor cores cannot do."""
+    x, layers = ROW[0].draw()[0].astype(dtype), []
+    if spoil:
+        x[1, 0, 2, 3], x[3, 1:] = np.nan, x[3, 1:] * 1e-12
+    expected = x
+    for number, layer in enumerate(ROW):
+        _, weight, bias = layer._replace(dtype=dtype).draw(number)
+        if spoil and not number:
+            weight[:, 0], bias = 0, None
+        expected = layer.expected(expected, weight, bias)
+        arrays = (None if a is None else ts.asarray(a, device=device) for a in (weight, bias))
+        layers.append(layer.packed(*arrays, method))
+    out = np.asarray(convolve(ts.asarray(x, device=device), FIRST, *layers))
+    np.testing.assert_allclose(out, expected, rtol=0, atol=4 * TOLERANCE[out.dtype])
+
+
+@pytest.mark.parametrize(("dtype", "spoil"), [("f4", False), ("f4", True), ("f2", False)])
+def test_layers_in_a_row_on_tensor_cores(cupy, dtype, spoil):
+    if not get_device("cuda").tensor_cores:
+        pytest.skip("no tensor cores")
+    check_row("cuda", "tensor", dtype, spoil)
 
 
 def test_float64_keeps_its_precision(device):
@@ -325,6 +366,7 @@ def test_triton_s_kernels_convolve_in_the_interpreter():
         tiled.run = lambda *arguments: None  # it needs workgroups, and would hide a fault by redoing the work
         for layer in (*suite["MANY_CHANNELS"][1:3], suite["Layer"]((5, 20, 3, 7), 16)):
             layer.check(device, "tensor")
+        suite["check_row"](device, "tensor")
         print(device.interpreted)
     """
     assert int(processes.run(program, TRITON_INTERPRET="1")) > 2

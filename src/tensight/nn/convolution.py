@@ -1,6 +1,7 @@
 """The convolution layer, which absorbs the batch norm, activation and pooling that follow it."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from tensight import kernel as k
@@ -9,8 +10,8 @@ from tensight.backends import Device
 from tensight.kernel import DType
 from tensight.nn.constant import prepared
 from tensight.nn.layers import Activation, BatchNorm2d, Layer, MaxPool2d, ReLU
-from tensight.ops.conv import Ending, Filters, Method, choose, convolve, pack
-from tensight.ops.windows import Layout, Padding, PerAxis, as_images, check_window, per_axis
+from tensight.ops.conv import Convolution, Ending, Filters, Method, choose, convolve, pack, result_of
+from tensight.ops.windows import Images, Layout, Padding, PerAxis, as_images, check_window, per_axis
 
 _HALVING = check_window("MaxPool2d", 2, 2, 2)
 
@@ -58,15 +59,25 @@ class Conv2d(Layer):
         return both
 
     def apply(self, x: Array, layout: Layout) -> Array:
-        images, (outputs, channels) = as_images("Conv2d", x.shape, 2, layout), self._weight.shape[:2]
+        return apply_all([self], x, layout)
+
+    def result(self, shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
+        """The shape that it gives for this one, which it checks."""
+        images, (outputs, channels) = as_images("Conv2d", shape, 2, layout), self._weight.shape[:2]
         if images.channels != channels * self._groups:
             raise ValueError(f"it takes {channels * self._groups} channels, not {images.channels} ({layout})")
         axes = self._window.over("Conv2d", images.lengths)
         if self._ending.pool:
             _HALVING.over("MaxPool2d", [axis.outputs for axis in axes])
-        method = choose(x.device, x.dtype, images, self._window, outputs, self._groups)
-        return convolve(
-            x, self._filters(x.device.physical, x.dtype, method), self._window, layout, self._ending
+        return result_of(images, self._window, outputs, self._ending).shape
+
+    def planned(self, like: Array, images: Images, following: Method | None) -> Convolution:
+        """For images with the device and dtype of `like`."""
+        method = choose(
+            like.device, like.dtype, images, self._window, len(self._weight), self._groups, following
+        )
+        return Convolution(
+            self._filters(like.device.physical, like.dtype, method), self._window, self._ending
         )
 
     def _filters(self, device: Device, dtype: DType, method: Method) -> Filters:
@@ -77,3 +88,15 @@ class Conv2d(Layer):
             return pack(from_host(self._weight.astype(dtype), device), bias, method, dtype, self._groups)
 
         return prepared(self._packed, (device, dtype, method), device, packed)
+
+
+def apply_all(layers: Sequence[Conv2d], x: Array, layout: Layout) -> Array:
+    """Layers in a row, which on tensor cores is faster than one at a time."""
+    shapes = [x.shape]
+    for layer in layers:
+        shapes.append(layer.result(shapes[-1], layout))
+    plans: list[Convolution] = []
+    for layer, shape in zip(reversed(layers), reversed(shapes[:-1]), strict=True):
+        following = plans[0].filters.method if plans else None
+        plans.insert(0, layer.planned(x, as_images("Conv2d", shape, 2, layout), following))
+    return convolve(x, layout, *plans)

@@ -1,10 +1,12 @@
 """`Sequential`: layers in a row, fused where they can be, and replayed."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, operands, replayed
+from tensight.nn.convolution import Conv2d, apply_all
 from tensight.nn.layers import Layer
 from tensight.ops.copy import copy
 from tensight.ops.windows import Layout, as_images
@@ -48,6 +50,29 @@ def _fused(steps: Iterable[_Step]) -> list[_Step]:
     return fused
 
 
+@contextmanager
+def _blamed(name: str, shape: tuple[int, ...]) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Sequential: {name} cannot take shape {shape}: {error}") from error
+
+
+def _apply(steps: Iterable[_Step], x: Array, layout: Layout) -> Array:
+    """Convolutions wait for the last in their row, and run together."""
+    waiting: list[Conv2d] = []
+    shape = x.shape
+    for name, layer in steps:
+        with _blamed(name, shape):
+            if isinstance(layer, Conv2d):
+                shape = layer.result(shape, layout)
+                waiting.append(layer)
+            else:
+                x = layer.apply(apply_all(waiting, x, layout) if waiting else x, layout)
+                shape, waiting = x.shape, []
+    return apply_all(waiting, x, layout) if waiting else x
+
+
 class Sequential:
     """A network whose layers run in order, on an image or a batch of them.
 
@@ -74,14 +99,7 @@ class Sequential:
         # It holds no reference to the network, whose device memory is so freed as soon as it is dropped.
         @replayed
         def run(x: Array) -> Array:
-            if not k.is_float(x.dtype):
-                x = copy(x, k.f32)
-            for name, layer in steps:
-                try:
-                    x = layer.apply(x, layout)
-                except ValueError as error:
-                    raise ValueError(f"Sequential: {name} cannot take shape {x.shape}: {error}") from error
-            return x
+            return _apply(steps, x if k.is_float(x.dtype) else copy(x, k.f32), layout)
 
         self._run = run
 

@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import product
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, launch
 from tensight.ops.conv.job import Ending, Job, Planes, Stencil, in_runs, is_interleaved, planes
 from tensight.ops.conv.panels import to_panels
 from tensight.ops.copy import copy
+from tensight.ops.items import reach_of
 from tensight.ops.rounding import ceil_div, round_up
 
 _WIDEST_SECTION = 16
@@ -18,6 +19,8 @@ _FEW_CHANNELS = 4  # up to this many, a vector still loads neighbouring pixels o
 _LONG_SUM = 512  # terms; past this, each section is summed alone before it joins the total
 
 Sums = dict[tuple[int, int, int], k.Var]
+Border = Literal["none", "masked", "blanked"]
+"""How padding is met: not at all, by loads that skip it, or by loading whatever lies there and zeroing that."""
 
 
 class Tile(NamedTuple):
@@ -57,19 +60,28 @@ def _sections(size: int, most: int) -> Iterator[tuple[k.Operand, int]]:
 
 
 def _reader(
-    x: Planes, start: k.Value, top: k.Value, left: k.Value, tile: Tile, checked: bool
+    x: Planes, start: k.Value, top: k.Value, left: k.Value, tile: Tile, border: Border
 ) -> Callable[[int, int, int], k.Value]:
     """A function from a row, a column and an output to its pixel, which loads nothing twice."""
     data: k.Ref = x.data
     step = tile.steps[0] or x.column_stride
     run = tile.outputs if tile.depthwise else tile.load_run
     has_row, has_column = cache(lambda row: x.has_row(top + row)), cache(lambda at: x.has_column(left + at))
-    row_start = cache(lambda row: start + (top + row) * x.row_stride + left * step)
+
+    @cache
+    def row_start(row: int) -> Any:
+        return (
+            start
+            + (x.nearest_row(top + row) if border == "blanked" else top + row) * x.row_stride
+            + left * step
+        )
 
     @cache
     def load(row: int, column: int) -> list[k.Value]:
         at = row_start(row) + column * step
-        inside = has_row(row) & has_column(column) if checked else None
+        inside = None if border == "none" else has_row(row) & has_column(column)
+        if border == "blanked" and inside is not None:
+            return [k.where(inside, value, 0) for value in data.load_wide(at, run)]
         return data.load_wide(at, run, aligned=tile.load_run > 1, mask=inside)
 
     def pixel(row: int, column: int, output: int) -> k.Value:
@@ -153,6 +165,7 @@ def _direct(
     bias: k.Ref | None,
     padding: tuple[k.Value, k.Value],
     group_outputs: k.Value,
+    reach: tuple[k.Value, k.Value],
     *,
     stencil: Stencil,
     tile: Tile,
@@ -184,9 +197,11 @@ def _direct(
     sums = {place: k.var(0.0, weights.dtype) for place in places}
     run = 4 if gpu and tile.outputs % 4 == 0 and weights.dtype == k.f32 else 1
 
-    def add_section(channel: k.Operand, i: k.Operand, j: k.Operand, section: Stencil, checked: bool) -> None:
+    is_long = tile.channels * stencil.taps > _LONG_SUM
+
+    def add_section(channel: k.Operand, i: k.Operand, j: k.Operand, section: Stencil, border: Border) -> None:
         corner = top + i * stencil.dilation[0], left + j * stencil.dilation[1]
-        pixel = _reader(x, x.start(image, first_channel + channel), *corner, tile, checked)
+        pixel = _reader(x, x.start(image, first_channel + channel), *corner, tile, border)
         tap = (channel * stencil.size[0] + i) * stencil.size[1] + j
 
         @cache
@@ -195,13 +210,29 @@ def _direct(
             parts = range(0, tile.outputs, run)
             return [value for part in parts for value in weights.load_wide(at + part, run, aligned=run > 1)]
 
-        _add_section(sums, pixel, weight, section, tile.channels * stencil.taps > _LONG_SUM)
+        _add_section(sums, pixel, weight, section, is_long)
 
-    def add_all(checked: bool) -> None:
+    def add_all(border: Border, section: tuple[int, int] = tile.section) -> None:
         for channel, _ in _sections(tile.channels, 1):
-            for i, height in _sections(stencil.size[0], tile.section[0]):
-                for j, width in _sections(stencil.size[1], tile.section[1]):
-                    add_section(channel, i, j, stencil._replace(size=(height, width)), checked)
+            for i, height in _sections(stencil.size[0], section[0]):
+                for j, width in _sections(stencil.size[1], section[1]):
+                    add_section(channel, i, j, stencil._replace(size=(height, width)), border)
+
+    def add_at_border(stop: k.Value, bottom: k.Value) -> None:
+        pace = tile.columns * stencil.stride[1] * tile.steps[0]
+        if gpu or tile.lanes_on_channels or pace <= 1:
+            add_all("masked")
+            return
+        # A CPU would gather for a masked load at such a pace. It need do so only at the ends of the array.
+        ends = product(
+            (first_channel, first_channel + tile.channels - 1), map(x.nearest_row, (top, bottom - 1))
+        )
+        starts = [x.start(image, *end) for end in ends]
+        low, high = k.minimum(*starts) + left * tile.steps[0], k.maximum(*starts) + stop * tile.steps[0]
+        with k.if_(k.every((low >= reach[0]) & (high + tile.outputs <= reach[1]))):
+            add_all("blanked")
+        with k.else_():
+            add_all("masked", tile.section if is_long else (1, 1))
 
     if tile.peeled:
         # The items of a warp test the columns of them all, so that they take the same branch.
@@ -211,11 +242,11 @@ def _direct(
             start, stop = start - across % 32 * pace, stop + (31 - across % 32) * pace
         bottom = top + stencil.reach(0, tile.rows)
         with k.if_(k.every((top >= 0) & (bottom <= x.height) & (start >= 0) & (stop <= x.width))):
-            add_all(checked=False)
+            add_all("none")
         with k.else_():
-            add_all(checked=True)
+            add_at_border(stop, bottom)
     else:
-        add_all(checked=True)
+        add_all("masked")
     corner = band * (tile.rows // side), across * (tile.columns // side)
     _store(out, bias, sums, (image, first, *corner), tile, ending)
 
@@ -300,6 +331,6 @@ def run(job: Job, weights: Array) -> None:
     narrow = gpu and grid[0] < 96 and -grid[0] % 32 >= 8
     launch(
         _shaped(8 if narrow else 32, gpu or not tile.lanes_on_channels), grid,
-        planes(job.out), planes(job.x), weights, job.bias, (job.top, job.left), job.outputs,
+        planes(job.out), planes(job.x), weights, job.bias, (job.top, job.left), job.outputs, reach_of(job.x),
         stencil=stencil, tile=tile, ending=job.ending,
     )  # fmt: skip

@@ -89,6 +89,9 @@ class Planes(NamedTuple):
     def has_row(self, row: k.Value) -> Any:
         return (row >= 0) & (row < self.height)
 
+    def nearest_row(self, row: k.Value) -> k.Value:
+        return k.clamp(row, 0, self.height - 1)
+
     def has_column(self, column: k.Value) -> Any:
         return (column >= 0) & (column < self.width)
 

@@ -7,7 +7,7 @@ from tensight.array import operands, shortcut
 from tensight.array.dtypes import result_type
 from tensight.ops.activations import check_activation
 from tensight.ops.conv.job import Ending
-from tensight.ops.conv.plan import choose, convolve, pack
+from tensight.ops.conv.plan import Convolution, choose, convolve, pack
 from tensight.ops.windows import Layout, Padding, PerAxis, as_images, check_window, per_axis
 
 
@@ -85,5 +85,5 @@ def conv2d(
     if not k.is_float(dtype):
         raise TypeError(f"conv2d: x or weight must be floating-point, not {x.dtype} and {weight.dtype}")
     filters = pack(weight, bias, choose(x.device, dtype, images, window, outputs, groups), dtype, groups)
-    out = convolve(x, filters, window, layout, Ending(activation))
+    out = convolve(x, layout, Convolution(filters, window, Ending(activation)))
     return restore(out[0] if plain else out)

@@ -1,33 +1,51 @@
 """Weights rearranged so that neighbouring output channels are neighbours in memory."""
 
 from tensight import kernel as k
-from tensight.array import Array, empty
-from tensight.ops.copy import copy_into, fill
+from tensight.array import Array, empty, launch
+from tensight.ops.items import Items, flat_index, item_position, numbered
 from tensight.ops.rounding import ceil_div, round_up
+
+
+def paired(first: k.Value, second: k.Value) -> k.Value:
+    """Two numbers that bfloat16 can hold, as `k.bfloat_dot` takes them."""
+    return (first.to(k.f32).bits(k.u32) >> 16 | second.to(k.f32).bits(k.u32)).bits(k.i32)
+
+
+@k.kernel()
+def _to_panels(
+    packed: k.Ref, weight: k.Ref, strides: tuple[k.Value, ...], outputs: k.Value, channels: k.Value,
+    taps_across: k.Value, items: Items,
+) -> None:  # fmt: skip
+    group, panel, channel, down, member = item_position(items)
+    width = items[-1].size
+    output = panel * width + member
+    at = (group * outputs + output) * strides[0] + down * strides[2]
+    line = flat_index([item.size for item in items[:-1]], (panel, channel, down), group)
+
+    def read(channel: k.Value, across: k.Value) -> k.Value:
+        return weight.load(
+            at + (channel * strides[1] + across * strides[3]), (output < outputs) & (channel < channels)
+        )
+
+    for across in k.loop(0, taps_across):
+        value = read(channel, across)
+        value = paired(value, read(channel + items[1].size, across)) if packed.dtype == k.i32 else value
+        packed[(line * taps_across + across) * width + member] = value
 
 
 def to_panels(weight: Array, dtype: k.DType, groups: int, width: int, channel_run: int = 1) -> Array:
     """`weight` as (groups, panels, channels, height, width, outputs), `width` outputs to a panel.
 
-    Zeros fill each group's last panel, and bring its channels to a multiple of `channel_run`.
+    Zeros fill each group's last panel, and bring its channels to a multiple of `channel_run`. In int32, the first
+    half of the channels is `paired` with the second.
     """
     outputs, channels, *size = len(weight) // groups, *weight.shape[1:]
-    shape = (groups, ceil_div(outputs, width), round_up(channels, channel_run), *size, width)
-    whole, rest = divmod(outputs, width)
-    step, *inner = weight.strides
-
-    def source(first: int, panels: int, count: int) -> Array:
-        strides = (outputs * step, width * step, *inner, step)
-        return weight.restrided((groups, panels, channels, *size, count), strides, first * step)
-
-    body = source(0, whole, width)
-    if body.shape == shape and body.is_contiguous and body.alignment == 16 and weight.dtype == dtype:
-        return body
+    words = ceil_div(channels, 2) if dtype == k.i32 else round_up(channels, channel_run)
+    shape = (groups, ceil_div(outputs, width), words, *size, width)
+    if width == 1 and words == channels and weight.is_contiguous and weight.dtype == dtype:
+        return weight.restrided(shape)
     packed = empty(shape, dtype, weight.device)
-    if body.shape != shape:
-        fill(packed, 0)
-    if whole:
-        copy_into(packed[:, :whole, :channels], body)
-    if rest:
-        copy_into(packed[:, whole:, :channels, :, :, :rest], source(whole * width, 1, rest))
+    if packed.size:
+        grid, items = numbered(weight.device, (*shape[:4], width))
+        launch(_to_panels, grid, packed, weight, weight.strides, outputs, channels, size[1], items)
     return packed

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensight import kernel as k
-from tensight.array import Array, empty, from_host, launch
+from tensight.array import Array, from_host, launch
 from tensight.ops.conv import staging
 from tensight.ops.conv.job import Ending, Job, Planes, is_interleaved, planes
 from tensight.ops.conv.panels import to_panels
 from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
-from tensight.ops.elementwise.schedule import map_into
 from tensight.ops.rounding import ceil_div, round_up
 
 _DEPTH = 128  # rows of a panel that are used together: they stay in the first-level cache
@@ -84,10 +83,6 @@ def _patches(
                 )  # fmt: skip
 
 
-def _paired(first: k.Value, second: k.Value) -> list[k.Value]:
-    return [staging.paired(first, second)]
-
-
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     """Panels of floats; or where the processor multiplies pairs of bfloat16, of those."""
     held, device = k.register_type(dtype), weight.device
@@ -95,12 +90,8 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
         packed = to_panels(weight, held, 1, device.target.lanes)
         return (packed.restrided((packed.shape[1], 1, *packed.shape[2:])),)
     width = staging.panel_width(len(weight) // groups, held, device)
-    if not (k.is_bfloat16(dtype) and device.target.bfloat_dot):
-        return (to_panels(weight, held, groups, width),)
-    panels, words = to_panels(weight, dtype, groups, width, channel_run=2), ceil_div(weight.shape[1], 2)
-    pairs = empty(panels[:, :, :words].shape, k.i32, device)
-    map_into([pairs], _paired, [panels[:, :, :words], panels[:, :, words:]])
-    return (pairs,)
+    in_pairs = k.is_bfloat16(dtype) and device.target.bfloat_dot
+    return (to_panels(weight, k.i32 if in_pairs else held, groups, width),)
 
 
 def _without_gaps(job: Job) -> Job:
@@ -110,9 +101,9 @@ def _without_gaps(job: Job) -> Job:
         return job
     skipped = across if is_interleaved(x) else 1
     x, stencil = x[:, :, ::down, ::skipped], job.stencil._replace(stride=(1, across // skipped))
-    if x.shape[2:] == out.shape[2:] and across == skipped and not job.ending.pool:
-        if all(images.strides[2] == images.shape[3] * images.strides[3] for images in (x, out)):
-            x, out = (a.restrided((*a.shape[:2], 1, a.shape[2] * a.shape[3]), a.strides) for a in (x, out))
+    in_line = all(images.strides[2] == images.shape[3] * images.strides[3] for images in (x, out))
+    if in_line and x.shape[2:] == out.shape[2:] and across == skipped and not job.ending.pool:
+        x, out = (a.restrided((*a.shape[:2], 1, a.shape[2] * a.shape[3]), a.strides) for a in (x, out))
     return job._replace(x=x, out=out, stencil=stencil)
 
 
@@ -140,7 +131,10 @@ def run(job: Job, weights: Array) -> None:
     height = staging.block_height(width, dtype, lanes)
     length = _run_length(height)
     rows, columns = _rectangle(job, round_up(words, lanes) * dtype.itemsize, length)
-    tasks, pitch = staging.share_out(job, rows, columns, weights, channels, outputs), round_up(columns, length)
+    tasks, pitch = (
+        staging.share_out(job, rows, columns, weights, channels, outputs),
+        round_up(columns, length),
+    )
     # The odd pixel keeps the rows of a window from all falling in one set of the cache.
     plane = stencil.reach(0, rows), round_up(stencil.reach(1, pitch), lanes) + 1
     pixels = round_up(rows * pitch, height)

@@ -1,6 +1,7 @@
 """Chooses a way to convolve, packs the weights for it, and runs it within the device's limits."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from types import ModuleType
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -31,32 +32,42 @@ class Filters(NamedTuple):
     bias: Array | None
 
 
+class Convolution(NamedTuple):
+    """All of a layer but its input."""
+
+    filters: Filters
+    window: Window
+    ending: Ending
+
+
 def choose(
-    device: Device, dtype: k.DType, images: Images, window: Window, outputs: int, groups: int
-) -> Method:
-    """The fastest method for convolving `images` into `outputs` channels."""
+    device: Device, dtype: k.DType, images: Images, window: Window, outputs: int, groups: int,
+    following: Method | None = None,
+) -> Method:  # fmt: skip
+    """The fastest method for convolving `images` into `outputs` channels, given that of any next layer."""
     channels, outputs, taps = images.channels // groups, outputs // groups, window.size[0] * window.size[1]
     if channels == 0:
         return "direct"
     shallow = channels <= 3 and channels * taps <= 32
     if device.target.is_gpu:
-        if outputs <= 8 or shallow:
+        if outputs <= 8 or (shallow and following != "tensor"):
             return "direct"
-        fills_tiles = channels >= (16 if dtype == k.f32 else 3) and outputs >= 16
-        return "tensor" if device.tensor_cores and dtype != k.f64 and fills_tiles else "tiled"
+        return "tensor" if device.tensor_cores and dtype != k.f64 else "tiled"
     height, width = (axis.outputs for axis in window.over("conv2d", images.lengths))
-    # Where the direct kernel's vectors run along rows, it needs long ones, and outputs that are close together.
-    long_rows = width >= 6 * device.target.lanes and window.stride[1] == 1
+    plain = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+    # Few tiles do not repay reading weights that are four times as large.
+    many = min(channels, outputs) >= 6 and min(height, width) >= 4 and images.batch * height * width >= 256
+    if plain and many and dtype != k.f64:
+        return "winograd"
+    # The direct kernel's vectors run along planar rows, which must be the longer the farther apart outputs are.
+    vectors = 0 if images.channels_last else width / device.target.lanes / window.stride[1] ** 2
     if channels == outputs == 1:
-        return "direct" if long_rows or images.channels_last or groups <= 4 else "patches"
-    if outputs <= 4 or (long_rows and not images.channels_last and (outputs <= 8 or shallow)):
+        return "direct" if vectors >= 0.75 or images.channels_last or groups <= 4 else "patches"
+    if outputs <= 4 or (outputs <= 8 and vectors >= 1) or (shallow and vectors >= 3):
         return "direct"
     if (window.size[0] - 1) * (window.size[1] - 1) * window.dilation[0] * window.dilation[1] > 128 * taps:
         return "direct"  # a patch would be mostly the gaps between the taps
-    plain = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
-    # Few tiles do not repay reading weights that are four times as large.
-    many = min(channels, outputs) >= 16 and min(height, width) >= 4 and images.batch * height * width >= 512
-    return "winograd" if plain and many and dtype != k.f64 else "patches"
+    return "patches"
 
 
 @replayed
@@ -67,24 +78,39 @@ def pack(weight: Array, bias: Array | None, method: Method, dtype: k.DType, grou
     return Filters(method, dtype, len(weight), groups, _METHODS[method].pack(weight, dtype, groups), bias)
 
 
+def result_of(images: Images, window: Window, outputs: int, ending: Ending) -> Images:
+    lengths = tuple(axis.outputs // ending.side for axis in window.over("conv2d", images.lengths))
+    return images._replace(channels=outputs, lengths=lengths)
+
+
 @replayed
-def convolve(x: Array, filters: Filters, window: Window, layout: str, ending: Ending) -> Array:
-    """Convolve images that are known to suit the filters. The result has the layout of `x`."""
+def convolve(x: Array, layout: str, *layers: Convolution) -> Array:
+    """Put images through layers that they are known to suit. The result has the layout of `x`."""
     images = as_images("conv2d", x.shape, 2, layout)
-    down, across = window.over("conv2d", images.lengths)
-    result = images._replace(
-        channels=filters.outputs, lengths=(down.outputs // ending.side, across.outputs // ending.side)
-    )
-    out = empty(result.shape, filters.dtype, x.device)
-    if out.size == 0:
-        return out
     source = images.view(x)
     if not is_interleaved(source) and source.strides[3] != 1:
         source = images.view(copy(x))
-    stencil = Stencil(window.size, window.stride, window.dilation)
-    whole = Job(
-        result.view(out), source, filters.bias, stencil, down.before, across.before, filters.groups, ending
-    )
+    jobs = []
+    for filters, window, ending in layers:
+        down, across = window.over("conv2d", images.lengths)
+        images = result_of(images, window, filters.outputs, ending)
+        x, stencil = empty(images.shape, filters.dtype, x.device), Stencil(*window[:3])
+        job = Job(
+            images.view(x), source, filters.bias, stencil, down.before, across.before, filters.groups, ending
+        )
+        source = job.out
+        if x.size:
+            jobs.append((job, filters))
+    for together, run in groupby(jobs, lambda pair: pair[1].method == "tensor" and pair[1].groups == 1):
+        if together:
+            tensor.run_all([(job, filters.weights) for job, filters in run])
+        else:
+            for job, filters in run:
+                _run(job, filters)
+    return x
+
+
+def _run(whole: Job, filters: Filters) -> None:
     for job in _pieces(whole):
         bound = job._replace(out=_bindable(job.out), x=_bindable(job.x))
         if bound.x is not job.x:
@@ -92,7 +118,6 @@ def convolve(x: Array, filters: Filters, window: Window, layout: str, ending: En
         _METHODS[filters.method].run(bound, *filters.weights)
         if bound.out is not job.out:
             copy_into(job.out, bound.out)
-    return out
 
 
 def _fits(images: Array) -> bool:

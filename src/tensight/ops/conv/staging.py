@@ -11,6 +11,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty
 from tensight.backends import Device
 from tensight.ops.conv.job import Ending, Job, Planes
+from tensight.ops.conv.panels import paired
 from tensight.ops.rounding import ceil_div
 
 _TEAMS_PER_THREAD = 4  # more would balance better, but each has scratch memory to warm
@@ -132,11 +133,6 @@ def target_of(tasks: Tasks, task: Task, panel: k.Value, width: int, out: Planes,
     return Box(task.image, first, count, *(number // ending.side for number in rectangle))
 
 
-def paired(first: k.Value, second: k.Value) -> k.Value:
-    """Two numbers that bfloat16 can hold, as `k.bfloat_dot` takes them."""
-    return (first.to(k.f32).bits(k.u32) >> 16 | second.to(k.f32).bits(k.u32)).bits(k.i32)
-
-
 def copy_in(
     patch: k.Ref, start: k.Value, pitch: k.Value, plane: k.Operand, x: Planes, box: Box, interleaved: bool,
     partners: Box | None = None,
@@ -149,7 +145,7 @@ def copy_in(
     whole = (partners or box).channels // lanes
 
     def read(at: k.Value, exists: Callable[[Box], k.Value | None]) -> k.Value:
-        value = x.data.load(at, exists(box))
+        value: k.Value = x.data.load(at, exists(box))
         if partners is None:
             return value.to(patch.dtype)
         return paired(value, x.data.load(at + box.channels * x.channel_stride, exists(partners)))
@@ -158,9 +154,11 @@ def copy_in(
         for vector in k.loop(0, whole):
             patch[target + vector * plane] = read(source + vector * lanes, lambda _: None)
         with k.if_(whole * lanes < box.channels):
-            patch[target + whole * plane] = read(source + whole * lanes, lambda b: lane < b.channels - whole * lanes)
+            patch[target + whole * plane] = read(
+                source + whole * lanes, lambda b: lane < b.channels - whole * lanes
+            )
 
-    def copy_square(target: k.Value, source: k.Value, first: k.Value, inside: k.Value) -> None:
+    def copy_square(target: k.Value, source: k.Value, first: Any, inside: k.Value) -> None:
         def line(channel: k.Value) -> k.Value:
             at = source + k.minimum(channel, box.channels - 1) * x.channel_stride
             return read(at, lambda b: inside if b is box else inside & (channel < b.channels))

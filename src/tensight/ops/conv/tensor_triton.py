@@ -6,8 +6,13 @@ import triton.language as tl
 
 from tensight.ops.tensor_triton import FLOOR, activate, inverse_scale, scale_for, split, triple_product
 
-# A term is off by at most FLOOR times 2^15 for each operand. An image's largest sum must be 2^22 times that.
-_LEAST_PER_TERM = tl.constexpr(2 * FLOOR.value * 2.0**15 * 2.0**22)
+# An image's largest sum must be 2^22 times what underflow in the split can do to it.
+_LEAST = tl.constexpr(FLOOR.value * 2.0**22)
+# A float32 image's record has four int32. Magnitudes are held as bits, which rank NaN above infinity.
+_FIELDS = tl.constexpr(4)
+_VERDICT = tl.constexpr(0)  # 1 if it is accurate, 0 if underflow might show, 2 if it is not finite
+_PEAK = tl.constexpr(1)  # no element is larger
+_RANGE = tl.constexpr(2)  # the magnitude that it was scaled for
 
 
 @triton.jit
@@ -23,39 +28,49 @@ def _store_halves(high: tl.tensor, low: tl.tensor, at: tl.tensor, values: tl.ten
 @triton.jit
 def pack_weights(
     high: tl.tensor, low: tl.tensor, units: tl.tensor, weight: tl.tensor, outputs: tl.int32,
-    padded_outputs: tl.int32, channels: tl.int32, padded: tl.int32, taps: tl.int32, block: tl.constexpr,
+    padded_outputs: tl.int32, channels: tl.int32, padded: tl.int32, taps: tl.int32, depth: tl.int32,
+    block: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program writes one filter as (taps, padded channels), and the power of two that it is in units of."""
+    """A program writes one filter as (taps, padded channels), and zeros up to `depth`.
+
+    In `units` it notes the power of two that the filter is in units of, and the sum of its magnitudes.
+    """
     row, along = tl.program_id(0), tl.arange(0, block)
     present = tl.where(row % padded_outputs < outputs, channels, 0)  # a padding filter reads nothing
     source = weight + (row // padded_outputs * outputs + row % padded_outputs).to(tl.int64) * channels * taps
     scale = 1.0
     if low is not None:
         largest = tl.zeros((block,), tl.float32)
+        total = largest
         for first in range(0, channels * taps, block):
-            values = tl.load(source + first + along, first + along < present * taps, 0)
-            largest = tl.maximum(largest, tl.abs(values.to(tl.float32)))
+            sizes = tl.abs(tl.load(source + first + along, first + along < present * taps, 0).to(tl.float32))
+            largest, total = tl.maximum(largest, sizes), total + sizes
         scale = scale_for(tl.max(largest))
         tl.store(units + row, inverse_scale(scale))
-    for first in range(0, padded * taps, block):
+        tl.store(units + tl.num_programs(0) + row, tl.sum(total))
+    for first in range(0, depth, block):
         tap, channel = (first + along) // padded, (first + along) % padded
         values = tl.load(source + channel * taps + tap, (channel < present) & (tap < taps), 0)
-        at = row.to(tl.int64) * padded * taps + first + along
-        _store_halves(high, low, at, values.to(tl.float32) * scale, tap < taps)
+        at = row.to(tl.int64) * depth + first + along
+        _store_halves(high, low, at, values.to(tl.float32) * scale, first + along < depth)
 
 
 @triton.jit
-def find_peaks(peaks: tl.tensor, x: tl.tensor, size: tl.int32, block: tl.constexpr) -> None:
-    """The bits of each image's largest magnitude. As integers, they rank NaN above infinity."""
+def _magnitude_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def find_peaks(records: tl.tensor, x: tl.tensor, size: tl.int32, block: tl.constexpr) -> None:
     blocks = tl.cdiv(size, block)
     image, along = tl.program_id(0) // blocks, tl.program_id(0) % blocks * block + tl.arange(0, block)
     values = tl.load(x + image * size + along, along < size, 0).to(tl.float32)
-    tl.atomic_max(peaks + image, tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF), sem="relaxed")
+    tl.atomic_max(records + image * _FIELDS + _PEAK, tl.max(_magnitude_bits(values)), sem="relaxed")
 
 
 @triton.jit
 def stage(
-    high: tl.tensor, low: tl.tensor, peaks: tl.tensor, x: tl.tensor, area: tl.int32, groups: tl.int32,
+    high: tl.tensor, low: tl.tensor, records: tl.tensor, x: tl.tensor, area: tl.int32, groups: tl.int32,
     channels: tl.int32, padded: tl.int32, pixel_stride: tl.int32, channel_stride: tl.int32,
     block: tl.constexpr, chunk: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -73,7 +88,11 @@ def stage(
         0,
     ).to(tl.float32)
     if low is not None:
-        values *= scale_for(tl.load(peaks + image).to(tl.float32, bitcast=True))
+        record = records + image * _FIELDS
+        peak = tl.load(record + _PEAK)
+        values *= scale_for(peak.to(tl.float32, bitcast=True))
+        tl.store(record + _RANGE, peak, number % blocks == 0)
+        tl.store(record + _VERDICT, 1, number % blocks == 0)
     at = ((image * area + pixel[:, None]) * groups + group) * padded + channel[None, :]
     _store_halves(high, low, at, values, inside)
 
@@ -83,11 +102,11 @@ def _add_product(
     total: tl.tensor, high: tl.tensor, low: tl.tensor, at: tl.tensor, inside: tl.tensor, w_high: tl.tensor,
     w_low: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    pixels = tl.load(high + at, inside[:, None], 0)
+    pixels = tl.load(high + at, inside, 0)
     if low is None:
         total = tl.dot(pixels, w_high, total)
     else:
-        total += triple_product(pixels, tl.load(low + at, inside[:, None], 0), w_high, w_low)
+        total += triple_product(pixels, tl.load(low + at, inside, 0), w_high, w_low)
     return total
 
 
@@ -114,34 +133,66 @@ def _places(
 
 
 @triton.jit
+def _extremes(
+    units: tl.tensor, rows: tl.tensor, bias: tl.tensor, outputs: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The greatest of the filters' units, of their sums of magnitudes, and of their biases' magnitudes."""
+    coarsest = tl.zeros((32,), tl.float32)  # no wider than a warp, so that none waits for another
+    heaviest, offset = coarsest, coarsest
+    for first in range(0, rows, 32):
+        row = first + tl.arange(0, 32)
+        coarsest = tl.maximum(coarsest, tl.load(units + row, row < rows, 0))
+        heaviest = tl.maximum(heaviest, tl.load(units + rows + row, row < rows, 0))
+        if bias is not None:
+            offset = _larger(offset, tl.abs(tl.load(bias + row, row < outputs, 0)))
+    return tl.max(coarsest), tl.max(heaviest), tl.reduce(offset, 0, _larger)
+
+
+@triton.jit
 def _judge(
-    verdicts: tl.tensor, peaks: tl.tensor, image: tl.tensor, size: tl.tensor, least: tl.tensor
-) -> tl.tensor:
-    """Raise an image's verdict to 1 if the size of its sums dwarfs what underflow may have lost, or to 2 if it is
-    not finite. Returns the power of two that the image is in units of.
+    before: tl.tensor, after: tl.tensor, size: tl.tensor, extremes: tl.tuple, terms: tl.constexpr,
+    activation: tl.constexpr, passed_on: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Add a program's largest sum to the result's record. Returns the input's unit and the result's scale.
+
+    The result's peak is known only when all programs have ended, so its scale comes from a bound.
     """
-    peak = tl.load(peaks + image).to(tl.float32, bitcast=True)
-    unit = inverse_scale(scale_for(peak))
-    verdict = tl.where(size * unit < float("inf"), (size >= least) | (peak == 0), 2)
-    tl.atomic_max(verdicts + image, verdict, sem="relaxed")
-    return unit
+    coarsest, heaviest, offset = extremes
+    peak = tl.load(before + _PEAK).to(tl.float32, bitcast=True)
+    scale = scale_for(tl.load(before + _RANGE).to(tl.float32, bitcast=True))
+    unit, least = inverse_scale(scale), (heaviest + coarsest * (peak * scale * terms)) * _LEAST
+    is_sound = (size * unit < float("inf")) & (tl.load(before + _VERDICT) == 1)
+    tl.atomic_max(after + _VERDICT, tl.where(is_sound, (size >= least) | (peak == 0), 2), sem="relaxed")
+    if passed_on:
+        found, bound = size * unit + offset, peak * heaviest + offset
+        if activation == "sigmoid":
+            found = tl.full(size.shape, 1, tl.float32)
+            bound = found
+        elif activation == "tanh":  # like the rest, it never adds to a magnitude
+            found, bound = tl.minimum(found, 1.0), tl.minimum(bound, 1.0)
+        tl.atomic_max(after + _PEAK, _magnitude_bits(found), sem="relaxed")
+        tl.store(after + _RANGE, _magnitude_bits(bound))
+        scale = scale_for(bound)
+    return unit, scale
 
 
 @triton.jit
 def multiply(
-    out: tl.tensor, x_high: tl.tensor, x_low: tl.tensor, w_high: tl.tensor, w_low: tl.tensor, units: tl.tensor,
-    bias: tl.tensor, peaks: tl.tensor, verdicts: tl.tensor, images: tl.int32, height: tl.int32, width: tl.int32,
-    out_height: tl.int32, out_width: tl.int32, groups: tl.int32, outputs: tl.int32, top: tl.int32, left: tl.int32,
-    image_stride: tl.int32, channel_stride: tl.int32, row_stride: tl.int32, column_stride: tl.int32,
-    channels: tl.constexpr, tall: tl.constexpr, wide: tl.constexpr, stride_y: tl.constexpr,
-    stride_x: tl.constexpr, dilation_y: tl.constexpr, dilation_x: tl.constexpr, activation: tl.constexpr,
-    side: tl.constexpr, block: tl.constexpr, box_down: tl.constexpr, box_across: tl.constexpr,
-    panel: tl.constexpr, chunk: tl.constexpr,
+    out: tl.tensor, out_low: tl.tensor, x_high: tl.tensor, x_low: tl.tensor, w_high: tl.tensor, w_low: tl.tensor,
+    units: tl.tensor, bias: tl.tensor, before: tl.tensor, after: tl.tensor, images: tl.int32, height: tl.int32,
+    width: tl.int32, out_height: tl.int32, out_width: tl.int32, groups: tl.int32, outputs: tl.int32,
+    stored: tl.int32, top: tl.int32, left: tl.int32, image_stride: tl.int32, channel_stride: tl.int32,
+    row_stride: tl.int32, column_stride: tl.int32, channels: tl.constexpr, depth: tl.constexpr,
+    tall: tl.constexpr, wide: tl.constexpr, stride_y: tl.constexpr, stride_x: tl.constexpr,
+    dilation_y: tl.constexpr, dilation_x: tl.constexpr, activation: tl.constexpr, side: tl.constexpr,
+    block: tl.constexpr, box_down: tl.constexpr, box_across: tl.constexpr, panel: tl.constexpr,
+    chunk: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program multiplies the windows of a box of pixels by a panel of filters.
 
     It is fast because the windows go from the image straight to the tensor cores. To pool, it keeps a second set
-    of sums for the rows below, so that a square's maximum hardly moves data.
+    of sums for the rows below, so that a square's maximum hardly moves data. For a following layer, it writes
+    what `stage` would: `stored` channels, with zeros past the outputs.
     """
     panels, span, pitch = tl.cdiv(outputs, panel), out_width * side, groups * channels
     own, box = tl.program_id(0) % (groups * panels), tl.program_id(0) // (groups * panels)
@@ -149,15 +200,21 @@ def multiply(
     exists, along = (image < images) & (row < out_height) & (column < span), tl.arange(0, chunk)
     y, x = row * (side * stride_y) - top, tl.where(exists, column * stride_x - left, -wide * dilation_x)
     corners = ((image * height + y) * width + x) * pitch + own // panels * channels
-    windows, member = corners[:, None] + along[None, :], own * panel + tl.arange(0, panel)
-    filters = member[None, :] * (tall * wide * channels) + along[:, None]
+    windows = corners[:, None] + (along % channels if channels < chunk else along)[None, :]
+    member = own * panel + tl.arange(0, panel)
+    filters, y, x = member[None, :] * depth + along[:, None], y[:, None], x[:, None]
 
     upper = tl.zeros((block, panel), tl.float32)
     lower = upper
-    for step in range(tall * wide * (channels // chunk)):
-        tap, channel = step // (channels // chunk), step % (channels // chunk) * chunk
+    for step in range(depth // chunk):
+        if channels < chunk:  # a step then takes several taps
+            tap, channel = ((step * chunk + along) // channels)[None, :], 0
+        else:
+            tap, channel = step // (channels // chunk), step % (channels // chunk) * chunk
         down, across = tap // wide * dilation_y, tap % wide * dilation_x
         has_column, at = _within(x + across, width), windows + ((down * width + across) * pitch + channel)
+        if channels < chunk:
+            has_column &= tap < tall * wide
         high = tl.load(w_high + filters + step * chunk)
         low = high if w_low is None else tl.load(w_low + filters + step * chunk)
         upper = _add_product(upper, x_high, x_low, at, has_column & _within(y + down, height), high, low)
@@ -165,34 +222,39 @@ def multiply(
             inside = has_column & _within(y + (down + stride_y), height)
             lower = _add_product(lower, x_high, x_low, at + stride_y * width * pitch, inside, high, low)
 
+    image, row, column = _places(box, out_height, out_width, block // side, box_down, box_across // side)
+    output = own % panels * panel + tl.arange(0, panel)
+    plane = own // panels * outputs + output
     if units is not None:
-        unit = tl.load(units + member)
-        coarsest = unit
-        for other in range(groups * panels):
-            coarsest = tl.maximum(coarsest, tl.load(units + other * panel + tl.arange(0, panel)))
-        least = tl.max(coarsest) * (_LEAST_PER_TERM * tall * wide * channels)
-        upper, lower = upper * unit[None, :], lower * unit[None, :]
+        unit = tl.load(units + member)[None, :]
+        upper, lower = upper * unit, lower * unit
         sizes = _larger(tl.abs(upper), tl.abs(lower)) if side == 2 else tl.abs(upper)
         if block == box_down * box_across:
             owner = box // tl.cdiv(span, box_across) // tl.cdiv(out_height, box_down)
-            image_unit = _judge(verdicts, peaks, owner, tl.reduce(sizes, None, _larger), least)
+            size = tl.reduce(sizes, None, _larger)
         else:
-            owners = tl.minimum(image, images - 1)
-            image_unit = _judge(verdicts, peaks, owners, tl.reduce(sizes, 1, _larger), least)[:, None]
+            owner = _places(box, out_height, span, block, box_down, box_across)[0]
+            owner, size = tl.minimum(owner, images - 1)[:, None], tl.reduce(sizes, 1, _larger)[:, None]
+        image_unit, scale = _judge(
+            before + owner * _FIELDS, after + owner * _FIELDS, size,
+            _extremes(units, groups * panels * panel, None if out_low is None else bias, outputs),
+            tall * wide * channels, activation, out_low is not None,
+        )  # fmt: skip
         upper, lower = upper * image_unit, lower * image_unit
 
-    output = own % panels * panel + tl.arange(0, panel)
-    plane = own // panels * outputs + output
     if bias is not None:
         offset = tl.load(bias + plane, output < outputs, 0).to(tl.float32)[None, :]
         upper, lower = upper + offset, lower + offset
     results = activate(upper, activation)
     if side == 2:
-        pairs = tl.reshape(_larger(results, activate(lower, activation)), (block // 2, 2, panel))
-        results = tl.reduce(pairs, 1, _larger)
-    image, row, column = _places(box, out_height, out_width, block // side, box_down, box_across // side)
+        results = _larger(results, activate(lower, activation))
+    if out_low is not None:
+        results *= scale
+    if side == 2:
+        results = tl.reduce(tl.reshape(results, (block // 2, 2, panel)), 1, _larger)
     start = image * image_stride + row * row_stride + column * column_stride
-    kept = ((image < images) & (row < out_height) & (column < out_width))[:, None] & (output < outputs)[
-        None, :
-    ]
-    tl.store(out + start[:, None] + plane[None, :] * channel_stride, results, kept)
+    kept = (image < images) & (row < out_height) & (column < out_width)
+    _store_halves(
+        out, out_low, start[:, None] + plane[None, :] * channel_stride,
+        tl.where((output < outputs)[None, :], results, 0), kept[:, None] & (output < stored)[None, :],
+    )  # fmt: skip

@@ -15,6 +15,7 @@ _PIXELS = 4 * _SLOTS
 _QUAD_PITCH = 4 * _PIXELS + 8  # the 8 puts different quads in different banks
 _LONG_SUM = 2400  # terms; a longer sum is taken in blocks
 _STEPS_IN_BLOCK = 32
+_MENDERS = 512  # workgroups that share the tiles when most likely none needs doing
 
 
 class Form(NamedTuple):
@@ -36,6 +37,15 @@ class _Sizes(NamedTuple):
     pixels: Any
 
 
+class _Verdicts(NamedTuple):
+    data: Any
+    stride: Any
+    tiles: Any
+
+    def fails(self, image: k.Value) -> Any:
+        return self.data[image * self.stride] != 1
+
+
 def _locate(out: Planes, pixel: k.Value) -> tuple[k.Value, k.Value, k.Value]:
     """The image, row and column of an output pixel."""
     line = pixel // out.width
@@ -44,7 +54,7 @@ def _locate(out: Planes, pixel: k.Value) -> tuple[k.Value, k.Value, k.Value]:
 
 def _multiply_tile(
     out: Planes, x: Planes, weights: k.Ref, bias: k.Ref | None, sizes: _Sizes, first: k.Value, panel: k.Value,
-    stencil: Stencil, form: Form, ending: Ending,
+    stencil: Stencil, form: Form, ending: Ending, verdicts: _Verdicts | None,
 ) -> None:  # fmt: skip
     item, dtype, side = k.position()[0], weights.dtype, ending.side
     panels, quads = ceil_div(sizes.outputs, form.width), ceil_div(sizes.channels, 4) * stencil.taps
@@ -124,11 +134,12 @@ def _multiply_tile(
     results = {place: total + totals.get(place, 0) for place, total in sums.items()}
 
     # Pixels past the end repeat the last one, so their stores need no branch of their own.
-    starts = {}
+    starts, wanted = {}, {}
     for member in range(0, 8, side * side):
         pixel = first + near + (member // 4 * 16 + member % 4 * _SLOTS)
         image, row, column = _locate(out, k.minimum(pixel, sizes.pixels - 1))
         starts[member] = out.start(image, group * sizes.outputs, row) + column * out.column_stride
+        wanted[member] = k.constant(True, k.bool_) if verdicts is None else verdicts.fails(image)
     run = 4 if form.wide[1] else 1
     for held in range(0, 4 * runs, run):
         output = panel % panels * form.width + beside * 4 + (held // 4 * 32 + held % 4)
@@ -137,12 +148,13 @@ def _multiply_tile(
             for member, start in starts.items():
                 squares = [[results[member + i, held + j] for i in range(side * side)] for j in range(run)]
                 values = list(map(ending.apply, squares, biases))
-                out.data.store_wide(start + output * out.channel_stride, values, aligned=run > 1)
+                with k.if_(wanted[member]):
+                    out.data.store_wide(start + output * out.channel_stride, values, aligned=run > 1)
 
 
 @k.kernel(block=(_ITEMS, 1), padded=True)
 def _tiled(
-    out: Planes, x: Planes, weights: k.Ref, bias: k.Ref | None, verdicts: k.Ref | None, sizes: _Sizes, *,
+    out: Planes, x: Planes, weights: k.Ref, bias: k.Ref | None, verdicts: _Verdicts | None, sizes: _Sizes, *,
     stencil: Stencil, form: Form, ending: Ending,
 ) -> None:  # fmt: skip
     """A workgroup multiplies 128 pixels' windows by a panel of weights.
@@ -150,17 +162,22 @@ def _tiled(
     It is fast because each item keeps 8 x 8 sums in registers and feeds them by wide loads from workgroup
     memory, while the next step's pixels are already on their way.
     """
-    tile, panels = k.position()[1], sizes.groups * ceil_div(sizes.outputs, form.width)
-    count = _PIXELS // ending.side**2
-    first = tile // panels * count
+    panels, count = sizes.groups * ceil_div(sizes.outputs, form.width), _PIXELS // ending.side**2
+
+    def multiply(tile: k.Value) -> None:
+        first = tile // panels * count
+        _multiply_tile(out, x, weights, bias, sizes, first, tile % panels, stencil, form, ending, verdicts)
+
     if verdicts is None:
-        _multiply_tile(out, x, weights, bias, sizes, first, tile % panels, stencil, form, ending)
+        multiply(k.position()[1])
         return
-    needed, area = k.var(0, k.i32), out.height * out.width
-    for image in k.loop(first // area, ceil_div(k.minimum(first + count, sizes.pixels), area)):
-        needed.set(needed | verdicts[image] ^ 1)
-    with k.if_(needed != 0):
-        _multiply_tile(out, x, weights, bias, sizes, first, tile % panels, stencil, form, ending)
+    area = out.height * out.width
+    for tile in k.loop(k.position()[1], verdicts.tiles, _MENDERS):
+        first, needed = tile // panels * count, k.var(False, k.bool_)
+        for image in k.loop(first // area, ceil_div(k.minimum(first + count, sizes.pixels), area)):
+            needed.set(needed | verdicts.fails(image))
+        with k.if_(needed):
+            multiply(tile)
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
@@ -169,7 +186,7 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
 
 
 def run(job: Job, weights: Array, verdicts: Array | None = None) -> None:
-    """Given `verdicts`, one for each image, leave the tiles alone whose images all have a 1."""
+    """Given `verdicts`, one for each image, leave the images that have a 1 alone."""
     x, out = job.x, job.out
     wide = job.channels % 4 == 0 and in_runs(x, 1, 4), job.outputs % 4 == 0 and in_runs(out, 1, 4)
     blocked = job.channels * job.stencil.taps > _LONG_SUM
@@ -177,7 +194,8 @@ def run(job: Job, weights: Array, verdicts: Array | None = None) -> None:
     pixels = out.size // out.shape[1]
     tiles = ceil_div(pixels * job.ending.side**2, _PIXELS) * job.groups * weights.shape[1]
     launch(
-        _tiled, (_ITEMS, tiles), planes(out), planes(x), weights, job.bias, verdicts,
+        _tiled, (_ITEMS, tiles if verdicts is None else min(tiles, _MENDERS)), planes(out), planes(x), weights,
+        job.bias, None if verdicts is None else _Verdicts(verdicts, verdicts.strides[0], tiles),
         _Sizes(job.top, job.left, job.channels, job.outputs, job.groups, pixels),
         stencil=job.stencil, form=form, ending=job.ending,
     )  # fmt: skip

@@ -181,7 +181,9 @@ def _winograd(
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
-    panels = to_panels(weight, k.f32, groups, staging.panel_width(len(weight) // groups, k.f32, weight.device))
+    panels = to_panels(
+        weight, k.f32, groups, staging.panel_width(len(weight) // groups, k.f32, weight.device)
+    )
     _, count, channels, _, _, width = panels.shape
     weights = empty((groups, count, _POINTS, channels, width), panels.dtype, weight.device)
     launch(_transform_weights, groups * count * channels, weights, panels, channels, width=width)

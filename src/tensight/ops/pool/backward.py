@@ -6,7 +6,7 @@ from typing import Any
 from tensight import kernel as k
 from tensight.array import Array, empty, launch, replayed
 from tensight.ops.copy import contiguous
-from tensight.ops.pool.items import Items, bindable_batches, digits, flat_index, item_position, numbered
+from tensight.ops.items import Items, bindable_batches, digits, flat_index, item_position, numbered
 from tensight.ops.pool.plan import pooled_with_indices
 from tensight.ops.pool.reduction import Kind, all_of, divisor
 from tensight.ops.windows import Axis, Images, Window, as_images, check_window

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
-from tensight.ops.pool.items import digits, flat_index, item_position
+from tensight.ops.items import digits, flat_index, item_position
 from tensight.ops.pool.reduction import (
     Arrays,
     Cell,

@@ -11,7 +11,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty, launch, replayed
 from tensight.backends import Device
 from tensight.ops.copy import copy
-from tensight.ops.pool.items import bindable_batches, in_rows, numbered, reach_of
+from tensight.ops.items import bindable_batches, in_rows, numbered, reach_of
 from tensight.ops.pool.kernels import pool_line, pool_tiles
 from tensight.ops.pool.reduction import Arrays, Kind, Sizes, window_start
 from tensight.ops.pool.taps import Table

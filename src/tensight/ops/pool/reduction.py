@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from tensight import kernel as k
-from tensight.ops.pool.items import Items, digits, flat_index
+from tensight.ops.items import Items, digits, flat_index
 from tensight.ops.windows import Axis
 
 Kind: TypeAlias = Literal["max", "mean", "padded_mean"]

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.array import Array, from_host, launch
-from tensight.ops.pool.items import digits
+from tensight.ops.items import digits
 from tensight.ops.pool.taps import Table, Taps, Uploaded, fitted, reduced, sum_type
 from tensight.ops.rounding import ceil_div
 from tensight.ops.windows import Images

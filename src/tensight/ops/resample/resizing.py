@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tensight import kernel as k
 from tensight.array import Array, empty, operands, replayed, shortcut
-from tensight.ops.pool.items import bindable_batches, in_rows
+from tensight.ops.items import bindable_batches, in_rows
 from tensight.ops.pool.taps import Table, Tap, Uploaded, sum_type
 from tensight.ops.pool.turned import can_turn, turn
 from tensight.ops.resample import filters
@@ -71,6 +71,7 @@ def _pass(source: Array, tables: tuple[Uploaded | None, Uploaded | None], dtype:
         table.outputs if table else length for table, length in zip(tables, lengths, strict=True)
     )
     target = empty((images, height, width, channels), dtype, source.device)
+    shapes: list[tuple[int, ...]]
     if tables[1] is None:  # whole rows are blended, like channels
         shapes = [(images, length, 1, width * channels) for length in (height, lengths[0])]
     elif channels > 1:

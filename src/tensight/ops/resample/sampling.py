@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, launch
-from tensight.ops.pool.items import Items, flat_index, item_position, numbered
+from tensight.ops.items import Items, flat_index, item_position, numbered
 from tensight.ops.pool.taps import Many, Tap, Taps, fitted, reduced
 from tensight.ops.resample.filters import TAPS
 from tensight.ops.rounding import ceil_div, round_up

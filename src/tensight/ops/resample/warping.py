@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 from tensight import kernel as k
 from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.ops.copy import contiguous
-from tensight.ops.pool.items import bindable_batches, in_rows
+from tensight.ops.items import bindable_batches, in_rows
 from tensight.ops.pool.taps import Tap
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Mode

@@ -1,4 +1,4 @@
-"""Numbering the items of a kernel that works on a batch of images."""
+"""Fitting a kernel to a batch of images: views that it can read, parts that it can bind, and its items."""
 
 import math
 from collections.abc import Iterator, Sequence
