@@ -201,7 +201,7 @@ def walked(out, values, *, stride):
         out.store_wide(x * 3, [values[200 + x * stride]] * 3)
 
 
-@pytest.mark.parametrize("stride", [-1, 2, 3])
+@pytest.mark.parametrize("stride", [-2, -1, 3])
 def test_masked_lanes_of_a_strided_access_touch_nothing(every_path, stride):
     values, x = np.arange(1, 400, dtype=np.int16), np.arange(45)
     found = run(every_path, walked, 45, np.zeros((48, 3), np.int16), values, stride=stride)

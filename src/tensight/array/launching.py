@@ -79,7 +79,9 @@ def launch(
         elif not isinstance(arg, float | Word) and abs(arg) > reach:
             reach = abs(arg)
     if isinstance(grid, int):
-        grid = (device.target.lanes, grid) if isinstance(kernel, Kernel) and kernel.team else (grid, 1)
+        grid = (
+            (kernel.lanes(device.target), grid) if isinstance(kernel, Kernel) and kernel.team else (grid, 1)
+        )
     if 0 in grid:
         return
     variant = Variant(forms, tuple(constants.items()), i64 if max(reach, *grid) > _INT32_REACH else i32)

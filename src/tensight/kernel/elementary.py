@@ -298,19 +298,23 @@ def _reciprocal(x: Value) -> Value:
 def gaussian_tail(x: Value) -> Value:
     """The chance that a standard normal variable exceeds |x|, with a small relative error."""
     size = minimum(abs(x), 40.0)
-    t = _reciprocal(1.0 + 0.25 * size)
-    bell = (exp if target().kind == "cuda" else _exp)(-0.5 * size * size)
-    return t * polynomial(2.0 * t - 1.0, tail_series(x.dtype == f64)) * bell
+    t, square, rate = _reciprocal(0.5 + 0.125 * size), size * size, -0.5 / math.log(2)
+    if target().kind == "cuda":
+        bell = exp(-0.5 * square)
+    else:
+        whole = rint(square * rate)
+        bell = _exp2(whole, pinned(fma(square, rate, -whole)))
+    return t * polynomial(t - 1.0, _tail_series(x.dtype == f64)) * bell
 
 
 @functools.cache
-def tail_series(double: bool) -> list[float]:
-    """Of Mills' ratio over t sqrt(2 pi), in 2 t - 1 where t = 1 / (1 + x / 4). It is smooth up to infinity."""
+def _tail_series(double: bool) -> list[float]:
+    """Of Mills' ratio over t sqrt(2 pi), in t - 1 where t = 2 / (1 + x / 4). It is smooth up to infinity."""
     from numpy.polynomial import chebyshev
 
     def ratio(u: float) -> float:
-        t = (u + 1) / 2
-        x = 4 / t - 4
+        t = u + 1
+        x = 8 / t - 4
         if x < 3:
             return 0.5 * math.erfc(x / math.sqrt(2)) * math.exp(x * x / 2) / t
         fraction = x

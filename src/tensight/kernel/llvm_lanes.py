@@ -117,33 +117,37 @@ class Lanes(Writer):
             return self.value(f"load {vector_type(element, self.count)}, ptr {address}, align 1")
         return self._masked("load", element, address, mask)
 
-    def _load_vectors(self, access: Access, index: Op, mask: str | None) -> list[str]:
+    def _load_spaced(self, access: Access, index: Op, stride: int, mask: str | None, skip: int) -> list[str]:
+        """Load all that lies between the lanes' elements, from `skip` past the first lane's, and pick them out."""
         memory, width, *_ = access
-        element, stride = scalar_type(memory.dtype, stored=True), self.strides[index]
-        kind = vector_type(element, self.count)
+        element = scalar_type(memory.dtype, stored=True)
         if stride == 1:
             return [
-                self._load_run(element, self._address(memory, index, part), mask) for part in range(width)
+                self._load_run(element, self._address(memory, index, skip + part), mask)
+                for part in range(width)
             ]
-        if stride == -1:
-            backward = range(self.count)[::-1]
+        address = self._address(memory, index, skip)
+        if mask is None:
+            span = vector_type(element, (self.count - 1) * stride + width)
+            whole = self.value(f"load {span}, ptr {address}, align 1")
+        else:
+            span = vector_type(element, self.count * stride)
+            whole = self._masked("load", element, address, self._stretched(mask, stride, width), runs=stride)
+        picks = [range(part, part + self.count * stride, stride) for part in range(width)]
+        return [self.shuffle(span, whole, "poison", pick) for pick in picks]
+
+    def _load_vectors(self, access: Access, index: Op, mask: str | None) -> list[str]:
+        memory, width, *_ = access
+        element, stride = scalar_type(memory.dtype, stored=True), self.strides[index] or 0
+        step, backward = abs(stride), range(self.count)[::-1]
+        if step == 1 or (1 < step <= _WIDEST_STRIDE and self._can_stretch(mask, step, width)):
+            if stride > 0:
+                return self._load_spaced(access, index, step, mask, 0)
             mask = mask and self.shuffle(self.mask_type, mask, "poison", backward)
-            addresses = [self._address(memory, index, part + 1 - self.count) for part in range(width)]
+            parts = self._load_spaced(access, index, step, mask, stride * (self.count - 1))
             return [
-                self.shuffle(kind, self._load_run(element, at, mask), "poison", backward) for at in addresses
+                self.shuffle(vector_type(element, self.count), part, "poison", backward) for part in parts
             ]
-        if stride is not None and 1 < stride <= _WIDEST_STRIDE and self._can_stretch(mask, stride, width):
-            address = self._address(memory, index, 0)
-            if mask is None:
-                span = vector_type(element, (self.count - 1) * stride + width)
-                whole = self.value(f"load {span}, ptr {address}, align 1")
-            else:
-                span = vector_type(element, self.count * stride)
-                whole = self._masked(
-                    "load", element, address, self._stretched(mask, stride, width), runs=stride
-                )
-            picks = [range(part, part + self.count * stride, stride) for part in range(width)]
-            return [self.shuffle(span, whole, "poison", pick) for pick in picks]
         if width == 2 and memory.dtype.itemsize == 4:  # a gather costs by the element, so fetch pairs as one
             pairs = self._masked("gather", "i64", self._address(memory, index, 0, vector=True), mask)
             span = vector_type(element, 2 * self.count)

@@ -34,10 +34,10 @@ class Kernel:
     block: tuple[int, int]
     team: bool
     padded: bool
-    vectors: int = 1
+    vectors: float = 1
 
     def lanes(self, target: Target) -> int:
-        return target.lanes * self.vectors if target.is_avx512 else target.lanes
+        return int(target.lanes * self.vectors) if target.is_avx512 else target.lanes
 
     def trace(self, variant: Variant, target: Target) -> Function:
         target = target._replace(lanes=self.lanes(target))
@@ -83,7 +83,7 @@ class Kernel:
 
 
 def kernel(
-    *, block: tuple[int, int] = (128, 1), team: bool = False, padded: bool = False, vectors: int = 1
+    *, block: tuple[int, int] = (128, 1), team: bool = False, padded: bool = False, vectors: float = 1
 ) -> Callable[[Callable[..., None]], Kernel]:
     """Make a function a kernel.
 
@@ -93,6 +93,6 @@ def kernel(
         padded: The kernel tolerates items past the grid's width, up to a whole workgroup or vector. The CPU
             then needs no second, masked copy of it.
         vectors: How many of its vectors AVX-512 runs in step, as one. That fills registers with narrow elements,
-            and overlaps long chains of arithmetic.
+            and overlaps long chains of arithmetic. Half of one holds as many 64-bit elements as a register.
     """
     return lambda function: Kernel(function, block, team, padded, vectors)

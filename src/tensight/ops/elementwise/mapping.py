@@ -149,4 +149,5 @@ def _apply(
 
 apply_by_items = k.kernel(block=(256, 1))(_apply)
 apply_by_teams = k.kernel(team=True)(_apply)
+apply_by_half_teams = k.kernel(team=True, vectors=0.5)(_apply)
 apply_by_wide_teams = k.kernel(team=True, vectors=4)(_apply)

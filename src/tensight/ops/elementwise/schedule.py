@@ -142,6 +142,8 @@ class _Job(NamedTuple):
             # Layers multiply the registers that a block needs.
             across = min(self.wide, 16 if self.layers.size == 1 else 4) if target.is_gpu else 1
             side = min(across, 8) if target.is_gpu else target.lanes
+            if self.wide == 2 or min(x.size, v.size) < side:
+                side = side if target.is_gpu else mapping.apply_by_half_teams.lanes(target)
             if v.size <= _SHORT_AXIS:
                 down = v.size
             elif target.is_gpu or (min(x.size, v.size) >= side and self.layers.size <= _MOST_TURNED_LAYERS):
@@ -184,7 +186,7 @@ class _Job(NamedTuple):
                 else Form("table", None, 0, 0, 1)
             )
         is_woven = block.woven and number < self.targets
-        is_fixed = is_woven or x_stride in ((0, 1, block.down) if on_gpu else range(-1, _SHORT_AXIS + 1))
+        is_fixed = is_woven or x_stride in ((0, 1, block.down) if on_gpu else range(-2, _SHORT_AXIS + 1))
         form = Form("ramp", None, x_stride if is_fixed else None, v_stride if v_stride in (0, 1) else None, 1)
         if isinstance(operand, Ramp):
             return form
@@ -216,9 +218,11 @@ class _Job(NamedTuple):
         target, x, wide = self.device.target, axes[0], mapping.apply_by_wide_teams
         if target.is_gpu:
             return mapping.apply_by_items
+        if block.tiled:
+            return mapping.apply_by_teams if block.across == target.lanes else mapping.apply_by_half_teams
         # Several vectors at once pay for small elements, where nothing is gathered and few lanes are left idle.
         has_table = any(type(operand) is Table for operand in self.operands)
-        gathers = any(not -1 <= stride <= 2 for stride in x.strides) or (
+        gathers = any(abs(stride) > 2 for stride in x.strides) or (
             has_table and any(x.strides[number] for number, _ in self.arrays[self.targets :])
         )
         is_plain = len(block.cells) * block.layers == 1 and self.wide >= 4 and not gathers
@@ -228,8 +232,9 @@ class _Job(NamedTuple):
 
     def launch(self, axes: list[Axis], starts: list[int], block: Block) -> None:
         kernel, target = self.kernel(axes, block), self.device.target
-        if len(axes) == 2 and not target.is_gpu:
-            axes = [*axes, Axis(1, (0,) * len(starts))]
+        if not target.is_gpu:
+            axes = axes if axes[2:] else [*axes, Axis(1, (0,) * len(starts))]
+            block = block._replace(masked=axes[0].size < kernel.lanes(target))
         walk, items = walks.plan([axis.size for axis in axes], block, target, kernel.lanes(target))
         operands = [self.operand(number, axes, start) for number, start in enumerate(starts)]
         launch(

@@ -1,7 +1,11 @@
-"""The order in which items go through the blocks of a map: planned on the host, and followed in the kernel."""
+"""The order in which items go through the blocks of a map: planned on the host, and followed in the kernel.
+
+A block or a vector that would stick out is moved back over the one before, and does a part of it again.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 from tensight import kernel as k
@@ -26,6 +30,8 @@ class Block(NamedTuple):
     """Results of the function that go to each target."""
     woven: bool = False
     """Whether an element's layers are neighbours, and the next element's follow them."""
+    masked: bool = False
+    """Whether x is shorter than the CPU's vector."""
     streamed: bool = False
     """Whether the CPU stores past its caches."""
 
@@ -44,7 +50,7 @@ def _digits(number: k.Value, bases: Sequence[k.Divisor]) -> list[k.Value]:
 
 
 class Numbered(NamedTuple):
-    """Each block has a number. One that would stick out is moved back over another, and does it again."""
+    """Each block has a number."""
 
     bases: tuple[k.Divisor, ...]
     """Of a number's digits: x's, or a tile's two and the tiles' two; then one for each other axis."""
@@ -92,12 +98,10 @@ class Panels(NamedTuple):
         column, row, *others = _digits(team, self.bases)
         left, top, v = column * self.columns, row * self.rows, k.constant(0, lane.dtype)
         right = k.minimum(self.width - left, self.columns) + left
-        whole = right & -lanes
-        for y in k.loop(top, k.minimum(self.height - top, self.rows) + top):
-            for x in k.loop(left, whole, lanes):
-                yield [[x + lane, v, y, *others]]
-            with k.if_(whole + lane < right):
-                yield [[whole + lane, v, y, *others]]
+        with k.if_(lane < self.width) if block.masked else nullcontext():
+            for y in k.loop(top, k.minimum(self.height - top, self.rows) + top):
+                for x in k.loop(left, right, lanes):
+                    yield [[lane if block.masked else k.minimum(x, self.width - lanes) + lane, v, y, *others]]
 
 
 def _parts(size: int, most: int) -> tuple[int, int]:
