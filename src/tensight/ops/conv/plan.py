@@ -101,21 +101,22 @@ def convolve(x: Array, layout: str, *layers: Convolution) -> Array:
         source = job.out
         if x.size:
             jobs.append((job, filters))
-    for together, run in groupby(jobs, lambda pair: pair[1].method == "tensor" and pair[1].groups == 1):
-        if together:
-            tensor.run_all([(job, filters.weights) for job, filters in run])
+    for method, alike in groupby(jobs, lambda pair: pair[1].method):
+        together = [(job, filters.weights) for job, filters in alike]
+        if method == "tensor":
+            tensor.run_all(together)
         else:
-            for job, filters in run:
-                _run(job, filters)
+            for job, weights in together:
+                _run(job, method, weights)
     return x
 
 
-def _run(whole: Job, filters: Filters) -> None:
+def _run(whole: Job, method: Method, weights: tuple[Array, ...]) -> None:
     for job in _pieces(whole):
         bound = job._replace(out=_bindable(job.out), x=_bindable(job.x))
         if bound.x is not job.x:
             copy_into(bound.x, job.x)
-        _METHODS[filters.method].run(bound, *filters.weights)
+        _METHODS[method].run(bound, *weights)
         if bound.out is not job.out:
             copy_into(job.out, bound.out)
 

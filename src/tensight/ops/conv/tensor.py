@@ -23,8 +23,12 @@ _PACK_WEIGHTS, _FIND_PEAKS, _STAGE, _MULTIPLY = (
     for name in ("pack_weights", "find_peaks", "stage", "multiply")
 )
 _PEAK_BLOCK, _STAGE_BLOCK = 16384, 4096
+# A result that is passed on is scaled by a bound, which is the looser the longer its sums are; and the longer the
+# next layer's, the less looseness they bear. Past this product of the two, trained networks come near to failing.
+_MOST_PASSED_TERMS = 1200**2
 _FIELDS = 4  # of an image's record, which opens with its verdict
 
+Weighted = tuple[Job, Sequence[Array]]
 Halves = tuple[Array, Array | None]
 
 
@@ -139,15 +143,7 @@ def _multiply(
     return target
 
 
-def run(job: Job, *weights: Array) -> None:
-    run_all([(job, weights)])
-
-
-def run_all(jobs: Sequence[tuple[Job, Sequence[Array]]]) -> None:
-    """Jobs, with their weights, that each read the result of the one before. Several have one group each.
-
-    Only the last result is sure to be written.
-    """
+def _run_row(jobs: Sequence[Weighted]) -> None:
     first, count = jobs[0][0], len(jobs) + 1
     records: list[Any] = [None] * count
     if first.out.dtype == k.f32:
@@ -159,3 +155,17 @@ def run_all(jobs: Sequence[tuple[Job, Sequence[Array]]]) -> None:
     if first.out.dtype == k.f32:
         for job, (*_, plain) in jobs:
             tiled.run(job, plain, records[-1][:, 0])
+
+
+def _passes_on(job: Job, following: Job) -> bool:
+    terms = math.prod(each.channels * each.stencil.taps for each in (job, following))
+    return job.groups == following.groups == 1 and (job.out.dtype != k.f32 or terms <= _MOST_PASSED_TERMS)
+
+
+def run_all(jobs: Sequence[Weighted]) -> None:
+    """Jobs that each read the result of the one before. Only the last result is sure to be written."""
+    first = 0
+    for stop in range(1, len(jobs) + 1):
+        if stop == len(jobs) or not _passes_on(jobs[stop - 1][0], jobs[stop][0]):
+            _run_row(jobs[first:stop])
+            first = stop
