@@ -20,9 +20,8 @@ State: TypeAlias = list[k.Value]
 
 SHORT = 16
 """A line of up to this many elements has its length compiled in, and is one item's."""
-NEAR = 16
-"""The CPU compiles in strides of up to this, and then shuffles instead of gathering."""
 WARP = 32
+_NEAR = 16  # the CPU compiles in strides of up to this, and then shuffles instead of gathering
 _SMALLEST_WORKGROUP = 128
 _READ_AHEAD = 16 << 10  # bytes, on the CPU
 
@@ -69,6 +68,7 @@ class Turn(NamedTuple):
     exists: k.Value | None
     """Whether they are there to be counted and written. None if they are known to be."""
     readable: k.Value | None = None
+    """The mask of their load, if it needs one."""
 
     def where(self, value: k.Value, otherwise: k.Operand) -> k.Value:
         return value if self.exists is None else k.where(self.exists, value, otherwise)
@@ -102,35 +102,39 @@ class Member:
             sideways = zip(forms, axes[0][1], strict=True)
             starts = [x * (stride if form.across is None else form.across) for form, stride in sideways]
             axes = axes[1:]
-        for n, (size, strides) in enumerate(axes, 1):
-            is_outermost = n == len(axes) and given.span is None
-            number, index = (number >= size.size, number) if is_outermost else size.divide(number)
+        for n, (divisor, strides) in enumerate(axes, 1):
+            is_last = n == len(axes) and given.span is None
+            number, index = (number, number) if is_last else divisor.divide(number)
             starts = [start + index * stride for start, stride in zip(starts, strides, strict=True)]
         self._starts = starts
-        self.part, self.start, self.stop = zero, zero, given.length
-        self.span = given.length if given.span is None else given.span
-        if given.span is not None:
-            self.part = k.minimum(number, given.parts)
+        # The items that only fill a GPU's last workgroup get nothing of a line.
+        if given.span is None:
+            self.part, self.start, self.span = zero, zero, given.length
+            self.stop = k.where(number < axes[-1][0].size, given.length, 0) if on_gpu else given.length
+        else:
+            self.part, self.span = k.minimum(number, given.parts), given.span
             self.start = self.part * given.span
             self.stop = k.minimum(self.start + given.span, given.length)
-        elif on_gpu:  # the items that fill the last workgroup have nothing to do
-            self.stop = k.where(number, 0, given.length)
 
     def turn(self, first: k.Operand, *, whole: bool = False) -> Turn:
         at = first + self.rank * self.crew.width
         exists = None if whole else at < self.stop
         return Turn(first, at, exists, exists)
 
+    def last_turn(self, first: k.Operand, stop: k.Value) -> Turn:
+        """On the CPU, a turn that is partly empty steps back, so that its load needs no mask."""
+        at = stop - self.crew.step + self.rank
+        return Turn(first, at, at >= first)
+
     def turns(self, start: k.Value, stop: k.Value) -> Iterator[Turn]:
-        """A loop on the CPU. A last turn that is partly empty steps back, so that its load needs no mask."""
+        """A loop on the CPU."""
         step, first = self.crew.step, k.var(start)
         with k.while_(lambda: first + step <= stop):
             yield self.turn(first.get(), whole=True)
             first.set(first + step)
         if self.crew.size > 1:
             with k.if_(first < stop):
-                at = stop - step + self.rank
-                yield Turn(first.get(), at, at >= first)
+                yield self.last_turn(first.get(), stop)
 
     def place(self, array: int, at: k.Operand) -> k.Value:
         place: k.Value = self._starts[array] + at * self._along[array]
@@ -217,7 +221,10 @@ def fastest(array: Array) -> int:
 def walkable(array: Array, axis: int) -> Array:
     """`array`, or a contiguous copy if it and a contiguous result cannot both be walked in the order of memory."""
     last = fastest(array.restrided(array.shape))
-    is_ragged = not array.device.target.is_gpu and axis != last and array.shape[last] < NEAR
+    target = (
+        array.device.target
+    )  # a vector's lanes can only run over a short axis where it merges with the next
+    is_ragged = not target.is_gpu and axis != last and array.shape[last] < target.lanes
     return contiguous(array) if is_ragged or fastest(array) != last else array
 
 
@@ -268,12 +275,11 @@ def walk(
         along = array.strides[axis]
         if target.is_gpu:
             return Form(1 if along == 1 else None, None, math.gcd(widest(array, axis), crew.width))
-        across_lanes, in_lane = (across, along) if crew.size == 1 else (along, None)
-        known = across_lanes if 0 <= across_lanes <= NEAR else None
-        if in_lane is None:
-            return Form(known, None, 1)
-        is_run = crew.width > 1 and 0 < in_lane <= 2
-        return Form(in_lane if is_run else None, known, crew.width if in_lane == 1 else 1)
+        if crew.size > 1:
+            return Form(along if 0 <= along <= _NEAR else None, None, 1)
+        is_run = crew.width > 1 and 0 < along <= 2
+        known = across if 0 <= across <= _NEAR else None
+        return Form(along if is_run else None, known, crew.width if along == 1 else 1)
 
     grid: int | tuple[int, int]
     if target.is_gpu:

@@ -18,6 +18,7 @@ from tensight.ops.lines import Crew, Member, Turn
 from tensight.ops.rounding import ceil_div
 
 _BLOCK = 64  # turns of a loop whose terms are added in a row
+_UNROLLED = 8  # turns that a CPU keeps in registers, so that it can overlap one line with the next
 _STACK_BYTES = 128 << 10  # what a CPU vector holds
 _REGISTER_BYTES = 128  # what a GPU item holds, at most; half of it leaves room for more items
 _LARGEST_WORKGROUP = {"cuda": 1024, "webgpu": 256}
@@ -100,8 +101,11 @@ def _in_one_pass(member: Member, *, rule: _Rule, has_weight: bool, turns: int | 
         """The turns, and where their elements are held."""
         if turns is None:
             return ((turn, turn.first >> size.bit_length() - 1) for turn in member.turns(start, stop))
-        whole = not k.target().is_gpu
-        return ((member.turn(n * size * width, whole=whole), n * width) for n in range(turns))
+        on_cpu = not k.target().is_gpu
+        known = [member.turn(n * size * width, whole=on_cpu) for n in range(turns)]
+        if on_cpu and size > 1:
+            known[-1] = member.last_turn(known[-1].first, member.stop)
+        return ((turn, n * width) for n, turn in enumerate(known))
 
     def elements(turn: Turn, slot: Any, last: tuple[_Step, k.Value] | None) -> list[k.Value]:
         if last is None:
@@ -137,6 +141,8 @@ def _holders(source: Array, axis: int) -> tuple[Crew, int | None] | None:
         return Crew(width=length), 1
     if not target.is_gpu:
         crew = Crew(target.lanes if is_along else 1)
+        if is_along and length <= _UNROLLED * crew.size:
+            return crew, ceil_div(length, crew.size)
         return (crew, None) if length <= crew.size * _cpu_turns(dtype, target) else None
     width = math.gcd(lines.widest(source, axis), length)
     pieces, most = lines.power_above(length // width), _REGISTER_BYTES // dtype.itemsize // width

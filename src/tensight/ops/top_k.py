@@ -66,6 +66,7 @@ def _plan(source: Array, axis: int, wanted: int) -> _Plan:
     # Even for one result a few entries, so that several loads are in flight.
     length = min(power_above(max(wanted, min(whole // 64, 4))), deepest * largest)
     if target.is_gpu:
+        # Enough members to keep the device busy and to read runs of memory, if each has several blocks to take.
         busy = power_above(ceil_div(device.parallelism * target.lanes, count))
         size = min(max(busy, 8 * is_along), power_above(whole // max(4 * length, 8)))
         size = min(max(size, length // 8), largest)
@@ -74,12 +75,11 @@ def _plan(source: Array, axis: int, wanted: int) -> _Plan:
         shared = whole > lines.SHORT if is_along else beside <= 4 and whole >= 32
         size = target.lanes if shared or length > deepest else 1
     depth = length if size == 1 else max(length // size, min(length, 8, power_above(whole // size // 2)))
-    span = depth * size  # a list that cannot hold all that are wanted sorts, and drops nothing
-    if length < wanted:
+    if length < wanted:  # the list only sorts, and drops nothing
         depth, span = length // size, length
     else:
         share = source.size * size // (device.parallelism * target.lanes)
-        span = min(round_up(max(share, 8 * span, 256 * size // 16), span), 1 << INDEX_BITS)
+        span = min(round_up(max(share, 8 * depth * size, 16 * size), depth * size), 1 << INDEX_BITS)
     spacing = 1 if is_along or not target.is_gpu else lines.WARP // size
     return _Plan(Crew(size, 1, spacing), length, depth, span)
 
