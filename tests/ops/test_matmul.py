@@ -1,10 +1,12 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 
 import tensight as ts
 from support.arrays import check, laid_out, need, values
+from support.devices import build_device
 from support.dtypes import bf16
 from support.onnx_cases import onnx_cases
 from support.products import ROUNDING, SPREADS, check_float32_product, product, spread
@@ -49,6 +51,44 @@ def test_every_path_of_small_and_integer_products(every_path):
     for shapes in SHAPES[5:11]:
         a, b = (values(rng, shape, "i4") for shape in shapes)
         check(product(every_path, a, b), a @ b)
+
+
+LAYOUTS = {
+    "compact": lambda x, put: put(x),
+    "transposed": lambda x, put: put(x.mT.copy()).mT,
+    "cropped": lambda x, put: put(np.pad(x, [(0, 0)] * (x.ndim - 1) + [(1, 2)], constant_values=np.nan))[
+        ..., 1:-2
+    ],
+    "stepped": lambda x, put: put(np.stack([x, x * np.nan], -1).astype(x.dtype))[..., 0],
+}
+
+
+@pytest.mark.parametrize(
+    ("layouts", "dtype"),
+    [
+        (("compact", "transposed"), bf16),
+        (("transposed", "stepped"), bf16),
+        (("stepped", "cropped"), "f4"),
+        (("cropped", "compact"), "f2"),
+    ],
+    ids=str,
+)
+def test_strided_operands_are_read_in_place(every_path, layouts, dtype):
+    """Gaps hold NaN, and the numbers are whole, so that every order of adding is exact."""
+    need(every_path, dtype)
+    rng = np.random.default_rng(6)
+    for count, m, depth, n in [(300, 3, 4, 2), (2, 3, 21, 5), (1, 53, 387, 131)]:
+        hosts = [rng.integers(-1, 2, (count, *shape)).astype(dtype) for shape in ((m, depth), (depth, n))]
+        a, b = (
+            LAYOUTS[layout](x, partial(ts.asarray, device=every_path))
+            for layout, x in zip(layouts, hosts, strict=True)
+        )
+        check(a @ b, (hosts[0].astype("f4") @ hosts[1].astype("f4")).astype(dtype))
+
+
+def test_large_products_on_narrower_vectors():
+    a, b = spread(np.random.default_rng(7), (2, 260, 260), "normal")
+    check_float32_product(build_device("cpu-neon"), a[:, ::-1], b.T)
 
 
 @pytest.mark.parametrize("kind", SPREADS)

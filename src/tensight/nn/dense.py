@@ -52,7 +52,7 @@ class Dense(Layer):
             raise ValueError(f"it takes vectors of length {inputs}")
         shape = (*x.shape[:-1], outputs)
         if x.device.kind == "cpu" and x.size >= _MANY_VECTORS * inputs > 0:
-            # BLAS would pack the weights on every call, and its idle threads would spin against ours.
+            # A product would pack the weights on every call.
             out = reshaped(
                 self._convolution.apply(reshaped(x, (1, x.size // inputs, inputs)), "channels_last"), shape
             )

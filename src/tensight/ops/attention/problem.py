@@ -27,9 +27,11 @@ class Problem(NamedTuple):
     """(..., tokens, 1): nonzero for a query that a fast kernel could not vouch for. None if there can be none."""
 
 
-def distinct(array: Array) -> Array:
-    """Without the repeats along its batch axes."""
-    return array[tuple(slice(None if stride else 1) for stride in array.strides[:-2])]
+def distinct(*arrays: Array) -> list[Array]:
+    """Without the repeats that they share along their batch axes."""
+    steps = zip(*(array.strides[:-2] for array in arrays), strict=True)
+    index = tuple(slice(None if any(strides) else 1) for strides in steps)
+    return [array[index] for array in arrays]
 
 
 def repacked(array: Array, dtype: DType, rows: int, columns: int) -> Array:
@@ -38,7 +40,7 @@ def repacked(array: Array, dtype: DType, rows: int, columns: int) -> Array:
     Added rows are zero, and added columns hold anything. Where that is several columns, each four
     of them are aligned.
     """
-    own, (height, width), run = distinct(array), array.shape[-2:], math.gcd(columns, 4)
+    (own,), (height, width), run = distinct(array), array.shape[-2:], math.gcd(columns, 4)
     is_aligned = own.strides[-1] == 1 and math.gcd(run, own.offset, *own.strides[:-1]) == run
     if own.dtype == dtype and is_aligned and not (height % rows or width % columns):
         return array

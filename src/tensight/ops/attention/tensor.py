@@ -1,6 +1,7 @@
 """Attention on NVIDIA's tensor cores: its tiles, and the launches."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
@@ -26,7 +27,7 @@ def _whole(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
-def choose_tile(device: Device, queries: int, keys: int, head: int, split: bool) -> Tile:
+def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, split: bool) -> Tile:
     row_bytes = _whole(head) * (4 if split else 2)
     # Hopper has 227 KiB of shared memory, and other cards 99 or more.
     row_bytes *= 1 if device.tensor_cores == 90 else 2
@@ -54,55 +55,58 @@ def _batch(views: list[Any]) -> tuple[int, ...]:
     return math.prod(views[0].shape[:LEVELS]), *views[0].shape[1:LEVELS]
 
 
-def _described(view: Array | None, axes: int) -> list[Any]:
-    """An array and its first strides. Those of axes of size 1 are left 0, which divides by anything."""
-    if view is None:
-        return [None] * (1 + axes)
-    return [
-        view,
-        *(
-            hint(stride if size > 1 else 0)
-            for size, stride in zip(view.shape[:axes], view.strides, strict=False)
-        ),
+def _described(views: list[Any], axes: tuple[int, ...]) -> Iterator[Any]:
+    """Each array, and its strides along the batch and so many more axes.
+
+    Those of axes of size 1 are left 0, which divides by anything.
+    """
+    for view, more in zip(views, axes, strict=True):
+        yield view
+        for axis in range(LEVELS + more):
+            yield None if view is None else hint(view.strides[axis] if view.shape[axis] > 1 else 0)
+
+
+def _split(keys: Array, values: Array, across: int, sizes: dict[str, int]) -> list[Array]:
+    """For each tile of `across` tokens: the high and low halves of its keys and then of its values, and the
+    largest magnitude of each.
+    """
+    batch, length = keys.shape[:-2], keys.shape[-2]
+    keys, values = distinct(keys, values)
+    tiles, halves = -(-length // across), 2 * across * (sizes["width"] + sizes["value_width"])
+    results = [
+        empty((*keys.shape[:-2], tiles, n), dtype, keys.device) for n, dtype in ((halves, k.f16), (2, k.f32))
     ]
-
-
-def _split(array: Array, across: int) -> tuple[Array, Array]:
-    """Tiles of `across` tokens, each as high and then low halves, and each tile's largest magnitude."""
-    own, (tokens, head) = distinct(array), array.shape[-2:]
-    tiles = -(-tokens // across)
-    planes = empty((*own.shape[:-2], tiles, 2 * across * _whole(head)), k.f16, array.device)
-    largest = empty((*own.shape[:-2], tiles, 1), k.f32, array.device)
-    for source, target, tops in launches([own, planes, largest]):
-        heads, *levels = _batch([source])
-        arrays = (*_described(source, LEVELS + 1), *_described(target, LEVELS), *_described(tops, LEVELS))
+    for views in launches([keys, values, *results]):
+        heads, *levels = _batch(views)
         launch(
-            _SPLIT, heads * tiles, *arrays,
-            *levels, tokens, head=head, width=_whole(head), across=across, num_warps=4,
-        )  # fmt: skip
-    return tuple(broadcast("attention", x, (*array.shape[:-2], *x.shape[-2:])) for x in (planes, largest))  # type: ignore[return-value]
+            _SPLIT,
+            heads * tiles,
+            *_described(views, (1, 1, 0, 0)),
+            *levels,
+            length,
+            across=across,
+            num_warps=8 if halves > 1 << 14 else 4,
+            **sizes,
+        )
+    return [broadcast("attention", x, (*batch, *x.shape[-2:])) for x in results]
 
 
 def attend(problem: Problem, scale: float, causal: bool) -> None:
     """The queries, keys and values have contiguous channels."""
     (count, head), (length, value_head) = problem.queries.shape[-2:], problem.values.shape[-2:]
     is_split = problem.out.dtype == k.f32
-    tile = choose_tile(problem.out.device, count, length, max(head, value_head), is_split)
-    blocks, tops = -(-count // tile.down), list[Array | None]([None, None])
-    if is_split and blocks > 1:  # each tile is used several times, so it is split once, beforehand
-        (keys, tops[0]), (values, tops[1]) = (
-            _split(problem.keys, tile.across),
-            _split(problem.values, tile.across),
-        )
-        problem = problem._replace(keys=keys, values=values)
-    constants: dict[str, Any] = tile._asdict()
-    for views in launches([*problem, *tops]):
+    tile = choose_tile(
+        problem.out.device, math.prod(problem.out.shape[:-2]), count, length, max(head, value_head), is_split
+    )
+    sizes = {"head": head, "width": _whole(head), "value_head": value_head, "value_width": _whole(value_head)}
+    blocks = -(-count // tile.down)
+    ahead = is_split and blocks > 1  # each tile is used several times, so it is split once, beforehand
+    halves = _split(problem.keys, problem.values, tile.across, sizes) if ahead else [None, None]
+    constants: dict[str, Any] = tile._asdict() | sizes
+    for views in launches([*problem, *halves]):
         heads, *levels = _batch(views)
-        axes = (LEVELS + 1,) * 4 + (LEVELS + 2,) + (LEVELS,) * 3
         launch(
-            _ATTEND, heads * blocks, *(x for pair in zip(views, axes, strict=True) for x in _described(*pair)),
-            *levels, count, length, abs(scale),
-            head=head, width=_whole(head), value_head=value_head, value_width=_whole(value_head), causal=causal,
-            additive=problem.mask is not None and problem.mask.dtype != k.bool_, is_split=is_split,
-            sign=(scale > 0) - (scale < 0), single=length <= tile.across and tops[0] is None, **constants,
+            _ATTEND, heads * blocks, *_described(views, (1, 1, 1, 1, 2, 0, 0, 0)), *levels, count, length, abs(scale),
+            causal=causal, additive=problem.mask is not None and problem.mask.dtype != k.bool_, is_split=is_split,
+            sign=(scale > 0) - (scale < 0), single=length <= tile.across and not ahead, **constants,
         )  # fmt: skip

@@ -38,39 +38,41 @@ def _split_tile(tile):
 
 
 @triton.jit
-def split_tiles(
-    source, s0, s1, s2, pitch, planes, p0, p1, p2, tops, t0, t1, t2, middle, inner, count,
-    head: tl.constexpr, width: tl.constexpr, across: tl.constexpr,
-):  # fmt: skip
-    tiles = tl.cdiv(count, across)
-    i, j, n = _levels(tl.program_id(0) // tiles, middle, inner)
-    number, members = tl.program_id(0) % tiles, tl.arange(0, across)
-    tile = _rows(
-        source + i * s0 + j * s1 + n * s2, pitch, number * across + members, count, head, width, False
-    )
+def _store_split(planes, top, tile, width: tl.constexpr, across: tl.constexpr):
     high, low, largest = _split_tile(tile)
-    places = (
-        planes
-        + i * p0
-        + j * p1
-        + n * p2
-        + (2 * number * across + members)[:, None] * width
-        + tl.arange(0, width)
-    )
+    places = planes + tl.arange(0, across)[:, None] * width + tl.arange(0, width)
     tl.store(places, high)
     tl.store(places + across * width, low)
-    tl.store(tops + i * t0 + j * t1 + n * t2 + number, largest)
+    tl.store(top, largest)
 
 
 @triton.jit
-def _planes(array, tops, start, width: tl.constexpr, across: tl.constexpr):
-    """A tile that `split_tiles` made."""
-    rows = 2 * start + tl.arange(0, across)
-    high, low = (
-        _rows(array, width, rows, 0, width, width, True),
-        _rows(array, width, rows + across, 0, width, width, True),
+def split_tiles(
+    keys, k0, k1, k2, key_pitch, values, v0, v1, v2, value_pitch,
+    planes, p0, p1, p2, tops, t0, t1, t2, middle, inner, length,
+    head: tl.constexpr, width: tl.constexpr, value_head: tl.constexpr, value_width: tl.constexpr,
+    across: tl.constexpr,
+):  # fmt: skip
+    """A program takes a tile of keys and the same of values."""
+    tiles = tl.cdiv(length, across)
+    i, j, n = _levels(tl.program_id(0) // tiles, middle, inner)
+    number = tl.program_id(0) % tiles
+    rows = number * across + tl.arange(0, across)
+    key_tile = _rows(keys + i * k0 + j * k1 + n * k2, key_pitch, rows, length, head, width, False)
+    value_tile = _rows(
+        values + i * v0 + j * v1 + n * v2, value_pitch, rows, length, value_head, value_width, False
     )
-    return high, low, tl.load(tops + start // across)
+    planes += i * p0 + j * p1 + n * p2 + number * (2 * across * (width + value_width))
+    tops += i * t0 + j * t1 + n * t2 + 2 * number
+    _store_split(planes, tops, key_tile, width, across)
+    _store_split(planes + 2 * across * width, tops + 1, value_tile, value_width, across)
+
+
+@triton.jit
+def _planes(array, width: tl.constexpr, across: tl.constexpr):
+    """A tile that `split_tiles` made."""
+    places = array + tl.arange(0, across)[:, None] * width + tl.arange(0, width)
+    return tl.load(places), tl.load(places + across * width)
 
 
 @triton.jit
@@ -81,8 +83,8 @@ def attend(
     values, v0, v1, v2, value_pitch,
     mask, m0, m1, m2, mask_pitch, mask_stride,
     doubts, d0, d1, d2,
-    key_tops, a0, a1, a2,
-    value_tops, b0, b1, b2,
+    planes, p0, p1, p2,
+    tops, t0, t1, t2,
     middle, inner, count, length, scale,
     head: tl.constexpr, width: tl.constexpr, value_head: tl.constexpr, value_width: tl.constexpr,
     causal: tl.constexpr, additive: tl.constexpr, is_split: tl.constexpr, sign: tl.constexpr,
@@ -105,9 +107,10 @@ def attend(
     if single:  # all three loads are then in flight together
         key_tile = _rows(keys, key_pitch, tl.arange(0, across), length, head, width, False)
         value_tile = _rows(values, value_pitch, tl.arange(0, across), length, value_head, value_width, False)
-    if key_tops is not None:
-        key_tops += i * a0 + j * a1 + n * a2
-        value_tops += i * b0 + j * b1 + n * b2
+    if planes is not None:
+        planes += i * p0 + j * p1 + n * p2
+        tops += i * t0 + j * t1 + n * t2
+        next_key_size, next_value_size = tl.load(tops), tl.load(tops + 1)
     # Scores are kept in powers of two, unless a mask is added to them.
     factor = (scale if sign != 0 else 1.0) * (1.0 if additive else _LOG2_E)
     if is_split:
@@ -124,21 +127,28 @@ def attend(
             0 if single or not edge else clear, 1 if single else stop if edge else clear, across
         ):
             columns = start + tl.arange(0, across)
-            if key_tops is None and not single:
+            if planes is not None:
+                halves = planes + start * (2 * (width + value_width))
+                key_high, key_low = _planes(halves, width, across)
+                value_high, value_low = _planes(halves + 2 * across * width, value_width, across)
+                # Loaded a turn ahead, to hide the wait.
+                key_size, value_size = next_key_size, next_value_size
+                sizes = tops + tl.minimum(start + across, length - 1) // across * 2
+                next_key_size, next_value_size = tl.load(sizes), tl.load(sizes + 1)
+            elif not single:
                 key_tile = _rows(keys, key_pitch, columns, length, head, width, edge == 0)
                 value_tile = _rows(values, value_pitch, columns, length, value_head, value_width, edge == 0)
             if is_split:
-                if key_tops is None:
-                    high, low, largest = _split_tile(key_tile)
-                else:
-                    high, low, largest = _planes(keys, key_tops, start, width, across)
-                largest_key = tl.maximum(largest_key, largest)
-                scores = triple_product(own_high, own_low, tl.trans(high), tl.trans(low))
-                scores *= (own_factor * inverse_scale(scale_for(largest)))[:, None]
+                if planes is None:
+                    key_high, key_low, key_size = _split_tile(key_tile)
+                largest_key = tl.maximum(largest_key, key_size)
+                scores = triple_product(own_high, own_low, tl.trans(key_high), tl.trans(key_low))
+                # Never zero, which would make NaN of a score that is masked out.
+                late = tl.maximum(own_factor * inverse_scale(scale_for(key_size)), 2.0**-126)
             else:
-                scores = tl.dot(own, tl.trans(key_tile))
-                if additive:
-                    scores *= factor
+                scores, late = tl.dot(own, tl.trans(key_tile)), tl.full((down,), factor, tl.float32)
+            if additive:  # otherwise, scores are scaled as their level is subtracted
+                scores, late = scores * late[:, None], tl.full((down,), 1.0, tl.float32)
             if mask is not None:
                 places = (
                     mask
@@ -156,21 +166,18 @@ def attend(
             if edge:
                 limit = tl.minimum(rows + 1, length)[:, None] if causal else length
                 scores = tl.where(columns[None, :] < limit, scores, _NOTHING)
-            late = 1.0 if is_split or additive else factor  # half precision scales as it subtracts
             new_top = tl.maximum(top, tl.max(scores, 1) * late)
             level = tl.where(new_top == _NOTHING, 0.0, new_top)
-            weights = tl.exp2((scores * late - level[:, None]) * (_LOG2_E if additive else 1.0))
+            weights = tl.exp2((scores * late[:, None] - level[:, None]) * (_LOG2_E if additive else 1.0))
             fade = tl.exp2((top - level) * (_LOG2_E if additive else 1.0))
             top, total = new_top, total * fade + tl.sum(weights, 1)
             if is_split:
-                if value_tops is None:
-                    high, low, largest = _split_tile(value_tile)
-                else:
-                    high, low, largest = _planes(values, value_tops, start, value_width, across)
-                largest_value = tl.maximum(largest_value, largest)
+                if planes is None:
+                    value_high, value_low, value_size = _split_tile(value_tile)
+                largest_value = tl.maximum(largest_value, value_size)
                 weights_high, weights_low = split(weights * _WEIGHT_SCALE)
-                part = triple_product(weights_high, weights_low, high, low)
-                sums = sums * fade[:, None] + part * inverse_scale(scale_for(largest))
+                part = triple_product(weights_high, weights_low, value_high, value_low)
+                sums = sums * fade[:, None] + part * inverse_scale(scale_for(value_size))
             else:
                 sums = tl.dot(weights.to(value_tile.dtype), value_tile, sums * fade[:, None])
     result = sums * tl.where(total == 0, 0.0, (1 / _WEIGHT_SCALE if is_split else 1.0) / total)[:, None]
@@ -178,10 +185,11 @@ def attend(
     out += i * o0 + j * o1 + n * o2 + rows[:, None] * out_pitch + channels
     tl.store(out, result, (rows[:, None] < count) & (channels < value_head))
     if doubts is not None:
-        size = tl.max(tl.where(result == result, tl.abs(result), -_NOTHING), 1)
+        # As bits, by which NaN is the greatest.
+        size = tl.max(result.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
         sure = size < -_NOTHING
         if is_split:
             sure &= own_largest * largest_key * factor <= _SCORE_RANGE * tl.maximum(tl.abs(top), 1.0)
             sure &= own_largest + largest_key < -_NOTHING
-            sure &= (total == 0) | (largest_value * (stop / total + 1) <= _VALUE_RANGE * size)
+            sure &= (top == _NOTHING) | (largest_value * (stop / total + 1) <= _VALUE_RANGE * size)
         tl.store(doubts + i * d0 + j * d1 + n * d2 + rows, (~sure).to(tl.int32), rows < count)

@@ -94,7 +94,7 @@ def _parts(product: Product) -> int:
 
 def multiply(product: Product, epilogue: Epilogue) -> Array:
     """The operands are of one dtype, and not empty. The result may be a permuted view."""
-    (count, m, n, depth), device, dtype = product.sizes, product.a.device, product.a.dtype
+    (_, m, n, depth), device, dtype = product.sizes, product.a.device, product.a.dtype
     if not product.inner_axes and (min(m, n) == 1 or (device.target.is_gpu and not tiny.suits(product))):
         return finish(apply("multiply", *_side_by_side(product)), epilogue, dtype)
     if tiny.suits(product):
