@@ -288,6 +288,9 @@ def fmod(x: Value, y: Value) -> Value:
     return where(usable, copysign(rest, x), math.nan)
 
 
+_TAIL_END = (14.5, 39.0)  # past which the tail is 0, in float32 and in float64
+
+
 def _reciprocal(x: Value) -> Value:
     """Of a number of ordinary size, for which CUDA's quick division is within a unit in the last place."""
     if target().kind == "cuda" and x.dtype != f64:
@@ -297,23 +300,22 @@ def _reciprocal(x: Value) -> Value:
 
 def gaussian_tail(x: Value) -> Value:
     """The chance that a standard normal variable exceeds |x|, with a small relative error."""
-    size = minimum(abs(x), 40.0)
+    size = minimum(abs(x), _TAIL_END[x.dtype == f64])
     t, square, rate = _reciprocal(0.5 + 0.125 * size), size * size, -0.5 / math.log(2)
-    if target().kind == "cuda":
+    if target().is_gpu:
         bell = exp(-0.5 * square)
-    else:
-        whole = rint(square * rate)
-        bell = _exp2(whole, pinned(fma(square, rate, -whole)))
+    else:  # with a true fma, this reduction is as exact as exp's, and shorter
+        high, whole = float(x.dtype.type(rate)), rint(square * rate)
+        bell = _exp2(whole, fma(square, rate - high, fma(square, high, -whole)))
     return t * polynomial(t - 1.0, _tail_series(x.dtype == f64)) * bell
 
 
 @functools.cache
 def _tail_series(double: bool) -> list[float]:
     """Of Mills' ratio over t sqrt(2 pi), in t - 1 where t = 2 / (1 + x / 4). It is smooth up to infinity."""
-    from numpy.polynomial import chebyshev
+    from numpy.polynomial import Chebyshev, Polynomial
 
-    def ratio(u: float) -> float:
-        t = u + 1
+    def ratio(t: float) -> float:
         x = 8 / t - 4
         if x < 3:
             return 0.5 * math.erfc(x / math.sqrt(2)) * math.exp(x * x / 2) / t
@@ -322,5 +324,5 @@ def _tail_series(double: bool) -> list[float]:
             fraction = x + n / fraction
         return 1 / (fraction * t * math.sqrt(2 * math.pi))
 
-    fitted = chebyshev.chebinterpolate(np.vectorize(ratio), 24 if double else 10)
-    return [float(coefficient) for coefficient in chebyshev.cheb2poly(fitted)]
+    fitted = Chebyshev.interpolate(np.vectorize(ratio), 23 if double else 8, [8 / (4 + _TAIL_END[double]), 2])
+    return [float(coefficient) for coefficient in fitted.convert([0, 2], Polynomial).coef]

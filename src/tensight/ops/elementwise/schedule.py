@@ -97,8 +97,9 @@ class _Job(NamedTuple):
 
     @property
     def wide(self) -> int:
-        """Elements of each array that a GPU can move at once."""
-        return 16 // max(array.dtype.itemsize for _, array in self.arrays)
+        """Elements that fit 16 bytes, in the widest array that is not broadcast."""
+        size = self.arrays[0][1].size
+        return 16 // max(array.dtype.itemsize for _, array in self.arrays if array.size == size)
 
     def split(self, axes: list[Axis], starts: list[int], axis: Axis, at: int) -> None:
         for first, size in ((0, at), (at, axis.size - at)):
