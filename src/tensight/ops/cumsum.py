@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
@@ -10,7 +11,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.array.operators import registered
 from tensight.ops import lines
-from tensight.ops.lines import Crew, Member
+from tensight.ops.lines import Crew, Member, Turn
 from tensight.ops.reductions import reduced, sum_type
 from tensight.ops.rounding import ceil_div
 from tensight.ops.shapes import reshaped
@@ -29,9 +30,11 @@ def _scan(member: Member, *, dtype: k.DType, turns: int) -> None:
         before = member.arrays[2].load(member.place(2, member.part - 1), follows)
     if k.target().is_gpu:  # every item of a workgroup makes as many turns, as they wait for each other
         starts = (member.start + skip for skip in k.loop(0, member.span, turns * step))
-        groups = ([member.turn(first + n * step) for n in range(turns)] for first in starts)
+        groups: Iterable[list[Turn]] = (
+            [member.turn(first + n * step) for n in range(turns)] for first in starts
+        )
     else:
-        groups = ([turn] for turn in member.turns(member.start, member.stop))
+        groups = member.groups(member.start, member.stop, turns)
     for group in groups:
         within = k.constant(0, dtype)
         for turn, values in [(turn, member.load(0, turn)) for turn in group]:

@@ -64,7 +64,7 @@ def _fold(member: Member, first_index: k.Value, elements: k.Value, *, job: _Job)
 
     It is fast because many loads are in flight before they are merged, by a tree that also keeps sums accurate.
     """
-    reducer, (size, width, _), step = job.reducer, member.crew, member.crew.step
+    reducer, (size, width, _) = job.reducer, member.crew
     totals = [[k.var(value) for value in reducer.nothing()] for _ in range(job.abreast)]
 
     def read(turn: Turn, count: int) -> list[State]:
@@ -99,16 +99,8 @@ def _fold(member: Member, first_index: k.Value, elements: k.Value, *, job: _Job)
         member.stop = end - end % width
         for at in k.loop(k.maximum(member.stop, member.start) + member.rank, end, size):
             absorb([Turn(None, at, None)], 1)
-    cursor, reach = k.var(member.start), job.in_flight * step
-    with k.while_(lambda: cursor + reach <= member.stop):
-        absorb([member.turn(cursor + n * step, whole=True) for n in range(job.in_flight)])
-        cursor.set(cursor + reach)
-    if k.target().is_gpu:
-        with k.if_(cursor < member.stop):
-            absorb([member.turn(cursor + n * step) for n in range(job.in_flight)])
-    elif job.in_flight > 1:
-        for turn in member.turns(cursor.get(), member.stop):
-            absorb([turn])
+    for turns in member.groups(member.start, member.stop, job.in_flight):
+        absorb(turns)
     states = [member.reduce(reducer.merge, [variable.get() for variable in total]) for total in totals]
     with k.if_(is_live & (member.rank == 0)):
         results = [reducer.finish(state, elements) if job.finishes else state for state in states]
@@ -126,7 +118,8 @@ class _Plan(NamedTuple):
 def _plan_for_cpu(sources: Sequence[Array], axis: int, side: int) -> _Plan:
     shape, device = sources[0].shape, sources[0].device
     length = shape[axis]
-    if side != axis and not (shape[side] <= 4 and length > 2 * SHORT):
+    is_narrow = shape[side] <= 4 and length > 2 * SHORT and 0 < sources[0].strides[axis] <= SHORT
+    if side != axis and not is_narrow:
         return _Plan(Crew(), 8, length if length <= 64 else 16)
     reach = 8 * device.target.lanes
     turns = min(max(ceil_div(sources[0].size, 8 * device.parallelism * reach), 8), _MOST_ADDITIONS)
@@ -227,11 +220,11 @@ def fold(
     """Reduce non-empty arrays of one shape along some axes, to contiguous results over the others."""
     shape, lead = arrays[0].shape, max(arrays, key=lambda array: array.window.high - array.window.low)
     order = sorted(range(len(shape)), key=lambda n: (shape[n] != 1, -abs(lead.strides[n])))
-    # The axes in memory order, with neighbouring reduced ones merged. There is always one to reduce.
+    # The axes in memory order, with neighbours merged if both are reduced or both kept. There is always one to reduce.
     walked, reducing = [Axis(1, (0,) * len(arrays))], [True]
     for n in order:
         axis = Axis(shape[n], tuple(array.strides[n] for array in arrays))
-        if n in axes and reducing[-1] and len(both := merged([walked[-1], axis])) < 2:
+        if (n in axes) == reducing[-1] and len(both := merged([walked[-1], axis])) < 2:
             walked[-1] = both[0] if both else axis
         else:
             walked, reducing = [*walked, axis], [*reducing, n in axes]

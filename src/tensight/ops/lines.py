@@ -126,15 +126,21 @@ class Member:
         at = stop - self.crew.step + self.rank
         return Turn(first, at, at >= first)
 
-    def turns(self, start: k.Value, stop: k.Value) -> Iterator[Turn]:
-        """A loop on the CPU."""
-        step, first = self.crew.step, k.var(start)
-        with k.while_(lambda: first + step <= stop):
-            yield self.turn(first.get(), whole=True)
-            first.set(first + step)
-        if self.crew.size > 1:
+    def groups(self, start: k.Value, stop: k.Value, count: int) -> Iterator[list[Turn]]:
+        """A loop over the turns, up to `count` at a time. Not all of a GPU workgroup need make as many."""
+        step, first, on_gpu = self.crew.step, k.var(start), k.target().is_gpu
+        for together in [count] if on_gpu or count == 1 else [count, 1]:
+            with k.while_(lambda: first + together * step <= stop):  # noqa: B023 (traced at once)
+                yield [self.turn(first + n * step, whole=True) for n in range(together)]
+                first.set(first + together * step)
+        if on_gpu or self.crew.size > 1:
             with k.if_(first < stop):
-                yield self.last_turn(first.get(), stop)
+                rest = first.get()
+                yield (
+                    [self.turn(rest + n * step) for n in range(count)]
+                    if on_gpu
+                    else [self.last_turn(rest, stop)]
+                )
 
     def place(self, array: int, at: k.Operand) -> k.Value:
         place: k.Value = self._starts[array] + at * self._along[array]
@@ -218,13 +224,17 @@ def fastest(array: Array) -> int:
     return min(moving, key=lambda n: abs(array.strides[n]), default=array.ndim - 1)
 
 
+def beside(array: Array, axis: int) -> int:
+    """How many lines lie evenly spaced, side by side."""
+    sizes = zip(array.shape, array.strides, strict=True)
+    others = merged(Axis(size, (stride,)) for n, (size, stride) in enumerate(sizes) if n != axis)
+    return others[-1].size if others else 1
+
+
 def walkable(array: Array, axis: int) -> Array:
     """`array`, or a contiguous copy if it and a contiguous result cannot both be walked in the order of memory."""
-    last = fastest(array.restrided(array.shape))
-    target = (
-        array.device.target
-    )  # a vector's lanes can only run over a short axis where it merges with the next
-    is_ragged = not target.is_gpu and axis != last and array.shape[last] < target.lanes
+    last, target = fastest(array.restrided(array.shape)), array.device.target
+    is_ragged = not target.is_gpu and axis != last and beside(array, axis) < target.lanes
     return contiguous(array) if is_ragged or fastest(array) != last else array
 
 

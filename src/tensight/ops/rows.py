@@ -4,7 +4,8 @@ A crew holds a line while it does, so memory is read once. A line too long for t
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
@@ -14,10 +15,11 @@ from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.ops import lines
 from tensight.ops.elementwise.schedule import map_into
 from tensight.ops.folding import State, fold
-from tensight.ops.lines import Crew, Member, Turn
+from tensight.ops.lines import Crew, Member, Turn, tree
 from tensight.ops.rounding import ceil_div
 
-_BLOCK = 64  # turns of a loop whose terms are added in a row
+_IN_FLIGHT = 4  # turns of a loop whose terms are added by a tree
+_BLOCK = 128  # turns whose terms are added apart from the total
 _UNROLLED = 8  # turns that a CPU keeps in registers, so that it can overlap one line with the next
 _STACK_BYTES = 128 << 10  # what a CPU vector holds
 _REGISTER_BYTES = 128  # what a GPU item holds, at most; half of it leaves room for more items
@@ -97,36 +99,43 @@ def _in_one_pass(member: Member, *, rule: _Rule, has_weight: bool, turns: int | 
     (size, width, _), dtype = member.crew, k.register_type(member.arrays[0].dtype)
     held = k.local(turns * width if turns else _cpu_turns(dtype, k.target()), dtype)
 
-    def each(start: k.Value, stop: k.Value) -> Iterator[tuple[Turn, Any]]:
-        """The turns, and where their elements are held."""
+    def groups(start: k.Value, stop: k.Value) -> Iterable[list[Turn]]:
         if turns is None:
-            return ((turn, turn.first >> size.bit_length() - 1) for turn in member.turns(start, stop))
-        on_cpu = not k.target().is_gpu
-        known = [member.turn(n * size * width, whole=on_cpu) for n in range(turns)]
-        if on_cpu and size > 1:
+            return member.groups(start, stop, _IN_FLIGHT)
+        known = [member.turn(n * size * width, whole=not k.target().is_gpu) for n in range(turns)]
+        if not k.target().is_gpu and size > 1:
             known[-1] = member.last_turn(known[-1].first, member.stop)
-        return ((turn, n * width) for n, turn in enumerate(known))
+        return [known]
 
-    def elements(turn: Turn, slot: Any, last: tuple[_Step, k.Value] | None) -> list[k.Value]:
+    def slot(turn: Turn) -> k.Operand:
+        place: k.Operand = turn.first >> size.bit_length() - 1
+        return place
+
+    def elements(turn: Turn, last: tuple[_Step, k.Value] | None) -> list[k.Value]:
+        """As the `last` step and its amount leave them."""
         if last is None:
             return member.load(0, turn)
-        return [last[0].change(element, last[1]) for element in held.load_wide(slot, width)]
+        return [last[0].change(element, last[1]) for element in held.load_wide(slot(turn), width)]
 
-    last = None
+    def measured(step: _Step, turn: Turn, last: tuple[_Step, k.Value] | None) -> State:
+        held.store_wide(slot(turn), found := elements(turn, last))
+        (measure,) = tree(step.merge, [[step.measure(element)] for element in found])
+        return [turn.where(measure, step.neutral)]
+
+    last, block = None, _BLOCK * size
     for step in rule.steps():
         total = k.var(step.neutral, dtype)
-        for start in [member.start] if turns else k.loop(member.start, member.stop, _BLOCK * size):
+        for start in [member.start] if turns else k.loop(member.start, member.stop, block):
             part = k.var(step.neutral, dtype)
-            for turn, slot in each(start, k.minimum(start + _BLOCK * size, member.stop)):
-                held.store_wide(slot, found := elements(turn, slot, last))
-                (measure,) = lines.tree(step.merge, [[step.measure(element)] for element in found])
-                part.set(*step.merge([part], [turn.where(measure, step.neutral)]))
+            for group in groups(start, k.minimum(start + block, member.stop)):
+                (measure,) = tree(step.merge, [measured(step, turn, last) for turn in group])
+                part.set(measure if turns else step.merge([part], [measure])[0])
             total.set(part if turns else step.merge([total], [part])[0])
         last = step, step.digest(member.reduce(step.merge, [total.get()])[0], member.length)
-    for turn, slot in each(member.start, member.stop):
+    for turn in chain.from_iterable(groups(member.start, member.stop)):
         more = [member.load(array, turn) for array in range(2, len(member.arrays))]
-        found = elements(turn, slot, last)
-        member.store(1, turn, [_affine(x, rest, has_weight) for x, *rest in zip(found, *more, strict=True)])
+        found = zip(elements(turn, last), *more, strict=True)
+        member.store(1, turn, [_affine(x, rest, has_weight) for x, *rest in found])
 
 
 def _cpu_turns(dtype: k.DType, target: k.Target) -> int:

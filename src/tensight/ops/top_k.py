@@ -71,8 +71,7 @@ def _plan(source: Array, axis: int, wanted: int) -> _Plan:
         size = min(max(busy, 8 * is_along), power_above(whole // max(4 * length, 8)))
         size = min(max(size, length // 8), largest)
     else:
-        beside = count if is_along else source.shape[lines.fastest(source)]
-        shared = whole > lines.SHORT if is_along else beside <= 4 and whole >= 32
+        shared = whole > lines.SHORT if is_along else lines.beside(source, axis) <= 4 and whole >= 32
         size = target.lanes if shared or length > deepest else 1
     depth = length if size == 1 else max(length // size, min(length, 8, power_above(whole // size // 2)))
     if length < wanted:  # the list only sorts, and drops nothing

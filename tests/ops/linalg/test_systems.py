@@ -5,7 +5,7 @@ import pytest
 from scipy.linalg import get_lapack_funcs  # unlike NumPy, it keeps float32 in float32
 
 import tensight as ts
-from tensight.ops.linalg import LinAlgError
+from tensight.ops.linalg import LinAlgError, strips
 
 SIZES = [
     (1, "f4"),
@@ -91,6 +91,15 @@ def test_large_matrices_are_solved_one_by_one(device, count, size, dtype):
     assert np.isnan(run(ts.linalg.inv_ex, device, a * np.nan)[0]).all()
     a[-1, :, 5] = 0
     assert run(ts.linalg.inv_ex, device, a)[1].tolist() == [False] * (count - 1) + [True]
+
+
+def test_the_largest_matrices_go_to_lapack(monkeypatch):
+    monkeypatch.setattr(strips, "LARGEST", 20)
+    a = np.random.default_rng(0).standard_normal((3, 23, 23), "f4")
+    check(a, ts.linalg.inv(a), identities(a))
+    np.testing.assert_allclose(ts.linalg.det(a), np.linalg.det(a), rtol=1e-6)
+    a[1] = 0
+    assert ts.linalg.solve_ex(a, a).failed.tolist() == [False, True, False]
 
 
 def test_a_long_product_of_pivots_stays_in_range():

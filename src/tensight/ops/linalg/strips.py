@@ -15,7 +15,7 @@ from tensight.ops.rounding import ceil_div, round_up
 
 Row: TypeAlias = Sequence[k.Value]
 
-LARGEST = 2048
+LARGEST = 4096
 """Past this order a strip no longer stays in the cache."""
 _WIDTH = 32  # of a strip
 _SHARED_FROM = 96  # the order at which it pays to share one matrix among threads
