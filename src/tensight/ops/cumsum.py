@@ -48,7 +48,7 @@ def _scan(member: Member, *, dtype: k.DType, turns: int) -> None:
 def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> Array:
     result, length = empty(source.shape, result_type, source.device), source.shape[axis]
     target, is_along = source.device.target, lines.fastest(source) == axis
-    if length <= lines.SHORT:
+    if lines.is_short(source, axis):
         crew, turns = Crew(width=length), 1
     elif not target.is_gpu:
         crew, turns = Crew(target.lanes if is_along else 1), 1

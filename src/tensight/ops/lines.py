@@ -19,7 +19,7 @@ from tensight.ops.rounding import ceil_div, round_up
 State: TypeAlias = list[k.Value]
 
 SHORT = 16
-"""A line of up to this many elements has its length compiled in, and is one item's."""
+"""A line of up to this many elements may have its length compiled in, and be one item's."""
 WARP = 32
 _NEAR = 16  # the CPU compiles in strides of up to this, and then shuffles instead of gathering
 _SMALLEST_WORKGROUP = 128
@@ -244,6 +244,13 @@ def widest(array: Array, axis: int) -> int:
         return 1
     steps = (stride for n, stride in enumerate(array.strides) if n != axis and array.shape[n] > 1)
     return math.gcd(16 // array.dtype.itemsize, array.offset, *steps)
+
+
+def is_short(array: Array, axis: int) -> bool:
+    """Whether one item should read and write a whole line. On a GPU, many scattered stores waste bandwidth."""
+    length = array.shape[axis]
+    is_scattered = array.device.target.is_gpu and fastest(array) == axis
+    return length <= (min(4 * math.gcd(widest(array, axis), length), SHORT) if is_scattered else SHORT)
 
 
 @cache

@@ -146,7 +146,7 @@ def _holders(source: Array, axis: int) -> tuple[Crew, int | None] | None:
     """The crew that can hold a line, and its turns if they are compiled in."""
     length, target, dtype = source.shape[axis], source.device.target, k.register_type(source.dtype)
     is_along = lines.fastest(source) == axis
-    if length <= lines.SHORT:
+    if lines.is_short(source, axis):
         return Crew(width=length), 1
     if not target.is_gpu:
         crew = Crew(target.lanes if is_along else 1)
@@ -156,9 +156,10 @@ def _holders(source: Array, axis: int) -> tuple[Crew, int | None] | None:
     width = math.gcd(lines.widest(source, axis), length)
     pieces, most = lines.power_above(length // width), _REGISTER_BYTES // dtype.itemsize // width
     spacing, largest = 1 if is_along else lines.WARP // 2, _LARGEST_WORKGROUP[target.kind]
-    size = max(pieces // min(most // 2, 8 if is_along else 16), min(pieces // 2, 4) if is_along else 1, 1)
-    size = min(size, largest // spacing)
-    return (Crew(size, width, spacing), ceil_div(pieces, size)) if pieces <= size * most else None
+    # Each member has several loads in flight, and along memory there are enough members to read a run of it.
+    size = max(pieces // min(most // 2, 8), min(pieces // 2, 8)) if is_along else pieces // (most // 2)
+    crew = Crew(min(max(size, 1), largest // spacing), width, spacing)
+    return (crew, ceil_div(length, crew.step)) if pieces <= crew.size * most else None
 
 
 class _Measure(NamedTuple):
