@@ -324,5 +324,6 @@ def _tail_series(double: bool) -> list[float]:
             fraction = x + n / fraction
         return 1 / (fraction * t * math.sqrt(2 * math.pi))
 
-    fitted = Chebyshev.interpolate(np.vectorize(ratio), 23 if double else 8, [8 / (4 + _TAIL_END[double]), 2])
+    degree, least = (24, 0) if double else (8, 8 / (4 + _TAIL_END[double]))
+    fitted = Chebyshev.interpolate(np.vectorize(ratio), degree, [least, 2])
     return [float(coefficient) for coefficient in fitted.convert([0, 2], Polynomial).coef]
