@@ -13,7 +13,8 @@ from support.offline import CompileForCuda, CompileForProcessor
 from support.onnx_cases import onnx_cases, onnx_padding
 from tensight.backends import get_device
 from tensight.backends.cpu.compiler import Processor
-from tensight.ops.conv import Convolution, Ending, choose, convolve, pack
+from tensight.ops.conv import Convolution, Ending, choose, convolve, pack, tiled
+from tensight.ops.conv.job import Job, Stencil
 from tensight.ops.windows import as_images, check_window
 
 FIRST, LAST = LAYOUTS = ("channels_first", "channels_last")
@@ -179,6 +180,19 @@ def test_layers_in_a_row_on_tensor_cores(cupy, dtype, spoil):
     if not get_device("cuda").tensor_cores:
         pytest.skip("no tensor cores")
     check_row("cuda", "tensor", dtype, spoil)
+
+
+def test_only_images_that_failed_are_redone(device, monkeypatch):
+    if device == "cpu":
+        pytest.skip("it needs workgroups")
+    monkeypatch.setattr(tiled, "_MENDERS", 2)
+    layer = Layer((5, 6, 9, 11), 10)
+    x, weight, bias = (ts.asarray(a, device=device) for a in layer.draw())
+    out, verdicts = ts.zeros((5, 10, 9, 11), "f4", device=device), np.int32([1, 0, 1, 1, 2])
+    job = Job(out, x, bias, Stencil(*layer.window[:3]), 1, 1, 1, Ending())
+    tiled.run(job, *tiled.pack(weight, x.dtype, 1), ts.asarray(verdicts.repeat(4), device=device)[::4])
+    expected = layer.expected(*layer.draw()) * (verdicts != 1)[:, None, None, None]
+    np.testing.assert_allclose(out, expected, atol=1e-5)
 
 
 def test_float64_keeps_its_precision(device):
