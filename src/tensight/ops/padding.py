@@ -1,5 +1,7 @@
-"""`pad`."""
+"""`pad`: as one map where that suits the array, and otherwise by copies between views."""
 
+import operator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +32,10 @@ class _Axis(NamedTuple):
     after: Any
     """For each of the three parts, where in the source an `at` of 0 would be."""
 
+    @property
+    def is_inside(self) -> Any:
+        return (self.at >= self.start) & (self.at < self.stop)
+
 
 class _Padding(NamedTuple):
     """The function that reads one element of the result. The first of its axes varies slowest."""
@@ -44,12 +50,8 @@ class _Padding(NamedTuple):
         count = len(_Axis._fields)
         axes = [_Axis(*numbers[first : first + count]) for first in range(0, len(numbers), count)]
         if self.mode == "constant":
-            within = k.constant(True, k.bool_)
-            for axis in axes:
-                at, within = (
-                    at + self._places(axis)[1],
-                    within & (axis.at >= axis.start) & (axis.at < axis.stop),
-                )
+            within = reduce(operator.and_, (axis.is_inside for axis in axes))
+            at = at + k.add_up(self._places(axis)[1] for axis in axes)
             return [k.where(within, table.load(at, within), value)]
         for axis in axes if k.target().is_gpu else axes[:-1]:
             before, inside, after = self._places(axis)
@@ -58,7 +60,7 @@ class _Padding(NamedTuple):
             return [table[at]]
         # Each part of a row is a run of memory. Choosing among their places first would make it a gather.
         (before, inside, after), last = self._places(axes[-1]), axes[-1]
-        found = k.var(table.load(at + inside, (last.at >= last.start) & (last.at < last.stop)))
+        found = k.var(table.load(at + inside, last.is_inside))
         for is_there, place in ((last.at < last.start, before), (last.at >= last.stop, after)):
             with k.if_(is_there):
                 found.set(table[at + place])
@@ -138,9 +140,8 @@ def _pad_by_copies(padded: Array, array: Array, widths: _Widths, mode: str, valu
 def _padded(array: Array, widths: _Widths, mode: str, value: Any) -> Array:
     shape = [before + size + after for size, (before, after) in zip(array.shape, widths, strict=True)]
     padded = empty(shape, array.dtype, array.device)
-    (_pad_in_one_pass if _suits_one_pass(array, widths, mode) else _pad_by_copies)(
-        padded, array, widths, mode, value
-    )
+    method = _pad_in_one_pass if _suits_one_pass(array, widths, mode) else _pad_by_copies
+    method(padded, array, widths, mode, value)
     return padded
 
 

@@ -54,6 +54,10 @@ def merged(axes: Iterable[Axis]) -> list[Axis]:
     return kept
 
 
+def _elements(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
 def broadcast_strides(array: Array, ndim: int) -> tuple[int, ...]:
     own = (0 if size == 1 else stride for size, stride in zip(array.shape, array.strides, strict=True))
     return (*[0] * (ndim - array.ndim), *own)
@@ -113,26 +117,13 @@ class _Job(NamedTuple):
                 axis = axes[reaches.index(max(reaches))]
                 middle = axis.size // 2
                 return self.split(axes, starts, axis, middle // 16 * 16 or middle)
-        elements = math.prod(axis.size for axis in axes)
-        x, v, block = self.choose(axes, elements >= _FEWEST_FOR_BLOCKS)
-        ordered = [x, v, *(axis for axis in reversed(axes) if axis is not x and axis is not v)]
-        if self.device.target.is_gpu and elements >= _FEWEST_FOR_BLOCKS:
-            across = self.aligned(ordered, starts, block)
-            if x.size % across and x.size > across and elements >= _FEWEST_FOR_EDGES:
-                return self.split(axes, starts, x, x.size // across * across)
-            block = block._replace(across=math.gcd(across, x.size), down=math.gcd(block.down, v.size))
-            wanted = max(_BYTES_UNDER_WAY * self.wide // 16, 2) // (len(block.cells) * block.layers)
-            block = block._replace(repeats=min(max(wanted, 1), _MOST_REPEATS))
-        elif not self.device.target.is_gpu:
-            block = block._replace(streamed=self.streams(ordered, block))
-        return self.launch(ordered, starts, block)
+        return (self.run_on_gpu if self.device.target.is_gpu else self.run_on_cpu)(axes, starts)
 
-    def choose(self, axes: list[Axis], blocks: bool) -> tuple[Axis, Axis, Block]:
-        """The axes x and v, and the largest block that suits them."""
-        target, none = self.device.target, Axis(1, (0,) * len(self.operands))
+    def ordered(self, axes: list[Axis], least_side: float = 0) -> list[Axis]:
+        """x, v and the others from the inside out. v is short, or a side of tiles, or else of size 1."""
+        none = Axis(1, (0,) * len(self.operands))
         x, v = axes[-1] if axes else Axis(1, (1,) * len(self.operands)), none
-        across, down, tiled = 1, 1, False
-        if blocks:
+        if _elements(axes) >= _FEWEST_FOR_BLOCKS:
             # An axis that some source runs along, while it strides through x.
             crossing = (
                 axis
@@ -140,19 +131,46 @@ class _Job(NamedTuple):
                 if any(axis.strides[n] == 1 and x.strides[n] not in (0, 1) for n, _ in self.arrays)
             )
             x, v = (axes[-2], x) if x.size <= _SHORT_AXIS else (x, next(crossing, none))
-            # Layers multiply the registers that a block needs.
-            across = min(self.wide, 16 if self.layers.size == 1 else 4) if target.is_gpu else 1
-            side = min(across, 8) if target.is_gpu else target.lanes
-            if self.wide == 2 or min(x.size, v.size) < side:
-                side = side if target.is_gpu else mapping.apply_by_half_teams.lanes(target)
-            if v.size <= _SHORT_AXIS:
-                down = v.size
-            elif target.is_gpu or (min(x.size, v.size) >= side and self.layers.size <= _MOST_TURNED_LAYERS):
-                across, down, tiled = side, side, True
-            else:
-                v = none
+            v = none if v.size > _SHORT_AXIS and min(x.size, v.size) < least_side else v
+        rest = [axis for axis in reversed(axes) if axis is not x and axis is not v]
+        return [x, v, *(rest if rest or self.device.target.is_gpu else [none])]  # the CPU's panels need rows
+
+    def block(self, x: Axis, v: Axis, across: int, side: int) -> Block:
+        tiled = v.size > _SHORT_AXIS
         woven = self.layers.strides == (1,) and x.strides[0] == self.layers.size
-        return x, v, Block(across, down, tiled, layers=self.layers.size, woven=woven)
+        return Block(
+            *((side, side) if tiled else (across, v.size)), tiled, layers=self.layers.size, woven=woven
+        )
+
+    def run_on_gpu(self, given: list[Axis], starts: list[int]) -> None:
+        x, v, *_ = axes = self.ordered(given)
+        if _elements(axes) < _FEWEST_FOR_BLOCKS:
+            return self.launch(mapping.apply_by_items, axes, starts, self.block(x, v, 1, 1))
+        widest = self.wide if self.layers.size == 1 else min(self.wide, 4)  # layers need registers too
+        block = self.block(x, v, widest, min(widest, 8))
+        across = self.aligned(axes, starts, block)
+        if x.size % across and x.size > across and _elements(axes) >= _FEWEST_FOR_EDGES:
+            return self.split(given, starts, x, x.size // across * across)
+        block = block._replace(across=math.gcd(across, x.size), down=math.gcd(block.down, v.size))
+        wanted = max(_BYTES_UNDER_WAY * self.wide // 16, 2) // (len(block.cells) * block.layers)
+        block = block._replace(repeats=min(max(wanted, 1), _MOST_REPEATS))
+        return self.launch(mapping.apply_by_items, axes, starts, block)
+
+    def run_on_cpu(self, given: list[Axis], starts: list[int]) -> None:
+        target, kernel = self.device.target, mapping.apply_by_teams
+        half, wide = mapping.apply_by_half_teams, mapping.apply_by_wide_teams
+        x, v, *_ = axes = self.ordered(
+            given, half.lanes(target) if self.layers.size <= _MOST_TURNED_LAYERS else math.inf
+        )
+        if v.size > _SHORT_AXIS and (self.wide == 2 or min(x.size, v.size) < target.lanes):
+            kernel = half
+        elif target.is_avx512 and self.widens(axes, wide.lanes(target)):
+            kernel = wide
+        lanes = kernel.lanes(target)
+        block = self.block(x, v, 1, lanes)
+        self.launch(
+            kernel, axes, starts, block._replace(masked=x.size < lanes, streamed=self.streams(axes, block))
+        )
 
     def aligned(self, axes: list[Axis], starts: list[int], block: Block) -> int:
         """The most of a GPU's block along x that targets can take in whole pieces. Stores of less waste bandwidth."""
@@ -165,6 +183,16 @@ class _Job(NamedTuple):
             else:
                 across = math.gcd(across, *others) if (x, v, block.tiled) == (block.down, 1, False) else 1
         return across
+
+    def widens(self, axes: list[Axis], lanes: int) -> bool:
+        """Several vectors at once pay for small elements, where nothing is gathered and few lanes are wasted."""
+        x, v, *_ = axes
+        has_table = any(type(operand) is Table for operand in self.operands)
+        gathers = any(abs(stride) > 2 for stride in x.strides) or (
+            has_table and any(x.strides[number] for number, _ in self.arrays[self.targets :])
+        )
+        is_plain = v.size * self.layers.size == 1 and self.wide >= 4 and not gathers
+        return is_plain and 4 * (-x.size % lanes) <= x.size and _elements(axes) >= _FEWEST_FOR_BLOCKS
 
     def streams(self, axes: list[Axis], block: Block) -> bool:
         """Whether the CPU's caches would be overrun, and its stores are whole lines."""
@@ -215,27 +243,8 @@ class _Job(NamedTuple):
             return Operand(start, strides)
         return Operand(given.array if isinstance(given, Table) else _words(given), ())
 
-    def kernel(self, axes: list[Axis], block: Block) -> k.Kernel:
-        target, x, wide = self.device.target, axes[0], mapping.apply_by_wide_teams
-        if target.is_gpu:
-            return mapping.apply_by_items
-        if block.tiled:
-            return mapping.apply_by_teams if block.across == target.lanes else mapping.apply_by_half_teams
-        # Several vectors at once pay for small elements, where nothing is gathered and few lanes are left idle.
-        has_table = any(type(operand) is Table for operand in self.operands)
-        gathers = any(abs(stride) > 2 for stride in x.strides) or (
-            has_table and any(x.strides[number] for number, _ in self.arrays[self.targets :])
-        )
-        is_plain = len(block.cells) * block.layers == 1 and self.wide >= 4 and not gathers
-        is_full = 4 * (-x.size % wide.lanes(target)) <= x.size
-        is_large = math.prod(axis.size for axis in axes) >= _FEWEST_FOR_BLOCKS
-        return wide if target.is_avx512 and is_plain and is_full and is_large else mapping.apply_by_teams
-
-    def launch(self, axes: list[Axis], starts: list[int], block: Block) -> None:
-        kernel, target = self.kernel(axes, block), self.device.target
-        if not target.is_gpu:
-            axes = axes if axes[2:] else [*axes, Axis(1, (0,) * len(starts))]
-            block = block._replace(masked=axes[0].size < kernel.lanes(target))
+    def launch(self, kernel: k.Kernel, axes: list[Axis], starts: list[int], block: Block) -> None:
+        target = self.device.target
         walk, items = walks.plan([axis.size for axis in axes], block, target, kernel.lanes(target))
         operands = [self.operand(number, axes, start) for number, start in enumerate(starts)]
         launch(
