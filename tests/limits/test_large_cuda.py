@@ -47,11 +47,16 @@ def test_softmax_and_a_product_of_one_long_axis(large_cuda):
     assert ts.matmul(x, x).item() == 3200
 
 
-def test_a_matrix_product_with_a_side_past_2_to_the_31(large_cuda):
-    x = large_cuda.ones((FAR, 2), "f2")[:, :]
-    x[-1] = 2
-    found = ts.matmul(x, large_cuda.asarray(np.float16([[1, 2], [3, 4]])))
-    assert found[-2:].tolist() == [[4, 6], [8, 12]]
+@pytest.mark.parametrize("long_side", ["rows", "columns", "sum"])
+def test_a_matrix_product_with_a_side_past_2_to_the_31(large_cuda, long_side):
+    line = ts.zeros(FAR + 4, "f2", device="cuda")
+    line[-5] = 2
+    windows, small = line.restrided((FAR, 5), (1, 1)), ts.full((5, 2), 3, "f2", device="cuda")
+    if long_side == "sum":
+        assert ts.matmul(windows.T, windows).tolist() == (4 * np.eye(5)).tolist()
+    else:
+        found = windows @ small if long_side == "rows" else (small.T @ windows.T).T
+        assert found[-6:].tolist() == [[0, 0], *[[6, 6]] * 5]
 
 
 def test_indices_past_2_to_the_31(large_cuda):

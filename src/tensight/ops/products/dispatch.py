@@ -69,7 +69,7 @@ def _unfinished(dtype: k.DType, epilogue: Epilogue) -> k.DType:
 
 def _library_wins(product: Product, epilogue: Epilogue) -> bool:
     device, dtype = product.a.device, product.a.dtype
-    if not k.is_float(dtype):
+    if not k.is_float(dtype) or max(product.sizes) >= 2**31:  # BLAS takes its sizes in 32 bits
         return False
     if device.kind == "cpu":
         # With AVX-512 ours is as fast as the best BLAS. Elsewhere that may have more, such as Apple's matrix unit.
