@@ -5,7 +5,7 @@ from importlib import import_module
 
 import numpy as np
 
-from tensight.backends import TritonKernel, Window
+from tensight.backends import Device, TritonKernel, Window
 from tensight.backends.cpu import compiler as llvm
 from tensight.backends.cpu.device import CpuDevice
 from tensight.backends.cuda import compiler as cuda
@@ -25,6 +25,8 @@ class CompileOnly(CpuDevice):
 
     def call(self, call, handles):
         pass
+
+    allocator = Device.allocator  # so that all memory comes from `allocate`
 
     def allocate(self, nbytes, like=None):
         return self._zeroed(super().allocate(nbytes))
