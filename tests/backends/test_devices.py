@@ -9,6 +9,8 @@ import tensight as ts
 from support import processes
 from support.neighbours import check_nearest, descriptors
 from tensight import backends
+from tensight.backends.cuda.compiler import Cubin
+from tensight.backends.cuda.launches import Code, Launches
 from tensight.backends.pool import Pool
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
@@ -119,6 +121,13 @@ def test_work_is_ordered_on_the_caller_s_cuda_stream(cupy):
             slow_fill((1,), (256,), (a,))
             doubled = ts.nearest(a, b).indices * 2
             assert doubled.get().ravel().tolist() == list(range(510, -1, -2))
+
+
+@pytest.mark.parametrize(("block", "grid"), [((32, 1), (32, 2**32 + 1)), (None, (1, 65536))])
+def test_a_launch_past_cuda_s_grid_is_refused_not_wrapped(block, grid):
+    step = backends.Step(Code(None, Cubin(b"", "kernel", 32, block=block)), grid, [0])
+    with pytest.raises(ValueError, match="past CUDA's grid"):
+        Launches(None, [step], int)
 
 
 def test_freed_memory_is_reused_and_live_memory_is_not(device):

@@ -20,6 +20,7 @@ from tensight.backends.slots import Address, append_slots
 # Building a graph costs about as much as launching its kernels five times.
 _RUNS_BEFORE_GRAPH = 2
 _FEWEST_GRAPH_STEPS = 5
+_MOST_ACROSS, _MOST_DOWN = 2**31 - 1, 65535  # blocks in a grid
 
 fork_guard = ForkGuard("CUDA")
 
@@ -45,6 +46,10 @@ class Launches:
                 grids.append((width, height, 1))
                 *own, scratch = args
                 args = [*compress(own, code.cubin.taken), scratch, 0]  # the last is for Triton's profiler
+            if grids[-1][0] > _MOST_ACROSS or grids[-1][1] > _MOST_DOWN:  # ctypes would wrap it
+                raise ValueError(
+                    f"a launch of {grids[-1][:2]} blocks is past CUDA's grid of {_MOST_ACROSS, _MOST_DOWN}"
+                )
             self._addresses += append_slots(self._slots, args)
         self._starts = starts
         first = self._slots.buffer_info()[0]
