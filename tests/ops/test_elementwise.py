@@ -189,7 +189,7 @@ def test_a_result_keeps_the_order_that_its_operands_agree_on(device):
 
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
 def test_the_schedules_of_large_arrays(every_path, dtype, monkeypatch):
-    monkeypatch.setattr(schedule, "_FEWEST_FOR_EDGES", 0)
+    monkeypatch.setattr(schedule, "_FEWEST_FOR_EDGES", {"cuda": 0, "webgpu": 0})
     monkeypatch.setattr(schedule, "_MOST_CACHED", 0)
     host = values(np.random.default_rng(9), (176, 243), dtype)
     x = ts.asarray(host, device=every_path)

@@ -14,7 +14,8 @@ from tensight.ops.elementwise.mapping import Form, Function, Operand, runs_along
 from tensight.ops.elementwise.walks import Block
 
 _FEWEST_FOR_BLOCKS = 2048  # elements; fewer take no time, so all layouts share a few kernels
-_FEWEST_FOR_EDGES = 1 << 22  # elements, for which wider blocks repay a second launch for the last columns
+# Elements for which wider blocks repay a launch for the last columns. WebGPU stores parts of a word by atomics.
+_FEWEST_FOR_EDGES = {"cuda": 1 << 22, "webgpu": 1 << 16}
 _MOST_CACHED = 64 << 20  # bytes; after a map of more, its result has mostly left the CPU's caches anyway
 _SHORT_AXIS = 4
 _MOST_TURNED_LAYERS = 4  # on the CPU; a kernel for more would take seconds to compile
@@ -149,7 +150,7 @@ class _Job(NamedTuple):
         widest = self.wide if self.layers.size == 1 else min(self.wide, 4)  # layers need registers too
         block = self.block(x, v, widest, min(widest, 8))
         across = self.aligned(axes, starts, block)
-        if x.size % across and x.size > across and _elements(axes) >= _FEWEST_FOR_EDGES:
+        if x.size % across and x.size > across and _elements(axes) >= _FEWEST_FOR_EDGES[self.device.kind]:
             return self.split(given, starts, x, x.size // across * across)
         block = block._replace(across=math.gcd(across, x.size), down=math.gcd(block.down, v.size))
         wanted = max(_BYTES_UNDER_WAY * self.wide // 16, 2) // (len(block.cells) * block.layers)
