@@ -234,12 +234,14 @@ def multiply(
             size = tl.reduce(sizes, None, _larger)
         else:
             owner = _places(box, out_height, span, block, box_down, box_across)[0]
-            owner, size = tl.minimum(owner, images - 1)[:, None], tl.reduce(sizes, 1, _larger)[:, None]
+            owner, size = tl.minimum(owner, images - 1), tl.reduce(sizes, 1, _larger)
         image_unit, scale = _judge(
             before + owner * _FIELDS, after + owner * _FIELDS, size,
             _extremes(units, groups * panels * panel, None if out_low is None else bias, outputs),
             tall * wide * channels, activation, out_low is not None,
         )  # fmt: skip
+        if block != box_down * box_across:
+            image_unit, scale = image_unit[:, None], scale[:, None]
         upper, lower = upper * image_unit, lower * image_unit
 
     if bias is not None:
