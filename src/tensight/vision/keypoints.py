@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensight import kernel as k
-from tensight.array import Array, empty, from_host
+from tensight.array import Array, empty, from_host, replayed
 from tensight.ops.copy import join, take_rows
 from tensight.ops.largest import largest
 
@@ -25,15 +25,18 @@ class Features(NamedTuple):
     """(n,): radians from 0 to 2 pi, turning from the x axis toward the y axis. 0 from a network."""
 
 
-def joined(parts: list[Features]) -> Features:
-    return parts[0] if len(parts) == 1 else Features(*map(join, zip(*parts, strict=True)))
+def merged(parts: list[Features], wanted: int | None) -> Features:
+    """All the parts' features, or the `wanted` that score highest, in the order that they had."""
+    is_within = wanted is None or sum(len(part.scores) for part in parts) <= wanted
+    return parts[0] if is_within and len(parts) == 1 else _merged(tuple(parts), None if is_within else wanted)
 
 
-def strongest(features: Features, wanted: int) -> Features:
-    """The `wanted` features that score highest, in the order that they had."""
-    count, device = len(features.scores), features.scores.device
-    if count <= wanted:
+@replayed
+def _merged(parts: tuple[Features, ...], wanted: int | None) -> Features:
+    features = Features(*map(join, zip(*parts, strict=True)))
+    if wanted is None:
         return features
+    count, device = len(features.scores), features.scores.device
     live = from_host(np.array([count], np.int32), device)
     rows = largest(features.scores, live, wanted, empty((1,), k.i32, device))[:wanted]
     return Features(*(take_rows(field, rows) for field in features))

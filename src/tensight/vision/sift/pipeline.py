@@ -6,7 +6,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty, from_host, replayed
 from tensight.ops.copy import contiguous, copy
 from tensight.ops.largest import largest
-from tensight.vision.keypoints import Features, joined, strongest
+from tensight.vision.keypoints import Features, merged
 from tensight.vision.sift import scale_space
 from tensight.vision.sift.describe import WIDTH, describe
 from tensight.vision.sift.detect import CONTRAST, detect
@@ -18,6 +18,7 @@ PYRAMID_BYTES = {"cpu": 256 << 20, "cuda": 1 << 30, "webgpu": 512 << 20}
 # First guesses at a batch's room, which few photos outgrow.
 PIXELS_PER_EXTREMUM = 96
 PIXELS_PER_FEATURE = 192
+_MOST_HELD = 60_000  # features, before the weakest are dropped
 
 _batches = lru_cache(maxsize=64)(batches)
 
@@ -100,6 +101,6 @@ def sift(image: Array, mask: Array | None, wanted: int | None, contrast: float =
             halved = (-(-last.octave_height // 2), -(-last.octave_width // 2))
             following = empty(halved, k.f32, device) if last.octave < plan[-1][-1].octave else None
         parts.append(_features_of(tiles, source, following, mask, wanted, contrast))
-        if wanted is not None:
-            parts = [strongest(joined(parts), wanted)]
-    return joined(parts)
+        if wanted is not None and sum(len(part.scores) for part in parts) > max(wanted, _MOST_HELD):
+            parts = [merged(parts, wanted)]
+    return merged(parts, wanted)
