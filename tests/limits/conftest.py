@@ -5,7 +5,7 @@ import pytest
 
 from support.devices import required
 
-_ROOM = 24 << 30
+_ROOM = 19 << 30
 
 
 @pytest.fixture

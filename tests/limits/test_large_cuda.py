@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensight as ts
-from support.periodic import CASES, draw
+from support.periodic import CASES, all_true, draw
 
 FAR = 2**31 + 2**20 + 5
 
@@ -35,7 +35,7 @@ def test_reductions_of_one_long_axis(large_cuda):
 def test_cumsum_of_one_long_axis(large_cuda):
     found = ts.cumsum(large_cuda.ones(FAR, "i1"), dtype="i1")
     period = large_cuda.arange(1, 257).astype("i1")
-    assert (found[:-5].reshape(-1, 256) == period).all()
+    assert all_true(found[:-5].reshape(-1, 256) == period)
     assert found[-5:].tolist() == [1, 2, 3, 4, 5]
 
 
@@ -85,13 +85,13 @@ def test_attention_to_keys_past_2_to_the_31_elements(large_cuda):
     store = large_cuda.zeros((1, 8200, 2**18), "f2")
     keys = store[..., :64]
     keys[0, -1] = 2
-    assert (ts.attention(large_cuda.full((1, 40, 64), 2, "f2"), keys, keys) == 2).all()
+    assert all_true(ts.attention(large_cuda.full((1, 40, 64), 2, "f2"), keys, keys) == 2)
 
 
 def test_attention_with_a_mask_past_2_to_the_31_elements(large_cuda):
     x = large_cuda.asarray(draw((1, 46_400, 16), "f2"))
     mask = large_cuda.eye(46_400, dtype=bool)
-    assert (ts.attention(x, x, x, mask=mask) == x).all()
+    assert all_true(ts.attention(x, x, x, mask=mask) == x)
 
 
 def test_neighbours_among_targets_past_2_to_the_31_elements(large_cuda):

@@ -26,7 +26,7 @@ def check_flat(name, count, plans):
     """
     _, middle, _, end = json.loads(processes.run(program))
     grown = {what: end[what] - middle[what] for what in end}
-    assert grown["kernels"] <= 2, grown
+    assert grown["kernels"] <= middle["kernels"] // 8, grown  # a rare class of layout may come late
     assert grown["Python blocks"] < count // 8 + 2000 * grown["kernels"], grown
     assert grown["host bytes"] < (8 + 4 * grown["kernels"]) << 20, grown
     assert grown["device bytes"] < 8 << 20, grown

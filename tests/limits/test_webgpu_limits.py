@@ -59,11 +59,18 @@ def test_past_the_adapter_s_own_limits(webgpu_hardware):
     size = device.window_limit + (2 << 20)
     if size > device.buffer_limit:
         pytest.skip("this adapter can bind any buffer whole")
-    x = ts.ones(size, "i1", device=device)
+    count = size // 2
+    x = ts.ones(count, "i2", device=device)
     x[-2] = 5
-    assert ((x + x)[-3:].tolist(), x.max().item(), x.argmax().item()) == ([2, 10, 2], 5, size - 2)
+    assert ((x + x)[-3:].tolist(), x.max().item(), x.argmax().item()) == ([2, 10, 2], 5, count - 2)
     with pytest.raises(ValueError, match=BINDING):
-        ts.take(x, [0, size - 2])
+        ts.take(x, [0, count - 2])
+
+
+def test_past_32_bit_indices(minimal_webgpu):
+    long = ts.broadcast_to(ts.ones(1, "f4", device=minimal_webgpu), (2**31 + 1,))
+    with pytest.raises(ValueError, match=r"2\*\*31"):
+        long.sum()
 
 
 def test_a_24_megapixel_photo_under_the_guaranteed_limits(webgpu_hardware, minimal_webgpu):

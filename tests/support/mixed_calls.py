@@ -80,8 +80,10 @@ def run(name, count):
     """What is held after each quarter of the calls."""
     device, rng, made, readings = get_device(name), random.Random(0), 0, []
     kinds = _operands(device)
+    # A host array's trip to a GPU and back takes ten times as long as another call.
+    weights = [1 if str(x.device) == "cpu" else 16 for x in kinds]
     while made < count:
-        call, x = rng.choice(CALLS), rng.choice(kinds)
+        call, (x,) = rng.choice(CALLS), rng.choices(kinds, weights)
         a, b = (x[: rng.randrange(256, _ROWS)] for _ in range(2))
         # Repeats are what turn a call into a shortcut and a graph.
         repeats = rng.choice([1, 5, 12])

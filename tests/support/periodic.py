@@ -64,7 +64,7 @@ class Case(NamedTuple):
             )
             _compare(xp, out[:step], small[:step], allowed, 0)
             _compare(xp, out[end:], small[2 * step :], allowed, end)
-            many = step * max(1, (1 << 26) // small[:step].size)
+            many = step * max(1, (1 << 27) // small[:step].size)
             for start in range(step, end, many):
                 part = out[start : min(start + many, end)].reshape(-1, step, *small.shape[1:])
                 _compare(xp, part, small[step : 2 * step], allowed, start)
@@ -73,10 +73,15 @@ class Case(NamedTuple):
 _ROUNDING = {"float16": 3e-3, "float32": 1e-5}
 
 
+def all_true(flags):
+    """CuPy ships this reduction built, and would take seconds to compile `all`."""
+    return bool(flags.view("u1").min())
+
+
 def _compare(xp, found, expected, allowed, start):
     expected = xp.asarray(expected)
     right = abs(found - expected) <= allowed if allowed else found == expected
-    assert right.all(), (
+    assert all_true(right), (
         f"{int((~right).sum())} wrong, the first {int(right.argmin())} elements after row {start}"
     )
 
