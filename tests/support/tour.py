@@ -33,6 +33,11 @@ def products(device):
     a[:, :3] @ a[:3, :3], a[:, :7] @ a[:7, :7], (a[:, :9].reshape(-1, 3, 3) @ a[:, :9].reshape(-1, 3, 3))
 
 
+def other_products(device):
+    for dtype, m, depth, n in ("f4", 300_001, 3, 3), ("i4", 1031, 5, 517), ("i4", 301, 131, 203):
+        _on(device, m, depth, dtype=dtype) @ _on(device, depth, n, dtype=dtype)
+
+
 def attention(device):
     x = _on(device, 2, 261, 24)
     ts.attention(x, x, x, mask=_on(device, 261, 261) > 0), ts.attention(x[:, :1], x, x)
@@ -55,6 +60,12 @@ def linalg(device):
         ts.linalg.svd_ex(a), ts.linalg.inv_ex(a), ts.linalg.det(a), ts.linalg.solve_ex(a, a[0, :, :5])
     ts.linalg.svd_ex(_on(device, 3, 301, 5)), ts.linalg.svd_ex(_on(device, 9, 3, 3))
     ts.linalg.inv_ex(_on(device, 71, 71)), ts.linalg.solve(_on(device, 5, 3, 3), _on(device, 5, 3, 41))
+
+
+def large_systems(device):
+    ts.linalg.inv(_on(device, 20_001, 2, 2))
+    size = 1025  # for cuSOLVER
+    ts.linalg.solve_ex(_on(device, size, size), _on(device, size, 3))
 
 
 def matching(device):
@@ -118,10 +129,12 @@ STOPS = {case.name: _case(case) for case in CASES} | {
     for stop in (
         arrays,
         products,
+        other_products,
         attention,
         convolution,
         pooling,
         linalg,
+        large_systems,
         matching,
         sift,
         superpoint,
