@@ -17,7 +17,8 @@ def test_every_kernel_compiles_as_cuda():
         ts.linalg.solve_ex(a, ts.asarray(np.zeros((shape[0], 9), dtype), device=device))
         ts.linalg.det(a)
     ts.linalg.svd_ex(ts.asarray(np.zeros((300, 3), "f4"), device=device))
-    ts.linalg.inv_ex(ts.asarray(np.zeros((70, 70), "f4"), device=device))
+    for size in 70, 1030:
+        ts.linalg.inv_ex(ts.asarray(np.zeros((size, size), "f4"), device=device))
     names = {cubin.name.removesuffix("_kernel") for cubin in device.built}
     assert {
         "svd",
@@ -27,6 +28,8 @@ def test_every_kernel_compiles_as_cuda():
         "jacobi",
         "reduce",
         "expand",
+        "factorise",
+        "substitute",
         "trace_rows",
         "permute",
     } <= names

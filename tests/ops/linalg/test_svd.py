@@ -6,7 +6,7 @@ import scipy.linalg  # unlike NumPy, it keeps float32 in float32
 
 import tensight as ts
 from tensight.backends import get_device
-from tensight.ops.linalg.library import svd_by_gram
+from tensight.ops.linalg.library import svd_by_eigenvectors
 
 
 def svd(device, a, **options):
@@ -45,7 +45,7 @@ SHAPES = [
     (1, 1, "f4", True), (2, 2, "f8", True), (3, 3, "f4", True), (2, 5, "f4", True), (7, 3, "f8", False),
     (9, 9, "f8", True), (13, 13, "f4", True), (32, 32, "f4", True), (61, 61, "f8", True), (64, 64, "f4", True),
     (50, 3, "f4", True), (14, 40, "f4", False), (258, 3, "f4", True), (1100, 64, "f4", False),
-    (600, 14, "f4", False), (70, 66, "f4", True), (65, 80, "f8", False),
+    (600, 14, "f4", False), (70, 66, "f4", True), (65, 80, "f8", False), (130, 130, "f8", True),
 ]  # fmt: skip
 
 
@@ -68,11 +68,14 @@ def test_values_alone_agree_with_float64(device, hard_matrices, height, width):
 
 
 @pytest.mark.parametrize(("height", "width", "full"), [(70, 70, True), (90, 66, True), (66, 90, False)])
-def test_cuda_s_route_for_large_float32_matrices_is_as_accurate(hard_matrices, height, width, full):
-    names, a = hard_matrices(height, width, "f4", count=2, singular=True)
-    for name, stack in zip(names, a, strict=True):
-        values, u, vt = (part.astype("f4") for part in svd_by_gram(stack, full, vectors=True))
-        check(stack, (u, values, vt), full, name)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_cuda_s_routes_for_large_matrices_are_as_accurate(hard_matrices, height, width, dtype, full):
+    names, a = hard_matrices(height, width, dtype, count=1, singular=True)
+    for name, (matrix,) in zip(names, a, strict=True):
+        values, u, vt = (part.astype(dtype) for part in svd_by_eigenvectors(matrix, full, vectors=True))
+        check(matrix, (u, values, vt), full, name)
+        (alone,) = svd_by_eigenvectors(matrix, full, vectors=False)
+        np.testing.assert_allclose(alone, values, rtol=0, atol=50 * np.finfo(dtype).eps * values[0])
 
 
 def test_lesser_hardware_is_as_accurate(every_path):

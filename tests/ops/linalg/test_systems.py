@@ -5,7 +5,7 @@ import pytest
 from scipy.linalg import get_lapack_funcs  # unlike NumPy, it keeps float32 in float32
 
 import tensight as ts
-from tensight.ops.linalg import LinAlgError, strips
+from tensight.ops.linalg import LinAlgError, blocked, strips
 
 SIZES = [
     (1, "f4"),
@@ -83,7 +83,7 @@ def test_a_determinant_overflows_only_if_its_value_does(device, size):
 
 
 @pytest.mark.parametrize(("count", "size", "dtype"), [(1, 70, "f4"), (2, 260, "f8")])
-def test_large_matrices_are_solved_one_by_one(device, count, size, dtype):
+def test_large_matrices_are_solved_in_blocks(device, count, size, dtype):
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal((count, size, columns), dtype) for columns in (size, 3))
     check(a, run(ts.linalg.inv, device, a), identities(a))
@@ -93,18 +93,19 @@ def test_large_matrices_are_solved_one_by_one(device, count, size, dtype):
     assert run(ts.linalg.inv_ex, device, a)[1].tolist() == [False] * (count - 1) + [True]
 
 
-def test_the_largest_matrices_go_to_lapack(monkeypatch):
-    monkeypatch.setattr(strips, "LARGEST", 20)
-    a = np.random.default_rng(0).standard_normal((3, 23, 23), "f4")
-    check(a, ts.linalg.inv(a), identities(a))
-    np.testing.assert_allclose(ts.linalg.det(a), np.linalg.det(a), rtol=1e-6)
+def test_the_largest_matrices_go_to_a_library(device, monkeypatch):
+    for module in blocked, strips:
+        monkeypatch.setattr(module, "LARGEST", 66)
+    a = np.random.default_rng(0).standard_normal((3, 67, 67), "f4") / 5
+    check(a, run(ts.linalg.inv, device, a), identities(a))
+    np.testing.assert_allclose(run(ts.linalg.det, device, a), np.linalg.det(a), rtol=1e-3)
     a[1] = 0
-    assert ts.linalg.solve_ex(a, a).failed.tolist() == [False, True, False]
+    assert run(ts.linalg.solve_ex, device, a, a)[1].tolist() == [False, True, False]
 
 
-def test_a_long_product_of_pivots_stays_in_range():
+def test_a_long_product_of_pivots_stays_in_range(device):
     a = np.random.default_rng(0).permutation(np.diag(np.repeat(np.float32([1.9, 0.52]), 150)))
-    np.testing.assert_allclose(ts.linalg.det(a), np.linalg.det(a), rtol=1e-5)
+    np.testing.assert_allclose(run(ts.linalg.det, device, a), np.linalg.det(a), rtol=1e-5)
 
 
 def test_lesser_hardware_is_as_accurate(every_path):

@@ -16,9 +16,6 @@ from tensight.ops.elementwise.schedule import map_into
 from tensight.ops.linalg.batches import swapped
 from tensight.ops.reductions import reduced
 
-LARGEST_BATCHED = 256
-"""Up to this order, cuBLAS factorises a batch sooner all at once."""
-
 
 def _factorise(columns: Any, pivots: Any, failed: Any) -> None:
     import cupy

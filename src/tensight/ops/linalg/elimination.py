@@ -3,20 +3,10 @@
 from tensight import kernel as k
 from tensight.array import Array, launch
 from tensight.ops.linalg.batches import load_run, store_run
-from tensight.ops.linalg.scaling import Product, magnitude
+from tensight.ops.linalg.scaling import Product
 from tensight.ops.linalg.small import quotient
-from tensight.ops.linalg.workgroup import LARGEST, ORDER_STEP, WARP, pick, poll, sized, subtract
+from tensight.ops.linalg.workgroup import LARGEST, ORDER_STEP, WARP, pick, pivot_row, sized, subtract
 from tensight.ops.rounding import round_up
-
-
-def _greatest(bid: k.Value, x: k.Value, count: int) -> k.Value:
-    """The greatest bid of the first `count` items, for those items. On CUDA, shuffles spare shared memory."""
-    if k.target().kind != "cuda":
-        return k.maximum(*poll(bid, x, count))
-    best = k.var(bid)
-    with k.if_(x < round_up(count, WARP)):
-        best.set(k.team.greatest(bid))
-    return best if count <= WARP else k.maximum(*poll(best, k.where(x % WARP == 0, x // WARP, 2), 2))
 
 
 def _eliminate(held: list[k.Var], x: k.Value, size: k.Value) -> tuple[k.Ref, k.Ref]:
@@ -33,11 +23,8 @@ def _eliminate(held: list[k.Var], x: k.Value, size: k.Value) -> tuple[k.Ref, k.R
             store_run(column, 0, held)
         k.barrier()
         entry = column.load(x, x < order)
-        # The row's number replaces the last bits of its entry, so that one maximum finds both.
-        bid = k.where(used, -1, magnitude(entry) & -LARGEST | LARGEST - 1 - x.to(k.i32))
-        best = _greatest(bid, x, order)
+        row = pivot_row(entry, used, x, order)
         with k.if_(x < order):
-            row = LARGEST - 1 - (best & LARGEST - 1)
             pivot = column[row]
             used.set(used | (x == row))
             ratios[x] = k.where(used | (pivot == 0.0), 0.0, quotient(entry, pivot))

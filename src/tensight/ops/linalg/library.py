@@ -23,21 +23,45 @@ def _swapped(stack: Any) -> Any:
     return stack.swapaxes(-1, -2)
 
 
-def svd_by_gram(a: Any, full: bool, vectors: bool) -> tuple[Any, ...]:
-    """The values, and U and V transposed if wanted, of float32 matrices, through eigenvectors in float64.
+def _by_gram(tall: Any, vectors: bool) -> tuple[Any, Any]:
+    """The values and V, from the Gram matrix. Squaring halves the digits of the small values, and half of
+    float64's are more than float32 has.
+    """
+    xp, gram = _module(tall), _swapped(tall) @ tall
+    squares, v = xp.linalg.eigh(gram) if vectors else (xp.linalg.eigvalsh(gram), None)
+    return xp.sqrt(xp.maximum(squares[..., ::-1], 0)), None if v is None else v[..., ::-1]
 
-    Squaring a matrix halves the digits of its small singular values, and half of float64's are more than
-    float32 has. The libraries find eigenvectors sooner than an SVD, and NumPy would work in float64 anyway.
+
+def _by_doubling(tall: Any, vectors: bool) -> tuple[Any, Any]:
+    """The values and V of one matrix, to all digits. The eigenvalues of [[0, A'], [A, 0]] are A's singular values
+    and their negatives, and the eigenvectors hold V above U.
+    """
+    xp, size = _module(tall), tall.shape[1]
+    doubled = xp.zeros((2 * size, 2 * size))
+    doubled[size:, :size] = xp.linalg.qr(tall, "r") if len(tall) > size else tall
+    values, both = xp.linalg.eigh(doubled) if vectors else (xp.linalg.eigvalsh(doubled), None)
+    # Near zero, the vectors of a value and of its negative mix, and their halves are no longer orthogonal.
+    v = None if both is None else xp.linalg.qr(both[:size, : size - 1 : -1])[0]
+    return xp.maximum(values[: size - 1 : -1], 0), v
+
+
+def svd_by_eigenvectors(a: Any, full: bool, vectors: bool) -> tuple[Any, ...]:
+    """The values, and U and V transposed if wanted, of float32 matrices or of one float64 matrix.
+
+    cuSOLVER finds eigenvectors several times as fast as an SVD, and NumPy would work in float64 anyway.
     """
     xp, wide = _module(a), a.shape[-2] < a.shape[-1]
     tall = (_swapped(a) if wide else a).astype(np.float64)
-    gram = _swapped(tall) @ tall
-    squares, v = xp.linalg.eigh(gram) if vectors else (xp.linalg.eigvalsh(gram), None)
-    values = xp.sqrt(xp.maximum(squares[..., ::-1], 0))
+    if a.dtype == np.float32:
+        values, v = _by_gram(tall, vectors)
+    else:
+        exponent = xp.frexp(abs(tall).max(axis=-1).max())[1]  # so that no square overflows or vanishes
+        values, v = _by_doubling(tall := xp.ldexp(tall, -exponent), vectors)
+        values = xp.ldexp(values, exponent)
     if v is None:
         return (values,)
-    v = v[..., ::-1]
-    if xp is np and not full and (values[..., -1] > _WELL_CONDITIONED * values[..., 0]).all():
+    may_skip_qr = xp is np and a.dtype == np.float32 and not full  # a GPU would have to be waited for
+    if may_skip_qr and (values[..., -1] > _WELL_CONDITIONED * values[..., 0]).all():
         u = tall @ (v / values[..., None, :])
     else:
         u, r = xp.linalg.qr(tall @ v, "complete" if full else "reduced")
@@ -69,35 +93,25 @@ def svd(a: Any, failed: Any, values: Any, *vectors: Any) -> None:
     full = any(factor.shape[-1] == factor.shape[-2] > values.shape[-1] for factor in vectors)
 
     def factorise(stack: Any) -> tuple[Any, ...]:
-        if a.dtype == np.float32:
-            return svd_by_gram(stack, full, bool(vectors))
+        if a.dtype == np.float32 or xp is not np:
+            return svd_by_eigenvectors(stack, full, bool(vectors))
         if not vectors:
-            return (xp.linalg.svd(stack, compute_uv=False),)
-        u, found, vt = xp.linalg.svd(stack, full_matrices=full)
+            return (np.linalg.svd(stack, compute_uv=False),)
+        u, found, vt = np.linalg.svd(stack, full_matrices=full)
         return found, u, vt
 
     failed[...] = ~_finite(a)
-    apart = xp is not np and values.shape[-1] > _LARGEST_BATCHED_GRAM
+    apart = xp is not np and (a.dtype == np.float64 or values.shape[-1] > _LARGEST_BATCHED_GRAM)
     with np.errstate(over="ignore"):  # LAPACK may never return from a matrix that is not finite
         _each(factorise, failed, [xp.where(failed[..., None, None], 0, a)], [values, *vectors], apart)
 
 
 def solve(a: Any, x: Any, failed: Any, b: Any = None) -> None:
-    """No `b` stands for the identity."""
-    xp = _module(a)
-    if xp is np:
-        failed[...] = False
-        function, inputs = (np.linalg.inv, [a]) if b is None else (np.linalg.solve, [a, b])
-        with np.errstate(over="ignore"):
-            _each(lambda *stacks: (function(*stacks),), failed, inputs, [x])
-        return
-    if b is None:
-        # CuPy's own inverse solves the transposed system, which leaves `a @ x` further from the identity.
-        x[...] = xp.linalg.solve(a, xp.broadcast_to(xp.eye(a.shape[-1], dtype=a.dtype), a.shape))
-    else:
-        x[...] = xp.linalg.solve(a, b)
-    # CuPy keeps the status to itself, but a zero pivot shows in the result.
-    failed[...] = ~_finite(x) & _finite(a) & (b is None or _finite(b))
+    """By LAPACK. No `b` stands for the identity."""
+    failed[...] = False
+    function, inputs = (np.linalg.inv, [a]) if b is None else (np.linalg.solve, [a, b])
+    with np.errstate(over="ignore"):
+        _each(lambda *stacks: (function(*stacks),), failed, inputs, [x])
 
 
 def det(a: Any, out: Any) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from tensight import kernel as k
 from tensight.array import Array, call_library, empty, operands, replayed
 from tensight.ops.copy import fill
-from tensight.ops.linalg import cusolver, elimination, lanes, library, looped, strips
+from tensight.ops.linalg import blocked, cusolver, elimination, lanes, library, looped, strips
 from tensight.ops.linalg.batches import by_rows_or_columns, pieces, stacked
 from tensight.ops.linalg.checks import (
     check_matrices,
@@ -143,7 +143,8 @@ def _kernels(a: Array, dtype: k.DType, columns: int) -> ModuleType | None:
     if lanes.fits_system(a.shape[-1], dtype):
         return lanes
     if a.device.target.is_gpu:
-        return elimination if a.shape[-1] <= LARGEST else None
+        is_blocked = a.device.kind == "cuda" and a.shape[-1] <= blocked.LARGEST
+        return elimination if a.shape[-1] <= LARGEST else blocked if is_blocked else None
     if looped.fits_system(math.prod(a.shape[:-2]), item_bytes):
         return looped
     return strips if a.shape[-1] <= strips.LARGEST else None
@@ -167,7 +168,7 @@ def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution:
     if not x.size:
         fill(failed, False)
     elif (kernels := _kernels(a, dtype, columns)) is None:
-        if a.device.kind == "cuda" and (failed.size == 1 or size > cusolver.LARGEST_BATCHED):
+        if a.device.kind == "cuda":
             cusolver.solve(a, b, x, failed)
         else:
             call_library(library.solve, a, x, failed, *([] if b is None else [b]))
