@@ -54,7 +54,8 @@ def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> 
         crew, turns = Crew(target.lanes if is_along else 1), 1
     elif is_along:
         width = math.gcd(lines.widest(source, axis), lines.widest(result, axis), length)
-        crew, turns = Crew(min(lines.power_above(length // width) // 2, lines.WARP), width), 2
+        turns = 2 if width > 1 else 4
+        crew = Crew(min(lines.power_above(length // width) // turns or 1, lines.WARP), width)
     else:
         crew, turns = Crew(), 8
     # Shorter spans take another pass over the source, and are for keeping a device with few lines busy.

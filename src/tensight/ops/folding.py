@@ -16,7 +16,7 @@ from tensight.ops.lines import State as State
 from tensight.ops.rounding import ceil_div
 
 _MOST_ADDITIONS = 64  # in a row, which keeps sums accurate
-_FEW_TURNS = 4  # these take less time than another launch
+_FEW_TURNS = 8  # these take less time than another launch
 _LARGEST_CREW = 256
 
 

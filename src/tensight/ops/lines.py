@@ -249,8 +249,9 @@ def widest(array: Array, axis: int) -> int:
 def is_short(array: Array, axis: int) -> bool:
     """Whether one item should read and write a whole line. On a GPU, many scattered stores waste bandwidth."""
     length = array.shape[axis]
-    is_scattered = array.device.target.is_gpu and fastest(array) == axis
-    return length <= (min(4 * math.gcd(widest(array, axis), length), SHORT) if is_scattered else SHORT)
+    if array.device.target.is_gpu and fastest(array) == axis:
+        return length <= 4 or length <= min(2 * math.gcd(widest(array, axis), length), SHORT)
+    return length <= SHORT
 
 
 @cache

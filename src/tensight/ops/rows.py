@@ -155,9 +155,13 @@ def _holders(source: Array, axis: int) -> tuple[Crew, int | None] | None:
         return (crew, None) if length <= crew.size * _cpu_turns(dtype, target) else None
     width = math.gcd(lines.widest(source, axis), length)
     pieces, most = lines.power_above(length // width), _REGISTER_BYTES // dtype.itemsize // width
-    spacing, largest = 1 if is_along else lines.WARP // 2, _LARGEST_WORKGROUP[target.kind]
+    spacing, largest = 1 if is_along else lines.WARP, _LARGEST_WORKGROUP[target.kind]
     # Each member has several loads in flight, and along memory there are enough members to read a run of it.
-    size = max(pieces // min(most // 2, 8), min(pieces // 2, 8)) if is_along else pieces // (most // 2)
+    size = (
+        max(pieces // min(most // 2, 8), min(pieces // (2 if width > 1 else 4), 8))
+        if is_along
+        else pieces // (most // 2)
+    )
     crew = Crew(min(max(size, 1), largest // spacing), width, spacing)
     return (crew, ceil_div(length, crew.step)) if pieces <= crew.size * most else None
 
