@@ -107,6 +107,7 @@ MANY_CHANNELS = [
     Layer((1, 17, 9, 35), 33, activation="silu", pool=True, dtype=bf16),
     Layer((2, 37, 9, 14), 20, (5, 5), (1, 2), layout=LAST, dtype=bf16),
     Layer((2, 5, 9, 30), 24, (1, 1), padding=((0, 0), (0, 0))),
+    Layer((1, 9, 30, 130), 80, stride=(2, 2)),
 ]
 LARGE = [
     Layer((1, 64, 190, 250), 64, activation="relu"),

@@ -127,9 +127,10 @@ def test_common_and_large_windows_agree_with_pytorch(device, case, layout, monke
     [
         Case("avg", (2, 3, 30, 1100), (11, 11), (11, 11), (5, 5), {"count_include_pad": True, "ceil_mode": True}),
         Case("max", (2, 3, 9, 400), (3, 3), (2, 2), (1, 1), {"dilation": 2}, "uint8", "channels_last"),
+        Case("avg", (1, 1, 3, 30, 40), (2, 7, 9), (1, 8, 7), (0, 3, 4), {}),
         Case("avg", (2, 2, 11, 12, 23), (5, 5, 5), (5, 5, 5), (2, 2, 2), {}, "float16"),
     ],
-    ids=range(3),
+    ids=range(4),
 )  # fmt: skip
 def test_wide_steps_and_few_channels(every_path, case):
     check(every_path, case)

@@ -11,12 +11,12 @@ from tensight.ops.copy import contiguous
 from tensight.ops.shapes import reshaped_view
 
 
-def in_rows(x: Array, shape: Sequence[int]) -> Array:
-    """`x` in another shape, as a view if its strides let a kernel read along its last axis; or else a copy."""
+def in_rows(x: Array, shape: Sequence[int], *, any_step: bool = False) -> Array:
+    """`x` in another shape: a view if it can be bound and, unless `any_step` will do, its rows are dense."""
     view = reshaped_view(x, tuple(shape))
     if view is not None and x.window.high - x.window.low <= x.device.window_limit:
         steps = [stride for size, stride in zip(view.shape, view.strides, strict=True) if size > 1]
-        if not steps or steps[-1] == min(steps) == 1:
+        if any_step or not steps or steps[-1] == min(steps) == 1:
             return view
     return contiguous(x).restrided(shape)
 

@@ -26,7 +26,7 @@ def _run_length(height: int) -> int:
 @k.kernel(team=True)
 def _patches(
     out: Planes, x: Planes, weights: k.Ref, bias: k.Ref | None, tasks: Tasks, patch: Scratch, sums: Scratch,
-    starts: k.Ref, offsets: k.Ref, depth: k.Value, plane: tuple[k.Value, k.Value],
+    starts: Scratch, offsets: k.Ref, depth: k.Value, plane: tuple[k.Value, k.Value],
     axes: tuple[tuple[k.Value, k.Value, k.Value], ...], *,
     width: int, stride: int, depthwise: bool, interleaved: tuple[bool, bool], ending: Ending,
 ) -> None:  # fmt: skip
@@ -39,7 +39,6 @@ def _patches(
     panels, parts_of_depth = ceil_div(tasks.outputs, width), ceil_div(depth, _DEPTH)
 
     run = _run_length(height)
-    pitch = round_up(tasks.columns, run)
     # In pairs, the first half of the channels goes with the second.
     words = ceil_div(tasks.channels, 2) if weights.dtype == k.i32 else None
 
@@ -51,8 +50,18 @@ def _patches(
         first = task.group * tasks.channels
         return Box(task.image, first, k.minimum(tasks.channels, x.channels - first), top, left, rows, columns)
 
+    def list_runs(task: Task, pitch: k.Value) -> None:
+        for row in k.loop(0, task.rows):
+            for number in k.loop(0, pitch // run):
+                pixel = row * axes[0][0] * plane[1] + number * (run * stride)
+                starts.data[starts.own + row * (pitch // run) + number] = pixel * lanes
+        for spare in range(height // run):
+            starts.data[starts.own + task.rows * (pitch // run) + spare] = 0
+
     def multiply(task: Task, panel: k.Value, step: k.Value, block: k.Value) -> None:
-        windows = [patch.own + starts[block * (height // run) + n] for n in range(height // run)]
+        windows = [
+            patch.own + starts.data[starts.own + block * (height // run) + n] for n in range(height // run)
+        ]
 
         def pixels(tap: k.Value) -> Iterator[k.Value]:
             offset = offsets[tap] + (lane if depthwise else 0)
@@ -64,7 +73,9 @@ def _patches(
 
     for number in staging.own_tasks(tasks):
         task, following = (staging.task_at(tasks, number + later, out, ending) for later in (0, 1))
-        source, blocks = source_of(task), ceil_div(task.rows * pitch, height)
+        source, pitch = source_of(task), round_up(task.columns, run)
+        blocks = ceil_div(task.rows * pitch, height)
+        list_runs(task, pitch)
         own = source if words is None else source._replace(channels=words)
         partners = None if words is None else source.after(words)
         staging.copy_in(patch.data, patch.own, plane[1], plane_size, x, own, interleaved[0], partners)
@@ -138,8 +149,6 @@ def run(job: Job, weights: Array) -> None:
     # The odd pixel keeps the rows of a window from all falling in one set of the cache.
     plane = stencil.reach(0, rows), round_up(stencil.reach(1, pitch), lanes) + 1
     pixels = round_up(rows * pitch, height)
-    row, column = np.divmod(np.arange(0, pixels, length) % (rows * pitch), pitch)
-    starts = (row * stencil.stride[0] * plane[1] + column * stencil.stride[1]) * lanes
     channel, down, across = np.indices((words, *stencil.size)).reshape(3, -1)
     line = channel // lanes * plane[0] + down * stencil.dilation[0]
     offsets = (line * plane[1] + across * stencil.dilation[1]) * lanes + channel % lanes
@@ -148,7 +157,8 @@ def run(job: Job, weights: Array) -> None:
         _patches, tasks.teams, planes(job.out), planes(job.x), weights, job.bias, tasks,
         staging.scratch(tasks, plane[0] * plane[1] * round_up(words, lanes), dtype, device),
         staging.scratch(tasks, (pixels + 2 * lanes) * width, k.register_type(job.out.dtype), device),
-        *(from_host(table.astype(np.int32), device) for table in (starts, offsets)), len(offsets), plane,
+        staging.scratch(tasks, round_up(pixels + height, lanes), k.i32, device),
+        from_host(offsets.astype(np.int32), device), len(offsets), plane,
         tuple((stencil.stride[axis], stencil.reach(axis, 1), befores[axis]) for axis in (0, 1)),
         width=width, stride=stencil.stride[1], depthwise=depthwise,
         interleaved=(is_interleaved(job.x), is_interleaved(job.out)), ending=job.ending,

@@ -1,5 +1,6 @@
 """Chooses a way to convolve, packs the weights for it, and runs it within the device's limits."""
 
+import math
 from collections.abc import Iterator
 from itertools import groupby
 from types import ModuleType
@@ -11,6 +12,7 @@ from tensight.backends import Device
 from tensight.ops.conv import direct, patches, tensor, tiled, winograd
 from tensight.ops.conv.job import Ending, Job, Stencil, is_interleaved
 from tensight.ops.copy import copy, copy_into
+from tensight.ops.rounding import round_up
 from tensight.ops.windows import Images, Window, as_images
 
 Method: TypeAlias = Literal["direct", "patches", "winograd", "tiled", "tensor"]
@@ -52,7 +54,10 @@ def choose(
     if device.target.is_gpu:
         if outputs <= 8 or (shallow and following != "tensor"):
             return "direct"
-        return "tensor" if device.tensor_cores and dtype != k.f64 else "tiled"
+        # Splitting a float32 costs as much as some 64 plain products with it.
+        uses = round_up(outputs, 32) * taps / math.prod(window.stride)
+        repaid = dtype != k.f32 or uses > 64 or following == "tensor"
+        return "tensor" if device.tensor_cores and dtype != k.f64 and repaid else "tiled"
     height, width = (axis.outputs for axis in window.over("conv2d", images.lengths))
     plain = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
     # Few tiles do not repay reading weights that are four times as large.

@@ -30,11 +30,7 @@ class Tasks(NamedTuple):
     shares: Any
     panels_in_share: Any
     count: Any
-    per_team: Any
-
-    @property
-    def teams(self) -> int:
-        return int(ceil_div(self.count, self.per_team))
+    teams: Any
 
 
 class Task(NamedTuple):
@@ -81,14 +77,15 @@ def scratch(tasks: Tasks, size: int, dtype: k.DType, device: Device) -> Scratch:
 def panel_width(outputs: int, dtype: k.DType, device: Device) -> int:
     """The output channels that are summed together: as many vectors as there are registers for."""
     lanes = device.target.lanes
-    most = (4 if lanes == 16 else 2) * 4 // dtype.itemsize
-    vectors = ceil_div(outputs, lanes)
-    return int(lanes * ceil_div(vectors, ceil_div(vectors, most)))
+    most, vectors = (5 if lanes == 16 else 2) * 4 // dtype.itemsize, ceil_div(outputs, lanes)
+    # Each panel costs a little beside its vectors, so of those that pad as little, the widest wins.
+    return lanes * min(range(1, most + 1), key=lambda size: ceil_div(vectors, size) * (size + 0.4))
 
 
 def block_height(width: int, dtype: k.DType, lanes: int) -> int:
     """The pixels that are summed together."""
-    return 12 if lanes == 16 and width * dtype.itemsize <= 128 else 6
+    size = width * dtype.itemsize
+    return 6 if lanes < 16 else 12 if size <= 128 else 6 if size <= 256 else 4
 
 
 def share_out(job: Job, rows: int, columns: int, weights: Array, channels: int, outputs: int) -> Tasks:
@@ -98,9 +95,9 @@ def share_out(job: Job, rows: int, columns: int, weights: Array, channels: int, 
     threads, count = job.x.device.parallelism, len(job.x) * groups * down * across
     in_share = ceil_div(panels, ceil_div(2 * threads, count))
     shares = ceil_div(panels, in_share)
-    per_team = ceil_div(count * shares, _TEAMS_PER_THREAD * threads)
+    teams = min(count * shares, _TEAMS_PER_THREAD * threads)
     return Tasks(
-        rows, columns, down, across, groups, channels, outputs, shares, in_share, count * shares, per_team
+        rows, columns, down, across, groups, channels, outputs, shares, in_share, count * shares, teams
     )
 
 
@@ -116,8 +113,8 @@ def task_at(tasks: Tasks, number: k.Value, out: Planes, ending: Ending) -> Task:
 
 
 def own_tasks(tasks: Tasks) -> Iterator[k.Value]:
-    first = k.position()[1] * tasks.per_team
-    return k.loop(first, k.minimum(first + tasks.per_team, tasks.count))
+    team, each, left_over = k.position()[1], tasks.count // tasks.teams, tasks.count % tasks.teams
+    return k.loop(*(number * each + k.minimum(number, left_over) for number in (team, team + 1)))
 
 
 def own_panels(tasks: Tasks, task: Task, width: int) -> Iterator[k.Value]:
@@ -150,13 +147,24 @@ def copy_in(
             return value.to(patch.dtype)
         return paired(value, x.data.load(at + box.channels * x.channel_stride, exists(partners)))
 
-    def copy_pixel(target: k.Value, source: k.Value) -> None:
-        for vector in k.loop(0, whole):
-            patch[target + vector * plane] = read(source + vector * lanes, lambda _: None)
-        with k.if_(whole * lanes < box.channels):
-            patch[target + whole * plane] = read(
-                source + whole * lanes, lambda b: lane < b.channels - whole * lanes
-            )
+    def copy_row(target: k.Value, source: k.Value, has_row: k.Value) -> None:
+        first = k.where(has_row, k.clamp(-box.left, 0, box.columns), box.columns)
+        stop = k.clamp(x.width - box.left, first, box.columns)
+        for column in k.loop(0, first + box.columns - stop):
+            for vector in k.loop(0, ceil_div(box.channels, lanes)):
+                patch[
+                    target + k.where(column < first, column, column + stop - first) * lanes + vector * plane
+                ] = 0
+        with k.if_(whole > 0):
+            for column in k.loop(first, stop):
+                for vector in k.loop(0, whole):
+                    at = source + column * x.column_stride + vector * lanes
+                    patch[target + column * lanes + vector * plane] = read(at, lambda _: None)
+        done = whole * lanes
+        with k.if_(done < box.channels):
+            for column in k.loop(first, stop):
+                value = read(source + column * x.column_stride + done, lambda b: lane < b.channels - done)
+                patch[target + column * lanes + whole * plane] = value
 
     def copy_square(target: k.Value, source: k.Value, first: Any, inside: k.Value) -> None:
         def line(channel: k.Value) -> k.Value:
@@ -168,18 +176,15 @@ def copy_in(
 
     for vector in [0] if interleaved else k.loop(0, ceil_div(box.channels, lanes)):
         for row in k.loop(0, box.rows):
-            source, has_row = x.start(box.image, box.channel, box.top + row) + lane, x.has_row(box.top + row)
-            for column in k.loop(0, box.columns, 1 if interleaved else lanes):
-                at, target = box.left + column, start + vector * plane + (row * pitch + column) * lanes + lane
-                if not interleaved:
-                    inside = has_row & x.has_column(at + lane) & (column + lane < box.columns)
-                    copy_square(target, source + at, vector * lanes, inside)
-                    continue
-                with k.if_(has_row & x.has_column(at)):
-                    copy_pixel(target, source + at * x.column_stride)
-                with k.else_():
-                    for blank in k.loop(0, ceil_div(box.channels, lanes)):
-                        patch[target + blank * plane] = 0
+            source = x.start(box.image, box.channel, box.top + row) + lane
+            target, has_row = start + vector * plane + row * pitch * lanes + lane, x.has_row(box.top + row)
+            if interleaved:
+                copy_row(target, source + box.left * x.column_stride, has_row)
+                continue
+            for column in k.loop(0, box.columns, lanes):
+                at = box.left + column
+                inside = has_row & x.has_column(at + lane) & (column + lane < box.columns)
+                copy_square(target + column * lanes, source + at, vector * lanes, inside)
 
 
 def copy_out(
@@ -195,18 +200,23 @@ def copy_out(
         corners = [(down * pitch + across) * step for down in range(side) for across in range(side)]
         return ending.apply([sums[at + corner + lane] for corner in corners], offset)
 
+    def copy_row(target: k.Value, source: k.Value) -> None:
+        for column in k.loop(0, box.columns):
+            out.data[target + (box.left + column) * out.column_stride + lane] = result(
+                source + column * (side * step)
+            )
+
     for row in k.loop(0, box.rows):
         source = start + row * pitch * (side * step)
         target = out.start(box.image, box.channel, box.top + row)
-        for column in k.loop(0, box.columns, 1 if interleaved else lanes):
+        if interleaved:
+            with k.if_(box.channels >= lanes):
+                copy_row(target, source)
+            with k.else_(), k.if_(exists):
+                copy_row(target, source)
+            continue
+        for column in k.loop(0, box.columns, lanes):
             at, first = box.left + column, source + column * (side * step)
-            if interleaved:
-                value = result(first)
-                with k.if_(box.channels >= lanes):
-                    out.data[target + at * out.column_stride + lane] = value
-                with k.else_(), k.if_(exists):
-                    out.data[target + at * out.column_stride + lane] = value
-                continue
             lines = k.team.transposed([result(first + part * side * step) for part in range(lanes)])
             with k.if_((column + lanes <= box.columns) & (box.channels >= lanes)):
                 for part, line in enumerate(lines):
@@ -220,11 +230,12 @@ def copy_out(
 def _prefetch(images: Planes, box: Box, interleaved: bool, part: k.Value, parts: k.Value) -> None:
     runs, length, step = box.channels, box.columns, images.channel_stride
     line = 64 // images.data.dtype.itemsize
-    if interleaved:  # pixels that are less than a line apart are taken eight lines at a time
+    if interleaved:  # the first group or panel fetches all the channels, eight lines at a time if they adjoin
         step = images.column_stride
-        joined = (step > 0) & (step < box.channels + line)
+        joined = (step > 0) & (step < images.channels + line)
         runs = k.where(joined, ceil_div(box.columns * step, 8 * line), box.columns)
-        length, step = k.where(joined, 8 * line, box.channels), k.where(joined, 8 * line, step)
+        length, step = k.where(joined, 8 * line, images.channels), k.where(joined, 8 * line, step)
+        runs = k.where(box.channel == 0, runs, 0)
     first = images.start(box.image, box.channel, box.top) + box.left * images.column_stride
     share = ceil_div(runs * box.rows, parts)
     for number in k.loop(part * share, k.minimum((part + 1) * share, runs * box.rows)):

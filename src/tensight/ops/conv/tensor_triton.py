@@ -149,6 +149,14 @@ def _extremes(
 
 
 @triton.jit
+def _raise(at: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """Returns what it saw there. Atomics on one address take turns, and a look first spares nearly all."""
+    seen = tl.load(at, cache_modifier=".cg")
+    tl.atomic_max(at, value, value > seen, sem="relaxed")
+    return seen
+
+
+@triton.jit
 def _judge(
     before: tl.tensor, after: tl.tensor, size: tl.tensor, extremes: tl.tuple, terms: tl.constexpr,
     activation: tl.constexpr, passed_on: tl.constexpr,
@@ -162,7 +170,7 @@ def _judge(
     scale = scale_for(tl.load(before + _RANGE).to(tl.float32, bitcast=True))
     unit, least = inverse_scale(scale), (heaviest + coarsest * (peak * scale * terms)) * _LEAST
     is_sound = (size * unit < float("inf")) & (tl.load(before + _VERDICT) == 1)
-    tl.atomic_max(after + _VERDICT, tl.where(is_sound, (size >= least) | (peak == 0), 2), sem="relaxed")
+    seen = _raise(after + _VERDICT, tl.where(is_sound, (size >= least) | (peak == 0), 2))
     if passed_on:
         found, bound = size * unit + offset, peak * heaviest + offset
         if activation == "sigmoid":
@@ -170,8 +178,8 @@ def _judge(
             bound = found
         elif activation == "tanh":  # like the rest, it never adds to a magnitude
             found, bound = tl.minimum(found, 1.0), tl.minimum(bound, 1.0)
-        tl.atomic_max(after + _PEAK, _magnitude_bits(found), sem="relaxed")
-        tl.store(after + _RANGE, _magnitude_bits(bound))
+        _raise(after + _PEAK, _magnitude_bits(found))
+        tl.store(after + _RANGE, _magnitude_bits(bound), seen == 0)
         scale = scale_for(bound)
     return unit, scale
 

@@ -15,6 +15,7 @@ _PIXELS = 4 * _SLOTS
 _QUAD_PITCH = 4 * _PIXELS + 8  # the 8 puts different quads in different banks
 _LONG_SUM = 2400  # terms; a longer sum is taken in blocks
 _STEPS_IN_BLOCK = 32
+_FEW_IMAGES = 64  # up to this many, looking at all their verdicts is quicker than going through the tiles
 _MENDERS = 512  # workgroups that share the tiles when most likely none needs doing
 
 
@@ -172,12 +173,19 @@ def _tiled(
         multiply(k.position()[1])
         return
     area = out.height * out.width
-    for tile in k.loop(k.position()[1], verdicts.tiles, _MENDERS):
-        first, needed = tile // panels * count, k.var(False, k.bool_)
-        for image in k.loop(first // area, ceil_div(k.minimum(first + count, sizes.pixels), area)):
-            needed.set(needed | verdicts.fails(image))
-        with k.if_(needed):
-            multiply(tile)
+
+    def any_fails(first: k.Operand, stop: k.Value) -> k.Var:
+        found = k.var(False, k.bool_)
+        for image in k.loop(first, stop):
+            found.set(found | verdicts.fails(image))
+        return found
+
+    images = sizes.pixels // area
+    with k.if_((images > _FEW_IMAGES) | any_fails(0, k.minimum(images, _FEW_IMAGES))):
+        for tile in k.loop(k.position()[1], verdicts.tiles, _MENDERS):
+            first = tile // panels * count
+            with k.if_(any_fails(first // area, ceil_div(k.minimum(first + count, sizes.pixels), area))):
+                multiply(tile)
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:

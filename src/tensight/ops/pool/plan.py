@@ -23,6 +23,7 @@ from tensight.ops.windows import Axis, Images, Window, as_images
 
 _FEW_CHANNELS = 4
 _LONGEST_UNROLLED = 128
+_FAR_APART = 7
 # The largest windows, in taps, that beat a pass for each axis. A tile that spans channels has fewer pixels.
 _LARGEST_FUSED = 225
 _LARGEST_FUSED_WITH_CHANNELS = 36
@@ -145,6 +146,13 @@ def _pool(
     planes = images.batch * images.channels // channels
     lengths, values, indices = list(images.lengths), x, None
     passes = _passes(axes, channels, with_indices)
+    if (
+        channels <= _FEW_CHANNELS
+        and not with_indices
+        and min(axis.stride for axis in axes[-2:]) >= _FAR_APART
+    ):
+        # Neighbouring windows would be read far apart. Reducing whole rows first leaves little to read so.
+        passes = [*_passes(axes[:-1], lengths[-1] * channels, False), slice(len(axes) - 1, len(axes))]
     for run in passes:
         batch, inner = planes * math.prod(lengths[: run.start]), math.prod(lengths[run.stop :]) * channels
         before = (batch, *lengths[run], inner)

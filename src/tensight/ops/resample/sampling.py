@@ -89,8 +89,8 @@ def _in_turn(
     lanes, left = k.target().lanes, k.team.from_lane(column, k.constant(0, k.i32))
     lane, whole = column - left, sizes.channels & -lanes
     together = footprint_at(k.minimum(column, sizes.target[1] - 1))
+    is_looped = isinstance(together.rows, Many) or isinstance(together.columns, Many)
     for own in k.loop(left, k.minimum(left + lanes, sizes.target[1])):
-        is_looped = isinstance(together.rows, Many) or isinstance(together.columns, Many)
         footprint = footprint_at(own) if is_looped else _of_lane(together, (own - left).to(k.i32))
         for first in k.loop(0, whole, lanes):
             compute(footprint, own, first + lane)
@@ -175,11 +175,8 @@ def sample(
     """Fill a contiguous batch of images from another that is `in_rows`."""
     if channels_last:
         target, source = (images.permuted((0, 3, 1, 2)) for images in (target, source))
-    device, form, (batch, channels, *lengths) = (
-        source.device,
-        _form(target, source, channels_last),
-        target.shape,
-    )
+    device, (batch, channels, *lengths) = source.device, target.shape
+    form = _form(target, source, channels_last)
     if form.kind == "run":
         shape = (batch, *lengths, channels // form.width)
     elif form.kind == "in turn":

@@ -22,7 +22,7 @@ def _brought_inside(at: k.Value, length: k.Value, outside: Outside, align_corner
     if outside == "reflection":
         edge, span = (0.0, k.maximum(length - 1, 1)) if align_corners else (-0.5, length)
         distance = abs(at - edge)
-        at = abs(distance - 2 * span * k.rint(distance / (2 * span))) + edge
+        at = abs(distance - 2 * span * k.rint(distance * (0.5 / span))) + edge
     return k.clamp(at, 0, length - 1)
 
 
@@ -86,7 +86,8 @@ def grid_sampled(
         options = (mode, outside, align_corners, k.f64 if k.f64 in (x.dtype, grid.dtype) else k.f32)
         # The points go as one row, so that a narrow grid fills a CPU's vectors.
         row = images._replace(lengths=(1, math.prod(grid.shape[-3:-1])), batched=True)
-        source = in_rows(x, images._replace(batched=True).shape)
+        is_planar = not images.channels_last or images.channels == 1
+        source = in_rows(x, images._replace(batched=True).shape, any_step=is_planar)
         given = contiguous(grid).restrided((images.batch, *row.lengths, 2))
         for to, of, points in bindable_batches(target.restrided(row.shape), source, given):
             sample(to, of, images.channels_last, _locate, points, *options)
