@@ -77,13 +77,19 @@ def test_strided_operands_are_read_in_place(every_path, layouts, dtype):
     """Gaps hold NaN, and the numbers are whole, so that every order of adding is exact."""
     need(every_path, dtype)
     rng = np.random.default_rng(6)
-    for count, m, depth, n in [(300, 3, 4, 2), (2, 3, 21, 5), (1, 53, 387, 131)]:
+    for count, m, depth, n in [(300, 3, 4, 2), (2, 3, 21, 5), (9, 19, 5, 21), (1, 53, 387, 131)]:
         hosts = [rng.integers(-1, 2, (count, *shape)).astype(dtype) for shape in ((m, depth), (depth, n))]
         a, b = (
             LAYOUTS[layout](x, partial(ts.asarray, device=every_path))
             for layout, x in zip(layouts, hosts, strict=True)
         )
         check(a @ b, (hosts[0].astype("f4") @ hosts[1].astype("f4")).astype(dtype))
+
+
+def test_large_half_precision_products_of_odd_sizes(device):
+    rng, n = np.random.default_rng(8), large(device)
+    a, b = (rng.integers(-1, 2, shape).astype("f2") for shape in ((n + 1, n - 3), (n - 3, n + 5)))
+    check(product(device, a, b), (a.astype("f4") @ b.astype("f4")).astype("f2"))
 
 
 def test_large_products_on_narrower_vectors():

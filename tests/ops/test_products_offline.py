@@ -37,6 +37,7 @@ def test_portable_array_kernels_compile_as_cuda():
     device = CompileForCuda(75, tensor_cores=False)
     x = ts.asarray(np.zeros((3000, 8, 64), np.float32), device=device)
     ts.attention(x, x, x), ts.layer_norm(x), ts.top_k(x, 2), ts.cumsum(x), ts.argmax(x.T + ts.sin(x).T, 0)
+    ts.matmul(x[..., :8], x)
     ts.matmul(x[..., :8], x[..., :8]), ts.matmul(x.astype("i4"), x.mT.astype("i2"))
     assert {"attend_kernel", "multiply_kernel", "by_rows_kernel", "fold_kernel"} <= {
         c.name for c in device.built
@@ -46,6 +47,7 @@ def test_portable_array_kernels_compile_as_cuda():
 def test_the_split_product_and_its_guard_in_the_interpreter():
     program = """
         import numpy as np
+        import tensight as ts
         from support.offline import Interpreted
         from support.products import SPREADS, check_float32_product, product, spread
         from tensight.ops.products import tensor
@@ -60,9 +62,17 @@ def test_the_split_product_and_its_guard_in_the_interpreter():
         found = product(device, a, b, bias=b[0], activation="relu")
         with np.errstate(invalid="ignore"):
             np.testing.assert_allclose(found, np.maximum(a.astype(float) @ b + b[0], 0), rtol=1e-5, atol=1e-4)
+        a, b = spread(rng, (70, 140), "normal"), spread(rng, (140, 90), "normal")
+        for scale in (1e-30, 1e25, 1e35):
+            check_float32_product(device, a * np.float32(scale), b / np.float32(scale))
+        stepped = ts.asarray(a.repeat(2, 1), device=device)[:, ::2]
+        np.testing.assert_allclose(stepped @ ts.asarray(b, device=device), a.astype(float) @ b, atol=2e-5)
+        tensor.is_large = lambda product: True
+        a, b = (rng.integers(-1, 2, shape).astype("f2") for shape in [(70, 133), (133, 45)])
+        np.testing.assert_array_equal(product(device, a, b), a @ b)
         print(device.interpreted)
     """
-    assert processes.run(program, TRITON_INTERPRET="1") == "7"
+    assert processes.run(program, TRITON_INTERPRET="1") == "12"
 
 
 def test_attention_in_the_interpreter():
@@ -72,7 +82,7 @@ def test_attention_in_the_interpreter():
         from support.products import check_attention
         rng, device = np.random.default_rng(0), Interpreted(90)
         for dtype in ("f4", "f2"):
-            for queries, keys in [(20, 70), (140, 131)]:
+            for queries, keys in [(20, 70), (9, 2), (140, 131)]:
                 shapes = [(4, queries, 24), (2, keys, 24), (2, keys, 16)]
                 q, k, v = (rng.normal(size=shape).astype(dtype) for shape in shapes)
                 mask = rng.normal(size=(queries, keys)).astype(dtype)

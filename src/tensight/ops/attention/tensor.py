@@ -12,6 +12,7 @@ from tensight.ops.shapes import broadcast
 
 _MODULE = "tensight.ops.attention.tensor_triton"
 _ATTEND, _SPLIT = TritonKernel(_MODULE, "attend"), TritonKernel(_MODULE, "split_tiles")
+_MANY_BLOCKS = 2
 
 
 class Tile(NamedTuple):
@@ -36,11 +37,11 @@ def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, 
             64 if row_bytes <= 1024 else 32, 32 if row_bytes <= 1024 else 16, 4, 2 if row_bytes <= 1024 else 1
         )
     elif row_bytes > 256:
-        tile = Tile(64, 64, 4, 2)
-    elif 64 < keys < 512:  # narrow tiles waste less on the last
+        tile = Tile(64, 32 if split and keys > 64 else 64, 4, 2)
+    elif 64 < keys < 512 and heads * queries >= 4 * device.parallelism:  # narrow tiles waste less on the last
         tile = Tile(128, 32, 4, 3)
     else:
-        tile = Tile(128, 128, 8, 2) if split else Tile(64, 64, 4, 3)
+        tile = Tile(64, 64, 4, 3)
     down, across = min(tile.down, _whole(queries)), min(tile.across, _whole(keys))
     return Tile(
         down,
@@ -100,7 +101,9 @@ def attend(problem: Problem, scale: float, causal: bool) -> None:
     )
     sizes = {"head": head, "width": _whole(head), "value_head": value_head, "value_width": _whole(value_head)}
     blocks = -(-count // tile.down)
-    ahead = is_split and blocks > 1  # each tile is used several times, so it is split once, beforehand
+    ahead = (
+        is_split and blocks >= _MANY_BLOCKS
+    )  # each tile is used several times, so it is split once, beforehand
     halves = _split(problem.keys, problem.values, tile.across, sizes) if ahead else [None, None]
     constants: dict[str, Any] = tile._asdict() | sizes
     for views in launches([*problem, *halves]):

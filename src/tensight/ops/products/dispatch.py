@@ -5,7 +5,7 @@ from tensight.array import Array
 from tensight.ops.copy import join
 from tensight.ops.elementwise.functions import apply
 from tensight.ops.folding import fold
-from tensight.ops.products import library, panels, portable, tensor, tiny
+from tensight.ops.products import direct, library, panels, portable, tensor, tiny
 from tensight.ops.products.form import LONGEST_SUM, Epilogue, Product, finish, held_type
 from tensight.ops.reductions import Total, reduced
 from tensight.ops.shapes import broadcast
@@ -55,6 +55,8 @@ def _on_tensor_cores(product: Product) -> bool:
 
 
 def _own(product: Product, epilogue: Epilogue, dtype: k.DType) -> Array:
+    if direct.suits(product):
+        return finish(direct.multiply(product, _unfinished(dtype, epilogue)), epilogue, dtype)
     if _on_tensor_cores(product):
         return tensor.multiply(product, epilogue, dtype)
     if product.a.device.target.is_gpu:
@@ -74,7 +76,11 @@ def _library_wins(product: Product, epilogue: Epilogue) -> bool:
     if device.kind == "cpu":
         # With AVX-512 ours is as fast as the best BLAS. Elsewhere that may have more, such as Apple's matrix unit.
         return device.target.lanes < 16 and dtype.itemsize >= 4 and min(product.sizes[1:]) >= _LEAST_FOR_BLAS
-    return device.kind == "cuda" and (not _on_tensor_cores(product) or (dtype != k.f32 and epilogue.is_empty))
+    if device.kind != "cuda" or direct.suits(product):
+        return False
+    return not _on_tensor_cores(product) or (
+        dtype != k.f32 and epilogue.is_empty and not tensor.padding_wins(product)
+    )
 
 
 def _parts(product: Product) -> int:

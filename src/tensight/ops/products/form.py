@@ -8,12 +8,22 @@ from tensight import kernel as k
 from tensight.array import Array, empty
 from tensight.array.core import Shape
 from tensight.ops.activations import activate
+from tensight.ops.copy import copy_into, fill
 from tensight.ops.elementwise.schedule import Axis, map_into, merged
 from tensight.ops.shapes import reshaped
 
 ADDED_IN_A_ROW = 128
 LONGEST_SUM = 8192
 """The most terms that one launch of our kernels adds. They add in two levels, which is accurate this far."""
+
+
+class Plane(NamedTuple):
+    """A product as a batch of plain matrix products. Each axis has the strides of a contiguous result, a and b."""
+
+    outer: tuple[Axis, ...]
+    rows: Axis
+    columns: Axis
+    inner: Axis
 
 
 class Product(NamedTuple):
@@ -49,6 +59,15 @@ class Product(NamedTuple):
         """Of the batch, rows, columns and inner axes."""
         return math.prod(self.batch), math.prod(self.rows), math.prod(self.columns), math.prod(self.inner)
 
+    @property
+    def is_bindable(self) -> bool:
+        """Whether one launch can take the operands, or copies of them, and the result."""
+        spans = (max(x.window.high - x.window.low, x.nbytes) for x in (self.a, self.b))
+        return (
+            max(*spans, math.prod(self.shape) * held_type(self.a.dtype).itemsize)
+            <= self.a.device.window_limit
+        )
+
     def flat(self) -> tuple[Array, Array]:
         """(count, m, k) and (count, n, k), copied only where the strides do not allow a view."""
         count, m, n, depth = self.sizes
@@ -74,6 +93,19 @@ class Product(NamedTuple):
             for sizes, *strides in parts
         )
 
+    def plane(self) -> Plane:
+        """Of the longest axis of rows and the last of columns; others join the batch. Needs one inner axis."""
+        *kept, ((depth, inner_strides),) = self.groups()
+        sizes = [axis.size for group in kept for axis in group]
+        steps = (math.prod(sizes[number + 1 :]) for number in range(len(sizes)))
+        batch, rows, columns = (
+            [Axis(size, (next(steps), *strides)) for size, strides in group] for group in kept
+        )
+        rows.sort(key=lambda axis: axis.size)
+        return Plane(
+            (*batch, *rows[:-1], *columns[:-1]), rows[-1], columns[-1], Axis(depth, (0, *inner_strides))
+        )
+
 
 def offsets(axes: Sequence[Any], index: k.Value) -> list[k.Value]:
     """Where a flat index into some `Axis` records leads, for each operand."""
@@ -83,6 +115,16 @@ def offsets(axes: Sequence[Any], index: k.Value) -> list[k.Value]:
         digit, index = (index % size, index // size) if number else (index, index)
         totals = [total + digit * stride for total, stride in zip(totals, strides, strict=True)]
     return totals
+
+
+def padded(array: Array, rows: int, columns: int) -> Array:
+    """A contiguous copy of a batch of matrices, filled out with zeros."""
+    (count, height, width) = array.shape
+    result = empty((count, rows, columns), array.dtype, array.device)
+    copy_into(result[:, :height, :width], array)
+    fill(result[:, :, width:], 0)
+    fill(result[:, height:], 0)
+    return result
 
 
 def held_type(dtype: k.DType) -> k.DType:

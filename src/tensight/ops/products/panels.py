@@ -1,30 +1,18 @@
 """The CPU's product kernel. It reads operands of any dtype through their strides, so nothing is copied first."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.ops.copy import contiguous
-from tensight.ops.elementwise.schedule import Axis
-from tensight.ops.products.form import ADDED_IN_A_ROW, Product, held_type, offsets
+from tensight.ops.products.form import ADDED_IN_A_ROW, Plane, Product, held_type, offsets
 
 _TALLEST = 720  # rows that share a panel; their totals stay in the second-level cache
 SHORTEST = 48
 """The fewest rows that pay for packing a panel of their own."""
 _TOO_NARROW = 4  # columns
 _WORTH_A_TEAM = 1 << 19  # multiply-adds
-
-
-class _Walk(NamedTuple):
-    """Each axis has the strides of the result, a and b."""
-
-    outer: tuple[Axis, ...]
-    rows: Axis
-    columns: Axis
-    inner: Axis
-    height: Any
-    """Rows for each team."""
 
 
 class _Tile(NamedTuple):
@@ -46,10 +34,10 @@ def _word(terms: list[k.Value], dtype: k.DType) -> k.Value:
     return (terms[0].bits(k.u32) >> 16 | terms[1].bits(k.u32)).bits(k.i32)
 
 
-def _pack(panel: k.Ref, b: k.Ref, walk: _Walk, tile: _Tile, width: k.Value, depth: k.Value) -> None:
+def _pack(panel: k.Ref, b: k.Ref, plane: Plane, tile: _Tile, width: k.Value, depth: k.Value) -> None:
     """Give each lane its columns of a block of `b`. Terms past `depth` are zero, as far as a word goes."""
     (lane, _), lanes = k.position(), k.target().lanes
-    across, along = walk.columns.strides[2], walk.inner.strides[2]
+    across, along = plane.columns.strides[2], plane.inner.strides[2]
     for run in k.loop(0, tile.runs):
         left = run * lanes
         for first in k.loop(0, depth, lanes if tile.b_runs == "inner" else tile.terms):
@@ -65,10 +53,10 @@ def _pack(panel: k.Ref, b: k.Ref, walk: _Walk, tile: _Tile, width: k.Value, dept
                 panel[(first + n) // tile.terms * tile.runs + run] = word
 
 
-def _sums(panel: k.Ref, rows: list[k.Ref], walk: _Walk, tile: _Tile, depth: k.Value) -> list[k.Var]:
+def _sums(panel: k.Ref, rows: list[k.Ref], plane: Plane, tile: _Tile, depth: k.Value) -> list[k.Var]:
     """Of some rows of `a` with the panel, row by row."""
     sums = [k.var(0, held_type(rows[0].dtype)) for _ in range(tile.rows * tile.runs)]
-    along = 1 if tile.a_runs_inward else walk.inner.strides[1]
+    along = 1 if tile.a_runs_inward else plane.inner.strides[1]
 
     def add(step: k.Value, count: int) -> None:
         theirs = [panel[step * tile.runs + run] for run in range(tile.runs)]
@@ -87,27 +75,27 @@ def _sums(panel: k.Ref, rows: list[k.Ref], walk: _Walk, tile: _Tile, depth: k.Va
 
 
 @k.kernel(team=True)
-def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, walk: _Walk, *, tile: _Tile) -> None:
-    """A team packs a block of some columns of `b` as a panel, which stays in the first-level cache while rows of
-    `a` go by. Each element of those is broadcast to the lanes.
+def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, plane: Plane, share: k.Value, *, tile: _Tile) -> None:
+    """A team packs a block of some columns of `b` as a panel, which stays in the first-level cache while its
+    `share` of the rows of `a` go by. Each element of those is broadcast to the lanes.
     """
     (lane, team), lanes, held = k.position(), k.target().lanes, held_type(a.dtype)
-    (m, row_strides), (n, column_strides), (length, inner_strides) = walk[1:4]
-    across, down = (n + tile.runs * lanes - 1) // (tile.runs * lanes), (m + walk.height - 1) // walk.height
-    left, top = team % across * (tile.runs * lanes), team // across % down * walk.height
+    (m, row_strides), (n, column_strides), (length, inner_strides) = plane[1:]
+    across, down = (n + tile.runs * lanes - 1) // (tile.runs * lanes), (m + share - 1) // share
+    left, top = team % across * (tile.runs * lanes), team // across % down * share
     out, a, b = (
         x.shifted(base + top * row_strides[which] + left * column_strides[which])
         for which, (x, base) in enumerate(
-            zip((out, a, b), offsets(walk.outer, team // across // down), strict=True)
+            zip((out, a, b), offsets(plane.outer, team // across // down), strict=True)
         )
     )
-    height, block = k.minimum(m - top, walk.height), ADDED_IN_A_ROW * tile.terms
+    height, block = k.minimum(m - top, share), ADDED_IN_A_ROW * tile.terms
     panel = k.local(ADDED_IN_A_ROW * tile.runs, held if tile.terms == 1 else k.i32)
     totals = k.local(_TALLEST * tile.runs, held)
     rows = [k.minimum(row, m - 1) for row in range(tile.rows)]
     for start in k.loop(0, length, block):
         depth = k.minimum(length - start, block)
-        _pack(panel, b.shifted(start * inner_strides[2]), walk, tile, n - left, depth)
+        _pack(panel, b.shifted(start * inner_strides[2]), plane, tile, n - left, depth)
         for first in k.loop(0, height, tile.rows):
             # The last tile moves up to be whole, and so writes some rows again.
             highest = k.maximum(k.minimum(first, m - top - tile.rows), -top)
@@ -115,7 +103,7 @@ def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, walk: _Walk, *, tile: _Tile) -> No
                 a.shifted(highest * row_strides[1] + start * inner_strides[1] + row * row_strides[1])
                 for row in rows
             ]
-            sums = _sums(panel, own, walk, tile, depth)
+            sums = _sums(panel, own, plane, tile, depth)
             with k.if_(start > 0):
                 for slot, total in enumerate(sums):
                     total.set(total + totals[first * tile.runs + slot])
@@ -129,7 +117,8 @@ def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, walk: _Walk, *, tile: _Tile) -> No
                             out[highest * row_strides[0] + row * row_strides[0] + run * lanes + lane] = total
 
 
-def _choose_tile(a: Array, rows: Axis, columns: Axis, inner: Axis) -> _Tile:
+def _choose_tile(a: Array, plane: Plane) -> _Tile:
+    _, rows, columns, inner = plane
     target, size = a.device.target, held_type(a.dtype).itemsize
     registers = (12 if target.lanes == 8 else 24) * 4 // size  # for sums; x86 has 16 without AVX-512
     vectors = -(-columns.size // target.lanes)
@@ -156,21 +145,11 @@ def teams_wanted(product: Product) -> int:
 
 def multiply(product: Product, dtype: k.DType) -> Array:
     product, device = _with_long_columns(product.with_one_inner_axis()), product.a.device
-    *kept, ((depth, inner_strides),) = product.groups()
-    sizes = [axis.size for group in kept for axis in group]
-    steps = (math.prod(sizes[number + 1 :]) for number in range(len(sizes)))
-    outer, rows, columns = (
-        [Axis(size, (next(steps), *strides)) for size, strides in group] for group in kept
-    )
-    # A tile lies along one axis of rows and one of columns. Any others are walked like the batch.
-    rows.sort(key=lambda axis: axis.size)
-    outer, inner = [*outer, *rows[:-1], *columns[:-1]], Axis(depth, (0, *inner_strides))
-    tile, m = _choose_tile(product.a, rows[-1], columns[-1], inner), rows[-1].size
-    panels = math.prod(axis.size for axis in outer) * -(
-        -columns[-1].size // (tile.runs * device.target.lanes)
-    )
+    plane, out = product.plane(), empty(product.shape, dtype, device)
+    tile, m = _choose_tile(product.a, plane), plane.rows.size
+    across = -(-plane.columns.size // (tile.runs * device.target.lanes))
+    panels = math.prod(axis.size for axis in plane.outer) * across
     down = max(-(-m // _TALLEST), min(teams_wanted(product) // panels, m // SHORTEST))
-    height = -(-m // (down * tile.rows)) * tile.rows
-    out, walk = empty(product.shape, dtype, device), _Walk(tuple(outer), rows[-1], columns[-1], inner, height)
-    launch(_multiply, panels * -(-m // height), out, product.a, product.b, walk, tile=tile)
+    share = -(-m // (down * tile.rows)) * tile.rows
+    launch(_multiply, panels * -(-m // share), out, product.a, product.b, plane, share, tile=tile)
     return out

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
-from tensight.ops.copy import copy_into, fill
+from tensight.ops.copy import copy_into
 from tensight.ops.elementwise.schedule import Axis
-from tensight.ops.products.form import ADDED_IN_A_ROW, Epilogue, Product, finished, held_type, offsets
+from tensight.ops.products.form import ADDED_IN_A_ROW, Epilogue, Product, finished, held_type, offsets, padded
 
 _ROWS = 8
 _FEW_DOUBTS = 128  # for each 16,384 outputs; past this, computing them all is faster than one by one
@@ -27,7 +27,7 @@ class _Walk(NamedTuple):
 
 
 class Doubts(NamedTuple):
-    """How many outputs of each square tile were left as NaN, to be computed again."""
+    """How many outputs of each square tile, at most, were left as NaN to be computed again."""
 
     counts: Any
     side: Any
@@ -216,15 +216,11 @@ def mend(out: Array, product: Product, epilogue: Epilogue, doubts: Doubts) -> No
 
 def _in_runs(array: Array, run: int, rows: int) -> Array:
     """(count, rows, length) with its last axis in whole aligned runs, copied and padded with zeros if need be."""
-    count, height, length = array.shape
+    _, height, length = array.shape
     steps = [stride for size, stride in zip(array.shape[:2], array.strides, strict=False) if size > 1]
     if array.strides[2] == 1 and height == rows and math.gcd(run, length, array.offset, *steps) == run:
         return array
-    packed = empty((count, rows, -(-length // run) * run), array.dtype, array.device)
-    copy_into(packed[:, :height, :length], array)
-    fill(packed[:, :, length:], 0)
-    fill(packed[:, height:], 0)
-    return packed
+    return padded(array, rows, length + -length % run)
 
 
 def _launch(out: Array, a: Array, b: Array, epilogue: Epilogue, run: int, runs: int) -> None:

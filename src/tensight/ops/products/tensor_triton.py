@@ -6,21 +6,14 @@ import triton.language as tl
 
 from tensight.ops.tensor_triton import activate, triple_product
 
-# The share of an output that underflow may take. With the split's own rounding, errors stay under 1e-5.
-_TOLERATED = tl.constexpr(3e-6)
 _BAND = tl.constexpr(8)  # rows of tiles that are walked together, so that the operands stay in the L2 cache
-
-
-@triton.jit
-def _power_of_two(exponent: tl.tensor) -> tl.tensor:
-    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def multiply(
     out: tl.tensor, doubts: tl.tensor,
-    a: tl.tensor, a_low: tl.tensor, a_exponents: tl.tensor, a_losses: tl.tensor, a_sums: tl.tensor,
-    b: tl.tensor, b_low: tl.tensor, b_exponents: tl.tensor, b_losses: tl.tensor, b_sums: tl.tensor,
+    a: tl.tensor, a_low: tl.tensor, a_units: tl.tensor, a_losses: tl.tensor, a_sums: tl.tensor,
+    b: tl.tensor, b_low: tl.tensor, b_units: tl.tensor, b_losses: tl.tensor, b_sums: tl.tensor,
     bias: tl.tensor, residual: tl.tensor,
     m: tl.int32, n: tl.int32, depth: tl.int32,
     a_step: tl.int32, a_pitch: tl.int32, a_stride: tl.int32,
@@ -58,18 +51,14 @@ def multiply(
         i, j = (item * m + rows % m)[:, None], (item * n + columns % n)[None, :]
         # An output is no larger than the sum of its terms' sizes. A row that is not finite makes this NaN.
         bound = tl.load(a_losses + i) * tl.load(b_sums + j) + tl.load(a_sums + i) * tl.load(b_losses + j)
-        sure = bound <= _TOLERATED * tl.abs(total)
-        exponent = -tl.load(a_exponents + i) - tl.load(b_exponents + j)
-        total = total * _power_of_two(exponent >> 1) * _power_of_two(exponent - (exponent >> 1))
-        tl.store(
-            doubts + (item * down + tile_row) * across + tile_column, tl.sum((exists & ~sure).to(tl.int32))
-        )
+        sure = bound <= tl.abs(total)
+        # The mark of NaN outlives the epilogue.
+        total = tl.where(sure, total, float("nan")) * tl.load(a_units + i) * tl.load(b_units + j)
+        tl.store(doubts + (item * down + tile_row) * across + tile_column, tl.sum((~sure).to(tl.int32)))
     places = (item * m + rows)[:, None] * n + columns[None, :]
     if bias is not None:
         total += tl.load(bias + columns, columns < n).to(tl.float32)[None, :]
     total = activate(total, activation)
     if residual is not None:
         total += tl.load(residual + places, exists).to(tl.float32)
-    if a_low is not None:
-        total = tl.where(sure, total, float("nan"))
     tl.store(out + places, total, exists)

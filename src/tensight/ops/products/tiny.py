@@ -109,11 +109,7 @@ def _close_together(array: Array) -> tuple[Array, tuple[int, ...]]:
 
 def suits(product: Product) -> bool:
     (count, m, n, depth), device = product.sizes, product.a.device
-    spans = (x.window.high - x.window.low for x in product[:2])
-    if (
-        max(*spans, product.a.nbytes, product.b.nbytes, count * m * n * product.a.dtype.itemsize)
-        > device.window_limit
-    ):
+    if not product.is_bindable:
         return False
     if device.target.is_gpu:
         return count * m >= _FEWEST and max(n, depth) <= _LARGEST[device.kind]
