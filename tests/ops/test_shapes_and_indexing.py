@@ -59,13 +59,14 @@ def test_integer_arrays_and_masks_read_as_in_numpy(device, index):
 
 def test_take_in_each_mode(every_path):
     rng = np.random.default_rng(2)
-    host, wild = values(rng, (90, 64), "f2"), rng.integers(-500, 500, (7, 9), np.int32)
+    host, wild = values(rng, (300, 64), "f2"), rng.integers(-500, 500, (7, 9), np.int32)
     array = ts.asarray(host, device=every_path)
     for indices in (wild, ts.asarray(wild, device=every_path)):
         for mode in ("clip", "wrap"):
             check(ts.take(array, indices, 0, mode=mode), np.take(host, wild, 0, mode=mode))
         check(array.take(indices), host.take(wild))
-        with pytest.raises(IndexError, match=r"out of bounds for axis 1 of shape \(90, 64\)"):
+        check(ts.take(array, indices[:, 0], 1, mode="wrap"), np.take(host, wild[:, 0], 1, mode="wrap"))
+        with pytest.raises(IndexError, match=r"out of bounds for axis 1 of shape \(300, 64\)"):
             ts.take(array, indices, 1)
 
 

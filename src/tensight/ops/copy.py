@@ -62,7 +62,9 @@ def join(arrays: Sequence[Array], axis: int = 0, dtype: k.DType | None = None) -
     for (part_shape, part_dtype), alike in groupby(arrays, lambda array: (array.shape, array.dtype)):
         parts, step = list(alike), part_shape[axis] * joined.strides[axis]
         # One launch copies several. That saves a GPU launches, and any device from writing single elements.
-        together = (joined.device.target.is_gpu or step == 1) and joined.nbytes <= joined.device.window_limit
+        together = (
+            joined.device.target.is_gpu or step * len(parts) < joined.size or step == 1
+        ) and joined.nbytes <= joined.device.window_limit
         most = _MOST_LAYERS[joined.device.kind] if together and part_dtype == joined.dtype else 1
         for batch in (parts[at : at + most] for at in range(0, len(parts), most)):
             layers = joined.restrided((len(batch), *part_shape), (step, *joined.strides), start)
@@ -77,13 +79,11 @@ def join(arrays: Sequence[Array], axis: int = 0, dtype: k.DType | None = None) -
 class Lookup(NamedTuple):
     """The function that reads a table at a ramp, plus each of some indices times its stride."""
 
-    wraps: bool = False
-    """Whether an index is taken modulo its size. Otherwise a negative one counts from the end."""
     from_end: bool = True
+    """Whether a negative index counts from the end. Any that is out of bounds is clipped."""
 
     def __call__(self, table: k.Ref, at: k.Value, *indexing: k.Value) -> list[k.Value]:
         for index, size, stride in zip(indexing[::3], indexing[1::3], indexing[2::3], strict=True):
-            index = index % size if self.wraps else index
             index = k.where(index < 0, index + size, index) if self.from_end else index
             at = at + k.clamp(index, 0, size - 1).to(at.dtype) * stride.to(at.dtype)
         return [table[at]]

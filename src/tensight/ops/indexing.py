@@ -16,7 +16,7 @@ from tensight.ops.copy import Lookup, contiguous, copy, copy_into, fill, gather
 from tensight.ops.elementwise.functions import apply
 from tensight.ops.shapes import broadcast, reshaped
 
-_LOOKUPS = {"raise": Lookup(), "wrap": Lookup(wraps=True), "clip": Lookup(from_end=False)}
+_MODES = ("raise", "wrap", "clip")
 _MOST_PADDING = 4  # times its size that the memory under `x[mask]` may be
 
 
@@ -47,11 +47,12 @@ def _on_device(index: Any, array: Array, axis: int, mode: str) -> tuple[Array, b
     size = array.shape[axis]
     if not size or (mode == "raise" and type(index) is not Array):
         _check_bounds(index, array, axis)
+    integer = np.int32 if size < 2**31 else np.int64
     if type(index) is Array:
-        return index, mode == "raise"
+        return apply("remainder", index, integer(size)) if mode == "wrap" else index, mode == "raise"
     index = index.astype(np.int64)
     within = index.clip(0, size - 1) if mode == "clip" else index % max(size, 1)
-    return from_host(np.asarray(within, np.int32 if size < 2**31 else np.int64), array.device), False
+    return from_host(np.asarray(within, integer), array.device), False
 
 
 def _is_stray(sources: tuple[k.Ref, k.Value], item: k.Value) -> k.Value:
@@ -81,7 +82,7 @@ def _gathered(
     target = empty((*kept.shape[:place], *common, *kept.shape[place:]), array.dtype, array.device)
     ramp = (*kept.strides[:place], *[0] * len(common), *kept.strides[place:])
     placed = [index[(..., *[None] * (kept.ndim - place))] for index in indices]
-    gather(target, array, ramp, list(zip(placed, axes, strict=True)), _LOOKUPS[mode])
+    gather(target, array, ramp, list(zip(placed, axes, strict=True)), Lookup(from_end=mode != "clip"))
     return target, *(
         tally(indices[n].size, _is_stray, (contiguous(indices[n]), array.shape[axes[n]]), array.device)
         for n in unchecked
@@ -119,8 +120,8 @@ def _take(x: Any, indices: Any, axis: int | None, mode: str) -> tuple[Any, ...]:
 @registered
 def take(x: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
     """As `numpy.take`. Only `mode="raise"` with indices on a GPU waits for it; "clip" and "wrap" never do."""
-    if mode not in _LOOKUPS:
-        raise ValueError(f"take: mode must be one of {', '.join(map(repr, _LOOKUPS))}, not {mode!r}")
+    if mode not in _MODES:
+        raise ValueError(f"take: mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
     if type(indices) is np.ndarray and indices.dtype.kind == "u":  # an `Array` has only the narrow ones
         indices = indices.astype(np.int64)
     result, *strays = _take(x, indices, axis, mode)

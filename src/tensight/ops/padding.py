@@ -78,7 +78,12 @@ def _suits_one_pass(array: Array, widths: _Widths, mode: str) -> bool:
         for size, stride, ends in zip(array.shape, array.strides, widths, strict=True)
     )
     fits = 0 < high - low <= array.device.window_limit and reach < 2**30
-    return fits and not goes_twice and any(map(any, widths)) and abs(array.strides[-1]) <= 2
+    return (
+        fits
+        and not goes_twice
+        and any(map(any, widths))
+        and abs(array.strides[-1]) <= 1 + array.device.target.is_gpu
+    )
 
 
 def _pad_in_one_pass(padded: Array, array: Array, widths: _Widths, mode: str, value: Any) -> None:

@@ -20,7 +20,6 @@ _MOST_CACHED = 64 << 20  # bytes; after a map of more, its result has mostly lef
 _SHORT_AXIS = 4
 _MOST_TURNED_LAYERS = 4  # on the CPU; a kernel for more would take seconds to compile
 _MOST_REPEATS = 8
-_BYTES_UNDER_WAY = 16  # of its widest array, for each item of a GPU
 
 
 class Ramp(NamedTuple):
@@ -120,7 +119,7 @@ class _Job(NamedTuple):
                 return self.split(axes, starts, axis, middle // 16 * 16 or middle)
         return (self.run_on_gpu if self.device.target.is_gpu else self.run_on_cpu)(axes, starts)
 
-    def ordered(self, axes: list[Axis], least_side: float = 0) -> list[Axis]:
+    def ordered(self, axes: list[Axis], short: int = _SHORT_AXIS, least_side: float = 0) -> list[Axis]:
         """x, v and the others from the inside out. v is short, or a side of tiles, or else of size 1."""
         none = Axis(1, (0,) * len(self.operands))
         x, v = axes[-1] if axes else Axis(1, (1,) * len(self.operands)), none
@@ -131,13 +130,13 @@ class _Job(NamedTuple):
                 for axis in axes[:-1]
                 if any(axis.strides[n] == 1 and x.strides[n] not in (0, 1) for n, _ in self.arrays)
             )
-            x, v = (axes[-2], x) if x.size <= _SHORT_AXIS else (x, next(crossing, none))
-            v = none if v.size > _SHORT_AXIS and min(x.size, v.size) < least_side else v
+            x, v = (axes[-2], x) if x.size <= short else (x, next(crossing, none))
+            v = none if v.size > short and min(x.size, v.size) < least_side else v
         rest = [axis for axis in reversed(axes) if axis is not x and axis is not v]
         return [x, v, *(rest if rest or self.device.target.is_gpu else [none])]  # the CPU's panels need rows
 
-    def block(self, x: Axis, v: Axis, across: int, side: int) -> Block:
-        tiled = v.size > _SHORT_AXIS
+    def block(self, x: Axis, v: Axis, across: int, side: int, short: int = _SHORT_AXIS) -> Block:
+        tiled = v.size > short
         woven = self.layers.strides == (1,) and x.strides[0] == self.layers.size
         return Block(
             *((side, side) if tiled else (across, v.size)), tiled, layers=self.layers.size, woven=woven
@@ -153,22 +152,23 @@ class _Job(NamedTuple):
         if x.size % across and x.size > across and _elements(axes) >= _FEWEST_FOR_EDGES[self.device.kind]:
             return self.split(given, starts, x, x.size // across * across)
         block = block._replace(across=math.gcd(across, x.size), down=math.gcd(block.down, v.size))
-        wanted = max(_BYTES_UNDER_WAY * self.wide // 16, 2) // (len(block.cells) * block.layers)
+        wanted = self.wide // (len(block.cells) * block.layers)
         block = block._replace(repeats=min(max(wanted, 1), _MOST_REPEATS))
         return self.launch(mapping.apply_by_items, axes, starts, block)
 
     def run_on_cpu(self, given: list[Axis], starts: list[int]) -> None:
         target, kernel = self.device.target, mapping.apply_by_teams
         half, wide = mapping.apply_by_half_teams, mapping.apply_by_wide_teams
-        x, v, *_ = axes = self.ordered(
-            given, half.lanes(target) if self.layers.size <= _MOST_TURNED_LAYERS else math.inf
-        )
-        if v.size > _SHORT_AXIS and (self.wide == 2 or min(x.size, v.size) < target.lanes):
+        # Lanes that gather anyway had better all be in use.
+        short = _SHORT_AXIS * (2 if given and self.looks_up(given[-1]) else 1)
+        least_side = half.lanes(target) if self.layers.size <= _MOST_TURNED_LAYERS else math.inf
+        x, v, *_ = axes = self.ordered(given, short, least_side)
+        if v.size > short and (self.wide == 2 or min(x.size, v.size) < target.lanes):
             kernel = half
         elif target.is_avx512 and self.widens(axes, wide.lanes(target)):
             kernel = wide
         lanes = kernel.lanes(target)
-        block = self.block(x, v, 1, lanes)
+        block = self.block(x, v, 1, lanes, short)
         self.launch(
             kernel, axes, starts, block._replace(masked=x.size < lanes, streamed=self.streams(axes, block))
         )
@@ -185,14 +185,16 @@ class _Job(NamedTuple):
                 across = math.gcd(across, *others) if (x, v, block.tiled) == (block.down, 1, False) else 1
         return across
 
+    def looks_up(self, axis: Axis) -> bool:
+        """Whether a table is read by indices that change along it."""
+        has_table = any(type(operand) is Table for operand in self.operands)
+        return has_table and any(axis.strides[number] for number, _ in self.arrays[self.targets :])
+
     def widens(self, axes: list[Axis], lanes: int) -> bool:
         """Several vectors at once pay for small elements, where nothing is gathered and few lanes are wasted."""
         x, v, *_ = axes
-        has_table = any(type(operand) is Table for operand in self.operands)
-        gathers = any(abs(stride) > 2 for stride in x.strides) or (
-            has_table and any(x.strides[number] for number, _ in self.arrays[self.targets :])
-        )
-        is_plain = v.size * self.layers.size == 1 and self.wide >= 4 and not gathers
+        gathers = any(abs(stride) > 2 for stride in x.strides) or self.looks_up(x)
+        is_plain = v.size == 1 and self.layers.strides != (1,) and self.wide >= 4 and not gathers
         return is_plain and 4 * (-x.size % lanes) <= x.size and _elements(axes) >= _FEWEST_FOR_BLOCKS
 
     def streams(self, axes: list[Axis], block: Block) -> bool:
@@ -216,7 +218,7 @@ class _Job(NamedTuple):
                 else Form("table", None, 0, 0, 1)
             )
         is_woven = block.woven and number < self.targets
-        is_fixed = is_woven or x_stride in ((0, 1, block.down) if on_gpu else range(-2, _SHORT_AXIS + 1))
+        is_fixed = is_woven or x_stride in (block.down, *((0, 1) if on_gpu else range(-2, _SHORT_AXIS + 1)))
         form = Form("ramp", None, x_stride if is_fixed else None, v_stride if v_stride in (0, 1) else None, 1)
         if isinstance(operand, Ramp):
             return form

@@ -13,7 +13,6 @@ from tensight import kernel as k
 Corner: TypeAlias = list[k.Value]
 """A block's first coordinates: x, v and then the other axes."""
 
-_TILES = {"cpu": (4, 16), "cuda": (8, 16), "webgpu": (8, 16)}  # blocks along x and v
 _PANEL = 150  # vectors; about what the CPU guesses for two loops, when it decides how many threads to use
 
 
@@ -110,6 +109,13 @@ def _parts(size: int, most: int) -> tuple[int, int]:
     return -(-size // number), number
 
 
+def _tile(block: Block, target: k.Target) -> tuple[int, int]:
+    """Its blocks along x and v. On CUDA it has more along the side where they are thin."""
+    if target.kind != "cuda":
+        return (8, 16) if target.is_gpu else (4, 16)
+    return (16, 16) if block.across == block.down else (32, 8) if block.across < block.down else (8, 32)
+
+
 def plan(sizes: Sequence[int], block: Block, target: k.Target, lanes: int) -> tuple[Numbered | Panels, int]:
     """The walk, and its number of items. On the CPU they are teams of `lanes`, and there are three axes or more."""
     x, v, *rest = sizes
@@ -120,7 +126,7 @@ def plan(sizes: Sequence[int], block: Block, target: k.Target, lanes: int) -> tu
         return Panels(tuple(map(k.divisor, bases)), x, rest[0], vectors * lanes, rows), math.prod(bases)
     counts = [-(-x // block.across), -(-v // block.down)]
     if block.tiled:
-        within, tiles = zip(*map(_parts, counts, _TILES[target.kind]), strict=True)
+        within, tiles = zip(*map(_parts, counts, _tile(block, target)), strict=True)
         bases = [*within, *tiles, *rest]
     else:
         bases = [counts[0], *rest]
