@@ -108,6 +108,7 @@ MANY_CHANNELS = [
     Layer((2, 37, 9, 14), 20, (5, 5), (1, 2), layout=LAST, dtype=bf16),
     Layer((2, 5, 9, 30), 24, (1, 1), padding=((0, 0), (0, 0))),
     Layer((1, 9, 30, 130), 80, stride=(2, 2)),
+    Layer((2, 9, 12, 23), 12, (5, 5), (1, 2), dilation=(1, 2), layout=LAST),
 ]
 LARGE = [
     Layer((1, 64, 190, 250), 64, activation="relu"),
@@ -143,7 +144,9 @@ def test_lesser_hardware_gives_the_same_answers(path):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_depthwise_layers_of_many_channels(device, layout):
-    Layer((2, 37, 9, 53), 37, groups=37, layout=layout).check(device)
+    layer = Layer((2, 37, 9, 53), 37, groups=37, layout=layout)
+    layer.check(device)
+    layer._replace(size=(3, 5), stride=(1, 3), dilation=(1, 2)).check(device)
 
 
 @pytest.mark.parametrize("layer", LARGE, ids=range(len(LARGE)))

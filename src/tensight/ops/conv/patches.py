@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import groupby, product
 
 import numpy as np
 
@@ -10,12 +11,13 @@ from tensight.array import Array, from_host, launch
 from tensight.ops.conv import staging
 from tensight.ops.conv.job import Ending, Job, Planes, is_interleaved, planes
 from tensight.ops.conv.panels import to_panels
-from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
+from tensight.ops.conv.staging import Box, Scratch, Task, Tasks, Uses
 from tensight.ops.rounding import ceil_div, round_up
 
 _DEPTH = 128  # rows of a panel that are used together: they stay in the first-level cache
 _PATCH_BYTES = 256 << 10
 _MOST_PIXELS = 192
+_MOST_TOGETHER = 7
 
 
 def _run_length(height: int) -> int:
@@ -28,15 +30,17 @@ def _patches(
     out: Planes, x: Planes, weights: k.Ref, bias: k.Ref | None, tasks: Tasks, patch: Scratch, sums: Scratch,
     starts: Scratch, offsets: k.Ref, depth: k.Value, plane: tuple[k.Value, k.Value],
     axes: tuple[tuple[k.Value, k.Value, k.Value], ...], *,
-    width: int, stride: int, depthwise: bool, interleaved: tuple[bool, bool], ending: Ending,
+    width: int, stride: int, taps: tuple[int, ...], depthwise: bool, interleaved: tuple[bool, bool], ending: Ending,
 ) -> None:  # fmt: skip
     """`starts` says where each run's first window starts in the patch, and `offsets` where each tap lies from there.
 
-    With those tables the stencil is data, so one compiled kernel serves every size and dilation.
+    With those tables the stencil is data, so one compiled kernel serves many.
+    `taps` are the columns of those that are taken together.
     """
     lane, lanes = k.position()[0], k.target().lanes
     height, plane_size = staging.block_height(width, weights.dtype, lanes), plane[0] * plane[1] * lanes
-    panels, parts_of_depth = ceil_div(tasks.outputs, width), ceil_div(depth, _DEPTH)
+    part_depth = _DEPTH // len(taps) * len(taps)
+    panels, parts_of_depth = ceil_div(tasks.outputs, width), ceil_div(depth, part_depth)
 
     run = _run_length(height)
     # In pairs, the first half of the channels goes with the second.
@@ -49,6 +53,9 @@ def _patches(
         )
         first = task.group * tasks.channels
         return Box(task.image, first, k.minimum(tasks.channels, x.channels - first), top, left, rows, columns)
+
+    def column_of(use: tuple[int, int]) -> int:
+        return use[0] * stride + taps[use[1]]
 
     def list_runs(task: Task, pitch: k.Value) -> None:
         for row in k.loop(0, task.rows):
@@ -63,13 +70,23 @@ def _patches(
             patch.own + starts.data[starts.own + block * (height // run) + n] for n in range(height // run)
         ]
 
-        def pixels(tap: k.Value) -> Iterator[k.Value]:
+        def pixels(tap: k.Value) -> Iterator[tuple[k.Value, Uses]]:
             offset = offsets[tap] + (lane if depthwise else 0)
-            return (patch.data[at + offset + n * stride * lanes] for at in windows for n in range(run))
+            for column, pairs in groupby(
+                sorted(product(range(run), range(len(taps))), key=column_of), column_of
+            ):
+                uses = list(pairs)
+                for number, at in enumerate(windows):
+                    yield (
+                        patch.data[at + offset + column * lanes],
+                        [(number * run + n, step) for n, step in uses],
+                    )
 
-        first, stop = (task.group * panels + panel) * depth * width, k.minimum(step + _DEPTH, depth)
+        first, stop = (task.group * panels + panel) * depth * width, k.minimum(step + part_depth, depth)
         target = sums.own + block * (height * width)
-        staging.multiply_block(sums.data, target, pixels, height, weights, first, width, (step, stop))
+        staging.multiply_block(
+            sums.data, target, pixels, height, weights, first, width, (step, stop), len(taps)
+        )
 
     for number in staging.own_tasks(tasks):
         task, following = (staging.task_at(tasks, number + later, out, ending) for later in (0, 1))
@@ -86,7 +103,7 @@ def _patches(
                 for block in k.loop(0, blocks):
                     if not depthwise:
                         meanwhile(turn * blocks + block, parts_of_depth * blocks)
-                    multiply(task, panel, turn * _DEPTH, block)
+                    multiply(task, panel, turn * part_depth, block)
             for part in k.loop(0, target.channels, lanes):
                 staging.copy_out(
                     out, target.after(part), interleaved[1], sums.data, sums.own + part, pitch, width, bias,
@@ -124,7 +141,9 @@ def _rectangle(job: Job, pixel_bytes: int, run: int) -> tuple[int, int]:
     columns = ceil_div(width, ceil_div(width, max(48, _MOST_PIXELS // height)))
     if columns < width:
         columns = round_up(columns, math.lcm(side, run) if is_interleaved(job.out) else lanes)
-    rows = min(height, max(1, _MOST_PIXELS // columns))
+    # A depthwise layer uses a pixel so little that copying the border shows.
+    most = _MOST_PIXELS * (3 if job.channels == job.outputs == 1 else 1)
+    rows = min(height, max(1, most // columns))
     while (
         rows > 2 and job.stencil.reach(0, rows) * job.stencil.reach(1, columns) * pixel_bytes > _PATCH_BYTES
     ):
@@ -152,6 +171,9 @@ def run(job: Job, weights: Array) -> None:
     channel, down, across = np.indices((words, *stencil.size)).reshape(3, -1)
     line = channel // lanes * plane[0] + down * stencil.dilation[0]
     offsets = (line * plane[1] + across * stencil.dilation[1]) * lanes + channel % lanes
+    # With one vector of outputs, loads would bound the speed. A row of taps then goes together, and shares them.
+    together = stencil.size[1] if width == lanes and stencil.size[1] <= _MOST_TOGETHER else 1
+    taps = tuple(tap * stencil.dilation[1] for tap in range(together))
     befores = job.top, job.left
     launch(
         _patches, tasks.teams, planes(job.out), planes(job.x), weights, job.bias, tasks,
@@ -160,6 +182,6 @@ def run(job: Job, weights: Array) -> None:
         staging.scratch(tasks, round_up(pixels + height, lanes), k.i32, device),
         from_host(offsets.astype(np.int32), device), len(offsets), plane,
         tuple((stencil.stride[axis], stencil.reach(axis, 1), befores[axis]) for axis in (0, 1)),
-        width=width, stride=stencil.stride[1], depthwise=depthwise,
+        width=width, stride=stencil.stride[1], taps=taps, depthwise=depthwise,
         interleaved=(is_interleaved(job.x), is_interleaved(job.out)), ending=job.ending,
     )  # fmt: skip

@@ -64,11 +64,16 @@ def choose(
     many = min(channels, outputs) >= 6 and min(height, width) >= 4 and images.batch * height * width >= 256
     if plain and many and dtype != k.f64:
         return "winograd"
-    # The direct kernel's vectors run along planar rows, which must be the longer the farther apart outputs are.
-    vectors = 0 if images.channels_last else width / device.target.lanes / window.stride[1] ** 2
+    # The direct kernel's vectors mostly run along rows, which must be the longer the farther apart outputs are.
+    vectors = width / device.target.lanes / window.stride[1] ** 2
     if channels == outputs == 1:
-        return "direct" if vectors >= 0.75 or images.channels_last or groups <= 4 else "patches"
-    if outputs <= 4 or (outputs <= 8 and vectors >= 1) or (shallow and vectors >= 3):
+        suits = taps <= 9 and window.dilation == (1, 1) if images.channels_last else vectors >= 0.75
+        return "direct" if suits or groups <= 4 else "patches"
+    if (
+        outputs <= 4
+        or (outputs <= 8 and vectors >= 1)
+        or (shallow and vectors >= 3 and not images.channels_last)
+    ):
         return "direct"
     if (window.size[0] - 1) * (window.size[1] - 1) * window.dilation[0] * window.dilation[1] > 128 * taps:
         return "direct"  # a patch would be mostly the gaps between the taps

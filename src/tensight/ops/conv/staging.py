@@ -5,6 +5,7 @@ copied out. Only the copies know the caller's layout and dtype, so both layouts 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
@@ -15,6 +16,9 @@ from tensight.ops.conv.panels import paired
 from tensight.ops.rounding import ceil_div
 
 _TEAMS_PER_THREAD = 4  # more would balance better, but each has scratch memory to warm
+
+Uses = Sequence[tuple[int, int]]
+"""The rows of a block that a pixel adds to, each with its step among those that are taken together."""
 
 
 class Tasks(NamedTuple):
@@ -266,12 +270,13 @@ def fetcher(
 def multiply_block(
     sums: k.Ref,
     target: k.Value,
-    pixels: Callable[[k.Value], Iterator[k.Value]],
+    pixels: Callable[[k.Value], Iterator[tuple[k.Value, Uses]]],
     height: int,
     weights: k.Ref,
     first: k.Value,
     width: int,
     steps: tuple[k.Value, k.Value],
+    together: int = 1,
 ) -> None:
     """Multiply `height` pixels by some rows of a panel, into `sums` at `target`; or after row 0, add to them.
 
@@ -281,10 +286,12 @@ def multiply_block(
     lane, parts = k.position()[0], range(0, width, k.target().lanes)
     totals = {(row, part): k.var(0.0, sums.dtype) for row in range(height) for part in parts}
     in_pairs = weights.dtype == k.i32
-    for step in k.loop(*steps):
-        factors = {part: weights[first + step * width + part + lane] for part in parts}
-        for row, pixel in enumerate(pixels(step)):
-            for part, factor in factors.items():
+    for step in k.loop(*steps, together):
+        at = first + step * width + lane
+        factors = [{part: weights[at + (n * width + part)] for part in parts} for n in range(together)]
+        for pixel, uses in pixels(step):
+            for (row, n), part in product(uses, parts):
+                factor = factors[n][part]
                 total = totals[row, part]
                 total.set(k.bfloat_dot(total, factor, pixel) if in_pairs else pixel * factor + total)
     with k.if_(steps[0] == 0):

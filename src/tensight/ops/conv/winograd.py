@@ -9,7 +9,7 @@ from tensight.array import Array, empty, launch
 from tensight.ops.conv import staging
 from tensight.ops.conv.job import Ending, Job, Planes, is_interleaved, planes
 from tensight.ops.conv.panels import to_panels
-from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
+from tensight.ops.conv.staging import Box, Scratch, Task, Tasks, Uses
 from tensight.ops.rounding import ceil_div, round_up
 
 # The points are 0, infinity and plus and minus these. The textbook's 1 and 2 are several times less accurate.
@@ -132,8 +132,8 @@ def _winograd(
             for point, value in enumerate(chain(*lines)):
                 spectra.data[block + tile * _DEPTH + point * spectrum_size + lane] = value
 
-    def spectra_at(start: k.Value, channel: k.Value) -> Iterator[k.Value]:
-        return (spectra.data[start + channel + row * _DEPTH] for row in range(height))
+    def spectra_at(start: k.Value, channel: k.Value) -> Iterator[tuple[k.Value, Uses]]:
+        return ((spectra.data[start + channel + row * _DEPTH], [(row, 0)]) for row in range(height))
 
     def multiply(task: Task, panel: k.Value, meanwhile: Callable[[k.Value, k.Value], None]) -> None:
         blocks = ceil_div(ceil_div(task.rows, 4) * ceil_div(task.columns, 4), height)
