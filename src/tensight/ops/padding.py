@@ -60,10 +60,14 @@ class _Padding(NamedTuple):
             return [table[at]]
         # Each part of a row is a run of memory. Choosing among their places first would make it a gather.
         (before, inside, after), last = self._places(axes[-1]), axes[-1]
-        found = k.var(table.load(at + inside, last.is_inside))
-        for is_there, place in ((last.at < last.start, before), (last.at >= last.stop, after)):
-            with k.if_(is_there):
-                found.set(table[at + place])
+        found = k.var(0, value.dtype)
+        with k.if_(k.every(last.is_inside)):
+            found.set(table[at + inside])
+        with k.else_():
+            found.set(table.load(at + inside, last.is_inside))
+            for is_there, place in ((last.at < last.start, before), (last.at >= last.stop, after)):
+                with k.if_(is_there):
+                    found.set(table[at + place])
         return [found.get()]
 
 

@@ -62,6 +62,17 @@ def _divide(a: k.Value, b: k.Value) -> k.Value:
     return k.where(k.is_finite(better) & (quotient != 0.0), better, quotient)
 
 
+def _truncated_quotient(a: k.Value, b: k.Value) -> k.Value:
+    """The CPU has no vector division of integers, but that of float64 is exact for those that it holds."""
+    if k.target().is_gpu:
+        return a // b
+    quotient = k.var((a.to(k.f64) / b).to(a.dtype))
+    if a.dtype == k.i64:
+        with k.if_((a < -(2**52)) | (a > 2**52)):
+            quotient.set(a // b)
+    return quotient.get()
+
+
 def _divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
     """Python's: the remainder has the divisor's sign."""
     if _is_float(a):
@@ -69,8 +80,7 @@ def _divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
         whole = k.rint((a - rest) / b)
     else:
         safe = k.where((b == 0) | (b == -1), 1, b)  # both would trap
-        # The CPU has no vector division of integers, but that of float64 is exact for 32 bits.
-        whole = (a.to(k.f64) / safe).to(k.i32) if a.dtype == k.i32 and not k.target().is_gpu else a // safe
+        whole = _truncated_quotient(a, safe)
         rest, whole = a - whole * safe, k.where(b == 0, 0, k.where(b == -1, _negative(a), whole))
     borrow = (rest != 0) & ((rest < 0) ^ (b < 0)) & ~is_nan(rest)
     whole, rest = k.where(borrow, whole - 1, whole), k.where(borrow, rest + b, rest)
