@@ -13,6 +13,7 @@ from tensight.ops.elementwise.schedule import Axis, map_into, merged
 from tensight.ops.shapes import reshaped
 
 ADDED_IN_A_ROW = 128
+"""Terms that go into one running sum before it joins the total."""
 LONGEST_SUM = 8192
 """The most terms that one launch of our kernels adds. They add in two levels, which is accurate this far."""
 

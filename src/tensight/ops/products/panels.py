@@ -1,4 +1,4 @@
-"""The CPU's product kernel. It reads operands of any dtype through their strides, so nothing is copied first."""
+"""The CPU's product kernel. It reads operands of any dtype through their strides."""
 
 import math
 from typing import NamedTuple

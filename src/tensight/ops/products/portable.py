@@ -1,4 +1,4 @@
-"""The product kernel for any device and dtype. It also mends what tensor cores could not vouch for."""
+"""The product kernel for any GPU and dtype. It also mends what tensor cores could not vouch for."""
 
 import math
 from typing import Any, NamedTuple

@@ -109,7 +109,7 @@ def _close_together(array: Array) -> tuple[Array, tuple[int, ...]]:
 
 def suits(product: Product) -> bool:
     (count, m, n, depth), device = product.sizes, product.a.device
-    if not product.is_bindable:
+    if m * n == 1 or not product.is_bindable:
         return False
     if device.target.is_gpu:
         return count * m >= _FEWEST and max(n, depth) <= _LARGEST[device.kind]
