@@ -108,6 +108,7 @@ MANY_CHANNELS = [
     Layer((2, 37, 9, 14), 20, (5, 5), (1, 2), layout=LAST, dtype=bf16),
     Layer((2, 5, 9, 30), 24, (1, 1), padding=((0, 0), (0, 0))),
     Layer((1, 9, 30, 130), 80, stride=(2, 2)),
+    Layer((2, 9, 12, 23), 12, (3, 1), (2, 3), ((3, 0), (1, 4)), (4, 1), layout=LAST),
     Layer((2, 9, 12, 23), 12, (5, 5), (1, 2), dilation=(1, 2), layout=LAST),
 ]
 LARGE = [

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import groupby, product
+from itertools import product
 
 import numpy as np
 
@@ -34,15 +34,17 @@ def _patches(
 ) -> None:  # fmt: skip
     """`starts` says where each run's first window starts in the patch, and `offsets` where each tap lies from there.
 
-    With those tables the stencil is data, so one compiled kernel serves many.
-    `taps` are the columns of those that are taken together.
+    With those tables the stencil is data, so one compiled kernel serves many. `taps` are the columns of the taps
+    that are taken together.
     """
     lane, lanes = k.position()[0], k.target().lanes
     height, plane_size = staging.block_height(width, weights.dtype, lanes), plane[0] * plane[1] * lanes
     part_depth = _DEPTH // len(taps) * len(taps)
     panels, parts_of_depth = ceil_div(tasks.outputs, width), ceil_div(depth, part_depth)
-
     run = _run_length(height)
+    uses: dict[int, list[tuple[int, int]]] = {}  # of each column that a run reads
+    for member, tap in product(range(run), range(len(taps))):
+        uses.setdefault(member * stride + taps[tap], []).append((member, tap))
     # In pairs, the first half of the channels goes with the second.
     words = ceil_div(tasks.channels, 2) if weights.dtype == k.i32 else None
 
@@ -53,9 +55,6 @@ def _patches(
         )
         first = task.group * tasks.channels
         return Box(task.image, first, k.minimum(tasks.channels, x.channels - first), top, left, rows, columns)
-
-    def column_of(use: tuple[int, int]) -> int:
-        return use[0] * stride + taps[use[1]]
 
     def list_runs(task: Task, pitch: k.Value) -> None:
         for row in k.loop(0, task.rows):
@@ -72,15 +71,11 @@ def _patches(
 
         def pixels(tap: k.Value) -> Iterator[tuple[k.Value, Uses]]:
             offset = offsets[tap] + (lane if depthwise else 0)
-            for column, pairs in groupby(
-                sorted(product(range(run), range(len(taps))), key=column_of), column_of
-            ):
-                uses = list(pairs)
-                for number, at in enumerate(windows):
-                    yield (
-                        patch.data[at + offset + column * lanes],
-                        [(number * run + n, step) for n, step in uses],
-                    )
+            for column, (number, at) in product(sorted(uses), enumerate(windows)):
+                yield (
+                    patch.data[at + offset + column * lanes],
+                    [(number * run + n, t) for n, t in uses[column]],
+                )
 
         first, stop = (task.group * panels + panel) * depth * width, k.minimum(step + part_depth, depth)
         target = sums.own + block * (height * width)
@@ -123,16 +118,27 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
 
 
 def _without_gaps(job: Job) -> Job:
-    """A 1x1 filter needs no pixel that it steps over, and can take an image as one row."""
-    x, out, (down, across) = job.x, job.out, job.stencil.stride
-    if job.stencil.taps > 1 or job.top or job.left:
+    """Leave out the rows, and the columns of interleaved channels, that every window steps over."""
+    x, (size, stride, dilation), before = job.x, map(list, job.stencil), [job.top, job.left]
+    for axis in range(1 + is_interleaved(x)):
+        step = math.gcd(stride[axis], dilation[axis] if size[axis] > 1 else 0)
+        if (first := -before[axis] % step) < x.shape[2 + axis]:
+            x = x[:, :, :, first::step] if axis else x[:, :, first::step]
+            stride[axis], dilation[axis] = stride[axis] // step, max(1, dilation[axis] // step)
+            before[axis] = (before[axis] + first) // step
+    stencil = job.stencil._replace(stride=tuple(stride), dilation=tuple(dilation))
+    return job._replace(x=x, stencil=stencil, top=before[0], left=before[1])
+
+
+def _as_one_row(job: Job) -> Job:
+    """A 1x1 filter need not care where rows end."""
+    arrays, is_plain = (job.x, job.out), job.stencil[:2] == ((1, 1), (1, 1)) and job.top == job.left == 0
+    if not is_plain or job.ending.pool or job.x.shape[2:] != job.out.shape[2:]:
         return job
-    skipped = across if is_interleaved(x) else 1
-    x, stencil = x[:, :, ::down, ::skipped], job.stencil._replace(stride=(1, across // skipped))
-    in_line = all(images.strides[2] == images.shape[3] * images.strides[3] for images in (x, out))
-    if in_line and x.shape[2:] == out.shape[2:] and across == skipped and not job.ending.pool:
-        x, out = (a.restrided((*a.shape[:2], 1, a.shape[2] * a.shape[3]), a.strides) for a in (x, out))
-    return job._replace(x=x, out=out, stencil=stencil)
+    if any(a.strides[2] != a.shape[3] * a.strides[3] for a in arrays):
+        return job
+    x, out = (a.restrided((*a.shape[:2], 1, a.shape[2] * a.shape[3]), a.strides) for a in arrays)
+    return job._replace(x=x, out=out)
 
 
 def _rectangle(job: Job, pixel_bytes: int, run: int) -> tuple[int, int]:
@@ -154,17 +160,15 @@ def _rectangle(job: Job, pixel_bytes: int, run: int) -> tuple[int, int]:
 
 
 def run(job: Job, weights: Array) -> None:
-    job = _without_gaps(job)
+    job = _as_one_row(_without_gaps(job))
     device, stencil, dtype, (words, *_, width) = job.x.device, job.stencil, weights.dtype, weights.shape[2:]
     lanes, depthwise = device.target.lanes, job.channels == job.outputs == 1
     channels, outputs = (lanes, lanes) if depthwise else (job.channels, job.outputs)
     height = staging.block_height(width, dtype, lanes)
     length = _run_length(height)
     rows, columns = _rectangle(job, round_up(words, lanes) * dtype.itemsize, length)
-    tasks, pitch = (
-        staging.share_out(job, rows, columns, weights, channels, outputs),
-        round_up(columns, length),
-    )
+    tasks = staging.share_out(job, rows, columns, weights, channels, outputs)
+    pitch = round_up(columns, length)
     # The odd pixel keeps the rows of a window from all falling in one set of the cache.
     plane = stencil.reach(0, rows), round_up(stencil.reach(1, pitch), lanes) + 1
     pixels = round_up(rows * pitch, height)
