@@ -70,7 +70,7 @@ def _store(
 
 def _all_of(tile: _Tile, a: k.Ref, b: k.Ref, dtype: k.DType, packed: bool) -> k.Ref:
     """If `packed`, a runs along the inner axis and b along the columns, both in whole aligned runs."""
-    walk, run, on_gpu = tile.walk, tile.run, k.target().is_gpu
+    walk, run = tile.walk, tile.run
     rows = [tile.row_offset(tile.top + row) for row in range(_ROWS)]
     columns = [tile.bases[1] + start if packed else tile.column_offset(start) for start in tile.starts]
     # Unpacked columns are clamped, and WebGPU may read past an array's end.
@@ -83,13 +83,13 @@ def _all_of(tile: _Tile, a: k.Ref, b: k.Ref, dtype: k.DType, packed: bool) -> k.
         sums = [[k.var(0, dtype) for _ in range(totals_size // _ROWS)] for _ in rows]
         for term in k.loop(block, k.minimum(block + ADDED_IN_A_ROW, walk.depth), run):
             along_a, along_b = offsets(walk.inner, term)
-            own = [a.load_wide(row + along_a, run, aligned=on_gpu) for row in rows]
+            own = [a.load_wide(row + along_a, run, aligned=True) for row in rows]
             for step in range(run):
                 at = along_b + step * walk.inner[-1].strides[1]
                 theirs = [
                     value.to(dtype)
                     for column, mask in zip(columns, exists, strict=True)
-                    for value in b.load_wide(column + at, run, aligned=on_gpu, mask=mask)
+                    for value in b.load_wide(column + at, run, aligned=True, mask=mask)
                 ]
                 for row_sums, mine in zip(sums, own, strict=True):
                     for total, value in zip(row_sums, theirs, strict=True):
@@ -253,7 +253,7 @@ def _launch(out: Array, a: Array, b: Array, epilogue: Epilogue, run: int, runs: 
 def multiply(product: Product, epilogue: Epilogue, dtype: k.DType) -> Array:
     (count, m, n, _), (a, b) = product.sizes, product.flat()
     device, lanes = a.device, a.device.target.lanes
-    run = 4 if device.target.is_gpu and a.dtype.itemsize <= 4 and n > 2 * lanes else 1
+    run = 4 if a.dtype.itemsize <= 4 and n > 2 * lanes else 1
     # Wider tiles need fewer loads, but only pay while there are enough of them to fill the device.
     is_large = n > lanes * run and count * m * n >= device.parallelism * _ROWS * lanes * run
     a = _in_runs(a, run, m)
