@@ -7,10 +7,10 @@ from itertools import product
 from typing import Any, Literal, NamedTuple
 
 from tensight import kernel as k
-from tensight.array import Array, launch
+from tensight.array import Array, empty, launch
 from tensight.ops.conv.job import Ending, Job, Planes, Stencil, in_runs, is_interleaved, planes
 from tensight.ops.conv.panels import to_panels
-from tensight.ops.copy import copy
+from tensight.ops.copy import copy, copy_into
 from tensight.ops.items import reach_of
 from tensight.ops.rounding import ceil_div, round_up
 
@@ -316,6 +316,15 @@ def run(job: Job, weights: Array) -> None:
     scattered = job.channels > _FEW_CHANNELS or (not device.target.is_gpu and job.channels * job.outputs > 1)
     if scattered and is_interleaved(job.x) and job.x.shape[1] > _FEW_CHANNELS:
         job = job._replace(x=copy(job.x))
+    if (
+        scattered
+        and not device.target.is_gpu
+        and is_interleaved(job.out)
+        and job.out.shape[1] > _FEW_CHANNELS
+    ):
+        run(planar := job._replace(out=empty(job.out.shape, job.out.dtype, device)), weights)
+        copy_into(job.out, planar.out)
+        return
     tile = _tile(job)
     turns = [size // most + 2 for size, most in zip(stencil.size, tile.section, strict=True)]
     if tile.channels * turns[0] * turns[1] > device.loop_limit:

@@ -69,11 +69,10 @@ def choose(
     if channels == outputs == 1:
         suits = taps <= 9 and window.dilation == (1, 1) if images.channels_last else vectors >= 0.75
         return "direct" if suits or groups <= 4 else "patches"
-    if (
-        outputs <= 4
-        or (outputs <= 8 and vectors >= 1)
-        or (shallow and vectors >= 3 and not images.channels_last)
-    ):
+    is_planar = not images.channels_last
+    if outputs <= 4 or (outputs <= 8 and vectors >= 1 and (is_planar or groups > 1)):
+        return "direct"
+    if shallow and is_planar and vectors >= 3:
         return "direct"
     if (window.size[0] - 1) * (window.size[1] - 1) * window.dilation[0] * window.dilation[1] > 128 * taps:
         return "direct"  # a patch would be mostly the gaps between the taps
