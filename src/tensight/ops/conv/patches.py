@@ -144,7 +144,8 @@ def _as_one_row(job: Job) -> Job:
 def _rectangle(job: Job, pixel_bytes: int, run: int) -> tuple[int, int]:
     """The rows and columns of a task: as many as the cache holds, and then evened out over the image."""
     (height, width), side, lanes = job.sums, job.ending.side, job.x.device.target.lanes
-    columns = ceil_div(width, ceil_div(width, max(48, _MOST_PIXELS // height)))
+    cached = _PATCH_BYTES // (pixel_bytes * job.stencil.reach(0, height) * job.stencil.stride[1])
+    columns = ceil_div(width, ceil_div(width, max(48, min(_MOST_PIXELS // height, cached))))
     if columns < width:
         columns = round_up(columns, math.lcm(side, run) if is_interleaved(job.out) else lanes)
     # A depthwise layer uses a pixel so little that copying the border shows.

@@ -82,8 +82,11 @@ def panel_width(outputs: int, dtype: k.DType, device: Device) -> int:
     """The output channels that are summed together: as many vectors as there are registers for."""
     lanes = device.target.lanes
     most, vectors = (5 if lanes == 16 else 2) * 4 // dtype.itemsize, ceil_div(outputs, lanes)
-    # Each panel costs a little beside its vectors, so of those that pad as little, the widest wins.
-    return lanes * min(range(1, most + 1), key=lambda size: ceil_div(vectors, size) * (size + 0.4))
+    # A panel costs a little beside its vectors, and one of five crowds the first-level cache.
+    costs = {
+        size: ceil_div(vectors, size) * (size + (0.4 if size < 5 else 0.6)) for size in range(1, most + 1)
+    }
+    return lanes * min(costs, key=costs.__getitem__)
 
 
 def block_height(width: int, dtype: k.DType, lanes: int) -> int:
@@ -234,12 +237,14 @@ def copy_out(
 def _prefetch(images: Planes, box: Box, interleaved: bool, part: k.Value, parts: k.Value) -> None:
     runs, length, step = box.channels, box.columns, images.channel_stride
     line = 64 // images.data.dtype.itemsize
-    if interleaved:  # the first group or panel fetches all the channels, eight lines at a time if they adjoin
-        step = images.column_stride
-        joined = (step > 0) & (step < images.channels + line)
+    if interleaved:
+        # The first group or panel fetches short pixels whole, and those that adjoin go eight lines at a time.
+        step, is_short = images.column_stride, images.channels <= 8 * line
+        length = k.where(is_short, images.channels, box.channels)
+        joined = (step > 0) & (step < length + line)
         runs = k.where(joined, ceil_div(box.columns * step, 8 * line), box.columns)
-        length, step = k.where(joined, 8 * line, images.channels), k.where(joined, 8 * line, step)
-        runs = k.where(box.channel == 0, runs, 0)
+        runs = k.where(is_short & (box.channel > 0), 0, runs)
+        length, step = k.where(joined, 8 * line, length), k.where(joined, 8 * line, step)
     first = images.start(box.image, box.channel, box.top) + box.left * images.column_stride
     share = ceil_div(runs * box.rows, parts)
     for number in k.loop(part * share, k.minimum((part + 1) * share, runs * box.rows)):
