@@ -53,6 +53,15 @@ def _pack(panel: k.Ref, b: k.Ref, plane: Plane, tile: _Tile, width: k.Value, dep
                 panel[(first + n) // tile.terms * tile.runs + run] = word
 
 
+def _prefetch(b: k.Ref, plane: Plane, tile: _Tile, turn: k.Value) -> None:
+    """A little of the next block on each turn. Its rows are too far apart for the processor to guess."""
+    with k.if_(turn < ADDED_IN_A_ROW // 2):
+        for term in range(2 * tile.terms):
+            start = (turn * (2 * tile.terms) + term) * plane.inner.strides[2]
+            for column in range(0, tile.runs * k.target().lanes, 64 // b.dtype.itemsize):
+                b.prefetch(start + column)
+
+
 def _sums(panel: k.Ref, rows: list[k.Ref], plane: Plane, tile: _Tile, depth: k.Value) -> list[k.Var]:
     """Of some rows of `a` with the panel, row by row."""
     sums = [k.var(0, held_type(rows[0].dtype)) for _ in range(tile.rows * tile.runs)]
@@ -110,6 +119,8 @@ def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, plane: Plane, share: k.Value, *, t
             with k.if_(start + block < length):
                 for slot, total in enumerate(sums):
                     totals[first * tile.runs + slot] = total
+                if tile.b_runs == "columns":
+                    _prefetch(b.shifted((start + block) * inner_strides[2]), plane, tile, first // tile.rows)
             with k.else_():
                 for run in range(tile.runs):
                     with k.if_(lane < n - left - run * lanes):
