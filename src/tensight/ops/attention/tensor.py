@@ -12,7 +12,6 @@ from tensight.ops.shapes import broadcast
 
 _MODULE = "tensight.ops.attention.tensor_triton"
 _ATTEND, _SPLIT = TritonKernel(_MODULE, "attend"), TritonKernel(_MODULE, "split_tiles")
-_MANY_BLOCKS = 2
 
 
 class Tile(NamedTuple):
@@ -101,9 +100,7 @@ def attend(problem: Problem, scale: float, causal: bool) -> None:
     )
     sizes = {"head": head, "width": _whole(head), "value_head": value_head, "value_width": _whole(value_head)}
     blocks = -(-count // tile.down)
-    ahead = (
-        is_split and blocks >= _MANY_BLOCKS
-    )  # each tile is used several times, so it is split once, beforehand
+    ahead = is_split and blocks > 1  # each tile is used several times, so it is split once, beforehand
     halves = _split(problem.keys, problem.values, tile.across, sizes) if ahead else [None, None]
     constants: dict[str, Any] = tile._asdict() | sizes
     for views in launches([*problem, *halves]):

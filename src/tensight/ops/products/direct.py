@@ -6,18 +6,18 @@ from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.ops.products.form import Plane, Product, held_type, offsets
 
-_TILE = (8, 1)
+_HEIGHT, _WIDTH = 4, 2  # of an item's outputs
 _IN_FLIGHT = 4  # terms
 
 
 @k.kernel()
-def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, plane: Plane, *, height: int, width: int) -> None:
+def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, plane: Plane) -> None:
     """An item makes some neighbouring rows of some columns. Neighbouring items take neighbouring columns."""
     (item, _), held = k.position(), held_type(a.dtype)
     (m, row_strides), (n, column_strides), (depth, inner_strides) = plane[1:]
-    across, down = (n + width - 1) // width, (m + height - 1) // height
-    rows = [item // across % down * height + row for row in range(height)]
-    columns = [item % across + column * across for column in range(width)]
+    across, down = (n + _WIDTH - 1) // _WIDTH, (m + _HEIGHT - 1) // _HEIGHT
+    rows = [item // across % down * _HEIGHT + row for row in range(_HEIGHT)]
+    columns = [item % across + column * across for column in range(_WIDTH)]
     bases = offsets(plane.outer, item // across // down)
     own = [a.shifted(bases[1] + k.minimum(row, m - 1) * row_strides[1]) for row in rows]
     theirs = [b.shifted(bases[2] + k.minimum(column, n - 1) * column_strides[2]) for column in columns]
@@ -38,20 +38,21 @@ def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, plane: Plane, *, height: int, widt
 
 
 def suits(product: Product) -> bool:
-    (_, m, _, depth), device = product.sizes, product.a.device
+    (_, m, n, depth), device = product.sizes, product.a.device
     if not device.target.is_gpu or not product.is_bindable:
         return False
-    return depth <= 8 or (depth <= 64 and m <= 8 and product.b.strides[-1 - product.inner_axes] == 1)
+    if depth <= 8:
+        return min(m, n) <= 64
+    return depth <= 64 and m <= 8 and (n <= 8 or product.b.strides[-1 - product.inner_axes] == 1)
 
 
 def multiply(product: Product, dtype: k.DType) -> Array:
     product = product.with_one_inner_axis()
     plane, out = product.plane(), empty(product.shape, dtype, product.a.device)
-    height, width = _TILE
     items = (
         math.prod(axis.size for axis in plane.outer)
-        * -(-plane.rows.size // height)
-        * -(-plane.columns.size // width)
+        * -(-plane.rows.size // _HEIGHT)
+        * -(-plane.columns.size // _WIDTH)
     )
-    launch(_multiply, items, out, product.a, product.b, plane, height=height, width=width)
+    launch(_multiply, items, out, product.a, product.b, plane)
     return out

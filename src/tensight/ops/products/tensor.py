@@ -54,11 +54,11 @@ def kept_split_wins(product: Product) -> bool:
 
 def padding_wins(product: Product) -> bool:
     """For half precision, over cuBLAS, whose fast kernels need every row to start on a multiple of 16 bytes."""
-    (_, _, n, depth), (a, b) = product.sizes, product[:2]
+    n, (a, b) = product.sizes[2], product[:2]
     steps = (
         step for x in (a, b) for size, step in zip(x.shape, x.strides, strict=True) if size > 1 and step > 2
     )
-    return is_large(product) and math.gcd(8, n, depth, a.alignment // 2, b.alignment // 2, *steps) < 8
+    return is_large(product) and math.gcd(8, n, a.alignment // 2, b.alignment // 2, *steps) < 8
 
 
 def split_to_keep(matrix: Array) -> Planes:
