@@ -45,7 +45,7 @@ SHAPES = [
     (1, 1, "f4", True), (2, 2, "f8", True), (3, 3, "f4", True), (2, 5, "f4", True), (7, 3, "f8", False),
     (9, 9, "f8", True), (13, 13, "f4", True), (32, 32, "f4", True), (61, 61, "f8", True), (64, 64, "f4", True),
     (50, 3, "f4", True), (14, 40, "f4", False), (258, 3, "f4", True), (1100, 64, "f4", False),
-    (600, 14, "f4", False), (70, 66, "f4", True), (65, 80, "f8", False), (130, 130, "f8", True),
+    (600, 14, "f4", False), (70, 66, "f4", True), (65, 80, "f8", False),
 ]  # fmt: skip
 
 
@@ -65,6 +65,13 @@ def test_values_alone_agree_with_float64(device, hard_matrices, height, width):
     _, a = hard_matrices(height, width, "f4", count=2, singular=True)
     exact = np.linalg.svd(a.astype("f8"), compute_uv=False)
     assert (abs(svd(device, a, compute_uv=False) - exact) <= 1.5e-6 * exact[..., :1]).all()
+
+
+def test_a_large_float64_matrix_on_cuda_is_as_accurate(cupy, hard_matrices):
+    names, a = hard_matrices(130, 130, "f8", count=1, singular=True)
+    found = svd("cuda", a)
+    for kind, name in enumerate(names):
+        check(a[kind], [part[kind] for part in found], True, name)
 
 
 @pytest.mark.parametrize(("height", "width", "full"), [(70, 70, True), (90, 66, True), (66, 90, False)])
