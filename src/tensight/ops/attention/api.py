@@ -15,7 +15,7 @@ from tensight.ops.copy import copy, fill
 from tensight.ops.shapes import broadcast
 
 MAX_HEAD = 256
-_FEWEST_FOR_TILES = 5  # keys; with fewer, a tile is nearly all padding, which only an idle device can afford
+_FEWEST_FOR_TILES = 5  # keys; with fewer, a tile is nearly all padding
 
 
 @shortcut
@@ -147,7 +147,8 @@ def attend(
     if not (result.size and length):
         fill(result, 0)
         return result
-    is_idle = bool(device.tensor_cores) and math.prod(batch) <= device.parallelism
+    # An idle device can afford the padding, unless it must split float32 too.
+    is_idle = bool(device.tensor_cores) and dtype != kernel.f32 and math.prod(batch) <= device.parallelism
     has_tiles = (length >= _FEWEST_FOR_TILES or is_idle) and dtype != kernel.f64
     on_tensor_cores = has_tiles and bool(device.tensor_cores)
     needs_care = mask is not None or causal or (on_tensor_cores and dtype == kernel.f32)
