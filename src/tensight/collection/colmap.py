@@ -25,10 +25,12 @@ _MATRIX = f"rows {_INT}, cols {_INT}, data BLOB"
 _OF_IMAGE = f"image_id {_KEY} REFERENCES images(image_id) ON DELETE CASCADE"
 _OF_RIG = f"rig_id {_INT} REFERENCES rigs(rig_id) ON DELETE CASCADE"
 
-# With a camera's id as ?1 and an image's as ?2. COLMAP's tools number frames and rigs as they like.
-_RIG_OF_CAMERA = f"(SELECT rig_id FROM rigs WHERE ref_sensor_id = ?1 AND ref_sensor_type = {_CAMERA_SENSOR})"
-_DATA = f"data_id = ?2 AND sensor_type = {_CAMERA_SENSOR}"
-_PRIOR = f"corr_data_id = ?2 AND corr_sensor_type = {_CAMERA_SENSOR}"
+# COLMAP's tools number frames and rigs as they like.
+_RIG_OF_CAMERA = (
+    f"(SELECT rig_id FROM rigs WHERE ref_sensor_id = :camera AND ref_sensor_type = {_CAMERA_SENSOR})"
+)
+_DATA = f"data_id = :image AND sensor_type = {_CAMERA_SENSOR}"
+_PRIOR = f"corr_data_id = :image AND corr_sensor_type = {_CAMERA_SENSOR}"
 
 PHOTO_TABLES = {
     "cameras": f"camera_id {_COUNTED}, model {_INT}, width {_INT}, height {_INT}, params BLOB, "
@@ -87,7 +89,7 @@ def add_camera_row(db: sqlite3.Connection, row: Sequence[Any]) -> int:
 def name_image(db: sqlite3.Connection, image_id: int | None, name: str, camera_id: int) -> int:
     """With a frame that holds it alone. Without an id, it gets the next."""
     image_id = db.execute("INSERT INTO images VALUES (?, ?, ?)", (image_id, name, camera_id)).lastrowid or 0
-    frame = db.execute(f"INSERT INTO frames VALUES (NULL, {_RIG_OF_CAMERA})", (camera_id,)).lastrowid
+    frame = db.execute(f"INSERT INTO frames VALUES (NULL, {_RIG_OF_CAMERA})", {"camera": camera_id}).lastrowid
     db.execute("INSERT INTO frame_data VALUES (?, ?, ?, ?)", (frame, image_id, camera_id, _CAMERA_SENSOR))
     return image_id
 
@@ -111,12 +113,12 @@ def add_image(
 
 def set_camera(db: sqlite3.Connection, image_id: int, camera_id: int) -> None:
     for change in (
-        "images SET camera_id = ?1 WHERE image_id = ?2",
+        "images SET camera_id = :camera WHERE image_id = :image",
         f"frames SET rig_id = {_RIG_OF_CAMERA} WHERE frame_id IN (SELECT frame_id FROM frame_data WHERE {_DATA})",
-        f"frame_data SET sensor_id = ?1 WHERE {_DATA}",
-        f"pose_priors SET corr_sensor_id = ?1 WHERE {_PRIOR}",
+        f"frame_data SET sensor_id = :camera WHERE {_DATA}",
+        f"pose_priors SET corr_sensor_id = :camera WHERE {_PRIOR}",
     ):
-        db.execute(f"UPDATE {change}", (camera_id, image_id))
+        db.execute(f"UPDATE {change}", {"camera": camera_id, "image": image_id})
 
 
 def remove_image(db: sqlite3.Connection, image_id: int) -> None:
@@ -124,9 +126,9 @@ def remove_image(db: sqlite3.Connection, image_id: int) -> None:
     for rows in (
         f"frames WHERE frame_id IN (SELECT frame_id FROM frame_data WHERE {_DATA})",
         f"pose_priors WHERE {_PRIOR}",
-        "images WHERE image_id = ?2",
+        "images WHERE image_id = :image",
     ):
-        db.execute(f"DELETE FROM {rows}", (None, image_id))
+        db.execute(f"DELETE FROM {rows}", {"image": image_id})
 
 
 def has_rigs(db: sqlite3.Connection) -> bool:

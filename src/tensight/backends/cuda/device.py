@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import copy
-from ctypes import c_void_p
+from ctypes import c_void_p, memmove
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -23,11 +23,13 @@ from tensight.backends.device import (
     LibraryCall,
     Step,
     TritonKernel,
+    address_of,
 )
 from tensight.kernel import Kernel, Variant
 
 Result = TypeVar("Result")
 _AMPERE = 80
+_STAGED_BYTES = 1 << 16
 
 
 class _Guard:
@@ -156,11 +158,21 @@ class CudaDevice(Device):
 
     def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.nbytes)
-        self._current(self._copy, buffer.handle, data.ctypes.data, data.nbytes)
+        self._current(self._copy, buffer.handle, address_of(data), data.nbytes)
         return buffer
 
     def download(self, handle: int, data: Bytes) -> None:
-        self._current(self._copy, data.ctypes.data, handle, data.nbytes)
+        if data.nbytes > _STAGED_BYTES:
+            self._current(self._copy, address_of(data), handle, data.nbytes)
+        else:
+            self._current(self._download_staged, handle, data)
+
+    def _download_staged(self, handle: int, data: Bytes) -> None:
+        """A count or a flag arrives sooner in pinned memory, of which each thread keeps a little."""
+        if not hasattr(self._threads, "stage"):
+            self._threads.stage = self._cuda.alloc_pinned_memory(_STAGED_BYTES)
+        self._copy(stage := self._threads.stage.ptr, handle, data.nbytes)
+        memmove(address_of(data), stage, data.nbytes)
 
     def _copy(self, target: int, source: int, nbytes: int) -> None:
         stream = self.stream()

@@ -149,7 +149,8 @@ def attend(
         return result
     # An idle device can afford the padding, unless it must split float32 too.
     is_idle = bool(device.tensor_cores) and dtype != kernel.f32 and math.prod(batch) <= device.parallelism
-    has_tiles = (length >= _FEWEST_FOR_TILES or is_idle) and dtype != kernel.f64
+    # Without tiles, a single key gives its value exactly.
+    has_tiles = length >= (2 if is_idle else _FEWEST_FOR_TILES) and dtype != kernel.f64
     on_tensor_cores = has_tiles and bool(device.tensor_cores)
     needs_care = mask is not None or causal or (on_tensor_cores and dtype == kernel.f32)
     doubts = empty((*batch, count, 1), kernel.i32, device) if needs_care else None

@@ -77,11 +77,11 @@ def _blur(
                     held.set(across * tap + (0 if later is None else later))
 
 
-def _plan(device: Device, pixels: int) -> tuple[Walk, int]:
+def _plan(device: Device, pixels: int, radius: int) -> tuple[Walk, int]:
     """Longer strips repeat less work at their ends, but a GPU needs many items, and a CPU rows that stay cached."""
     if not device.target.is_gpu:
         return Walk(1, 1), 64
-    return Walk(1, 4), max(2, min(48, pixels // (32 * device.parallelism)))
+    return Walk(4, 2), max(2, min(48, round(math.sqrt(pixels) * radius / 1100)))
 
 
 def blur_into(target: Array, source: Array, weights: tuple[float, ...]) -> None:
@@ -91,6 +91,6 @@ def blur_into(target: Array, source: Array, weights: tuple[float, ...]) -> None:
     margin, and results within `len(weights)` of an edge are arbitrary.
     """
     rows, pitch = target.shape
-    walk, strip = _plan(target.device, target.size)
+    walk, strip = _plan(target.device, target.size, len(weights) - 1)
     grid = pitch // walk.columns, ceil_div(rows, strip)
     launch(_blur, grid, target, source, pitch, rows, strip, weights=weights, walk=walk)
