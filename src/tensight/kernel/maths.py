@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from tensight.kernel.ir import DType, bool_, f32, f64, i32, i64
+from tensight.kernel.ir import DType, bool_, f32, f64, i32, i64, u32
 from tensight.kernel.values import Operand, Value, combine, convert, emit, tracing, type_of
 
 
@@ -109,6 +109,11 @@ def pair_dot(a: Value, b: Value) -> Value:
     if tracing.get().target.pair_dot:
         return combine("pair_dot", a, b)
     return ((a << 16) >> 16) * ((b << 16) >> 16) + (a >> 16) * (b >> 16)
+
+
+def bfloat_pair(first: Value, second: Value) -> Value:
+    """Two numbers that bfloat16 can hold, as `bfloat_dot` takes them."""
+    return (first.to(f32).bits(u32) >> 16 | second.to(f32).bits(u32)).bits(i32)
 
 
 def bfloat_dot(total: Value, a: Value, b: Value) -> Value:

@@ -15,6 +15,7 @@ from tensight.ops.lines import SHORT, Crew, Member, Turn, power_above, tree
 from tensight.ops.lines import State as State
 from tensight.ops.rounding import ceil_div
 
+_LONG_ROW = 256
 _MOST_ADDITIONS = 64  # in a row, which keeps sums accurate
 _FEW_TURNS = 8  # these take less time than another launch
 _LARGEST_CREW = 256
@@ -208,6 +209,9 @@ def _passes(
             return states
     while True:
         axes = sorted((n for n, flag in enumerate(reducing) if flag), key=lambda n: -states[0].shape[n])
+        inner = len(reducing) - 1
+        if inner in axes and not widest.device.target.is_gpu and states[0].shape[inner] >= _LONG_ROW:
+            axes.sort(key=lambda n: n != inner)  # along its rows, a CPU reads memory in order
         is_last = len(axes) == 1 or states[0].shape[axes[1]] == 1
         states, index = _shrink(reducer, states, axes[0], index, ending if is_last else None), None
         if is_last and states[0].shape[axes[0]] == 1:

@@ -6,11 +6,6 @@ from tensight.ops.items import Items, flat_index, item_position, numbered
 from tensight.ops.rounding import ceil_div, round_up
 
 
-def paired(first: k.Value, second: k.Value) -> k.Value:
-    """Two numbers that bfloat16 can hold, as `k.bfloat_dot` takes them."""
-    return (first.to(k.f32).bits(k.u32) >> 16 | second.to(k.f32).bits(k.u32)).bits(k.i32)
-
-
 @k.kernel()
 def _to_panels(
     packed: k.Ref, weight: k.Ref, strides: tuple[k.Value, ...], outputs: k.Value, channels: k.Value,
@@ -29,7 +24,9 @@ def _to_panels(
 
     for across in k.loop(0, taps_across):
         value = read(channel, across)
-        value = paired(value, read(channel + items[1].size, across)) if packed.dtype == k.i32 else value
+        value = (
+            k.bfloat_pair(value, read(channel + items[1].size, across)) if packed.dtype == k.i32 else value
+        )
         packed[(line * taps_across + across) * width + member] = value
 
 
@@ -37,7 +34,7 @@ def to_panels(weight: Array, dtype: k.DType, groups: int, width: int, channel_ru
     """`weight` as (groups, panels, channels, height, width, outputs), `width` outputs to a panel.
 
     Zeros fill each group's last panel, and bring its channels to a multiple of `channel_run`. In int32, the first
-    half of the channels is `paired` with the second.
+    half of the channels is paired with the second.
     """
     outputs, channels, *size = len(weight) // groups, *weight.shape[1:]
     words = ceil_div(channels, 2) if dtype == k.i32 else round_up(channels, channel_run)

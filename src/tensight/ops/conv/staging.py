@@ -12,7 +12,6 @@ from tensight import kernel as k
 from tensight.array import Array, empty
 from tensight.backends import Device
 from tensight.ops.conv.job import Ending, Job, Planes
-from tensight.ops.conv.panels import paired
 from tensight.ops.rounding import ceil_div
 
 _TEAMS_PER_THREAD = 4  # more would balance better, but each has scratch memory to warm
@@ -143,7 +142,7 @@ def copy_in(
 ) -> None:  # fmt: skip
     """Copy a box, with zeros outside the image, to rows `pitch` pixels apart, a `plane` to a vector of channels.
 
-    The rows must have room for whole vectors of pixels. Each channel is `paired` with one of any `partners`.
+    The rows must have room for whole vectors of pixels. Each channel is paired with one of any `partners`.
     """
     lane, lanes = k.position()[0], k.target().lanes
     whole = (partners or box).channels // lanes
@@ -152,7 +151,7 @@ def copy_in(
         value: k.Value = x.data.load(at, exists(box))
         if partners is None:
             return value.to(patch.dtype)
-        return paired(value, x.data.load(at + box.channels * x.channel_stride, exists(partners)))
+        return k.bfloat_pair(value, x.data.load(at + box.channels * x.channel_stride, exists(partners)))
 
     def copy_row(target: k.Value, source: k.Value, has_row: k.Value) -> None:
         first = k.where(has_row, k.clamp(-box.left, 0, box.columns), box.columns)

@@ -29,9 +29,7 @@ class _Tile(NamedTuple):
 
 def _word(terms: list[k.Value], dtype: k.DType) -> k.Value:
     """Terms as the multiplying instruction takes them."""
-    if len(terms) == 1:
-        return terms[0].to(dtype)
-    return (terms[0].bits(k.u32) >> 16 | terms[1].bits(k.u32)).bits(k.i32)
+    return terms[0].to(dtype) if len(terms) == 1 else k.bfloat_pair(*terms)
 
 
 def _pack(panel: k.Ref, b: k.Ref, plane: Plane, tile: _Tile, width: k.Value, depth: k.Value) -> None:

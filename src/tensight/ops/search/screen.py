@@ -62,8 +62,8 @@ def screen(
         if (
             scheme.code == "int8"
         ):  # the targets' bytes are 128 too large, which adds this much to each product
-            for word in k.loop(first * words, (first + block) * words, block):
-                for start, a in zip(starts, load(queries.words, [word + at for at in runs]), strict=True):
+            for place in k.loop(first * words, (first + block) * words, block):
+                for start, a in zip(starts, load(queries.words, [place + at for at in runs]), strict=True):
                     start.set(start - k.quad_dot(0, _ALL_128, a))
         for step in k.loop(0, k.minimum(streams.steps, tiles - stream // scheme.classes * streams.steps)):
             column = pair * targets.room + scheme.member(stream, step, streams.steps, 0)
