@@ -59,9 +59,8 @@ def screen(
         best = [[k.var(int(NEVER), k.i32) for _ in range(DEPTH)] for _ in own]
         tiles = (k.maximum(targets.size, 0) + scheme.classes * GROUP - 1) // (scheme.classes * GROUP)
         starts = [k.var(0, queries.words.dtype) for _ in own]
-        if (
-            scheme.code == "int8"
-        ):  # the targets' bytes are 128 too large, which adds this much to each product
+        # The targets' bytes are 128 too large, which adds this much to each product.
+        if scheme.code == "int8":
             for place in k.loop(first * words, (first + block) * words, block):
                 for start, a in zip(starts, load(queries.words, [place + at for at in runs]), strict=True):
                     start.set(start - k.quad_dot(0, _ALL_128, a))
