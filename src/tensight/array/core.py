@@ -201,7 +201,7 @@ class Array(Operators):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         device, handle = self.buffer.device, self.handle
         if device.target.kind == "cpu":
-            return np.asarray(device.view(handle, self.layout, self.buffer), dtype=dtype, copy=copy)
+            return np.asarray(self.library_view(), dtype=dtype, copy=copy)
         if copy is False:
             raise ValueError(f"an array on {device} cannot become a NumPy array without a copy")
         if not self.is_contiguous:

@@ -25,7 +25,7 @@ class Output(NamedTuple):
     source: int | None
 
 
-class Plan(NamedTuple):
+class _Plan(NamedTuple):
     program: Program
     result: Any
     only: Array | None
@@ -69,7 +69,7 @@ def _describe(args: Any, arrays: list[Array], handles: list[Any]) -> tuple[Any, 
     return tuple(key)
 
 
-def record(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Plan:
+def record(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> _Plan:
     inputs: list[Buffer] = []
 
     def stand_in(array: Array) -> Array:
@@ -91,7 +91,7 @@ def record(function: Callable[..., Any], args: tuple[Any, ...], options: dict[st
 
     result = _map(output, Array, result)
     only = result.array if isinstance(result, Output) and result.source == len(inputs) else None
-    return Plan(Program(device, made.steps, inputs, list(sources)[len(inputs) :]), result, only)
+    return _Plan(Program(device, made.steps, inputs, list(sources)[len(inputs) :]), result, only)
 
 
 def _realised(arrays: list[Array], buffers: list[Buffer], output: Output) -> Array:
@@ -111,7 +111,7 @@ def replayed(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     Arrays come as positional arguments, alone or in tuples, and so they return; without any, one argument is
     the device. Other arguments must be hashable. The function must not read values on the host.
     """
-    plans: dict[Any, Plan] = {}
+    plans: dict[Any, _Plan] = {}
     evicting = threading.Lock()
 
     @functools.wraps(function)

@@ -13,7 +13,7 @@ from tensight.collection.colmap import PairRow, pair_ids
 from tensight.collection.pairs import Pairs
 from tensight.collection.recipe import Settings
 from tensight.ops.match import PaddedMatches, match_sets
-from tensight.ops.rounding import round_up
+from tensight.ops.rounding import power_of_two, round_up
 from tensight.ops.search.plan import Sets, pairs_at_once
 from tensight.vision.geometry.judge import PaddedGeometry
 from tensight.vision.geometry.models import FUNDAMENTAL
@@ -78,10 +78,6 @@ def _match_and_verify(
     return matches, search(first, second, matches.size, FUNDAMENTAL, *options, 0)
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << (max(count, 1) - 1).bit_length()
-
-
 class Matching(NamedTuple):
     settings: Settings
 
@@ -101,7 +97,7 @@ class Matching(NamedTuple):
         batch = min(1024, 5 * pairs_at_once(room, descriptors.shape[1])) if is_fast else 16
         for first in range(0, len(packed.pairs), batch):
             pairs = packed.pairs[first : first + batch]
-            spans = np.zeros((4, min(batch, _power_of_two(len(pairs)))), np.int32)  # padded with empty sets
+            spans = np.zeros((4, min(batch, power_of_two(len(pairs)))), np.int32)  # padded with empty sets
             spans[:, : len(pairs)] = packed.spans[:, first : first + batch]
             sets = Sets(from_host(spans, device), room)
             yield _as_rows(pairs, *_match_and_verify(points, descriptors, sets, self.settings))

@@ -13,7 +13,7 @@ from tensight.array.operators import registered
 from tensight.ops import lines
 from tensight.ops.lines import Crew, Member, Turn
 from tensight.ops.reductions import reduced, sum_type
-from tensight.ops.rounding import ceil_div
+from tensight.ops.rounding import ceil_div, power_of_two
 from tensight.ops.shapes import reshaped
 
 _MOST_ADDITIONS = 64  # in a row, which keeps a span's sums accurate
@@ -55,7 +55,7 @@ def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> 
     elif is_along:
         width = math.gcd(lines.widest(source, axis), lines.widest(result, axis), length)
         turns = 2 if width > 1 else 4
-        crew = Crew(min(lines.power_above(length // width) // turns or 1, lines.WARP), width)
+        crew = Crew(min(power_of_two(length // width) // turns or 1, lines.WARP), width)
     else:
         crew, turns = Crew(), 8
     # Shorter spans take another pass over the source, and are for keeping a device with few lines busy.

@@ -11,9 +11,9 @@ from tensight.array import Array, empty
 from tensight.ops import lines
 from tensight.ops.copy import contiguous, join
 from tensight.ops.elementwise.schedule import Axis, merged
-from tensight.ops.lines import SHORT, Crew, Member, Turn, power_above, tree
+from tensight.ops.lines import SHORT, Crew, Member, Turn, tree
 from tensight.ops.lines import State as State
-from tensight.ops.rounding import ceil_div
+from tensight.ops.rounding import ceil_div, power_of_two
 
 _LONG_ROW = 256
 _MOST_ADDITIONS = 64  # in a row, which keeps sums accurate
@@ -132,20 +132,20 @@ def _plan_for_gpu(sources: Sequence[Array], axis: int, side: int) -> _Plan:
     length, runs = shape[axis], [x for x in sources if x.strides[side]]
     wide = math.gcd(*(lines.widest(x, side) for x in runs)) or 1
     if side == axis:
-        width, abreast, spacing = min(wide, power_above(length) // 4), 1, 1
+        width, abreast, spacing = min(wide, power_of_two(length) // 4), 1, 1
     else:
         width, abreast = 1, math.gcd(wide, shape[side], 4)
-        spacing = min(power_above(shape[side] // abreast), lines.WARP)
+        spacing = min(power_of_two(shape[side] // abreast), lines.WARP)
     count, pieces = sources[0].size // (length * abreast), ceil_div(length, width)
     in_flight, busy = 8 if width * abreast <= 4 else 4, device.parallelism * lines.WARP
     # Large enough to keep the device busy, and for a warp to read a run of memory.
-    size = max(power_above(ceil_div(busy, count)), power_above(pieces // (4 * in_flight)) * (side == axis))
-    size = min(max(size, 8 // spacing), power_above(pieces) // 2 or 1, _LARGEST_CREW // spacing)
+    size = max(power_of_two(ceil_div(busy, count)), power_of_two(pieces // (4 * in_flight)) * (side == axis))
+    size = min(max(size, 8 // spacing), power_of_two(pieces) // 2 or 1, _LARGEST_CREW // spacing)
     turns = ceil_div(pieces, size * in_flight)
     parts = ceil_div(2 * busy, count * size) if turns > _FEW_TURNS and count * size < busy // 2 else 1
     span = min(ceil_div(turns, parts), _MOST_ADDITIONS) * in_flight * size * width
     return _Plan(
-        Crew(size, width, spacing), min(in_flight, power_above(ceil_div(pieces, size))), span, abreast
+        Crew(size, width, spacing), min(in_flight, power_of_two(ceil_div(pieces, size))), span, abreast
     )
 
 

@@ -74,11 +74,6 @@ class Turn(NamedTuple):
         return value if self.exists is None else k.where(self.exists, value, otherwise)
 
 
-def power_above(number: int) -> int:
-    """The least power of two that is no less."""
-    return 1 << max(number - 1, 0).bit_length()
-
-
 def _workgroup(crew: Crew) -> int:
     return max(_SMALLEST_WORKGROUP, crew.size * crew.spacing)
 

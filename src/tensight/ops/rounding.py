@@ -9,3 +9,8 @@ def ceil_div(count: Any, size: Any) -> Any:
 
 def round_up(count: Any, size: Any) -> Any:
     return ceil_div(count, size) * size
+
+
+def power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()

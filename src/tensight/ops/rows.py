@@ -16,7 +16,7 @@ from tensight.ops import lines
 from tensight.ops.elementwise.schedule import map_into
 from tensight.ops.folding import State, fold
 from tensight.ops.lines import Crew, Member, Turn, tree
-from tensight.ops.rounding import ceil_div
+from tensight.ops.rounding import ceil_div, power_of_two
 
 _IN_FLIGHT = 4  # turns of a loop whose terms are added by a tree
 _BLOCK = 128  # turns whose terms are added apart from the total
@@ -154,7 +154,7 @@ def _holders(source: Array, axis: int) -> tuple[Crew, int | None] | None:
             return crew, ceil_div(length, crew.size)
         return (crew, None) if length <= crew.size * _cpu_turns(dtype, target) else None
     width = math.gcd(lines.widest(source, axis), length)
-    pieces, most = lines.power_above(length // width), _REGISTER_BYTES // dtype.itemsize // width
+    pieces, most = power_of_two(length // width), _REGISTER_BYTES // dtype.itemsize // width
     spacing, largest = 1 if is_along else lines.WARP, _LARGEST_WORKGROUP[target.kind]
     # Each member has several loads in flight, and along memory there are enough members to read a run of it.
     size = (

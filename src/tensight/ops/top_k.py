@@ -10,8 +10,8 @@ from tensight.array import Array, empty, launch, operands, replayed, shortcut
 from tensight.array.dtypes import fitted
 from tensight.ops import lines
 from tensight.ops.copy import contiguous
-from tensight.ops.lines import Crew, power_above
-from tensight.ops.rounding import ceil_div, round_up
+from tensight.ops.lines import Crew
+from tensight.ops.rounding import ceil_div, power_of_two, round_up
 from tensight.ops.selection import INDEX_BITS, Order, select
 from tensight.ops.shapes import axis_last
 
@@ -64,16 +64,16 @@ def _plan(source: Array, axis: int, wanted: int) -> _Plan:
     target, count, is_along = device.target, source.size // whole, lines.fastest(source) == axis
     deepest, largest = _DEEPEST[device.kind], 1 if device.kind == "webgpu" else target.lanes
     # Even for one result a few entries, so that several loads are in flight.
-    length = min(power_above(max(wanted, min(whole // 64, 4))), deepest * largest)
+    length = min(power_of_two(max(wanted, min(whole // 64, 4))), deepest * largest)
     if target.is_gpu:
         # Enough members to keep the device busy and to read runs of memory, if each has several blocks to take.
-        busy = power_above(ceil_div(device.parallelism * target.lanes, count))
-        size = min(max(busy, 8 * is_along), power_above(whole // max(4 * length, 8)))
+        busy = power_of_two(ceil_div(device.parallelism * target.lanes, count))
+        size = min(max(busy, 8 * is_along), power_of_two(whole // max(4 * length, 8)))
         size = min(max(size, length // 8), largest)
     else:
         shared = whole > lines.SHORT if is_along else lines.beside(source, axis) <= 4 and whole >= 32
         size = target.lanes if shared or length > deepest else 1
-    depth = length if size == 1 else max(length // size, min(length, 8, power_above(whole // size // 2)))
+    depth = length if size == 1 else max(length // size, min(length, 8, power_of_two(whole // size // 2)))
     if length < wanted:  # the list only sorts, and drops nothing
         depth, span = length // size, length
     else:

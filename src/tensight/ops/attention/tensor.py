@@ -8,6 +8,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel, hint
 from tensight.ops.attention.problem import LEVELS, Problem, distinct, launches
+from tensight.ops.rounding import power_of_two
 from tensight.ops.shapes import broadcast
 
 _MODULE = "tensight.ops.attention.tensor_triton"
@@ -24,7 +25,7 @@ class Tile(NamedTuple):
 
 
 def _whole(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
+    return max(16, power_of_two(size))
 
 
 def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, split: bool) -> Tile:

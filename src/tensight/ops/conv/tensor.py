@@ -16,7 +16,7 @@ from tensight.backends import TritonKernel, hint
 from tensight.ops.conv import tiled
 from tensight.ops.conv.job import Job, is_interleaved
 from tensight.ops.copy import contiguous, zero_counters
-from tensight.ops.rounding import ceil_div, round_up
+from tensight.ops.rounding import ceil_div, power_of_two, round_up
 
 _PACK_WEIGHTS, _FIND_PEAKS, _STAGE, _MULTIPLY = (
     TritonKernel("tensight.ops.conv.tensor_triton", name)
@@ -47,7 +47,7 @@ def _narrow_panel(outputs: int) -> int:
 
 def _padded(channels: int) -> int:
     """Whole chunks of channels, or a number of which a chunk holds several taps."""
-    return round_up(channels, 32) if channels > 16 else 1 << (channels - 1).bit_length()
+    return round_up(channels, 32) if channels > 16 else power_of_two(channels)
 
 
 def _halves(shape: tuple[int, ...], dtype: k.DType, like: Array) -> Halves:

@@ -14,6 +14,7 @@ from tensight.ops.linalg.batches import load_run, store_run
 from tensight.ops.linalg.orthogonal import reflection
 from tensight.ops.linalg.scaling import scale_for, top_magnitude
 from tensight.ops.linalg.workgroup import WARP, pick, poll, sized, subtract, total
+from tensight.ops.rounding import power_of_two
 
 _MOST_ROWS = _MOST_ITEMS = 256
 _FEWEST_COLUMNS = _SHORTEST_RUN = 4
@@ -35,8 +36,8 @@ class _Tile(NamedTuple):
 
 
 def _tile(height: int, width: int, dtype: k.DType) -> _Tile:
-    columns = max(1 << (width - 1).bit_length(), _FEWEST_COLUMNS)
-    rows = max(1 << (height - 1).bit_length(), WARP * _SHORTEST_RUN // columns)
+    columns = max(power_of_two(width), _FEWEST_COLUMNS)
+    rows = max(power_of_two(height), WARP * _SHORTEST_RUN // columns)
     rows = min(rows, _MOST_ROWS, _MOST_BYTES // (columns * dtype.itemsize))
     entries = rows * columns
     return _Tile(rows, columns, max(min(_RUN, rows, entries // WARP), entries // _MOST_ITEMS))

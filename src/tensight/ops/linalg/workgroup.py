@@ -8,8 +8,7 @@ from tensight import kernel as k
 from tensight.ops.linalg.batches import load_run
 from tensight.ops.linalg.scaling import magnitude
 from tensight.ops.lines import WARP as WARP
-from tensight.ops.lines import power_above
-from tensight.ops.rounding import ceil_div
+from tensight.ops.rounding import ceil_div, power_of_two
 
 LARGEST = 64
 """The most columns: a row or a column of float64 then still fits an item's registers."""
@@ -35,7 +34,7 @@ def poll(value: k.Value, seat: k.Value, count: int) -> list[k.Value]:
 def pivot_row(entry: k.Value, used: k.Value, x: k.Value, count: int) -> k.Value:
     """Which of the first `count` items has the greatest entry that is not used. Those items learn it."""
     # The item's number replaces the last bits of its entry, so that one maximum finds both.
-    last, warps = power_above(count) - 1, ceil_div(count, WARP)
+    last, warps = power_of_two(count) - 1, ceil_div(count, WARP)
     best = k.var(k.where(used, -1, magnitude(entry) & ~last | last - x.to(k.i32) & last))
     if k.target().kind != "cuda":
         best.set(k.maximum(*poll(best, x, count)))

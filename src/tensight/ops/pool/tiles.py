@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensight.ops.pool.reduction import Arrays
+from tensight.ops.rounding import power_of_two
 from tensight.ops.windows import Axis
 
 WIDEST_VECTOR_STRIDE = 4
@@ -80,7 +81,7 @@ def _ideal(axis: Axis, budget: _Budget) -> int:
     if axis.size <= axis.stride:
         return 1
     wanted = max(2, math.ceil(budget.overlap * (axis.size - axis.stride) / axis.stride))
-    return 1 << (min(wanted, axis.outputs) - 1).bit_length()
+    return power_of_two(min(wanted, axis.outputs))
 
 
 def _counts(axes: Sequence[Axis], fixed: dict[int, int], width: int, budget: _Budget, room: int) -> list[int]:

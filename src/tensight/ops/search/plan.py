@@ -9,7 +9,7 @@ from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel
 from tensight.ops.compaction import find_items, is_set
 from tensight.ops.copy import copy, copy_into, zero_counters
-from tensight.ops.rounding import round_up
+from tensight.ops.rounding import power_of_two, round_up
 from tensight.ops.search import codes, screen, settle
 from tensight.ops.search.layout import (
     DEPTH,
@@ -41,7 +41,7 @@ class TensorTile(NamedTuple):
 
 def tensor_tile(device: Device, dimensions: int) -> TensorTile:
     """Narrow queries stay in shared memory, of which Hopper has 227 KiB and other cards 99 or more."""
-    whole, hopper = max(32, 1 << (dimensions - 1).bit_length()), device.tensor_cores // 10 == 9
+    whole, hopper = max(32, power_of_two(dimensions)), device.tensor_cores // 10 == 9
     if whole > 128:
         return TensorTile(128, 16, 64, 4, 3) if hopper else TensorTile(128, 16, 64, 8, 2)
     return TensorTile(128, 16, whole, 4, 2) if hopper else TensorTile(128, 8, whole, 4, 3)

@@ -10,6 +10,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty, launch, replayed
 from tensight.backends import Device
 from tensight.ops.copy import contiguous, copy
+from tensight.ops.rounding import power_of_two
 from tensight.vision.geometry import crew
 from tensight.vision.geometry.candidates import BLOCK, BLOCK_BITS, PER_ROUND, RECORD, Candidates, Proposals
 from tensight.vision.geometry.guide import Guides, make_guides
@@ -120,7 +121,7 @@ def _widen(
 
 @replayed
 def _as_batch(points0: Array, points1: Array, seed: int) -> tuple[Array, Array, Array, Array]:
-    count, capacity = len(points0), 1 << (len(points0) - 1).bit_length()
+    count, capacity = len(points0), power_of_two(len(points0))
     capacity = min(capacity, most_matches(points0.device))
     wide, numbers = empty((2, 1, capacity, 2), k.f32, points0.device), empty((2,), k.i32, points0.device)
     launch(
