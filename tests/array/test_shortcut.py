@@ -1,10 +1,11 @@
-"""A call that repeats takes a shorter way, which must give what the long one does."""
+"""A call takes a short way, which must give what the long one does."""
 
 import numpy as np
 import pytest
 
 import tensight as ts
 from support.arrays import check
+from support.devices import required
 
 
 def test_arguments_that_differ_only_a_little_are_told_apart(device):
@@ -64,3 +65,42 @@ def test_a_tensor_that_starts_to_require_a_gradient_is_noticed():
     assert [ts.sum(tensor).item() for _ in range(3)] == [3] * 3
     with pytest.raises(RuntimeError, match="has no gradient"):
         ts.sum(tensor.requires_grad_())
+
+
+@pytest.mark.parametrize("count", [1, 16, 17, 64, 65])
+def test_lists_of_any_length_are_read_item_by_item(device, count):
+    for shift in range(3):
+        rows = np.arange(count * 3, dtype=np.int32).reshape(count, 3) + shift
+        parts = [ts.asarray(row, device=device) for row in rows]
+        check(ts.stack(parts), rows)
+        check(ts.concatenate([*parts[:-1], parts[-1][:2]]), rows.ravel()[:-1])
+        assert ts.add(parts[0][:1], rows[:, 0].tolist()).tolist() == (rows[:, 0] + shift).tolist()
+
+
+def test_an_operation_outlives_more_signatures_than_it_remembers():
+    total = ts.compile(lambda *parts: sum(parts))
+    for count in [*range(1, 21)] * 2:
+        check(total(*[np.float32([count])] * count), np.float32([count**2]))
+
+
+def test_an_option_s_name_is_never_taken_for_code():
+    name = "x}) or 1 / 0 #'\n{"
+    doubled = ts.compile(lambda **options: options[name] * 2)
+    for n in range(3):
+        check(doubled(**{name: np.float32([n])}), np.float32([2 * n]))
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch", "torch cuda", "cupy cuda"])
+def test_views_and_turned_results_follow_each_call_s_array(library):
+    name, _, place = library.partition(" ")
+    required(place or "cpu")
+    module, options = pytest.importorskip(name), {"device": place} if library == "torch cuda" else {}
+    host = np.arange(5 * 8 * 4, dtype=np.float32).reshape(5, 8, 4)
+    whole = module.asarray(host.copy(), **options)
+    for n in range(5):
+        x, turned = whole[n, 1:], ts.transpose(whole[n, 1:])
+        assert type(turned) is type(ts.negative(turned)) is type(ts.expand_dims(x, 0)) is type(x)
+        assert ts.negative(turned).tolist() == (-host[n, 1:].T).tolist()
+        assert ts.ascontiguousarray(x).tolist() == host[n, 1:].tolist()
+        turned[2, 3] = -1
+        assert whole[n, 4, 2] == -1

@@ -5,7 +5,7 @@ from importlib import import_module
 
 import numpy as np
 
-from tensight.backends import Device, TritonKernel, Window
+from tensight.backends import TritonKernel, Window
 from tensight.backends.cpu import compiler as llvm
 from tensight.backends.cpu.device import CpuDevice
 from tensight.backends.cuda import compiler as cuda
@@ -26,14 +26,15 @@ class CompileOnly(CpuDevice):
     def call(self, call, handles):
         pass
 
-    allocator = Device.allocator  # so that all memory comes from `allocate`
+    def allocator(self, nbytes, like=None):
+        take, handle_of = super().allocator(nbytes)
 
-    def allocate(self, nbytes, like=None):
-        return self._zeroed(super().allocate(nbytes))
+        def zeroed():
+            lease = take()
+            lease.block.memory.storage.fill(0)
+            return lease
 
-    def _zeroed(self, buffer):
-        buffer.owner.block.memory.storage.fill(0)
-        return buffer
+        return zeroed, handle_of
 
 
 class CompileForCuda(CompileOnly):

@@ -1,6 +1,5 @@
 """CuPy's arrays, and through them any other array in CUDA memory."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -8,7 +7,9 @@ import cupy
 
 from tensight.array.core import Array, at_address
 from tensight.array.dtypes import check_dtype
-from tensight.backends import Buffer, Device, get_device
+from tensight.array.foreign import Restorer, Viewer
+from tensight.array.reading import Reading
+from tensight.backends import Device, get_device
 
 
 @cache
@@ -28,15 +29,22 @@ def wrap(x: Any, operation: str) -> Array:
     return at_address(device, memory.ptr, x, dtype, x.shape, tuple([step // itemsize for step in x.strides]))
 
 
-def describe(x: Any, key: list[Any], handles: list[Any]) -> bool:
-    memory = x.data
-    key += (cupy.ndarray, x.dtype, x.shape, x.strides, memory.device_id, (address := memory.ptr) & 15)
-    handles.append(address & -16)
-    return True
+READING = Reading(
+    "{x}.dtype, {x}.shape, {x}.strides, {x}_m.device_id, {x}_a & 15",
+    "{x}_a & -16",
+    "{x}_m = {x}.data; {x}_a = {x}_m.ptr",
+)
 
 
-def direct(like: Array) -> Callable[[Buffer], Any]:
-    return lambda buffer: cupy.ndarray(like.shape, like.dtype, buffer.owner)
+def direct(like: Array) -> Restorer:
+    dtype, shape, strides = like.layout
+    given = None if like.is_contiguous else strides
+    return lambda owner, _: cupy.ndarray(shape, dtype, owner, given)
+
+
+def restrider(like: Array) -> Viewer:
+    over = direct(like)
+    return lambda x: over(x.data, None)
 
 
 def restore(array: Array) -> Any:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensight.array.core import Array, compact_strides, from_host
+from tensight.array.core import Array, from_host
 from tensight.array.dtypes import NAMES, as_dtype, fitted, named
 from tensight.array.launching import recording
+from tensight.array.reading import OURS, Reading
 from tensight.backends import Buffer, Device, address_of, get_device
 
 host_device: ContextVar[Device | None] = ContextVar("host_device", default=None)
@@ -38,54 +39,46 @@ def default_device() -> Device:
     return active.device if active else host_device.get() or get_device("cpu")
 
 
-Describe = Callable[[Any, list[Any], list[Any]], bool]
-"""Adds an array's layout to a key and its handle to a list, or returns False if it must take the long way."""
+Restorer = Callable[[Any, Any], Any]
+"""From the owner and the handle of fresh memory to the caller's kind of array."""
+Viewer = Callable[[Any], Any]
 
 
-def _restoring(restore: Callable[[Array], Any], like: Array, buffer: Buffer) -> Any:
-    return restore(Array(buffer, like.dtype, like.shape, like.strides, like.offset))
+def _as_ours(like: Array) -> Restorer:
+    device, nbytes = like.device, like.buffer.nbytes
+    dtype, shape, strides, offset = like.dtype, like.shape, like.strides, like.offset
+    return lambda owner, handle: Array(Buffer(device, nbytes, handle, owner), dtype, shape, strides, offset)
 
 
-class _Kind(NamedTuple):
+class Kind(NamedTuple):
     wrap: Callable[[Any, str], Any]
     restore: Callable[[Array], Any]
     rank: int
     """A result is of the operands' highest-ranking kind."""
-    describe: Describe | None = None
-    direct: Callable[[Array], Callable[[Buffer], Any] | None] = lambda like: None
+    reading: Reading | None = None
+    direct: Callable[[Array], Restorer | None] = lambda like: None
+    """Quicker than `restore`, for memory that was allocated in the form of `like`."""
+    restrider: Callable[[Array], Viewer | None] = lambda like: None
+    """Gives one of its arrays the shape and the strides of `like`."""
 
-    def restorer(self, like: Array) -> Callable[[Buffer], Any]:
-        """From a fresh buffer that holds an array laid out as `like`, to the caller's kind."""
-        is_whole = like.buffer.owner == (like.shape, like.dtype) and like.strides == compact_strides(
-            like.shape
-        )
-        return (is_whole and self.direct(like)) or partial(_restoring, self.restore, like)
+    def restorer(self, like: Array) -> Restorer:
+        is_whole = like.buffer.owner == (like.shape, like.strides, like.dtype) and not like.offset
+        if is_whole and (direct := self.direct(like)):
+            return direct
+        ours, restore = _as_ours(like), self.restore
+        return lambda owner, handle: restore(ours(owner, handle))
 
-
-def _describe_ours(x: Array, key: list[Any], handles: list[Any]) -> bool:
-    buffer, remainder = x.buffer, x.offset and x.remainder
-    if buffer.handle is None:
-        return False
-    key += (x.dtype, x.shape, x.strides, remainder, id(buffer.device))
-    handles.append(buffer.handle + (x.offset - remainder) * x.dtype.itemsize if x.offset else buffer.handle)
-    return True
-
-
-def _describe_numpy(x: Any, key: list[Any], handles: list[Any]) -> bool:
-    if type(x) is not np.ndarray:
-        return False
-    address = address_of(x)
-    key += (np.ndarray, x.dtype, x.shape, x.strides, address & 15)
-    handles.append(address & -16)
-    return True
+    def viewer(self, given: Array, like: Array) -> Viewer | None:
+        """From any array that is laid out as `given`, to the view of it that `like` is of its stand-in."""
+        if (like.dtype, like.offset) != (given.dtype, given.remainder) or min(like.strides, default=0) < 0:
+            return None
+        return _same if (like.shape, like.strides) == (given.shape, given.strides) else self.restrider(like)
 
 
-def host_result(like: Array) -> Callable[[Buffer], Any]:
-    """From a fresh buffer on the CPU to a NumPy array."""
+def host_result(like: Array) -> Restorer:
+    """From fresh memory on the CPU to a NumPy array."""
     view, layout = like.device.view, like.layout
-    return lambda buffer: (
-        buffer.owner if type(buffer.owner) is np.ndarray else view(buffer.handle, layout, buffer)
-    )
+    return lambda owner, handle: owner if type(owner) is np.ndarray else view(handle, layout, owner)
 
 
 def _same(x: Any, operation: str = "") -> Any:
@@ -108,19 +101,28 @@ def _from_dlpack(x: Any, operation: str) -> Any:
     return _from_numpy(np.from_dlpack(x), operation)
 
 
-_NUMBER = _Kind(_same, np.asarray, 0)
-_LIST = _Kind(_same, np.asarray, 1)
-_NUMPY = _Kind(_from_numpy, Array.__array__, 2, _describe_numpy, host_result)
-_OURS = _Kind(
+_NUMBER = Kind(_same, np.asarray, 0)
+_LIST = Kind(_same, np.asarray, 1)
+_NUMPY = Kind(
+    _from_numpy,
+    Array.__array__,
+    2,
+    Reading(
+        "{x}.dtype, {x}.shape, {x}.strides, {x}_a & 15", "{x}_a & -16", "{x}_a = {x}_using({x})", address_of
+    ),
+    host_result,
+)
+_OURS = Kind(
     _same,
     _same,
     4,
-    _describe_ours,
-    lambda like: lambda buffer: Array(buffer, like.dtype, like.shape, like.strides),
+    OURS,
+    _as_ours,
+    lambda like: lambda x: Array(x.buffer, x.dtype, like.shape, like.strides, x.offset),
 )
 
 
-def _classify(cls: type) -> _Kind:
+def _classify(cls: type) -> Kind:
     if cls is Array:
         return _OURS
     if issubclass(cls, int | float | np.generic):
@@ -130,17 +132,17 @@ def _classify(cls: type) -> _Kind:
         is_jax_tracer = library == "jax" and cls.__module__.startswith("jax")
         if library in sys.modules and (is_jax_tracer or issubclass(cls, getattr(sys.modules[library], name))):
             module = import_module(f"tensight.array.{library}_arrays")
-            return _Kind(module.wrap, module.restore, 3, module.describe, module.direct)
+            return Kind(module.wrap, module.restore, 3, module.READING, module.direct, module.restrider)
     if not issubclass(cls, np.ndarray) and (
         hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__")
     ):
-        return _Kind(_from_dlpack, _same, 3)
-    if issubclass(cls, np.ndarray):
+        return Kind(_from_dlpack, _same, 3)
+    if cls is np.ndarray:
         return _NUMPY
-    return _LIST if issubclass(cls, list | tuple | range) else _NUMPY._replace(describe=None)
+    return _LIST if issubclass(cls, list | tuple | range) else _NUMPY._replace(reading=None)
 
 
-kind_of: Callable[[type], _Kind] = cache(_classify)
+kind_of: Callable[[type], Kind] = cache(_classify)
 
 
 def _from_python(x: Any, device: Device) -> Array:

@@ -1,6 +1,5 @@
 """JAX's arrays, outside `jax.jit`."""
 
-from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -10,7 +9,8 @@ import numpy as np
 
 from tensight.array.core import Array, at_address, compact_strides, from_host
 from tensight.array.dtypes import check_dtype
-from tensight.backends import Buffer, Device, get_device
+from tensight.array.reading import Reading
+from tensight.backends import Device, get_device
 
 
 class _Address(int):
@@ -50,18 +50,27 @@ def wrap(x: Any, operation: str) -> Array:
     return array
 
 
-def describe(x: Any, key: list[Any], handles: list[Any]) -> bool:
+def _located(x: Any) -> tuple[int, int, _Address] | None:
+    """Its GPU, its address's last bits and its handle, if it is ready on one."""
     device = None if isinstance(x, jax.core.Tracer) else _device(x.device)
     if device is None or device.kind == "cpu" or (address := _ready_address(x)) is None:
-        return False
-    key += (jax.Array, x.dtype, x.shape, device.index, address & 15)
-    handles.append(handle := _Address(address & -16))
+        return None
+    handle = _Address(address & -16)
     handle.owner = device.held_until_idle(x)
-    return True
+    return device.index, address & 15, handle
 
 
-def direct(like: Array) -> Callable[[Buffer], Any]:
-    return lambda buffer: jax.dlpack.from_dlpack(Array(buffer, like.dtype, like.shape, like.strides))
+READING = Reading(
+    "{x}.dtype, {x}.shape, {x}_a[:2]", "{x}_a[2]", "if not ({x}_a := {x}_using({x})): return None", _located
+)
+
+
+def direct(like: Array) -> None:
+    """JAX takes memory only through DLPack."""
+
+
+def restrider(like: Array) -> None:
+    """JAX has no views."""
 
 
 def restore(array: Array) -> Any:

@@ -2,138 +2,123 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
-
-import numpy as np
 
 from tensight.array.core import Array
 from tensight.array.launching import Recording, recording
-from tensight.backends import Buffer, Device, Program
+from tensight.array.reading import BY_VALUE, OURS, Long, Reader, Reading, item_by_item, plain_reading
+from tensight.array.trees import put_together, take_apart
+from tensight.backends import Buffer, Device, Form, Program
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Kept = TypeVar("Kept")
 
 PLANS_KEPT = 256
 """For each function. A plan holds no scratch memory."""
 
-
-class Output(NamedTuple):
-    """An array of a recorded result, and which of the inputs and then the outputs it is a view of."""
-
-    array: Array
-    source: int | None
+_evicting = threading.Lock()
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     program: Program
-    result: Any
-    only: Array | None
-    """The result, if it is one fresh array."""
+    outline: Any
+    """Of the result."""
+    arrays: list[Array]
+    sources: list[int | None]
+    """For each of the result's arrays, which of the inputs and then the outputs it views. None for a constant."""
+
+    def run(self, handles: list[Any], inputs: Callable[[], list[Array]]) -> list[Array]:
+        """The result's arrays. The `inputs` are asked for only if it views one."""
+        program, count = self.program, len(handles)
+        owners, buffers, results = program.run(handles), dict[Buffer, Buffer](), []
+        for array, source in zip(self.arrays, self.sources, strict=True):
+            buffer, offset = array.buffer, array.offset
+            if source is not None and source >= count:
+                fresh = Buffer(program.device, buffer.nbytes, handles[source], owners[source - count])
+                buffer = buffers.setdefault(buffer, fresh)
+            elif source is not None:
+                whole = inputs()[source]
+                buffer = whole.buffer
+                offset += (whole.offset - whole.remainder) * whole.dtype.itemsize // array.dtype.itemsize
+            results.append(Array(buffer, array.dtype, array.shape, array.strides, offset))
+        return results
 
 
-def _map(function: Callable[[Any], Any], kind: type, tree: Any) -> Any:
-    """Apply `function` to each `kind` in nested tuples."""
-    if isinstance(tree, kind):
-        return function(tree)
-    if isinstance(tree, tuple):
-        items = [_map(function, kind, item) for item in tree]
-        return tuple(items) if type(tree) is tuple else type(tree)(*items)
-    return tree
+def keep(plans: dict[Hashable, Kept], key: Hashable, plan: Kept) -> Kept:
+    with _evicting:
+        if len(plans) >= PLANS_KEPT:
+            del plans[next(iter(plans))]
+        plans[key] = plan
+    return plan
 
 
-def _describe(args: Any, arrays: list[Array], handles: list[Any]) -> tuple[Any, ...]:
-    """All that a recording depends on. Collects the arrays and their handles, too."""
-    key: list[Any] = []
-    for arg in args:
-        kind = type(arg)
-        if kind is Array:
-            buffer, remainder = arg.buffer, arg.offset and arg.remainder
-            handle = (
-                buffer.handle if remainder == arg.offset else arg.handle + -remainder * arg.dtype.itemsize
-            )
-            arrays.append(arg)
-            handles.append(arg.handle if handle is None else handle)
-            key += (arg.dtype, arg.shape, arg.strides, remainder, id(buffer.device))
-        elif kind is str or kind is int or arg is None:
-            key.append(arg)
-        elif isinstance(arg, tuple):
-            key.append(_describe(arg, arrays, handles))
-        elif isinstance(arg, Device):
-            key.append(id(arg))
-        else:  # 1, 1.0 and True are equal, as are 0.0 and -0.0, and NaN is unequal to itself
-            key += (
-                kind,
-                arg.tobytes() if isinstance(arg, np.generic) else arg.hex() if kind is float else arg,
-            )
-    return tuple(key)
+def _is_array(x: object) -> bool:
+    return type(x) is Array
 
 
-def record(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> _Plan:
-    inputs: list[Buffer] = []
+def _fills(array: Array) -> bool:
+    """Whether it is its whole buffer, with the axes in some order."""
+    order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+    is_dense = min(array.strides, default=0) >= 0 and array.permuted(order).is_contiguous
+    return is_dense and not array.offset and array.nbytes == array.buffer.nbytes
 
-    def stand_in(array: Array) -> Array:
-        inputs.append(Buffer(array.device, array.buffer.nbytes))
-        return Array(inputs[-1], array.dtype, array.shape, array.strides, array.remainder)
 
-    args = _map(stand_in, Array, args)
-    device = inputs[0].device if inputs else next(arg for arg in args if isinstance(arg, Device))
+def record(function: Callable[..., Any], outline: Any, arrays: list[Array], device: Device) -> Plan:
+    """`outline` is that of the arguments and the options, with `arrays` taken out."""
+    stand_ins = [
+        Array(Buffer(x.device, x.buffer.nbytes), x.dtype, x.shape, x.strides, x.remainder) for x in arrays
+    ]
+    args, options = put_together(outline, iter(stand_ins))
     token = recording.set(made := Recording(device, []))
     try:
-        result = function(*args, **options)
+        result = take_apart(function(*args, **options), _is_array, results := list[Array]())
     finally:
         recording.reset(token)
-    sources = {buffer: number for number, buffer in enumerate(inputs)}
+    numbers = {x.buffer: number for number, x in enumerate(stand_ins)}
+    sources = [
+        numbers.setdefault(x.buffer, len(numbers)) if x.buffer.handle is None else None for x in results
+    ]
+    inputs, outputs = list(numbers)[: len(arrays)], list(numbers)[len(arrays) :]
+    for x in results:
+        if x.buffer in outputs and _fills(
+            x
+        ):  # so that the caller's library can make it as it will be returned
+            x.buffer.owner = Form(x.shape, x.strides, x.dtype)
+    return Plan(Program(device, made.steps, inputs, outputs), result, results, sources)
 
-    def output(array: Array) -> Output:
-        is_constant = array.buffer.handle is not None
-        return Output(array, None if is_constant else sources.setdefault(array.buffer, len(sources)))
 
-    result = _map(output, Array, result)
-    only = result.array if isinstance(result, Output) and result.source == len(inputs) else None
-    return _Plan(Program(device, made.steps, inputs, list(sources)[len(inputs) :]), result, only)
+def _inputs(args: tuple[Any, ...], options: dict[str, Any]) -> list[Array]:
+    take_apart((args, options), _is_array, arrays := list[Array]())
+    return arrays
 
 
-def _realised(arrays: list[Array], buffers: list[Buffer], output: Output) -> Array:
-    array, source = output
-    if source is None:
-        return array
-    if source >= len(arrays):
-        return Array(buffers[source - len(arrays)], array.dtype, array.shape, array.strides, array.offset)
-    given = arrays[source]
-    skip = (given.offset - given.remainder) * given.dtype.itemsize // array.dtype.itemsize
-    return Array(given.buffer, array.dtype, array.shape, array.strides, array.offset + skip)
+def _reading_of(cls: type) -> Reading:
+    if cls is Long:
+        return item_by_item(_reading_of)
+    return OURS if cls is Array else plain_reading(cls) or BY_VALUE
 
 
 def replayed(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Run a function's Python once for each layout of its arrays; after that, only replay its launches.
 
-    Arrays come as positional arguments, alone or in tuples, and so they return; without any, one argument is
-    the device. Other arguments must be hashable. The function must not read values on the host.
+    Arrays come and return alone or in tuples, lists and dicts; without any, one positional argument is the device.
+    Other arguments must be hashable. The function must not read values on the host.
     """
-    plans: dict[Any, _Plan] = {}
-    evicting = threading.Lock()
+    plans: dict[Hashable, Plan] = {}
+    reader = Reader(_reading_of)
 
     @functools.wraps(function)
     def run(*args: Any, **options: Any) -> Any:
-        if recording.get() is not None:
+        if recording.get() is not None or (found := reader.read(args, options)) is None:
             return function(*args, **options)
-        arrays: list[Array] = []
-        handles: list[Any] = []
-        key = _describe(args, arrays, handles)
-        if options:
-            key += tuple(options.items())
+        key, handles = found
         plan = plans.get(key)
         if plan is None:
-            plan = record(function, args, options)
-            with evicting:
-                if len(plans) >= PLANS_KEPT:
-                    del plans[next(iter(plans))]
-                plans[key] = plan
-        program, result, only = plan
-        buffers = program.run(handles)
-        if only is not None:
-            return Array(buffers[0], only.dtype, only.shape, only.strides, only.offset)
-        return _map(functools.partial(_realised, arrays, buffers), Output, result)
+            outline = take_apart((args, options), _is_array, arrays := list[Array]())
+            device = arrays[0].device if arrays else next(arg for arg in args if isinstance(arg, Device))
+            plan = keep(plans, key, record(function, outline, arrays, device))
+        return put_together(plan.outline, iter(plan.run(handles, lambda: _inputs(args, options))))
 
     return run

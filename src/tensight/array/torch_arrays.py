@@ -1,36 +1,28 @@
 """PyTorch's tensors. On CUDA they bring PyTorch's current stream and its allocator with them."""
 
-from collections.abc import Callable
 from functools import cache, partial
-from operator import attrgetter
 from typing import Any
 
 import torch
 
-from tensight.array.core import Array, Shape, at_address, compact_strides
+from tensight.array.core import Array, at_address
 from tensight.array.dtypes import NAMES, named
-from tensight.array.foreign import host_result
-from tensight.backends import Buffer, Device, get_device
-from tensight.kernel import DType
+from tensight.array.foreign import Restorer, Viewer, host_result
+from tensight.array.reading import Reading
+from tensight.backends import Allocator, Device, Form, get_device
 
 _OURS = {getattr(torch, name): named(name) for name in NAMES if name != "bfloat16"}
 
 
-def _allocator(
-    place: Any, device: Device, nbytes: int, like: tuple[Shape, DType] | None = None
-) -> Callable[[], Buffer]:
-    shape, dtype = (like[0], getattr(torch, like[1].name)) if like else ((nbytes,), torch.uint8)
-    # A method of a tensor has fewer arguments to parse than `torch.empty`.
-    create, strides = torch.empty(0, dtype=dtype, device=place).new_empty_strided, compact_strides(shape)
-
-    def allocate() -> Buffer:
-        try:
-            tensor = create(shape, strides)
-        except torch.OutOfMemoryError:  # PyTorch has emptied its pool and tried again
-            raise device.out_of_memory(nbytes) from None
-        return Buffer(device, nbytes, tensor.data_ptr(), tensor)
-
-    return allocate
+def _allocator(place: Any, nbytes: int, like: Form | None = None) -> Allocator:
+    shape, strides, dtype = like or ((nbytes,), (1,), named("uint8"))
+    kind = getattr(torch, dtype.name)
+    if torch.cuda.device_count() == 1:
+        # What PyTorch's own compiler calls: it takes half the time, but knows only the current GPU.
+        take = partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, kind)
+    else:
+        take = partial(torch.empty(0, dtype=kind, device=place).new_empty_strided, shape, strides)
+    return take, torch.Tensor.data_ptr
 
 
 @cache
@@ -41,7 +33,9 @@ def _device(place: Any) -> Device:
         raise TypeError(f"a PyTorch tensor on {place} cannot be used; move it to the CPU or to CUDA")
     # The public `current_stream` builds a Python object, which costs as much as our whole launch.
     stream = partial(torch._C._cuda_getCurrentRawStream, place.index)
-    return get_device(f"cuda:{place.index}").borrowing(stream, partial(_allocator, place))
+    return get_device(f"cuda:{place.index}").borrowing(
+        stream, partial(_allocator, place), torch.OutOfMemoryError
+    )
 
 
 def wrap(tensor: Any, operation: str) -> Array:
@@ -59,19 +53,24 @@ def wrap(tensor: Any, operation: str) -> Array:
     )
 
 
-def describe(tensor: Any, key: list[Any], handles: list[Any]) -> bool:
-    if (tensor.requires_grad and torch.is_grad_enabled()) or tensor.is_neg():
-        return False
-    key += (tensor.dtype, tensor.shape, tensor.stride(), tensor.device, (address := tensor.data_ptr()) & 15)
-    handles.append(address & -16)
-    return True
+READING = Reading(
+    "{x}.dtype, {x}.shape, {x}.stride(), {x}.device, {x}_a & 15",
+    "{x}_a & -16",
+    "if {x}.requires_grad and {x}_using() or {x}.is_neg(): return None\n{x}_a = {x}.data_ptr()",
+    torch.is_grad_enabled,
+)
 
 
-def direct(like: Array) -> Callable[[Buffer], Any] | None:
+def direct(like: Array) -> Restorer:
     if like.device.kind == "cuda":
-        return attrgetter("owner")
+        return lambda owner, _: owner
     on_host = host_result(like)
-    return lambda buffer: _from_numpy(on_host(buffer))
+    return lambda owner, handle: _from_numpy(on_host(owner, handle))
+
+
+def restrider(like: Array) -> Viewer:
+    shape, strides = like.shape, like.strides
+    return lambda tensor: tensor.as_strided(shape, strides)
 
 
 def _from_numpy(host: Any) -> Any:

@@ -7,9 +7,11 @@ from importlib import import_module
 from typing import NamedTuple
 
 from tensight.backends.device import (
+    Allocator,
     Buffer,
     Device,
     DeviceError,
+    Form,
     Layout,
     LibraryCall,
     Step,
@@ -21,7 +23,7 @@ from tensight.backends.device import (
 from tensight.backends.program import Program
 
 __all__ = [
-    "Buffer", "Device", "DeviceError", "Layout", "LibraryCall", "Program", "Status", "Step",
+    "Allocator", "Buffer", "Device", "DeviceError", "Form", "Layout", "LibraryCall", "Program", "Status", "Step",
     "TritonKernel", "Window", "address_of", "devices", "get_device", "hint", "survey", "synchronize",
 ]  # fmt: skip
 

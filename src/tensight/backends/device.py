@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import c_size_t
-from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,7 +36,7 @@ class Buffer:
         self.handle = handle
         """Where it is, such that `handle + n` is where its byte n is. On the CPU and CUDA, an address."""
         self.owner = owner
-        """What keeps the memory from being reused. Without a handle, the shape and dtype that it is for."""
+        """What keeps the memory from being reused. Without a handle, the `Form` that it is for."""
 
     @property
     def read_only(self) -> bool:
@@ -87,6 +86,19 @@ class Layout(NamedTuple):
     """In bytes."""
 
 
+class Form(NamedTuple):
+    """An array that fills its memory."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+    dtype: DType
+
+
+Allocator: TypeAlias = tuple[Callable[[], Any], Callable[[Any], Any]]
+"""A function that returns the owner of fresh memory, and one that finds that memory's handle."""
+
+
 class LibraryCall(NamedTuple):
     """A Python function of NumPy arrays on the CPU, or of CuPy arrays on CUDA, that writes into some of them."""
 
@@ -125,6 +137,8 @@ class Device(ABC):
     """Arrays whose offsets agree modulo this many bytes can share a program."""
     addressed = True
     """Whether handles are addresses, so that one allocation can serve as many buffers."""
+    shortages: tuple[type[Exception], ...] = (MemoryError, OverflowError)
+    """What its allocators raise when it is full."""
 
     def __init__(self, index: int = 0) -> None:
         self.index = index
@@ -154,9 +168,19 @@ class Device(ABC):
             code = self._compiled.setdefault((kernel, variant), self.compile(kernel, variant))
         return code
 
-    def allocator(self, nbytes: int, like: Any = None) -> Callable[[], Buffer]:
-        """`allocate`, made ready to be called many times."""
-        return partial(self.allocate, nbytes, like)
+    def allocate(self, nbytes: int, like: Form | None = None) -> Buffer:
+        take, handle_of = self.allocator(nbytes, like)
+        try:
+            owner = take()
+        except Exception as error:
+            self.explain(error, nbytes)
+            raise
+        return Buffer(self, nbytes, handle_of(owner), owner)
+
+    def explain(self, error: Exception, nbytes: int) -> None:
+        """Raise a clearer error than an allocator's, if there is one."""
+        if isinstance(error, self.shortages):
+            raise self.out_of_memory(nbytes) from None
 
     def out_of_memory(self, nbytes: int) -> MemoryError:
         return MemoryError(f"{self}: cannot allocate {nbytes:,} bytes")
@@ -181,9 +205,9 @@ class Device(ABC):
         return nullcontext()
 
     def borrowing(
-        self, stream: Callable[[], int], allocator: Callable[..., Callable[[], Buffer]]
+        self, stream: Callable[[], int], allocator: Callable[..., Allocator], shortage: type[Exception]
     ) -> "Device":
-        """This device with another library's stream and allocator, which takes the device, then as ours."""
+        """This device with another library's stream and allocator."""
         return self
 
     def wait_for(self, other: "Device") -> None:  # noqa: B027 (only CUDA has several streams)
@@ -203,8 +227,8 @@ class Device(ABC):
     def compile(self, kernel: Any, variant: Variant) -> Any: ...
 
     @abstractmethod
-    def allocate(self, nbytes: int, like: Any = None) -> Buffer:
-        """Uninitialised memory from the device's pool. `like` is the shape and dtype that it is for, if known."""
+    def allocator(self, nbytes: int, like: Form | None = None) -> Allocator:
+        """For uninitialised memory from the device's pool. `like` is what it is for, if that is known."""
 
     @abstractmethod
     def upload(self, data: Bytes) -> Buffer:

@@ -20,7 +20,7 @@ class Program:
     def __init__(
         self, device: Device, steps: Sequence[Step], inputs: Sequence[Buffer], outputs: Sequence[Buffer]
     ) -> None:
-        self._outputs = [device.allocator(buffer.nbytes, buffer.owner) for buffer in outputs]
+        self.device, self.is_idle = device, not steps
         spans: dict[Buffer, tuple[int, int]] = {}  # the first and last step to use each buffer
         for number, step in enumerate(steps):
             for arg in step.args:
@@ -28,11 +28,18 @@ class Program:
                     spans[arg.memory] = (spans.get(arg.memory, (number,))[0], number)
         self._constants = [buffer for buffer in spans if buffer.handle is not None]
         self._constant_handles = [buffer.handle for buffer in self._constants]
-        places = {buffer: (slot, 0) for slot, buffer in enumerate([*inputs, *outputs, *self._constants])}
-        scratch = {buffer: span for buffer, span in spans.items() if buffer not in places}
+        places = {buffer: (slot, 0) for slot, buffer in enumerate([*inputs, *outputs])}
+        scratch = {
+            buffer: span for buffer, span in spans.items() if buffer not in places and buffer.handle is None
+        }
         spots, sizes = place_scratch(scratch, device.addressed)
         places |= {buffer: (len(places) + number, start) for buffer, (number, start) in spots.items()}
-        self._scratch = [device.allocator(size) for size in sizes]
+        first = len(inputs) + len(outputs) + len(sizes)
+        places |= {buffer: (slot, 0) for slot, buffer in enumerate(self._constants, first)}
+        wanted: list[Any] = [(buffer.nbytes, buffer.owner) for buffer in outputs] + [
+            (size, None) for size in sizes
+        ]
+        self._allocators = [(*device.allocator(nbytes, like), nbytes) for nbytes, like in wanted]
 
         def placed(window: Window) -> Window:
             slot, start = places[window.memory]
@@ -49,19 +56,21 @@ class Program:
                 [partial(_call, device, step) for step in batch] if is_call else [device.prepare(batch)]
             )
 
-    def run(self, handles: list[Any]) -> list[Buffer]:
-        """Run on the inputs' handles, and return fresh outputs."""
-        outputs, scratch = [], []
-        for allocate in self._outputs:
-            outputs.append(buffer := allocate())
-            handles.append(buffer.handle)
+    def run(self, handles: list[Any]) -> list[Any]:
+        """Run on the inputs' handles. Returns the owners of fresh outputs first, and their handles are appended."""
+        owners = []
+        for take, handle_of, nbytes in self._allocators:
+            try:
+                owner = take()
+            except Exception as error:
+                self.device.explain(error, nbytes)
+                raise
+            owners.append(owner)
+            handles.append(handle_of(owner))
         handles += self._constant_handles
-        for allocate in self._scratch:
-            scratch.append(buffer := allocate())
-            handles.append(buffer.handle)
         for run in self._runs:
             run(handles)
-        return outputs
+        return owners
 
 
 def _call(device: Device, step: Step, handles: list[Any]) -> None:

@@ -3,17 +3,11 @@
 import struct
 from array import array
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from tensight.backends.device import Window
 
-
-class Address(NamedTuple):
-    """A slot that must hold a handle plus an offset."""
-
-    slot: int
-    handle: int
-    offset: int
+Address = tuple[int, int, int]
+"""A slot that must hold a handle plus an offset. A plain tuple unpacks faster than a named one."""
 
 
 def number_bits(number: int | float) -> int:
@@ -26,6 +20,6 @@ def append_slots(table: "array[int]", args: Iterable[Window | int | float]) -> l
     addresses = []
     for arg in args:
         if isinstance(arg, Window):
-            addresses.append(Address(len(table), arg.memory, arg.first))
+            addresses.append((len(table), arg.memory, arg.first))
         table.append(0 if isinstance(arg, Window) else number_bits(arg))
     return addresses

@@ -1,44 +1,20 @@
 """`compile`: a function of arrays, recorded once and replayed."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from tensight.array import Array, operands, replayed
+from tensight.array import operands, replayed, shortcut
 from tensight.array.foreign import default_device
 from tensight.array.launching import recording
-
-_HOLE = object()
-
-
-class _Branch(NamedTuple):
-    """A tuple, list or dict with its arrays taken out, in a form that can be hashed."""
-
-    kind: Any
-    keys: tuple[Any, ...]
-    items: tuple[Any, ...]
+from tensight.array.trees import map_leaves, put_together, take_apart
+from tensight.backends import Device
 
 
-def _take_apart(tree: Any, arrays: list[Any]) -> Any:
-    if isinstance(tree, tuple | list | dict):
-        items = tree.values() if isinstance(tree, dict) else tree
-        keys = tuple(tree) if isinstance(tree, dict) else ()
-        return _Branch(type(tree), keys, tuple([_take_apart(item, arrays) for item in items]))
-    if isinstance(tree, np.generic | type) or not (hasattr(tree, "shape") and hasattr(tree, "dtype")):
-        return tree
-    arrays.append(tree)
-    return _HOLE
-
-
-def _put_together(outline: Any, arrays: Iterator[Any]) -> Any:
-    if type(outline) is not _Branch:
-        return next(arrays) if outline is _HOLE else outline
-    items = [_put_together(item, arrays) for item in outline.items]
-    if issubclass(outline.kind, dict):
-        return outline.kind(zip(outline.keys, items, strict=True))
-    return outline.kind(*items) if hasattr(outline.kind, "_fields") else outline.kind(items)
+def _is_array(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, np.generic | type)
 
 
 def compile(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,23 +33,18 @@ def compile(function: Callable[..., Any]) -> Callable[..., Any]:
            [ 1.,  2.]], dtype=float32)
     """
 
-    @replayed
-    def run(outline: _Branch, arrays: tuple[Array, ...], device: Any) -> tuple[Any, tuple[Array, ...]]:
-        args, options = _put_together(outline, iter(arrays))
-        results: list[Any] = []
-        result = _take_apart(function(*args, **options), results)
-        return functools.partial(_put_together, result), tuple(
-            operands("compile", x).arrays[0] for x in results
-        )
+    def recorded(device: Device | None, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return map_leaves(lambda x: operands("compile", x).arrays[0], _is_array, function(*args, **options))
+
+    run = replayed(recorded)
 
     @functools.wraps(function)
     def compiled(*args: Any, **options: Any) -> Any:
         if recording.get() is not None:
-            return function(*args, **options)
-        given: list[Any] = []
-        outline = _take_apart((args, options), given)
+            return recorded(None, args, options)
+        outline = take_apart((args, options), _is_array, given := list[Any]())
         arrays, restore = operands("compile", *given)
-        rebuild, results = run(outline, tuple(arrays), None if given else default_device())
-        return rebuild(map(restore, results) if given else iter(results))
+        result = run(None if given else default_device(), *put_together(outline, iter(arrays)))
+        return map_leaves(restore, _is_array, result) if given else result
 
-    return compiled
+    return shortcut(compiled)

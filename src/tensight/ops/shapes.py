@@ -20,6 +20,7 @@ def as_shape(shape: Any) -> Shape:
 
 
 @registered
+@shortcut
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
     """A view with the axes in the given order, or reversed."""
     (array,), restore = operands("transpose", x)
@@ -64,6 +65,7 @@ def reshape(x: Any, shape: int | Sequence[int]) -> Any:
 
 
 @registered
+@shortcut
 def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Any:
     """A view without the given axes of size 1, or without all of them."""
     (array,), restore = operands("squeeze", x)
@@ -75,6 +77,7 @@ def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Any:
 
 
 @registered
+@shortcut
 def expand_dims(x: Any, axis: int | Sequence[int]) -> Any:
     """A view with axes of size 1 at the given places."""
     (array,), restore = operands("expand_dims", x)

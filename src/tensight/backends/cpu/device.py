@@ -4,14 +4,15 @@ import ctypes
 import sys
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensight.backends.cpu.compiler import Native, host, load
 from tensight.backends.cpu.threads import Header, Threads, thread_count
-from tensight.backends.device import Buffer, Bytes, Device, Layout, Step, address_of
+from tensight.backends.device import Allocator, Buffer, Bytes, Device, Form, Layout, Step, address_of
 from tensight.backends.pool import Pool, size_class
 from tensight.backends.slots import append_slots
 from tensight.kernel import Kernel, Target, Variant
@@ -78,18 +79,14 @@ class CpuDevice(Device):
         lanes = function.target.lanes
         return _Code(load(print_llvm(function)), _work(function.body) * lanes // self.target.lanes, lanes)
 
-    def allocate(self, nbytes: int, like: Any = None) -> Buffer:
-        try:
-            lease = self._pool.take(size_class(nbytes))
-        except MemoryError:
-            raise self.out_of_memory(nbytes) from None
-        return Buffer(self, nbytes, lease.block.memory.address, lease)
-
-    def allocator(self, nbytes: int, like: Any = None) -> Callable[[], Buffer]:
-        """A small result is a NumPy array from the start, which is quicker to make and to hand over."""
-        if like is None or nbytes > _SMALL_RESULT:
-            return super().allocator(nbytes, like)
-        return lambda: Buffer(self, nbytes, address_of(result := np.empty(*like)), result)
+    def allocator(self, nbytes: int, like: Form | None = None) -> Allocator:
+        if like is None or not 0 < nbytes <= _SMALL_RESULT:
+            return partial(self._pool.take, size_class(nbytes)), attrgetter("block.memory.address")
+        # A small result is a NumPy array from the start, which is quicker to make and to hand over.
+        shape, strides, dtype = like
+        steps = tuple([stride * dtype.itemsize for stride in strides])
+        create: Any = np.ndarray
+        return partial(create, shape, dtype, None, 0, steps), address_of
 
     def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.nbytes)

@@ -9,16 +9,19 @@ from copy import copy
 from ctypes import c_void_p, memmove
 from functools import partial
 from importlib.util import find_spec
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from tensight.backends.cuda.compiler import TARGET, build
 from tensight.backends.cuda.driver import MAX_DYNAMIC_SHARED_BYTES, Driver
 from tensight.backends.cuda.launches import Code, Launches, fork_guard
 from tensight.backends.device import (
+    Allocator,
     Buffer,
     Bytes,
     Device,
     DeviceError,
+    Form,
     Layout,
     LibraryCall,
     Step,
@@ -96,9 +99,11 @@ class CudaDevice(Device):
             with self._cuda.Stream.from_external(self) if borrowed else nullcontext():
                 yield
 
-    def borrowing(self, stream: Callable[[], int], allocator: Callable[..., Callable[[], Buffer]]) -> Device:
+    def borrowing(
+        self, stream: Callable[[], int], allocator: Callable[..., Allocator], shortage: type[Exception]
+    ) -> Device:
         view = copy(self)
-        vars(view).update(stream=stream, allocator=partial(allocator, view))
+        vars(view).update(stream=stream, allocator=allocator, shortages=(shortage,))
         return view
 
     def _mark(self) -> Any:
@@ -136,25 +141,13 @@ class CudaDevice(Device):
     def scratch_bytes(self, code: Code) -> int:
         return code.cubin.scratch_bytes
 
-    def allocator(self, nbytes: int, like: Any = None) -> Callable[[], Buffer]:
-        size, take = (
-            nbytes or 1,
-            self._cuda.alloc if self._is_alone else partial(self._current, self._cuda.alloc),
-        )
+    def allocator(self, nbytes: int, like: Form | None = None) -> Allocator:
+        take = partial(self._cuda.alloc, nbytes or 1)
+        return take if self._is_alone else partial(self._current, take), attrgetter("ptr")
 
-        def allocate() -> Buffer:
-            if fork_guard.inherited:
-                fork_guard.check()
-            try:
-                memory = take(size)
-            except (MemoryError, OverflowError):  # CuPy has emptied its pool and tried again
-                raise self.out_of_memory(nbytes) from None
-            return Buffer(self, nbytes, memory.ptr, memory)
-
-        return allocate
-
-    def allocate(self, nbytes: int, like: Any = None) -> Buffer:
-        return self.allocator(nbytes, like)()
+    def explain(self, error: Exception, nbytes: int) -> None:
+        fork_guard.check()
+        super().explain(error, nbytes)
 
     def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.nbytes)

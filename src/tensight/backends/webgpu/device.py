@@ -9,8 +9,8 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from tensight.backends.device import Buffer, Bytes, Device, DeviceError, Step
-from tensight.backends.pool import Pool, size_class
+from tensight.backends.device import Allocator, Buffer, Bytes, Device, DeviceError, Form, Step
+from tensight.backends.pool import Lease, Pool, size_class
 from tensight.backends.webgpu.access import Access, fork_guard, is_loss
 from tensight.backends.webgpu.dispatches import ALIGNMENT, Dispatches, Place, Shader
 from tensight.backends.webgpu.queue import Queue
@@ -104,15 +104,14 @@ class WebGpuDevice(Device):
         limit = f"; its max-buffer-size limit is {self.buffer_limit:,}" * (nbytes > self.buffer_limit)
         return MemoryError(f"{super().out_of_memory(nbytes)}{limit}")
 
-    def allocate(self, nbytes: int, like: Any = None) -> Buffer:
-        if nbytes > self.buffer_limit:
-            raise self.out_of_memory(nbytes)
-        try:
+    def allocator(self, nbytes: int, like: Form | None = None) -> Allocator:
+        def take() -> Lease:
+            if nbytes > self.buffer_limit:
+                raise MemoryError
             with self._in_use:
-                lease = self._pool.take(min(size_class(nbytes), self.buffer_limit))
-        except MemoryError:
-            raise self.out_of_memory(nbytes) from None
-        return Buffer(self, nbytes, Place(lease.block), lease)
+                return self._pool.take(min(size_class(nbytes), self.buffer_limit))
+
+        return take, lambda lease: Place(lease.block)
 
     def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.nbytes)
