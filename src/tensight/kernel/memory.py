@@ -131,9 +131,7 @@ def local(size: int, dtype: DType) -> Ref:
 
 
 def shared(size: int, dtype: DType) -> Ref:
-    """An uninitialised array of the workgroup's. GPUs only."""
-    if not tracing.get().target.is_gpu:
-        raise TypeError("the CPU has no workgroup memory")
+    """An uninitialised array of the workgroup's, or on the CPU of the vector's."""
     return _scratch("shared", size, dtype)
 
 

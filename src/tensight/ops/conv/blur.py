@@ -1,96 +1,187 @@
-"""Separable blurs, which cost a filter's side where `conv2d` costs its area."""
+"""Several Gaussian blurs of one image at once, which cost a filter's side where `conv2d` costs its area."""
 
-import math
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tensight import kernel as k
 from tensight.array import Array, launch
-from tensight.backends import Device
 from tensight.ops.rounding import ceil_div, round_up
 
-
-def half_gaussian(sigma: float) -> tuple[float, ...]:
-    """Weights from the centre outward."""
-    weights = [math.exp(-0.5 * (tap / sigma) ** 2) for tap in range(round(3.3 * sigma) + 1)]
-    return tuple(weight / (2 * sum(weights) - weights[0]) for weight in weights)
+_CUT_OFF = 3.3  # standard deviations
 
 
-class Walk(NamedTuple):
-    """What an item takes at once."""
+class Filter(NamedTuple):
+    """Weights along one axis, from the centre outward."""
 
-    columns: int
-    """Neighbouring columns share their loads, which otherwise limit a GPU."""
+    even: tuple[float, ...]
+    """For the sum of the two pixels at each distance."""
+    odd: tuple[float, ...]
+    """For their difference, which a filter that enlarges adds to its first output and takes from its second."""
+
+    @property
+    def radius(self) -> int:
+        return len(self.even) - 1
+
+
+def gaussian(sigma: float, *, enlarge: bool = False) -> Filter:
+    """With `enlarge`, each pixel is first interpolated to two, a quarter of a pixel to each side of it."""
+    radius = round(_CUT_OFF * sigma)
+    weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / (sigma or 1)) ** 2)
+    weights /= weights.sum()
+    if not enlarge:
+        return Filter(tuple(weights[radius:].tolist()), ())
+    # What a pixel gives to the outputs after it, which belong in pairs to it and to each later pixel.
+    given = np.convolve(weights, [0.25, 0.75, 0.75, 0.25])[radius + 1 :]
+    first, second = np.pad(given, (0, len(given) % 2)).reshape(-1, 2).T
+    return Filter(tuple(((first + second) / 2).tolist()), tuple(((first - second) / 2).tolist()))
+
+
+class _Source(NamedTuple):
+    pixels: Any
+    row_stride: Any
+    width: Any
+    height: Any
+    left: Any
+    top: Any
+
+
+class _Patch(NamedTuple):
+    """What a workgroup, or a CPU's vector, blurs at once."""
+
     rows: int
-    """A GPU waits long for a load, so it starts several rows' at once."""
+    """Of the result."""
+    span: int
+    """Columns of the source, the filters' reach included. A workgroup has an item for each."""
+    run: int
+    """Neighbouring results that an item stores together. They share their loads, which otherwise limit a GPU."""
 
 
-@k.kernel(block=(32, 4), padded=True)
+# Each device's, without enlarging and with it. Six blurs' rows must fit a workgroup's memory, or the CPU's nearest cache.
+_PATCHES = {
+    "cpu": (_Patch(4, 512, 1), _Patch(2, 512, 2)),
+    "cuda": (_Patch(4, 256, 4), _Patch(8, 256, 4)),
+    "webgpu": (_Patch(4, 160, 4), _Patch(4, 160, 4)),
+}
+
+
+def _scale(filters: Sequence[Filter]) -> int:
+    return 2 if filters[0].odd else 1
+
+
+def _reach_and_width(filters: Sequence[Filter], patch: _Patch, target: k.Target) -> tuple[int, int]:
+    """How a patch's span divides into a margin at each side, and the columns between. All are aligned."""
+    reach = round_up(max(each.radius for each in filters), patch.run // _scale(filters))
+    unit = 4 if target.is_gpu else target.lanes
+    return reach, (patch.span - 2 * reach) // unit * unit
+
+
+def _mirror(at: k.Value, size: k.Value) -> k.Value:
+    return k.maximum(k.minimum(k.maximum(at, -1 - at), 2 * size - 1 - at), 0)
+
+
+def _filtered(line: Sequence[k.Value], at: int, filters: Sequence[Filter]) -> list[list[k.Value]]:
+    """Each filter's one or two outputs for `line[at]`."""
+    taps = range(1, max(each.radius for each in filters) + 1)
+    sums = [line[at], *(line[at - tap] + line[at + tap] for tap in taps)]
+    evens = [k.add_up(map(k.Value.__mul__, sums, each.even)) for each in filters]
+    if _scale(filters) == 1:
+        return [[even] for even in evens]
+    differences = [line[at - tap] - line[at + tap] for tap in taps]
+    odds = [k.add_up(map(k.Value.__mul__, differences, each.odd[1:])) for each in filters]
+    return [[even + odd, even - odd] for even, odd in zip(evens, odds, strict=True)]
+
+
+def _column(source: _Source, x: k.Value, top: k.Value, count: int, step: int) -> list[k.Value]:
+    values = [k.var(0.0) for _ in range(count)]
+    with k.if_(k.every((x >= 0) & (x < source.width)) & (top >= 0) & (top + count <= source.height)):
+        at = top * source.row_stride + x * step
+        for value in values:
+            value.set(source.pixels[at])
+            at = at + source.row_stride
+    with k.else_():
+        pixels = source.pixels.shifted(_mirror(x, source.width) * step)
+        for row, value in enumerate(values):
+            value.set(pixels[_mirror(top + row, source.height) * source.row_stride])
+    return [value.get() for value in values]
+
+
+@k.kernel(team=True)
 def _blur(
-    target: k.Ref,
-    source: k.Ref,
+    layers: k.Ref,
     pitch: k.Value,
     rows: k.Value,
-    strip: k.Value,
+    source: _Source,
     *,
-    weights: tuple[float, ...],
-    walk: Walk,
+    step: int,
+    filters: tuple[Filter, ...],
+    patch: _Patch,
 ) -> None:
-    """An item walks down `strip` rows of its columns.
+    """Blur a patch down its columns into the workgroup's memory, and from there across.
 
-    It is fast because both passes are one: each row is blurred across, and then added to running sums, kept
-    in registers, for the rows that it reaches. Reads past a row's end land in the next, in the margin.
+    It is fast because the source is read once for all the filters, and the results are only written.
     """
-    x, y = k.position()
-    radius, run = len(weights) - 1, walk.columns
-    reach, taps = round_up(radius, run), [*weights[:0:-1], *weights]
-    columns = [[k.var(0.0) for _ in taps[1:]] for _ in range(run)]
-    top = y * strip
-    bottom = k.minimum(top + strip, rows)
-    # With one column an item, the width is whole workgroups.
-    end = bottom + radius if run == 1 else k.where(x * run < pitch, bottom + radius, top - radius)
+    (member, number), target, scale = k.position(), k.target(), _scale(filters)
+    reach, width = _reach_and_width(filters, patch, target)
+    patches_across = ceil_div(pitch, width * scale)
+    left, top = number % patches_across * width, number // patches_across * (patch.rows // scale)
+    width_left = k.minimum(pitch // scale - left, width)
+    board = k.shared(len(filters) * patch.rows * patch.span, k.f32)
+    crew = patch.span if target.is_gpu else target.lanes
 
-    def blur_across(row: k.Value) -> list[k.Value]:
-        start = k.clamp(row, 1, rows - 2) * pitch + x * run
-        source.prefetch(start + 48)
-        near = [
-            value
-            for at in range(-reach, reach + 1, run)
-            for value in source.load_wide(start + at, run, aligned=True)
-        ]
-        return [
-            k.add_up(
-                (near[at - tap] + near[at + tap] if tap else near[at]) * weight
-                for tap, weight in enumerate(weights)
-            )
-            for at in range(reach, reach + run)
-        ]
+    radius, own = max(each.radius for each in filters), patch.rows // scale
+    for first in k.loop(0, width_left + 2 * reach, crew):
+        x = first + member
+        line = _column(
+            source, source.left + left - reach + x, source.top + top - radius, own + 2 * radius, step
+        )
+        for row in range(own):
+            for layer, outputs in enumerate(_filtered(line, radius + row, filters)):
+                for phase, value in enumerate(outputs):
+                    board[x + (layer * patch.rows + row * scale + phase) * patch.span] = value
+    if target.is_gpu:
+        k.barrier()
 
-    for first in k.loop(top - radius, end, walk.rows):
-        for later_by, blurred in enumerate([blur_across(first + row) for row in range(walk.rows)]):
-            row, each = first + (later_by - radius), list(zip(columns, blurred, strict=True))
-            with k.if_((row >= top) & (row < bottom)):
-                target.prefetch(row * pitch + x + 32)
-                done = [sums[0] + across * taps[0] for sums, across in each]
-                target.store_wide(row * pitch + x * run, done, aligned=True)
-            for sums, across in each:
-                for held, later, tap in zip(sums, [*sums[1:], None], taps[1:], strict=True):
-                    held.set(across * tap + (0 if later is None else later))
-
-
-def _plan(device: Device, pixels: int, radius: int) -> tuple[Walk, int]:
-    """Longer strips repeat less work at their ends, but a GPU needs many items, and a CPU rows that stay cached."""
-    if not device.target.is_gpu:
-        return Walk(1, 1), 64
-    return Walk(4, 2), max(2, min(48, round(math.sqrt(pixels) * radius / 1100)))
+    lane, team = (member % target.lanes, member // target.lanes) if target.is_gpu else (member, 0)
+    own = patch.run // scale
+    for y in k.loop(team, k.minimum(rows - top * scale, patch.rows), crew // target.lanes):
+        for first in k.loop(0, width_left, target.lanes * own):
+            x = first + lane * own
+            with k.if_(k.every(x < width_left)):
+                start, out = y * patch.span + x + reach, (top * scale + y) * pitch + (left + x) * scale
+                for layer, each in enumerate(filters):
+                    near, blurred = round_up(each.radius, own), board.shifted(layer * patch.rows * patch.span)
+                    line = [
+                        value
+                        for at in range(-near, near + 1, own)
+                        for value in blurred.load_wide(start + at, own, aligned=target.kind == "cuda")
+                    ]
+                    done = [value for at in range(own) for value in _filtered(line, near + at, [each])[0]]
+                    layers.prefetch(out + 64)
+                    layers.store_wide(out, done, aligned=True)
+                    out = out + rows * pitch
 
 
-def blur_into(target: Array, source: Array, weights: tuple[float, ...]) -> None:
-    """Blur down and across with symmetric weights, given from the centre outward and compiled in.
+@cache
+def _as_workgroups(span: int) -> k.Kernel:
+    return dataclasses.replace(_blur, team=False, padded=True, block=(span, 1))
 
-    The images are contiguous, aligned float32, and a multiple of 32 wide. Nothing is padded: the caller keeps a
-    margin, and results within `len(weights)` of an edge are arbitrary.
+
+def blur_into(layers: Array, source: Array, filters: tuple[Filter, ...], left: int, top: int) -> None:
+    """Fill each layer with a blur, down and across, of a 2D `source` from its pixel (`left`, `top`) on.
+
+    Both are float32, and the source is mirrored past its edges. The layers, at most six, are contiguous, aligned
+    and a multiple of 32 wide. The filters are compiled in, and either all enlarge or none does.
     """
-    rows, pitch = target.shape
-    walk, strip = _plan(target.device, target.size, len(weights) - 1)
-    grid = pitch // walk.columns, ceil_div(rows, strip)
-    launch(_blur, grid, target, source, pitch, rows, strip, weights=weights, walk=walk)
+    (_, rows, pitch), target, scale = layers.shape, layers.device.target, _scale(filters)
+    patch = _PATCHES[target.kind][scale - 1]
+    reach, width = _reach_and_width(filters, patch, target)
+    skipped_rows, skipped_columns = max(top - reach, 0), max(left - reach, 0)
+    read = source[skipped_rows : top + rows // scale + reach, skipped_columns : left + pitch // scale + reach]
+    described = _Source(read, read.strides[0], *read.shape[::-1], left - skipped_columns, top - skipped_rows)
+    patches = ceil_div(pitch, width * scale) * ceil_div(rows, patch.rows)
+    kernel, grid = (_as_workgroups(patch.span), (patch.span, patches)) if target.is_gpu else (_blur, patches)
+    launch(kernel, grid, layers, pitch, rows, described, step=read.strides[1], filters=filters, patch=patch)

@@ -16,6 +16,7 @@ _PER_CELL = 4  # samples along a cell, which is then 3 sigmas wide
 _SIDE = (_CELLS + 1) * _PER_CELL  # a cell draws on samples as far as its neighbours' centres
 _FALLOFF = -0.5 / (_PER_CELL * _CELLS / 2) ** 2
 _LARGEST_SHARE = 0.2
+_PARTS = {"cpu": 1, "cuda": 4, "webgpu": 4}  # items that share a band of samples; a GPU needs many
 
 
 class _Chosen(NamedTuple):
@@ -43,19 +44,21 @@ def _votes(dx: k.Value, dy: k.Value) -> list[k.Value]:
     return [k.maximum(size - size * gap, 0.0) for gap in gaps]
 
 
-@k.kernel(block=(32, 1), padded=True)
-def _gather_votes(halves: k.Ref, chosen: _Chosen, scene: Scene) -> None:
-    """An item takes the band of samples between two rows of cell centres, and gives each row half its sums.
+@k.kernel(block=(32, _CELLS + 1), padded=True)
+def _gather_votes(shares: k.Ref, chosen: _Chosen, scene: Scene, *, parts: int) -> None:
+    """An item takes part of the band of samples between two rows of cell centres, and gives each row a share.
 
     It is fast because a sample's cells are known while compiling, so the histograms stay in registers.
     """
-    item, band = k.position()
+    number, band = k.position()
+    item, part = (number, 0) if parts == 1 else (number // parts, number % parts)
     with k.if_(chosen.exists(item)):
         patch, turn = chosen.read(scene, item)
         cos, sin = k.cos_sin(turn)
         along, across = cos * SPACING * patch.sigma, sin * SPACING * patch.sigma
         cell_rows = [[k.var(0.0) for _ in range(_CELLS * _DIRECTIONS)] for _ in range(2)]
-        for within in k.loop(0, _PER_CELL):
+        for first in k.loop(0, _PER_CELL, parts):
+            within = first + part
             v = band * _PER_CELL + within - (_SIDE - 1) / 2
             x, y = patch.x - v * across, patch.y + v * along
             line: list[k.Operand] = [0] * (_CELLS * _DIRECTIONS)
@@ -69,23 +72,23 @@ def _gather_votes(halves: k.Ref, chosen: _Chosen, scene: Scene) -> None:
                         line[bin_] = vote * share + line[bin_]
             lower, weight = (within + 0.5) * (1 / _PER_CELL), k.exp2(v * v * (_FALLOFF / math.log(2)))
             for sums, row_share in zip(cell_rows, ((1.0 - lower) * weight, lower * weight), strict=True):
-                for total, part in zip(sums, line, strict=True):
-                    total.set(total + row_share * part)
+                for total, votes_in_bin in zip(sums, line, strict=True):
+                    total.set(total + row_share * votes_in_bin)
         for half, sums in enumerate(cell_rows):
             row = band - 1 + half
             with k.if_((row >= 0) & (row < _CELLS)):
-                start = (item * 2 + half) * WIDTH + row * len(sums)
+                start = (number * 2 + half) * WIDTH + row * len(sums)
                 for at in range(0, len(sums), 4):
-                    halves.store_wide(start + at, sums[at : at + 4], aligned=True)
+                    shares.store_wide(start + at, sums[at : at + 4], aligned=True)
 
 
 @k.kernel(team=True)
-def _normalise(descriptors: k.Ref, halves: k.Ref, chosen: _Chosen) -> None:
+def _normalise(descriptors: k.Ref, shares: k.Ref, chosen: _Chosen, *, count: int) -> None:
     """Lowe's limit on strong gradients, then the square root that makes distances Hellinger's (RootSIFT)."""
     lane, item = k.position()
     with k.if_(chosen.exists(item)):
         bins = [first + lane for first in range(0, WIDTH, k.target().lanes)]
-        sums = [halves[2 * item * WIDTH + bin_] + halves[(2 * item + 1) * WIDTH + bin_] for bin_ in bins]
+        sums = [k.add_up(shares[(item * count + n) * WIDTH + bin_] for n in range(count)) for bin_ in bins]
         limit = _LARGEST_SHARE * k.sqrt(k.team.total(k.add_up(value * value for value in sums)))
         sums = [k.minimum(value, limit) for value in sums]
         inverse = 1.0 / k.maximum(k.team.total(k.add_up(sums)), 1e-30)
@@ -105,13 +108,13 @@ def _place(keypoints: k.Ref, shapes: k.Ref, chosen: _Chosen, scene: Scene) -> No
 
 def describe(scene: Scene, oriented: Oriented, picks: Array | None, live: Array, capacity: int) -> Features:
     """The features of the first `live[0]` oriented spots, or picks of them, padded to `capacity`."""
-    device = live.device
+    device, parts = live.device, _PARTS[live.device.kind]
     chosen = _Chosen(oriented.spots, oriented.turns, picks, live, capacity)
-    halves, descriptors, keypoints, shapes = (
+    shares, descriptors, keypoints, shapes = (
         empty(shape, k.f32, device)
-        for shape in ((capacity, 2, WIDTH), (capacity, WIDTH), (capacity, 2), (3, capacity))
+        for shape in ((capacity, 2 * parts, WIDTH), (capacity, WIDTH), (capacity, 2), (3, capacity))
     )
-    launch(_gather_votes, (capacity, _CELLS + 1), halves, chosen, scene)
-    launch(_normalise, capacity, descriptors, halves, chosen)
+    launch(_gather_votes, (capacity * parts, _CELLS + 1), shares, chosen, scene, parts=parts)
+    launch(_normalise, capacity, descriptors, shares, chosen, count=2 * parts)
     launch(_place, capacity, keypoints, shapes, chosen, scene)
     return Features(keypoints, shapes[0], descriptors, shapes[1], shapes[2])

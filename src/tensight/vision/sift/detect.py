@@ -7,13 +7,24 @@ from typing import NamedTuple
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.ops.compaction import compact
-from tensight.vision.sift.tiles import BASE_SIGMA, BORDER, LAYERS, LEVELS, ROWS_PER_WORD, Tile, from_table
+from tensight.vision.sift.tiles import (
+    BASE_SIGMA,
+    BORDER,
+    LAYERS,
+    LEVELS,
+    ROWS_PER_WORD,
+    Tile,
+    from_table,
+    marked_by,
+)
 
 CONTRAST = 0.04 / LEVELS
 """The default for the least refined difference of Gaussians, with white at 1."""
 _EDGE_RATIO = 10.0
 _FITS = 3
 _SETTLED = 0.6  # a little over a half, so that a peak between two samples does not hop between them
+_GROUP = 32  # words of marks that are found together. It divides every pitch
+_COLUMNS = {"cpu": 1, "cuda": 2, "webgpu": 2}  # that an item marks; neighbours share their loads
 
 
 class Spot(NamedTuple):
@@ -33,37 +44,52 @@ def read_spot(spots: k.Ref, number: k.Value) -> Spot:
     return Spot(*spots.load_wide(number * len(Spot._fields), len(Spot._fields)))
 
 
-@k.kernel(block=(32, 4), padded=True)
-def _mark(marks: k.Ref, layers: k.Ref, tile: Tile, contrast: k.Value) -> None:
-    """An item walks down a column, holding the greatest and least of the last rows' 3 x 3 neighbourhoods."""
-    x, strip = k.position()
-    top = tile.top + strip * ROWS_PER_WORD
-    word = k.var(0, k.i32)
-    held = [[k.var(0.0) for _ in range(5)] for _ in range(LEVELS)]
-    for row in k.loop(-2, ROWS_PER_WORD):
-        start = (top + row + 1) * tile.pitch + x - 1
-        for layer in range(LAYERS):
-            layers.prefetch(start + layer * tile.layer_size + 40)
-        near = [layers.load_wide(start + layer * tile.layer_size, 3) for layer in range(LAYERS)]
-        differences = [list(map(k.Value.__sub__, upper, lower)) for lower, upper in pairwise(near)]
-        highs, lows = (
-            [k.maximum(*three) for three in differences],
-            [k.minimum(*three) for three in differences],
-        )
+class _Column:
+    """Holds, for each level, the greatest and least of the last rows' 3 x 3 neighbourhoods."""
+
+    def __init__(self) -> None:
+        self._held = [[k.var(0.0) for _ in range(5)] for _ in range(LEVELS)]
+
+    def advance(self, differences: Sequence[Sequence[k.Value]], least: k.Value) -> k.Value:
+        """Take three pixels of each layer's next row. Gives a bit for each level with an extremum in the last."""
+        highs, lows = ([pick(*three) for three in differences] for pick in (k.maximum, k.minimum))
         found = k.constant(0, k.i32)
-        for level, (centre, last_high, two_high, last_low, two_low) in enumerate(held):
+        for level, (centre, last_high, two_high, last_low, two_low) in enumerate(self._held):
             high, low = k.maximum(*highs[level : level + 3]), k.minimum(*lows[level : level + 3])
-            peak = centre >= k.maximum(high, two_high, 0.8 * contrast)
-            pit = centre <= k.minimum(low, two_low, -0.8 * contrast)
-            found = k.where(peak | pit, found | 1 << level, found)
+            is_extreme = (centre >= k.maximum(high, two_high)) | (centre <= k.minimum(low, two_low))
+            found = k.where(is_extreme & (abs(centre) >= least), found | 1 << level, found)
             two_high.set(k.maximum(last_high, high))
             two_low.set(k.minimum(last_low, low))
             last_high.set(high)
             last_low.set(low)
             centre.set(differences[level + 1][1])
+        return found
+
+
+@k.kernel(block=(16, 8), padded=True)
+def _mark(marks: k.Ref, pyramid: k.Ref, table: k.Ref, tiles: k.Value, contrast: k.Value, *, run: int) -> None:
+    """An item walks down a strip of `run` columns."""
+    within, group = k.position()
+    tile = from_table(table, marked_by(table, tiles, group * _GROUP))
+    first = group * _GROUP - tile.first_word
+    x, top = first % tile.pitch + within * run, tile.top + first // tile.pitch * ROWS_PER_WORD
+    columns, words = [_Column() for _ in range(run)], [k.var(0, k.i32) for _ in range(run)]
+    for row in k.loop(-2, ROWS_PER_WORD):
+        near = []
+        for layer in range(LAYERS):
+            at = tile.start + layer * tile.layer_size + (top + row + 1) * tile.pitch + x
+            pyramid.prefetch(at + 40)
+            near.append([pyramid[at - 1], *pyramid.load_wide(at, run, aligned=True), pyramid[at + run]])
+        differences = [list(map(k.Value.__sub__, upper, lower)) for lower, upper in pairwise(near)]
+        found = [
+            column.advance([line[at : at + 3] for line in differences], 0.8 * contrast)
+            for at, column in enumerate(columns)
+        ]
         with k.if_((row >= 0) & (top + row < tile.bottom)):
-            word.set(word | found << row * LEVELS)
-    marks[strip * tile.pitch + x] = k.where((x >= tile.left) & (x < tile.right), word, 0)
+            for word, bits in zip(words, found, strict=True):
+                word.set(word | bits << row * LEVELS)
+    in_core = [k.where((x + at >= tile.left) & (x + at < tile.right), words[at], 0) for at in range(run)]
+    marks.store_wide(group * _GROUP + within * run, in_core, aligned=True)
 
 
 def _count_marks(marks: k.Ref, word: k.Value) -> k.Value:
@@ -144,9 +170,7 @@ def _refine(
     item, _ = k.position()
     with k.if_(item < k.minimum(live[0], capacity)):
         word, bit = listed[item] >> 5, listed[item] & 31
-        number = k.var(0)
-        for later in k.loop(1, tiles):
-            number.set(k.where(word >= from_table(table, later).first_word, later, number))
+        number = marked_by(table, tiles, word)
         tile = from_table(table, number)
         word = word - tile.first_word
         y = tile.top + word // tile.pitch * ROWS_PER_WORD + bit // LEVELS
@@ -191,11 +215,8 @@ def detect(
 ) -> Array:
     """A `Spot` for each extremum, in a fixed order. `total[0]` gets their count, which may overflow."""
     device = pyramid.device
-    marks = empty((tiles[-1].first_word + tiles[-1].strips * tiles[-1].pitch,), k.i32, device)
-    for tile in tiles:
-        launch(
-            _mark, (tile.pitch, tile.strips), marks[tile.first_word :], pyramid[tile.start :], tile, contrast
-        )
+    marks, run = empty((tiles[-1].first_word + tiles[-1].words,), k.i32, device), _COLUMNS[device.kind]
+    launch(_mark, (_GROUP // run, len(marks) // _GROUP), marks, pyramid, table, len(tiles), contrast, run=run)
     listed = empty((capacity,), k.i32, device)
     compact(len(marks), _count_marks, marks, _list_marks, (listed, capacity), total)
     spots = empty((capacity, len(Spot._fields)), k.f32, device)

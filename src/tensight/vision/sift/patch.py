@@ -4,20 +4,37 @@ They are sampled on a fixed grid that scales with the keypoint, rather than at e
 layer is smooth at that spacing, every keypoint costs the same, and the spatial weights become constants.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight.backends import Device
+from tensight.ops.rounding import ceil_div
 from tensight.vision.sift.detect import read_spot
 from tensight.vision.sift.tiles import from_table
 
 SPACING = 0.75
 """Between samples, in units of the keypoint's sigma."""
+_TEAMS = 4
+_LONGEST_RUN = 64  # keypoints; it keeps a team within any device's loop limit
 
 
 class Scene(NamedTuple):
     pyramid: Any
     table: Any
     spots: Any
+
+
+def teams_for(capacity: int, device: Device) -> int:
+    """Enough to keep a device busy. A team for each slot would mostly start only to find its slot empty."""
+    return min(capacity, max(_TEAMS * device.parallelism, ceil_div(capacity, _LONGEST_RUN)))
+
+
+def own_run(count: k.Value, teams: k.Value) -> Iterator[k.Value]:
+    """Loop over this team's part of `count` keypoints."""
+    run = ceil_div(count, teams)
+    first = k.position()[1] * run
+    return k.loop(first, k.minimum(first + run, count))
 
 
 class Patch:

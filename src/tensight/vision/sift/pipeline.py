@@ -6,6 +6,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty, from_host, replayed
 from tensight.ops.copy import contiguous, copy
 from tensight.ops.largest import largest
+from tensight.ops.rounding import ceil_div
 from tensight.vision.keypoints import Features, merged
 from tensight.vision.sift import scale_space
 from tensight.vision.sift.describe import WIDTH, describe
@@ -98,7 +99,7 @@ def sift(image: Array, mask: Array | None, wanted: int | None, contrast: float =
         last = tiles[-1]
         if tiles[0].octave != octave:
             source, octave = source if following is None else following, tiles[0].octave
-            halved = (-(-last.octave_height // 2), -(-last.octave_width // 2))
+            halved = (ceil_div(last.octave_height, 2), ceil_div(last.octave_width, 2))
             following = empty(halved, k.f32, device) if last.octave < plan[-1][-1].octave else None
         parts.append(_features_of(tiles, source, following, mask, wanted, contrast))
         if wanted is not None and sum(len(part.scores) for part in parts) > max(wanted, _MOST_HELD):

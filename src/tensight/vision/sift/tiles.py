@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight import kernel as k
+from tensight.ops.rounding import ceil_div, round_up
 
 LEVELS = 3
 """Scales searched in each octave."""
@@ -22,9 +23,8 @@ ROWS_PER_WORD = 10
 """Extrema are marked in words, each for this many rows of a column at every level."""
 
 _SMALLEST_SIDE = 2 * BORDER + 4
-# Blurs run over a tile's margin with no test for edges. What they get wrong out there fades within 16 pixels.
-_EDGE_MARGIN = 16
-_SEAM_MARGIN = 64  # a descriptor's reach, and the blurs' under it
+_EDGE_MARGIN = ROWS_PER_WORD + 2  # marking reads whole strips, and their neighbours
+_SEAM_MARGIN = 48  # a descriptor's reach
 
 
 class Tile(NamedTuple):
@@ -55,8 +55,9 @@ class Tile(NamedTuple):
         return self.pitch * self.rows
 
     @property
-    def strips(self) -> int:
-        return int(-(-(self.bottom - self.top) // ROWS_PER_WORD))
+    def words(self) -> int:
+        """How many words mark its extrema: a row of `pitch` for each strip of the core."""
+        return int(ceil_div(self.bottom - self.top, ROWS_PER_WORD) * self.pitch)
 
     def holds(self, x: k.Value, y: k.Value, border: int) -> k.Value:
         """Whether a position is at least `border` pixels inside the octave."""
@@ -81,9 +82,23 @@ def from_table(table: k.Ref, number: k.Value) -> Tile:
     return Tile(*(table[number * len(Tile._fields) + field] for field in range(len(Tile._fields))))
 
 
+def marked_by(table: k.Ref, tiles: k.Value, word: k.Value) -> k.Value:
+    """The number of the tile that a word of marks belongs to."""
+    number = k.var(0)
+    with k.while_(
+        lambda: (number + 1 < tiles) & (word >= _first_word(table, k.minimum(number + 1, tiles - 1)))
+    ):
+        number.set(number + 1)
+    return number.get()
+
+
+def _first_word(table: k.Ref, number: k.Value) -> k.Value:
+    return table[number * len(Tile._fields) + Tile._fields.index("first_word")]
+
+
 def _cuts(size: int, longest: int) -> Iterator[tuple[int, int, int]]:
     """Split an axis evenly, at even pixels. Gives each core's start and end, and the margin before it."""
-    step = 2 * -(-size // (2 * -(-size // longest)))
+    step = round_up(ceil_div(size, ceil_div(size, longest)), 2)
     for start in range(0, size, step):
         yield start, min(start + step, size), _SEAM_MARGIN if start else _EDGE_MARGIN
 
@@ -94,7 +109,7 @@ def _cover(octave: int, width: int, height: int, longest: int) -> Iterator[Tile]
             columns = before + right - left + (_SEAM_MARGIN if right < width else _EDGE_MARGIN)
             rows = above + bottom - top + (_SEAM_MARGIN if bottom < height else _EDGE_MARGIN)
             # An odd number of cache-line pairs, so that a column's pixels spread over the cache's sets.
-            pitch = (-(-columns // 32) | 1) * 32
+            pitch = (ceil_div(columns, 32) | 1) * 32
             core = (before, above, before + right - left, above + bottom - top)
             yield Tile(octave, left - before, top - above, width, height, *core, pitch, rows + rows % 2)
 
@@ -108,7 +123,7 @@ def batches(width: int, height: int, budget: int) -> list[tuple[Tile, ...]]:
     width, height = 2 * width, 2 * height
     while min(width, height) >= _SMALLEST_SIDE:
         sizes.append((width, height))
-        width, height = -(-width // 2), -(-height // 2)
+        width, height = ceil_div(width, 2), ceil_div(height, 2)
     pixels = budget // (4 * LAYERS)
     found: list[tuple[Tile, ...]] = []
     for octave, size in enumerate(sizes):
@@ -116,7 +131,7 @@ def batches(width: int, height: int, budget: int) -> list[tuple[Tile, ...]]:
         for later in range(octave, len(sizes)):
             (tile,) = _cover(later, *sizes[later], max(size))
             whole.append(tile._replace(start=start, first_word=first_word))
-            start, first_word = start + LAYERS * tile.layer_size, first_word + tile.strips * tile.pitch
+            start, first_word = start + LAYERS * tile.layer_size, first_word + tile.words
         if start <= LAYERS * pixels:
             return [*found, tuple(whole)]
         found += [(tile,) for tile in _cover(octave, *size, int(pixels**0.5) - 2 * _SEAM_MARGIN - 64)]
