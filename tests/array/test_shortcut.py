@@ -104,3 +104,11 @@ def test_views_and_turned_results_follow_each_call_s_array(library):
         assert ts.ascontiguousarray(x).tolist() == host[n, 1:].tolist()
         turned[2, 3] = -1
         assert whole[n, 4, 2] == -1
+
+
+def test_options_may_be_arrays_too():
+    host = np.arange(6, dtype=np.float32).reshape(2, 3)
+    for n in (1, 2, 3, 1):
+        check(ts.pad(host, np.array([n, 1])), np.pad(host, (n, 1)))
+        check(ts.reshape(host, np.array([n, -1])), host.reshape(n, -1))
+        check(ts.full_like(host, np.array(n)), np.full_like(host, n))

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from tensight.array.core import Array, compact_strides
-from tensight.backends import Buffer, Device, Form, LibraryCall, Program, Step, TritonKernel
+from tensight.backends import Buffer, Dense, Device, LibraryCall, Program, Step, TritonKernel
 from tensight.kernel import DType, Kernel, Variant, Word, i32, i64
 
 _INT32_REACH = 2**31 - 2**20  # with room for a kernel to step past the end before it checks
@@ -23,7 +23,7 @@ recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 def empty(shape: Sequence[int], dtype: DType, device: Device) -> Array:
     """An uninitialised, contiguous array."""
     shape, nbytes = tuple(shape), math.prod(shape) * dtype.itemsize
-    like = Form(shape, compact_strides(shape), dtype)
+    like = Dense(shape, compact_strides(shape), dtype)
     if nbytes > device.buffer_limit:
         raise device.out_of_memory(nbytes)
     buffer = device.allocate(nbytes, like) if recording.get() is None else Buffer(device, nbytes, None, like)

@@ -9,7 +9,7 @@ from tensight.array.core import Array
 from tensight.array.launching import Recording, recording
 from tensight.array.reading import BY_VALUE, OURS, Long, Reader, Reading, item_by_item, plain_reading
 from tensight.array.trees import put_together, take_apart
-from tensight.backends import Buffer, Device, Form, Program
+from tensight.backends import Buffer, Dense, Device, Program
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -85,7 +85,7 @@ def record(function: Callable[..., Any], outline: Any, arrays: list[Array], devi
         if x.buffer in outputs and _fills(
             x
         ):  # so that the caller's library can make it as it will be returned
-            x.buffer.owner = Form(x.shape, x.strides, x.dtype)
+            x.buffer.owner = Dense(x.shape, x.strides, x.dtype)
     return Plan(Program(device, made.steps, inputs, outputs), result, results, sources)
 
 

@@ -7,6 +7,7 @@ straight to the launches.
 
 import functools
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from tensight.array import foreign, replay
@@ -65,10 +66,7 @@ def _route(
     if len(kinds) != 1:
         return None
     kind = kinds.pop()
-    try:
-        arrays = [kind.wrap(x, function.__name__) for x in given]
-    except (TypeError, ValueError):  # the long way says it in the operation's own words
-        return None
+    arrays = [kind.wrap(x, function.__name__) for x in given]
     device = arrays[0].device
     was_copied = device.addressed and [x.handle & -16 for x in arrays] != handles
     if was_copied or any(x.device is not device for x in arrays):
@@ -94,7 +92,11 @@ def shortcut(function: Function) -> Function:
             key, handles = found
             route = routes.get(key, _UNKNOWN)
             if route is _UNKNOWN:
-                route = replay.keep(routes, key, _route(function, args, options, handles))
+                route = None
+                # An option given as an array cannot be read while recording. The long way raises any true error.
+                with suppress(Exception):
+                    route = _route(function, args, options, handles)
+                replay.keep(routes, key, route)
             if route is not None:
                 return route(handles, args, options)
         return function(*args, **options)

@@ -9,12 +9,12 @@ from tensight.array.core import Array, at_address
 from tensight.array.dtypes import NAMES, named
 from tensight.array.foreign import Restorer, Viewer, host_result
 from tensight.array.reading import Reading
-from tensight.backends import Allocator, Device, Form, get_device
+from tensight.backends import Allocator, Dense, Device, get_device
 
 _OURS = {getattr(torch, name): named(name) for name in NAMES if name != "bfloat16"}
 
 
-def _allocator(place: Any, nbytes: int, like: Form | None = None) -> Allocator:
+def _allocator(place: Any, nbytes: int, like: Dense | None = None) -> Allocator:
     shape, strides, dtype = like or ((nbytes,), (1,), named("uint8"))
     kind = getattr(torch, dtype.name)
     if torch.cuda.device_count() == 1:

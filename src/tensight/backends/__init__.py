@@ -9,9 +9,9 @@ from typing import NamedTuple
 from tensight.backends.device import (
     Allocator,
     Buffer,
+    Dense,
     Device,
     DeviceError,
-    Form,
     Layout,
     LibraryCall,
     Step,
@@ -23,8 +23,24 @@ from tensight.backends.device import (
 from tensight.backends.program import Program
 
 __all__ = [
-    "Allocator", "Buffer", "Device", "DeviceError", "Form", "Layout", "LibraryCall", "Program", "Status", "Step",
-    "TritonKernel", "Window", "address_of", "devices", "get_device", "hint", "survey", "synchronize",
+    "Allocator",
+    "Buffer",
+    "Dense",
+    "Device",
+    "DeviceError",
+    "Layout",
+    "LibraryCall",
+    "Program",
+    "Status",
+    "Step",
+    "TritonKernel",
+    "Window",
+    "address_of",
+    "devices",
+    "get_device",
+    "hint",
+    "survey",
+    "synchronize",
 ]  # fmt: skip
 
 _KINDS = ("cuda", "webgpu", "cpu")

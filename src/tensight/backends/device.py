@@ -36,7 +36,7 @@ class Buffer:
         self.handle = handle
         """Where it is, such that `handle + n` is where its byte n is. On the CPU and CUDA, an address."""
         self.owner = owner
-        """What keeps the memory from being reused. Without a handle, the `Form` that it is for."""
+        """What keeps the memory from being reused. Without a handle, the `Dense` that it is for."""
 
     @property
     def read_only(self) -> bool:
@@ -86,7 +86,7 @@ class Layout(NamedTuple):
     """In bytes."""
 
 
-class Form(NamedTuple):
+class Dense(NamedTuple):
     """An array that fills its memory."""
 
     shape: tuple[int, ...]
@@ -168,7 +168,7 @@ class Device(ABC):
             code = self._compiled.setdefault((kernel, variant), self.compile(kernel, variant))
         return code
 
-    def allocate(self, nbytes: int, like: Form | None = None) -> Buffer:
+    def allocate(self, nbytes: int, like: Dense | None = None) -> Buffer:
         take, handle_of = self.allocator(nbytes, like)
         try:
             owner = take()
@@ -227,7 +227,7 @@ class Device(ABC):
     def compile(self, kernel: Any, variant: Variant) -> Any: ...
 
     @abstractmethod
-    def allocator(self, nbytes: int, like: Form | None = None) -> Allocator:
+    def allocator(self, nbytes: int, like: Dense | None = None) -> Allocator:
         """For uninitialised memory from the device's pool. `like` is what it is for, if that is known."""
 
     @abstractmethod

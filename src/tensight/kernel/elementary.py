@@ -275,6 +275,7 @@ def power(x: Value, y: Value) -> Value:
     return where(is_one, 1.0, where(undefined, math.nan, signed))
 
 
+@in_cuda("fmod")
 def fmod(x: Value, y: Value) -> Value:
     """C's fmod, exact, by long division."""
     usable = is_finite(x) & ~is_nan(y) & (y != 0.0)

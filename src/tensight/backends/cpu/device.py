@@ -12,7 +12,7 @@ import numpy as np
 
 from tensight.backends.cpu.compiler import Native, host, load
 from tensight.backends.cpu.threads import Header, Threads, thread_count
-from tensight.backends.device import Allocator, Buffer, Bytes, Device, Form, Layout, Step, address_of
+from tensight.backends.device import Allocator, Buffer, Bytes, Dense, Device, Layout, Step, address_of
 from tensight.backends.pool import Pool, size_class
 from tensight.backends.slots import append_slots
 from tensight.kernel import Kernel, Target, Variant
@@ -79,7 +79,7 @@ class CpuDevice(Device):
         lanes = function.target.lanes
         return _Code(load(print_llvm(function)), _work(function.body) * lanes // self.target.lanes, lanes)
 
-    def allocator(self, nbytes: int, like: Form | None = None) -> Allocator:
+    def allocator(self, nbytes: int, like: Dense | None = None) -> Allocator:
         if like is None or not 0 < nbytes <= _SMALL_RESULT:
             return partial(self._pool.take, size_class(nbytes)), attrgetter("block.memory.address")
         # A small result is a NumPy array from the start, which is quicker to make and to hand over.

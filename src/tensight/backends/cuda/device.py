@@ -19,9 +19,9 @@ from tensight.backends.device import (
     Allocator,
     Buffer,
     Bytes,
+    Dense,
     Device,
     DeviceError,
-    Form,
     Layout,
     LibraryCall,
     Step,
@@ -141,7 +141,7 @@ class CudaDevice(Device):
     def scratch_bytes(self, code: Code) -> int:
         return code.cubin.scratch_bytes
 
-    def allocator(self, nbytes: int, like: Form | None = None) -> Allocator:
+    def allocator(self, nbytes: int, like: Dense | None = None) -> Allocator:
         take = partial(self._cuda.alloc, nbytes or 1)
         return take if self._is_alone else partial(self._current, take), attrgetter("ptr")
 

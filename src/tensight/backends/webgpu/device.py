@@ -9,7 +9,7 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from tensight.backends.device import Allocator, Buffer, Bytes, Device, DeviceError, Form, Step
+from tensight.backends.device import Allocator, Buffer, Bytes, Dense, Device, DeviceError, Step
 from tensight.backends.pool import Lease, Pool, size_class
 from tensight.backends.webgpu.access import Access, fork_guard, is_loss
 from tensight.backends.webgpu.dispatches import ALIGNMENT, Dispatches, Place, Shader
@@ -104,7 +104,7 @@ class WebGpuDevice(Device):
         limit = f"; its max-buffer-size limit is {self.buffer_limit:,}" * (nbytes > self.buffer_limit)
         return MemoryError(f"{super().out_of_memory(nbytes)}{limit}")
 
-    def allocator(self, nbytes: int, like: Form | None = None) -> Allocator:
+    def allocator(self, nbytes: int, like: Dense | None = None) -> Allocator:
         def take() -> Lease:
             if nbytes > self.buffer_limit:
                 raise MemoryError
