@@ -58,6 +58,8 @@ class Target(NamedTuple):
     """Whether one does so for four pairs of bytes."""
     bfloat_dot: bool = False
     """Whether one does so for pairs of bfloat16, with vectors of 16 lanes."""
+    slow_gather: bool = False
+    """Whether a gather that misses the cache takes several times as long as a load for each lane, as on AMD's Zen."""
 
     @property
     def is_gpu(self) -> bool:

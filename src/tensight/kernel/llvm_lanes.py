@@ -154,7 +154,17 @@ class Lanes(Writer):
             whole = self.value(f"bitcast {vector_type('i64', self.count)} {pairs} to {span}")
             return [self.shuffle(span, whole, "poison", range(part, 2 * self.count, 2)) for part in (0, 1)]
         addresses = [self._address(memory, index, part, vector=True) for part in range(width)]
-        return [self._masked("gather", element, address, mask) for address in addresses]
+        return [self._gather(element, address, mask) for address in addresses]
+
+    def _gather(self, element: str, addresses: str, mask: str | None) -> str:
+        if mask or not self.function.target.slow_gather:
+            return self._masked("gather", element, addresses, mask)
+        gathered, kind = "poison", vector_type(element, self.count)
+        for lane in range(self.count):
+            address = self.value(f"extractelement {vector_type('ptr', self.count)} {addresses}, i32 {lane}")
+            loaded = self.value(f"load {element}, ptr {address}, align 1")
+            gathered = self.value(f"insertelement {kind} {gathered}, {element} {loaded}, i32 {lane}")
+        return gathered
 
     def store(self, op: Op) -> None:
         memory, width, *_ = op.attr

@@ -29,6 +29,7 @@ class Processor(NamedTuple):
             pair_dot=self.triple.startswith("x86_64"),
             quad_dot={16: "+avx512vnni", 8: "+avxvnni"}.get(lanes) in features,
             bfloat_dot="+avx512bf16" in features,
+            slow_gather=self.name.startswith("znver"),
         )
 
 
