@@ -87,7 +87,7 @@ def kernels_built(device):
 def test_the_kernels_compile_as_cuda():
     pytest.importorskip("cupy")
     names = {cubin.name.removesuffix("_kernel") for cubin in kernels_built(CompileForCuda(90))}
-    assert names == {"widen", "fill_tables", "propose", "refine", "make_guides", "judge"}
+    assert names == {"wrap", "fill_tables", "propose", "refine", "make_guides", "judge"}
 
 
 def test_the_kernels_compile_for_arm():

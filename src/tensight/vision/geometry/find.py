@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensight.array import operands
-from tensight.array.foreign import Operands
+from tensight.array.foreign import default_device
+from tensight.backends import Device
 from tensight.vision.geometry.judge import PaddedGeometry
 from tensight.vision.geometry.models import FUNDAMENTAL, HOMOGRAPHY, MODELS, Model
-from tensight.vision.geometry.search import MOST_SAMPLES, Options, most_matches, search, search_one
+from tensight.vision.geometry.search import MOST_SAMPLES, Options, most_matches, search
+from tensight.vision.geometry.single import parcel_on_device, parcel_on_host, search_parcel
 from tensight.vision.geometry.table import SEEDS
 
 
@@ -108,7 +110,8 @@ def find_geometry_padded(
     model = MODELS[geometry]
     options = check_options(operation, model, threshold, seed, max_samples)
     given = [] if counts is None else [counts]
-    (first, second, *sizes), restore = _operands(operation, 3, points0, points1, *given)
+    (first, second, *sizes), restore = operands(operation, *map(_narrowed, (points0, points1, *given)))
+    _check_points(operation, 3, first, second, first.device)
     if sizes and sizes[0].dtype.kind not in "iu":
         raise TypeError(f"{operation}: counts must be integers, not {sizes[0].dtype}")
     if sizes and sizes[0].shape != (len(first),):
@@ -149,19 +152,14 @@ def _narrowed(x: Any) -> Any:
     return x.clip(-(2**31), 2**31 - 1).astype(np.int32) if x.dtype == np.int64 else x
 
 
-def _operands(operation: str, ndim: int, *given: Any) -> Operands:
-    found = operands(operation, *map(_narrowed, given))
-    first, second = found.arrays[:2]
+def _check_points(operation: str, ndim: int, first: Any, second: Any, device: Device) -> None:
     if first.ndim != ndim or first.shape[-1] != 2 or first.shape != second.shape:
         raise ValueError(
             f"{operation}: points0 and points1 must both be {'(n, 2)' if ndim == 2 else '(pairs, capacity, 2)'}, "
             f"not {first.shape} and {second.shape}"
         )
-    if first.shape[-2] > (most := most_matches(first.device)):
-        raise ValueError(
-            f"{operation}: {first.device} takes {most:,} matches a pair, not shape {first.shape}"
-        )
-    return found
+    if first.shape[-2] > (most := most_matches(device)):
+        raise ValueError(f"{operation}: {device} takes {most:,} matches a pair, not shape {first.shape}")
 
 
 def find_model(
@@ -175,9 +173,16 @@ def find_model(
     trusted: int = 0,
 ) -> Geometry:
     """One pair's geometry. If it has exactly `trusted` matches, a model that fits them all needs no test."""
-    options = check_options(operation, model, threshold, seed, max_samples)
-    (first, second), restore = _operands(operation, 2, points0, points1)
-    models, inliers, counts = search_one(first, second, model, options, trusted)
-    matrix = restore(models[0])
-    found = matrix.any() if isinstance(matrix, np.ndarray) else counts.__array__()[0]  # one read either way
-    return Geometry(matrix if found else None, restore(inliers[0, : len(first)]))
+    threshold, seed, max_samples = check_options(operation, model, threshold, seed, max_samples)
+    first, second = _narrowed(points0), _narrowed(points1)
+    if all(type(each) is np.ndarray and each.dtype == np.float32 for each in (first, second)):
+        _check_points(operation, 2, first, second, device := default_device())
+        (parcel,), restore = operands(operation, parcel_on_host(first, second, seed, device))  # one upload
+    else:
+        (first, second), restore = operands(operation, first, second)
+        _check_points(operation, 2, first, second, first.device)
+        parcel = parcel_on_device(first, second, seed)
+    matrix, inliers, count = search_parcel(parcel, model, threshold, max_samples, trusted)
+    matrix = restore(matrix)
+    found = matrix.any() if isinstance(matrix, np.ndarray) else count.item()  # one read either way
+    return Geometry(matrix if found else None, restore(inliers.restrided((len(first),))))

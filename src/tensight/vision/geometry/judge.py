@@ -13,7 +13,6 @@ from tensight.vision.geometry.table import NEIGHBOURS, Table, Tables
 from tensight.vision.geometry.vectors import Vector
 
 _MISPAIRINGS = 2048
-_AT_ONCE = 8
 _FALSE_ALARMS = 0.01
 _MOST_TRIALS = 1e7  # what the samples and their refinement amount to
 
@@ -32,8 +31,9 @@ class PaddedGeometry(NamedTuple):
 def _is_distinct(table: Table, index: k.Value) -> k.Value:
     """Whether none of the next matches has a point in the same place. Detectors report many points twice."""
     own, distinct = table.cells(index), k.var(table.usable(index) > 0.0)
-    for first in k.loop(1, NEIGHBOURS + 1, _AT_ONCE):
-        for other in [index + (first + n) for n in range(_AT_ONCE)]:
+    at_once = 32 if k.target().is_gpu else 8  # a GPU waits for memory once in each turn
+    for first in k.loop(1, NEIGHBOURS + 1, at_once):
+        for other in [index + (first + n) for n in range(at_once)]:
             cells = table.cells(other)
             distinct.set(distinct & ((cells[0] != own[0]) & (cells[1] != own[1]) | (other >= table.count)))
     return distinct.get()
@@ -45,13 +45,15 @@ def _mispaired(model: Model, table: Table, matrix: Vector) -> list[k.Value]:
     This sees what the areas alone do not: points in clusters or on a line, and matrices that collapse them.
     """
     tried, agreed = k.var(0.0), k.var(0.0)
-    for trial in crew.sweep(_MISPAIRINGS):
-        bits = scramble(trial.to(k.u32) + 1)
-        index, partner = pick(bits, table.count), pick(scramble(bits), table.count)
-        counted = k.where(index != partner, table.usable(index) * table.usable(partner), 0.0)
-        error = model.error(matrix, table.match(index, partner), table.thresholds)
-        tried.set(tried + counted)
-        agreed.set(agreed + k.where(error <= 1.0, counted, 0.0))
+    at_once = 4 if k.target().is_gpu else 1
+    for first in crew.sweep(_MISPAIRINGS // at_once):
+        for trial in range(at_once):
+            bits = scramble(first.to(k.u32) * at_once + (trial + 1))
+            index, partner = pick(bits, table.count), pick(scramble(bits), table.count)
+            counted = k.where(index != partner, table.usable(index) * table.usable(partner), 0.0)
+            error = model.error(matrix, table.match(index, partner), table.thresholds)
+            tried.set(tried + counted)
+            agreed.set(agreed + k.where(error <= 1.0, counted, 0.0))
     return [tried.get(), agreed.get()]
 
 

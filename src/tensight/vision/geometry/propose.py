@@ -26,6 +26,8 @@ _PURE_SAMPLES = 7.0  # with this many expected, there is none once in 1,000 time
 class Round(NamedTuple):
     samples: Any
     """At most."""
+    drawn: Any
+    """How many the earlier rounds drew."""
     guided: Any
     """1 to draw from the pools of the guides, 0 to draw from all the matches."""
 
@@ -105,7 +107,7 @@ def propose(
     pair, block = team // blocks, team % blocks
     table, start, guided = Table(tables, pair), pair * tables.column, plan.guided != 0
     share = best_so_far(candidates, pair)[1] / k.maximum(table.count, 1).to(k.f32)
-    pure = reduce(k.Value.__mul__, [share] * size, (block * BLOCK).to(k.f32))
+    pure = reduce(k.Value.__mul__, [share] * size, (plan.drawn + block * BLOCK).to(k.f32))
     needed = (pure < _PURE_SAMPLES) & (table.count >= size)
     drawn, scored = _Pool(guides, guided, start + 1, table.count), table.count
     if guides is not None:

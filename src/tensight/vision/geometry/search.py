@@ -10,7 +10,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty, launch, replayed
 from tensight.backends import Device
 from tensight.ops.copy import contiguous, copy
-from tensight.ops.rounding import power_of_two
+from tensight.ops.rounding import round_up
 from tensight.vision.geometry import crew
 from tensight.vision.geometry.candidates import BLOCK, BLOCK_BITS, PER_ROUND, RECORD, Candidates, Proposals
 from tensight.vision.geometry.guide import Guides, make_guides
@@ -23,7 +23,7 @@ from tensight.vision.geometry.table import COLUMNS, HEADER, Tables, column_lengt
 MOST_SAMPLES = BLOCK << BLOCK_BITS
 
 _FIRST_SAMPLES = 512
-_GUIDED = Round(samples=2048, guided=1)
+_GUIDED = Round(samples=2048, drawn=0, guided=1)
 _LOCAL = Refit(PER_ROUND, steps=4, first_reach=5.0, last_reach=1.5, tolerance=0.04)
 _FINAL = Refit(1, steps=12, first_reach=2.0, last_reach=2.0, tolerance=0.002)
 _SCRATCH_BYTES = 64 << 20
@@ -43,9 +43,11 @@ def most_matches(device: Device) -> int:
 
 
 def _rounds(model: Model, max_samples: int) -> list[Round]:
-    samples = -(-max_samples // BLOCK) * BLOCK
+    samples = round_up(max_samples, BLOCK)
     first = min(samples, _FIRST_SAMPLES)
-    blind = [Round(count, guided=0) for count in (first, samples - first) if count]
+    blind = [
+        Round(count, drawn, guided=0) for count, drawn in ((first, 0), (samples - first, first)) if count
+    ]
     return [*blind, _GUIDED] if model is FUNDAMENTAL else blind
 
 
@@ -78,8 +80,8 @@ def search(
         leaders = empty((size, slots), k.i32, device)
         proposals = Proposals(empty((size, blocks, 9), k.f32, device), leaders, blocks)
         candidates = Candidates(empty((size, slots, RECORD), k.f32, device), slots, filled=0)
-        points = _plain(points0[some], k.f32), _plain(points1[some], k.f32)
-        live = None if counts is None else _plain(counts[some], k.i32)
+        points = plain(points0[some], k.f32), plain(points1[some], k.f32)
+        live = None if counts is None else plain(counts[some], k.i32)
         crew.launch_crews(fill_tables, device, size, tables, points, live, capacity, seed, leaders, slots)
         guides = None
         if rounds[-1].guided:
@@ -107,48 +109,6 @@ def search(
     return out
 
 
-@k.kernel()
-def _widen(
-    wide: k.Ref, points: tuple[k.Ref, k.Ref], numbers: k.Ref, sizes: tuple[k.Value, k.Value], seed: k.Value
-) -> None:
-    at, _ = k.position()
-    count, capacity = sizes
-    for image, source in enumerate(points):
-        wide[image * 2 * capacity + at] = source[at]
-    with k.if_(at == 0):
-        numbers.store_wide(0, [count, seed])
-
-
-@replayed
-def _as_batch(points0: Array, points1: Array, seed: int) -> tuple[Array, Array, Array, Array]:
-    count, capacity = len(points0), power_of_two(len(points0))
-    capacity = min(capacity, most_matches(points0.device))
-    wide, numbers = empty((2, 1, capacity, 2), k.f32, points0.device), empty((2,), k.i32, points0.device)
-    launch(
-        _widen,
-        2 * count,
-        wide,
-        (_plain(points0, k.f32), _plain(points1, k.f32)),
-        numbers,
-        (count, capacity),
-        seed,
-    )
-    return wide[0], wide[1], numbers[:1], numbers[1:]
-
-
-def search_one(
-    points0: Array, points1: Array, model: Model, options: Options, trusted: int
-) -> PaddedGeometry:
-    """`search` for (n, 2) points, as a batch of one whose capacity is a power of two.
-
-    Recording a search takes longer than running it, and this way a new count or seed needs no new recording.
-    """
-    if not len(points0):
-        nothing = points0.restrided((1, 0, 2))
-        return search(nothing, nothing, None, model, *options, trusted)
-    first, second, count, seed = _as_batch(points0, points1, options.seed)
-    return search(first, second, count, model, options.threshold, seed, options.max_samples, trusted)
-
-
-def _plain(array: Array, dtype: k.DType) -> Array:
+def plain(array: Array, dtype: k.DType) -> Array:
+    """Contiguous, and of that dtype."""
     return contiguous(array) if array.dtype == dtype else copy(array, dtype)

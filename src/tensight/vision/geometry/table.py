@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight.ops.rounding import round_up
 from tensight.vision.geometry import crew
 from tensight.vision.geometry.models import Match, Thresholds
 from tensight.vision.geometry.vectors import Vector
@@ -28,7 +29,7 @@ _STRAY = 8.0  # mean distances from the centre
 
 
 def column_length(capacity: int) -> int:
-    return -(-capacity // crew.WIDEST) * crew.WIDEST + NEIGHBOURS
+    return round_up(capacity, crew.WIDEST) + NEIGHBOURS
 
 
 class Tables(NamedTuple):
