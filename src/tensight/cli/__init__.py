@@ -1,5 +1,7 @@
 """The `tensight` command."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -18,7 +20,11 @@ def main(args: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A file name need not fit the terminal's encoding.
     # Without a desktop, the layer with which Mesa orders GPUs prints errors. We order them ourselves.
     os.environ.setdefault("NODEVICE_SELECT", "1")
-    args = sys.argv[1:] if args is None else args
+    if args is None:
+        args = sys.argv[1:]
+        # The process is ours, and searching its modules for garbage would take a fifth of a short run.
+        gc.freeze()
+        atexit.register(gc.freeze)
     try:
         return app(args or ["--help"], prog_name="tensight", standalone_mode=False) or 0
     except typer.TyperException as error:

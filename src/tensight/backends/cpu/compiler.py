@@ -73,7 +73,8 @@ def load(source: str) -> Native:
     """The function `run` of some LLVM IR, compiled for this processor."""
     with _lock:
         code = cached([source, _RECIPE, *host(), str(llvm.llvm_version_info)], lambda: build(source, host()))
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host()))
+        engine = llvm.create_mcjit_compiler(nothing := llvm.parse_assembly(""), _machine(host()))
+        engine.remove_module(nothing)  # compiling it would take longer than all the rest
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         return Native(engine.get_function_address("run"), engine)
