@@ -23,6 +23,7 @@ from tensight.collection.retrieval import Ranking, Signing
 from tensight.collection.runners import THREADS, Runner, ahead, threads
 from tensight.collection.store import Store
 from tensight.collection.summary import Progress, Skipped, Summary
+from tensight.ops.rounding import ceil_div
 
 _BLOCK_BYTES = 96 << 20  # of descriptors, which must fit WebGPU's smallest binding
 _BLOCK_SIDE = 32
@@ -175,7 +176,7 @@ class Run:
         total = count * (count - 1) // 2 if chosen is None else len(chosen)
         left = total - clerk.ask(store.choose, None if chosen is None else ids[chosen])
         fitting = _BLOCK_BYTES // (2 * clerk.ask(store.descriptor_bytes) + 1)
-        side = max(1, min(_BLOCK_SIDE, fitting, -(-count // self._runner.workers)))
+        side = max(1, min(_BLOCK_SIDE, fitting, ceil_div(count, self._runner.workers)))
         blocks = (
             pairings.all_blocks(count, side) if chosen is None else pairings.blocks_of(chosen, count, side)
         )

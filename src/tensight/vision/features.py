@@ -13,7 +13,7 @@ from tensight.vision.keypoints import Features
 from tensight.vision.learned.dense import DenseExtractor, MapFunction
 from tensight.vision.sift.pipeline import sift
 
-__all__ = ["Extractor", "Features", "default_ratio", "extract", "prepare"]
+__all__ = ["Extractor", "Features", "check_limit", "default_ratio", "extract", "prepare"]
 
 Extractor: TypeAlias = str | MapFunction | DenseExtractor
 
@@ -34,6 +34,13 @@ def default_ratio(extractor: Extractor) -> float:
         return _FUNCTION_RATIO
     _check_name(extractor)
     return _RATIOS[extractor]
+
+
+def check_limit(operation: str, max_keypoints: object) -> None:
+    if max_keypoints is not None and not (isinstance(max_keypoints, Integral) and int(max_keypoints) > 0):
+        raise ValueError(
+            f"{operation}: max_keypoints must be a positive integer or None, not {max_keypoints!r}"
+        )
 
 
 def prepare(
@@ -81,8 +88,7 @@ def extract(
         device: Where to work. "auto" is the GPU that the image is on, or else the best device.
     """
     find = prepare(extractor, weights)
-    if max_keypoints is not None and not (isinstance(max_keypoints, Integral) and max_keypoints > 0):
-        raise ValueError(f"extract: max_keypoints must be a positive integer or None, not {max_keypoints!r}")
+    check_limit("extract", max_keypoints)
     pixels: Array = asarray(as_pixels(image))
     keep = None if mask is None else as_mask(mask, pixels.shape)
     device = pixels.device if device == "auto" and pixels.device.kind != "cpu" else get_device(device)

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.array import Array, empty, from_host, replayed
+from tensight.backends import Device
 from tensight.ops.copy import join, take_rows
 from tensight.ops.largest import largest
 
@@ -23,6 +24,17 @@ class Features(NamedTuple):
     """(n,): the standard deviation, in pixels, of the blur that each was found at. 1 from a network."""
     angles: Array
     """(n,): radians from 0 to 2 pi, turning from the x axis toward the y axis. 0 from a network."""
+
+
+def no_features(width: int, device: Device) -> Features:
+    return Features(*(empty((0, *shape), k.f32, device) for shape in ((2,), (), (width,), (), ())))
+
+
+def unpadded(padded: Features, count: int) -> Features:
+    """Views of the first `count`, or all if they are fewer."""
+    if count >= len(padded.scores):
+        return padded
+    return Features(*(field.restrided((count, *field.shape[1:]), field.strides) for field in padded))
 
 
 def merged(parts: list[Features], wanted: int | None) -> Features:

@@ -1,7 +1,7 @@
 """Two photos in, matching points out: read, `extract`, then `match_features`, which ends with `verify`."""
 
 import os
-from numbers import Integral, Real
+from numbers import Real
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensight.array import on
 from tensight.backends import Device
 from tensight.ops.match import match
-from tensight.vision.features import Extractor, Features, default_ratio, extract
+from tensight.vision.features import Extractor, Features, check_limit, default_ratio, extract
 from tensight.vision.geometry.find import check_options, find_model
 from tensight.vision.geometry.models import MODELS
 from tensight.vision.image import ImageLike, as_mask, as_pixels
@@ -43,7 +43,7 @@ def match_images(
     geometry: str | None = "fundamental",
     threshold: float | None = None,
     seed: int = 0,
-    device: str = "auto",
+    device: str | Device = "auto",
     weights: str | os.PathLike[str] | None = None,
     max_keypoints: int | None = None,
     mask0: ImageLike | None = None,
@@ -146,10 +146,7 @@ def _check_geometry(operation: str, geometry: object, threshold: object, seed: o
 
 
 def _check_options(max_keypoints: object, ratio: object, max_distance: object) -> None:
-    if max_keypoints is not None and not (isinstance(max_keypoints, Integral) and int(max_keypoints) > 0):
-        raise ValueError(
-            f"match_images: max_keypoints must be a positive integer or None, not {max_keypoints!r}"
-        )
+    check_limit("match_images", max_keypoints)
     if ratio is not None and not (isinstance(ratio, Real) and 0 < float(ratio) <= 1):
         raise ValueError(f"match_images: ratio must be above 0 and at most 1, 'auto' or None, not {ratio!r}")
     if max_distance is not None and not (isinstance(max_distance, Real) and float(max_distance) >= 0):

@@ -1,7 +1,7 @@
 """Several Gaussian blurs of one image at once, which cost a filter's side where `conv2d` costs its area."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -60,7 +60,7 @@ class _Patch(NamedTuple):
     """Neighbouring results that an item stores together. They share their loads, which otherwise limit a GPU."""
 
 
-# Each device's, without enlarging and with it. Six blurs' rows must fit a workgroup's memory, or the CPU's nearest cache.
+# Each device's, without enlarging and with it. Six blurs' rows must fit a workgroup's memory.
 _PATCHES = {
     "cpu": (_Patch(4, 512, 1), _Patch(2, 512, 2)),
     "cuda": (_Patch(4, 256, 4), _Patch(8, 256, 4)),
@@ -93,6 +93,17 @@ def _filtered(line: Sequence[k.Value], at: int, filters: Sequence[Filter]) -> li
     differences = [line[at - tap] - line[at + tap] for tap in taps]
     odds = [k.add_up(map(k.Value.__mul__, differences, each.odd[1:])) for each in filters]
     return [[even + odd, even - odd] for even, odd in zip(evens, odds, strict=True)]
+
+
+def _own_columns(count: k.Value) -> Iterator[k.Value]:
+    """A workgroup's item has one. Around a loop, its compiler would hold every row's address in registers."""
+    member = k.position()[0]
+    if k.target().is_gpu:
+        with k.if_(member < count):
+            yield member
+    else:
+        for first in k.loop(0, count, k.target().lanes):
+            yield first + member
 
 
 def _column(source: _Source, x: k.Value, top: k.Value, count: int, step: int) -> list[k.Value]:
@@ -130,11 +141,9 @@ def _blur(
     left, top = number % patches_across * width, number // patches_across * (patch.rows // scale)
     width_left = k.minimum(pitch // scale - left, width)
     board = k.shared(len(filters) * patch.rows * patch.span, k.f32)
-    crew = patch.span if target.is_gpu else target.lanes
 
     radius, own = max(each.radius for each in filters), patch.rows // scale
-    for first in k.loop(0, width_left + 2 * reach, crew):
-        x = first + member
+    for x in _own_columns(width_left + 2 * reach):
         line = _column(
             source, source.left + left - reach + x, source.top + top - radius, own + 2 * radius, step
         )
@@ -146,8 +155,8 @@ def _blur(
         k.barrier()
 
     lane, team = (member % target.lanes, member // target.lanes) if target.is_gpu else (member, 0)
-    own = patch.run // scale
-    for y in k.loop(team, k.minimum(rows - top * scale, patch.rows), crew // target.lanes):
+    own, teams = patch.run // scale, patch.span // target.lanes if target.is_gpu else 1
+    for y in k.loop(team, k.minimum(rows - top * scale, patch.rows), teams):
         for first in k.loop(0, width_left, target.lanes * own):
             x = first + lane * own
             with k.if_(k.every(x < width_left)):
@@ -181,7 +190,9 @@ def blur_into(layers: Array, source: Array, filters: tuple[Filter, ...], left: i
     reach, width = _reach_and_width(filters, patch, target)
     skipped_rows, skipped_columns = max(top - reach, 0), max(left - reach, 0)
     read = source[skipped_rows : top + rows // scale + reach, skipped_columns : left + pitch // scale + reach]
-    described = _Source(read, read.strides[0], *read.shape[::-1], left - skipped_columns, top - skipped_rows)
+    described = _Source(
+        read, read.strides[0], read.shape[1], len(read), left - skipped_columns, top - skipped_rows
+    )
     patches = ceil_div(pitch, width * scale) * ceil_div(rows, patch.rows)
     kernel, grid = (_as_workgroups(patch.span), (patch.span, patches)) if target.is_gpu else (_blur, patches)
     launch(kernel, grid, layers, pitch, rows, described, step=read.strides[1], filters=filters, patch=patch)

@@ -29,7 +29,7 @@ _STRAY = 8.0  # mean distances from the centre
 
 
 def column_length(capacity: int) -> int:
-    return round_up(capacity, crew.WIDEST) + NEIGHBOURS
+    return int(round_up(capacity, crew.WIDEST)) + NEIGHBOURS
 
 
 class Tables(NamedTuple):

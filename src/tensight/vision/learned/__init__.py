@@ -1,4 +1,4 @@
 """Extractors that get a score map and descriptors from a network.
 
-`pipeline` runs any of them: `pixels`, the network, `suppress`, `select`, then `sample`.
+`pipeline` runs any of them: the network, `suppress`, `select`, then `sample`.
 """

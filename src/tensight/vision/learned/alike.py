@@ -14,9 +14,9 @@ from tensight.ops.elementwise.schedule import map_into
 from tensight.ops.matmul import matmul
 from tensight.vision.learned.alike_head import corner_features, score_map
 from tensight.vision.learned.pipeline import LearnedExtractor
-from tensight.vision.learned.pixels import as_planes
 from tensight.vision.learned.sample import sample_corners
 from tensight.vision.learned.select import Selection
+from tensight.vision.planes import as_planes
 
 _SELECTION = Selection(radius=2, threshold=0.2, border_before=3, border_after=2, temperature=0.1, most=5000)
 _POOLS = {2: 2, 3: 4, 4: 4}  # before each block

@@ -9,9 +9,9 @@ from tensight import kernel as k
 from tensight.array import Array, asarray, on, replayed
 from tensight.ops.copy import contiguous, copy
 from tensight.vision.learned.pipeline import LearnedExtractor
-from tensight.vision.learned.pixels import as_planes
 from tensight.vision.learned.sample import Placement, sample_map
 from tensight.vision.learned.select import Peaks, Selection, find_peaks
+from tensight.vision.planes import as_planes
 
 MapFunction: TypeAlias = Callable[[Array], tuple[Any, Any]]
 

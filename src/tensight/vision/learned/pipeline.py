@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 
-from tensight import kernel as k
-from tensight.array import Array, empty, replayed
+from tensight.array import Array, replayed
 from tensight.ops.copy import contiguous
-from tensight.vision.keypoints import Features
+from tensight.ops.rounding import round_up
+from tensight.vision.keypoints import Features, unpadded
 from tensight.vision.learned.select import Peaks, Selection, find_peaks, place
 
 _LEAST_ROOM = 256
@@ -14,11 +14,7 @@ _LEAST_ROOM = 256
 def _rounded_up(count: int) -> int:
     """By a quarter at most, to one of few sizes, so that similar photos replay the same plan."""
     step = max(_LEAST_ROOM, 1 << max(count.bit_length() - 3, 0))
-    return -(-count // step) * step
-
-
-def no_features(width: int, like: Array) -> Features:
-    return Features(*(empty((0, *shape), k.f32, like.device) for shape in ((2,), (), (width,), (), ())))
+    return int(round_up(count, step))
 
 
 class LearnedExtractor(ABC):
@@ -54,8 +50,8 @@ class LearnedExtractor(ABC):
     def features(self, image: Array, mask: Array | None, wanted: int | None) -> Features:
         """The features of an (H, W) or (H, W, C) image, or the `wanted` strongest, row by row."""
         scores, maps, peaks = self.detect(image, None if mask is None else contiguous(mask))
-        count = int(peaks.total.__array__()[0])
+        count = peaks.total.item()
         listed = min(_rounded_up(max(count, 1)), scores.size)
         room = min(listed, wanted or self.selection.most or listed)
         padded = self._replay_finish(scores, maps, peaks, listed=listed, room=room)
-        return Features(*(field[:count] for field in padded))
+        return unpadded(padded, count)

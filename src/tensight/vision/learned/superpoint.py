@@ -5,11 +5,11 @@ from tensight.array import Array, empty, launch
 from tensight.nn import Conv2d, MaxPool2d, ReLU, Sequential
 from tensight.nn.weights import Weights
 from tensight.ops.copy import contiguous
-from tensight.vision.keypoints import Features
-from tensight.vision.learned.pipeline import LearnedExtractor, no_features
-from tensight.vision.learned.pixels import as_planes
+from tensight.vision.keypoints import Features, no_features
+from tensight.vision.learned.pipeline import LearnedExtractor
 from tensight.vision.learned.sample import Placement, sample_map
 from tensight.vision.learned.select import Selection
+from tensight.vision.planes import as_planes
 
 _SELECTION = Selection(radius=4, threshold=0.005, border_before=4, border_after=4)
 _CELL = 8
@@ -64,7 +64,7 @@ class SuperPoint(LearnedExtractor):
 
     def features(self, image: Array, mask: Array | None, wanted: int | None) -> Features:
         if min(image.shape[:2]) < _CELL:
-            return no_features(self._width, image)
+            return no_features(self._width, image.device)
         return super().features(image, mask, wanted)
 
     def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
+from tensight.ops.rounding import ceil_div
 
 _ROWS = 8  # for each item, which share their rows' maxima
 _RECOVERIES = 2
@@ -60,7 +61,7 @@ def suppress(scores: Array, radius: int) -> Array:
 
     def sweep(rule: _Rule, source: Array, other: Array | None) -> Array:
         out = empty(scores.shape, k.f32, scores.device)
-        grid = (width, -(-height // _ROWS))
+        grid = (width, ceil_div(height, _ROWS))
         launch(_sweep, grid, out, source, other, width, height, radius=radius, rule=rule)
         return out
 

@@ -7,7 +7,7 @@ from tensight.array import Array, empty, from_host, replayed
 from tensight.ops.copy import contiguous, copy
 from tensight.ops.largest import largest
 from tensight.ops.rounding import ceil_div
-from tensight.vision.keypoints import Features, merged
+from tensight.vision.keypoints import Features, merged, no_features, unpadded
 from tensight.vision.sift import scale_space
 from tensight.vision.sift.describe import WIDTH, describe
 from tensight.vision.sift.detect import CONTRAST, detect
@@ -75,13 +75,13 @@ def _features_of(
             wanted=wanted,
             contrast=contrast,
         )
-        listed = counts.__array__().tolist()
+        listed = counts.tolist()
         found = listed[-1]
         if max(listed) <= extrema and found <= room:
             break
         # Powers of two, so that similar photos replay the same plan.
         extrema, room = max(extrema, 1 << max(listed).bit_length()), max(room, 1 << found.bit_length())
-    features = Features(*(field[:found] for field in padded))
+    features = unpadded(padded, found)
     # A view would keep all the padding alive for as long as the features are.
     return features if 2 * found >= room else _copied(features)
 
@@ -91,7 +91,7 @@ def sift(image: Array, mask: Array | None, wanted: int | None, contrast: float =
     device, (height, width) = image.device, image.shape[:2]
     plan = _batches(width, height, min(PYRAMID_BYTES[device.kind], device.window_limit))
     if not plan:
-        return Features(*(empty((0, *shape), k.f32, device) for shape in ((2,), (), (WIDTH,), (), ())))
+        return no_features(WIDTH, device)
     source, mask = contiguous(image), None if mask is None else contiguous(mask)
     following, octave = None, -1
     parts: list[Features] = []

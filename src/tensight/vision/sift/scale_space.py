@@ -3,41 +3,24 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from tensight import kernel as k
-from tensight.array import Array, empty, launch
+from tensight.array import Array, empty
 from tensight.ops.conv.blur import blur_into, gaussian
 from tensight.ops.copy import copy_into
+from tensight.vision.planes import as_planes
 from tensight.vision.sift.tiles import BASE_SIGMA, LAYERS, LEVELS, Tile
 
 _ENLARGED_SIGMA = 1.0  # a photo is taken to be blurred by half a pixel already
-_LUMA = (0.299, 0.587, 0.114)
-_WHITE = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535}
 _SIGMAS = [BASE_SIGMA * 2 ** (layer / LEVELS) for layer in range(LAYERS)]
 _FROM_IMAGE = tuple(gaussian(math.sqrt(sigma**2 - _ENLARGED_SIGMA**2), enlarge=True) for sigma in _SIGMAS)
 _FROM_FIRST_LAYER = tuple(gaussian(math.sqrt(sigma**2 - BASE_SIGMA**2)) for sigma in _SIGMAS)
-
-
-@k.kernel(block=(64, 4))
-def _to_grey(grey: k.Ref, width: k.Value, pixels: k.Ref, row_stride: k.Value, *, channels: int) -> None:
-    x, y = k.position()
-    white = _WHITE.get(pixels.dtype, 1)
-    values = [
-        value.to(k.f32) * (1 / white) for value in pixels.load_wide(y * row_stride + x * channels, channels)
-    ]
-    value = values[0] if channels == 1 else k.add_up(map(k.Value.__mul__, values, _LUMA))
-    grey[y * width + x] = 0.5 + (value - 0.5) * values[3] if channels == 4 else value
 
 
 def _fill_from_image(layers: Array, image: Array, tile: Tile) -> None:
     reach, x, y = _FROM_IMAGE[-1].radius, tile.x // 2, tile.y // 2
     left, top = max(x - reach, 0), max(y - reach, 0)
     part = image[top : y + tile.rows // 2 + reach, left : x + tile.pitch // 2 + reach]
-    height, width, channels = (*part.shape, 1)[:3]
-    grey = empty((height, width), k.f32, image.device)
-    launch(_to_grey, (width, height), grey, width, part, part.strides[0], channels=channels)
-    blur_into(layers, grey, _FROM_IMAGE, x - left, y - top)
+    blur_into(layers, as_planes(part, 1)[0], _FROM_IMAGE, x - left, y - top)
 
 
 def build(source: Array, tiles: Sequence[Tile], following: Array | None) -> Array:

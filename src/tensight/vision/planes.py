@@ -1,0 +1,58 @@
+"""An image as the extractors take it: channels first, in floats from 0 to 1."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensight import kernel as k
+from tensight.array import Array, empty, launch, replayed
+from tensight.ops.copy import contiguous
+from tensight.ops.rounding import round_up
+
+_LUMA = (0.299, 0.587, 0.114)
+_WHITE = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535}
+
+
+class _Image(NamedTuple):
+    pixels: Any
+    row_stride: Any
+    width: Any
+    height: Any
+
+
+@k.kernel(block=(32, 8))
+def _convert(
+    out: k.Ref, pitch: k.Value, plane: k.Value, image: _Image, *, channels: int, planes: int
+) -> None:
+    x, y = k.position()
+    white, inside = _WHITE.get(image.pixels.dtype, 1), (x < image.width) & (y < image.height)
+
+    def convert() -> None:
+        pixel = image.pixels.load_wide(y * image.row_stride + x * channels, channels)
+        given = [value.to(k.f32) / white for value in pixel]
+        colour = [0.5 + (value - 0.5) * given[3] for value in given[:3]] if channels == 4 else given
+        if len(colour) != planes:
+            colour = colour * 3 if planes == 3 else [k.add_up(map(k.Value.__mul__, colour, _LUMA))]
+        for number, value in enumerate(colour):
+            out[number * plane + y * pitch + x] = value
+
+    with k.if_(k.every(inside)):
+        convert()
+    with k.else_():
+        with k.if_(inside):
+            convert()
+        with k.else_():
+            for number in range(planes):
+                out[number * plane + y * pitch + x] = 0.0
+
+
+@replayed
+def as_planes(image: Array, planes: int, multiple: int = 1) -> Array:
+    """Grey (1, H, W) or RGB (3, H, W), with zeros to the right and below up to a `multiple` of pixels."""
+    height, width, channels = (*image.shape, 1)[:3]
+    rows, pitch = round_up(height, multiple), round_up(width, multiple)
+    out = empty((planes, rows, pitch), k.f32, image.device)
+    pixels = image if image[0].is_contiguous else contiguous(image)
+    described = _Image(pixels, pixels.strides[0], width, height)
+    launch(_convert, (pitch, rows), out, pitch, rows * pitch, described, channels=channels, planes=planes)
+    return out
