@@ -177,8 +177,8 @@ def test_a_dense_layer_keeps_its_split_weights_in_triton_s_interpreter():
     program = f"""
         import runpy
         from support.offline import Interpreted
-        from tensight.ops.products import tensor
-        tensor.kept_split_wins, device = lambda product: True, Interpreted(90, as_cuda=True)
+        from tensight.ops.products import split
+        split.kept_wins, device = lambda product: True, Interpreted(90, as_cuda=True)
         runpy.run_path({__file__!r})["check_dense"](device, (2, 71, 70), 90)
         print(device.interpreted)
     """

@@ -11,7 +11,7 @@ from support.dtypes import bf16
 from support.onnx_cases import onnx_cases
 from support.products import ROUNDING, SPREADS, check_float32_product, product, spread
 from tensight.backends import get_device
-from tensight.ops.products import portable, tensor
+from tensight.ops.products import mend, split
 from tensight.ops.products.form import Epilogue, Product
 
 SHAPES = [
@@ -69,6 +69,7 @@ LAYOUTS = {
         (("compact", "transposed"), bf16),
         (("transposed", "stepped"), bf16),
         (("stepped", "cropped"), "f4"),
+        (("stepped", "transposed"), "f4"),
         (("cropped", "compact"), "f2"),
     ],
     ids=str,
@@ -77,7 +78,13 @@ def test_strided_operands_are_read_in_place(every_path, layouts, dtype):
     """Gaps hold NaN, and the numbers are whole, so that every order of adding is exact."""
     need(every_path, dtype)
     rng = np.random.default_rng(6)
-    for count, m, depth, n in [(300, 3, 4, 2), (2, 3, 21, 5), (9, 19, 5, 21), (1, 53, 387, 131)]:
+    for count, m, depth, n in [
+        (300, 3, 4, 2),
+        (2, 3, 21, 5),
+        (9, 19, 5, 21),
+        (5, 7, 75, 3),
+        (1, 53, 387, 131),
+    ]:
         hosts = [rng.integers(-1, 2, (count, *shape)).astype(dtype) for shape in ((m, depth), (depth, n))]
         a, b = (
             LAYOUTS[layout](x, partial(ts.asarray, device=every_path))
@@ -106,8 +113,8 @@ def test_float32_is_accurate_on_any_spread_of_data(device, kind):
 def share_in_doubt(a, b, monkeypatch):
     """Of the outputs on tensor cores, those that had to be computed again."""
     counts = []
-    monkeypatch.setattr(portable, "mend", lambda out, product, epilogue, doubts: counts.append(doubts.counts))
-    tensor.multiply(Product(*(ts.asarray(x, device="cuda") for x in (a, b.T)), 0, 1), Epilogue(), a.dtype)
+    monkeypatch.setattr(mend, "mend", lambda out, product, epilogue, doubts: counts.append(doubts.counts))
+    split.multiply(Product(*(ts.asarray(x, device="cuda") for x in (a, b.T)), 0, 1), Epilogue())
     return np.asarray(counts[0]).sum() / (len(a) * b.shape[1])
 
 

@@ -26,7 +26,7 @@ def test_kernels_compile_and_fit_the_card(capability):
     for dtype in ("f4", "f2"):
         a = zeros(dtype, 1536, 1536)
         ts.matmul(a, a, bias=a[0], activation="gelu")
-        for tokens, head in [(600, 64), (49, 32), (100, 256)]:
+        for tokens, head in [(600, 64), (49, 32), (100, 256), (300, 80)]:
             q = zeros(dtype, 2, tokens, head)
             ts.attention(q, q, q, causal=head == 32)
     assert sum(cubin.block is None for cubin in device.built) >= 9
@@ -50,8 +50,8 @@ def test_the_split_product_and_its_guard_in_the_interpreter():
         import tensight as ts
         from support.offline import Interpreted
         from support.products import SPREADS, check_float32_product, product, spread
-        from tensight.ops.products import tensor
-        tensor.split_wins = lambda product: True
+        from tensight.ops.products import split, tensor
+        split.wins = lambda product: product.a.dtype == "f4"
         rng, device = np.random.default_rng(0), Interpreted(90, as_cuda=True)
         for kind in SPREADS:
             check_float32_product(device, spread(rng, (2, 150, 70), kind), spread(rng, (2, 133, 70), kind).mT)
@@ -83,12 +83,12 @@ def test_attention_in_the_interpreter():
         rng, device = np.random.default_rng(0), Interpreted(90)
         for dtype in ("f4", "f2"):
             for queries, keys in [(20, 70), (9, 2), (140, 131)]:
-                shapes = [(4, queries, 24), (2, keys, 24), (2, keys, 16)]
+                shapes = [(4, queries, 40), (2, keys, 40), (2, keys, 16 if keys < 99 else 72)]
                 q, k, v = (rng.normal(size=shape).astype(dtype) for shape in shapes)
                 mask = rng.normal(size=(queries, keys)).astype(dtype)
                 for options in ({"scale": -0.1}, {"causal": True, "mask": mask}, {"mask": mask > 0}):
                     check_attention(device, q, k, v, **options)
-        channels = np.float32([1e9, 1e-9] * 12)
+        channels = np.float32([1e9, 1e-9] * 20)
         check_attention(device, q * channels, k / channels, v.astype("f4"))
         print(device.interpreted)
     """

@@ -4,7 +4,6 @@ import copy
 from functools import cached_property
 from typing import Any
 
-from tensight import kernel as k
 from tensight.array import Array
 from tensight.backends import Device
 from tensight.nn.constant import Constant, prepared
@@ -12,7 +11,7 @@ from tensight.nn.convolution import Conv2d
 from tensight.nn.layers import Activation, Layer
 from tensight.ops.copy import contiguous
 from tensight.ops.matmul import product
-from tensight.ops.products import tensor
+from tensight.ops.products import split
 from tensight.ops.products.form import Epilogue, Product
 from tensight.ops.products.planes import Planes
 from tensight.ops.shapes import broadcast_to, reshaped
@@ -59,12 +58,12 @@ class Dense(Layer):
             return out if residual is None else out + residual
         weight, bias = self._weight.like(x), None if self._bias is None else self._bias.like(x)
         activation, form = self._activation.name if self._activation else None, Product(x, weight, 0, 1)
-        if x.dtype == k.f32 and tensor.kept_split_wins(form):
+        if split.kept_wins(form):
             epilogue = Epilogue(
                 bias, None if residual is None else contiguous(broadcast_to(residual, shape)), activation
             )
-            planes = prepared(self._split, weight.device, weight.device, lambda: tensor.split_to_keep(weight))
-            return tensor.multiply(form, epilogue, x.dtype, planes)
+            planes = prepared(self._split, weight.device, weight.device, lambda: split.to_keep(weight))
+            return split.multiply(form, epilogue, planes)
         return product(x, weight.T, bias, residual, activation)
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,13 @@ import numpy as np
 from tensight import kernel
 from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.array.dtypes import result_type
-from tensight.ops.attention import by_lanes, by_tiles, tensor
+from tensight.ops.attention import by_channels, by_lanes, by_tiles, tensor
 from tensight.ops.attention.problem import Problem
 from tensight.ops.copy import copy, fill
 from tensight.ops.shapes import broadcast
 
 MAX_HEAD = 256
-_FEWEST_FOR_TILES = 5  # keys; with fewer, a tile is nearly all padding
+_FEW_KEYS = 8  # with so few, a tile is nearly all padding
 
 
 @shortcut
@@ -99,6 +100,18 @@ def _grouped(array: Array, groups: int, size: int) -> Array:
     )
 
 
+def _schedule(result: Array, queries: int, keys: int) -> Callable[[Problem, float, bool], None]:
+    device, dtype = result.device, result.dtype
+    # Without tiles, a single key gives its value exactly.
+    if device.target.is_gpu and (
+        keys <= _FEW_KEYS // 2 or (keys <= 4 * _FEW_KEYS and queries <= device.parallelism)
+    ):
+        return by_channels.attend
+    if dtype != kernel.f64 and device.tensor_cores and keys > 1:
+        return tensor.attend
+    return by_tiles.attend if dtype != kernel.f64 and device.target.is_gpu else by_lanes.attend
+
+
 @replayed
 def attend(
     operation: str,
@@ -147,12 +160,9 @@ def attend(
     if not (result.size and length):
         fill(result, 0)
         return result
-    # An idle device can afford the padding, unless it must split float32 too.
-    is_idle = bool(device.tensor_cores) and dtype != kernel.f32 and math.prod(batch) <= device.parallelism
-    # Without tiles, a single key gives its value exactly.
-    has_tiles = length >= (2 if is_idle else _FEWEST_FOR_TILES) and dtype != kernel.f64
-    on_tensor_cores = has_tiles and bool(device.tensor_cores)
-    needs_care = mask is not None or causal or (on_tensor_cores and dtype == kernel.f32)
+    schedule = _schedule(result, math.prod(batch) * count, length)
+    is_split = schedule is tensor.attend and dtype == kernel.f32
+    needs_care = schedule is not by_channels.attend and (mask is not None or causal or is_split)
     doubts = empty((*batch, count, 1), kernel.i32, device) if needs_care else None
     arrays = [result if heads is None else _as_heads(result, heads), q, k, v, mask, doubts]
     if groups > 1:
@@ -162,12 +172,7 @@ def attend(
         *(None if x is None else broadcast(operation, x, (*batch, *x.shape[-2:])) for x in arrays)
     )
     scale = 1 / math.sqrt(head) if scale is None else scale
-    if on_tensor_cores:
-        tensor.attend(problem, scale, causal)
-    elif has_tiles and device.target.is_gpu:
-        by_tiles.attend(problem, scale, causal)
-    else:
-        by_lanes.attend(problem, scale, causal)
+    schedule(problem, scale, causal)
     if needs_care:
         by_lanes.attend(problem, scale, causal, careful=True)
     return result

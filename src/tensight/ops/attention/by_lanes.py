@@ -1,14 +1,34 @@
 """Attention in which all lanes read the same key and value at once. It suits CPUs, and mends on any device."""
 
+from functools import partial
+
 from tensight import kernel as k
+from tensight.array import launch
 from tensight.ops.attention.problem import Problem, repacked
-from tensight.ops.attention.softmax import Queries, Shape, Sizes, Softmax, launch_all
+from tensight.ops.attention.softmax import Queries, Shape, Sizes, Softmax, is_nothing, launch_all
+from tensight.ops.rounding import ceil_div, round_up
 
 _BLOCK = 64  # keys between two updates of the softmax
 _GROUP = 8  # keys, or channels, whose sums a lane holds in registers
 
 
-def _prefetch(queries: Queries, name: str, first: k.Value, size: int) -> None:
+class _Lanes(Queries):
+    """Each lane has some queries of its own."""
+
+    def __init__(self, arrays: Problem, sizes: Sizes, shape: Shape) -> None:
+        super().__init__(arrays, sizes, shape)
+        self.numbers = [
+            self.first + first + k.position()[0] for first in range(0, shape.block, k.target().lanes)
+        ]
+        self.rows = list(map(self.row, self.numbers))
+
+    def all_rows(self, number: int) -> list[k.Value]:
+        """Every lane's `rows[number]`."""
+        lanes = k.target().lanes
+        return [self.row(self.first + number * lanes + lane) for lane in range(lanes)]
+
+
+def _prefetch(queries: _Lanes, name: str, first: k.Value, size: int) -> None:
     """A group of rows. In a short sequence, they are new to the cache."""
     for row in k.loop(first, first + _GROUP):
         for channel in range(0, size, 64 // queries.dtype.itemsize):
@@ -16,10 +36,10 @@ def _prefetch(queries: Queries, name: str, first: k.Value, size: int) -> None:
 
 
 def _score(
-    queries: Queries, heads: list[k.Ref], start: k.Value, weights: list[k.Ref], softmaxes: list[Softmax]
+    queries: _Lanes, heads: list[k.Ref], start: k.Value, weights: list[k.Ref], softmaxes: list[Softmax]
 ) -> k.Value:
     """Leaves a block's scores in `weights`, and returns how many it has, in whole groups."""
-    count = (k.minimum(queries.reach - start, _BLOCK) + _GROUP - 1) // _GROUP * _GROUP
+    count: k.Value = round_up(k.minimum(queries.reach - start, _BLOCK), _GROUP)
     for group in k.loop(0, count, _GROUP):
         keys = [start + group + member for member in range(_GROUP)]
         places = [queries.at("keys", k.minimum(key, queries.sizes.keys - 1), 0) for key in keys]
@@ -37,13 +57,28 @@ def _score(
         for row, row_products, scores, softmax in zip(
             queries.rows, products, weights, softmaxes, strict=True
         ):
-            for member, (key, product) in enumerate(zip(keys, row_products, strict=True)):
-                scores[group + member] = softmax.note(queries.masked(product, row, key))
+            found = [
+                queries.masked(product, row, key) for key, product in zip(keys, row_products, strict=True)
+            ]
+            scores.store_wide(group, found)
+            softmax.note(found)
     return count
 
 
+def _weigh(softmax: Softmax, scores: k.Ref, count: k.Value, careful: bool) -> k.Value:
+    """Turn a block's scores into weights. Returns the factor for earlier sums."""
+    fade, added = softmax.settle(), k.var(0, scores.dtype)
+    for first in k.loop(0, count, _GROUP):
+        weights = softmax.weigh(given := scores.load_wide(first, _GROUP), added)
+        if careful:  # the sign marks a key that is masked out, not one whose weight only vanished
+            weights = [k.where(is_nothing(score), -1.0, x) for score, x in zip(given, weights, strict=True)]
+        scores.store_wide(first, weights)
+    softmax.total.set(softmax.total + added)
+    return fade
+
+
 def _gather(
-    queries: Queries, start: k.Value, weights: list[k.Ref], sums: list[k.Ref], fades: list[k.Value]
+    queries: _Lanes, start: k.Value, weights: list[k.Ref], sums: list[k.Ref], fades: list[k.Value]
 ) -> None:
     careful = queries.shape.careful
     width = 1 if careful else _GROUP
@@ -68,7 +103,7 @@ def _is_on_vectors(shape: Shape) -> bool:
     return not (shape.careful or k.target().is_gpu)
 
 
-def _read(queries: Queries, number: int, head: k.Ref) -> None:
+def _read(queries: _Lanes, number: int, head: k.Ref) -> None:
     """Fill each lane's `head` with its query of that number."""
     (lane, _), lanes, source = k.position(), k.target().lanes, queries.arrays.queries
     if not _is_on_vectors(queries.shape):
@@ -81,7 +116,7 @@ def _read(queries: Queries, number: int, head: k.Ref) -> None:
         head.store_wide(first, turned)
 
 
-def _write(queries: Queries, number: int, sums: k.Ref, share: k.Value) -> None:
+def _write(queries: _Lanes, number: int, sums: k.Ref, share: k.Value) -> None:
     (lane, _), lanes, out = k.position(), k.target().lanes, queries.arrays.out
     if not _is_on_vectors(queries.shape):
         for channel in k.loop(0, queries.shape.value_head):
@@ -99,17 +134,17 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
     """It is fast because both products keep a tile of sums in registers, and the softmax needs nothing from
     another lane.
     """
-    queries = Queries(arrays, sizes, shape)
+    queries = _Lanes(arrays, sizes, shape)
     wanted = [number < sizes.queries for number in queries.numbers]
     if shape.careful:
         wanted = [wanted[0] & (arrays.doubts[queries.at("doubts", queries.rows[0], 0)] != 0)]
     with k.if_(wanted[0] if shape.careful else queries.first < sizes.queries):
         unit = max(_GROUP, k.target().lanes if _is_on_vectors(shape) else 1)
-        head_room, room = (-(-size // unit) * unit for size in (shape.head, shape.value_head))
+        head_room, room = (round_up(size, unit) for size in (shape.head, shape.value_head))
         heads, sums, weights = (
             [k.local(size, queries.dtype) for _ in wanted] for size in (head_room, room, _BLOCK)
         )
-        softmaxes = [Softmax(queries.dtype, shape.careful) for _ in wanted]
+        softmaxes = [Softmax(queries.dtype) for _ in wanted]
         for number, (head, row_sums) in enumerate(zip(heads, sums, strict=True)):
             _read(queries, number, head)
             for channel in k.loop(0, room):
@@ -117,11 +152,12 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
         for start in k.loop(0, queries.reach, _BLOCK):
             count = _score(queries, heads, start, weights, softmaxes)
             fades = [
-                softmax.weigh(scores, 0, count) for softmax, scores in zip(softmaxes, weights, strict=True)
+                _weigh(softmax, scores, count, shape.careful)
+                for softmax, scores in zip(softmaxes, weights, strict=True)
             ]
             _gather(queries, start, weights, sums, fades)
         for number, (row_sums, softmax) in enumerate(zip(sums, softmaxes, strict=True)):
-            _write(queries, number, row_sums, share := softmax.share())
+            _write(queries, number, row_sums, share := Softmax.share(softmax.total.get()))
             if arrays.doubts is not None and not shape.careful:
                 sound = k.var(True)
                 for channel in k.loop(0, shape.value_head):
@@ -134,7 +170,7 @@ def _queries_in_a_lane(target: k.Target, dtype: k.DType, count: int) -> int:
     """More of them need fewer loads for each product, but leave more lanes idle at the end."""
     # Each takes eight registers, and x86 has 16 without AVX-512.
     most = 1 if target.is_gpu or target.lanes == 8 or dtype == k.f64 else 3
-    return min(range(most, 0, -1), key=lambda own: -(-count // (own * target.lanes)) * (own + 0.25))
+    return min(range(most, 0, -1), key=lambda own: ceil_div(count, own * target.lanes) * (own + 0.25))
 
 
 def attend(problem: Problem, scale: float, causal: bool, *, careful: bool = False) -> None:
@@ -142,8 +178,9 @@ def attend(problem: Problem, scale: float, causal: bool, *, careful: bool = Fals
     (count, head), (length, value_head) = problem.queries.shape[-2:], problem.values.shape[-2:]
     if not careful:
         problem = problem._replace(
-            keys=repacked(problem.keys, dtype, 1, 1), values=repacked(problem.values, dtype, 1, _GROUP)
+            keys=repacked(problem.keys, dtype, 1), values=repacked(problem.values, dtype, _GROUP)
         )
     own = 1 if careful else _queries_in_a_lane(target, dtype, count)
-    turns = head // _GROUP + -(-value_head // (1 if careful else _GROUP)) + 2
-    launch_all(_attend, problem, length, scale, Shape(head, value_head, own, causal, careful), turns)
+    turns = (length + _BLOCK) * (head // _GROUP + ceil_div(value_head, 1 if careful else _GROUP) + 2)
+    shape = Shape(head, value_head, own * target.lanes, causal, careful)
+    launch_all(partial(launch, _attend), problem, length, scale, shape, turns)

@@ -1,130 +1,107 @@
-"""Attention for GPUs without tensor cores. A team takes 32 queries, and its lanes share both products as tiles."""
+"""Attention for GPUs without tensor cores. A workgroup takes a block of queries, and both products are tiles."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TypeAlias
 
 from tensight import kernel as k
 from tensight.ops.attention.problem import Problem, repacked
-from tensight.ops.attention.softmax import Queries, Shape, Sizes, Softmax, launch_all
+from tensight.ops.attention.softmax import Queries, Shape, Sizes, Softmax, greater, launch_all
 from tensight.ops.copy import fill
+from tensight.ops.products.tiles import RUN, Item, Panel, Tiling, launch_tiles, write
+from tensight.ops.rounding import ceil_div, round_up
 
-_QUERIES = 32
-_BLOCK = 32  # keys between two updates of the softmax
-_STRETCH = 128  # keys whose values are added in a row, in registers
-_PITCH = _BLOCK + 4  # so that the queries' rows start in different banks
-_ROWS = 8  # of a lane's tile
-_ACROSS = 8  # lanes across the team's
-_RUN = 4
-_SPAN = _ACROSS * _RUN  # columns that the team takes in one load
-
-_Operands: TypeAlias = tuple[Iterable[Sequence[k.Value]], Iterable[Sequence[k.Value]]]
+_STRETCH = 256  # keys whose values are added in a row, in registers
 
 
-def _read(array: k.Ref, starts: list[k.Value]) -> list[k.Value]:
-    return [value for start in starts for value in array.load_wide(start, _RUN, aligned=True)]
+class _Weights:
+    """The first operand of the second product, which the items already hold."""
+
+    def __init__(self, item: Item, weights: list[list[k.Value]]) -> None:
+        self.side, self._item, self._columns = item.tiling.height, item, list(zip(*weights, strict=True))
+
+    def fetch(self, first: k.Operand) -> list[k.Value]:
+        return []
+
+    def put(self, board: k.Ref, first: k.Value, fetched: Sequence[k.Value]) -> None:
+        item, chunk = self._item, self._item.tiling.chunk
+        for run in range(0, len(self._columns), RUN):
+            with k.if_(item.column(run) & -chunk == first):
+                for number in range(run, run + RUN):
+                    start = (item.column(number) & chunk - 1) * self.side
+                    write(board, [start + row for row in item.row_starts], self._columns[number])
 
 
-def _zeros(width: int) -> list[list[k.Var]]:
-    return [[k.var(0.0) for _ in range(width)] for _ in range(_ROWS)]
+def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape, tiling: Tiling) -> None:
+    """The queries and keys come transposed. Each item adds up its own weights, and shares only their level."""
+    queries, width = Queries(arrays, sizes, shape), round_up(shape.value_head, tiling.across * RUN)
+    item, channels = Item(tiling, k.f32, width), width // tiling.across
+    numbers = [queries.first + item.row(number) for number in range(tiling.rows)]
+    softmaxes, totals = [Softmax(k.f32) for _ in numbers], k.local(tiling.rows * channels, k.f32)
+    for slot in k.loop(0, tiling.rows * channels):
+        totals[slot] = 0
 
+    def panel(
+        name: str, side: int, corner: tuple[k.Operand, k.Operand], ends: tuple[k.Operand, k.Operand]
+    ) -> Panel:
+        values = getattr(arrays, name).shifted(queries.at(name, *corner))
+        return Panel(tiling, side, values, queries.pitch(name), ends[0] - corner[0], ends[1] - corner[1])
 
-def _add_product(tile: list[list[k.Var]], terms: int, operands: Callable[[k.Value], _Operands]) -> None:
-    """Add to a lane's tile, for each term, a column times a row. `operands` gives `_RUN` terms."""
-    for first in k.loop(0, terms, _RUN):
-        for column, row in zip(*operands(first), strict=True):
-            for sums, a in zip(tile, column, strict=True):
-                for total, b in zip(sums, row, strict=True):
-                    total.set(total + a * b)
-
-
-@k.kernel(team=True)
-def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
-    """The queries and keys come transposed. It is fast because each load feeds 16 products.
-
-    Scores pass through workgroup memory to the lane that keeps their query's softmax.
-    """
-    queries, softmax, (lane, _) = Queries(arrays, sizes, shape), Softmax(k.f32), k.position()
-    top, left = lane // _ACROSS * _ROWS, lane % _ACROSS * _RUN
-    board, notes = k.shared(_QUERIES * _PITCH, k.f32), k.shared(_QUERIES, k.f32)
-    channels = [left + start for start in range(0, shape.value_head, _SPAN)]
-    sums = k.local(_ROWS * _RUN * len(channels), k.f32)
-    for slot in k.loop(0, _ROWS * _RUN * len(channels)):
-        sums[slot] = 0
-
-    def share(value: k.Value) -> None:
-        notes[lane] = value
-        k.barrier()
-
-    def scoring(start: k.Value, first: k.Value) -> _Operands:
-        own = [queries.first + top + run for run in range(0, _ROWS, _RUN)]
-        theirs = [start + left + span for span in range(0, _BLOCK, _SPAN)]
-        return (
-            [
-                _read(arrays.queries, [queries.at("queries", first + n, at) for at in own])
-                for n in range(_RUN)
-            ],
-            [_read(arrays.keys, [queries.at("keys", first + n, at) for at in theirs]) for n in range(_RUN)],
-        )
-
-    def gathering(start: k.Value, first: k.Value) -> _Operands:
-        keys = [k.minimum(start + first + n, sizes.keys - 1) for n in range(_RUN)]
-        weights = [_read(board, [(top + row) * _PITCH + first]) for row in range(_ROWS)]
-        values = [_read(arrays.values, [queries.at("values", key, at) for at in channels]) for key in keys]
-        return zip(*weights, strict=True), values
-
-    def weigh(start: k.Value) -> k.Value:
-        """Leaves a block's weights on the board, and returns the factor for the lane's query's earlier sums."""
-        tile = _zeros(_BLOCK // _ACROSS)
-        _add_product(tile, shape.head, partial(scoring, start))
-        k.barrier()
-        for down, products in enumerate(tile):
-            for at in range(0, len(products), _RUN):
-                board.store_wide(
-                    (top + down) * _PITCH + left + at * _ACROSS, products[at : at + _RUN], aligned=True
-                )
-        k.barrier()
-        for first in k.loop(0, _BLOCK, 2 * _RUN):
-            places = [lane * _PITCH + first, lane * _PITCH + first + _RUN]
-            given = enumerate(_read(board, places))
-            scores = [softmax.note(queries.masked(x, queries.rows[0], start + first + n)) for n, x in given]
-            board.store_wide(places[0], scores[:_RUN], aligned=True)
-            board.store_wide(places[1], scores[_RUN:], aligned=True)
-        return softmax.weigh(board, lane * _PITCH, _BLOCK)
+    def scores(start: k.Value) -> list[list[k.Value]]:
+        own = panel("queries", tiling.height, (0, queries.first), (shape.head, sizes.queries))
+        theirs = panel("keys", tiling.width, (0, start), (shape.head, sizes.keys))
+        item.multiply(products := item.zeros(tiling.columns), (own, theirs), 0, shape.head)
+        return [
+            [queries.masked(product, row, start + item.column(n)) for n, product in enumerate(row_products)]
+            for row, row_products in zip(map(queries.row, numbers), products, strict=True)
+        ]
 
     for stretch in k.loop(0, queries.reach, _STRETCH):
-        parts, faded = _zeros(_RUN * len(channels)), k.var(1.0)
-        for start in k.loop(stretch, k.minimum(stretch + _STRETCH, queries.reach), _BLOCK):
-            share(fade := weigh(start))
-            faded.set(faded * fade)
-            for down, row_parts in enumerate(parts):
-                for part in row_parts:
-                    part.set(part * notes[top + down])
-            _add_product(parts, _BLOCK, partial(gathering, start))
-        k.barrier()
-        share(faded)
-        for down, row_parts in enumerate(parts):
-            for place, part in enumerate(row_parts, down * len(row_parts)):
-                sums[place] = sums[place] * notes[top + down] + part
-    k.barrier()
-    share(softmax.share())
-    for row in k.loop(0, k.minimum(sizes.queries - queries.first - top, _ROWS)):
-        number = queries.first + top + row
-        for slot in k.loop(0, _RUN * len(channels)):
-            channel = left + slot // _RUN * _SPAN + slot % _RUN
-            with k.if_(channel < shape.value_head):
-                result = sums[row * (_RUN * len(channels)) + slot] * notes[top + row]
-                arrays.out[queries.at("out", number, channel)] = result
+        parts, faded = item.zeros(channels), [k.var(1.0) for _ in numbers]
+        for start in k.loop(stretch, k.minimum(stretch + _STRETCH, queries.reach), tiling.width):
+            found, weights = scores(start), []
+            tops = item.across(greater, list(map(Softmax.note, softmaxes, found)))
+            for softmax, top, row_scores, row_parts, so_far in zip(
+                softmaxes, tops, found, parts, faded, strict=True
+            ):
+                softmax.note([top])
+                fade = softmax.settle()
+                weights.append(softmax.weigh(row_scores))
+                for variable in (*row_parts, so_far):
+                    variable.set(variable * fade)
+            values = panel("values", width, (start, 0), (sizes.keys, shape.value_head))
+            item.multiply(
+                parts, (_Weights(item, weights), values), 0, k.minimum(sizes.keys - start, tiling.width)
+            )
+        for row, (row_parts, so_far) in enumerate(zip(parts, faded, strict=True)):
+            for place, part in enumerate(row_parts, row * channels):
+                totals[place] = totals[place] * so_far + part
+    shares = list(map(Softmax.share, item.across(k.Value.__add__, [each.total.get() for each in softmaxes])))
+    for slot in k.loop(0, channels):
+        for row, (number, share) in enumerate(zip(numbers, shares, strict=True)):
+            with k.if_((number < sizes.queries) & (item.column(slot) < shape.value_head)):
+                result = totals[row * channels + slot] * share
+                arrays.out[queries.at("out", number, item.column(slot))] = result
                 if arrays.doubts is not None:
                     with k.if_(~k.is_finite(result)):
                         arrays.doubts.atomic("max", queries.at("doubts", number, 0), 1)
 
 
+def choose_tiling(problem: Problem) -> Tiling:
+    """An item has eight queries if their sums fit its registers, and if such tiles can fill the device."""
+    out = problem.out
+    count, value_head = out.shape[-2:]
+    is_large = value_head <= 64 and count > 64 and out.size // value_head >= 8 * out.device.parallelism
+    return Tiling(16, 8, 8 if is_large and not out.device.software else 4, 8, 16 if value_head <= 128 else 8)
+
+
 def attend(problem: Problem, scale: float, causal: bool) -> None:
     head, (length, value_head) = problem.queries.shape[-1], problem.values.shape[-2:]
-    queries, keys = (repacked(x.mT, k.f32, _RUN, _BLOCK) for x in (problem.queries, problem.keys))
-    problem = problem._replace(queries=queries, keys=keys, values=repacked(problem.values, k.f32, 1, _SPAN))
+    queries, keys, values = (
+        repacked(x, k.f32, RUN) for x in (problem.queries.mT, problem.keys.mT, problem.values)
+    )
+    problem, tiling = problem._replace(queries=queries, keys=keys, values=values), choose_tiling(problem)
     if problem.doubts is not None:
         fill(problem.doubts, 0)
-    turns = (head / _RUN + 8) / _BLOCK + 0.5
-    launch_all(_attend, problem, length, scale, Shape(head, value_head, 1, causal), turns)
+    turns = ceil_div(length, tiling.width) * (tiling.turns(head) + tiling.turns(tiling.width) + 2)
+    shape = Shape(head, value_head, tiling.height, causal)
+    launch_all(partial(launch_tiles, _attend, tiling=tiling), problem, length, scale, shape, turns)

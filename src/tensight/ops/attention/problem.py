@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from tensight.array import Array, empty
 from tensight.kernel import DType
-from tensight.ops.copy import copy_into, fill
+from tensight.ops.copy import copy_into
 from tensight.ops.elementwise.schedule import Axis, merged
+from tensight.ops.rounding import round_up
 from tensight.ops.shapes import broadcast
 
 LEVELS = 3
@@ -34,19 +35,17 @@ def distinct(*arrays: Array) -> list[Array]:
     return [array[index] for array in arrays]
 
 
-def repacked(array: Array, dtype: DType, rows: int, columns: int) -> Array:
-    """Of `dtype`, in contiguous rows, and padded to multiples of so many rows and columns.
+def repacked(array: Array, dtype: DType, columns: int) -> Array:
+    """Of `dtype`, in contiguous rows that are padded, with anything, to a multiple of so many columns.
 
-    Added rows are zero, and added columns hold anything. Where that is several columns, each four
-    of them are aligned.
+    Where that is several columns, each four of them are aligned.
     """
-    (own,), (height, width), run = distinct(array), array.shape[-2:], math.gcd(columns, 4)
+    (own,), width, run = distinct(array), array.shape[-1], math.gcd(columns, 4)
     is_aligned = own.strides[-1] == 1 and math.gcd(run, own.offset, *own.strides[:-1]) == run
-    if own.dtype == dtype and is_aligned and not (height % rows or width % columns):
+    if own.dtype == dtype and is_aligned and not width % columns:
         return array
-    packed = empty((*own.shape[:-2], height + -height % rows, width + -width % columns), dtype, array.device)
-    copy_into(packed[..., :height, :width], own)
-    fill(packed[..., height:, :], 0)
+    packed = empty((*own.shape[:-1], round_up(width, columns)), dtype, array.device)
+    copy_into(packed[..., :width], own)
     return broadcast("attention", packed, (*array.shape[:-2], *packed.shape[-2:]))
 
 

@@ -1,13 +1,16 @@
-"""What the portable attention kernels share: a lane owns some queries, and keeps their running softmax."""
+"""What the portable attention kernels share: finding a block of queries, and their running softmax."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
-from tensight.array import Array, launch
+from tensight.array import Array
 from tensight.ops.attention.problem import LEVELS, Problem, launches
 from tensight.ops.elementwise.schedule import Axis
 from tensight.ops.products.form import offsets
+from tensight.ops.rounding import ceil_div
 
 
 class Shape(NamedTuple):
@@ -15,8 +18,8 @@ class Shape(NamedTuple):
 
     head: int
     value_head: int
-    own: int
-    """Queries in a lane."""
+    block: int
+    """Queries of a team or a workgroup."""
     causal: bool
     careful: bool = False
     """Whether to redo only doubted queries, keeping what is masked out of the sums even if it is NaN."""
@@ -37,29 +40,31 @@ def is_nothing(x: k.Value) -> k.Value:
     return ~k.is_finite(x) & ~k.is_nan(x) & (x < 0.0) if k.target().kind == "webgpu" else x == -math.inf
 
 
+def greater(top: k.Value, score: k.Value) -> k.Value:
+    """A score that is NaN leaves the top as it is."""
+    return k.where(score > top, score, top)
+
+
 class Queries:
-    """A team's block of one head's queries."""
+    """A team's or a workgroup's block of one head's queries."""
 
     def __init__(self, arrays: Problem, sizes: Sizes, shape: Shape) -> None:
-        (lane, team), lanes = k.position(), k.target().lanes
-        blocks = (sizes.queries + lanes * shape.own - 1) // (lanes * shape.own)
+        (_, team), blocks = k.position(), ceil_div(sizes.queries, shape.block)
         names = [name for name, array in arrays._asdict().items() if array is not None]
         self._bases = dict(zip(names, offsets(sizes.batch, team // blocks), strict=True))
         self._strides = dict(zip(names, sizes.strides, strict=True))
         self.arrays, self.sizes, self.shape = arrays, sizes, shape
-        self.first = team % blocks * (lanes * shape.own)
-        self.numbers = [self.first + number * lanes + lane for number in range(shape.own)]
-        self.rows = [k.minimum(number, sizes.queries - 1) for number in self.numbers]
-        self.dtype = k.register_type(arrays.out.dtype)
-        self.reach = k.minimum(sizes.keys, self.first + lanes * shape.own) if shape.causal else sizes.keys
+        self.first, self.dtype = team % blocks * shape.block, k.register_type(arrays.out.dtype)
+        self.reach = k.minimum(sizes.keys, self.first + shape.block) if shape.causal else sizes.keys
         """How many keys any of them attends to."""
 
-    def all_rows(self, number: int) -> list[k.Value]:
-        """Every lane's `rows[number]`."""
-        lanes = k.target().lanes
-        return [
-            k.minimum(self.first + number * lanes + lane, self.sizes.queries - 1) for lane in range(lanes)
-        ]
+    def row(self, number: k.Value) -> k.Value:
+        """The last query stands in for those that only fill the block."""
+        return k.minimum(number, self.sizes.queries - 1)
+
+    def pitch(self, name: str) -> k.Value:
+        pitch: k.Value = self._strides[name][0]
+        return pitch
 
     def at(self, name: str, row: k.Operand, column: k.Operand) -> k.Value:
         pitch, stride = self._strides[name]
@@ -81,47 +86,47 @@ class Queries:
 
 
 class Softmax:
-    """One query's greatest score so far, and the sum of its weights."""
+    """One query's greatest score so far, and the `total` of its weights.
 
-    def __init__(self, dtype: k.DType, careful: bool = False) -> None:
-        self._settled, self._top, self._total = (k.var(start, dtype) for start in (-math.inf, -math.inf, 0))
-        self._careful = careful
+    For each block of keys: `note` the scores, `settle`, and then `weigh` them.
+    """
 
-    def note(self, score: k.Value) -> k.Value:
-        self._top.set(k.where(score > self._top, score, self._top))
-        return score
+    def __init__(self, dtype: k.DType) -> None:
+        self._settled, self._top, self.total = (k.var(start, dtype) for start in (-math.inf, -math.inf, 0))
 
-    def weigh(self, scores: k.Ref, start: k.Operand, count: k.Operand) -> k.Value:
-        """Turn the noted scores, in whole eights, into weights. Returns the factor for earlier sums."""
-        level, added = k.where(is_nothing(self._top), 0.0, self._top), k.var(0, self._top.dtype)
-        for first in k.loop(0, count, 8):
-            places, aligned = (start + first, start + first + 4), scores.memory.space == "shared"
-            given = [score for at in places for score in scores.load_wide(at, 4, aligned=aligned)]
-            weights = [k.decay(score - level) for score in given]
-            added.set(added + k.add_up(weights))
-            if self._careful:  # the sign marks a key that is masked out, not one whose weight only vanished
-                weights = [
-                    k.where(is_nothing(score), -1.0, weight)
-                    for score, weight in zip(given, weights, strict=True)
-                ]
-            for at, four in zip(places, (weights[:4], weights[4:]), strict=True):
-                scores.store_wide(at, four, aligned=aligned)
-        fade = k.decay(self._settled - level)
-        self._total.set(self._total * fade + added)
+    def note(self, scores: Sequence[k.Value]) -> k.Value:
+        self._top.set(reduce(greater, scores, self._top.get()))
+        return self._top.get()
+
+    def settle(self) -> k.Value:
+        """Returns the factor for earlier sums."""
+        self._level = k.where(is_nothing(self._top), 0.0, self._top)
+        fade = k.decay(self._settled - self._level)
+        self.total.set(self.total * fade)
         self._settled.set(self._top)
         return fade
 
-    def share(self) -> k.Value:
+    def weigh(self, scores: Sequence[k.Value], total: k.Var | None = None) -> list[k.Value]:
+        """The weights are added to `total`, if they are to join the query's own later."""
+        weights, total = (
+            [k.decay(score - self._level) for score in scores],
+            self.total if total is None else total,
+        )
+        total.set(total + k.add_up(weights))
+        return weights
+
+    @staticmethod
+    def share(total: k.Value) -> k.Value:
         """What the sums must be multiplied by in the end."""
-        return k.where((self._total == 0.0) & ~k.is_nan(self._total), 0.0, 1.0 / self._total)
+        return k.where((total == 0.0) & ~k.is_nan(total), 0.0, 1.0 / total)
 
 
 def launch_all(
-    kernel: k.Kernel, problem: Problem, length: int, scale: float, shape: Shape, turns: float
+    launch: Callable[..., None], problem: Problem, length: int, scale: float, shape: Shape, turns: int
 ) -> None:
-    """`turns` counts an item's loop iterations for each key."""
+    """`launch` takes a number of blocks and a kernel's arguments. `turns` counts an item's loop iterations."""
     out: Array = problem.out
-    if (length + 64) * turns > out.device.loop_limit:
+    if turns > out.device.loop_limit:
         raise ValueError(f"attention: {length} keys of this size are past the loop limit of {out.device}")
     high, count = float(k.f32.type(scale)), out.shape[-2]
     for views in launches(problem):
@@ -132,5 +137,5 @@ def launch_all(
         sizes = Sizes(
             count, length, batch, tuple(view.strides[-2:] for view in present), (high, scale - high)
         )
-        teams = math.prod(views[0].shape[:LEVELS]) * -(-count // (out.device.target.lanes * shape.own))
-        launch(kernel, teams, Problem(*views), sizes, shape=shape)
+        blocks = math.prod(views[0].shape[:LEVELS]) * ceil_div(count, shape.block)
+        launch(blocks, Problem(*views), sizes, shape=shape)

@@ -8,7 +8,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel, hint
 from tensight.ops.attention.problem import LEVELS, Problem, distinct, launches
-from tensight.ops.rounding import power_of_two
+from tensight.ops.rounding import ceil_div, power_of_two
 from tensight.ops.shapes import broadcast
 
 _MODULE = "tensight.ops.attention.tensor_triton"
@@ -26,6 +26,11 @@ class Tile(NamedTuple):
 
 def _whole(size: int) -> int:
     return max(16, power_of_two(size))
+
+
+def _width(head: int) -> int:
+    """The least multiple of 16 that holds a head, and is the sum of at most two powers of two."""
+    return next(width for width in range(16, 257, 16) if width >= head and width.bit_count() <= 2)
 
 
 def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, split: bool) -> Tile:
@@ -73,7 +78,7 @@ def _split(keys: Array, values: Array, across: int, sizes: dict[str, int]) -> li
     """
     batch, length = keys.shape[:-2], keys.shape[-2]
     keys, values = distinct(keys, values)
-    tiles, halves = -(-length // across), 2 * across * (sizes["width"] + sizes["value_width"])
+    tiles, halves = ceil_div(length, across), 2 * across * (sizes["width"] + sizes["value_width"])
     results = [
         empty((*keys.shape[:-2], tiles, n), dtype, keys.device) for n, dtype in ((halves, k.f16), (2, k.f32))
     ]
@@ -99,8 +104,8 @@ def attend(problem: Problem, scale: float, causal: bool) -> None:
     tile = choose_tile(
         problem.out.device, math.prod(problem.out.shape[:-2]), count, length, max(head, value_head), is_split
     )
-    sizes = {"head": head, "width": _whole(head), "value_head": value_head, "value_width": _whole(value_head)}
-    blocks = -(-count // tile.down)
+    sizes = {"head": head, "width": _width(head), "value_head": value_head, "value_width": _width(value_head)}
+    blocks = ceil_div(count, tile.down)
     ahead = is_split and blocks > 1  # each tile is used several times, so it is split once, beforehand
     halves = _split(problem.keys, problem.values, tile.across, sizes) if ahead else [None, None]
     constants: dict[str, Any] = tile._asdict() | sizes

@@ -1,5 +1,8 @@
 # mypy: allow-untyped-decorators, allow-untyped-calls, allow-untyped-defs, allow-incomplete-defs
-"""The tensor-core attention kernel. Each array comes with its strides: three of the batch, then its tokens'."""
+"""The tensor-core attention kernel. Each array comes with its strides: three of the batch, then its tokens'.
+
+Triton's blocks are powers of two, so a tile is a tuple of one or two pieces: a head of 80 channels is 64 and 16.
+"""
 
 import triton
 import triton.language as tl
@@ -20,29 +23,47 @@ def _levels(number, middle, inner):
 
 
 @triton.jit
+def _channels(width: tl.constexpr):
+    """Those of each piece, as a row."""
+    last: tl.constexpr = width & -width
+    pieces = [tl.arange(width - last, width)[None, :]]
+    if last < width:
+        pieces = [tl.arange(0, width - last)[None, :], pieces[0]]
+    return pieces
+
+
+@triton.jit
 def _rows(array, pitch, rows, count, head: tl.constexpr, width: tl.constexpr, whole: tl.constexpr):
-    channels = tl.arange(0, width)[None, :]
-    places = array + rows[:, None] * pitch + channels
+    starts = array + rows[:, None] * pitch
     if whole and head == width:
-        tile = tl.load(places)
+        tile = [tl.load(starts + at) for at in _channels(width)]
     else:
-        tile = tl.load(places, (rows[:, None] < count) & (channels < head), 0.0)
+        tile = [tl.load(starts + at, (rows[:, None] < count) & (at < head), 0.0) for at in _channels(width)]
     return tile
 
 
 @triton.jit
+def _largest(tile, axis: tl.constexpr):
+    largest = tl.max(tl.abs(tile[0]), axis)
+    if len(tile) > 1:
+        largest = tl.maximum(largest, tl.max(tl.abs(tile[1]), axis))
+    return largest
+
+
+@triton.jit
 def _split_tile(tile):
-    largest = tl.max(tl.abs(tile))
-    high, low = split(tile * scale_for(largest))
-    return high, low, largest
+    """Each piece's high and low halves, and the largest magnitude."""
+    largest = _largest(tile, None)
+    return [split(piece * scale_for(largest)) for piece in tile], largest
 
 
 @triton.jit
 def _store_split(planes, top, tile, width: tl.constexpr, across: tl.constexpr):
-    high, low, largest = _split_tile(tile)
-    places = planes + tl.arange(0, across)[:, None] * width + tl.arange(0, width)
-    tl.store(places, high)
-    tl.store(places + across * width, low)
+    halves, largest = _split_tile(tile)
+    for piece in tl.static_range(len(tile)):
+        places = planes + tl.arange(0, across)[:, None] * width + _channels(width)[piece]
+        tl.store(places, halves[piece][0])
+        tl.store(places + across * width, halves[piece][1])
     tl.store(top, largest)
 
 
@@ -71,8 +92,35 @@ def split_tiles(
 @triton.jit
 def _planes(array, width: tl.constexpr, across: tl.constexpr):
     """A tile that `split_tiles` made."""
-    places = array + tl.arange(0, across)[:, None] * width + tl.arange(0, width)
-    return tl.load(places), tl.load(places + across * width)
+    starts = array + tl.arange(0, across)[:, None] * width
+    return [(tl.load(starts + at), tl.load(starts + across * width + at)) for at in _channels(width)]
+
+
+@triton.jit
+def _scores(own, keys, is_split: tl.constexpr):
+    scores = None
+    for piece in tl.static_range(len(own)):
+        if is_split:
+            part = triple_product(*own[piece], tl.trans(keys[piece][0]), tl.trans(keys[piece][1]))
+            scores = part if piece == 0 else scores + part
+        else:
+            scores = tl.dot(own[piece], tl.trans(keys[piece]), scores)
+    return scores
+
+
+@triton.jit
+def _gathered(sums, fade, weights, values, size, is_split: tl.constexpr):
+    """The sums, with a tile of values added. If that is split, `size` is its largest magnitude."""
+    new = []
+    if is_split:
+        high, low = split(weights * _WEIGHT_SCALE)
+    for piece in tl.static_range(len(sums)):
+        if is_split:
+            part = triple_product(high, low, *values[piece])
+            new += [sums[piece] * fade[:, None] + part * inverse_scale(scale_for(size))]
+        else:
+            new += [tl.dot(weights.to(values[piece].dtype), values[piece], sums[piece] * fade[:, None])]
+    return new
 
 
 @triton.jit
@@ -101,7 +149,7 @@ def attend(
     rows = first + tl.arange(0, down)
     own = _rows(queries + i * q0 + j * q1 + n * q2, query_pitch, rows, count, head, width, False)
     if sign != 1:
-        own = (own * sign).to(own.dtype)
+        own = [(piece * sign).to(piece.dtype) for piece in own]
     keys += i * k0 + j * k1 + n * k2
     values += i * v0 + j * v1 + n * v2
     if single:  # all three loads are then in flight together
@@ -114,11 +162,11 @@ def attend(
     # Scores are kept in powers of two, unless a mask is added to them.
     factor = (scale if sign != 0 else 1.0) * (1.0 if additive else _LOG2_E)
     if is_split:
-        own_largest = tl.max(tl.abs(own), 1)
-        own_high, own_low = split(own * scale_for(own_largest)[:, None])
+        own_largest = _largest(own, 1)
+        own = [split(piece * scale_for(own_largest)[:, None]) for piece in own]
         own_factor = inverse_scale(scale_for(own_largest)) * factor
     top, total = tl.full((down,), _NOTHING, tl.float32), tl.zeros((down,), tl.float32)
-    sums = tl.zeros((down, value_width), tl.float32)
+    sums = [tl.zeros((down, at.shape[1]), tl.float32) for at in _channels(value_width)]
     largest_key, largest_value = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     stop = tl.minimum(length, first + down) if causal else length
     clear = (tl.minimum(length, first) if causal else length) // across * across
@@ -129,8 +177,8 @@ def attend(
             columns = start + tl.arange(0, across)
             if planes is not None:
                 halves = planes + start * (2 * (width + value_width))
-                key_high, key_low = _planes(halves, width, across)
-                value_high, value_low = _planes(halves + 2 * across * width, value_width, across)
+                key_halves = _planes(halves, width, across)
+                value_halves = _planes(halves + 2 * across * width, value_width, across)
                 # Loaded a turn ahead, to hide the wait.
                 key_size, value_size = next_key_size, next_value_size
                 sizes = tops + tl.minimum(start + across, length - 1) // across * 2
@@ -138,15 +186,15 @@ def attend(
             elif not single:
                 key_tile = _rows(keys, key_pitch, columns, length, head, width, edge == 0)
                 value_tile = _rows(values, value_pitch, columns, length, value_head, value_width, edge == 0)
+            if is_split and planes is None:
+                key_halves, key_size = _split_tile(key_tile)
+            scores = _scores(own, key_halves if is_split else key_tile, is_split)
             if is_split:
-                if planes is None:
-                    key_high, key_low, key_size = _split_tile(key_tile)
                 largest_key = tl.maximum(largest_key, key_size)
-                scores = triple_product(own_high, own_low, tl.trans(key_high), tl.trans(key_low))
                 # Never zero, which would make NaN of a score that is masked out.
                 late = tl.maximum(own_factor * inverse_scale(scale_for(key_size)), 2.0**-126)
             else:
-                scores, late = tl.dot(own, tl.trans(key_tile)), tl.full((down,), factor, tl.float32)
+                late = tl.full((down,), factor, tl.float32)
             if additive:  # otherwise, scores are scaled as their level is subtracted
                 scores, late = scores * late[:, None], tl.full((down,), 1.0, tl.float32)
             if mask is not None:
@@ -173,20 +221,20 @@ def attend(
             top, total = new_top, total * fade + tl.sum(weights, 1)
             if is_split:
                 if planes is None:
-                    value_high, value_low, value_size = _split_tile(value_tile)
+                    value_halves, value_size = _split_tile(value_tile)
                 largest_value = tl.maximum(largest_value, value_size)
-                weights_high, weights_low = split(weights * _WEIGHT_SCALE)
-                part = triple_product(weights_high, weights_low, value_high, value_low)
-                sums = sums * fade[:, None] + part * inverse_scale(scale_for(value_size))
+                sums = _gathered(sums, fade, weights, value_halves, value_size, True)
             else:
-                sums = tl.dot(weights.to(value_tile.dtype), value_tile, sums * fade[:, None])
-    result = sums * tl.where(total == 0, 0.0, (1 / _WEIGHT_SCALE if is_split else 1.0) / total)[:, None]
-    channels = tl.arange(0, value_width)[None, :]
-    out += i * o0 + j * o1 + n * o2 + rows[:, None] * out_pitch + channels
-    tl.store(out, result, (rows[:, None] < count) & (channels < value_head))
+                sums = _gathered(sums, fade, weights, value_tile, None, False)
+    share = tl.where(total == 0, 0.0, (1 / _WEIGHT_SCALE if is_split else 1.0) / total)
+    out += i * o0 + j * o1 + n * o2 + rows[:, None] * out_pitch
+    bits = tl.zeros((down,), tl.int32)  # of each row's greatest magnitude, by which NaN is the greatest
+    for piece in tl.static_range(len(sums)):
+        result, channels = sums[piece] * share[:, None], _channels(value_width)[piece]
+        tl.store(out + channels, result, (rows[:, None] < count) & (channels < value_head))
+        bits = tl.maximum(bits, tl.max(result.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1))
     if doubts is not None:
-        # As bits, by which NaN is the greatest.
-        size = tl.max(result.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
+        size = bits.to(tl.float32, bitcast=True)
         sure = size < -_NOTHING
         if is_split:
             sure &= own_largest * largest_key * factor <= _SCORE_RANGE * tl.maximum(tl.abs(top), 1.0)

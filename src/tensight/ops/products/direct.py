@@ -5,6 +5,7 @@ import math
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.ops.products.form import Plane, Product, held_type, offsets
+from tensight.ops.rounding import ceil_div
 
 _HEIGHT, _WIDTH = 4, 2  # of an item's outputs
 _IN_FLIGHT = 4  # terms
@@ -15,7 +16,7 @@ def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, plane: Plane) -> None:
     """An item makes some neighbouring rows of some columns. Neighbouring items take neighbouring columns."""
     (item, _), held = k.position(), held_type(a.dtype)
     (m, row_strides), (n, column_strides), (depth, inner_strides) = plane[1:]
-    across, down = (n + _WIDTH - 1) // _WIDTH, (m + _HEIGHT - 1) // _HEIGHT
+    across, down = ceil_div(n, _WIDTH), ceil_div(m, _HEIGHT)
     rows = [item // across % down * _HEIGHT + row for row in range(_HEIGHT)]
     columns = [item % across + column * across for column in range(_WIDTH)]
     bases = offsets(plane.outer, item // across // down)
@@ -51,8 +52,8 @@ def multiply(product: Product, dtype: k.DType) -> Array:
     plane, out = product.plane(), empty(product.shape, dtype, product.a.device)
     items = (
         math.prod(axis.size for axis in plane.outer)
-        * -(-plane.rows.size // _HEIGHT)
-        * -(-plane.columns.size // _WIDTH)
+        * ceil_div(plane.rows.size, _HEIGHT)
+        * ceil_div(plane.columns.size, _WIDTH)
     )
     launch(_multiply, items, out, product.a, product.b, plane)
     return out

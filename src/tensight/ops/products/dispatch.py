@@ -1,13 +1,16 @@
 """Gives a product of two operands to the kernel that suits its sizes, dtype and device."""
 
+from collections.abc import Callable
+
 from tensight import kernel as k
 from tensight.array import Array
 from tensight.ops.copy import join
 from tensight.ops.elementwise.functions import apply
 from tensight.ops.folding import fold
-from tensight.ops.products import direct, library, panels, portable, tensor, tiny
+from tensight.ops.products import direct, dots, library, panels, portable, split, tensor, tiny
 from tensight.ops.products.form import LONGEST_SUM, Epilogue, Product, finish, held_type
 from tensight.ops.reductions import Total, reduced
+from tensight.ops.rounding import ceil_div, round_up
 from tensight.ops.shapes import broadcast
 
 _SHORTEST_PART = 256
@@ -45,20 +48,15 @@ def _in_parts(product: Product, length: int) -> Array:
     )
 
 
-def _on_tensor_cores(product: Product) -> bool:
-    dtype = product.a.dtype
-    return (
-        tensor.split_wins(product)
-        if dtype == k.f32
-        else k.is_float(dtype) and dtype.itemsize == 2 and bool(product.a.device.tensor_cores)
-    )
+def _thin_kernel(product: Product) -> Callable[[Product, k.DType], Array] | None:
+    return dots.multiply if dots.suits(product) else direct.multiply if direct.suits(product) else None
 
 
 def _own(product: Product, epilogue: Epilogue, dtype: k.DType) -> Array:
-    if direct.suits(product):
-        return finish(direct.multiply(product, _unfinished(dtype, epilogue)), epilogue, dtype)
-    if _on_tensor_cores(product):
-        return tensor.multiply(product, epilogue, dtype)
+    if thin := _thin_kernel(product):
+        return finish(thin(product, _unfinished(dtype, epilogue)), epilogue, dtype)
+    if split.wins(product):
+        return split.multiply(product, epilogue)
     if product.a.device.target.is_gpu:
         return portable.multiply(product, epilogue, dtype)
     return finish(panels.multiply(product, _unfinished(dtype, epilogue)), epilogue, dtype)
@@ -76,11 +74,13 @@ def _library_wins(product: Product, epilogue: Epilogue) -> bool:
     if device.kind == "cpu":
         # With AVX-512 ours is as fast as the best BLAS. Elsewhere that may have more, such as Apple's matrix unit.
         return device.target.lanes < 16 and dtype.itemsize >= 4 and min(product.sizes[1:]) >= _LEAST_FOR_BLAS
-    if device.kind != "cuda" or direct.suits(product):
+    if device.kind != "cuda" or _thin_kernel(product) or split.wins(product):
         return False
-    return not _on_tensor_cores(product) or (
-        dtype != k.f32 and epilogue.is_empty and not tensor.padding_wins(product)
-    )
+    if not tensor.takes(product):
+        return True
+    if dtype.itemsize == 2:
+        return epilogue.is_empty and tensor.is_large(product) and tensor.is_aligned(product)
+    return tensor.is_large(product) or (dtype == k.f64 and not epilogue.is_empty)
 
 
 def _parts(product: Product) -> int:
@@ -88,14 +88,11 @@ def _parts(product: Product) -> int:
     (count, m, n, depth), device = product.sizes, product.a.device
     if device.target.is_gpu:
         filling = (
-            device.parallelism
-            * device.target.lanes
-            * (8 if _on_tensor_cores(product) else 4)
-            // (count * m * n)
+            device.parallelism * device.target.lanes * (8 if split.wins(product) else 4) // (count * m * n)
         )
     else:
-        filling = panels.teams_wanted(product) // (count * -(-m // panels.SHORTEST) * -(-n // 64))
-    return max(-(-depth // LONGEST_SUM), min(filling, depth // _SHORTEST_PART))
+        filling = panels.teams_wanted(product) // (count * ceil_div(m, panels.SHORTEST) * ceil_div(n, 64))
+    return int(max(ceil_div(depth, LONGEST_SUM), min(filling, depth // _SHORTEST_PART)))
 
 
 def multiply(product: Product, epilogue: Epilogue) -> Array:
@@ -109,7 +106,9 @@ def multiply(product: Product, epilogue: Epilogue) -> Array:
         return finish(_by_folding(product, _unfinished(dtype, epilogue)), epilogue, dtype)
     if _library_wins(product, epilogue):
         return finish(library.multiply(product), epilogue, dtype)
+    if tensor.takes(product) and not (_thin_kernel(product) or split.wins(product)):
+        return tensor.multiply(product, epilogue, dtype)
     parts = _parts(product)
     if parts > 1:
-        return finish(_in_parts(product, -(-depth // (64 * parts)) * 64), epilogue, dtype)
+        return finish(_in_parts(product, round_up(ceil_div(depth, parts), 64)), epilogue, dtype)
     return _own(product, epilogue, dtype)

@@ -14,6 +14,8 @@ from tensight.ops.shapes import reshaped
 
 ADDED_IN_A_ROW = 128
 """Terms that go into one running sum before it joins the total."""
+NEAR = (1, 2)
+"""Strides that are worth compiling in: a vector's elements then come from whole loads."""
 LONGEST_SUM = 8192
 """The most terms that one launch of our kernels adds. They add in two levels, which is accurate this far."""
 
@@ -118,13 +120,11 @@ def offsets(axes: Sequence[Any], index: k.Value) -> list[k.Value]:
     return totals
 
 
-def padded(array: Array, rows: int, columns: int) -> Array:
-    """A contiguous copy of a batch of matrices, filled out with zeros."""
-    (count, height, width) = array.shape
-    result = empty((count, rows, columns), array.dtype, array.device)
-    copy_into(result[:, :height, :width], array)
-    fill(result[:, :, width:], 0)
-    fill(result[:, height:], 0)
+def padded(array: Array, length: int) -> Array:
+    """A contiguous copy whose last axis is filled out with zeros."""
+    result = empty((*array.shape[:-1], length), array.dtype, array.device)
+    copy_into(result[..., : array.shape[-1]], array)
+    fill(result[..., array.shape[-1] :], 0)
     return result
 
 
@@ -147,11 +147,18 @@ class Epilogue(NamedTuple):
         return all(part is None for part in self)
 
 
-def finished(
+def _finished(
     value: k.Value, bias: k.Value | None, residual: k.Value | None, activation: str | None
 ) -> k.Value:
     value = activate(value if bias is None else value + bias, activation)
     return value if residual is None else value + residual
+
+
+def store_finished(out: k.Ref, place: k.Value, column: k.Value, value: k.Value, epilogue: Epilogue) -> None:
+    bias, residual = (
+        None if x is None else x[at] for x, at in zip(epilogue[:2], (column, place), strict=True)
+    )
+    out[place] = _finished(value, bias, residual, epilogue.activation)
 
 
 class _Finish(NamedTuple):
@@ -161,7 +168,7 @@ class _Finish(NamedTuple):
 
     def __call__(self, value: k.Value, *more: k.Value) -> list[k.Value]:
         return [
-            finished(
+            _finished(
                 value,
                 more[0] if self.has_bias else None,
                 more[-1] if self.has_residual else None,

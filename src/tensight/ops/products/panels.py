@@ -6,12 +6,14 @@ from typing import NamedTuple
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.ops.copy import contiguous
-from tensight.ops.products.form import ADDED_IN_A_ROW, Plane, Product, held_type, offsets
+from tensight.ops.products.form import ADDED_IN_A_ROW, NEAR, Plane, Product, held_type, offsets
+from tensight.ops.rounding import ceil_div, round_up
 
 _TALLEST = 720  # rows that share a panel; their totals stay in the second-level cache
 SHORTEST = 48
 """The fewest rows that pay for packing a panel of their own."""
 _TOO_NARROW = 4  # columns
+_WORTH_PAIRING = 64  # columns, for a copy of `a` in which one load gives two terms
 _WORTH_A_TEAM = 1 << 19  # multiply-adds
 
 
@@ -24,7 +26,9 @@ class _Tile(NamedTuple):
     """That one instruction multiplies: 2 for pairs of bfloat16."""
     a_runs_inward: bool
     b_runs: str | None
-    """The axis along which b's elements are neighbours: "columns" or "inner"."""
+    """The axis along which b's elements are neighbours, or nearly: "columns" or "inner"."""
+    b_step: int
+    """Its stride along that, or 0."""
 
 
 def _word(terms: list[k.Value], dtype: k.DType) -> k.Value:
@@ -40,10 +44,11 @@ def _pack(panel: k.Ref, b: k.Ref, plane: Plane, tile: _Tile, width: k.Value, dep
         left = run * lanes
         for first in k.loop(0, depth, lanes if tile.b_runs == "inner" else tile.terms):
             if tile.b_runs == "inner":
-                starts = [k.minimum(left + column, width - 1) * across + first for column in range(lanes)]
-                terms = k.team.transposed([b.load(start + lane, lane < depth - first) for start in starts])
+                starts = [k.minimum(left + column, width - 1) * across for column in range(lanes)]
+                place = (first + lane) * tile.b_step
+                terms = k.team.transposed([b.load(start + place, lane < depth - first) for start in starts])
             else:
-                own = left + lane if tile.b_runs else (left + lane) * across
+                own = (left + lane) * (tile.b_step or across)
                 wanted = [lane < width - left, (lane < width - left) & (first + 1 < depth)]
                 terms = [b.load((first + n) * along + own, wanted[n]) for n in range(tile.terms)]
             for n in range(0, len(terms), tile.terms):
@@ -56,7 +61,7 @@ def _prefetch(b: k.Ref, plane: Plane, tile: _Tile, turn: k.Value) -> None:
     with k.if_(turn < ADDED_IN_A_ROW // 2):
         for term in range(2 * tile.terms):
             start = (turn * (2 * tile.terms) + term) * plane.inner.strides[2]
-            for column in range(0, tile.runs * k.target().lanes, 64 // b.dtype.itemsize):
+            for column in range(0, tile.runs * k.target().lanes * tile.b_step, 64 // b.dtype.itemsize):
                 b.prefetch(start + column)
 
 
@@ -88,7 +93,7 @@ def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, plane: Plane, share: k.Value, *, t
     """
     (lane, team), lanes, held = k.position(), k.target().lanes, held_type(a.dtype)
     (m, row_strides), (n, column_strides), (length, inner_strides) = plane[1:]
-    across, down = (n + tile.runs * lanes - 1) // (tile.runs * lanes), (m + share - 1) // share
+    across, down = ceil_div(n, tile.runs * lanes), ceil_div(m, share)
     left, top = team % across * (tile.runs * lanes), team // across % down * share
     out, a, b = (
         x.shifted(base + top * row_strides[which] + left * column_strides[which])
@@ -126,17 +131,28 @@ def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, plane: Plane, share: k.Value, *, t
                             out[highest * row_strides[0] + row * row_strides[0] + run * lanes + lane] = total
 
 
+def _is_in_pairs(a: Array) -> bool:
+    return k.is_bfloat16(a.dtype) and a.device.target.bfloat_dot
+
+
 def _choose_tile(a: Array, plane: Plane) -> _Tile:
     _, rows, columns, inner = plane
     target, size = a.device.target, held_type(a.dtype).itemsize
     registers = (12 if target.lanes == 8 else 24) * 4 // size  # for sums; x86 has 16 without AVX-512
-    vectors = -(-columns.size // target.lanes)
+    vectors = ceil_div(columns.size, target.lanes)
     # The widest of those that waste little on the last panel.
-    runs = min(range(registers // 6, 0, -1), key=lambda runs: -(-vectors // runs) * (runs + 0.5))
-    in_pairs = k.is_bfloat16(a.dtype) and target.bfloat_dot
-    b_runs = "columns" if columns.strides[2] == 1 else "inner" if inner.strides[2] == 1 else None
+    runs = min(range(registers // 6, 0, -1), key=lambda runs: ceil_div(vectors, runs) * (runs + 0.5))
+    steps = {"columns": columns.strides[2], "inner": inner.strides[2]}
+    b_runs = next((axis for step in NEAR for axis in steps if steps[axis] == step), None)
     height = 4 if rows.size <= 4 else 6 if rows.size <= 6 else min(8, registers // runs)
-    return _Tile(height, runs, 2 if in_pairs else 1, inner.strides[1] == 1, b_runs)
+    return _Tile(
+        height,
+        runs,
+        2 if _is_in_pairs(a) else 1,
+        inner.strides[1] == 1,
+        b_runs,
+        steps[b_runs] if b_runs else 0,
+    )
 
 
 def _with_long_columns(product: Product) -> Product:
@@ -154,11 +170,13 @@ def teams_wanted(product: Product) -> int:
 
 def multiply(product: Product, dtype: k.DType) -> Array:
     product, device = _with_long_columns(product.with_one_inner_axis()), product.a.device
+    if _is_in_pairs(product.a) and product.a.strides[-1] != 1 and product.sizes[2] >= _WORTH_PAIRING:
+        product = product._replace(a=contiguous(product.a))
     plane, out = product.plane(), empty(product.shape, dtype, device)
     tile, m = _choose_tile(product.a, plane), plane.rows.size
-    across = -(-plane.columns.size // (tile.runs * device.target.lanes))
+    across = ceil_div(plane.columns.size, tile.runs * device.target.lanes)
     panels = math.prod(axis.size for axis in plane.outer) * across
-    down = max(-(-m // _TALLEST), min(teams_wanted(product) // panels, m // SHORTEST))
-    share = -(-m // (down * tile.rows)) * tile.rows
-    launch(_multiply, panels * -(-m // share), out, product.a, product.b, plane, share, tile=tile)
+    down = max(ceil_div(m, _TALLEST), min(teams_wanted(product) // panels, m // SHORTEST))
+    share = round_up(ceil_div(m, down), tile.rows)
+    launch(_multiply, panels * ceil_div(m, share), out, product.a, product.b, plane, share, tile=tile)
     return out

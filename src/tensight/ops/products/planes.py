@@ -12,6 +12,7 @@ from tensight.ops.copy import fill
 from tensight.ops.elementwise.schedule import Axis, map_into, merged
 from tensight.ops.folding import State, fold
 from tensight.ops.products.form import offsets
+from tensight.ops.rounding import round_up
 from tensight.ops.shapes import reshaped_view
 
 _FLOOR = 2.0**-25  # the most that a scaled element loses to underflow
@@ -68,12 +69,12 @@ class Planes(NamedTuple):
     """An operand as (count, rows, padded depth) halves, and its rows' survey."""
 
     high: Any
-    low: Any = None
-    units: Any = None
+    low: Any
+    units: Any
     """What 1 in the halves stands for."""
-    losses: Any = None
+    losses: Any
     """The most that underflow takes from an element, over the share of an output that it may take."""
-    sums: Any = None
+    sums: Any
     """Of the halves' magnitudes. NaN if no output of the row can be vouched for."""
 
 
@@ -124,7 +125,7 @@ def split(operand: Array, inner_axes: int, count: int, chunk: int) -> Planes:
     """It reads the operand through its strides, so a permuted one costs no copy."""
     outer, inner, device = operand.shape[:-inner_axes], operand.shape[-inner_axes:], operand.device
     depth, dtypes = math.prod(inner), (k.f32,) * 3
-    both = empty((2, *outer, pitch := depth + -depth % chunk), k.f16, device)
+    both = empty((2, *outer, pitch := round_up(depth, chunk)), k.f16, device)
     high, low = both.restrided((2, count, math.prod(outer) // count, pitch))
     lines = reshaped_view(operand, (*outer, depth))
     if lines is not None and (stride := lines.strides[-1]) in (1, 2):

@@ -1,270 +1,105 @@
-"""The product kernel for any GPU and dtype. It also mends what tensor cores could not vouch for."""
+"""The product kernel for any GPU and dtype."""
 
 import math
-from typing import Any, NamedTuple
 
 from tensight import kernel as k
-from tensight.array import Array, empty, launch
+from tensight.array import Array, empty
 from tensight.ops.copy import copy_into
-from tensight.ops.elementwise.schedule import Axis
-from tensight.ops.products.form import ADDED_IN_A_ROW, Epilogue, Product, finished, held_type, offsets, padded
-
-_ROWS = 8
-_FEW_DOUBTS = 128  # for each 16,384 outputs; past this, computing them all is faster than one by one
+from tensight.ops.products.form import ADDED_IN_A_ROW, Epilogue, Product, held_type, store_finished
+from tensight.ops.products.tiles import RUN, Item, Panel, Tiling, launch_tiles
+from tensight.ops.rounding import ceil_div, round_up
 
 
-class _Walk(NamedTuple):
-    """The result is (count, m, n), contiguous; each group of axes has a's and b's strides."""
-
-    m: Any
-    n: Any
-    depth: Any
-    pitch: Any
-    batch: tuple[Axis, ...]
-    rows: tuple[Axis, ...]
-    columns: tuple[Axis, ...]
-    inner: tuple[Axis, ...]
-
-
-class Doubts(NamedTuple):
-    """How many outputs of each square tile, at most, were left as NaN to be computed again."""
-
-    counts: Any
-    side: Any
-
-
-class _Tile:
-    """A team's outputs: `_ROWS` rows, and `runs` runs of `run` neighbouring columns for each lane."""
-
-    def __init__(self, walk: _Walk, run: int, runs: int) -> None:
-        (lane, team), lanes = k.position(), k.target().lanes
-        # Teams that run together take the same columns, and then the next rows, so both operands stay cached.
-        down, across = (
-            (walk.m + _ROWS - 1) // _ROWS,
-            (walk.n + lanes * run * runs - 1) // (lanes * run * runs),
-        )
-        self.item, self.top = team // (down * across), team % down * _ROWS
-        self.left = team // down % across * (lanes * run * runs)
-        self.starts = [self.left + (number * lanes + lane) * run for number in range(runs)]
-        self.walk, self.run, self.bases = walk, run, offsets(walk.batch, self.item)
-
-    def row_offset(self, row: k.Value) -> k.Value:
-        return self.bases[0] + offsets(self.walk.rows, k.minimum(row, self.walk.m - 1))[0]
-
-    def column_offset(self, column: k.Value) -> k.Value:
-        return self.bases[1] + offsets(self.walk.columns, k.minimum(column, self.walk.n - 1))[1]
-
-    def place(self, row: k.Value, column: k.Value) -> k.Value:
-        at: k.Value = (self.item * self.walk.m + row) * self.walk.pitch + column
-        return at
-
-
-def _store(
-    out: k.Ref, at: k.Value, column: k.Value, value: k.Value, epilogue: Epilogue, activation: str | None
-) -> None:
-    bias, residual = (
-        None if x is None else x[index] for x, index in zip(epilogue[:2], (column, at), strict=True)
-    )
-    out[at] = finished(value, bias, residual, activation)
-
-
-def _all_of(tile: _Tile, a: k.Ref, b: k.Ref, dtype: k.DType, packed: bool) -> k.Ref:
-    """If `packed`, a runs along the inner axis and b along the columns, both in whole aligned runs."""
-    walk, run = tile.walk, tile.run
-    rows = [tile.row_offset(tile.top + row) for row in range(_ROWS)]
-    columns = [tile.bases[1] + start if packed else tile.column_offset(start) for start in tile.starts]
-    # Unpacked columns are clamped, and WebGPU may read past an array's end.
-    exists = [start < walk.n if packed and k.target().kind != "webgpu" else None for start in tile.starts]
-    # In memory, not registers: they are touched once a block, and the epilogue can then be a loop.
-    totals = k.local(_ROWS * run * len(columns), dtype)
-    for slot in k.loop(0, totals_size := _ROWS * run * len(columns)):
-        totals[slot] = 0
-    for block in k.loop(0, walk.depth, ADDED_IN_A_ROW):
-        sums = [[k.var(0, dtype) for _ in range(totals_size // _ROWS)] for _ in rows]
-        for term in k.loop(block, k.minimum(block + ADDED_IN_A_ROW, walk.depth), run):
-            along_a, along_b = offsets(walk.inner, term)
-            own = [a.load_wide(row + along_a, run, aligned=True) for row in rows]
-            for step in range(run):
-                at = along_b + step * walk.inner[-1].strides[1]
-                theirs = [
-                    value.to(dtype)
-                    for column, mask in zip(columns, exists, strict=True)
-                    for value in b.load_wide(column + at, run, aligned=True, mask=mask)
-                ]
-                for row_sums, mine in zip(sums, own, strict=True):
-                    for total, value in zip(row_sums, theirs, strict=True):
-                        total.set(total + mine[step].to(dtype) * value)
-        for number, part in enumerate(part for row in sums for part in row):
-            totals[number] = totals[number] + part
-    return totals
-
-
-def _write(out: k.Ref, tile: _Tile, totals: k.Ref, epilogue: Epilogue, activation: str | None) -> None:
-    width = tile.run * len(tile.starts)
-    lanes, lane = k.target().lanes, k.position()[0]
-    for number in k.loop(0, k.minimum(tile.walk.m - tile.top, _ROWS) * width):
-        across = number % width
-        column = tile.left + (across // tile.run * lanes + lane) * tile.run + across % tile.run
-        with k.if_(column < tile.walk.n):
-            _store(
-                out,
-                tile.place(tile.top + number // width, column),
-                column,
-                totals[number],
-                epilogue,
-                activation,
-            )
-
-
-@k.kernel(team=True)
 def _multiply(
     out: k.Ref,
     a: k.Ref,
     b: k.Ref,
-    walk: _Walk,
+    sizes: tuple[k.Value, ...],
+    strides: tuple[tuple[k.Value, ...], ...],
     epilogue: Epilogue,
     *,
+    tiling: Tiling,
     activation: str | None,
-    run: int,
-    runs: int,
 ) -> None:
-    """It is fast because a lane holds up to 64 sums in registers, so that each load feeds eight products."""
-    tile = _Tile(walk, run, runs)
-    _write(out, tile, _all_of(tile, a, b, held_type(a.dtype), packed=True), epilogue, activation)
-
-
-def _one_of(tile: _Tile, a: k.Ref, b: k.Ref, row: k.Value, column: k.Value) -> k.Value:
-    """One output, by the whole team."""
-    (lane, _), lanes, walk = k.position(), k.target().lanes, tile.walk
-    own, theirs, total = tile.row_offset(row), tile.column_offset(column), k.var(0.0)
-    for first in k.loop(0, walk.depth, 16 * lanes):
-        products = []
-        for term in (first + number * lanes + lane for number in range(16)):
-            along_a, along_b = offsets(walk.inner, term)
-            products.append(
-                a.load(own + along_a, term < walk.depth) * b.load(theirs + along_b, term < walk.depth)
-            )
-        total.set(total + k.add_up(products))
-    return k.team.total(total.get())
-
-
-@k.kernel(team=True)
-def _mend(
-    out: k.Ref,
-    a: k.Ref,
-    b: k.Ref,
-    walk: _Walk,
-    epilogue: Epilogue,
-    doubts: Doubts,
-    *,
-    activation: str | None,
-    runs: int,
-) -> None:
-    tile, side = _Tile(walk, 1, runs), doubts.side
-    down, across = (walk.m + side - 1) // side, (walk.n + side - 1) // side
-    count = doubts.counts[(tile.item * down + tile.top // side) * across + tile.left // side]
-    with k.if_(count * 128 * 128 >= _FEW_DOUBTS * side * side):
-        _write(out, tile, _all_of(tile, a, b, k.f32, packed=False), epilogue, activation)
-    with k.else_(), k.if_(count > 0):
-        waiting, lanes, lane = k.var(0, k.i32), k.target().lanes, k.position()[0]
-        for row in range(_ROWS):
-            for number, start in enumerate(tile.starts):
-                marked = out.load(
-                    tile.place(tile.top + row, start), (tile.top + row < walk.m) & (start < walk.n)
-                )
-                waiting.set(waiting | k.is_nan(marked).to(k.i32) << row * runs + number)
-        chosen = k.var(0, k.i32)
-
-        def more() -> k.Value:
-            lowest = k.popcount((waiting & -waiting) - 1)
-            chosen.set(k.team.least(k.where(waiting != 0, lowest * lanes + lane, 32 * lanes).to(k.i32)))
-            return chosen < 32 * lanes
-
-        with k.while_(more):
-            row_, column = tile.top + chosen // (lanes * runs), tile.left + chosen % (lanes * runs)
-            value = _one_of(tile, a, b, row_, column)
-            with k.if_(lane == chosen % lanes):
-                _store(out, tile.place(row_, column), column, value, epilogue, activation)
-                waiting.set(waiting & waiting - 1)
-
-
-def _walk(product: Product, pitch: int) -> _Walk:
-    _, m, n, depth = product.sizes
-    batch, rows, columns, inner = map(tuple, product.groups())
-    return _Walk(m, n, depth, pitch, batch, rows, columns, inner)
-
-
-def mend(out: Array, product: Product, epilogue: Epilogue, doubts: Doubts) -> None:
-    """Compute again, in plain float32, the outputs that were left in doubt."""
-    (count, m, n, _), lanes = product.sizes, out.device.target.lanes
-    runs = min(doubts.side // lanes, 4)
-    teams = count * -(-m // _ROWS) * -(-n // (runs * lanes))
-    plain = epilogue._replace(activation=None)
-    launch(
-        _mend,
-        teams,
-        out,
-        product.a,
-        product.b,
-        _walk(product, n),
-        plain,
-        doubts,
-        activation=epilogue.activation,
-        runs=runs,
+    """`a` is (count, depth, m) and `b` (count, depth, n). `strides` has those of each array's first two axes."""
+    (_, tile), (m, n, depth), item = k.position(), sizes, Item(tiling, held_type(a.dtype))
+    down, across = ceil_div(m, tiling.height), ceil_div(n, tiling.width)
+    matrix, top, left = (
+        tile // (down * across),
+        tile % down * tiling.height,
+        tile // down % across * tiling.width,
     )
+    (out_step, out_pitch), (a_step, a_pitch), (b_step, b_pitch) = strides
+    panels = (
+        Panel(tiling, tiling.height, a.shifted(matrix * a_step + top), a_pitch, depth, m - top),
+        Panel(tiling, tiling.width, b.shifted(matrix * b_step + left), b_pitch, depth, n - left),
+    )
+    # In memory, not registers: they are touched once a block, and the epilogue can then be a loop.
+    totals = k.local(size := tiling.rows * tiling.columns, item.dtype)
+    for slot in k.loop(0, size):
+        totals[slot] = 0
+    for block in k.loop(0, depth, ADDED_IN_A_ROW):
+        sums = item.zeros(tiling.columns)
+        item.multiply(sums, panels, block, k.minimum(block + ADDED_IN_A_ROW, depth))
+        for number, part in enumerate(part for row_sums in sums for part in row_sums):
+            totals[number] = totals[number] + part
+    for slot in k.loop(0, size):
+        row, column = top + item.row(slot // tiling.columns), left + item.column(slot % tiling.columns)
+        with k.if_((row < m) & (column < n)):
+            place = matrix * out_step + row * out_pitch + column
+            store_finished(out, place, column, totals[slot], epilogue._replace(activation=activation))
 
 
-def _in_runs(array: Array, run: int, rows: int) -> Array:
-    """(count, rows, length) with its last axis in whole aligned runs, copied and padded with zeros if need be."""
-    _, height, length = array.shape
+def choose_tiling(product: Product) -> Tiling:
+    """Larger tiles need fewer loads, but only pay while there are enough of them to fill the device."""
+    (count, m, n, _), device = product.sizes, product.a.device
+    chunk = 64 // held_type(product.a.dtype).itemsize
+    if min(m, n) <= 32:
+        return Tiling(8, 8, 4, 4, chunk)
+    if min(m, n) <= 64 or count * m * n < 512 * device.parallelism or chunk < 16:
+        return Tiling(16, 16, 4, 4, chunk)
+    return Tiling(16, 16, 8, 8, chunk)
+
+
+def _in_runs(array: Array) -> Array:
+    """With its last axis in aligned runs, copied if need be. What fills the last run may be anything."""
+    count, height, length = array.shape
     steps = [stride for size, stride in zip(array.shape[:2], array.strides, strict=False) if size > 1]
-    if array.strides[2] == 1 and height == rows and math.gcd(run, length, array.offset, *steps) == run:
+    is_bindable = array.window.high - array.window.low <= array.device.window_limit
+    if array.strides[2] == 1 and math.gcd(RUN, length, array.offset, *steps) == RUN and is_bindable:
         return array
-    return padded(array, rows, length + -length % run)
+    result = empty((count, height, round_up(length, RUN)), array.dtype, array.device)
+    copy_into(result[..., :length], array)
+    return result
 
 
-def _launch(out: Array, a: Array, b: Array, epilogue: Epilogue, run: int, runs: int) -> None:
-    """`b` is (count, k, n). What is too large for the device to take at once is halved."""
-    (count, m, n), device = out.shape, out.device
-    spans = [x.window.high - x.window.low for x in (out, a, b)]
-    if max(spans) > device.window_limit or (
-        out.size * a.shape[2] > device.launch_limit and out.size > 1 << 16
-    ):
-        axis = 0 if count > 1 else 2 if spans[2] > device.window_limit else 1
+def _launch(out: Array, a: Array, b: Array, epilogue: Epilogue, tiling: Tiling) -> None:
+    """`a` is (count, m, depth) and `b` (count, n, depth). What is too much for one launch is halved."""
+    (count, m, n), depth, device = out.shape, a.shape[2], out.device
+    a_bytes, b_bytes = (count * round_up(size, RUN) * depth * a.dtype.itemsize for size in (m, n))
+    is_slow = out.size * depth > device.launch_limit and out.size > 1 << 16
+    if is_slow or max(out.window.high - out.window.low, a_bytes, b_bytes) > device.window_limit:
+        axis = 0 if count > 1 else 2 if b_bytes > device.window_limit or m == 1 else 1
         middle = out.shape[axis] // 2 // 16 * 16 or out.shape[axis] // 2
         for half in (slice(middle), slice(middle, None)):
             cut = tuple(half if number == axis else slice(None) for number in range(3))
             bias, residual = (
                 None if x is None else x[at] for x, at in zip(epilogue[:2], (cut[2], cut), strict=True)
             )
-            part = b[cut[0], :, cut[2]]
-            if axis == 2:  # columns lie across the whole buffer, so they must move to be bound alone
-                copy_into(part := empty(part.shape, part.dtype, device), b[cut[0], :, cut[2]])
-            _launch(out[cut], a[cut[:2]], part, epilogue._replace(bias=bias, residual=residual), run, runs)
+            _launch(
+                out[cut], a[cut[:2]], b[cut[::2]], epilogue._replace(bias=bias, residual=residual), tiling
+            )
         return
-    walk = _walk(Product(a, b.mT, 1, 1), out.strides[1])._replace(
-        n=n, inner=(Axis(a.shape[2], (1, b.strides[1])),)
-    )
-    teams = count * -(-m // _ROWS) * -(-n // (device.target.lanes * run * runs))
-    plain = epilogue._replace(activation=None)
-    launch(_multiply, teams, out, a, b, walk, plain, activation=epilogue.activation, run=run, runs=runs)
+    arrays = (out, _in_runs(a.mT), _in_runs(b.mT))
+    launch_tiles(
+        _multiply, count * ceil_div(m, tiling.height) * ceil_div(n, tiling.width), *arrays, (m, n, depth),
+        tuple(x.strides[:2] for x in arrays), epilogue._replace(activation=None),
+        tiling=tiling, activation=epilogue.activation,
+    )  # fmt: skip
 
 
 def multiply(product: Product, epilogue: Epilogue, dtype: k.DType) -> Array:
-    (count, m, n, _), (a, b) = product.sizes, product.flat()
-    device, lanes = a.device, a.device.target.lanes
-    run = 4 if a.dtype.itemsize <= 4 and n > 2 * lanes else 1
-    # Wider tiles need fewer loads, but only pay while there are enough of them to fill the device.
-    is_large = n > lanes * run and count * m * n >= device.parallelism * _ROWS * lanes * run
-    a = _in_runs(a, run, m)
-    out = empty((count, m, n), dtype, device)
+    out = empty(product.sizes[:3], dtype, product.a.device)
     residual = None if epilogue.residual is None else epilogue.residual.restrided(out.shape)
-    _launch(
-        out,
-        a,
-        _in_runs(b.mT, run, a.shape[2]),
-        epilogue._replace(residual=residual),
-        run,
-        2 if is_large else 1,
-    )
+    _launch(out, *product.flat(), epilogue._replace(residual=residual), choose_tiling(product))
     return out.restrided(product.shape)

@@ -1,8 +1,7 @@
-"""Products on NVIDIA's tensor cores: half precision as it is, and float32 split into two float16s.
+"""Products on NVIDIA's tensor cores in one launch, which reads the operands through their strides.
 
-Each row of one operand and column of the other is scaled by its own power of two. An element far below its
-row's largest then loses a little to underflow. The kernel bounds what that can do to each output, and leaves
-those that it cannot vouch for to `portable.mend`.
+Half precision and float64 go in as they are. A float32 is split on the way into two numbers of 11 bits that have
+its own range, so that nothing needs a scale or a guard. That costs twice what `split` does for each term.
 """
 
 import math
@@ -10,31 +9,54 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
-from tensight.backends import Device, TritonKernel, hint
-from tensight.ops.products import portable
-from tensight.ops.products.form import LONGEST_SUM, Epilogue, Product, padded
-from tensight.ops.products.planes import Planes, split
+from tensight.backends import TritonKernel, hint
+from tensight.ops.elementwise.schedule import Axis
+from tensight.ops.products.form import LONGEST_SUM, Epilogue, Product, finish, held_type, padded
+from tensight.ops.reductions import reduced
+from tensight.ops.rounding import ceil_div, power_of_two, round_up
 
 _KERNEL = TritonKernel("tensight.ops.products.tensor_triton", "multiply")
-# On other cards, three half-precision products cost more than one in float32.
-_FAST_HALVES = (80, 90, 100, 103)
-_WIDEST_CHUNK = 64
+FAST_HALVES = (80, 90, 100, 103)
+"""On other cards, three narrow products cost more than one in float32."""
 
 
 class Tile(NamedTuple):
-    side: int
+    height: int
+    width: int
     chunk: int
     num_warps: int
     num_stages: int
 
 
-def choose_tile(device: Device, product: Product, split: bool) -> Tile:
-    count, m, n, depth = product.sizes
-    if min(m, n) <= 64 or count * -(-m // 128) * -(-n // 128) < device.parallelism // 48:
-        if split and device.tensor_cores == 90 and depth >= 256:
-            return Tile(64, 64, 4, 3)
-        return Tile(64, 32 if split else 64, 4, 4)
-    return Tile(128, 32 if split and device.tensor_cores != 90 else 64, 8, 3)
+def takes(product: Product) -> bool:
+    dtype, card = product.a.dtype, product.a.device.tensor_cores
+    return k.is_float(dtype) and (card in FAST_HALVES if dtype.itemsize > 2 else bool(card))
+
+
+def choose_tile(product: Product) -> Tile:
+    (count, m, n, depth), device, size = product.sizes, product.a.device, product.a.dtype.itemsize
+    height, width = (min(max(16, power_of_two(side)), 128 if size == 2 else 64) for side in (m, n))
+    while (
+        max(height, width) > 32
+        and count * ceil_div(m, height) * ceil_div(n, width) * ceil_div(depth, 2048)
+        < device.parallelism // 32
+    ):
+        height, width = (height // 2, width) if height > width else (height, width // 2)
+    chunk = min(
+        max(16, power_of_two(depth)),
+        128,
+        2 * 16384 // (size * 2 * max(height, width)),
+        64 if max(height, width) > 32 else 128,
+    )
+    chunk = min(chunk, 32) if size > 2 and max(height, width) > 32 else chunk
+    work = max(height * width, (height + width) * chunk * size // 4)
+    return Tile(
+        height,
+        width,
+        chunk,
+        8 if work > 8192 else min(4, power_of_two(ceil_div(work, 1024))),
+        3 if depth > chunk else 1,
+    )
 
 
 def is_large(product: Product, fewest_terms: int = 1 << 29) -> bool:
@@ -43,66 +65,69 @@ def is_large(product: Product, fewest_terms: int = 1 << 29) -> bool:
     return count * m * n * depth >= fewest_terms and depth >= 64 and m * n >= 96 * (m + n)
 
 
-def split_wins(product: Product, fewest_terms: int = 1 << 29) -> bool:
-    return product.a.device.tensor_cores in _FAST_HALVES and is_large(product, fewest_terms)
-
-
-def kept_split_wins(product: Product) -> bool:
-    """As `split_wins`, where the second operand's planes come from `split_to_keep`."""
-    return product.sizes[3] <= LONGEST_SUM and split_wins(product, 1 << 27)
-
-
-def padding_wins(product: Product) -> bool:
-    """For half precision, over cuBLAS, whose fast kernels need every row to start on a multiple of 16 bytes."""
-    n, (a, b) = product.sizes[2], product[:2]
+def is_aligned(product: Product) -> bool:
+    """Whether every row of the operands and the result starts on a multiple of 16 bytes."""
+    n, (a, b), itemsize = product.sizes[2], product[:2], product.a.dtype.itemsize
     steps = (
         step for x in (a, b) for size, step in zip(x.shape, x.strides, strict=True) if size > 1 and step > 2
     )
-    return is_large(product) and math.gcd(8, n, a.alignment // 2, b.alignment // 2, *steps) < 8
+    return math.gcd(16, a.alignment, b.alignment, *(step * itemsize for step in (n, *steps))) == 16
 
 
-def split_to_keep(matrix: Array) -> Planes:
-    """A float32 second operand of shape (columns, depth), for any number of products."""
-    return split(matrix, 1, 1, _WIDEST_CHUNK)
-
-
-def _aligned(array: Array) -> bool:
+def _in_whole_loads(array: Array) -> bool:
     """Whether rows of half precision can be loaded 16 bytes at a time."""
     (count, _, depth), (step, pitch, stride) = array.shape, array.strides
     return stride == 1 and math.gcd(8, array.alignment // 2, depth, pitch, step * (count > 1)) == 8
 
 
-def _halves(product: Product) -> list[Planes]:
-    """Where it pays, operands are copied so that the kernel can load them whole."""
+def _prepared(product: Product) -> Product:
+    """Operands are copied if they have too many axes, or if it pays to let the kernel load them whole."""
+    product = product.with_one_inner_axis()
+    if product.a.dtype.itemsize > 2 or not is_large(product):
+        return product if all(len(axes) <= 2 for axes in product.groups()) else Product(*product.flat(), 1, 1)
     a, b = product.flat()
-    if not is_large(product) or all(_aligned(x) or _aligned(x.mT) for x in (a, b)):
-        return [Planes(a), Planes(b)]
-    depth = a.shape[2] + -a.shape[2] % 8
-    return [
-        Planes(x if x.shape[2] == depth and (_aligned(x) or _aligned(x.mT)) else padded(x, x.shape[1], depth))
-        for x in (a, b)
-    ]
+    if not all(_in_whole_loads(x) or _in_whole_loads(x.mT) for x in (a, b)):
+        depth = round_up(a.shape[2], 8)
+        a, b = (
+            x if x.shape[2] == depth and (_in_whole_loads(x) or _in_whole_loads(x.mT)) else padded(x, depth)
+            for x in (a, b)
+        )
+    return Product(a, b, 1, 1)
 
 
-def multiply(product: Product, epilogue: Epilogue, dtype: k.DType, kept: Planes | None = None) -> Array:
-    (count, m, n, _), device = product.sizes, product.a.device
-    is_split = product.a.dtype == k.f32
-    tile = choose_tile(device, product, is_split)
-    if kept is not None:
-        a, b = split(product.a, 1, 1, _WIDEST_CHUNK), kept
-    elif is_split:
-        a, b = (split(operand, product.inner_axes, count, tile.chunk) for operand in product[:2])
-    else:
-        a, b = _halves(product)
-    out, depth = empty(product.shape, dtype, device), a.high.shape[2]
-    tiles = count * -(-m // tile.side) * -(-n // tile.side)
-    doubts = empty((tiles,), k.i32, device) if is_split else None
+def _levels(axes: list[Axis], *operands: int) -> list[int | None]:
+    """The size of the second of two axes, and each operand's strides along both."""
+    far, near = axes[0] if len(axes) == 2 else None, axes[-1]
+    strides = (None if axis is None else hint(axis.strides[n]) for n in operands for axis in (far, near))
+    return [None if far is None else hint(near.size), *strides]
+
+
+def _span(product: Product, tile: Tile, tiles: int) -> int:
+    """Few tiles cannot fill the device, unless the sum is shared out too."""
+    depth, filling = product.sizes[3], product.a.device.parallelism // (2 * tile.num_warps * tiles)
+    parts = min(filling, depth // (4 * tile.chunk)) if depth > 16 * tile.chunk else 1
+    return int(round_up(ceil_div(depth, max(parts, ceil_div(depth, LONGEST_SUM))), tile.chunk))
+
+
+def multiply(product: Product, epilogue: Epilogue, dtype: k.DType) -> Array:
+    shape, product = product.shape, _prepared(product)
+    (count, m, n, depth), tile = product.sizes, choose_tile(product)
+    tiles = count * ceil_div(m, tile.height) * ceil_div(n, tile.width)
+    parts = ceil_div(depth, span := _span(product, tile, tiles))
+    out = empty((parts, count * m * n), dtype if parts == 1 else held_type(dtype), product.a.device)
+    (batch, rows, columns, (inner,)), fused = product.groups(), epilogue if parts == 1 else Epilogue()
+    a_inward, b_inward = (
+        0 < abs(inner.strides[n]) < abs(axes[-1].strides[n]) or axes[-1].strides[n] == 0
+        for n, axes in enumerate((rows, columns))
+    )
     constants: dict[str, Any] = tile._asdict()
     launch(
-        _KERNEL, tiles, out, doubts, *a, *b, epilogue.bias, epilogue.residual,
-        m if is_split else hint(m), hint(n), hint(depth), *map(hint, a.high.strides), *map(hint, b.high.strides),
-        whole=depth % tile.chunk == 0, activation=epilogue.activation, **constants,
+        _KERNEL, parts * tiles, out, product.a, product.b, fused.bias, fused.residual,
+        count, m if a_inward else hint(m), hint(n), hint(depth), hint(span),
+        *_levels(batch, 0, 1), *_levels(rows, 0), *_levels(columns, 1), *map(hint, inner.strides),
+        a_inward=a_inward, b_inward=b_inward, activation=fused.activation, **constants,
     )  # fmt: skip
-    if is_split:
-        portable.mend(out, product, epilogue, portable.Doubts(doubts, tile.side))
-    return out
+    if parts == 1:
+        return out.restrided(shape)
+    total = reduced("sum", out, 0, False, out.dtype)
+    return finish(total.restrided(shape), epilogue, dtype)

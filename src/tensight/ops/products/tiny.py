@@ -7,8 +7,11 @@ from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.ops.copy import contiguous
 from tensight.ops.products.form import Product, held_type
+from tensight.ops.rounding import ceil_div
 
 _LARGEST = {"cuda": 16, "webgpu": 8}
+_WORKGROUP = 128
+_FEW_STORES = 2  # for a row; more would each fill only a little of a line of memory
 _FEWEST = 256  # items; their sizes are compiled in, which is not worth it for fewer
 _MOST_ELEMENTS, _MOST_PRODUCTS = 192, 512  # for a CPU's lane
 
@@ -33,15 +36,37 @@ class _Batch(NamedTuple):
     across: Any
 
 
-@k.kernel()
+def _write_together(out: k.Ref, rows: k.Value, result: list[k.Value]) -> None:
+    """The workgroup's rows pass through its memory, so that neighbours write neighbouring elements."""
+    (row, _), n, run = k.position(), len(result), 16 // max(out.dtype.itemsize, 4)
+    board, seat = k.shared(_WORKGROUP * n, result[0].dtype), row & _WORKGROUP - 1
+    board.store_wide(seat * n, result)
+    k.barrier()
+    out, size = out.shifted((row - seat) * n), k.minimum(rows - row + seat, _WORKGROUP) * n
+    for at in k.loop(seat * run, size - (run - 1), _WORKGROUP * run):
+        out.store_wide(at, board.load_wide(at, run, aligned=True), aligned=True)
+    with k.if_(seat < size % run):
+        out[size - 1 - seat] = board[size - 1 - seat]
+
+
+@k.kernel(block=(_WORKGROUP, 1), padded=True)
 def _by_rows(
-    out: k.Ref, a: _Batch, b: _Batch, m: k.Value, *, n: int, depth: int, chunks: tuple[int, int, int]
+    out: k.Ref,
+    a: _Batch,
+    b: _Batch,
+    rows: k.Value,
+    m: k.Divisor,
+    *,
+    n: int,
+    depth: int,
+    chunks: tuple[int, int, int],
 ) -> None:
     """An item makes a row. Its neighbours read the same matrix of `b`, so memory sees that once.
 
     `chunks` has the aligned neighbours that each array moves at once, or 0 where there are gaps.
     """
-    row, _ = k.position()
+    item, _ = k.position()
+    matrix, row = m.divide(k.minimum(item, rows - 1))
 
     def read(source: _Batch, start: k.Value, height: int, width: int, chunk: int) -> list[k.Value]:
         if chunk:
@@ -53,10 +78,14 @@ def _by_rows(
             for j in range(width)
         ]
 
-    own = read(a, row // m * a.step + row % m * a.down, 1, depth, chunks[1])
-    result = _multiply(own, read(b, row // m * b.step, depth, n, chunks[2]), n, out.dtype)
-    for at in range(0, n, chunks[0]):
-        out.store_wide(row * n + at, result[at : at + chunks[0]], aligned=True)
+    own = read(a, matrix * a.step + row * a.down, 1, depth, chunks[1])
+    result = _multiply(own, read(b, matrix * b.step, depth, n, chunks[2]), n, out.dtype)
+    if n > _FEW_STORES * chunks[0]:
+        _write_together(out, rows, result)
+        return
+    with k.if_(item < rows):
+        for at in range(0, n, chunks[0]):
+            out.store_wide(item * n + at, result[at : at + chunks[0]], aligned=True)
 
 
 def _chunk(array: Array, axes: int) -> int:
@@ -122,9 +151,9 @@ def multiply(product: Product) -> Array:
     if target.is_gpu:
         chunks = (math.gcd(n, out.alignment // out.dtype.itemsize), _chunk(a, 1), _chunk(b, 2))
         operands = (_Batch(x, *x.strides) for x in (a, b))
-        launch(_by_rows, count * m, out, *operands, m, n=n, depth=depth, chunks=chunks)
+        launch(_by_rows, count * m, out, *operands, count * m, k.divisor(m), n=n, depth=depth, chunks=chunks)
         return out
     (a, own), (b, theirs) = _close_together(a), _close_together(b)
     operands = (_Batch(x, *x.strides) for x in (a, b))
-    launch(_by_lanes, -(-count // target.lanes), out, *operands, count, m=m, n=n, places=(own, theirs))
+    launch(_by_lanes, ceil_div(count, target.lanes), out, *operands, count, m=m, n=n, places=(own, theirs))
     return out

@@ -73,6 +73,8 @@ class Scheme(NamedTuple):
     block: int
     """Queries that are screened together. Portable codes are stored in blocks of this many rows, word by word."""
     classes: int
+    run: int
+    """Members of a group that are neighbours: as many as one item holds of a tile's columns."""
 
     @property
     def dimensions(self) -> int:
@@ -109,6 +111,7 @@ class Scheme(NamedTuple):
     def member(self, stream: Any, step: Any, steps: Any, member: Any) -> Any:
         """The position in its piece of a group's member."""
         tile = (stream // self.classes * steps + step) * (self.classes * GROUP)
-        if self.code == "float16":  # the columns that one thread holds of a tensor-core product
-            return tile + stream % self.classes + member * self.classes
-        return tile + stream % self.classes * GROUP + member
+        within = (
+            member if self.run == GROUP else member // self.run * self.classes * self.run + member % self.run
+        )
+        return tile + stream % self.classes * self.run + within

@@ -9,7 +9,8 @@ from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel
 from tensight.ops.compaction import find_items, is_set
 from tensight.ops.copy import copy, copy_into, zero_counters
-from tensight.ops.rounding import power_of_two, round_up
+from tensight.ops.products.tiles import RUN, Tiling, launch_tiles
+from tensight.ops.rounding import ceil_div, power_of_two, round_up
 from tensight.ops.search import codes, screen, settle
 from tensight.ops.search.layout import (
     DEPTH,
@@ -47,6 +48,10 @@ def tensor_tile(device: Device, dimensions: int) -> TensorTile:
     return TensorTile(128, 16, whole, 4, 2) if hopper else TensorTile(128, 8, whole, 4, 3)
 
 
+def portable_tiling(device: Device) -> Tiling:
+    return Tiling(8, 4, 4, GROUP) if device.software else Tiling(16, 16, 8, GROUP)
+
+
 def _choose_scheme(device: Device, metric: Metric, dtype: k.DType, width: int) -> Scheme:
     is_bytes = dtype.itemsize == 1 and metric != "cosine"
     offset = (128 if dtype == np.uint8 and metric == "l2" else 0) if is_bytes else None
@@ -54,17 +59,18 @@ def _choose_scheme(device: Device, metric: Metric, dtype: k.DType, width: int) -
     if device.tensor_cores:
         tile = tensor_tile(device, dimensions)
         return Scheme(
-            metric, width, offset, "float16", round_up(dimensions, tile.chunk), tile.block, tile.classes
+            metric, width, offset, "float16", round_up(dimensions, tile.chunk), tile.block, tile.classes, 1
         )
     code: Code = "bits" if metric == "hamming" else "int16" if target.pair_dot else "float32"
     if code == "int16" and target.quad_dot and is_bytes and width <= (RADIUS / 128) ** 2:
         code = "int8"  # the bytes themselves, as long as their scale is a whole number
-    words = round_up(-(-width // {"bits": 4, "int8": 4, "int16": 2}.get(code, 1)), screen.UNROLL)
+    words = round_up(ceil_div(width, {"bits": 4, "int8": 4, "int16": 2}.get(code, 1)), screen.UNROLL)
+    if target.is_gpu:
+        tiling = portable_tiling(device)
+        return Scheme(metric, width, offset, code, words, tiling.height, tiling.across, RUN)
     # Queries in a lane, each of which takes a group's worth of registers. x86 has 16 without AVX-512.
-    per_lane = 8 if target.is_gpu and not device.software else 4 if target.is_gpu else 2
-    if target.pair_dot and target.lanes == 8:
-        per_lane = 1
-    return Scheme(metric, width, offset, code, words, per_lane * target.lanes, 4 if target.is_gpu else 1)
+    per_lane = 1 if target.pair_dot and target.lanes == 8 else 2
+    return Scheme(metric, width, offset, code, words, per_lane * target.lanes, 1, GROUP)
 
 
 class Sets(NamedTuple):
@@ -98,7 +104,7 @@ class Search:
             lengths = empty((len(side),), k.f32, device) if scheme.byte_offset is None else None
             sides.append(Rows(side, side.strides[0], len(side), lengths))
         if scheme.byte_offset is None:
-            teams = sum(-(-side.size // GROUP) for side in sides)
+            teams = sum(ceil_div(side.size, GROUP) for side in sides)
             launch(codes.measure, teams, tuple(sides), self._header, width=scheme.width)
         if metric == "cosine":
             sides = list(map(self._normalised, sides))
@@ -130,7 +136,7 @@ class Search:
         panel = streams.total * streams.steps * GROUP
         most = min(self._most_rows, _SCRATCH_BYTES // (4 * DEPTH * streams.total * self.pairs))
         most = min(most, device.launch_limit // (panel * scheme.words * self.pairs))
-        batch = round_up(-(-queries.size // -(-queries.size // max(most, 1))), scheme.block)
+        batch = round_up(ceil_div(queries.size, ceil_div(queries.size, max(most, 1))), scheme.block)
         for start in range(0, queries.size, batch):
             own = self._encode(queries, start, min(batch, queries.size - start), batch)
             # A team holds one neighbour a lane, so a long list takes several rounds.
@@ -159,20 +165,22 @@ class Search:
     def _deal(self, queries: int, targets: int, wanted: int) -> Streams:
         """Enough streams to fill the device and to hold the neighbours, each as long as the limits allow."""
         device, scheme = self._device, self._scheme
-        tile, blocks = scheme.classes * GROUP, -(-queries // scheme.block)
-        if device.tensor_cores:
-            filling = device.parallelism // 16 // blocks  # two programs on each multiprocessor
+        tile, blocks = scheme.classes * GROUP, ceil_div(queries, scheme.block)
+        if device.target.is_gpu:
+            filling = device.parallelism // 16 // blocks  # two workgroups on each multiprocessor
         else:
-            filling = -(-device.parallelism * (1 if device.target.is_gpu else 8) // (blocks * scheme.classes))
+            filling = ceil_div(8 * device.parallelism, blocks)
         streams = min(max(_FEWEST_STREAMS, filling * scheme.classes, 2 * wanted), _MOST_STREAMS)
         # At worst the settling team goes through a whole panel, twice across each group.
         groups = device.loop_limit * 2 // 3 // (2 * scheme.width // device.target.lanes + 2 * GROUP)
-        tiles = max(1, min(-(-targets // tile), self._most_rows // tile, groups // scheme.classes))
-        splits = min(-(-streams // scheme.classes), tiles)
-        longest = max(1, min(1 << STEP_BITS, device.loop_limit // (scheme.words // screen.UNROLL + 2)))
-        panels = -(-targets // (tile * min(tiles, splits * longest)))
-        steps = -(-targets // (panels * splits * tile))
-        return Streams(-(-targets // (panels * steps * tile)) * scheme.classes, steps)
+        tiles = max(1, min(ceil_div(targets, tile), self._most_rows // tile, groups // scheme.classes))
+        splits = min(ceil_div(streams, scheme.classes), tiles)
+        longest = max(
+            1, min(1 << STEP_BITS, device.loop_limit // (portable_tiling(device).turns(scheme.words) + 1))
+        )
+        panels = ceil_div(targets, tile * min(tiles, splits * longest))
+        steps = ceil_div(targets, panels * splits * tile)
+        return Streams(ceil_div(targets, panels * steps * tile) * scheme.classes, steps)
 
     def _encode(self, rows: Rows, start: int, size: int, room: int, as_targets: bool = False) -> Piece:
         scheme = self._scheme
@@ -185,25 +193,22 @@ class Search:
         return piece
 
     def _screen(self, queries: Rows, targets: Rows, own: Piece, theirs: Piece, streams: Streams) -> Array:
-        scheme, blocks = self._scheme, -(-self._extent(own) // self._scheme.block)
+        scheme, blocks = self._scheme, ceil_div(self._extent(own), self._scheme.block)
         keys = empty((len(own.halves), DEPTH, streams.total), k.i32, self._device)
+        splits = streams.total // scheme.classes
         if scheme.code != "float16":
             rows = tuple(Rows(None, 0, 0, sizes=side.sizes) for side in (queries, targets))
-            launch(
-                screen.screen,
-                blocks * streams.total,
-                keys,
-                rows,
-                own,
-                theirs,
-                streams,
-                self._header,
-                scheme=scheme,
-            )
+            arguments, count = (keys, rows, (own, theirs), streams, self._header), blocks * splits
+            if self._device.target.is_gpu:
+                launch_tiles(
+                    screen.by_tiles, count, *arguments, scheme=scheme, tiling=portable_tiling(self._device)
+                )
+            else:
+                launch(screen.by_lanes, count, *arguments, scheme=scheme)
             return keys
         tile: dict[str, Any] = tensor_tile(self._device, scheme.dimensions)._asdict()
         launch(
-            _TENSOR_SCREEN, (blocks, streams.total // scheme.classes),
+            _TENSOR_SCREEN, (blocks, splits),
             keys, own.words, theirs.words, theirs.halves, self._header,
             queries.sizes, own.start, own.room, targets.sizes, theirs.start, theirs.room, streams.steps,
             words=scheme.words, group=GROUP, step_bits=STEP_BITS, never=int(NEVER), **tile,

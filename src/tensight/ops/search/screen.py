@@ -1,6 +1,11 @@
 """The portable screen, for CPUs and for GPUs without tensor cores."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 from tensight import kernel as k
+from tensight.ops.products.tiles import Item, Panel, Sums, Tiling
+from tensight.ops.rounding import ceil_div
 from tensight.ops.search.codes import of_pair
 from tensight.ops.search.layout import DEPTH, GROUP, NEVER, STEP_BITS, Piece, Rows, Scheme, Streams
 
@@ -25,65 +30,97 @@ def _score(half: k.Value, total: k.Value, scheme: Scheme) -> k.Value:
     return half.to(total.dtype) - total
 
 
-@k.kernel(team=True)
-def screen(
-    keys: k.Ref,
-    rows: tuple[Rows, Rows],
-    queries: Piece,
-    targets: Piece,
-    streams: Streams,
-    header: k.Ref,
-    *,
-    scheme: Scheme,
-) -> None:
-    """A team takes a block of queries through one stream.
+class _Job:
+    """A block of queries, and the stream that this item takes some of them through."""
 
-    It is fast because each lane holds several queries against a whole group in registers, so that a load
-    feeds many products, and because only a group's best score is ranked.
-    """
-    lane, team = k.position()
-    lanes, block, words = k.target().lanes, scheme.block, scheme.words
-    run = 4 if k.target().is_gpu else 1  # neighbouring rows that a lane loads at once
-    first, stream = team // streams.total * block, team % streams.total
-    runs = [start * lanes + lane * run for start in range(0, block // lanes, run)]
-    own = [start + within for start in runs for within in range(run)]
+    def __init__(
+        self, rows: tuple[Rows, Rows], pieces: tuple[Piece, Piece], streams: Streams, header: k.Ref,
+        scheme: Scheme, block: k.Value, stream: k.Value,
+    ) -> None:  # fmt: skip
+        self.first, self._stream, self._streams, self._scheme = block * scheme.block, stream, streams, scheme
+        self._pair = self.first // pieces[0].room
+        queries, self._targets = (
+            of_pair(*side, self._pair, header)[1] for side in zip(rows, pieces, strict=True)
+        )
+        self.is_live = self.first - self._pair * queries.room < queries.size
 
-    def load(codes: k.Ref, starts: list[k.Value]) -> list[k.Value]:
-        return [word for start in starts for word in codes.load_wide(start, run, aligned=run > 1)]
-
-    pair = first // queries.room
-    queries, targets = (
-        of_pair(*side, pair, header)[1] for side in zip(rows, (queries, targets), strict=True)
-    )
-    with k.if_(first - pair * queries.room < queries.size):
+    def rank(self, keys: k.Ref, own: Sequence[k.Value], multiply: Callable[[k.Value], Sums]) -> None:
+        """Keep the best groups for some of the block's queries. `multiply` gives their products with a group,
+        from where its tile starts among the targets' words.
+        """
+        scheme, targets, (total, steps) = self._scheme, self._targets, self._streams
         best = [[k.var(int(NEVER), k.i32) for _ in range(DEPTH)] for _ in own]
-        tiles = (k.maximum(targets.size, 0) + scheme.classes * GROUP - 1) // (scheme.classes * GROUP)
-        starts = [k.var(0, queries.words.dtype) for _ in own]
-        # The targets' bytes are 128 too large, which adds this much to each product.
-        if scheme.code == "int8":
-            for place in k.loop(first * words, (first + block) * words, block):
-                for start, a in zip(starts, load(queries.words, [place + at for at in runs]), strict=True):
-                    start.set(start - k.quad_dot(0, _ALL_128, a))
-        for step in k.loop(0, k.minimum(streams.steps, tiles - stream // scheme.classes * streams.steps)):
-            column = pair * targets.room + scheme.member(stream, step, streams.steps, 0)
-            group = column // block * block * words + column % block
-            totals = [[k.var(start.get()) for _ in range(GROUP)] for start in starts]
-            for turn in k.loop(0, words * block, UNROLL * block):
-                for word in range(0, UNROLL * block, block):
-                    mine = load(queries.words, [first * words + turn + word + start for start in runs])
-                    theirs = load(targets.words, [group + turn + (word + at) for at in range(0, GROUP, run)])
-                    for member, b in enumerate(theirs):
-                        for sums, a in zip(totals, mine, strict=True):
-                            sums[member].set(_add_product(sums[member].get(), a, b, scheme))
-            halves = load(targets.halves, [column + at for at in range(0, GROUP, run)])
-            for ranked, sums in zip(best, totals, strict=True):
-                score = k.minimum(
-                    *(_score(half, total, scheme) for half, total in zip(halves, sums, strict=True))
-                )
+        tiles = ceil_div(k.maximum(targets.size, 0), scheme.classes * GROUP)
+        for step in k.loop(0, k.minimum(steps, tiles - self._stream // scheme.classes * steps)):
+            column = self._pair * targets.room + scheme.member(self._stream, step, steps, 0)
+            tile = column & -scheme.classes * GROUP
+            products = multiply(tile // scheme.block * scheme.block * scheme.words + tile % scheme.block)
+            halves = [targets.halves[column + scheme.member(0, 0, 0, member)] for member in range(GROUP)]
+            for ranked, sums in zip(best, products, strict=True):
+                score = k.minimum(*map(partial(_score, scheme=scheme), halves, sums))
                 key = score.to(k.i32) & -(1 << STEP_BITS) | step.to(k.i32)
                 for held in ranked:
                     kept, key = k.minimum(held, key), k.maximum(held, key)
                     held.set(kept)
         for query, ranked in zip(own, best, strict=True):
             for depth, held in enumerate(ranked):
-                keys[((first + query) * DEPTH + depth) * streams.total + stream] = held
+                keys[((self.first + query) * DEPTH + depth) * total + self._stream] = held
+
+
+@k.kernel(team=True)
+def by_lanes(
+    keys: k.Ref, rows: tuple[Rows, Rows], pieces: tuple[Piece, Piece], streams: Streams, header: k.Ref,
+    *, scheme: Scheme,
+) -> None:  # fmt: skip
+    """For a CPU, where a tile is one group. A team takes a block of queries through one stream.
+
+    It is fast because each lane holds several queries against a whole group in registers, so that a load
+    feeds many products, and because only a group's best score is ranked.
+    """
+    (lane, team), block, words = k.position(), scheme.block, scheme.words
+    job = _Job(rows, pieces, streams, header, scheme, team // streams.total, team % streams.total)
+    queries, targets = pieces[0].words.shifted(job.first * words), pieces[1].words
+    own = [first + lane for first in range(0, block, k.target().lanes)]
+
+    def multiply(group: k.Value) -> Sums:
+        totals = [[k.var(start.get()) for _ in range(GROUP)] for start in starts]
+        for turn in k.loop(0, words * block, UNROLL * block):
+            for word in range(0, UNROLL * block, block):
+                mine = [queries[turn + word + query] for query in own]
+                for member, b in enumerate([targets[group + turn + (word + at)] for at in range(GROUP)]):
+                    for sums, a in zip(totals, mine, strict=True):
+                        sums[member].set(_add_product(sums[member].get(), a, b, scheme))
+        return totals
+
+    with k.if_(job.is_live):
+        starts = [k.var(0, queries.dtype) for _ in own]
+        if (
+            scheme.code == "int8"
+        ):  # the targets' bytes are 128 too large, which adds this much to each product
+            for place in k.loop(0, block * words, block):
+                for start, query in zip(starts, own, strict=True):
+                    start.set(start - k.quad_dot(0, _ALL_128, queries[place + query]))
+        job.rank(keys, own, multiply)
+
+
+def by_tiles(
+    keys: k.Ref, rows: tuple[Rows, Rows], pieces: tuple[Piece, Piece], streams: Streams, header: k.Ref,
+    *, scheme: Scheme, tiling: Tiling,
+) -> None:  # fmt: skip
+    """For a GPU. A workgroup takes a block of queries through one split, and an item's columns are a group."""
+    (_, number), splits = k.position(), streams.total // scheme.classes
+    item, words = Item(tiling, pieces[0].words.dtype), scheme.words
+    job = _Job(
+        rows, pieces, streams, header, scheme, number // splits, number % splits * scheme.classes + item.place
+    )
+
+    def panel(piece: Piece, start: k.Value, side: int) -> Panel:
+        return Panel(tiling, side, piece.words.shifted(start), scheme.block, words, side)
+
+    def multiply(tile: k.Value) -> Sums:
+        panels = panel(pieces[0], job.first * words, tiling.height), panel(pieces[1], tile, tiling.width)
+        item.multiply(sums := item.zeros(GROUP), panels, 0, words, partial(_add_product, scheme=scheme))
+        return sums
+
+    with k.if_(job.is_live):
+        job.rank(keys, [item.row(row) for row in range(tiling.rows)], multiply)
