@@ -159,6 +159,22 @@ def test_points_that_coincide_or_lie_in_line_give_no_model(geometry, device):
         assert_no_model(find(geometry, device, points, points + 5), 50)
 
 
+def test_a_masked_array_is_refused():
+    points = np.ma.masked_greater(scattered(20), 100)
+    with pytest.raises(TypeError, match="find_homography: a masked array"):
+        ts.vision.find_homography(points, points)
+
+
+@pytest.mark.parametrize("count", [0, 100])
+def test_points_on_a_device_give_the_result_of_those_on_the_host(count, device):
+    points = [each[:count].astype(np.float32) for each in scene("homography", 100, 0.7)[:2]]
+    with ts.on(device):
+        expected = ts.vision.find_homography(*points, seed=3)
+    found = ts.vision.find_homography(*(ts.asarray(each, device=device) for each in points), seed=3)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
 def test_four_matches_give_the_homography_through_them(device):
     square, sheet = [[0, 0], [100, 0], [100, 100], [0, 100]], [[31, 20], [400, 55], [380, 290], [10, 350]]
     model, inliers = find("homography", device, square, sheet)

@@ -142,8 +142,8 @@ def check_options(
 
 
 def _narrowed(x: Any) -> Any:
-    """Host data in 32 bits, which every device has."""
-    if not isinstance(x, np.ndarray | list | tuple):
+    """Host data in 32 bits, which every device has. A masked array is left for `operands` to refuse."""
+    if not isinstance(x, np.ndarray | list | tuple) or hasattr(x, "mask"):
         return x
     x = np.asarray(x)
     if x.dtype == np.float64:
