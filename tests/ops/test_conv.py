@@ -13,12 +13,18 @@ from support.offline import CompileForCuda, CompileForProcessor
 from support.onnx_cases import onnx_cases, onnx_padding
 from tensight.backends import get_device
 from tensight.backends.cpu.compiler import Processor
-from tensight.ops.conv import Convolution, Ending, choose, convolve, pack, tiled
+from tensight.ops.conv import Convolution, Ending, choose, convolve, pack, plan, tensor, tiled
 from tensight.ops.conv.job import Job, Stencil
 from tensight.ops.windows import as_images, check_window
 
 FIRST, LAST = LAYOUTS = ("channels_first", "channels_last")
 TOLERANCE = {np.dtype("f8"): 1e-14, np.dtype("f4"): 2e-6, np.dtype("f2"): 5e-4, bf16: 4e-3}
+
+
+@pytest.fixture(autouse=True)
+def as_if_large(monkeypatch):
+    """Otherwise nearly every layer here would take a GPU's method for small ones."""
+    monkeypatch.setattr(plan, "_FEW_PRODUCTS", 0)
 
 
 class Layer(NamedTuple):
@@ -34,6 +40,8 @@ class Layer(NamedTuple):
     pool: bool = False
     layout: str = FIRST
     dtype: object = "f4"
+    cropped: bool = False
+    """Whether x is a view that leaves out NaN on its last axis."""
 
     def draw(self, seed=0):
         rng = np.random.default_rng(seed)
@@ -65,10 +73,15 @@ class Layer(NamedTuple):
     def run(self, device, x, weight, bias, method=None):
         """Through the public function, unless a method is forced or the layer pools."""
         x = np.ascontiguousarray(x.transpose(0, 2, 3, 1)) if self.layout == LAST else x
+        x = np.pad(x, [(0, 0)] * 3 + [(1, 2)], constant_values=np.nan) if self.cropped else x
         x, weight, bias = (None if a is None else ts.asarray(a, device=device) for a in (x, weight, bias))
+        x = x[..., 1:-2] if self.cropped else x
         if method or self.pool:
             images = as_images("conv2d", x.shape, 2, self.layout)
-            method = method or choose(x.device, x.dtype, images, self.window, self.outputs, self.groups)
+            ending = Ending(self.activation, self.pool)
+            method = method or choose(
+                x.device, x.dtype, images, self.window, self.outputs, self.groups, ending
+            )
             out = convolve(x, self.layout, self.packed(weight, bias, method))
         else:
             names = ("stride", "padding", "dilation", "groups", "activation", "layout")
@@ -111,6 +124,15 @@ MANY_CHANNELS = [
     Layer((2, 9, 12, 23), 12, (3, 1), (2, 3), ((3, 0), (1, 4)), (4, 1), layout=LAST),
     Layer((2, 9, 12, 23), 12, (5, 5), (1, 2), dilation=(1, 2), layout=LAST),
 ]
+POINTWISE = {"size": (1, 1), "padding": ((0, 0), (0, 0)), "layout": LAST}
+INTERLEAVED = [
+    Layer((2, 37, 5, 13), 70, **POINTWISE, activation="relu"),
+    Layer((3, 35, 7, 9), 11, **POINTWISE, stride=(2, 2), dtype=bf16),
+    Layer((2, 3, 9, 41), 104, **ODD, layout=LAST),
+    Layer((2, 9, 30, 23), 9, stride=(2, 2), layout=LAST, dtype=bf16),
+    Layer((3, 12, 40, 21), 24, groups=4, pool=True, layout=LAST, dtype=bf16),
+    Layer((1, 8, 13, 75), 10, stride=(2, 2), groups=2),
+]
 LARGE = [
     Layer((1, 64, 190, 250), 64, activation="relu"),
     Layer((3, 32, 90, 70), 128, layout=LAST),
@@ -130,6 +152,45 @@ def test_the_direct_method_agrees_with_pytorch(device, layer):
 @pytest.mark.parametrize("layer", MANY_CHANNELS, ids=range(len(MANY_CHANNELS)))
 def test_many_channels_agree_with_pytorch(device, layer):
     layer.check(device)
+
+
+SMALL = [*FEW_CHANNELS[3:7], *MANY_CHANNELS[:2], Layer((1, 11, 4, 5), 9, cropped=True, layout=LAST)]
+
+
+@pytest.mark.parametrize("layer", SMALL, ids=range(len(SMALL)))
+def test_the_small_method_agrees_with_pytorch(device, layer, monkeypatch):
+    if device == "cpu":
+        pytest.skip("it needs workgroups")
+    monkeypatch.setattr(get_device(device), "parallelism", 4096)  # so that a software adapter has crews too
+    x, weight, bias = layer.draw()
+    x[0, -1, 2, 4] = np.nan
+    layer.check(device, "small", (x, weight, bias))
+
+
+# Each is read where it lies, but the last two, which are staged from where they lie.
+UNCOPIED = [
+    Layer((2, 24, 9, 11), 20, layout=LAST, dtype="f2"),
+    Layer((2, 21, 9, 11), 20, **POINTWISE | {"layout": FIRST}, dtype="f2"),
+    Layer((2, 6, 9, 11), 20, **ODD, groups=2, activation="tanh", cropped=True, dtype="f8"),
+    Layer((2, 21, 9, 11), 20, activation="gelu", pool=True, layout=LAST, cropped=True, dtype="f8"),
+    Layer((2, 21, 9, 11), 20, stride=(2, 2), dilation=(2, 2), layout=LAST, cropped=True),
+    Layer((2, 5, 9, 37), 20, cropped=True),
+]
+
+
+@pytest.mark.parametrize("layer", UNCOPIED, ids=range(len(UNCOPIED)))
+def test_tensor_cores_read_views_and_float64(cupy, layer):
+    if not tensor.takes(get_device("cuda"), np.dtype(layer.dtype)):
+        pytest.skip("no such tensor cores")
+    layer.check("cuda", "tensor")
+
+
+@pytest.mark.parametrize("layer", INTERLEAVED, ids=range(len(INTERLEAVED)))
+def test_short_pixels_and_cropped_ones_are_read_where_they_lie(layer):
+    x, weight, bias = layer.draw()
+    x[0, -1, 2, 4] = np.nan
+    layer.check("cpu", arrays=(x, weight, bias))
+    layer._replace(cropped=True).check("cpu", arrays=(x, weight, bias))
 
 
 @pytest.mark.parametrize("layer", WINOGRAD, ids=range(len(WINOGRAD)))
@@ -363,7 +424,12 @@ def test_kernels_compile_for_cuda_and_fit_the_card(capability, shared_memory):
     device = CompileForCuda(capability)
     for layer in (FEW_CHANNELS[1], LARGE[1], LARGE[2]._replace(pool=False)):
         layer.run(device, *layer.draw())
-    assert {"direct_kernel", "tiled_kernel", "multiply", "stage"} <= {cubin.name for cubin in device.built}
+    SMALL[-1].run(device, *SMALL[-1].draw(), "small")
+    if tensor.takes(device, np.dtype("f8")):
+        UNCOPIED[3].run(device, *UNCOPIED[3].draw())
+    assert {"direct_kernel", "small_kernel", "tiled_kernel", "multiply", "stage"} <= {
+        cubin.name for cubin in device.built
+    }
     assert max(cubin.shared_bytes for cubin in device.built) <= shared_memory
 
 
@@ -383,7 +449,7 @@ def test_triton_s_kernels_convolve_in_the_interpreter():
         from tensight.ops.conv import tiled
         suite, device = runpy.run_path({__file__!r}), Interpreted(90)
         tiled.run = lambda *arguments: None  # it needs workgroups, and would hide a fault by redoing the work
-        for layer in (*suite["MANY_CHANNELS"][1:3], suite["Layer"]((5, 20, 3, 7), 16)):
+        for layer in (*suite["MANY_CHANNELS"][1:3], *suite["UNCOPIED"], suite["Layer"]((5, 20, 3, 7), 16)):
             layer.check(device, "tensor")
         suite["check_row"](device, "tensor")
         print(device.interpreted)

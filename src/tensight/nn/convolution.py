@@ -74,7 +74,14 @@ class Conv2d(Layer):
     def planned(self, like: Array, images: Images, following: Method | None) -> Convolution:
         """For images with the device and dtype of `like`."""
         method = choose(
-            like.device, like.dtype, images, self._window, len(self._weight), self._groups, following
+            like.device,
+            like.dtype,
+            images,
+            self._window,
+            len(self._weight),
+            self._groups,
+            self._ending,
+            following,
         )
         return Convolution(
             self._filters(like.device.physical, like.dtype, method), self._window, self._ending

@@ -51,5 +51,5 @@ def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     elif activation == "tanh":
         square = x * x
         near = x - x * square * (1 / 3 - square * (2 / 15 - square * (17 / 315 - square * (62 / 2835))))
-        x = tl.where(square < 0.0625, near, 2 * tl.sigmoid(2 * x) - 1)
+        x = tl.where(square < (0.002 if x.dtype == tl.float64 else 0.0625), near, 2 * tl.sigmoid(2 * x) - 1)
     return x

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
-from tensight.ops.conv.job import Ending, Job, Planes, Stencil, in_runs, is_interleaved, planes
+from tensight.ops.conv.job import Ending, Job, Planes, Stencil, in_runs, is_interleaved, planes, without_gaps
 from tensight.ops.conv.panels import to_panels
 from tensight.ops.copy import copy, copy_into
 from tensight.ops.items import reach_of
@@ -65,7 +65,8 @@ def _reader(
     """A function from a row, a column and an output to its pixel, which loads nothing twice."""
     data: k.Ref = x.data
     step = tile.steps[0] or x.column_stride
-    run = tile.outputs if tile.depthwise else tile.load_run
+    gpu = k.target().is_gpu
+    run = tile.outputs if tile.depthwise else tile.load_run if gpu or border != "masked" else 1
     has_row, has_column = cache(lambda row: x.has_row(top + row)), cache(lambda at: x.has_column(left + at))
 
     @cache
@@ -79,10 +80,13 @@ def _reader(
     @cache
     def load(row: int, column: int) -> list[k.Value]:
         at = row_start(row) + column * step
+        if border == "blanked":
+            values = enumerate(data.load_wide(at, run))
+            return [
+                k.where(has_row(row) & has_column(column + n * (not tile.depthwise)), v, 0) for n, v in values
+            ]
         inside = None if border == "none" else has_row(row) & has_column(column)
-        if border == "blanked" and inside is not None:
-            return [k.where(inside, value, 0) for value in data.load_wide(at, run)]
-        return data.load_wide(at, run, aligned=tile.load_run > 1, mask=inside)
+        return data.load_wide(at, run, aligned=gpu and tile.load_run > 1, mask=inside)
 
     def pixel(row: int, column: int, output: int) -> k.Value:
         if tile.depthwise:
@@ -282,7 +286,11 @@ def _cpu_shape(job: Job, depthwise: bool) -> tuple[int, int, int, int, int]:
     if depthwise and channels > _FEW_CHANNELS:
         return 4 if registers >= 16 else 2, 4, 1, 1, 1
     columns, outputs = job.ending.side, _largest_divisor(channels if depthwise else job.outputs, 4)
-    return max(2, min(8, registers // (columns * outputs)) // 2 * 2), columns, outputs, 1, 1
+    if outputs == 1 and not depthwise:
+        outputs = _largest_divisor(job.outputs, min(7, registers // (2 * columns)))
+    # Where lanes are two apart, a load of both their columns costs less than one that skips.
+    load = 2 if job.x.strides[3] == 1 and columns * job.stencil.stride[1] == 2 and not depthwise else 1
+    return max(2, min(8, registers // (columns * outputs)) // 2 * 2), columns, outputs, load, 1
 
 
 def _tile(job: Job) -> Tile:
@@ -298,7 +306,7 @@ def _tile(job: Job) -> Tile:
     height = max(1, min(stencil.size[0], products // (rows * columns * outputs * width)))
     section = ceil_div(stencil.size[0], ceil_div(stencil.size[0], height)), width
     x_step, out_step = (images.strides[3] if 0 < images.strides[3] <= 4 else 0 for images in (x, out))
-    skew = 0 if depthwise else -job.left % load
+    skew = 0 if depthwise or not gpu else -job.left % load
     peeled = not gpu or (job.sums[1] >= 6 * 32 * columns and not lanes_on_channels)
     return Tile(
         rows, columns, outputs, section, outputs == out.shape[1], depthwise, job.channels, (x_step, out_step),
@@ -311,10 +319,11 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
 
 
 def run(job: Job, weights: Array) -> None:
-    device, stencil = job.x.device, job.stencil
+    device = job.x.device
     # Many interleaved channels would put the pixels of neighbouring items far apart.
     scattered = job.channels > _FEW_CHANNELS or (not device.target.is_gpu and job.channels * job.outputs > 1)
     if scattered and is_interleaved(job.x) and job.x.shape[1] > _FEW_CHANNELS:
+        job = without_gaps(job)
         job = job._replace(x=copy(job.x))
     if (
         scattered
@@ -325,7 +334,7 @@ def run(job: Job, weights: Array) -> None:
         run(planar := job._replace(out=empty(job.out.shape, job.out.dtype, device)), weights)
         copy_into(job.out, planar.out)
         return
-    tile = _tile(job)
+    tile, stencil = _tile(job), job.stencil
     turns = [size // most + 2 for size, most in zip(stencil.size, tile.section, strict=True)]
     if tile.channels * turns[0] * turns[1] > device.loop_limit:
         raise ValueError(

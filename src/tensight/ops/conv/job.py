@@ -1,5 +1,6 @@
 """What every way of convolving is given, and the steps that they all end with."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -103,6 +104,30 @@ def planes(images: Array) -> Planes:
 def is_interleaved(images: Array) -> bool:
     """Whether a pixel's channels are neighbours in memory. Otherwise a row's pixels must be."""
     return images.shape[1] > 1 and images.strides[1] == 1
+
+
+def without_gaps(job: Job) -> Job:
+    """Leave out the rows, and the columns of interleaved channels, that every window steps over."""
+    x, (size, stride, dilation), before = job.x, map(list, job.stencil), [job.top, job.left]
+    for axis in range(1 + is_interleaved(x)):
+        step = math.gcd(stride[axis], dilation[axis] if size[axis] > 1 else 0)
+        if (first := -before[axis] % step) < x.shape[2 + axis]:
+            x = x[:, :, :, first::step] if axis else x[:, :, first::step]
+            stride[axis], dilation[axis] = stride[axis] // step, max(1, dilation[axis] // step)
+            before[axis] = (before[axis] + first) // step
+    stencil = job.stencil._replace(stride=tuple(stride), dilation=tuple(dilation))
+    return job._replace(x=x, stencil=stencil, top=before[0], left=before[1])
+
+
+def as_one_row(job: Job) -> Job:
+    """A 1x1 filter need not care where rows end."""
+    arrays, is_plain = (job.x, job.out), job.stencil[:2] == ((1, 1), (1, 1)) and job.top == job.left == 0
+    if not is_plain or job.ending.pool or job.x.shape[2:] != job.out.shape[2:]:
+        return job
+    if any(a.strides[2] != a.shape[3] * a.strides[3] for a in arrays):
+        return job
+    x, out = (a.restrided((*a.shape[:2], 1, a.shape[2] * a.shape[3]), a.strides) for a in arrays)
+    return job._replace(x=x, out=out)
 
 
 def in_runs(images: Array, axis: int, run: int) -> bool:

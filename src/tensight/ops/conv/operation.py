@@ -84,6 +84,9 @@ def conv2d(
     dtype = result_type(dtypes, x.device)
     if not k.is_float(dtype):
         raise TypeError(f"conv2d: x or weight must be floating-point, not {x.dtype} and {weight.dtype}")
-    filters = pack(weight, bias, choose(x.device, dtype, images, window, outputs, groups), dtype, groups)
-    out = convolve(x, layout, Convolution(filters, window, Ending(activation)))
+    ending = Ending(activation)
+    filters = pack(
+        weight, bias, choose(x.device, dtype, images, window, outputs, groups, ending), dtype, groups
+    )
+    out = convolve(x, layout, Convolution(filters, window, ending))
     return restore(out[0] if plain else out)

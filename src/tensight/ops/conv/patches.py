@@ -9,7 +9,7 @@ import numpy as np
 from tensight import kernel as k
 from tensight.array import Array, from_host, launch
 from tensight.ops.conv import staging
-from tensight.ops.conv.job import Ending, Job, Planes, is_interleaved, planes
+from tensight.ops.conv.job import Ending, Job, Planes, as_one_row, is_interleaved, planes, without_gaps
 from tensight.ops.conv.panels import to_panels
 from tensight.ops.conv.staging import Box, Scratch, Task, Tasks, Uses
 from tensight.ops.rounding import ceil_div, round_up
@@ -20,28 +20,25 @@ _MOST_PIXELS = 192
 _MOST_TOGETHER = 7
 
 
-def _run_length(height: int) -> int:
-    """A block's pixels come in runs along a row, since there are registers for only a few addresses."""
-    return 4 if height % 4 == 0 else 3
-
-
 @k.kernel(team=True)
 def _patches(
     out: Planes, x: Planes, weights: k.Ref, bias: k.Ref | None, tasks: Tasks, patch: Scratch, sums: Scratch,
     starts: Scratch, offsets: k.Ref, depth: k.Value, plane: tuple[k.Value, k.Value],
     axes: tuple[tuple[k.Value, k.Value, k.Value], ...], *,
-    width: int, stride: int, taps: tuple[int, ...], depthwise: bool, interleaved: tuple[bool, bool], ending: Ending,
+    width: int, stride: int, short: tuple[int, int] | None, last: int, taps: tuple[int, ...],
+    depthwise: bool, interleaved: tuple[bool, bool], ending: Ending,
 ) -> None:  # fmt: skip
     """`starts` says where each run's first window starts in the patch, and `offsets` where each tap lies from there.
 
     With those tables the stencil is data, so one compiled kernel serves many. `taps` are the columns of the taps
-    that are taken together.
+    that are taken together. If rows are copied as they are, `short` has their pixels' spacing and a group's
+    channels. `last` is how much of the last panel's width is in use.
     """
     lane, lanes = k.position()[0], k.target().lanes
     height, plane_size = staging.block_height(width, weights.dtype, lanes), plane[0] * plane[1] * lanes
     part_depth = _DEPTH // len(taps) * len(taps)
     panels, parts_of_depth = ceil_div(tasks.outputs, width), ceil_div(depth, part_depth)
-    run = _run_length(height)
+    run, spacing = staging.run_length(height), short[0] if short else lanes
     uses: dict[int, list[tuple[int, int]]] = {}  # of each column that a run reads
     for member, tap in product(range(run), range(len(taps))):
         uses.setdefault(member * stride + taps[tap], []).append((member, tap))
@@ -59,38 +56,43 @@ def _patches(
     def list_runs(task: Task, pitch: k.Value) -> None:
         for row in k.loop(0, task.rows):
             for number in k.loop(0, pitch // run):
-                pixel = row * axes[0][0] * plane[1] + number * (run * stride)
-                starts.data[starts.own + row * (pitch // run) + number] = pixel * lanes
+                at = row * axes[0][0] * plane[1] * lanes + number * (run * stride * spacing)
+                starts.data[starts.own + row * (pitch // run) + number] = at
         for spare in range(height // run):
             starts.data[starts.own + task.rows * (pitch // run) + spare] = 0
 
-    def multiply(task: Task, panel: k.Value, step: k.Value, block: k.Value) -> None:
+    def multiply(task: Task, panel: k.Value, step: k.Value, block: k.Value, used: int) -> None:
         windows = [
             patch.own + starts.data[starts.own + block * (height // run) + n] for n in range(height // run)
         ]
 
         def pixels(tap: k.Value) -> Iterator[tuple[k.Value, Uses]]:
-            offset = offsets[tap] + (lane if depthwise else 0)
+            offset = offsets[tap] + (lane if depthwise else task.group * short[1] if short else 0)
             for column, (number, at) in product(sorted(uses), enumerate(windows)):
                 yield (
-                    patch.data[at + offset + column * lanes],
+                    patch.data[at + offset + column * spacing],
                     [(number * run + n, t) for n, t in uses[column]],
                 )
 
         first, stop = (task.group * panels + panel) * depth * width, k.minimum(step + part_depth, depth)
         target = sums.own + block * (height * width)
         staging.multiply_block(
-            sums.data, target, pixels, height, weights, first, width, (step, stop), len(taps)
+            sums.data, target, pixels, height, weights, first, width, (step, stop), len(taps), used
         )
 
-    for number in staging.own_tasks(tasks):
+    first_task, stop_task = staging.own_range(tasks)
+    for number in k.loop(first_task, stop_task):
         task, following = (staging.task_at(tasks, number + later, out, ending) for later in (0, 1))
         source, pitch = source_of(task), round_up(task.columns, run)
         blocks = ceil_div(task.rows * pitch, height)
         list_runs(task, pitch)
-        own = source if words is None else source._replace(channels=words)
-        partners = None if words is None else source.after(words)
-        staging.copy_in(patch.data, patch.own, plane[1], plane_size, x, own, interleaved[0], partners)
+        if short:
+            with k.if_((number == first_task) | (number % (tasks.shares * tasks.groups) == 0)):
+                staging.copy_rows_in(patch.data, patch.own, plane[1], x, source, *short)
+        else:
+            own = source if words is None else source._replace(channels=words)
+            partners = None if words is None else source.after(words)
+            staging.copy_in(patch.data, patch.own, plane[1], plane_size, x, own, interleaved[0], partners)
         for panel in staging.own_panels(tasks, task, width):
             target = staging.target_of(tasks, task, panel, width, out, ending)
             meanwhile = staging.fetcher(tasks, panel, (x, out), (source_of(following), target), interleaved)
@@ -98,7 +100,11 @@ def _patches(
                 for block in k.loop(0, blocks):
                     if not depthwise:
                         meanwhile(turn * blocks + block, parts_of_depth * blocks)
-                    multiply(task, panel, turn * part_depth, block)
+                    with k.if_((panel < panels - 1) | (last == width)):
+                        multiply(task, panel, turn * part_depth, block, width)
+                    if last < width:
+                        with k.else_():
+                            multiply(task, panel, turn * part_depth, block, last)
             for part in k.loop(0, target.channels, lanes):
                 staging.copy_out(
                     out, target.after(part), interleaved[1], sums.data, sums.own + part, pitch, width, bias,
@@ -107,38 +113,12 @@ def _patches(
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
-    """Panels of floats; or where the processor multiplies pairs of bfloat16, of those."""
     held, device = k.register_type(dtype), weight.device
     if weight.shape[:2] == (groups, 1):  # depthwise: a vector of channels stands for a group
         packed = to_panels(weight, held, 1, device.target.lanes)
         return (packed.restrided((packed.shape[1], 1, *packed.shape[2:])),)
     width = staging.panel_width(len(weight) // groups, held, device)
-    in_pairs = k.is_bfloat16(dtype) and device.target.bfloat_dot
-    return (to_panels(weight, k.i32 if in_pairs else held, groups, width),)
-
-
-def _without_gaps(job: Job) -> Job:
-    """Leave out the rows, and the columns of interleaved channels, that every window steps over."""
-    x, (size, stride, dilation), before = job.x, map(list, job.stencil), [job.top, job.left]
-    for axis in range(1 + is_interleaved(x)):
-        step = math.gcd(stride[axis], dilation[axis] if size[axis] > 1 else 0)
-        if (first := -before[axis] % step) < x.shape[2 + axis]:
-            x = x[:, :, :, first::step] if axis else x[:, :, first::step]
-            stride[axis], dilation[axis] = stride[axis] // step, max(1, dilation[axis] // step)
-            before[axis] = (before[axis] + first) // step
-    stencil = job.stencil._replace(stride=tuple(stride), dilation=tuple(dilation))
-    return job._replace(x=x, stencil=stencil, top=before[0], left=before[1])
-
-
-def _as_one_row(job: Job) -> Job:
-    """A 1x1 filter need not care where rows end."""
-    arrays, is_plain = (job.x, job.out), job.stencil[:2] == ((1, 1), (1, 1)) and job.top == job.left == 0
-    if not is_plain or job.ending.pool or job.x.shape[2:] != job.out.shape[2:]:
-        return job
-    if any(a.strides[2] != a.shape[3] * a.strides[3] for a in arrays):
-        return job
-    x, out = (a.restrided((*a.shape[:2], 1, a.shape[2] * a.shape[3]), a.strides) for a in arrays)
-    return job._replace(x=x, out=out)
+    return (to_panels(weight, staging.factor_type(dtype, device), groups, width),)
 
 
 def _rectangle(job: Job, pixel_bytes: int, run: int) -> tuple[int, int]:
@@ -160,22 +140,34 @@ def _rectangle(job: Job, pixel_bytes: int, run: int) -> tuple[int, int]:
     return round_up(ceil_div(height, ceil_div(height, rows)), side), columns
 
 
+def _short_pixels(job: Job) -> tuple[int, int] | None:
+    """Their spacing and a group's channels, if rows take less room as they are than with a vector for each group."""
+    x, lanes = job.x, job.x.device.target.lanes
+    is_short = job.channels < lanes and x.shape[1] <= x.strides[3] < lanes * min(job.groups, 8)
+    return (x.strides[3], job.channels) if is_short and is_interleaved(x) else None
+
+
 def run(job: Job, weights: Array) -> None:
-    job = _as_one_row(_without_gaps(job))
+    job = as_one_row(without_gaps(job))
     device, stencil, dtype, (words, *_, width) = job.x.device, job.stencil, weights.dtype, weights.shape[2:]
     lanes, depthwise = device.target.lanes, job.channels == job.outputs == 1
     channels, outputs = (lanes, lanes) if depthwise else (job.channels, job.outputs)
     height = staging.block_height(width, dtype, lanes)
-    length = _run_length(height)
-    rows, columns = _rectangle(job, round_up(words, lanes) * dtype.itemsize, length)
+    length = staging.run_length(height)
+    short = None if depthwise else _short_pixels(job)
+    spacing = short[0] if short else lanes
+    rows, columns = _rectangle(job, max(spacing, round_up(words, lanes)) * dtype.itemsize, length)
     tasks = staging.share_out(job, rows, columns, weights, channels, outputs)
     pitch = round_up(columns, length)
-    # The odd pixel keeps the rows of a window from all falling in one set of the cache.
-    plane = stencil.reach(0, rows), round_up(stencil.reach(1, pitch), lanes) + 1
+    # The odd vector keeps the rows of a window from all falling in one set of the cache.
+    plane = (
+        stencil.reach(0, rows),
+        ceil_div(round_up(stencil.reach(1, pitch), lanes) * spacing, lanes) + 1 | 1,
+    )
     pixels = round_up(rows * pitch, height)
     channel, down, across = np.indices((words, *stencil.size)).reshape(3, -1)
     line = channel // lanes * plane[0] + down * stencil.dilation[0]
-    offsets = (line * plane[1] + across * stencil.dilation[1]) * lanes + channel % lanes
+    offsets = line * plane[1] * lanes + across * stencil.dilation[1] * spacing + channel % lanes
     # With one vector of outputs, loads would bound the speed. A row of taps then goes together, and shares them.
     together = stencil.size[1] if width == lanes and stencil.size[1] <= _MOST_TOGETHER else 1
     taps = tuple(tap * stencil.dilation[1] for tap in range(together))
@@ -187,6 +179,7 @@ def run(job: Job, weights: Array) -> None:
         staging.scratch(tasks, round_up(pixels + height, lanes), k.i32, device),
         from_host(offsets.astype(np.int32), device), len(offsets), plane,
         tuple((stencil.stride[axis], stencil.reach(axis, 1), befores[axis]) for axis in (0, 1)),
-        width=width, stride=stencil.stride[1], taps=taps, depthwise=depthwise,
+        width=width, stride=stencil.stride[1], short=short, taps=taps, depthwise=depthwise,
+        last=round_up((outputs - 1) % width + 1, lanes),
         interleaved=(is_interleaved(job.x), is_interleaved(job.out)), ending=job.ending,
     )  # fmt: skip

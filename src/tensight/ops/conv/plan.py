@@ -9,17 +9,19 @@ from typing import Literal, NamedTuple, TypeAlias
 from tensight import kernel as k
 from tensight.array import Array, empty, replayed
 from tensight.backends import Device
-from tensight.ops.conv import direct, patches, tensor, tiled, winograd
+from tensight.ops.conv import direct, patches, pointwise, small, tensor, tiled, winograd
 from tensight.ops.conv.job import Ending, Job, Stencil, is_interleaved
 from tensight.ops.copy import copy, copy_into
 from tensight.ops.rounding import round_up
 from tensight.ops.windows import Images, Window, as_images
 
-Method: TypeAlias = Literal["direct", "patches", "winograd", "tiled", "tensor"]
+Method: TypeAlias = Literal["direct", "patches", "pointwise", "winograd", "small", "tiled", "tensor"]
 
 _METHODS: dict[Method, ModuleType] = {
-    "direct": direct, "patches": patches, "winograd": winograd, "tiled": tiled, "tensor": tensor,
+    "direct": direct, "patches": patches, "pointwise": pointwise, "winograd": winograd,
+    "small": small, "tiled": tiled, "tensor": tensor,
 }  # fmt: skip
+_FEW_PRODUCTS = 8192  # for each team that a GPU runs at once
 
 
 class Filters(NamedTuple):
@@ -44,21 +46,25 @@ class Convolution(NamedTuple):
 
 def choose(
     device: Device, dtype: k.DType, images: Images, window: Window, outputs: int, groups: int,
-    following: Method | None = None,
+    ending: Ending, following: Method | None = None,
 ) -> Method:  # fmt: skip
     """The fastest method for convolving `images` into `outputs` channels, given that of any next layer."""
     channels, outputs, taps = images.channels // groups, outputs // groups, window.size[0] * window.size[1]
     if channels == 0:
         return "direct"
     shallow = channels <= 3 and channels * taps <= 32
+    height, width = (axis.outputs for axis in window.over("conv2d", images.lengths))
     if device.target.is_gpu:
+        products = images.batch * height * width * groups * outputs * channels * taps
+        fits = window.size[1] <= small.WIDEST and channels * taps <= small.LONGEST
+        if fits and products <= _FEW_PRODUCTS * device.parallelism:
+            return "small"
         if outputs <= 8 or (shallow and following != "tensor"):
             return "direct"
         # Splitting a float32 costs as much as some 64 plain products with it.
         uses = round_up(outputs, 32) * taps / math.prod(window.stride)
         repaid = dtype != k.f32 or uses > 64 or following == "tensor"
-        return "tensor" if device.tensor_cores and dtype != k.f64 and repaid else "tiled"
-    height, width = (axis.outputs for axis in window.over("conv2d", images.lengths))
+        return "tensor" if tensor.takes(device, dtype) and repaid else "tiled"
     plain = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
     # Few tiles do not repay reading weights that are four times as large.
     many = min(channels, outputs) >= 6 and min(height, width) >= 4 and images.batch * height * width >= 256
@@ -70,8 +76,14 @@ def choose(
         suits = taps <= 9 and window.dilation == (1, 1) if images.channels_last else vectors >= 0.75
         return "direct" if suits or groups <= 4 else "patches"
     is_planar = not images.channels_last
-    if outputs <= 4 or (outputs <= 8 and vectors >= 1 and (is_planar or groups > 1)):
+    # For the direct kernel, many interleaved channels are copied to planes and back.
+    most = (8 if vectors >= 1 else 4) if is_planar else 3 if groups > 1 and channels >= 4 else 4
+    if outputs <= most:
         return "direct"
+    is_bare = taps == groups == 1 and window.padding in ("same", ((0, 0), (0, 0))) and not ending.pool
+    suits = 1 < channels <= pointwise.DEEPEST and width >= pointwise.NARROWEST
+    if is_bare and suits and not is_planar and dtype != k.f16:
+        return "pointwise"
     if shallow and is_planar and vectors >= 3:
         return "direct"
     if (window.size[0] - 1) * (window.size[1] - 1) * window.dilation[0] * window.dilation[1] > 128 * taps:

@@ -18,6 +18,8 @@ _TEAMS_PER_THREAD = 4  # more would balance better, but each has scratch memory 
 
 Uses = Sequence[tuple[int, int]]
 """The rows of a block that a pixel adds to, each with its step among those that are taken together."""
+Totals = dict[tuple[int, int], k.Var]
+"""A block's sums, by their row and their first output."""
 
 
 class Tasks(NamedTuple):
@@ -94,6 +96,16 @@ def block_height(width: int, dtype: k.DType, lanes: int) -> int:
     return 6 if lanes < 16 else 12 if size <= 128 else 6 if size <= 256 else 4
 
 
+def run_length(height: int) -> int:
+    """A block's pixels come in runs along a row, since there are registers for only a few addresses."""
+    return 4 if height % 4 == 0 else 3
+
+
+def factor_type(dtype: k.DType, device: Device) -> k.DType:
+    """What is multiplied: floats; or where the processor multiplies pairs of bfloat16, those as int32."""
+    return k.i32 if k.is_bfloat16(dtype) and device.target.bfloat_dot else k.register_type(dtype)
+
+
 def share_out(job: Job, rows: int, columns: int, weights: Array, channels: int, outputs: int) -> Tasks:
     """Tasks for rectangles of this size. `weights` opens with an axis of groups and one of panels."""
     groups, panels = weights.shape[:2]
@@ -118,9 +130,10 @@ def task_at(tasks: Tasks, number: k.Value, out: Planes, ending: Ending) -> Task:
     return Task(number, group, top, left, rows, columns, share * tasks.panels_in_share)
 
 
-def own_tasks(tasks: Tasks) -> Iterator[k.Value]:
+def own_range(tasks: Tasks) -> list[k.Value]:
+    """This team's first task, and the next team's."""
     team, each, left_over = k.position()[1], tasks.count // tasks.teams, tasks.count % tasks.teams
-    return k.loop(*(number * each + k.minimum(number, left_over) for number in (team, team + 1)))
+    return [number * each + k.minimum(number, left_over) for number in (team, team + 1)]
 
 
 def own_panels(tasks: Tasks, task: Task, width: int) -> Iterator[k.Value]:
@@ -191,6 +204,39 @@ def copy_in(
                 at = box.left + column
                 inside = has_row & x.has_column(at + lane) & (column + lane < box.columns)
                 copy_square(target + column * lanes, source + at, vector * lanes, inside)
+
+
+def copy_rows_in(
+    patch: k.Ref, start: k.Value, pitch: k.Value, x: Planes, box: Box, step: int, group: int
+) -> None:
+    """`copy_in` for groups of fewer channels than a vector holds. Whole pixels stay `step` apart, as they are in x.
+
+    Rows are `pitch` vectors apart, with one to spare. In int32, a group's first half is paired with its second.
+    """
+    words = ceil_div(group, 2) if patch.dtype == k.i32 else 0
+    lane, lanes = k.position()[0], k.target().lanes
+
+    def read(source: k.Value, at: k.Value, end: k.Value | None) -> k.Value:
+        value: k.Value = x.data.load(source + at, None if end is None else at < end)
+        if not words:
+            return value.to(patch.dtype)
+        partner = x.data.load(source + at + words, None if end is None else at + words < end)
+        return k.bfloat_pair(value, k.where(at % step % group + words < group, partner, 0))
+
+    for row in k.loop(0, box.rows):
+        source = x.start(box.image, 0, box.top + row) + box.left * step
+        target = start + row * pitch * lanes + lane
+        first = k.where(x.has_row(box.top + row), k.clamp(-box.left, 0, box.columns), box.columns)
+        stop = k.clamp(x.width - box.left, first, box.columns)
+        end, at = (stop - 1) * step + x.channels, k.var(first * step)
+        for blank in k.loop(0, at, lanes):
+            patch[target + blank] = 0
+        for limit, known in ((end - lanes - words, None), (end, end)):
+            with k.while_(lambda: at < limit):  # noqa: B023 (traced at once)
+                patch[target + at] = read(source, at + lane, known)
+                at.set(at + lanes)
+        for blank in k.loop(stop * step, box.columns * step, lanes):
+            patch[target + blank] = 0
 
 
 def copy_out(
@@ -271,6 +317,29 @@ def fetcher(
     return fetch
 
 
+def block_sums(height: int, width: int, dtype: k.DType) -> Totals:
+    return {place: k.var(0.0, dtype) for place in product(range(height), range(0, width, k.target().lanes))}
+
+
+def add_products(
+    totals: Totals, pixels: Iterator[tuple[k.Value, Uses]], weights: k.Ref, at: k.Value, width: int,
+    together: int = 1,
+) -> None:  # fmt: skip
+    """Multiply a block's pixels by `together` rows of a panel.
+
+    It is fast because the sums fill the registers, so that a load feeds four to twelve multiply-adds. No register
+    is spare, so `pixels` must load each one only when it is asked for.
+    """
+    at, parts = at + k.position()[0], sorted({part for _, part in totals})
+    factors = [{part: weights[at + (n * width + part)] for part in parts} for n in range(together)]
+    for pixel, uses in pixels:
+        for (row, n), part in product(uses, parts):
+            factor, total = factors[n][part], totals[row, part]
+            total.set(
+                k.bfloat_dot(total, factor, pixel) if weights.dtype == k.i32 else pixel * factor + total
+            )
+
+
 def multiply_block(
     sums: k.Ref,
     target: k.Value,
@@ -281,23 +350,15 @@ def multiply_block(
     width: int,
     steps: tuple[k.Value, k.Value],
     together: int = 1,
+    used: int | None = None,
 ) -> None:
     """Multiply `height` pixels by some rows of a panel, into `sums` at `target`; or after row 0, add to them.
 
-    It is fast because the sums fill the registers, so that a load feeds four to twelve multiply-adds. No register
-    is spare, so `pixels` must load each one only when it is asked for.
+    Only the first `used` outputs are computed.
     """
-    lane, parts = k.position()[0], range(0, width, k.target().lanes)
-    totals = {(row, part): k.var(0.0, sums.dtype) for row in range(height) for part in parts}
-    in_pairs = weights.dtype == k.i32
+    lane, totals = k.position()[0], block_sums(height, used or width, sums.dtype)
     for step in k.loop(*steps, together):
-        at = first + step * width + lane
-        factors = [{part: weights[at + (n * width + part)] for part in parts} for n in range(together)]
-        for pixel, uses in pixels(step):
-            for (row, n), part in product(uses, parts):
-                factor = factors[n][part]
-                total = totals[row, part]
-                total.set(k.bfloat_dot(total, factor, pixel) if in_pairs else pixel * factor + total)
+        add_products(totals, pixels(step), weights, first + step * width, width, together)
     with k.if_(steps[0] == 0):
         for (row, part), total in totals.items():
             sums[target + (row * width + part) + lane] = total

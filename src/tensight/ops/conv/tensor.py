@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
-from tensight.backends import TritonKernel, hint
+from tensight.backends import Device, TritonKernel, hint
 from tensight.ops.conv import tiled
-from tensight.ops.conv.job import Job, is_interleaved
+from tensight.ops.conv.job import Job, as_one_row, is_interleaved, without_gaps
 from tensight.ops.copy import contiguous, zero_counters
 from tensight.ops.rounding import ceil_div, power_of_two, round_up
 
@@ -39,6 +39,11 @@ class Tile(NamedTuple):
     chunk: int
     num_warps: int = 4
     num_stages: int = 3
+
+
+def takes(device: Device, dtype: k.DType) -> bool:
+    """Of the cards that Triton serves, only the A100 and the H100 have tensor cores for float64."""
+    return device.tensor_cores in (80, 90) if dtype == k.f64 else bool(device.tensor_cores)
 
 
 def _narrow_panel(outputs: int) -> int:
@@ -72,30 +77,64 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     return (high,) if low is None or units is None else (high, low, units, *tiled.pack(weight, dtype, groups))
 
 
+def _boxes(
+    x: Array, groups: int, padded: int, chunk: int, size: int
+) -> tuple[int, list[int], dict[str, int]]:
+    """How many boxes of `size` elements cover x; its height, width and strides; and a box's sides."""
+    (images, _, height, width), strides = x.shape, x.strides
+    if height == 1 or strides[2] == width * strides[3]:
+        height, width, strides = 1, height * width, (*strides[:2], 0, strides[3])
+    across = size // chunk
+    while height > 1 and across > 16 and round_up(width, across) > 1.25 * width:
+        across //= 2
+    down = size // (chunk * across)
+    count = images * ceil_div(height, down) * ceil_div(width, across) * groups * ceil_div(padded, chunk)
+    sides = {"down": down, "across": across, "chunk": chunk}
+    return count, [height, *map(hint, (width, strides[0] * (images > 1), *strides[1:]))], sides
+
+
+def _find_peaks(x: Array, records: Array) -> None:
+    if (x.permuted((0, 2, 3, 1)) if is_interleaved(x) else x).is_contiguous:
+        x = x.restrided((len(x), 1, 1, x.size // len(x)))
+    chunk = min(64, power_of_two(x.shape[1])) if is_interleaved(x) else 1
+    count, (height, width, *strides), sides = _boxes(x, 1, x.shape[1], chunk, _PEAK_BLOCK)
+    launch(_FIND_PEAKS, count, records, x, height, width, hint(x.shape[1]), *strides, **sides, num_warps=8)
+
+
 def _stage(job: Job, records: Array | None) -> Halves:
-    """x as dense half-precision images, with their channels last and each group's padded."""
-    x, dtype, padded = job.x, job.out.dtype, _padded(job.channels)
-    images, channels, *_ = x.shape
-    area, is_last = x.shape[2] * x.shape[3], is_interleaved(x) or channels == 1
-    dense = contiguous(x.permuted((0, 2, 3, 1)) if is_last else x)
-    if is_last and x.dtype == dtype != k.f32 and padded == job.channels and dense.alignment == 16:
-        return dense, None
+    """x as dense images, with their channels last and each group's padded."""
+    x, padded = job.x, _padded(job.channels)
     if records is not None:
-        programs = images * ceil_div(area * channels, _PEAK_BLOCK)
-        launch(_FIND_PEAKS, programs, records, dense, hint(area * channels), block=_PEAK_BLOCK, num_warps=8)
-    halves, chunk = _halves((images, area, job.groups, padded), dtype, x), min(64, padded & -padded)
-    block, strides = _STAGE_BLOCK // chunk, (channels, 1) if is_last else (1, area)
+        _find_peaks(x, records)
+    halves = _halves((len(x), *x.shape[2:], job.groups, padded), job.out.dtype, x)
+    count, (height, width, *strides), sides = _boxes(
+        x, job.groups, padded, min(64, padded & -padded), _STAGE_BLOCK
+    )
     launch(
-        _STAGE, images * ceil_div(area, block) * job.groups * (padded // chunk), *halves, records, dense,
-        *map(hint, (area, job.groups, job.channels, padded, *strides)), block=block, chunk=chunk, num_warps=4,
+        _STAGE, count, *halves, records, x, height, width, *map(hint, (job.groups, job.channels, padded)),
+        *strides, **sides, num_warps=4,
     )  # fmt: skip
     return halves
+
+
+def _reads_in_place(job: Job) -> bool:
+    """Whether staging would gain less than it costs: x can be read as fast as it is, or is read only once."""
+    x = job.x
+    if x.dtype != job.out.dtype or x.dtype == k.f32:
+        return False
+    if not is_interleaved(x):
+        return job.stencil.stride[1] == 1 and (job.stencil.taps == 1 or x.dtype == k.f64)
+    run = min(16 // x.dtype.itemsize, _padded(job.channels))
+    is_aligned = x.alignment == 16 and not any(n % run for n in (job.channels, x.strides[0], *x.strides[2:]))
+    return is_aligned or job.stencil.taps == 1 or x.dtype == k.f64
 
 
 def _tile(job: Job, depth: int) -> Tile:
     """As many sums as the registers hold, and float32 needs two for each; but fewer if the card would idle."""
     halved, side, panel = job.out.dtype == k.f32, job.ending.side, _narrow_panel(job.outputs)
     chunk = math.gcd(32 if halved else 64, depth, _padded(job.channels) if job.channels > 16 else 0)
+    if job.out.dtype == k.f64:
+        return Tile(64 // side, panel, 16)
     if job.out.size * side**2 < 128 * 64 * job.out.device.parallelism // 16:
         return Tile(64, panel, chunk)
     if round_up(job.outputs, panel) % 128 or (halved and side == 2):
@@ -111,16 +150,19 @@ def _box(job: Job, tile: Tile) -> tuple[int, int, int]:
         (math.prod(map(ceil_div, sizes, (tile.block // (down * across), down, across))), down, across)
         for across in powers
         for down in powers
-        if down * across <= tile.block and job.ending.side <= across <= 32
+        if down * across <= tile.block and job.ending.side <= across <= (32 if sizes[1] > 1 else tile.block)
     ]
     # Wide boxes come first, and a little waste is allowed, so that most images share one compiled kernel.
     return next(box for box in boxes if box[0] <= 1.07 * min(boxes)[0])
 
 
 def _multiply(
-    job: Job, x: Halves, weights: Sequence[Array], records: Sequence[Array | None], passed_on: bool
+    job: Job, x: Halves | None, weights: Sequence[Array], records: Sequence[Array | None], passed_on: bool
 ) -> Halves:
-    """The result: `job.out`, or if it is `passed_on`, what `_stage` would make of that."""
+    """The result: `job.out`, or if it is `passed_on`, what `_stage` would make of that.
+
+    Without a staged `x`, it reads `job.x`.
+    """
     out, stencil, (high, low, units, *_) = job.out, job.stencil, (*weights, None, None)
     assert high is not None
     target: Halves = out, None
@@ -129,12 +171,13 @@ def _multiply(
         stored = _padded(job.outputs)
         target = _halves((len(out), *out.shape[2:], stored), out.dtype, out)
         strides = target[0].permuted((0, 3, 1, 2)).strides
+    in_place = [None] * 5 if x else map(hint, (job.channels, *job.x.strides))
     tile = _tile(job, high.shape[1])
     blocks, down, across = _box(job, tile)
     launch(
-        _MULTIPLY, blocks * len(high) // tile.panel, *target, *x, high, low, units, job.bias, *records, len(out),
-        *job.x.shape[2:], out.shape[2], *map(hint, (out.shape[3], job.groups, job.outputs, stored)), job.top,
-        job.left, *map(hint, strides),
+        _MULTIPLY, blocks * len(high) // tile.panel, *target, *(x or (job.x, None)), high, low, units, job.bias,
+        *records, len(out), *job.x.shape[2:], out.shape[2], *map(hint, (out.shape[3], job.groups, job.outputs)),
+        hint(stored), job.top, job.left, *map(hint, strides), *in_place,
         channels=_padded(job.channels), depth=high.shape[1], tall=stencil.size[0], wide=stencil.size[1],
         stride_y=stencil.stride[0], stride_x=stencil.stride[1], dilation_y=stencil.dilation[0],
         dilation_x=stencil.dilation[1], activation=job.ending.activation, side=job.ending.side, box_down=down,
@@ -144,12 +187,13 @@ def _multiply(
 
 
 def _run_row(jobs: Sequence[Weighted]) -> None:
-    first, count = jobs[0][0], len(jobs) + 1
+    first, count = without_gaps(jobs[0][0]), len(jobs) + 1
+    jobs = [(as_one_row(first) if len(jobs) == 1 else first, jobs[0][1]), *jobs[1:]]
     records: list[Any] = [None] * count
     if first.out.dtype == k.f32:
         counters = zero_counters(count * len(first.x) * _FIELDS, first.x)
         records = [counters.restrided((count, len(first.x), _FIELDS))[number] for number in range(count)]
-    x = _stage(first, records[0])
+    x = None if _reads_in_place(first) else _stage(first, records[0])
     for number, (job, weights) in enumerate(jobs):
         x = _multiply(job, x, weights, records[number : number + 2], number + 1 < len(jobs))
     if first.out.dtype == k.f32:

@@ -52,7 +52,9 @@ def pack_weights(
         tap, channel = (first + along) // padded, (first + along) % padded
         values = tl.load(source + channel * taps + tap, (channel < present) & (tap < taps), 0)
         at = row.to(tl.int64) * depth + first + along
-        _store_halves(high, low, at, values.to(tl.float32) * scale, first + along < depth)
+        _store_halves(
+            high, low, at, values if low is None else values.to(tl.float32) * scale, first + along < depth
+        )
 
 
 @triton.jit
@@ -61,39 +63,61 @@ def _magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def find_peaks(records: tl.tensor, x: tl.tensor, size: tl.int32, block: tl.constexpr) -> None:
-    blocks = tl.cdiv(size, block)
-    image, along = tl.program_id(0) // blocks, tl.program_id(0) % blocks * block + tl.arange(0, block)
-    values = tl.load(x + image * size + along, along < size, 0).to(tl.float32)
-    tl.atomic_max(records + image * _FIELDS + _PEAK, tl.max(_magnitude_bits(values)), sem="relaxed")
+def _read(
+    x: tl.tensor, number: tl.tensor, height: tl.tensor, width: tl.tensor, groups: tl.tensor, channels: tl.tensor,
+    padded: tl.tensor, strides: tl.tuple, down: tl.constexpr, across: tl.constexpr, chunk: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """A box of some channels: its values, its image, where it goes when it is staged, and which pixels exist."""
+    chunks, spans, bands = tl.cdiv(padded, chunk), tl.cdiv(width, across), tl.cdiv(height, down)
+    channel, group = (number % chunks * chunk + tl.arange(0, chunk))[None, None, :], number // chunks % groups
+    number = number // chunks // groups
+    column = (number % spans * across + tl.arange(0, across))[None, :, None]
+    row = (number // spans % bands * down + tl.arange(0, down))[:, None, None]
+    image, inside = number // spans // bands, (row < height) & (column < width)
+    at = (
+        image * strides[0]
+        + (group * channels + channel) * strides[1]
+        + row * strides[2]
+        + column * strides[3]
+    )
+    staged = (((image * height + row) * width + column) * groups + group) * padded + channel
+    return tl.load(x + at, inside & (channel < channels), 0), image, staged, inside
+
+
+@triton.jit
+def find_peaks(
+    records: tl.tensor, x: tl.tensor, height: tl.int32, width: tl.int32, channels: tl.int32,
+    image_stride: tl.int32, channel_stride: tl.int32, row_stride: tl.int32, column_stride: tl.int32,
+    down: tl.constexpr, across: tl.constexpr, chunk: tl.constexpr,
+) -> None:  # fmt: skip
+    strides = image_stride, channel_stride, row_stride, column_stride
+    values, image, _, _ = _read(
+        x, tl.program_id(0), height, width, 1, channels, channels, strides, down, across, chunk
+    )
+    peak = tl.max(_magnitude_bits(values.to(tl.float32)))
+    tl.atomic_max(records + image * _FIELDS + _PEAK, peak, sem="relaxed")
 
 
 @triton.jit
 def stage(
-    high: tl.tensor, low: tl.tensor, records: tl.tensor, x: tl.tensor, area: tl.int32, groups: tl.int32,
-    channels: tl.int32, padded: tl.int32, pixel_stride: tl.int32, channel_stride: tl.int32,
-    block: tl.constexpr, chunk: tl.constexpr,
+    high: tl.tensor, low: tl.tensor, records: tl.tensor, x: tl.tensor, height: tl.int32, width: tl.int32,
+    groups: tl.int32, channels: tl.int32, padded: tl.int32, image_stride: tl.int32, channel_stride: tl.int32,
+    row_stride: tl.int32, column_stride: tl.int32, down: tl.constexpr, across: tl.constexpr, chunk: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Copy dense images to (images, pixels, groups, padded channels), in half precision."""
+    """Copy images to (images, pixels, groups, padded channels), and float32 to its halves."""
     # The last images come first: finding the peaks left them in the cache.
-    number, chunks, blocks = tl.num_programs(0) - 1 - tl.program_id(0), padded // chunk, tl.cdiv(area, block)
-    channel, group = number % chunks * chunk + tl.arange(0, chunk), number // chunks % groups
-    number = number // chunks // groups
-    image, pixel = number // blocks, number % blocks * block + tl.arange(0, block)
-    source = x + image * area * groups * channels + pixel[:, None] * pixel_stride
-    inside = (pixel < area)[:, None]
-    values = tl.load(
-        source + (group * channels + channel)[None, :] * channel_stride,
-        inside & (channel < channels)[None, :],
-        0,
-    ).to(tl.float32)
+    number = tl.num_programs(0) - 1 - tl.program_id(0)
+    strides = image_stride, channel_stride, row_stride, column_stride
+    values, image, at, inside = _read(
+        x, number, height, width, groups, channels, padded, strides, down, across, chunk
+    )
     if low is not None:
         record = records + image * _FIELDS
         peak = tl.load(record + _PEAK)
-        values *= scale_for(peak.to(tl.float32, bitcast=True))
-        tl.store(record + _RANGE, peak, number % blocks == 0)
-        tl.store(record + _VERDICT, 1, number % blocks == 0)
-    at = ((image * area + pixel[:, None]) * groups + group) * padded + channel[None, :]
+        values = values.to(tl.float32) * scale_for(peak.to(tl.float32, bitcast=True))
+        is_first = number % (padded // chunk * groups * tl.cdiv(width, across) * tl.cdiv(height, down)) == 0
+        tl.store(record + _RANGE, peak, is_first)
+        tl.store(record + _VERDICT, 1, is_first)
     _store_halves(high, low, at, values, inside)
 
 
@@ -104,7 +128,7 @@ def _add_product(
 ) -> tl.tensor:  # fmt: skip
     pixels = tl.load(high + at, inside, 0)
     if low is None:
-        total = tl.dot(pixels, w_high, total)
+        total = tl.dot(pixels, w_high, total, out_dtype=total.dtype)
     else:
         total += triple_product(pixels, tl.load(low + at, inside, 0), w_high, w_low)
     return total
@@ -190,7 +214,8 @@ def multiply(
     units: tl.tensor, bias: tl.tensor, before: tl.tensor, after: tl.tensor, images: tl.int32, height: tl.int32,
     width: tl.int32, out_height: tl.int32, out_width: tl.int32, groups: tl.int32, outputs: tl.int32,
     stored: tl.int32, top: tl.int32, left: tl.int32, image_stride: tl.int32, channel_stride: tl.int32,
-    row_stride: tl.int32, column_stride: tl.int32, channels: tl.constexpr, depth: tl.constexpr,
+    row_stride: tl.int32, column_stride: tl.int32, present: tl.int32, x_image: tl.int32, x_channel: tl.int32,
+    x_row: tl.int32, x_column: tl.int32, channels: tl.constexpr, depth: tl.constexpr,
     tall: tl.constexpr, wide: tl.constexpr, stride_y: tl.constexpr, stride_x: tl.constexpr,
     dilation_y: tl.constexpr, dilation_x: tl.constexpr, activation: tl.constexpr, side: tl.constexpr,
     block: tl.constexpr, box_down: tl.constexpr, box_across: tl.constexpr, panel: tl.constexpr,
@@ -200,19 +225,29 @@ def multiply(
 
     It is fast because the windows go from the image straight to the tensor cores. To pool, it keeps a second set
     of sums for the rows below, so that a square's maximum hardly moves data. For a following layer, it writes
-    what `stage` would: `stored` channels, with zeros past the outputs.
+    what `stage` would: `stored` channels, with zeros past the outputs. An input that
+    is not staged comes with its strides, and the number of a group's channels that are `present`.
     """
-    panels, span, pitch = tl.cdiv(outputs, panel), out_width * side, groups * channels
+    panels, span = tl.cdiv(outputs, panel), out_width * side
+    if present is None:
+        x_channel, x_column = 1, groups * channels
+        x_row = width * x_column
+        x_image = height * x_row
     own, box = tl.program_id(0) % (groups * panels), tl.program_id(0) // (groups * panels)
     image, row, column = _places(box, out_height, span, block, box_down, box_across)
     exists, along = (image < images) & (row < out_height) & (column < span), tl.arange(0, chunk)
-    y, x = row * (side * stride_y) - top, tl.where(exists, column * stride_x - left, -wide * dilation_x)
-    corners = ((image * height + y) * width + x) * pitch + own // panels * channels
-    windows = corners[:, None] + (along % channels if channels < chunk else along)[None, :]
+    y, x = row * (side * stride_y) - top, column * stride_x - left
+    first_channel = own // panels * (channels if present is None else present)
+    corners = image * x_image + y * x_row + x * x_column + first_channel * x_channel
+    within_chunk, x = (
+        (along % channels if channels < chunk else along)[None, :],
+        tl.where(exists, x, -wide * dilation_x),
+    )
+    windows = corners[:, None] + within_chunk * x_channel
     member = own * panel + tl.arange(0, panel)
     filters, y, x = member[None, :] * depth + along[:, None], y[:, None], x[:, None]
 
-    upper = tl.zeros((block, panel), tl.float32)
+    upper = tl.zeros((block, panel), tl.float64 if w_high.dtype.element_ty == tl.float64 else tl.float32)
     lower = upper
     for step in range(depth // chunk):
         if channels < chunk:  # a step then takes several taps
@@ -220,7 +255,10 @@ def multiply(
         else:
             tap, channel = step // (channels // chunk), step % (channels // chunk) * chunk
         down, across = tap // wide * dilation_y, tap % wide * dilation_x
-        has_column, at = _within(x + across, width), windows + ((down * width + across) * pitch + channel)
+        at = windows + (down * x_row + across * x_column + channel * x_channel)
+        has_column = _within(x + across, width)
+        if present is not None:
+            has_column &= within_chunk < present - channel
         if channels < chunk:
             has_column &= tap < tall * wide
         high = tl.load(w_high + filters + step * chunk)
@@ -228,7 +266,7 @@ def multiply(
         upper = _add_product(upper, x_high, x_low, at, has_column & _within(y + down, height), high, low)
         if side == 2:
             inside = has_column & _within(y + (down + stride_y), height)
-            lower = _add_product(lower, x_high, x_low, at + stride_y * width * pitch, inside, high, low)
+            lower = _add_product(lower, x_high, x_low, at + stride_y * x_row, inside, high, low)
 
     image, row, column = _places(box, out_height, out_width, block // side, box_down, box_across // side)
     output = own % panels * panel + tl.arange(0, panel)
@@ -253,7 +291,7 @@ def multiply(
         upper, lower = upper * image_unit, lower * image_unit
 
     if bias is not None:
-        offset = tl.load(bias + plane, output < outputs, 0).to(tl.float32)[None, :]
+        offset = tl.load(bias + plane, output < outputs, 0).to(upper.dtype)[None, :]
         upper, lower = upper + offset, lower + offset
     results = activate(upper, activation)
     if side == 2:

@@ -168,7 +168,7 @@ def _winograd(
             out, target.after(part), interleaved[1], patch.data, patch.own, pitch, lanes, bias, ending
         )
 
-    for number in staging.own_tasks(tasks):
+    for number in k.loop(*staging.own_range(tasks)):
         task, following = (staging.task_at(tasks, number + later, out, ending) for later in (0, 1))
         for channel in k.loop(0, channels, lanes):
             transform_pixels(task, channel)
