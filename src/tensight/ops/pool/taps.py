@@ -14,6 +14,7 @@ from tensight import kernel as k
 from tensight.array import Array, from_host
 
 _MOST_UNROLLED = 4
+_MOST_UNROLLED_ON_GPU = 12  # in a loop, each tap would wait for its position and then for its pixel
 
 
 class Tap(NamedTuple):
@@ -47,7 +48,8 @@ class Table(NamedTuple):
 
         taps, outputs = self.positions.shape
         arrays = map(upload, self, (k.i32, sum_type(x.dtype), sum_type(x.dtype)))
-        return Uploaded(Table(*arrays), outputs, (None,) * taps if taps <= _MOST_UNROLLED else taps)
+        most = _MOST_UNROLLED_ON_GPU if x.device.target.is_gpu else _MOST_UNROLLED
+        return Uploaded(Table(*arrays), outputs, (None,) * taps if taps <= most else taps)
 
 
 class Uploaded(NamedTuple):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tensight import kernel as k
 from tensight.array import Array, empty, operands, replayed, shortcut
+from tensight.ops.copy import copy
 from tensight.ops.items import bindable_batches, in_rows
 from tensight.ops.pool.taps import Table, Tap, Uploaded, sum_type
 from tensight.ops.pool.turned import can_turn, turn
@@ -16,6 +17,7 @@ from tensight.ops.resample.filters import TAPS, Mode
 from tensight.ops.resample.sampling import Footprint, check_mode, sample
 from tensight.ops.windows import Layout, PerAxis, as_images, per_axis
 
+_MOST_JOINT_TAPS = 36  # up to this many, a GPU filters both axes in one pass
 _MOST_TURNED_CHANNELS = 11
 _MOST_TURNED_STEP = 8  # columns for each tap; past this, a CPU does better to gather those that it needs
 
@@ -80,8 +82,10 @@ def _pass(source: Array, tables: tuple[Uploaded | None, Uploaded | None], dtype:
         shapes = [(images * height, 1, length) for length in (width, lengths[1])]
     else:
         shapes = [target.shape[:3], source.shape[:3]]
-    for to, of in bindable_batches(target.restrided(shapes[0]), in_rows(source, shapes[1])):
-        last = to.ndim == 4
+    last = len(shapes[0]) == 4
+    for to, of in bindable_batches(
+        target.restrided(shapes[0]), in_rows(source, shapes[1], any_step=not last)
+    ):
         sample(to if last else to[None], of if last else of[None], last, _locate, tables)
     return target
 
@@ -108,11 +112,14 @@ def resized(
         channels <= _MOST_TURNED_CHANNELS and images.lengths[1] <= size[1] * taps[1] * _MOST_TURNED_STEP
     )
     if is_dense and can_turn(images, x, size, taps, taps[1]):
+        if antialias and images.view(x).strides[3] >= 2 * channels:
+            x = copy(x)  # the gaps between the pixels would be filtered too
         turn(target := empty(shape, x.dtype, x.device), images, x, tables)
         return target
-    source = in_rows(x, (images.batch * images.channels // channels, *images.lengths, channels))
+    planes = images.batch * images.channels // channels
+    source = in_rows(x, (planes, *images.lengths, channels), any_step=channels == 1)
     rows, columns = (table.like(x) for table in tables)
-    if not antialias:
+    if not antialias or (x.device.target.is_gpu and taps[0] * taps[1] <= _MOST_JOINT_TAPS):
         return _pass(source, (rows, columns), x.dtype).restrided(shape)
     first, second = ((rows, None), (None, columns))[:: 1 if size[0] < images.lengths[0] else -1]
     return _pass(_pass(source, first, sum_type(x.dtype)), second, x.dtype).restrided(shape)
