@@ -9,10 +9,11 @@ from support.arrays import check, laid_out, need, values
 from support.devices import build_device
 from support.dtypes import bf16
 from support.onnx_cases import onnx_cases
-from support.products import ROUNDING, SPREADS, check_float32_product, product, spread
+from support.products import ROUNDING, SPREADS, check_float32_product, check_whole_range, product, spread
 from tensight.backends import get_device
-from tensight.ops.products import mend, split
+from tensight.ops.products import mend, portable, split
 from tensight.ops.products.form import Epilogue, Product
+from tensight.ops.products.tiles import Tiling
 
 SHAPES = [
     ((5,), (5,)), ((70_001,), (70_001,)), ((300, 77), (77,)), ((77,), (2, 77, 130)), ((8, 8), (8, 8)),
@@ -99,9 +100,26 @@ def test_large_half_precision_products_of_odd_sizes(device):
     check(product(device, a, b), (a.astype("f4") @ b.astype("f4")).astype("f2"))
 
 
+def test_the_largest_tiles_of_a_gpu(minimal_webgpu, monkeypatch):
+    monkeypatch.setattr(portable, "choose_tiling", lambda product: Tiling(16, 16, 8, 8))
+    a, b = spread(np.random.default_rng(9), (2, 139, 149), "normal")
+    check_float32_product(minimal_webgpu, a, b.T)
+
+
 def test_large_products_on_narrower_vectors():
     a, b = spread(np.random.default_rng(7), (2, 260, 260), "normal")
     check_float32_product(build_device("cpu-neon"), a[:, ::-1], b.T)
+
+
+@pytest.mark.parametrize("kind", SPREADS)
+def test_thin_float32_products_are_accurate_on_any_spread_of_data(device, kind):
+    rng = np.random.default_rng(10)
+    for m, depth, n in (700, 75, 57), (13, 5001, 21):
+        check_float32_product(device, spread(rng, (m, depth), kind), spread(rng, (depth, n), kind))
+
+
+def test_thin_float32_products_keep_the_whole_range(device):
+    check_whole_range(device)
 
 
 @pytest.mark.parametrize("kind", SPREADS)

@@ -26,6 +26,7 @@ def test_kernels_compile_and_fit_the_card(capability):
     for dtype in ("f4", "f2"):
         a = zeros(dtype, 1536, 1536)
         ts.matmul(a, a, bias=a[0], activation="gelu")
+        a[:900, :75] @ a[:75, :57]
         for tokens, head in [(600, 64), (49, 32), (100, 256), (300, 80)]:
             q = zeros(dtype, 2, tokens, head)
             ts.attention(q, q, q, causal=head == 32)
@@ -73,6 +74,27 @@ def test_the_split_product_and_its_guard_in_the_interpreter():
         print(device.interpreted)
     """
     assert processes.run(program, TRITON_INTERPRET="1") == "12"
+
+
+def test_products_of_strided_operands_in_the_interpreter():
+    program = """
+        import numpy as np
+        import tensight as ts
+        from support.offline import Interpreted
+        from support.products import check_whole_range, product
+        from tensight.ops.products import dots, small
+        dots.suits, small.MOST_TERMS = lambda product: False, 0
+        rng, device = np.random.default_rng(0), Interpreted(90, as_cuda=True)
+        check_whole_range(device)
+        for dtype in ("f2", "f4", "f8"):
+            a, b = (rng.integers(-1, 2, shape).astype(dtype) for shape in [(2, 3, 4, 19, 6), (3, 2, 5, 21, 19)])
+            found = ts.einsum("xyakb,yxcdk->xyabcd", *(ts.asarray(x, device=device)[..., 1:, :, :] for x in (a, b)))
+            np.testing.assert_array_equal(found, np.einsum("xyakb,yxcdk->xyabcd", a[:, :, 1:], b[:, :, 1:]))
+        a, b = (rng.integers(-1, 2, shape).astype("f4") for shape in [(17, 2100), (2100, 9)])
+        np.testing.assert_array_equal(product(device, a, b, bias=b[0]), a @ b + b[0])
+        print(device.interpreted)
+    """
+    assert processes.run(program, TRITON_INTERPRET="1", PYTHONWARNINGS="ignore") == "6"
 
 
 def test_attention_in_the_interpreter():

@@ -34,6 +34,18 @@ def check_float32_product(device, a, b):
     assert (error <= 1e-5 * (abs(a) @ abs(b))).all()
 
 
+def check_whole_range(device):
+    """float32's extremes, in a product that is too thin to be scaled beforehand."""
+    rng = np.random.default_rng(11)
+    a, b = (rng.uniform(1, 2, shape).astype("f4") for shape in ((150, 75), (75, 57)))
+    check_float32_product(device, a * np.float32(1e-37), b * np.float32(1e30))
+    a[0], b = np.finfo("f4").max, b / 256
+    a[1, 3], a[2, 4], b[5, 1] = np.inf, np.uint32(0x7F800001).view("f4"), -np.inf
+    with np.errstate(all="ignore"):
+        expected = (a.astype(float)[..., None] * b).sum(1).astype("f4")
+    np.testing.assert_allclose(product(device, a, b), expected, rtol=2e-6)
+
+
 def reference_attention(q, k, v, mask=None, causal=False, scale=None):
     q, k, v = (np.asarray(x).astype(float) for x in (q, k, v))
     if min(q.ndim, k.ndim) > 2 and 1 < k.shape[-3] < q.shape[-3]:

@@ -48,13 +48,13 @@ def choose_tile(product: Product) -> Tile:
         2 * 16384 // (size * 2 * max(height, width)),
         64 if max(height, width) > 32 else 128,
     )
-    chunk = min(chunk, 32) if size > 2 and max(height, width) > 32 else chunk
+    chunk = min(chunk, 32 if max(height, width) > 16 else 64) if size > 2 else chunk
     work = max(height * width, (height + width) * chunk * size // 4)
     return Tile(
         height,
         width,
         chunk,
-        8 if work > 8192 else min(4, power_of_two(ceil_div(work, 1024))),
+        8 if work > 8192 else min(4, power_of_two(ceil_div(work, 512))),
         3 if depth > chunk else 1,
     )
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from tensight.ops.tensor_triton import activate, triple_product
 
 _BAND = tl.constexpr(8)  # rows of tiles that are walked together, so that the operands stay in the L2 cache
-_LOW_SCALE = tl.constexpr(2.0**11)
+_LOW_SCALE = tl.constexpr(2.0**9)  # the low parts' products then overflow no sooner than the whole
 _INFINITY = tl.constexpr(float("inf"))
 
 
