@@ -4,7 +4,7 @@ import pytest
 import tensight as ts
 from support.devices import required
 from tensight import kernel as k
-from tensight.array import call_library, empty, launch, replayed
+from tensight.array import call_library, empty, fetched, launch, replayed, shortcut
 
 
 @k.kernel()
@@ -64,3 +64,20 @@ def test_a_launch_may_read_and_write_parts_of_one_buffer(device):
 def test_reading_on_the_host_while_recording_is_an_error(device):
     with pytest.raises(RuntimeError, match="being recorded"):
         replayed(lambda a: np.asarray(plus(a, a)))(ts.asarray(np.int32([1]), device=device))
+
+
+@pytest.mark.parametrize("size", [1, 3, 5000])
+@pytest.mark.parametrize("wrap", [replayed, shortcut])
+def test_a_fetched_result_is_numpy_s_and_outlives_the_next(device, wrap, size):
+    both = wrap(lambda a: (plus(a, a), fetched(plus(plus(a, a), a))))
+    found = [both(ts.full(size, n, "int32", device=device)) for n in range(4)]
+    for n, (kept, read) in enumerate(found):
+        assert (type(kept), type(read)) == (ts.Array, np.ndarray)
+        assert (kept.tolist(), read.tolist()) == ([2 * n] * size, [3 * n] * size)
+
+
+@pytest.mark.parametrize("read", [lambda x, at: ts.take(x, at), lambda x, at: x[at], lambda x, at: x[at > 0]])
+def test_what_must_be_fetched_cannot_be_compiled(device, read):
+    x = ts.asarray(np.int32([1, 0]), device=device)
+    with pytest.raises(RuntimeError, match="being recorded"):
+        ts.compile(read)(x, x)

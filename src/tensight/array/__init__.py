@@ -3,7 +3,7 @@
 from tensight.array.core import Array, from_host
 from tensight.array.foreign import asarray, on, operands
 from tensight.array.launching import call_library, empty, launch
-from tensight.array.replay import replayed
+from tensight.array.replay import fetched, replayed
 from tensight.array.shortcut import shortcut
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "asarray",
     "call_library",
     "empty",
+    "fetched",
     "from_host",
     "launch",
     "on",

@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     sources: list[int | None]
     """For each of the result's arrays, which of the inputs and then the outputs it views. None for a constant."""
 
-    def run(self, handles: list[Any], inputs: Callable[[], list[Array]]) -> list[Array]:
+    def run(self, handles: list[Any], inputs: Callable[[], list[Array]]) -> list[Any]:
         """The result's arrays. The `inputs` are asked for only if it views one."""
         program, count = self.program, len(handles)
         owners, buffers, results = program.run(handles), dict[Buffer, Buffer](), []
@@ -42,8 +42,22 @@ class Plan(NamedTuple):
                 whole = inputs()[source]
                 buffer = whole.buffer
                 offset += (whole.offset - whole.remainder) * whole.dtype.itemsize // array.dtype.itemsize
-            results.append(Array(buffer, array.dtype, array.shape, array.strides, offset))
+            result = Array(buffer, array.dtype, array.shape, array.strides, offset)
+            results.append(result.__array__() if type(array) is Fetched else result)
         return results
+
+
+class Fetched(Array):
+    """While recording, a result that comes back as a NumPy array."""
+
+    __slots__ = ()
+
+
+def fetched(array: Array) -> Any:
+    """A count or a few flags, in NumPy. A recorded function may return one of these, but cannot read it."""
+    if recording.get() is None:
+        return array.__array__()
+    return Fetched(array.buffer, array.dtype, array.shape, array.strides, array.offset)
 
 
 def keep(plans: dict[Hashable, Kept], key: Hashable, plan: Kept) -> Kept:
@@ -55,7 +69,7 @@ def keep(plans: dict[Hashable, Kept], key: Hashable, plan: Kept) -> Kept:
 
 
 def _is_array(x: object) -> bool:
-    return type(x) is Array
+    return isinstance(x, Array)
 
 
 def _fills(array: Array) -> bool:
@@ -86,7 +100,10 @@ def record(function: Callable[..., Any], outline: Any, arrays: list[Array], devi
             x
         ):  # so that the caller's library can make it as it will be returned
             x.buffer.owner = Dense(x.shape, x.strides, x.dtype)
-    return Plan(Program(device, made.steps, inputs, outputs), result, results, sources)
+    wanted = [x for x in results if type(x) is Fetched]
+    is_direct = len(wanted) == 1 and sum(x.buffer is wanted[0].buffer for x in results) == 1
+    read = wanted[0].buffer if is_direct and wanted[0].is_contiguous and _fills(wanted[0]) else None
+    return Plan(Program(device, made.steps, inputs, outputs, read), result, results, sources)
 
 
 def _inputs(args: tuple[Any, ...], options: dict[str, Any]) -> list[Array]:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from tensight.array import foreign, replay
 from tensight.array.core import Array
 from tensight.array.launching import recording
@@ -34,9 +36,16 @@ def _is_array(x: object) -> object:
     return foreign.kind_of(type(x)).reading
 
 
+def _fetcher(like: Array) -> foreign.Restorer:
+    if not like.device.target.is_gpu:
+        return foreign.kind_of(np.ndarray).restorer(like)
+    ours = foreign.kind_of(Array).restorer(like)
+    return lambda owner, handle: ours(owner, handle).__array__()
+
+
 def _to_fresh(plan: replay.Plan, kind: foreign.Kind) -> _Route:
     run, first, outline = plan.program.run, plan.sources[0] or 0, plan.outline
-    restorers = [kind.restorer(array) for array in plan.arrays]
+    restorers = [_fetcher(x) if type(x) is replay.Fetched else kind.restorer(x) for x in plan.arrays]
     if put_together(outline, iter(restorers)) is restorers[0]:
         restore = restorers[0]
         return lambda handles, _, __: restore(run(handles)[0], handles[first])
@@ -52,7 +61,7 @@ def _to_any(plan: replay.Plan, kind: foreign.Kind) -> _Route:
     def route(handles: list[Any], *call: Any) -> Any:
         take_apart(call, _is_array, given := list[Any]())
         results = plan.run(handles, lambda: [kind.wrap(x, "") for x in given])
-        return put_together(plan.outline, map(kind.restore, results))
+        return put_together(plan.outline, (kind.restore(x) if type(x) is Array else x for x in results))
 
     return route
 
@@ -82,7 +91,7 @@ def _route(
 
 
 def shortcut(function: Function) -> Function:
-    """For a public operation that never reads from the device."""
+    """For a public operation that reads nothing from the device, but for what it returns as `fetched`."""
     routes: dict[Hashable, _Route | None] = {}
     reader, is_recording, moves_host = Reader(_reading_of), recording.get, foreign.host_device.get
 

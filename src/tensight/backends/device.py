@@ -30,7 +30,7 @@ class Buffer:
 
     __slots__ = ("device", "handle", "nbytes", "owner")
 
-    def __init__(self, device: "Device", nbytes: int, handle: Any = None, owner: object = None) -> None:
+    def __init__(self, device: "Device", nbytes: int, handle: Any = None, owner: Any = None) -> None:
         self.device = device
         self.nbytes = nbytes
         self.handle = handle
@@ -176,6 +176,10 @@ class Device(ABC):
             self.explain(error, nbytes)
             raise
         return Buffer(self, nbytes, handle_of(owner), owner)
+
+    def readable(self, nbytes: int) -> Allocator:
+        """For one small result that this thread will `download` before it runs anything else."""
+        return self.allocator(nbytes)
 
     def explain(self, error: Exception, nbytes: int) -> None:
         """Raise a clearer error than an allocator's, if there is one."""

@@ -14,11 +14,16 @@ class Program:
     """Holds no scratch memory between runs, so many can be kept and threads can share one.
 
     `inputs` and `outputs` are buffers without handles. Any other such buffer in the steps is scratch, and
-    one with a handle is a constant.
+    one with a handle is a constant. `read` is an output that the caller downloads at once, and does not keep.
     """
 
     def __init__(
-        self, device: Device, steps: Sequence[Step], inputs: Sequence[Buffer], outputs: Sequence[Buffer]
+        self,
+        device: Device,
+        steps: Sequence[Step],
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        read: Buffer | None = None,
     ) -> None:
         self.device, self.is_idle = device, not steps
         spans: dict[Buffer, tuple[int, int]] = {}  # the first and last step to use each buffer
@@ -36,10 +41,10 @@ class Program:
         places |= {buffer: (len(places) + number, start) for buffer, (number, start) in spots.items()}
         first = len(inputs) + len(outputs) + len(sizes)
         places |= {buffer: (slot, 0) for slot, buffer in enumerate(self._constants, first)}
-        wanted: list[Any] = [(buffer.nbytes, buffer.owner) for buffer in outputs] + [
-            (size, None) for size in sizes
+        self._allocators = [
+            (*(device.readable(x.nbytes) if x is read else device.allocator(x.nbytes, x.owner)), x.nbytes)
+            for x in (*outputs, *(Buffer(device, size) for size in sizes))
         ]
-        self._allocators = [(*device.allocator(nbytes, like), nbytes) for nbytes, like in wanted]
 
         def placed(window: Window) -> Window:
             slot, start = places[window.memory]

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
-from tensight.array import Array, empty, from_host, operands, replayed, shortcut
+from tensight.array import Array, empty, fetched, from_host, operands, replayed, shortcut
 from tensight.array.launching import recording
 from tensight.array.operators import operations, registered
 from tensight.ops.compaction import select, tally
@@ -68,7 +68,7 @@ def _gathered(
     axes: tuple[int, ...],
     place: int,
     mode: str,
-) -> tuple[Array, ...]:
+) -> tuple[Any, ...]:
     """The result, and then tallies of the unchecked indices that are out of bounds.
 
     The gather keeps within the array whatever the indices, so it need not wait for them to be judged.
@@ -84,19 +84,18 @@ def _gathered(
     placed = [index[(..., *[None] * (kept.ndim - place))] for index in indices]
     gather(target, array, ramp, list(zip(placed, axes, strict=True)), Lookup(from_end=mode != "clip"))
     return target, *(
-        tally(indices[n].size, _is_stray, (contiguous(indices[n]), array.shape[axes[n]]), array.device)
+        fetched(
+            tally(indices[n].size, _is_stray, (contiguous(indices[n]), array.shape[axes[n]]), array.device)
+        )
         for n in unchecked
     )
 
 
 def _has_any(counts: Any) -> bool:
-    """Of any library's array. A short one is quicker to read than to reduce."""
-    return any(counts.tolist()) if len(counts) <= 512 else bool(counts.any())
+    return bool(np.count_nonzero(np.asarray(counts)))
 
 
-def _indexed(
-    array: Array, indices: dict[int, tuple[Array, bool]], place: int, mode: str
-) -> tuple[Array, ...]:
+def _indexed(array: Array, indices: dict[int, tuple[Array, bool]], place: int, mode: str) -> tuple[Any, ...]:
     """The indices' common shape goes at `place` among the axes that are not indexed."""
     arrays, doubts = zip(*indices.values(), strict=True)
     return _gathered(array, arrays, tuple(compress(range(len(doubts)), doubts)), tuple(indices), place, mode)
@@ -114,7 +113,8 @@ def _take_operands(x: Any, indices: Any, axis: int | None) -> tuple[Array, Any, 
 @shortcut
 def _take(x: Any, indices: Any, axis: int | None, mode: str) -> tuple[Any, ...]:
     array, index, axis, restore = _take_operands(x, indices, axis)
-    return tuple(map(restore, _indexed(array, {axis: _on_device(index, array, axis, mode)}, axis, mode)))
+    result, *strays = _indexed(array, {axis: _on_device(index, array, axis, mode)}, axis, mode)
+    return restore(result), *strays
 
 
 @registered
@@ -133,16 +133,17 @@ def take(x: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
 
 @shortcut
 @replayed
-def _selected(mask: Array, array: Array | None) -> tuple[Array, Array]:
+def _selected(mask: Array, array: Array | None) -> tuple[Array, Any]:
     if mask.size >= 2**31:
         raise ValueError(f"a mask can have up to 2**31 - 1 elements, not shape {mask.shape}")
-    return select(contiguous(mask), None if array is None else contiguous(array))
+    padded, total = select(contiguous(mask), None if array is None else contiguous(array))
+    return padded, fetched(total)
 
 
 def _masked(mask: Array, array: Array | None) -> Array:
     """The elements where a mask of the same shape is set, or without an array their flat places."""
     padded, total = _selected(mask, array)
-    count = int(total.__array__()[0])
+    count = total.item()
     if array is not None and count < mask.size // _MOST_PADDING:
         # A power of two, so that few counts need a plan of their own.
         padded = copy(padded.restrided((1 << count.bit_length(),)))
@@ -189,7 +190,7 @@ def pick(array: Array, given: tuple[Any, ...]) -> Array:
     if any(map(_has_any, strays)):
         for axis, (index, _) in indices.items():
             _check_bounds(index, view, axis)
-    return result
+    return cast(Array, result)
 
 
 @replayed

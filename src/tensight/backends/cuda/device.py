@@ -33,6 +33,7 @@ from tensight.kernel import Kernel, Variant
 Result = TypeVar("Result")
 _AMPERE = 80
 _STAGED_BYTES = 1 << 16
+_MOST_DIRECT_BYTES = 1 << 10
 
 
 class _Guard:
@@ -154,22 +155,28 @@ class CudaDevice(Device):
         self._current(self._copy, buffer.handle, address_of(data), data.nbytes)
         return buffer
 
-    def download(self, handle: int, data: Bytes) -> None:
-        if data.nbytes > _STAGED_BYTES:
-            self._current(self._copy, address_of(data), handle, data.nbytes)
-        else:
-            self._current(self._download_staged, handle, data)
+    def readable(self, nbytes: int) -> Allocator:
+        """Kernels write straight to the host, which spares a copy."""
+        return (self._stage, int) if nbytes <= _MOST_DIRECT_BYTES else self.allocator(nbytes)
 
-    def _download_staged(self, handle: int, data: Bytes) -> None:
+    def _stage(self) -> int:
         """A count or a flag arrives sooner in pinned memory, of which each thread keeps a little."""
         if not hasattr(self._threads, "stage"):
-            self._threads.stage = self._cuda.alloc_pinned_memory(_STAGED_BYTES)
-        self._copy(stage := self._threads.stage.ptr, handle, data.nbytes)
+            self._threads.stage = self._current(self._cuda.alloc_pinned_memory, _STAGED_BYTES)
+        address: int = self._threads.stage.ptr
+        return address
+
+    def download(self, handle: int, data: Bytes) -> None:
+        if data.nbytes > _STAGED_BYTES:
+            return self._current(self._copy, address_of(data), handle, data.nbytes)
+        self._current(self._copy, stage := self._stage(), handle, data.nbytes)
         memmove(address_of(data), stage, data.nbytes)
+        return None
 
     def _copy(self, target: int, source: int, nbytes: int) -> None:
         stream = self.stream()
-        self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDefault, stream)
+        if target != source:
+            self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDefault, stream)
         # The host's side may be pinned memory, which the copy would otherwise use after we return.
         self._runtime.streamSynchronize(stream)
 
