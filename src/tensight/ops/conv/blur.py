@@ -63,8 +63,8 @@ class _Patch(NamedTuple):
 # Each device's, without enlarging and with it. Six blurs' rows must fit a workgroup's memory.
 _PATCHES = {
     "cpu": (_Patch(4, 512, 1), _Patch(2, 512, 2)),
-    "cuda": (_Patch(4, 256, 4), _Patch(8, 256, 4)),
-    "webgpu": (_Patch(4, 160, 4), _Patch(4, 160, 4)),
+    "cuda": (_Patch(4, 256, 4), _Patch(4, 128, 4)),
+    "webgpu": (_Patch(4, 160, 4), _Patch(4, 128, 4)),
 }
 
 

@@ -11,7 +11,7 @@ from tensight.backends import Device
 from tensight.vision.geometry.judge import PaddedGeometry
 from tensight.vision.geometry.models import FUNDAMENTAL, HOMOGRAPHY, MODELS, Model
 from tensight.vision.geometry.search import MOST_SAMPLES, Options, most_matches, search
-from tensight.vision.geometry.single import parcel_on_device, parcel_on_host, search_parcel
+from tensight.vision.geometry.single import search_device_points, search_host_points
 from tensight.vision.geometry.table import SEEDS
 
 
@@ -173,16 +173,12 @@ def find_model(
     trusted: int = 0,
 ) -> Geometry:
     """One pair's geometry. If it has exactly `trusted` matches, a model that fits them all needs no test."""
-    threshold, seed, max_samples = check_options(operation, model, threshold, seed, max_samples)
+    options = check_options(operation, model, threshold, seed, max_samples)
     first, second = _narrowed(points0), _narrowed(points1)
     if all(type(each) is np.ndarray and each.dtype == np.float32 for each in (first, second)):
         _check_points(operation, 2, first, second, device := default_device())
-        (parcel,), restore = operands(operation, parcel_on_host(first, second, seed, device))  # one upload
-    else:
-        (first, second), restore = operands(operation, first, second)
-        _check_points(operation, 2, first, second, first.device)
-        parcel = parcel_on_device(first, second, seed)
-    matrix, inliers, count = search_parcel(parcel, model, threshold, max_samples, trusted)
-    matrix = restore(matrix)
-    found = matrix.any() if isinstance(matrix, np.ndarray) else count.item()  # one read either way
-    return Geometry(matrix if found else None, restore(inliers.restrided((len(first),))))
+        return Geometry(*search_host_points(first, second, device, model, options, trusted))
+    (first, second), restore = operands(operation, first, second)
+    _check_points(operation, 2, first, second, first.device)
+    matrix, inliers = search_device_points(first, second, model, options, trusted)
+    return Geometry(None if matrix is None else restore(matrix), restore(inliers))

@@ -44,7 +44,7 @@ def _votes(dx: k.Value, dy: k.Value) -> list[k.Value]:
     return [k.maximum(size - size * gap, 0.0) for gap in gaps]
 
 
-@k.kernel(block=(32, _CELLS + 1), padded=True)
+@k.kernel(block=(32, 1), padded=True)
 def _gather_votes(shares: k.Ref, chosen: _Chosen, scene: Scene, *, parts: int) -> None:
     """An item takes part of the band of samples between two rows of cell centres, and gives each row a share.
 

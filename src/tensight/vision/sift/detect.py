@@ -24,7 +24,7 @@ _EDGE_RATIO = 10.0
 _FITS = 3
 _SETTLED = 0.6  # a little over a half, so that a peak between two samples does not hop between them
 _GROUP = 32  # words of marks that are found together. It divides every pitch
-_COLUMNS = {"cpu": 1, "cuda": 2, "webgpu": 2}  # that an item marks; neighbours share their loads
+_COLUMNS = {"cpu": 1, "cuda": 4, "webgpu": 4}  # that an item marks; neighbours share their loads
 
 
 class Spot(NamedTuple):
@@ -66,7 +66,7 @@ class _Column:
         return found
 
 
-@k.kernel(block=(16, 8), padded=True)
+@k.kernel(block=(8, 16), padded=True)
 def _mark(marks: k.Ref, pyramid: k.Ref, table: k.Ref, tiles: k.Value, contrast: k.Value, *, run: int) -> None:
     """An item walks down a strip of `run` columns."""
     within, group = k.position()

@@ -15,7 +15,6 @@ from tensight.vision.sift.tiles import from_table
 
 SPACING = 0.75
 """Between samples, in units of the keypoint's sigma."""
-_TEAMS = 4
 _LONGEST_RUN = 64  # keypoints; it keeps a team within any device's loop limit
 
 
@@ -27,7 +26,7 @@ class Scene(NamedTuple):
 
 def teams_for(capacity: int, device: Device) -> int:
     """Enough to keep a device busy. A team for each slot would mostly start only to find its slot empty."""
-    return min(capacity, max(_TEAMS * device.parallelism, ceil_div(capacity, _LONGEST_RUN)))
+    return min(capacity, max(4 * device.parallelism, ceil_div(capacity, _LONGEST_RUN)))
 
 
 def own_run(count: k.Value, teams: k.Value) -> Iterator[k.Value]:

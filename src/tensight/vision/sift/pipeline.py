@@ -2,8 +2,11 @@
 
 from functools import lru_cache
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tensight import kernel as k
-from tensight.array import Array, empty, from_host, replayed
+from tensight.array import Array, empty, fetched, from_host, replayed
 from tensight.ops.copy import contiguous, copy
 from tensight.ops.largest import largest
 from tensight.ops.rounding import ceil_div
@@ -35,7 +38,7 @@ def _run_batch(
     features: int,
     wanted: int | None,
     contrast: float,
-) -> tuple[Features, Array]:
+) -> tuple[Features, NDArray[np.int32]]:
     """Padded features, and the counts of extrema, of oriented keypoints and, if `wanted`, of those kept."""
     device = source.device
     counts, table = empty((2 if wanted is None else 3,), k.i32, device), from_host(as_table(tiles), device)
@@ -45,7 +48,8 @@ def _run_batch(
     picks = (
         None if wanted is None else largest(oriented.scores, counts[1:2], min(wanted, extrema), counts[2:])
     )
-    return describe(scene, oriented, picks, counts[-1:], features), counts
+    # A copy, since what is fetched may lie on the host, and the kernels keep reading these.
+    return describe(scene, oriented, picks, counts[-1:], features), fetched(copy(counts))
 
 
 @replayed
