@@ -10,7 +10,8 @@ from support import processes
 from support.neighbours import check_nearest, descriptors
 from tensight import backends
 from tensight.backends.cuda.compiler import Cubin
-from tensight.backends.cuda.launches import Code, Launches
+from tensight.backends.cuda.kernels import Code
+from tensight.backends.cuda.launches import Launches
 from tensight.backends.pool import Pool
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
@@ -115,7 +116,7 @@ def test_work_is_ordered_on_the_caller_s_cuda_stream(cupy):
         }""",
         "fill",
     )
-    for _ in range(5):  # enough for the launches to become a graph
+    for _ in range(14):  # enough for the launches to become a graph
         with cupy.cuda.Stream(non_blocking=True):
             a, b = cupy.zeros((256, 1), "f4"), cupy.arange(255, -1, -1, dtype="f4")[:, None]
             slow_fill((1,), (256,), (a,))

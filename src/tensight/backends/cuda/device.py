@@ -13,8 +13,9 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from tensight.backends.cuda.compiler import TARGET, build
-from tensight.backends.cuda.driver import MAX_DYNAMIC_SHARED_BYTES, Driver
-from tensight.backends.cuda.launches import Code, Launches, fork_guard
+from tensight.backends.cuda.driver import MAX_DYNAMIC_SHARED_BYTES, Driver, fork_guard
+from tensight.backends.cuda.kernels import Code
+from tensight.backends.cuda.launches import Launches
 from tensight.backends.device import (
     Allocator,
     Buffer,

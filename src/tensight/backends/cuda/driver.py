@@ -6,9 +6,12 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from tensight.backends.device import DeviceError
+from tensight.backends.fork import ForkGuard
 
 _OUT_OF_MEMORY = 2
 MAX_DYNAMIC_SHARED_BYTES = 8  # a function attribute
+
+fork_guard = ForkGuard("CUDA")
 
 
 class KernelNode(ctypes.Structure):
@@ -46,14 +49,13 @@ class Driver:
         self.load_module = self._bind("cuModuleLoadData", out, c_char_p)
         self.get_function = self._bind("cuModuleGetFunction", out, c_void_p, c_char_p)
         self.set_attribute = self._bind("cuFuncSetAttribute", c_void_p, c_int, c_int)
-        # Without declared types ctypes converts nothing, which halves the cost of this call.
-        self.launch = self._library.cuLaunchKernelEx
+        # Without declared types ctypes converts nothing, which halves the cost of these calls.
+        self.launch, self.launch_graph = self._library.cuLaunchKernelEx, self._library.cuGraphLaunch
         self.is_capturing = self._bind("cuStreamIsCapturing", c_void_p, POINTER(c_int))
         self.create_graph = self._bind("cuGraphCreate", out, c_uint)
         self.add_node = self._bind("cuGraphAddKernelNode", out, c_void_p, out, c_size_t, node)
         self.instantiate = self._bind("cuGraphInstantiateWithFlags", out, c_void_p, ctypes.c_ulonglong)
         self.update_node = self._bind("cuGraphExecKernelNodeSetParams", c_void_p, c_void_p, node)
-        self.launch_graph = self._bind("cuGraphLaunch", c_void_p, c_void_p)
         self.destroy_executable = self._bind("cuGraphExecDestroy", c_void_p)
         self.destroy_graph = self._bind("cuGraphDestroy", c_void_p)
         self._describe = self._bind("cuGetErrorString", c_int, POINTER(c_char_p))

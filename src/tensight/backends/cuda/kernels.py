@@ -1,0 +1,73 @@
+"""A list of steps in the form that the driver takes."""
+
+import ctypes
+import functools
+from array import array
+from collections.abc import Sequence
+from ctypes import c_void_p
+from itertools import compress
+from typing import Any, NamedTuple
+
+from tensight.backends.cuda.compiler import Cubin
+from tensight.backends.cuda.driver import KernelNode, LaunchConfig
+from tensight.backends.device import Step
+from tensight.backends.slots import Address, append_slots
+
+_MOST_ACROSS, _MOST_DOWN = 2**31 - 1, 65535  # blocks in a grid
+
+
+class Code(NamedTuple):
+    function: c_void_p
+    cubin: Cubin
+
+
+def _as_cuda_takes(step: Step) -> tuple[LaunchConfig, list[Any]]:
+    (_, cubin), (width, height), args = step
+    if block := cubin.block:
+        grid, args = (-(-width // block[0]) * -(-height // block[1]), 1), [width, height, *args]
+    else:
+        *own, scratch = args
+        grid, args = (width, height), [*compress(own, cubin.taken), scratch, 0]  # 0 for Triton's profiler
+    if grid[0] > _MOST_ACROSS or grid[1] > _MOST_DOWN:  # ctypes would wrap it
+        raise ValueError(f"a launch of {grid} blocks is past CUDA's grid of {_MOST_ACROSS, _MOST_DOWN}")
+    return LaunchConfig((*grid, 1), (cubin.threads, 1, 1), cubin.shared_bytes), args
+
+
+class Kernels:
+    """They share one table of arguments, which each run fills in."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._slots = array("q")
+        self._addresses: list[Address] = []
+        self.users: dict[int, set[int]] = {}
+        """The steps that take each handle."""
+        self.configs, starts = [], []
+        for number, (config, args) in enumerate(map(_as_cuda_takes, steps)):
+            self.configs.append(config)
+            starts.append(len(self._slots))
+            self._addresses += (own := append_slots(self._slots, args))
+            for _, handle, _ in own:
+                self.users.setdefault(handle, set()).add(number)
+        first = self._slots.buffer_info()[0]
+        self._pointers = array("q", range(first, first + 8 * len(self._slots), 8))
+        self.calls = [
+            (
+                ctypes.byref(config),
+                step.code.function,
+                c_void_p(self._pointers.buffer_info()[0] + 8 * start),
+                None,
+            )
+            for step, config, start in zip(steps, self.configs, starts, strict=True)
+        ]
+
+    def fill(self, handles: Sequence[int]) -> None:
+        slots = self._slots
+        for slot, handle, offset in self._addresses:
+            slots[slot] = handles[handle] + offset
+
+    @functools.cached_property
+    def nodes(self) -> list[KernelNode]:
+        return [
+            KernelNode(function, config.grid, config.block, config.shared_bytes, arguments)
+            for config, (_, function, arguments, _) in zip(self.configs, self.calls, strict=True)
+        ]
