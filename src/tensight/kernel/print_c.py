@@ -2,9 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cache
+from operator import attrgetter
 from typing import ClassVar
 
 from tensight.kernel.ir import Access, DType, Function, Op
+
+_name_of = cache(attrgetter("name"))  # NumPy works it out anew each time, in Python
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^",
@@ -48,7 +52,7 @@ class CLikePrinter(ABC):
     def store(self, access: Access, index: str, values: Sequence[str]) -> None: ...
 
     def type(self, dtype: DType) -> str:
-        return self.types[dtype.name]
+        return self.types[_name_of(dtype)]
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
@@ -61,7 +65,7 @@ class CLikePrinter(ABC):
         return str(op.attr) if op.kind == "scalar" else f"v{op.number}"
 
     def spell(self, kind: str, dtype: DType, *operands: str, attr: object = None) -> str:
-        spelling = self.spellings.get(f"{kind}.{dtype.name}") or self.spellings[kind]
+        spelling = self.spellings.get(f"{kind}.{_name_of(dtype)}") or self.spellings[kind]
         return spelling.format(*operands, type=self.type(dtype), attr=attr)
 
     def nested(self, block: list[Op]) -> None:

@@ -157,11 +157,10 @@ RULES: dict[str, Rule] = {
     "astype": lambda x: x,
     "gelu": ACTIVATIONS["gelu"],
 }
-RULES |= {
-    name: getattr(elementary, name)
-    for name in ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sinh", "cosh", "tanh", "hypot"]
-}
-RULES |= {
-    name: getattr(trigonometry, name)
-    for name in ["sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"]
-}
+_ELEMENTARY = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sinh", "cosh", "tanh", "hypot")
+_TRIGONOMETRIC = ("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2")
+RULES |= {name: getattr(elementary, name) for name in _ELEMENTARY}
+RULES |= {name: getattr(trigonometry, name) for name in _TRIGONOMETRIC}
+
+LABORIOUS = frozenset([*_ELEMENTARY, *_TRIGONOMETRIC, "power", "gelu", "floor_divide", "remainder"])
+"""The rules that take dozens of instructions."""

@@ -153,7 +153,11 @@ class _Job(NamedTuple):
             return self.split(given, starts, x, x.size // across * across)
         block = block._replace(across=math.gcd(across, x.size), down=math.gcd(block.down, v.size))
         wanted = self.wide // (len(block.cells) * block.layers)
-        block = block._replace(repeats=min(max(wanted, 1), _MOST_REPEATS))
+        # Long arithmetic hides under the next block's loads.
+        is_long = (
+            getattr(self.function, "is_laborious", False) and _elements(axes) >= _FEWEST_FOR_EDGES["cuda"]
+        )
+        block = block._replace(repeats=min(max(wanted, 1 + (is_long and not block.tiled)), _MOST_REPEATS))
         return self.launch(mapping.apply_by_items, axes, starts, block)
 
     def run_on_cpu(self, given: list[Axis], starts: list[int]) -> None:

@@ -11,7 +11,7 @@ from tensight.array.dtypes import as_dtype, check_dtype, loop_types, result_type
 from tensight.array.operators import Operators
 from tensight.backends import Device
 from tensight.kernel.narrow import rounded
-from tensight.ops.elementwise.rules import RULES, truth
+from tensight.ops.elementwise.rules import LABORIOUS, RULES, truth
 from tensight.ops.elementwise.schedule import Source, broadcast_strides, map_into
 
 _COMPARISONS = frozenset(["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"])
@@ -46,6 +46,10 @@ class _Node(NamedTuple):
 class Formula(NamedTuple):
     nodes: tuple[_Node, ...]
     results: tuple[int, ...]
+
+    @property
+    def is_laborious(self) -> bool:
+        return any(node.rule in LABORIOUS for node in self.nodes)
 
     def __call__(self, *sources: k.Value) -> list[k.Value]:
         values: list[k.Value] = []
