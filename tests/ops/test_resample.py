@@ -1,3 +1,5 @@
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -96,7 +98,8 @@ def test_a_nan_reaches_only_outputs_that_give_it_weight(device, mode):
 
 @pytest.mark.parametrize("outside", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("mode", MODES)
-def test_grid_sample_agrees_with_pytorch(device, torch, mode, outside):
+def test_grid_sample_agrees_with_pytorch(device, torch, mode, outside, monkeypatch):
+    monkeypatch.setattr(get_device(device), "parallelism", 1)  # as if the points were many
     grid = np.random.default_rng(1).normal(0, 1.5, (2, 7, 19, 2)).astype(np.float32)
     for (channels, layout), corners in zip(LAYOUTS, [False, True, mode == "bilinear"], strict=True):
         x, options = images(channels), {"mode": mode, "padding_mode": outside, "align_corners": corners}
@@ -130,13 +133,14 @@ def test_onnx_s_planar_grid_sample_cases(device):
         np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=name)
 
 
-@pytest.mark.parametrize(("channels", "layout"), LAYOUTS)
+@pytest.mark.parametrize(("channels", "layout"), [*LAYOUTS, (1, "channels_last")])
 def test_cropped_arrays_give_the_same_as_copies(device, channels, layout):
     shape = (2, channels, 13, 21) if layout == "channels_first" else (2, 13, 21, channels + 4)
     rng = np.random.default_rng(0)
     view = ts.asarray(rng.normal(size=shape).astype(np.float32), device=device)[:, 1:, 1:, 4:]
     grid = ts.asarray(rng.uniform(-1, 1, (2, 4, 5, 2)).astype(np.float32), device=device)
-    for function, argument in ((ts.resize, (9, 30)), (ts.grid_sample, grid)):
+    smoothly = partial(ts.resize, antialias=True)
+    for function, argument in ((ts.resize, (9, 30)), (smoothly, (4, 5)), (ts.grid_sample, grid)):
         found, expected = (function(x, argument, layout=layout) for x in (view, ts.ascontiguousarray(view)))
         np.testing.assert_allclose(found, expected, atol=1e-6)
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tensight.array import Array
+from tensight.ops.rounding import ceil_div
 
 Layout: TypeAlias = Literal["channels_first", "channels_last"]
 PerAxis: TypeAlias = int | Sequence[int]
@@ -62,7 +63,7 @@ class Window(NamedTuple):
         size, stride, dilation = self.size[number], self.stride[number], self.dilation[number]
         extent = (size - 1) * dilation + 1
         if self.padding == "same":
-            outputs = -(-length // stride)
+            outputs = ceil_div(length, stride)
             total = max(0, (outputs - 1) * stride + extent - length)
             return Axis(length, size, stride, dilation, total // 2, total - total // 2, outputs)
         before, after = self.padding[number]

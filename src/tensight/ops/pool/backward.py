@@ -9,6 +9,7 @@ from tensight.ops.copy import contiguous
 from tensight.ops.items import Items, bindable_batches, digits, flat_index, item_position, numbered
 from tensight.ops.pool.plan import pooled_with_indices
 from tensight.ops.pool.reduction import Kind, all_of, divisor
+from tensight.ops.rounding import ceil_div
 from tensight.ops.windows import Axis, Images, Window, as_images, check_window
 
 _MOST_UNROLLED = 9
@@ -16,7 +17,7 @@ _MOST_UNROLLED = 9
 
 def _most_windows(axis: Axis) -> Any:
     """How many windows an element may be in."""
-    return (axis.size + (axis.stride - 1)) // axis.stride if axis.dilation == 1 else axis.size
+    return ceil_div(axis.size, axis.stride) if axis.dilation == 1 else axis.size
 
 
 def _window_of(axis: Axis, position: k.Value, number: Any) -> tuple[k.Value, k.Value]:

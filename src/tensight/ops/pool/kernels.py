@@ -20,6 +20,7 @@ from tensight.ops.pool.reduction import (
     window_start,
 )
 from tensight.ops.pool.tiles import WIDEST_VECTOR_STRIDE, Side, Tile
+from tensight.ops.rounding import round_up
 from tensight.ops.windows import Axis
 
 Cells = list[Cell]
@@ -244,7 +245,7 @@ def pool_tiles(arrays: Arrays, axes: tuple[Axis, ...], sizes: Sizes, *, kind: Ki
         return
     # Masking the padding is a third of a wide window's work, so vectors that meet none skip it.
     unpadded = tile._replace(sides=(*tile.sides[:-1], row._replace(before=0, inside=row.span)))
-    loaded = -(-row.span // tile.load_width) * tile.load_width
+    loaded = round_up(row.span, tile.load_width)
     with k.if_(k.every((start >= 0) & (start + loaded <= axes[-1].length))):
         _Unrolled(job, unpadded, place).compute(k.position()[0] < axes[-1].outputs)
     with k.else_():

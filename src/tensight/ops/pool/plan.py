@@ -27,6 +27,7 @@ _FAR_APART = 7
 # The largest windows, in taps, that beat a pass for each axis. A tile that spans channels has fewer pixels.
 _LARGEST_FUSED = 225
 _LARGEST_FUSED_WITH_CHANNELS = 36
+_FEW_TAPS = 1024  # for each team of a GPU; up to this many in all take less time than another launch
 
 
 def _with_channels(axis: Axis, channels: int) -> Axis:
@@ -57,9 +58,9 @@ def _run_pass(kind: Kind, arrays: Arrays, axes: Sequence[Axis], carried_span: in
             launch(pool_line, grid, part, axis, sizes, kind=kind, stride=axis.stride, dilation=axis.dilation)
 
 
-def _passes(axes: Sequence[Axis], channels: int, with_indices: bool) -> list[slice]:
+def _passes(axes: Sequence[Axis], is_narrow: bool, with_indices: bool) -> list[slice]:
     """The runs of axes that are pooled together. The last axes go first, so ties go to the lowest index."""
-    largest = _LARGEST_FUSED if channels <= _FEW_CHANNELS else _LARGEST_FUSED_WITH_CHANNELS
+    largest = _LARGEST_FUSED if is_narrow else _LARGEST_FUSED_WITH_CHANNELS
     passes: list[slice] = []
     for number, axis in reversed(list(enumerate(axes))):
         if axis.size == axis.stride == 1 and not with_indices and (passes or number):
@@ -70,6 +71,19 @@ def _passes(axes: Sequence[Axis], channels: int, with_indices: bool) -> list[sli
         else:
             passes.append(slice(number, number + 1))
     return passes
+
+
+def _schedule(x: Array, images: Images, axes: Sequence[Axis], with_indices: bool) -> list[slice]:
+    channels, is_gpu = images.channels if images.channels_last else 1, x.device.target.is_gpu
+    taps = images.batch * images.channels * math.prod(axis.outputs * axis.size for axis in axes)
+    is_small = is_gpu and taps <= _FEW_TAPS * x.device.parallelism
+    passes = _passes(axes, channels <= _FEW_CHANNELS or is_small, with_indices)
+    is_far = channels <= _FEW_CHANNELS and min(axis.stride for axis in axes[-2:]) >= _FAR_APART
+    if with_indices or not is_far or (is_gpu and len(passes) == 1 and (channels == 1 or is_small)):
+        return passes
+    # Neighbouring windows would be read far apart. Reducing whole rows first leaves little to read so.
+    downward = _passes(axes[:-1], images.lengths[-1] * channels <= _FEW_CHANNELS, False)
+    return [*downward, slice(len(axes) - 1, len(axes))]
 
 
 def _is_better_turned(axes: Sequence[Axis], channels: int, lanes: int) -> bool:
@@ -145,14 +159,7 @@ def _pool(
             return target, None
     planes = images.batch * images.channels // channels
     lengths, values, indices = list(images.lengths), x, None
-    passes = _passes(axes, channels, with_indices)
-    if (
-        channels <= _FEW_CHANNELS
-        and not with_indices
-        and min(axis.stride for axis in axes[-2:]) >= _FAR_APART
-    ):
-        # Neighbouring windows would be read far apart. Reducing whole rows first leaves little to read so.
-        passes = [*_passes(axes[:-1], lengths[-1] * channels, False), slice(len(axes) - 1, len(axes))]
+    passes = _schedule(x, images, axes, with_indices)
     for run in passes:
         batch, inner = planes * math.prod(lengths[: run.start]), math.prod(lengths[run.stop :]) * channels
         before = (batch, *lengths[run], inner)

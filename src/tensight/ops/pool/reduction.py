@@ -8,10 +8,10 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.ops.items import Items, digits, flat_index
+from tensight.ops.rounding import ceil_div, round_up
 from tensight.ops.windows import Axis
 
 Kind: TypeAlias = Literal["max", "mean", "padded_mean"]
-
 
 _NANS = 2**23 - 1  # the negative NaNs, which subtracting this wraps round from the bottom to the top
 
@@ -63,17 +63,18 @@ def nearest_real(axis: Axis, position: k.Value, *, low: bool = True, high: bool 
     if step == 1:
         position = k.maximum(position, 0) if low else position
         return k.minimum(position, last) if high else position
-    position = position + (k.maximum(-position, 0) + (step - 1)) // step * step
-    return k.clamp(position - (k.maximum(position - last, 0) + (step - 1)) // step * step, 0, last)
+    position = position + round_up(k.maximum(-position, 0), step)
+    return k.clamp(position - round_up(k.maximum(position - last, 0), step), 0, last)
 
 
 def divisor(kind: Kind, axis: Axis, output: k.Value) -> k.Value:
     """How many of a window's taps an average counts."""
     start, step = window_start(axis, output), axis.dilation
     if kind == "padded_mean":
-        return k.minimum((axis.length + axis.after - start + (step - 1)) // step, axis.size)
-    reached = k.minimum((axis.length - start + (step - 1)) // step, axis.size)
-    return reached - (k.maximum(-start, 0) + (step - 1)) // step
+        return k.minimum(ceil_div(axis.length + axis.after - start, step), axis.size)
+    reached = k.minimum(ceil_div(axis.length - start, step), axis.size)
+    skipped: k.Value = ceil_div(k.maximum(-start, 0), step)
+    return reached - skipped
 
 
 class Reduction:

@@ -12,6 +12,7 @@ WIDEST_VECTOR_STRIDE = 4
 """Past this, a CPU spends more on picking a row's elements out than on turning rows over."""
 
 _FEWEST_OUTPUTS = 4  # enough to pay for working out an item's position
+_ENOUGH_BYTES = 32  # on a GPU, reading so many pays for it too
 _ITEMS_A_TEAM = 16
 
 
@@ -47,6 +48,7 @@ class _Budget(NamedTuple):
     """What fits the registers."""
     elements: int
     """How many a tile of several axes may read, which bounds the time to compile."""
+    fewest: int = _FEWEST_OUTPUTS
 
 
 def _budget(is_gpu: bool, axes: int, has_channels: bool, with_indices: bool) -> _Budget:
@@ -88,7 +90,7 @@ def _counts(axes: Sequence[Axis], fixed: dict[int, int], width: int, budget: _Bu
     """The outputs along each axis, some of them `fixed`. More than `room` in all would leave the device idle."""
     counts = [fixed.get(number) or _ideal(axis, budget) for number, axis in enumerate(axes)]
     free = [number for number in reversed(range(len(axes))) if number not in fixed]
-    while free and math.prod(counts) * width < _FEWEST_OUTPUTS and counts[free[0]] < axes[free[0]].outputs:
+    while free and math.prod(counts) * width < budget.fewest and counts[free[0]] < axes[free[0]].outputs:
         counts[free[0]] *= 2
     while free and max(counts[number] for number in free) > 1:
         fits = math.prod(counts) * width <= min(budget.outputs, room)
@@ -106,6 +108,11 @@ def choose_tile(arrays: Arrays, axes: Sequence[Axis], has_channels: bool) -> Til
     room = target.size // (_ITEMS_A_TEAM * device.parallelism * (1 if is_gpu else device.target.lanes))
     # A GPU moves 16 bytes at a time where they are aligned.
     widest = min(array.alignment // array.dtype.itemsize for array in (source, target)) if is_gpu else 1
+    widest = min(widest, power_of_two(room + 1) // 2 or 1)
+    is_apart = is_gpu and row.size > 2 and all(axis.size <= axis.stride for axis in axes)
+    if is_apart:
+        window_bytes = math.prod(axis.size for axis in axes) * source.dtype.itemsize
+        budget = budget._replace(fewest=1 if window_bytes >= _ENOUGH_BYTES else 2)
     if arrays.indices is not None:
         widest = math.gcd(widest, arrays.indices.alignment // arrays.indices.dtype.itemsize)
 
@@ -122,6 +129,8 @@ def choose_tile(arrays: Arrays, axes: Sequence[Axis], has_channels: bool) -> Til
     if not is_gpu:
         width = row.stride if row.stride <= WIDEST_VECTOR_STRIDE else 1
         return Tile(tile({last: 1}, 1), min(row.extent, 64) if row.stride == 1 else width, 1)
+    if is_apart or room <= 1:  # with wide loads, neighbouring items would read farther apart, and wait longer
+        return Tile(tile({last: 1}, 1), 1, 1)
     width = math.gcd(widest, row.length, *source.strides[:-2])
     columns = min(row.outputs, max(2, width // math.gcd(width, row.stride)))
     return Tile(tile({last: columns}, 1), width, math.gcd(widest, row.outputs, columns))

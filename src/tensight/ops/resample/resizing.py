@@ -14,10 +14,11 @@ from tensight.ops.pool.taps import Table, Tap, Uploaded, sum_type
 from tensight.ops.pool.turned import can_turn, turn
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Mode
-from tensight.ops.resample.sampling import Footprint, check_mode, sample
+from tensight.ops.resample.sampling import FEW_CHANNELS, Footprint, check_mode, sample
 from tensight.ops.windows import Layout, PerAxis, as_images, per_axis
 
-_MOST_JOINT_TAPS = 36  # up to this many, a GPU filters both axes in one pass
+# Up to so many taps, a GPU filters both axes in one pass. Runs of channels share the look-up of each.
+_MOST_JOINT_TAPS, _MOST_JOINT_TAPS_IN_RUNS = 16, 64
 _MOST_TURNED_CHANNELS = 11
 _MOST_TURNED_STEP = 8  # columns for each tap; past this, a CPU does better to gather those that it needs
 
@@ -119,7 +120,8 @@ def resized(
     planes = images.batch * images.channels // channels
     source = in_rows(x, (planes, *images.lengths, channels), any_step=channels == 1)
     rows, columns = (table.like(x) for table in tables)
-    if not antialias or (x.device.target.is_gpu and taps[0] * taps[1] <= _MOST_JOINT_TAPS):
+    most = _MOST_JOINT_TAPS if channels <= FEW_CHANNELS else _MOST_JOINT_TAPS_IN_RUNS
+    if not antialias or (x.device.target.is_gpu and taps[0] * taps[1] <= most):
         return _pass(source, (rows, columns), x.dtype).restrided(shape)
     first, second = ((rows, None), (None, columns))[:: 1 if size[0] < images.lengths[0] else -1]
     return _pass(_pass(source, first, sum_type(x.dtype)), second, x.dtype).restrided(shape)

@@ -11,7 +11,10 @@ from tensight.ops.pool.taps import Many, Tap, Taps, fitted, reduced
 from tensight.ops.resample.filters import TAPS
 from tensight.ops.rounding import ceil_div, round_up
 
-_PLANES_AN_ITEM = 8
+FEW_CHANNELS = 4
+"""Up to this many interleaved ones are one item's on a GPU."""
+
+_MOST_PLANES = 8  # for one item
 
 
 class Footprint(NamedTuple):
@@ -33,6 +36,8 @@ class Footprint(NamedTuple):
 
 class _Sizes(NamedTuple):
     channels: Any
+    planes: Any
+    """An item's."""
     source: tuple[Any, ...]
     target: tuple[Any, ...]
     """Heights and widths."""
@@ -143,8 +148,8 @@ def _sample(
     if form.kind == "in turn":
         _in_turn(compute, footprint_at, column, sizes)
     elif planar:
-        first, footprint = group * _PLANES_AN_ITEM, footprint_at(column)
-        for channel in k.loop(first, k.minimum(first + _PLANES_AN_ITEM, sizes.channels)):
+        first, footprint = group * sizes.planes, footprint_at(column)
+        for channel in k.loop(first, k.minimum(first + sizes.planes, sizes.channels)):
             compute(footprint, column, channel)
     else:
         compute(footprint_at(column), column, 0 if form.kind == "pixel" else group * width)
@@ -156,7 +161,7 @@ def _form(target: Array, source: Array, channels_last: bool) -> _Form:
     gathers = not is_gpu and source.dtype.itemsize == 4
     if not channels_last or channels == 1:
         return _Form("planes", 1, gathers and source.shape[3] > 1 and source.strides[3] == 1)
-    if channels <= (4 if is_gpu else 8):
+    if channels <= (FEW_CHANNELS if is_gpu else 8):
         return _Form("pixel", channels, gathers)
     if not is_gpu:
         return _Form("in turn")
@@ -176,13 +181,15 @@ def sample(
     if channels_last:
         target, source = (images.permuted((0, 3, 1, 2)) for images in (target, source))
     device, (batch, channels, *lengths) = source.device, target.shape
-    form = _form(target, source, channels_last)
+    form, planes = _form(target, source, channels_last), _MOST_PLANES
+    if device.target.is_gpu and form.kind == "planes":  # an item's planes wait for each other
+        planes = min(planes, ceil_div(target.size, 64 * device.parallelism))
     if form.kind == "run":
         shape = (batch, *lengths, channels // form.width)
     elif form.kind == "in turn":
         shape = (batch, 1, lengths[0], round_up(lengths[1], device.target.lanes))
     else:
-        shape = (batch, ceil_div(channels, _PLANES_AN_ITEM), *lengths)
+        shape = (batch, ceil_div(channels, planes), *lengths)
     grid, items = numbered(device, shape)
-    sizes = _Sizes(channels, source.shape[2:], tuple(lengths), source.strides, items)
+    sizes = _Sizes(channels, planes, source.shape[2:], tuple(lengths), source.strides, items)
     launch(_sample, grid, target, source, sizes, guide, locate=locate, options=options, form=form)

@@ -7,15 +7,17 @@ from tensight import kernel as k
 from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.ops.copy import contiguous
 from tensight.ops.items import bindable_batches, in_rows
-from tensight.ops.pool.taps import Tap
+from tensight.ops.pool.taps import Many, Tap, Taps
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Mode
-from tensight.ops.resample.sampling import Footprint, check_mode, sample
+from tensight.ops.resample.sampling import FEW_CHANNELS, Footprint, check_mode, sample
 from tensight.ops.windows import Layout, as_images
 
 Outside: TypeAlias = Literal["zeros", "border", "reflection"]
 
 _FAR = 2.0**30  # past this a coordinate would not fit an index
+_LOOPED = ("bicubic",)
+_MANY_OUTPUTS = 64  # for each team that a GPU runs at once
 
 
 def _brought_inside(at: k.Value, length: k.Value, outside: Outside, align_corners: bool) -> k.Value:
@@ -27,14 +29,16 @@ def _brought_inside(at: k.Value, length: k.Value, outside: Outside, align_corner
 
 
 def _locate(
-    grid: k.Ref, lengths: Any, pixel: k.Value, row: k.Value, column: k.Value,
+    guide: tuple[k.Ref, k.Value | None], lengths: Any, pixel: k.Value, row: k.Value, column: k.Value,
     mode: Mode, outside: Outside, align_corners: bool, precision: k.DType,
 ) -> Footprint:  # fmt: skip
+    """`guide` has the grid, and the number of a point's rows if they are to be read in a loop."""
+    grid, looped = guide
     x, y = (value.to(precision) for value in grid.load_wide(pixel * 2, 2))
     lost = ~(k.is_finite(x) & k.is_finite(y)) if outside == "reflection" else k.is_nan(x) | k.is_nan(y)
     found = []
 
-    def along(coordinate: k.Value, pixels: k.Value) -> list[Tap]:
+    def along(coordinate: k.Value, pixels: k.Value, count: k.Value | None = None) -> Taps:
         length, coordinate = pixels.to(precision), k.clamp(k.where(lost, 0, coordinate), -_FAR, _FAR)
         at = (
             (coordinate + 1) * (0.5 * (length - 1))
@@ -44,8 +48,14 @@ def _locate(
         if outside != "zeros" and mode != "bicubic":
             at = _brought_inside(at, length, outside, align_corners)
         whole = k.rint(at) if mode == "nearest" else k.floor(at)
-        taps = []
-        for step, weight in enumerate([None] if mode == "nearest" else filters.weights(mode, at - whole)):
+        weights: list[Any] = [None] if mode == "nearest" else filters.weights(mode, at - whole)
+
+        def tap(step: Any) -> Tap:
+            weight = weights[step if type(step) is int else 0]
+            if type(step) is not int:
+                for number, other in enumerate(weights):
+                    weight = k.where(step == number, other, weight)
+                step = step.to(precision)
             position = whole + (step - (TAPS[mode] - 1) // 2)
             inside = _brought_inside(
                 position, length, outside if mode == "bicubic" else "border", align_corners
@@ -54,11 +64,11 @@ def _locate(
                 found.append(inside == position)
             elif outside == "zeros" and weight is not None:
                 weight = k.where(inside == position, weight, 0)
-            taps.append(Tap(k.minimum(inside.to(pixels.dtype), pixels - 1), weight))
-        return taps
+            return Tap(k.minimum(inside.to(pixels.dtype), pixels - 1), weight)
 
-    rows, columns = along(y, lengths[0]), along(x, lengths[1])
+        return list(map(tap, range(TAPS[mode]))) if count is None else Many(count, tap)
 
+    rows, columns = along(y, lengths[0], looped), along(x, lengths[1])
     return Footprint(rows, columns, ~(found[0] & found[1]) if found else None, lost)
 
 
@@ -89,8 +99,12 @@ def grid_sampled(
         is_planar = not images.channels_last or images.channels == 1
         source = in_rows(x, images._replace(batched=True).shape, any_step=is_planar)
         given = contiguous(grid).restrided((images.batch, *row.lengths, 2))
+        # With all its rows under way at once, a scattered point loses them from the cache before it has used them.
+        crowded = x.device.target.is_gpu and target.size >= _MANY_OUTPUTS * x.device.parallelism
+        is_narrow = is_planar or images.channels <= FEW_CHANNELS
+        looped = TAPS[mode] if mode in _LOOPED and crowded and is_narrow else None
         for to, of, points in bindable_batches(target.restrided(row.shape), source, given):
-            sample(to, of, images.channels_last, _locate, points, *options)
+            sample(to, of, images.channels_last, _locate, (points, looped), *options)
     return target
 
 
