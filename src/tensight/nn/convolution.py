@@ -73,15 +73,9 @@ class Conv2d(Layer):
 
     def planned(self, like: Array, images: Images, following: Method | None) -> Convolution:
         """For images with the device and dtype of `like`."""
+        sizes = len(self._weight), self._groups
         method = choose(
-            like.device,
-            like.dtype,
-            images,
-            self._window,
-            len(self._weight),
-            self._groups,
-            self._ending,
-            following,
+            like.device, like.dtype, images, self._window, *sizes, self._ending, following, is_kept=True
         )
         return Convolution(
             self._filters(like.device.physical, like.dtype, method), self._window, self._ending

@@ -4,50 +4,22 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import product
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
-from tensight.ops.conv.job import Ending, Job, Planes, Stencil, in_runs, is_interleaved, planes, without_gaps
+from tensight.ops.conv.direct_tiles import FEW_CHANNELS, Tile, choose_tile
+from tensight.ops.conv.job import Ending, Job, Planes, Stencil, is_interleaved, planes, without_gaps
 from tensight.ops.conv.panels import to_panels
 from tensight.ops.copy import copy, copy_into
 from tensight.ops.items import reach_of
 from tensight.ops.rounding import ceil_div, round_up
 
-_WIDEST_SECTION = 16
-_FEW_CHANNELS = 4  # up to this many, a vector still loads neighbouring pixels of interleaved channels at once
 _LONG_SUM = 512  # terms; past this, each section is summed alone before it joins the total
 
 Sums = dict[tuple[int, int, int], k.Var]
 Border = Literal["none", "masked", "blanked"]
 """How padding is met: not at all, by loads that skip it, or by loading whatever lies there and zeroing that."""
-
-
-class Tile(NamedTuple):
-    """The sums that one item keeps in registers, and how it reaches memory."""
-
-    rows: int
-    columns: int
-    outputs: int
-    section: tuple[int, int]
-    """The taps that are unrolled together."""
-    alone: bool
-    """Whether those are all the output channels, so that the weights lie at constant offsets."""
-    depthwise: bool
-    """Whether each of the outputs has its own input channel; otherwise they share theirs."""
-    channels: int
-    steps: tuple[int, int]
-    """From one column to the next in x and in the output, or 0 where that is left to run time."""
-    interleaved: bool
-    """Whether the output's channels are neighbours."""
-    lanes_on_channels: bool
-    """Whether neighbouring items take neighbouring channels, rather than columns."""
-    load_run: int
-    store_run: int
-    skew: int
-    """Columns from an aligned address to the first that the item reads."""
-    peeled: bool
-    """Whether tiles clear of the border have a copy of the code that checks nothing."""
 
 
 def _sections(size: int, most: int) -> Iterator[tuple[k.Operand, int]]:
@@ -260,60 +232,6 @@ def _shaped(across: int, padded: bool) -> k.Kernel:
     return dataclasses.replace(_direct, block=(across, 128 // across), padded=padded)
 
 
-def _largest_divisor(count: int, most: int) -> int:
-    return max(number for number in range(1, most + 1) if count % number == 0)
-
-
-def _gpu_shape(job: Job, depthwise: bool) -> tuple[int, int, int, int, int]:
-    """A tile's rows, columns and outputs, and the runs that it loads and stores."""
-    x, out, interleaved = job.x, job.out, is_interleaved(job.out)
-    if depthwise:
-        columns, outputs = 2, _largest_divisor(out.shape[1], 4)
-        load = outputs if in_runs(x, 1, outputs) else 1
-    else:
-        outputs = _largest_divisor(job.outputs, 8 if interleaved and out.dtype.itemsize == 2 else 4)
-        load = 4 if in_runs(x, 3, 4) and job.stencil.dilation[1] <= 2 else 1
-        # Items that each took four columns one by one would scatter a warp's accesses.
-        columns = 4 if load > 1 or interleaved else job.ending.side
-    rows = max(2, min(8, 32 // (columns * outputs)) // 2 * 2) if columns * outputs > 1 else 16
-    axis, length = (1, outputs) if interleaved else (3, columns // job.ending.side)
-    store = next((run for run in (8, 4, 2) if length % run == 0 and in_runs(out, axis, run)), 1)
-    return rows, columns, outputs, load, store
-
-
-def _cpu_shape(job: Job, depthwise: bool) -> tuple[int, int, int, int, int]:
-    registers, channels = 24 if job.x.device.target.lanes == 16 else 10, job.out.shape[1]
-    if depthwise and channels > _FEW_CHANNELS:
-        return 4 if registers >= 16 else 2, 4, 1, 1, 1
-    columns, outputs = job.ending.side, _largest_divisor(channels if depthwise else job.outputs, 4)
-    if outputs == 1 and not depthwise:
-        outputs = _largest_divisor(job.outputs, min(7, registers // (2 * columns)))
-    # Where lanes are two apart, a load of both their columns costs less than one that skips.
-    load = 2 if job.x.strides[3] == 1 and columns * job.stencil.stride[1] == 2 and not depthwise else 1
-    return max(2, min(8, registers // (columns * outputs)) // 2 * 2), columns, outputs, load, 1
-
-
-def _tile(job: Job) -> Tile:
-    x, out, stencil = job.x, job.out, job.stencil
-    gpu, interleaved = x.device.target.is_gpu, is_interleaved(out)
-    depthwise = job.channels == job.outputs == 1 and is_interleaved(x) and interleaved
-    lanes_on_channels = interleaved if gpu else depthwise and out.shape[1] > _FEW_CHANNELS
-    rows, columns, outputs, load, store = (_gpu_shape if gpu else _cpu_shape)(job, depthwise)
-    products = 1440 if gpu else 400  # in a section; more would crowd the registers and the instruction cache
-    while rows > 2 and rows >= 2 * job.sums[0]:
-        rows = rows // 4 * 2
-    width = min(stencil.size[1], _WIDEST_SECTION)
-    height = max(1, min(stencil.size[0], products // (rows * columns * outputs * width)))
-    section = ceil_div(stencil.size[0], ceil_div(stencil.size[0], height)), width
-    x_step, out_step = (images.strides[3] if 0 < images.strides[3] <= 4 else 0 for images in (x, out))
-    skew = 0 if depthwise or not gpu else -job.left % load
-    peeled = not gpu or (job.sums[1] >= 6 * 32 * columns and not lanes_on_channels)
-    return Tile(
-        rows, columns, outputs, section, outputs == out.shape[1], depthwise, job.channels, (x_step, out_step),
-        interleaved, lanes_on_channels, load, store, skew, peeled,
-    )  # fmt: skip
-
-
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     return (to_panels(weight, k.register_type(dtype), 1, max(1, len(weight))),)
 
@@ -321,20 +239,15 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
 def run(job: Job, weights: Array) -> None:
     device = job.x.device
     # Many interleaved channels would put the pixels of neighbouring items far apart.
-    scattered = job.channels > _FEW_CHANNELS or (not device.target.is_gpu and job.channels * job.outputs > 1)
-    if scattered and is_interleaved(job.x) and job.x.shape[1] > _FEW_CHANNELS:
+    scattered = job.channels > FEW_CHANNELS or (not device.target.is_gpu and job.channels * job.outputs > 1)
+    if scattered and is_interleaved(job.x) and job.x.shape[1] > FEW_CHANNELS:
         job = without_gaps(job)
         job = job._replace(x=copy(job.x))
-    if (
-        scattered
-        and not device.target.is_gpu
-        and is_interleaved(job.out)
-        and job.out.shape[1] > _FEW_CHANNELS
-    ):
+    if scattered and not device.target.is_gpu and is_interleaved(job.out) and job.out.shape[1] > FEW_CHANNELS:
         run(planar := job._replace(out=empty(job.out.shape, job.out.dtype, device)), weights)
         copy_into(job.out, planar.out)
         return
-    tile, stencil = _tile(job), job.stencil
+    tile, stencil = choose_tile(job), job.stencil
     turns = [size // most + 2 for size, most in zip(stencil.size, tile.section, strict=True)]
     if tile.channels * turns[0] * turns[1] > device.loop_limit:
         raise ValueError(

@@ -9,9 +9,17 @@ import numpy as np
 from tensight import kernel as k
 from tensight.array import Array, from_host, launch
 from tensight.ops.conv import staging
+from tensight.ops.conv.blocks import (
+    Uses,
+    block_height,
+    factor_type,
+    multiply_block,
+    panel_width,
+    run_length,
+)
 from tensight.ops.conv.job import Ending, Job, Planes, as_one_row, is_interleaved, planes, without_gaps
 from tensight.ops.conv.panels import to_panels
-from tensight.ops.conv.staging import Box, Scratch, Task, Tasks, Uses
+from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
 from tensight.ops.rounding import ceil_div, round_up
 
 _DEPTH = 128  # rows of a panel that are used together: they stay in the first-level cache
@@ -35,10 +43,10 @@ def _patches(
     channels. `last` is how much of the last panel's width is in use.
     """
     lane, lanes = k.position()[0], k.target().lanes
-    height, plane_size = staging.block_height(width, weights.dtype, lanes), plane[0] * plane[1] * lanes
+    height, plane_size = block_height(width, weights.dtype, lanes), plane[0] * plane[1] * lanes
     part_depth = _DEPTH // len(taps) * len(taps)
     panels, parts_of_depth = ceil_div(tasks.outputs, width), ceil_div(depth, part_depth)
-    run, spacing = staging.run_length(height), short[0] if short else lanes
+    run, spacing = run_length(height), short[0] if short else lanes
     uses: dict[int, list[tuple[int, int]]] = {}  # of each column that a run reads
     for member, tap in product(range(run), range(len(taps))):
         uses.setdefault(member * stride + taps[tap], []).append((member, tap))
@@ -76,7 +84,7 @@ def _patches(
 
         first, stop = (task.group * panels + panel) * depth * width, k.minimum(step + part_depth, depth)
         target = sums.own + block * (height * width)
-        staging.multiply_block(
+        multiply_block(
             sums.data, target, pixels, height, weights, first, width, (step, stop), len(taps), used
         )
 
@@ -117,8 +125,8 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     if weight.shape[:2] == (groups, 1):  # depthwise: a vector of channels stands for a group
         packed = to_panels(weight, held, 1, device.target.lanes)
         return (packed.restrided((packed.shape[1], 1, *packed.shape[2:])),)
-    width = staging.panel_width(len(weight) // groups, held, device)
-    return (to_panels(weight, staging.factor_type(dtype, device), groups, width),)
+    width = panel_width(len(weight) // groups, held, device)
+    return (to_panels(weight, factor_type(dtype, device), groups, width),)
 
 
 def _rectangle(job: Job, pixel_bytes: int, run: int) -> tuple[int, int]:
@@ -152,8 +160,8 @@ def run(job: Job, weights: Array) -> None:
     device, stencil, dtype, (words, *_, width) = job.x.device, job.stencil, weights.dtype, weights.shape[2:]
     lanes, depthwise = device.target.lanes, job.channels == job.outputs == 1
     channels, outputs = (lanes, lanes) if depthwise else (job.channels, job.outputs)
-    height = staging.block_height(width, dtype, lanes)
-    length = staging.run_length(height)
+    height = block_height(width, dtype, lanes)
+    length = run_length(height)
     short = None if depthwise else _short_pixels(job)
     spacing = short[0] if short else lanes
     rows, columns = _rectangle(job, max(spacing, round_up(words, lanes)) * dtype.itemsize, length)

@@ -21,7 +21,7 @@ _METHODS: dict[Method, ModuleType] = {
     "direct": direct, "patches": patches, "pointwise": pointwise, "winograd": winograd,
     "small": small, "tiled": tiled, "tensor": tensor,
 }  # fmt: skip
-_FEW_PRODUCTS = 8192  # for each team that a GPU runs at once
+_FEW_PRODUCTS = 4096  # for each team that a GPU runs at once
 
 
 class Filters(NamedTuple):
@@ -46,9 +46,12 @@ class Convolution(NamedTuple):
 
 def choose(
     device: Device, dtype: k.DType, images: Images, window: Window, outputs: int, groups: int,
-    ending: Ending, following: Method | None = None,
+    ending: Ending, following: Method | None = None, *, is_kept: bool = False,
 ) -> Method:  # fmt: skip
-    """The fastest method for convolving `images` into `outputs` channels, given that of any next layer."""
+    """The fastest method for convolving `images` into `outputs` channels, given that of any next layer.
+
+    Packing takes no time if it `is_kept`.
+    """
     channels, outputs, taps = images.channels // groups, outputs // groups, window.size[0] * window.size[1]
     if channels == 0:
         return "direct"
@@ -57,7 +60,9 @@ def choose(
     if device.target.is_gpu:
         products = images.batch * height * width * groups * outputs * channels * taps
         fits = window.size[1] <= small.WIDEST and channels * taps <= small.LONGEST
-        if fits and products <= _FEW_PRODUCTS * device.parallelism:
+        # The other methods launch more, unless their packing is kept; and several outputs share their loads.
+        most = _FEW_PRODUCTS * device.parallelism * (0.5 if is_kept else 2.5 if outputs >= 4 else 1)
+        if fits and products <= most:
             return "small"
         if outputs <= 8 or (shallow and following != "tensor"):
             return "direct"

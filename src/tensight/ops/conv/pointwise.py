@@ -7,7 +7,15 @@ from typing import Any
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
-from tensight.ops.conv import staging
+from tensight.ops.conv.blocks import (
+    Uses,
+    add_products,
+    block_height,
+    block_sums,
+    factor_type,
+    panel_width,
+    run_length,
+)
 from tensight.ops.conv.job import Ending, Job, Planes, as_one_row, is_interleaved, planes, without_gaps
 from tensight.ops.conv.panels import to_panels
 from tensight.ops.copy import copy_into
@@ -32,8 +40,8 @@ def _pointwise(
     It is fast because the sums go from the registers to the result, while later pixels are fetched.
     """
     (lane, block), lanes, in_pairs = k.position(), k.target().lanes, weights.dtype == k.i32
-    height, line = staging.block_height(width, weights.dtype, lanes), _CACHE_LINE // x.data.dtype.itemsize
-    run, word = staging.run_length(height), 2 if in_pairs else 1
+    height, line = block_height(width, weights.dtype, lanes), _CACHE_LINE // x.data.dtype.itemsize
+    run, word = run_length(height), 2 if in_pairs else 1
 
     def starts(images: Planes, block: k.Value, step: Any) -> list[Any]:
         """Of a block's pixels. The last run of a row steps back, and those past the last row repeat one."""
@@ -47,7 +55,7 @@ def _pointwise(
     sources, targets = starts(x, block, step), starts(out, block, out.column_stride)
     coming = starts(x, block + _BLOCKS_AHEAD, step)
 
-    def pixels(channel: Any, is_whole: bool) -> Iterator[tuple[k.Value, staging.Uses]]:
+    def pixels(channel: Any, is_whole: bool) -> Iterator[tuple[k.Value, Uses]]:
         for row, at in enumerate(sources):
             value = x.data[at + channel]
             if in_pairs:
@@ -57,9 +65,9 @@ def _pointwise(
     for at in coming:  # where a pixel ends in a line of its own
         x.data.prefetch(at + (channels - 1))
     for panel in k.loop(0, ceil_div(out.channels, width)):
-        totals = staging.block_sums(height, width, k.register_type(out.data.dtype))
+        totals = block_sums(height, width, k.register_type(out.data.dtype))
         first, whole = panel * (ceil_div(channels, word) * width), channels // word * word
-        add = partial(staging.add_products, totals, weights=weights, width=width)
+        add = partial(add_products, totals, weights=weights, width=width)
         for at, part in product(targets, range(0, width, line)):
             out.data.prefetch(at + panel * width + part + _BLOCKS_AHEAD * height * out.column_stride)
         for start in k.loop(0, whole, line):
@@ -80,8 +88,8 @@ def _pointwise(
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     held, device = k.register_type(dtype), weight.device
-    width = staging.panel_width(len(weight), held, device)
-    return (to_panels(weight, staging.factor_type(dtype, device), 1, width, pairs_adjoin=True),)
+    width = panel_width(len(weight), held, device)
+    return (to_panels(weight, factor_type(dtype, device), 1, width, pairs_adjoin=True),)
 
 
 def run(job: Job, weights: Array) -> None:
@@ -92,8 +100,8 @@ def run(job: Job, weights: Array) -> None:
         )
         copy_into(job.x, x)
     job, width = as_one_row(without_gaps(job)), weights.shape[-1]
-    height = staging.block_height(width, weights.dtype, job.x.device.target.lanes)
-    length, (images, _, rows, columns) = staging.run_length(height), job.out.shape
+    height = block_height(width, weights.dtype, job.x.device.target.lanes)
+    length, (images, _, rows, columns) = run_length(height), job.out.shape
     runs = images * rows * ceil_div(columns, length)
     launch(
         _pointwise, ceil_div(runs * length, height), planes(job.out), planes(job.x), weights, job.bias, runs,

@@ -19,6 +19,7 @@ LONGEST = 1 << 14
 _WORKGROUP = 256
 _LARGEST_CREW = 32
 _TAPS_IN_FLIGHT = 16
+_ITEMS_A_TEAM = 16
 
 
 class Form(NamedTuple):
@@ -115,7 +116,7 @@ def _small(
 
 def _form(job: Job) -> Form:
     """As many items as the card holds at once; and past that, more sums for each, which share their loads."""
-    lines, resident = job.channels * job.stencil.size[0], 16 * job.x.device.parallelism
+    lines, resident = job.channels * job.stencil.size[0], _ITEMS_A_TEAM * job.x.device.parallelism
     crew, columns, outputs = min(_LARGEST_CREW, power_of_two(lines)), 1, 1
     while job.out.size * crew > resident * columns * outputs:
         if outputs < min(4, job.outputs) and outputs <= columns:

@@ -46,7 +46,9 @@ def takes(device: Device, dtype: k.DType) -> bool:
     return device.tensor_cores in (80, 90) if dtype == k.f64 else bool(device.tensor_cores)
 
 
-def _narrow_panel(outputs: int) -> int:
+def _narrow_panel(outputs: int, dtype: k.DType) -> int:
+    if dtype == k.f64 and outputs > 64 and round_up(outputs, 32) % 64:
+        return 32  # its products are too slow to waste
     return 16 if outputs <= 16 else 32 if outputs <= 32 else 64
 
 
@@ -66,7 +68,7 @@ def _halves(shape: tuple[int, ...], dtype: k.DType, like: Array) -> Halves:
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     """The filters as (outputs, taps and channels); for float32 also their low halves, units and plain form."""
     outputs, channels, taps = len(weight) // groups, weight.shape[1], weight.shape[2] * weight.shape[3]
-    rows, padded = round_up(outputs, _narrow_panel(outputs)), _padded(channels)
+    rows, padded = round_up(outputs, _narrow_panel(outputs, dtype)), _padded(channels)
     depth = round_up(taps * padded, 16 if taps * padded <= 48 else 32)
     high, low = _halves((groups * rows, depth), dtype, weight)
     units = None if low is None else empty((2, groups * rows), k.f32, weight.device)
@@ -131,10 +133,10 @@ def _reads_in_place(job: Job) -> bool:
 
 def _tile(job: Job, depth: int) -> Tile:
     """As many sums as the registers hold, and float32 needs two for each; but fewer if the card would idle."""
-    halved, side, panel = job.out.dtype == k.f32, job.ending.side, _narrow_panel(job.outputs)
+    halved, side, panel = job.out.dtype == k.f32, job.ending.side, _narrow_panel(job.outputs, job.out.dtype)
     chunk = math.gcd(32 if halved else 64, depth, _padded(job.channels) if job.channels > 16 else 0)
     if job.out.dtype == k.f64:
-        return Tile(64 // side, panel, 16)
+        return Tile((64 if panel > 32 else 128) // side, panel, 16)
     if job.out.size * side**2 < 128 * 64 * job.out.device.parallelism // 16:
         return Tile(64, panel, chunk)
     if round_up(job.outputs, panel) % 128 or (halved and side == 2):

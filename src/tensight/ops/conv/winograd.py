@@ -7,9 +7,15 @@ from itertools import chain, product
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.ops.conv import staging
+from tensight.ops.conv.blocks import (
+    Uses,
+    block_height,
+    multiply_block,
+    panel_width,
+)
 from tensight.ops.conv.job import Ending, Job, Planes, is_interleaved, planes
 from tensight.ops.conv.panels import to_panels
-from tensight.ops.conv.staging import Box, Scratch, Task, Tasks, Uses
+from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
 from tensight.ops.rounding import ceil_div, round_up
 
 # The points are 0, infinity and plus and minus these. The textbook's 1 and 2 are several times less accurate.
@@ -106,7 +112,7 @@ def _winograd(
     It is fast because only the image and the result leave the cache, and both are fetched during the products.
     """
     lane, lanes = k.position()[0], k.target().lanes
-    height, channels = staging.block_height(width, weights.dtype, lanes), tasks.channels
+    height, channels = block_height(width, weights.dtype, lanes), tasks.channels
     spectrum_size, sum_size = _plane(_DEPTH, lanes), _plane(width, lanes)
     panel_count = ceil_div(tasks.outputs, width)
 
@@ -146,7 +152,7 @@ def _winograd(
                         meanwhile(point * blocks + block, _POINTS * blocks)
                     plane = spectra.own + (step // _DEPTH * _POINTS + point) * spectrum_size
                     start = plane + block * (height * _DEPTH) - step
-                    staging.multiply_block(
+                    multiply_block(
                         sums.data, sums.own + point * sum_size + block * (height * width),
                         partial(spectra_at, start),
                         height, weights, first, width, (step, stop),
@@ -181,9 +187,7 @@ def _winograd(
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
-    panels = to_panels(
-        weight, k.f32, groups, staging.panel_width(len(weight) // groups, k.f32, weight.device)
-    )
+    panels = to_panels(weight, k.f32, groups, panel_width(len(weight) // groups, k.f32, weight.device))
     _, count, channels, _, _, width = panels.shape
     weights = empty((groups, count, _POINTS, channels, width), panels.dtype, weight.device)
     launch(_transform_weights, groups * count * channels, weights, panels, channels, width=width)
@@ -214,7 +218,7 @@ def _rectangle(job: Job, height: int) -> tuple[int, int]:
 def run(job: Job, weights: Array, panels: Array) -> None:
     device, dtype, width = job.x.device, weights.dtype, weights.shape[-1]
     lanes = device.target.lanes
-    height = staging.block_height(width, dtype, lanes)
+    height = block_height(width, dtype, lanes)
     down, across = _rectangle(job, height)
     tasks = staging.share_out(job, 4 * down, 4 * across, weights, job.channels, job.outputs)
     pitch = round_up(4 * across + 2, lanes) + 1
