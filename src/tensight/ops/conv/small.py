@@ -101,7 +101,8 @@ def _small(
         for number in range(results):
             store(number, sums[number * area :][:area])
         return
-    pitch = _WORKGROUP + 1  # which puts an item's sums in different banks
+    # One more puts an item's sums in different banks, but 16 sums already fill what WebGPU guarantees.
+    pitch = _WORKGROUP + (k.target().kind == "cuda")
     board, apart = k.shared(len(sums) * pitch, dtype), 1 if form.interleaved else slots
     for number, total in enumerate(sums):
         board[item + number * pitch] = total
