@@ -16,7 +16,6 @@ from tensight.ops.copy import copy, fill
 from tensight.ops.shapes import broadcast
 
 MAX_HEAD = 256
-_FEW_KEYS = 8  # with so few, a tile is nearly all padding
 
 
 @shortcut
@@ -102,12 +101,12 @@ def _grouped(array: Array, groups: int, size: int) -> Array:
 
 def _schedule(result: Array, queries: int, keys: int) -> Callable[[Problem, float, bool], None]:
     device, dtype = result.device, result.dtype
-    # Without tiles, a single key gives its value exactly.
-    if device.target.is_gpu and (
-        keys <= _FEW_KEYS // 2 or (keys <= 4 * _FEW_KEYS and queries <= device.parallelism)
-    ):
+    # A tile takes half precision as it is. Without tiles, a single key gives its value exactly.
+    is_quick = bool(device.tensor_cores) and dtype.itemsize == 2
+    few_keys = (8 if is_quick else 32) if queries <= device.parallelism else (1 if is_quick else 4)
+    if device.target.is_gpu and keys <= few_keys:
         return by_channels.attend
-    if dtype != kernel.f64 and device.tensor_cores and keys > 1:
+    if dtype != kernel.f64 and device.tensor_cores:
         return tensor.attend
     return by_tiles.attend if dtype != kernel.f64 and device.target.is_gpu else by_lanes.attend
 

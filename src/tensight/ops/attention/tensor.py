@@ -34,7 +34,7 @@ def _width(head: int) -> int:
 
 
 def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, split: bool) -> Tile:
-    row_bytes = _whole(head) * (4 if split else 2)
+    row_bytes = _width(head) * (4 if split else 2)
     # Hopper has 227 KiB of shared memory, and other cards 99 or more.
     row_bytes *= 1 if device.tensor_cores == 90 else 2
     if row_bytes > 512:
@@ -42,7 +42,7 @@ def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, 
             64 if row_bytes <= 1024 else 32, 32 if row_bytes <= 1024 else 16, 4, 2 if row_bytes <= 1024 else 1
         )
     elif row_bytes > 256:
-        tile = Tile(64, 32 if split and keys > 64 else 64, 4, 2)
+        tile = Tile(64, 32 if split and keys > 64 and row_bytes > 320 else 64, 4, 2)
     elif 64 < keys < 512 and heads * queries >= 4 * device.parallelism:  # narrow tiles waste less on the last
         tile = Tile(128, 32, 4, 3)
     else:

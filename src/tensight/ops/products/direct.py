@@ -7,19 +7,23 @@ from tensight.array import Array, empty, launch
 from tensight.ops.products.form import Plane, Product, held_type, offsets
 from tensight.ops.rounding import ceil_div
 
-_HEIGHT, _WIDTH = 4, 2  # of an item's outputs
+_HEIGHT = 4  # of an item's outputs
 _IN_FLIGHT = 4  # terms
 
 
 @k.kernel()
-def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, plane: Plane) -> None:
-    """An item makes some neighbouring rows of some columns. Neighbouring items take neighbouring columns."""
+def _multiply(
+    out: k.Ref, a: k.Ref, b: k.Ref, plane: Plane, across: k.Divisor, down: k.Divisor, *, width: int, run: int
+) -> None:
+    """An item makes some neighbouring rows of `width` columns, which it takes in aligned runs. Neighbouring items
+    take neighbouring runs.
+    """
     (item, _), held = k.position(), held_type(a.dtype)
     (m, row_strides), (n, column_strides), (depth, inner_strides) = plane[1:]
-    across, down = ceil_div(n, _WIDTH), ceil_div(m, _HEIGHT)
-    rows = [item // across % down * _HEIGHT + row for row in range(_HEIGHT)]
-    columns = [item % across + column * across for column in range(_WIDTH)]
-    bases = offsets(plane.outer, item // across // down)
+    strip, left = across.divide(item)
+    matrix, top = down.divide(strip)
+    rows, bases = [top * _HEIGHT + row for row in range(_HEIGHT)], offsets(plane.outer, matrix)
+    columns = [(left + at // run * across.size) * run + at % run for at in range(width)]
     own = [a.shifted(bases[1] + k.minimum(row, m - 1) * row_strides[1]) for row in rows]
     theirs = [b.shifted(bases[2] + k.minimum(column, n - 1) * column_strides[2]) for column in columns]
     sums, cursor = [[k.var(0, held) for _ in columns] for _ in rows], k.var(0, item.dtype)
@@ -33,9 +37,16 @@ def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, plane: Plane) -> None:
                         total.set(total + mine * value)
             cursor.set(cursor + count)
     for row, row_sums in zip(rows, sums, strict=True):
-        for column, total in zip(columns, row_sums, strict=True):
-            with k.if_((row < m) & (column < n)):
-                out[bases[0] + row * row_strides[0] + column] = total
+        for at in range(0, width, run):
+            with k.if_((row < m) & (columns[at] < n)):
+                out.store_wide(
+                    bases[0] + row * row_strides[0] + columns[at], row_sums[at : at + run], aligned=True
+                )
+
+
+def choose_runs(n: int, dtype: k.DType) -> tuple[int, int]:
+    """An item's columns, and how many of them one store takes."""
+    return 2, math.gcd(n, 2)
 
 
 def suits(product: Product) -> bool:
@@ -50,10 +61,10 @@ def suits(product: Product) -> bool:
 def multiply(product: Product, dtype: k.DType) -> Array:
     product = product.with_one_inner_axis()
     plane, out = product.plane(), empty(product.shape, dtype, product.a.device)
-    items = (
-        math.prod(axis.size for axis in plane.outer)
-        * ceil_div(plane.rows.size, _HEIGHT)
-        * ceil_div(plane.columns.size, _WIDTH)
+    width, run = choose_runs(plane.columns.size, dtype)
+    across, down = ceil_div(plane.columns.size, width), ceil_div(plane.rows.size, _HEIGHT)
+    items = math.prod(axis.size for axis in plane.outer) * down * across
+    launch(
+        _multiply, items, out, *product[:2], plane, k.divisor(across), k.divisor(down), width=width, run=run
     )
-    launch(_multiply, items, out, product.a, product.b, plane)
     return out

@@ -54,33 +54,22 @@ def _thin_kernel(product: Product) -> Callable[[Product, k.DType], Array] | None
 
 def _own(product: Product, epilogue: Epilogue, dtype: k.DType) -> Array:
     if thin := _thin_kernel(product):
-        return finish(thin(product, _unfinished(dtype, epilogue)), epilogue, dtype)
+        return finish(thin(product, epilogue.before(dtype)), epilogue, dtype)
     if split.wins(product):
         return split.multiply(product, epilogue)
     if product.a.device.target.is_gpu:
         return portable.multiply(product, epilogue, dtype)
-    return finish(panels.multiply(product, _unfinished(dtype, epilogue)), epilogue, dtype)
+    return finish(panels.multiply(product, epilogue.before(dtype)), epilogue, dtype)
 
 
-def _unfinished(dtype: k.DType, epilogue: Epilogue) -> k.DType:
-    """The dtype of a result whose epilogue is still to come."""
-    return dtype if epilogue.is_empty else held_type(dtype)
-
-
-def _library_wins(product: Product, epilogue: Epilogue) -> bool:
+def _library_wins(product: Product) -> bool:
     device, dtype = product.a.device, product.a.dtype
     if not k.is_float(dtype) or max(product.sizes) >= 2**31:  # BLAS takes its sizes in 32 bits
         return False
     if device.kind == "cpu":
         # With AVX-512 ours is as fast as the best BLAS. Elsewhere that may have more, such as Apple's matrix unit.
         return device.target.lanes < 16 and dtype.itemsize >= 4 and min(product.sizes[1:]) >= _LEAST_FOR_BLAS
-    if device.kind != "cuda" or _thin_kernel(product) or split.wins(product):
-        return False
-    if not tensor.takes(product):
-        return True
-    if dtype.itemsize == 2:
-        return epilogue.is_empty and tensor.is_large(product) and tensor.is_aligned(product)
-    return tensor.is_large(product) or (dtype == k.f64 and not epilogue.is_empty)
+    return device.kind == "cuda"
 
 
 def _parts(product: Product) -> int:
@@ -103,11 +92,12 @@ def multiply(product: Product, epilogue: Epilogue) -> Array:
     if tiny.suits(product):
         return finish(tiny.multiply(product), epilogue, dtype)
     if min(m, n) == 1 or (m * n <= 16 and depth > 256 and device.target.is_gpu):
-        return finish(_by_folding(product, _unfinished(dtype, epilogue)), epilogue, dtype)
-    if _library_wins(product, epilogue):
-        return finish(library.multiply(product), epilogue, dtype)
-    if tensor.takes(product) and not (_thin_kernel(product) or split.wins(product)):
-        return tensor.multiply(product, epilogue, dtype)
+        return finish(_by_folding(product, epilogue.before(dtype)), epilogue, dtype)
+    if not (_thin_kernel(product) or split.wins(product)):
+        if tensor.wins(product, epilogue):
+            return tensor.multiply(product, epilogue, dtype)
+        if _library_wins(product):
+            return finish(library.multiply(product), epilogue, dtype)
     parts = _parts(product)
     if parts > 1:
         return finish(_in_parts(product, round_up(ceil_div(depth, parts), 64)), epilogue, dtype)

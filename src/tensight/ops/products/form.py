@@ -146,6 +146,10 @@ class Epilogue(NamedTuple):
     def is_empty(self) -> bool:
         return all(part is None for part in self)
 
+    def before(self, dtype: k.DType) -> k.DType:
+        """The dtype of a result to which this is still to be applied."""
+        return dtype if self.is_empty else held_type(dtype)
+
 
 def _finished(
     value: k.Value, bias: k.Value | None, residual: k.Value | None, activation: str | None

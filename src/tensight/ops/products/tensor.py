@@ -11,13 +11,16 @@ from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.backends import TritonKernel, hint
 from tensight.ops.elementwise.schedule import Axis
+from tensight.ops.folding import fold
 from tensight.ops.products.form import LONGEST_SUM, Epilogue, Product, finish, held_type, padded
-from tensight.ops.reductions import reduced
+from tensight.ops.reductions import Total
 from tensight.ops.rounding import ceil_div, power_of_two, round_up
 
 _KERNEL = TritonKernel("tensight.ops.products.tensor_triton", "multiply")
 FAST_HALVES = (80, 90, 100, 103)
 """On other cards, three narrow products cost more than one in float32."""
+_LITTLE_WORK = 1 << 26  # multiply-adds
+_LONGEST_SIDES = {2: 128, 4: 32, 8: 64}  # of a tile, by an element's bytes
 
 
 class Tile(NamedTuple):
@@ -28,33 +31,36 @@ class Tile(NamedTuple):
     num_stages: int
 
 
-def takes(product: Product) -> bool:
-    dtype, card = product.a.dtype, product.a.device.tensor_cores
-    return k.is_float(dtype) and (card in FAST_HALVES if dtype.itemsize > 2 else bool(card))
+def wins(product: Product, epilogue: Epilogue) -> bool:
+    """Over cuBLAS, which is slow to call, needs aligned rows for half precision, and has no narrow tiles."""
+    dtype, card, (count, m, n, depth) = product.a.dtype, product.a.device.tensor_cores, product.sizes
+    if not k.is_float(dtype) or not card:
+        return False
+    if dtype.itemsize == 2:
+        return not (epilogue.is_empty and is_large(product) and _is_aligned(product))
+    if card not in FAST_HALVES:
+        return False
+    if dtype == k.f64:  # its activations would need more than Triton's functions give
+        return epilogue.activation is None and not is_large(product)
+    return count * m * n * depth < _LITTLE_WORK or max(m, n) <= 32
 
 
 def choose_tile(product: Product) -> Tile:
     (count, m, n, depth), device, size = product.sizes, product.a.device, product.a.dtype.itemsize
-    height, width = (min(max(16, power_of_two(side)), 128 if size == 2 else 64) for side in (m, n))
+    height, width = (min(max(16, power_of_two(side)), _LONGEST_SIDES[size]) for side in (m, n))
+    wanted = ceil_div(device.parallelism // 48, count * ceil_div(depth, 2048))
     while (
-        max(height, width) > 32
-        and count * ceil_div(m, height) * ceil_div(n, width) * ceil_div(depth, 2048)
-        < device.parallelism // 32
+        max(height, width) > (32 if size == 2 else 16) and ceil_div(m, height) * ceil_div(n, width) < wanted
     ):
         height, width = (height // 2, width) if height > width else (height, width // 2)
-    chunk = min(
-        max(16, power_of_two(depth)),
-        128,
-        2 * 16384 // (size * 2 * max(height, width)),
-        64 if max(height, width) > 32 else 128,
-    )
-    chunk = min(chunk, 32 if max(height, width) > 16 else 64) if size > 2 else chunk
-    work = max(height * width, (height + width) * chunk * size // 4)
+    chunk = min(max(16, power_of_two(depth)), 32 if size > 2 else 64 if max(height, width) > 32 else 128)
+    # Each warp splits a float32 for itself, so more of them only repeat the work.
+    work = height * width if size == 4 else max(height * width, (height + width) * chunk * size // 4)
     return Tile(
         height,
         width,
         chunk,
-        8 if work > 8192 else min(4, power_of_two(ceil_div(work, 512))),
+        8 if work > 8192 else min(4, power_of_two(work // 512)),
         3 if depth > chunk else 1,
     )
 
@@ -65,7 +71,7 @@ def is_large(product: Product, fewest_terms: int = 1 << 29) -> bool:
     return count * m * n * depth >= fewest_terms and depth >= 64 and m * n >= 96 * (m + n)
 
 
-def is_aligned(product: Product) -> bool:
+def _is_aligned(product: Product) -> bool:
     """Whether every row of the operands and the result starts on a multiple of 16 bytes."""
     n, (a, b), itemsize = product.sizes[2], product[:2], product.a.dtype.itemsize
     steps = (
@@ -105,7 +111,7 @@ def _levels(axes: list[Axis], *operands: int) -> list[int | None]:
 def _span(product: Product, tile: Tile, tiles: int) -> int:
     """Few tiles cannot fill the device, unless the sum is shared out too."""
     depth, filling = product.sizes[3], product.a.device.parallelism // (2 * tile.num_warps * tiles)
-    parts = min(filling, depth // (4 * tile.chunk)) if depth > 16 * tile.chunk else 1
+    parts = min(filling, depth // (4 * tile.chunk)) if depth > 16 * tile.chunk and filling >= 4 else 1
     return int(round_up(ceil_div(depth, max(parts, ceil_div(depth, LONGEST_SUM))), tile.chunk))
 
 
@@ -129,5 +135,5 @@ def multiply(product: Product, epilogue: Epilogue, dtype: k.DType) -> Array:
     )  # fmt: skip
     if parts == 1:
         return out.restrided(shape)
-    total = reduced("sum", out, 0, False, out.dtype)
+    (total,) = fold(Total((out.dtype,)), [out], (0,), (epilogue.before(dtype),))
     return finish(total.restrided(shape), epilogue, dtype)

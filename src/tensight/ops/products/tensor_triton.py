@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from tensight.ops.tensor_triton import activate, triple_product
+from tensight.ops.tensor_triton import activate
 
 _BAND = tl.constexpr(8)  # rows of tiles that are walked together, so that the operands stay in the L2 cache
 _LOW_SCALE = tl.constexpr(2.0**9)  # the low parts' products then overflow no sooner than the whole
@@ -34,6 +34,14 @@ def _finish(out, total, bias, residual, item, rows, columns, m, n, activation: t
 
 
 @triton.jit
+def _matrix(plane, rows, depth, side: tl.constexpr, chunk: tl.constexpr):
+    """Hopper copies its tiles without the threads' help. Zeros follow its rows."""
+    return tl.make_tensor_descriptor(
+        plane, [rows.to(tl.int32), depth.to(tl.int32)], [depth, 1], [side, chunk]
+    )
+
+
+@triton.jit
 def multiply_planes(
     out, doubts, a, a_low, a_units, a_losses, a_sums, b, b_low, b_units, b_losses, b_sums, bias, residual,
     m, n, depth, activation: tl.constexpr, height: tl.constexpr, width: tl.constexpr, chunk: tl.constexpr,
@@ -41,12 +49,19 @@ def multiply_planes(
     """Of float32 operands that are already split. `a` is (count, m, depth) and `b` (count, n, depth)."""
     item, tile_row, tile_column = _tile(m, n, height, width)
     rows, columns = tile_row * height + tl.arange(0, height), tile_column * width + tl.arange(0, width)
-    i, j, along = (item * m + rows % m)[:, None], (item * n + columns % n)[None, :], tl.arange(0, chunk)
-    own, theirs = i * depth + along[None, :], j * depth + along[:, None]
-    total = tl.zeros((height, width), tl.float32)
-    for first in range(0, depth, chunk):
-        at, to = own + first, theirs + first
-        total += triple_product(tl.load(a + at), tl.load(a_low + at), tl.load(b + to), tl.load(b_low + to))
+    i, j = (item * m + rows % m)[:, None], (item * n + columns % n)[None, :]
+    top, left = (item * m + tile_row * height).to(tl.int32), (item * n + tile_column * width).to(tl.int32)
+    own = [_matrix(plane, item * m + m, depth, height, chunk) for plane in (a, a_low)]
+    theirs = [_matrix(plane, item * n + n, depth, width, chunk) for plane in (b, b_low)]
+    total, small = tl.zeros((height, width), tl.float32), tl.zeros((height, width), tl.float32)
+    for first in range(0, depth.to(tl.int32), chunk):
+        a_halves, b_halves = [x.load([top, first]) for x in own], [x.load([left, first]).T for x in theirs]
+        # Tensor cores truncate when they add, which only the small terms can afford for long. Their products
+        # run while the large ones are added outside. Triton would move a plain sum back in.
+        large = tl.dot(a_halves[0], b_halves[0])
+        small = tl.dot(a_halves[0], b_halves[1], tl.dot(a_halves[1], b_halves[0], small))
+        total = tl.fma(large, 1.0, total)
+    total += small
     # An output is no larger than the sum of its terms' sizes. A row that is not finite makes this NaN.
     bound = tl.load(a_losses + i) * tl.load(b_sums + j) + tl.load(a_sums + i) * tl.load(b_losses + j)
     sure = bound <= tl.abs(total)

@@ -94,8 +94,8 @@ class Panel:
                 write(board, self._places[-1:], fetched[-RUN:])
 
 
-def _add_product(total: k.Value, a: k.Value, b: k.Value) -> k.Value:
-    return total + a * b
+def add_product(total: k.Value, a: k.Value, b: k.Value) -> k.Value:
+    return k.fma(a, b, total) if k.is_float(total.dtype) else total + a * b
 
 
 class Item:
@@ -125,7 +125,7 @@ class Item:
         sources: tuple[Source, Source],
         start: k.Operand,
         stop: k.Operand,
-        add: Callable[[k.Value, k.Value, k.Value], k.Value] = _add_product,
+        add: Callable[[k.Value, k.Value, k.Value], k.Value] = add_product,
     ) -> None:
         """Add the terms from `start` to `stop`, and the zeros that round them up. The whole workgroup takes part."""
         chunk, unroll = self.tiling.chunk, self.tiling.unroll

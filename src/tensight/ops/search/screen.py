@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tensight import kernel as k
-from tensight.ops.products.tiles import Item, Panel, Sums, Tiling
+from tensight.ops.products.tiles import Item, Panel, Sums, Tiling, add_product
 from tensight.ops.rounding import ceil_div
 from tensight.ops.search.codes import of_pair
 from tensight.ops.search.layout import DEPTH, GROUP, NEVER, STEP_BITS, Piece, Rows, Scheme, Streams
@@ -19,7 +19,7 @@ def _add_product(total: k.Value, a: k.Value, b: k.Value, scheme: Scheme) -> k.Va
         return k.quad_dot(total, b, a)
     if scheme.code == "bits":
         return total + k.popcount(a ^ b)
-    return total + (k.pair_dot(a, b) if scheme.code == "int16" else a * b)
+    return total + k.pair_dot(a, b) if scheme.code == "int16" else add_product(total, a, b)
 
 
 def _score(half: k.Value, total: k.Value, scheme: Scheme) -> k.Value:
