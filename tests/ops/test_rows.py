@@ -49,6 +49,7 @@ def test_agrees_with_float64(every_path, name):
         ((5, 200, 19), 1),
         ((2, 40_004), 1),
         ((2100, 3), 0),
+        ((4200, 9), 0),
     ],
 )
 def test_lines_of_every_length(device, shape, axis):

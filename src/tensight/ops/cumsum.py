@@ -16,8 +16,6 @@ from tensight.ops.reductions import reduced, sum_type
 from tensight.ops.rounding import ceil_div, power_of_two
 from tensight.ops.shapes import reshaped
 
-_MOST_ADDITIONS = 64  # in a row, which keeps a span's sums accurate
-
 
 def _scan(member: Member, *, dtype: k.DType, turns: int) -> None:
     """The arrays are the source, the target, and with several spans the running sums of all but the last.
@@ -59,7 +57,7 @@ def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> 
     else:
         crew, turns = Crew(), 8
     # Shorter spans take another pass over the source, and are for keeping a device with few lines busy.
-    span, arrays = _MOST_ADDITIONS * turns * crew.step, [source, result]
+    span, arrays = lines.MOST_ADDITIONS * turns * crew.step, [source, result]
     if target.is_gpu and source.size // min(span, length) * crew.size < 8 * source.device.parallelism:
         span //= 8
     if (whole := ceil_div(length, span) - 1) > 0:

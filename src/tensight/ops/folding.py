@@ -11,12 +11,11 @@ from tensight.array import Array, empty
 from tensight.ops import lines
 from tensight.ops.copy import contiguous, join
 from tensight.ops.elementwise.schedule import Axis, merged
-from tensight.ops.lines import SHORT, Crew, Member, Turn, tree
+from tensight.ops.lines import MOST_ADDITIONS, SHORT, Crew, Member, Turn, tree
 from tensight.ops.lines import State as State
 from tensight.ops.rounding import ceil_div, power_of_two
 
 _LONG_ROW = 256
-_MOST_ADDITIONS = 64  # in a row, which keeps sums accurate
 _FEW_TURNS = 8  # these take less time than another launch
 _LARGEST_CREW = 256
 
@@ -123,7 +122,7 @@ def _plan_for_cpu(sources: Sequence[Array], axis: int, side: int) -> _Plan:
     if side != axis and not is_narrow:
         return _Plan(Crew(), 8, length if length <= 64 else 16)
     reach = 8 * device.target.lanes
-    turns = min(max(ceil_div(sources[0].size, 8 * device.parallelism * reach), 8), _MOST_ADDITIONS)
+    turns = min(max(ceil_div(sources[0].size, 8 * device.parallelism * reach), 8), MOST_ADDITIONS)
     return _Plan(Crew(device.target.lanes), 8, turns * reach)
 
 
@@ -139,11 +138,11 @@ def _plan_for_gpu(sources: Sequence[Array], axis: int, side: int) -> _Plan:
     count, pieces = sources[0].size // (length * abreast), ceil_div(length, width)
     in_flight, busy = 8 if width * abreast <= 4 else 4, device.parallelism * lines.WARP
     # Large enough to keep the device busy, and for a warp to read a run of memory.
-    size = max(power_of_two(ceil_div(busy, count)), power_of_two(pieces // (4 * in_flight)) * (side == axis))
+    size = max(lines.busy(device, count), power_of_two(pieces // (4 * in_flight)) * (side == axis))
     size = min(max(size, 8 // spacing), power_of_two(pieces) // 2 or 1, _LARGEST_CREW // spacing)
     turns = ceil_div(pieces, size * in_flight)
     parts = ceil_div(2 * busy, count * size) if turns > _FEW_TURNS and count * size < busy // 2 else 1
-    span = min(ceil_div(turns, parts), _MOST_ADDITIONS) * in_flight * size * width
+    span = min(ceil_div(turns, parts), MOST_ADDITIONS) * in_flight * size * width
     return _Plan(
         Crew(size, width, spacing), min(in_flight, power_of_two(ceil_div(pieces, size))), span, abreast
     )
@@ -155,7 +154,9 @@ def _shrink(
     """One pass over an axis, which may leave several parts. Without `first_index`, the sources hold states."""
     shape, device = sources[0].shape, sources[0].device
     length, side = shape[axis], max(n for n, size in enumerate(shape) if size > 1 or n == axis)
-    if length <= SHORT and side == axis:
+    # A GPU reads elements that lie far apart, such as a diagonal's, faster with a crew.
+    is_spread = device.target.is_gpu and length >= 8 and abs(sources[0].strides[axis]) > 8
+    if length <= SHORT and side == axis and not is_spread:
         plan = _Plan(Crew(width=length), 1, length)
     else:
         plan = (_plan_for_gpu if device.target.is_gpu else _plan_for_cpu)(sources, axis, side)

@@ -6,6 +6,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.ops.compaction import compact, find_items
 from tensight.ops.copy import zero_counters
+from tensight.ops.ordering import to_key
 
 _BINS = 256
 # The search's state: the key's bytes found so far, how many values are known to be above them, the last tie
@@ -21,8 +22,7 @@ class _Search(NamedTuple):
 
 def _key(value: k.Value) -> k.Value:
     """An unsigned integer that orders as the float32 does."""
-    bits = value.bits(k.i32)
-    return (bits ^ (bits >> 31 | -(2**31))).bits(k.u32)
+    return (to_key(value) ^ -(2**31)).bits(k.u32)
 
 
 @k.kernel()

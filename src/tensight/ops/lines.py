@@ -12,18 +12,22 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensight import kernel as k
 from tensight.array import Array, launch
+from tensight.backends import Device
 from tensight.ops.copy import contiguous
 from tensight.ops.elementwise.schedule import Axis, merged
-from tensight.ops.rounding import ceil_div, round_up
+from tensight.ops.rounding import ceil_div, power_of_two, round_up
 
 State: TypeAlias = list[k.Value]
 
 SHORT = 16
 """A line of up to this many elements may have its length compiled in, and be one item's."""
+MOST_ADDITIONS = 64
+"""In a row, which keeps sums accurate."""
 WARP = 32
 _NEAR = 16  # the CPU compiles in strides of up to this, and then shuffles instead of gathering
-_SMALLEST_WORKGROUP = 128
+SMALLEST_WORKGROUP = 128
 _READ_AHEAD = 16 << 10  # bytes, on the CPU
+_CHEAPER_THAN_A_LAUNCH = 1 << 17  # scattered accesses, on a GPU
 
 
 class Crew(NamedTuple):
@@ -75,7 +79,7 @@ class Turn(NamedTuple):
 
 
 def _workgroup(crew: Crew) -> int:
-    return max(_SMALLEST_WORKGROUP, crew.size * crew.spacing)
+    return max(SMALLEST_WORKGROUP, crew.size * crew.spacing)
 
 
 class Member:
@@ -177,8 +181,8 @@ class Member:
         return board, seat
 
     def opposite(self, value: k.Value, mask: int) -> k.Value:
-        """The value of the member whose rank is this one's xor `mask`. On CUDA, both are in one warp."""
-        if k.target().kind == "webgpu":
+        """The value of the member whose rank is this one's xor `mask`."""
+        if k.target().kind == "webgpu" or (k.target().is_gpu and mask * self.crew.spacing >= WARP):
             board, seat = self._publish(value)
             return board[seat ^ mask * self.crew.spacing]
         return k.team.opposite(value, mask * self.crew.spacing)
@@ -186,15 +190,23 @@ class Member:
     def reduce(self, merge: Callable[[State, State], State], state: State) -> State:
         """Merge the members' states by a fixed tree, and give each the result."""
         (size, _, spacing), kind = self.crew, k.target().kind
-        shuffled = 1 if kind == "webgpu" else min(size, max(WARP // spacing, 1))
-        for level in reversed(range(shuffled.bit_length() - 1)):
-            state = merge(state, [self.opposite(value, 1 << level) for value in state])
-        while shuffled < size:  # through workgroup memory, a few at a time
-            count, gap, columns = min(size // shuffled, 16), shuffled * spacing, []
+        in_warp = merged = 1 if kind == "webgpu" else min(size, max(WARP // spacing, 1))
+
+        def shuffled(state: State, members: int) -> State:
+            for level in reversed(range(members.bit_length() - 1)):
+                state = merge(state, [self.opposite(value, 1 << level) for value in state])
+            return state
+
+        state = shuffled(state, in_warp)
+        while merged < size:  # through workgroup memory, which a warp's members share the reading of
+            readers = min(in_warp, max(size // merged // 4, 1))
+            count, gap, columns = min(size // merged, 16 * readers), merged * spacing, []
             for value in state:
                 board, seat = self._publish(value)
-                columns.append([board[(seat & ~((count - 1) * gap)) + n * gap] for n in range(count)])
-            state, shuffled = tree(merge, [list(row) for row in zip(*columns, strict=True)]), shuffled * count
+                first = (seat & ~((count - 1) * gap)) + (self.rank & readers - 1) * gap
+                columns.append([board[first + n * gap] for n in range(0, count, readers)])
+            state = shuffled(tree(merge, [list(row) for row in zip(*columns, strict=True)]), readers)
+            merged *= count
         if kind == "cpu" and size > 1:  # the first lane's, which the printer then knows to be every lane's
             return [k.team.reduce(lambda own, _: own, value) for value in state]
         return state
@@ -226,9 +238,16 @@ def beside(array: Array, axis: int) -> int:
     return others[-1].size if others else 1
 
 
+def busy(device: Device, count: int) -> int:
+    """The size at which so many crews keep a GPU busy."""
+    return power_of_two(ceil_div(device.parallelism * WARP, count))
+
+
 def walkable(array: Array, axis: int) -> Array:
     """`array`, or a contiguous copy if it and a contiguous result cannot both be walked in the order of memory."""
     last, target = fastest(array.restrided(array.shape)), array.device.target
+    if target.is_gpu and array.size <= _CHEAPER_THAN_A_LAUNCH:
+        return array
     is_ragged = not target.is_gpu and axis != last and beside(array, axis) < target.lanes
     return contiguous(array) if is_ragged or fastest(array) != last else array
 

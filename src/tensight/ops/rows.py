@@ -24,6 +24,8 @@ _UNROLLED = 8  # turns that a CPU keeps in registers, so that it can overlap one
 _STACK_BYTES = 128 << 10  # what a CPU vector holds
 _REGISTER_BYTES = 128  # what a GPU item holds, at most; half of it leaves room for more items
 _LARGEST_WORKGROUP = {"cuda": 1024, "webgpu": 256}
+_USUAL_CREW, _USUAL_WORKGROUP = 256, 512  # larger ones spend long at barriers
+_SECTOR_BYTES = 32  # the least that a GPU reads of memory
 
 
 class _Step(NamedTuple):
@@ -155,14 +157,17 @@ def _holders(source: Array, axis: int) -> tuple[Crew, int | None] | None:
         return (crew, None) if length <= crew.size * _cpu_turns(dtype, target) else None
     width = math.gcd(lines.widest(source, axis), length)
     pieces, most = power_of_two(length // width), _REGISTER_BYTES // dtype.itemsize // width
-    spacing, largest = 1 if is_along else lines.WARP, _LARGEST_WORKGROUP[target.kind]
-    # Each member has several loads in flight, and along memory there are enough members to read a run of it.
-    size = (
-        max(pieces // min(most // 2, 8), min(pieces // (2 if width > 1 else 4), 8))
-        if is_along
-        else pieces // (most // 2)
-    )
-    crew = Crew(min(max(size, 1), largest // spacing), width, spacing)
+    largest = _LARGEST_WORKGROUP[target.kind]
+    if (
+        is_along
+    ):  # each member has several loads in flight, and there are enough members to read a run of memory
+        size, spacing = max(pieces // min(most // 2, 8), min(pieces // (2 if width > 1 else 4), 8), 1), 1
+        size = max(min(size, _USUAL_CREW), pieces // most)
+    else:  # as few members as keep the device busy, and fewer lines to a workgroup as they grow
+        size = max(min(lines.busy(source.device, source.size // length), pieces // 4), pieces // most, 1)
+        spacing = max(_USUAL_WORKGROUP // size, _SECTOR_BYTES // source.dtype.itemsize)
+        spacing = min(spacing, power_of_two(lines.beside(source, axis)), lines.WARP)
+    crew = Crew(min(size, largest // spacing), width, spacing)
     return (crew, ceil_div(length, crew.step)) if pieces <= crew.size * most else None
 
 

@@ -42,20 +42,31 @@ class Order(NamedTuple):
         """At the low end of a key."""
         return INDEX_BITS if self.dtype.itemsize == 2 and k.is_float(self.dtype) else 0
 
+    @property
+    def key_bits(self) -> int:
+        """Of a short key, its sign included."""
+        size = self.dtype.itemsize
+        return 8 * size if size >= 4 else 32 - INDEX_BITS if k.is_float(self.dtype) else 8 * size + 1
+
+    def short_key(self, value: k.Value) -> k.Value:
+        return self.key(value) >> self._unused_bits
+
+    def value(self, short_key: k.Value) -> k.Value:
+        """Except for the sign of a zero."""
+        key = (short_key if self.largest else ~short_key) << self._unused_bits
+        return ordering.from_key(key, self.dtype)
+
     def last(self) -> Entry:
         return [k.constant(~ordering.greatest(dtype), dtype) for dtype in self.types]
 
     def entry(self, value: k.Value, index: k.Value) -> Entry:
-        key, rank = self.key(value), _INDICES - index.to(k.i32)
-        if len(self.types) == 2:
-            return [key, rank]
-        return [(key >> self._unused_bits).to(self.types[0]) << INDEX_BITS | rank]
+        key, rank = self.short_key(value), _INDICES - index.to(k.i32)
+        return [key, rank] if len(self.types) == 2 else [key.to(self.types[0]) << INDEX_BITS | rank]
 
     def opened(self, entry: Entry) -> tuple[k.Value, k.Value]:
-        """The value, except for the sign of a zero, and the index."""
+        """The value and the index."""
         key = entry[0] if len(entry) == 2 else (entry[0] >> INDEX_BITS).to(k.i32)
-        key = (key if self.largest else ~key) << self._unused_bits
-        return ordering.from_key(key, self.dtype), _INDICES - (entry[-1].to(k.i32) & _INDICES)
+        return self.value(key), _INDICES - (entry[-1].to(k.i32) & _INDICES)
 
 
 def _chosen(condition: k.Value, a: Entry, b: Entry) -> Entry:
@@ -134,7 +145,8 @@ class _List:
 
 
 def select(member: Member, wanted: k.Value, *, order: Order, length: int, depth: int, once: bool) -> None:
-    """The arrays are the source, and the values and indices, which get the first `wanted` of each span in turn.
+    """The arrays are the source; the values and indices, which get the first `wanted` of each span in turn; and
+    the source's own indices, if it was sifted from a longer line.
 
     `length` is the list's, and `once` says that a span is a single block.
     """
@@ -177,13 +189,14 @@ def select(member: Member, wanted: k.Value, *, order: Order, length: int, depth:
         rank = member.rank if depth == share == size else (member.rank & holders - 1) * depth + number
         rank = rank + turn * share
         with k.if_((number < share) & (rank < k.minimum(wanted, member.stop - member.start))):
-            _write(member, Turn(None, member.part * wanted + rank, None), *order.opened(entry))
+            value, offset = order.opened(entry)
+            write(member, member.part * wanted + rank, value, member.start + offset)
 
 
-def _write(member: Member, turn: Turn, found: k.Value, offset: k.Value) -> None:
-    value, index = k.var(found), member.start + offset
+def write(member: Member, place: k.Value, found: k.Value, index: k.Value) -> None:
+    value, turn = k.var(found), Turn(None, place, None)
     if found.dtype.kind == "f":
         with k.if_(found == 0.0):
             value.set(member.arrays[0][member.place(0, index)])
     member.store(1, turn, [value])
-    member.store(2, turn, [index])
+    member.store(2, turn, [member.arrays[3][member.place(3, index)] if member.arrays[3:] else index])

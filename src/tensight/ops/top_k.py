@@ -11,11 +11,15 @@ from tensight.array.dtypes import fitted
 from tensight.ops import lines
 from tensight.ops.copy import contiguous
 from tensight.ops.lines import Crew
-from tensight.ops.rounding import ceil_div, power_of_two, round_up
+from tensight.ops.rounding import power_of_two, round_up
 from tensight.ops.selection import INDEX_BITS, Order, select
 from tensight.ops.shapes import axis_last
+from tensight.ops.sifting import longest_span, sift
 
 _DEEPEST = {"cpu": 256, "cuda": 16, "webgpu": 8}  # the entries of a list that one item holds
+_MOST_HOLDERS = 256  # of a list, on CUDA
+_FEW, _FEW_IF_NARROW = 16, 64  # up to so many results are found sooner without sifting
+_SHORT_LINE = 512  # and so are any of a line this short
 
 
 class TopK(NamedTuple):
@@ -63,13 +67,14 @@ def _plan(source: Array, axis: int, wanted: int) -> _Plan:
     device, whole = source.device, source.shape[axis]
     target, count, is_along = device.target, source.size // whole, lines.fastest(source) == axis
     deepest, largest = _DEEPEST[device.kind], 1 if device.kind == "webgpu" else target.lanes
+    holders = _MOST_HOLDERS if device.kind == "cuda" else largest
     # Even for one result a few entries, so that several loads are in flight.
-    length = min(power_of_two(max(wanted, min(whole // 64, 4))), deepest * largest)
+    length = min(power_of_two(max(wanted, min(whole // 64, 4))), deepest * holders)
     if target.is_gpu:
         # Enough members to keep the device busy and to read runs of memory, if each has several blocks to take.
-        busy = power_of_two(ceil_div(device.parallelism * target.lanes, count))
+        busy = lines.busy(device, count)
         size = min(max(busy, 8 * is_along), power_of_two(whole // max(4 * length, 8)))
-        size = min(max(size, length // 8), largest)
+        size = max(min(max(size, length // 8), largest), length // deepest)
     else:
         shared = whole > lines.SHORT if is_along else lines.beside(source, axis) <= 4 and whole >= 32
         size = target.lanes if shared or length > deepest else 1
@@ -79,7 +84,7 @@ def _plan(source: Array, axis: int, wanted: int) -> _Plan:
     else:
         share = source.size * size // (device.parallelism * target.lanes)
         span = min(round_up(max(share, 8 * depth * size, 16 * size), depth * size), 1 << INDEX_BITS)
-    spacing = 1 if is_along or not target.is_gpu else lines.WARP // size
+    spacing = 1 if is_along or not target.is_gpu else max(lines.WARP // size, 1)
     return _Plan(Crew(size, 1, spacing), length, depth, span)
 
 
@@ -96,6 +101,24 @@ def _top_k(array: Array, wanted: int, axis: int, largest: bool) -> tuple[Array, 
     shape, index_type = (*array.shape[:axis], wanted, *array.shape[axis + 1 :]), fitted(k.i64, device)
     if 0 in shape:
         return empty(shape, array.dtype, device), empty(shape, index_type, device)
+    (moved, back), origins = axis_last("top_k", array, axis), list[Array]()
+    while _is_worth_sifting(moved, wanted):
+        along = moved if abs(moved.strides[-1]) <= 2 else contiguous(moved)
+        moved, *origins = sift(along, origins, wanted, order)
+    if not origins:
+        return _sorted(array, [], wanted, axis, order)
+    values, indices = _sorted(moved, origins, wanted, array.ndim - 1, order)
+    return contiguous(values.permuted(back)), contiguous(indices.permuted(back))
+
+
+def _is_worth_sifting(rows: Array, wanted: int) -> bool:
+    if not rows.device.target.is_gpu or wanted <= (_FEW if rows.dtype.itemsize > 2 else _FEW_IF_NARROW):
+        return False
+    return rows.shape[-1] > max(power_of_two(wanted), _SHORT_LINE) and 4 * wanted <= longest_span(rows)
+
+
+def _sorted(array: Array, origins: list[Array], wanted: int, axis: int, order: Order) -> tuple[Array, Array]:
+    whole, device, index_type = array.shape[axis], array.device, fitted(k.i64, array.device)
     crew, length, depth, span = _plan(array, axis, wanted)
     moved, back = axis_last("top_k", array, axis)
 
@@ -107,11 +130,12 @@ def _top_k(array: Array, wanted: int, axis: int, largest: bool) -> tuple[Array, 
 
     given = runs(whole, span, min(wanted, span))
     if whole <= span:
+        shape = (*array.shape[:axis], wanted, *array.shape[axis + 1 :])
         found = [empty(shape, dtype, device) for dtype in (array.dtype, index_type)]
     else:
         found = [x.permuted(back) for x in given[:2]]
     lines.walk(
-        select, crew, [array, *found], axis, given.run, span=span,
+        select, crew, [array, *found, *origins], axis, given.run, span=span,
         order=order, length=length, depth=depth, once=min(whole, span) <= depth * crew.size,
     )  # fmt: skip
     while given.length > given.run:
