@@ -7,10 +7,9 @@ import pytest
 import scipy.linalg
 
 import tensight as ts
-from support.devices import required
 from tensight import kernel as k
 from tensight.array import launch
-from tensight.ops.linalg import blocked, cusolver, small
+from tensight.ops.linalg import cusolver, small
 
 
 @k.kernel(team=True)
@@ -33,20 +32,6 @@ def test_twin_lanes_both_get_the_whole_result(size):
     np.testing.assert_array_equal(first, second)
     np.testing.assert_allclose(first[:, 0] @ first[:, 1], a, atol=1e-14)
     np.testing.assert_allclose(first[:, 2], np.linalg.inv(a), rtol=1e-10)
-
-
-def test_blocked_elimination_solves_and_finds_determinants():
-    device, rng = required("webgpu"), np.random.default_rng(0)
-    a, b = rng.standard_normal((3, 70, 70), "f4") / 5, rng.standard_normal((3, 70, 5), "f4")
-    a[2, 60] = a[2, 3]
-    placed, out = ts.asarray(a, device=device), ts.zeros(3, "f4", device=device)
-    blocked.det(placed, out)
-    np.testing.assert_allclose(out, [*np.linalg.det(a[:2]), 0], rtol=1e-3)
-    for right, expected in (None, np.eye(70)[None]), (ts.asarray(b, device=device), b):
-        x, failed = ts.zeros((3, *expected.shape[1:]), "f4", device=device), ts.ones(3, bool, device=device)
-        blocked.solve(placed, right, x, failed)
-        assert abs(a[:2] @ np.asarray(x)[:2] - expected[:2]).max() < 1e-5 * abs(np.asarray(x)[:2]).max()
-        assert failed.tolist() == [False, False, True]
 
 
 def test_rows_are_put_where_the_library_s_pivots_say(monkeypatch):

@@ -5,9 +5,10 @@ import pytest
 
 import tensight as ts
 from support.offline import CompileForCuda
+from tensight.ops.linalg import blocked
 
 
-def test_every_kernel_compiles_as_cuda():
+def test_every_kernel_compiles_as_cuda(monkeypatch):
     pytest.importorskip("cupy")
     device = CompileForCuda(80, tensor_cores=False)
     for shape, dtype in ((3, 3), "f4"), ((8, 8), "f8"), ((20, 20), "f8"):
@@ -17,7 +18,8 @@ def test_every_kernel_compiles_as_cuda():
         ts.linalg.solve_ex(a, ts.asarray(np.zeros((shape[0], 9), dtype), device=device))
         ts.linalg.det(a)
     ts.linalg.svd_ex(ts.asarray(np.zeros((300, 3), "f4"), device=device))
-    for size in 70, 1030:
+    monkeypatch.setitem(blocked.LARGEST, "cuda", 66)
+    for size in 65, 67:
         ts.linalg.inv_ex(ts.asarray(np.zeros((size, size), "f4"), device=device))
     names = {cubin.name.removesuffix("_kernel") for cubin in device.built}
     assert {
@@ -28,7 +30,7 @@ def test_every_kernel_compiles_as_cuda():
         "jacobi",
         "reduce",
         "expand",
-        "factorise",
+        "advance",
         "substitute",
         "trace_rows",
         "permute",

@@ -45,7 +45,7 @@ SHAPES = [
     (1, 1, "f4", True), (2, 2, "f8", True), (3, 3, "f4", True), (2, 5, "f4", True), (7, 3, "f8", False),
     (9, 9, "f8", True), (13, 13, "f4", True), (32, 32, "f4", True), (61, 61, "f8", True), (64, 64, "f4", True),
     (50, 3, "f4", True), (14, 40, "f4", False), (258, 3, "f4", True), (1100, 64, "f4", False),
-    (600, 14, "f4", False), (70, 66, "f4", True), (65, 80, "f8", False),
+    (600, 14, "f4", False), (70, 66, "f4", True), (65, 80, "f8", False), (67, 67, "f8", True),
 ]  # fmt: skip
 
 
@@ -67,8 +67,11 @@ def test_values_alone_agree_with_float64(device, hard_matrices, height, width):
     assert (abs(svd(device, a, compute_uv=False) - exact) <= 1.5e-6 * exact[..., :1]).all()
 
 
-def test_a_large_float64_matrix_on_cuda_is_as_accurate(cupy, hard_matrices):
-    names, a = hard_matrices(130, 130, "f8", count=1, singular=True)
+@pytest.mark.parametrize(
+    ("height", "width", "dtype"), [(130, 130, "f8"), (130, 130, "f4"), (128, 128, "f4"), (300, 100, "f4")]
+)
+def test_large_matrices_on_cuda_are_as_accurate(cupy, hard_matrices, height, width, dtype):
+    names, a = hard_matrices(height, width, dtype, count=1, singular=True)
     found = svd("cuda", a)
     for kind, name in enumerate(names):
         check(a[kind], [part[kind] for part in found], True, name)

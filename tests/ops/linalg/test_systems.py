@@ -5,6 +5,7 @@ import pytest
 from scipy.linalg import get_lapack_funcs  # unlike NumPy, it keeps float32 in float32
 
 import tensight as ts
+from tensight.backends import get_device
 from tensight.ops.linalg import LinAlgError, blocked, strips
 
 SIZES = [
@@ -14,7 +15,8 @@ SIZES = [
     (8, "f8"),
     (11, "f4"),
     (12, "f4"),
-    (32, "f4"),
+    (17, "f4"),
+    (32, "f8"),
     (61, "f8"),
     (64, "f4"),
     (70, "f4"),
@@ -46,6 +48,8 @@ def identities(a):
 
 @pytest.mark.parametrize(("size", "dtype"), SIZES)
 def test_inverses_of_hard_matrices_are_within_ten_times_lapack_s_residual(device, hard_matrices, size, dtype):
+    if size == 32 and get_device(device).software:
+        pytest.skip("a software adapter takes ten seconds to compile it")
     names, a = hard_matrices(size, size, dtype, count=20 if size < 12 else 2, singular=False)
     a[names.index("tiny")] *= 1e4  # or the inverse may overflow
     for name, stack, inverse in zip(names, a, run(ts.linalg.inv, device, a), strict=True):
@@ -93,9 +97,24 @@ def test_large_matrices_are_solved_in_blocks(device, count, size, dtype):
     assert run(ts.linalg.inv_ex, device, a)[1].tolist() == [False] * (count - 1) + [True]
 
 
+@pytest.mark.parametrize("together", [2, 99])
+def test_a_launch_may_factorise_any_number_of_strips(device, monkeypatch, together):
+    monkeypatch.setattr(blocked, "_strips_a_launch", lambda *_: together)
+    a = np.random.default_rng(0).standard_normal((together % 7 + 2, 71, 71), "f4") / 5
+    check(a, run(ts.linalg.inv, device, a), identities(a))
+    np.testing.assert_allclose(run(ts.linalg.det, device, a), np.linalg.det(a), rtol=1e-3)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(1027, "f8"), (1541, "f4")])
+def test_the_tallest_strips_on_cuda(cupy, size, dtype):
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal((1, size, columns), dtype) for columns in (size, 5))
+    check(a, run(ts.linalg.solve, "cuda", a, b), b)
+
+
 def test_the_largest_matrices_go_to_a_library(device, monkeypatch):
-    for module in blocked, strips:
-        monkeypatch.setattr(module, "LARGEST", 66)
+    monkeypatch.setattr(blocked, "LARGEST", dict.fromkeys(blocked.LARGEST, 66))
+    monkeypatch.setattr(strips, "LARGEST", 66)
     a = np.random.default_rng(0).standard_normal((3, 67, 67), "f4") / 5
     check(a, run(ts.linalg.inv, device, a), identities(a))
     np.testing.assert_allclose(run(ts.linalg.det, device, a), np.linalg.det(a), rtol=1e-3)
@@ -110,7 +129,7 @@ def test_a_long_product_of_pivots_stays_in_range(device):
 
 def test_lesser_hardware_is_as_accurate(every_path):
     rng = np.random.default_rng(0)
-    for shape in (37, 4, 4), (9, 32, 32), (1, 101, 101):
+    for shape in (37, 4, 4), (9, 17, 17), (1, 101, 101):
         a = rng.standard_normal(shape, "f4")
         check(a, run(ts.linalg.inv, every_path, a), identities(a))
 
@@ -141,7 +160,7 @@ def test_a_repeated_call_still_raises(device, size):
         run(ts.linalg.inv, device, 0 * a)
 
 
-@pytest.mark.parametrize("size", [4, 12])
+@pytest.mark.parametrize("size", [4, 12, 40])
 def test_equal_rows_are_found_singular(device, size):
     a = np.random.default_rng(0).standard_normal((100, size, size), "f4")
     a[:, -1] = a[:, 1]
@@ -185,6 +204,15 @@ def test_solve_broadcasts_as_numpy_does(device, size, left, right):
     np.testing.assert_allclose(
         run(ts.linalg.solve, device, a, b), np.linalg.solve(a, b), atol=2e-6, strict=True
     )
+
+
+@pytest.mark.parametrize("size", [12, 70])
+def test_larger_systems_are_read_through_any_strides(device, size):
+    a, b = np.random.default_rng(0).standard_normal((2, 3, size, 2 * size), "f4")
+    found = ts.linalg.solve(
+        ts.asarray(a, device=device)[::-1, :, ::2].mT, ts.asarray(b, device=device)[:, ::-1, 1:3]
+    )
+    check(a[::-1, :, ::2].mT, np.asarray(found), b[:, ::-1, 1:3])
 
 
 def test_views_give_what_their_copies_give(device):

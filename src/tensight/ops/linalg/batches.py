@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tensight import kernel as k
 from tensight.array import Array
 from tensight.ops.copy import contiguous
+from tensight.ops.elementwise.schedule import Axis, merged
 
 _VECTOR_BYTES = 16
 
@@ -29,6 +30,17 @@ def stacked(array: Array, inner: int = 2) -> Array:
     """An array with all but its last `inner` axes made one."""
     split = array.ndim - inner
     return contiguous(array).restrided((math.prod(array.shape[:split]), *array.shape[split:]))
+
+
+def strided(array: Array) -> Array:
+    """`stacked`, but a view in any layout where one can be."""
+    batch = merged(
+        Axis(size, (stride,)) for size, stride in zip(array.shape[:-2], array.strides, strict=False)
+    )
+    if len(batch) > 1 or array.window.high - array.window.low > array.device.window_limit:
+        return stacked(array)
+    count, (apart,) = batch[0] if batch else Axis(1, (0,))
+    return array.restrided((count, *array.shape[-2:]), (apart, *array.strides[-2:]))
 
 
 def swapped(array: Array) -> Array:
@@ -59,11 +71,15 @@ def run_width(memory: k.Ref, count: int, aligned: bool) -> int:
     return math.gcd(count, _VECTOR_BYTES // memory.dtype.itemsize) if aligned else 1
 
 
-def load_run(memory: k.Ref, start: k.Operand, count: int, aligned: bool = True) -> list[k.Value]:
+def load_run(
+    memory: k.Ref, start: k.Operand, count: int, aligned: bool = True, mask: k.Value | None = None
+) -> list[k.Value]:
     """`count` neighbours by the widest loads, given that `start` is as aligned as `count` is."""
     width = run_width(memory, count, aligned)
     return [
-        part for at in range(0, count, width) for part in memory.load_wide(start + at, width, aligned=True)
+        part
+        for at in range(0, count, width)
+        for part in memory.load_wide(start + at, width, aligned=True, mask=mask)
     ]
 
 

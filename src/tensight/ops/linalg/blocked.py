@@ -1,179 +1,249 @@
-"""Blocked LU on a GPU, for any number of matrices with up to as many rows as a workgroup has items.
+"""Blocked LU on a GPU, for any number of matrices.
 
-A workgroup factorises a panel of columns with a row in each item's registers, and a second launch carries that
-through the later columns and the right-hand side. Rows are never exchanged, only marked as used.
+A workgroup holds a strip of a few columns, with some rows in each item's registers. It takes in the multipliers of
+each strip before its own, and then factorises that. In a launch, one workgroup does so for a matrix's next few
+strips, while the others bring the later ones up to date. A strip of the right-hand side stays in registers throughout.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
+from tensight.backends import Device
 from tensight.ops.linalg.batches import load_run, store_run
+from tensight.ops.linalg.pivoting import FREE, HeldRows, Source, padded_entry, substituted
 from tensight.ops.linalg.scaling import Product
-from tensight.ops.linalg.small import quotient
-from tensight.ops.linalg.workgroup import pivot_row, sized
-from tensight.ops.rounding import round_up
+from tensight.ops.linalg.workgroup import WARP, greatest, sized
+from tensight.ops.rounding import ceil_div, power_of_two, round_up
 
-LARGEST = 1024
-_PANEL = 16  # columns of a panel, and rows that an item updates
-_ITEMS_STEP = 128
-_USED = -1
+LARGEST = {"cuda": 2048, "webgpu": 1024}
+_MOST_ITEMS = 256
+_HELD_BYTES = 384  # of a strip, by one item, which holds as much again of the multipliers
+_NARROW, _WIDE = 8, 16
+_ROWS_AT_ONCE = 128  # for each unit of a device's parallelism, past which a launch's updates wait for memory
+
+
+class _Strip(NamedTuple):
+    items: int
+    rows: int
+    """Of one item."""
+    width: int
+
+
+def _strip(size: int, dtype: k.DType, device: Device) -> _Strip:
+    rows = round_up(ceil_div(size, _MOST_ITEMS), 2)
+    is_wide = device.kind == "cuda" and rows * _WIDE * dtype.itemsize <= _HELD_BYTES
+    return _Strip(round_up(ceil_div(size, rows), WARP), rows, _WIDE if is_wide else _NARROW)
+
+
+def fits(size: int, dtype: k.DType, device: Device) -> bool:
+    _, rows, width = _strip(size, dtype, device)
+    return size <= LARGEST[device.kind] and rows * width * dtype.itemsize <= _HELD_BYTES
+
+
+def padded(size: int, dtype: k.DType, device: Device) -> int:
+    """The size, rounded up to whole strips and items."""
+    _, rows, width = _strip(size, dtype, device)
+    order: int = round_up(size, math.lcm(rows, width))
+    return order
 
 
 class _Work(NamedTuple):
-    given: Any
-    """(matrices, order, pitch): the matrix and then the right-hand side. The multipliers replace the matrix."""
-    upper: Any
-    """The same, made triangular, with its rows in the order of their use."""
+    entries: Any
+    """(matrices, order, order), column by column."""
     marks: Any
-    """For each row `_USED`, or else whether an odd number of later rows are."""
-    rows: Any
-    """For each step, the row that it used."""
-    pivots: Any
-    """For each step, with the sign of the exchanges that would bring its row there."""
+    """(matrices, strips, order): as each strip left them."""
+    count: Any
+    size: Any
     order: Any
-    """The size, rounded up to whole panels. The matrix is padded with the identity."""
-    pitch: Any
+    """The `padded` size. The matrix is padded with the identity."""
 
 
-@k.kernel(block=(32, 4))
-def _fill(work: _Work, a: k.Ref, b: k.Ref | None, size: k.Value, columns: k.Value) -> None:
-    column, line = k.position()
-    row, right = line % work.order, column - work.order
-    source, value = line // work.order * size + row, k.var((column == row) | (right == row), a.dtype)
-    with k.if_((row < size) & (column < size)):
-        value.set(a[source * size + column])
-    if b is not None:
-        with k.if_((row < size) & (right >= 0) & (right < columns)):
-            value.set(b[source * columns + right])
-    work.given[line * work.pitch + column] = value
-    with k.if_(column == 0):
-        work.marks[line] = 0
+class _Matrix(HeldRows):
+    """An item's share of a strip of `columns`. Items past the last row load that one's."""
+
+    def __init__(self, work: _Work, item: k.Value, strip: _Strip, columns: int) -> None:
+        self.work, self.item, self.strip, self.x = work, item, strip, k.position()[0]
+        super().__init__(self.x * strip.rows, work.order, strip.rows, columns, work.entries.dtype)
+        self.strips, self.exists = work.order // strip.width, self.exist[0]
+        self.place = k.minimum(self.top, work.order - strip.rows)
+        self.entries = work.entries.shifted(item * work.order * work.order + self.place)
+
+    def record(self, number: k.Value) -> k.Ref:
+        """The marks that a strip left."""
+        found: k.Ref = self.work.marks.shifted((self.item * self.strips + number) * self.work.order)
+        return found
+
+    def recall(self, number: k.Value) -> None:
+        for mark, value in zip(
+            self.marks, load_run(self.record(number), self.place, self.strip.rows), strict=True
+        ):
+            mark.set(value)
+
+    def fill(self, source: Source | None, first: k.Value, columns: k.Value) -> None:
+        """From the columns of `source` that start at `first`. None stands for the identity."""
+        for n, entries in enumerate(self.held):
+            for at, entry in enumerate(entries):
+                entry.set(
+                    padded_entry(source, self.item, self.top + n, first + at, (self.work.size, columns))
+                )
+
+    def pivots(self) -> list[k.Value]:
+        """Once every row is used."""
+        return [self.entries[(mark >> 1) * self.work.order + n] for n, mark in enumerate(self.marks)]
+
+    def load(self, number: k.Value, wanted: k.Value) -> list[tuple[k.Value, ...]]:
+        _, rows, width = self.strip
+        columns = [
+            load_run(self.entries, (number * width + at) * self.work.order, rows, mask=wanted)
+            for at in range(width)
+        ]
+        return list(zip(*columns, strict=True))
+
+    def store(self, column: k.Value, values: list[k.Value]) -> None:
+        with k.if_(self.exists):
+            store_run(self.entries, column * self.work.order, values)
+
+    def take_in(self, number: k.Value, scales: list[k.Value] | None = None) -> None:
+        """A strip's steps: forward, or given the pivots' reciprocals, backward, which leaves the rows unscaled."""
+        width, columns, dtype = self.strip.width, len(self.held[0]), self.entries.dtype
+        corner, given, known = (k.shared(width * size, dtype) for size in (width, columns, columns))
+        diagonal = k.shared(width, dtype)
+        steps = [(mark >> 1) - number * width for mark in self.marks]
+        changes = self.exists & (k.minimum(*steps) < width if scales else k.maximum(*steps) >= 0)
+        factors = self.load(number, changes)
+        for n, step in enumerate(steps):
+            with k.if_(self.exists & (step >= 0) & (step < width)):
+                store_run(corner, step * width, factors[n])
+                store_run(given, step * columns, self.held[n])
+                if scales:
+                    diagonal[step] = scales[n]
+        k.barrier()
+        with k.if_(self.x < columns):
+            column = [given[at * columns + self.x] for at in range(width)]
+            found = substituted(
+                column, lambda at: load_run(corner, at * width, width), diagonal if scales else None
+            )
+            for at, value in enumerate(found):
+                known[at * columns + self.x] = value
+        k.barrier()
+        with k.if_(changes):
+            for at in range(width)[:: -1 if scales else 1]:
+                parts = load_run(known, at * columns, columns)
+                for entries, amounts, step in zip(self.held, factors, steps, strict=True):
+                    amount = k.where(step < at if scales else step > at, -amounts[at], 0.0)
+                    for entry, part in zip(entries, parts, strict=True):
+                        entry.set(k.fma(amount, part, entry))
+
+    def factorise(self, number: k.Value) -> None:
+        items, _, width = self.strip
+        boards = k.shared(
+            2 * width, self.entries.dtype
+        )  # they take turns, for a lone warp has no other barrier
+        for step in k.loop(number * width, (number + 1) * width):
+            board = boards.shifted(step % 2 * width)
+            self.store(step, self.eliminate(step, board, items, lambda key: greatest(key, self.x, items)))
+        with k.if_(self.exists):
+            store_run(self.record(number), self.top, self.marks)
 
 
 @k.kernel(padded=True)
-def _factorise(work: _Work, first: k.Value, *, items: int) -> None:
-    x, item = k.position()
-    start = item * work.order
-    line = start + k.minimum(x, work.order - 1)
-    mark = k.var(k.where(x < work.order, work.marks[line], _USED))
-    was_free, held = (
-        mark != _USED,
-        [k.var(v) for v in load_run(work.given, line * work.pitch + first, _PANEL)],
-    )
-    board = k.shared(_PANEL, work.given.dtype)
-    for step, entry in enumerate(held):
-        row = pivot_row(entry, mark == _USED, x, items)
-        with k.if_(x == row):
-            store_run(board, 0, held)
-            store_run(work.upper, (start + first + step) * work.pitch + first, held)
-            work.rows[start + first + step] = row
-            work.pivots[start + first + step] = k.where(mark == 0, entry, -entry)
-            mark.set(_USED)
-        k.barrier()
-        with k.if_(mark != _USED):
-            above = load_run(board, 0, _PANEL)
-            entry.set(k.where(above[step] == 0.0, 0.0, quotient(entry, above[step])))
-            for later, part in zip(held[step + 1 :], above[step + 1 :], strict=True):
-                later.set(k.fma(-entry, part, later))
-            mark.set(mark ^ (x < row).to(k.i32))
-    with k.if_(was_free):
-        store_run(work.given, line * work.pitch + first, held)
-        work.marks[line] = mark
+def _advance(work: _Work, a: Source, since: k.Value, first: k.Value, stop: k.Value, *, strip: _Strip) -> None:
+    """Factorise strips `first` to `stop`. They and the later ones have taken in all before `since`."""
+    group, item = k.position()[1] // work.count, k.position()[1] % work.count
+    matrix = _Matrix(work, item, strip, strip.width)
+    with k.if_(first > 0):
+        matrix.recall(first - 1)
+    for number in k.loop(k.where(group == 0, first, stop + group - 1), stop + group):
+        with k.if_(since == 0):
+            matrix.fill(a, number * strip.width, work.size)
+        with k.else_():
+            for entries, values in zip(matrix.held, matrix.load(number, matrix.exists), strict=True):
+                for entry, value in zip(entries, values, strict=True):
+                    entry.set(value)
+        for earlier in k.loop(since, k.where(group == 0, number, first)):
+            matrix.take_in(earlier)
+        with k.if_(group == 0):
+            matrix.factorise(number)
+        with k.else_():
+            for at, column in enumerate(zip(*matrix.held, strict=True)):
+                matrix.store(number * strip.width + at, list(column))
 
 
-def _less(value: k.Value, factors: list[k.Value], known: list[k.Value]) -> k.Value:
-    """Term by term, as in a panel, so that a row which repeats another cancels exactly."""
-    for factor, part in zip(factors, known, strict=True):
-        value = k.fma(-factor, part, value)
-    return value
+def _strips_a_launch(count: int, strips: int, order: int, device: Device) -> int:
+    """More of them move less memory, and fewer keep more workgroups busy."""
+    if count * WARP >= 2 * device.parallelism:
+        return strips
+    return min(max(count * strips * order // (_ROWS_AT_ONCE * device.parallelism), 1), strips)
 
 
-@k.kernel(block=(32, 4))
-def _eliminate(work: _Work, first: k.Value) -> None:
-    """An item finishes its column of the panel's rows, and takes that from a block of the free ones."""
-    x, y = k.position()
-    column, top = first + _PANEL + x, y * _PANEL
-    start, known = top - top % work.order, list[k.Value]()
-    for step in range(_PANEL):
-        at = (start + work.rows[start + first + step]) * work.pitch
-        known.append(_less(work.given[at + column], load_run(work.given, at + first, _PANEL)[:step], known))
-    with k.if_(top == start):
-        for step, value in enumerate(known):
-            work.upper[(start + first + step) * work.pitch + column] = value
-    marks = load_run(work.marks, top, _PANEL)
-    with k.if_(k.maximum(*marks) != _USED):
-        found = _updated(work.given, top, work.pitch, first, column, known)
-        for mark, (place, value) in zip(marks, found, strict=True):
-            with k.if_(mark != _USED):
-                work.given[place] = value
-
-
-def _updated(
-    matrix: k.Ref, top: k.Value, pitch: k.Value, first: k.Value, column: k.Value, known: list[k.Value]
-) -> list[tuple[k.Value, k.Value]]:
-    """The places and new values of a block of rows. All are loaded first, as no load could overtake a store."""
-    starts = [(top + n) * pitch for n in range(_PANEL)]
-    return [
-        (at + column, _less(matrix[at + column], load_run(matrix, at + first, _PANEL), known))
-        for at in starts
-    ]
-
-
-@k.kernel(block=(32, 4))
-def _substitute(work: _Work, x: k.Ref, first: k.Value, size: k.Value, columns: k.Value) -> None:
-    """An item finds a panel's unknowns, and either writes them or takes them from a block of the rows above."""
-    number, y = k.position()
-    blocks = first // _PANEL + 1
-    item, row, column, known = y // blocks, y % blocks * _PANEL, work.order + number, list[k.Value]()
-    for step in reversed(range(_PANEL)):
-        at = (item * work.order + first + step) * work.pitch
-        factors = load_run(work.upper, at + first, _PANEL)
-        known.insert(0, _less(work.upper[at + column], factors[step + 1 :], known) / factors[step])
-    with k.if_(row < first):
-        for place, value in _updated(work.upper, item * work.order + row, work.pitch, first, column, known):
-            work.upper[place] = value
-    with k.else_():
-        for step, value in enumerate(known):
-            with k.if_(first + step < size):
-                x[(item * size + first + step) * columns + number] = value
-
-
-@k.kernel(block=(32, 1))
-def _conclude(pivots: k.Ref, out: k.Ref, order: k.Value) -> None:
-    """The determinant or, as a bool, whether the matrix is singular."""
-    item, product, singular = k.position()[0], Product(pivots.dtype), k.var(False)
-    for first in k.loop(0, order, _PANEL):
-        for pivot in load_run(pivots, item * order + first, _PANEL):
-            product.include(pivot)
-            singular.set(singular | (pivot == 0.0))
-        product.settle()
-    out[item] = singular if out.dtype == k.bool_ else product.result()
-
-
-def _factorised(a: Array, b: Array | None, columns: int) -> _Work:
+def _factorised(a: Array) -> tuple[_Work, _Strip]:
     (count, size, _), device = a.shape, a.device
-    order = round_up(size, _PANEL)
-    pitch, items = round_up(order + columns, 8), round_up(order, _ITEMS_STEP)
-    matrices = [empty((count, order, pitch), a.dtype, device) for _ in range(2)]
-    lists = [empty((count, order), dtype, device) for dtype in (k.i32, k.i32, a.dtype)]
-    work = _Work(*matrices, *lists, order, pitch)  # type: ignore[call-arg]
-    launch(_fill, (pitch, count * order), work, a, b, size, columns)
-    for first in range(0, order, _PANEL):
-        launch(sized(_factorise, items), (items, count), work, first, items=items)
-        launch(_eliminate, (order + columns - first - _PANEL, count * order // _PANEL), work, first)
-    return work
+    strip, order = _strip(size, a.dtype, device), padded(size, a.dtype, device)
+    strips, kernel, source = order // strip.width, sized(_advance, strip.items), Source(a, a.strides)
+    entries = empty((count, order, order), a.dtype, device)
+    work = _Work(entries, empty((count, strips, order), k.i32, device), count, size, order)
+    together = _strips_a_launch(count, strips, order, device)
+    for first in range(0, strips, together):
+        since, stop = max(first - together, 0), min(first + together, strips)
+        groups = 1 + (strips - stop if first else 0)
+        launch(kernel, (strip.items, count * groups), work, source, since, first, stop, strip=strip)
+    return work, strip
+
+
+@k.kernel(padded=True)
+def _substitute(
+    work: _Work, b: Source | None, x: k.Ref, failed: k.Ref, columns: k.Value, *, strip: _Strip, taken: int
+) -> None:
+    y, groups = k.position()[1], ceil_div(columns, taken)
+    matrix, first = _Matrix(work, y // groups, strip, taken), y % groups * taken
+    last = matrix.strips - 1
+    matrix.fill(b, first, columns)
+    matrix.recall(last)
+    pivots = matrix.pivots()
+    # The identity's columns do not change until a step uses the row of one of their ones.
+    start = 0 if b else k.minimum(FREE, *load_run(matrix.record(last), first, taken)) // (2 * strip.width)
+    for number in k.loop(start, matrix.strips):
+        matrix.take_in(number)
+    scales = [1.0 / pivot for pivot in pivots]
+    for done in k.loop(0, matrix.strips):
+        matrix.take_in(last - done, scales)
+    for entries, mark, scale in zip(matrix.held, matrix.marks, scales, strict=True):
+        for at, entry in enumerate(entries):
+            with k.if_(matrix.exists & (mark >> 1 < work.size) & (first + at < columns)):
+                x[(matrix.item * work.size + (mark >> 1)) * columns + first + at] = entry * scale
+    zeros = greatest(k.add_up((pivot == 0.0).to(k.i32) for pivot in pivots), matrix.x, strip.items)
+    with k.if_((first == 0) & (matrix.x == 0)):
+        failed[matrix.item] = zeros > 0
+
+
+def _taken(count: int, columns: int, strip: _Strip, device: Device) -> int:
+    """Narrow strips finish sooner, and wide ones do less work."""
+    spread = power_of_two(ceil_div(count * columns * WARP, device.parallelism))
+    return min(strip.width, 1 if columns == 1 else max(min(spread, power_of_two(columns)), 4))
 
 
 def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
     """No `b` stands for the identity."""
-    count, size, columns = x.shape
-    work = _factorised(a, b, columns)
-    for first in reversed(range(0, work.order, _PANEL)):
-        launch(_substitute, (columns, count * (first // _PANEL + 1)), work, x, first, size, columns)
-    launch(_conclude, count, work.pivots, failed, work.order)
+    (work, strip), (count, _, columns) = _factorised(a), x.shape
+    taken, right = _taken(count, columns, strip, a.device), None if b is None else Source(b, b.strides)
+    grid = strip.items, count * ceil_div(columns, taken)
+    launch(sized(_substitute, strip.items), grid, work, right, x, failed, columns, strip=strip, taken=taken)
+
+
+@k.kernel(team=True)
+def _multiply_pivots(work: _Work, out: k.Ref, strips: k.Value) -> None:
+    (lane, item), product = k.position(), Product(out.dtype)
+    for row in k.loop(lane, work.order, WARP):
+        mark = work.marks[((item + 1) * strips - 1) * work.order + row]
+        pivot = work.entries[(item * work.order + (mark >> 1)) * work.order + row]
+        product.include(k.where(mark & 1 == 0, pivot, -pivot))
+    product.join(WARP)
+    with k.team.once():
+        out[item] = product.result()
 
 
 def det(a: Array, out: Array) -> None:
-    work = _factorised(a, None, 0)
-    launch(_conclude, len(a), work.pivots, out, work.order)
+    work, strip = _factorised(a)
+    launch(_multiply_pivots, len(a), work, out, work.order // strip.width)

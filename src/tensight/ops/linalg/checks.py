@@ -7,10 +7,11 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from tensight import kernel as k
-from tensight.array import Array, asarray, empty, launch, replayed, shortcut
+from tensight.array import Array, asarray, empty, fetched, launch, shortcut
 from tensight.ops.copy import copy
 
-_SUMMARY = 1024  # the flags that stand for a mask too long to fetch quickly
+_SUMMARY = 1024  # the flags that stand for a longer mask
+_LONGEST_FETCHED = 1 << 15  # past this, a copy to the host takes longer than a launch
 
 
 def check_matrices(operation: str, a: Array, *, square: bool) -> None:
@@ -73,22 +74,33 @@ def _summarise(failed: k.Ref, summary: k.Ref, count: k.Value) -> None:
         summary[team] = anywhere
 
 
-@replayed
-def _summary(failed: Array) -> Array:
-    """Quick to fetch, and all zeros if the mask is."""
-    summary = empty((_SUMMARY,), k.i32, failed.device)
-    launch(_summarise, _SUMMARY, failed, summary, failed.size)
-    return summary
+def _summary(failed: Array) -> list[Array]:
+    """For a mask that is slow to fetch, a short one that is all zeros if it is."""
+    if not (failed.device.target.is_gpu and _LONGEST_FETCHED < failed.size < failed.device.window_limit):
+        return []
+    flags = empty((_SUMMARY,), k.i32, failed.device)
+    launch(_summarise, _SUMMARY, failed, flags, failed.size)
+    return [flags]
 
 
-def raise_if_failed(operation: str, problem: str, mask: Any) -> None:
-    """Wait for a mask of any library's, and raise if it marks a matrix."""
-    failed = summary = mask if type(mask) is np.ndarray else asarray(mask)
-    if isinstance(failed, Array) and failed.device.target.is_gpu:
-        summary = _summary(failed) if 8 * _SUMMARY < failed.size < failed.device.window_limit else failed
-    if not np.count_nonzero(np.asarray(summary)):
+def handed_over(found: list[Array], restore: Callable[[Array], Any], raises: bool) -> tuple[Any, ...]:
+    """Results that end in a mask. For an operation that `raises`, the mask or else its summary is fetched."""
+    if not raises:
+        return tuple(map(restore, found))
+    *kept, last = *found, *_summary(found[-1])
+    return *map(restore, kept), fetched(last)
+
+
+def _on_host(mask: Any) -> Any:
+    return mask if type(mask) is np.ndarray else asarray(mask).__array__()
+
+
+def raise_if_failed(operation: str, problem: str, *masks: Any) -> None:
+    """Wait for a mask of any library's, which its summary may follow, and raise if it marks a matrix."""
+    if not np.count_nonzero(_on_host(masks[-1])):
         return
-    marked = np.argwhere(np.asarray(failed)).tolist()
+    failed = _on_host(masks[0])
+    marked = np.argwhere(failed).tolist()
     if failed.ndim == 0:
         raise LinAlgError(f"{operation}: the matrix {problem}")
     index = marked[0][0] if failed.ndim == 1 else tuple(marked[0])

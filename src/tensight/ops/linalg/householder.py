@@ -14,12 +14,12 @@ from tensight.ops.linalg.batches import load_run, store_run
 from tensight.ops.linalg.orthogonal import reflection
 from tensight.ops.linalg.scaling import scale_for, top_magnitude
 from tensight.ops.linalg.workgroup import WARP, pick, poll, sized, subtract, total
-from tensight.ops.rounding import power_of_two
+from tensight.ops.rounding import ceil_div, power_of_two, round_up
 
 _MOST_ROWS = _MOST_ITEMS = 256
 _FEWEST_COLUMNS = _SHORTEST_RUN = 4
 _RUN = 32
-_MOST_BYTES = 64 << 10  # a quarter of a multiprocessor's registers
+_MOST_BYTES = 64 << 10  # a quarter of a multiprocessor's registers, but a tile must halve its rows
 
 
 class _Tile(NamedTuple):
@@ -38,15 +38,15 @@ class _Tile(NamedTuple):
 def _tile(height: int, width: int, dtype: k.DType) -> _Tile:
     columns = max(power_of_two(width), _FEWEST_COLUMNS)
     rows = max(power_of_two(height), WARP * _SHORTEST_RUN // columns)
-    rows = min(rows, _MOST_ROWS, _MOST_BYTES // (columns * dtype.itemsize))
+    rows = min(rows, _MOST_ROWS, max(_MOST_BYTES // (columns * dtype.itemsize), 2 * columns))
     entries = rows * columns
     return _Tile(rows, columns, max(min(_RUN, rows, entries // WARP), entries // _MOST_ITEMS))
 
 
 def mirror_entries(height: int, width: int, dtype: k.DType) -> int:
     """The size of one matrix's reflections."""
-    rows = _tile(height, width, dtype).rows
-    return -(-height // rows) * rows * width
+    rows: int = round_up(height, _tile(height, width, dtype).rows)
+    return rows * width
 
 
 class _Shape(NamedTuple):
@@ -190,7 +190,7 @@ class Reduced:
     def multiply(self, seed: Array, out: Array, *, signs: bool = False) -> None:
         """`out = Q @ seed`. Further columns of `out` get the rest of the full Q."""
         tile, columns = self._tile, out.shape[2]
-        grid = -(-columns // tile.columns) * tile.items, self._groups
+        grid = ceil_div(columns, tile.columns) * tile.items, self._groups
         args = self._mirrors, seed, out, self._shape, seed.shape[2], columns
         launch(sized(_expand, tile.items), grid, *args, tile=tile, signs=signs)
 

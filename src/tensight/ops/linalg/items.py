@@ -14,6 +14,7 @@ from tensight import kernel as k
 from tensight.array import Array, launch
 from tensight.ops.linalg.batches import load_run, run_width, store_run
 from tensight.ops.linalg.workgroup import SHARED_BYTES
+from tensight.ops.rounding import ceil_div
 
 _WORKGROUP = 64
 
@@ -29,17 +30,8 @@ def launch_items(kernel: k.Kernel, a: Array, *args: Any, **constants: Hashable) 
     With the constant `twins`, a GPU gives each matrix two lanes.
     """
     target, count = a.device.target, len(a)
-    if target.is_gpu:
-        launch(
-            _shaped(kernel, False),
-            2 * count if constants.get("twins") else count,
-            count,
-            a,
-            *args,
-            **constants,
-        )
-    else:
-        launch(_shaped(kernel, True), -(-count // target.lanes), count, a, *args, **constants)
+    grid = count * (2 if constants.get("twins") else 1) if target.is_gpu else ceil_div(count, target.lanes)
+    launch(_shaped(kernel, not target.is_gpu), grid, count, a, *args, **constants)
 
 
 class Items:

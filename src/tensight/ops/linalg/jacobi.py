@@ -17,16 +17,23 @@ from tensight.ops.linalg.orthogonal import (
     rotation,
 )
 from tensight.ops.linalg.scaling import scale_for, top_magnitude
-from tensight.ops.linalg.workgroup import ORDER_STEP, SHARED_BYTES, WARP, poll, sized, total
+from tensight.ops.linalg.workgroup import ORDER_STEP, SHARED_BYTES, WARP, odd_pitch, poll, sized, total
 from tensight.ops.rounding import round_up
+
+_ROW_BYTES = 512  # what an item's registers hold beside its work
+_LARGEST_ON_WEBGPU = 64  # more would not fit its shared memory
+_COARSE_FROM, _COARSE_STEP = 64, 8  # the larger orders take seconds to compile
+
+
+def largest_order(dtype: k.DType, kind: str) -> int:
+    return _ROW_BYTES // dtype.itemsize if kind == "cuda" else _LARGEST_ON_WEBGPU
 
 
 class _PairSums:
     """Sums over the matrix's rows, one for each pair of columns. The nth goes to item n."""
 
     def __init__(self, order: int, dtype: k.DType) -> None:
-        vector = 16 // dtype.itemsize
-        self._order, self._pitch = order, (order // vector | 1) * vector  # an odd pitch spreads the banks
+        self._order, self._pitch = order, odd_pitch(order, dtype)
         self._lines = min(
             order // 2, SHARED_BYTES[k.target().kind] * 3 // 4 // (self._pitch * dtype.itemsize)
         )
@@ -151,6 +158,6 @@ def _jacobi(
 def jacobi(a: Array, out: Factors) -> None:
     """The SVD, except that `u` gets a multiple of `a @ v`: U's columns, of any length."""
     count, size, _ = a.shape
-    order = round_up(size, ORDER_STEP)
+    order = round_up(size, _COARSE_STEP if size > _COARSE_FROM else ORDER_STEP)
     items = round_up(order if out.u is None else _first_of_v(order) + order, WARP)
     launch(sized(_jacobi, items), (items, count), a, *out, size, order=order)

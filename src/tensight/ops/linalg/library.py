@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 
 _LARGEST_BATCHED_GRAM = 200  # past this order, cuSOLVER finds eigenvectors sooner one matrix at a time
+_FEWEST_BATCHED = 8
+_FEWEST_GRAM_ENTRIES = 900  # below this, the extra calls take longer than they save
+_FEWEST_REFINED = 48  # values
+_SAFE_LENGTH = 1e100  # of a column, whose square then neither overflows nor vanishes
 _WELL_CONDITIONED = 1e-4  # above this, the squares keep enough digits for U to be orthonormal without a QR
 
 
@@ -15,6 +19,8 @@ def _module(array: Any) -> Any:
 
 
 def _finite(stack: Any) -> Any:
+    if isinstance(stack, np.ndarray):
+        return np.isfinite(stack).all((-2, -1))
     # In two steps, because CuPy gives each result of a reduction only one block.
     return _module(stack).isfinite(stack).all(axis=-1).all(axis=-1)
 
@@ -69,6 +75,45 @@ def svd_by_eigenvectors(a: Any, full: bool, vectors: bool) -> tuple[Any, ...]:
     return (values, v, _swapped(u)) if wide else (values, u, _swapped(v))
 
 
+def _by_refinement(tall: Any) -> tuple[Any, Any, Any] | None:
+    """The values, U and V of one float64 matrix, from its Gram matrix and a sweep of rotations that restores the lost
+    digits. None unless they are so small that all can be made at once, which takes distinct values, not near zero.
+    """
+    gram, eps = tall.T @ tall, np.finfo(float).eps
+    try:  # a cheap look at the scale and the condition first
+        pivots = np.linalg.cholesky(gram).diagonal()
+    except np.linalg.LinAlgError:
+        return None
+    if not 1 / _SAFE_LENGTH < _WELL_CONDITIONED * np.sqrt(gram.max()) < pivots.min() < _SAFE_LENGTH:
+        return None
+    v = np.linalg.eigh(gram)[1][:, ::-1].copy()
+    u = tall @ v
+    angles = np.matmul(u.T, u, out=gram)
+    squares = angles.diagonal().copy()
+    angles /= squares - squares[:, None]
+    np.fill_diagonal(angles, 0)
+    if not (squares @ angles**2 @ (1 / squares) <= eps and (np.diff(squares) < 0).all()):
+        return None
+    values = np.sqrt(squares)
+    np.fill_diagonal(angles, 1)
+    return values, u @ (angles / values), v @ angles
+
+
+def _may_refine(a: Any, full: bool) -> bool:
+    return a.dtype == np.float64 and not full and min(a.shape[-2:]) >= _FEWEST_REFINED
+
+
+def _by_lapack(a: Any, full: bool, vectors: bool) -> tuple[Any, ...]:
+    if not vectors:
+        return (np.linalg.svd(a, compute_uv=False),)
+    wide = a.shape[-2] < a.shape[-1]
+    if _may_refine(a, full) and (found := _by_refinement(a.T if wide else a)):
+        values, u, v = found
+        return (values, v, u.T) if wide else (values, u, v.T)
+    u, values, vt = np.linalg.svd(a, full_matrices=full)
+    return values, u, vt
+
+
 def _each(function: Any, failed: Any, inputs: list[Any], outputs: list[Any], apart: bool = False) -> None:
     """Fill the outputs from a NumPy function that raises for a whole stack, and mark the items at fault."""
 
@@ -92,18 +137,22 @@ def svd(a: Any, failed: Any, values: Any, *vectors: Any) -> None:
     xp = _module(a)
     full = any(factor.shape[-1] == factor.shape[-2] > values.shape[-1] for factor in vectors)
 
-    def factorise(stack: Any) -> tuple[Any, ...]:
-        if a.dtype == np.float32 or xp is not np:
-            return svd_by_eigenvectors(stack, full, bool(vectors))
-        if not vectors:
-            return (np.linalg.svd(stack, compute_uv=False),)
-        u, found, vt = np.linalg.svd(stack, full_matrices=full)
-        return found, u, vt
-
+    if xp is not np:
+        route, apart = (
+            svd_by_eigenvectors,
+            a.dtype == np.float64
+            or values.shape[-1] > _LARGEST_BATCHED_GRAM
+            or failed.size < _FEWEST_BATCHED,
+        )
+    elif a.dtype == np.float32 and a.size >= _FEWEST_GRAM_ENTRIES:
+        route, apart = svd_by_eigenvectors, False
+    else:
+        route, apart = _by_lapack, _may_refine(a, full)
     failed[...] = ~_finite(a)
-    apart = xp is not np and (a.dtype == np.float64 or values.shape[-1] > _LARGEST_BATCHED_GRAM)
-    with np.errstate(over="ignore"):  # LAPACK may never return from a matrix that is not finite
-        _each(factorise, failed, [xp.where(failed[..., None, None], 0, a)], [values, *vectors], apart)
+    if xp is not np or np.count_nonzero(failed):  # LAPACK may never return from a matrix that is not finite
+        a = xp.where(failed[..., None, None], 0, a)
+    with np.errstate(all="ignore"):
+        _each(lambda stack: route(stack, full, bool(vectors)), failed, [a], [values, *vectors], apart)
 
 
 def solve(a: Any, x: Any, failed: Any, b: Any = None) -> None:

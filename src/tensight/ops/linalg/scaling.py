@@ -76,6 +76,13 @@ class Product:
         """Make room for another 64 factors."""
         self._fraction.set(self._stripped(self._fraction.get()))
 
+    def join(self, lanes: int) -> None:
+        """Include the factors of the other lanes, in a group of so many of a team's."""
+        self.settle()
+        for level in range(lanes.bit_length() - 1):
+            self._fraction.set(self._fraction * k.team.opposite(self._fraction.get(), 1 << level))
+            self._exponent.set(self._exponent + k.team.opposite(self._exponent.get(), 1 << level))
+
     def _stripped(self, factor: k.Value) -> k.Value:
         exponent = _bounded(_exponent(magnitude(factor), factor.dtype), factor.dtype)
         self._exponent.set(self._exponent + exponent)

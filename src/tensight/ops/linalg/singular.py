@@ -12,14 +12,14 @@ from tensight.ops.linalg.batches import Factors, by_rows_or_columns, pieces, sta
 from tensight.ops.linalg.checks import (
     check_matrices,
     converted,
+    handed_over,
     raise_if_failed,
     repeatable,
     run,
     working_dtype,
 )
 from tensight.ops.linalg.householder import Reduced, mirror_entries, orthonormalise
-from tensight.ops.linalg.jacobi import jacobi
-from tensight.ops.linalg.workgroup import LARGEST
+from tensight.ops.linalg.jacobi import jacobi, largest_order
 
 _WORK_PER_CUBE = 64  # about ten sweeps of six multiply-adds
 
@@ -58,9 +58,9 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: 
     >>> ts.linalg.svd([[0.0, 2.0], [3.0, 0.0]]).S
     array([3., 2.])
     """
-    *factors, failed = _factorised("svd", a, bool(full_matrices), bool(compute_uv))
-    raise_if_failed("svd", "is not finite, or did not converge", failed)
-    return SVDResult(*factors) if compute_uv else factors[0]
+    found, count = _factorised("svd", a, bool(full_matrices), bool(compute_uv)), 3 if compute_uv else 1
+    raise_if_failed("svd", "is not finite, or did not converge", *found[count:])
+    return SVDResult._make(found[:count]) if compute_uv else found[0]
 
 
 def svd_ex(
@@ -78,12 +78,13 @@ def svd_ex(
 
 @repeatable
 def _factorised(operation: str, given: Any, full_matrices: bool, vectors: bool) -> tuple[Any, ...]:
-    """U, S, Vh and the mask; without `vectors`, S and the mask."""
+    """U, S, Vh and the mask; without `vectors`, S and the mask. For `svd`, the mask's summary follows."""
     (a,), restore = operands(operation, given)
     check_matrices(operation, a, square=False)
     dtype, full = working_dtype(operation, a=a), vectors and full_matrices
     detour = a.device.kind == "webgpu" and a.size > 0 and not _has_kernels(a, dtype, full)
-    return tuple(map(restore, run(factorise, detour, a, dtype, full, vectors)))
+    found = run(factorise, detour, a, dtype, full, vectors)
+    return handed_over(found, restore, raises=operation == "svd")
 
 
 def _item_bytes(a: Array, dtype: k.DType, full: bool) -> int:
@@ -99,7 +100,8 @@ def _has_kernels(a: Array, dtype: k.DType, full: bool) -> bool:
         return True
     if not a.device.target.is_gpu:
         return looped.fits_svd(math.prod(a.shape[:-2]), _item_bytes(a, dtype, full))
-    return min(a.shape[-2:]) <= LARGEST and _item_bytes(a, dtype, full) < a.device.window_limit
+    is_medium = min(a.shape[-2:]) <= largest_order(dtype, a.device.kind)
+    return is_medium and _item_bytes(a, dtype, full) < a.device.window_limit
 
 
 @replayed

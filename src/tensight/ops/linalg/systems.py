@@ -9,17 +9,17 @@ import numpy as np
 from tensight import kernel as k
 from tensight.array import Array, call_library, empty, operands, replayed
 from tensight.ops.copy import fill
-from tensight.ops.linalg import blocked, cusolver, elimination, lanes, library, looped, strips
-from tensight.ops.linalg.batches import by_rows_or_columns, pieces, stacked
+from tensight.ops.linalg import blocked, crews, cusolver, lanes, library, looped, strips
+from tensight.ops.linalg.batches import by_rows_or_columns, pieces, stacked, strided
 from tensight.ops.linalg.checks import (
     check_matrices,
     converted,
+    handed_over,
     raise_if_failed,
     repeatable,
     run,
     working_dtype,
 )
-from tensight.ops.linalg.workgroup import LARGEST
 from tensight.ops.shapes import broadcast
 
 
@@ -40,8 +40,8 @@ def inv(a: Any) -> Any:
     array([[0.5 , 0.  ],
            [0.  , 0.25]])
     """
-    result, failed = _solved("inv", a)
-    raise_if_failed("inv", "is singular", failed)
+    result, *masks = _solved("inv", a)
+    raise_if_failed("inv", "is singular", *masks)
     return result
 
 
@@ -69,8 +69,8 @@ def solve(a: Any, b: Any) -> Any:
     >>> ts.linalg.solve([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0])
     array([1., 2.])
     """
-    result, failed = _solved("solve", a, b)
-    raise_if_failed("solve", "is singular", failed)
+    result, *masks = _solved("solve", a, b)
+    raise_if_failed("solve", "is singular", *masks)
     return result
 
 
@@ -99,14 +99,13 @@ def _determinants(a: Any) -> Any:
     (array,), restore = operands("det", a)
     check_matrices("det", array, square=True)
     dtype = working_dtype("det", a=array)
-    if array.device.kind == "webgpu" and array.size and not _kernels(array, dtype, 0):
-        return restore(determinants(array.to("cpu"), dtype).to(array.device))
-    return restore(determinants(array, dtype))
+    detour = array.device.kind == "webgpu" and array.size > 0 and not _kernels(array, dtype, 0)
+    return restore(run(determinants, detour, array, dtype)[0])
 
 
 @repeatable
 def _solved(operation: str, *given: Any) -> tuple[Any, ...]:
-    """The result and the mask."""
+    """The result, the mask and, for an operation that raises, its summary."""
     arrays, restore = operands(operation, *given)
     a, b = arrays[0], arrays[1] if arrays[1:] else None
     check_matrices(operation, a, square=True)
@@ -117,7 +116,8 @@ def _solved(operation: str, *given: Any) -> tuple[Any, ...]:
         _check_right(operation, a, b)
     columns = 0 if b is None or b.ndim == 1 else b.shape[-1]
     detour = a.device.kind == "webgpu" and a.size > 0 and not _kernels(a, dtype, columns)
-    return tuple(map(restore, run(solutions, detour, a, b, dtype)))
+    found = run(solutions, detour, a, b, dtype)
+    return handed_over(found, restore, raises=not operation.endswith("_ex"))
 
 
 def _check_right(operation: str, a: Array, b: Array) -> None:
@@ -132,7 +132,10 @@ def _check_right(operation: str, a: Array, b: Array) -> None:
 
 
 def _item_bytes(a: Array, dtype: k.DType, columns: int) -> int:
-    return a.shape[-1] * max(a.shape[-1], columns) * dtype.itemsize
+    """The most that one matrix takes of any array."""
+    size = a.shape[-1]
+    order = blocked.padded(size, dtype, a.device) if a.device.target.is_gpu and size > crews.LARGEST else size
+    return max(order * order, size * columns) * dtype.itemsize
 
 
 def _kernels(a: Array, dtype: k.DType, columns: int) -> ModuleType | None:
@@ -143,15 +146,18 @@ def _kernels(a: Array, dtype: k.DType, columns: int) -> ModuleType | None:
     if lanes.fits_system(a.shape[-1], dtype):
         return lanes
     if a.device.target.is_gpu:
-        is_blocked = a.device.kind == "cuda" and a.shape[-1] <= blocked.LARGEST
-        return elimination if a.shape[-1] <= LARGEST else blocked if is_blocked else None
+        if a.shape[-1] <= crews.LARGEST:
+            return crews
+        return blocked if blocked.fits(a.shape[-1], dtype, a.device) else None
     if looped.fits_system(math.prod(a.shape[:-2]), item_bytes):
         return looped
     return strips if a.shape[-1] <= strips.LARGEST else None
 
 
-def _stack_for(kernels: ModuleType, a: Array) -> Array:
-    return by_rows_or_columns(a) if kernels is lanes else stacked(a)
+def _stack_for(kernels: ModuleType, a: Array, *, may_turn: bool = True) -> Array:
+    if kernels in (crews, blocked):
+        return strided(a)
+    return by_rows_or_columns(a) if kernels is lanes and may_turn else stacked(a)
 
 
 @replayed
@@ -173,7 +179,7 @@ def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution:
         else:
             call_library(library.solve, a, x, failed, *([] if b is None else [b]))
     else:
-        stack, right = _stack_for(kernels, a), None if b is None else stacked(b)
+        stack, right = _stack_for(kernels, a), None if b is None else _stack_for(kernels, b, may_turn=False)
         for piece in pieces(stack, _item_bytes(a, dtype, columns), 4 * size * size * (size + columns)):
             kernels.solve(
                 stack[piece],
@@ -185,7 +191,7 @@ def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution:
 
 
 @replayed
-def determinants(a: Array, dtype: k.DType) -> Array:
+def determinants(a: Array, dtype: k.DType) -> tuple[Array]:
     a, out = converted(a, dtype), empty(a.shape[:-2], dtype, a.device)
     if not a.size:
         fill(out, 1)
@@ -195,4 +201,4 @@ def determinants(a: Array, dtype: k.DType) -> Array:
         stack = _stack_for(kernels, a)
         for piece in pieces(stack, _item_bytes(a, dtype, 0), 4 * a.shape[-1] ** 3):
             kernels.det(stack[piece], stacked(out, 0)[piece])
-    return out
+    return (out,)

@@ -6,15 +6,17 @@ from functools import cache
 
 from tensight import kernel as k
 from tensight.ops.linalg.batches import load_run
-from tensight.ops.linalg.scaling import magnitude
 from tensight.ops.lines import WARP as WARP
-from tensight.ops.rounding import ceil_div, power_of_two
 
-LARGEST = 64
-"""The most columns: a row or a column of float64 then still fits an item's registers."""
 ORDER_STEP = 4
 """A matrix's order is compiled in, rounded up to a multiple of this."""
 SHARED_BYTES = {"cuda": 48 << 10, "webgpu": 16 << 10}
+
+
+def odd_pitch(length: int, dtype: k.DType) -> int:
+    """For rows in shared memory: an odd number of whole vectors, which spreads the banks."""
+    vector = 16 // dtype.itemsize
+    return (length // vector | 1) * vector
 
 
 @cache
@@ -31,19 +33,17 @@ def poll(value: k.Value, seat: k.Value, count: int) -> list[k.Value]:
     return load_run(board, 0, count)
 
 
-def pivot_row(entry: k.Value, used: k.Value, x: k.Value, count: int) -> k.Value:
-    """Which of the first `count` items has the greatest entry that is not used. Those items learn it."""
-    # The item's number replaces the last bits of its entry, so that one maximum finds both.
-    last, warps = power_of_two(count) - 1, ceil_div(count, WARP)
-    best = k.var(k.where(used, -1, magnitude(entry) & ~last | last - x.to(k.i32) & last))
-    if k.target().kind != "cuda":
-        best.set(k.maximum(*poll(best, x, count)))
-    else:  # shuffles spare shared memory
-        with k.if_(x < warps * WARP):
-            best.set(k.team.greatest(best.get()))
-        if warps > 1:
-            best.set(k.maximum(*poll(best, k.where(x % WARP == 0, x // WARP, warps), warps)))
-    return last - (best & last)
+def greatest(value: k.Value, x: k.Value, items: int) -> k.Value:
+    """Of a workgroup of whole warps. In a loop, another barrier must follow."""
+    if k.target().kind == "cuda":
+        best = k.team.greatest(value)
+    else:
+        board = k.shared(items, value.dtype)
+        board[x] = value
+        k.barrier()
+        best = k.maximum(*load_run(board, x // WARP * WARP, WARP))
+    warps = items // WARP
+    return k.maximum(*poll(best, k.where(x % WARP == 0, x // WARP, warps), warps)) if warps > 1 else best
 
 
 def pick(values: Sequence[k.Value], index: k.Value) -> k.Value:
