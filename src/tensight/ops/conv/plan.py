@@ -82,7 +82,10 @@ def choose(
         return "direct" if suits or groups <= 4 else "patches"
     is_planar = not images.channels_last
     # For the direct kernel, many interleaved channels are copied to planes and back.
-    most = (8 if vectors >= 1 else 4) if is_planar else 3 if groups > 1 and channels >= 4 else 4
+    if is_planar or (groups > 1 and channels <= 2):
+        most = 8 if vectors >= 1 else 4
+    else:
+        most = 3 if groups > 1 and channels >= 4 else 4
     if outputs <= most:
         return "direct"
     is_bare = taps == groups == 1 and window.padding in ("same", ((0, 0), (0, 0))) and not ending.pool

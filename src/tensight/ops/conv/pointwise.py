@@ -28,12 +28,20 @@ DEEPEST = 256
 
 _CACHE_LINE = 64
 _BLOCKS_AHEAD = 4
+_LINES_AT_ONCE = 2  # of each pixel; a longer burst of prefetches would stall the products
+
+
+def _lines(pixels: int, step: int, channels: int, line: int) -> list[int]:
+    """An offset in each cache line that some pixels may touch."""
+    if 0 < step < channels + line:
+        pixels, channels = 1, (pixels - 1) * step + channels
+    return [n * step + at for n in range(pixels) for at in (*range(0, channels - 1, line), channels - 1)]
 
 
 @k.kernel(team=True)
 def _pointwise(
     out: Planes, x: Planes, weights: k.Ref, bias: k.Ref | None, runs: k.Value, across: k.Divisor,
-    down: k.Divisor, *, width: int, channels: int, step: int, ending: Ending,
+    down: k.Divisor, *, width: int, channels: int, outputs: int, step: int, ending: Ending,
 ) -> None:  # fmt: skip
     """A team multiplies a block of pixels, where they lie, by every panel.
 
@@ -43,47 +51,51 @@ def _pointwise(
     height, line = block_height(width, weights.dtype, lanes), _CACHE_LINE // x.data.dtype.itemsize
     run, word = run_length(height), 2 if in_pairs else 1
 
-    def starts(images: Planes, block: k.Value, step: Any) -> list[Any]:
-        """Of a block's pixels. The last run of a row steps back, and those past the last row repeat one."""
+    def starts(images: Planes, block: k.Value, step: int) -> list[Any]:
+        """Of a block's runs. The last of a row steps back, and those past the last row repeat one."""
         found = []
         for number in range(height // run):
             rest, column = across.divide(k.minimum(block * (height // run) + number, runs - 1))
             (image, row), column = down.divide(rest), k.minimum(column * run, out.width - run)
-            found += [images.start(image, 0, row) + (column + n) * step for n in range(run)]
+            found.append(images.start(image, 0, row) + column * step)
         return found
 
-    sources, targets = starts(x, block, step), starts(out, block, out.column_stride)
-    coming = starts(x, block + _BLOCKS_AHEAD, step)
+    sources, targets = starts(x, block, step), starts(out, block, outputs)
+    members = list(product(range(height // run), range(run)))
+    coming, stage = starts(x, block + _BLOCKS_AHEAD, step), min(channels, _LINES_AT_ONCE * line)
+    for ahead in range(0, height * outputs, line):
+        out.data.prefetch(targets[0] + (_BLOCKS_AHEAD * height * outputs + ahead))
 
-    def pixels(channel: Any, is_whole: bool) -> Iterator[tuple[k.Value, Uses]]:
-        for row, at in enumerate(sources):
-            value = x.data[at + channel]
+    def pixels(cursors: list[k.Var], is_whole: bool) -> Iterator[tuple[k.Value, Uses]]:
+        for row, (number, n) in enumerate(members):
+            value = x.data[at := cursors[number] + n * step]
             if in_pairs:
-                value = k.bfloat_pair(value, x.data[at + channel + 1] if is_whole else k.constant(0, k.f32))
+                value = k.bfloat_pair(value, x.data[at + 1] if is_whole else k.constant(0, k.f32))
             yield value, [(row, 0)]
 
-    for at in coming:  # where a pixel ends in a line of its own
-        x.data.prefetch(at + (channels - 1))
-    for panel in k.loop(0, ceil_div(out.channels, width)):
+    for panel in k.loop(0, ceil_div(outputs, width)):
         totals = block_sums(height, width, k.register_type(out.data.dtype))
         first, whole = panel * (ceil_div(channels, word) * width), channels // word * word
         add = partial(add_products, totals, weights=weights, width=width)
-        for at, part in product(targets, range(0, width, line)):
-            out.data.prefetch(at + panel * width + part + _BLOCKS_AHEAD * height * out.column_stride)
-        for start in k.loop(0, whole, line):
+        cursors = list(map(k.var, sources))  # a pixel's address is then a register and a constant
+        for start in k.loop(0, whole, stage):
             with k.if_(panel == 0):
-                for at in coming:
-                    x.data.prefetch(at + start)
-            for number in k.loop(start >> word - 1, k.minimum(start + line, whole) >> word - 1):
-                add(pixels(number * word, True), at=first + number * width)
+                for at, ahead in product(coming, _lines(run, step, stage, line)):
+                    x.data.prefetch(at + start + ahead)
+            for turn in k.loop(start >> word - 1, k.minimum(start + stage, whole) >> word - 1):
+                add(pixels(cursors, True), at=first + turn * width)
+                for cursor in cursors:
+                    cursor.set(cursor + word)
         if whole < channels:
-            add(pixels(whole, False), at=first + whole // word * width)
+            add(pixels(cursors, False), at=first + whole // word * width)
         for part in range(0, width, lanes):
             output = panel * width + part + lane
-            with k.if_(output < out.channels):
+            with k.if_(output < outputs):
                 offset = None if bias is None else bias[output]
-                for row, at in enumerate(targets):
-                    out.data[at + output] = ending.apply([totals[row, part]], offset)
+                for row, (number, n) in enumerate(members):
+                    out.data[targets[number] + output + n * outputs] = ending.apply(
+                        [totals[row, part]], offset
+                    )
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
@@ -106,5 +118,5 @@ def run(job: Job, weights: Array) -> None:
     launch(
         _pointwise, ceil_div(runs * length, height), planes(job.out), planes(job.x), weights, job.bias, runs,
         k.divisor(ceil_div(columns, length)), k.divisor(rows),
-        width=width, channels=job.channels, step=job.x.strides[3], ending=job.ending,
+        width=width, channels=job.channels, outputs=job.outputs, step=job.x.strides[3], ending=job.ending,
     )  # fmt: skip
