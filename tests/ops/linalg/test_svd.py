@@ -6,7 +6,7 @@ import scipy.linalg  # unlike NumPy, it keeps float32 in float32
 
 import tensight as ts
 from tensight.backends import get_device
-from tensight.ops.linalg.library import svd_by_eigenvectors
+from tensight.ops.linalg.eigenvectors import svd_by_eigenvectors, svd_by_refinement
 
 
 def svd(device, a, **options):
@@ -86,6 +86,15 @@ def test_cuda_s_routes_for_large_matrices_are_as_accurate(hard_matrices, height,
         check(matrix, (u, values, vt), full, name)
         (alone,) = svd_by_eigenvectors(matrix, full, vectors=False)
         np.testing.assert_allclose(alone, values, rtol=0, atol=50 * np.finfo(dtype).eps * values[0])
+
+
+def test_refinement_restores_every_digit_or_declines(hard_matrices):
+    names, a = hard_matrices(90, 60, "f8", count=1, singular=True)
+    with np.errstate(all="ignore"):
+        found = {name: svd_by_refinement(matrix) for name, (matrix,) in zip(names, a, strict=True)}
+    assert [name for name in names if found[name]] == ["normal"]
+    values, u, v = found["normal"]
+    check(a[0], (u, values, v.T), False)
 
 
 def test_lesser_hardware_is_as_accurate(every_path):
