@@ -10,6 +10,7 @@ from skimage import data
 import tensight as ts
 from support.albums import album
 from support.periodic import CASES, draw
+from tensight.ops.linalg import blocked, cusolver, strips
 from tensight.ops.match import match_sets
 from tensight.ops.search.plan import Sets
 
@@ -34,6 +35,7 @@ def products(device):
 
 
 def other_products(device):
+    _on(device, 301, 3, 75) @ _on(device, 301, 5, 75).mT
     for dtype, m, depth, n in ("f4", 300_001, 3, 3), ("i4", 1031, 5, 517), ("i4", 301, 131, 203):
         _on(device, m, depth, dtype=dtype) @ _on(device, depth, n, dtype=dtype)
 
@@ -55,17 +57,22 @@ def pooling(device):
 
 
 def linalg(device):
-    for shape in (5, 7, 7), (40, 21, 21), (2, 71, 71):
+    for shape in (5, 7, 7), (9, 13, 13):
         a = _on(device, *shape)
         ts.linalg.svd_ex(a), ts.linalg.inv_ex(a), ts.linalg.det(a), ts.linalg.solve_ex(a, a[0, :, :5])
-    ts.linalg.svd_ex(_on(device, 3, 301, 5)), ts.linalg.svd_ex(_on(device, 9, 3, 3))
-    ts.linalg.inv_ex(_on(device, 71, 71)), ts.linalg.solve(_on(device, 5, 3, 3), _on(device, 5, 3, 41))
+    ts.linalg.svd_ex(_on(device, 1, 261, 5), full_matrices=False), ts.linalg.svd_ex(_on(device, 9, 3, 3))
+    ts.linalg.solve(_on(device, 5, 3, 3), _on(device, 5, 3, 41))
 
 
 def large_systems(device):
-    ts.linalg.inv(_on(device, 20_001, 2, 2))
-    size = 1025  # for cuSOLVER
-    ts.linalg.solve_ex(_on(device, size, size), _on(device, size, 3))
+    """Their schedules are called by name, as the sizes that choose them take minutes under a race checker."""
+    a, x, failed = _on(device, 2, 67, 67), _on(device, 2, 67, 3), _on(device, 2) > 0
+    kernels = blocked if device.target.is_gpu else strips
+    kernels.solve(a, _on(device, 2, 67, 3), x, failed), kernels.det(a, _on(device, 2))
+    ts.linalg.inv_ex(a[0, :33, :33])
+    if device.kind == "cuda":
+        cusolver.solve(a[0, :5, :5], None, _on(device, 5, 5), failed[0])
+    ts.linalg.inv(_on(device, 33_001, 1, 1))
 
 
 def matching(device):
