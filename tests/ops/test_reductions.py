@@ -134,6 +134,16 @@ def test_top_k_of_long_lines_with_ties_and_special_values(device, shape, k, dtyp
     compare_top_k(ts.asarray(host, device=device), host, k, 0, largest=k != 100)
 
 
+@pytest.mark.parametrize("dtype", ["i4", "i8", "u1"])
+def test_top_k_sifts_integers_at_the_ends_of_their_range(every_path, dtype):
+    need(every_path, dtype)
+    limits = np.iinfo(dtype)
+    host = np.full((3, 601), limits.min, dtype)
+    host[1, ::3], host[2, ::50] = limits.max, limits.max
+    for largest in True, False:
+        compare_top_k(ts.asarray(host, device=every_path), host, 70, 1, largest)
+
+
 @pytest.mark.parametrize("largest", [True, False])
 def test_top_k_is_sorted_and_stable(every_path, largest):
     rng = np.random.default_rng(1)

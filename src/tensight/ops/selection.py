@@ -42,12 +42,6 @@ class Order(NamedTuple):
         """At the low end of a key."""
         return INDEX_BITS if self.dtype.itemsize == 2 and k.is_float(self.dtype) else 0
 
-    @property
-    def key_bits(self) -> int:
-        """Of a short key, its sign included."""
-        size = self.dtype.itemsize
-        return 8 * size if size >= 4 else 32 - INDEX_BITS if k.is_float(self.dtype) else 8 * size + 1
-
     def short_key(self, value: k.Value) -> k.Value:
         return self.key(value) >> self._unused_bits
 

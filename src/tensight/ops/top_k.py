@@ -1,4 +1,4 @@
-"""`top_k`: crews select from spans of each line, and a merge sort joins what they found."""
+"""`top_k`: long lines are sifted, crews select from spans of what is left, and a merge sort joins those."""
 
 import operator
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from tensight.ops.sifting import longest_span, sift
 
 _DEEPEST = {"cpu": 256, "cuda": 16, "webgpu": 8}  # the entries of a list that one item holds
 _MOST_HOLDERS = 256  # of a list, on CUDA
-_FEW, _FEW_IF_NARROW = 16, 64  # up to so many results are found sooner without sifting
+_FEW = {1: 64, 2: 64, 4: 24, 8: 8}  # by an element's bytes: so many results are found sooner without sifting
 _SHORT_LINE = 512  # and so are any of a line this short
 
 
@@ -112,9 +112,8 @@ def _top_k(array: Array, wanted: int, axis: int, largest: bool) -> tuple[Array, 
 
 
 def _is_worth_sifting(rows: Array, wanted: int) -> bool:
-    if not rows.device.target.is_gpu or wanted <= (_FEW if rows.dtype.itemsize > 2 else _FEW_IF_NARROW):
-        return False
-    return rows.shape[-1] > max(power_of_two(wanted), _SHORT_LINE) and 4 * wanted <= longest_span(rows)
+    is_long = rows.shape[-1] > max(power_of_two(wanted), _SHORT_LINE)
+    return is_long and _FEW[rows.dtype.itemsize] < wanted <= longest_span(rows) // 4
 
 
 def _sorted(array: Array, origins: list[Array], wanted: int, axis: int, order: Order) -> tuple[Array, Array]:

@@ -16,6 +16,7 @@ from tensight.ops.linalg.scaling import Product, magnitude, scale_for
 _MOST_BYTES = 16 << 10  # of one matrix; a thread's stack holds three for each lane
 _MOST_VALUES = 64  # the order of the largest float32 matrix of that size
 _FEWEST_MATRICES = 8  # with fewer, too many lanes idle
+_BYTES_PER_MATRIX = 900  # an SVD of n times this takes as long as LAPACK does for n of them
 
 
 def fits_system(count: int, item_bytes: int) -> bool:
@@ -24,7 +25,7 @@ def fits_system(count: int, item_bytes: int) -> bool:
 
 def fits_svd(count: int, item_bytes: int) -> bool:
     """The smaller they are, the fewer it takes to beat LAPACK."""
-    return count >= min(_FEWEST_MATRICES, item_bytes / 512) and item_bytes <= _MOST_BYTES
+    return count >= min(_FEWEST_MATRICES, item_bytes / _BYTES_PER_MATRIX) and item_bytes <= _MOST_BYTES
 
 
 def _room(dtype: k.DType, matrices: int = 1) -> k.Ref:
