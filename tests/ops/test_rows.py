@@ -62,6 +62,16 @@ def test_lines_of_every_length(device, shape, axis):
         np.testing.assert_allclose(ts.layer_norm(host, weight, bias, axis=axis), expected, atol=3e-6)
 
 
+@pytest.mark.parametrize("function", [ts.softmax, ts.cumsum])
+def test_a_result_lies_in_memory_as_its_operand_does(device, function):
+    host = np.random.default_rng(0).standard_normal((5, 7, 33), "f4")
+    turned = ts.asarray(host, device=device).transpose(2, 0, 1)
+    for axis in range(3):
+        found = function(turned, axis)
+        assert found.strides == turned.strides
+        np.testing.assert_allclose(found, function(host.transpose(2, 0, 1).copy(), axis), atol=1e-5)
+
+
 def test_hard_rows(device):
     with ts.on(device):
         found = ts.softmax(np.float32([[1e30, 0, -np.inf], [np.nan, 0, 0], [-1e4, -1e4, -np.inf]]))

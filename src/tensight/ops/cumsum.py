@@ -80,7 +80,8 @@ def _cumsum(array: Array, axis: int | None, dtype: Any) -> Array:
     if not array.size:
         return empty(array.shape, result_type, array.device)
     held = k.i32 if result_type == k.bool_ else k.register_type(result_type)
-    return _scanned(lines.walkable(array, axis), axis, held, result_type)
+    source, axis, back = lines.walkable(array, axis)
+    return _scanned(source, axis, held, result_type).permuted(back)
 
 
 @registered

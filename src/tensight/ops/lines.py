@@ -15,6 +15,7 @@ from tensight.array import Array, launch
 from tensight.backends import Device
 from tensight.ops.copy import contiguous
 from tensight.ops.elementwise.schedule import Axis, merged
+from tensight.ops.elementwise.sketch import memory_order
 from tensight.ops.rounding import ceil_div, power_of_two, round_up
 
 State: TypeAlias = list[k.Value]
@@ -27,7 +28,6 @@ WARP = 32
 _NEAR = 16  # the CPU compiles in strides of up to this, and then shuffles instead of gathering
 SMALLEST_WORKGROUP = 128
 _READ_AHEAD = 16 << 10  # bytes, on the CPU
-_CHEAPER_THAN_A_LAUNCH = 1 << 17  # scattered accesses, on a GPU
 
 
 class Crew(NamedTuple):
@@ -243,13 +243,16 @@ def busy(device: Device, count: int) -> int:
     return power_of_two(ceil_div(device.parallelism * WARP, count))
 
 
-def walkable(array: Array, axis: int) -> Array:
-    """`array`, or a contiguous copy if it and a contiguous result cannot both be walked in the order of memory."""
-    last, target = fastest(array.restrided(array.shape)), array.device.target
-    if target.is_gpu and array.size <= _CHEAPER_THAN_A_LAUNCH:
-        return array
-    is_ragged = not target.is_gpu and axis != last and beside(array, axis) < target.lanes
-    return contiguous(array) if is_ragged or fastest(array) != last else array
+def walkable(array: Array, axis: int) -> tuple[Array, int, list[int]]:
+    """`array` with its axes in the order of memory, so that a contiguous result can be walked beside it. Also where
+    `axis` went, and the order that moves the axes back.
+    """
+    order, target = memory_order(array.shape, [array]), array.device.target
+    moved, axis = array.permuted(order), order.index(axis)
+    last = fastest(moved.restrided(moved.shape))
+    is_ragged = not target.is_gpu and axis != last and beside(moved, axis) < target.lanes
+    back = [order.index(number) for number in range(array.ndim)]
+    return contiguous(moved) if is_ragged or fastest(moved) != last else moved, axis, back
 
 
 def widest(array: Array, axis: int) -> int:

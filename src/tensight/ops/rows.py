@@ -215,11 +215,12 @@ def _along_lines(
 ) -> Array:
     if not k.is_float(array.dtype):
         raise TypeError(f"{name}: needs floats, not {array.dtype}")
-    axis, shape, device = normalize_axis_index(axis, array.ndim, name), array.shape, array.device
-    out, rule = empty(shape, array.dtype, device), _Rule(name, array.dtype.itemsize == 2, eps)
+    axis, device, has_weight = normalize_axis_index(axis, array.ndim, name), array.device, weight is not None
     if not array.size:
-        return out
-    source, has_weight = lines.walkable(array, axis), weight is not None
+        return empty(array.shape, array.dtype, device)
+    source, axis, back = lines.walkable(array, axis)
+    shape, rule = source.shape, _Rule(name, array.dtype.itemsize == 2, eps)
+    out = empty(shape, array.dtype, device)
     more = [
         x.restrided(shape, [x.strides[0] * (n == axis) for n in range(array.ndim)])
         for x in (weight, bias)
@@ -230,13 +231,13 @@ def _along_lines(
         crew, turns = holders
         arrays = [source, out, *more]
         lines.walk(_in_one_pass, crew, arrays, axis, rule=rule, has_weight=has_weight, turns=turns)
-        return out
+        return out.permuted(back)
     state, measured = (k.register_type(array.dtype),), [source]
     for number in range(len(rule.steps())):
         (amounts,) = fold(_Measure(state, rule, number), measured, [axis], state)
         measured.append(amounts.restrided(shape, (*amounts.strides[:axis], 0, *amounts.strides[axis:])))
     map_into([out], _Result(rule, has_weight), [*measured, *more])
-    return out
+    return out.permuted(back)
 
 
 @shortcut

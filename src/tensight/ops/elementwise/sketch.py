@@ -23,7 +23,7 @@ def convert(value: k.Value, dtype: k.DType) -> k.Value:
     return truth(value) if dtype == k.bool_ else rounded(value, dtype)
 
 
-def _memory_order(shape: tuple[int, ...], arrays: list[Array]) -> list[int]:
+def memory_order(shape: tuple[int, ...], arrays: list[Array]) -> list[int]:
     """A result's axes, outermost first: as in the arrays that are not broadcast if they agree, or else row-major."""
     long = [axis for axis, size in enumerate(shape) if size > 1]
     orders = {
@@ -150,7 +150,7 @@ class Sketch:
             raise ValueError(
                 f"{self._operation}: shapes {' and '.join(map(str, shapes))} do not broadcast"
             ) from None
-        order = _memory_order(shape, [source for source in self._sources if type(source) is Array])
+        order = memory_order(shape, [source for source in self._sources if type(source) is Array])
         back = [order.index(axis) for axis in range(len(shape))]
         targets = [
             empty([shape[axis] for axis in order], result.dtype, self._device).permuted(back)
