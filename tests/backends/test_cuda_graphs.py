@@ -1,6 +1,7 @@
 """However addresses come and go, each run must give its kernels that run's own."""
 
 import ctypes
+import weakref
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import tensight as ts
 from support.devices import required
 from tensight.backends import Step, Window
+from tensight.backends.cuda import graphs
 from tensight.backends.cuda.compiler import Cubin
 from tensight.backends.cuda.kernels import Code
 from tensight.backends.cuda.launches import Launches
@@ -55,6 +57,11 @@ class Driver:
     destroy_executable = destroy_graph = id
 
 
+@pytest.fixture(autouse=True)
+def _no_other_graphs(monkeypatch):
+    monkeypatch.setattr(graphs, "_alive", weakref.WeakSet())
+
+
 def prepared(count):
     code, driver = Code(None, Cubin(b"", "kernel", 32, block=(32, 1))), Driver()
     steps = [Step(code, (1, 1), [Window(number % 3, number, 0, 0)]) for number in range(count)]
@@ -65,7 +72,7 @@ def prepared(count):
 @pytest.mark.parametrize("count", [1, 3, 8])
 def test_every_run_has_its_own_addresses(count, choices):
     (driver, run), rng = prepared(count), np.random.default_rng(count)
-    for _ in range(1500):
+    for _ in range(3000):
         handles, driver.capturing = (1000 * rng.integers(choices, size=3)).tolist(), rng.random() < 0.1
         run(handles)
         assert driver.ran == [handles[number % 3] + number for number in range(count)]
@@ -81,7 +88,15 @@ def test_a_loop_settles_into_graphs_and_new_addresses_make_none():
     for turn in range(200):
         run([16 * (turn % 2)])
     assert len(driver.graphs) == 2
-    assert driver.direct < 230
+    assert driver.direct < 270
+
+
+def test_short_lists_make_no_graphs_past_the_limit(monkeypatch):
+    monkeypatch.setattr(graphs, "_MOST_IN_ALL", 0)
+    driver, run = prepared(2)
+    for _ in range(100):
+        run([16, 32])
+    assert (driver.graphs, driver.direct) == ([], 200)
 
 
 @pytest.mark.parametrize("arrays", [1, 3, 7])

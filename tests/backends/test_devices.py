@@ -111,12 +111,12 @@ def test_after_fork_the_cpu_works_and_a_gpu_says_why_not(device):
 def test_work_is_ordered_on_the_caller_s_cuda_stream(cupy):
     slow_fill = cupy.RawKernel(
         """extern "C" __global__ void fill(float* out) {
-            for (long long start = clock64(); clock64() - start < 100000000;) {}
+            for (long long start = clock64(); clock64() - start < 20000000;) {}
             out[threadIdx.x] = threadIdx.x;
         }""",
         "fill",
     )
-    for _ in range(14):  # enough for the launches to become a graph
+    for _ in range(32):  # enough for the launches to become a graph
         with cupy.cuda.Stream(non_blocking=True):
             a, b = cupy.zeros((256, 1), "f4"), cupy.arange(255, -1, -1, dtype="f4")[:, None]
             slow_fill((1,), (256,), (a,))

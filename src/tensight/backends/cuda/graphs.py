@@ -12,7 +12,8 @@ Handles = tuple[int, ...]
 
 _MOST_GRAPHS = 4  # a loop's arrays take turns among a few addresses
 _MOST_SIGHTINGS = 64
-_LAUNCHES_PER_BUILD = 10  # what making a graph costs, roughly
+_MOST_IN_ALL = 512  # each takes about 0.1 MB of the GPU's memory
+_LAUNCHES_PER_BUILD = 30  # what making a graph costs, roughly
 _FEWEST_TO_REPOINT = 5  # kernels; fewer are launched sooner than a graph's arguments are changed
 
 
@@ -27,6 +28,10 @@ class _Graph:
             driver.check(driver.add_node(node := c_void_p(), graph, after, after is not None, kernel))
             self.nodes.append(node)
         driver.check(driver.instantiate(self.executable, graph, 0))
+        _alive.add(self)
+
+
+_alive: weakref.WeakSet[_Graph] = weakref.WeakSet()
 
 
 def _destroy(driver: Driver, graph: c_void_p, executable: c_void_p) -> None:
@@ -52,20 +57,25 @@ class Graphs:
         earlier, count = self._sightings.get(handles, 0), len(self._kernels.calls)
         self._sightings[handles], self._runs = earlier + 1, self._runs + 1
         recurs = earlier >= 2 and earlier * count >= _LAUNCHES_PER_BUILD
-        if not (recurs or (count >= _FEWEST_TO_REPOINT and self._runs > 2)):
+        is_long = count >= _FEWEST_TO_REPOINT and self._runs > 2
+        if not (recurs or is_long):
             return None
-        self._kernels.fill(handles)
-        if not self.ready or (recurs and len(self.ready) < _MOST_GRAPHS):
+        has_room = len(self.ready) < _MOST_GRAPHS and len(_alive) < _MOST_IN_ALL
+        if (recurs and has_room) or (is_long and not self.ready):
+            self._kernels.fill(handles)
             graph = _Graph(self._driver, self._kernels.nodes)
-        else:
+        elif self.ready:
             graph = self._repointed(handles)
+        else:
+            return None
         if recurs:
             del self._sightings[handles]
         self.ready[handles] = graph
         return graph
 
     def _repointed(self, handles: Handles) -> _Graph:
-        """The oldest graph, with the arguments that were just filled in."""
+        """The oldest graph, with new arguments."""
+        self._kernels.fill(handles)
         graph, kernels = self.ready.pop(old := next(iter(self.ready))), self._kernels.nodes
         for step in set().union(*(steps for n, steps in self._kernels.users.items() if handles[n] != old[n])):
             self._driver.check(self._driver.update_node(graph.executable, graph.nodes[step], kernels[step]))
