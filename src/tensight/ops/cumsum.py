@@ -46,7 +46,7 @@ def _scan(member: Member, *, dtype: k.DType, turns: int) -> None:
 def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> Array:
     result, length = empty(source.shape, result_type, source.device), source.shape[axis]
     target, is_along = source.device.target, lines.fastest(source) == axis
-    if lines.is_short(source, axis):
+    if lines.is_short(source, axis) and lines.is_short(result, axis):
         crew, turns = Crew(width=length), 1
     elif not target.is_gpu:
         crew, turns = Crew(target.lanes if is_along else 1), 1
@@ -54,11 +54,13 @@ def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> 
         width = math.gcd(lines.widest(source, axis), lines.widest(result, axis), length)
         turns = 2 if width > 1 else 4
         crew = Crew(min(power_of_two(length // width) // turns or 1, lines.WARP), width)
-    else:
-        crew, turns = Crew(), 8
+    else:  # a warp that has few lines side by side takes several elements of each
+        spacing, turns = min(power_of_two(lines.beside(source, axis)), lines.WARP), 8
+        crew = Crew(min(lines.WARP // spacing, power_of_two(length) // turns or 1), 1, spacing)
     # Shorter spans take another pass over the source, and are for keeping a device with few lines busy.
     span, arrays = lines.MOST_ADDITIONS * turns * crew.step, [source, result]
-    if target.is_gpu and source.size // min(span, length) * crew.size < 8 * source.device.parallelism:
+    is_idle = source.size // min(span, length) * crew.size < 8 * source.device.parallelism
+    if target.is_gpu and is_idle and 4 * length > span:
         span //= 8
     if (whole := ceil_div(length, span) - 1) > 0:
         shape, strides = list(source.shape), list(source.strides)
