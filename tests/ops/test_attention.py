@@ -52,6 +52,13 @@ def test_masks_groups_and_dtypes(device, dtype, option):
     check_attention(device, q, k, v, **options[option])
 
 
+@pytest.mark.parametrize("head", [80, 120, 128])
+def test_wide_heads_of_half_precision(cupy, head):
+    check_attention(
+        "cuda", *draw(12, (2, 3, 700, head), *[(2, 3, 601, head)] * 2, dtype="f2"), causal=head == 120
+    )
+
+
 def test_batches_broadcast_and_any_strides_do(device):
     q, k, v, mask = draw(3, (2, 1, 3, 1, 2, 20, 16), (4, 1, 2, 1, 9, 16), (9, 16), (2, 4, 1, 1, 2, 1, 9))
     rng = np.random.default_rng(4)

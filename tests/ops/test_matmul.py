@@ -141,6 +141,10 @@ def test_ordinary_data_stays_on_the_tensor_cores(cupy, kind, monkeypatch):
     assert share_in_doubt(*spread(np.random.default_rng(2), (2, 2048, 2048), kind), monkeypatch) < 1e-3
 
 
+def test_the_padding_of_tiles_is_not_in_doubt(cupy, monkeypatch):
+    assert share_in_doubt(*spread(np.random.default_rng(2), (2, 1030, 1030), "normal"), monkeypatch) < 1e-4
+
+
 def test_a_real_network_s_weights(device, shared_data, monkeypatch):
     layers = pytest.importorskip("safetensors.numpy").load_file(
         shared_data.parent / "models/alike-n.safetensors"

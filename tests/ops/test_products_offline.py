@@ -27,7 +27,7 @@ def test_kernels_compile_and_fit_the_card(capability):
         a = zeros(dtype, 1536, 1536)
         ts.matmul(a, a, bias=a[0], activation="gelu")
         a[:900, :75] @ a[:75, :57]
-        for tokens, head in [(600, 64), (49, 32), (100, 256), (300, 80)]:
+        for tokens, head in [(600, 64), (49, 32), (100, 256), (300, 80), (600, 128)]:
             q = zeros(dtype, 2, tokens, head)
             ts.attention(q, q, q, causal=head == 32)
     assert sum(cubin.block is None for cubin in device.built) >= 9
@@ -110,6 +110,7 @@ def test_attention_in_the_interpreter():
                 mask = rng.normal(size=(queries, keys)).astype(dtype)
                 for options in ({"scale": -0.1}, {"causal": True, "mask": mask}, {"mask": mask > 0}):
                     check_attention(device, q, k, v, **options)
+        check_attention(device, *(rng.normal(size=(n, 120)).astype("f2") for n in (20, 520, 520)))
         channels = np.float32([1e9, 1e-9] * 20)
         check_attention(device, q * channels, k / channels, v.astype("f4"))
         print(device.interpreted)

@@ -86,20 +86,13 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape, tiling: Tiling) -> N
                         arrays.doubts.atomic("max", queries.at("doubts", number, 0), 1)
 
 
-def choose_tiling(problem: Problem) -> Tiling:
-    """An item has eight queries if their sums fit its registers, and if such tiles can fill the device."""
-    out = problem.out
-    count, value_head = out.shape[-2:]
-    is_large = value_head <= 64 and count > 64 and out.size // value_head >= 8 * out.device.parallelism
-    return Tiling(16, 8, 8 if is_large and not out.device.software else 4, 8, 16 if value_head <= 128 else 8)
-
-
 def attend(problem: Problem, scale: float, causal: bool) -> None:
     head, (length, value_head) = problem.queries.shape[-1], problem.values.shape[-2:]
     queries, keys, values = (
         repacked(x, k.f32, RUN) for x in (problem.queries.mT, problem.keys.mT, problem.values)
     )
-    problem, tiling = problem._replace(queries=queries, keys=keys, values=values), choose_tiling(problem)
+    problem = problem._replace(queries=queries, keys=keys, values=values)
+    tiling = Tiling(16, 8, 4, 8, 16 if value_head <= 128 else 8)  # within 16 KiB of workgroup memory
     if problem.doubts is not None:
         fill(problem.doubts, 0)
     turns = ceil_div(length, tiling.width) * (tiling.turns(head) + tiling.turns(tiling.width) + 2)

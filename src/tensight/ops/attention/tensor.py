@@ -22,6 +22,7 @@ class Tile(NamedTuple):
     """Keys."""
     num_warps: int
     num_stages: int
+    maxnreg: int | None = None
 
 
 def _whole(size: int) -> int:
@@ -97,6 +98,22 @@ def _split(keys: Array, values: Array, across: int, sizes: dict[str, int]) -> li
     return [broadcast("attention", x, (*batch, *x.shape[-2:])) for x in results]
 
 
+def _is_worth_describing(array: Array) -> bool:
+    """Whether Hopper should copy the tiles of some keys or values itself, which takes a while to set up."""
+    (length, head), itemsize = array.shape[-2:], array.dtype.itemsize
+    steps = (
+        stride * itemsize for size, stride in zip(array.shape[:-1], array.strides, strict=False) if size > 1
+    )
+    is_aligned = math.gcd(16, array.alignment, *steps) == 16 and array.strides[-2] > 0
+    return (
+        array.device.tensor_cores == 90
+        and itemsize == 2
+        and _width(head) == 128
+        and 512 <= length < 2**31
+        and is_aligned
+    )
+
+
 def attend(problem: Problem, scale: float, causal: bool) -> None:
     """The queries, keys and values have contiguous channels."""
     (count, head), (length, value_head) = problem.queries.shape[-2:], problem.values.shape[-2:]
@@ -109,6 +126,7 @@ def attend(problem: Problem, scale: float, causal: bool) -> None:
     ahead = is_split and blocks > 1  # each tile is used several times, so it is split once, beforehand
     halves = _split(problem.keys, problem.values, tile.across, sizes) if ahead else [None, None]
     constants: dict[str, Any] = tile._asdict() | sizes
+    constants["described"] = _is_worth_describing(problem.keys) and _is_worth_describing(problem.values)
     for views in launches([*problem, *halves]):
         heads, *levels = _batch(views)
         launch(

@@ -136,7 +136,7 @@ def attend(
     middle, inner, count, length, scale,
     head: tl.constexpr, width: tl.constexpr, value_head: tl.constexpr, value_width: tl.constexpr,
     causal: tl.constexpr, additive: tl.constexpr, is_split: tl.constexpr, sign: tl.constexpr,
-    down: tl.constexpr, across: tl.constexpr, single: tl.constexpr,
+    down: tl.constexpr, across: tl.constexpr, single: tl.constexpr, described: tl.constexpr,
 ):  # fmt: skip
     """A program takes a block of one head's queries through all its keys. `scale` is not negative.
 
@@ -155,6 +155,13 @@ def attend(
     if single:  # all three loads are then in flight together
         key_tile = _rows(keys, key_pitch, tl.arange(0, across), length, head, width, False)
         value_tile = _rows(values, value_pitch, tl.arange(0, across), length, value_head, value_width, False)
+    if described:
+        key_matrix = tl.make_tensor_descriptor(
+            keys, [length.to(tl.int32), head], [key_pitch, 1], [across, width]
+        )
+        value_matrix = tl.make_tensor_descriptor(
+            values, [length.to(tl.int32), value_head], [value_pitch, 1], [across, value_width]
+        )
     if planes is not None:
         planes += i * p0 + j * p1 + n * p2
         tops += i * t0 + j * t1 + n * t2
@@ -183,6 +190,9 @@ def attend(
                 key_size, value_size = next_key_size, next_value_size
                 sizes = tops + tl.minimum(start + across, length - 1) // across * 2
                 next_key_size, next_value_size = tl.load(sizes), tl.load(sizes + 1)
+            elif described:
+                corner = [tl.cast(start, tl.int32), 0]
+                key_tile, value_tile = [key_matrix.load(corner)], [value_matrix.load(corner)]
             elif not single:
                 key_tile = _rows(keys, key_pitch, columns, length, head, width, edge == 0)
                 value_tile = _rows(values, value_pitch, columns, length, value_head, value_width, edge == 0)

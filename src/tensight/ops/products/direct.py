@@ -44,11 +44,6 @@ def _multiply(
                 )
 
 
-def choose_runs(n: int, dtype: k.DType) -> tuple[int, int]:
-    """An item's columns, and how many of them one store takes."""
-    return 2, math.gcd(n, 2)
-
-
 def suits(product: Product) -> bool:
     (_, m, n, depth), device = product.sizes, product.a.device
     if not device.target.is_gpu or not product.is_bindable:
@@ -61,7 +56,8 @@ def suits(product: Product) -> bool:
 def multiply(product: Product, dtype: k.DType) -> Array:
     product = product.with_one_inner_axis()
     plane, out = product.plane(), empty(product.shape, dtype, product.a.device)
-    width, run = choose_runs(plane.columns.size, dtype)
+    run = math.gcd(plane.columns.size, 4 if dtype.itemsize <= 4 else 2)
+    width = max(run, 2)
     across, down = ceil_div(plane.columns.size, width), ceil_div(plane.rows.size, _HEIGHT)
     items = math.prod(axis.size for axis in plane.outer) * down * across
     launch(

@@ -19,7 +19,7 @@ from tensight.ops.rounding import ceil_div, power_of_two, round_up
 _KERNEL = TritonKernel("tensight.ops.products.tensor_triton", "multiply")
 FAST_HALVES = (80, 90, 100, 103)
 """On other cards, three narrow products cost more than one in float32."""
-_LITTLE_WORK = 1 << 26  # multiply-adds
+_MUCH_WORK = 1 << 29  # multiply-adds
 _LONGEST_SIDES = {2: 128, 4: 32, 8: 64}  # of a tile, by an element's bytes
 
 
@@ -42,7 +42,7 @@ def wins(product: Product, epilogue: Epilogue) -> bool:
         return False
     if dtype == k.f64:  # its activations would need more than Triton's functions give
         return epilogue.activation is None and not is_large(product)
-    return count * m * n * depth < _LITTLE_WORK or max(m, n) <= 32
+    return count * m * n * depth < _MUCH_WORK or max(m, n) <= 32
 
 
 def choose_tile(product: Product) -> Tile:
@@ -56,16 +56,13 @@ def choose_tile(product: Product) -> Tile:
     chunk = min(max(16, power_of_two(depth)), 32 if size > 2 else 64 if max(height, width) > 32 else 128)
     # Each warp splits a float32 for itself, so more of them only repeat the work.
     work = height * width if size == 4 else max(height * width, (height + width) * chunk * size // 4)
-    return Tile(
-        height,
-        width,
-        chunk,
-        8 if work > 8192 else min(4, power_of_two(work // 512)),
-        3 if depth > chunk else 1,
-    )
+    warps = 8 if work > 8192 else min(4, power_of_two(work // 512))
+    # Triton stages wide tiles of float32 in an order that makes the banks of shared memory conflict.
+    is_staged = depth > chunk and (size != 4 or max(height, width) == 16)
+    return Tile(height, width, chunk, warps, 3 if is_staged else 1)
 
 
-def is_large(product: Product, fewest_terms: int = 1 << 29) -> bool:
+def is_large(product: Product, fewest_terms: int = _MUCH_WORK) -> bool:
     """Preparing moves each operand several times, so it pays only where each element has much to do."""
     count, m, n, depth = product.sizes
     return count * m * n * depth >= fewest_terms and depth >= 64 and m * n >= 96 * (m + n)

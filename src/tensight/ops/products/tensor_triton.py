@@ -68,7 +68,7 @@ def multiply_planes(
     # The mark of NaN outlives the epilogue.
     total = tl.where(sure, total, float("nan")) * tl.load(a_units + i) * tl.load(b_units + j)
     number = (item * tl.cdiv(m, height) + tile_row) * tl.cdiv(n, width) + tile_column
-    tl.store(doubts + number, tl.sum((~sure).to(tl.int32)))
+    tl.store(doubts + number, tl.sum((~sure & (rows < m)[:, None] & (columns < n)[None, :]).to(tl.int32)))
     _finish(out, total, bias, residual, item, rows, columns, m, n, activation)
 
 

@@ -11,7 +11,7 @@ from tensight.ops.rounding import ceil_div
 
 _LARGEST = {"cuda": 16, "webgpu": 8}
 _WORKGROUP = 128
-_FEW_STORES = 2  # for a row; more would each fill only a little of a line of memory
+_FEW_STORES = 4  # for a row; more would each fill only a little of a line of memory
 _FEWEST = 256  # items; their sizes are compiled in, which is not worth it for fewer
 _MOST_ELEMENTS, _MOST_PRODUCTS = 192, 512  # for a CPU's lane
 
