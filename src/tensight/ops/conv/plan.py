@@ -44,59 +44,90 @@ class Convolution(NamedTuple):
     ending: Ending
 
 
-def choose(
-    device: Device, dtype: k.DType, images: Images, window: Window, outputs: int, groups: int,
-    ending: Ending, following: Method | None = None, *, is_kept: bool = False,
-) -> Method:  # fmt: skip
-    """The fastest method for convolving `images` into `outputs` channels, given that of any next layer.
+class _Layer(NamedTuple):
+    """What the choice of a method goes by. The channels and outputs are one group's."""
 
-    Packing takes no time if it `is_kept`.
-    """
-    channels, outputs, taps = images.channels // groups, outputs // groups, window.size[0] * window.size[1]
-    if channels == 0:
+    images: Images
+    window: Window
+    dtype: k.DType
+    groups: int
+    channels: int
+    outputs: int
+    taps: int
+    height: int
+    width: int
+    """Of the sums."""
+
+    @property
+    def pixels(self) -> int:
+        return self.images.batch * self.height * self.width
+
+    @property
+    def is_shallow(self) -> bool:
+        return self.channels <= 3 and self.channels * self.taps <= 32
+
+
+def _for_gpu(device: Device, layer: _Layer, following: Method | None, is_kept: bool) -> Method:
+    outputs, terms = layer.outputs, layer.channels * layer.taps
+    # The other methods launch more, unless their packing is kept; and several outputs share their loads.
+    most = _FEW_PRODUCTS * device.parallelism * (0.5 if is_kept else 2.5 if outputs >= 4 else 1)
+    fits = layer.window.size[1] <= small.WIDEST and terms <= small.LONGEST
+    if fits and layer.pixels * layer.groups * outputs * terms <= most:
+        return "small"
+    if outputs <= 8 or (layer.is_shallow and following != "tensor"):
         return "direct"
-    shallow = channels <= 3 and channels * taps <= 32
-    height, width = (axis.outputs for axis in window.over("conv2d", images.lengths))
-    if device.target.is_gpu:
-        products = images.batch * height * width * groups * outputs * channels * taps
-        fits = window.size[1] <= small.WIDEST and channels * taps <= small.LONGEST
-        # The other methods launch more, unless their packing is kept; and several outputs share their loads.
-        most = _FEW_PRODUCTS * device.parallelism * (0.5 if is_kept else 2.5 if outputs >= 4 else 1)
-        if fits and products <= most:
-            return "small"
-        if outputs <= 8 or (shallow and following != "tensor"):
-            return "direct"
-        # Splitting a float32 costs as much as some 64 plain products with it.
-        uses = round_up(outputs, 32) * taps / math.prod(window.stride)
-        repaid = dtype != k.f32 or uses > 64 or following == "tensor"
-        return "tensor" if tensor.takes(device, dtype) and repaid else "tiled"
-    plain = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+    # Splitting a float32 costs as much as some 64 plain products with it.
+    uses = round_up(outputs, 32) * layer.taps / math.prod(layer.window.stride)
+    repaid = layer.dtype != k.f32 or uses > 64 or following == "tensor"
+    return "tensor" if tensor.takes(device, layer.dtype) and repaid else "tiled"
+
+
+def _for_cpu(device: Device, layer: _Layer, ending: Ending) -> Method:
+    images, window, dtype, groups, channels, outputs, taps, height, width = layer
+    is_plain = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
     # Few tiles do not repay reading weights that are four times as large.
-    many = min(channels, outputs) >= 6 and min(height, width) >= 4 and images.batch * height * width >= 256
-    if plain and many and dtype != k.f64:
+    many = min(channels, outputs) >= 6 and min(height, width) >= 4 and layer.pixels >= 256
+    if is_plain and many and dtype != k.f64:
         return "winograd"
     # The direct kernel's vectors mostly run along rows, which must be the longer the farther apart outputs are.
-    vectors = width / device.target.lanes / window.stride[1] ** 2
+    vectors, is_planar = width / device.target.lanes / window.stride[1] ** 2, not images.channels_last
     if channels == outputs == 1:
-        suits = taps <= 9 and window.dilation == (1, 1) if images.channels_last else vectors >= 0.75
+        suits = vectors >= 0.75 if is_planar else taps <= 9 and window.dilation == (1, 1)
         return "direct" if suits or groups <= 4 else "patches"
-    is_planar = not images.channels_last
     # For the direct kernel, many interleaved channels are copied to planes and back.
     if is_planar or (groups > 1 and channels <= 2):
         most = 8 if vectors >= 1 else 4
     else:
         most = 3 if groups > 1 and channels >= 4 else 4
-    if outputs <= most:
+    if outputs <= most or (layer.is_shallow and is_planar and vectors >= 3):
         return "direct"
     is_bare = taps == groups == 1 and window.padding in ("same", ((0, 0), (0, 0))) and not ending.pool
     suits = 1 < channels <= pointwise.DEEPEST and width >= pointwise.NARROWEST
     if is_bare and suits and not is_planar and dtype != k.f16:
         return "pointwise"
-    if shallow and is_planar and vectors >= 3:
-        return "direct"
     if (window.size[0] - 1) * (window.size[1] - 1) * window.dilation[0] * window.dilation[1] > 128 * taps:
         return "direct"  # a patch would be mostly the gaps between the taps
     return "patches"
+
+
+def choose(
+    device: Device, dtype: k.DType, images: Images, window: Window, outputs: int, groups: int, ending: Ending,
+    following: Method | None = None, *, is_kept: bool = False,
+) -> Method:  # fmt: skip
+    """The fastest method for convolving `images` into `outputs` channels, given that of any next layer.
+
+    Packing takes no time if it `is_kept`.
+    """
+    channels, taps = images.channels // groups, math.prod(window.size)
+    if channels == 0:
+        return "direct"
+    height, width = (axis.outputs for axis in window.over("conv2d", images.lengths))
+    layer = _Layer(images, window, dtype, groups, channels, outputs // groups, taps, height, width)
+    return (
+        _for_gpu(device, layer, following, is_kept)
+        if device.target.is_gpu
+        else _for_cpu(device, layer, ending)
+    )
 
 
 @replayed

@@ -19,7 +19,7 @@ LONGEST = 1 << 14
 _WORKGROUP = 256
 _LARGEST_CREW = 32
 _TAPS_IN_FLIGHT = 16
-_ITEMS_A_TEAM = 16
+_ITEMS_A_TEAM = 32
 
 
 class Form(NamedTuple):

@@ -14,6 +14,7 @@ WIDEST_VECTOR_STRIDE = 4
 _FEWEST_OUTPUTS = 4  # enough to pay for working out an item's position
 _ENOUGH_BYTES = 32  # on a GPU, reading so many pays for it too
 _ITEMS_A_TEAM = 16
+_MOST_STORES = 8  # in a tile's row on a GPU; each more scatters a warp's stores further
 
 
 class Side(NamedTuple):
@@ -131,6 +132,8 @@ def choose_tile(arrays: Arrays, axes: Sequence[Axis], has_channels: bool) -> Til
         return Tile(tile({last: 1}, 1), min(row.extent, 64) if row.stride == 1 else width, 1)
     if is_apart or room <= 1:  # with wide loads, neighbouring items would read farther apart, and wait longer
         return Tile(tile({last: 1}, 1), 1, 1)
-    width = math.gcd(widest, row.length, *source.strides[:-2])
+    # An item's columns are what its loads step over, divided by the stride.
+    most = _MOST_STORES * math.gcd(widest, row.outputs) * math.gcd(widest, row.stride)
+    width = math.gcd(widest, most, row.length, *source.strides[:-2])
     columns = min(row.outputs, max(2, width // math.gcd(width, row.stride)))
     return Tile(tile({last: columns}, 1), width, math.gcd(widest, row.outputs, columns))

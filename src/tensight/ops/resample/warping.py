@@ -16,7 +16,6 @@ from tensight.ops.windows import Layout, as_images
 Outside: TypeAlias = Literal["zeros", "border", "reflection"]
 
 _FAR = 2.0**30  # past this a coordinate would not fit an index
-_LOOPED = ("bicubic",)
 _MANY_OUTPUTS = 64  # for each team that a GPU runs at once
 
 
@@ -102,7 +101,7 @@ def grid_sampled(
         # With all its rows under way at once, a scattered point loses them from the cache before it has used them.
         crowded = x.device.target.is_gpu and target.size >= _MANY_OUTPUTS * x.device.parallelism
         is_narrow = is_planar or images.channels <= FEW_CHANNELS
-        looped = TAPS[mode] if mode in _LOOPED and crowded and is_narrow else None
+        looped = TAPS[mode] if mode == "bicubic" and crowded and is_narrow else None
         for to, of, points in bindable_batches(target.restrided(row.shape), source, given):
             sample(to, of, images.channels_last, _locate, (points, looped), *options)
     return target
