@@ -1,4 +1,5 @@
 import itertools
+import math
 import operator
 
 import numpy as np
@@ -345,3 +346,13 @@ def test_fused_functions_nest_and_may_hold_arrays(device):
 def test_fuse_refuses_what_is_not_elementwise(function, message):
     with pytest.raises(TypeError, match=message):
         ts.fuse(function)(np.ones(3))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bf16])
+def test_gelu_of_every_half_precision_number_is_nearly_the_nearest(every_path, dtype):
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    x = x[np.isfinite(x.astype("f4"))]
+    exact = np.array([value * math.erfc(-value / math.sqrt(2)) / 2 for value in x.astype(float)])
+    found = np.asarray(ts.gelu(ts.asarray(x, device=every_path))).astype(float)
+    half_unit, least = (2.0**-11, 2.0**-24) if dtype == np.float16 else (2.0**-8, 1e-36)
+    np.testing.assert_allclose(found, exact, rtol=half_unit + 1e-4, atol=least)

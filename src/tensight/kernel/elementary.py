@@ -165,11 +165,15 @@ def expm1(x: Value) -> Value:
     return where(is_nan(x) | (x == 0.0), x, result)
 
 
+def _exp2_near_zero(x: Value, rough: bool = False) -> Value:
+    """For |x| up to a half."""
+    return polynomial(x, [math.log(2) ** n / math.factorial(n) for n in terms(x, 5 if rough else 8, 14)])
+
+
 def _exp2(whole: Value, fraction: Value) -> Value:
     """2 ** (whole + fraction), where `whole` is a whole number and `fraction` is at most a half."""
     limit = format_of(whole)[2] + 70.0
-    series = [math.log(2) ** n / math.factorial(n) for n in terms(whole, 8, 14)]
-    return scaled(polynomial(fraction, series), clamp(whole, -limit, limit))
+    return scaled(_exp2_near_zero(fraction), clamp(whole, -limit, limit))
 
 
 @in_cuda("exp2")
@@ -299,20 +303,22 @@ def _reciprocal(x: Value) -> Value:
     return 1.0 / x
 
 
-def gaussian_tail(x: Value) -> Value:
-    """The chance that a standard normal variable exceeds |x|, with a small relative error."""
+def gaussian_tail(x: Value, rough: bool = False) -> Value:
+    """The chance that a standard normal variable exceeds |x|, with a small relative error: if `rough`, 1e-4."""
     size = minimum(abs(x), _TAIL_END[x.dtype == f64])
     t, square, rate = _reciprocal(0.5 + 0.125 * size), size * size, -0.5 / math.log(2)
     if target().is_gpu:
         bell = exp(-0.5 * square)
     else:  # with a true fma, this reduction is as exact as exp's, and shorter
         high, whole = float(x.dtype.type(rate)), rint(square * rate)
-        bell = _exp2(whole, fma(square, rate - high, fma(square, high, -whole)))
-    return t * polynomial(t - 1.0, _tail_series(x.dtype == f64)) * bell
+        fraction = fma(square, high, -whole)
+        fraction = fraction if rough else fma(square, rate - high, fraction)
+        bell = scaled(_exp2_near_zero(fraction, rough), whole)
+    return t * polynomial(t - 1.0, _tail_series(x.dtype == f64, rough)) * bell
 
 
 @functools.cache
-def _tail_series(double: bool) -> list[float]:
+def _tail_series(double: bool, rough: bool) -> list[float]:
     """Of Mills' ratio over t sqrt(2 pi), in t - 1 where t = 2 / (1 + x / 4). It is smooth up to infinity."""
     from numpy.polynomial import Chebyshev, Polynomial
 
@@ -325,6 +331,6 @@ def _tail_series(double: bool) -> list[float]:
             fraction = x + n / fraction
         return 1 / (fraction * t * math.sqrt(2 * math.pi))
 
-    degree, least = (24, 0) if double else (8, 8 / (4 + _TAIL_END[double]))
+    degree, least = (24, 0) if double else (5 if rough else 8, 8 / (4 + _TAIL_END[double]))
     fitted = Chebyshev.interpolate(np.vectorize(ratio), degree, [least, 2])
     return [float(coefficient) for coefficient in fitted.convert([0, 2], Polynomial).coef]

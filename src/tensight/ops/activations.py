@@ -15,14 +15,15 @@ def _sigmoid(x: k.Value) -> k.Value:
     return k.where(x < 0.0, small, 1.0) / (1.0 + small)
 
 
-def _gelu(x: k.Value) -> k.Value:
-    tail = elementary.gaussian_tail(x)
+def gelu(x: k.Value, rough: bool = False) -> k.Value:
+    """`rough` is for a result that goes straight into half precision."""
+    tail = elementary.gaussian_tail(x, rough)
     return x * k.where(x < 0.0, tail, 1.0 - tail)
 
 
 ACTIVATIONS: dict[str, Callable[[k.Value], k.Value]] = {
     "relu": _relu,
-    "gelu": _gelu,
+    "gelu": gelu,
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "tanh": elementary.tanh,

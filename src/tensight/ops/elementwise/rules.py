@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from tensight import kernel as k
 from tensight.kernel import elementary, trigonometry
-from tensight.ops.activations import ACTIVATIONS
+from tensight.ops.activations import gelu
 
 Rule = Callable[..., k.Value]
 
@@ -155,12 +155,15 @@ RULES: dict[str, Rule] = {
     "copysign": elementary.copysign,
     "where": lambda condition, a, b: k.where(truth(condition), a, b),
     "astype": lambda x: x,
-    "gelu": ACTIVATIONS["gelu"],
+    "gelu": gelu,
+    "half_gelu": lambda x: gelu(x, rough=True),
 }
 _ELEMENTARY = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sinh", "cosh", "tanh", "hypot")
 _TRIGONOMETRIC = ("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2")
 RULES |= {name: getattr(elementary, name) for name in _ELEMENTARY}
 RULES |= {name: getattr(trigonometry, name) for name in _TRIGONOMETRIC}
 
-LABORIOUS = frozenset([*_ELEMENTARY, *_TRIGONOMETRIC, "power", "gelu", "floor_divide", "remainder"])
+LABORIOUS = frozenset(
+    [*_ELEMENTARY, *_TRIGONOMETRIC, "power", "gelu", "half_gelu", "floor_divide", "remainder"]
+)
 """The rules that take dozens of instructions."""

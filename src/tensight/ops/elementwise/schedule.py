@@ -100,6 +100,10 @@ class _Job(NamedTuple):
         return [(number, x) for number, x in enumerate(self.operands) if type(x) is Array]
 
     @property
+    def has_table(self) -> bool:
+        return any(type(operand) is Table for operand in self.operands)
+
+    @property
     def wide(self) -> int:
         """Elements that fit 16 bytes, in the widest array that is not broadcast."""
         size = self.arrays[0][1].size
@@ -191,14 +195,18 @@ class _Job(NamedTuple):
 
     def looks_up(self, axis: Axis) -> bool:
         """Whether a table is read by indices that change along it."""
-        has_table = any(type(operand) is Table for operand in self.operands)
-        return has_table and any(axis.strides[number] for number, _ in self.arrays[self.targets :])
+        return self.has_table and any(axis.strides[number] for number, _ in self.arrays[self.targets :])
 
     def widens(self, axes: list[Axis], lanes: int) -> bool:
         """Several vectors at once pay for small elements, where nothing is gathered and few lanes are wasted."""
         x, v, *_ = axes
         gathers = any(abs(stride) > 2 for stride in x.strides) or self.looks_up(x)
-        is_plain = v.size == 1 and self.layers.strides != (1,) and self.wide >= 4 and not gathers
+        is_plain = (
+            v.size == 1
+            and self.layers.strides != (1,)
+            and self.wide >= (8 if self.has_table else 4)
+            and not gathers
+        )
         return is_plain and 4 * (-x.size % lanes) <= x.size and _elements(axes) >= _FEWEST_FOR_BLOCKS
 
     def streams(self, axes: list[Axis], block: Block) -> bool:

@@ -156,6 +156,8 @@ class Sketch:
             empty([shape[axis] for axis in order], result.dtype, self._device).permuted(back)
             for result in results
         ]
+        if (last := self._nodes[-1]).rule == "gelu" and last.types[-1].itemsize == 2:
+            self._nodes[-1] = last._replace(rule="half_gelu")  # nothing takes it further
         map_into(
             targets, Formula(tuple(self._nodes), tuple(result.number for result in results)), self._sources
         )
