@@ -74,6 +74,11 @@ def test_an_axis_of_size_1_broadcasts(device):
         assert ts.einsum("i,i->", np.float32([1, 2, 3]), np.float32([2])) == 12
 
 
+def test_traces_of_a_batch(device):
+    x = np.random.default_rng(3).integers(-9, 9, (301, 13, 13)).astype("f4")
+    check(ts.einsum("bii->b", ts.asarray(x, device=device)), np.einsum("bii->b", x))
+
+
 def test_diagonals_and_transposes_are_views(device):
     x = ts.ones((4, 4, 3), "f4", device=device)
     assert ts.einsum("iij->ji", x).buffer is x.buffer

@@ -35,7 +35,8 @@ def _multiply(
         for total, product in zip(sums, (x * y for x in own for y in theirs), strict=True):
             total.set(total + product)
 
-    for first in k.loop(0, whole := depth & -lanes, lanes):
+    whole = k.constant(-lanes, lane.dtype) & depth
+    for first in k.loop(0, whole, lanes):
         add(first + lane, None)
     with k.if_(whole < depth):
         add(whole + lane, lane < depth - whole)
@@ -43,7 +44,7 @@ def _multiply(
         if (first_lane := row * width % lanes) == 0:
             totals = k.team.totals([total.get() for total in sums[row * width :][:lanes]])
         column: k.Value = lane - first_lane
-        with k.if_((column >= 0) & (column < k.minimum(width, n - left)) & (top + row < m)):
+        with k.if_((lane >= first_lane) & (column < k.minimum(width, n - left)) & (top + row < m)):
             out[bases[0] + (top + row) * row_strides[0] + left + column] = totals
 
 

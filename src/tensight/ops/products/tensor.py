@@ -1,7 +1,7 @@
 """Products on NVIDIA's tensor cores in one launch, which reads the operands through their strides.
 
 Half precision and float64 go in as they are. A float32 is split on the way into two numbers of 11 bits that have
-its own range, so that nothing needs a scale or a guard. That costs twice what `split` does for each term.
+its own range, so that nothing needs a scale or a guard. Each term costs far more than in `split`.
 """
 
 import math
@@ -38,11 +38,9 @@ def wins(product: Product, epilogue: Epilogue) -> bool:
         return False
     if dtype.itemsize == 2:
         return not (epilogue.is_empty and is_large(product) and _is_aligned(product))
-    if card not in FAST_HALVES:
+    if card not in FAST_HALVES or (dtype == k.f64 and epilogue.activation):  # ours have float32's accuracy
         return False
-    if dtype == k.f64:  # its activations would need more than Triton's functions give
-        return epilogue.activation is None and not is_large(product)
-    return count * m * n * depth < _MUCH_WORK or max(m, n) <= 32
+    return count * m * n * depth < _MUCH_WORK or max(m, n) <= 32 or (min(m, n) <= 32 and depth <= 64)
 
 
 def choose_tile(product: Product) -> Tile:

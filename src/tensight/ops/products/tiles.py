@@ -5,6 +5,7 @@ registers, so that each element that it reads feeds several products.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -54,10 +55,10 @@ class Source(Protocol):
     def put(self, board: k.Ref, first: k.Value, fetched: Sequence[k.Value]) -> None: ...
 
 
-def read(array: k.Ref, starts: Sequence[k.Value], mask: k.Value | None = None) -> list[k.Value]:
+def read(array: k.Ref, starts: Sequence[k.Value]) -> list[k.Value]:
     """A run from each start."""
     aligned = array.dtype.itemsize <= 4
-    return [value for start in starts for value in array.load_wide(start, RUN, aligned=aligned, mask=mask)]
+    return [value for start in starts for value in array.load_wide(start, RUN, aligned=aligned)]
 
 
 def write(board: k.Ref, starts: Sequence[k.Value], values: Sequence[k.Value]) -> None:
@@ -67,7 +68,7 @@ def write(board: k.Ref, starts: Sequence[k.Value], values: Sequence[k.Value]) ->
 
 class Panel:
     """`side` columns of a matrix that has a row of aligned runs for each term. Zeros follow its `terms` rows,
-    and the run that holds the last of its `columns`.
+    and anything may follow its `columns`.
     """
 
     def __init__(
@@ -80,19 +81,18 @@ class Panel:
         self._values, self._pitch, self._terms, self._columns = values, pitch, terms, columns
 
     def fetch(self, first: k.Operand) -> list[k.Value]:
-        values = []
-        for place in self._places:
-            term, column = first + place // self.side, place % self.side
-            exists = (term < self._terms) & (column < self._columns)
-            values += read(self._values, [term * self._pitch + column], exists)
-        return values
+        """Places are clamped, not masked: WebGPU applies a mask by waiting for the load."""
+        last = (self._columns - 1) // RUN * RUN
+        rows = (k.minimum(first + place // self.side, self._terms - 1) for place in self._places)
+        columns = (k.minimum(place % self.side, last) for place in self._places)
+        return read(self._values, [row * self._pitch + at for row, at in zip(rows, columns, strict=True)])
 
     def put(self, board: k.Ref, first: k.Value, fetched: Sequence[k.Value]) -> None:
-        whole = len(self._places) - self._is_ragged
-        write(board, self._places[:whole], fetched)
-        if self._is_ragged:
-            with k.if_(self._places[-1] < self._size):
-                write(board, self._places[-1:], fetched[-RUN:])
+        for number, place in enumerate(self._places):
+            exists = place // self.side < self._terms - first
+            run = [k.where(exists, value, 0) for value in fetched[number * RUN :][:RUN]]
+            with k.if_(place < self._size) if self._is_ragged else nullcontext():
+                write(board, [place], run)
 
 
 def add_product(total: k.Value, a: k.Value, b: k.Value) -> k.Value:

@@ -29,6 +29,7 @@ from tensight.ops.search.layout import (
 _TENSOR_SCREEN = TritonKernel("tensight.ops.search.screen_triton", "screen")
 _SCRATCH_BYTES = 96 << 20  # for each of the keys, the queries' codes and the targets' codes
 _FEWEST_STREAMS = 16  # the more there are, the more rarely one overflows, and the less it costs
+_STREAMS_A_NEIGHBOUR = 16  # on a GPU, where all wait for the one team that goes through a whole stream
 _MOST_STREAMS = 512
 
 
@@ -172,7 +173,8 @@ class Search:
             filling = device.parallelism // 16 // blocks  # two workgroups on each multiprocessor
         else:
             filling = ceil_div(8 * device.parallelism, blocks)
-        streams = min(max(_FEWEST_STREAMS, filling * scheme.classes, 2 * wanted), _MOST_STREAMS)
+        roomy = wanted * (_STREAMS_A_NEIGHBOUR if device.target.is_gpu else 2)
+        streams = min(max(_FEWEST_STREAMS, filling * scheme.classes, roomy), _MOST_STREAMS)
         # At worst the settling team goes through a whole panel, twice across each group.
         groups = device.loop_limit * 2 // 3 // (2 * scheme.width // device.target.lanes + 2 * GROUP)
         tiles = max(1, min(ceil_div(targets, tile), self._most_rows // tile, groups // scheme.classes))
