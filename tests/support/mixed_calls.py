@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import tensight as ts
+from tensight.array import replay
 from tensight.backends import get_device
 
 WIDTH = 16
@@ -82,11 +83,13 @@ def run(name, count):
     kinds = _operands(device)
     # A host array's trip to a GPU and back takes ten times as long as another call.
     weights = [1 if str(x.device) == "cpu" else 16 for x in kinds]
+    # They also have plans of their own, which would otherwise still be piling up at the end.
+    on_host = [(call, kinds[1], 1) for call in CALLS for _ in range(replay.PLANS_KEPT)]
     while made < count:
-        call, (x,) = rng.choice(CALLS), rng.choices(kinds, weights)
+        # Repeats are what turn a call into a graph.
+        drawn = rng.choice(CALLS), *rng.choices(kinds, weights), rng.choice([1, 1, 5, 40])
+        call, x, repeats = on_host.pop() if on_host else drawn
         a, b = (x[: rng.randrange(256, _ROWS)] for _ in range(2))
-        # Repeats are what turn a call into a shortcut and a graph.
-        repeats = rng.choice([1, 5, 12])
         with ts.on(device) if str(x.device) == "cpu" != name else nullcontext():
             for _ in range(repeats):
                 call(a, b)
