@@ -141,6 +141,14 @@ def test_running_out_of_room_loses_nothing(device, monkeypatch):
     assert_same(extract(PHOTO, device), expected)
 
 
+def test_room_for_very_many_features_fits_a_binding(minimal_webgpu):
+    expected, image = extract(PHOTO, minimal_webgpu), ts.asarray(PHOTO, device=minimal_webgpu)
+    (tiles,) = pipeline.batches(301, 250, minimal_webgpu.window_limit)
+    options = {"extrema": 1 << 15, "features": 1 << 15, "wanted": None, "contrast": pipeline.CONTRAST}
+    padded, counts = pipeline._run_batch(image, None, None, tiles=tiles, **options)
+    np.testing.assert_allclose(np.asarray(padded.descriptors[: counts[-1]]), expected.descriptors, atol=1e-3)
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (3, 500), (7, 7), (100, 100)])
 def test_blank_and_tiny_images_have_no_features(device, shape):
     found = extract(np.full(shape, 77, np.uint8), device)

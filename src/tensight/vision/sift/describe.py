@@ -17,6 +17,7 @@ _SIDE = (_CELLS + 1) * _PER_CELL  # a cell draws on samples as far as its neighb
 _FALLOFF = -0.5 / (_PER_CELL * _CELLS / 2) ** 2
 _LARGEST_SHARE = 0.2
 _PARTS = {"cpu": 1, "cuda": 4, "webgpu": 4}  # items that share a band of samples; a GPU needs many
+_MOST_SHARED_BYTES = 256 << 20  # of their sums
 
 
 class _Chosen(NamedTuple):
@@ -109,6 +110,8 @@ def _place(keypoints: k.Ref, shapes: k.Ref, chosen: _Chosen, scene: Scene) -> No
 def describe(scene: Scene, oriented: Oriented, picks: Array | None, live: Array, capacity: int) -> Features:
     """The features of the first `live[0]` oriented spots, or picks of them, padded to `capacity`."""
     device, parts = live.device, _PARTS[live.device.kind]
+    if capacity * 2 * parts * WIDTH * 4 > min(_MOST_SHARED_BYTES, device.window_limit):
+        parts = 1  # so many keypoints are items enough
     chosen = _Chosen(oriented.spots, oriented.turns, picks, live, capacity)
     shares, descriptors, keypoints, shapes = (
         empty(shape, k.f32, device)
