@@ -162,6 +162,7 @@ def _holders(source: Array, axis: int) -> tuple[Crew, int | None] | None:
         is_along
     ):  # each member has several loads in flight, and there are enough members to read a run of memory
         size, spacing = max(pieces // min(most // 2, 8), min(pieces // (2 if width > 1 else 4), 8), 1), 1
+        size = min(size, max(pieces // (most // 2), lines.WARP))  # one warp needs no barrier
         size = max(min(size, _USUAL_CREW), pieces // most)
     else:  # as few members as keep the device busy, and fewer lines to a workgroup as they grow
         size = max(min(lines.busy(source.device, source.size // length), pieces // 4), pieces // most, 1)

@@ -20,13 +20,16 @@ from tensight.ops.linalg.scaling import scale_for, top_magnitude
 from tensight.ops.linalg.workgroup import ORDER_STEP, SHARED_BYTES, WARP, odd_pitch, poll, sized, total
 from tensight.ops.rounding import round_up
 
-_ROW_BYTES = 512  # what an item's registers hold beside its work
+_LARGEST_ON_CUDA = {
+    k.f32: 128,
+    k.f64: 96,
+}  # a longer row spills so much from the registers that cuSOLVER wins
 _LARGEST_ON_WEBGPU = 64  # more would not fit its shared memory
 _COARSE_FROM, _COARSE_STEP = 64, 8  # the larger orders take seconds to compile
 
 
 def largest_order(dtype: k.DType, kind: str) -> int:
-    return _ROW_BYTES // dtype.itemsize if kind == "cuda" else _LARGEST_ON_WEBGPU
+    return _LARGEST_ON_CUDA[dtype] if kind == "cuda" else _LARGEST_ON_WEBGPU
 
 
 class _PairSums:
