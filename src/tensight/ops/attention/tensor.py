@@ -8,7 +8,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel, hint
 from tensight.ops.attention.problem import LEVELS, Problem, distinct, launches
-from tensight.ops.rounding import ceil_div, power_of_two
+from tensight.ops.rounding import ceil_div, power_of_two, round_up
 from tensight.ops.shapes import broadcast
 
 _MODULE = "tensight.ops.attention.tensor_triton"
@@ -22,7 +22,6 @@ class Tile(NamedTuple):
     """Keys."""
     num_warps: int
     num_stages: int
-    maxnreg: int | None = None
 
 
 def _whole(size: int) -> int:
@@ -45,7 +44,7 @@ def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, 
     elif row_bytes > 256:
         tile = Tile(64, 32 if split and keys > 64 and row_bytes > 320 else 64, 4, 2)
     elif 64 < keys < 512 and heads * queries >= 4 * device.parallelism:  # narrow tiles waste less on the last
-        tile = Tile(128, 32, 4, 3)
+        tile = Tile(128 if round_up(queries, 128) == round_up(queries, 64) else 64, 32, 4, 3)
     else:
         tile = Tile(64, 64, 4, 3)
     down, across = min(tile.down, _whole(queries)), min(tile.across, _whole(keys))

@@ -6,7 +6,7 @@ from tensight import kernel as k
 from tensight.array import Array, empty
 from tensight.ops.copy import copy_into
 from tensight.ops.products.form import ADDED_IN_A_ROW, Epilogue, Product, held_type, store_finished
-from tensight.ops.products.tiles import RUN, Item, Panel, Tiling, has_many_registers, launch_tiles
+from tensight.ops.products.tiles import RUN, Item, Panel, Tiling, launch_tiles
 from tensight.ops.rounding import ceil_div, round_up
 
 
@@ -58,7 +58,9 @@ def choose_tiling(product: Product) -> Tiling:
         return Tiling(8, 8, 4, 4, chunk)
     if min(m, n) <= 64 or count * m * n < 512 * device.parallelism or chunk < 16:
         return Tiling(16, 16, 4, 4, chunk)
-    return Tiling(16, 8, 8, 16, chunk, 8) if has_many_registers(device) else Tiling(16, 16, 8, 8, chunk, 8)
+    # NVIDIA's cards give an item 255 registers, and some others half as many.
+    is_roomy = device.kind == "cuda" or "NVIDIA" in device.description
+    return Tiling(16, 8, 8, 16, chunk, 8) if is_roomy else Tiling(16, 16, 8, 8, chunk, 8)
 
 
 def _in_runs(array: Array) -> Array:

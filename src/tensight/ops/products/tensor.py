@@ -19,7 +19,7 @@ from tensight.ops.rounding import ceil_div, power_of_two, round_up
 _KERNEL = TritonKernel("tensight.ops.products.tensor_triton", "multiply")
 FAST_HALVES = (80, 90, 100, 103)
 """On other cards, three narrow products cost more than one in float32."""
-_MUCH_WORK = 1 << 29  # multiply-adds
+_MOST_WIDE_WORK = 450_000_000  # multiply-adds of float32 or float64, padding included
 _LONGEST_SIDES = {2: 128, 4: 32, 8: 64}  # of a tile, by an element's bytes
 
 
@@ -40,7 +40,9 @@ def wins(product: Product, epilogue: Epilogue) -> bool:
         return not (epilogue.is_empty and is_large(product) and _is_aligned(product))
     if card not in FAST_HALVES or (dtype == k.f64 and epilogue.activation):  # ours have float32's accuracy
         return False
-    return count * m * n * depth < _MUCH_WORK or max(m, n) <= 32 or (min(m, n) <= 32 and depth <= 64)
+    tile = choose_tile(product)
+    work = count * math.prod(map(round_up, (m, n, depth), tile[:3]))
+    return work < _MOST_WIDE_WORK or max(m, n) <= 32 or (min(m, n) <= 32 and depth <= 64)
 
 
 def choose_tile(product: Product) -> Tile:
@@ -60,7 +62,7 @@ def choose_tile(product: Product) -> Tile:
     return Tile(height, width, chunk, warps, 3 if is_staged else 1)
 
 
-def is_large(product: Product, fewest_terms: int = _MUCH_WORK) -> bool:
+def is_large(product: Product, fewest_terms: int = 1 << 29) -> bool:
     """Preparing moves each operand several times, so it pays only where each element has much to do."""
     count, m, n, depth = product.sizes
     return count * m * n * depth >= fewest_terms and depth >= 64 and m * n >= 96 * (m + n)

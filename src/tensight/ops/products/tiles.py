@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tensight import kernel as k
 from tensight.array import launch
-from tensight.backends import Device
 from tensight.ops.rounding import ceil_div
 
 RUN = 4
@@ -167,11 +166,6 @@ class Item:
 @cache
 def _kernel(function: Callable[..., None], items: int) -> k.Kernel:
     return k.kernel(block=(items, 1), padded=True)(function)
-
-
-def has_many_registers(device: Device) -> bool:
-    """Whether an item can hold 128 sums. NVIDIA's cards give it 255 registers, and some others half as many."""
-    return device.kind == "cuda" or "NVIDIA" in device.description
 
 
 def launch_tiles(

@@ -9,7 +9,7 @@ from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel
 from tensight.ops.compaction import find_items, is_set
 from tensight.ops.copy import copy, copy_into, zero_counters
-from tensight.ops.products.tiles import RUN, Tiling, has_many_registers, launch_tiles
+from tensight.ops.products.tiles import RUN, Tiling, launch_tiles
 from tensight.ops.rounding import ceil_div, power_of_two, round_up
 from tensight.ops.search import codes, screen, settle
 from tensight.ops.search.layout import (
@@ -50,9 +50,7 @@ def tensor_tile(device: Device, dimensions: int) -> TensorTile:
 
 
 def portable_tiling(device: Device) -> Tiling:
-    if device.software:
-        return Tiling(8, 4, 4, GROUP)
-    return Tiling(8, 16, 16, GROUP) if has_many_registers(device) else Tiling(16, 16, 8, GROUP, unroll=8)
+    return Tiling(8, 4, 4, GROUP) if device.software else Tiling(16, 16, 8, GROUP, unroll=16)
 
 
 def _choose_scheme(device: Device, metric: Metric, dtype: k.DType, width: int) -> Scheme:
