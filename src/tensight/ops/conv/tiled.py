@@ -42,6 +42,7 @@ class _Verdicts(NamedTuple):
     data: Any
     stride: Any
     tiles: Any
+    workgroups: Any
 
     def fails(self, image: k.Value) -> Any:
         return self.data[image * self.stride] != 1
@@ -182,7 +183,7 @@ def _tiled(
 
     images = sizes.pixels // area
     with k.if_((images > _FEW_IMAGES) | any_fails(0, k.minimum(images, _FEW_IMAGES))):
-        for tile in k.loop(k.position()[1], verdicts.tiles, _MENDERS):
+        for tile in k.loop(k.position()[1], verdicts.tiles, verdicts.workgroups):
             first = tile // panels * count
             with k.if_(any_fails(first // area, ceil_div(k.minimum(first + count, sizes.pixels), area))):
                 multiply(tile)
@@ -203,7 +204,7 @@ def run(job: Job, weights: Array, verdicts: Array | None = None) -> None:
     tiles = ceil_div(pixels * job.ending.side**2, _PIXELS) * job.groups * weights.shape[1]
     launch(
         _tiled, (_ITEMS, tiles if verdicts is None else min(tiles, _MENDERS)), planes(out), planes(x), weights,
-        job.bias, None if verdicts is None else _Verdicts(verdicts, verdicts.strides[0], tiles),
+        job.bias, None if verdicts is None else _Verdicts(verdicts, verdicts.strides[0], tiles, _MENDERS),
         _Sizes(job.top, job.left, job.channels, job.outputs, job.groups, pixels),
         stencil=job.stencil, form=form, ending=job.ending,
     )  # fmt: skip
