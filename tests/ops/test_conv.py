@@ -137,6 +137,7 @@ LARGE = [
     Layer((1, 64, 190, 250), 64, activation="relu"),
     Layer((3, 32, 90, 70), 128, layout=LAST),
     Layer((1, 64, 150, 130), 128, pool=True, layout=LAST, dtype="f2"),
+    Layer((1, 20, 250, 260), 136, layout=LAST, dtype="f2"),
 ]
 WINOGRAD = [
     Layer((2, 70, 29, 110), 75, padding=((0, 2), (3, 0)), activation="relu"),
@@ -422,7 +423,7 @@ def test_kernels_compile_for_cuda_and_fit_the_card(capability, shared_memory):
     pytest.importorskip("cupy")
     pytest.importorskip("triton")
     device = CompileForCuda(capability)
-    for layer in (FEW_CHANNELS[1], LARGE[1], LARGE[2]._replace(pool=False)):
+    for layer in (FEW_CHANNELS[1], LARGE[1], LARGE[2]._replace(pool=False), LARGE[3]):
         layer.run(device, *layer.draw())
     SMALL[-1].run(device, *SMALL[-1].draw(), "small")
     if tensor.takes(device, np.dtype("f8")):

@@ -137,9 +137,13 @@ def _tile(job: Job, depth: int) -> Tile:
     chunk = math.gcd(32 if halved else 64, depth, _padded(job.channels) if job.channels > 16 else 0)
     if job.out.dtype == k.f64:
         return Tile((64 if panel > 32 else 128) // side, panel, 16)
-    if job.out.size * side**2 < 128 * 64 * job.out.device.parallelism // 16:
+    waves = job.out.size * side**2 / (128 * 64 * job.out.device.parallelism // 16)
+    if waves < 1:
         return Tile(64, panel, chunk)
     if round_up(job.outputs, panel) % 128 or (halved and side == 2):
+        is_heavy = job.outputs > 128 and job.stencil.taps > 1 and waves >= 4
+        if is_heavy and not halved and (side, chunk) == (1, 32):
+            return Tile(256, panel, chunk, 8, 4)  # more pixels share each load of the weights
         return Tile(128 // side, panel, chunk)
     return Tile(64 if halved else 128 // side, 128, chunk)
 

@@ -14,7 +14,7 @@ WIDEST_VECTOR_STRIDE = 4
 _FEWEST_OUTPUTS = 4  # enough to pay for working out an item's position
 _ENOUGH_BYTES = 32  # on a GPU, reading so many pays for it too
 _ITEMS_A_TEAM = 16
-_MOST_STORES = 8  # in a tile's row on a GPU; each more scatters a warp's stores further
+_MOST_STORES = 4  # in a tile's row on a GPU; each more scatters a warp's stores further
 
 
 class Side(NamedTuple):
