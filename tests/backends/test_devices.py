@@ -7,6 +7,7 @@ import pytest
 
 import tensight as ts
 from support import processes
+from support.devices import required
 from support.neighbours import check_nearest, descriptors
 from tensight import backends
 from tensight.backends.cuda.compiler import Cubin
@@ -161,3 +162,14 @@ def test_the_pool_keeps_to_its_limit_and_empties_itself_before_giving_up():
     assert held == [lease.block.size]
     with pytest.raises(MemoryError):
         pool.take(10)
+
+
+def test_keeping_results_does_not_move_a_program_s_scratch(monkeypatch):
+    x = ts.ones(50, "float32", device=required("webgpu"))
+    chain, bound = ts.compile(lambda x: (((x + 1) * 2 + 3) * 4).copy()), []
+    kept = [chain(x)]
+    create = x.device._gpu.create_bind_group
+    monkeypatch.setattr(x.device._gpu, "create_bind_group", lambda **how: bound.append(0) or create(**how))
+    kept += [chain(x) for _ in range(10)]
+    assert len(bound) == 10  # only the last step's, which writes the result
+    assert {result.tolist()[0] for result in kept} == {28}

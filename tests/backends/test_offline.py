@@ -49,7 +49,7 @@ def test_portable_kernels_compile_as_cuda(nvrtc):
     device = CompileForCuda(75, tensor_cores=False)
     search(device)
     extract(device)
-    assert {"screen_kernel", "blur_kernel", "gather_votes_kernel"} <= {cubin.name for cubin in device.built}
+    assert {"by_tiles_kernel", "blur_kernel", "gather_votes_kernel"} <= {cubin.name for cubin in device.built}
 
 
 @pytest.mark.parametrize(

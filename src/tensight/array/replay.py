@@ -36,7 +36,8 @@ class Plan(NamedTuple):
         for array, source in zip(self.arrays, self.sources, strict=True):
             buffer, offset = array.buffer, array.offset
             if source is not None and source >= count:
-                fresh = Buffer(program.device, buffer.nbytes, handles[source], owners[source - count])
+                back = source - count - program.outputs
+                fresh = Buffer(program.device, buffer.nbytes, handles[back], owners[back])
                 buffer = buffers.setdefault(buffer, fresh)
             elif source is not None:
                 whole = inputs()[source]

@@ -44,14 +44,14 @@ def _fetcher(like: Array) -> foreign.Restorer:
 
 
 def _to_fresh(plan: replay.Plan, kind: foreign.Kind) -> _Route:
-    run, first, outline = plan.program.run, plan.sources[0] or 0, plan.outline
+    run, first, outline = plan.program.run, -plan.program.outputs, plan.outline
     restorers = [_fetcher(x) if type(x) is replay.Fetched else kind.restorer(x) for x in plan.arrays]
     if put_together(outline, iter(restorers)) is restorers[0]:
         restore = restorers[0]
-        return lambda handles, _, __: restore(run(handles)[0], handles[first])
+        return lambda handles, _, __: restore(run(handles)[-1], handles[-1])
 
     def route(handles: list[Any], *_: Any) -> Any:
-        parts = zip(restorers, run(handles), handles[first:], strict=False)
+        parts = zip(restorers, run(handles)[first:], handles[first:], strict=True)
         return put_together(outline, (restore(owner, handle) for restore, owner, handle in parts))
 
     return route

@@ -25,7 +25,7 @@ class Program:
         outputs: Sequence[Buffer],
         read: Buffer | None = None,
     ) -> None:
-        self.device, self.is_idle = device, not steps
+        self.device, self.is_idle, self.outputs = device, not steps, len(outputs)
         spans: dict[Buffer, tuple[int, int]] = {}  # the first and last step to use each buffer
         for number, step in enumerate(steps):
             for arg in step.args:
@@ -33,17 +33,17 @@ class Program:
                     spans[arg.memory] = (spans.get(arg.memory, (number,))[0], number)
         self._constants = [buffer for buffer in spans if buffer.handle is not None]
         self._constant_handles = [buffer.handle for buffer in self._constants]
-        places = {buffer: (slot, 0) for slot, buffer in enumerate([*inputs, *outputs])}
-        scratch = {
-            buffer: span for buffer, span in spans.items() if buffer not in places and buffer.handle is None
-        }
-        spots, sizes = place_scratch(scratch, device.addressed)
-        places |= {buffer: (len(places) + number, start) for buffer, (number, start) in spots.items()}
-        first = len(inputs) + len(outputs) + len(sizes)
-        places |= {buffer: (slot, 0) for slot, buffer in enumerate(self._constants, first)}
+        named = {*inputs, *outputs, *self._constants}
+        spots, sizes = place_scratch(
+            {x: span for x, span in spans.items() if x not in named}, device.addressed
+        )
+        # Scratch is taken first, so it stays where it was when a caller keeps results. Bindings then mostly hold.
+        fresh = [*(Buffer(device, size) for size in sizes), *outputs]
+        places = {buffer: (slot, 0) for slot, buffer in enumerate([*inputs, *self._constants, *fresh])}
+        places |= {buffer: (places[fresh[number]][0], start) for buffer, (number, start) in spots.items()}
         self._allocators = [
             (*(device.readable(x.nbytes) if x is read else device.allocator(x.nbytes, x.owner)), x.nbytes)
-            for x in (*outputs, *(Buffer(device, size) for size in sizes))
+            for x in fresh
         ]
 
         def placed(window: Window) -> Window:
@@ -62,8 +62,9 @@ class Program:
             )
 
     def run(self, handles: list[Any]) -> list[Any]:
-        """Run on the inputs' handles. Returns the owners of fresh outputs first, and their handles are appended."""
+        """Run on the inputs' handles. The outputs' handles are appended, and their owners end the list returned."""
         owners = []
+        handles += self._constant_handles
         for take, handle_of, nbytes in self._allocators:
             try:
                 owner = take()
@@ -72,7 +73,6 @@ class Program:
                 raise
             owners.append(owner)
             handles.append(handle_of(owner))
-        handles += self._constant_handles
         for run in self._runs:
             run(handles)
         return owners

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from tensight.backends.device import Allocator, Buffer, Bytes, Dense, Device, DeviceError, Step
-from tensight.backends.pool import Lease, Pool, size_class
+from tensight.backends.pool import Pool, size_class
 from tensight.backends.webgpu.access import Access, fork_guard, is_loss
 from tensight.backends.webgpu.dispatches import ALIGNMENT, Dispatches, Place, Shader
 from tensight.backends.webgpu.queue import Queue
@@ -89,29 +89,28 @@ class WebGpuDevice(Device):
         return shader
 
     def _create(self, size: int) -> Any:
-        try:
-            return self._gpu.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
-        except wgpu.GPUError as error:
-            if is_loss(error):
-                raise
-            raise MemoryError from None
+        if size > self.buffer_limit:
+            raise MemoryError
+        with self._in_use:
+            try:
+                return self._gpu.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
+            except wgpu.GPUError as error:
+                if is_loss(error):
+                    raise
+                raise MemoryError from None
 
     def _destroy(self, buffer: Any) -> None:
-        self._queue.submit()  # unsubmitted work may still name it
-        buffer.destroy()
+        with self._in_use:
+            self._queue.submit()  # unsubmitted work may still name it
+            buffer.destroy()
 
     def out_of_memory(self, nbytes: int) -> MemoryError:
         limit = f"; its max-buffer-size limit is {self.buffer_limit:,}" * (nbytes > self.buffer_limit)
         return MemoryError(f"{super().out_of_memory(nbytes)}{limit}")
 
     def allocator(self, nbytes: int, like: Dense | None = None) -> Allocator:
-        def take() -> Lease:
-            if nbytes > self.buffer_limit:
-                raise MemoryError
-            with self._in_use:
-                return self._pool.take(min(size_class(nbytes), self.buffer_limit))
-
-        return take, lambda lease: Place(lease.block)
+        size = max(nbytes, min(size_class(nbytes), self.buffer_limit))
+        return partial(self._pool.take, size), lambda lease: Place(lease.block)
 
     def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.nbytes)
