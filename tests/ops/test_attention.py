@@ -59,6 +59,13 @@ def test_wide_heads_of_half_precision(cupy, head):
     )
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize("head", [40, 80])
+@pytest.mark.parametrize(("queries", "keys"), [(37, 40), (37, 100), (100, 40), (65, 65)])
+def test_many_short_heads_that_are_no_power_of_two(cupy, queries, keys, head, dtype):
+    check_attention("cuda", *draw(13, (300, queries, head), *[(300, keys, head)] * 2, dtype=dtype))
+
+
 def test_batches_broadcast_and_any_strides_do(device):
     q, k, v, mask = draw(3, (2, 1, 3, 1, 2, 20, 16), (4, 1, 2, 1, 9, 16), (9, 16), (2, 4, 1, 1, 2, 1, 9))
     rng = np.random.default_rng(4)

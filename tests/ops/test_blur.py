@@ -34,3 +34,17 @@ def test_each_layer_is_a_blur_of_the_mirrored_source(device, scale, left, top):
         expected = expected[(20 + top) * scale :, (pad + left) * scale :][:rows, :pitch]
         once_mirrored = (2 * source.shape[1] - 10 - left) * scale
         np.testing.assert_allclose(layer[:, :once_mirrored], expected[:, :once_mirrored], atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 40), (40, 3)])
+def test_a_source_smaller_than_the_filter_is_never_read_past(device, shape, scale):
+    surrounded, inside = (
+        np.full((100, 100), np.nan, np.float32),
+        np.s_[30 : 30 + shape[0], 30 : 30 + shape[1]],
+    )
+    surrounded[inside] = 1
+    layers = empty((len(SIGMAS), 22, 96), k.f32, get_device(device))
+    filters = tuple(gaussian(sigma, enlarge=scale == 2) for sigma in SIGMAS)
+    blur_into(layers, from_host(surrounded, layers.device)[inside], filters, -7, -5)
+    np.testing.assert_allclose(np.asarray(layers), 1, atol=1e-6)

@@ -28,13 +28,17 @@ def _whole(size: int) -> int:
     return max(16, power_of_two(size))
 
 
-def _width(head: int) -> int:
-    """The least multiple of 16 that holds a head, and is the sum of at most two powers of two."""
-    return next(width for width in range(16, 257, 16) if width >= head and width.bit_count() <= 2)
+def _width(head: int, queries: int, keys: int) -> int:
+    """The least multiple of 16 that holds a head, and is the sum of at most two powers of two.
+
+    Short sequences keep to one power. In two pieces, Triton 3.6's kernel for a single float32 tile is wrong on sm_90.
+    """
+    pieces = 2 if min(queries, keys) > 64 else 1
+    return next(width for width in range(16, 257, 16) if width >= head and width.bit_count() <= pieces)
 
 
 def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, split: bool) -> Tile:
-    row_bytes = _width(head) * (4 if split else 2)
+    row_bytes = _width(head, queries, keys) * (4 if split else 2)
     # Hopper has 227 KiB of shared memory, and other cards 99 or more.
     row_bytes *= 1 if device.tensor_cores == 90 else 2
     if row_bytes > 512:
@@ -97,9 +101,9 @@ def _split(keys: Array, values: Array, across: int, sizes: dict[str, int]) -> li
     return [broadcast("attention", x, (*batch, *x.shape[-2:])) for x in results]
 
 
-def _is_worth_describing(array: Array) -> bool:
+def _is_worth_describing(array: Array, width: int) -> bool:
     """Whether Hopper should copy the tiles of some keys or values itself, which takes a while to set up."""
-    (length, head), itemsize = array.shape[-2:], array.dtype.itemsize
+    length, itemsize = array.shape[-2], array.dtype.itemsize
     steps = (
         stride * itemsize for size, stride in zip(array.shape[:-1], array.strides, strict=False) if size > 1
     )
@@ -107,7 +111,7 @@ def _is_worth_describing(array: Array) -> bool:
     return (
         array.device.tensor_cores == 90
         and itemsize == 2
-        and _width(head) == 128
+        and width == 128
         and 512 <= length < 2**31
         and is_aligned
     )
@@ -120,12 +124,15 @@ def attend(problem: Problem, scale: float, causal: bool) -> None:
     tile = choose_tile(
         problem.out.device, math.prod(problem.out.shape[:-2]), count, length, max(head, value_head), is_split
     )
-    sizes = {"head": head, "width": _width(head), "value_head": value_head, "value_width": _width(value_head)}
+    width, value_width = (_width(size, count, length) for size in (head, value_head))
+    sizes = {"head": head, "width": width, "value_head": value_head, "value_width": value_width}
     blocks = ceil_div(count, tile.down)
     ahead = is_split and blocks > 1  # each tile is used several times, so it is split once, beforehand
     halves = _split(problem.keys, problem.values, tile.across, sizes) if ahead else [None, None]
     constants: dict[str, Any] = tile._asdict() | sizes
-    constants["described"] = _is_worth_describing(problem.keys) and _is_worth_describing(problem.values)
+    constants["described"] = all(
+        map(_is_worth_describing, (problem.keys, problem.values), (width, value_width))
+    )
     for views in launches([*problem, *halves]):
         heads, *levels = _batch(views)
         launch(

@@ -80,7 +80,8 @@ def _reach_and_width(filters: Sequence[Filter], patch: _Patch, target: k.Target)
 
 
 def _mirror(at: k.Value, size: k.Value) -> k.Value:
-    return k.maximum(k.minimum(k.maximum(at, -1 - at), 2 * size - 1 - at), 0)
+    """Past one reflection it stays at the far edge."""
+    return k.clamp(k.minimum(k.maximum(at, -1 - at), 2 * size - 1 - at), 0, size - 1)
 
 
 def _filtered(line: Sequence[k.Value], at: int, filters: Sequence[Filter]) -> list[list[k.Value]]:
