@@ -58,7 +58,7 @@ def _checker(stages: tuple[Stage, ...], x: np.ndarray) -> Callable[[np.ndarray],
 
     def check(found: np.ndarray) -> str:
         error = np.linalg.norm(found[0, :, :side, :side] - expected) / np.linalg.norm(expected)
-        require(error <= 1e-5, f"relative error {error:.1e}")
+        require(error <= (5e-3 if x.dtype == np.float16 else 1e-5), f"relative error {error:.1e}")
         return f"relative error {error:.1e}"
 
     return check
@@ -72,7 +72,7 @@ def _torch(
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
 
     def moved(array: np.ndarray) -> Any:
-        tensor = torch.from_numpy(array).to(native)
+        tensor = torch.from_numpy(array.astype(x.dtype)).to(native)
         return tensor.to(memory_format=getattr(torch, form)) if array.ndim == 4 else tensor
 
     image, weights = moved(x), [tuple(map(moved, _weights(stage, n))) for n, stage in enumerate(stages)]
@@ -106,8 +106,10 @@ def _onnx_runtime(stages: tuple[Stage, ...], x: np.ndarray, check: Any) -> Conte
     return Contestant(partial(chain(x.shape, nodes), x), check)
 
 
-def _contest(stages: tuple[Stage, ...], shape: tuple[int, ...], layout: str, device: Device) -> Contest:
-    x, last = np.random.default_rng(0).random(shape, np.float32), layout == "channels_last"
+def _contest(
+    stages: tuple[Stage, ...], shape: tuple[int, ...], layout: str, dtype: str, device: Device
+) -> Contest:
+    x, last = np.random.default_rng(0).random(shape, np.float32).astype(dtype), layout == "channels_last"
     check, native = _checker(stages, x), native_device(device)
     image = ts.ascontiguousarray(ts.asarray(x.transpose(0, 2, 3, 1) if last else x, device=str(device)))
     ours = Contestant(
@@ -120,13 +122,21 @@ def _contest(stages: tuple[Stage, ...], shape: tuple[int, ...], layout: str, dev
         peers["PyTorch, channels last"] = partial(_torch, stages, x, check, native, "channels_last")
     if device.kind == "cuda":
         peers["torch.compile"] = partial(_torch, stages, x, check, native, "contiguous_format", True)
+        peers["torch.compile, channels last"] = partial(
+            _torch, stages, x, check, native, "channels_last", True
+        )
     if native == "cpu":
         peers["ONNX Runtime"] = partial(_onnx_runtime, stages, x, check)
     return Contest(ours, peers)
 
 
 def _row(
-    stages: tuple[Stage, ...], size: tuple[int, int, int], layout: str, target: Any, device: Device
+    stages: tuple[Stage, ...],
+    size: tuple[int, int, int],
+    layout: str,
+    target: Any,
+    device: Device,
+    dtype: str = "float32",
 ) -> Row:
     (batch, height, width), operations = size, 0
     for stage in stages:
@@ -134,8 +144,9 @@ def _row(
         height, width = height >> stage.pool, width >> stage.pool
     part = "encoder" if stages == ENCODER else "encoder and descriptor head"
     name = f"SuperPoint {part}, {'x'.join(map(str, size))}, {layout}"
-    build = partial(_contest, stages, (batch, 1, *size[1:]), layout, device)
-    return Row(name, build, Work(operations, 4 * int(np.prod(size))), target)
+    name += "" if dtype == "float32" else f", {dtype}"
+    build = partial(_contest, stages, (batch, 1, *size[1:]), layout, dtype, device)
+    return Row(name, build, Work(operations, np.dtype(dtype).itemsize * int(np.prod(size)), dtype), target)
 
 
 def rows(device: Device) -> Iterator[Row]:
@@ -146,4 +157,6 @@ def rows(device: Device) -> Iterator[Row]:
         target = Target(3, 6) if device.kind == "cuda" else Target(0.35, 1)
     for layout in ("channels_first", "channels_last"):
         yield _row(stages, size, layout, target, device)
+        if device.kind == "cuda":
+            yield _row(stages, size, layout, Target(1, 2), device, "float16")
     yield _row(stages, (2, 301, 413), "channels_first", None, device)

@@ -37,9 +37,11 @@ def test_memory_is_flat_on_the_cpu():
 
 
 @pytest.mark.parametrize("name", ["cuda", "webgpu"])
-def test_memory_is_flat_over_100_000_calls_on_a_gpu(name):
+def test_memory_is_flat_over_100_000_calls_on_a_gpu(name, monkeypatch, tmp_path):
     if required(name).software:
         pytest.skip("a software adapter would take too long")
+    # With nearly all kernels cached, a compiler would first be loaded late, and take tens of megabytes.
+    monkeypatch.setenv("TENSIGHT_CACHE_DIR", str(tmp_path))
     check_flat(name, 100_000, 64)
 
 

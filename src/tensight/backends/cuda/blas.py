@@ -4,7 +4,7 @@ import ctypes
 import threading
 from ctypes import byref, c_double, c_float, c_longlong, c_void_p
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from tensight.backends.device import Device, DeviceError
 from tensight.kernel import DType, f64
@@ -32,16 +32,17 @@ def _check(status: int) -> None:
         )
 
 
-def _handle(device: Device) -> c_void_p:
+def _handle(device: Device) -> Any:
     """This thread's handle for the device, on the current stream."""
-    handle, stream = vars(_handles).get(str(device.index), (None, None))
+    handles: dict[Any, Any] = _handles.__dict__
+    handle, stream = handles.get(device.index, (None, None))
     if handle is None:
         _check(_library().cublasCreate_v2(byref(handle := c_void_p())))
         _check(_library().cublasSetMathMode(handle, _NO_REDUCED_PRECISION_SUMS))
     if stream != (now := device.stream()):
         _check(_library().cublasSetStream_v2(handle, c_void_p(now)))
-        vars(_handles)[str(device.index)] = handle, now
-    return cast(c_void_p, handle)
+        handles[device.index] = handle, now
+    return handle
 
 
 class Matrices(NamedTuple):

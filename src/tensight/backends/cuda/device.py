@@ -191,19 +191,20 @@ class CudaDevice(Device):
         return cupy.ndarray(layout.shape, layout.dtype, self._cuda.MemoryPointer(memory, 0), layout.strides)
 
     def call(self, call: LibraryCall, handles: list[int]) -> None:
-        with nullcontext() if call.layouts is None else self.library_stream():
-            self._current(super().call, call, handles)
+        if call.layouts is None:
+            return self._soon(call.function, self, *handles)
+        with self.library_stream():
+            return self._current(super().call, call, handles)
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
-        run = Launches(self._driver, steps, self.stream).run
+        return partial(self._soon, Launches(self._driver, steps, self.stream).run)
 
-        def run_here(handles: list[int]) -> None:
-            if self._is_alone and self._threads.__dict__ and not fork_guard.inherited:
-                run(handles)
-            else:
-                self._current(run, handles)
-
-        return run_here
+    def _soon(self, action: Callable[..., Any], *args: Any) -> None:
+        """`_current`, without asking the runtime where the answer is known."""
+        if self._is_alone and self._threads.__dict__ and not fork_guard.inherited:
+            action(*args)
+        else:
+            self._current(action, *args)
 
     def synchronize(self) -> None:
         if self._used.is_set() and not fork_guard.inherited:
