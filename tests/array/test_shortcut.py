@@ -6,6 +6,7 @@ import pytest
 import tensight as ts
 from support.arrays import check
 from support.devices import required
+from support.dtypes import bf16
 
 
 def test_arguments_that_differ_only_a_little_are_told_apart(device):
@@ -112,3 +113,14 @@ def test_options_may_be_arrays_too():
         check(ts.pad(host, np.array([n, 1])), np.pad(host, (n, 1)))
         check(ts.reshape(host, np.array([n, -1])), host.reshape(n, -1))
         check(ts.full_like(host, np.array(n)), np.full_like(host, n))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bf16])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_view_of_a_read_only_array_is_read_only(dtype, step):
+    for n in range(3):
+        host = np.arange(n, n + 24).astype(dtype).reshape(4, 6)[:, ::step]
+        host.flags.writeable = False
+        check(turned := ts.transpose(host), host.T)
+        assert np.shares_memory(turned, host)
+        assert not turned.flags.writeable

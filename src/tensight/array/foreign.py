@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from tensight.array.core import Array, from_host
 from tensight.array.dtypes import NAMES, as_dtype, fitted, named
@@ -81,6 +82,13 @@ def host_result(like: Array) -> Restorer:
     return lambda owner, handle: owner if type(owner) is np.ndarray else view(handle, layout, owner)
 
 
+def _numpy_restrider(like: Array) -> Viewer:
+    dtype, shape, strides = like.layout
+    return lambda x: (
+        np.ndarray(shape, dtype, x, 0, strides) if x.flags.c_contiguous else as_strided(x, shape, strides)
+    )
+
+
 def _same(x: Any, operation: str = "") -> Any:
     return x
 
@@ -111,6 +119,7 @@ _NUMPY = Kind(
         "{x}.dtype, {x}.shape, {x}.strides, {x}_a & 15", "{x}_a & -16", "{x}_a = {x}_using({x})", address_of
     ),
     host_result,
+    _numpy_restrider,
 )
 _OURS = Kind(
     _same,

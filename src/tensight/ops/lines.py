@@ -149,7 +149,9 @@ class Member:
         memory, (along, _, chunk), width = self.arrays[array], self._forms[array], self.crew.width
         if width == 1:
             ahead = _READ_AHEAD // memory.dtype.itemsize if self.crew.size > 1 else 3 * k.target().lanes
-            memory.prefetch(self.place(array, turn.at) + ahead)
+            memory.prefetch(wanted := self.place(array, turn.at) + ahead)
+            if k.target().is_avx512 and memory.dtype.itemsize == 8:  # such a vector covers two cache lines
+                memory.prefetch(wanted + 8)
         if along and not k.target().is_gpu:
             span = memory.load_wide(self.place(array, turn.at), (width - 1) * along + 1, mask=turn.readable)
             return list(span[::along])
