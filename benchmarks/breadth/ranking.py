@@ -83,7 +83,7 @@ def summary(rows: Sequence[Measured], worst: int = 10) -> Iterator[str]:
         yield (
             f"The geometric mean of {len(beside)} rows is **{_mean(beside):.2f} times eager PyTorch**, or {evenly:.2f} "
             f"with equal weight for each function. Of the {len(slow)} that take over 100 µs, "
-            f"{sum(row.to_torch < LEAST_RATIO for row in slow)} are under {LEAST_RATIO} times. "
+            f"{sum(row.to_torch < LEAST_RATIO for row in slow)} fell under {LEAST_RATIO} times. "
             f"{sum(bool(row.failure) for row in rows)} failed."
         )
         sizes = ("tiny", "small", "usual", "large")

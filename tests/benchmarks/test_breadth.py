@@ -44,7 +44,7 @@ def test_the_summary_gives_the_geometric_mean_and_counts_slow_losses():
 
     text = next(ranking.summary([row("a", 1, 16), row("a", 1, 1), row("b", 2, 1), row("c", 2e-6, 1e-6)]))
     assert "**1.41 times eager PyTorch**, or 1.00 with equal weight" in text
-    assert "Of the 3 that take over 100 µs, 1 are under" in text
+    assert "Of the 3 that take over 100 µs, 1 fell under" in text
 
 
 def test_the_page_and_the_chart_show_the_saved_results(tmp_path):
