@@ -33,6 +33,7 @@ class Plan(NamedTuple):
         """The result's arrays. The `inputs` are asked for only if it views one."""
         program, count = self.program, len(handles)
         owners, buffers, results = program.run(handles), dict[Buffer, Buffer](), []
+        given: list[Array] = []
         for array, source in zip(self.arrays, self.sources, strict=True):
             buffer, offset = array.buffer, array.offset
             if source is not None and source >= count:
@@ -40,7 +41,8 @@ class Plan(NamedTuple):
                 fresh = Buffer(program.device, buffer.nbytes, handles[back], owners[back])
                 buffer = buffers.setdefault(buffer, fresh)
             elif source is not None:
-                whole = inputs()[source]
+                given = given or inputs()
+                whole = given[source]
                 buffer = whole.buffer
                 offset += (whole.offset - whole.remainder) * whole.dtype.itemsize // array.dtype.itemsize
             result = Array(buffer, array.dtype, array.shape, array.strides, offset)
@@ -96,10 +98,8 @@ def record(function: Callable[..., Any], outline: Any, arrays: list[Array], devi
         numbers.setdefault(x.buffer, len(numbers)) if x.buffer.handle is None else None for x in results
     ]
     inputs, outputs = list(numbers)[: len(arrays)], list(numbers)[len(arrays) :]
-    for x in results:
-        if x.buffer in outputs and _fills(
-            x
-        ):  # so that the caller's library can make it as it will be returned
+    for x in results:  # so that the caller's library can make each as it will be returned
+        if x.buffer in outputs and _fills(x):
             x.buffer.owner = Dense(x.shape, x.strides, x.dtype)
     wanted = [x for x in results if type(x) is Fetched]
     is_direct = len(wanted) == 1 and sum(x.buffer is wanted[0].buffer for x in results) == 1
