@@ -1,14 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Neighbouring tests share kernels, and worksteal keeps them in one process.
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint wheel-check
+.PHONY: demo test test-all lint wheel-check
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/tensight demo --plot demo.png
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2
+	$(PYTEST) -m "not exhaustive"
+
+# What `make test` leaves out or has to skip: the long sweeps, and the tests that use PyTorch.
+test-all: $(VENV)/.installed-test-all
+	$(PYTEST) -m "exhaustive or torch"
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

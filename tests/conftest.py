@@ -1,6 +1,8 @@
 """Fixtures that run one suite on every device."""
 
+import inspect
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,39 @@ from support.devices import build_device, required
 
 if os.environ.get("TENSIGHT_TEST_EXACT_MEMORY"):
     exact_memory.switch_on()
+
+
+def _names_torch(item, parameters):
+    texts = [inspect.getsource(item.function), *item.fixturenames]
+    texts += [value for value in parameters.values() if isinstance(value, str)]
+    return "torch" in vars(item.module) or any(re.search(r"\btorch\b", text) for text in texts)
+
+
+def _is_left_out(sweep, parameters):
+    """Whether a `sweep` mark makes this case exhaustive. It names devices by the start of their names."""
+    device = parameters.get("device") or parameters.get("every_path")
+    if sweep.args and not device.startswith(sweep.args):
+        return False
+    keep = sweep.kwargs.get("keep", lambda: False)
+    return not keep(*(parameters[name] for name in inspect.signature(keep).parameters))
+
+
+def pytest_itemcollected(item):
+    """Adds the marks that the Makefile's targets select by."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if _names_torch(item, parameters):
+        item.add_marker(pytest.mark.torch)
+    if any(_is_left_out(sweep, parameters) for sweep in item.iter_markers("sweep")):
+        item.add_marker(pytest.mark.exhaustive)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """An unmarked test that needs PyTorch would be skipped by one target and left out of the other."""
+    report = yield
+    if report.skipped and "import 'torch'" in str(report.longrepr) and not item.get_closest_marker("torch"):
+        report.outcome, report.longrepr = "failed", "This test needs PyTorch: give it the `torch` fixture."
+    return report
 
 
 @pytest.fixture(params=["cpu", "webgpu", "cuda"])
@@ -32,6 +67,11 @@ def minimal_webgpu():
 def cupy():
     required("cuda")
     return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from tensight.array.launching import Recording, empty, recording
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+OPTIONAL_IMPORT = re.compile(r"^import (torch|jax)", re.MULTILINE)
 EXAMPLES = [
     pytest.param(code, id=f"{page.stem}-{number}")
     for page in PAGES
@@ -27,7 +28,7 @@ EXAMPLES = [
 def test_a_page_s_example_runs(code):
     if "import cupy" in code:
         required("cuda")
-    for library in re.findall(r"^import (torch|jax)", code, re.MULTILINE):
+    for library in OPTIONAL_IMPORT.findall(code):
         pytest.importorskip(library)
     exec(code, {"__name__": "example"})
 

@@ -12,8 +12,7 @@ TIMED_THROUGH_ANOTHER = {"match_padded", "collect", "inv_ex", "solve_ex", "svd_e
 
 
 @pytest.fixture
-def measure():
-    pytest.importorskip("torch")
+def measure(torch):
     return pytest.importorskip("benchmarks.breadth.measure")
 
 

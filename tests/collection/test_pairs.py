@@ -6,7 +6,7 @@ from PIL import Image
 from skimage import data
 
 import tensight as ts
-from support import albums
+from support import albums, vit
 from support.hub import published
 from tensight.collection import pairs
 from tensight.collection.pairs_file import read_pairs
@@ -103,13 +103,8 @@ def test_retrieval_with_the_published_model_pairs_photos_of_one_scene(tmp_path, 
 
 
 def test_retrieval_runs_on_each_device(device, photos, out, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    pytest.importorskip("torch").manual_seed(0)
-    config = transformers.Dinov2Config(
-        hidden_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=56
-    )
-    transformers.Dinov2Model(config).save_pretrained(model := tmp_path / "model")
-    (model / "preprocessor_config.json").write_text("{}")
+    (model := tmp_path / "model").mkdir()
+    vit.save(model)
     for number in range(4):
         albums.view(number).save(photos / f"{number}-copy.png")
     ts.collect(photos, out, pairs="retrieval", neighbours=1, retrieval_model=model, device=device)

@@ -1,61 +1,63 @@
-"""Networks of layers agree with PyTorch, however they are fused."""
+"""Networks of layers agree with float64, however they are fused."""
 
 import pickle
+from functools import partial, reduce
 
 import numpy as np
 import pytest
 
 import tensight as ts
 from support import processes
+from support.reference import ACTIVATIONS, avg_pool, batch_norm, conv2d, linear, max_pool, softmax
 from tensight import nn
 from tensight.nn import convolution
 
-torch = pytest.importorskip("torch")
-
-
-def converted(module):
-    values = {name: value.numpy() for name, value in module.state_dict().items()}
-    weight, bias, kind = values.get("weight"), values.get("bias"), type(module).__name__
-    if kind == "Conv2d":
-        return nn.Conv2d(weight, bias, module.stride, module.padding, module.dilation, module.groups)
-    if kind == "BatchNorm2d":
-        return nn.BatchNorm2d(values["running_mean"], values["running_var"], weight, bias, module.eps)
-    if kind == "Linear":
-        return nn.Dense(weight, bias)
-    if kind.endswith("Pool2d"):
-        return getattr(nn, kind)(
-            module.kernel_size, module.stride, module.padding, ceil_mode=module.ceil_mode
-        )
-    return getattr(nn, kind)()
-
 
 def pair(name, layout="channels_first"):
-    """A seeded network, as ours and as a function that gives PyTorch's float64 result."""
-    torch.manual_seed(0)
-    t = torch.nn
-    modules = {
+    """A seeded network, as ours and as a function that gives the float64 result. Each layer is such a pair too."""
+    rng = np.random.default_rng(0)
+
+    def weights(shape, bias):
+        bound = np.prod(shape[1:]) ** -0.5
+        weight, offsets = (np.float32(rng.uniform(-bound, bound, size)) for size in (shape, shape[0]))
+        return weight, offsets if bias else None
+
+    def conv(inputs, outputs, size, bias=True, **options):
+        arrays = weights((outputs, inputs // options.get("groups", 1), size, size), bias)
+        return nn.Conv2d(*arrays, **options), lambda x: conv2d(x, *arrays, **options)
+
+    def dense(inputs, outputs, bias=True):
+        arrays = weights((outputs, inputs), bias)
+        return nn.Dense(*arrays), lambda x: linear(x, *arrays)
+
+    def norm(channels):
+        mean, weight, bias = rng.standard_normal((3, channels), np.float32)
+        arrays = mean, np.float32(rng.uniform(0.5, 2, channels)), weight, bias
+        return nn.BatchNorm2d(*arrays), lambda x: batch_norm(x, *arrays)
+
+    def pool(**options):
+        return nn.MaxPool2d(2, **options), lambda x: max_pool(x, (2, 2), **options)
+
+    def activation(kind):
+        return getattr(nn, kind)(), ACTIVATIONS[kind.lower()]
+
+    average = nn.AvgPool2d(3, 1, 1), lambda x: avg_pool(x, (3, 3), 1, 1, count_include_pad=True)
+    flatten = nn.Flatten(), lambda x: x.reshape(len(x), -1)
+    layers = {
         "fused": lambda: [
-            t.Conv2d(3, 16, 3, padding=1, bias=False), t.BatchNorm2d(16), t.ReLU(), t.MaxPool2d(2),
-            t.Conv2d(16, 32, 3), t.MaxPool2d(2), t.ReLU(), t.Flatten(), t.Linear(32 * 4 * 5, 20), t.GELU(),
-            t.Tanh(), t.Linear(20, 7, bias=False), t.Softmax(-1),
+            conv(3, 16, 3, padding=1, bias=False), norm(16), activation("ReLU"), pool(), conv(16, 32, 3), pool(),
+            activation("ReLU"), flatten, dense(32 * 4 * 5, 20), activation("GELU"), activation("Tanh"),
+            dense(20, 7, bias=False), (nn.Softmax(), softmax),
         ],
         # Folding any of these into the convolution before it would change the result.
         "unfusable": lambda: [
-            t.Conv2d(3, 6, 3, padding=2, dilation=2), t.ReLU(), t.BatchNorm2d(6), t.Conv2d(6, 6, 1, groups=3),
-            t.MaxPool2d(2), t.SiLU(), t.Conv2d(6, 4, 1), t.MaxPool2d(2, ceil_mode=True), t.Conv2d(4, 4, 1),
-            t.MaxPool2d(2), t.BatchNorm2d(4), t.AvgPool2d(3, 1, 1), t.Sigmoid(), t.Softmax(1), t.Flatten(),
+            conv(3, 6, 3, padding=2, dilation=2), activation("ReLU"), norm(6), conv(6, 6, 1, groups=3), pool(),
+            activation("SiLU"), conv(6, 4, 1), pool(ceil_mode=True), conv(4, 4, 1), pool(), norm(4), average,
+            activation("Sigmoid"), (nn.Softmax(), partial(softmax, axis=1)), flatten,
         ],
     }[name]()  # fmt: skip
-    for module in modules:
-        if isinstance(module, t.BatchNorm2d):
-            for values in (module.running_mean, module.weight.data, module.bias.data):
-                values.normal_()
-            module.running_var.uniform_(0.5, 2)
-    ours, theirs = (
-        nn.Sequential([converted(m) for m in modules], layout=layout),
-        t.Sequential(*modules).eval(),
-    )
-    return ours, lambda x: theirs.double()(torch.from_numpy(x).double()).detach().numpy()
+    ours, steps = zip(*layers, strict=True)
+    return nn.Sequential(list(ours), layout=layout), lambda x: reduce(lambda x, step: step(x), steps, x)
 
 
 def images(batch=3):
@@ -69,7 +71,7 @@ def error(found, expected):
 
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
 @pytest.mark.parametrize("name", ["fused", "unfusable"])
-def test_agrees_with_pytorch_on_a_batch_and_on_one_image(device, name, layout):
+def test_agrees_with_float64_on_a_batch_and_on_one_image(device, name, layout):
     (network, reference), x = pair(name, layout), images()
     given = ts.asarray(x.transpose(0, 2, 3, 1) if layout == "channels_last" else x, device=device)
     assert error(network(given), reference(x)) < 2e-6
@@ -93,9 +95,12 @@ def test_integers_are_taken_as_float32_and_float64_stays():
 
 
 def test_it_returns_the_caller_s_kind_of_array(device):
-    (network, reference), x = pair("fused"), images()
     with ts.on(device):
-        assert isinstance(network(x), np.ndarray)
+        assert isinstance(pair("fused")[0](images()), np.ndarray)
+
+
+def test_pytorch_s_tensors_come_back_as_such(device, torch):
+    (network, reference), x = pair("fused"), images()
     out = network(torch.from_numpy(x).to("cuda" if device == "cuda" else "cpu"))
     assert error(out.cpu().numpy(), reference(x)) < 2e-6
 

@@ -1,6 +1,5 @@
-"""Vision Transformers against PyTorch on seeded weights, and against transformers on the published ones."""
+"""Vision Transformers against float64 on seeded weights, and against transformers on the published ones."""
 
-import json
 import runpy
 from pathlib import Path
 
@@ -10,87 +9,10 @@ from PIL import Image
 
 import tensight as ts
 from support.hub import published
+from support.vit import BASE, SMALL, reference, save
 from tensight.nn import ViT
 
-safetensors = pytest.importorskip("safetensors.numpy")
-
-HIDDEN, HEADS, PATCH, SIDE, LAYERS, CLASSES, EPS = 32, 2, 4, 16, 2, 5, 1e-3
-INNER, SPREAD = 64, 0.2
-NAMES = {
-    "dinov2": ("norm1", "norm2", "mlp.fc1", "mlp.fc2"),
-    "vit": ("layernorm_before", "layernorm_after", "intermediate.dense", "output.dense"),
-}
-
-
-def save(folder, family="dinov2", classifier=False, processor=(), **changes):
-    """Writes a small checkpoint, and returns its tensors without the backbone's prefix."""
-    rng = np.random.default_rng(0)
-    shapes = {
-        "embeddings.cls_token": (1, 1, HIDDEN),
-        "embeddings.position_embeddings": (1, 1 + (SIDE // PATCH) ** 2, HIDDEN),
-    }
-    layers = {"embeddings.patch_embeddings.projection": (HIDDEN, 3, PATCH, PATCH), "layernorm": (HIDDEN,)}
-    for block in (f"encoder.layer.{n}" for n in range(LAYERS)):
-        for part in ("attention.query", "attention.key", "attention.value", "output.dense"):
-            layers[f"{block}.attention.{part}"] = (HIDDEN, HIDDEN)
-        sizes = [(HIDDEN,), (HIDDEN,), (INNER, HIDDEN), (HIDDEN, INNER)]
-        layers |= {f"{block}.{name}": size for name, size in zip(NAMES[family], sizes, strict=True)}
-        if family == "dinov2":
-            shapes |= {f"{block}.layer_scale{n}.lambda1": (HIDDEN,) for n in (1, 2)}
-    if classifier:
-        layers["classifier"] = (CLASSES, HIDDEN * (2 if family == "dinov2" else 1))
-    for name, shape in layers.items():
-        shapes[f"{name}.weight"] = shape
-        if changes.get("qkv_bias", True) or "attention.attention" not in name:
-            shapes[f"{name}.bias"] = shape[:1]
-    tensors = {
-        name: rng.normal(len(shape) == 1 and "bias" not in name, SPREAD, shape).astype(np.float32)
-        for name, shape in shapes.items()
-    }
-    root = f"{family}." if classifier else ""
-    saved = {name if name.startswith("classifier") else root + name: x for name, x in tensors.items()}
-    safetensors.save_file(saved, folder / "model.safetensors")
-    config = {
-        "model_type": family, "hidden_size": HIDDEN, "num_attention_heads": HEADS, "num_hidden_layers": LAYERS,
-        "patch_size": PATCH, "image_size": SIDE, "layer_norm_eps": EPS,
-    }  # fmt: skip
-    (folder / "config.json").write_text(json.dumps(config | changes))
-    if processor is not None:
-        settings = {"size": SIDE, "crop_size": SIDE} | dict(processor)
-        (folder / "preprocessor_config.json").write_text(json.dumps(settings))
-    return tensors
-
-
-def reference(tensors, family, pixels):
-    """The class token, patch tokens and logits, in float64."""
-    torch = pytest.importorskip("torch")
-    functional, w = torch.nn.functional, {name: torch.from_numpy(x).double() for name, x in tensors.items()}
-
-    def layer(name):
-        return w[f"{name}.weight"], w.get(f"{name}.bias")
-
-    def norm(x, name):
-        return functional.layer_norm(x, (HIDDEN,), *layer(name), EPS)
-
-    x = functional.conv2d(
-        torch.tensor(pixels).double(), *layer("embeddings.patch_embeddings.projection"), PATCH
-    )
-    grid, positions = x.shape[2:], w["embeddings.position_embeddings"]
-    x += functional.interpolate(positions[:, 1:].mT.unflatten(2, (SIDE // PATCH, -1)), grid, mode="bicubic")
-    x = torch.cat([(w["embeddings.cls_token"] + positions[:, :1]).expand(len(x), 1, -1), x.flatten(2).mT], 1)
-    for block in (f"encoder.layer.{n}" for n in range(LAYERS)):
-        norm1, norm2, fc1, fc2 = (f"{block}.{name}" for name in NAMES[family])
-        parts = [layer(f"{block}.attention.attention.{part}") for part in ("query", "key", "value")]
-        qkv = [functional.linear(norm(x, norm1), *p).unflatten(2, (HEADS, -1)).transpose(1, 2) for p in parts]
-        y = functional.scaled_dot_product_attention(*qkv).transpose(1, 2).flatten(2)
-        y = functional.linear(y, *layer(f"{block}.attention.output.dense"))
-        x = x + y * w.get(f"{block}.layer_scale1.lambda1", 1)
-        y = functional.linear(functional.gelu(functional.linear(norm(x, norm2), *layer(fc1))), *layer(fc2))
-        x = x + y * w.get(f"{block}.layer_scale2.lambda1", 1)
-    x = norm(x, "layernorm")
-    pooled = torch.cat([x[:, 0], x[:, 1:].mean(1)], 1) if family == "dinov2" else x[:, 0]
-    logits = functional.linear(pooled, *layer("classifier")) if "classifier.weight" in w else None
-    return x[:, 0], x[:, 1:].unflatten(1, grid), logits
+HIDDEN, SIDE, CLASSES = SMALL.hidden, SMALL.side, SMALL.classes
 
 
 def assert_close(found, expected, tolerance=1e-4):
@@ -118,7 +40,7 @@ def photo(height=40, width=57):
         ("vit", {"classifier": True}, (16, 16)),
     ],
 )
-def test_it_agrees_with_pytorch_on_every_replay(tmp_path, device, family, options, size):
+def test_it_agrees_with_float64_on_every_replay(tmp_path, device, family, options, size):
     tensors = save(tmp_path, family, **options)
     model = ViT.from_pretrained(tmp_path, device=device)
     batches = [noise(2, 3, *size, seed=seed) for seed in range(4)]
@@ -128,24 +50,27 @@ def test_it_agrees_with_pytorch_on_every_replay(tmp_path, device, family, option
         assert_close(output, reference(tensors, family, pixels))
 
 
-def test_it_agrees_with_pytorch_at_vit_base_s_size(tmp_path, device, monkeypatch):
+@pytest.mark.exhaustive
+def test_it_agrees_with_float64_at_vit_base_s_size(tmp_path, device):
     """With seeded weights, for a machine that cannot download the published ones."""
     cat = pytest.importorskip("skimage.data").chelsea()
-    sizes = {
-        "HIDDEN": 768,
-        "INNER": 3072,
-        "HEADS": 12,
-        "LAYERS": 12,
-        "PATCH": 16,
-        "SIDE": 224,
-        "CLASSES": 1000,
-    }
-    for name, value in (sizes | {"SPREAD": 0.03}).items():
-        monkeypatch.setitem(globals(), name, value)
-    tensors = save(tmp_path, "vit", classifier=True)
+    tensors = save(tmp_path, "vit", classifier=True, sizes=BASE)
     model = ViT.from_pretrained(tmp_path, device=device)
     (tmp_path / "model.safetensors").unlink()  # 350 MB that pytest would keep
-    assert_close(model([cat]), reference(tensors, "vit", model.preprocess([cat])))
+    assert_close(model([cat]), reference(tensors, "vit", model.preprocess([cat]), BASE))
+
+
+@pytest.mark.parametrize(("family", "size"), [("dinov2", (27, 13)), ("vit", (16, 16))])
+def test_the_reference_agrees_with_transformers(tmp_path, torch, family, size):
+    transformers = pytest.importorskip("transformers")
+    widths = {"intermediate_size": SMALL.inner, "mlp_ratio": SMALL.inner // HIDDEN, "num_labels": CLASSES}
+    tensors, pixels = save(tmp_path, family, classifier=True, **widths), noise(2, 3, *size)
+    theirs = transformers.AutoModelForImageClassification.from_pretrained(tmp_path)
+    with torch.no_grad():
+        tokens = theirs.base_model(torch.from_numpy(pixels)).last_hidden_state
+        logits = theirs(torch.from_numpy(pixels)).logits
+    expected = reference(tensors, family, pixels)
+    assert_close((tokens[:, 0], tokens[:, 1:].reshape(expected[1].shape), logits), expected, 1e-5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 1e-2), ("bfloat16", 8e-2)])
@@ -236,6 +161,7 @@ def test_only_photos_need_the_preprocessor_s_file(tmp_path):
         ("google/vit-base-patch16-224", "ViTForImageClassification", "ViTImageProcessorPil"),
     ],
 )
+@pytest.mark.exhaustive
 def test_published_weights_agree_with_transformers(device, name, architecture, processor):
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     cat = pytest.importorskip("skimage.data").chelsea()
@@ -252,6 +178,7 @@ def test_published_weights_agree_with_transformers(device, name, architecture, p
     assert not model.labels or "cat" in model.labels[output.logits.argmax()]
 
 
+@pytest.mark.exhaustive
 def test_the_example_finds_the_shift_between_two_photos(tmp_path):
     image = pytest.importorskip("skimage.data").astronaut()
     published("facebook/dinov2-small")

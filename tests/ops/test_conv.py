@@ -1,4 +1,4 @@
-"""conv2d against PyTorch in float64, on every device and by every method."""
+"""conv2d against a float64 reference, on every device and by every method."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensight as ts
-from support import processes
+from support import processes, reference
 from support.devices import build_device
 from support.dtypes import bf16
 from support.offline import CompileForCuda, CompileForProcessor
@@ -54,13 +54,9 @@ class Layer(NamedTuple):
         ]
 
     def expected(self, x, weight, bias):
-        torch = pytest.importorskip("torch")
-        functional = torch.nn.functional
-        x, weight, bias = (None if a is None else torch.tensor(a.astype("f8")) for a in (x, weight, bias))
-        x = functional.pad(x, (*self.padding[1], *self.padding[0]))
-        out = functional.conv2d(x, weight, bias, self.stride, 0, self.dilation, self.groups)
-        out = getattr(functional, self.activation)(out) if self.activation else out
-        return (functional.max_pool2d(out, 2) if self.pool else out).numpy()
+        out = reference.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+        out = reference.ACTIVATIONS[self.activation](out)
+        return reference.max_pool(out, (2, 2)) if self.pool else out
 
     @property
     def window(self):
@@ -96,10 +92,8 @@ class Layer(NamedTuple):
         assert (out.shape, out.dtype) == (expected.shape, np.dtype(self.dtype))
         finite, tolerance, out = np.isfinite(expected), TOLERANCE[out.dtype], out.astype("f8")
         np.testing.assert_array_equal(out[~finite], expected[~finite])
-        for image, reference, kept in zip(out, expected, finite, strict=True):
-            assert np.linalg.norm(image[kept] - reference[kept]) <= tolerance * np.linalg.norm(
-                reference[kept]
-            ), self
+        for image, exact, kept in zip(out, expected, finite, strict=True):
+            assert np.linalg.norm(image[kept] - exact[kept]) <= tolerance * np.linalg.norm(exact[kept]), self
 
 
 ODD = {"size": (2, 3), "stride": (2, 1), "padding": ((0, 3), (2, 1)), "dilation": (1, 2)}
@@ -146,12 +140,12 @@ WINOGRAD = [
 
 
 @pytest.mark.parametrize("layer", FEW_CHANNELS, ids=range(len(FEW_CHANNELS)))
-def test_the_direct_method_agrees_with_pytorch(device, layer):
+def test_the_direct_method_agrees_with_float64(device, layer):
     layer.check(device, "direct")
 
 
 @pytest.mark.parametrize("layer", MANY_CHANNELS, ids=range(len(MANY_CHANNELS)))
-def test_many_channels_agree_with_pytorch(device, layer):
+def test_many_channels_agree_with_float64(device, layer):
     layer.check(device)
 
 
@@ -159,7 +153,7 @@ SMALL = [*FEW_CHANNELS[3:7], *MANY_CHANNELS[:2], Layer((1, 11, 4, 5), 9, cropped
 
 
 @pytest.mark.parametrize("layer", SMALL, ids=range(len(SMALL)))
-def test_the_small_method_agrees_with_pytorch(device, layer, monkeypatch):
+def test_the_small_method_agrees_with_float64(device, layer, monkeypatch):
     if device == "cpu":
         pytest.skip("it needs workgroups")
     monkeypatch.setattr(get_device(device), "parallelism", 4096)  # so that a software adapter has crews too
@@ -195,7 +189,7 @@ def test_short_pixels_and_cropped_ones_are_read_where_they_lie(layer):
 
 
 @pytest.mark.parametrize("layer", WINOGRAD, ids=range(len(WINOGRAD)))
-def test_winograd_agrees_with_pytorch(layer):
+def test_winograd_agrees_with_float64(layer):
     layer.check("cpu", "winograd")
 
 
@@ -267,7 +261,7 @@ def test_float64_keeps_its_precision(device):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_layers_agree_with_pytorch(device, seed):
+def test_random_layers_agree_with_float64(device, seed):
     rng = np.random.default_rng(seed)
     size, stride, dilation = (tuple(rng.integers(1, most, 2).tolist()) for most in (5, 4, 3))
     padding = tuple(map(tuple, rng.integers(0, 5, (2, 2)).tolist()))

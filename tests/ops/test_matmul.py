@@ -1,4 +1,3 @@
-import math
 from functools import partial
 
 import numpy as np
@@ -10,6 +9,7 @@ from support.devices import build_device
 from support.dtypes import bf16
 from support.onnx_cases import onnx_cases
 from support.products import ROUNDING, SPREADS, check_float32_product, check_whole_range, product, spread
+from support.reference import ACTIVATIONS
 from tensight.backends import get_device
 from tensight.ops.products import mend, portable, split
 from tensight.ops.products.form import Epilogue, Product
@@ -194,14 +194,6 @@ def test_infinity_and_nan_reach_only_their_rows(device):
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 @pytest.mark.parametrize("activation", [None, "relu", "gelu", "sigmoid", "silu", "tanh"])
 def test_bias_activation_and_residual(device, activation, dtype):
-    functions = {
-        None: lambda x: x,
-        "relu": lambda x: np.maximum(x, 0),
-        "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
-        "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-        "silu": lambda x: x / (1 + np.exp(-x)),
-        "tanh": np.tanh,
-    }
     rng, n = np.random.default_rng(5), large(device)
     for shapes in [((2, n // 2 + 1, n - 5), (n - 5, n)), ((2, 1, 9, 6), (3, 6, 7)), ((6,), (6, 7))][
         : 3 if activation == "relu" else 1
@@ -214,7 +206,7 @@ def test_bias_activation_and_residual(device, activation, dtype):
         found = product(device, a, b, bias=bias, activation=activation, residual=residual)
         tolerance = 1e-5 if dtype == "f4" else 4e-3
         np.testing.assert_allclose(
-            found, functions[activation](exact + bias) + residual, rtol=tolerance, atol=tolerance
+            found, ACTIVATIONS[activation](exact + bias) + residual, rtol=tolerance, atol=tolerance
         )
 
 

@@ -7,6 +7,7 @@ import pytest
 from packaging.version import Version
 
 import tensight as ts
+from support import reference
 from support.offline import CompileForCuda
 from support.onnx_cases import onnx_cases, onnx_padding
 from tensight.backends import get_device
@@ -69,7 +70,6 @@ def run(device, function, x, *args, layout="channels_first", **options):
 
 
 def check(device, case):
-    torch = pytest.importorskip("torch")
     rng, count = np.random.default_rng(0), len(case.size)
     x = rng.normal(-1, 3, case.shape)
     # Whole numbers make ties, which indices must break as PyTorch does.
@@ -78,9 +78,7 @@ def check(device, case):
     x = x.astype(case.dtype)
     window = (case.size, case.stride, case.padding)
     found = run(device, FUNCTIONS[case.kind, count], x, *window, layout=case.layout, **case.options)
-    options = ({"count_include_pad": False} if case.kind == "avg" else {}) | case.options
-    peer = getattr(torch.nn.functional, f"{case.kind}_pool{count}d")
-    expected = peer(torch.from_numpy(x.astype(np.float64)), *window, **options)
+    expected = getattr(reference, f"{case.kind}_pool")(x, *window, **case.options)
     assert found[0].dtype == x.dtype
     if case.kind == "avg":
         tolerance = {"float64": 1e-14, "float32": 2e-6, "float16": 1e-3, "bfloat16": 8e-3}[x.dtype.name]
@@ -91,7 +89,7 @@ def check(device, case):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_windows_agree_with_pytorch(every_path, seed, monkeypatch):
+def test_random_windows_agree_with_float64(every_path, seed, monkeypatch):
     monkeypatch.setattr(every_path, "parallelism", 1)  # or these small arrays would get the smallest tiles
     # Each path draws its own cases, so together they cover more than any one could compile in the time.
     target = every_path.target
@@ -117,7 +115,7 @@ def test_random_windows_agree_with_pytorch(every_path, seed, monkeypatch):
     ],
     ids=lambda case: f"{case.kind}-{'x'.join(map(str, case.size))}",
 )
-def test_common_and_large_windows_agree_with_pytorch(device, case, layout, monkeypatch):
+def test_common_and_large_windows_agree_with_float64(device, case, layout, monkeypatch):
     monkeypatch.setattr(get_device(device), "parallelism", 1)
     check(device, case._replace(layout=layout))
 

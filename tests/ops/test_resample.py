@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 import tensight as ts
+from support import reference
 from support.offline import CompileForCuda
 from support.onnx_cases import onnx_cases
 from tensight.backends import get_device
@@ -13,11 +14,6 @@ from tensight.backends import get_device
 MODES = ["nearest", "bilinear", "bicubic"]
 # Planes, a few interleaved channels and many channels last each have their own schedule.
 LAYOUTS = [(11, "channels_first"), (3, "channels_last"), (20, "channels_last")]
-
-
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
 
 
 def run(device, function, x, *args, layout="channels_first", **options):
@@ -36,14 +32,11 @@ def images(channels, dtype="float32"):
 
 @pytest.mark.parametrize(("channels", "layout"), LAYOUTS)
 @pytest.mark.parametrize("mode", MODES)
-def test_resize_agrees_with_pytorch(device, torch, mode, channels, layout):
+def test_resize_agrees_with_float64(device, mode, channels, layout):
     x = images(channels)
     for size in [(31, 40), (5, 8), (11, 64), (1, 1), (13, 21)]:
         for corners in [False] if mode == "nearest" else [False, True]:
-            peer = (
-                {"mode": "nearest-exact"} if mode == "nearest" else {"mode": mode, "align_corners": corners}
-            )
-            expected = torch.nn.functional.interpolate(torch.from_numpy(x).double(), size, **peer)
+            expected = reference.resize(x, size, mode, corners)
             found = run(device, ts.resize, x, size, mode=mode, align_corners=corners, layout=layout)
             np.testing.assert_allclose(found, expected, atol=2e-6)
 
@@ -77,15 +70,14 @@ def test_integers_are_rounded_and_clipped(device):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float64", 1e-13), ("float16", 2e-3), (ml_dtypes.bfloat16, 2e-2)]
 )
-def test_other_floats_keep_their_accuracy(device, torch, dtype, tolerance):
+def test_other_floats_keep_their_accuracy(device, dtype, tolerance):
     if not get_device(device).supports(np.dtype(dtype)):
         pytest.skip(f"no {dtype}")
     x, grid = images(8, dtype), np.random.default_rng(1).uniform(-1, 1, (2, 4, 5, 2)).astype(dtype)
-    exact, points = (torch.from_numpy(array.astype(np.float64)) for array in (x, grid))
     found = run(device, ts.resize, x, (17, 9), mode="bicubic", layout="channels_last")
-    expected = torch.nn.functional.interpolate(exact, (17, 9), mode="bicubic")
+    expected = reference.resize(x, (17, 9), mode="bicubic")
     np.testing.assert_allclose(found.astype(float), expected, atol=tolerance)
-    expected = torch.nn.functional.grid_sample(exact, points, align_corners=False)
+    expected = reference.grid_sample(x, grid)
     np.testing.assert_allclose(run(device, ts.grid_sample, x, grid).astype(float), expected, atol=tolerance)
 
 
@@ -98,15 +90,13 @@ def test_a_nan_reaches_only_outputs_that_give_it_weight(device, mode):
 
 @pytest.mark.parametrize("outside", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("mode", MODES)
-def test_grid_sample_agrees_with_pytorch(device, torch, mode, outside, monkeypatch):
+def test_grid_sample_agrees_with_float64(device, mode, outside, monkeypatch):
     monkeypatch.setattr(get_device(device), "parallelism", 1)  # as if the points were many
     grid = np.random.default_rng(1).normal(0, 1.5, (2, 7, 19, 2)).astype(np.float32)
     for (channels, layout), corners in zip(LAYOUTS, [False, True, mode == "bilinear"], strict=True):
         x, options = images(channels), {"mode": mode, "padding_mode": outside, "align_corners": corners}
         for part in (x, x[:, :, :1, :1]):
-            expected = torch.nn.functional.grid_sample(
-                *(torch.from_numpy(a).double() for a in (part, grid)), **options
-            )
+            expected = reference.grid_sample(part, grid, **options)
             found = run(device, ts.grid_sample, part, grid, layout=layout, **options)
             np.testing.assert_allclose(found, expected, atol=5e-5)
 

@@ -7,22 +7,9 @@ import tensight as ts
 from support.arrays import check, laid_out, need, random_shape, values
 from support.dtypes import bf16
 from support.products import ROUNDING
+from support.reference import layer_norm, normalize, softmax
 
-
-def softmax(x, axis):
-    weights = np.exp(x - x.max(axis, keepdims=True))
-    return weights / weights.sum(axis, keepdims=True)
-
-
-def layer_norm(x, axis):
-    return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + 1e-5)
-
-
-REFERENCES = {
-    "softmax": softmax,
-    "layer_norm": layer_norm,
-    "normalize": lambda x, axis: x / np.linalg.norm(x, axis=axis, keepdims=True),
-}
+REFERENCES = {"softmax": softmax, "layer_norm": layer_norm, "normalize": normalize}
 
 
 @pytest.mark.parametrize("name", REFERENCES)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensight as ts
+from support import reference
 from tensight.ops.windows import as_images, check_window
 
 
@@ -11,13 +12,12 @@ def along(length, *arguments):
     return check_window("op", 1, *arguments).over("op", [length])[0]
 
 
-def test_output_sizes_are_pytorch_s():
-    torch = pytest.importorskip("torch")
+def test_output_sizes_are_the_number_of_windows():
     for length, size, stride, padding, dilation, ceil_mode in itertools.product(
         [7, 8, 9], [2, 3, 4], [1, 2, 3, 5], [0, 1], [1, 2], [False, True]
     ):
         arguments = (size, stride, padding, dilation, ceil_mode)
-        expected = torch.nn.functional.max_pool1d(torch.zeros(1, length), *arguments).shape[1]
+        expected = reference.windows(np.zeros((1, 1, length)), (size,), *arguments[1:]).shape[2]
         assert along(length, *arguments).outputs == expected, (length, arguments)
 
 

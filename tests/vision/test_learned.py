@@ -1,4 +1,4 @@
-"""ALIKE against its authors' output, and SuperPoint against transformers."""
+"""ALIKE and SuperPoint against float64 on seeded weights, and against their authors' output and transformers."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from skimage import data
 
 import tensight as ts
+from support import extractors
 from support.offline import CompileForCuda
 from tensight.cli import main
 
@@ -37,24 +38,33 @@ def models(shared_data):
     return shared_data.parent / "models"
 
 
-@pytest.fixture(scope="module")
-def superpoint(tmp_path_factory):
-    """A folder of seeded weights."""
-    sizes = [1, 64, 64, 128, 128]
-    shapes = {
-        f"encoder.conv_blocks.{block}.conv_{half}": (sizes[block + 1], sizes[block + (half == "b")], 3, 3)
-        for block in range(4)
-        for half in "ab"
-    }
-    for name, outputs in (("keypoint_decoder.conv_score", 65), ("descriptor_decoder.conv_descriptor", 256)):
-        shapes |= {f"{name}_a": (256, 128, 3, 3), f"{name}_b": (outputs, 256, 1, 1)}
-    rng, tensors = np.random.default_rng(0), {}
-    for name, shape in shapes.items():
-        tensors[f"{name}.weight"] = np.float32(rng.normal(0, np.sqrt(2 / np.prod(shape[1:])), shape))
-        tensors[f"{name}.bias"] = np.float32(rng.normal(0, 0.02, shape[0]))
-    folder = tmp_path_factory.mktemp("superpoint")
+def saved(tensors, folder):
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+@pytest.fixture(scope="module")
+def superpoint(tmp_path_factory):
+    return saved(extractors.superpoint_weights(), tmp_path_factory.mktemp("superpoint"))
+
+
+@pytest.fixture(scope="module")
+def alike(tmp_path_factory):
+    return saved(extractors.alike_weights(), tmp_path_factory.mktemp("alike"))
+
+
+@pytest.mark.parametrize("name", ["superpoint", "alike"])
+def test_seeded_weights_agree_with_float64(device, name, request):
+    folder = request.getfixturevalue(name)
+    expected = getattr(extractors, name)(load_file(folder / "model.safetensors"), PHOTO)
+    assert_agree(extract(PHOTO, name, weights=folder, device=device), *expected)
+
+
+@pytest.mark.exhaustive
+def test_the_reference_for_alike_reproduces_its_authors_output(shared_data, models):
+    with Image.open(shared_data / "homography/graf/img1.png") as photo:
+        found = extractors.alike(load_file(models / "alike-t.safetensors"), np.asarray(photo.convert("RGB")))
+    assert_agree(ts.vision.Features(*found, None, None), **np.load(models / "alike-t.graf-img1.npz"))
 
 
 @pytest.mark.parametrize("model", ["alike-t", "alike-n"])
@@ -64,8 +74,8 @@ def test_alike_reproduces_its_authors_output(device, shared_data, models, model)
     assert_agree(found, **np.load(models / f"{model}.graf-img1.npz"))
 
 
-def test_alike_masks_by_the_refined_position(device, models):
-    options = {"weights": models / "alike-t.safetensors", "device": device}
+def test_alike_masks_by_the_refined_position(device, alike):
+    options = {"weights": alike, "device": device}
     mask = np.random.default_rng(0).random(PHOTO.shape[:2]) < 0.5
     every, masked = extract(PHOTO, "alike", **options), extract(PHOTO, "alike", mask=mask, **options)
     x, y = np.rint(every.keypoints).astype(int).T
@@ -87,18 +97,19 @@ def test_superpoint_agrees_with_transformers(superpoint):
     expected = keypoints, output.scores[0].numpy(), output.descriptors[0].numpy()
     found = extract(PHOTO, "superpoint", weights=superpoint, device="cpu")
     assert_agree(found, *(part[inside] for part in expected))
-
-
-def test_superpoint_is_the_same_on_every_device(device, superpoint):
-    found, expected = (extract(PHOTO, "superpoint", weights=superpoint, device=d) for d in (device, "cpu"))
-    assert_agree(found, *expected[:3])
+    in_float64 = ts.vision.Features(*extractors.superpoint(tensors, PHOTO), None, None)
+    assert_agree(in_float64, *(part[inside] for part in expected))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (5, 40), (8, 8)])
-def test_tiny_images_have_no_features(superpoint, models, shape):
+def test_tiny_images_have_no_features_for_superpoint(superpoint, shape):
     image = np.zeros(shape, np.uint8)
     assert extract(image, "superpoint", weights=superpoint, device="cpu").descriptors.shape == (0, 256)
-    found = extract(image, "alike", weights=models / "alike-t.safetensors", device="cpu")
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (5, 40), (8, 8)])
+def test_tiny_images_have_no_features_for_alike(models, shape):
+    found = extract(np.zeros(shape, np.uint8), "alike", weights=models / "alike-t.safetensors", device="cpu")
     assert found.descriptors.shape == (0, 64)
 
 
@@ -137,17 +148,17 @@ def test_the_command_matches_as_match_images_does(models, tmp_path, capsys):
         assert "--extractor" in capsys.readouterr().err
 
 
-def test_alike_fits_the_least_webgpu_limits(minimal_webgpu, models):
-    options = {"weights": models / "alike-t.safetensors", "mask": PHOTO[..., 0] > 20, "max_keypoints": 12}
+def test_alike_fits_the_least_webgpu_limits(minimal_webgpu, alike):
+    options = {"weights": alike, "mask": PHOTO[..., 0] > 20, "max_keypoints": 12}
     found, expected = (extract(PHOTO, "alike", device=d, **options) for d in (minimal_webgpu, "cpu"))
     assert_agree(found, *expected[:3])
 
 
-def test_the_kernels_compile_as_cuda(superpoint, models):
+def test_the_kernels_compile_as_cuda(superpoint, alike):
     pytest.importorskip("cupy")
     device = CompileForCuda(75, tensor_cores=False)
     options = {"mask": PHOTO[..., 0] > 20, "max_keypoints": 12, "device": device}
-    ts.vision.extract(PHOTO, "alike", weights=models / "alike-t.safetensors", **options)
+    ts.vision.extract(PHOTO, "alike", weights=alike, **options)
     ts.vision.extract(PHOTO, "superpoint", weights=superpoint, **options)
     assert {"sweep_kernel", "from_corners_kernel", "from_map_kernel"} <= {
         cubin.name for cubin in device.built

@@ -1,0 +1,114 @@
+"""One small case of each public operation against NumPy, so that none goes without a check of its values.
+
+These need nothing optional. An operation's options and kernel paths are tested under tests/ops.
+"""
+
+import inspect
+from operator import attrgetter
+
+import numpy as np
+import pytest
+
+import tensight as ts
+from support import reference
+from support.neighbours import all_distances
+from support.products import reference_attention
+
+_rng = np.random.default_rng(0)
+X, Y = _rng.uniform(0.1, 0.9, (2, 3, 4)).astype("f4")
+WHOLE = _rng.integers(0, 4, (2, 3, 4)).astype("i4")
+SQUARE = X[:, :3] + 2 * np.eye(3, dtype="f4")
+IMAGES, FILTERS, VOLUMES, GRID = (
+    _rng.uniform(-1, 1, shape).astype("f4")
+    for shape in [(1, 2, 6, 8), (3, 2, 3, 3), (1, 1, 4, 4, 6), (1, 3, 5, 2)]
+)
+
+
+def _ufunc_arguments(name):
+    whole = name.startswith(("bitwise", "logical", "invert")) or name.endswith(("shift", "equal"))
+    floats = (X, Y) if name.startswith(("arc", "log", "sqrt", "power")) else (8 * X - 4, Y)
+    return (tuple(WHOLE) if whole else floats)[: getattr(np, name).nin]
+
+
+# The arguments of each operation that NumPy has under the same name.
+AS_IN_NUMPY = {
+    **{name: _ufunc_arguments(name) for name in ts.__all__ if isinstance(getattr(np, name, None), np.ufunc)},
+    **dict.fromkeys(["argmax", "argmin", "cumsum", "expand_dims", "max", "mean", "min", "sum"], (X, 1)),
+    **dict.fromkeys(["asarray", "ascontiguousarray", "copy", "ones_like", "transpose", "zeros_like"], (X,)),
+    **dict.fromkeys(["isfinite", "isinf", "isnan"], (np.float32([1, np.inf, np.nan]),)),
+    **dict.fromkeys(["all", "any"], (np.tri(3, 4, dtype=bool), 0)),
+    **dict.fromkeys(["arange", "eye", "ones", "zeros"], (3,)),
+    **dict.fromkeys(["concatenate", "stack"], ([X, Y], 1)),
+    **dict.fromkeys(["linalg.det", "linalg.inv"], (SQUARE,)),
+    "astype": (9 * X, "i4"),
+    "broadcast_to": (X, (2, 3, 4)),
+    "clip": (X, 0.3, 0.6),
+    "einsum": ("ij,kj->ki", X, Y),
+    "full": (3, 2.5),
+    "full_like": (X, 2.5),
+    "linalg.solve": (SQUARE, Y),
+    "matmul": (X, Y.T),
+    "pad": (X, 1),
+    "reshape": (X, (2, 6)),
+    "squeeze": (X[None],),
+    "take": (X, [2, 0], 1),
+    "where": (X > 0.5, X, Y),
+}
+
+
+def _heads(x):
+    return x.reshape(3, 2, 2).swapaxes(0, 1)
+
+
+DISTANCES = all_distances(X, Y, "l2")
+MATCHES = np.stack([np.arange(3), DISTANCES.argmin(1)], 1)
+
+# A call of each other operation, and its value.
+OTHERS = {
+    "attention": (lambda f: f(X, Y, X), reference_attention(X, Y, X)),
+    "avg_pool2d": (lambda f: f(IMAGES, 2), reference.avg_pool(IMAGES, (2, 2))),
+    "avg_pool3d": (lambda f: f(VOLUMES, 2), reference.avg_pool(VOLUMES, (2, 2, 2))),
+    "compile": (lambda f: f(lambda a: (a * a).sum(1))(X), (X * X).sum(1)),
+    "conv2d": (lambda f: f(IMAGES, FILTERS), reference.conv2d(IMAGES, FILTERS)),
+    "fuse": (lambda f: f(lambda a, b: a * b + 1)(X, Y), X * Y + 1),
+    "gelu": (lambda f: f(X), reference.ACTIVATIONS["gelu"](X)),
+    "global_avg_pool": (lambda f: f(IMAGES), IMAGES.mean((2, 3))),
+    "grid_sample": (lambda f: f(IMAGES, GRID), reference.grid_sample(IMAGES, GRID)),
+    "layer_norm": (lambda f: f(X), reference.layer_norm(X)),
+    "linalg.inv_ex": (lambda f: f(SQUARE)[0], np.linalg.inv(SQUARE)),
+    "linalg.solve_ex": (lambda f: f(SQUARE, Y)[0], np.linalg.solve(SQUARE, Y)),
+    "linalg.svd": (lambda f: f(SQUARE).S, np.linalg.svd(SQUARE).S),
+    "linalg.svd_ex": (lambda f: f(SQUARE).S, np.linalg.svd(SQUARE).S),
+    "match": (lambda f: f(X, Y).indices, MATCHES),
+    "match_padded": (lambda f: f(X, Y).indices, MATCHES),
+    "max_pool2d": (lambda f: f(IMAGES, 2), reference.max_pool(IMAGES, (2, 2))),
+    "max_pool3d": (lambda f: f(VOLUMES, 2), reference.max_pool(VOLUMES, (2, 2, 2))),
+    "multi_head_attention": (
+        lambda f: _heads(f(X, Y, X, 2)),
+        reference_attention(_heads(X), _heads(Y), _heads(X)),
+    ),
+    "nearest": (lambda f: f(X, Y, 2).distances, np.sort(DISTANCES)[:, :2]),
+    "normalize": (lambda f: f(X), reference.normalize(X)),
+    "resize": (lambda f: f(IMAGES, (9, 5)), reference.resize(IMAGES, (9, 5))),
+    "softmax": (lambda f: f(X), reference.softmax(X)),
+    "top_k": (lambda f: f(X, 2).values, -np.sort(-X)[:, :2]),
+}
+
+CASES = OTHERS | {
+    name: (lambda f, args=args: f(*args), attrgetter(name)(np)(*args)) for name, args in AS_IN_NUMPY.items()
+}
+
+
+def test_every_public_operation_has_a_case():
+    public = {*ts.__all__, *(f"linalg.{name}" for name in ts.linalg.__all__)}
+    found = {name: attrgetter(name)(ts) for name in public}
+    functions = {name for name, value in found.items() if callable(value) and not inspect.isclass(value)}
+    assert functions - CASES.keys() == {"collect", "devices", "on", "synchronize"}
+
+
+@pytest.mark.parametrize("name", sorted(CASES))
+def test_an_operation_gives_numpy_s_values(device, name):
+    call, expected = CASES[name]
+    with ts.on(device):
+        found = call(attrgetter(name)(ts))
+    np.testing.assert_allclose(reference.exact(found), reference.exact(expected), 2e-6, 1e-6, strict=True)
