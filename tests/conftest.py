@@ -17,7 +17,8 @@ if os.environ.get("TENSIGHT_TEST_EXACT_MEMORY"):
 def _names_torch(item, parameters):
     texts = [inspect.getsource(item.function), *item.fixturenames]
     texts += [value for value in parameters.values() if isinstance(value, str)]
-    return "torch" in vars(item.module) or any(re.search(r"\btorch\b", text) for text in texts)
+    is_imported = inspect.ismodule(getattr(item.module, "torch", None))
+    return is_imported or any(re.search(r"\btorch\b", text) for text in texts)
 
 
 def _is_left_out(sweep, parameters):

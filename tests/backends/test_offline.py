@@ -35,6 +35,7 @@ def nvrtc():
     pytest.importorskip("triton")
 
 
+@pytest.mark.sweep(keep=lambda capability: capability == 90)
 @pytest.mark.parametrize("capability", [80, 89, 90])
 def test_tensor_core_kernels_compile_and_fit_the_card(nvrtc, capability):
     device = CompileForCuda(capability)
@@ -45,6 +46,7 @@ def test_tensor_core_kernels_compile_and_fit_the_card(nvrtc, capability):
     assert max(cubin.shared_bytes for cubin in triton) <= SHARED_MEMORY[capability]
 
 
+@pytest.mark.exhaustive
 def test_portable_kernels_compile_as_cuda(nvrtc):
     device = CompileForCuda(75, tensor_cores=False)
     search(device)
@@ -52,6 +54,7 @@ def test_portable_kernels_compile_as_cuda(nvrtc):
     assert {"by_tiles_kernel", "blur_kernel", "gather_votes_kernel"} <= {cubin.name for cubin in device.built}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "processor",
     [

@@ -41,6 +41,7 @@ OWN_CLUSTER = """
 """
 
 
+@pytest.mark.exhaustive
 def test_killed_workers_change_nothing(tmp_path, out):
     photos = albums.album(tmp_path / "photos", 12)
     ts.collect(photos, tmp_path / "whole", device="cpu")
@@ -48,6 +49,7 @@ def test_killed_workers_change_nothing(tmp_path, out):
     assert albums.contents(out) == albums.contents(tmp_path / "whole")
 
 
+@pytest.mark.sweep("webgpu")
 def test_our_own_cluster_listens_on_loopback_alone_and_gives_the_same_contents(device, photos, out, tmp_path):
     (photos / "bad.jpg").touch()
     ts.collect(photos, tmp_path / "whole", device=device)
@@ -93,6 +95,7 @@ def failure(program, photos, out, **fields):
     return child.returncode, line
 
 
+@pytest.mark.sweep(keep=lambda workers: workers == 0)
 @pytest.mark.parametrize(
     ("workers", "meanwhile", "address", "message"),
     [

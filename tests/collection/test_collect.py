@@ -46,6 +46,7 @@ def test_overlapping_photos_are_matched_where_they_overlap(device, photos, out):
         np.testing.assert_array_equal(matches, ts.match(a, b, ratio=0.8, mutual=True).indices)
 
 
+@pytest.mark.sweep("webgpu")
 def test_the_contents_do_not_depend_on_the_blocks(device, tmp_path, monkeypatch):
     photos = albums.album(tmp_path / "photos", 7)
     ts.collect(photos, tmp_path / "whole", device=device, max_keypoints=300)
@@ -111,6 +112,7 @@ def test_a_tag_that_cannot_be_read_spoils_no_other(photos, out, monkeypatch):
     assert query(out, "SELECT prior_focal_length FROM cameras") == [(0,), (1,)]
 
 
+@pytest.mark.sweep("webgpu")
 def test_a_network_sees_a_turned_photo_upright(device, shared_data, tmp_path, out):
     (photos := tmp_path / "photos").mkdir()
     view(0).save(photos / "a.png")

@@ -31,6 +31,7 @@ def centre_error(found, true):
     return np.linalg.norm(found @ (u @ vh).T * s.sum() / (found**2).sum() - true, axis=1).mean()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("turned", [False, True], ids=["upright", "turned"])
 def test_the_mapper_reconstructs_the_fountain(shared_data, tmp_path, out, turned):
     photos = shutil.copytree(

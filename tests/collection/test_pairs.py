@@ -89,6 +89,7 @@ def test_blocks_reuse_photos_whose_names_say_nothing():
     assert sum(len(np.unique(block)) for block in pairs.blocks_of(shuffled, 2000, 32)) < 2 * 2000
 
 
+@pytest.mark.exhaustive
 def test_retrieval_with_the_published_model_pairs_photos_of_one_scene(tmp_path, out):
     published("facebook/dinov2-small")
     (photos := tmp_path / "photos").mkdir()
@@ -102,6 +103,7 @@ def test_retrieval_with_the_published_model_pairs_photos_of_one_scene(tmp_path, 
     assert (list(again.seconds), again.matched) == (["match"], 12)
 
 
+@pytest.mark.sweep("webgpu")
 def test_retrieval_runs_on_each_device(device, photos, out, tmp_path):
     (model := tmp_path / "model").mkdir()
     vit.save(model)

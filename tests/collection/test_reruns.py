@@ -317,6 +317,7 @@ STOPPED = """
 """
 
 
+@pytest.mark.sweep(keep=lambda function, status: function == "add_pairs" and status != 1)
 @pytest.mark.parametrize("function", ["add_image", "add_pairs"])
 @pytest.mark.parametrize(
     ("stop", "status", "message"),

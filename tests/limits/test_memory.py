@@ -32,10 +32,12 @@ def check_flat(name, count, plans):
     assert grown["device bytes"] < 8 << 20, grown
 
 
+@pytest.mark.exhaustive
 def test_memory_is_flat_on_the_cpu():
     check_flat("cpu", 12_000, 8)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["cuda", "webgpu"])
 def test_memory_is_flat_over_100_000_calls_on_a_gpu(name, monkeypatch, tmp_path):
     if required(name).software:

@@ -16,6 +16,17 @@ REFUSED = {
     "max_pool-one-plane", "avg_pool-one-image", "resize-one-plane", "nearest", "nearest-cosine",
 }  # fmt: skip
 """The cases that docs/devices.md says may be refused."""
+QUICK = {
+    "add",
+    "transpose",
+    "sum-rows",
+    "take-rows",
+    "softmax",
+    "matmul-half",
+    "max_pool",
+    "conv-one-plane",
+    "det",
+}
 
 
 def opened(limits):
@@ -42,11 +53,13 @@ def check_past_a_binding(device, case):
         case.check([np.asarray(out) for out in found], periods)
 
 
+@pytest.mark.sweep(keep=lambda case: case.name in QUICK)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_past_a_small_binding(case):
     check_past_a_binding(with_binding(1 << 19), case)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_past_the_guaranteed_binding(webgpu_hardware, case):
     check_past_a_binding(with_binding(128 << 20), case)
@@ -73,6 +86,7 @@ def test_past_32_bit_indices(minimal_webgpu):
         long.sum()
 
 
+@pytest.mark.exhaustive
 def test_a_24_megapixel_photo_under_the_guaranteed_limits(webgpu_hardware, minimal_webgpu):
     texture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (400, 600), np.uint8))
     scene = np.asarray(texture.resize((6064, 4032), Image.BICUBIC).convert("RGB"))

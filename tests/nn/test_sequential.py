@@ -69,6 +69,7 @@ def error(found, expected):
     return np.linalg.norm(np.asarray(found).astype(np.float64) - expected) / np.linalg.norm(expected)
 
 
+@pytest.mark.sweep("webgpu", keep=lambda name, layout: (name == "fused") == (layout == "channels_first"))
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
 @pytest.mark.parametrize("name", ["fused", "unfusable"])
 def test_agrees_with_float64_on_a_batch_and_on_one_image(device, name, layout):
@@ -78,6 +79,7 @@ def test_agrees_with_float64_on_a_batch_and_on_one_image(device, name, layout):
     assert error(network(given[1]), reference(x)[1]) < 2e-6
 
 
+@pytest.mark.sweep("webgpu")
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 3e-3), ("bfloat16", 3e-2)])
 @pytest.mark.parametrize("name", ["fused", "unfusable"])
 def test_it_works_in_the_dtype_of_its_input(device, name, dtype, tolerance):

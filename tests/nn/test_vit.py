@@ -32,6 +32,7 @@ def photo(height=40, width=57):
     return np.random.default_rng(2).integers(0, 256, (height, width, 3), np.uint8)
 
 
+@pytest.mark.sweep("webgpu", keep=lambda size: size == (27, 13))
 @pytest.mark.parametrize(
     ("family", "options", "size"),
     [
@@ -73,6 +74,7 @@ def test_the_reference_agrees_with_transformers(tmp_path, torch, family, size):
     assert_close((tokens[:, 0], tokens[:, 1:].reshape(expected[1].shape), logits), expected, 1e-5)
 
 
+@pytest.mark.sweep("webgpu")
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 1e-2), ("bfloat16", 8e-2)])
 def test_half_precision_is_close(tmp_path, device, dtype, tolerance):
     tensors, pixels = save(tmp_path), noise(2, 3, SIDE, SIDE)
@@ -81,6 +83,7 @@ def test_half_precision_is_close(tmp_path, device, dtype, tolerance):
     assert_close(output, reference(tensors, "dinov2", pixels), tolerance)
 
 
+@pytest.mark.sweep("webgpu")
 def test_it_runs_inside_a_compiled_function(tmp_path, device):
     tensors, pixels = save(tmp_path), noise(2, 3, 27, 13)
     model = ViT.from_pretrained(tmp_path, device=device)

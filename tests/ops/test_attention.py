@@ -19,6 +19,7 @@ def attend(device, *arrays, **options):
         return ts.attention(*arrays, **options)
 
 
+@pytest.mark.sweep("webgpu", "cpu-", keep=lambda head: head in (3, 40, 64))
 @pytest.mark.parametrize(
     ("queries", "keys", "head", "value_head"),
     [
@@ -35,6 +36,10 @@ def test_any_lengths_and_head_sizes(every_path, queries, keys, head, value_head)
     check_attention(every_path, *draw(0, (2, queries, head), (2, keys, head), (2, keys, value_head)))
 
 
+@pytest.mark.sweep("cpu", keep=lambda dtype, option: dtype == "f4" or option == "bool")
+@pytest.mark.sweep(
+    "webgpu", keep=lambda dtype, option: (dtype, option) in [("f4", "additive"), ("f2", "bool")]
+)
 @pytest.mark.parametrize("dtype", ["f4", "f2", bf16, "f8"], ids=lambda d: np.dtype(d).name)
 @pytest.mark.parametrize("option", ["plain", "causal", "bool", "additive"])
 def test_masks_groups_and_dtypes(device, dtype, option):
@@ -66,6 +71,7 @@ def test_many_short_heads_that_are_no_power_of_two(cupy, queries, keys, head, dt
     check_attention("cuda", *draw(13, (300, queries, head), *[(300, keys, head)] * 2, dtype=dtype))
 
 
+@pytest.mark.sweep("webgpu")
 def test_batches_broadcast_and_any_strides_do(device):
     q, k, v, mask = draw(3, (2, 1, 3, 1, 2, 20, 16), (4, 1, 2, 1, 9, 16), (9, 16), (2, 4, 1, 1, 2, 1, 9))
     rng = np.random.default_rng(4)
@@ -116,6 +122,7 @@ def test_scores_of_ten_thousand(device):
     assert error <= 2 * max(np.linalg.norm(float32_attention(q, k, v) - exact), 2e-6 * np.linalg.norm(exact))
 
 
+@pytest.mark.sweep("webgpu", keep=lambda copies, dtype: (copies, dtype) == (4, "f4"))
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 @pytest.mark.parametrize("copies", [1, 4, 100])
 def test_masked_rows_and_masked_nan(device, dtype, copies):
@@ -140,6 +147,7 @@ def test_nan_reaches_just_the_outputs_that_depend_on_it(device):
     np.testing.assert_array_equal(np.isnan(attend(device, q, k, v, causal=True)), expected)
 
 
+@pytest.mark.sweep("webgpu")
 @pytest.mark.parametrize("shape", [(65536, 1, 1, 4), (1, 65536, 1, 4)])
 def test_more_heads_than_a_grid_axis_holds(device, shape):
     if get_device(device).software and shape[0] > 1:
@@ -169,6 +177,7 @@ def test_bad_shapes_are_named(call, message):
         call(np.ones((4, 6, 12)))
 
 
+@pytest.mark.exhaustive
 def test_onnx_s_cases_without_caches_or_extra_outputs(device):
     """A key cache, soft capping, windows and the scores as an output are outside this API."""
     known = {"is_causal", "scale", "q_num_heads", "kv_num_heads"}

@@ -139,11 +139,13 @@ WINOGRAD = [
 ]
 
 
+@pytest.mark.sweep("cpu", "webgpu", keep=lambda layer: layer != FEW_CHANNELS[2])
 @pytest.mark.parametrize("layer", FEW_CHANNELS, ids=range(len(FEW_CHANNELS)))
 def test_the_direct_method_agrees_with_float64(device, layer):
     layer.check(device, "direct")
 
 
+@pytest.mark.sweep("webgpu", keep=lambda layer: layer in MANY_CHANNELS[:3])
 @pytest.mark.parametrize("layer", MANY_CHANNELS, ids=range(len(MANY_CHANNELS)))
 def test_many_channels_agree_with_float64(device, layer):
     layer.check(device)
@@ -260,6 +262,7 @@ def test_float64_keeps_its_precision(device):
     Layer((1, 20, 7, 9), 24, dtype="f8", activation="sigmoid").check(device)
 
 
+@pytest.mark.sweep("cpu", "webgpu", keep=lambda seed: seed < 2)
 @pytest.mark.parametrize("seed", range(8))
 def test_random_layers_agree_with_float64(device, seed):
     rng = np.random.default_rng(seed)
@@ -412,6 +415,7 @@ def test_integers_alone_are_refused():
         ts.conv2d(np.ones((4, 4), "u1"), np.ones((3, 3), "i4"))
 
 
+@pytest.mark.sweep(keep=lambda capability: capability == 90)
 @pytest.mark.parametrize(("capability", "shared_memory"), [(80, 163 << 10), (89, 99 << 10), (90, 227 << 10)])
 def test_kernels_compile_for_cuda_and_fit_the_card(capability, shared_memory):
     pytest.importorskip("cupy")
@@ -428,6 +432,7 @@ def test_kernels_compile_for_cuda_and_fit_the_card(capability, shared_memory):
     assert max(cubin.shared_bytes for cubin in device.built) <= shared_memory
 
 
+@pytest.mark.exhaustive
 def test_kernels_compile_for_arm():
     device = CompileForProcessor(Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"))
     for layer in (FEW_CHANNELS[0], MANY_CHANNELS[1], WIDE):

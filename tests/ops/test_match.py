@@ -12,6 +12,9 @@ def pair(seed, counts, width, dtype):
     return a, with_partners(rng, a, b)
 
 
+@pytest.mark.sweep(
+    "webgpu", "cpu-", keep=lambda every_path, metric: every_path == "webgpu-minimal" and metric == "l2"
+)
 @pytest.mark.parametrize(
     ("metric", "dtype", "width"), [("l2", "f4", 128), ("cosine", "f2", 48), ("hamming", "u1", 32)]
 )
@@ -23,6 +26,7 @@ def test_every_combination_of_tests_agrees_with_brute_force(every_path, metric, 
         assert 0 < kept < len(a) or case == 0
 
 
+@pytest.mark.sweep("webgpu", "cpu-", keep=lambda dtype, scratch: dtype == "u1" and not scratch)
 @pytest.mark.parametrize(("dtype", "scratch"), [("u1", None), ("f2", None), ("u1", 130_000)])
 def test_a_batch_of_unequal_sets_gives_each_pair_its_own_matches(every_path, monkeypatch, dtype, scratch):
     if scratch:

@@ -28,6 +28,9 @@ def large(device):
     return 1024 if get_device(device).tensor_cores else 512 if not get_device(device).software else 160
 
 
+@pytest.mark.sweep(
+    "cpu", "webgpu", keep=lambda device, dtype: dtype == "f4" or (device == "cpu" and dtype in ("f2", "i4"))
+)
 @pytest.mark.parametrize("dtype", ["f4", "f8", "f2", bf16, "i4", "i1", "?"], ids=lambda d: np.dtype(d).name)
 def test_agrees_with_numpy_on_any_shapes_and_strides(device, dtype):
     need(device, dtype)
@@ -47,6 +50,7 @@ def test_agrees_with_numpy_on_any_shapes_and_strides(device, dtype):
         ).all()
 
 
+@pytest.mark.sweep("webgpu", "cpu-")
 def test_every_path_of_small_and_integer_products(every_path):
     rng = np.random.default_rng(1)
     for shapes in SHAPES[5:11]:
@@ -64,6 +68,9 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sweep(
+    "cpu", "webgpu", keep=lambda every_path, layouts: every_path == "cpu" and "cropped" in layouts
+)
 @pytest.mark.parametrize(
     ("layouts", "dtype"),
     [
@@ -191,6 +198,11 @@ def test_infinity_and_nan_reach_only_their_rows(device):
     np.testing.assert_array_equal(product(device, a, b), expected)
 
 
+@pytest.mark.sweep(
+    "cpu",
+    "webgpu",
+    keep=lambda device, activation, dtype: dtype == "f4" and (device == "cpu" or activation == "gelu"),
+)
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 @pytest.mark.parametrize("activation", [None, "relu", "gelu", "sigmoid", "silu", "tanh"])
 def test_bias_activation_and_residual(device, activation, dtype):

@@ -21,6 +21,9 @@ def nearest(device, a, b, k=1, **options):
     return distances.tolist(), indices.tolist()
 
 
+@pytest.mark.sweep(
+    "webgpu", "cpu-", keep=lambda dtype, width: (dtype, width) in [("uint8", 128), ("uint8", 32)]
+)
 @pytest.mark.parametrize(("metric", "dtype", "width"), KINDS)
 def test_agrees_with_brute_force(every_path, metric, dtype, width):
     rng = np.random.default_rng(width)
@@ -36,6 +39,7 @@ def test_agrees_with_brute_force(every_path, metric, dtype, width):
         check_nearest(every_path, a, b, k, metric)
 
 
+@pytest.mark.sweep("webgpu", "cpu-", keep=lambda spread: spread in ("offset", "mixed"))
 @pytest.mark.parametrize(
     "spread", ["offset", "tiny", "huge", "mixed", "outlier", "sparse", "clusters", "sorted"]
 )
@@ -112,6 +116,7 @@ def test_missing_neighbours_are_minus_one_and_infinity(device):
     assert nearest(device, a[:0], a, 2) == ([], [])
 
 
+@pytest.mark.sweep("webgpu")
 def test_a_tie_among_very_many_goes_to_the_first_and_the_last_is_still_seen(device):
     b = np.zeros((2**18, 1), np.float32)
     assert nearest(device, b[:1], b) == ([[0]], [[0]])
@@ -136,6 +141,7 @@ def test_nan_and_infinity_match_nothing_and_disturb_nothing(every_path, metric, 
     check_nearest(every_path, a, b[[0, 17, 40]], 2, metric)
 
 
+@pytest.mark.sweep("cpu", "webgpu")
 def test_a_hundred_thousand_against_as_many_need_no_matrix(device):
     if get_device(device).software:
         pytest.skip("10^10 pairs take minutes on a software adapter")

@@ -88,6 +88,7 @@ def check(device, case):
             np.testing.assert_array_equal(ours.astype(float), theirs, err_msg=str(case))
 
 
+@pytest.mark.sweep("cpu", "webgpu", keep=lambda every_path, seed: seed < (6 if every_path == "cpu" else 2))
 @pytest.mark.parametrize("seed", range(12))
 def test_random_windows_agree_with_float64(every_path, seed, monkeypatch):
     monkeypatch.setattr(every_path, "parallelism", 1)  # or these small arrays would get the smallest tiles
@@ -96,6 +97,7 @@ def test_random_windows_agree_with_float64(every_path, seed, monkeypatch):
     check(every_path, random_case(seed + 12 * (target.lanes + len(target.kind)), every_path))
 
 
+@pytest.mark.sweep("webgpu", keep=lambda layout: layout == "channels_first")
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
 @pytest.mark.parametrize(
     "case",
@@ -120,6 +122,7 @@ def test_common_and_large_windows_agree_with_float64(device, case, layout, monke
     check(device, case._replace(layout=layout))
 
 
+@pytest.mark.sweep("cpu-")
 @pytest.mark.parametrize(
     "case",
     [
@@ -148,6 +151,7 @@ def test_cropped_arrays_give_the_same_as_copies(device, shape, stride, layout):
         np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.sweep("webgpu")
 @pytest.mark.parametrize(("operator", "kind", "number"), [("MaxPool", "max", 19), ("AveragePool", "avg", 20)])
 def test_onnx_s_cases(device, operator, kind, number):
     cases = onnx_cases(operator)

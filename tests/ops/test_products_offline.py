@@ -16,6 +16,7 @@ def _compilers():
     pytest.importorskip("triton")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_kernels_compile_and_fit_the_card(capability):
     device = CompileForCuda(capability)
@@ -97,6 +98,7 @@ def test_products_of_strided_operands_in_the_interpreter():
     assert processes.run(program, TRITON_INTERPRET="1", PYTHONWARNINGS="ignore") == "6"
 
 
+@pytest.mark.exhaustive
 def test_attention_in_the_interpreter():
     program = """
         import numpy as np

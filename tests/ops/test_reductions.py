@@ -27,6 +27,11 @@ def compare(kind, array, host, **options):
     return None
 
 
+@pytest.mark.sweep(
+    "webgpu",
+    "cpu-",
+    keep=lambda every_path, kind: every_path == "webgpu-minimal" and kind in ("sum", "argmax", "cumsum"),
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_agrees_with_numpy_on_any_shape_layout_and_dtype(every_path, kind):
     rng = np.random.default_rng(KINDS.index(kind))
@@ -47,6 +52,7 @@ def test_agrees_with_numpy_on_any_shape_layout_and_dtype(every_path, kind):
         compare(kind, laid_out(rng, host, every_path), host, **options)
 
 
+@pytest.mark.sweep("webgpu", keep=lambda shape: shape[0] in (3, 50_001))
 @pytest.mark.parametrize("kind", ["sum", "argmin", "cumsum"])
 @pytest.mark.parametrize("shape", [(3, 200_004), (50_001, 8), (700, 900), (999, 13)])
 def test_long_axes_are_split_and_joined(device, kind, shape):
@@ -114,6 +120,7 @@ def compare_top_k(array, host, k, axis, largest):
     assert np.asarray(found.values)[zeros].tobytes() == expected[zeros].tobytes()
 
 
+@pytest.mark.sweep("webgpu", keep=lambda dtype: dtype == "f4")
 @pytest.mark.parametrize(
     ("shape", "k", "dtype"),
     [
@@ -134,6 +141,7 @@ def test_top_k_of_long_lines_with_ties_and_special_values(device, shape, k, dtyp
     compare_top_k(ts.asarray(host, device=device), host, k, 0, largest=k != 100)
 
 
+@pytest.mark.sweep("webgpu", "cpu-", keep=lambda dtype: dtype == "i4")
 @pytest.mark.parametrize("dtype", ["i4", "i8", "u1"])
 def test_top_k_sifts_integers_at_the_ends_of_their_range(every_path, dtype):
     need(every_path, dtype)
@@ -144,6 +152,7 @@ def test_top_k_sifts_integers_at_the_ends_of_their_range(every_path, dtype):
         compare_top_k(ts.asarray(host, device=every_path), host, 70, 1, largest)
 
 
+@pytest.mark.sweep("cpu", "webgpu", keep=lambda every_path, largest: every_path == "cpu" and largest)
 @pytest.mark.parametrize("largest", [True, False])
 def test_top_k_is_sorted_and_stable(every_path, largest):
     rng = np.random.default_rng(1)

@@ -30,6 +30,7 @@ def images(channels, dtype="float32"):
     return np.random.default_rng(0).normal(size=(2, channels, 13, 21)).astype(dtype)
 
 
+@pytest.mark.sweep("webgpu", keep=lambda mode, channels: mode == "bilinear" or channels == 11)
 @pytest.mark.parametrize(("channels", "layout"), LAYOUTS)
 @pytest.mark.parametrize("mode", MODES)
 def test_resize_agrees_with_float64(device, mode, channels, layout):
@@ -41,6 +42,7 @@ def test_resize_agrees_with_float64(device, mode, channels, layout):
             np.testing.assert_allclose(found, expected, atol=2e-6)
 
 
+@pytest.mark.sweep("webgpu", keep=lambda mode: mode == "bilinear")
 @pytest.mark.parametrize(("channels", "layout"), LAYOUTS)
 @pytest.mark.parametrize("mode", MODES[1:])
 def test_antialiasing_agrees_with_pillow(device, mode, channels, layout):
@@ -67,6 +69,7 @@ def test_integers_are_rounded_and_clipped(device):
     assert np.abs(found - exact.clip(0, 255)).max() <= 0.501
 
 
+@pytest.mark.sweep("webgpu")
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float64", 1e-13), ("float16", 2e-3), (ml_dtypes.bfloat16, 2e-2)]
 )
@@ -88,6 +91,11 @@ def test_a_nan_reaches_only_outputs_that_give_it_weight(device, mode):
     np.testing.assert_array_equal(run(device, ts.resize, x, x.shape[2:], mode=mode), x)
 
 
+@pytest.mark.sweep(
+    "cpu",
+    "webgpu",
+    keep=lambda mode, outside: (mode, outside) in zip(MODES, ["border", "zeros", "reflection"], strict=True),
+)
 @pytest.mark.parametrize("outside", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("mode", MODES)
 def test_grid_sample_agrees_with_float64(device, mode, outside, monkeypatch):
@@ -112,6 +120,7 @@ def test_wild_points_read_nothing_out_of_bounds(device, mode):
     assert np.isnan(found[0, 0]).tolist() == [True, True, False, True]
 
 
+@pytest.mark.sweep("webgpu")
 def test_onnx_s_planar_grid_sample_cases(device):
     cases = [case for case in onnx_cases("GridSample") if case.inputs[0].ndim == 4]
     assert len(cases) >= 14
@@ -123,6 +132,7 @@ def test_onnx_s_planar_grid_sample_cases(device):
         np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=name)
 
 
+@pytest.mark.sweep("webgpu")
 @pytest.mark.parametrize(("channels", "layout"), [*LAYOUTS, (1, "channels_last")])
 def test_cropped_arrays_give_the_same_as_copies(device, channels, layout):
     shape = (2, channels, 13, 21) if layout == "channels_first" else (2, 13, 21, channels + 4)
@@ -135,6 +145,7 @@ def test_cropped_arrays_give_the_same_as_copies(device, channels, layout):
         np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+@pytest.mark.sweep("cpu-")
 @pytest.mark.parametrize("width", [900, 40, 3])
 def test_long_rows_agree_with_pillow(every_path, width):
     x = np.random.default_rng(0).normal(size=(3, 9, 1300)).astype(np.float32)

@@ -12,6 +12,7 @@ from support.reference import layer_norm, normalize, softmax
 REFERENCES = {"softmax": softmax, "layer_norm": layer_norm, "normalize": normalize}
 
 
+@pytest.mark.sweep("webgpu", "cpu-")
 @pytest.mark.parametrize("name", REFERENCES)
 def test_agrees_with_float64(every_path, name):
     rng = np.random.default_rng(0)
@@ -26,6 +27,7 @@ def test_agrees_with_float64(every_path, name):
         )
 
 
+@pytest.mark.sweep("webgpu", keep=lambda shape: shape[0] in (301, 9, 5, 2))
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [

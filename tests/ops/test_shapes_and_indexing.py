@@ -108,6 +108,7 @@ def test_bad_indices_are_index_errors(index):
         ts.asarray(HOST)[index]
 
 
+@pytest.mark.sweep("cpu-")
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
 def test_assignment_writes_its_view_and_nothing_else(every_path, dtype):
     host = values(np.random.default_rng(3), (70, 90), dtype)
@@ -144,6 +145,7 @@ def test_concatenate_and_stack(device):
         ts.concatenate([arrays[0], arrays[0][0]])
 
 
+@pytest.mark.sweep("cpu-")
 @pytest.mark.parametrize(("count", "dtype"), [(2, "u1"), (3, "f4"), (10, "f2")])
 def test_many_arrays_of_one_shape_are_joined(every_path, count, dtype):
     rng = np.random.default_rng(count)
@@ -155,6 +157,7 @@ def test_many_arrays_of_one_shape_are_joined(every_path, count, dtype):
         check(ts.concatenate([*arrays, arrays[0][:, :1]], 1), np.concatenate([*parts, parts[0][:, :1]], 1))
 
 
+@pytest.mark.sweep("webgpu", keep=lambda mode: mode in ("constant", "reflect"))
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric", "wrap"])
 def test_pad(device, mode):
     options = {"constant_values": 9} if mode == "constant" else {}

@@ -67,6 +67,7 @@ def test_the_reference_for_alike_reproduces_its_authors_output(shared_data, mode
     assert_agree(ts.vision.Features(*found, None, None), **np.load(models / "alike-t.graf-img1.npz"))
 
 
+@pytest.mark.sweep(keep=lambda device, model: (device, model) == ("cpu", "alike-t"))
 @pytest.mark.parametrize("model", ["alike-t", "alike-n"])
 def test_alike_reproduces_its_authors_output(device, shared_data, models, model):
     photo = shared_data / "homography/graf/img1.png"
@@ -148,12 +149,14 @@ def test_the_command_matches_as_match_images_does(models, tmp_path, capsys):
         assert "--extractor" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_alike_fits_the_least_webgpu_limits(minimal_webgpu, alike):
     options = {"weights": alike, "mask": PHOTO[..., 0] > 20, "max_keypoints": 12}
     found, expected = (extract(PHOTO, "alike", device=d, **options) for d in (minimal_webgpu, "cpu"))
     assert_agree(found, *expected[:3])
 
 
+@pytest.mark.exhaustive
 def test_the_kernels_compile_as_cuda(superpoint, alike):
     pytest.importorskip("cupy")
     device = CompileForCuda(75, tensor_cores=False)

@@ -111,6 +111,7 @@ def test_unrelated_photos_give_no_model_and_hardly_a_match(pair):
     assert len(matches.points0) < 0.1 * len(matches.keypoints0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("geometry", ["fundamental", "homography"])
 @pytest.mark.parametrize("mutual", [True, False])
 def test_unfiltered_matches_of_unrelated_photos_give_no_model(geometry, mutual):

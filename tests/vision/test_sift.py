@@ -26,6 +26,7 @@ def assert_same(first, second):
         np.testing.assert_array_equal(one, other)
 
 
+@pytest.mark.sweep("webgpu", keep=lambda sigma: sigma == 3.3)
 @pytest.mark.parametrize("sigma", [2, 3.3, 7, 15])
 @pytest.mark.parametrize("centre", [(80, 70), (80.5, 70.5), (77.3, 73.8)])
 def test_a_blob_is_found_where_it_is_and_at_its_size(device, centre, sigma):
@@ -141,6 +142,7 @@ def test_running_out_of_room_loses_nothing(device, monkeypatch):
     assert_same(extract(PHOTO, device), expected)
 
 
+@pytest.mark.exhaustive
 def test_room_for_very_many_features_fits_a_binding(minimal_webgpu):
     expected, image = extract(PHOTO, minimal_webgpu), ts.asarray(PHOTO, device=minimal_webgpu)
     (tiles,) = pipeline.batches(301, 250, minimal_webgpu.window_limit)
@@ -162,6 +164,7 @@ def test_a_thin_image_and_noise_are_handled(device):
     assert np.isfinite(found.descriptors).all()
 
 
+@pytest.mark.exhaustive
 def test_a_photo_larger_than_a_binding_s_pyramid(minimal_webgpu):
     photo = np.asarray(Image.fromarray(data.gravel()).resize((1400, 1024)))
     assert len(pipeline.batches(1400, 1024, minimal_webgpu.window_limit)) > 1
@@ -177,6 +180,7 @@ def test_bad_options_are_named(options, message):
         ts.vision.extract(PHOTO, **options)
 
 
+@pytest.mark.exhaustive
 def test_matches_on_photos_with_known_homographies(device, shared_data):
     if get_device(device).software:
         pytest.skip("30 photos take minutes on a software adapter; its features are compared with the CPU's")

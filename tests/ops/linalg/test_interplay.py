@@ -35,6 +35,7 @@ def test_numpy_s_functions_stay_on_the_device(device):
         np.testing.assert_allclose(np.asarray(function(a)), function(host), rtol=2e-6, atol=1e-6)
 
 
+@pytest.mark.sweep("webgpu", keep=lambda size: size == 3)
 @pytest.mark.parametrize("size", [3, 13])
 def test_the_forms_with_a_mask_replay(device, size):
     @ts.compile

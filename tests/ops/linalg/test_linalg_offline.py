@@ -8,6 +8,7 @@ from support.offline import CompileForCuda
 from tensight.ops.linalg import blocked
 
 
+@pytest.mark.exhaustive
 def test_every_kernel_compiles_as_cuda(monkeypatch):
     pytest.importorskip("cupy")
     device = CompileForCuda(80, tensor_cores=False)

@@ -49,6 +49,7 @@ SHAPES = [
 ]  # fmt: skip
 
 
+@pytest.mark.sweep("webgpu", keep=lambda height: height in (1, 3, 13, 258, 70))
 @pytest.mark.parametrize(("height", "width", "dtype", "full"), SHAPES)
 def test_hard_matrices_are_within_ten_times_lapack_s_error(device, hard_matrices, height, width, dtype, full):
     if min(height, width) in range(33, 65) and get_device(device).software:
@@ -60,6 +61,7 @@ def test_hard_matrices_are_within_ten_times_lapack_s_error(device, hard_matrices
         check(a[kind], [part[kind] for part in found], full, name)
 
 
+@pytest.mark.sweep("webgpu", keep=lambda height: height in (3, 66))
 @pytest.mark.parametrize(("height", "width"), [(3, 3), (2, 5), (12, 20), (300, 14), (66, 70)])
 def test_values_alone_agree_with_float64(device, hard_matrices, height, width):
     _, a = hard_matrices(height, width, "f4", count=2, singular=True)
@@ -97,6 +99,7 @@ def test_refinement_restores_every_digit_or_declines(hard_matrices):
     check(a[0], (u, values, v.T), False)
 
 
+@pytest.mark.sweep("webgpu")
 def test_lesser_hardware_is_as_accurate(every_path):
     rng = np.random.default_rng(0)
     for shape, dtype in [((37, 3, 3), "f4"), ((9, 13, 13), "f4"), ((1, 64, 64), "f8")]:

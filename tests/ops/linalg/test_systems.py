@@ -46,6 +46,7 @@ def identities(a):
     return np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype), a.shape)
 
 
+@pytest.mark.sweep("webgpu", keep=lambda size: size in (1, 3, 4, 12, 70))
 @pytest.mark.parametrize(("size", "dtype"), SIZES)
 def test_inverses_of_hard_matrices_are_within_ten_times_lapack_s_residual(device, hard_matrices, size, dtype):
     if size == 32 and get_device(device).software:
@@ -56,6 +57,7 @@ def test_inverses_of_hard_matrices_are_within_ten_times_lapack_s_residual(device
         check(stack, inverse, identities(stack), name)
 
 
+@pytest.mark.sweep("webgpu", keep=lambda size: size < 70)
 @pytest.mark.parametrize(("size", "columns"), [(3, 1), (4, 3), (3, 70), (12, 1), (12, 150), (70, 2)])
 def test_solutions_are_within_ten_times_lapack_s_residual(device, hard_matrices, size, columns):
     names, a = hard_matrices(size, size, "f4", count=5, singular=False)
@@ -86,6 +88,7 @@ def test_a_determinant_overflows_only_if_its_value_does(device, size):
     np.testing.assert_allclose(run(ts.linalg.det, device, a), [1, np.inf, 0], rtol=1e-5)
 
 
+@pytest.mark.sweep("webgpu", keep=lambda size: size == 70)
 @pytest.mark.parametrize(("count", "size", "dtype"), [(1, 70, "f4"), (2, 260, "f8")])
 def test_large_matrices_are_solved_in_blocks(device, count, size, dtype):
     rng = np.random.default_rng(0)
@@ -127,6 +130,7 @@ def test_a_long_product_of_pivots_stays_in_range(device):
     np.testing.assert_allclose(run(ts.linalg.det, device, a), np.linalg.det(a), rtol=1e-5)
 
 
+@pytest.mark.sweep("webgpu")
 def test_lesser_hardware_is_as_accurate(every_path):
     rng = np.random.default_rng(0)
     for shape in (37, 4, 4), (9, 17, 17), (1, 101, 101):
@@ -134,6 +138,7 @@ def test_lesser_hardware_is_as_accurate(every_path):
         check(a, run(ts.linalg.inv, every_path, a), identities(a))
 
 
+@pytest.mark.sweep("webgpu", keep=lambda size: size == 2)
 @pytest.mark.parametrize("size", [2, 12, 70])
 def test_a_singular_matrix_is_named_and_disturbs_no_other(device, size):
     a = np.array([np.eye(size), np.eye(size), *[2 * np.eye(size)] * 7], "f4")
@@ -160,6 +165,7 @@ def test_a_repeated_call_still_raises(device, size):
         run(ts.linalg.inv, device, 0 * a)
 
 
+@pytest.mark.sweep("webgpu", keep=lambda size: size == 4)
 @pytest.mark.parametrize("size", [4, 12, 40])
 def test_equal_rows_are_found_singular(device, size):
     a = np.random.default_rng(0).standard_normal((100, size, size), "f4")
@@ -215,6 +221,7 @@ def test_larger_systems_are_read_through_any_strides(device, size):
     check(a[::-1, :, ::2].mT, np.asarray(found), b[:, ::-1, 1:3])
 
 
+@pytest.mark.sweep("webgpu")
 def test_views_give_what_their_copies_give(device):
     host = np.random.default_rng(0).standard_normal((9, 5, 5), "f4")
     placed = ts.asarray(host, device=device)
