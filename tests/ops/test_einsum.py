@@ -27,7 +27,6 @@ def generated(rng, sizes):
     return ", ".join(terms) + (" -> " + "".join(output) if rng.random() < 0.7 else ""), shapes
 
 
-@pytest.mark.sweep("cpu", "webgpu", keep=lambda device, sizes: device == "cpu" and sizes[0] == 1)
 @pytest.mark.parametrize("sizes", [(1, 2, 3, 4), (2, 5, 12, 17)], ids=["small", "large"])
 def test_generated_equations_agree_with_numpy(device, sizes):
     rng = np.random.default_rng(len(str(sizes)))
@@ -40,7 +39,6 @@ def test_generated_equations_agree_with_numpy(device, sizes):
         check(found, np.einsum(equation, *hosts))
 
 
-@pytest.mark.sweep("cpu", "webgpu", keep=lambda dtype: dtype == "f4")
 @pytest.mark.parametrize("dtype", ["f4", "f2", "f8"])
 @pytest.mark.parametrize(
     ("equation", "shapes"),

@@ -87,7 +87,6 @@ def compare(device, name, a, b, ulps=0):
     check(found, expected, ulps)
 
 
-@pytest.mark.sweep("webgpu", keep=lambda dtype: dtype == "float32")
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_functions_of_floats_on_special_and_wide_ranging_values(device, dtype):
     need(device, dtype)
@@ -152,7 +151,6 @@ def test_exact_quotients_and_powers_are_exact(device):
     check(ts.asarray(n, device=device) ** 3, n * n * n)
 
 
-@pytest.mark.sweep("cpu-")
 def test_broadcasting_and_layouts(every_path):
     rng = np.random.default_rng(1)
     for _ in range(14 if every_path.software else 40):
@@ -162,7 +160,6 @@ def test_broadcasting_and_layouts(every_path):
         check(laid_out(rng, a, every_path) - laid_out(rng, b, every_path), a - b)
 
 
-@pytest.mark.sweep("webgpu", "cpu-", keep=lambda dtype: dtype in ("u1", "f4"))
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
 @pytest.mark.parametrize(
     ("shape", "order"),
@@ -211,7 +208,6 @@ def test_a_long_array_gets_the_bits_that_a_short_one_does(device):
         check(function(x)[-99:], np.asarray(function(x[-99:])))
 
 
-@pytest.mark.sweep("webgpu", "cpu-")
 def test_every_pair_of_dtypes_promotes_as_in_numpy(every_path):
     if every_path.kind == "cpu" and every_path.target.lanes < 16 and not every_path.target.pair_dot:
         pytest.skip("promotion does not depend on the vector width")
@@ -233,7 +229,6 @@ def test_bfloat16_follows_float16_s_rules(device):
     assert [(x + other).dtype for other in others] == [bf16, bf16, np.float32, np.float32]
 
 
-@pytest.mark.sweep("webgpu", keep=lambda dtype: dtype in ("u1", "f4"))
 @pytest.mark.parametrize("dtype", ["u1", "i4", "f2", "f4", "f8"])
 def test_python_s_numbers_adapt_and_numpy_s_do_not(device, dtype):
     need(device, "f8")
