@@ -88,12 +88,25 @@ def _filtered(line: Sequence[k.Value], at: int, filters: Sequence[Filter]) -> li
     """Each filter's one or two outputs for `line[at]`."""
     taps = range(1, max(each.radius for each in filters) + 1)
     sums = [line[at], *(line[at - tap] + line[at + tap] for tap in taps)]
-    evens = [k.add_up(map(k.Value.__mul__, sums, each.even)) for each in filters]
     if _scale(filters) == 1:
-        return [[even] for even in evens]
+        return [[k.add_up(map(k.Value.__mul__, sums, each.even))] for each in filters]
     differences = [line[at - tap] - line[at + tap] for tap in taps]
-    odds = [k.add_up(map(k.Value.__mul__, differences, each.odd[1:])) for each in filters]
-    return [[even + odd, even - odd] for even, odd in zip(evens, odds, strict=True)]
+
+    def enlarged(each: Filter) -> list[k.Value]:
+        # Each of the farthest two pixels may be in only one output's window. It must then stay out of the sum
+        # and the difference, where an outlier would cancel but leave its rounding error in the other output.
+        far = each.radius
+        shared = far if each.even[far] == each.odd[far] else far + 1
+        even = k.add_up(map(k.Value.__mul__, sums, each.even[:shared]))
+        odds = list(map(k.Value.__mul__, differences, each.odd[1:shared]))
+        outputs = [even + (odd := k.add_up(odds)), even - odd] if odds else [even, even]
+        if shared > far:
+            return outputs
+        return [
+            line[at + side] * (2 * each.even[far]) + v for side, v in zip((-far, far), outputs, strict=True)
+        ]
+
+    return list(map(enlarged, filters))
 
 
 def _own_columns(count: k.Value) -> Iterator[k.Value]:

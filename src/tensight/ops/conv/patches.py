@@ -103,11 +103,14 @@ def _patches(
             staging.copy_in(patch.data, patch.own, plane[1], plane_size, x, own, interleaved[0], partners)
         for panel in staging.own_panels(tasks, task, width):
             target = staging.target_of(tasks, task, panel, width, out, ending)
-            meanwhile = staging.fetcher(tasks, panel, (x, out), (source_of(following), target), interleaved)
+            upcoming = source_of(following), target
+            meanwhile = staging.fetcher(
+                tasks, panel, (x, out), upcoming, interleaved, parts_of_depth * blocks
+            )
             for turn in k.loop(0, parts_of_depth):
                 for block in k.loop(0, blocks):
                     if not depthwise:
-                        meanwhile(turn * blocks + block, parts_of_depth * blocks)
+                        meanwhile()
                     with k.if_((panel < panels - 1) | (last == width)):
                         multiply(task, panel, turn * part_depth, block, width)
                     if last < width:

@@ -246,7 +246,10 @@ def copy_out(
                         out.data[target + at + part * out.channel_stride + lane] = line
 
 
-def _prefetch(images: Planes, box: Box, interleaved: bool, part: k.Value, parts: k.Value) -> None:
+def _prefetcher(
+    images: Planes, box: Box, interleaved: bool, done: k.Operand, parts: k.Value
+) -> Callable[[], None]:
+    """Each call asks for the next of a box's `parts`, after the first `done`. Calls are many, so none divides."""
     runs, length, step = box.channels, box.columns, images.channel_stride
     line = 64 // images.data.dtype.itemsize
     if interleaved:
@@ -259,26 +262,40 @@ def _prefetch(images: Planes, box: Box, interleaved: bool, part: k.Value, parts:
         length, step = k.where(joined, 8 * line, length), k.where(joined, 8 * line, step)
     first = images.start(box.image, box.channel, box.top) + box.left * images.column_stride
     share = ceil_div(runs * box.rows, parts)
-    for number in k.loop(part * share, k.minimum((part + 1) * share, runs * box.rows)):
-        run, row = (number % runs, number // runs) if interleaved else (number // box.rows, number % box.rows)
-        start = first + run * step + row * images.row_stride
-        for at in k.loop(start, start + length, line):
-            images.data.prefetch(at)
-        if not interleaved:
-            images.data.prefetch(start + length - 1)
+    inner, steps = (runs, (step, images.row_stride)) if interleaved else (box.rows, (images.row_stride, step))
+    skipped, count = share * done, k.maximum(inner, 1)
+    left, place = k.var(runs * box.rows - skipped), k.var(skipped % count)
+    outer = k.var(first + skipped // count * steps[1])
+
+    def prefetch() -> None:
+        for _ in k.loop(0, k.minimum(share, left)):
+            start = outer + place * steps[0]
+            for at in k.loop(start, start + length, line):
+                images.data.prefetch(at)
+            if not interleaved:
+                images.data.prefetch(start + length - 1)
+            wraps = place + 1 == inner
+            outer.set(k.where(wraps, outer + steps[1], outer))
+            place.set(k.where(wraps, 0, place + 1))
+        left.set(left - share)
+
+    return prefetch
 
 
 def fetcher(
-    tasks: Tasks, panel: k.Value, images: Sequence[Planes], boxes: Sequence[Box], interleaved: Sequence[bool]
-) -> Callable[[k.Value, k.Value], None]:
-    """A function that asks for one of so many parts of the next task's input and of this panel's output.
+    tasks: Tasks, panel: k.Value, images: Sequence[Planes], boxes: Sequence[Box], interleaved: Sequence[bool],
+    calls: k.Value,
+) -> Callable[[], None]:  # fmt: skip
+    """A function that, in so many calls, asks for this panel's output and its part of the next task's input.
 
     Called among the panel's products, it hides the time that memory takes.
     """
+    done = panel % tasks.panels_in_share * calls
+    source = _prefetcher(images[0], boxes[0], interleaved[0], done, tasks.panels_in_share * calls)
+    target = _prefetcher(images[1], boxes[1], interleaved[1], 0, calls)
 
-    def fetch(part: k.Value, parts: k.Value) -> None:
-        done = panel % tasks.panels_in_share * parts
-        _prefetch(images[0], boxes[0], interleaved[0], done + part, tasks.panels_in_share * parts)
-        _prefetch(images[1], boxes[1], interleaved[1], part, parts)
+    def fetch() -> None:
+        source()
+        target()
 
     return fetch

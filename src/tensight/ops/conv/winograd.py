@@ -16,6 +16,7 @@ from tensight.ops.conv.blocks import (
 from tensight.ops.conv.job import Ending, Job, Planes, is_interleaved, planes
 from tensight.ops.conv.panels import to_panels
 from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
+from tensight.ops.conv.winograd_bound import TileBounds, channel_shares, scratch_size
 from tensight.ops.rounding import ceil_div, round_up
 
 # The points are 0, infinity and plus and minus these. The textbook's 1 and 2 are several times less accurate.
@@ -65,35 +66,45 @@ def _both_ways(
 
 
 @k.kernel(team=True)
-def _transform_weights(target: k.Ref, panels: k.Ref, channels: k.Value, *, width: int) -> None:
+def _transform_weights(target: k.Ref, sizes: k.Ref, panels: k.Ref, channels: k.Value, *, width: int) -> None:
     lane, line = k.position()
     start = (line // channels * _POINTS * channels + line % channels) * width
     for part in k.loop(0, width, k.target().lanes):
         lines = _both_ways(_from_weights, 3, panels, line * 9 * width + part, 3 * width, width)
         for point, value in enumerate(chain(*lines)):
             target[start + point * channels * width + part + lane] = value
+        taps = [abs(panels[(line * 9 + tap) * width + part + lane]) for tap in range(9)]
+        for number, size in enumerate((k.add_up(taps), k.minimum(*taps))):
+            sizes[(line * 2 + number) * width + part + lane] = size
 
 
 def _sum_plainly(
     results: k.Ref, target: k.Value, pitch: k.Value, x: Planes, corner: Box, panels: k.Ref, first: k.Value,
     width: int,
 ) -> None:  # fmt: skip
-    """One tile from the definition. The transforms spread a NaN or an infinity over a whole tile."""
+    """One tile from the definition, so that each output depends on its own window alone."""
     lane, lanes = k.position()[0], k.target().lanes
-    for row in k.loop(0, 4):
-        totals = [k.var(0.0, results.dtype) for _ in range(4)]
-        for line in k.loop(0, corner.channels * 3):
-            down = corner.top + row + line % 3
-            start = x.start(corner.image, corner.channel + line // 3, down)
-            pixels = [
-                x.data.load(start + column * x.column_stride, x.has_row(down) & x.has_column(column))
-                for column in (corner.left + across for across in range(6))
-            ]
-            factors = [panels[first + (line * 3 + across) * width + lane] for across in range(3)]
-            for column, total in enumerate(totals):
-                total.set(total + k.add_up(map(k.Value.__mul__, factors, pixels[column:])))
-        for column, total in enumerate(totals):
-            results[target + (row * pitch + column) * lanes + lane] = total
+    columns = [corner.left + across for across in range(6)]
+    offsets = [k.clamp(column, 0, x.width - 1) * x.column_stride for column in columns]
+    places = list(product(range(2), range(4)))
+    for row in k.loop(0, 4, 2):
+        for step in k.loop(0, corner.channels, _DEPTH):
+            totals = [k.var(0.0, results.dtype) for _ in places]
+            for down in k.loop(0, 3):
+                rows = [corner.top + row + down + i for i in range(2)]
+                for channel in k.loop(step, k.minimum(step + _DEPTH, corner.channels)):
+                    at = first + (channel * 3 + down) * (3 * width) + lane
+                    factors = [panels[at + across * width] for across in range(3)]
+                    for i, j in product(range(2), range(6)):
+                        start = x.start(corner.image, corner.channel + channel, x.nearest_row(rows[i]))
+                        inside = x.has_row(rows[i]) & x.has_column(columns[j])
+                        pixel = k.where(inside, x.data[start + offsets[j]].to(results.dtype), 0)
+                        for across in range(max(0, j - 3), min(3, j + 1)):
+                            total = totals[4 * i + j - across]
+                            total.set(pixel * factors[across] + total)
+            for (i, j), total in zip(places, totals, strict=True):
+                at = target + ((row + i) * pitch + j) * lanes + lane
+                results[at] = total + k.where(step == 0, 0, results[at])
 
 
 def _plane(length: int, lanes: int) -> int:
@@ -103,8 +114,8 @@ def _plane(length: int, lanes: int) -> int:
 
 @k.kernel(team=True)
 def _winograd(
-    out: Planes, x: Planes, weights: k.Ref, panels: k.Ref, bias: k.Ref | None, tasks: Tasks, patch: Scratch,
-    spectra: Scratch, sums: Scratch, pitch: k.Value, padding: tuple[k.Value, k.Value], *,
+    out: Planes, x: Planes, weights: k.Ref, panels: k.Ref, shares: k.Ref, bias: k.Ref | None, tasks: Tasks,
+    patch: Scratch, spectra: Scratch, sums: Scratch, pitch: k.Value, padding: tuple[k.Value, k.Value], *,
     width: int, interleaved: tuple[bool, bool], ending: Ending,
 ) -> None:  # fmt: skip
     """A team takes a few tiles through all three stages.
@@ -114,7 +125,7 @@ def _winograd(
     lane, lanes = k.position()[0], k.target().lanes
     height, channels = block_height(width, weights.dtype, lanes), tasks.channels
     spectrum_size, sum_size = _plane(_DEPTH, lanes), _plane(width, lanes)
-    panel_count = ceil_div(tasks.outputs, width)
+    panel_count, flags = ceil_div(tasks.outputs, width), k.shared(_MOST_TILES, k.i32)
 
     def source_of(task: Task) -> Box:
         rows, columns = (round_up(size, 4) + 2 for size in (task.rows, task.columns))
@@ -128,10 +139,11 @@ def _winograd(
             for column in k.loop(0, task.columns, 4):
                 yield (row * across + column) >> 2, row, column, patch.own + (row * pitch + column) * lanes
 
-    def transform_pixels(task: Task, channel: k.Value) -> None:
+    def transform_pixels(task: Task, channel: k.Value, bounds: TileBounds) -> None:
         vector = source_of(task).after(channel)
         vector = vector._replace(channels=k.minimum(vector.channels, lanes))
         staging.copy_in(patch.data, patch.own, pitch, 0, x, vector, interleaved[0])
+        bounds.add_channels(patch.data.shifted(patch.own), channel)
         block = spectra.own + channel // _DEPTH * (_POINTS * spectrum_size) + channel % _DEPTH
         for tile, _, _, start in tiles(task):
             lines = _both_ways(_from_pixels, 6, patch.data, start, pitch * lanes, lanes)
@@ -141,15 +153,16 @@ def _winograd(
     def spectra_at(start: k.Value, channel: k.Value) -> Iterator[tuple[k.Value, Uses]]:
         return ((spectra.data[start + channel + row * _DEPTH], [(row, 0)]) for row in range(height))
 
-    def multiply(task: Task, panel: k.Value, meanwhile: Callable[[k.Value, k.Value], None]) -> None:
+    def multiply(task: Task, panel: k.Value, upcoming: tuple[Box, Box]) -> None:
         blocks = ceil_div(ceil_div(task.rows, 4) * ceil_div(task.columns, 4), height)
+        meanwhile = staging.fetcher(tasks, panel, (x, out), upcoming, interleaved, _POINTS * blocks)
         for point in k.loop(0, _POINTS):
             first = ((task.group * panel_count + panel) * _POINTS + point) * channels * width
             for step in k.loop(0, channels, _DEPTH):
                 stop = k.minimum(step + _DEPTH, channels)
                 for block in k.loop(0, blocks):
                     with k.if_(step == 0):
-                        meanwhile(point * blocks + block, _POINTS * blocks)
+                        meanwhile()
                     plane = spectra.own + (step // _DEPTH * _POINTS + point) * spectrum_size
                     start = plane + block * (height * _DEPTH) - step
                     multiply_block(
@@ -165,7 +178,8 @@ def _winograd(
             )
             for i, j in product(range(4), repeat=2):
                 patch.data[start + i * pitch * lanes + j * lanes + lane] = lines[i][j]
-            with k.if_(~k.every(k.is_finite(k.add_up(k.add_up(line) for line in lines)))):
+            is_finite = k.every(k.is_finite(k.add_up(k.add_up(line) for line in lines)))
+            with k.if_(~is_finite | (flags[tile] != 0)):
                 whole = source_of(task)
                 source = whole._replace(top=whole.top + row, left=whole.left + column)
                 first = (task.group * panel_count + panel) * channels * 9 * width + part
@@ -176,12 +190,16 @@ def _winograd(
 
     for number in k.loop(*staging.own_range(tasks)):
         task, following = (staging.task_at(tasks, number + later, out, ending) for later in (0, 1))
+        # The sums' memory is free until the products start, and is already in the cache.
+        bounds = TileBounds(sums.data.shifted(sums.own), shares, task.group, source_of(task), pitch)
         for channel in k.loop(0, channels, lanes):
-            transform_pixels(task, channel)
+            transform_pixels(task, channel, bounds)
+        bounds.sum_lanes(x, task.rows + 2, task.columns + 2)
+        for tile, row, column, _ in tiles(task):
+            flags[tile] = bounds.is_flagged(row, column, k.minimum(channels, _DEPTH)).to(k.i32)
         for panel in staging.own_panels(tasks, task, width):
             target = staging.target_of(tasks, task, panel, width, out, ending)
-            meanwhile = staging.fetcher(tasks, panel, (x, out), (source_of(following), target), interleaved)
-            multiply(task, panel, meanwhile)
+            multiply(task, panel, (source_of(following), target))
             for part in k.loop(0, target.channels, lanes):
                 finish(task, panel, target, part)
 
@@ -190,8 +208,9 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     panels = to_panels(weight, k.f32, groups, panel_width(len(weight) // groups, k.f32, weight.device))
     _, count, channels, _, _, width = panels.shape
     weights = empty((groups, count, _POINTS, channels, width), panels.dtype, weight.device)
-    launch(_transform_weights, groups * count * channels, weights, panels, channels, width=width)
-    return weights, panels
+    sizes = empty((groups, count, channels, 2, width), panels.dtype, weight.device)
+    launch(_transform_weights, groups * count * channels, weights, sizes, panels, channels, width=width)
+    return weights, panels, channel_shares(sizes)
 
 
 def _rectangle(job: Job, height: int) -> tuple[int, int]:
@@ -215,17 +234,21 @@ def _rectangle(job: Job, height: int) -> tuple[int, int]:
     return min((shape for shape in shapes if shape[0] * shape[1] <= most), key=cost)
 
 
-def run(job: Job, weights: Array, panels: Array) -> None:
+def run(job: Job, weights: Array, panels: Array, shares: Array) -> None:
     device, dtype, width = job.x.device, weights.dtype, weights.shape[-1]
     lanes = device.target.lanes
     height = block_height(width, dtype, lanes)
     down, across = _rectangle(job, height)
     tasks = staging.share_out(job, 4 * down, 4 * across, weights, job.channels, job.outputs)
     pitch = round_up(4 * across + 2, lanes) + 1
-    sizes = _POINTS * _plane(_DEPTH, lanes) * ceil_div(job.channels, _DEPTH), _POINTS * _plane(width, lanes)
+    sizes = (
+        (4 * down + 2) * pitch * lanes,
+        _POINTS * _plane(_DEPTH, lanes) * ceil_div(job.channels, _DEPTH),
+        max(_POINTS * _plane(width, lanes), scratch_size(4 * down + 2, pitch, lanes)),
+    )
     launch(
-        _winograd, tasks.teams, planes(job.out), planes(job.x), weights, panels, job.bias, tasks,
-        *(staging.scratch(tasks, size, dtype, device) for size in ((4 * down + 2) * pitch * lanes, *sizes)),
+        _winograd, tasks.teams, planes(job.out), planes(job.x), weights, panels, shares, job.bias, tasks,
+        *(staging.scratch(tasks, size, dtype, device) for size in sizes),
         pitch, (job.top, job.left),
         width=width, interleaved=(is_interleaved(job.x), is_interleaved(job.out)), ending=job.ending,
     )  # fmt: skip

@@ -35,21 +35,22 @@ def _taps(
     length: int, outputs: int, mode: Mode, align_corners: bool, antialias: bool
 ) -> tuple[NDArray[Any], NDArray[Any] | None]:
     steps = np.arange(outputs)
-    if align_corners:
-        centres = steps * (length - 1) / max(outputs - 1, 1)
-    else:
-        centres = (2 * steps + 1) * length / (2 * outputs) - 0.5
+    # Whole numbers of 1 / unit of a pixel: from one output to the next, and from pixel 0 to each output.
+    pace, unit = (length - 1, max(outputs - 1, 1)) if align_corners else (2 * length, 2 * outputs)
+    exact_centres = steps * pace + (0 if align_corners else length - outputs)
+    centres = exact_centres / unit
     if mode == "nearest":
         return np.floor(centres + 0.5)[None], None
     if not antialias:
         whole = np.floor(centres)
         positions = whole + np.arange(TAPS[mode])[:, None] - (TAPS[mode] // 2 - 1)
         return positions, np.stack(filters.weights(mode, centres - whole))
-    stretch = max(1, (length - 1) / max(outputs - 1, 1) if align_corners else length / outputs)
-    radius = TAPS[mode] / 2 * stretch
+    stretch = max(pace, unit)
+    radius = TAPS[mode] / 2 * stretch / unit
     first = np.maximum(np.floor(centres - radius) + 1, 0)
     positions = first + np.arange(min(length, math.ceil(2 * radius)))[:, None]
-    distances = np.minimum(np.abs(positions - centres) / stretch, TAPS[mode] / 2)
+    # Where the filter is zero, the weight must be exactly so: 1e-16 of a pixel of 1e20 would ruin the output.
+    distances = np.minimum(np.abs(positions * unit - exact_centres) / stretch, TAPS[mode] / 2)
     near, far = (cubic(distances, filters.SMOOTH_CUBIC) for cubic in (filters.cubic_near, filters.cubic_far))
     weights = (1 - distances if mode == "bilinear" else np.where(distances < 1, near, far)) * (
         positions < length
