@@ -5,8 +5,11 @@ import pytest
 
 import tensight as ts
 from support.arrays import check
+from support.counting import Counts, counting
 from support.devices import required
 from support.dtypes import bf16
+from tensight.array import foreign, shortcut
+from tensight.array.launching import recording
 
 
 def test_arguments_that_differ_only_a_little_are_told_apart(device):
@@ -124,3 +127,56 @@ def test_a_view_of_a_read_only_array_is_read_only(dtype, step):
         check(turned := ts.transpose(host), host.T)
         assert np.shares_memory(turned, host)
         assert not turned.flags.writeable
+
+
+@pytest.mark.parametrize("kind", ["numpy", "ours"])
+def test_a_repeated_call_goes_straight_to_its_launches(device, kind):
+    bodies = []
+
+    @shortcut
+    def shifted_sum(x, axis):
+        bodies.append(x.shape)
+        return ts.sum(ts.add(x, 1), axis)
+
+    host = np.ones((7, 3), np.float32)
+    x = host if kind == "numpy" else ts.asarray(host, device=device)
+    with counting() as counts:
+        assert [shifted_sum(x, 1).tolist() for _ in range(4)] == [[6] * 7] * 4
+    assert (bodies, counts) == ([(7, 3)], Counts(plans=1, runs=4, launches=8))
+
+
+def test_a_fault_while_recording_is_raised_and_not_worked_around():
+    @shortcut
+    def faulty(x):
+        if recording.get() is not None:
+            raise ZeroDivisionError
+        return x
+
+    with pytest.raises(ZeroDivisionError):
+        faulty(np.ones(1))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: ts.add(x, 1.5),
+        lambda x: ts.sum(x, axis=1),
+        lambda x: ts.softmax(x),
+        lambda x: ts.matmul(x, x.T),
+        lambda x: ts.einsum("ij,kj->ik", x, x),
+        lambda x: ts.conv2d(x, x[:3, :3]),
+        lambda x: ts.max_pool2d(x[None], 2),
+        lambda x: ts.attention(x, x, x),
+        lambda x: ts.top_k(x, 2),
+        lambda x: ts.concatenate([x, x]),
+        lambda x: ts.nearest(x, x),
+        lambda x: ts.linalg.det(x[:3, :3]),
+    ],
+)
+def test_a_repeated_operation_wraps_no_array_and_plans_nothing(call, monkeypatch):
+    x = np.random.default_rng(0).random((12, 8), np.float32)
+    call(x)
+    monkeypatch.setattr(foreign, "from_host", None)
+    with counting() as counts:
+        call(x + 1)
+    assert counts.plans == 0

@@ -157,7 +157,7 @@ def test_the_pool_keeps_to_its_limit_and_empties_itself_before_giving_up():
     pool = Pool(create, held.remove, limit=50)
     for size in (10, 20, 30, 5):
         pool.take(size)
-    assert sorted(held) == [5, 20, 30]
+    assert sorted(held) == [5, 30]
     lease = pool.take(95)
     assert held == [lease.block.size]
     with pytest.raises(MemoryError):

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,10 @@ from tensight.backends import Buffer, Device, Layout, Window, address_of, get_de
 from tensight.kernel import DType
 
 Shape = tuple[int, ...]
+
+
+class NotRecordable(RuntimeError):
+    """A function needs an array's values, but its launches are only being recorded."""
 
 
 def compact_strides(shape: Sequence[int]) -> Shape:
@@ -35,14 +40,23 @@ class Array(Operators):
     `strides` and `offset` count elements.
     """
 
-    __slots__ = ("buffer", "dtype", "offset", "shape", "strides")
+    __slots__ = ("buffer", "dtype", "offset", "read_only", "shape", "strides")
 
-    def __init__(self, buffer: Buffer, dtype: DType, shape: Shape, strides: Shape, offset: int = 0) -> None:
+    def __init__(
+        self,
+        buffer: Buffer,
+        dtype: DType,
+        shape: Shape,
+        strides: Shape,
+        offset: int = 0,
+        read_only: bool = False,
+    ) -> None:
         self.buffer = buffer
         self.dtype = dtype
         self.shape = shape
         self.strides = strides
         self.offset = offset
+        self.read_only = read_only
 
     @property
     def device(self) -> Device:
@@ -102,7 +116,7 @@ class Array(Operators):
     def handle(self) -> Any:
         """Where its first element is."""
         if self.buffer.handle is None:
-            raise RuntimeError(
+            raise NotRecordable(
                 "an array's values cannot be read on the host while its launches are being recorded, as they are "
                 "in ts.compile; return the array, or use an operation's padded or _ex form"
             )
@@ -110,12 +124,12 @@ class Array(Operators):
 
     def library_view(self) -> Any:
         """The same memory as a NumPy array on the CPU, or as a CuPy array on CUDA."""
-        return self.buffer.device.view(self.handle, self.layout, self.buffer)
+        return self.buffer.device.view(self.handle, self.layout, self.buffer, self.read_only)
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int] | None = None, skip: int = 0) -> "Array":
         """A view that starts `skip` elements on. Nothing is checked."""
         strides = compact_strides(shape) if strides is None else tuple(strides)
-        return Array(self.buffer, self.dtype, tuple(shape), strides, self.offset + skip)
+        return Array(self.buffer, self.dtype, tuple(shape), strides, self.offset + skip, self.read_only)
 
     def permuted(self, order: Sequence[int]) -> "Array":
         return self.restrided([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
@@ -172,9 +186,9 @@ class Array(Operators):
                 axis += 1
         else:
             shape += self.shape[axis:]
-            return Array(
-                self.buffer, self.dtype, tuple(shape), (*strides, *self.strides[axis:]), self.offset + skip
-            )
+            strides += self.strides[axis:]
+            skip += self.offset
+            return Array(self.buffer, self.dtype, tuple(shape), tuple(strides), skip, self.read_only)
         picks: Array = operations["pick"](self, items)
         return picks
 
@@ -201,6 +215,8 @@ class Array(Operators):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         device, handle = self.buffer.device, self.handle
         if device.target.kind == "cpu":
+            if not copy:
+                self.buffer.pin()
             return np.asarray(self.library_view(), dtype=dtype, copy=copy)
         if copy is False:
             raise ValueError(f"an array on {device} cannot become a NumPy array without a copy")
@@ -211,13 +227,18 @@ class Array(Operators):
             device.download(handle, host.reshape(-1).view(np.uint8))
         return np.asarray(host, dtype)
 
+    def _values(self) -> NDArray[Any]:
+        """For reading at once, which need not pin the memory."""
+        values: NDArray[Any] = self.__array__() if self.device.target.is_gpu else self.library_view()
+        return values
+
     def item(self) -> Any:
         if self.size != 1:
             raise ValueError(f"only an array of one element is a scalar, not one of shape {self.shape}")
-        return self.__array__().item()
+        return self._values().item()
 
     def tolist(self) -> Any:
-        return self.__array__().tolist()
+        return self._values().tolist()
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -240,7 +261,7 @@ class Array(Operators):
         details = f"shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
         if self.buffer.handle is None:
             return f"Array(<being recorded>, {details}"
-        return f"Array({np.array2string(self.__array__(), separator=', ', prefix='Array(')}, {details}"
+        return f"Array({np.array2string(self._values(), separator=', ', prefix='Array(')}, {details}"
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_code(self.device)
@@ -248,9 +269,10 @@ class Array(Operators):
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         dlpack.device_code(self.device)
         # PyTorch aborts on negative strides, and would write to memory that is marked read-only.
-        unsafe = self.buffer.read_only or any(stride < 0 for stride in self.strides)
+        unsafe = self.read_only or any(stride < 0 for stride in self.strides)
         if unsafe and copy is False:
             raise BufferError("a reversed or read-only array can only be exported as a copy")
+        self.buffer.pin()
         return dlpack.export((self.copy() if unsafe or copy else self).library_view(), self.device, options)
 
     @property
@@ -262,7 +284,7 @@ class Array(Operators):
             "shape": self.shape,
             "typestr": self.dtype.str,
             "strides": None if self.is_contiguous else self.layout.strides,
-            "data": (self.handle if self.size else 0, False),
+            "data": (self.handle if self.size else 0, self.read_only),
             "stream": self.device.stream() or 1,  # the interface calls the default stream 1
         }
 
@@ -276,12 +298,19 @@ def _unpickled(host: NDArray[Any], device: str) -> Array:
 
 
 def at_address(
-    device: Device, address: int, owner: object, dtype: DType, shape: Shape, strides: Shape
+    device: Device, address: int, owner: object, dtype: DType, shape: Shape, strides: Shape, read_only: bool
 ) -> Array:
     """Another library's memory, which `owner` keeps alive."""
-    return Array(
-        Buffer(device, 0, address & -16, owner), dtype, shape, strides, (address & 15) // dtype.itemsize
-    )
+    buffer = Buffer(device, 0, address & -16, owner)
+    return Array(buffer, dtype, shape, strides, (address & 15) // dtype.itemsize, read_only)
+
+
+def _held(host: NDArray[Any]) -> object:
+    """NumPy refuses to `resize` an array that has a weak reference, even when told not to count references."""
+    root = host
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    return host, weakref.ref(root)
 
 
 def from_host(host: NDArray[Any], device: Device, *, copy: bool = False) -> Array:
@@ -293,6 +322,8 @@ def from_host(host: NDArray[Any], device: Device, *, copy: bool = False) -> Arra
         address, itemsize = address_of(host), host.itemsize
         if not math.gcd(address, *host.strides) % itemsize:
             strides = tuple([step // itemsize for step in host.strides])
-            return at_address(device, address, host, host.dtype, host.shape, strides)
+            return at_address(
+                device, address, _held(host), host.dtype, host.shape, strides, not host.flags.writeable
+            )
     buffer = device.upload(np.ascontiguousarray(host).reshape(-1).view(np.uint8))
     return Array(buffer, host.dtype, host.shape, compact_strides(host.shape))

@@ -18,15 +18,21 @@ def _device(index: int) -> Device:
 
 
 def wrap(x: Any, operation: str) -> Array:
-    if not isinstance(x, cupy.ndarray):
-        x = cupy.from_dlpack(x) if hasattr(x, "__dlpack__") else cupy.asarray(x)
+    is_cupy_s, read_only = isinstance(x, cupy.ndarray), False
+    if not is_cupy_s and hasattr(x, "__dlpack__"):
+        x = cupy.from_dlpack(x)
+    elif not is_cupy_s:
+        x, read_only = cupy.asarray(x), bool(x.__cuda_array_interface__["data"][1])
     memory, dtype, itemsize = x.data, x.dtype, x.itemsize
     device = _device(memory.device_id)
     check_dtype(dtype, device)
     for step in (memory.ptr, *x.strides):
         if step % itemsize:
             raise ValueError(f"{operation}: an array of {dtype} on CUDA must be aligned to {itemsize} bytes")
-    return at_address(device, memory.ptr, x, dtype, x.shape, tuple([step // itemsize for step in x.strides]))
+    # Any other library reuses freed memory in the order of its own stream, which knows nothing of our kernels.
+    owner = x if is_cupy_s else device.held_until_idle(x)
+    strides = tuple([step // itemsize for step in x.strides])
+    return at_address(device, memory.ptr, owner, dtype, x.shape, strides, read_only)
 
 
 READING = Reading(

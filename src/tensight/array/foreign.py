@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from tensight import locks
+from tensight.array import dlpack
 from tensight.array.core import Array, from_host
 from tensight.array.dtypes import NAMES, as_dtype, fitted, named
 from tensight.array.launching import recording
@@ -104,9 +105,11 @@ def _from_numpy(x: Any, operation: str) -> Array:
 
 
 def _from_dlpack(x: Any, operation: str) -> Any:
-    if hasattr(x, "__cuda_array_interface__") or x.__dlpack_device__()[0] != 1:
-        return import_module("tensight.array.cupy_arrays").wrap(x, operation)
-    return _from_numpy(np.from_dlpack(x), operation)
+    place = "cuda" if hasattr(x, "__cuda_array_interface__") else dlpack.place_of(x, operation)
+    if place == "cpu":
+        return _from_numpy(np.from_dlpack(x), operation)
+    get_device("cuda")  # says what is missing, if CuPy is
+    return locks.imported("tensight.array.cupy_arrays").wrap(x, operation)
 
 
 _NUMBER = Kind(_same, np.asarray, 0)
@@ -127,7 +130,7 @@ _OURS = Kind(
     4,
     OURS,
     _as_ours,
-    lambda like: lambda x: Array(x.buffer, x.dtype, like.shape, like.strides, x.offset),
+    lambda like: lambda x: Array(x.buffer, x.dtype, like.shape, like.strides, x.offset, x.read_only),
 )
 
 
@@ -139,8 +142,9 @@ def _classify(cls: type) -> Kind:
     # A library that was never imported cannot have made the array, so none is imported here.
     for library, name in (("torch", "Tensor"), ("cupy", "ndarray"), ("jax", "Array")):
         is_jax_tracer = library == "jax" and cls.__module__.startswith("jax")
-        if library in sys.modules and (is_jax_tracer or issubclass(cls, getattr(sys.modules[library], name))):
-            module = import_module(f"tensight.array.{library}_arrays")
+        # The entry may be None, which blocks the import, or a module that another thread is still loading.
+        if is_jax_tracer or issubclass(cls, getattr(sys.modules.get(library), name, ())):
+            module = locks.imported(f"tensight.array.{library}_arrays")
             return Kind(module.wrap, module.restore, 3, module.READING, module.direct, module.restrider)
     if not issubclass(cls, np.ndarray) and (
         hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__")
@@ -234,9 +238,10 @@ def _gathered(
             if not (keeps_numbers and kind_of(type(array)) is _NUMBER):
                 arrays[number] = _from_python(array, device)
         elif array.device is not device and active is None:
-            device.wait_for(array.device)
-            shared = Buffer(device, 0, array.buffer.handle, device.held_until_idle(array.buffer))
-            arrays[number] = Array(shared, array.dtype, array.shape, array.strides, array.offset)
+            shared = Buffer(device, 0, array.buffer.handle, device.on_loan(array.buffer))
+            arrays[number] = Array(
+                shared, array.dtype, array.shape, array.strides, array.offset, array.read_only
+            )
     return Operands(arrays, _same if active else restore)
 
 

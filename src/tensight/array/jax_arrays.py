@@ -1,12 +1,12 @@
 """JAX's arrays, outside `jax.jit`."""
 
 from functools import cache
-from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from tensight import locks
 from tensight.array.core import Array, at_address, compact_strides, from_host
 from tensight.array.dtypes import check_dtype
 from tensight.array.reading import Reading
@@ -17,6 +17,11 @@ class _Address(int):
     """Carries what keeps the memory alive, for as long as a call's handles last."""
 
     owner: object
+
+
+class _Source(NamedTuple):
+    array: Any
+    memory: object
 
 
 @cache
@@ -41,12 +46,13 @@ def wrap(x: Any, operation: str) -> Array:
     if device.kind == "cpu":
         return from_host(np.asarray(x), device)
     if (address := _ready_address(x)) is None:
-        array: Array = import_module("tensight.array.cupy_arrays").wrap(x, operation)
+        array: Array = locks.imported("tensight.array.cupy_arrays").wrap(x, operation)
     else:
         check_dtype(x.dtype, device)
-        array = at_address(device, address, x, x.dtype, x.shape, compact_strides(x.shape))
-    # JAX reuses memory in the order of its own stream, which knows nothing of our kernels.
-    array.buffer.owner = x, device.held_until_idle(array.buffer.owner)
+        # The array alone would not keep its memory: `delete`, or donating it to a jitted function, frees that.
+        owner = device.held_until_idle(x.__dlpack__())
+        array = at_address(device, address, owner, x.dtype, x.shape, compact_strides(x.shape), True)
+    array.buffer.owner, array.read_only = _Source(x, array.buffer.owner), True
     return array
 
 
@@ -56,6 +62,7 @@ def _located(x: Any) -> tuple[int, int, _Address] | None:
     if device is None or device.kind == "cpu" or (address := _ready_address(x)) is None:
         return None
     handle = _Address(address & -16)
+    # The call ends by waiting for its kernels. JAX knows nothing of them, and the caller may donate `x` next.
     handle.owner = device.held_until_idle(x)
     return device.index, address & 15, handle
 
@@ -75,7 +82,11 @@ def restrider(like: Array) -> None:
 
 def restore(array: Array) -> Any:
     is_whole, owner = array.is_contiguous and not array.offset, array.buffer.owner
-    if is_whole and type(owner) is tuple and (owner[0].shape, owner[0].dtype) == (array.shape, array.dtype):
-        return owner[0]
+    if (
+        is_whole
+        and type(owner) is _Source
+        and (owner.array.shape, owner.array.dtype) == (array.shape, array.dtype)
+    ):
+        return owner.array
     # JAX takes only compact layouts, and its arrays must not change under it.
     return jax.dlpack.from_dlpack(array if is_whole and array.buffer.nbytes else array.copy())

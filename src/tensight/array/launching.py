@@ -53,11 +53,16 @@ def _flatten(args: tuple[Any, ...], flat: list[Any]) -> tuple[Any, ...]:
 
 
 def launch(
-    kernel: Kernel | TritonKernel, grid: int | tuple[int, int], *args: Any, **constants: Hashable
+    kernel: Kernel | TritonKernel,
+    grid: int | tuple[int, int],
+    *args: Any,
+    work: int = 0,
+    **constants: Hashable,
 ) -> None:
     """Run a kernel, or record it, on the device of its arrays.
 
-    `grid` is a width, or a width and a height; for a team kernel, the number of teams.
+    `grid` is a width, or a width and a height; for a team kernel, the number of teams. `work` is a heavy
+    launch's multiply-adds, by which WebGPU keeps each submission within the device's `launch_limit`.
     """
     flat: list[Any] = []
     forms, reach = _flatten(args, flat), 0
@@ -89,7 +94,7 @@ def launch(
     if isinstance(kernel, TritonKernel):
         size = device.scratch_bytes(code) * math.prod(grid)
         flat.append(empty((size // 4,), i32, device).window if size else 0)
-    _submit(device, Step(code, grid, flat))
+    _submit(device, Step(code, grid, flat, work))
 
 
 def call_library(function: Callable[..., object], *arrays: Array, by_address: bool = False) -> None:

@@ -1,7 +1,6 @@
 """Recording a function's launches once, and replaying them on other arrays of the same layout."""
 
 import functools
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -18,8 +17,6 @@ Kept = TypeVar("Kept")
 PLANS_KEPT = 256
 """For each function. A plan holds no scratch memory."""
 
-_evicting = threading.Lock()
-
 
 class Plan(NamedTuple):
     program: Program
@@ -35,7 +32,7 @@ class Plan(NamedTuple):
         owners, buffers, results = program.run(handles), dict[Buffer, Buffer](), []
         given: list[Array] = []
         for array, source in zip(self.arrays, self.sources, strict=True):
-            buffer, offset = array.buffer, array.offset
+            buffer, offset, read_only = array.buffer, array.offset, array.read_only
             if source is not None and source >= count:
                 back = source - count - program.outputs
                 fresh = Buffer(program.device, buffer.nbytes, handles[back], owners[back])
@@ -43,9 +40,9 @@ class Plan(NamedTuple):
             elif source is not None:
                 given = given or inputs()
                 whole = given[source]
-                buffer = whole.buffer
+                buffer, read_only = whole.buffer, read_only or whole.read_only
                 offset += (whole.offset - whole.remainder) * whole.dtype.itemsize // array.dtype.itemsize
-            result = Array(buffer, array.dtype, array.shape, array.strides, offset)
+            result = Array(buffer, array.dtype, array.shape, array.strides, offset, read_only)
             results.append(result.__array__() if type(array) is Fetched else result)
         return results
 
@@ -64,10 +61,10 @@ def fetched(array: Array) -> Any:
 
 
 def keep(plans: dict[Hashable, Kept], key: Hashable, plan: Kept) -> Kept:
-    with _evicting:
-        if len(plans) >= PLANS_KEPT:
-            del plans[next(iter(plans))]
-        plans[key] = plan
+    """It takes no lock, which a fork could copy while it is held: each step is atomic by itself."""
+    for old in list(plans)[: max(0, len(plans) + 1 - PLANS_KEPT)]:
+        plans.pop(old, None)
+    plans[key] = plan
     return plan
 
 

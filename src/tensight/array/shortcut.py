@@ -7,13 +7,12 @@ straight to the launches.
 
 import functools
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from tensight.array import foreign, replay
-from tensight.array.core import Array
+from tensight.array.core import Array, NotRecordable
 from tensight.array.launching import recording
 from tensight.array.reading import REFUSED, Long, Reader, Reading, item_by_item, plain_reading
 from tensight.array.trees import put_together, take_apart
@@ -101,10 +100,10 @@ def shortcut(function: Function) -> Function:
             key, handles = found
             route = routes.get(key, _UNKNOWN)
             if route is _UNKNOWN:
-                route = None
-                # An option given as an array cannot be read while recording. The long way raises any true error.
-                with suppress(Exception):
+                try:
                     route = _route(function, args, options, handles)
+                except NotRecordable:  # an option was given as an array
+                    route = None
                 replay.keep(routes, key, route)
             if route is not None:
                 return route(handles, args, options)

@@ -1,25 +1,54 @@
 """PyTorch's tensors. On CUDA they bring PyTorch's current stream and its allocator with them."""
 
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
 
-from tensight.array.core import Array, at_address
+from tensight.array.core import Array
 from tensight.array.dtypes import NAMES, named
 from tensight.array.foreign import Restorer, Viewer, host_result
 from tensight.array.reading import Reading
-from tensight.backends import Allocator, Dense, Device, get_device
+from tensight.backends import Allocator, Buffer, Dense, Device, get_device
 
 _OURS = {getattr(torch, name): named(name) for name in NAMES if name != "bfloat16"}
+
+
+class _Storage(Buffer):
+    """A tensor's memory. It holds the storage, since `model.half()` and the like give the tensor another.
+
+    `resize_` moves a storage's own memory, so its address is asked for each time.
+    """
+
+    __slots__ = ("_end", "_start", "_storage")
+
+    def __init__(self, device: Device, tensor: Any) -> None:
+        self.device, self.nbytes, self.owner = device, 0, tensor
+        self._storage = tensor.untyped_storage()
+        self._start, self._end = (tensor.data_ptr() & -16) - self._storage.data_ptr(), self._storage.nbytes()
+
+    @property
+    def handle(self) -> Any:
+        if self._storage.nbytes() < self._end:
+            raise RuntimeError("this array shares a PyTorch tensor's storage, which has since been shrunk")
+        return self._storage.data_ptr() + self._start
+
+    def pin(self) -> None:
+        if self.device.kind == "cpu":  # PyTorch refuses to resize a storage that NumPy has seen
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._storage).numpy()
+
+
+def _private(path: str) -> Any:
+    """One of PyTorch's private functions, which are quicker than its public ones. None in a version without it."""
+    return reduce(lambda inside, name: getattr(inside, name, None), path.split("."), torch)
 
 
 def _allocator(place: Any, nbytes: int, like: Dense | None = None) -> Allocator:
     shape, strides, dtype = like or ((nbytes,), (1,), named("uint8"))
     kind = getattr(torch, dtype.name)
-    if torch.cuda.device_count() == 1:
-        # What PyTorch's own compiler calls: it takes half the time, but knows only the current GPU.
-        take = partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, kind)
+    # What PyTorch's own compiler calls: it takes half the time, but knows only the current GPU.
+    if torch.cuda.device_count() == 1 and (quick := _private("_C._dynamo.guards._empty_strided_cuda")):
+        take = partial(quick, shape, strides, kind)
     else:
         take = partial(torch.empty(0, dtype=kind, device=place).new_empty_strided, shape, strides)
     return take, torch.Tensor.data_ptr
@@ -32,9 +61,11 @@ def _device(place: Any) -> Device:
     if place.type != "cuda":
         raise TypeError(f"a PyTorch tensor on {place} cannot be used; move it to the CPU or to CUDA")
     # The public `current_stream` builds a Python object, which costs as much as our whole launch.
-    stream = partial(torch._C._cuda_getCurrentRawStream, place.index)
+    current = _private("_C._cuda_getCurrentRawStream") or (
+        lambda at: torch.cuda.current_stream(at).cuda_stream
+    )
     return get_device(f"cuda:{place.index}").borrowing(
-        stream, partial(_allocator, place), torch.OutOfMemoryError
+        partial(current, place.index), partial(_allocator, place), torch.cuda.OutOfMemoryError
     )
 
 
@@ -48,9 +79,8 @@ def wrap(tensor: Any, operation: str) -> Array:
     if dtype is None:
         raise TypeError(f"{operation}: dtype {tensor.dtype} is not supported")
     tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
-    return at_address(
-        _device(tensor.device), tensor.data_ptr(), tensor, dtype, tuple(tensor.shape), tensor.stride()
-    )
+    buffer, offset = _Storage(_device(tensor.device), tensor), (tensor.data_ptr() & 15) // dtype.itemsize
+    return Array(buffer, dtype, tuple(tensor.shape), tensor.stride(), offset)
 
 
 READING = Reading(
@@ -83,9 +113,7 @@ def _from_numpy(host: Any) -> Any:
 def restore(array: Array) -> Any:
     owner = array.buffer.owner
     if not isinstance(owner, torch.Tensor) or _OURS.get(owner.dtype, array.dtype) != array.dtype:
-        is_plain = (
-            array.device.kind == "cpu" and min(array.strides, default=0) >= 0 and not array.buffer.read_only
-        )
+        is_plain = array.device.kind == "cpu" and min(array.strides, default=0) >= 0 and not array.read_only
         return _from_numpy(array.library_view()) if is_plain else torch.from_dlpack(array)
     skip = (array.handle - owner.data_ptr()) // array.dtype.itemsize
     if not skip and owner.shape == array.shape and owner.stride() == array.strides:

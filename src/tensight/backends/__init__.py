@@ -1,11 +1,12 @@
 """The devices: finding them, and naming one."""
 
+import copyreg
 import re
-import threading
 from functools import cache
 from importlib import import_module
 from typing import NamedTuple
 
+from tensight import locks
 from tensight.backends.device import (
     Allocator,
     Buffer,
@@ -45,7 +46,6 @@ __all__ = [
 
 _KINDS = ("cuda", "webgpu", "cpu")
 _found: dict[str, list[Device] | str] = {}
-_finding = threading.Lock()
 
 
 class Status(NamedTuple):
@@ -58,10 +58,12 @@ class Status(NamedTuple):
 def _find(kind: str) -> list[Device] | str:
     """The devices of a kind, or the reason that there are none."""
     if kind not in _found:
-        with _finding:
+        with locks.setup:
             try:
                 if kind not in _found:
-                    _found[kind] = import_module(f"tensight.backends.{kind}.device").find()
+                    _found[kind] = found = import_module(f"tensight.backends.{kind}.device").find()
+                    for device in found:  # it pickles as its name
+                        copyreg.pickle(type(device), lambda each: (get_device, (str(each),)))
             except DeviceError as error:
                 _found[kind] = str(error)
     return _found[kind]

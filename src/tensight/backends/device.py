@@ -1,5 +1,6 @@
 """What every device offers: memory, compiling, and running a list of launches."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,9 +17,23 @@ Bytes: TypeAlias = NDArray[np.uint8]
 _pointer_at, _HEADER_BYTES = c_size_t.from_address, object.__basicsize__
 
 
-def address_of(array: NDArray[Any]) -> int:
+def _peek_address(array: NDArray[Any]) -> int:
     """`array.ctypes.data`, five times as fast. NumPy's ABI puts the pointer right after the object's header."""
     return _pointer_at(id(array) + _HEADER_BYTES).value
+
+
+def _ask_address(array: NDArray[Any]) -> int:
+    return array.ctypes.data
+
+
+def _address_reader() -> Callable[[NDArray[Any]], int]:
+    """The fast way, if this Python lays its objects out as it expects. Only in CPython is `id` an address at all."""
+    probe = np.empty(2)[1:]
+    is_laid_out = sys.implementation.name == "cpython" and _peek_address(probe) == _ask_address(probe)
+    return _peek_address if is_laid_out else _ask_address
+
+
+address_of = _address_reader()
 
 
 class DeviceError(RuntimeError):
@@ -38,9 +53,8 @@ class Buffer:
         self.owner = owner
         """What keeps the memory from being reused. Without a handle, the `Dense` that it is for."""
 
-    @property
-    def read_only(self) -> bool:
-        return isinstance(self.owner, np.ndarray) and not self.owner.flags.writeable
+    def pin(self) -> None:
+        """Called before its address goes to another library, which could not follow if the memory moved."""
 
 
 class Window(NamedTuple):
@@ -112,6 +126,8 @@ class Step(NamedTuple):
     """What the device compiled, or a `LibraryCall`."""
     grid: tuple[int, int]
     args: list[Window | int | float]
+    work: int = 0
+    """Its multiply-adds, if they are enough to count toward the device's `launch_limit`."""
 
 
 class Device(ABC):
@@ -132,7 +148,7 @@ class Device(ABC):
     loop_limit = 1 << 62
     """The most loop iterations that one item may run."""
     launch_limit = 1 << 62
-    """The most multiply-adds that one launch should do, where the system resets a GPU that stays busy."""
+    """The most multiply-adds of one submission, and so of one launch, where the system resets a GPU that stays busy."""
     alignment = 16
     """Arrays whose offsets agree modulo this many bytes can share a program."""
     addressed = True
@@ -158,6 +174,11 @@ class Device(ABC):
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}" if self.target.is_gpu else self.kind
+
+    def __copy__(self) -> "Device":
+        view = object.__new__(type(self))
+        vars(view).update(vars(self))
+        return view
 
     def __repr__(self) -> str:
         return f"<Device {self}: {self.description}>"
@@ -196,7 +217,7 @@ class Device(ABC):
     def supports(self, dtype: DType) -> bool:
         return True
 
-    def view(self, handle: Any, layout: Layout, owner: object = None) -> Any:
+    def view(self, handle: Any, layout: Layout, owner: object = None, read_only: bool = False) -> Any:
         """Memory as an array of the device's own library, which keeps `owner` alive."""
         raise DeviceError(f"{self} has no array library")
 
@@ -214,11 +235,15 @@ class Device(ABC):
         """This device with another library's stream and allocator."""
         return self
 
-    def wait_for(self, other: "Device") -> None:  # noqa: B027 (only CUDA has several streams)
-        """Order later work after that of another view of this device."""
+    def on_loan(self, buffer: Buffer) -> object:
+        """An owner for a buffer of another view of this device, which has its own stream.
+
+        Work here waits for that stream now, and that stream waits for this one when the owner is dropped.
+        """
+        return buffer
 
     def held_until_idle(self, owner: object) -> object:
-        """An owner that, once dropped, keeps `owner` alive until the work given so far is done."""
+        """An owner that, when dropped, waits for the work given so far before it lets `owner` go."""
         return owner
 
     def call(self, call: LibraryCall, handles: list[Any]) -> None:

@@ -3,10 +3,13 @@
 import heapq
 import itertools
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from tensight.backends.interrupts import uninterrupted
 
 
 class Block(NamedTuple):
@@ -15,18 +18,19 @@ class Block(NamedTuple):
     memory: Any
 
 
-class Lease:
-    """Gives its block back when the last reference to it goes."""
+class Lease(NamedTuple):
+    """Gives its block back when the last reference to it goes. As a tuple, it is never left half made."""
 
-    __slots__ = ("_returns", "block")
+    block: Block
+    pool: "Pool"
 
-    def __init__(self, block: Block, returns: deque[Block]) -> None:
-        self.block = block
-        self._returns = returns
-
-    def __del__(self) -> None:
-        # This can run in the middle of the pool's own code, so it takes no lock.
-        self._returns.append(self.block)
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # This can run in the middle of the pool's own code, so it never waits for the lock.
+        block, pool = self
+        pool.returned.append(block)
+        pool.idle_bytes += block.size
+        if pool.idle_bytes > pool.limit and not is_finalizing():
+            uninterrupted(pool.shrink)
 
 
 def size_class(nbytes: int) -> int:
@@ -39,13 +43,16 @@ class Pool:
     """Keeps up to `limit` bytes of freed blocks. `create` raises MemoryError when the device is full."""
 
     def __init__(self, create: Callable[[int], Any], destroy: Callable[[Any], None], limit: int) -> None:
-        self._create, self._destroy, self._limit = create, destroy, limit
+        self._create, self._destroy, self.limit = create, destroy, limit
         self._free: dict[int, list[Block]] = {}  # by size, the size used longest ago first
-        self._returns: deque[Block] = deque()
+        self.returned: deque[Block] = deque()
+        """Freed blocks that are not in `_free` yet."""
         # A lease may die in a reference cycle, and the collector must not take its block down with it.
         self._owned: dict[int, Block] = {}
         self._serials = itertools.count()
         self.idle_bytes = 0
+        self._is_changing = False
+        """Stays set if an interrupt or a fork cuts a change short."""
         self._new_lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._new_lock)
@@ -55,15 +62,34 @@ class Pool:
 
     def take(self, size: int) -> Lease:
         with self._lock:
-            while self._returns:
-                block = self._returns.popleft()
-                blocks = self._free[block.size] = self._free.pop(block.size, [])
-                # The oldest block goes out first, so a repeated call gets the same ones in the same roles.
-                heapq.heappush(blocks, block)
-                self.idle_bytes += block.size
+            self._begin()
             block = self._pop(size) if size in self._free else self._fresh(size)
-            self._trim(self._limit)
-        return Lease(block, self._returns)
+            lease = Lease(block, self)
+            if self.idle_bytes > self.limit:
+                self._trim(self.limit)
+            self._is_changing = False
+        return lease
+
+    def shrink(self) -> None:
+        """Free what is idle beyond the limit. If the pool is in use, its next use does that."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._begin()
+                self._trim(self.limit)
+                self._is_changing = False
+            finally:
+                self._lock.release()
+
+    def _begin(self) -> None:
+        was_cut_short, self._is_changing = self._is_changing, True
+        while self.returned:
+            block = self.returned.popleft()
+            blocks = self._free[block.size] = self._free.pop(block.size, [])
+            # The oldest block goes out first, so a repeated call gets the same ones in the same roles.
+            heapq.heappush(blocks, block)
+        if was_cut_short:  # that may have mislaid a block, but never left one both free and leased
+            self._free = {size: blocks for size, blocks in self._free.items() if blocks}
+            self.idle_bytes = sum(size * len(blocks) for size, blocks in self._free.items())
 
     def _pop(self, size: int) -> Block:
         block = heapq.heappop(self._free[size])
@@ -83,5 +109,5 @@ class Pool:
         return block
 
     def _trim(self, limit: int) -> None:
-        while self.idle_bytes > limit:
+        while self.idle_bytes > limit and self._free:
             self._destroy(self._owned.pop(self._pop(next(iter(self._free))).serial).memory)

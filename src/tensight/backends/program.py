@@ -32,7 +32,6 @@ class Program:
                 if isinstance(arg, Window):
                     spans[arg.memory] = (spans.get(arg.memory, (number,))[0], number)
         self._constants = [buffer for buffer in spans if buffer.handle is not None]
-        self._constant_handles = [buffer.handle for buffer in self._constants]
         named = {*inputs, *outputs, *self._constants}
         spots, sizes = place_scratch(
             {x: span for x, span in spans.items() if x not in named}, device.addressed
@@ -51,8 +50,8 @@ class Program:
             return Window(slot, window.first + start, window.low + start, window.high + start)
 
         steps = [
-            Step(code, grid, [placed(arg) if isinstance(arg, Window) else arg for arg in args])
-            for code, grid, args in steps
+            Step(code, grid, [placed(arg) if isinstance(arg, Window) else arg for arg in args], work)
+            for code, grid, args, work in steps
         ]
         self._runs: list[Callable[[list[Any]], None]] = []
         for is_call, group in groupby(steps, lambda step: isinstance(step.code, LibraryCall)):
@@ -64,7 +63,8 @@ class Program:
     def run(self, handles: list[Any]) -> list[Any]:
         """Run on the inputs' handles. The outputs' handles are appended, and their owners end the list returned."""
         owners = []
-        handles += self._constant_handles
+        for buffer in self._constants:  # another library may have moved one since the last run
+            handles.append(buffer.handle)
         for take, handle_of, nbytes in self._allocators:
             try:
                 owner = take()

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 SIZE_LIMIT = 256 << 20
 _DIGEST_SIZE = 32
 
 
 def folder() -> Path:
-    from platformdirs import user_cache_path
-
     return Path(os.environ.get("TENSIGHT_CACHE_DIR") or user_cache_path("tensight")) / "kernels"
 
 

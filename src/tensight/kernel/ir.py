@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+
+from tensight import locks
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -19,10 +22,9 @@ f64: DType = np.dtype(np.float64)
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 
 
+@cache
 def bfloat16() -> DType:
-    import ml_dtypes  # it takes longer to load than all the rest
-
-    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(locks.imported("ml_dtypes").bfloat16)  # it takes longer to load than all the rest
     return dtype
 
 
@@ -148,3 +150,7 @@ def walk(block: list[Op]) -> Iterator[Op]:
         yield op
         for inner in op.blocks:
             yield from walk(inner)
+
+
+def has_barrier(block: list[Op]) -> bool:
+    return any(op.kind == "barrier" for op in walk(block))

@@ -11,7 +11,7 @@ Backward = Callable[[Any, Sequence[Any], Sequence[bool]], Sequence[Any]]
 
 def needs_gradient(*inputs: Any) -> bool:
     for x in inputs:
-        if getattr(x, "requires_grad", False) and "torch" in sys.modules:
+        if getattr(x, "requires_grad", False) and sys.modules.get("torch"):
             return bool(sys.modules["torch"].is_grad_enabled())
     return False
 

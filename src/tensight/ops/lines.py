@@ -5,7 +5,7 @@ three numbers and a row of thousands both keep a device busy, and a kernel is wr
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
@@ -291,7 +291,7 @@ def walk(
     *args: Any,
     span: int | None = None,
     abreast: int = 1,
-    **constants: Hashable,
+    **constants: Any,
 ) -> None:
     """Launch `body(member, *args, **constants)` for each line of the first array, or for each `span` of one.
 

@@ -2,7 +2,6 @@
 
 import os
 import struct
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +10,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
+
+from tensight import locks
 
 MAX_PIXELS = 250_000_000
 
@@ -36,7 +37,7 @@ class _PillowLimit:
     """Pillow's own pixel limit, a global below ours: off while any thread reads, then put back."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = locks.held_across_fork()
         self._readers = 0
         self._saved: int | None = None
 

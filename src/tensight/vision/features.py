@@ -6,6 +6,7 @@ from functools import lru_cache
 from numbers import Integral
 from typing import TypeAlias
 
+from tensight import locks
 from tensight.array import Array, asarray
 from tensight.backends import Device, get_device
 from tensight.vision.image import ImageLike, as_mask, as_pixels
@@ -50,7 +51,8 @@ def prepare(
     if isinstance(extractor, str):
         _check_name(extractor)
         if extractor != "sift":
-            from tensight.vision.learned.loading import load_extractor
+            with locks.setup:
+                from tensight.vision.learned.loading import load_extractor
 
             return load_extractor(extractor, weights).features
         if weights is not None:

@@ -4,12 +4,13 @@ import ctypes
 import sys
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensight import locks
 from tensight.backends.cpu.compiler import Native, host, load
 from tensight.backends.cpu.threads import Header, Threads, thread_count
 from tensight.backends.device import Allocator, Buffer, Bytes, Dense, Device, Layout, Step, address_of
@@ -69,10 +70,7 @@ class CpuDevice(Device):
         self.parallelism = thread_count()
         self.description = f"{host().name}, {32 * self.target.lanes}-bit vectors, {self.parallelism} threads"
         self._pool = Pool(_create, lambda memory: None, _IDLE_LIMIT)
-
-    @cached_property
-    def _threads(self) -> Threads:
-        return Threads()
+        self._threads: Threads | None = None
 
     def compile(self, kernel: Kernel, variant: Variant) -> _Code:
         function = kernel.trace(variant, self.target)
@@ -96,7 +94,7 @@ class CpuDevice(Device):
     def download(self, handle: int, data: Bytes) -> None:
         ctypes.memmove(data.ctypes.data, handle, data.nbytes)
 
-    def view(self, handle: int, layout: Layout, owner: object = None) -> Any:
+    def view(self, handle: int, layout: Layout, owner: object = None, read_only: bool = False) -> Any:
         dtype, shape, strides = layout
         is_named = dtype.kind != "V"  # NumPy's interface has no name for bfloat16
         holder = _Holder()
@@ -107,7 +105,7 @@ class CpuDevice(Device):
                 "typestr": dtype.str if is_named else f"|V{dtype.itemsize}",
                 "shape": shape,
                 "strides": strides,
-                "data": (handle, type(owner) is Buffer and owner.read_only),
+                "data": (handle, read_only),
             },
         )
         return np.asarray(holder) if is_named else np.asarray(holder).view(dtype)
@@ -116,7 +114,7 @@ class CpuDevice(Device):
         template = array("q")
         addresses = []
         total = 0
-        for code, (width, height), args in steps:
+        for code, (width, height), args, _ in steps:
             vectors = -(-width // code.lanes) * height
             total += vectors * code.work
             chunks = max(
@@ -128,7 +126,10 @@ class CpuDevice(Device):
             addresses += append_slots(template, [width, height, *args])
             template.extend([0] * parts)
         template.append(0)
-        threads, most = self._threads, total // _WORK_PER_THREAD
+        if (threads := self._threads) is None:
+            with locks.setup:
+                threads = self._threads = self._threads or Threads()
+        most = total // _WORK_PER_THREAD
 
         def run(handles: list[int]) -> None:
             table = template[:]

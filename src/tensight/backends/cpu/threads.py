@@ -17,6 +17,7 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from tensight.backends.cpu.compiler import load
+from tensight.backends.interrupts import uninterrupted
 
 _PATIENCE = 100  # times that an idle helper yields its processor, each about half a microsecond
 _WORTH_WAITING = 64
@@ -178,30 +179,32 @@ class Threads:
         """Tables that a late helper may still be reading."""
         self._alarms: SimpleQueue[None] = SimpleQueue()
         self._awake: deque[None] = deque()
-        """An item for each helper that has been woken and has not gone back to sleep."""
+        """An item for each helper that is watching for tables."""
         self._started = self._calls = 0
         self._most = thread_count()
 
     def _serve(self, number: int) -> None:
         while True:
             self._alarms.get()
-            while True:
+            calls = None
+            while calls != self._calls:  # otherwise a caller may have counted on this helper
                 calls = self._calls
+                self._awake.append(None)
                 self._help(number, _PATIENCE, self._yield, self._board)
                 self._awake.pop()
-                if calls == self._calls:  # otherwise a caller may have counted on this helper
-                    break
-                self._awake.append(None)
 
     def _wake(self, helpers: int) -> None:
         self._most = thread_count()
         helpers = min(helpers, self._most - 1)
         while self._started < helpers:
-            self._started += 1
-            threading.Thread(target=self._serve, args=(self._started,), name="tensight", daemon=True).start()
-        for _ in range(helpers - len(self._awake)):
-            self._awake.append(None)
+            uninterrupted(self._start_helper)
+        # Only helpers change `_awake`, so an interrupt here cannot leave a sleeping one counted as awake.
+        for _ in range(helpers - len(self._awake) - self._alarms.qsize()):
             self._alarms.put(None)
+
+    def _start_helper(self) -> None:
+        self._started += 1
+        threading.Thread(target=self._serve, args=(self._started,), name="tensight", daemon=True).start()
 
     def run(self, table: "array[int]", most: int) -> None:
         """Run a table that has work for `most` threads, the calling one among them."""
@@ -212,7 +215,7 @@ class Threads:
         with self._leading:
             self._held.append(table)
             self._calls += 1
-            if len(self._awake) + 1 < min(most, self._most):
+            if len(self._awake) + self._alarms.qsize() + 1 < min(most, self._most):
                 self._wake(most - 1)
             if not self._lead(table.buffer_info()[0], self._yield, self._board):
                 self._held.clear()

@@ -22,7 +22,7 @@ class Code(NamedTuple):
 
 
 def _as_cuda_takes(step: Step) -> tuple[LaunchConfig, list[Any]]:
-    (_, cubin), (width, height), args = step
+    (_, cubin), (width, height), args, _ = step
     if block := cubin.block:
         grid, args = (-(-width // block[0]) * -(-height // block[1]), 1), [width, height, *args]
     else:

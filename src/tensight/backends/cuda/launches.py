@@ -29,9 +29,10 @@ class Launches:
                     return
             self._kernels.fill(handles)
             if stream != self._stream:
-                self._stream = stream
+                self._stream = -1  # in case an interrupt leaves some of each
                 for config in self._kernels.configs:
                     config.stream = stream
+                self._stream = stream
             for call in self._kernels.calls:
                 if status := driver.launch(*call):
                     driver.check(status)

@@ -1,17 +1,24 @@
-"""One thread's turn with a WebGPU device, and what becomes of wgpu's errors in it."""
+"""Exclusive use of a WebGPU device, and what becomes of wgpu's errors and of interrupts during it."""
 
 import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import wgpu
 
 from tensight.backends.device import DeviceError
 from tensight.backends.fork import ForkGuard
+from tensight.backends.interrupts import uninterrupted
 
+Result = TypeVar("Result")
 fork_guard = ForkGuard("WebGPU")
 
 
 class Access:
-    """A block around each use of a device.
+    """Every call into wgpu goes through `run`.
+
+    Dispatches of calls that have already returned may still be waiting in the queue, and wgpu's own Python holds
+    locks and half-built commands. An exception at an arbitrary line would drop them, so interrupts wait.
 
     wgpu only logs that a device was lost, and then fails in whichever call comes next. Any failure may have
     dropped work that was queued, so after a loss nothing more is done.
@@ -21,22 +28,36 @@ class Access:
         self._name = name
         self._lock = threading.RLock()
         self._loss = ""
+        self._depth = 0
 
-    def __enter__(self) -> None:
+    @property
+    def is_usable(self) -> bool:
+        return not (self._loss or fork_guard.inherited)
+
+    @property
+    def is_nested(self) -> bool:
+        """Inside `run`: whether it broke into another on this thread, as a finalizer can."""
+        return self._depth > 1
+
+    def run(self, action: Callable[..., Result], *args: Any) -> Result:
         fork_guard.check()
         if self._loss:
             raise DeviceError(self._loss)
-        self._lock.acquire()
+        result: Result = uninterrupted(self._locked, action, args)
+        return result
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._lock.release()
-        if error is None:
-            return
-        if is_loss(error):
-            self._loss = f"{self._name} was lost, and its arrays with it; restart the program"
-            raise DeviceError(self._loss) from error
-        if isinstance(error, wgpu.GPUError):
-            raise DeviceError(f"{self._name} failed: {error}") from error
+    def _locked(self, action: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+        with self._lock:
+            self._depth += 1
+            try:
+                return action(*args)
+            except (wgpu.GPUError, FailedRead) as error:
+                if not is_loss(error):
+                    raise DeviceError(f"{self._name} failed: {error}") from error
+                self._loss = f"{self._name} was lost, and its arrays with it; restart the program"
+                raise DeviceError(self._loss) from error
+            finally:
+                self._depth -= 1
 
 
 class FailedRead(Exception):

@@ -1,7 +1,9 @@
 """A WebGPU adapter as a device."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,6 +12,7 @@ import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from tensight.backends.device import Allocator, Buffer, Bytes, Dense, Device, DeviceError, Step
+from tensight.backends.interrupts import uninterrupted
 from tensight.backends.pool import Pool, size_class
 from tensight.backends.webgpu.access import Access, fork_guard, is_loss
 from tensight.backends.webgpu.dispatches import ALIGNMENT, Dispatches, Place, Shader
@@ -55,7 +58,7 @@ class WebGpuDevice(Device):
         self.description = f"{adapter.info['device']} through {adapter.info['backend_type']}"
         self.description += ", a software adapter: slow, for testing" if self.software else ""
         self._in_use = Access(str(self))
-        self._pool = Pool(self._create, self._destroy, _IDLE_LIMIT)
+        self._pool = Pool(partial(self._in_use.run, self._create), self._destroy, _IDLE_LIMIT)
 
     @cached_property
     def _gpu(self) -> Any:
@@ -65,7 +68,7 @@ class WebGpuDevice(Device):
 
     @cached_property
     def _queue(self) -> Queue:
-        return Queue(self._gpu)
+        return Queue(self._gpu, self.launch_limit)
 
     def supports(self, dtype: DType) -> bool:
         return dtype.itemsize < 8 or {"shader-int64", _FEATURES[dtype.name]} <= set(self._features)
@@ -73,8 +76,7 @@ class WebGpuDevice(Device):
     def compile(self, kernel: Kernel, variant: Variant) -> Shader:
         if variant.index_type != i32:
             raise ValueError(f"{self} indexes in 32 bits, so one launch cannot reach past 2**31 elements")
-        with self._in_use:
-            shader = Shader(self._gpu, kernel.trace(variant, self.target))
+        shader = Shader(self._in_use.run(lambda: self._gpu), kernel.trace(variant, self.target))
         if len(shader.memories) > (most := self._gpu.limits["max-storage-buffers-per-shader-stage"]):
             raise ValueError(
                 f"a kernel on {self} can use {most} arrays (max-storage-buffers-per-shader-stage), "
@@ -91,18 +93,23 @@ class WebGpuDevice(Device):
     def _create(self, size: int) -> Any:
         if size > self.buffer_limit:
             raise MemoryError
-        with self._in_use:
-            try:
-                return self._gpu.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
-            except wgpu.GPUError as error:
-                if is_loss(error):
-                    raise
-                raise MemoryError from None
+        try:
+            return self._gpu.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
+        except wgpu.GPUError as error:
+            if is_loss(error):
+                raise
+            raise MemoryError from None
 
     def _destroy(self, buffer: Any) -> None:
-        with self._in_use:
-            self._queue.submit()  # unsubmitted work may still name it
-            buffer.destroy()
+        """The pool calls this from finalizers too, which must neither raise nor break into the queue."""
+
+        def retire() -> None:
+            self._queue.retired.append(buffer)
+            if not self._in_use.is_nested:
+                self._queue.submit()
+
+        if self._in_use.is_usable:
+            self._in_use.run(retire)
 
     def out_of_memory(self, nbytes: int) -> MemoryError:
         limit = f"; its max-buffer-size limit is {self.buffer_limit:,}" * (nbytes > self.buffer_limit)
@@ -114,23 +121,15 @@ class WebGpuDevice(Device):
 
     def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.nbytes)
-        with self._in_use:
-            self._queue.write(buffer.handle.block.memory, data)
+        self._in_use.run(lambda: self._queue.write(buffer.handle.block.memory, data))
         return buffer
 
     def download(self, handle: Place, data: Bytes) -> None:
-        with self._in_use:
-            self._queue.read(handle.block.memory, handle.offset, data)
+        self._in_use.run(lambda: self._queue.read(handle.block.memory, handle.offset, data))
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[Place]], None]:
-        with self._in_use:
-            dispatches = Dispatches(self._gpu, steps)
-
-        def run(handles: list[Place]) -> None:
-            with self._in_use:
-                dispatches.run(self._queue, handles)
-
-        return run
+        dispatches, queue = self._in_use.run(lambda: (Dispatches(self._gpu, steps), self._queue))
+        return partial(self._in_use.run, dispatches.run, queue)
 
     def synchronize(self) -> None:
         if "_queue" in vars(self) and self._queue.busy and not fork_guard.inherited:
@@ -138,11 +137,25 @@ class WebGpuDevice(Device):
             self.download(self.allocate(4).handle, np.empty(4, np.uint8))
 
 
+@contextmanager
+def _runtime_folder() -> Iterator[None]:
+    """Mesa looks for a Wayland display, whose library prints errors if XDG_RUNTIME_DIR is not set, as on servers."""
+    if sys.platform != "linux" or os.environ.get("XDG_RUNTIME_DIR"):
+        yield
+        return
+    os.environ["XDG_RUNTIME_DIR"] = os.devnull  # no display will be found under it
+    try:
+        yield
+    finally:
+        del os.environ["XDG_RUNTIME_DIR"]
+
+
 def find() -> list[Device]:
     fork_guard.check()
     with suppress(RuntimeError):  # the caller's own use of wgpu has settled it
         set_instance_extras(backends=["Primary"])  # probing OpenGL, which we cannot use, prints errors
-    adapters = wgpu.gpu.enumerate_adapters_sync()
+    with _runtime_folder():
+        adapters = uninterrupted(wgpu.gpu.enumerate_adapters_sync)
     # One GPU can show through several back ends, so take the first back end that has any.
     for backend in _BACKENDS:
         if offered := [adapter for adapter in adapters if adapter.info["backend_type"] == backend]:

@@ -67,6 +67,7 @@ class Shader:
 class _Dispatch(NamedTuple):
     shader: Shader
     groups: tuple[int, int]
+    work: int
     numbers: tuple[int, int]
     """The offset and size of its part of the uniform buffer."""
     windows: list[Window]
@@ -81,7 +82,7 @@ class Dispatches:
         self._gpu = gpu
         self._dispatches: list[_Dispatch] = []
         numbers = array("i")
-        for shader, (width, height), args in steps:
+        for shader, (width, height), args, work in steps:
             start, windows = len(numbers), list[Window]()
             numbers.extend((width, height))
             for arg, parameter in zip(args, shader.function.parameters, strict=True):
@@ -98,7 +99,7 @@ class Dispatches:
             count = -(-width // across) * -(-height // down)
             rows = -(-count // _MOST_GROUPS)
             span = (4 * start, 4 * (len(numbers) - start))
-            self._dispatches.append(_Dispatch(shader, (-(-count // rows), rows), span, windows, {}))
+            self._dispatches.append(_Dispatch(shader, (-(-count // rows), rows), work, span, windows, {}))
         self._numbers = gpu.create_buffer_with_data(data=numbers, usage="UNIFORM") if steps else None
 
     def run(self, queue: Queue, handles: list[Place]) -> None:
@@ -110,7 +111,7 @@ class Dispatches:
                 if len(dispatch.bindings) >= _BINDINGS_KEPT:
                     del dispatch.bindings[next(iter(dispatch.bindings))]
                 bound = dispatch.bindings[key] = self._bind(dispatch, handles)
-            queue.dispatch(*bound, dispatch.groups)
+            queue.dispatch(*bound, dispatch.groups, dispatch.work)
 
     def _bind(self, dispatch: _Dispatch, handles: list[Place]) -> tuple[Any, Any]:
         resources = [(self._numbers, *dispatch.numbers)]

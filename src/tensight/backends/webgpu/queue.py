@@ -17,16 +17,21 @@ _SMALL_READ_BYTES = 64 << 10
 class Queue:
     """Not thread-safe: the device holds its lock around each call."""
 
-    def __init__(self, gpu: Any) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: Any, work_limit: int) -> None:
+        self._gpu, self._work_limit = gpu, work_limit
         self._encoder: Any = None
         self._pass: Any = None
-        self._dispatches = 0
+        self._dispatches = self._work = 0
+        self.retired: list[Any] = []
+        """Buffers to destroy at the next submission. Until then, queued dispatches may still name them."""
         self.busy = False
         """Whether anything was queued since the last read."""
         self._staging: dict[int, Any] = {}
 
-    def dispatch(self, pipeline: Any, bind_group: Any, groups: tuple[int, int]) -> None:
+    def dispatch(self, pipeline: Any, bind_group: Any, groups: tuple[int, int], work: int) -> None:
+        if self._work + work > self._work_limit:
+            self.submit()
+        self._work += work
         if self._pass is None:
             self._pass = self._commands().begin_compute_pass()
         self._pass.set_pipeline(pipeline)
@@ -49,8 +54,10 @@ class Queue:
     def submit(self) -> None:
         if self._encoder is not None:
             encoder = self._commands()
-            self._encoder, self._dispatches = None, 0
+            self._encoder, self._dispatches, self._work = None, 0, 0
             self._gpu.queue.submit([encoder.finish()])
+        while self.retired:
+            self.retired.pop().destroy()
 
     def write(self, buffer: Any, data: Bytes) -> None:
         self.submit()  # a write overtakes unsubmitted work, which may still read this buffer's last contents
@@ -69,7 +76,7 @@ class Queue:
         skip = offset % 4  # copies move whole words
         size = -(-(skip + data.size) // 4) * 4
         room = _SMALL_READ_BYTES if size <= _SMALL_READ_BYTES else _TRANSFER_BYTES + 4
-        # Out of the table while in use, so that an interrupted read does not leave a mapped one there.
+        # Out of the table while in use, so that a failed read does not leave a mapped one there.
         staging = self._staging.pop(room, None) or self._gpu.create_buffer(
             size=room, usage="MAP_READ|COPY_DST"
         )

@@ -5,7 +5,7 @@ transaction on a GPU. So memory is read and written in order: the CPU transposes
 passes its matrices through shared memory.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -24,7 +24,7 @@ def _shaped(kernel: k.Kernel, team: bool) -> k.Kernel:
     return replace(kernel, block=(_WORKGROUP, 1), team=team, padded=True)
 
 
-def launch_items(kernel: k.Kernel, a: Array, *args: Any, **constants: Hashable) -> None:
+def launch_items(kernel: k.Kernel, a: Array, *args: Any, **constants: Any) -> None:
     """Run a kernel with a lane for each matrix of `a`. It gets their count, `a`, and the rest.
 
     With the constant `twins`, a GPU gives each matrix two lanes.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from tensight import locks
 from tensight.array import Array, empty, operands, replayed
 from tensight.array.dtypes import result_type
 from tensight.ops.copy import copy, copy_into, fill
@@ -79,8 +80,7 @@ def _pair(a: _Term, b: _Term, needed: set[int], output: Labels, epilogue: Epilog
 def _order(terms: list[_Term], output: Labels) -> list[tuple[int, ...]]:
     if len(terms) <= 2:
         return [(0, 1)] * (len(terms) - 1)
-    import opt_einsum
-
+    opt_einsum = locks.imported("opt_einsum")
     *inputs, result = (
         "".join(map(opt_einsum.get_symbol, labels)) for labels in (*(t.labels for t in terms), output)
     )

@@ -1,7 +1,7 @@
 """Crews: the items that sweep one pair's matches together. A vector on the CPU, a workgroup on a GPU."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -23,7 +23,7 @@ def _as_workgroups(kernel: k.Kernel) -> k.Kernel:
     return dataclasses.replace(kernel, team=False, padded=True, block=(WIDEST, 1))
 
 
-def launch_crews(kernel: k.Kernel, device: Device, crews: int, *args: Any, **constants: Hashable) -> None:
+def launch_crews(kernel: k.Kernel, device: Device, crews: int, *args: Any, **constants: Any) -> None:
     """Launch a team kernel as crews: x is the member and y the crew."""
     shaped = _as_workgroups(kernel) if device.target.is_gpu else kernel
     launch(shaped, (size(device.target), crews), *args, **constants)
