@@ -1,16 +1,19 @@
 """Turns LLVM IR into machine code, and loads it."""
 
-import threading
 from functools import cache
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
+from tensight import locks
+from tensight.backends import DeviceError
 from tensight.backends.cpu.fences import fenced
+from tensight.backends.cpu.symbols import undefined_symbols
 from tensight.kernel import Target
 from tensight.kernel.cache import cached
 
-_lock = threading.Lock()  # llvmlite's objects share one LLVM context
+# llvmlite's objects share one LLVM context. Their finalizers take llvmlite's own lock, so `fork` must wait for that.
+_lock = locks.held_across_fork(getattr(getattr(llvm.ffi.lib, "_lock", None), "_lock", None))
 _RECIPE = "O2, fenced"  # part of the cache's key: change it whenever `build` would give other code
 
 
@@ -23,6 +26,8 @@ class Processor(NamedTuple):
     def target(self) -> Target:
         features = self.features.split(",")
         lanes = 16 if "+avx512bw" in features else 8 if "+avx2" in features else 4
+        if "-f16c" in features:  # some virtual machines hide it, and kernels for wider vectors count on it
+            lanes = 4
         return Target(
             "cpu",
             lanes,
@@ -75,6 +80,12 @@ def load(source: str) -> Native:
         code = cached([source, _RECIPE, *host(), str(llvm.llvm_version_info)], lambda: build(source, host()))
         engine = llvm.create_mcjit_compiler(nothing := llvm.parse_assembly(""), _machine(host()))
         engine.remove_module(nothing)  # compiling it would take longer than all the rest
+        # LLVM reports nothing of a function that it cannot find, and the code would jump to address 0.
+        if missing := [name for name in undefined_symbols(code) if not llvm.address_of_symbol(name)]:
+            raise DeviceError(
+                f"a kernel compiled for this processor ({host().name}) calls {', '.join(missing)}, which no "
+                "library in this process defines"
+            )
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         return Native(engine.get_function_address("run"), engine)
