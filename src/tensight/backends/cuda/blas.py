@@ -6,6 +6,7 @@ from ctypes import byref, c_double, c_float, c_longlong, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
 
+from tensight.backends.cuda.compiler import INSTALL_TOOLKIT
 from tensight.backends.device import Device, DeviceError
 from tensight.kernel import DType, f64
 
@@ -20,9 +21,12 @@ _handles = threading.local()
 
 @cache
 def _library() -> Any:
-    from cuda.pathfinder import load_nvidia_dynamic_lib
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
-    return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+    try:
+        return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+    except DynamicLibNotFoundError as error:
+        raise DeviceError(f"CUDA's cuBLAS library was not found; {INSTALL_TOOLKIT}") from error
 
 
 def _check(status: int) -> None:

@@ -1,6 +1,7 @@
 """Builds cubins from our kernels and from Triton's. Neither needs a GPU."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from tensight.backends.cuda import triton
@@ -10,6 +11,8 @@ from tensight.kernel.cache import cached
 from tensight.kernel.print_cuda import print_cuda
 
 TARGET = Target("cuda", 32)
+INSTALL_TOOLKIT = 'install the CUDA toolkit, or "cupy-cuda13x[ctk]" or "cupy-cuda12x[ctk]" with pip'
+_OLDEST_IN_CUDA_12 = 50
 
 
 class Cubin(NamedTuple):
@@ -25,31 +28,49 @@ class Cubin(NamedTuple):
     """The grid items of one block. None for Triton, whose grid counts blocks."""
 
 
-def build(kernel: Kernel | TritonKernel, variant: Variant, capability: int) -> Cubin:
-    """`capability` is 90 for sm_90."""
+@cache
+def architecture(capability: int) -> str:
+    """What NVRTC builds for. A card newer than it knows gets PTX, which the driver compiles as it loads it."""
+    from cupy.cuda import nvrtc
+
+    known = nvrtc.getSupportedArchs()
+    if capability in known:
+        return f"sm_{capability}"
+    if capability > min(known):
+        return f"compute_{max(each for each in known if each < capability)}"
+    advice = (
+        "; install tensight's cuda12 extra in place of cuda13" if capability >= _OLDEST_IN_CUDA_12 else ""
+    )
+    raise DeviceError(f"CUDA {nvrtc.getVersion()[0]} compiles only for sm_{min(known)} and later{advice}")
+
+
+def build(
+    kernel: Kernel | TritonKernel, variant: Variant, capability: int, cuda_major: int | None = None
+) -> Cubin:
+    """`capability` is 90 for sm_90. `cuda_major` is that of the driver that must load the result, if any."""
     if isinstance(kernel, TritonKernel):
-        image, header = triton.build(kernel, variant, capability)
+        image, header = triton.build(kernel, variant, capability, cuda_major)
         return Cubin(image, *header)
     from cupy.cuda import nvrtc
 
     function = kernel.trace(variant, TARGET)
-    source = print_cuda(function)
-    image = cached([source, str(capability), str(nvrtc.getVersion())], lambda: _nvrtc(source, capability))
+    source, arch = print_cuda(function), architecture(capability)
+    image = cached([source, arch, str(nvrtc.getVersion())], lambda: _nvrtc(source, arch))
     return Cubin(
         image, f"{function.name}_kernel", function.block[0] * function.block[1], block=function.block
     )
 
 
-def _nvrtc(source: str, capability: int) -> bytes:
+def _nvrtc(source: str, arch: str) -> bytes:
     from cupy.cuda import nvrtc
 
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     try:
-        nvrtc.compileProgram(program, [f"--gpu-architecture=sm_{capability}", "--std=c++17"])
+        nvrtc.compileProgram(program, [f"--gpu-architecture={arch}", "--std=c++17"])
         # CuPy drops the last byte, taking it for a string's terminator.
-        return bytes(nvrtc.getCUBIN(program)) + b"\0"
+        return bytes((nvrtc.getCUBIN if arch.startswith("sm_") else nvrtc.getPTX)(program)) + b"\0"
     except nvrtc.NVRTCError:
         log = nvrtc.getProgramLog(program)
-        raise DeviceError(f"NVRTC could not compile a kernel for sm_{capability}: {log}") from None
+        raise DeviceError(f"NVRTC could not compile a kernel for {arch}: {log}") from None
     finally:
         nvrtc.destroyProgram(program)

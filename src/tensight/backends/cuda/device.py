@@ -2,20 +2,19 @@
 
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
-from ctypes import c_void_p, memmove
+from ctypes import c_int, c_void_p, memmove
 from functools import partial
-from importlib.util import find_spec
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from tensight.backends.cuda.compiler import TARGET, build
+from tensight.backends.cuda.compiler import INSTALL_TOOLKIT, TARGET, architecture, build
 from tensight.backends.cuda.driver import MAX_DYNAMIC_SHARED_BYTES, Driver, fork_guard
 from tensight.backends.cuda.kernels import Code
 from tensight.backends.cuda.launches import Launches
+from tensight.backends.cuda.toolchain import find_toolchain
 from tensight.backends.device import (
     Allocator,
     Buffer,
@@ -32,20 +31,21 @@ from tensight.backends.device import (
 from tensight.kernel import Kernel, Variant
 
 Result = TypeVar("Result")
-_AMPERE = 80
 _STAGED_BYTES = 1 << 16
 _MOST_DIRECT_BYTES = 1 << 10
 
 
 class _Guard:
+    """Calls `release` before it lets go of `owner`."""
+
     __slots__ = ("_release", "owner")
 
-    def __init__(self, release: Callable[[object], None], owner: object) -> None:
+    def __init__(self, release: Callable[[], None], owner: object) -> None:
         self._release, self.owner = release, owner
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not (is_finalizing() or fork_guard.inherited):
-            self._release(self.owner)
+            self._release()
 
 
 class CudaDevice(Device):
@@ -56,33 +56,58 @@ class CudaDevice(Device):
 
         super().__init__(index)
         self._driver, self._cuda, self._runtime = Driver(), cuda, cuda.runtime
-        self._used = threading.Event()
+        self._context = c_void_p()
+        """The GPU's primary context, which CuPy and PyTorch use too. It is null until the GPU is first used."""
         self._is_alone = self._runtime.getDeviceCount() == 1
         """If so, it is always the current GPU."""
         self._threads = threading.local()
-        self._held: deque[tuple[Any, object]] = deque()
         properties = self._runtime.getDeviceProperties(index)
         self.capability = 10 * properties["major"] + properties["minor"]
         self.parallelism = 32 * properties["multiProcessorCount"]
-        self.tensor_cores = self.capability if self.capability >= _AMPERE and find_spec("triton") else 0
         self.description = f"{properties['name'].decode()}, sm_{self.capability}"
-        if not self.tensor_cores:
-            self.description += " (tensor cores unused: they need Triton, and Ampere or later)"
+        try:
+            arch = architecture(self.capability)
+        except DeviceError as error:
+            raise DeviceError(f"the GPU is {self.description}, but {error}") from None
+        if arch != f"sm_{self.capability}":
+            self.description += f" (newer than this NVRTC, so the driver compiles kernels from {arch})"
+        try:
+            find_toolchain(self.capability, self._driver.cuda_major)
+            self.tensor_cores = self.capability
+        except DeviceError as error:
+            self.description += f" (tensor cores unused, portable kernels run: {error})"
 
     def _current(self, action: Callable[..., Result], *args: Any) -> Result:
         """Call `action` with this GPU current on the calling thread."""
-        if fork_guard.inherited:
-            fork_guard.check()
-        previous = self._runtime.getDevice()
-        if previous == self.index and self._threads.__dict__:
+        if not fork_guard.inherited and (
+            self._threads.__dict__
+            if self._is_alone
+            else self._cuda.driver.ctxGetCurrent() == self._context.value
+        ):
             return action(*args)
-        self._runtime.setDevice(self.index)  # also gives a new thread its context
-        self._used.set()
-        self._threads.ready = True
+        with self._made_current():
+            return action(*args)
+
+    @contextmanager
+    def _made_current(self) -> Iterator[None]:
+        """Afterwards the thread's default GPU is what it was.
+
+        Going back with `cudaSetDevice`, as CuPy's `Device` does, would create a context on that GPU, which takes
+        about 500 MiB there. The driver can go back to having no context.
+        """
+        fork_guard.check()
+        driver, contexts = self._driver, self._cuda.driver
+        if not self._context:
+            driver.check(driver.get_device(handle := c_int(), self.index))
+            driver.check(driver.retain_context(self._context, handle))
+        is_default = self._runtime.getDevice() == self.index
+        afterwards = self._context.value if is_default else contexts.ctxGetCurrent()
         try:
-            return action(*args)
+            contexts.ctxSetCurrent(self._context.value)
+            self._threads.ready = True
+            yield
         finally:
-            self._runtime.setDevice(previous)
+            contexts.ctxSetCurrent(afterwards)
 
     def stream(self) -> int:
         stream: int = self._cuda.get_current_stream(self.index).ptr
@@ -96,7 +121,7 @@ class CudaDevice(Device):
 
     @contextmanager
     def _entered(self) -> Iterator[None]:
-        with self._cuda.Device(self.index):
+        with self._made_current():
             borrowed = self.stream() != CudaDevice.stream(self)
             with self._cuda.Stream.from_external(self) if borrowed else nullcontext():
                 yield
@@ -108,30 +133,27 @@ class CudaDevice(Device):
         vars(view).update(stream=stream, allocator=allocator, shortages=(shortage,))
         return view
 
-    def _mark(self) -> Any:
-        """An event for the work given so far."""
-        with self.library_stream():
-            event = self._cuda.Event(disable_timing=True)
-            event.record()
-        return event
+    def _wait_for(self, other: Device) -> None:
+        """Order later work on this view's stream after the work so far on another's."""
+        if other.stream() != (stream := self.stream()):
+            with other.library_stream():
+                event = self._cuda.Event(disable_timing=True)
+                event.record()
+                self._runtime.streamWaitEvent(stream, event.ptr)
+                del event  # with no GPU current, destroying it would create a context on the first
 
-    def wait_for(self, other: Device) -> None:
-        if isinstance(other, CudaDevice) and other.stream() != self.stream():
-            event = other._mark()
-            self._current(self._runtime.streamWaitEvent, self.stream(), event.ptr)
+    def on_loan(self, buffer: Buffer) -> object:
+        self._wait_for(lender := cast(CudaDevice, buffer.device))
+        return _Guard(lambda: lender._wait_for(self), buffer)
 
     def held_until_idle(self, owner: object) -> object:
-        return _Guard(self._hold, owner)
+        return _Guard(self._finish_stream, owner)
 
-    def _hold(self, owner: object) -> None:
-        self._held.append((self._mark(), owner))
-        with suppress(IndexError):  # another thread may empty it first
-            while (oldest := self._held.popleft())[0].done:
-                pass
-            self._held.appendleft(oldest)
+    def _finish_stream(self) -> None:
+        self._current(self._runtime.streamSynchronize, self.stream())
 
     def compile(self, kernel: Kernel | TritonKernel, variant: Variant) -> Code:
-        cubin = build(kernel, variant, self.capability)
+        cubin = build(kernel, variant, self.capability, self._driver.cuda_major)
         driver, module, function = self._driver, c_void_p(), c_void_p()
         driver.check(self._current(driver.load_module, module, cubin.image))
         driver.check(self._current(driver.get_function, function, module, cubin.name.encode()))
@@ -181,7 +203,7 @@ class CudaDevice(Device):
         # The host's side may be pinned memory, which the copy would otherwise use after we return.
         self._runtime.streamSynchronize(stream)
 
-    def view(self, handle: int, layout: Layout, owner: object = None) -> Any:
+    def view(self, handle: int, layout: Layout, owner: object = None, read_only: bool = False) -> Any:
         import cupy
 
         size = sum(
@@ -192,35 +214,22 @@ class CudaDevice(Device):
 
     def call(self, call: LibraryCall, handles: list[int]) -> None:
         if call.layouts is None:
-            return self._soon(call.function, self, *handles)
-        with self.library_stream():
-            return self._current(super().call, call, handles)
+            self._current(call.function, self, *handles)
+        else:
+            with self.library_stream():
+                self._current(super().call, call, handles)
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
-        return partial(self._soon, Launches(self._driver, steps, self.stream).run)
-
-    def _soon(self, action: Callable[..., Any], *args: Any) -> None:
-        """`_current`, without asking the runtime where the answer is known."""
-        if self._is_alone and self._threads.__dict__ and not fork_guard.inherited:
-            action(*args)
-        else:
-            self._current(action, *args)
+        return partial(self._current, Launches(self._driver, steps, self.stream).run)
 
     def synchronize(self) -> None:
-        if self._used.is_set() and not fork_guard.inherited:
+        if self._context and not fork_guard.inherited:
             self._current(self._runtime.deviceSynchronize)
-            self._held.clear()
 
 
 def find() -> list[Device]:
     fork_guard.check()
-    try:
-        Driver()
-    except OSError:
-        raise DeviceError(
-            "no NVIDIA driver was found. With an NVIDIA GPU, install its driver and tensight's cuda12 or "
-            "cuda13 extra"
-        ) from None
+    driver = Driver()
     try:
         from cupy import cuda
     except ImportError as error:
@@ -233,17 +242,22 @@ def find() -> list[Device]:
             f"CuPy could not be imported ({error}); if the home folder cannot be written, set CUPY_CACHE_DIR"
         ) from None
     try:
-        cuda.nvrtc.getVersion()
+        nvrtc_major = cuda.nvrtc.getVersion()[0]
     except (ImportError, RuntimeError) as error:
         raise DeviceError(
-            f"CUDA's NVRTC library did not load ({str(error).strip().splitlines()[0]}); install the CUDA "
-            'toolkit, or "cupy-cuda13x[ctk]" or "cupy-cuda12x[ctk]" with pip'
+            f"CUDA's NVRTC library did not load ({str(error).strip().splitlines()[0]}); {INSTALL_TOOLKIT}"
         ) from None
+    if nvrtc_major > driver.cuda_major:
+        raise DeviceError(
+            f"the NVIDIA driver is for CUDA {driver.cuda_major}, and cannot load what CUDA {nvrtc_major} compiles; "
+            f"update the driver, or install tensight's cuda{driver.cuda_major} extra in place of cuda{nvrtc_major}"
+        )
     try:
-        found: list[Device] = [CudaDevice(index) for index in range(cuda.runtime.getDeviceCount())]
+        return [CudaDevice(index) for index in range(cuda.runtime.getDeviceCount())]
+    except DeviceError:
+        raise
     except RuntimeError as error:
         raise DeviceError(
             f"CUDA did not start ({str(error).strip().splitlines()[0]}); check nvidia-smi and "
             "CUDA_VISIBLE_DEVICES, and that the cuda12 or cuda13 extra matches the driver"
         ) from None
-    return found

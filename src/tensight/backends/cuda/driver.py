@@ -9,6 +9,7 @@ from tensight.backends.device import DeviceError
 from tensight.backends.fork import ForkGuard
 
 _OUT_OF_MEMORY = 2
+_OLDEST_CUDA, _UPDATE = 12, "install driver 525 or later"
 MAX_DYNAMIC_SHARED_BYTES = 8  # a function attribute
 
 fork_guard = ForkGuard("CUDA")
@@ -44,13 +45,29 @@ class Driver:
     """Each function returns a status for `check`."""
 
     def __init__(self) -> None:
-        self._library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        try:
+            self._library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        except OSError:
+            raise DeviceError(
+                "no NVIDIA driver was found. With an NVIDIA GPU, install its driver and tensight's cuda12 or "
+                "cuda13 extra"
+            ) from None
+        self._describe = self._bind("cuGetErrorString", c_int, POINTER(c_char_p))
+        self.check(self._bind("cuDriverGetVersion", POINTER(c_int))(version := c_int()))
+        self.cuda_major = version.value // 1000
+        """It loads what any compiler of this major version of CUDA, or of an earlier one, has built."""
+        if self.cuda_major < _OLDEST_CUDA:
+            raise DeviceError(
+                f"the NVIDIA driver is for CUDA {self.cuda_major}.{version.value % 1000 // 10}; {_UPDATE}"
+            )
         out, node = POINTER(c_void_p), POINTER(KernelNode)
+        self.get_device = self._bind("cuDeviceGet", POINTER(c_int), c_int)
+        self.retain_context = self._bind("cuDevicePrimaryCtxRetain", out, c_int)
         self.load_module = self._bind("cuModuleLoadData", out, c_char_p)
         self.get_function = self._bind("cuModuleGetFunction", out, c_void_p, c_char_p)
         self.set_attribute = self._bind("cuFuncSetAttribute", c_void_p, c_int, c_int)
         # Without declared types ctypes converts nothing, which halves the cost of these calls.
-        self.launch, self.launch_graph = self._library.cuLaunchKernelEx, self._library.cuGraphLaunch
+        self.launch, self.launch_graph = self._bind("cuLaunchKernelEx"), self._bind("cuGraphLaunch")
         self.is_capturing = self._bind("cuStreamIsCapturing", c_void_p, POINTER(c_int))
         self.create_graph = self._bind("cuGraphCreate", out, c_uint)
         self.add_node = self._bind("cuGraphAddKernelNode", out, c_void_p, out, c_size_t, node)
@@ -58,11 +75,13 @@ class Driver:
         self.update_node = self._bind("cuGraphExecKernelNodeSetParams", c_void_p, c_void_p, node)
         self.destroy_executable = self._bind("cuGraphExecDestroy", c_void_p)
         self.destroy_graph = self._bind("cuGraphDestroy", c_void_p)
-        self._describe = self._bind("cuGetErrorString", c_int, POINTER(c_char_p))
 
     def _bind(self, name: str, *argument_types: Any) -> Any:
-        function = getattr(self._library, name)
-        function.argtypes = argument_types
+        function = getattr(self._library, name, None)
+        if function is None:
+            raise DeviceError(f"the NVIDIA driver has no {name}; {_UPDATE}")
+        if argument_types:
+            function.argtypes = argument_types
         return function
 
     def check(self, status: int) -> None:

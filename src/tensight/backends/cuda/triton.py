@@ -3,10 +3,11 @@
 import hashlib
 import json
 from functools import cache
-from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
+from tensight import locks
+from tensight.backends.cuda.toolchain import SHARED_BYTES, Toolchain, find_toolchain
 from tensight.backends.device import DeviceError, TritonKernel
 from tensight.kernel import Variant, i64, is_bfloat16
 from tensight.kernel.cache import cached
@@ -14,18 +15,21 @@ from tensight.kernel.cache import cached
 OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
 
-def build(kernel: TritonKernel, variant: Variant, capability: int) -> tuple[bytes, list[Any]]:
+def build(
+    kernel: TritonKernel, variant: Variant, capability: int, cuda_major: int | None
+) -> tuple[bytes, list[Any]]:
     """A cubin; and its entry point, threads, shared bytes, the arguments that it takes, and scratch bytes."""
-    key = [*kernel, repr(variant), str(capability), _fingerprint()]
-    header, _, image = cached(key, lambda: _compile(kernel, variant, capability)).partition(b"\n")
+    tools = find_toolchain(capability, cuda_major)
+    key = [*kernel, repr(variant), str(capability), tools.triton, tools.assembler_version, _fingerprint()]
+    header, _, image = cached(key, lambda: _compile(kernel, variant, capability, tools)).partition(b"\n")
     return image, json.loads(header)
 
 
 @cache
 def _fingerprint() -> str:
-    """Of Triton and of all our Triton source, since one kernel may call into another module."""
+    """Of all our Triton source, since one kernel may call into another module."""
     sources = sorted(Path(__file__).parents[2].rglob("*_triton.py"))
-    return metadata.version("triton") + hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
 def describe(form: Any, variant: Variant) -> tuple[str, int | None]:
@@ -40,12 +44,8 @@ def describe(form: Any, variant: Variant) -> tuple[str, int | None]:
     return "constexpr" if divisor == 1 else "i64" if variant.index_type == i64 else "i32", divisor
 
 
-def _compile(kernel: TritonKernel, variant: Variant, capability: int) -> bytes:
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    function = getattr(import_module(kernel.module), kernel.name)
+def _compile(kernel: TritonKernel, variant: Variant, capability: int, tools: Toolchain) -> bytes:
+    function = getattr(locks.imported(kernel.module), kernel.name)
     constants = dict(variant.constants)
     options = {name: constants.pop(name) for name in OPTIONS if name in constants}
     signature, hints, taken = dict.fromkeys(function.arg_names, "constexpr"), {}, []
@@ -57,14 +57,36 @@ def _compile(kernel: TritonKernel, variant: Variant, capability: int) -> bytes:
             hints[(number,)] = [["tt.divisibility", known]]
         if form is not None:
             taken.append(signature[name] != "constexpr")
-    source = ASTSource(function, signature, constants, hints)
     try:
-        compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+        compiled = _run_triton((function, signature, constants, hints), options, capability, tools)
     except OSError as error:
         raise DeviceError(
             f"Triton could not compile a kernel ({error}); if the home folder cannot be written, set "
             "TRITON_CACHE_DIR"
         ) from None
     facts = compiled.metadata
+    if facts.shared > SHARED_BYTES[capability]:
+        raise DeviceError(
+            f"Triton's kernel {kernel.name} needs {facts.shared:,} bytes of shared memory, and sm_{capability} has "
+            f"{SHARED_BYTES[capability]:,}"
+        )
     header = [facts.name, 32 * facts.num_warps, facts.shared, taken, facts.global_scratch_size]
     return json.dumps(header).encode() + b"\n" + bytes(compiled.asm["cubin"])
+
+
+def _run_triton(source: tuple[Any, ...], options: dict[str, Any], capability: int, tools: Toolchain) -> Any:
+    # Triton's choice of assembler is global, and it imports modules as it compiles.
+    with locks.setup:
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from triton.backends.nvidia.compiler import ptx_get_version
+        from triton.compiler import ASTSource
+
+        # Triton remembers the first assembler that it saw, so only this option keeps its own cache's entries apart.
+        ptx_version = ptx_get_version(tools.assembler_version.rpartition(".")[0])
+        options = options | {"ptx_version": ptx_version, "enable_fp_fusion": True}
+        with triton.knobs.nvidia.scope():
+            triton.knobs.nvidia.ptxas = triton.knobs.nvidia.ptxas_blackwell = tools.assembler
+            return triton.compile(
+                ASTSource(*source), target=GPUTarget("cuda", capability, 32), options=options
+            )
