@@ -150,7 +150,3 @@ def walk(block: list[Op]) -> Iterator[Op]:
         yield op
         for inner in op.blocks:
             yield from walk(inner)
-
-
-def has_barrier(block: list[Op]) -> bool:
-    return any(op.kind == "barrier" for op in walk(block))

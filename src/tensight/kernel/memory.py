@@ -136,5 +136,8 @@ def shared(size: int, dtype: DType) -> Ref:
 
 
 def barrier() -> None:
-    """Wait for the whole workgroup, and see its writes to shared memory."""
+    """Wait for the whole workgroup, and see its writes to shared memory.
+
+    All its threads must agree about every branch and loop around the call.
+    """
     emit("barrier", bool_)

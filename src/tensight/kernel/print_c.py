@@ -68,6 +68,10 @@ class CLikePrinter(ABC):
         spelling = self.spellings.get(f"{kind}.{_name_of(dtype)}") or self.spellings[kind]
         return spelling.format(*operands, type=self.type(dtype), attr=attr)
 
+    def condition(self, test: Op, value: str) -> str:
+        """What an `if` or a `while` tests."""
+        return value
+
     def nested(self, block: list[Op]) -> None:
         self._depth += 1
         self.block(block)
@@ -87,7 +91,7 @@ class CLikePrinter(ABC):
             args[1] = str(op.args[1].attr)  # WGSL cannot convert a 64-bit constant
         match op.kind:
             case "if":
-                self.line(f"if ({args[0]}) {{")
+                self.line(f"if ({self.condition(op, args[0])}) {{")
                 self.nested(op.blocks[0])
                 if op.blocks[1]:
                     self.line("} else {")
@@ -98,7 +102,7 @@ class CLikePrinter(ABC):
                 self.nested(op.blocks[0] + op.blocks[1])
                 self.line("}")
             case "while":
-                self.line(f"if (!{args[0]}) {{ break; }}")
+                self.line(f"if (!{self.condition(op, args[0])}) {{ break; }}")
             case "var":
                 self.line(self.spell("var", op.dtype, self.name(op), args[0]))
             case "assign":

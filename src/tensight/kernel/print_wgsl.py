@@ -12,6 +12,7 @@ import numpy as np
 
 from tensight.kernel.ir import Access, DType, Function, Memory, Op, bool_, f16, f32, i32, i64, walk
 from tensight.kernel.print_c import COMMON_SPELLINGS, CLikePrinter
+from tensight.kernel.uniformity import has_barrier, unproven_tests
 
 _PRELUDE = """\
 // Never written. It keeps infinities out of constant expressions, where they are errors.
@@ -64,14 +65,53 @@ class _Printer(CLikePrinter):
         "barrier": "workgroupBarrier();",
     }
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, all_writable: bool) -> None:
         super().__init__(function)
+        self.broadcast = unproven_tests(function, all_writable=all_writable)
+        self.keeps_spare_threads = has_barrier(function.body) and (
+            function.block[1] > 1 or not function.padded
+        )
+        """Whether threads past the grid's edge must stay for the barriers, while others of their workgroup work."""
         # A binding has one type, so it is a vector of as many words as its narrowest access, if all are aligned.
         self.words: dict[Memory, int] = {}
         for access in (op.attr for op in walk(function.body) if isinstance(op.attr, Access)):
             whole = access.packed or (access.aligned and access.memory.dtype.itemsize == 4)
             words = math.gcd(access.width, 4) if whole else 0
             self.words[access.memory] = min(self.words.get(access.memory, 4), words)
+
+    def condition(self, test: Op, value: str) -> str:
+        if test not in self.broadcast:
+            return value
+        self.line(f"if (item == 0u) {{ agreed = u32({value}); }}")
+        self.line(f"let agreed{test.number} = workgroupUniformLoad(&agreed) != 0u;")
+        return f"agreed{test.number}"
+
+    def statement(self, op: Op) -> None:
+        is_write = op.kind in ("store", "atomic_add", "atomic_max") and op.attr.memory.space != "local"
+        if is_write and self.keeps_spare_threads:
+            self.line("if (in_grid) {")
+            super().statement(op)
+            self.line("}")
+        else:
+            super().statement(op)
+
+    def enter_grid(self) -> None:
+        """Defines x and y. A return that only some threads of a workgroup take may not come before a barrier."""
+        across, down = self.function.block
+        # An axis holds only 65,535 workgroups, so they are numbered across two.
+        self.line("let number = group.y * groups.x + group.x;")
+        self.line(f"let columns = u32(width + {across - 1}) / {across}u;")
+        self.line(f"let top = i32(number / columns * {down}u);")
+        x = f"i32(number % columns * {across}u + item % {across}u)"
+        y = f"top + i32(item / {across}u)" if down > 1 else "top"
+        if self.keeps_spare_threads:  # they repeat a thread at the edge, and store nothing
+            self.line("if (top >= height) { return; }")
+            self.line(f"let in_grid = {y} < height{'' if self.function.padded else f' && {x} < width'};")
+            x, y = x if self.function.padded else f"min({x}, width - 1)", f"min({y}, height - 1)"
+        self.line(f"let x = {x};")
+        self.line(f"let y = {y};")
+        if not self.keeps_spare_threads:
+            self.line(f"if (y >= height{'' if self.function.padded else ' || x >= width'}) {{ return; }}")
 
     def literal(self, number: float, dtype: DType) -> str:
         if dtype == bool_:
@@ -156,7 +196,7 @@ def print_wgsl(function: Function, *, all_writable: bool = False) -> str:
     """The source of a kernel. `all_writable` serves a launch that reads and writes one buffer, which WebGPU
     allows only if none of its bindings is read-only.
     """
-    printer = _Printer(function)
+    printer = _Printer(function, all_writable)
     across, down = function.block
     slots = [("width", i32), ("height", i32)]
     declarations: list[str] = []
@@ -183,13 +223,9 @@ def print_wgsl(function: Function, *, all_writable: bool = False) -> str:
             declarations.append(f"var<workgroup> {array}")
         else:
             printer.line(f"var {array}")
-    # An axis holds only 65,535 workgroups, so they are numbered across two.
-    printer.line(
-        f"let number = group.y * groups.x + group.x; let columns = u32(width + {across - 1}) / {across}u;"
-    )
-    printer.line(f"let x = i32(number % columns * {across}u + item % {across}u);")
-    printer.line(f"let y = i32(number / columns * {down}u + item / {across}u);")
-    printer.line(f"if (y >= height{'' if function.padded else ' || x >= width'}) {{ return; }}")
+    if printer.broadcast:
+        declarations.append("var<workgroup> agreed: u32;")
+    printer.enter_grid()
     printer.block(function.body)
     head = (
         f"@compute @workgroup_size({across * down}) fn main(@builtin(workgroup_id) group: vec3<u32>, "

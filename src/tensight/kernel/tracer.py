@@ -8,6 +8,7 @@ import numpy as np
 
 from tensight.kernel.ir import DType, Function, Memory, Op, Target, Word, f32, i32
 from tensight.kernel.memory import Ref
+from tensight.kernel.uniformity import has_barrier
 from tensight.kernel.values import Trace, Value, tracing
 
 TEAMS_PER_WORKGROUP = 4
@@ -68,6 +69,7 @@ class Kernel:
         block = self.block
         if self.team:
             alone = any(memory.space == "shared" for memory in trace.scratch)
+            alone = alone or (target.kind == "webgpu" and has_barrier(trace.body))
             block = (target.lanes, 1 if alone else TEAMS_PER_WORKGROUP)
         return Function(
             name=self.function.__name__.strip("_"),

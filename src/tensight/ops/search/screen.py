@@ -35,9 +35,10 @@ class _Job:
 
     def __init__(
         self, rows: tuple[Rows, Rows], pieces: tuple[Piece, Piece], streams: Streams, header: k.Ref,
-        scheme: Scheme, block: k.Value, stream: k.Value,
+        scheme: Scheme, block: k.Value, split: k.Value, place: k.Operand = 0,
     ) -> None:  # fmt: skip
-        self.first, self._stream, self._streams, self._scheme = block * scheme.block, stream, streams, scheme
+        self.first, self._split, self._streams, self._scheme = block * scheme.block, split, streams, scheme
+        self._stream = split * scheme.classes + place
         self._pair = self.first // pieces[0].room
         queries, self._targets = (
             of_pair(*side, self._pair, header)[1] for side in zip(rows, pieces, strict=True)
@@ -51,7 +52,7 @@ class _Job:
         scheme, targets, (total, steps) = self._scheme, self._targets, self._streams
         best = [[k.var(int(NEVER), k.i32) for _ in range(DEPTH)] for _ in own]
         tiles = ceil_div(k.maximum(targets.size, 0), scheme.classes * GROUP)
-        for step in k.loop(0, k.minimum(steps, tiles - self._stream // scheme.classes * steps)):
+        for step in k.loop(0, k.minimum(steps, tiles - self._split * steps)):
             column = self._pair * targets.room + scheme.member(self._stream, step, steps, 0)
             tile = column & -scheme.classes * GROUP
             products = multiply(tile // scheme.block * scheme.block * scheme.words + tile % scheme.block)
@@ -110,9 +111,7 @@ def by_tiles(
     """For a GPU. A workgroup takes a block of queries through one split, and an item's columns are a group."""
     (_, number), splits = k.position(), streams.total // scheme.classes
     item, words = Item(tiling, pieces[0].words.dtype), scheme.words
-    job = _Job(
-        rows, pieces, streams, header, scheme, number // splits, number % splits * scheme.classes + item.place
-    )
+    job = _Job(rows, pieces, streams, header, scheme, number // splits, number % splits, item.place)
 
     def panel(piece: Piece, start: k.Value, side: int) -> Panel:
         return Panel(tiling, side, piece.words.shifted(start), scheme.block, words, side)
