@@ -207,3 +207,22 @@ def test_masked_lanes_of_a_strided_access_touch_nothing(every_path, stride):
     found = run(every_path, walked, 45, np.zeros((48, 3), np.int16), values, stride=stride)
     expected = np.r_[np.where(x % 5 != 2, values[200 + x * stride], 0), 0, 0, 0]
     np.testing.assert_array_equal(found.T, [expected] * 3)
+
+
+def test_arithmetic_on_bools_counts_them_as_integers(every_path):
+    flags = np.array([0, 0, 1, 1], bool), np.array([0, 1, 0, 1], bool)
+    found = run(
+        every_path,
+        apply,
+        4,
+        np.zeros(4, np.int32),
+        *flags,
+        function=lambda a, b: (a + b) * 10 - a * 2 + (b << 8),
+    )
+    assert found.tolist() == [0, 266, 8, 274]
+
+
+@pytest.mark.parametrize("function", [lambda a: a // 2, lambda a: a % 2])
+def test_integer_division_of_floats_is_refused(function):
+    with pytest.raises(TypeError, match="takes integers"):
+        run("cpu", apply, 4, np.zeros(4, np.float32), np.ones(4, np.float32), function=function)

@@ -86,6 +86,8 @@ class _Printer(Lanes):
                     self.prefetch(op)
                 case "atomic_add" | "atomic_max":
                     self.atomic(op)
+                case "barrier":
+                    pass  # a workgroup is one vector, whose lanes run in step
                 case _:
                     self.held[op] = self.across_lanes(op) or self.expression(op)
 

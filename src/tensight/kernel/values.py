@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from tensight.kernel.ir import COMPARISONS, DType, Memory, Op, Target, bool_, f32, i64, u32
+from tensight.kernel.ir import COMPARISONS, DType, Memory, Op, Target, bool_, f32, i32, i64, u32
 
 Operand: TypeAlias = "Value | int | float"
+
+_LOGICAL = frozenset({"and", "or", "not", "eq", "ne"})
 
 
 class Trace:
@@ -78,12 +80,20 @@ def convert(operand: Operand, dtype: DType) -> Op:
 
 def combine(kind: str, *operands: Operand) -> "Value":
     dtype = type_of(*operands)
+    if dtype == bool_ and kind not in _LOGICAL:
+        dtype = i32  # as in C. WGSL has no arithmetic on bools, and LLVM's would keep one bit
     args = [convert(operand, dtype) for operand in operands]
     return emit(kind, bool_ if kind in COMPARISONS else dtype, *args)
 
 
+def _on_integers(sign: str, *operands: Operand) -> tuple[Operand, ...]:
+    if type_of(*operands).kind == "f":
+        raise TypeError(f"a kernel's {sign} takes integers; for floats, use / and floor")
+    return operands
+
+
 class Value:
-    """A number that is known when the kernel runs. `//` and `%` round toward zero, as in C."""
+    """A number that is known when the kernel runs. `//` and `%` take integers and round toward zero, as in C."""
 
     __slots__ = ("_op",)
     __array_ufunc__ = None  # so that `numpy.float64(2) * value` comes to us
@@ -129,10 +139,10 @@ class Value:
         return combine("div", other, self.to(type_of(self, other, 0.0)))
 
     def __floordiv__(self, other: Operand) -> "Value":
-        return combine("div", self, other)
+        return combine("div", *_on_integers("//", self, other))
 
     def __mod__(self, other: Operand) -> "Value":
-        return combine("rem", self, other)
+        return combine("rem", *_on_integers("%", self, other))
 
     def __and__(self, other: Operand) -> "Value":
         return combine("and", self, other)
@@ -143,11 +153,15 @@ class Value:
     def __xor__(self, other: Operand) -> "Value":
         return self != other if self.dtype == bool_ else combine("xor", self, other)
 
+    def _shifted(self, kind: str, count: Operand) -> "Value":
+        dtype = i32 if self.dtype == bool_ else self.dtype
+        return emit(kind, dtype, convert(self, dtype), convert(count, dtype))
+
     def __lshift__(self, other: Operand) -> "Value":
-        return emit("shl", self.dtype, self.op, convert(other, self.dtype))
+        return self._shifted("shl", other)
 
     def __rshift__(self, other: Operand) -> "Value":
-        return emit("shr", self.dtype, self.op, convert(other, self.dtype))
+        return self._shifted("shr", other)
 
     def __lt__(self, other: Operand) -> "Value":
         return combine("lt", self, other)
@@ -171,6 +185,8 @@ class Value:
         return combine("neg", self) if self.dtype.kind == "f" else 0 - self
 
     def __abs__(self) -> "Value":
+        if self.dtype == u32:
+            return Value(self.op)
         return combine("abs", self) if self.dtype.kind == "f" else combine("max", self, -self)
 
     def __invert__(self) -> "Value":
