@@ -1,7 +1,8 @@
 """Implicit matrix multiplication on NVIDIA tensor cores.
 
 float32 is scaled, each image and each filter by its own power of two, and split into two float16. An image
-whose results are not finite, or so small that underflow in the split might show, is done again in float32.
+whose results are not finite, or anywhere so small that underflow in the split might show, as happens away from
+an outlier that set the scale, is done again in float32.
 
 Layers in a row hand their results on as the next one reads them, so only the first copies its input.
 """
@@ -26,6 +27,8 @@ _PEAK_BLOCK, _STAGE_BLOCK = 16384, 4096
 # A result that is passed on is scaled by a bound, which is the looser the longer its sums are; and the longer the
 # next layer's, the less looseness they bear. Past this product of the two, trained networks come near to failing.
 _MOST_PASSED_TERMS = 1200**2
+# So that three float32 programs share an H100's multiprocessor. The seldom-run check for outliers would take more.
+_MOST_REGISTERS = 168
 _FIELDS = 4  # of an image's record, which opens with its verdict
 
 Weighted = tuple[Job, Sequence[Array]]
@@ -71,7 +74,7 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     rows, padded = round_up(outputs, _narrow_panel(outputs, dtype)), _padded(channels)
     depth = round_up(taps * padded, 16 if taps * padded <= 48 else 32)
     high, low = _halves((groups * rows, depth), dtype, weight)
-    units = None if low is None else empty((2, groups * rows), k.f32, weight.device)
+    units = None if low is None else empty((3, groups * rows), k.f32, weight.device)
     launch(
         _PACK_WEIGHTS, groups * rows, high, low, units, contiguous(weight), outputs, rows, channels, padded, taps,
         depth, block=1024, num_warps=4, num_stages=1,
@@ -180,6 +183,7 @@ def _multiply(
     in_place = [None] * 5 if x else map(hint, (job.channels, *job.x.strides))
     tile = _tile(job, high.shape[1])
     blocks, down, across = _box(job, tile)
+    limit = {"maxnreg": _MOST_REGISTERS} if units is not None and out.device.tensor_cores == 90 else {}
     launch(
         _MULTIPLY, blocks * len(high) // tile.panel, *target, *(x or (job.x, None)), high, low, units, job.bias,
         *records, len(out), *job.x.shape[2:], out.shape[2], *map(hint, (out.shape[3], job.groups, job.outputs)),
@@ -187,7 +191,7 @@ def _multiply(
         channels=_padded(job.channels), depth=high.shape[1], tall=stencil.size[0], wide=stencil.size[1],
         stride_y=stencil.stride[0], stride_x=stencil.stride[1], dilation_y=stencil.dilation[0],
         dilation_x=stencil.dilation[1], activation=job.ending.activation, side=job.ending.side, box_down=down,
-        box_across=across, **tile._asdict(),
+        box_across=across, **tile._asdict(), **limit,
     )  # fmt: skip
     return target
 

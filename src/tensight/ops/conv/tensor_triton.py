@@ -8,11 +8,25 @@ from tensight.ops.tensor_triton import FLOOR, activate, inverse_scale, scale_for
 
 # An image's largest sum must be 2^22 times what underflow in the split can do to it.
 _LEAST = tl.constexpr(FLOOR.value * 2.0**22)
+# The split is off by at most FLOOR, which is 2^-15 of this. A smaller element, unless it is zero, underflows.
+_UNDERFLOW = tl.constexpr(FLOOR.value * 2.0**15)
+# Ordinary data has isolated values near zero. More than one in this many, such as one row or one column of a
+# program's results, is a part of the image that is small.
+_RARE = tl.constexpr(256)
 # A float32 image's record has four int32. Magnitudes are held as bits, which rank NaN above infinity.
 _FIELDS = tl.constexpr(4)
-_VERDICT = tl.constexpr(0)  # 1 if it is accurate, 0 if underflow might show, 2 if it is not finite
+_VERDICT = tl.constexpr(
+    0
+)  # 1 if accurate; 0 if underflow might show everywhere; 2 if in places, or if not finite
 _PEAK = tl.constexpr(1)  # no element is larger
 _RANGE = tl.constexpr(2)  # the magnitude that it was scaled for
+_UNDERFLOWS = tl.constexpr(3)  # 1 if in some box the elements that underflow are not rare
+
+
+@triton.jit
+def _underflow_votes(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """These add up to more than zero if, of the values that are not zero, those that underflow are not rare."""
+    return tl.where(values == 0, 0, tl.where(tl.abs(values * scale) < _UNDERFLOW, _RARE - 1, -1))
 
 
 @triton.jit
@@ -33,12 +47,13 @@ def pack_weights(
 ) -> None:  # fmt: skip
     """A program writes one filter as (taps, padded channels), and zeros up to `depth`.
 
-    In `units` it notes the power of two that the filter is in units of, and the sum of its magnitudes.
+    In `units` it notes the power of two that the filter is in units of, the sum of its magnitudes, and the unit
+    again if the weights that underflow are not rare, or else zero.
     """
     row, along = tl.program_id(0), tl.arange(0, block)
     present = tl.where(row % padded_outputs < outputs, channels, 0)  # a padding filter reads nothing
     source = weight + (row // padded_outputs * outputs + row % padded_outputs).to(tl.int64) * channels * taps
-    scale = 1.0
+    scale, votes = 1.0, tl.zeros((block,), tl.int32)
     if low is not None:
         largest = tl.zeros((block,), tl.float32)
         total = largest
@@ -52,9 +67,13 @@ def pack_weights(
         tap, channel = (first + along) // padded, (first + along) % padded
         values = tl.load(source + channel * taps + tap, (channel < present) & (tap < taps), 0)
         at = row.to(tl.int64) * depth + first + along
+        if low is not None:
+            votes += _underflow_votes(values.to(tl.float32), scale)
         _store_halves(
             high, low, at, values if low is None else values.to(tl.float32) * scale, first + along < depth
         )
+    if low is not None:
+        tl.store(units + 2 * tl.num_programs(0) + row, tl.where(tl.sum(votes) > 0, inverse_scale(scale), 0.0))
 
 
 @triton.jit
@@ -114,7 +133,9 @@ def stage(
     if low is not None:
         record = records + image * _FIELDS
         peak = tl.load(record + _PEAK)
-        values = values.to(tl.float32) * scale_for(peak.to(tl.float32, bitcast=True))
+        values, scale = values.to(tl.float32), scale_for(peak.to(tl.float32, bitcast=True))
+        tl.store(record + _UNDERFLOWS, 1, tl.sum(_underflow_votes(values, scale)) > 0)
+        values *= scale
         is_first = number % (padded // chunk * groups * tl.cdiv(width, across) * tl.cdiv(height, down)) == 0
         tl.store(record + _RANGE, peak, is_first)
         tl.store(record + _VERDICT, 1, is_first)
@@ -159,17 +180,18 @@ def _places(
 @triton.jit
 def _extremes(
     units: tl.tensor, rows: tl.tensor, bias: tl.tensor, outputs: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The greatest of the filters' units, of their sums of magnitudes, and of their biases' magnitudes."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The greatest of the filters' units, sums of magnitudes, biases' magnitudes, and units where weights underflow."""
     coarsest = tl.zeros((32,), tl.float32)  # no wider than a warp, so that none waits for another
-    heaviest, offset = coarsest, coarsest
+    heaviest, offset, lossiest = coarsest, coarsest, coarsest
     for first in range(0, rows, 32):
         row = first + tl.arange(0, 32)
         coarsest = tl.maximum(coarsest, tl.load(units + row, row < rows, 0))
         heaviest = tl.maximum(heaviest, tl.load(units + rows + row, row < rows, 0))
+        lossiest = tl.maximum(lossiest, tl.load(units + 2 * rows + row, row < rows, 0))
         if bias is not None:
             offset = _larger(offset, tl.abs(tl.load(bias + row, row < outputs, 0)))
-    return tl.max(coarsest), tl.max(heaviest), tl.reduce(offset, 0, _larger)
+    return tl.max(coarsest), tl.max(heaviest), tl.reduce(offset, 0, _larger), tl.max(lossiest)
 
 
 @triton.jit
@@ -189,7 +211,7 @@ def _judge(
 
     The result's peak is known only when all programs have ended, so its scale comes from a bound.
     """
-    coarsest, heaviest, offset = extremes
+    coarsest, heaviest, offset, _ = extremes
     peak = tl.load(before + _PEAK).to(tl.float32, bitcast=True)
     scale = scale_for(tl.load(before + _RANGE).to(tl.float32, bitcast=True))
     unit, least = inverse_scale(scale), (heaviest + coarsest * (peak * scale * terms)) * _LEAST
@@ -206,6 +228,24 @@ def _judge(
         tl.store(after + _RANGE, _magnitude_bits(bound), seen == 0)
         scale = scale_for(bound)
     return unit, scale
+
+
+@triton.jit
+def _least_accurate(
+    before: tl.tensor, units: tl.tensor, rows: tl.tensor, offsets: tl.tensor, terms: tl.constexpr,
+    spanned: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The least magnitude at which a sum is sure to be accurate, for each filter, and each pixel of several images.
+
+    With its bias it is then 2^15 times what underflow can do, and the sum of its terms' magnitudes is no less.
+    """
+    peak = tl.load(before + _PEAK).to(tl.float32, bitcast=True)
+    unit = inverse_scale(scale_for(tl.load(before + _RANGE).to(tl.float32, bitcast=True)))
+    unit = tl.where(tl.load(before + _UNDERFLOWS) == 0, 0.0, unit)
+    if spanned > 1:
+        peak, unit = peak[:, None], unit[:, None]
+    errors = unit * tl.load(units + rows)[None, :] + peak * (tl.load(units + 2 * rows) * terms)[None, :]
+    return errors * _UNDERFLOW - tl.abs(offsets)[None, :]
 
 
 @triton.jit
@@ -272,7 +312,7 @@ def multiply(
     output = own % panels * panel + tl.arange(0, panel)
     plane = own // panels * outputs + output
     if units is not None:
-        unit = tl.load(units + member)[None, :]
+        rows, unit = groups * panels * panel, tl.load(units + member)[None, :]
         upper, lower = upper * unit, lower * unit
         sizes = _larger(tl.abs(upper), tl.abs(lower)) if side == 2 else tl.abs(upper)
         if block == box_down * box_across:
@@ -281,14 +321,29 @@ def multiply(
         else:
             owner = _places(box, out_height, span, block, box_down, box_across)[0]
             owner, size = tl.minimum(owner, images - 1), tl.reduce(sizes, 1, _larger)
+        terms: tl.constexpr = tall * wide * channels
+        extremes = _extremes(units, rows, None if out_low is None else bias, outputs)
         image_unit, scale = _judge(
-            before + owner * _FIELDS, after + owner * _FIELDS, size,
-            _extremes(units, groups * panels * panel, None if out_low is None else bias, outputs),
-            tall * wide * channels, activation, out_low is not None,
+            before + owner * _FIELDS, after + owner * _FIELDS, size, extremes, terms, activation,
+            out_low is not None,
         )  # fmt: skip
         if block != box_down * box_across:
             image_unit, scale = image_unit[:, None], scale[:, None]
         upper, lower = upper * image_unit, lower * image_unit
+        spanned: tl.constexpr = block // (box_down * box_across)
+        owners = box // tl.cdiv(span, box_across) // tl.cdiv(out_height, box_down) * spanned
+        owners = tl.minimum(owners + tl.arange(0, spanned), images - 1) * _FIELDS
+        if (tl.max(tl.load(before + owners + _UNDERFLOWS)) != 0) | (extremes[3] > 0):
+            # An outlier sets its image's scale, so the sums that miss it may be no larger than their errors.
+            offsets = (
+                tl.zeros((panel,), tl.float32) if bias is None else tl.load(bias + plane, output < outputs, 0)
+            )
+            least = _least_accurate(before + owner * _FIELDS, units + member, rows, offsets, terms, spanned)
+            smaller = tl.minimum(tl.abs(upper), tl.abs(lower)) if side == 2 else tl.abs(upper)
+            counts = tl.where(exists, tl.sum((smaller < least).to(tl.float32), 1), 0.0)
+            counts = tl.sum(tl.reshape(counts, (spanned, block // spanned)), 1)
+            fails = counts > box_down * box_across * panel / _RARE
+            tl.atomic_max(after + owners + _VERDICT, 2, fails, sem="relaxed")
 
     if bias is not None:
         offset = tl.load(bias + plane, output < outputs, 0).to(upper.dtype)[None, :]
@@ -300,6 +355,11 @@ def multiply(
         results *= scale
     if side == 2:
         results = tl.reduce(tl.reshape(results, (block // 2, 2, panel)), 1, _larger)
+    if out_low is not None:
+        # Counted for the whole box, which is cheaper: an image that is marked needlessly is only checked.
+        count = tl.sum(tl.sum(((tl.abs(results) < _UNDERFLOW) & (results != 0)).to(tl.float32), 1))
+        rare = tl.full((spanned,), box_down * box_across // side * panel / _RARE, tl.float32)
+        tl.store(after + owners + _UNDERFLOWS, 1, count > rare)
     start = image * image_stride + row * row_stride + column * column_stride
     kept = (image < images) & (row < out_height) & (column < out_width)
     _store_halves(

@@ -92,6 +92,7 @@ class TileBounds(NamedTuple):
 
     scratch: k.Ref
     shares: k.Ref
+    """From `channel_shares`."""
     group: k.Value
     box: Box
     """Whole tiles, with their borders."""
@@ -139,20 +140,21 @@ class TileBounds(NamedTuple):
 
     def sum_lanes(self, x: Planes, rows: k.Value, columns: k.Value) -> None:
         """After the last channels. Only so many rows and columns are in the windows of wanted outputs."""
-        lane, lanes, box, is_dense = k.position()[0], k.target().lanes, self.box, self._is_dense
+        lane, lanes, box = k.position()[0], k.target().lanes, self.box
+        # Padding has no terms. But within two steps of the image, each of its windows holds three pixels or more,
+        # and a dense filter weighs those.
+        harmless = k.where(self._is_dense, 2, 0).to(k.u32)
 
-        def is_inside(at: k.Value, length: k.Value, margin: int) -> k.Value:
-            return (at >= -margin) & (at < length + margin)
+        def steps_outside(at: k.Value, length: k.Value) -> k.Value:
+            return abs(at - k.clamp(at, 0, length - 1)).to(k.i32)
 
         for column in k.loop(0, box.columns, lanes):
-            across, is_unused = box.left + column + lane, column + lane >= columns
-            is_real, is_near = (is_inside(across, x.width, margin) for margin in (0, 2))
+            across = steps_outside(box.left + column + lane, x.width) - 1
             for row in k.loop(0, box.rows):
                 terms = k.team.totals([self.scratch[self._at(row, column + n) + lane] for n in range(lanes)])
-                # Padding near the image shares each of its windows with a pixel, which a dense filter weighs.
-                is_padding = ~(is_real & x.has_row(box.top + row))
-                is_harmless = is_padding & is_near & is_inside(box.top + row, x.height, 2) & is_dense
-                bits = k.where(is_unused | (row >= rows) | is_harmless, _IGNORED, terms.bits(k.i32))
+                is_harmless = (across + steps_outside(box.top + row, x.height)).bits(k.u32) < harmless
+                is_ignored = is_harmless | (column + lane >= columns) | (row >= rows)
+                bits = k.where(is_ignored, _IGNORED, terms.bits(k.i32))
                 self.scratch[self._terms_at(row, column) + lane] = bits.bits(k.f32)
 
     def is_flagged(self, row: k.Value, column: k.Value, run: k.Value) -> k.Value:
