@@ -76,7 +76,7 @@ def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> 
 
 @replayed
 def _cumsum(array: Array, axis: int | None, dtype: Any) -> Array:
-    array = reshaped(array, (array.size,)) if axis is None else array
+    array = reshaped(array, (array.size,)) if axis is None or not array.ndim else array
     axis = normalize_axis_index(axis or 0, array.ndim, "cumsum")
     result_type = sum_type("cumsum", array, array.shape[axis], dtype)
     if not array.size:

@@ -103,7 +103,7 @@ def _indexed(array: Array, indices: dict[int, tuple[Array, bool]], place: int, m
 
 def _take_operands(x: Any, indices: Any, axis: int | None) -> tuple[Array, Any, int, Callable[[Array], Any]]:
     (array,), restore = operands("take", x)
-    array = reshaped(array, (array.size,)) if axis is None else array
+    array = reshaped(array, (array.size,)) if axis is None or not array.ndim else array
     axis, index = normalize_axis_index(axis or 0, array.ndim, "take"), _as_index(indices, array)
     if index.dtype.kind == "b":
         raise TypeError("take: indices must be integers; index with a mask as x[mask]")
@@ -178,9 +178,9 @@ def pick(array: Array, given: tuple[Any, ...]) -> Array:
             view, axis = view[(*[slice(None)] * axis, item)], axis + 1
         elif item.dtype.kind != "b":
             indices[axis], axis = _on_device(item, view, axis, "raise"), axis + 1
-        elif not item.ndim or item.shape != view.shape[axis : axis + item.ndim]:
+        elif item.shape != view.shape[axis : axis + item.ndim]:
             raise IndexError(f"a mask of shape {item.shape} does not match its axes of shape {array.shape}")
-        else:  # the mask's axes become one
+        else:  # the mask's axes become one, which for a 0-d mask is a new one
             view = reshaped(view, (*view.shape[:axis], item.size, *view.shape[axis + item.ndim :]))
             places = _masked(item, None) if type(item) is Array else np.flatnonzero(item)
             indices[axis], axis = _on_device(places, view, axis, "clip"), axis + 1
@@ -216,7 +216,7 @@ def _may_overlap(a: Array, b: Array) -> bool:
 def assign(array: Array, index: Any, value: Any) -> None:
     """`array[index] = value`, for a view, or for one mask and a number."""
     items = index if type(index) is tuple else (index,)
-    if array.buffer.read_only or any(
+    if array.read_only or any(
         size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True)
     ):
         raise ValueError("assignment: the array is read-only, or a broadcast view")

@@ -1,5 +1,6 @@
 """`concatenate` and `stack`."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,13 @@ from tensight.array import Array, operands, replayed, shortcut
 from tensight.array.dtypes import result_type
 from tensight.array.operators import registered
 from tensight.ops.copy import join
+from tensight.ops.shapes import reshaped
 
 
 @replayed
-def _joined(operation: str, arrays: tuple[Array, ...], axis: int) -> Array:
+def _joined(operation: str, arrays: tuple[Array, ...], axis: int | None) -> Array:
+    if axis is None:
+        arrays, axis = tuple(reshaped(array, (array.size,)) for array in arrays), 0
     shapes = [array.shape for array in arrays]
     stacking = operation == "stack"
     axis = normalize_axis_index(axis, arrays[0].ndim + stacking, operation)
@@ -25,7 +29,7 @@ def _joined(operation: str, arrays: tuple[Array, ...], axis: int) -> Array:
     return join(parts, axis, result_type([array.dtype for array in arrays], arrays[0].device))
 
 
-def _join(operation: str, given: Sequence[Any], axis: int) -> Any:
+def _join(operation: str, given: Sequence[Any], axis: int | None) -> Any:
     if not len(given):
         raise ValueError(f"{operation}: needs at least one array")
     arrays, restore = operands(operation, *given)
@@ -34,8 +38,8 @@ def _join(operation: str, given: Sequence[Any], axis: int) -> Any:
 
 @registered
 @shortcut
-def concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
-    """Join arrays along an axis that they have."""
+def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Any:
+    """Join arrays along an axis that they have, or with None their flattened elements."""
     return _join("concatenate", arrays, axis)
 
 
@@ -43,4 +47,4 @@ def concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
 @shortcut
 def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
     """Join arrays of one shape along a new axis."""
-    return _join("stack", arrays, axis)
+    return _join("stack", arrays, operator.index(axis))

@@ -19,6 +19,13 @@ def as_shape(shape: Any) -> Shape:
     return tuple(map(operator.index, shape if is_several else [shape]))
 
 
+def reduced_axes(operation: str, array: Array, axis: int | Sequence[int]) -> tuple[int, ...]:
+    """The axes to remove. As in NumPy, a lone 0 or -1 names none of a 0-d array's."""
+    if not array.ndim and not isinstance(axis, Sequence) and operator.index(axis) in (0, -1):
+        return ()
+    return normalize_axis_tuple(axis, array.ndim, operation)
+
+
 @registered
 @shortcut
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
@@ -70,7 +77,7 @@ def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Any:
     """A view without the given axes of size 1, or without all of them."""
     (array,), restore = operands("squeeze", x)
     ones = [number for number, size in enumerate(array.shape) if size == 1]
-    dropped = ones if axis is None else normalize_axis_tuple(axis, array.ndim, "squeeze")
+    dropped = ones if axis is None else reduced_axes("squeeze", array, axis)
     if not set(dropped) <= set(ones):
         raise ValueError(f"squeeze: axis {axis} of shape {array.shape} is not of size 1")
     return restore(array.permuted([number for number in range(array.ndim) if number not in dropped]))
@@ -99,9 +106,11 @@ def broadcast(operation: str, array: Array, shape: Shape) -> Array:
 
 @registered
 def broadcast_to(x: Any, shape: int | Sequence[int]) -> Any:
-    """A view that repeats `x` to the given shape."""
+    """A read-only view that repeats `x` to the given shape."""
     (array,), restore = operands("broadcast_to", x)
-    return restore(broadcast("broadcast_to", array, as_shape(shape)))
+    view = broadcast("broadcast_to", array, as_shape(shape))
+    view.read_only = True
+    return restore(view)
 
 
 def axis_last(operation: str, array: Array, axis: int) -> tuple[Array, list[int]]:
