@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -38,6 +38,20 @@ class Reducer(Protocol):
     def finish(self, state: State, count: k.Value) -> State: ...
 
 
+@runtime_checkable
+class HasBackup(Protocol):
+    """A reducer whose state is a float and a backup, which matters only where that float is not finite.
+
+    A GPU has arithmetic to spare, and always computes both. A CPU first goes without the backup, and goes over its
+    elements again if it needs it. So a stored backup is undefined beside a finite float.
+    """
+
+    def without_backup(self) -> Reducer: ...
+
+    def resumed(self, state: State) -> State:
+        """A stored state, with its backup defined."""
+
+
 class Ending(NamedTuple):
     dtypes: tuple[k.DType, ...]
     elements: int
@@ -59,18 +73,19 @@ class _Job(NamedTuple):
     """Whether a line ends in less than the crew's width."""
 
 
-def _fold(member: Member, first_index: k.Value, elements: k.Value, *, job: _Job) -> None:
-    """The arrays are the sources and then the targets, which get a result for each span.
+def _merged(member: Member, first_index: k.Value, job: _Job) -> list[State]:
+    """The state of the member's span, in each line abreast.
 
     It is fast because many loads are in flight before they are merged, by a tree that also keeps sums accurate.
     """
     reducer, (size, width, _) = job.reducer, member.crew
+    resumed = reducer.resumed if isinstance(reducer, HasBackup) else list
     totals = [[k.var(value) for value in reducer.nothing()] for _ in range(job.abreast)]
 
     def read(turn: Turn, count: int) -> list[State]:
         """The states of `count` neighbours in the line, or of one element of each line abreast."""
         loads = []
-        for n, sideways in enumerate(job.sideways):
+        for n, sideways in enumerate(job.sideways if job.starts else job.sideways[: len(reducer.state)]):
             source, at = member.arrays[n], member.place(n, turn.at)
             if job.abreast > 1:
                 found = source.load_wide(at, job.abreast if sideways else 1, aligned=True, mask=turn.readable)
@@ -78,7 +93,9 @@ def _fold(member: Member, first_index: k.Value, elements: k.Value, *, job: _Job)
             else:
                 loads.append(member.load(n, turn) if count == width else [source[at]])
         return [
-            reducer.start(row, first_index + turn.at + n * (job.abreast == 1)) if job.starts else list(row)
+            reducer.start(row, first_index + turn.at + n * (job.abreast == 1))
+            if job.starts
+            else resumed(list(row))
             for n, row in enumerate(zip(*loads, strict=True))
         ]
 
@@ -94,18 +111,35 @@ def _fold(member: Member, first_index: k.Value, elements: k.Value, *, job: _Job)
             for variable, value in zip(total, together, strict=True):
                 variable.set(value)
 
-    is_live, end = member.start < member.stop, member.stop
+    end = member.stop
     if job.is_ragged:
         member.stop = end - end % width
         for at in k.loop(k.maximum(member.stop, member.start) + member.rank, end, size):
             absorb([Turn(None, at, None)], 1)
     for turns in member.groups(member.start, member.stop, job.in_flight):
         absorb(turns)
-    states = [member.reduce(reducer.merge, [variable.get() for variable in total]) for total in totals]
-    with k.if_(is_live & (member.rank == 0)):
-        results = [reducer.finish(state, elements) if job.finishes else state for state in states]
-        for n, values in enumerate(zip(*results, strict=True), len(job.sideways)):
-            member.arrays[n].store_wide(member.place(n, member.part), values)
+    member.stop = end
+    return [member.reduce(reducer.merge, [variable.get() for variable in total]) for total in totals]
+
+
+def _fold(member: Member, first_index: k.Value, elements: k.Value, *, job: _Job) -> None:
+    """The arrays are the sources and then the targets, which get a result for each span."""
+
+    def run(reducer: Reducer) -> list[State]:
+        states = _merged(member, first_index, job._replace(reducer=reducer))
+        with k.if_((member.start < member.stop) & (member.rank == 0)):
+            results = [reducer.finish(state, elements) if job.finishes else state for state in states]
+            for n, values in enumerate(zip(*results, strict=True), len(job.sideways)):
+                member.arrays[n].store_wide(member.place(n, member.part), values)
+        return states
+
+    if k.target().is_gpu or not isinstance(job.reducer, HasBackup):
+        run(job.reducer)
+        return
+    ((quick,),) = run(job.reducer.without_backup())
+    is_finite = abs(quick) < math.inf  # on a CPU, quicker than a test of the bits
+    with k.if_(~(is_finite if member.crew.size > 1 else k.every(is_finite))):
+        run(job.reducer)
 
 
 class _Plan(NamedTuple):

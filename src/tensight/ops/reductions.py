@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from numpy.lib.array_utils import normalize_axis_tuple
+import numpy as np
 
 from tensight import kernel as k
 from tensight.array import Array, empty, operands, replayed, shortcut
@@ -15,11 +15,12 @@ from tensight.array.operators import operations, registered
 from tensight.ops import ordering
 from tensight.ops.copy import fill
 from tensight.ops.elementwise.rules import truth
-from tensight.ops.folding import State, fold
-from tensight.ops.shapes import reshaped
+from tensight.ops.folding import Reducer, State, fold
+from tensight.ops.shapes import reduced_axes, reshaped
 
 Axes = int | Sequence[int] | None
 _OF_NOTHING = {"sum": 0, "mean": math.nan, "any": False, "all": True}
+_HEADROOM = 2.0**64  # more than any array has elements
 
 
 class Total(NamedTuple):
@@ -39,6 +40,38 @@ class Total(NamedTuple):
 
     def finish(self, state: State, count: k.Value) -> State:
         return [state[0] / count] if self.averages else state
+
+
+class _WideMean(NamedTuple):
+    """The mean of floats whose sum may overflow. Its backup is the sum of the elements over `_HEADROOM`.
+
+    That alone would not do, since small elements vanish from it.
+    """
+
+    state: tuple[k.DType, ...]
+
+    def without_backup(self) -> Total:
+        return Total(self.state[:1], averages=True)
+
+    def nothing(self) -> State:
+        return [k.constant(0, dtype) for dtype in self.state]
+
+    def start(self, values: Sequence[k.Value], index: k.Value) -> State:
+        value = values[0].to(self.state[0])
+        return [value, k.pinned(value * (1 / _HEADROOM))]
+
+    def resumed(self, state: State) -> State:
+        return [state[0], k.where(k.is_finite(state[0]), state[0] * (1 / _HEADROOM), state[1])]
+
+    def merge(self, a: State, b: State) -> State:
+        return [a[0] + b[0], a[1] + b[1]]
+
+    def finish(self, state: State, count: k.Value) -> State:
+        total, small = state[0], k.pinned(state[1] / count)
+        # Rounding must not take the mean of finite numbers past the largest float.
+        limit = float(np.finfo(total.dtype).max) / _HEADROOM
+        small = k.where(k.is_finite(small), k.clamp(small, -limit, limit), small)
+        return [k.where(k.is_finite(total), total / count, small * _HEADROOM)]
 
 
 class _Extreme(NamedTuple):
@@ -104,9 +137,15 @@ def _types(kind: str, array: Array, count: int, dtype: Any) -> tuple[k.DType, tu
     return fitted(k.i64, array.device), (key, k.i32 if count < 2**31 - 2**20 else k.i64)
 
 
+def _can_overflow(source: k.DType, total: k.DType) -> bool:
+    """Whether floats have the whole range of the type that they are added in."""
+    is_wide = k.is_float(source) and source != k.f16
+    return is_wide and k.is_float(total) and k.register_type(source).itemsize >= total.itemsize
+
+
 @replayed
 def reduced(kind: str, array: Array, axis: Axes, keepdims: bool = False, dtype: Any = None) -> Array:
-    axes = normalize_axis_tuple(range(array.ndim) if axis is None else axis, array.ndim, kind)
+    axes = tuple(range(array.ndim)) if axis is None else reduced_axes(kind, array, axis)
     shape = [1 if n in axes else size for n, size in enumerate(array.shape) if keepdims or n not in axes]
     count = math.prod(array.shape[n] for n in axes)
     result_type, state = _types(kind, array, count, dtype)
@@ -117,7 +156,13 @@ def reduced(kind: str, array: Array, axis: Axes, keepdims: bool = False, dtype: 
         return result
     if len(state) == 2 and len(axes) > 1:  # an index counts through the flattened array
         array, axes = reshaped(array, (count,)), (0,)
-    reducer = Total(state, kind == "mean") if kind in ("sum", "mean") else _Extreme(state, kind, array.dtype)
+    reducer: Reducer
+    if kind not in ("sum", "mean"):
+        reducer = _Extreme(state, kind, array.dtype)
+    elif kind == "mean" and _can_overflow(array.dtype, state[0]):
+        reducer = _WideMean(state * 2)
+    else:
+        reducer = Total(state, kind == "mean")
     return fold(reducer, [array], axes, (result_type,))[0].restrided(shape)
 
 
@@ -136,7 +181,7 @@ def sum(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False)
 @registered
 @shortcut
 def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    """Means, as accurate as `sum`. Integers and bools give float64."""
+    """Means, as accurate as `sum`, even where that overflows. Integers and bools give float64."""
     return _reduce("mean", x, axis, keepdims, dtype)
 
 

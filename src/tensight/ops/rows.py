@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
 from tensight.array import Array, empty, operands, replayed, shortcut
+from tensight.kernel.elementary import format_of
 from tensight.ops import lines
 from tensight.ops.elementwise.schedule import map_into
 from tensight.ops.folding import State, fold
 from tensight.ops.lines import Crew, Member, Turn, tree
-from tensight.ops.rounding import ceil_div, power_of_two
+from tensight.ops.rounding import ceil_div, power_of_two, round_up
 
 _IN_FLIGHT = 4  # turns of a loop whose terms are added by a tree
 _BLOCK = 128  # turns whose terms are added apart from the total
@@ -28,67 +30,110 @@ _USUAL_CREW, _USUAL_WORKGROUP = 256, 512  # larger ones spend long at barriers
 _SECTOR_BYTES = 32  # the least that a GPU reads of memory
 
 
-class _Step(NamedTuple):
-    """Add up the elements' terms, or take the greatest, and change each element by what that gives."""
+class _Measure(NamedTuple):
+    """The sum of a term of each element, or the greatest such term."""
 
     adds: bool
     term: Callable[[k.Value], k.Value]
-    digest: Callable[[k.Value, k.Value], k.Value]
-    """(measure, length) -> amount"""
-    change: Callable[[k.Value, k.Value], k.Value]
-    """(element, amount) -> element"""
+
+
+class _Step(NamedTuple):
+    """Measure a line, and change each element by what that gives."""
+
+    measures: list[_Measure]
+    digest: Callable[..., State]
+    """(length, *measures) -> as many amounts"""
+    change: Callable[..., k.Value]
+    """(element, *amounts) -> element"""
+    looks_back: bool = False
+    """Whether `digest` also takes the amounts of the step before, after its other arguments."""
 
     @property
-    def neutral(self) -> float:
-        return 0.0 if self.adds else -math.inf
+    def neutral(self) -> list[float]:
+        return [0.0 if adds else -math.inf for adds, _ in self.measures]
 
-    def measure(self, element: k.Value) -> k.Value:
-        """The greatest leaves NaN out. It reaches every result through the sum that follows."""
-        return self.term(element) if self.adds else k.where(k.is_nan(element), -math.inf, self.term(element))
+    def terms(self, element: k.Value) -> State:
+        return [term(element) for _, term in self.measures]
 
-    def merge(self, a: State, b: State) -> State:
-        return [a[0] + b[0] if self.adds else k.maximum(a[0], b[0])]
-
-
-def _itself(value: k.Value, *_: k.Value) -> k.Value:
-    return value
+    def merge(self, a: Sequence[k.Value], b: Sequence[k.Value]) -> State:
+        triples = zip(self.measures, a, b, strict=True)
+        return [x + y if adds else k.maximum(x, y) for (adds, _), x, y in triples]
 
 
-def _squared(value: k.Value) -> k.Value:
-    return value * value
+def _greatest(term: Callable[[k.Value], k.Value]) -> _Measure:
+    """It leaves NaN out, which reaches every result through the sum that follows."""
+    return _Measure(False, lambda x: k.where(k.is_nan(x), -math.inf, term(x)))
 
 
-def _unit(largest: k.Value, _: k.Value) -> k.Value:
-    reach = 2.0**1000 if largest.dtype == k.f64 else 2.0**126
-    return 1.0 / k.clamp(largest, 1 / reach, reach)
+_SUM, _SQUARES = _Measure(True, lambda x: x), _Measure(True, lambda x: x * x)
 
 
-def _over_root(square: k.Value, _: k.Value) -> k.Value:
-    return 1.0 / k.sqrt(k.where((square == 0.0) & ~k.is_nan(square), 1.0, square))
+def unit_for(largest: k.Value) -> k.Value:
+    """The power of two that takes a magnitude near 1, where its square neither overflows nor vanishes."""
+    integer, mantissa, bias = format_of(largest)
+    field = largest.bits(integer) & (2 * bias + 1) << mantissa
+    return ((2 * bias << mantissa) - k.clamp(field, 1 << mantissa, (2 * bias - 1) << mantissa)).bits(
+        largest.dtype
+    )
+
+
+def _over_root(_: k.Value, square: k.Value) -> State:
+    return [1.0 / k.sqrt(k.where((square == 0.0) & ~k.is_nan(square), 1.0, square))]
+
+
+def _layer_norm_steps(dtype: k.DType, eps: float, length_bits: int) -> list[_Step]:
+    """The corrected two-pass algorithm: subtract a rough mean, then take the mean and variance of what is left.
+
+    The first pass also finds the line's magnitude, and divides it out of the elements and of `eps`.
+    """
+    limits, headroom = np.finfo(k.register_type(dtype)), 2.0**length_bits
+    root = min(math.sqrt(eps), float(limits.max))
+
+    def rough(length: k.Value, total: k.Value, largest: k.Value) -> State:
+        unit = unit_for(k.maximum(largest, root))
+        return [k.pinned(total * unit) * k.pinned(headroom / length.to(total.dtype)), unit]
+
+    def spread(length: k.Value, total: k.Value, squares: k.Value, _: k.Value, unit: k.Operand = 1) -> State:
+        share = k.pinned(1.0 / length.to(total.dtype))
+        mean = k.pinned(total * share)
+        # The remainder of that division makes a constant line 0, and keeps a nearly constant one accurate.
+        rest = k.pinned(k.fma(-mean, length, total))
+        deviations = k.pinned(k.fma(-mean, total, squares)) - mean * rest
+        variance = k.maximum(deviations, squares * float(limits.eps)) * share
+        if eps:
+            scaled = k.pinned(k.constant(root, total.dtype) * unit)
+            variance += k.maximum(scaled * scaled, float(limits.tiny))
+        return [k.fma(rest, share, mean), 1.0 / k.sqrt(variance)]
+
+    if dtype == k.f16:  # float32 holds all its sums and squares
+        first = _Step([_SUM], lambda length, total: [total / length], lambda x, mean: k.pinned(x - mean))
+    else:  # a NaN may spoil the greatest magnitude, since it spoils the mean anyway
+        measures = [_Measure(True, lambda x: k.pinned(x * (1 / headroom))), _Measure(False, abs)]
+        first = _Step(measures, rough, lambda x, mean, unit: k.pinned(k.fma(x, unit, -mean)))
+    return [first, _Step([_SUM, _SQUARES], spread, lambda x, mean, scale: k.pinned(x - mean) * scale, True)]
 
 
 class _Rule(NamedTuple):
     name: str
-    is_half: bool
+    dtype: k.DType
     eps: float
+    length_bits: int
+    """For `layer_norm`, a line has fewer than 2**length_bits elements."""
 
     def steps(self) -> list[_Step]:
         times = k.Value.__mul__
         if self.name == "softmax":
-            exp = k.decay if self.is_half else k.exp
+            exp = k.decay if self.dtype.itemsize == 2 else k.exp
             return [
-                _Step(False, _itself, _itself, lambda x, top: exp(x - top)),
-                _Step(True, _itself, lambda total, _: 1.0 / total, times),
+                _Step([_greatest(lambda x: x)], lambda _, top: [top], lambda x, top: exp(x - top)),
+                _Step([_SUM], lambda _, total: [1.0 / total], times),
             ]
-        if self.name == "normalize":  # scaled by the largest first, so that no square overflows or vanishes
+        if self.name == "normalize":
             return [
-                _Step(False, abs, _unit, lambda x, unit: k.pinned(x * unit)),
-                _Step(True, _squared, _over_root, times),
+                _Step([_greatest(abs)], lambda _, top: [unit_for(top)], lambda x, unit: k.pinned(x * unit)),
+                _Step([_SQUARES], _over_root, times),
             ]
-        # The mean of what is left corrects the first, which matters when the spread is small beside the mean.
-        centre = _Step(True, _itself, k.Value.__truediv__, lambda x, mean: k.pinned(x - mean))
-        spread = _Step(True, _squared, lambda total, length: 1.0 / k.sqrt(total / length + self.eps), times)
-        return [centre, centre, spread]
+        return _layer_norm_steps(self.dtype, self.eps, self.length_bits)
 
 
 def _affine(value: k.Value, more: Sequence[k.Value], has_weight: bool) -> k.Value:
@@ -113,27 +158,31 @@ def _in_one_pass(member: Member, *, rule: _Rule, has_weight: bool, turns: int | 
         place: k.Operand = turn.first >> size.bit_length() - 1
         return place
 
-    def elements(turn: Turn, last: tuple[_Step, k.Value] | None) -> list[k.Value]:
-        """As the `last` step and its amount leave them."""
+    def elements(turn: Turn, last: tuple[_Step, State] | None) -> list[k.Value]:
+        """As the `last` step and its amounts leave them."""
         if last is None:
             return member.load(0, turn)
-        return [last[0].change(element, last[1]) for element in held.load_wide(slot(turn), width)]
+        return [last[0].change(element, *last[1]) for element in held.load_wide(slot(turn), width)]
 
-    def measured(step: _Step, turn: Turn, last: tuple[_Step, k.Value] | None) -> State:
+    def measured(step: _Step, turn: Turn, last: tuple[_Step, State] | None) -> State:
         held.store_wide(slot(turn), found := elements(turn, last))
-        (measure,) = tree(step.merge, [[step.measure(element)] for element in found])
-        return [turn.where(measure, step.neutral)]
+        return list(map(turn.where, tree(step.merge, list(map(step.terms, found))), step.neutral))
 
-    last, block = None, _BLOCK * size
+    def absorb(step: _Step, variables: list[k.Var], state: Sequence[k.Value]) -> None:
+        for variable, value in zip(variables, state if turns else step.merge(variables, state), strict=True):
+            variable.set(value)
+
+    last: tuple[_Step, State] | None = None
+    block = _BLOCK * size
     for step in rule.steps():
-        total = k.var(step.neutral, dtype)
+        totals = [k.var(neutral, dtype) for neutral in step.neutral]
         for start in [member.start] if turns else k.loop(member.start, member.stop, block):
-            part = k.var(step.neutral, dtype)
+            parts = [k.var(neutral, dtype) for neutral in step.neutral]
             for group in groups(start, k.minimum(start + block, member.stop)):
-                (measure,) = tree(step.merge, [measured(step, turn, last) for turn in group])
-                part.set(measure if turns else step.merge([part], [measure])[0])
-            total.set(part if turns else step.merge([total], [part])[0])
-        last = step, step.digest(member.reduce(step.merge, [total.get()])[0], member.length)
+                absorb(step, parts, tree(step.merge, [measured(step, turn, last) for turn in group]))
+            absorb(step, totals, parts)
+        measures = member.reduce(step.merge, [total.get() for total in totals])
+        last = step, step.digest(member.length, *measures, *(last[1] if last and step.looks_back else ()))
     for turn in chain.from_iterable(groups(member.start, member.stop)):
         more = [member.load(array, turn) for array in range(2, len(member.arrays))]
         found = zip(elements(turn, last), *more, strict=True)
@@ -172,10 +221,12 @@ def _holders(source: Array, axis: int) -> tuple[Crew, int | None] | None:
     return (crew, ceil_div(length, crew.step)) if pieces <= crew.size * most else None
 
 
-class _Measure(NamedTuple):
-    """The reduction that gives a step's amount, from the elements and the amounts of the steps before."""
+class _Pass(NamedTuple):
+    """The reduction that gives a step's amounts, from the elements and the amounts of the steps before.
 
-    state: tuple[k.DType, ...]
+    For a step that looks back it gives the measures, and is then applied to those as an elementwise function.
+    """
+
     rule: _Rule
     number: int
 
@@ -183,31 +234,40 @@ class _Measure(NamedTuple):
     def step(self) -> _Step:
         return self.rule.steps()[self.number]
 
+    @property
+    def state(self) -> tuple[k.DType, ...]:
+        return (k.register_type(self.rule.dtype),) * len(self.step.measures)
+
     def nothing(self) -> State:
-        return [k.constant(self.step.neutral, self.state[0])]
+        return list(map(k.constant, self.step.neutral, self.state))
 
     def start(self, values: Sequence[k.Value], index: k.Value) -> State:
-        return [self.step.measure(_changed(self.rule, values[0], values[1:]))]
+        return self.step.terms(_changed(self.rule.steps()[: self.number], *values)[0])
 
     def merge(self, a: State, b: State) -> State:
         return self.step.merge(a, b)
 
     def finish(self, state: State, count: k.Value) -> State:
-        return [self.step.digest(state[0], count)]
+        return state if self.step.looks_back else self.step.digest(count, *state)
+
+    def __call__(self, *arguments: k.Value) -> State:
+        return self.step.digest(*arguments)
 
 
-def _changed(rule: _Rule, element: k.Value, amounts: Sequence[k.Value]) -> k.Value:
-    for step, amount in zip(rule.steps(), amounts, strict=False):
-        element = step.change(element, amount)
-    return element
+def _changed(steps: list[_Step], element: k.Value, *more: k.Value) -> tuple[k.Value, Sequence[k.Value]]:
+    """The element after the steps, whose amounts `more` starts with, and the rest of `more`."""
+    for step in steps:
+        count = len(step.measures)
+        element, more = step.change(element, *more[:count]), more[count:]
+    return element, more
 
 
 class _Result(NamedTuple):
     rule: _Rule
     has_weight: bool
 
-    def __call__(self, element: k.Value, *more: k.Value) -> list[k.Value]:
-        return [_affine(_changed(self.rule, element, more), more[len(self.rule.steps()) :], self.has_weight)]
+    def __call__(self, *values: k.Value) -> list[k.Value]:
+        return [_affine(*_changed(self.rule.steps(), *values), self.has_weight)]
 
 
 @replayed
@@ -220,7 +280,10 @@ def _along_lines(
     if not array.size:
         return empty(array.shape, array.dtype, device)
     source, axis, back = lines.walkable(array, axis)
-    shape, rule = source.shape, _Rule(name, array.dtype.itemsize == 2, eps)
+    shape, length = source.shape, source.shape[axis]
+    # In steps of 8 bits from 16, so that few lengths compile a kernel of their own.
+    length_bits = max(round_up(length.bit_length(), 8), 16) if name == "layer_norm" else 0
+    rule = _Rule(name, array.dtype, eps, length_bits)
     out = empty(shape, array.dtype, device)
     more = [
         x.restrided(shape, [x.strides[0] * (n == axis) for n in range(array.ndim)])
@@ -233,10 +296,14 @@ def _along_lines(
         arrays = [source, out, *more]
         lines.walk(_in_one_pass, crew, arrays, axis, rule=rule, has_weight=has_weight, turns=turns)
         return out.permuted(back)
-    state, measured = (k.register_type(array.dtype),), [source]
-    for number in range(len(rule.steps())):
-        (amounts,) = fold(_Measure(state, rule, number), measured, [axis], state)
-        measured.append(amounts.restrided(shape, (*amounts.strides[:axis], 0, *amounts.strides[axis:])))
+    measured, amounts = [source], list[Array]()
+    for number, step in enumerate(rule.steps()):
+        reducer, earlier = _Pass(rule, number), amounts
+        amounts = fold(reducer, measured, [axis], reducer.state)
+        if step.looks_back:
+            measures, amounts = amounts, [empty(x.shape, x.dtype, device) for x in amounts]
+            map_into(amounts, reducer, [reducer.state[0].type(length), *measures, *earlier])
+        measured += [x.restrided(shape, (*x.strides[:axis], 0, *x.strides[axis:])) for x in amounts]
     map_into([out], _Result(rule, has_weight), [*measured, *more])
     return out.permuted(back)
 
@@ -266,7 +333,12 @@ def normalize(x: Any, axis: int = -1) -> Any:
 
 @shortcut
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5, axis: int = -1) -> Any:
-    """(x - mean) / sqrt(variance + eps) * weight + bias along an axis, which `weight` and `bias` are as long as."""
+    """(x - mean) / sqrt(variance + eps) * weight + bias along an axis, which `weight` and `bias` are as long as.
+
+    It holds at any magnitude of `x`: no sum or square overflows or vanishes.
+    """
+    if not eps >= 0:
+        raise ValueError(f"layer_norm: eps must be 0 or more, not {eps!r}")
     given = (x, weight, bias)
     arrays, restore = operands("layer_norm", *(item for item in given if item is not None))
     x, weight, bias = (None if item is None else arrays.pop(0) for item in given)

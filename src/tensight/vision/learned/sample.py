@@ -1,12 +1,15 @@
 """Reading maps between their pixels, and descriptors at keypoints."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
+from tensight.ops.rows import unit_for
 
 CORNERS = 4
 _LEAST_SQUARED_LENGTH = 1e-24
+_ORDINARY = 2.0**32
 
 
 class Grid(NamedTuple):
@@ -69,23 +72,37 @@ def _blend(
     def vectors(channel: k.Value) -> list[k.Value]:
         return [source.load(at + channel * stride, channel < width) for at, _ in around]
 
+    def measured(read: Callable[[k.Value], list[k.Value]]) -> list[k.Value]:
+        """This lane's greatest magnitude in each vector. It also sets the lane's sums of `squares`."""
+        largest = [k.var(0.0) for _ in around]
+        for total in squares:
+            total.set(0.0)
+        for first in k.loop(0, width, lanes):
+            for total, most, value in zip(squares, largest, read(first + lane), strict=True):
+                total.set(total + value * value)
+                most.set(k.maximum(most, abs(value)))
+        return [most.get() for most in largest]
+
+    def scaled(channel: k.Value) -> list[k.Value]:
+        return [k.pinned(value * unit) for value, unit in zip(vectors(channel), units, strict=True)]
+
+    # A user's map may have any magnitude. A vector whose squares could overflow or vanish is measured again, scaled.
     squares = [k.var(0.0) for _ in around]
-    for first in k.loop(0, width, lanes):
-        for total, value in zip(squares, vectors(first + lane), strict=True):
-            total.set(total + value * value)
+    units = [unit_for(k.team.greatest(most)) for most in measured(vectors)]
+    units = [k.where((unit > 1 / _ORDINARY) & (unit < _ORDINARY), 1.0, unit) for unit in units]
+    with k.if_((k.minimum(*units) < 1.0) | (k.maximum(*units) > 1.0)):
+        measured(scaled)
     weights = [weight * _inverse_length(total) for (_, weight), total in zip(around, squares, strict=True)]
-
-    def blended(channel: k.Value) -> k.Value:
-        return k.add_up(map(k.Value.__mul__, vectors(channel), weights))
-
     total = k.var(0.0)
     for first in k.loop(0, width, lanes):
-        value = blended(first + lane)
+        value = k.add_up(map(k.Value.__mul__, scaled(first + lane), weights))
         total.set(total + value * value)
+        with k.if_(first + lane < width):
+            out[point * width + first + lane] = value
     scale = _inverse_length(total)
     for first in k.loop(0, width, lanes):
         with k.if_(first + lane < width):
-            out[point * width + first + lane] = blended(first + lane) * scale
+            out[point * width + first + lane] *= scale
 
 
 @k.kernel(team=True)
