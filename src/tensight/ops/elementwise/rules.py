@@ -86,6 +86,8 @@ def _divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
     whole, rest = k.where(borrow, whole - 1, whole), k.where(borrow, rest + b, rest)
     if not _is_float(a):
         return whole, rest
+    integer, _, _ = elementary.format_of(a)
+    whole = elementary.copysign(whole, (a.bits(integer) ^ b.bits(integer)).bits(a.dtype))  # for a zero's sake
     return k.where(truth(b), whole, a / b), elementary.copysign(rest, b)
 
 
@@ -106,8 +108,37 @@ def _minimum(a: k.Value, b: k.Value) -> k.Value:
     return -k.maximum_or_nan(-a, -b) if _is_float(a) else k.minimum(a, b)
 
 
+def _rint(x: k.Value) -> k.Value:
+    if k.target().kind != "webgpu" or x.dtype != k.f64:
+        return k.rint(x)
+    # Mesa's rounding of float64 takes ties toward zero, and drops the sign of a zero.
+    low = k.floor(abs(x))
+    rest, is_odd = k.pinned(abs(x) - low), k.floor(low * 0.5) * 2.0 != low
+    nearest = k.where((rest > 0.5) | (rest == 0.5) & is_odd, low + 1.0, low)
+    return k.where(k.is_finite(x), elementary.copysign(nearest, x), x)
+
+
 def _rounding(operation: Rule) -> Rule:
     return lambda x: operation(x) if _is_float(x) else x
+
+
+def _whole_part(like: k.Value, x: k.Value) -> k.Value:
+    """A float32 truncated to the integer type of `like`, or the nearest end of that type's range."""
+    limit = 1 << 8 * like.dtype.itemsize - 1
+    fits = k.is_finite(x) & (abs(x) < float(limit))
+    end = k.constant(limit - 1, like.dtype)
+    return k.where(fits, k.where(fits, x, 0.0).to(like.dtype), k.where(elementary.is_negative(x), ~end, end))
+
+
+def _rest_part(whole: k.Value, x: k.Value) -> k.Value:
+    """What `_whole_part` left of `x`. The greatest integer rounds up by 1 on its way to float32."""
+    return k.pinned(x - whole.to(k.f32)) + (whole == (1 << 8 * whole.dtype.itemsize - 1) - 1).to(k.f32)
+
+
+def _difference(x: k.Value, whole: k.Value, rest: k.Value) -> k.Value:
+    """x - (whole + rest) in float32, with the exact sign: integers that could cancel are subtracted as integers."""
+    exact = RULES["subtract"](x, whole).to(k.f32)
+    return k.pinned(k.where((x < 0) ^ (whole < 0), x.to(k.f32) - whole.to(k.f32), exact)) - rest
 
 
 RULES: dict[str, Rule] = {
@@ -150,11 +181,14 @@ RULES: dict[str, Rule] = {
     "floor": _rounding(k.floor),
     "ceil": _rounding(lambda x: -k.floor(-x)),
     "trunc": _rounding(lambda x: elementary.copysign(k.floor(abs(x)), x)),
-    "rint": k.rint,
+    "rint": _rint,
     "sqrt": lambda x: k.where(x < 0.0, math.nan, k.sqrt(x)),
     "copysign": elementary.copysign,
     "where": lambda condition, a, b: k.where(truth(condition), a, b),
     "astype": lambda x: x,
+    "whole_part": _whole_part,
+    "rest_part": _rest_part,
+    "difference": _difference,
     "gelu": gelu,
     "half_gelu": lambda x: gelu(x, rough=True),
 }
