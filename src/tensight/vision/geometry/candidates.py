@@ -39,9 +39,9 @@ def closeness(error: k.Value, inverse_reach: k.Operand) -> k.Value:
     return k.where(left > 0.0, left, 0.0)
 
 
-def score(model: Model, error: k.Value, usable: k.Value) -> k.Value:
+def score(model: Model, error: k.Value, weight: k.Value) -> k.Value:
     near = closeness(error, model.reach**-2)
-    return near * near * (near * usable)
+    return near * near * (near * weight)
 
 
 def best_so_far(candidates: Candidates, pair: k.Value) -> tuple[k.Value, k.Value]:

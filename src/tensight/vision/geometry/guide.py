@@ -50,7 +50,7 @@ def _second_epipole(matrix: Vector) -> Vector:
 
 def _is_near(table: Table, matrix: Vector, index: k.Value) -> k.Value:
     error = FUNDAMENTAL.error(matrix, table.match(index), table.thresholds)
-    return (error < _NEAR**2) & (table.usable(index) > 0.0)
+    return (error < _NEAR**2) & table.usable(index)
 
 
 def _dominant_plane(table: Table, matrix: Vector) -> tuple[Vector, k.Value]:
@@ -65,7 +65,7 @@ def _dominant_plane(table: Table, matrix: Vector) -> tuple[Vector, k.Value]:
         sums = [k.var(0.0) for _ in range(13)]
         for index in crew.sweep(table.count):
             p, q = match = table.match(index)
-            inlier = _is_near(table, matrix, index).to(k.f32)
+            inlier = k.where(_is_near(table, matrix, index), table.weight(index), 0.0)
             error = k.minimum(HOMOGRAPHY.error(plane, match, table.thresholds), 1e12)
             near = closeness(error, inverse_reach)
             weight = near * near * inlier
@@ -105,14 +105,12 @@ def make_guides(tables: Tables, candidates: Candidates, guides: Guides) -> None:
         for index in crew.sweep(table.count):
             off_plane = HOMOGRAPHY.error(plane, table.match(index), table.thresholds) > _ON_PLANE**2
             with k.if_(
-                k.where(flat, off_plane, _is_near(table, matrix, index))
-                & (table.usable(index) > 0.0)
-                & (top > 0.0)
+                k.where(flat, off_plane, _is_near(table, matrix, index)) & table.usable(index) & (top > 0.0)
             ):
                 with k.if_(stage == 1):
                     guides.pools[start + 1 + place] = index
                     with k.if_(flat & (place < PREVIEW)):
-                        table.set_previewed(place, table.match(index), 1.0)
+                        table.set_previewed(place, table.match(index), table.weight(index))
                 place.set(place + 1)
         with k.if_(stage == 0):
             before, size = crew.scan(place.get())

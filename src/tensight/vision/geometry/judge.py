@@ -30,7 +30,7 @@ class PaddedGeometry(NamedTuple):
 
 def _is_distinct(table: Table, index: k.Value) -> k.Value:
     """Whether none of the next matches has a point in the same place. Detectors report many points twice."""
-    own, distinct = table.cells(index), k.var(table.usable(index) > 0.0)
+    own, distinct = table.cells(index), k.var(table.usable(index))
     at_once = 32 if k.target().is_gpu else 8  # a GPU waits for memory once in each turn
     for first in k.loop(1, NEIGHBOURS + 1, at_once):
         for other in [index + (first + n) for n in range(at_once)]:
@@ -50,7 +50,7 @@ def _mispaired(model: Model, table: Table, matrix: Vector) -> list[k.Value]:
         for trial in range(at_once):
             bits = scramble(first.to(k.u32) * at_once + (trial + 1))
             index, partner = pick(bits, table.count), pick(scramble(bits), table.count)
-            counted = k.where(index != partner, table.usable(index) * table.usable(partner), 0.0)
+            counted = ((index != partner) & table.usable(index) & table.usable(partner)).to(k.f32)
             error = model.error(matrix, table.match(index, partner), table.thresholds)
             tried.set(tried + counted)
             agreed.set(agreed + k.where(error <= 1.0, counted, 0.0))
@@ -87,9 +87,7 @@ def judge(
     add_up = crew.Adder(5)
 
     def agrees(index: k.Value) -> k.Value:
-        return (model.error(matrix, table.match(index), table.thresholds) <= 1.0) & (
-            table.usable(index) > 0.0
-        )
+        return (model.error(matrix, table.match(index), table.thresholds) <= 1.0) & table.usable(index)
 
     found = k.var(0, k.i32)
     with k.if_(top > 0.0):

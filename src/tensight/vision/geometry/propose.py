@@ -20,6 +20,7 @@ from tensight.vision.geometry.table import PREVIEW, Table, Tables
 from tensight.vision.geometry.vectors import Vector, dot, unit
 
 _INLIER_SAMPLES = 256
+_REDRAWS = 8
 _PURE_SAMPLES = 7.0  # with this many expected, there is none once in 1,000 times
 
 
@@ -62,8 +63,19 @@ class _Pool(NamedTuple):
         return index.get()
 
 
+def _draw(table: Table, pool: _Pool, stream: k.Value, size: int) -> list[k.Value]:
+    """Random matches. One of less than full weight is seldom right, so it is drawn again, up to a few times."""
+    sample = [k.var(pool.at(pick(scramble(stream + n), pool.size))) for n in range(size)]
+    with k.if_(table.has_repeats):
+        for attempt in k.loop(1, _REDRAWS + 1):
+            for n, index in enumerate(sample):
+                other = pool.at(pick(scramble(stream + attempt.to(k.u32) * size + n), pool.size))
+                index.set(k.where(table.weight(index) < 1.0, other, index))
+    return [index.get() for index in sample]
+
+
 def _fit(model: Model, table: Table, pool: _Pool, stream: k.Value) -> tuple[Vector, k.Value]:
-    sample = [pool.at(pick(scramble(stream + n), pool.size)) for n in range(model.sample_size)]
+    sample = _draw(table, pool, stream, model.sample_size)
     matrix, possible = model.through([table.match(index) for index in sample])
     for first, second in combinations(sample, 2):
         possible &= first != second
@@ -71,7 +83,7 @@ def _fit(model: Model, table: Table, pool: _Pool, stream: k.Value) -> tuple[Vect
 
 
 def _fit_off_plane(plane: Vector, table: Table, pool: _Pool, stream: k.Value) -> tuple[Vector, k.Value]:
-    first, second = (pool.at(pick(scramble(stream + n), pool.size)) for n in range(2))
+    first, second = _draw(table, pool, stream, 2)
     return through_parallax(plane, table.match(first), table.match(second)), first != second
 
 
@@ -80,10 +92,10 @@ def _preview(model: Model, table: Table, matrix: Vector, count: k.Value) -> k.Va
     total = k.var(0.0)
     at_once = 16 if k.target().is_gpu else 4  # a GPU waits for memory once in each turn
     for first in k.loop(0, k.minimum(count, PREVIEW), at_once):
-        for match, usable in [table.previewed(first + n) for n in range(at_once)]:
+        for match, weight in [table.previewed(first + n) for n in range(at_once)]:
             numerator, denominator = model.error_ratio(matrix, match, table.thresholds)
             reciprocal = (0x7EF311C7 - denominator.bits(k.i32)).bits(k.f32)
-            total.set(total + score(model, numerator * reciprocal, usable))
+            total.set(total + score(model, numerator * reciprocal, weight))
     return total.get()
 
 

@@ -47,13 +47,13 @@ def _measure(model: Model, table: Table, matrix: Vector, reach: k.Value, add_up:
     sums = [k.var(0.0) for _ in range(_SUMS)]
     inverse_reach = 1.0 / (reach * reach)
     for index in crew.sweep(table.count):
-        match, usable = table.match(index), table.usable(index)
+        match, share = table.match(index), table.weight(index)
         error, weight, curvature, gradient = model.linearise(matrix, match, table.thresholds)
         near = closeness(error, inverse_reach)
-        robust = near * near * usable
+        robust = near * near * share
         weight = weight * robust
         outer = [weight * match.p[row] * match.p[column] for row, column in TRIANGLE]
-        terms = [score(model, error, usable), robust, robust * k.minimum(error, 1e6)]
+        terms = [score(model, error, share), robust, robust * k.minimum(error, 1e6)]
         terms += [weight * entry for entry in gradient] + [b * a for a in curvature for b in outer]
         for total, term in zip(sums, terms, strict=True):
             total.set(total + term)

@@ -10,12 +10,13 @@ from tensight.vision.geometry.vectors import Vector
 
 PREVIEW = 256
 """The most matches that a sample's matrix is scored on."""
-_FRAME = 8
-"""Floats before the preview: the count, each image's centre and scale, and the seed."""
+_FRAME = 16
+"""Floats before the preview: the count, each image's centre and scale, the seed, 1 if many matches
+share a point, and padding that keeps the columns aligned."""
 HEADER = _FRAME + 5 * PREVIEW
 """Floats before the columns. The preview holds the first five columns of some matches, a match after another."""
 COLUMNS = 7
-"""x and y in each image; 1 for a usable match; its cell in each image."""
+"""x and y in each image; the match's weight; its cell in each image."""
 NEIGHBOURS = 64
 """How many of the matches that follow one are compared with it, to find repeats."""
 
@@ -25,6 +26,8 @@ SEEDS = 2**24 - 3
 _FARTHEST = 1e9
 _GOLDEN = 0.6180339887
 _CELL = 2.0  # thresholds
+_PROBES = 64  # matches with which all are compared, to find points that many share
+_MOST_HITS = 3  # probes that may share a cell by chance, or as one keypoint's orientations
 _STRAY = 8.0  # mean distances from the centre
 
 
@@ -51,7 +54,8 @@ class Table:
         self._header = [self._data[start + n] for n in range(_FRAME)]
         self.count = self._header[0].to(start.dtype)
         self.seed = self._header[7].to(k.u32)
-        first, second = (tables.threshold * scale for scale in self._header[3::3])
+        self.has_repeats = self._header[8] > 0.0
+        first, second = (tables.threshold * self._header[at] for at in (3, 6))
         self.thresholds = Thresholds(first * first, second * second)
 
     def _read(self, column: int, index: k.Value) -> k.Value:
@@ -65,17 +69,20 @@ class Table:
             [self._read(0, index), self._read(1, index), 1], [self._read(2, other), self._read(3, other), 1]
         )
 
-    def usable(self, index: k.Value) -> k.Value:
-        """1, or 0 for padding and for a match that is not finite."""
+    def weight(self, index: k.Value) -> k.Value:
+        """Usually 1. It is 0 for padding and for a match that is not finite, and small where many share a point."""
         return self._read(4, index)
 
-    def previewed(self, place: k.Value) -> tuple[Match, k.Value]:
-        """A match of the preview, and whether it is usable."""
-        x0, y0, x1, y1, usable = self._data.load_wide(self._preview + 5 * place, 5)
-        return Match([x0, y0, 1], [x1, y1, 1]), usable
+    def usable(self, index: k.Value) -> k.Value:
+        return self.weight(index) > 0.0
 
-    def set_previewed(self, place: k.Value, match: Match, usable: k.Operand) -> None:
-        self._data.store_wide(self._preview + 5 * place, [*match.p[:2], *match.q[:2], usable])
+    def previewed(self, place: k.Value) -> tuple[Match, k.Value]:
+        """A match of the preview, and its weight."""
+        x0, y0, x1, y1, weight = self._data.load_wide(self._preview + 5 * place, 5)
+        return Match([x0, y0, 1], [x1, y1, 1]), weight
+
+    def set_previewed(self, place: k.Value, match: Match, weight: k.Operand) -> None:
+        self._data.store_wide(self._preview + 5 * place, [*match.p[:2], *match.q[:2], weight])
 
     def cells(self, index: k.Value) -> tuple[k.Value, k.Value]:
         return self._read(5, index), self._read(6, index)
@@ -92,6 +99,67 @@ def _point(points: tuple[k.Ref, k.Ref], row: k.Value, wanted: k.Value) -> tuple[
     for value in raw:
         wanted = wanted & k.is_finite(value) & (abs(value) < _FARTHEST)
     return [k.where(wanted, value, 0.0) for value in raw], wanted
+
+
+def _spread(place: k.Value, places: int, count: k.Value) -> k.Value:
+    """The match at a place in a subset. Steps of the golden ratio cover them, whatever pattern their order has."""
+    turns = place.to(k.f32) * _GOLDEN
+    return k.where(count > places, ((turns - k.floor(turns)) * count.to(k.f32)).to(count.dtype), place)
+
+
+def _cells(raw: list[k.Value], threshold: k.Value) -> list[k.Value]:
+    x0, y0, x1, y1 = (k.floor(value * (1 / _CELL / threshold)) for value in raw)
+    return [x0 + 4093.0 * y0, x1 + 4093.0 * y1]
+
+
+class _Repeats:
+    """Finds the points that a large share of the matches have in common, from a subset of them: the probes.
+
+    At most one such match is right, but a matrix that collapses an image onto the point, or puts an epipole there,
+    fits them all and would outscore the true one. So together they get the weight of one match.
+    """
+
+    def __init__(
+        self,
+        points: tuple[k.Ref, k.Ref],
+        first: k.Value,
+        count: k.Value,
+        threshold: k.Value,
+        add_up: crew.Adder,
+    ) -> None:
+        self._probes = k.shared(2 * _PROBES, k.f32)
+        self._matches_per_probe = k.maximum(count.to(k.f32) * (1 / _PROBES), 1.0)
+        for place in crew.sweep(_PROBES):
+            index = _spread(place, _PROBES, count)
+            raw, usable = _point(points, first + index, index < count)
+            with k.if_(place < _PROBES):
+                for image, cell in enumerate(_cells(raw, threshold)):
+                    # Cells are whole numbers, so an unusable probe's is no other's.
+                    self._probes[image * _PROBES + place] = k.where(usable, cell, place.to(k.f32) + 0.5)
+        k.barrier()
+        crowded = k.var(0.0)
+        for place in crew.sweep(_PROBES):
+            with k.if_(place < _PROBES):
+                hits = self._hits([self._probes[place], self._probes[_PROBES + place]])
+                crowded.set(crowded + (hits > _MOST_HITS).to(k.f32))
+        self.exist = add_up([crowded.get()])[0] > 0.0
+
+    def _hits(self, cells: list[k.Value]) -> k.Value:
+        """How many probes share a match's cell, in the image where more do."""
+        counts, at_once = [k.var(0, k.i32) for _ in cells], 16
+        for first in k.loop(0, _PROBES, at_once):
+            for image, (cell, total) in enumerate(zip(cells, counts, strict=True)):
+                probes = self._probes.load_wide(image * _PROBES + first, at_once)
+                total.set(total + k.add_up((probe == cell).to(k.i32) for probe in probes))
+        return k.maximum(*counts)
+
+    def weight(self, cells: list[k.Value], usable: k.Value) -> k.Value:
+        """`usable` is 1 or 0."""
+        weight = k.var(usable)
+        with k.if_(self.exist):
+            hits = self._hits(cells)
+            weight.set(k.where(hits > _MOST_HITS, usable / (hits * self._matches_per_probe), usable))
+        return weight.get()
 
 
 @k.kernel(team=True)
@@ -141,25 +209,26 @@ def fill_tables(
         for variable, mean in zip(spread, means[4:], strict=True):
             variable.set(k.maximum(mean, threshold))
 
+    repeats = _Repeats(points, pair * capacity, count, threshold, add_up)
     scales = [1.0 / variable for variable in spread]
     with k.team.once():
         number = seed[0] if isinstance(seed, k.Ref) else seed
         frame = [count.to(k.f32), *centre[:2], scales[0], *centre[2:], scales[1], number.to(k.f32)]
-        for at, value in enumerate(frame):
+        for at, value in enumerate([*frame, repeats.exist.to(k.f32)]):
             data[start + at] = value
 
     def normalised(raw: list[k.Value], weight: k.Value) -> list[k.Value]:
         return [(value - centre[axis]) * scales[axis // 2] * weight for axis, value in enumerate(raw)]
 
     for place in crew.sweep(PREVIEW):
-        # Steps of the golden ratio spread the preview over the matches, whatever pattern their order has.
-        turns = place.to(k.f32) * _GOLDEN
-        index = k.where(count > PREVIEW, ((turns - k.floor(turns)) * count.to(k.f32)).to(count.dtype), place)
+        index = _spread(place, PREVIEW, count)
         raw, usable = _point(points, pair * capacity + index, index < count)
-        data.store_wide(start + _FRAME + 5 * place, [*normalised(raw, usable.to(k.f32)), usable.to(k.f32)])
+        weight = repeats.weight(_cells(raw, threshold), usable.to(k.f32))
+        data.store_wide(start + _FRAME + 5 * place, [*normalised(raw, usable.to(k.f32)), weight])
     for index in crew.sweep(count):
-        raw = [data[at + index] for at in columns[:4]]
-        for at, value in zip(columns, normalised(raw, data[columns[4] + index]), strict=False):
+        *raw, usable = [data[at + index] for at in columns[:5]]
+        cells = _cells(raw, threshold)
+        for at, value in zip(
+            columns, [*normalised(raw, usable), repeats.weight(cells, usable), *cells], strict=True
+        ):
             data[at + index] = value
-        x0, y0, x1, y1 = (k.floor(value * (1 / _CELL / threshold)) for value in raw)
-        data[columns[5] + index], data[columns[6] + index] = x0 + 4093.0 * y0, x1 + 4093.0 * y1
