@@ -52,6 +52,10 @@ class ViT:
         self._positions: dict[tuple[int, int], Constant] = {}
         self._replay = compile(self._run)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle records for itself."""
+        return type(self), (self._checkpoint, self._preprocessing, self.dtype, self.device)
+
     @classmethod
     def from_pretrained(
         cls, source: str | os.PathLike[str], dtype: str = "float32", device: str | Device = "auto"

@@ -1,6 +1,7 @@
 """Runs a learned extractor as two replays. The host reads one count between them, which sizes the second."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 from tensight.array import Array, replayed
 from tensight.ops.copy import contiguous
@@ -25,6 +26,14 @@ class LearnedExtractor(ABC):
         # Plans are kept by the instance, so that they and the weights that they hold go when it does.
         self._replay_detect = replayed(self._detect)
         self._replay_finish = replayed(self._finish)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle records for itself."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_replay_")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        LearnedExtractor.__init__(self, self.selection)
 
     @abstractmethod
     def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
