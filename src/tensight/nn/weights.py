@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +16,18 @@ from numpy.typing import NDArray
 Source: TypeAlias = str | os.PathLike[str]
 
 _PICKLES = (".pth", ".pt", ".bin")
+_OTHER_FORMATS = {
+    ".gguf": "GGUF",
+    ".h5": "HDF5",
+    ".keras": "Keras",
+    ".msgpack": "Flax",
+    ".npy": "unnamed NumPy array",
+    ".onnx": "ONNX",
+    ".pb": "TensorFlow",
+    ".tflite": "TensorFlow Lite",
+}
+_PLAIN_TYPES = re.compile(r"BOOL|[IU](8|16|32|64)|B?F16|F32|F64")
+"""As safetensors names them."""
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -60,13 +74,35 @@ class Weights:
 
 def _read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
     import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
+    from safetensors import SafetensorError, safe_open
 
     try:
-        return dict(load_file(path))
+        with safe_open(path, framework="np") as file:
+            names = file.keys()
+            for name in names:
+                # Quantised values mean nothing without their scales, which each exporter stores in its own way.
+                if not _PLAIN_TYPES.fullmatch(dtype := file.get_slice(name).get_dtype()):
+                    raise ValueError(
+                        f"tensor {name!r} of {path} has dtype {dtype}, and float8, narrower floats and complex "
+                        "numbers are not supported; save the model in float16, bfloat16 or float32"
+                    )
+            return {name: file.get_tensor(name) for name in names}
     except SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+
+
+def _read_npz(path: Path) -> dict[str, NDArray[Any]]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            tensors = {name: np.asarray(value) for name, value in archive.items()}
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{path} is not a whole .npz file of arrays alone: {error}") from None
+    for name, tensor in tensors.items():
+        if tensor.dtype.kind not in "biuf":
+            raise ValueError(
+                f"tensor {name!r} of {path} has dtype {tensor.dtype}, which is not of real numbers"
+            )
+    return tensors
 
 
 def _read_pickle(path: Path) -> dict[str, NDArray[Any]]:
@@ -89,17 +125,30 @@ def _read_pickle(path: Path) -> dict[str, NDArray[Any]]:
     return tensors
 
 
+def _read(path: Path) -> dict[str, NDArray[Any]]:
+    suffix = path.suffix.lower()
+    if suffix in _OTHER_FORMATS:
+        raise ValueError(
+            f"{path}: {_OTHER_FORMATS[suffix]} files are not supported; "
+            "save the tensors by name in a safetensors, .npz or PyTorch file"
+        )
+    return (_read_pickle if suffix in _PICKLES else _read_npz if suffix == ".npz" else _read_safetensors)(
+        path
+    )
+
+
 def _files_in(folder: Path, source: Source) -> list[Path]:
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     if shards := sorted(folder.glob("model-*-of-*.safetensors")):
         return shards
-    files = sorted(folder.glob("*.safetensors")) or sorted(
-        p for p in folder.iterdir() if p.suffix in _PICKLES
-    )
+    # A file in another format comes last, and is then refused by name.
+    for suffixes in ((".safetensors",), _PICKLES, (".npz",), _OTHER_FORMATS):
+        if files := sorted(path for path in folder.iterdir() if path.suffix.lower() in suffixes):
+            break
     if not files:
         raise FileNotFoundError(f"{source} holds no safetensors file")
-    if len(files) > 1:
+    if len(files) > 1 and suffixes is not _OTHER_FORMATS:
         raise ValueError(f"{source} holds several models; name one of {', '.join(p.name for p in files)}")
     return files
 
@@ -119,16 +168,16 @@ def load_weights(source: Source) -> Weights:
     """Read a model's tensors. No code in a file is run.
 
     Args:
-        source: A safetensors file; a PyTorch file (.pth, .pt or .bin), which needs PyTorch; a folder that holds
-            one model; or a name on the Hugging Face hub, such as "timm/resnet18.a1_in1k".
+        source: A safetensors or .npz file; a PyTorch file (.pth, .pt or .bin), which needs PyTorch; a folder that
+            holds one model; or a name on the Hugging Face hub, such as "timm/resnet18.a1_in1k".
     """
     path = Path(source).expanduser()
     if not path.exists():
-        is_file_name = path.suffix.lower() in (".safetensors", *_PICKLES)
+        is_file_name = path.suffix.lower() in (".safetensors", ".npz", *_PICKLES, *_OTHER_FORMATS)
         if is_file_name or not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
             raise FileNotFoundError(f"there are no weights at {source}")
         path = _download(source)
     tensors: dict[str, NDArray[Any]] = {}
     for file in _files_in(path, source) if path.is_dir() else [path]:
-        tensors |= _read_pickle(file) if file.suffix.lower() in _PICKLES else _read_safetensors(file)
+        tensors |= _read(file)
     return Weights(source, path if path.is_dir() else path.parent, tensors)
