@@ -1,5 +1,8 @@
 """Array operations for computer vision on CUDA, WebGPU and the CPU."""
 
+from tensight import startup as startup  # first, so that it covers the imports below
+
+# isort: split
 from tensight import collection, nn, vision
 from tensight.array import Array, asarray, on
 from tensight.backends import Device, DeviceError, devices, synchronize

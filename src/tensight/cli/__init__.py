@@ -10,12 +10,13 @@ from collections.abc import Sequence
 import typer
 
 from tensight.cli.commands import app
+from tensight.startup import INTERRUPTED, interruptible
 
 __all__ = ["main"]
 
 
 def main(args: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 0, 1 for a failure, or 2 for a wrong command line."""
+    """Run a command and return its exit status: 0, 1 for a failure, 2 for a wrong command line, or 130 for Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A file name need not fit the terminal's encoding.
     # Without a desktop, the layer with which Mesa orders GPUs prints errors. We order them ourselves.
@@ -26,7 +27,10 @@ def main(args: Sequence[str] | None = None) -> int:
         gc.freeze()
         atexit.register(gc.freeze)
     try:
-        return app(args or ["--help"], prog_name="tensight", standalone_mode=False) or 0
+        with interruptible():
+            return app(args or ["--help"], prog_name="tensight", standalone_mode=False) or 0
+    except KeyboardInterrupt:
+        return INTERRUPTED
     except typer.TyperException as error:
         return _fail(error.format_message(), error.exit_code)
     except MemoryError as error:

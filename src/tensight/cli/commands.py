@@ -8,6 +8,7 @@ import typer
 
 from tensight import __version__
 from tensight.collection.api import MOST_KEYPOINTS
+from tensight.startup import INTERRUPTED
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -231,7 +232,7 @@ def collect(
             )  # fmt: skip
     except KeyboardInterrupt:
         typer.echo("tensight: stopped; run the same command to continue", err=True)
-        raise typer.Exit(130) from None
+        raise typer.Exit(INTERRUPTED) from None
     print(summary.as_json(done) if as_json else summary.as_text(done))
 
 
