@@ -17,7 +17,7 @@ from tensight.ops.conv.job import Ending, Job, Planes, is_interleaved, planes
 from tensight.ops.conv.panels import to_panels
 from tensight.ops.conv.staging import Box, Scratch, Task, Tasks
 from tensight.ops.conv.winograd_bound import TileBounds, channel_shares, scratch_size
-from tensight.ops.rounding import ceil_div, round_up
+from tensight.ops.rounding import ceil_div, power_of_two, round_up
 
 # The points are 0, infinity and plus and minus these. The textbook's 1 and 2 are several times less accurate.
 _A, _B = 5 / 8, 3 / 2
@@ -116,7 +116,7 @@ def _plane(length: int, lanes: int) -> int:
 def _winograd(
     out: Planes, x: Planes, weights: k.Ref, panels: k.Ref, shares: k.Ref, bias: k.Ref | None, tasks: Tasks,
     patch: Scratch, spectra: Scratch, sums: Scratch, pitch: k.Value, padding: tuple[k.Value, k.Value], *,
-    width: int, interleaved: tuple[bool, bool], ending: Ending,
+    width: int, depth: int, interleaved: tuple[bool, bool], ending: Ending,
 ) -> None:  # fmt: skip
     """A team takes a few tiles through all three stages.
 
@@ -124,7 +124,7 @@ def _winograd(
     """
     lane, lanes = k.position()[0], k.target().lanes
     height, channels = block_height(width, weights.dtype, lanes), tasks.channels
-    spectrum_size, sum_size = _plane(_DEPTH, lanes), _plane(width, lanes)
+    spectrum_size, sum_size = _plane(depth, lanes), _plane(width, lanes)
     panel_count, flags = ceil_div(tasks.outputs, width), k.shared(_MOST_TILES, k.i32)
 
     def source_of(task: Task) -> Box:
@@ -144,27 +144,27 @@ def _winograd(
         vector = vector._replace(channels=k.minimum(vector.channels, lanes))
         staging.copy_in(patch.data, patch.own, pitch, 0, x, vector, interleaved[0])
         bounds.add_channels(patch.data.shifted(patch.own), channel)
-        block = spectra.own + channel // _DEPTH * (_POINTS * spectrum_size) + channel % _DEPTH
+        block = spectra.own + channel // depth * (_POINTS * spectrum_size) + channel % depth
         for tile, _, _, start in tiles(task):
             lines = _both_ways(_from_pixels, 6, patch.data, start, pitch * lanes, lanes)
             for point, value in enumerate(chain(*lines)):
-                spectra.data[block + tile * _DEPTH + point * spectrum_size + lane] = value
+                spectra.data[block + tile * depth + point * spectrum_size + lane] = value
 
     def spectra_at(start: k.Value, channel: k.Value) -> Iterator[tuple[k.Value, Uses]]:
-        return ((spectra.data[start + channel + row * _DEPTH], [(row, 0)]) for row in range(height))
+        return ((spectra.data[start + channel + row * depth], [(row, 0)]) for row in range(height))
 
     def multiply(task: Task, panel: k.Value, upcoming: tuple[Box, Box]) -> None:
         blocks = ceil_div(ceil_div(task.rows, 4) * ceil_div(task.columns, 4), height)
         meanwhile = staging.fetcher(tasks, panel, (x, out), upcoming, interleaved, _POINTS * blocks)
         for point in k.loop(0, _POINTS):
             first = ((task.group * panel_count + panel) * _POINTS + point) * channels * width
-            for step in k.loop(0, channels, _DEPTH):
-                stop = k.minimum(step + _DEPTH, channels)
+            for step in k.loop(0, channels, depth):
+                stop = k.minimum(step + depth, channels)
                 for block in k.loop(0, blocks):
                     with k.if_(step == 0):
                         meanwhile()
-                    plane = spectra.own + (step // _DEPTH * _POINTS + point) * spectrum_size
-                    start = plane + block * (height * _DEPTH) - step
+                    plane = spectra.own + (step // depth * _POINTS + point) * spectrum_size
+                    start = plane + block * (height * depth) - step
                     multiply_block(
                         sums.data, sums.own + point * sum_size + block * (height * width),
                         partial(spectra_at, start),
@@ -196,7 +196,7 @@ def _winograd(
             transform_pixels(task, channel, bounds)
         bounds.sum_lanes(x, task.rows + 2, task.columns + 2)
         for tile, row, column, _ in tiles(task):
-            flags[tile] = bounds.is_flagged(row, column, k.minimum(channels, _DEPTH)).to(k.i32)
+            flags[tile] = bounds.is_flagged(row, column, k.minimum(channels, depth)).to(k.i32)
         for panel in staging.own_panels(tasks, task, width):
             target = staging.target_of(tasks, task, panel, width, out, ending)
             multiply(task, panel, (source_of(following), target))
@@ -240,15 +240,18 @@ def run(job: Job, weights: Array, panels: Array, shares: Array) -> None:
     height = block_height(width, dtype, lanes)
     down, across = _rectangle(job, height)
     tasks = staging.share_out(job, 4 * down, 4 * across, weights, job.channels, job.outputs)
+    # Few channels are packed closely, or their tiles would fall in few sets of the cache.
+    depth = min(_DEPTH, power_of_two(round_up(job.channels, lanes)))
     pitch = round_up(4 * across + 2, lanes) + 1
     sizes = (
         (4 * down + 2) * pitch * lanes,
-        _POINTS * _plane(_DEPTH, lanes) * ceil_div(job.channels, _DEPTH),
+        _POINTS * _plane(depth, lanes) * ceil_div(job.channels, depth),
         max(_POINTS * _plane(width, lanes), scratch_size(4 * down + 2, pitch, lanes)),
     )
     launch(
         _winograd, tasks.teams, planes(job.out), planes(job.x), weights, panels, shares, job.bias, tasks,
         *(staging.scratch(tasks, size, dtype, device) for size in sizes),
         pitch, (job.top, job.left),
-        width=width, interleaved=(is_interleaved(job.x), is_interleaved(job.out)), ending=job.ending,
+        width=width, depth=depth, interleaved=(is_interleaved(job.x), is_interleaved(job.out)),
+        ending=job.ending,
     )  # fmt: skip
