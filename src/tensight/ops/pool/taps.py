@@ -79,21 +79,23 @@ def sum_type(dtype: k.DType) -> k.DType:
 def reduced(taps: Taps, read: Callable[[Any], list[k.Value]]) -> list[k.Value]:
     """`read` gives some elements at a position, which are reduced side by side."""
 
-    def terms(tap: Tap) -> list[k.Value]:
+    def added(totals: Sequence[k.Value] | None, tap: Tap) -> list[k.Value]:
         values, weight = read(tap.position), tap.weight
         if weight is None:
-            return values
+            return values if totals is None else list(map(k.maximum_or_nan, totals, values))
         # An element without weight must not pass on its NaN.
-        return [(k.where(weight != 0, v, 0) if v.dtype.kind == "f" else v.to(k.f32)) * weight for v in values]
+        values = [k.where(weight != 0, v, 0) if v.dtype.kind == "f" else v.to(k.f32) for v in values]
+        if totals is None:
+            return [value * weight for value in values]
+        # Left to choose which product to fuse, a compiler rounds a view's results differently from a copy's.
+        return [k.fma(value, weight, total) for value, total in zip(values, totals, strict=True)]
 
-    first = taps.tap(0) if isinstance(taps, Many) else taps[0]
-    merge = k.maximum_or_nan if first.weight is None else k.Value.__add__
     if not isinstance(taps, Many):
-        return [reduce(merge, column) for column in zip(*map(terms, taps), strict=True)]
-    totals = [k.var(term) for term in terms(first)]
+        return reduce(added, taps[1:], added(None, taps[0]))
+    totals = [k.var(term) for term in added(None, taps.tap(0))]
     for number in k.loop(1, taps.number):
-        for total, term in zip(totals, terms(taps.tap(number)), strict=True):
-            total.set(merge(total, term))
+        for total, value in zip(totals, added(totals, taps.tap(number)), strict=True):
+            total.set(value)
     return [total.get() for total in totals]
 
 
