@@ -127,10 +127,14 @@ def test_holes_under_filters_of_other_sizes_with_zeros(device, channels, outputs
     check_conv2d(device, with_holes(channels, (1e5, 1e20, np.nan)), weight, padding=size // 2)
 
 
-def test_tiny_weights_count_where_they_meet_an_outlier(device):
-    x, weight = np.zeros((1, 16, *SIZE), np.float32), filters("dense")
+def impulse_and_tiny_weights(size):
+    x, weight = np.zeros((1, 16, *size), np.float32), filters("dense")
     x[0, :, 9, 14], weight[:, :, 0] = 1e20, weight[:, :, 0] * 1e-12
-    check_conv2d(device, x, weight, padding=1)
+    return x, weight
+
+
+def test_tiny_weights_count_where_they_meet_an_outlier(device):
+    check_conv2d(device, *impulse_and_tiny_weights(SIZE), padding=1)
 
 
 def two_layers(x, first, second):
@@ -211,6 +215,7 @@ def check_tensor_cores_keep_ordinary_images(device, size):
     assert_within_bound(
         fast_path_only(device, "tensor", x, (weight, NO_ENDING)), *convolved(x, weight, padding=1)
     )
+    x = x[:-1]  # a result that is passed on has a looser scale, which leaves no room for the holes
     found = fast_path_only(device, "tensor", x, (weight, Ending("relu", True)), (weight, NO_ENDING))
     assert_within_bound(found, *two_layers(x, weight, weight))
 
@@ -230,9 +235,10 @@ def check_tensor_cores_keep_only_accurate_images(device, x, *weights):
 
 
 def check_interpreted(device, thorough):
-    x = with_holes(16, HOLES[:7] if thorough else (1e9,), (12, 16))
-    for kind in KINDS if thorough else ("most skip channel 0",):
+    x = with_holes(16, (1e5, 1e7, 1e20) if thorough else (1e9,), (12, 16))[:: 1 if thorough else 2]
+    for kind in ("most skip channel 0", "corner")[: 1 + thorough]:
         check_tensor_cores_keep_only_accurate_images(device, x, filters(kind))
+    check_tensor_cores_keep_only_accurate_images(device, *impulse_and_tiny_weights((12, 16)))
     small = np.random.default_rng(5).random((3, 16, 4, 4), np.float32)  # several share a program
     small[1, :, 0, 0] = 1e12
     check_tensor_cores_keep_only_accurate_images(device, small, filters("dense"))

@@ -183,7 +183,8 @@ def _multiply(
     in_place = [None] * 5 if x else map(hint, (job.channels, *job.x.strides))
     tile = _tile(job, high.shape[1])
     blocks, down, across = _box(job, tile)
-    limit = {"maxnreg": _MOST_REGISTERS} if units is not None and out.device.tensor_cores == 90 else {}
+    is_limited = units is not None and out.device.tensor_cores == 90
+    limit: dict[str, int] = {"maxnreg": _MOST_REGISTERS} if is_limited else {}
     launch(
         _MULTIPLY, blocks * len(high) // tile.panel, *target, *(x or (job.x, None)), high, low, units, job.bias,
         *records, len(out), *job.x.shape[2:], out.shape[2], *map(hint, (out.shape[3], job.groups, job.outputs)),

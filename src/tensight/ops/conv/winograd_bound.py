@@ -174,10 +174,12 @@ class TileBounds(NamedTuple):
             # After a ReLU, a pixel of few channels is often all zeros. Each window that holds it also holds the
             # pixel to its left or the one to its right, so for a dense filter it counts as the lesser of those.
             flagged.set(False)
-            for i in k.loop(row, row + 6):
-                for j in k.loop(column, column + 6):
+            for down in k.loop(row, row + 6):
+                for across in k.loop(column, column + 6):
                     left, own, right = (
-                        scratch[self._terms_at(i, k.clamp(j + step, 0, self.box.columns - 1))].bits(k.i32)
+                        scratch[self._terms_at(down, k.clamp(across + step, 0, self.box.columns - 1))].bits(
+                            k.i32
+                        )
                         for step in (-1, 0, 1)
                     )
                     flagged.set(flagged | (k.maximum(own, k.minimum(left, right)).bits(k.u32) < needed))
