@@ -4,9 +4,11 @@ Python runs the package's `__init__` before any line of the command, so no `try`
 imports. `__init__` therefore imports this module first. In any other program it changes nothing.
 """
 
+import _thread
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,17 +28,33 @@ def _exit_at_once(*_: object) -> None:
     os._exit(INTERRUPTED)
 
 
+def _interrupt_again() -> None:
+    time.sleep(0.01)  # until the main thread has left the finalizer
+    _thread.interrupt_main()
+
+
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Within the block Ctrl-C raises `KeyboardInterrupt` as usual, so that a command can save its work."""
     if signal.getsignal(signal.SIGINT) is not _exit_at_once:
         yield
         return
+    usual = sys.unraisablehook
+
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+        """Python prints and drops an exception raised in a finalizer, of which every import runs one."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            _thread.start_new_thread(_interrupt_again, ())  # `threading` takes locks, which may be held
+        else:
+            usual(unraisable)
+
+    sys.unraisablehook = hook
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, _exit_at_once)
+        sys.unraisablehook = usual
 
 
 # A worker process inherits the command's `sys.argv`, but runs under multiprocessing, and may import on any thread.
