@@ -44,6 +44,13 @@ def from_lane(value: Value, lane: Value) -> Value:
     return emit("shuffle", value.dtype, value.op, lane.op)
 
 
+def from_first_lanes(value: Value, count: int) -> list[Value]:
+    """The values of the first `count` lanes, for every lane."""
+    if target().kind == "webgpu":
+        return _publish(value).load_wide(0, count)
+    return [from_lane(value, constant(lane, i32)) for lane in range(count)]
+
+
 def opposite(value: Value, distance: int) -> Value:
     """The value of the lane whose number is this one's xor `distance`."""
     if target().kind == "webgpu":

@@ -12,6 +12,7 @@ from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.array.dtypes import result_type
 from tensight.ops.attention import by_channels, by_lanes, by_tiles, tensor
 from tensight.ops.attention.problem import Problem
+from tensight.ops.attention.softmax import split_scale
 from tensight.ops.copy import copy, fill
 from tensight.ops.shapes import broadcast
 
@@ -24,7 +25,8 @@ def attention(
 ) -> Any:
     """softmax(q k^T * scale + mask) v, in memory that is linear in the number of tokens.
 
-    A query that attends to nothing gives zeros. What is masked out has no effect, even if it is NaN.
+    A query that attends to nothing gives zeros. What is masked out has no effect, even if it is NaN. Finite
+    inputs give a finite result, however large they are.
 
     Args:
         q: (..., heads, queries, head_size), of floats. Head sizes go up to 256.
@@ -99,12 +101,12 @@ def _grouped(array: Array, groups: int, size: int) -> Array:
     )
 
 
-def _schedule(result: Array, queries: int, keys: int) -> Callable[[Problem, float, bool], None]:
+def _schedule(result: Array, queries: int, keys: int, scale: float) -> Callable[[Problem, float, bool], None]:
     device, dtype = result.device, result.dtype
     # A tile takes half precision as it is. Without tiles, a single key gives its value exactly.
     is_quick = bool(device.tensor_cores) and dtype.itemsize == 2
     few_keys = (8 if is_quick else 32) if queries <= device.parallelism else (1 if is_quick else 4)
-    if device.target.is_gpu and keys <= few_keys:
+    if (device.target.is_gpu and keys <= few_keys) or split_scale(scale)[1]:
         return by_channels.attend
     if dtype != kernel.f64 and device.tensor_cores:
         return tensor.attend
@@ -159,9 +161,11 @@ def attend(
     if not (result.size and length):
         fill(result, 0)
         return result
-    schedule = _schedule(result, math.prod(batch) * count, length)
-    is_split = schedule is tensor.attend and dtype == kernel.f32
-    needs_care = schedule is not by_channels.attend and (mask is not None or causal or is_split)
+    scale = 1 / math.sqrt(head) if scale is None else scale
+    schedule = _schedule(result, math.prod(batch) * count, length, scale)
+    # A GPU's fast kernels flag results that overflow, or that a masked NaN spoils. Sums of float16 cannot overflow.
+    flags = schedule is tensor.attend or (device.target.is_gpu and schedule is not by_channels.attend)
+    needs_care = flags and (mask is not None or causal or dtype != kernel.f16)
     doubts = empty((*batch, count, 1), kernel.i32, device) if needs_care else None
     arrays = [result if heads is None else _as_heads(result, heads), q, k, v, mask, doubts]
     if groups > 1:
@@ -170,8 +174,7 @@ def attend(
     problem = Problem(
         *(None if x is None else broadcast(operation, x, (*batch, *x.shape[-2:])) for x in arrays)
     )
-    scale = 1 / math.sqrt(head) if scale is None else scale
     schedule(problem, scale, causal)
     if needs_care:
-        by_lanes.attend(problem, scale, causal, careful=True)
+        by_channels.attend(problem, scale, causal)
     return result

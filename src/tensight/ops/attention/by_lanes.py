@@ -1,11 +1,13 @@
-"""Attention in which all lanes read the same key and value at once. It suits CPUs, and mends on any device."""
+"""Attention in which all lanes read the same key and value at once. It suits CPUs, and float64 on GPUs."""
 
 from functools import partial
 
 from tensight import kernel as k
 from tensight.array import launch
+from tensight.ops.attention.by_channels import redo
 from tensight.ops.attention.problem import Problem, repacked
-from tensight.ops.attention.softmax import Queries, Shape, Sizes, Softmax, is_nothing, launch_all
+from tensight.ops.attention.softmax import Queries, Shape, Sizes, Softmax, launch_all
+from tensight.ops.lines import tree
 from tensight.ops.rounding import ceil_div, round_up
 
 _BLOCK = 64  # keys between two updates of the softmax
@@ -43,7 +45,7 @@ def _score(
     for group in k.loop(0, count, _GROUP):
         keys = [start + group + member for member in range(_GROUP)]
         places = [queries.at("keys", k.minimum(key, queries.sizes.keys - 1), 0) for key in keys]
-        if _is_on_vectors(queries.shape):
+        if not k.target().is_gpu:
             with k.if_(queries.first == 0):
                 _prefetch(queries, "keys", start + group + _GROUP, queries.shape.head)
                 _prefetch(queries, "values", start + group, queries.shape.value_head)
@@ -65,14 +67,11 @@ def _score(
     return count
 
 
-def _weigh(softmax: Softmax, scores: k.Ref, count: k.Value, careful: bool) -> k.Value:
+def _weigh(softmax: Softmax, scores: k.Ref, count: k.Value) -> k.Value:
     """Turn a block's scores into weights. Returns the factor for earlier sums."""
     fade, added = softmax.settle(), k.var(0, scores.dtype)
     for first in k.loop(0, count, _GROUP):
-        weights = softmax.weigh(given := scores.load_wide(first, _GROUP), added)
-        if careful:  # the sign marks a key that is masked out, not one whose weight only vanished
-            weights = [k.where(is_nothing(score), -1.0, x) for score, x in zip(given, weights, strict=True)]
-        scores.store_wide(first, weights)
+        scores.store_wide(first, softmax.weigh(scores.load_wide(first, _GROUP), added))
     softmax.total.set(softmax.total + added)
     return fade
 
@@ -80,33 +79,22 @@ def _weigh(softmax: Softmax, scores: k.Ref, count: k.Value, careful: bool) -> k.
 def _gather(
     queries: _Lanes, start: k.Value, weights: list[k.Ref], sums: list[k.Ref], fades: list[k.Value]
 ) -> None:
-    careful = queries.shape.careful
-    width = 1 if careful else _GROUP
-    for channel in k.loop(0, queries.shape.value_head, width):
-        parts = [[k.var(0, queries.dtype) for _ in range(width)] for _ in sums]
+    for channel in k.loop(0, queries.shape.value_head, _GROUP):
+        parts = [[k.var(0, queries.dtype) for _ in range(_GROUP)] for _ in sums]
         for member in k.loop(0, k.minimum(queries.reach - start, _BLOCK)):
-            values = queries.arrays.values.load_wide(queries.at("values", start + member, channel), width)
+            values = queries.arrays.values.load_wide(queries.at("values", start + member, channel), _GROUP)
             for row_parts, weight in zip(parts, [row[member] for row in weights], strict=True):
                 for part, value in zip(row_parts, values, strict=True):
-                    part.set(
-                        k.where(weight < 0.0, part, part + weight * value)
-                        if careful
-                        else part + weight * value
-                    )
+                    part.set(part + weight * value)
         for row_sums, row_parts, fade in zip(sums, parts, fades, strict=True):
             for number, part in enumerate(row_parts):
                 row_sums[channel + number] = row_sums[channel + number] * fade + part
 
 
-def _is_on_vectors(shape: Shape) -> bool:
-    """Whether this is a CPU's fast pass, in which all lanes are at work and rows can move as whole vectors."""
-    return not (shape.careful or k.target().is_gpu)
-
-
 def _read(queries: _Lanes, number: int, head: k.Ref) -> None:
     """Fill each lane's `head` with its query of that number."""
     (lane, _), lanes, source = k.position(), k.target().lanes, queries.arrays.queries
-    if not _is_on_vectors(queries.shape):
+    if k.target().is_gpu:
         for channel in k.loop(0, queries.shape.head):
             head[channel] = source[queries.at("queries", queries.rows[number], channel)]
         return
@@ -118,7 +106,7 @@ def _read(queries: _Lanes, number: int, head: k.Ref) -> None:
 
 def _write(queries: _Lanes, number: int, sums: k.Ref, share: k.Value) -> None:
     (lane, _), lanes, out = k.position(), k.target().lanes, queries.arrays.out
-    if not _is_on_vectors(queries.shape):
+    if k.target().is_gpu:
         for channel in k.loop(0, queries.shape.value_head):
             out[queries.at("out", queries.rows[number], channel)] = sums[channel] * share
         return
@@ -136,10 +124,8 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
     """
     queries = _Lanes(arrays, sizes, shape)
     wanted = [number < sizes.queries for number in queries.numbers]
-    if shape.careful:
-        wanted = [wanted[0] & (arrays.doubts[queries.at("doubts", queries.rows[0], 0)] != 0)]
-    with k.if_(wanted[0] if shape.careful else queries.first < sizes.queries):
-        unit = max(_GROUP, k.target().lanes if _is_on_vectors(shape) else 1)
+    with k.if_(queries.first < sizes.queries):
+        unit = max(_GROUP, 1 if k.target().is_gpu else k.target().lanes)
         head_room, room = (round_up(size, unit) for size in (shape.head, shape.value_head))
         heads, sums, weights = (
             [k.local(size, queries.dtype) for _ in wanted] for size in (head_room, room, _BLOCK)
@@ -152,18 +138,21 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
         for start in k.loop(0, queries.reach, _BLOCK):
             count = _score(queries, heads, start, weights, softmaxes)
             fades = [
-                _weigh(softmax, scores, count, shape.careful)
-                for softmax, scores in zip(softmaxes, weights, strict=True)
+                _weigh(softmax, scores, count) for softmax, scores in zip(softmaxes, weights, strict=True)
             ]
             _gather(queries, start, weights, sums, fades)
+        spoilt = k.var(0, k.i32)  # a bit for each of the lane's queries
         for number, (row_sums, softmax) in enumerate(zip(sums, softmaxes, strict=True)):
             _write(queries, number, row_sums, share := Softmax.share(softmax.total.get()))
-            if arrays.doubts is not None and not shape.careful:
-                sound = k.var(True)
-                for channel in k.loop(0, shape.value_head):
-                    sound.set(sound & k.is_finite(row_sums[channel] * share))
-                with k.if_(wanted[number]):
-                    arrays.doubts[queries.at("doubts", queries.rows[number], 0)] = ~sound
+            # The share is at most 1, so the results are finite if this sum is.
+            check = tree(k.Value.__add__, [share, *row_sums.load_wide(0, shape.value_head)])
+            spoilt.set(spoilt | (wanted[number] & ~k.is_finite(check)) << number)
+        if k.target().is_gpu:  # another thread's store to the same place must wait for the next launch
+            with k.if_(wanted[0]):
+                arrays.doubts[queries.at("doubts", queries.rows[0], 0)] = spoilt
+        else:
+            for own in k.loop(0, len(wanted)):
+                redo(queries, queries.first + own * k.target().lanes, spoilt >> own & 1 != 0)
 
 
 def _queries_in_a_lane(target: k.Target, dtype: k.DType, count: int) -> int:
@@ -173,14 +162,13 @@ def _queries_in_a_lane(target: k.Target, dtype: k.DType, count: int) -> int:
     return min(range(most, 0, -1), key=lambda own: ceil_div(count, own * target.lanes) * (own + 0.25))
 
 
-def attend(problem: Problem, scale: float, causal: bool, *, careful: bool = False) -> None:
+def attend(problem: Problem, scale: float, causal: bool) -> None:
     target, dtype = problem.out.device.target, k.register_type(problem.out.dtype)
     (count, head), (length, value_head) = problem.queries.shape[-2:], problem.values.shape[-2:]
-    if not careful:
-        problem = problem._replace(
-            keys=repacked(problem.keys, dtype, 1), values=repacked(problem.values, dtype, _GROUP)
-        )
-    own = 1 if careful else _queries_in_a_lane(target, dtype, count)
-    turns = (length + _BLOCK) * (head // _GROUP + ceil_div(value_head, 1 if careful else _GROUP) + 2)
-    shape = Shape(head, value_head, own * target.lanes, causal, careful)
+    problem = problem._replace(
+        keys=repacked(problem.keys, dtype, 1), values=repacked(problem.values, dtype, _GROUP)
+    )
+    own = _queries_in_a_lane(target, dtype, count)
+    turns = (length + _BLOCK) * (head // _GROUP + ceil_div(value_head, _GROUP) + 2)
+    shape = Shape(head, value_head, own * target.lanes, causal)
     launch_all(partial(launch, _attend), problem, length, scale, shape, turns)

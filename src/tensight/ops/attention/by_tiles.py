@@ -6,7 +6,6 @@ from functools import partial
 from tensight import kernel as k
 from tensight.ops.attention.problem import Problem, repacked
 from tensight.ops.attention.softmax import Queries, Shape, Sizes, Softmax, greater, launch_all
-from tensight.ops.copy import fill
 from tensight.ops.products.tiles import RUN, Item, Panel, Tiling, launch_tiles, write
 from tensight.ops.rounding import ceil_div, round_up
 
@@ -76,14 +75,17 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape, tiling: Tiling) -> N
             for place, part in enumerate(row_parts, row * channels):
                 totals[place] = totals[place] * so_far + part
     shares = list(map(Softmax.share, item.across(k.Value.__add__, [each.total.get() for each in softmaxes])))
+    spoilt = [k.var(0.0) for _ in numbers]
     for slot in k.loop(0, channels):
         for row, (number, share) in enumerate(zip(numbers, shares, strict=True)):
             with k.if_((number < sizes.queries) & (item.column(slot) < shape.value_head)):
                 result = totals[row * channels + slot] * share
                 arrays.out[queries.at("out", number, item.column(slot))] = result
-                if arrays.doubts is not None:
-                    with k.if_(~k.is_finite(result)):
-                        arrays.doubts.atomic("max", queries.at("doubts", number, 0), 1)
+                spoilt[row].set(k.where(k.is_finite(result), spoilt[row], 1.0))
+    if arrays.doubts is not None:
+        for number, flag in zip(numbers, item.across(k.maximum, [x.get() for x in spoilt]), strict=True):
+            with k.if_((number < sizes.queries) & (item.place == 0)):
+                arrays.doubts[queries.at("doubts", number, 0)] = flag
 
 
 def attend(problem: Problem, scale: float, causal: bool) -> None:
@@ -93,8 +95,6 @@ def attend(problem: Problem, scale: float, causal: bool) -> None:
     )
     problem = problem._replace(queries=queries, keys=keys, values=values)
     tiling = Tiling(16, 8, 4, 8, 16 if value_head <= 128 else 8)  # within 16 KiB of workgroup memory
-    if problem.doubts is not None:
-        fill(problem.doubts, 0)
     turns = ceil_div(length, tiling.width) * (tiling.turns(head) + tiling.turns(tiling.width) + 2)
     shape = Shape(head, value_head, tiling.height, causal)
     launch_all(partial(launch_tiles, _attend, tiling=tiling), problem, length, scale, shape, turns)

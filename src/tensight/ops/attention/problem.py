@@ -25,7 +25,7 @@ class Problem(NamedTuple):
     values: Any
     mask: Any
     doubts: Any
-    """(..., tokens, 1): nonzero for a query that a fast kernel could not vouch for. None if there can be none."""
+    """(..., tokens, 1): nonzero for a query that must be computed again. None if no later launch does that."""
 
 
 def distinct(*arrays: Array) -> list[Array]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array
+from tensight.kernel.elementary import format_of
 from tensight.ops.attention.problem import LEVELS, Problem, launches
 from tensight.ops.elementwise.schedule import Axis
 from tensight.ops.products.form import offsets
@@ -21,8 +22,6 @@ class Shape(NamedTuple):
     block: int
     """Queries of a team or a workgroup."""
     causal: bool
-    careful: bool = False
-    """Whether to redo only doubted queries, keeping what is masked out of the sums even if it is NaN."""
 
 
 class Sizes(NamedTuple):
@@ -33,11 +32,29 @@ class Sizes(NamedTuple):
     """Along the last two axes of each array."""
     scale: tuple[Any, Any]
     """As the sum of two float32s, for float64's sake."""
+    exponent: Any
+    """An extreme scale is `scale` times two to this power. Only `by_channels` takes one that is not 0."""
+    first_block: Any
+    """A call that would keep the device busy for too long is cut into several launches."""
+
+
+def split_scale(scale: float) -> tuple[float, int]:
+    """A factor and a power of two. The power is 0 unless the scale is extreme."""
+    factor, exponent = math.frexp(scale)
+    return (scale, 0) if abs(exponent) <= 32 else (factor, exponent)
 
 
 def is_nothing(x: k.Value) -> k.Value:
     """Whether it is minus infinity."""
-    return ~k.is_finite(x) & ~k.is_nan(x) & (x < 0.0) if k.target().kind == "webgpu" else x == -math.inf
+    if k.target().kind != "webgpu":
+        return x == -math.inf
+    integer, mantissa, _ = format_of(x)
+    return x.bits(integer) == -1 << mantissa
+
+
+def _nan_if_nothing(x: k.Value) -> k.Value:
+    """A score that overflowed to minus infinity must spoil its result, or it would pass for masked out."""
+    return k.where(is_nothing(x), math.nan, x) if k.target().kind == "webgpu" else k.fma(x, 0.0, x)
 
 
 def greater(top: k.Value, score: k.Value) -> k.Value:
@@ -49,7 +66,7 @@ class Queries:
     """A team's or a workgroup's block of one head's queries."""
 
     def __init__(self, arrays: Problem, sizes: Sizes, shape: Shape) -> None:
-        (_, team), blocks = k.position(), ceil_div(sizes.queries, shape.block)
+        team, blocks = k.position()[1] + sizes.first_block, ceil_div(sizes.queries, shape.block)
         names = [name for name, array in arrays._asdict().items() if array is not None]
         self._bases = dict(zip(names, offsets(sizes.batch, team // blocks), strict=True))
         self._strides = dict(zip(names, sizes.strides, strict=True))
@@ -57,6 +74,7 @@ class Queries:
         self.first, self.dtype = team % blocks * shape.block, k.register_type(arrays.out.dtype)
         self.reach = k.minimum(sizes.keys, self.first + shape.block) if shape.causal else sizes.keys
         """How many keys any of them attends to."""
+        self.scale: k.Value = sizes.scale[0].to(self.dtype) + sizes.scale[1]
 
     def row(self, number: k.Value) -> k.Value:
         """The last query stands in for those that only fill the block."""
@@ -71,18 +89,22 @@ class Queries:
         place: k.Value = self._bases[name] + row * pitch + column * (stride if name == "mask" else 1)
         return place
 
-    def masked(self, product: k.Value, row: k.Value, key: k.Value) -> k.Value:
-        """A query's product with a key, as a score."""
-        score = product * (self.sizes.scale[0].to(self.dtype) + self.sizes.scale[1])
-        attends = key < self.sizes.keys
+    def attends(self, row: k.Value, key: k.Value) -> tuple[k.Value, k.Value | None]:
+        """Whether a query attends to a key, and what a mask of floats adds to their score."""
+        attends, bias = key < self.sizes.keys, None
         if self.shape.causal:
             attends = attends & (key <= row)
         if self.arrays.mask is not None:
             mask = self.arrays.mask[self.at("mask", row, k.minimum(key, self.sizes.keys - 1))]
             if mask.dtype != k.bool_:
-                score, mask = score + mask, ~is_nothing(mask)
+                bias, mask = mask.to(self.dtype), ~is_nothing(mask)
             attends = attends & mask
-        return k.where(attends, score, -math.inf)
+        return attends, bias
+
+    def masked(self, product: k.Value, row: k.Value, key: k.Value) -> k.Value:
+        """A query's product with a key, as a score."""
+        (attends, bias), score = self.attends(row, key), product * self.scale
+        return k.where(attends, _nan_if_nothing(score if bias is None else score + bias), -math.inf)
 
 
 class Softmax:
@@ -128,14 +150,17 @@ def launch_all(
     out: Array = problem.out
     if turns > out.device.loop_limit:
         raise ValueError(f"attention: {length} keys of this size are past the loop limit of {out.device}")
-    high, count = float(k.f32.type(scale)), out.shape[-2]
+    (scale, exponent), count = split_scale(scale), out.shape[-2]
+    high, block_work = float(k.f32.type(scale)), shape.block * length * (shape.head + shape.value_head)
+    most = max(1, out.device.launch_limit // block_work)
     for views in launches(problem):
         present = [view for view in views if view is not None]
         batch = tuple(
             Axis(views[0].shape[n], tuple(view.strides[n] for view in present)) for n in range(LEVELS)
         )
-        sizes = Sizes(
-            count, length, batch, tuple(view.strides[-2:] for view in present), (high, scale - high)
-        )
+        strides = tuple(view.strides[-2:] for view in present)
         blocks = math.prod(views[0].shape[:LEVELS]) * ceil_div(count, shape.block)
-        launch(blocks, Problem(*views), sizes, shape=shape)
+        for first in range(0, blocks, most):
+            sizes = Sizes(count, length, batch, strides, (high, scale - high), exponent, first)
+            some = min(most, blocks - first)
+            launch(some, Problem(*views), sizes, shape=shape, work=some * block_work)

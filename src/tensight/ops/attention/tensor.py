@@ -31,7 +31,8 @@ def _whole(size: int) -> int:
 def _width(head: int, queries: int, keys: int) -> int:
     """The least multiple of 16 that holds a head, and is the sum of at most two powers of two.
 
-    Short sequences keep to one power. In two pieces, Triton 3.6's kernel for a single float32 tile is wrong on sm_90.
+    Short sequences keep to one power. For a single float32 tile in two pieces, the assembler that comes with Triton 3.6
+    (ptxas 12.8) loses the shared-memory address of the second piece's values on sm_90.
     """
     pieces = 2 if min(queries, keys) > 64 else 1
     return next(width for width in range(16, 257, 16) if width >= head and width.bit_count() <= pieces)

@@ -15,6 +15,8 @@ _WEIGHT_SCALE = tl.constexpr(2.0**14)
 # A split loses 2^-39 of the largest that shares its scale. These are the ratios at which that starts to show.
 _SCORE_RANGE = tl.constexpr(2.0**13)
 _VALUE_RANGE = tl.constexpr(2.0**18)
+_LARGEST_TERM = tl.constexpr(2.0**90)  # of a score that overflows neither alone nor with a mask
+_COARSE = tl.constexpr(2.0**24)  # from here on, neighbouring scores differ by more than 1
 
 
 @triton.jit
@@ -168,6 +170,10 @@ def attend(
         next_key_size, next_value_size = tl.load(tops), tl.load(tops + 1)
     # Scores are kept in powers of two, unless a mask is added to them.
     factor = (scale if sign != 0 else 1.0) * (1.0 if additive else _LOG2_E)
+    exact_factor = ((tl.cast(factor, tl.float32).to(tl.int32, bitcast=True) >> 23) + 1 << 23).to(
+        tl.float32, bitcast=True
+    )
+    coarse_from = _COARSE / factor
     if is_split:
         own_largest = _largest(own, 1)
         own = [split(piece * scale_for(own_largest)[:, None]) for piece in own]
@@ -205,6 +211,9 @@ def attend(
                 late = tl.maximum(own_factor * inverse_scale(scale_for(key_size)), 2.0**-126)
             else:
                 late = tl.full((down,), factor, tl.float32)
+            if mask is not None and queries.dtype.element_ty == tl.bfloat16:
+                # A score that could overflow becomes NaN, or it might pass for masked out.
+                scores += scores * (late[:, None] * (2.0**128 / _LARGEST_TERM)) * 0.0
             if additive:  # otherwise, scores are scaled as their level is subtracted
                 scores, late = scores * late[:, None], tl.full((down,), 1.0, tl.float32)
             if mask is not None:
@@ -224,7 +233,12 @@ def attend(
             if edge:
                 limit = tl.minimum(rows + 1, length)[:, None] if causal else length
                 scores = tl.where(columns[None, :] < limit, scores, _NOTHING)
-            new_top = tl.maximum(top, tl.max(scores, 1) * late)
+            peak = tl.max(scores, 1)
+            if not is_split and not additive:
+                # The multiply-add below leaves the greatest score with the rounding error of `peak * late`, which
+                # for a huge one overflows a weight. A power of two has no such error, and picks the same key.
+                late = tl.where(tl.abs(peak) > coarse_from, exact_factor, late)
+            new_top = tl.maximum(top, peak * late)
             level = tl.where(new_top == _NOTHING, 0.0, new_top)
             weights = tl.exp2((scores * late[:, None] - level[:, None]) * (_LOG2_E if additive else 1.0))
             fade = tl.exp2((top - level) * (_LOG2_E if additive else 1.0))
@@ -246,7 +260,10 @@ def attend(
     if doubts is not None:
         size = bits.to(tl.float32, bitcast=True)
         sure = size < -_NOTHING
+        if mask is None:  # every query has a key, so all its scores overflowed
+            sure &= total != 0
         if is_split:
+            sure &= own_largest * largest_key * factor < _LARGEST_TERM
             sure &= own_largest * largest_key * factor <= _SCORE_RANGE * tl.maximum(tl.abs(top), 1.0)
             sure &= own_largest + largest_key < -_NOTHING
             sure &= (top == _NOTHING) | (largest_value * (stop / total + 1) <= _VALUE_RANGE * size)

@@ -169,8 +169,13 @@ def _kernel(function: Callable[..., None], items: int) -> k.Kernel:
 
 
 def launch_tiles(
-    function: Callable[..., None], tiles: int, *args: Any, tiling: Tiling, **constants: Hashable
+    function: Callable[..., None],
+    tiles: int,
+    *args: Any,
+    tiling: Tiling,
+    work: int = 0,
+    **constants: Hashable,
 ) -> None:
     """Run a function as a kernel, with a workgroup for each tile. y is the tile's number."""
     items = tiling.down * tiling.across
-    launch(_kernel(function, items), (items, tiles), *args, tiling=tiling, **constants)
+    launch(_kernel(function, items), (items, tiles), *args, work=work, tiling=tiling, **constants)
