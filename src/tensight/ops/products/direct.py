@@ -61,6 +61,15 @@ def multiply(product: Product, dtype: k.DType) -> Array:
     across, down = ceil_div(plane.columns.size, width), ceil_div(plane.rows.size, _HEIGHT)
     items = math.prod(axis.size for axis in plane.outer) * down * across
     launch(
-        _multiply, items, out, *product[:2], plane, k.divisor(across), k.divisor(down), width=width, run=run
+        _multiply,
+        items,
+        out,
+        *product[:2],
+        plane,
+        k.divisor(across),
+        k.divisor(down),
+        width=width,
+        run=run,
+        work=math.prod(product.sizes),
     )
     return out

@@ -1,5 +1,6 @@
 """Gives a product of two operands to the kernel that suits its sizes, dtype and device."""
 
+import math
 from collections.abc import Callable
 
 from tensight import kernel as k
@@ -49,6 +50,8 @@ def _in_parts(product: Product, length: int) -> Array:
 
 
 def _thin_kernel(product: Product) -> Callable[[Product, k.DType], Array] | None:
+    if math.prod(product.sizes) > product.a.device.launch_limit:  # the tiled kernel splits its launches
+        return None
     return dots.multiply if dots.suits(product) else direct.multiply if direct.suits(product) else None
 
 

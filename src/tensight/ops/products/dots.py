@@ -63,6 +63,14 @@ def multiply(product: Product, dtype: k.DType) -> Array:
     height, width = (min(power_of_two(size), _SIDE) for size in (m, n))
     teams = math.prod(axis.size for axis in plane.outer) * ceil_div(m, height) * ceil_div(n, width)
     launch(
-        _multiply, teams, out, *product[:2], plane, height=height, width=width, steps=plane.inner.strides[1:]
+        _multiply,
+        teams,
+        out,
+        *product[:2],
+        plane,
+        height=height,
+        width=width,
+        steps=plane.inner.strides[1:],
+        work=math.prod(product.sizes),
     )
     return out

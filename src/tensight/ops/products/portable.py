@@ -79,7 +79,7 @@ def _launch(out: Array, a: Array, b: Array, epilogue: Epilogue, tiling: Tiling) 
     """`a` is (count, m, depth) and `b` (count, n, depth). What is too much for one launch is halved."""
     (count, m, n), depth, device = out.shape, a.shape[2], out.device
     a_bytes, b_bytes = (count * round_up(size, RUN) * depth * a.dtype.itemsize for size in (m, n))
-    is_slow = out.size * depth > device.launch_limit and out.size > 1 << 16
+    is_slow = out.size * depth > device.launch_limit and out.size > 1
     if is_slow or max(out.window.high - out.window.low, a_bytes, b_bytes) > device.window_limit:
         axis = 0 if count > 1 else 2 if b_bytes > device.window_limit or m == 1 else 1
         middle = out.shape[axis] // 2 // 16 * 16 or out.shape[axis] // 2
@@ -96,7 +96,7 @@ def _launch(out: Array, a: Array, b: Array, epilogue: Epilogue, tiling: Tiling) 
     launch_tiles(
         _multiply, count * ceil_div(m, tiling.height) * ceil_div(n, tiling.width), *arrays, (m, n, depth),
         tuple(x.strides[:2] for x in arrays), epilogue._replace(activation=None),
-        tiling=tiling, activation=epilogue.activation,
+        tiling=tiling, activation=epilogue.activation, work=out.size * depth,
     )  # fmt: skip
 
 

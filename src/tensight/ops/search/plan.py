@@ -136,7 +136,8 @@ class Search:
         streams = self._deal(self.pairs * queries.size, targets.size, wanted)
         panel = streams.total * streams.steps * GROUP
         most = min(self._most_rows, _SCRATCH_BYTES // (4 * DEPTH * streams.total * self.pairs))
-        most = min(most, device.launch_limit // (panel * scheme.words * self.pairs))
+        row_work = panel * scheme.words * self.pairs
+        most = min(most, device.launch_limit // (row_work * scheme.block) * scheme.block)
         batch = round_up(ceil_div(queries.size, ceil_div(queries.size, max(most, 1))), scheme.block)
         for start in range(0, queries.size, batch):
             own = self._encode(queries, start, min(batch, queries.size - start), batch)
@@ -146,12 +147,13 @@ class Search:
                     if first == 0 or panel < targets.size:
                         size = min(panel, targets.size - column)
                         theirs = self._encode(targets, column, size, round_up(panel, scheme.block), True)
-                        keys = self._screen(queries, targets, own, theirs, streams)
+                        keys = self._screen(queries, targets, own, theirs, streams, batch * row_work)
                     size = min(device.target.lanes, wanted - first)
                     out = settle.Neighbours(distances, indices, wanted, first, size, column)
                     launch(
                         settle.settle, self._extent(own), out, keys, streams, queries, own, targets, theirs,
                         self._header, cutoff if panel >= targets.size else None, scheme=scheme,
+                        work=batch * row_work,  # at worst, when all targets tie
                     )  # fmt: skip
         return distances, indices
 
@@ -194,7 +196,9 @@ class Search:
         launch(codes.encode, rooms, rows, piece, self._header, scheme=scheme, unsigned=unsigned)
         return piece
 
-    def _screen(self, queries: Rows, targets: Rows, own: Piece, theirs: Piece, streams: Streams) -> Array:
+    def _screen(
+        self, queries: Rows, targets: Rows, own: Piece, theirs: Piece, streams: Streams, work: int
+    ) -> Array:
         scheme, blocks = self._scheme, ceil_div(self._extent(own), self._scheme.block)
         keys = empty((len(own.halves), DEPTH, streams.total), k.i32, self._device)
         splits = streams.total // scheme.classes
@@ -203,7 +207,12 @@ class Search:
             arguments, count = (keys, rows, (own, theirs), streams, self._header), blocks * splits
             if self._device.target.is_gpu:
                 launch_tiles(
-                    screen.by_tiles, count, *arguments, scheme=scheme, tiling=portable_tiling(self._device)
+                    screen.by_tiles,
+                    count,
+                    *arguments,
+                    scheme=scheme,
+                    tiling=portable_tiling(self._device),
+                    work=work,
                 )
             else:
                 launch(screen.by_lanes, count, *arguments, scheme=scheme)
