@@ -86,6 +86,13 @@ def test_a_tested_triton_is_used_under_any_name_and_is_found_without_importing_i
     assert survey(cards=[90], **machine) == ["cuda:0", 90, [["cuda:0", True, "Card, sm_90"]]]
 
 
+def test_a_card_that_is_too_old_does_not_hide_another(survey):
+    auto, _, rows = survey(cards=[61, 75])
+    assert auto == "cuda:1"
+    assert [row[:2] for row in rows] == [["cuda:1", True], ["cuda:0", False]]
+    assert "cuda12" in rows[1][2]
+
+
 def test_using_the_second_gpu_leaves_the_first_alone(tmp_path):
     program = """
         import threading, numpy as np, tensight as ts

@@ -45,7 +45,7 @@ __all__ = [
 ]  # fmt: skip
 
 _KINDS = ("cuda", "webgpu", "cpu")
-_found: dict[str, list[Device] | str] = {}
+_found: dict[str, list[Device | str] | str] = {}
 
 
 class Status(NamedTuple):
@@ -55,8 +55,8 @@ class Status(NamedTuple):
     """What a usable device is; otherwise why it does not work and what to install."""
 
 
-def _find(kind: str) -> list[Device] | str:
-    """The devices of a kind, or the reason that there are none."""
+def _find(kind: str) -> list[Device | str] | str:
+    """By index, each device of a kind or the reason that it cannot work; or the reason that there are none."""
     if kind not in _found:
         with locks.setup:
             try:
@@ -71,7 +71,7 @@ def _find(kind: str) -> list[Device] | str:
 
 def _usable(kind: str) -> list[Device]:
     found = _find(kind)
-    return [] if isinstance(found, str) else found
+    return [] if isinstance(found, str) else [device for device in found if isinstance(device, Device)]
 
 
 def devices() -> list[Device]:
@@ -80,9 +80,15 @@ def devices() -> list[Device]:
 
 
 def survey() -> list[Status]:
-    """The usable devices, best first, and then the kinds that are missing."""
-    usable = [Status(str(device), True, device.description) for device in devices()]
-    return usable + [Status(kind, False, found) for kind in _KINDS if isinstance(found := _find(kind), str)]
+    """The usable devices, best first, and then the kinds and devices that do not work."""
+    statuses = [Status(str(device), True, device.description) for device in devices()]
+    for kind in _KINDS:
+        found = _find(kind)
+        named = (
+            [(kind, found)] if isinstance(found, str) else [(f"{kind}:{n}", x) for n, x in enumerate(found)]
+        )
+        statuses += [Status(name, False, reason) for name, reason in named if isinstance(reason, str)]
+    return statuses
 
 
 def get_device(device: str | Device) -> Device:
@@ -105,13 +111,15 @@ def _named(name: str) -> Device:
     if isinstance(found, str):
         raise DeviceError(f"device {name!r} is not available: {found}")
     if index >= len(found):
-        raise DeviceError(f"device {name!r} is not available: this machine has {', '.join(map(str, found))}")
-    return found[index]
+        usable = ", ".join(map(str, _usable(parts[1]))) or "none that works"
+        raise DeviceError(f"device {name!r} is not available: this machine has {usable}")
+    if isinstance(device := found[index], str):
+        raise DeviceError(f"device {name!r} is not available: {device}")
+    return device
 
 
 def synchronize() -> None:
     """Wait until every device has finished the work given to it."""
-    for found in list(_found.values()):
-        if not isinstance(found, str):
-            for device in found:
-                device.synchronize()
+    for kind in list(_found):
+        for device in _usable(kind):
+            device.synchronize()

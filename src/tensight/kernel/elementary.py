@@ -11,6 +11,7 @@ from typing import TypeVar, cast
 
 import numpy as np
 
+from tensight import locks
 from tensight.kernel.control import if_, target, var, while_
 from tensight.kernel.ir import DType, f64, i32, i64
 from tensight.kernel.maths import (
@@ -320,7 +321,8 @@ def gaussian_tail(x: Value, rough: bool = False) -> Value:
 @functools.cache
 def _tail_series(double: bool, rough: bool) -> list[float]:
     """Of Mills' ratio over t sqrt(2 pi), in t - 1 where t = 2 / (1 + x / 4). It is smooth up to infinity."""
-    from numpy.polynomial import Chebyshev, Polynomial
+    with locks.setup:
+        from numpy.polynomial import Chebyshev, Polynomial
 
     def ratio(t: float) -> float:
         x = 8 / t - 4

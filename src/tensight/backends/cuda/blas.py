@@ -6,7 +6,7 @@ from ctypes import byref, c_double, c_float, c_longlong, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
 
-from tensight.backends.cuda.compiler import INSTALL_TOOLKIT
+from tensight.backends.cuda.driver import INSTALL_TOOLKIT
 from tensight.backends.device import Device, DeviceError
 from tensight.kernel import DType, f64
 

@@ -11,7 +11,6 @@ from tensight.kernel.cache import cached
 from tensight.kernel.print_cuda import print_cuda
 
 TARGET = Target("cuda", 32)
-INSTALL_TOOLKIT = 'install the CUDA toolkit, or "cupy-cuda13x[ctk]" or "cupy-cuda12x[ctk]" with pip'
 _OLDEST_IN_CUDA_12 = 50
 
 

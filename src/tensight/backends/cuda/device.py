@@ -10,8 +10,8 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
-from tensight.backends.cuda.compiler import INSTALL_TOOLKIT, TARGET, architecture, build
-from tensight.backends.cuda.driver import MAX_DYNAMIC_SHARED_BYTES, Driver, fork_guard
+from tensight.backends.cuda.compiler import TARGET, architecture, build
+from tensight.backends.cuda.driver import INSTALL_TOOLKIT, MAX_DYNAMIC_SHARED_BYTES, Driver, fork_guard
 from tensight.backends.cuda.kernels import Code
 from tensight.backends.cuda.launches import Launches
 from tensight.backends.cuda.toolchain import find_toolchain
@@ -227,7 +227,14 @@ class CudaDevice(Device):
             self._current(self._runtime.deviceSynchronize)
 
 
-def find() -> list[Device]:
+def _device_or_reason(index: int) -> Device | str:
+    try:
+        return CudaDevice(index)
+    except DeviceError as error:
+        return str(error)
+
+
+def find() -> list[Device | str]:
     fork_guard.check()
     driver = Driver()
     try:
@@ -253,9 +260,7 @@ def find() -> list[Device]:
             f"update the driver, or install tensight's cuda{driver.cuda_major} extra in place of cuda{nvrtc_major}"
         )
     try:
-        return [CudaDevice(index) for index in range(cuda.runtime.getDeviceCount())]
-    except DeviceError:
-        raise
+        return [_device_or_reason(index) for index in range(cuda.runtime.getDeviceCount())]
     except RuntimeError as error:
         raise DeviceError(
             f"CUDA did not start ({str(error).strip().splitlines()[0]}); check nvidia-smi and "

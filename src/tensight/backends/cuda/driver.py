@@ -11,6 +11,7 @@ from tensight.backends.fork import ForkGuard
 _OUT_OF_MEMORY = 2
 _OLDEST_CUDA, _UPDATE = 12, "install driver 525 or later"
 MAX_DYNAMIC_SHARED_BYTES = 8  # a function attribute
+INSTALL_TOOLKIT = 'install the CUDA toolkit, or "cupy-cuda13x[ctk]" or "cupy-cuda12x[ctk]" with pip'
 
 fork_guard = ForkGuard("CUDA")
 
