@@ -90,6 +90,13 @@ def test_a_mean_is_finite_though_the_sum_is_not(dtype, length, axis, device):
     assert_allclose(found[rest] / scales[rest, 0], rows.mean(1)[rest], atol=3 * tolerance(dtype))
 
 
+@pytest.mark.parametrize("window", [(2, 2), (3, 1, 1), (21, 1, 10)])
+def test_average_pooling_near_the_largest_float(window, device):
+    x = np.random.default_rng(0).uniform(0.5, 1, (2, 24, 40)).astype("f4")
+    found = ts.avg_pool2d(ts.asarray(x * np.float32(-3e38), device=device), *window)
+    assert_allclose(found, ts.avg_pool2d(x.astype(float), *window) * -3e38, rtol=2e-6)
+
+
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
 def test_global_avg_pool_near_the_largest_float(layout, device):
     x = np.random.default_rng(0).uniform(1e38, 3e38, (2, 9, 9, 9)).astype(np.float32)

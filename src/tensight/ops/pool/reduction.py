@@ -92,9 +92,15 @@ class Reduction:
         self.dtype = k.i32 if self.ranked else self.dtype
         lowest = -math.inf if self.dtype.kind == "f" else int(np.iinfo(self.dtype).min)
         self.padding = lowest if kind == "max" else 0
+        # Terms and their count are scaled by one power of two, so that a sum overflows only if its mean does.
+        taps: Any = math.prod(axis.size for axis in axes)
+        can_overflow = kind != "max" and arrays.source.dtype != k.f16
+        self._shrink = 0.5 ** (taps.bit_length() if isinstance(taps, int) else 20) if can_overflow else 1
 
     def cell(self, value: k.Value, at: k.Value, pixel: Callable[[], k.Value]) -> Cell:
         """The source's element `at`, which is number `pixel()` along the pooled axes."""
+        if self._shrink != 1:
+            return Cell(k.pinned(value * self._shrink))
         if self.arrays.indices is None:
             return Cell(_flipped(value.bits(k.i32)) - _NANS if self.ranked else value)
         if self.arrays.carried is None:
@@ -119,6 +125,7 @@ class Reduction:
         if self.kind == "max":
             return Cell(_flipped(cell.value + _NANS).bits(k.f32)) if self.ranked else cell
         total, factors = cell.value, list(counts)
+        factors[0] = factors[0] * self._shrink
         count = math.prod(factors)
         if k.target().kind != "cuda":
             return Cell(total / count)
