@@ -67,6 +67,18 @@ def test_products_in_a_row(limited):
     assert [work for work in submissions if work] == [96**3] * 7
 
 
+def test_convolutions_and_inverses(limited):
+    device, submissions = limited
+    images, weight, matrices = draw((6, 8, 30, 30), (8, 8, 3, 3), (2000, 6, 6))
+    found = ts.conv2d(ts.asarray(images, device=device), ts.asarray(weight, device=device))
+    np.testing.assert_allclose(found, ts.conv2d(images, weight), atol=1e-4)
+    assert max(submissions) <= LIMIT < found.size * 72 <= sum(submissions)
+    matrices, before = matrices + 10 * np.eye(6, dtype="f4"), sum(submissions)
+    found = ts.linalg.inv(ts.asarray(matrices, device=device))
+    np.testing.assert_allclose(found, np.linalg.inv(matrices), atol=1e-6)
+    assert max(submissions) <= LIMIT < sum(submissions) - before
+
+
 def test_nearest_neighbours(limited):
     device, submissions = limited
     check_nearest(device, *draw((200, 32), (500, 32)), 2, "l2")

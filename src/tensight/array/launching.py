@@ -1,7 +1,8 @@
 """Launching kernels on arrays: at once, or into the recording that is being made."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -95,6 +96,16 @@ def launch(
         size = device.scratch_bytes(code) * math.prod(grid)
         flat.append(empty((size // 4,), i32, device).window if size else 0)
     _submit(device, Step(code, grid, flat, work))
+
+
+@contextmanager
+def sharing_work(work: int) -> Iterator[None]:
+    """The launches that are recorded in the block have so many multiply-adds between them."""
+    active = recording.get()
+    steps = [] if active is None else active.steps
+    first = len(steps)
+    yield
+    steps[first:] = [step._replace(work=work // (len(steps) - first)) for step in steps[first:]]
 
 
 def call_library(function: Callable[..., object], *arrays: Array, by_address: bool = False) -> None:

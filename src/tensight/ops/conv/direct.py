@@ -263,5 +263,5 @@ def run(job: Job, weights: Array) -> None:
     launch(
         _shaped(8 if narrow else 32, gpu or not tile.lanes_on_channels), grid,
         planes(job.out), planes(job.x), weights, job.bias, (job.top, job.left), job.outputs, reach_of(job.x),
-        stencil=stencil, tile=tile, ending=job.ending,
+        stencil=stencil, tile=tile, ending=job.ending, work=job.work,
     )  # fmt: skip

@@ -67,6 +67,11 @@ class Job(NamedTuple):
         return self.out.shape[1] // self.groups
 
     @property
+    def work(self) -> int:
+        """Its multiply-adds."""
+        return self.out.size * self.ending.side**2 * self.channels * self.stencil.taps
+
+    @property
     def sums(self) -> tuple[int, int]:
         """The height and width before pooling."""
         return self.out.shape[2] * self.ending.side, self.out.shape[3] * self.ending.side

@@ -193,8 +193,7 @@ def _bindable(images: Array) -> Array:
 def _pieces(job: Job) -> Iterator[Job]:
     """The job as batches, or else bands of rows, that are each small enough for one launch."""
     x, out, device = job.x, job.out, job.x.device
-    products = out.size * job.ending.side**2 * job.channels * job.stencil.taps
-    small = max(x.nbytes, out.nbytes) <= device.window_limit and products <= device.launch_limit
+    small = max(x.nbytes, out.nbytes) <= device.window_limit and job.work <= device.launch_limit
     if len(x) > 1 and not (small and _fits(x) and _fits(out)):
         for half in (slice(len(x) // 2), slice(len(x) // 2, None)):
             yield from _pieces(job._replace(out=out[half], x=x[half]))

@@ -144,5 +144,5 @@ def run(job: Job, weights: Array) -> None:
     launch(
         _small, (_WORKGROUP, ceil_div(crews * form.crew, _WORKGROUP)), planes(job.out), planes(job.x), weights,
         job.bias, (job.top, job.left), tuple(map(k.divisor, sizes)), images, job.outputs,
-        stencil=job.stencil, form=form, ending=job.ending,
+        stencil=job.stencil, form=form, ending=job.ending, work=job.work,
     )  # fmt: skip

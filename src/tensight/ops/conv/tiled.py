@@ -206,5 +206,5 @@ def run(job: Job, weights: Array, verdicts: Array | None = None) -> None:
         _tiled, (_ITEMS, tiles if verdicts is None else min(tiles, _MENDERS)), planes(out), planes(x), weights,
         job.bias, None if verdicts is None else _Verdicts(verdicts, verdicts.strides[0], tiles, _MENDERS),
         _Sizes(job.top, job.left, job.channels, job.outputs, job.groups, pixels),
-        stencil=job.stencil, form=form, ending=job.ending,
+        stencil=job.stencil, form=form, ending=job.ending, work=job.work,
     )  # fmt: skip

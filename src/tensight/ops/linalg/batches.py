@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array
+from tensight.array.launching import sharing_work
 from tensight.ops.copy import contiguous
 from tensight.ops.elementwise.schedule import Axis, merged
 
@@ -59,7 +60,9 @@ def pieces(stack: Array, item_bytes: int, item_work: int) -> Iterator[slice]:
     device = stack.device
     step = max(1, min((device.window_limit - 256) // item_bytes, device.launch_limit // item_work))
     step -= step % _VECTOR_BYTES if step > _VECTOR_BYTES else 0
-    return (slice(start, start + step) for start in range(0, len(stack), step))
+    for start in range(0, len(stack), step):
+        with sharing_work(min(step, len(stack) - start) * item_work):
+            yield slice(start, start + step)
 
 
 def is_aligned(*arrays: Array | None) -> bool:

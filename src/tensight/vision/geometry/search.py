@@ -98,6 +98,7 @@ def search(
                 guides,
                 plan,
                 model=model,
+                work=size * plan.samples * _OPERATIONS_PER_SAMPLE,
             )
             crew.launch_crews(
                 refine, device, size * PER_ROUND, tables, candidates, proposals, _LOCAL, model=model
