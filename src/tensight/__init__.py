@@ -9,12 +9,8 @@ from tensight.backends import Device, DeviceError, devices, synchronize
 from tensight.collection import collect
 from tensight.ops import linalg
 from tensight.ops.attention import attention, multi_head_attention
-from tensight.ops.compiling import compile
 from tensight.ops.conv import conv2d
-from tensight.ops.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
-from tensight.ops.cumsum import cumsum
-from tensight.ops.einsum import einsum
-from tensight.ops.elementwise.functions import (
+from tensight.ops.elementwise.api import (
     absolute,
     add,
     arccos,
@@ -80,16 +76,19 @@ from tensight.ops.elementwise.functions import (
     where,
 )
 from tensight.ops.indexing import take
-from tensight.ops.joining import concatenate, stack
-from tensight.ops.match import Matches, PaddedMatches, match, match_padded
-from tensight.ops.matmul import matmul
-from tensight.ops.nearest import Nearest, nearest
-from tensight.ops.padding import pad
-from tensight.ops.pool import avg_pool2d, avg_pool3d, global_avg_pool, max_pool2d, max_pool3d
-from tensight.ops.reductions import all, any, argmax, argmin, max, mean, min, sum
+from tensight.ops.matmul.api import matmul
+from tensight.ops.matmul.einsum import einsum
+from tensight.ops.neighbors.match import Matches, PaddedMatches, match, match_padded
+from tensight.ops.neighbors.nearest import Nearest, nearest
+from tensight.ops.pool.api import avg_pool2d, avg_pool3d, global_avg_pool, max_pool2d, max_pool3d
+from tensight.ops.reduction.api import all, any, argmax, argmin, max, mean, min, sum
+from tensight.ops.reduction.cumsum import cumsum
+from tensight.ops.reduction.normalization import layer_norm, normalize, softmax
 from tensight.ops.resample import grid_sample, resize
-from tensight.ops.rows import layer_norm, normalize, softmax
-from tensight.ops.shapes import (
+from tensight.ops.shape.creation import arange, eye, full, full_like, ones, ones_like, zeros, zeros_like
+from tensight.ops.shape.joining import concatenate, stack
+from tensight.ops.shape.padding import pad
+from tensight.ops.shape.views import (
     ascontiguousarray,
     broadcast_to,
     copy,
@@ -98,7 +97,8 @@ from tensight.ops.shapes import (
     squeeze,
     transpose,
 )
-from tensight.ops.top_k import TopK, top_k
+from tensight.ops.sorting import TopK, top_k
+from tensight.transforms.compile import compile
 
 abs = absolute
 

@@ -11,7 +11,7 @@ import pytest
 import tensight as ts
 from support import processes
 from support.devices import required
-from tensight.array import foreign
+from tensight.array.interop import kinds
 from tensight.backends import device as device_module
 
 
@@ -159,7 +159,7 @@ def test_a_library_whose_import_is_blocked_is_passed_over(monkeypatch):
 
     for library in ("torch", "cupy", "jax"):
         monkeypatch.setitem(sys.modules, library, None)
-    assert foreign._classify(np.ndarray) is foreign.kind_of(np.ndarray)
+    assert kinds._classify(np.ndarray) is kinds.kind_of(np.ndarray)
     assert ts.matmul(np.ones(2).view(Wanting), np.ones(2)) == 2
 
 

@@ -8,7 +8,8 @@ from support.arrays import check
 from support.counting import Counts, counting
 from support.devices import required
 from support.dtypes import bf16
-from tensight.array import foreign, shortcut
+from tensight.array import shortcut
+from tensight.array.interop import kinds
 from tensight.array.launching import recording
 
 
@@ -176,7 +177,7 @@ def test_a_fault_while_recording_is_raised_and_not_worked_around():
 def test_a_repeated_operation_wraps_no_array_and_plans_nothing(call, monkeypatch):
     x = np.random.default_rng(0).random((12, 8), np.float32)
     call(x)
-    monkeypatch.setattr(foreign, "from_host", None)
+    monkeypatch.setattr(kinds, "from_host", None)
     with counting() as counts:
         call(x + 1)
     assert counts.plans == 0

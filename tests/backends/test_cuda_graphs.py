@@ -8,7 +8,7 @@ import pytest
 
 import tensight as ts
 from support.devices import required
-from tensight.backends import Step, Window
+from tensight.backends import BufferRange, Step
 from tensight.backends.cuda import graphs
 from tensight.backends.cuda.compiler import Cubin
 from tensight.backends.cuda.kernels import Code
@@ -64,7 +64,7 @@ def _no_other_graphs(monkeypatch):
 
 def prepared(count):
     code, driver = Code(None, Cubin(b"", "kernel", 32, block=(32, 1))), Driver()
-    steps = [Step(code, (1, 1), [Window(number % 3, number, 0, 0)]) for number in range(count)]
+    steps = [Step(code, (1, 1), [BufferRange(number % 3, number, 0, 0)]) for number in range(count)]
     return driver, Launches(driver, steps, lambda: 7).run
 
 

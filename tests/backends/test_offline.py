@@ -10,8 +10,8 @@ from support import processes
 from support.offline import CompileForCuda, CompileForProcessor
 from support.tour import STOPS
 from tensight.backends.cpu.compiler import Processor, host
-from tensight.ops.match import match_sets
-from tensight.ops.search.plan import Sets
+from tensight.ops.neighbors.lower import Sets
+from tensight.ops.neighbors.match import match_sets
 
 SEARCHES = [("l2", "f4", 128), ("l2", "u1", 33), ("cosine", "f2", 256), ("hamming", "u1", 61)]
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}

@@ -5,7 +5,7 @@ import tensight as ts
 from tensight import kernel as k
 from tensight.array import launch
 from tensight.kernel import Target, Variant
-from tensight.kernel.print_wgsl import print_wgsl
+from tensight.kernel.codegen.wgsl import print_wgsl
 
 RNG_SEED = 7
 
@@ -100,17 +100,17 @@ def test_atomics_count_every_item(every_path):
     assert run(every_path, tally, 300_000, np.zeros(3, np.int32)).tolist() == [100_000, 100_000, 299_999]
 
 
-def test_team_operations(every_path):
+def test_subgroup_operations(every_path):
     lanes = every_path.target.lanes
 
-    @k.kernel(team=True)
+    @k.kernel(subgroup=True)
     def share(out, data):
-        lane, team = k.position()
-        at = team * lanes + lane
+        lane, subgroup = k.position()
+        at = subgroup * lanes + lane
         value = data[at]
-        results = [k.team.total(value), k.team.least(value), k.team.greatest(value)]
-        results += [k.team.running_total(value), k.team.from_below(value)]
-        out.store_wide(at * 6, [*results, k.team.totals([value * n for n in (1, 2, 3, 4)])])
+        results = [k.subgroup.total(value), k.subgroup.least(value), k.subgroup.greatest(value)]
+        results += [k.subgroup.running_total(value), k.subgroup.from_below(value)]
+        out.store_wide(at * 6, [*results, k.subgroup.totals([value * n for n in (1, 2, 3, 4)])])
 
     data = np.random.default_rng(RNG_SEED).integers(-99, 99, (5, lanes), np.int32)
     whole = [reduce(data, axis=1, keepdims=True) for reduce in (np.sum, np.min, np.max)]

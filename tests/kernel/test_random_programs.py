@@ -7,7 +7,7 @@ from support.devices import build_device
 from support.offline import CompileForCuda, CompileForProcessor
 from support.programs import Program
 from tensight.backends.cpu.compiler import Processor
-from tensight.kernel import print_llvm, print_wgsl
+from tensight.kernel.codegen import llvm, wgsl
 
 QUICK = range(6)
 seeds = pytest.mark.parametrize(
@@ -43,16 +43,16 @@ def test_a_random_program_compiles_for_other_processors(processor, seed):
 
 
 def _unsigned_shifts(patch):
-    patch.setitem(print_llvm._INSTRUCTIONS, "shr", ("", "lshr", "lshr"))
+    patch.setitem(llvm._INSTRUCTIONS, "shr", ("", "lshr", "lshr"))
 
 
 def _unmasked_assignments(patch):
-    assign = print_llvm._Printer.assign
-    patch.setattr(print_llvm._Printer, "assign", lambda *args, masked: assign(*args, masked=False))
+    assign = llvm._Printer.assign
+    patch.setattr(llvm._Printer, "assign", lambda *args, masked: assign(*args, masked=False))
 
 
 def _rounding_down(patch):
-    patch.setitem(print_wgsl._Printer.spellings, "rint", "floor({0})")
+    patch.setitem(wgsl._Printer.spellings, "rint", "floor({0})")
 
 
 @pytest.mark.parametrize(

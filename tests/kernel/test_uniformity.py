@@ -13,7 +13,7 @@ from support.offline import CompileOnly
 from support.tour import STOPS
 from tensight import kernel as k
 from tensight.array import launch
-from tensight.kernel.print_wgsl import print_wgsl
+from tensight.kernel.codegen.wgsl import print_wgsl
 
 WEBGPU = k.Target("webgpu", 32)
 

@@ -42,7 +42,7 @@ def with_binding(size):
 
 
 def check_past_a_binding(device, case):
-    periods = case.periods_past(device.window_limit // np.dtype(case.dtype).itemsize)
+    periods = case.periods_past(device.binding_limit // np.dtype(case.dtype).itemsize)
     x = ts.asarray(np.tile(case.period(), (periods, *[1] * len(case.item))), device=device)
     try:
         found = case.run(x)
@@ -69,7 +69,7 @@ def test_past_the_adapter_s_own_limits(webgpu_hardware):
     device = webgpu_hardware
     with pytest.raises(MemoryError, match="max-buffer-size"):
         ts.zeros(device.buffer_limit + 1, "i1", device=device)
-    size = device.window_limit + (2 << 20)
+    size = device.binding_limit + (2 << 20)
     if size > device.buffer_limit:
         pytest.skip("this adapter can bind any buffer whole")
     count = size // 2

@@ -4,7 +4,7 @@ import pytest
 from tensight import kernel as k
 from tensight.array import empty, from_host
 from tensight.backends import get_device
-from tensight.ops.conv.blur import blur_into, gaussian
+from tensight.vision.sift.blur import blur_into, gaussian
 
 SIGMAS = (0, 0.9, 1.25)
 

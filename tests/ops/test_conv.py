@@ -11,11 +11,12 @@ from support.devices import build_device
 from support.dtypes import bf16
 from support.offline import CompileForCuda, CompileForProcessor
 from support.onnx_cases import onnx_cases, onnx_padding
+from tensight.algorithms.windows import as_images, check_window
 from tensight.backends import get_device
 from tensight.backends.cpu.compiler import Processor
-from tensight.ops.conv import Convolution, Ending, choose, convolve, pack, plan, tensor, tiled
-from tensight.ops.conv.job import Job, Stencil
-from tensight.ops.windows import as_images, check_window
+from tensight.ops.conv import ConvEpilogue, Convolution, choose, convolve, lower, pack
+from tensight.ops.conv.kernels import cuda_tensor, gpu_tiled
+from tensight.ops.conv.problem import ConvProblem, Stencil
 
 FIRST, LAST = LAYOUTS = ("channels_first", "channels_last")
 TOLERANCE = {np.dtype("f8"): 1e-14, np.dtype("f4"): 2e-6, np.dtype("f2"): 5e-4, bf16: 4e-3}
@@ -24,7 +25,7 @@ TOLERANCE = {np.dtype("f8"): 1e-14, np.dtype("f4"): 2e-6, np.dtype("f2"): 5e-4, 
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch):
     """Otherwise nearly every layer here would take a GPU's method for small ones."""
-    monkeypatch.setattr(plan, "_FEW_PRODUCTS", 0)
+    monkeypatch.setattr(lower, "_FEW_PRODUCTS", 0)
 
 
 class Layer(NamedTuple):
@@ -64,7 +65,7 @@ class Layer(NamedTuple):
 
     def packed(self, weight, bias, method):
         filters = pack(weight, bias, method, weight.dtype, self.groups)
-        return Convolution(filters, self.window, Ending(self.activation, self.pool))
+        return Convolution(filters, self.window, ConvEpilogue(self.activation, self.pool))
 
     def run(self, device, x, weight, bias, method=None):
         """Through the public function, unless a method is forced or the layer pools."""
@@ -74,9 +75,9 @@ class Layer(NamedTuple):
         x = x[..., 1:-2] if self.cropped else x
         if method or self.pool:
             images = as_images("conv2d", x.shape, 2, self.layout)
-            ending = Ending(self.activation, self.pool)
+            epilogue = ConvEpilogue(self.activation, self.pool)
             method = method or choose(
-                x.device, x.dtype, images, self.window, self.outputs, self.groups, ending
+                x.device, x.dtype, images, self.window, self.outputs, self.groups, epilogue
             )
             out = convolve(x, self.layout, self.packed(weight, bias, method))
         else:
@@ -177,7 +178,7 @@ UNCOPIED = [
 
 @pytest.mark.parametrize("layer", UNCOPIED, ids=range(len(UNCOPIED)))
 def test_tensor_cores_read_views_and_float64(cupy, layer):
-    if not tensor.takes(get_device("cuda"), np.dtype(layer.dtype)):
+    if not cuda_tensor.takes(get_device("cuda"), np.dtype(layer.dtype)):
         pytest.skip("no such tensor cores")
     layer.check("cuda", "tensor")
 
@@ -248,12 +249,14 @@ def test_layers_in_a_row_on_tensor_cores(cupy, dtype, spoil):
 def test_only_images_that_failed_are_redone(device, monkeypatch):
     if device == "cpu":
         pytest.skip("it needs workgroups")
-    monkeypatch.setattr(tiled, "_MENDERS", 2)
+    monkeypatch.setattr(gpu_tiled, "_MENDERS", 2)
     layer = Layer((5, 6, 9, 11), 10)
     x, weight, bias = (ts.asarray(a, device=device) for a in layer.draw())
     out, verdicts = ts.zeros((5, 10, 9, 11), "f4", device=device), np.int32([1, 0, 1, 1, 2])
-    job = Job(out, x, bias, Stencil(*layer.window[:3]), 1, 1, 1, Ending())
-    tiled.run(job, *tiled.pack(weight, x.dtype, 1), ts.asarray(verdicts.repeat(4), device=device)[::4])
+    job = ConvProblem(out, x, bias, Stencil(*layer.window[:3]), 1, 1, 1, ConvEpilogue())
+    gpu_tiled.run(
+        job, *gpu_tiled.pack(weight, x.dtype, 1), ts.asarray(verdicts.repeat(4), device=device)[::4]
+    )
     expected = layer.expected(*layer.draw()) * (verdicts != 1)[:, None, None, None]
     np.testing.assert_allclose(out, expected, atol=1e-5)
 
@@ -383,7 +386,7 @@ def test_empty_axes(device):
 
 @pytest.mark.parametrize("layer", [Layer((3, 2, 40, 20), 2, padding=((30, 1), (1, 1))), MANY_CHANNELS[1]])
 def test_images_larger_than_a_binding_go_in_pieces(minimal_webgpu, monkeypatch, layer):
-    monkeypatch.setattr(minimal_webgpu, "window_limit", 80_000 if layer.pool else 4000)
+    monkeypatch.setattr(minimal_webgpu, "binding_limit", 80_000 if layer.pool else 4000)
     layer._replace(shape=(*layer.shape[:2], 41, 20)).check(minimal_webgpu)
 
 
@@ -424,7 +427,7 @@ def test_kernels_compile_for_cuda_and_fit_the_card(capability, shared_memory):
     for layer in (FEW_CHANNELS[1], LARGE[1], LARGE[2]._replace(pool=False), LARGE[3]):
         layer.run(device, *layer.draw())
     SMALL[-1].run(device, *SMALL[-1].draw(), "small")
-    if tensor.takes(device, np.dtype("f8")):
+    if cuda_tensor.takes(device, np.dtype("f8")):
         UNCOPIED[3].run(device, *UNCOPIED[3].draw())
     assert {"direct_kernel", "small_kernel", "tiled_kernel", "multiply", "stage"} <= {
         cubin.name for cubin in device.built

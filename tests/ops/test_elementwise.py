@@ -8,7 +8,7 @@ import pytest
 import tensight as ts
 from support.arrays import check, dtypes_of, laid_out, need, random_shape, values
 from support.dtypes import bf16
-from tensight.ops.elementwise import schedule
+from tensight.algorithms.map import schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensight as ts
-from tensight.ops.largest import largest
+from tensight.algorithms.radix_select import largest
 
 
 @pytest.mark.parametrize(

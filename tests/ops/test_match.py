@@ -3,7 +3,7 @@ import pytest
 
 import tensight as ts
 from support.neighbours import all_distances, check_match, check_sets, descriptors, with_partners
-from tensight.ops.search import plan
+from tensight.ops.neighbors import lower
 
 
 def pair(seed, counts, width, dtype):
@@ -30,12 +30,12 @@ def test_every_combination_of_tests_agrees_with_brute_force(every_path, metric, 
 @pytest.mark.parametrize(("dtype", "scratch"), [("u1", None), ("f2", None), ("u1", 130_000)])
 def test_a_batch_of_unequal_sets_gives_each_pair_its_own_matches(every_path, monkeypatch, dtype, scratch):
     if scratch:
-        monkeypatch.setattr(plan, "_SCRATCH_BYTES", scratch)
+        monkeypatch.setattr(lower, "_SCRATCH_BYTES", scratch)
     assert check_sets(every_path, dtype, 600 + bool(scratch)) > 300
 
 
 def test_mutual_matches_survive_batches_and_panels(every_path, monkeypatch):
-    monkeypatch.setattr(plan, "_SCRATCH_BYTES", 130_000)
+    monkeypatch.setattr(lower, "_SCRATCH_BYTES", 130_000)
     assert check_match(every_path, *pair(0, (911, 1013), 128, "f4"), ratio=0.9, mutual=True) > 200
 
 

@@ -10,10 +10,11 @@ from support.dtypes import bf16
 from support.onnx_cases import onnx_cases
 from support.products import ROUNDING, SPREADS, check_float32_product, check_whole_range, product, spread
 from support.reference import ACTIVATIONS
+from tensight.algorithms.epilogue import Epilogue
+from tensight.algorithms.tiles import Tiling
 from tensight.backends import get_device
-from tensight.ops.products import mend, portable, split
-from tensight.ops.products.form import Epilogue, Product
-from tensight.ops.products.tiles import Tiling
+from tensight.ops.matmul.kernels import cuda_fallback, cuda_split, gpu_tiled
+from tensight.ops.matmul.problem import Product
 
 SHAPES = [
     ((5,), (5,)), ((70_001,), (70_001,)), ((300, 77), (77,)), ((77,), (2, 77, 130)), ((8, 8), (8, 8)),
@@ -108,7 +109,7 @@ def test_large_half_precision_products_of_odd_sizes(device):
 
 
 def test_the_largest_tiles_of_a_gpu(minimal_webgpu, monkeypatch):
-    monkeypatch.setattr(portable, "choose_tiling", lambda product: Tiling(16, 16, 8, 8))
+    monkeypatch.setattr(gpu_tiled, "choose_tiling", lambda product: Tiling(16, 16, 8, 8))
     a, b = spread(np.random.default_rng(9), (2, 139, 149), "normal")
     check_float32_product(minimal_webgpu, a, b.T)
 
@@ -138,8 +139,10 @@ def test_float32_is_accurate_on_any_spread_of_data(device, kind):
 def share_in_doubt(a, b, monkeypatch):
     """Of the outputs on tensor cores, those that had to be computed again."""
     counts = []
-    monkeypatch.setattr(mend, "mend", lambda out, product, epilogue, doubts: counts.append(doubts.counts))
-    split.multiply(Product(*(ts.asarray(x, device="cuda") for x in (a, b.T)), 0, 1), Epilogue())
+    monkeypatch.setattr(
+        cuda_fallback, "mend", lambda out, product, epilogue, doubts: counts.append(doubts.counts)
+    )
+    cuda_split.multiply(Product(*(ts.asarray(x, device="cuda") for x in (a, b.T)), 0, 1), Epilogue())
     return np.asarray(counts[0]).sum() / (len(a) * b.shape[1])
 
 

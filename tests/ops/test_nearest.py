@@ -6,7 +6,7 @@ import pytest
 import tensight as ts
 from support.neighbours import check_nearest, descriptors
 from tensight.backends import get_device
-from tensight.ops.search import plan
+from tensight.ops.neighbors import lower
 
 KINDS = [
     ("l2", "float32", 128), ("l2", "float32", 1), ("l2", "float16", 70), ("l2", "uint8", 128), ("l2", "int8", 5),
@@ -79,7 +79,7 @@ def test_any_layout_and_mixed_dtypes(device):
 
 
 def test_work_split_into_batches_and_panels_gives_the_same_answer(every_path, monkeypatch):
-    monkeypatch.setattr(plan, "_SCRATCH_BYTES", 130_000)
+    monkeypatch.setattr(lower, "_SCRATCH_BYTES", 130_000)
     rng = np.random.default_rng(4)
     a, b = descriptors(rng, 613, 128, "u1"), descriptors(rng, 1409, 128, "u1")
     check_nearest(every_path, a, b, 2)

@@ -11,22 +11,23 @@ from support import processes, reference
 from support.dtypes import bf16
 from tensight import kernel as k
 from tensight import nn
+from tensight.algorithms.windows import check_window
 from tensight.array import empty, from_host
 from tensight.backends import get_device
-from tensight.ops.conv import Convolution, Ending, convolve, pack, plan, tensor
-from tensight.ops.conv.blur import blur_into, gaussian
-from tensight.ops.windows import check_window
+from tensight.ops.conv import ConvEpilogue, Convolution, convolve, lower, pack
+from tensight.ops.conv.kernels import cuda_tensor
 from tensight.vision import read_image
+from tensight.vision.sift.blur import blur_into, gaussian
 
 HOLES = (1e3, 1e4, 1e5, 1e7, 1e9, 1e20, -9999, np.nan, np.inf)
 SIZE = 22, 27
-NO_ENDING = Ending()
+NO_EPILOGUE = ConvEpilogue()
 
 
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch):
     """Otherwise a GPU would give every layer here to its method for small ones."""
-    monkeypatch.setattr(plan, "_FEW_PRODUCTS", 0)
+    monkeypatch.setattr(lower, "_FEW_PRODUCTS", 0)
 
 
 def with_holes(channels, holes=HOLES, size=SIZE):
@@ -162,14 +163,14 @@ def test_holes_through_layers_in_a_row_with_relu_and_pooling(device, lopsided):
 
 
 def fast_path_only(device, method, x, *layers):
-    """Layers of (weight, ending) whose fallback has weights of NaN, which marks all that it computes."""
+    """Layers of (weight, epilogue) whose fallback has weights of NaN, which marks all that it computes."""
     planned = []
-    for weight, ending in layers:
+    for weight, epilogue in layers:
         packed = pack(ts.asarray(weight, device=device), None, method, k.f32, 1)
         weights, at = list(packed.weights), 1 if method == "winograd" else -1
         weights[at] = ts.asarray(np.full(weights[at].shape, np.nan, np.float32), device=device)
         window = check_window("conv2d", 2, 3, 1, 1)
-        planned.append(Convolution(packed._replace(weights=tuple(weights)), window, ending))
+        planned.append(Convolution(packed._replace(weights=tuple(weights)), window, epilogue))
     return np.asarray(convolve(ts.asarray(x, device=device), "channels_first", *planned))
 
 
@@ -184,7 +185,7 @@ def ordinary(channels, size):
 @pytest.mark.parametrize(("channels", "most"), [(8, 0.01), (16, 0), (64, 0)])
 def test_winograd_recomputes_next_to_no_ordinary_tile(channels, most):
     found = fast_path_only(
-        "cpu", "winograd", ordinary(channels, (61, 83)), (filters("dense", channels), NO_ENDING)
+        "cpu", "winograd", ordinary(channels, (61, 83)), (filters("dense", channels), NO_EPILOGUE)
     )
     assert np.isnan(found).mean() <= most
 
@@ -196,7 +197,7 @@ def test_winograd_recomputes_only_the_tiles_that_touch_a_hole_s_edge(hole):
     expected = np.zeros((10, 10), bool)
     expected[1, 1] = expected[4:9, 4:9] = True
     expected[5:8, 5:8] = False
-    found = fast_path_only("cpu", "winograd", x, (filters("dense"), NO_ENDING))
+    found = fast_path_only("cpu", "winograd", x, (filters("dense"), NO_EPILOGUE))
     np.testing.assert_array_equal(np.isnan(found[0, 0]), expected.repeat(4, 0).repeat(4, 1))
 
 
@@ -204,7 +205,9 @@ def test_winograd_recomputes_next_to_no_tile_of_a_photograph_s_features(shared_d
     photo = read_image(shared_data / "homography/graf/img1.png")[:200, :240]
     x = np.broadcast_to(photo.T, (1, 3, 240, 200))
     features = np.maximum(reference.conv2d(x, filters("dense", 3), padding=1), 0).astype(np.float32)
-    assert np.isnan(fast_path_only("cpu", "winograd", features, (filters("dense"), NO_ENDING))).mean() < 0.001
+    assert (
+        np.isnan(fast_path_only("cpu", "winograd", features, (filters("dense"), NO_EPILOGUE))).mean() < 0.001
+    )
 
 
 def check_tensor_cores_keep_ordinary_images(device, size):
@@ -213,21 +216,21 @@ def check_tensor_cores_keep_ordinary_images(device, size):
     black_border[:, :, :9], holes[:, 3, 4] = 0, -9999
     x = np.concatenate([x, [black_border, holes]])
     assert_within_bound(
-        fast_path_only(device, "tensor", x, (weight, NO_ENDING)), *convolved(x, weight, padding=1)
+        fast_path_only(device, "tensor", x, (weight, NO_EPILOGUE)), *convolved(x, weight, padding=1)
     )
     x = x[:-1]  # a result that is passed on has a looser scale, which leaves no room for the holes
-    found = fast_path_only(device, "tensor", x, (weight, Ending("relu", True)), (weight, NO_ENDING))
+    found = fast_path_only(device, "tensor", x, (weight, ConvEpilogue("relu", True)), (weight, NO_EPILOGUE))
     assert_within_bound(found, *two_layers(x, weight, weight))
 
 
 def test_tensor_cores_redo_no_ordinary_image(cupy):
-    if not tensor.takes(get_device("cuda"), k.f32):
+    if not cuda_tensor.takes(get_device("cuda"), k.f32):
         pytest.skip("no tensor cores")
     check_tensor_cores_keep_ordinary_images("cuda", (120, 160))
 
 
 def check_tensor_cores_keep_only_accurate_images(device, x, *weights):
-    endings = [Ending("relu", True), NO_ENDING][-len(weights) :]
+    endings = [ConvEpilogue("relu", True), NO_EPILOGUE][-len(weights) :]
     found = fast_path_only(device, "tensor", x, *zip(weights, endings, strict=True))
     expected, terms = convolved(x, *weights, padding=1) if len(weights) == 1 else two_layers(x, *weights)
     kept = ~np.isnan(found).all((1, 2, 3))

@@ -10,9 +10,9 @@ import tensight as ts
 from support import reference
 from support.offline import CompileForCuda
 from support.onnx_cases import onnx_cases, onnx_padding
+from tensight.algorithms.windows import check_window
 from tensight.backends import get_device
-from tensight.ops.pool.backward import pool_gradient
-from tensight.ops.windows import check_window
+from tensight.ops.pool.kernels.any_backward import pool_gradient
 
 FUNCTIONS = {
     ("max", 2): ts.max_pool2d, ("max", 3): ts.max_pool3d, ("avg", 2): ts.avg_pool2d, ("avg", 3): ts.avg_pool3d
@@ -259,7 +259,7 @@ def test_global_average_in_either_layout(device):
 
 
 def test_a_batch_too_large_to_bind_is_pooled_in_parts(minimal_webgpu, monkeypatch):
-    monkeypatch.setattr(minimal_webgpu, "window_limit", 5000)
+    monkeypatch.setattr(minimal_webgpu, "binding_limit", 5000)
     check(minimal_webgpu, Case("max", (3, 5, 17, 19), (2, 2), (2, 2), (0, 0), {"return_indices": True}))
 
 

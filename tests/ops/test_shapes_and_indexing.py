@@ -3,7 +3,7 @@ import pytest
 
 import tensight as ts
 from support.arrays import check, laid_out, random_shape, values
-from tensight.ops import compaction
+from tensight.algorithms import compact
 
 HOST = np.arange(5 * 6 * 7, dtype=np.float32).reshape(5, 6, 7)
 ROWS, COLUMNS, MASK = np.int32([4, 0, -1, 2]), np.int32([[1], [-6], [3]]), HOST % 3 == 0
@@ -73,7 +73,7 @@ def test_take_in_each_mode(every_path):
 @pytest.mark.parametrize(("dtype", "share"), [("f2", 0.5), ("f4", 0.01), ("?", 1)])
 def test_a_long_mask(every_path, dtype, share, monkeypatch):
     if share < 0.5:  # as on CUDA
-        monkeypatch.setattr(compaction, "_BATCH", dict.fromkeys(compaction._BATCH, compaction._BATCH["cuda"]))
+        monkeypatch.setattr(compact, "_BATCH", dict.fromkeys(compact._BATCH, compact._BATCH["cuda"]))
     rng = np.random.default_rng(4)
     host, mask = values(rng, (131, 257), dtype), rng.random((131, 257)) < share
     found = laid_out(rng, host, every_path)[laid_out(rng, mask, every_path)]
@@ -92,7 +92,7 @@ def test_a_repeated_take_still_checks_its_indices(kind):
 
 
 def test_one_stray_among_many_indices_is_found(device, monkeypatch):
-    monkeypatch.setattr(compaction, "_BATCH", dict.fromkeys(compaction._BATCH, compaction._BATCH["cuda"]))
+    monkeypatch.setattr(compact, "_BATCH", dict.fromkeys(compact._BATCH, compact._BATCH["cuda"]))
     array, indices = ts.asarray(HOST, device=device), np.full(9001, -5, np.int32)
     check(array[ts.asarray(indices, device=device), 0], HOST[indices, 0])
     for place, stray in ((0, 5), (-1, -6)):

@@ -5,7 +5,7 @@ import pytest
 
 import tensight as ts
 from support import reference
-from tensight.ops.windows import as_images, check_window
+from tensight.algorithms.windows import as_images, check_window
 
 
 def along(length, *arguments):

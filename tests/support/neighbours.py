@@ -3,8 +3,8 @@
 import numpy as np
 
 import tensight as ts
-from tensight.ops.match import match_sets
-from tensight.ops.search.plan import Sets
+from tensight.ops.neighbors.lower import Sets
+from tensight.ops.neighbors.match import match_sets
 
 
 def descriptors(rng, count, width, dtype):

@@ -5,12 +5,12 @@ from importlib import import_module
 
 import numpy as np
 
-from tensight.backends import TritonKernel, Window
+from tensight.backends import BufferRange, TritonKernel
 from tensight.backends.cpu import compiler as llvm
 from tensight.backends.cpu.device import CpuDevice
 from tensight.backends.cuda import compiler as cuda
 from tensight.backends.cuda import triton
-from tensight.kernel.print_llvm import print_llvm
+from tensight.kernel.codegen.llvm import print_llvm
 
 
 class CompileOnly(CpuDevice):
@@ -103,7 +103,7 @@ class Interpreted(CpuDevice):
 
         def argument(args, form, handles):
             arg = None if form is None else next(args)
-            if not isinstance(arg, Window):
+            if not isinstance(arg, BufferRange):
                 return int(arg) if isinstance(arg, int) else arg
             name = triton.describe(form, variant)[0][1:].replace("i", "int").replace("u", "uint")
             kind = tl.pointer_type(tl.dtype(name))

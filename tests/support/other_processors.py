@@ -9,12 +9,12 @@ import numpy as np
 
 import tensight as ts
 from support.periodic import draw
-from tensight.backends import Window
+from tensight.backends import BufferRange
 from tensight.backends.cpu import compiler
 from tensight.backends.cpu.device import CpuDevice
 from tensight.backends.slots import number_bits
 from tensight.kernel import bfloat16
-from tensight.kernel.print_llvm import print_llvm
+from tensight.kernel.codegen.llvm import print_llvm
 
 AARCH64_LINKER, AARCH64_LIBRARIES = "aarch64-linux-gnu-ld", Path("/usr/aarch64-linux-gnu/lib")
 
@@ -119,7 +119,7 @@ class EmulatedArm(CpuDevice):
 
     def _launch(self, step, handles):
         spans = {}
-        for window in (arg for arg in step.args if isinstance(arg, Window)):
+        for window in (arg for arg in step.args if isinstance(arg, BufferRange)):
             low, high = spans.get(window.memory, (window.low, window.high))
             spans[window.memory] = min(low, window.low), max(high, window.high)
         before, starts = bytearray(_SLOTS_BYTES), {}
@@ -129,7 +129,8 @@ class EmulatedArm(CpuDevice):
             before += ctypes.string_at(handles[memory] + low, high - low)
         width, height = step.grid
         args = [
-            _BASE + starts[x.memory] + x.first if isinstance(x, Window) else number_bits(x) for x in step.args
+            _BASE + starts[x.memory] + x.first if isinstance(x, BufferRange) else number_bits(x)
+            for x in step.args
         ]
         slots = np.int64([-(-width // self.target.lanes) * height, width, height, *args]).tobytes()
         before[: len(slots)] = slots

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 import tensight as ts
-from tensight.ops.pool.backward import pool_gradient
-from tensight.ops.windows import check_window
+from tensight.algorithms.windows import check_window
+from tensight.ops.pool.kernels.any_backward import pool_gradient
 
 PERIOD = 14
 LAST = {"layout": "channels_last"}

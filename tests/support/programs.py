@@ -73,7 +73,7 @@ class _Tracer:
             body(self)
 
     def subgroup(self, name, *args):
-        return getattr(k.team, name)(*args)
+        return getattr(k.subgroup, name)(*args)
 
     def exchange(self, value, source):
         buffer = k.shared(k.target().lanes, value.dtype)
@@ -83,7 +83,7 @@ class _Tracer:
         return buffer[source]
 
     def pack(self, array, start, value, flag):
-        return k.team.pack(self.arrays[array], start, value, flag)
+        return k.subgroup.pack(self.arrays[array], start, value, flag)
 
 
 class _Evaluator:
@@ -242,10 +242,10 @@ class Program:
 
     def __init__(self, seed, device):
         self._random, self._data = random.Random(seed), np.random.default_rng(seed)
-        self.device, self._is_team, self.lanes = device, seed % 2 == 1, device.target.lanes
+        self.device, self._is_subgroup, self.lanes = device, seed % 2 == 1, device.target.lanes
         wide = [I64, F64] if device.supports(F64) and device.supports(I64) else []
         self._types, self._numbers = [BOOL, I32, I32, U32, F32, *wide], [I32, U32, F32, *wide]
-        width = self.lanes if self._is_team else self._pick([1, 7, 16, 19, 45, 64, 131])
+        width = self.lanes if self._is_subgroup else self._pick([1, 7, 16, 19, 45, 64, 131])
         self.grid, self.local_type = (width, self._pick([1, 3, 6])), self._pick(self._numbers)
         self._stored = [*(self._pick(_STORED + wide) for _ in range(6)), I32, I32]
         self._used = dict.fromkeys(_OUTPUTS, 0)
@@ -472,7 +472,7 @@ class Program:
             for slot in range(_LOCAL_SIZE):
                 m.store(_LOCAL, m.constant(slot, I32), [m.constant(slot, self.local_type)])
 
-        scope, statements = _Scope((), self._is_team), [clear]
+        scope, statements = _Scope((), self._is_subgroup), [clear]
         for dtype in self._types:
             declare, scope = self._declaration(dtype, scope)
             statements.append(declare)
@@ -496,7 +496,9 @@ class Program:
         def program(arrays, scalars):
             self._run(_Tracer(arrays, scalars, self))
 
-        kernel = k.kernel(team=True) if self._is_team else k.kernel(block=self._pick([(128, 1), (16, 4)]))
+        kernel = (
+            k.kernel(subgroup=True) if self._is_subgroup else k.kernel(block=self._pick([(128, 1), (16, 4)]))
+        )
         launch(kernel(program), self.grid, tuple(found), self._scalars)
         with np.errstate(all="ignore"):  # of threads that are masked out
             self._run(_Evaluator(expected, self._scalars, self))

@@ -10,9 +10,9 @@ from skimage import data
 import tensight as ts
 from support.albums import album
 from support.periodic import CASES, draw
-from tensight.ops.linalg import blocked, cusolver, strips
-from tensight.ops.match import match_sets
-from tensight.ops.search.plan import Sets
+from tensight.ops.linalg.kernels import cpu_blocked_lu, cuda_cusolver, gpu_blocked_lu
+from tensight.ops.neighbors.lower import Sets
+from tensight.ops.neighbors.match import match_sets
 
 
 def _on(device, *shape, dtype="f4"):
@@ -67,11 +67,11 @@ def linalg(device):
 def large_systems(device):
     """Their schedules are called by name, as the sizes that choose them take minutes under a race checker."""
     a, x, failed = _on(device, 2, 67, 67), _on(device, 2, 67, 3), _on(device, 2) > 0
-    kernels = blocked if device.target.is_gpu else strips
+    kernels = gpu_blocked_lu if device.target.is_gpu else cpu_blocked_lu
     kernels.solve(a, _on(device, 2, 67, 3), x, failed), kernels.det(a, _on(device, 2))
     ts.linalg.inv_ex(a[0, :33, :33])
     if device.kind == "cuda":
-        cusolver.solve(a[0, :5, :5], None, _on(device, 5, 5), failed[0])
+        cuda_cusolver.solve(a[0, :5, :5], None, _on(device, 5, 5), failed[0])
     ts.linalg.inv(_on(device, 33_001, 1, 1))
 
 

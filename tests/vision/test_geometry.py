@@ -4,8 +4,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tensight as ts
 from benchmarks.ops.geometry_scenes import ERRORS, mapped, sampson_errors, scene, transfer_errors
+from tensight.geometry import search
 from tensight.vision import find_fundamental, find_homography
-from tensight.vision.geometry import search
 
 FIND = {"homography": find_homography, "fundamental": find_fundamental}
 THRESHOLDS = {"homography": 3, "fundamental": 1}

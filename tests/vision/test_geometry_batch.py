@@ -7,8 +7,8 @@ from benchmarks.ops.geometry_scenes import scene
 from support.offline import CompileForCuda, CompileForProcessor
 from tensight.array import replayed
 from tensight.backends.cpu.compiler import Processor
+from tensight.geometry import search
 from tensight.vision import find_fundamental, find_geometry_padded, find_homography
-from tensight.vision.geometry import search
 
 FIND = {"homography": find_homography, "fundamental": find_fundamental}
 COUNTS = [301, 0, 40, 3, 256, 90]

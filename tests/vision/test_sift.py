@@ -145,7 +145,7 @@ def test_running_out_of_room_loses_nothing(device, monkeypatch):
 @pytest.mark.exhaustive
 def test_room_for_very_many_features_fits_a_binding(minimal_webgpu):
     expected, image = extract(PHOTO, minimal_webgpu), ts.asarray(PHOTO, device=minimal_webgpu)
-    (tiles,) = pipeline.batches(301, 250, minimal_webgpu.window_limit)
+    (tiles,) = pipeline.batches(301, 250, minimal_webgpu.binding_limit)
     options = {"extrema": 1 << 15, "features": 1 << 15, "wanted": None, "contrast": pipeline.CONTRAST}
     padded, counts = pipeline._run_batch(image, None, None, tiles=tiles, **options)
     np.testing.assert_allclose(np.asarray(padded.descriptors[: counts[-1]]), expected.descriptors, atol=1e-3)
@@ -167,7 +167,7 @@ def test_a_thin_image_and_noise_are_handled(device):
 @pytest.mark.exhaustive
 def test_a_photo_larger_than_a_binding_s_pyramid(minimal_webgpu):
     photo = np.asarray(Image.fromarray(data.gravel()).resize((1400, 1024)))
-    assert len(pipeline.batches(1400, 1024, minimal_webgpu.window_limit)) > 1
+    assert len(pipeline.batches(1400, 1024, minimal_webgpu.binding_limit)) > 1
     assert twins(extract(photo, minimal_webgpu, max_keypoints=999), extract(photo, "cpu")) > 0.98
 
 

@@ -1,7 +1,7 @@
 """Arrays, and launching kernels on them."""
 
 from tensight.array.core import Array, from_host
-from tensight.array.foreign import asarray, on, operands
+from tensight.array.interop.kinds import asarray, on, operands
 from tensight.array.launching import call_library, empty, launch
 from tensight.array.replay import fetched, replayed
 from tensight.array.shortcut import shortcut

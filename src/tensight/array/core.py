@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from tensight.array import dlpack
 from tensight.array.dtypes import check_dtype
 from tensight.array.operators import Operators, method, operations
-from tensight.backends import Buffer, Device, Layout, Window, address_of, get_device
+from tensight.backends import Buffer, BufferRange, Device, StridedLayout, address_of, get_device
 from tensight.kernel import DType
 
 Shape = tuple[int, ...]
@@ -92,7 +92,7 @@ class Array(Operators):
         return int(self.offset % (self.buffer.device.alignment // self.dtype.itemsize))
 
     @property
-    def window(self) -> Window:
+    def byte_range(self) -> BufferRange:
         """The bytes of its buffer that it reaches."""
         low = high = self.offset
         for size, stride in zip(self.shape, self.strides, strict=True):
@@ -104,11 +104,11 @@ class Array(Operators):
             else:
                 high += (size - 1) * stride
         itemsize = self.dtype.itemsize
-        return Window(self.buffer, self.offset * itemsize, low * itemsize, (high + 1) * itemsize)
+        return BufferRange(self.buffer, self.offset * itemsize, low * itemsize, (high + 1) * itemsize)
 
     @property
-    def layout(self) -> Layout:
-        return Layout(
+    def layout(self) -> StridedLayout:
+        return StridedLayout(
             self.dtype, self.shape, tuple([stride * self.dtype.itemsize for stride in self.strides])
         )
 

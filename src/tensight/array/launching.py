@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from tensight.array.core import Array, compact_strides
-from tensight.backends import Buffer, Dense, Device, LibraryCall, Program, Step, TritonKernel
+from tensight.backends import ArraySpec, Buffer, Device, LibraryCall, Program, Step, TritonKernel
 from tensight.kernel import DType, Kernel, Variant, Word, i32, i64
 
 _INT32_REACH = 2**31 - 2**20  # with room for a kernel to step past the end before it checks
@@ -24,7 +24,7 @@ recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 def empty(shape: Sequence[int], dtype: DType, device: Device) -> Array:
     """An uninitialised, contiguous array."""
     shape, nbytes = tuple(shape), math.prod(shape) * dtype.itemsize
-    like = Dense(shape, compact_strides(shape), dtype)
+    like = ArraySpec(shape, compact_strides(shape), dtype)
     if nbytes > device.buffer_limit:
         raise device.out_of_memory(nbytes)
     buffer = device.allocate(nbytes, like) if recording.get() is None else Buffer(device, nbytes, None, like)
@@ -62,7 +62,7 @@ def launch(
 ) -> None:
     """Run a kernel, or record it, on the device of its arrays.
 
-    `grid` is a width, or a width and a height; for a team kernel, the number of teams. `work` is a heavy
+    `grid` is a width, or a width and a height; for a subgroup kernel, the number of subgroups. `work` is a heavy
     launch's multiply-adds, by which WebGPU keeps each submission within the device's `launch_limit`.
     """
     flat: list[Any] = []
@@ -74,19 +74,21 @@ def launch(
         )
     for number, arg in enumerate(flat):
         if type(arg) is Array:
-            device, window = arg.buffer.device, arg.window
+            device, window = arg.buffer.device, arg.byte_range
             flat[number], span = window, window.high - window.low
-            if span > device.window_limit:
+            if span > device.binding_limit:
                 raise ValueError(
                     f"an array of shape {arg.shape} spans {span:,} bytes, but a kernel on {device} can bind "
-                    f"{device.window_limit:,} (max-storage-buffer-binding-size)"
+                    f"{device.binding_limit:,} (max-storage-buffer-binding-size)"
                 )
             reach = max(reach, span // arg.dtype.itemsize)
         elif not isinstance(arg, float | Word) and abs(arg) > reach:
             reach = abs(arg)
     if isinstance(grid, int):
         grid = (
-            (kernel.lanes(device.target), grid) if isinstance(kernel, Kernel) and kernel.team else (grid, 1)
+            (kernel.lanes(device.target), grid)
+            if isinstance(kernel, Kernel) and kernel.subgroup
+            else (grid, 1)
         )
     if 0 in grid:
         return
@@ -94,7 +96,7 @@ def launch(
     code = device.code(kernel, variant)
     if isinstance(kernel, TritonKernel):
         size = device.scratch_bytes(code) * math.prod(grid)
-        flat.append(empty((size // 4,), i32, device).window if size else 0)
+        flat.append(empty((size // 4,), i32, device).byte_range if size else 0)
     _submit(device, Step(code, grid, flat, work))
 
 
@@ -111,7 +113,7 @@ def sharing_work(work: int) -> Iterator[None]:
 def call_library(function: Callable[..., object], *arrays: Array, by_address: bool = False) -> None:
     """Run or record a function of the arrays as NumPy's, or on CUDA as CuPy's. It writes into some of them."""
     call = LibraryCall(function, None if by_address else tuple(array.layout for array in arrays))
-    _submit(arrays[0].device, Step(call, (1, 1), [array.window for array in arrays]))
+    _submit(arrays[0].device, Step(call, (1, 1), [array.byte_range for array in arrays]))
 
 
 def _submit(device: Device, step: Step) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from tensight.array.core import Array
+from tensight.array.guards import BY_VALUE, OURS, Guard, Long, Reader, item_by_item, plain_guard
 from tensight.array.launching import Recording, recording
-from tensight.array.reading import BY_VALUE, OURS, Long, Reader, Reading, item_by_item, plain_reading
-from tensight.array.trees import put_together, take_apart
-from tensight.backends import Buffer, Dense, Device, Program
+from tensight.array.trees import tree_flatten, tree_unflatten
+from tensight.backends import ArraySpec, Buffer, Device, Program
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -84,10 +84,10 @@ def record(function: Callable[..., Any], outline: Any, arrays: list[Array], devi
     stand_ins = [
         Array(Buffer(x.device, x.buffer.nbytes), x.dtype, x.shape, x.strides, x.remainder) for x in arrays
     ]
-    args, options = put_together(outline, iter(stand_ins))
+    args, options = tree_unflatten(outline, iter(stand_ins))
     token = recording.set(made := Recording(device, []))
     try:
-        result = take_apart(function(*args, **options), _is_array, results := list[Array]())
+        result = tree_flatten(function(*args, **options), _is_array, results := list[Array]())
     finally:
         recording.reset(token)
     numbers = {x.buffer: number for number, x in enumerate(stand_ins)}
@@ -97,7 +97,7 @@ def record(function: Callable[..., Any], outline: Any, arrays: list[Array], devi
     inputs, outputs = list(numbers)[: len(arrays)], list(numbers)[len(arrays) :]
     for x in results:  # so that the caller's library can make each as it will be returned
         if x.buffer in outputs and _fills(x):
-            x.buffer.owner = Dense(x.shape, x.strides, x.dtype)
+            x.buffer.owner = ArraySpec(x.shape, x.strides, x.dtype)
     wanted = [x for x in results if type(x) is Fetched]
     is_direct = len(wanted) == 1 and sum(x.buffer is wanted[0].buffer for x in results) == 1
     read = wanted[0].buffer if is_direct and wanted[0].is_contiguous and _fills(wanted[0]) else None
@@ -105,14 +105,14 @@ def record(function: Callable[..., Any], outline: Any, arrays: list[Array], devi
 
 
 def _inputs(args: tuple[Any, ...], options: dict[str, Any]) -> list[Array]:
-    take_apart((args, options), _is_array, arrays := list[Array]())
+    tree_flatten((args, options), _is_array, arrays := list[Array]())
     return arrays
 
 
-def _reading_of(cls: type) -> Reading:
+def _guard_of(cls: type) -> Guard:
     if cls is Long:
-        return item_by_item(_reading_of)
-    return OURS if cls is Array else plain_reading(cls) or BY_VALUE
+        return item_by_item(_guard_of)
+    return OURS if cls is Array else plain_guard(cls) or BY_VALUE
 
 
 def replayed(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -122,7 +122,7 @@ def replayed(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     Other arguments must be hashable. The function must not read values on the host.
     """
     plans: dict[Hashable, Plan] = {}
-    reader = Reader(_reading_of)
+    reader = Reader(_guard_of)
 
     @functools.wraps(function)
     def run(*args: Any, **options: Any) -> Any:
@@ -131,9 +131,9 @@ def replayed(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
         key, handles = found
         plan = plans.get(key)
         if plan is None:
-            outline = take_apart((args, options), _is_array, arrays := list[Array]())
+            outline = tree_flatten((args, options), _is_array, arrays := list[Array]())
             device = arrays[0].device if arrays else next(arg for arg in args if isinstance(arg, Device))
             plan = keep(plans, key, record(function, outline, arrays, device))
-        return put_together(plan.outline, iter(plan.run(handles, lambda: _inputs(args, options))))
+        return tree_unflatten(plan.outline, iter(plan.run(handles, lambda: _inputs(args, options))))
 
     return run

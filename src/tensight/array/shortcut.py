@@ -11,11 +11,12 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from tensight.array import foreign, replay
+from tensight.array import replay
 from tensight.array.core import Array, NotRecordable
+from tensight.array.guards import REFUSED, Guard, Long, Reader, item_by_item, plain_guard
+from tensight.array.interop import kinds
 from tensight.array.launching import recording
-from tensight.array.reading import REFUSED, Long, Reader, Reading, item_by_item, plain_reading
-from tensight.array.trees import put_together, take_apart
+from tensight.array.trees import tree_flatten, tree_unflatten
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _Route = Callable[[list[Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -25,42 +26,42 @@ _UNKNOWN: Any = object()
 _LONGEST = 64  # items; a longer list of numbers is data, which a route would keep
 
 
-def _reading_of(cls: type) -> Reading:
+def _guard_of(cls: type) -> Guard:
     if cls is Long:
-        return item_by_item(_reading_of, _LONGEST)
-    return foreign.kind_of(cls).reading or plain_reading(cls) or REFUSED
+        return item_by_item(_guard_of, _LONGEST)
+    return kinds.kind_of(cls).guard or plain_guard(cls) or REFUSED
 
 
 def _is_array(x: object) -> object:
-    return foreign.kind_of(type(x)).reading
+    return kinds.kind_of(type(x)).guard
 
 
-def _fetcher(like: Array) -> foreign.Restorer:
+def _fetcher(like: Array) -> kinds.Restorer:
     if not like.device.target.is_gpu:
-        return foreign.kind_of(np.ndarray).restorer(like)
-    ours = foreign.kind_of(Array).restorer(like)
+        return kinds.kind_of(np.ndarray).restorer(like)
+    ours = kinds.kind_of(Array).restorer(like)
     return lambda owner, handle: ours(owner, handle).__array__()
 
 
-def _to_fresh(plan: replay.Plan, kind: foreign.Kind) -> _Route:
+def _to_fresh(plan: replay.Plan, kind: kinds.Kind) -> _Route:
     run, first, outline = plan.program.run, -plan.program.outputs, plan.outline
     restorers = [_fetcher(x) if type(x) is replay.Fetched else kind.restorer(x) for x in plan.arrays]
-    if put_together(outline, iter(restorers)) is restorers[0]:
+    if tree_unflatten(outline, iter(restorers)) is restorers[0]:
         restore = restorers[0]
         return lambda handles, _, __: restore(run(handles)[-1], handles[-1])
 
     def route(handles: list[Any], *_: Any) -> Any:
         parts = zip(restorers, run(handles)[first:], handles[first:], strict=True)
-        return put_together(outline, (restore(owner, handle) for restore, owner, handle in parts))
+        return tree_unflatten(outline, (restore(owner, handle) for restore, owner, handle in parts))
 
     return route
 
 
-def _to_any(plan: replay.Plan, kind: foreign.Kind) -> _Route:
+def _to_any(plan: replay.Plan, kind: kinds.Kind) -> _Route:
     def route(handles: list[Any], *call: Any) -> Any:
-        take_apart(call, _is_array, given := list[Any]())
+        tree_flatten(call, _is_array, given := list[Any]())
         results = plan.run(handles, lambda: [kind.wrap(x, "") for x in given])
-        return put_together(plan.outline, (kind.restore(x) if type(x) is Array else x for x in results))
+        return tree_unflatten(plan.outline, (kind.restore(x) if type(x) is Array else x for x in results))
 
     return route
 
@@ -69,8 +70,8 @@ def _route(
     function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], handles: list[Any]
 ) -> _Route | None:
     """None unless the arrays are of one kind on one device."""
-    outline = take_apart((args, options), _is_array, given := list[Any]())
-    kinds = {foreign.kind_of(type(x)) for x in given}
+    outline = tree_flatten((args, options), _is_array, given := list[Any]())
+    kinds = {kinds.kind_of(type(x)) for x in given}
     if len(kinds) != 1:
         return None
     kind = kinds.pop()
@@ -82,7 +83,7 @@ def _route(
     plan = replay.record(function, outline, arrays, device)
     if plan.arrays and plan.sources == list(range(len(arrays), len(arrays) + len(plan.arrays))):
         return _to_fresh(plan, kind)
-    like = put_together(plan.outline, iter(plan.arrays))
+    like = tree_unflatten(plan.outline, iter(plan.arrays))
     is_view = type(like) is Array and plan.sources == [0] and plan.program.is_idle
     if is_view and args and args[0] is given[0] and (view := kind.viewer(arrays[0], like)):
         return lambda _, args, __: view(args[0])
@@ -92,7 +93,7 @@ def _route(
 def shortcut(function: Function) -> Function:
     """For a public operation that reads nothing from the device, but for what it returns as `fetched`."""
     routes: dict[Hashable, _Route | None] = {}
-    reader, is_recording, moves_host = Reader(_reading_of), recording.get, foreign.host_device.get
+    reader, is_recording, moves_host = Reader(_guard_of), recording.get, kinds.host_device.get
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:

@@ -51,13 +51,13 @@ class Buffer:
         self.handle = handle
         """Where it is, such that `handle + n` is where its byte n is. On the CPU and CUDA, an address."""
         self.owner = owner
-        """What keeps the memory from being reused. Without a handle, the `Dense` that it is for."""
+        """What keeps the memory from being reused. Without a handle, the `ArraySpec` that it is for."""
 
     def pin(self) -> None:
         """Called before its address goes to another library, which could not follow if the memory moved."""
 
 
-class Window(NamedTuple):
+class BufferRange(NamedTuple):
     """The part of some memory that an array covers, in bytes."""
 
     memory: Any
@@ -93,14 +93,14 @@ def hint(number: int) -> int:
     return hinted
 
 
-class Layout(NamedTuple):
+class StridedLayout(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     """In bytes."""
 
 
-class Dense(NamedTuple):
+class ArraySpec(NamedTuple):
     """An array that fills its memory."""
 
     shape: tuple[int, ...]
@@ -117,7 +117,7 @@ class LibraryCall(NamedTuple):
     """A Python function of NumPy arrays on the CPU, or of CuPy arrays on CUDA, that writes into some of them."""
 
     function: Callable[..., object]
-    layouts: tuple[Layout, ...] | None
+    layouts: tuple[StridedLayout, ...] | None
     """None if it takes the device and addresses instead."""
 
 
@@ -125,7 +125,7 @@ class Step(NamedTuple):
     code: Any
     """What the device compiled, or a `LibraryCall`."""
     grid: tuple[int, int]
-    args: list[Window | int | float]
+    args: list[BufferRange | int | float]
     work: int = 0
     """Its multiply-adds, if they are enough to count toward the device's `launch_limit`."""
 
@@ -136,14 +136,14 @@ class Device(ABC):
     target: Target
     description: str
     parallelism: int
-    """How many teams keep it busy."""
+    """How many subgroups keep it busy."""
     software = False
     """Whether it only imitates a GPU."""
     tensor_cores = 0
     """Its CUDA capability, 90 for sm_90, if it runs Triton kernels; otherwise 0."""
     buffer_limit = 1 << 42
     """No array is planned for past this many bytes, which no memory holds."""
-    window_limit = 1 << 62
+    binding_limit = 1 << 62
     """The most bytes that one array of a launch may span."""
     loop_limit = 1 << 62
     """The most loop iterations that one item may run."""
@@ -189,7 +189,7 @@ class Device(ABC):
             code = self._compiled.setdefault((kernel, variant), self.compile(kernel, variant))
         return code
 
-    def allocate(self, nbytes: int, like: Dense | None = None) -> Buffer:
+    def allocate(self, nbytes: int, like: ArraySpec | None = None) -> Buffer:
         take, handle_of = self.allocator(nbytes, like)
         try:
             owner = take()
@@ -217,7 +217,7 @@ class Device(ABC):
     def supports(self, dtype: DType) -> bool:
         return True
 
-    def view(self, handle: Any, layout: Layout, owner: object = None, read_only: bool = False) -> Any:
+    def view(self, handle: Any, layout: StridedLayout, owner: object = None, read_only: bool = False) -> Any:
         """Memory as an array of the device's own library, which keeps `owner` alive."""
         raise DeviceError(f"{self} has no array library")
 
@@ -256,7 +256,7 @@ class Device(ABC):
     def compile(self, kernel: Any, variant: Variant) -> Any: ...
 
     @abstractmethod
-    def allocator(self, nbytes: int, like: Dense | None = None) -> Allocator:
+    def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:
         """For uninitialised memory from the device's pool. `like` is what it is for, if that is known."""
 
     @abstractmethod

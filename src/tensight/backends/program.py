@@ -5,7 +5,7 @@ from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
-from tensight.backends.device import Buffer, Device, LibraryCall, Step, Window
+from tensight.backends.device import Buffer, BufferRange, Device, LibraryCall, Step
 
 _SCRATCH_ALIGNMENT = 256
 
@@ -29,7 +29,7 @@ class Program:
         spans: dict[Buffer, tuple[int, int]] = {}  # the first and last step to use each buffer
         for number, step in enumerate(steps):
             for arg in step.args:
-                if isinstance(arg, Window):
+                if isinstance(arg, BufferRange):
                     spans[arg.memory] = (spans.get(arg.memory, (number,))[0], number)
         self._constants = [buffer for buffer in spans if buffer.handle is not None]
         named = {*inputs, *outputs, *self._constants}
@@ -45,12 +45,12 @@ class Program:
             for x in fresh
         ]
 
-        def placed(window: Window) -> Window:
+        def placed(window: BufferRange) -> BufferRange:
             slot, start = places[window.memory]
-            return Window(slot, window.first + start, window.low + start, window.high + start)
+            return BufferRange(slot, window.first + start, window.low + start, window.high + start)
 
         steps = [
-            Step(code, grid, [placed(arg) if isinstance(arg, Window) else arg for arg in args], work)
+            Step(code, grid, [placed(arg) if isinstance(arg, BufferRange) else arg for arg in args], work)
             for code, grid, args, work in steps
         ]
         self._runs: list[Callable[[list[Any]], None]] = []
@@ -79,7 +79,9 @@ class Program:
 
 
 def _call(device: Device, step: Step, handles: list[Any]) -> None:
-    device.call(step.code, [handles[arg.memory] + arg.first for arg in step.args if isinstance(arg, Window)])
+    device.call(
+        step.code, [handles[arg.memory] + arg.first for arg in step.args if isinstance(arg, BufferRange)]
+    )
 
 
 def place_scratch(

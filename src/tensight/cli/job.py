@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tensight.backends import Device, get_device
+from tensight.geometry.models import MODELS
 from tensight.vision.features import default_ratio, extract, prepare
-from tensight.vision.geometry.models import MODELS
 from tensight.vision.image import Pixels
 from tensight.vision.matching import ImageMatches, match_features, verify
 

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 from tensight.backends import Device
 from tensight.collection.summary import Progress, Summary
+from tensight.geometry.find import check_options
+from tensight.geometry.models import FUNDAMENTAL
 from tensight.vision.features import default_ratio
-from tensight.vision.geometry.find import check_options
-from tensight.vision.geometry.models import FUNDAMENTAL
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 

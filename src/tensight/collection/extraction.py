@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight import kernel as k
+from tensight.algorithms.map.schedule import map_into
 from tensight.array import asarray, empty
 from tensight.backends import Device
 from tensight.collection.cameras import Camera
@@ -14,7 +15,6 @@ from tensight.collection.folder import Source
 from tensight.collection.pictures import Picture, decode
 from tensight.collection.recipe import Recipe
 from tensight.collection.summary import Skipped
-from tensight.ops.elementwise.schedule import map_into
 from tensight.vision.features import prepare
 from tensight.vision.sift.pipeline import sift
 

@@ -7,17 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight import kernel as k
+from tensight.algorithms.rounding import power_of_two, round_up
 from tensight.array import Array, empty, from_host, launch, replayed
 from tensight.backends import Device
 from tensight.collection.colmap import PairRow, pair_ids
 from tensight.collection.pairs import Pairs
 from tensight.collection.recipe import Settings
-from tensight.ops.match import PaddedMatches, match_sets
-from tensight.ops.rounding import power_of_two, round_up
-from tensight.ops.search.plan import Sets, pairs_at_once
-from tensight.vision.geometry.judge import PaddedGeometry
-from tensight.vision.geometry.models import FUNDAMENTAL
-from tensight.vision.geometry.search import search
+from tensight.geometry.models import FUNDAMENTAL
+from tensight.geometry.search import search
+from tensight.geometry.verify import PaddedGeometry
+from tensight.ops.neighbors.lower import Sets, pairs_at_once
+from tensight.ops.neighbors.match import PaddedMatches, match_sets
 
 FEWEST_INLIERS = 15
 """COLMAP's mapper ignores a pair with fewer."""

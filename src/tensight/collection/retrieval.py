@@ -13,8 +13,8 @@ from tensight.collection.folder import Source
 from tensight.collection.pictures import decode
 from tensight.collection.recipe import model_digest
 from tensight.collection.summary import Skipped
-from tensight.nn.vit import ViT
-from tensight.ops.nearest import nearest
+from tensight.models.vit import ViT
+from tensight.ops.neighbors.nearest import nearest
 
 _SIDE = 224
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tensight.algorithms.rounding import ceil_div
 from tensight.collection import folder as files
 from tensight.collection import pairs as pairings
 from tensight.collection.changes import Known, compare
-from tensight.collection.clerk import Clerk
 from tensight.collection.extraction import Extraction
 from tensight.collection.folder import Entry, Source
 from tensight.collection.matching import Matching
@@ -23,7 +23,7 @@ from tensight.collection.retrieval import Ranking, Signing
 from tensight.collection.runners import THREADS, Runner, ahead, threads
 from tensight.collection.store import Store
 from tensight.collection.summary import Progress, Skipped, Summary
-from tensight.ops.rounding import ceil_div
+from tensight.collection.writer import DatabaseWriter
 
 _BLOCK_BYTES = 96 << 20  # of descriptors, which must fit WebGPU's smallest binding
 _BLOCK_SIDE = 32
@@ -57,7 +57,10 @@ class Run:
             self._runner, self._progress = stack.enter_context(runner), progress
             db = stack.enter_context(open_database(self._output, self._recipe.settings, self._notes))
             self._readers = stack.enter_context(threads("tensight-read"))
-            self._store, self._clerk = Store(db, self._recipe.settings), stack.enter_context(Clerk(db))
+            self._store, self._clerk = (
+                Store(db, self._recipe.settings),
+                stack.enter_context(DatabaseWriter(db)),
+            )
             extracted = self._extract()
             stored = self._clerk.ask(self._store.photos)
             if not stored:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensight.collection import colmap, shelves
+from tensight.collection import archive, colmap
 from tensight.collection.cameras import Camera, groups
 from tensight.collection.changes import Changes, Known
 from tensight.collection.colmap import ID_LIMIT, PAIR_TABLES, PairRow, pair_ids
@@ -30,7 +30,7 @@ _RECORDS = {
     "camera_group TEXT",
     "tensight_signatures": f"{_OF_IMAGE}, model TEXT NOT NULL, data BLOB NOT NULL",
 }
-_PHOTO_TABLES = colmap.PHOTO_TABLES | _RECORDS | shelves.PHOTO_SHELF
+_PHOTO_TABLES = colmap.PHOTO_TABLES | _RECORDS | archive.PHOTO_SHELF
 _INDEXES = {
     # It tells which pairs are done without reading their matches.
     "tensight_pairs": "two_view_geometries(pair_id, rows)",
@@ -59,7 +59,7 @@ class Totals(NamedTuple):
 def create(db: sqlite3.Connection, settings: Settings) -> None:
     db.execute(f"PRAGMA user_version = {colmap.VERSION}")
     own = {"tensight": "format INTEGER NOT NULL, settings TEXT NOT NULL"}
-    for table, columns in (_PHOTO_TABLES | PAIR_TABLES | shelves.PAIR_SHELVES | own).items():
+    for table, columns in (_PHOTO_TABLES | PAIR_TABLES | archive.PAIR_SHELVES | own).items():
         db.execute(f"CREATE TABLE {table} ({columns})")
     for index, columns in colmap.UNIQUE_INDEXES.items():
         db.execute(f"CREATE UNIQUE INDEX {index} ON {columns}")
@@ -72,7 +72,7 @@ def copy_photos(db: sqlite3.Connection, schema: str) -> None:
     """Everything but the pairs, from an attached database. Its counters come too, so that no id is used again."""
     for table in (*_PHOTO_TABLES, "sqlite_sequence"):
         db.execute(f"DELETE FROM main.{table}")
-        db.execute(f"INSERT INTO main.{table} SELECT {shelves.columns_of(db, table)} FROM {schema}.{table}")
+        db.execute(f"INSERT INTO main.{table} SELECT {archive.columns_of(db, table)} FROM {schema}.{table}")
 
 
 class Store:
@@ -109,16 +109,16 @@ class Store:
         if changes.left or changes.returned:
             self._check_no_rigs()
         for image_id in changes.left:
-            shelves.put_away(db, image_id)
+            archive.put_away(db, image_id)
         if changes.left:
-            shelves.move_pairs(db, f"NOT ({shelves.PRESENT})", away=True)
+            archive.move_pairs(db, f"NOT ({archive.PRESENT})", away=True)
         for prefix in ("/", ""):  # by way of names that no photo has, since two may have swapped theirs
             names = ((prefix + entry.name, image_id) for image_id, entry in changes.renamed.items())
             db.executemany("UPDATE images SET name = ? WHERE image_id = ?", names)
         grouped = "SELECT camera_group, camera_id FROM images JOIN tensight_photos USING (image_id)"
         shared = {group: camera_id for group, camera_id in db.execute(grouped) if group is not None}
         for image_id, entry in changes.returned.items():
-            shelves.bring_back(db, image_id, entry.name, shared)
+            archive.bring_back(db, image_id, entry.name, shared)
         for image_id, entry in (changes.touched | changes.renamed | changes.returned).items():
             db.execute("UPDATE tensight_photos SET stamp = ? WHERE image_id = ?", (entry.stamp, image_id))
 
@@ -162,12 +162,12 @@ class Store:
 
     def choose(self, pairs: Pairs | None) -> int:
         """Show COLMAP only these pairs, or with None all, and shelve the rest. Returns how many are done."""
-        db, wanted = self._db, shelves.PRESENT if pairs is None else "pair_id IN temp.wanted"
+        db, wanted = self._db, archive.PRESENT if pairs is None else "pair_id IN temp.wanted"
         if pairs is not None:
             db.execute("CREATE TEMP TABLE wanted (pair_id INTEGER PRIMARY KEY)")
             db.executemany("INSERT INTO wanted VALUES (?)", zip(pair_ids(pairs).tolist()))
-        shelves.move_pairs(db, f"NOT ({wanted})", away=True)
-        shelves.move_pairs(db, wanted, away=False)
+        archive.move_pairs(db, f"NOT ({wanted})", away=True)
+        archive.move_pairs(db, wanted, away=False)
         return int(db.execute("SELECT count(*) FROM two_view_geometries").fetchone()[0])
 
     def block(self, pairs: Pairs) -> Block | None:

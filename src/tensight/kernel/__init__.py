@@ -1,9 +1,7 @@
 """The kernel language: Python functions traced into an IR and printed as CUDA C, WGSL or LLVM IR."""
 
-from tensight.kernel import team
+from tensight.kernel import subgroup
 from tensight.kernel.control import else_, every, if_, loop, position, target, var, while_
-from tensight.kernel.division import Divisor, divisor
-from tensight.kernel.elementary import decay, exp, exp2
 from tensight.kernel.ir import (
     DType,
     Target,
@@ -20,7 +18,7 @@ from tensight.kernel.ir import (
     register_type,
     u32,
 )
-from tensight.kernel.maths import (
+from tensight.kernel.math.basic import (
     add_up,
     atan2,
     bfloat_dot,
@@ -44,6 +42,8 @@ from tensight.kernel.maths import (
     sqrt,
     where,
 )
+from tensight.kernel.math.division import Divisor, divisor
+from tensight.kernel.math.elementary import decay, exp, exp2
 from tensight.kernel.memory import Ref, barrier, local, shared
 from tensight.kernel.tracer import Kernel, Variant, kernel
 from tensight.kernel.values import Operand, Value, Var
@@ -103,8 +103,8 @@ __all__ = [
     "rsqrt",
     "shared",
     "sqrt",
+    "subgroup",
     "target",
-    "team",
     "u32",
     "var",
     "where",

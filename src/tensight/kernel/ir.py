@@ -53,7 +53,7 @@ class Target(NamedTuple):
 
     kind: Literal["cpu", "cuda", "webgpu"]
     lanes: int
-    """Items that run in step: a vector on the CPU, a team on a GPU."""
+    """Items that run in step: a vector on the CPU, a subgroup on a GPU."""
     pair_dot: bool = False
     """Whether one instruction multiplies and adds pairs of 16-bit integers."""
     quad_dot: bool = False
@@ -139,7 +139,7 @@ class Function:
     target: Target
     block: tuple[int, int]
     """The shape of a GPU workgroup."""
-    team: bool
+    subgroup: bool
     padded: bool
     """Whether the grid's width may be rounded up to whole vectors or workgroups."""
 

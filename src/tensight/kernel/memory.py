@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from tensight.kernel import narrow
 from tensight.kernel.ir import Access, DType, Memory, Op, bool_, f16, i32, is_bfloat16, register_type
+from tensight.kernel.math import narrow
 from tensight.kernel.values import Operand, Value, convert, emit, tracing
 
 
@@ -101,7 +101,7 @@ class Ref:
         self._write("store", Access(self.memory, streamed=True), index, [value])
 
     def store_packed(self, index: Operand, value: Value, mask: Value) -> None:
-        """The CPU's form of `team.pack`."""
+        """The CPU's form of `subgroup.pack`."""
         self.memory.written = True
         emit("store_packed", value.dtype, self._index(index), value.op, mask.op, attr=Access(self.memory))
 

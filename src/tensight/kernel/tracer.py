@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensight.kernel.codegen.uniformity import has_barrier
 from tensight.kernel.ir import DType, Function, Memory, Op, Target, Word, f32, i32
 from tensight.kernel.memory import Ref
-from tensight.kernel.uniformity import has_barrier
 from tensight.kernel.values import Trace, Value, tracing
 
-TEAMS_PER_WORKGROUP = 4
+SUBGROUPS_PER_WORKGROUP = 4
 
 
 class Variant(NamedTuple):
@@ -33,7 +33,7 @@ class Kernel:
 
     function: Callable[..., None]
     block: tuple[int, int]
-    team: bool
+    subgroup: bool
     padded: bool
     vectors: float = 1
 
@@ -67,10 +67,10 @@ class Kernel:
         finally:
             tracing.reset(token)
         block = self.block
-        if self.team:
+        if self.subgroup:
             alone = any(memory.space == "shared" for memory in trace.scratch)
             alone = alone or (target.kind == "webgpu" and has_barrier(trace.body))
-            block = (target.lanes, 1 if alone else TEAMS_PER_WORKGROUP)
+            block = (target.lanes, 1 if alone else SUBGROUPS_PER_WORKGROUP)
         return Function(
             name=self.function.__name__.strip("_"),
             parameters=tuple(parameters),
@@ -79,22 +79,22 @@ class Kernel:
             index_type=variant.index_type,
             target=target,
             block=block,
-            team=self.team,
-            padded=self.padded or self.team,
+            subgroup=self.subgroup,
+            padded=self.padded or self.subgroup,
         )
 
 
 def kernel(
-    *, block: tuple[int, int] = (128, 1), team: bool = False, padded: bool = False, vectors: float = 1
+    *, block: tuple[int, int] = (128, 1), subgroup: bool = False, padded: bool = False, vectors: float = 1
 ) -> Callable[[Callable[..., None]], Kernel]:
     """Make a function a kernel.
 
     Args:
         block: The shape of a GPU workgroup.
-        team: Launch it with a number of teams. x is then the lane and y the team.
+        subgroup: Launch it with a number of subgroups. x is then the lane and y the subgroup.
         padded: The kernel tolerates items past the grid's width, up to a whole workgroup or vector. The CPU
             then needs no second, masked copy of it.
         vectors: How many of its vectors AVX-512 runs in step, as one. That fills registers with narrow elements,
             and overlaps long chains of arithmetic. Half of one holds as many 64-bit elements as a register.
     """
-    return lambda function: Kernel(function, block, team, padded, vectors)
+    return lambda function: Kernel(function, block, subgroup, padded, vectors)

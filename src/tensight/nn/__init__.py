@@ -1,5 +1,8 @@
 """Neural networks for inference: layers, Vision Transformers and their weights."""
 
+from typing import TYPE_CHECKING, Any
+
+from tensight import locks
 from tensight.nn.convolution import Conv2d
 from tensight.nn.dense import Dense
 from tensight.nn.layers import (
@@ -16,8 +19,10 @@ from tensight.nn.layers import (
     Tanh,
 )
 from tensight.nn.sequential import Sequential
-from tensight.nn.vit import ViT, ViTOutput
 from tensight.nn.weights import Weights, load_weights
+
+if TYPE_CHECKING:
+    from tensight.models.vit import ViT, ViTOutput
 
 __all__ = [
     "GELU",
@@ -39,3 +44,10 @@ __all__ = [
     "Weights",
     "load_weights",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Users find the models here, but they are built from this package, so it loads them only when asked."""
+    if name not in ("ViT", "ViTOutput"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(locks.imported("tensight.models.vit"), name)

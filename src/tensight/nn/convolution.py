@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensight import kernel as k
+from tensight.algorithms.windows import Images, Layout, Padding, PerAxis, as_images, check_window, per_axis
 from tensight.array import Array, from_host
 from tensight.backends import Device
 from tensight.kernel import DType
 from tensight.nn.constant import prepared
 from tensight.nn.layers import Activation, BatchNorm2d, Layer, MaxPool2d, ReLU
-from tensight.ops.conv import Convolution, Ending, Filters, Method, choose, convolve, pack, result_of
-from tensight.ops.windows import Images, Layout, Padding, PerAxis, as_images, check_window, per_axis
+from tensight.ops.conv import ConvEpilogue, Convolution, Filters, Method, choose, convolve, pack, result_of
 
 _HALVING = check_window("MaxPool2d", 2, 2, 2)
 
@@ -35,14 +35,14 @@ class Conv2d(Layer):
         (self._groups,) = per_axis("Conv2d", "groups", groups, 1)
         if outputs % self._groups:
             raise ValueError(f"Conv2d: groups must divide the {outputs} outputs, not {groups}")
-        self._ending = Ending()
+        self._epilogue = ConvEpilogue()
         self._packed: dict[tuple[Device, DType, Method], Filters] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_packed": {}}  # a copy or a pickle packs for itself
 
     def joined(self, following: Layer) -> Layer | None:
-        both, (activation, pools) = copy.copy(self), self._ending
+        both, (activation, pools) = copy.copy(self), self._epilogue
         if isinstance(following, BatchNorm2d) and not (activation or pools):
             scale, shift = following.scale.host, following.shift.host
             if len(scale) != len(self._weight):
@@ -51,9 +51,9 @@ class Conv2d(Layer):
             both._bias = shift if self._bias is None else shift + self._bias * scale
         # A ReLU gives the same before a maximum as after it.
         elif isinstance(following, ReLU if pools else Activation) and not activation:
-            both._ending = Ending(following.name, pools)
+            both._epilogue = ConvEpilogue(following.name, pools)
         elif isinstance(following, MaxPool2d) and following.window == _HALVING and not pools:
-            both._ending = Ending(activation, True)
+            both._epilogue = ConvEpilogue(activation, True)
         else:
             return None
         return both
@@ -67,18 +67,18 @@ class Conv2d(Layer):
         if images.channels != channels * self._groups:
             raise ValueError(f"it takes {channels * self._groups} channels, not {images.channels} ({layout})")
         axes = self._window.over("Conv2d", images.lengths)
-        if self._ending.pool:
+        if self._epilogue.pool:
             _HALVING.over("MaxPool2d", [axis.outputs for axis in axes])
-        return result_of(images, self._window, outputs, self._ending).shape
+        return result_of(images, self._window, outputs, self._epilogue).shape
 
     def planned(self, like: Array, images: Images, following: Method | None) -> Convolution:
         """For images with the device and dtype of `like`."""
         sizes = len(self._weight), self._groups
         method = choose(
-            like.device, like.dtype, images, self._window, *sizes, self._ending, following, is_kept=True
+            like.device, like.dtype, images, self._window, *sizes, self._epilogue, following, is_kept=True
         )
         return Convolution(
-            self._filters(like.device.physical, like.dtype, method), self._window, self._ending
+            self._filters(like.device.physical, like.dtype, method), self._window, self._epilogue
         )
 
     def _filters(self, device: Device, dtype: DType, method: Method) -> Filters:

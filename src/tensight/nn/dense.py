@@ -4,18 +4,20 @@ import copy
 from functools import cached_property
 from typing import Any
 
+from tensight.algorithms.copy import contiguous
+from tensight.algorithms.epilogue import Epilogue
+from tensight.algorithms.split_float import Planes
+from tensight.algorithms.views import reshaped
+from tensight.algorithms.windows import Layout
 from tensight.array import Array
 from tensight.backends import Device
 from tensight.nn.constant import Constant, prepared
 from tensight.nn.convolution import Conv2d
 from tensight.nn.layers import Activation, Layer
-from tensight.ops.copy import contiguous
-from tensight.ops.matmul import product
-from tensight.ops.products import split
-from tensight.ops.products.form import Epilogue, Product
-from tensight.ops.products.planes import Planes
-from tensight.ops.shapes import broadcast_to, reshaped
-from tensight.ops.windows import Layout
+from tensight.ops.matmul.api import product
+from tensight.ops.matmul.kernels import cuda_split
+from tensight.ops.matmul.problem import Product
+from tensight.ops.shape.views import broadcast_to
 
 _MANY_VECTORS = 16
 
@@ -58,12 +60,12 @@ class Dense(Layer):
             return out if residual is None else out + residual
         weight, bias = self._weight.like(x), None if self._bias is None else self._bias.like(x)
         activation, form = self._activation.name if self._activation else None, Product(x, weight, 0, 1)
-        if split.kept_wins(form):
+        if cuda_split.kept_wins(form):
             epilogue = Epilogue(
                 bias, None if residual is None else contiguous(broadcast_to(residual, shape)), activation
             )
-            planes = prepared(self._split, weight.device, weight.device, lambda: split.to_keep(weight))
-            return split.multiply(form, epilogue, planes)
+            planes = prepared(self._split, weight.device, weight.device, lambda: cuda_split.to_keep(weight))
+            return cuda_split.multiply(form, epilogue, planes)
         return product(x, weight.T, bias, residual, activation)
 
     @cached_property

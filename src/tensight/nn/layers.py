@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight import kernel as k
+from tensight.algorithms.epilogue import Epilogue, apply_epilogue
+from tensight.algorithms.views import reshaped
+from tensight.algorithms.windows import Layout, Padding, PerAxis, as_images, check_window
 from tensight.array import Array, asarray
 from tensight.nn.constant import Constant, unrecorded
-from tensight.ops import pool
-from tensight.ops.elementwise.functions import fuse
-from tensight.ops.products.form import Epilogue, finish
-from tensight.ops.rows import softmax
-from tensight.ops.shapes import reshaped
-from tensight.ops.windows import Layout, Padding, PerAxis, as_images, check_window
+from tensight.ops.elementwise.api import fuse
+from tensight.ops.pool import api as pool
+from tensight.ops.reduction.normalization import softmax
 
 
 class Layer:
@@ -43,7 +43,7 @@ class Activation(Layer):
     name: ClassVar[str]
 
     def apply(self, x: Array, layout: Layout) -> Array:
-        return finish(x, Epilogue(activation=self.name), x.dtype)
+        return apply_epilogue(x, Epilogue(activation=self.name), x.dtype)
 
 
 class ReLU(Activation):

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight.algorithms.copy import copy
+from tensight.algorithms.windows import Layout, as_images
 from tensight.array import Array, operands, replayed
 from tensight.nn.convolution import Conv2d, apply_all
 from tensight.nn.layers import Layer
-from tensight.ops.copy import copy
-from tensight.ops.windows import Layout, as_images
 
 
 class _Function(Layer):

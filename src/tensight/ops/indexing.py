@@ -8,13 +8,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
+from tensight.algorithms.compact import select, tally
+from tensight.algorithms.copy import Lookup, contiguous, copy, copy_into, fill, gather
+from tensight.algorithms.views import broadcast, reshaped
 from tensight.array import Array, empty, fetched, from_host, operands, replayed, shortcut
 from tensight.array.launching import recording
 from tensight.array.operators import operations, registered
-from tensight.ops.compaction import select, tally
-from tensight.ops.copy import Lookup, contiguous, copy, copy_into, fill, gather
-from tensight.ops.elementwise.functions import apply
-from tensight.ops.shapes import broadcast, reshaped
+from tensight.ops.elementwise.api import apply
 
 _MODES = ("raise", "wrap", "clip")
 _MOST_PADDING = 4  # times its size that the memory under `x[mask]` may be
@@ -208,7 +208,7 @@ def _may_overlap(a: Array, b: Array) -> bool:
         return a.buffer is b.buffer or not any(x.buffer.handle is None and x.buffer.owner for x in (a, b))
     if not a.device.addressed:
         return a.buffer is b.buffer
-    (a_low, a_high), (b_low, b_high) = ([x.buffer.handle + edge for edge in x.window[2:]] for x in (a, b))
+    (a_low, a_high), (b_low, b_high) = ([x.buffer.handle + edge for edge in x.byte_range[2:]] for x in (a, b))
     return bool(a_low < b_high and b_low < a_high)
 
 

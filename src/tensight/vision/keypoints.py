@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tensight import kernel as k
+from tensight.algorithms.copy import join, take_rows
+from tensight.algorithms.radix_select import largest
 from tensight.array import Array, empty, from_host, replayed
 from tensight.backends import Device
-from tensight.ops.copy import join, take_rows
-from tensight.ops.largest import largest
 
 
 class Features(NamedTuple):

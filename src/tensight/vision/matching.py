@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from tensight.array import on
 from tensight.backends import Device
-from tensight.ops.match import match
+from tensight.geometry.find import check_options, find_model
+from tensight.geometry.models import MODELS
+from tensight.ops.neighbors.match import match
 from tensight.vision.features import Extractor, Features, check_limit, default_ratio, extract
-from tensight.vision.geometry.find import check_options, find_model
-from tensight.vision.geometry.models import MODELS
 from tensight.vision.image import ImageLike, as_mask, as_pixels
 
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensight import kernel as k
+from tensight.algorithms.copy import contiguous
+from tensight.algorithms.rounding import round_up
 from tensight.array import Array, empty, launch, replayed
-from tensight.ops.copy import contiguous
-from tensight.ops.rounding import round_up
 
 _LUMA = (0.299, 0.587, 0.114)
 _WHITE = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535}

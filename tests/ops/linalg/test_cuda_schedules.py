@@ -9,16 +9,16 @@ import scipy.linalg
 import tensight as ts
 from tensight import kernel as k
 from tensight.array import launch
-from tensight.ops.linalg import cusolver, small
+from tensight.ops.linalg.kernels import cuda_cusolver, small_matrices
 
 
-@k.kernel(team=True)
+@k.kernel(subgroup=True)
 def _by_twins(a, out, *, size):
-    lane, team = k.position()
-    item = team * k.target().lanes + lane
+    lane, subgroup = k.position()
+    item = subgroup * k.target().lanes + lane
     matrix = [a.load_wide((item // 2 * size + row) * size, size) for row in range(size)]
-    found = small.svd(matrix, twins=True)
-    inverse = small.solve(matrix, small.identity(size, a.dtype), twins=True).x
+    found = small_matrices.svd(matrix, twins=True)
+    inverse = small_matrices.solve(matrix, small_matrices.identity(size, a.dtype), twins=True).x
     scaled = [[entry * value for entry, value in zip(row, found.values, strict=True)] for row in found.u]
     out.store_wide(item * 3 * size * size, list(chain(*scaled, *found.vt, *inverse)))
 
@@ -42,12 +42,12 @@ def test_rows_are_put_where_the_library_s_pivots_say(monkeypatch):
     def substitute(factors, columns):
         columns[...] = scipy.linalg.lu_solve((factors.T, np.arange(len(factors))), columns.T).T
 
-    monkeypatch.setattr(cusolver, "_factorise", factorise)
-    monkeypatch.setattr(cusolver, "_substitute", substitute)
+    monkeypatch.setattr(cuda_cusolver, "_factorise", factorise)
+    monkeypatch.setattr(cuda_cusolver, "_substitute", substitute)
     rng = np.random.default_rng(0)
     a, b = rng.standard_normal((2, 37, 37)), rng.standard_normal((2, 37, 6))[..., ::-2]
     for right, expected in (None, np.linalg.inv(a)), (ts.asarray(b), np.linalg.solve(a, b)):
         x, failed = np.zeros(expected.shape), np.ones(2, bool)
-        cusolver.solve(ts.asarray(a), right, ts.asarray(x), ts.asarray(failed))
+        cuda_cusolver.solve(ts.asarray(a), right, ts.asarray(x), ts.asarray(failed))
         np.testing.assert_allclose(x, expected, atol=1e-11)
         assert not failed.any()

@@ -5,7 +5,7 @@ import pytest
 
 import tensight as ts
 from support.offline import CompileForCuda
-from tensight.ops.linalg import blocked
+from tensight.ops.linalg.kernels import gpu_blocked_lu
 
 
 @pytest.mark.exhaustive
@@ -19,7 +19,7 @@ def test_every_kernel_compiles_as_cuda(monkeypatch):
         ts.linalg.solve_ex(a, ts.asarray(np.zeros((shape[0], 9), dtype), device=device))
         ts.linalg.det(a)
     ts.linalg.svd_ex(ts.asarray(np.zeros((300, 3), "f4"), device=device))
-    monkeypatch.setitem(blocked.LARGEST, "cuda", 66)
+    monkeypatch.setitem(gpu_blocked_lu.LARGEST, "cuda", 66)
     for size in 65, 67:
         ts.linalg.inv_ex(ts.asarray(np.zeros((size, size), "f4"), device=device))
     names = {cubin.name.removesuffix("_kernel") for cubin in device.built}

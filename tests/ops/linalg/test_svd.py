@@ -6,7 +6,7 @@ import scipy.linalg  # unlike NumPy, it keeps float32 in float32
 
 import tensight as ts
 from tensight.backends import get_device
-from tensight.ops.linalg.eigenvectors import svd_by_eigenvectors, svd_by_refinement
+from tensight.ops.linalg.kernels.library_eigenvectors import svd_by_eigenvectors, svd_by_refinement
 
 
 def svd(device, a, **options):

@@ -6,7 +6,8 @@ from scipy.linalg import get_lapack_funcs  # unlike NumPy, it keeps float32 in f
 
 import tensight as ts
 from tensight.backends import get_device
-from tensight.ops.linalg import LinAlgError, blocked, strips
+from tensight.ops.linalg import LinAlgError
+from tensight.ops.linalg.kernels import cpu_blocked_lu, gpu_blocked_lu
 
 SIZES = [
     (1, "f4"),
@@ -102,7 +103,7 @@ def test_large_matrices_are_solved_in_blocks(device, count, size, dtype):
 
 @pytest.mark.parametrize("together", [2, 99])
 def test_a_launch_may_factorise_any_number_of_strips(device, monkeypatch, together):
-    monkeypatch.setattr(blocked, "_strips_a_launch", lambda *_: together)
+    monkeypatch.setattr(gpu_blocked_lu, "_strips_a_launch", lambda *_: together)
     a = np.random.default_rng(0).standard_normal((together % 7 + 2, 71, 71), "f4") / 5
     check(a, run(ts.linalg.inv, device, a), identities(a))
     np.testing.assert_allclose(run(ts.linalg.det, device, a), np.linalg.det(a), rtol=1e-3)
@@ -116,8 +117,8 @@ def test_the_tallest_strips_on_cuda(cupy, size, dtype):
 
 
 def test_the_largest_matrices_go_to_a_library(device, monkeypatch):
-    monkeypatch.setattr(blocked, "LARGEST", dict.fromkeys(blocked.LARGEST, 66))
-    monkeypatch.setattr(strips, "LARGEST", 66)
+    monkeypatch.setattr(gpu_blocked_lu, "LARGEST", dict.fromkeys(gpu_blocked_lu.LARGEST, 66))
+    monkeypatch.setattr(cpu_blocked_lu, "LARGEST", 66)
     a = np.random.default_rng(0).standard_normal((3, 67, 67), "f4") / 5
     check(a, run(ts.linalg.inv, device, a), identities(a))
     np.testing.assert_allclose(run(ts.linalg.det, device, a), np.linalg.det(a), rtol=1e-3)
@@ -237,7 +238,7 @@ def test_views_give_what_their_copies_give(device):
 
 def test_a_batch_longer_than_a_binding_is_done_in_parts(minimal_webgpu, monkeypatch):
     a = np.random.default_rng(0).standard_normal((2001, 3, 3), "f4")
-    monkeypatch.setattr(minimal_webgpu, "window_limit", 10_000)
+    monkeypatch.setattr(minimal_webgpu, "binding_limit", 10_000)
     check(a, run(ts.linalg.inv, minimal_webgpu, a), identities(a))
     u, values, vt = run(ts.linalg.svd, minimal_webgpu, a)
     np.testing.assert_allclose(u * values[:, None] @ vt, a, atol=1e-5)

@@ -13,12 +13,21 @@ import numpy as np
 from tensight import locks
 from tensight.backends.cpu.compiler import Native, host, load
 from tensight.backends.cpu.threads import Header, Threads, thread_count
-from tensight.backends.device import Allocator, Buffer, Bytes, Dense, Device, Layout, Step, address_of
+from tensight.backends.device import (
+    Allocator,
+    ArraySpec,
+    Buffer,
+    Bytes,
+    Device,
+    Step,
+    StridedLayout,
+    address_of,
+)
 from tensight.backends.pool import Pool, size_class
 from tensight.backends.slots import append_slots
 from tensight.kernel import Kernel, Target, Variant
+from tensight.kernel.codegen.llvm import print_llvm
 from tensight.kernel.ir import Op
-from tensight.kernel.print_llvm import print_llvm
 
 _CACHE_LINE = 64
 _IDLE_LIMIT = 1 << 30
@@ -77,7 +86,7 @@ class CpuDevice(Device):
         lanes = function.target.lanes
         return _Code(load(print_llvm(function)), _work(function.body) * lanes // self.target.lanes, lanes)
 
-    def allocator(self, nbytes: int, like: Dense | None = None) -> Allocator:
+    def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:
         if like is None or not 0 < nbytes <= _SMALL_RESULT:
             return partial(self._pool.take, size_class(nbytes)), attrgetter("block.memory.address")
         # A small result is a NumPy array from the start, which is quicker to make and to hand over.
@@ -94,7 +103,7 @@ class CpuDevice(Device):
     def download(self, handle: int, data: Bytes) -> None:
         ctypes.memmove(data.ctypes.data, handle, data.nbytes)
 
-    def view(self, handle: int, layout: Layout, owner: object = None, read_only: bool = False) -> Any:
+    def view(self, handle: int, layout: StridedLayout, owner: object = None, read_only: bool = False) -> Any:
         dtype, shape, strides = layout
         is_named = dtype.kind != "V"  # NumPy's interface has no name for bfloat16
         holder = _Holder()

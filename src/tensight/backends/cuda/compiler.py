@@ -8,7 +8,7 @@ from tensight.backends.cuda import triton
 from tensight.backends.device import DeviceError, TritonKernel
 from tensight.kernel import Kernel, Target, Variant
 from tensight.kernel.cache import cached
-from tensight.kernel.print_cuda import print_cuda
+from tensight.kernel.codegen.cuda import print_cuda
 
 TARGET = Target("cuda", 32)
 _OLDEST_IN_CUDA_12 = 50

@@ -17,14 +17,14 @@ from tensight.backends.cuda.launches import Launches
 from tensight.backends.cuda.toolchain import find_toolchain
 from tensight.backends.device import (
     Allocator,
+    ArraySpec,
     Buffer,
     Bytes,
-    Dense,
     Device,
     DeviceError,
-    Layout,
     LibraryCall,
     Step,
+    StridedLayout,
     TritonKernel,
     address_of,
 )
@@ -35,7 +35,7 @@ _STAGED_BYTES = 1 << 16
 _MOST_DIRECT_BYTES = 1 << 10
 
 
-class _Guard:
+class _OnRelease:
     """Calls `release` before it lets go of `owner`."""
 
     __slots__ = ("_release", "owner")
@@ -144,10 +144,10 @@ class CudaDevice(Device):
 
     def on_loan(self, buffer: Buffer) -> object:
         self._wait_for(lender := cast(CudaDevice, buffer.device))
-        return _Guard(lambda: lender._wait_for(self), buffer)
+        return _OnRelease(lambda: lender._wait_for(self), buffer)
 
     def held_until_idle(self, owner: object) -> object:
-        return _Guard(self._finish_stream, owner)
+        return _OnRelease(self._finish_stream, owner)
 
     def _finish_stream(self) -> None:
         self._current(self._runtime.streamSynchronize, self.stream())
@@ -165,7 +165,7 @@ class CudaDevice(Device):
     def scratch_bytes(self, code: Code) -> int:
         return code.cubin.scratch_bytes
 
-    def allocator(self, nbytes: int, like: Dense | None = None) -> Allocator:
+    def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:
         take = partial(self._cuda.alloc, nbytes or 1)
         return take if self._is_alone else partial(self._current, take), attrgetter("ptr")
 
@@ -203,7 +203,7 @@ class CudaDevice(Device):
         # The host's side may be pinned memory, which the copy would otherwise use after we return.
         self._runtime.streamSynchronize(stream)
 
-    def view(self, handle: int, layout: Layout, owner: object = None, read_only: bool = False) -> Any:
+    def view(self, handle: int, layout: StridedLayout, owner: object = None, read_only: bool = False) -> Any:
         import cupy
 
         size = sum(

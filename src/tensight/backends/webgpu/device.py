@@ -11,7 +11,7 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from tensight.backends.device import Allocator, Buffer, Bytes, Dense, Device, DeviceError, Step
+from tensight.backends.device import Allocator, ArraySpec, Buffer, Bytes, Device, DeviceError, Step
 from tensight.backends.interrupts import uninterrupted
 from tensight.backends.pool import Pool, size_class
 from tensight.backends.webgpu.access import Access, fork_guard, is_loss
@@ -50,7 +50,7 @@ class WebGpuDevice(Device):
         granted = adapter.limits | self._limits
         self.buffer_limit = granted["max-buffer-size"] // ALIGNMENT * ALIGNMENT
         # A window starts on a boundary and ends on a vector, and its elements are indexed in 32 bits.
-        self.window_limit = min(granted["max-storage-buffer-binding-size"], 2**31 - 2**20) - 2 * ALIGNMENT
+        self.binding_limit = min(granted["max-storage-buffer-binding-size"], 2**31 - 2**20) - 2 * ALIGNMENT
         self.software = adapter.info["adapter_type"] == "CPU"
         self.parallelism = 16 if self.software else 4096
         if self.software:
@@ -115,7 +115,7 @@ class WebGpuDevice(Device):
         limit = f"; its max-buffer-size limit is {self.buffer_limit:,}" * (nbytes > self.buffer_limit)
         return MemoryError(f"{super().out_of_memory(nbytes)}{limit}")
 
-    def allocator(self, nbytes: int, like: Dense | None = None) -> Allocator:
+    def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:
         size = max(nbytes, min(size_class(nbytes), self.buffer_limit))
         return partial(self._pool.take, size), lambda lease: Place(lease.block)
 

@@ -4,12 +4,12 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
-from tensight.backends.device import Step, Window
+from tensight.backends.device import BufferRange, Step
 from tensight.backends.pool import Block
 from tensight.backends.slots import number_bits
 from tensight.backends.webgpu.queue import Queue
+from tensight.kernel.codegen.wgsl import print_wgsl
 from tensight.kernel.ir import Function, Memory, Op
-from tensight.kernel.print_wgsl import print_wgsl
 
 ALIGNMENT = 256  # of a binding's start, on any adapter
 _MOST_GROUPS = 65535
@@ -70,7 +70,7 @@ class _Dispatch(NamedTuple):
     work: int
     numbers: tuple[int, int]
     """The offset and size of its part of the uniform buffer."""
-    windows: list[Window]
+    windows: list[BufferRange]
     bindings: dict[tuple[tuple[int, int], ...], tuple[Any, Any]]
     """Pipelines and bind groups, by the places that they were made for."""
 
@@ -83,10 +83,10 @@ class Dispatches:
         self._dispatches: list[_Dispatch] = []
         numbers = array("i")
         for shader, (width, height), args, work in steps:
-            start, windows = len(numbers), list[Window]()
+            start, windows = len(numbers), list[BufferRange]()
             numbers.extend((width, height))
             for arg, parameter in zip(args, shader.function.parameters, strict=True):
-                if not isinstance(arg, Window):
+                if not isinstance(arg, BufferRange):
                     numbers.append(number_bits(arg))
                     continue
                 numbers.append(

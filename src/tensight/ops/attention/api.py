@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from tensight import kernel
+from tensight.algorithms.copy import copy, fill
+from tensight.algorithms.views import broadcast
 from tensight.array import Array, empty, operands, replayed, shortcut
 from tensight.array.dtypes import result_type
-from tensight.ops.attention import by_channels, by_lanes, by_tiles, tensor
+from tensight.ops.attention.kernels import any_by_lanes, cuda_tensor, gpu_few_keys, gpu_tiled
+from tensight.ops.attention.kernels.softmax import split_scale
 from tensight.ops.attention.problem import Problem
-from tensight.ops.attention.softmax import split_scale
-from tensight.ops.copy import copy, fill
-from tensight.ops.shapes import broadcast
 
 MAX_HEAD = 256
 
@@ -107,10 +107,10 @@ def _schedule(result: Array, queries: int, keys: int, scale: float) -> Callable[
     is_quick = bool(device.tensor_cores) and dtype.itemsize == 2
     few_keys = (8 if is_quick else 32) if queries <= device.parallelism else (1 if is_quick else 4)
     if (device.target.is_gpu and keys <= few_keys) or split_scale(scale)[1]:
-        return by_channels.attend
+        return gpu_few_keys.attend
     if dtype != kernel.f64 and device.tensor_cores:
-        return tensor.attend
-    return by_tiles.attend if dtype != kernel.f64 and device.target.is_gpu else by_lanes.attend
+        return cuda_tensor.attend
+    return gpu_tiled.attend if dtype != kernel.f64 and device.target.is_gpu else any_by_lanes.attend
 
 
 @replayed
@@ -164,7 +164,7 @@ def attend(
     scale = 1 / math.sqrt(head) if scale is None else scale
     schedule = _schedule(result, math.prod(batch) * count, length, scale)
     # A GPU's fast kernels flag results that overflow, or that a masked NaN spoils. Sums of float16 cannot overflow.
-    flags = schedule is tensor.attend or (device.target.is_gpu and schedule is not by_channels.attend)
+    flags = schedule is cuda_tensor.attend or (device.target.is_gpu and schedule is not gpu_few_keys.attend)
     needs_care = flags and (mask is not None or causal or dtype != kernel.f16)
     doubts = empty((*batch, count, 1), kernel.i32, device) if needs_care else None
     arrays = [result if heads is None else _as_heads(result, heads), q, k, v, mask, doubts]
@@ -176,5 +176,5 @@ def attend(
     )
     schedule(problem, scale, causal)
     if needs_care:
-        by_channels.attend(problem, scale, causal)
+        gpu_few_keys.attend(problem, scale, causal)
     return result

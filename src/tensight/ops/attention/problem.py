@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tensight.algorithms.axes import Axis, merged
+from tensight.algorithms.copy import copy_into
+from tensight.algorithms.rounding import round_up
+from tensight.algorithms.views import broadcast
 from tensight.array import Array, empty
 from tensight.kernel import DType
-from tensight.ops.copy import copy_into
-from tensight.ops.elementwise.schedule import Axis, merged
-from tensight.ops.rounding import round_up
-from tensight.ops.shapes import broadcast
 
 LEVELS = 3
 """Batch axes that one launch walks."""
@@ -71,8 +71,8 @@ def launches(arrays: Sequence[Array | None]) -> Iterator[list[Any]]:
 
 
 def _bindable(views: list[Any]) -> Iterator[list[Any]]:
-    shape, limit = views[0].shape[:LEVELS], views[0].device.window_limit
-    if max(shape) == 1 or all(x is None or x.window.high - x.window.low <= limit for x in views):
+    shape, limit = views[0].shape[:LEVELS], views[0].device.binding_limit
+    if max(shape) == 1 or all(x is None or x.byte_range.high - x.byte_range.low <= limit for x in views):
         yield views
         return
     axis = next(number for number, size in enumerate(shape) if size > 1)

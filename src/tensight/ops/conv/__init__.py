@@ -4,8 +4,18 @@
 `convolve`, which can also pool, and takes several layers in a row.
 """
 
-from tensight.ops.conv.job import Ending
-from tensight.ops.conv.operation import conv2d
-from tensight.ops.conv.plan import Convolution, Filters, Method, choose, convolve, pack, result_of
+from tensight.ops.conv.api import conv2d
+from tensight.ops.conv.lower import Convolution, Filters, Method, choose, convolve, pack, result_of
+from tensight.ops.conv.problem import ConvEpilogue
 
-__all__ = ["Convolution", "Ending", "Filters", "Method", "choose", "conv2d", "convolve", "pack", "result_of"]
+__all__ = [
+    "ConvEpilogue",
+    "Convolution",
+    "Filters",
+    "Method",
+    "choose",
+    "conv2d",
+    "convolve",
+    "pack",
+    "result_of",
+]

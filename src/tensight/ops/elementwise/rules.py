@@ -5,25 +5,15 @@ Arguments arrive converted to the types that NumPy computes in, with bools as in
 
 import math
 import operator
-from collections.abc import Callable
 
 from tensight import kernel as k
-from tensight.kernel import elementary, trigonometry
-from tensight.ops.activations import gelu
-
-Rule = Callable[..., k.Value]
-
-
-def _is_float(x: k.Value) -> bool:
-    return x.dtype.kind == "f"
-
-
-def is_nan(x: k.Value) -> k.Value:
-    return k.is_nan(x) if _is_float(x) else k.constant(False, k.bool_)
+from tensight.algorithms.epilogue import gelu
+from tensight.algorithms.predicates import Rule, comparison, is_float, is_nan, truth
+from tensight.kernel.math import elementary, trigonometry
 
 
 def _is_finite(x: k.Value) -> k.Value:
-    return k.is_finite(x) if _is_float(x) else k.constant(True, k.bool_)
+    return k.is_finite(x) if is_float(x) else k.constant(True, k.bool_)
 
 
 def _wrapping(operation: Rule) -> Rule:
@@ -37,19 +27,8 @@ def _wrapping(operation: Rule) -> Rule:
     return rule
 
 
-def _comparison(operation: Rule) -> Rule:
-    def rule(a: k.Value, b: k.Value) -> k.Value:
-        return operation(a, b) & ~is_nan(a) & ~is_nan(b) if k.target().kind == "webgpu" else operation(a, b)
-
-    return rule
-
-
-_equal, _less = _comparison(operator.eq), _comparison(operator.lt)
+_equal, _less = comparison(operator.eq), comparison(operator.lt)
 _negative = _wrapping(operator.neg)
-
-
-def truth(x: k.Value) -> k.Value:
-    return x if x.dtype == k.bool_ else ~_equal(x, k.constant(0, x.dtype))
 
 
 def _divide(a: k.Value, b: k.Value) -> k.Value:
@@ -75,7 +54,7 @@ def _truncated_quotient(a: k.Value, b: k.Value) -> k.Value:
 
 def _divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
     """Python's: the remainder has the divisor's sign."""
-    if _is_float(a):
+    if is_float(a):
         rest = elementary.fmod(a, b)
         whole = k.rint((a - rest) / b)
     else:
@@ -84,7 +63,7 @@ def _divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
         rest, whole = a - whole * safe, k.where(b == 0, 0, k.where(b == -1, _negative(a), whole))
     borrow = (rest != 0) & ((rest < 0) ^ (b < 0)) & ~is_nan(rest)
     whole, rest = k.where(borrow, whole - 1, whole), k.where(borrow, rest + b, rest)
-    if not _is_float(a):
+    if not is_float(a):
         return whole, rest
     integer, _, _ = elementary.format_of(a)
     whole = elementary.copysign(whole, (a.bits(integer) ^ b.bits(integer)).bits(a.dtype))  # for a zero's sake
@@ -92,7 +71,7 @@ def _divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
 
 
 def _power(a: k.Value, b: k.Value) -> k.Value:
-    if _is_float(a):
+    if is_float(a):
         return elementary.power(a, b)
     # A negative exponent gives the whole part of the true power.
     return k.where(b < 0, k.where(abs(a) == 1, k.where(b & 1 == 1, a, 1), 0), elementary.whole_power(a, b))
@@ -105,7 +84,7 @@ def _shift(a: k.Value, b: k.Value, *, left: bool) -> k.Value:
 
 
 def _minimum(a: k.Value, b: k.Value) -> k.Value:
-    return -k.maximum_or_nan(-a, -b) if _is_float(a) else k.minimum(a, b)
+    return -k.maximum_or_nan(-a, -b) if is_float(a) else k.minimum(a, b)
 
 
 def _rint(x: k.Value) -> k.Value:
@@ -119,7 +98,7 @@ def _rint(x: k.Value) -> k.Value:
 
 
 def _rounding(operation: Rule) -> Rule:
-    return lambda x: operation(x) if _is_float(x) else x
+    return lambda x: operation(x) if is_float(x) else x
 
 
 def _whole_part(like: k.Value, x: k.Value) -> k.Value:
@@ -151,20 +130,18 @@ RULES: dict[str, Rule] = {
     "power": _power,
     "negative": _negative,
     "positive": lambda x: x,
-    "absolute": lambda x: abs(x) if _is_float(x) else k.where(x < 0, _negative(x), x),
+    "absolute": lambda x: abs(x) if is_float(x) else k.where(x < 0, _negative(x), x),
     "sign": lambda x: k.where(is_nan(x), x, (x > 0).to(x.dtype) - (x < 0).to(x.dtype)),
     "square": _wrapping(lambda x: x * x),
-    "reciprocal": lambda x: (
-        _divide(k.constant(1, x.dtype), x) if _is_float(x) else k.where(abs(x) == 1, x, 0)
-    ),
+    "reciprocal": lambda x: _divide(k.constant(1, x.dtype), x) if is_float(x) else k.where(abs(x) == 1, x, 0),
     "maximum": k.maximum_or_nan,
     "minimum": _minimum,
     "equal": _equal,
     "not_equal": lambda a, b: ~_equal(a, b),
     "less": _less,
-    "less_equal": _comparison(operator.le),
-    "greater": _comparison(operator.gt),
-    "greater_equal": _comparison(operator.ge),
+    "less_equal": comparison(operator.le),
+    "greater": comparison(operator.gt),
+    "greater_equal": comparison(operator.ge),
     "logical_and": lambda a, b: truth(a) & truth(b),
     "logical_or": lambda a, b: truth(a) | truth(b),
     "logical_xor": lambda a, b: truth(a) ^ truth(b),
@@ -197,7 +174,7 @@ _TRIGONOMETRIC = ("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2")
 RULES |= {name: getattr(elementary, name) for name in _ELEMENTARY}
 RULES |= {name: getattr(trigonometry, name) for name in _TRIGONOMETRIC}
 
-LABORIOUS = frozenset(
+COMPUTE_BOUND = frozenset(
     [*_ELEMENTARY, *_TRIGONOMETRIC, "power", "gelu", "half_gelu", "floor_divide", "remainder"]
 )
 """The rules that take dozens of instructions."""

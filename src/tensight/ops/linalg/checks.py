@@ -7,8 +7,8 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from tensight import kernel as k
+from tensight.algorithms.copy import copy
 from tensight.array import Array, asarray, empty, fetched, launch, shortcut
-from tensight.ops.copy import copy
 
 _SUMMARY = 1024  # the flags that stand for a longer mask
 _LONGEST_FETCHED = 1 << 15  # past this, a copy to the host takes longer than a launch
@@ -63,20 +63,20 @@ def run(function: Callable[..., Any], detour: bool, *args: Any) -> list[Array]:
     return [part.to(args[0].device) if detour else part for part in found if part is not None]
 
 
-@k.kernel(team=True)
+@k.kernel(subgroup=True)
 def _summarise(failed: k.Ref, summary: k.Ref, count: k.Value) -> None:
-    lane, team = k.position()
+    lane, subgroup = k.position()
     lanes, seen = k.target().lanes, k.var(0, k.i32)
-    for at in k.loop(team * lanes + lane, count, _SUMMARY * lanes):
+    for at in k.loop(subgroup * lanes + lane, count, _SUMMARY * lanes):
         seen.set(seen | failed[at].to(k.i32))
-    anywhere = k.team.greatest(seen)
-    with k.team.once():
-        summary[team] = anywhere
+    anywhere = k.subgroup.greatest(seen)
+    with k.subgroup.once():
+        summary[subgroup] = anywhere
 
 
 def _summary(failed: Array) -> list[Array]:
     """For a mask that is slow to fetch, a short one that is all zeros if it is."""
-    if not (failed.device.target.is_gpu and _LONGEST_FETCHED < failed.size < failed.device.window_limit):
+    if not (failed.device.target.is_gpu and _LONGEST_FETCHED < failed.size < failed.device.binding_limit):
         return []
     flags = empty((_SUMMARY,), k.i32, failed.device)
     launch(_summarise, _SUMMARY, failed, flags, failed.size)

@@ -4,10 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight.algorithms.copy import contiguous, copy_into, fill
 from tensight.array import Array, call_library, empty, operands, replayed
-from tensight.ops.copy import contiguous, copy_into, fill
-from tensight.ops.creation import eye
-from tensight.ops.linalg import lanes, library, looped
 from tensight.ops.linalg.batches import Factors, by_rows_or_columns, pieces, stacked, swapped
 from tensight.ops.linalg.checks import (
     check_matrices,
@@ -18,8 +16,10 @@ from tensight.ops.linalg.checks import (
     run,
     working_dtype,
 )
-from tensight.ops.linalg.householder import Reduced, mirror_entries, orthonormalise
-from tensight.ops.linalg.jacobi import jacobi, largest_order
+from tensight.ops.linalg.kernels import any_per_lane, cpu_per_lane_loops, library
+from tensight.ops.linalg.kernels.gpu_householder import Reduced, mirror_entries, orthonormalise
+from tensight.ops.linalg.kernels.gpu_jacobi import jacobi, largest_order
+from tensight.ops.shape.creation import eye
 
 _WORK_PER_CUBE = 64  # about ten sweeps of six multiply-adds
 
@@ -90,18 +90,18 @@ def _factorised(operation: str, given: Any, full_matrices: bool, vectors: bool) 
 def _item_bytes(a: Array, dtype: k.DType, full: bool) -> int:
     """The most that one matrix takes of any array."""
     short, long = sorted(a.shape[-2:])
-    reflected = a.device.target.is_gpu and not lanes.fits_svd(a, full)
+    reflected = a.device.target.is_gpu and not any_per_lane.fits_svd(a, full)
     scratch = mirror_entries(long, short, dtype) if reflected else 0
     return max(long * (long if full else short), scratch) * dtype.itemsize
 
 
 def _has_kernels(a: Array, dtype: k.DType, full: bool) -> bool:
-    if lanes.fits_svd(a, full):
+    if any_per_lane.fits_svd(a, full):
         return True
     if not a.device.target.is_gpu:
-        return looped.fits_svd(math.prod(a.shape[:-2]), _item_bytes(a, dtype, full))
+        return cpu_per_lane_loops.fits_svd(math.prod(a.shape[:-2]), _item_bytes(a, dtype, full))
     is_medium = min(a.shape[-2:]) <= largest_order(dtype, a.device.kind)
-    return is_medium and _item_bytes(a, dtype, full) < a.device.window_limit
+    return is_medium and _item_bytes(a, dtype, full) < a.device.binding_limit
 
 
 @replayed
@@ -119,7 +119,7 @@ def factorise(a: Array, dtype: k.DType, full: bool, vectors: bool) -> Factors:
     elif not _has_kernels(a, dtype, full):
         call_library(library.svd, a, failed, values, *factors)
     else:
-        stack = by_rows_or_columns(a) if lanes.fits_svd(a, full) else stacked(a)
+        stack = by_rows_or_columns(a) if any_per_lane.fits_svd(a, full) else stacked(a)
         work = _WORK_PER_CUBE * height * width * short
         for piece in pieces(stack, _item_bytes(a, dtype, full), work):
             _by_kernels(stack[piece], out.piece(piece), full)
@@ -132,10 +132,10 @@ def _by_kernels(a: Array, out: Factors, full: bool) -> None:
     def scratch(rows: int, columns: int) -> Array | None:
         return None if out.u is None else empty((count, rows, columns), a.dtype, a.device)
 
-    if lanes.fits_svd(a, full):
-        lanes.svd(a, out, full)
+    if any_per_lane.fits_svd(a, full):
+        any_per_lane.svd(a, out, full)
     elif not a.device.target.is_gpu:
-        looped.svd(a, out, full)
+        cpu_per_lane_loops.svd(a, out, full)
     elif height < width:
         inner = out._replace(u=scratch(width, width if full else height), vt=scratch(height, height))
         _by_kernels(contiguous(swapped(a)), inner, full)

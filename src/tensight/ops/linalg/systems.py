@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensight import kernel as k
+from tensight.algorithms.copy import fill
+from tensight.algorithms.views import broadcast
 from tensight.array import Array, call_library, empty, operands, replayed
-from tensight.ops.copy import fill
-from tensight.ops.linalg import blocked, crews, cusolver, lanes, library, looped, strips
 from tensight.ops.linalg.batches import by_rows_or_columns, pieces, stacked, strided
 from tensight.ops.linalg.checks import (
     check_matrices,
@@ -20,7 +20,15 @@ from tensight.ops.linalg.checks import (
     run,
     working_dtype,
 )
-from tensight.ops.shapes import broadcast
+from tensight.ops.linalg.kernels import (
+    any_per_lane,
+    cpu_blocked_lu,
+    cpu_per_lane_loops,
+    cuda_cusolver,
+    gpu_blocked_lu,
+    gpu_register_lu,
+    library,
+)
 
 
 class FlaggedSolution(NamedTuple):
@@ -134,30 +142,34 @@ def _check_right(operation: str, a: Array, b: Array) -> None:
 def _item_bytes(a: Array, dtype: k.DType, columns: int) -> int:
     """The most that one matrix takes of any array."""
     size = a.shape[-1]
-    order = blocked.padded(size, dtype, a.device) if a.device.target.is_gpu and size > crews.LARGEST else size
+    order = (
+        gpu_blocked_lu.padded(size, dtype, a.device)
+        if a.device.target.is_gpu and size > gpu_register_lu.LARGEST
+        else size
+    )
     return max(order * order, size * columns) * dtype.itemsize
 
 
 def _kernels(a: Array, dtype: k.DType, columns: int) -> ModuleType | None:
     """The module whose `solve` and `det` suit these matrices, or None if they are for a library."""
     item_bytes = _item_bytes(a, dtype, columns)
-    if item_bytes >= a.device.window_limit:
+    if item_bytes >= a.device.binding_limit:
         return None
-    if lanes.fits_system(a.shape[-1], dtype):
-        return lanes
+    if any_per_lane.fits_system(a.shape[-1], dtype):
+        return any_per_lane
     if a.device.target.is_gpu:
-        if a.shape[-1] <= crews.LARGEST:
-            return crews
-        return blocked if blocked.fits(a.shape[-1], dtype, a.device) else None
-    if looped.fits_system(math.prod(a.shape[:-2]), item_bytes):
-        return looped
-    return strips if a.shape[-1] <= strips.LARGEST else None
+        if a.shape[-1] <= gpu_register_lu.LARGEST:
+            return gpu_register_lu
+        return gpu_blocked_lu if gpu_blocked_lu.fits(a.shape[-1], dtype, a.device) else None
+    if cpu_per_lane_loops.fits_system(math.prod(a.shape[:-2]), item_bytes):
+        return cpu_per_lane_loops
+    return cpu_blocked_lu if a.shape[-1] <= cpu_blocked_lu.LARGEST else None
 
 
 def _stack_for(kernels: ModuleType, a: Array, *, may_turn: bool = True) -> Array:
-    if kernels in (crews, blocked):
+    if kernels in (gpu_register_lu, gpu_blocked_lu):
         return strided(a)
-    return by_rows_or_columns(a) if kernels is lanes and may_turn else stacked(a)
+    return by_rows_or_columns(a) if kernels is any_per_lane and may_turn else stacked(a)
 
 
 @replayed
@@ -175,7 +187,7 @@ def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution:
         fill(failed, False)
     elif (kernels := _kernels(a, dtype, columns)) is None:
         if a.device.kind == "cuda":
-            cusolver.solve(a, b, x, failed)
+            cuda_cusolver.solve(a, b, x, failed)
         else:
             call_library(library.solve, a, x, failed, *([] if b is None else [b]))
     else:

@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight import kernel as k
+from tensight.algorithms.copy import copy
+from tensight.algorithms.cpu_separable import can_turn, turn
+from tensight.algorithms.image_batches import bindable_batches, in_rows
+from tensight.algorithms.taps import Table, Tap, Uploaded, sum_type
+from tensight.algorithms.windows import Layout, PerAxis, as_images, per_axis
 from tensight.array import Array, empty, operands, replayed, shortcut
-from tensight.ops.copy import copy
-from tensight.ops.items import bindable_batches, in_rows
-from tensight.ops.pool.taps import Table, Tap, Uploaded, sum_type
-from tensight.ops.pool.turned import can_turn, turn
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Mode
 from tensight.ops.resample.sampling import FEW_CHANNELS, Footprint, check_mode, sample
-from tensight.ops.windows import Layout, PerAxis, as_images, per_axis
 
 # Up to so many taps, a GPU filters both axes in one pass. Runs of channels share the look-up of each.
 _MOST_JOINT_TAPS, _MOST_JOINT_TAPS_IN_RUNS = 16, 64

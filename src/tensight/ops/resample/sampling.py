@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tensight import kernel as k
+from tensight.algorithms.image_batches import Items, flat_index, item_position, numbered
+from tensight.algorithms.rounding import ceil_div, round_up
+from tensight.algorithms.taps import Many, Tap, Taps, fitted, reduced
 from tensight.array import Array, launch
-from tensight.ops.items import Items, flat_index, item_position, numbered
-from tensight.ops.pool.taps import Many, Tap, Taps, fitted, reduced
 from tensight.ops.resample.filters import TAPS
-from tensight.ops.rounding import ceil_div, round_up
 
 FEW_CHANNELS = 4
 """Up to this many interleaved ones are one item's on a GPU."""
@@ -81,7 +81,7 @@ def _reduce_planes_in_pairs(
 def _of_lane(part: Any, lane: k.Value) -> Any:
     """One lane's footprint, or part of it, for all the lanes."""
     if isinstance(part, k.Value):
-        return k.team.from_lane(part, lane)
+        return k.subgroup.from_lane(part, lane)
     if part is None or isinstance(part, list):
         return part and [_of_lane(inner, lane) for inner in part]
     return type(part)(*(_of_lane(inner, lane) for inner in part))
@@ -91,7 +91,7 @@ def _in_turn(
     compute: Callable[..., None], footprint_at: Callable[[k.Value], Footprint], column: k.Value, sizes: _Sizes
 ) -> None:
     """Find a vector of footprints at once, and then go through their pixels."""
-    lanes, left = k.target().lanes, k.team.from_lane(column, k.constant(0, k.i32))
+    lanes, left = k.target().lanes, k.subgroup.from_lane(column, k.constant(0, k.i32))
     lane, whole = column - left, sizes.channels & -lanes
     together = footprint_at(k.minimum(column, sizes.target[1] - 1))
     is_looped = isinstance(together.rows, Many) or isinstance(together.columns, Many)

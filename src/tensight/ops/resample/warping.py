@@ -4,19 +4,19 @@ import math
 from typing import Any, Literal, TypeAlias
 
 from tensight import kernel as k
+from tensight.algorithms.copy import contiguous
+from tensight.algorithms.image_batches import bindable_batches, in_rows
+from tensight.algorithms.taps import Many, Tap, Taps
+from tensight.algorithms.windows import Layout, as_images
 from tensight.array import Array, empty, operands, replayed, shortcut
-from tensight.ops.copy import contiguous
-from tensight.ops.items import bindable_batches, in_rows
-from tensight.ops.pool.taps import Many, Tap, Taps
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Mode
 from tensight.ops.resample.sampling import FEW_CHANNELS, Footprint, check_mode, sample
-from tensight.ops.windows import Layout, as_images
 
 Outside: TypeAlias = Literal["zeros", "border", "reflection"]
 
 _FAR = 2.0**30  # past this a coordinate would not fit an index
-_MANY_OUTPUTS = 64  # for each team that a GPU runs at once
+_MANY_OUTPUTS = 64  # for each subgroup that a GPU runs at once
 
 
 def _brought_inside(at: k.Value, length: k.Value, outside: Outside, align_corners: bool) -> k.Value:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tensight import kernel as k
+from tensight.algorithms.copy import contiguous
+from tensight.algorithms.map.schedule import map_into
 from tensight.array import Array, empty
 from tensight.nn import BatchNorm2d, Conv2d, MaxPool2d, ReLU, Sequential
 from tensight.nn.constant import Constant
 from tensight.nn.weights import Weights
-from tensight.ops.copy import contiguous
-from tensight.ops.elementwise.schedule import map_into
-from tensight.ops.matmul import matmul
+from tensight.ops.matmul.api import matmul
 from tensight.vision.learned.alike_head import corner_features, score_map
 from tensight.vision.learned.pipeline import LearnedExtractor
 from tensight.vision.learned.sample import sample_corners

@@ -6,8 +6,8 @@ from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 from tensight import kernel as k
+from tensight.algorithms.copy import contiguous, copy
 from tensight.array import Array, asarray, on, replayed
-from tensight.ops.copy import contiguous, copy
 from tensight.vision.learned.pipeline import LearnedExtractor
 from tensight.vision.learned.sample import Placement, sample_map
 from tensight.vision.learned.select import Peaks, Selection, find_peaks

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from tensight.algorithms.copy import contiguous
+from tensight.algorithms.rounding import round_up
 from tensight.array import Array, replayed
-from tensight.ops.copy import contiguous
-from tensight.ops.rounding import round_up
 from tensight.vision.keypoints import Features, unpadded
 from tensight.vision.learned.select import Peaks, Selection, find_peaks, place
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
-from tensight.ops.rows import unit_for
+from tensight.ops.reduction.normalization import unit_for
 
 CORNERS = 4
 _LEAST_SQUARED_LENGTH = 1e-24
@@ -59,13 +59,13 @@ def interpolate(grid: Grid, channel: k.Operand, x: k.Value, y: k.Value) -> k.Val
 
 
 def _inverse_length(squares: k.Var) -> k.Value:
-    return 1.0 / k.sqrt(k.maximum(k.team.total(squares.get()), _LEAST_SQUARED_LENGTH))
+    return 1.0 / k.sqrt(k.maximum(k.subgroup.total(squares.get()), _LEAST_SQUARED_LENGTH))
 
 
 def _blend(
     out: k.Ref, width: k.Value, source: k.Ref, stride: k.Operand, around: list[tuple[k.Value, k.Value]]
 ) -> None:
-    """A team normalises the vectors at some offsets, adds them up by their weights, and normalises the sum."""
+    """A subgroup normalises the vectors at some offsets, adds them up by their weights, and normalises the sum."""
     lane, point = k.position()
     lanes = k.target().lanes
 
@@ -88,7 +88,7 @@ def _blend(
 
     # A user's map may have any magnitude. A vector whose squares could overflow or vanish is measured again, scaled.
     squares = [k.var(0.0) for _ in around]
-    units = [unit_for(k.team.greatest(most)) for most in measured(vectors)]
+    units = [unit_for(k.subgroup.greatest(most)) for most in measured(vectors)]
     units = [k.where((unit > 1 / _ORDINARY) & (unit < _ORDINARY), 1.0, unit) for unit in units]
     with k.if_((k.minimum(*units) < 1.0) | (k.maximum(*units) > 1.0)):
         measured(scaled)
@@ -105,14 +105,14 @@ def _blend(
             out[point * width + first + lane] *= scale
 
 
-@k.kernel(team=True)
+@k.kernel(subgroup=True)
 def _from_map(out: k.Ref, width: k.Value, points: k.Ref, grid: Grid, placement: Placement) -> None:
     x, y = points.load_wide(2 * k.position()[1], 2)
     x, y = x * placement.x_scale + placement.x_shift, y * placement.y_scale + placement.y_shift
     _blend(out, width, grid.values, grid.plane, corners(grid, x, y))
 
 
-@k.kernel(team=True)
+@k.kernel(subgroup=True)
 def _from_corners(out: k.Ref, width: k.Value, points: k.Ref, vectors: k.Ref) -> None:
     _, point = k.position()
     right, down = (at - k.floor(at) for at in points.load_wide(2 * point, 2))

@@ -5,9 +5,9 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight.algorithms.compact import compact
+from tensight.algorithms.radix_select import largest
 from tensight.array import Array, empty, launch
-from tensight.ops.compaction import compact
-from tensight.ops.largest import largest
 from tensight.vision.learned.sample import Grid, as_grid, interpolate
 from tensight.vision.learned.suppress import suppress
 

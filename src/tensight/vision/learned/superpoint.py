@@ -1,10 +1,10 @@
 """SuperPoint (DeTone et al. 2018), from weights under the names that `transformers` gives them."""
 
 from tensight import kernel as k
+from tensight.algorithms.copy import contiguous
 from tensight.array import Array, empty, launch
 from tensight.nn import Conv2d, MaxPool2d, ReLU, Sequential
 from tensight.nn.weights import Weights
-from tensight.ops.copy import contiguous
 from tensight.vision.keypoints import Features, no_features
 from tensight.vision.learned.pipeline import LearnedExtractor
 from tensight.vision.learned.sample import Placement, sample_map

@@ -5,8 +5,8 @@ from functools import reduce
 from typing import TypeAlias
 
 from tensight import kernel as k
+from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty, launch
-from tensight.ops.rounding import ceil_div
 
 _ROWS = 8  # for each item, which share their rows' maxima
 _RECOVERIES = 2

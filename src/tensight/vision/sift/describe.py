@@ -83,16 +83,16 @@ def _gather_votes(shares: k.Ref, chosen: _Chosen, scene: Scene, *, parts: int) -
                     shares.store_wide(start + at, sums[at : at + 4], aligned=True)
 
 
-@k.kernel(team=True)
+@k.kernel(subgroup=True)
 def _normalise(descriptors: k.Ref, shares: k.Ref, chosen: _Chosen, *, count: int) -> None:
     """Lowe's limit on strong gradients, then the square root that makes distances Hellinger's (RootSIFT)."""
     lane, item = k.position()
     with k.if_(chosen.exists(item)):
         bins = [first + lane for first in range(0, WIDTH, k.target().lanes)]
         sums = [k.add_up(shares[(item * count + n) * WIDTH + bin_] for n in range(count)) for bin_ in bins]
-        limit = _LARGEST_SHARE * k.sqrt(k.team.total(k.add_up(value * value for value in sums)))
+        limit = _LARGEST_SHARE * k.sqrt(k.subgroup.total(k.add_up(value * value for value in sums)))
         sums = [k.minimum(value, limit) for value in sums]
-        inverse = 1.0 / k.maximum(k.team.total(k.add_up(sums)), 1e-30)
+        inverse = 1.0 / k.maximum(k.subgroup.total(k.add_up(sums)), 1e-30)
         for bin_, value in zip(bins, sums, strict=True):
             descriptors[item * WIDTH + bin_] = k.sqrt(value * inverse)
 
@@ -110,7 +110,7 @@ def _place(keypoints: k.Ref, shapes: k.Ref, chosen: _Chosen, scene: Scene) -> No
 def describe(scene: Scene, oriented: Oriented, picks: Array | None, live: Array, capacity: int) -> Features:
     """The features of the first `live[0]` oriented spots, or picks of them, padded to `capacity`."""
     device, parts = live.device, _PARTS[live.device.kind]
-    if capacity * 2 * parts * WIDTH * 4 > min(_MOST_SHARED_BYTES, device.window_limit):
+    if capacity * 2 * parts * WIDTH * 4 > min(_MOST_SHARED_BYTES, device.binding_limit):
         parts = 1  # so many keypoints are items enough
     chosen = _Chosen(oriented.spots, oriented.turns, picks, live, capacity)
     shares, descriptors, keypoints, shapes = (

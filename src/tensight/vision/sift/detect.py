@@ -5,8 +5,8 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 from tensight import kernel as k
+from tensight.algorithms.compact import compact
 from tensight.array import Array, empty, launch
-from tensight.ops.compaction import compact
 from tensight.vision.sift.tiles import (
     BASE_SIGMA,
     BORDER,

@@ -4,11 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight.algorithms.compact import compact
+from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty, launch
-from tensight.ops.compaction import compact
-from tensight.ops.rounding import ceil_div
 from tensight.vision.sift.detect import read_spot
-from tensight.vision.sift.patch import SPACING, Patch, Scene, own_run, teams_for
+from tensight.vision.sift.patch import SPACING, Patch, Scene, own_run, subgroups_for
 
 _WINDOW = 1.5  # the weighting's standard deviation, in sigmas
 _FALLOFF = -0.5 * (SPACING / _WINDOW) ** 2
@@ -63,16 +63,16 @@ def _harmonics(patch: Patch) -> list[k.Var]:
     return series
 
 
-@k.kernel(team=True)
-def _find_series(out: k.Ref, live: k.Ref, capacity: k.Value, teams: k.Value, scene: Scene) -> None:
-    """A team takes a run of spots, and shares out the samples of each."""
+@k.kernel(subgroup=True)
+def _find_series(out: k.Ref, live: k.Ref, capacity: k.Value, subgroups: k.Value, scene: Scene) -> None:
+    """A subgroup takes a run of spots, and shares out the samples of each."""
     lane, lanes = k.position()[0], k.target().lanes
-    for spot in own_run(k.minimum(live[0], capacity), teams):
+    for spot in own_run(k.minimum(live[0], capacity), subgroups):
         patch = Patch(scene, spot)
         with k.if_(patch.score > 0.0):
             series = [*_harmonics(patch), *[k.constant(0, k.f32)] * _TERMS]
             for first in range(0, 1 + 2 * _HARMONICS, lanes):
-                out[spot * _TERMS + first + lane] = k.team.totals(series[first : first + lanes])
+                out[spot * _TERMS + first + lane] = k.subgroup.totals(series[first : first + lanes])
 
 
 @k.kernel(block=(32, 1), padded=True)
@@ -122,8 +122,8 @@ def orient(scene: Scene, live: Array, total: Array) -> Oriented:
     """The directions of the first `live[0]` spots. `total[0]` gets their count, which may overflow."""
     device, capacity = live.device, len(scene.spots)
     series, peaks = empty((capacity, _TERMS), k.f32, device), empty((capacity, _ROW), k.i32, device)
-    teams = teams_for(capacity, device)
-    launch(_find_series, teams, series, live, capacity, teams, scene)
+    subgroups = subgroups_for(capacity, device)
+    launch(_find_series, subgroups, series, live, capacity, subgroups, scene)
     launch(_find_peaks, capacity, peaks, series, live, capacity, scene.spots)
     spots, turns, scores = (empty((capacity,), dtype, device) for dtype in (k.i32, k.f32, k.f32))
     oriented = Oriented(spots, turns, scores, capacity)

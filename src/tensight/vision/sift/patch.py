@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight.algorithms.rounding import ceil_div
 from tensight.backends import Device
-from tensight.ops.rounding import ceil_div
 from tensight.vision.sift.detect import read_spot
 from tensight.vision.sift.tiles import from_table
 
 SPACING = 0.75
 """Between samples, in units of the keypoint's sigma."""
-_LONGEST_RUN = 64  # keypoints; it keeps a team within any device's loop limit
+_LONGEST_RUN = 64  # keypoints; it keeps a subgroup within any device's loop limit
 
 
 class Scene(NamedTuple):
@@ -24,14 +24,14 @@ class Scene(NamedTuple):
     spots: Any
 
 
-def teams_for(capacity: int, device: Device) -> int:
-    """Enough to keep a device busy. A team for each slot would mostly start only to find its slot empty."""
+def subgroups_for(capacity: int, device: Device) -> int:
+    """Enough to keep a device busy. A subgroup for each slot would mostly start only to find its slot empty."""
     return min(capacity, max(4 * device.parallelism, ceil_div(capacity, _LONGEST_RUN)))
 
 
-def own_run(count: k.Value, teams: k.Value) -> Iterator[k.Value]:
-    """Loop over this team's part of `count` keypoints."""
-    run = ceil_div(count, teams)
+def own_run(count: k.Value, subgroups: k.Value) -> Iterator[k.Value]:
+    """Loop over this subgroup's part of `count` keypoints."""
+    run = ceil_div(count, subgroups)
     first = k.position()[1] * run
     return k.loop(first, k.minimum(first + run, count))
 

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight import kernel as k
+from tensight.algorithms.copy import contiguous, copy
+from tensight.algorithms.radix_select import largest
+from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty, fetched, from_host, replayed
-from tensight.ops.copy import contiguous, copy
-from tensight.ops.largest import largest
-from tensight.ops.rounding import ceil_div
 from tensight.vision.keypoints import Features, merged, no_features, unpadded
 from tensight.vision.sift import scale_space
 from tensight.vision.sift.describe import WIDTH, describe
@@ -93,7 +93,7 @@ def _features_of(
 def sift(image: Array, mask: Array | None, wanted: int | None, contrast: float = CONTRAST) -> Features:
     """The features of an (H, W) or (H, W, C) image, or the `wanted` strongest, ordered by octave and position."""
     device, (height, width) = image.device, image.shape[:2]
-    plan = _batches(width, height, min(PYRAMID_BYTES[device.kind], device.window_limit))
+    plan = _batches(width, height, min(PYRAMID_BYTES[device.kind], device.binding_limit))
     if not plan:
         return no_features(WIDTH, device)
     source, mask = contiguous(image), None if mask is None else contiguous(mask)

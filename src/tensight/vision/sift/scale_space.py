@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 from tensight import kernel as k
+from tensight.algorithms.copy import copy_into
 from tensight.array import Array, empty
-from tensight.ops.conv.blur import blur_into, gaussian
-from tensight.ops.copy import copy_into
 from tensight.vision.planes import as_planes
+from tensight.vision.sift.blur import blur_into, gaussian
 from tensight.vision.sift.tiles import BASE_SIGMA, LAYERS, LEVELS, Tile
 
 _ENLARGED_SIGMA = 1.0  # a photo is taken to be blurred by half a pixel already

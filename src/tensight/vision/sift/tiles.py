@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight import kernel as k
-from tensight.ops.rounding import ceil_div, round_up
+from tensight.algorithms.rounding import ceil_div, round_up
 
 LEVELS = 3
 """Scales searched in each octave."""

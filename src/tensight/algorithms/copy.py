@@ -1,0 +1,117 @@
+"""Copying, converting and filling arrays of any layout."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensight import kernel as k
+from tensight.algorithms.map.schedule import Ramp, Table, map_into
+from tensight.algorithms.predicates import truth
+from tensight.array import Array, empty, replayed
+
+_MOST_LAYERS = {"cpu": 8, "cuda": 8, "webgpu": 7}  # a WebGPU kernel may use only eight arrays
+
+
+def _unchanged(*values: k.Value) -> list[k.Value]:
+    return list(values)
+
+
+def _as_bool(value: k.Value) -> list[k.Value]:
+    return [truth(value)]
+
+
+def as_bits(array: Array) -> Array:
+    """The same memory as integers, so that all types of one size share a kernel and no NaN is altered."""
+    dtype = np.dtype({1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.int64}[array.dtype.itemsize])
+    return Array(array.buffer, dtype, array.shape, array.strides, array.offset)
+
+
+def copy_into(target: Array, source: Array) -> None:
+    """Copy `source`, which broadcasts to `target`, converting the dtype."""
+    if target.dtype == source.dtype:
+        target, source = as_bits(target), as_bits(source)
+    map_into([target], _as_bool if target.dtype == k.bool_ else _unchanged, [source])
+
+
+def fill(target: Array, value: Any) -> None:
+    bits = as_bits(target)
+    map_into([bits], _unchanged, [np.array([value], target.dtype).view(bits.dtype)[0]])
+
+
+@replayed
+def copy(source: Array, dtype: k.DType | None = None, shape: Sequence[int] | None = None) -> Array:
+    """A contiguous copy, which may have another shape of the same size."""
+    target = empty(
+        source.shape if shape is None else shape, source.dtype if dtype is None else dtype, source.device
+    )
+    copy_into(target.restrided(source.shape), source)
+    return target
+
+
+def contiguous(array: Array) -> Array:
+    return array if array.is_contiguous else copy(array)
+
+
+def join(arrays: Sequence[Array], axis: int = 0, dtype: k.DType | None = None) -> Array:
+    """Arrays whose other axes agree, concatenated."""
+    first, start = arrays[0], 0
+    shape = (*first.shape[:axis], sum(array.shape[axis] for array in arrays), *first.shape[axis + 1 :])
+    joined = empty(shape, first.dtype if dtype is None else dtype, first.device)
+    for (part_shape, part_dtype), alike in groupby(arrays, lambda array: (array.shape, array.dtype)):
+        parts, step = list(alike), part_shape[axis] * joined.strides[axis]
+        # One launch copies several. That saves a GPU launches, and any device from writing single elements.
+        together = (
+            joined.device.target.is_gpu or step * len(parts) < joined.size or step == 1
+        ) and joined.nbytes <= joined.device.binding_limit
+        most = _MOST_LAYERS[joined.device.kind] if together and part_dtype == joined.dtype else 1
+        for batch in (parts[at : at + most] for at in range(0, len(parts), most)):
+            layers = joined.restrided((len(batch), *part_shape), (step, *joined.strides), start)
+            if len(batch) == 1:
+                copy_into(layers[0], batch[0])
+            else:
+                map_into([as_bits(layers)], _unchanged, list(map(as_bits, batch)), layered=True)
+            start += len(batch) * step
+    return joined
+
+
+class Lookup(NamedTuple):
+    """The function that reads a table at a ramp, plus each of some indices times its stride."""
+
+    from_end: bool = True
+    """Whether a negative index counts from the end. Any that is out of bounds is clipped."""
+
+    def __call__(self, table: k.Ref, at: k.Value, *indexing: k.Value) -> list[k.Value]:
+        for index, size, stride in zip(indexing[::3], indexing[1::3], indexing[2::3], strict=True):
+            index = k.where(index < 0, index + size, index) if self.from_end else index
+            at = at + k.clamp(index, 0, size - 1).to(at.dtype) * stride.to(at.dtype)
+        return [table[at]]
+
+
+def gather(
+    target: Array, source: Array, ramp: Sequence[int], indices: Sequence[tuple[Array, int]], lookup: Lookup
+) -> None:
+    """Fill `target` from `source`, stepping by `ramp` and along each given axis by an array that broadcasts."""
+    integer = np.int64 if source.byte_range.high - source.byte_range.low >= 2**31 else np.int32
+    indexing = [
+        part
+        for index, axis in indices
+        for part in (index, integer(source.shape[axis]), integer(source.strides[axis]))
+    ]
+    map_into([as_bits(target)], lookup, [Table(as_bits(source)), Ramp(tuple(ramp)), *indexing])
+
+
+def take_rows(source: Array, rows: Array) -> Array:
+    """`source[rows]`, for rows that are known to exist."""
+    target = empty((len(rows), *source.shape[1:]), source.dtype, source.device)
+    gather(
+        target, source, (0, *source.strides[1:]), [(rows[(..., *[None] * (source.ndim - 1))], 0)], Lookup()
+    )
+    return target
+
+
+def zero_counters(count: int, like: Array) -> Array:
+    counters = empty((count,), k.i32, like.device)
+    fill(counters, 0)
+    return counters

@@ -1,0 +1,113 @@
+"""Activations, traced into the kernels that fuse them. Each passes NaN on."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensight import kernel as k
+from tensight.algorithms.map.schedule import map_into
+from tensight.array import Array, empty
+from tensight.kernel.math import elementary
+
+
+def _relu(x: k.Value) -> k.Value:
+    return k.where((x < 0) & ~k.is_nan(x) if k.target().kind == "webgpu" else x < 0, 0, x)
+
+
+def _sigmoid(x: k.Value) -> k.Value:
+    small = elementary.exp(-abs(x))
+    return k.where(x < 0.0, small, 1.0) / (1.0 + small)
+
+
+def gelu(x: k.Value, rough: bool = False) -> k.Value:
+    """`rough` is for a result that goes straight into half precision."""
+    tail = elementary.gaussian_tail(x, rough)
+    return x * k.where(x < 0.0, tail, 1.0 - tail)
+
+
+ACTIVATIONS: dict[str, Callable[[k.Value], k.Value]] = {
+    "relu": _relu,
+    "gelu": gelu,
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "tanh": elementary.tanh,
+}
+
+
+def check_activation(operation: str, activation: str | None) -> None:
+    if activation is not None and activation not in ACTIVATIONS:
+        names = ", ".join(map(repr, ACTIVATIONS))
+        raise ValueError(f"{operation}: activation must be None or one of {names}, not {activation!r}")
+
+
+def activate(x: k.Value, activation: str | None) -> k.Value:
+    return x if activation is None else ACTIVATIONS[activation](x)
+
+
+def accumulator_type(dtype: k.DType) -> k.DType:
+    """What products of a dtype are added in."""
+    return k.i32 if dtype == k.bool_ else k.register_type(dtype)
+
+
+class Epilogue(NamedTuple):
+    """activation(product + bias) + residual. The bias is one contiguous row, and the residual is the result's
+    shape and contiguous.
+    """
+
+    bias: Any = None
+    residual: Any = None
+    activation: str | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return all(part is None for part in self)
+
+    def before(self, dtype: k.DType) -> k.DType:
+        """The dtype of a result to which this is still to be applied."""
+        return dtype if self.is_empty else accumulator_type(dtype)
+
+
+def _finished(
+    value: k.Value, bias: k.Value | None, residual: k.Value | None, activation: str | None
+) -> k.Value:
+    value = activate(value if bias is None else value + bias, activation)
+    return value if residual is None else value + residual
+
+
+def store_with_epilogue(
+    out: k.Ref, place: k.Value, column: k.Value, value: k.Value, epilogue: Epilogue
+) -> None:
+    bias, residual = (
+        None if x is None else x[at] for x, at in zip(epilogue[:2], (column, place), strict=True)
+    )
+    out[place] = _finished(value, bias, residual, epilogue.activation)
+
+
+class _Finish(NamedTuple):
+    has_bias: bool
+    has_residual: bool
+    activation: str | None
+
+    def __call__(self, value: k.Value, *more: k.Value) -> list[k.Value]:
+        return [
+            _finished(
+                value,
+                more[0] if self.has_bias else None,
+                more[-1] if self.has_residual else None,
+                self.activation,
+            )
+        ]
+
+
+def apply_epilogue(result: Array, epilogue: Epilogue, dtype: k.DType) -> Array:
+    """Apply an epilogue that the product's kernel could not, and convert."""
+    if epilogue.is_empty and result.dtype == dtype:
+        return result
+    bias, residual, activation = epilogue
+    sources = [
+        result,
+        *([] if bias is None else [bias]),
+        *([] if residual is None else [residual.restrided(result.shape)]),
+    ]
+    target = empty(result.shape, dtype, result.device)
+    map_into([target], _Finish(bias is not None, residual is not None, activation), sources)
+    return target

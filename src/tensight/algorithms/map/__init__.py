@@ -1,0 +1,1 @@
+"""Applying a traced function to each element of arrays of any layout."""

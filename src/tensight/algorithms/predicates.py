@@ -1,0 +1,27 @@
+"""Tests on a kernel's values that treat NaN as NumPy does, on every device."""
+
+import operator
+from collections.abc import Callable
+
+from tensight import kernel as k
+
+Rule = Callable[..., k.Value]
+
+
+def is_float(x: k.Value) -> bool:
+    return x.dtype.kind == "f"
+
+
+def is_nan(x: k.Value) -> k.Value:
+    return k.is_nan(x) if is_float(x) else k.constant(False, k.bool_)
+
+
+def comparison(operation: Rule) -> Rule:
+    def rule(a: k.Value, b: k.Value) -> k.Value:
+        return operation(a, b) & ~is_nan(a) & ~is_nan(b) if k.target().kind == "webgpu" else operation(a, b)
+
+    return rule
+
+
+def truth(x: k.Value) -> k.Value:
+    return x if x.dtype == k.bool_ else ~comparison(operator.eq)(x, k.constant(0, x.dtype))

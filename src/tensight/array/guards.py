@@ -1,0 +1,155 @@
+"""Guard a call's arguments: the key of its plan, and its arrays' handles.
+
+This is most of what a small call costs, so it runs as straight-line Python, written for each combination of types.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensight.backends import Device
+
+Found = tuple[Hashable, list[Any]] | None
+Read = Callable[[tuple[Any, ...], dict[str, Any]], Found]
+
+_MOST_UNROLLED = 16  # items of a tuple or a list
+_MOST_SIGNATURES = 16
+_numbers = itertools.count()
+
+
+class Guard(NamedTuple):
+    """Python source about a value of some type. `{x}` is the value, and `{x}_a` and the like are free names."""
+
+    key: str
+    """All that a plan depends on."""
+    handle: str = ""
+    first: str = ""
+    """Statements that come before. They may `return None`, for a value that must take the long way."""
+    using: Any = None
+    """What `{x}_using` stands for."""
+
+
+BY_VALUE = Guard("{x}")
+REFUSED = Guard("None", first="return None")
+OURS = Guard(
+    "{x}.dtype, {x}.shape, {x}.strides, {x}_r, id({x}_b.device)",
+    "{x}_h",
+    "{x}_b = {x}.buffer\n"
+    "{x}_r, {x}_h = {x}.offset, {x}_b.handle or {x}.handle\n"
+    "if {x}_r: {x}_h = {x}.handle + -({x}_r := {x}.remainder) * {x}.dtype.itemsize",
+)
+
+
+class Long:
+    """Stands for the type of a tuple or a list that has too many items for a line each."""
+
+
+def item_by_item(guard_of: Callable[[type], Guard], longest: float = math.inf) -> Guard:
+    """For a `Long`."""
+    reader = Reader(guard_of)
+
+    def read(items: Any) -> Found:
+        keys, handles = [], []
+        for item in items:
+            if len(items) > longest or (found := reader.read((item,), {})) is None:
+                return None
+            keys.append(found[0])
+            handles += found[1]
+        return tuple(keys), handles
+
+    return Guard("{x}[0]", "*{x}[1]", "if not ({x} := {x}_using({x})): return None", read)
+
+
+def plain_guard(cls: type) -> Guard | None:
+    """For the types of options. Floats go by their bits, as 0.0 equals -0.0 and NaN is unequal to itself."""
+    if cls in (int, bool, str, type(None), type) or issubclass(cls, np.dtype):
+        return BY_VALUE
+    if issubclass(cls, np.generic):
+        return Guard("{x}.tobytes()")
+    if issubclass(cls, Device):
+        return Guard("id({x})")
+    return Guard("{x}.hex()") if cls is float else None
+
+
+def _signature(x: Any) -> Any:
+    """A leaf's type; or a branch's type, its keys and its items' signatures, which a long sequence goes without."""
+    if isinstance(x, dict):
+        return type(x), tuple(x), tuple(map(_signature, x.values()))
+    if isinstance(x, tuple | list):
+        return type(x), None, tuple(map(_signature, x)) if len(x) <= _MOST_UNROLLED else None
+    return type(x)
+
+
+class _Source:
+    """The text of a function that reads one signature, and hands any other on. No caller's text goes into it."""
+
+    def __init__(self, guard_of: Callable[[type], Guard]) -> None:
+        self._guard_of = guard_of
+        self.names: dict[str, Any] = {}
+        self.checks: list[str] = []
+        self.first: list[str] = []
+        self.keys = [str(next(_numbers))]
+        self.handles: list[str] = []
+
+    def _pass_on_if(self, condition: str) -> None:
+        self.checks.append(f"if {condition}: return otherwise(args, options)")
+
+    def _leaf(self, x: str, reading: Guard) -> None:
+        self.names[f"{x}_using"] = reading.using
+        self.first += reading.first.format(x=x).splitlines()
+        self.keys.append(reading.key.format(x=x))
+        self.handles += filter(None, [reading.handle.format(x=x)])
+
+    def value(self, x: str, signature: Any) -> None:
+        is_branch = type(signature) is tuple
+        self.names[f"{x}_type"] = signature[0] if is_branch else signature
+        self._pass_on_if(f"type({x}) is not {x}_type")
+        if not is_branch:
+            self._leaf(x, self._guard_of(signature))
+        elif signature[2] is not None:
+            self.items(x, *signature[1:])
+        else:
+            self._pass_on_if(f"len({x}) <= {_MOST_UNROLLED}")
+            self._leaf(x, self._guard_of(Long))
+
+    def items(self, x: str, keys: tuple[Any, ...] | None, signatures: tuple[Any, ...]) -> None:
+        if not signatures:
+            return self._pass_on_if(x)
+        self.names[f"{x}_keys"] = keys
+        self._pass_on_if(f"len({x}) != {len(signatures)}" if keys is None else f"tuple({x}) != {x}_keys")
+        names = [f"{x}_{number}" for number in range(len(signatures))]
+        self.checks.append(f"{', '.join(names)}, = {x}{'' if keys is None else '.values()'}")
+        for name, signature in zip(names, signatures, strict=True):
+            self.value(name, signature)
+        return None
+
+
+@functools.lru_cache(1024)
+def _written(guard_of: Callable[[type], Guard], args: Any, options: Any) -> Callable[[Read], Read]:
+    source = _Source(guard_of)
+    source.items("args", None, args)
+    source.items("options", *options[1:])
+    result = f"return ({', '.join(source.keys)},), [{', '.join(source.handles)}]"
+    body = "".join(f"  {line}\n" for line in (*source.checks, *source.first, result))
+    exec(f"def before(otherwise):\n def read(args, options):\n{body} return read", source.names)
+    before: Callable[[Read], Read] = source.names["before"]
+    return before
+
+
+class Reader:
+    """`read(args, options)` gives a call's key and handles, or None if a `Guard` refuses one of its values."""
+
+    def __init__(self, guard_of: Callable[[type], Guard]) -> None:
+        self._guard_of, self._known = guard_of, 0
+        self.read: Read = self._learn
+
+    def _learn(self, args: tuple[Any, ...], options: dict[str, Any]) -> Found:
+        """Each signature is tried before the ones that came earlier."""
+        before = _written(self._guard_of, tuple(map(_signature, args)), _signature(options))
+        self._known += 1
+        self.read = read = before(self.read if self._known % _MOST_SIGNATURES else self._learn)
+        return read(args, options)

@@ -1,0 +1,249 @@
+"""Taking the caller's arrays in, and giving the same kind back."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tensight import locks
+from tensight.array import dlpack
+from tensight.array.core import Array, from_host
+from tensight.array.dtypes import NAMES, as_dtype, fitted, named
+from tensight.array.guards import OURS, Guard
+from tensight.array.launching import recording
+from tensight.backends import Buffer, Device, address_of, get_device
+
+host_device: ContextVar[Device | None] = ContextVar("host_device", default=None)
+
+
+@contextmanager
+def on(device: str | Device) -> Iterator[Device]:
+    """Within the block, operations on host arrays are computed on `device`, and return host arrays.
+
+    It is also where `zeros` and the like make their arrays.
+    """
+    device = get_device(device)
+    token = host_device.set(device)
+    try:
+        yield device
+    finally:
+        host_device.reset(token)
+
+
+def default_device() -> Device:
+    """Where host data is computed on."""
+    active = recording.get()
+    return active.device if active else host_device.get() or get_device("cpu")
+
+
+Restorer = Callable[[Any, Any], Any]
+"""From the owner and the handle of fresh memory to the caller's kind of array."""
+Viewer = Callable[[Any], Any]
+
+
+def _as_ours(like: Array) -> Restorer:
+    device, nbytes = like.device, like.buffer.nbytes
+    dtype, shape, strides, offset = like.dtype, like.shape, like.strides, like.offset
+    return lambda owner, handle: Array(Buffer(device, nbytes, handle, owner), dtype, shape, strides, offset)
+
+
+class Kind(NamedTuple):
+    wrap: Callable[[Any, str], Any]
+    restore: Callable[[Array], Any]
+    rank: int
+    """A result is of the operands' highest-ranking kind."""
+    guard: Guard | None = None
+    direct: Callable[[Array], Restorer | None] = lambda like: None
+    """Quicker than `restore`, for memory that was allocated in the form of `like`."""
+    restrider: Callable[[Array], Viewer | None] = lambda like: None
+    """Gives one of its arrays the shape and the strides of `like`."""
+
+    def restorer(self, like: Array) -> Restorer:
+        is_whole = like.buffer.owner == (like.shape, like.strides, like.dtype) and not like.offset
+        if is_whole and (direct := self.direct(like)):
+            return direct
+        ours, restore = _as_ours(like), self.restore
+        return lambda owner, handle: restore(ours(owner, handle))
+
+    def viewer(self, given: Array, like: Array) -> Viewer | None:
+        """From any array that is laid out as `given`, to the view of it that `like` is of its stand-in."""
+        if (like.dtype, like.offset) != (given.dtype, given.remainder) or min(like.strides, default=0) < 0:
+            return None
+        return _same if (like.shape, like.strides) == (given.shape, given.strides) else self.restrider(like)
+
+
+def host_result(like: Array) -> Restorer:
+    """From fresh memory on the CPU to a NumPy array."""
+    view, layout = like.device.view, like.layout
+    return lambda owner, handle: owner if type(owner) is np.ndarray else view(handle, layout, owner)
+
+
+def _numpy_restrider(like: Array) -> Viewer:
+    dtype, shape, strides = like.layout
+    return lambda x: (
+        np.ndarray(shape, dtype, x, 0, strides) if x.flags.c_contiguous else as_strided(x, shape, strides)
+    )
+
+
+def _same(x: Any, operation: str = "") -> Any:
+    return x
+
+
+def _as_numpy(x: Any, operation: str, dtype: Any = None) -> Any:
+    if type(x) is not np.ndarray and isinstance(x, np.ndarray) and hasattr(x, "mask"):
+        raise TypeError(f"{operation}: a masked array would lose its mask; pass x.filled(...)")
+    return np.asarray(x, dtype)
+
+
+def _from_numpy(x: Any, operation: str) -> Array:
+    return from_host(_as_numpy(x, operation), get_device("cpu"))
+
+
+def _from_dlpack(x: Any, operation: str) -> Any:
+    place = "cuda" if hasattr(x, "__cuda_array_interface__") else dlpack.place_of(x, operation)
+    if place == "cpu":
+        return _from_numpy(np.from_dlpack(x), operation)
+    get_device("cuda")  # says what is missing, if CuPy is
+    return locks.imported("tensight.array.interop.cupy_arrays").wrap(x, operation)
+
+
+_NUMBER = Kind(_same, np.asarray, 0)
+_LIST = Kind(_same, np.asarray, 1)
+_NUMPY = Kind(
+    _from_numpy,
+    Array.__array__,
+    2,
+    Guard(
+        "{x}.dtype, {x}.shape, {x}.strides, {x}_a & 15", "{x}_a & -16", "{x}_a = {x}_using({x})", address_of
+    ),
+    host_result,
+    _numpy_restrider,
+)
+_OURS = Kind(
+    _same,
+    _same,
+    4,
+    OURS,
+    _as_ours,
+    lambda like: lambda x: Array(x.buffer, x.dtype, like.shape, like.strides, x.offset, x.read_only),
+)
+
+
+def _classify(cls: type) -> Kind:
+    if cls is Array:
+        return _OURS
+    if issubclass(cls, int | float | np.generic):
+        return _NUMBER
+    # A library that was never imported cannot have made the array, so none is imported here.
+    for library, name in (("torch", "Tensor"), ("cupy", "ndarray"), ("jax", "Array")):
+        is_jax_tracer = library == "jax" and cls.__module__.startswith("jax")
+        # The entry may be None, which blocks the import, or a module that another thread is still loading.
+        if is_jax_tracer or issubclass(cls, getattr(sys.modules.get(library), name, ())):
+            module = locks.imported(f"tensight.array.{library}_arrays")
+            return Kind(module.wrap, module.restore, 3, module.GUARD, module.direct, module.restrider)
+    if not issubclass(cls, np.ndarray) and (
+        hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__")
+    ):
+        return Kind(_from_dlpack, _same, 3)
+    if cls is np.ndarray:
+        return _NUMPY
+    return _LIST if issubclass(cls, list | tuple | range) else _NUMPY._replace(guard=None)
+
+
+kind_of: Callable[[type], Kind] = cache(_classify)
+
+
+def _from_python(x: Any, device: Device) -> Array:
+    """Numbers and lists have no dtype of their own, so they take one that the device has."""
+    host = np.asarray(x)
+    if host.dtype.name in NAMES and not isinstance(x, np.generic):
+        host = np.asarray(x, fitted(host.dtype, device))
+    return from_host(host, device)
+
+
+def asarray(x: Any, dtype: Any = None, device: str | Device | None = None) -> Array:
+    """`x` as an `Array`, sharing its memory where neither the dtype nor the device changes.
+
+    Args:
+        x: An `Array`; a NumPy, PyTorch, CuPy, JAX or other DLPack array; or nested lists.
+        dtype: The dtype to convert to.
+        device: "auto", "cpu", "cuda", "webgpu", a name such as "cuda:1", or None for where `x` is.
+    """
+    kind, active = kind_of(type(x)), recording.get()
+    if kind.rank > _NUMPY.rank:
+        array: Array = kind.wrap(x, "asarray")
+        if device is None or get_device(device) == array.device:
+            return array if dtype is None or named(dtype) == array.dtype else array.astype(dtype)
+        x = array.__array__()
+    place = get_device(device) if device is not None else active.device if active else get_device("cpu")
+    if dtype is None and kind.rank < _NUMPY.rank:
+        array = _from_python(x, place)
+    else:
+        array = from_host(_as_numpy(x, "asarray", None if dtype is None else as_dtype(dtype, place)), place)
+    # In a recording it is a constant, and what one run does to its own must not reach the next.
+    return array.copy() if active else array
+
+
+class Operands(NamedTuple):
+    arrays: list[Any]
+    restore: Callable[[Array], Any]
+    """Turns a result into the caller's kind of array."""
+
+
+def operands(operation: str, *given: Any, numbers: bool = False) -> Operands:
+    """An operation's arguments as arrays on one device. With `numbers`, scalars beside an array stay as they are."""
+    arrays: list[Any] = []
+    best, device, simple = _NUMBER, None, host_device.get() is None and recording.get() is None
+    for x in given:
+        kind = _OURS if type(x) is Array else kind_of(type(x))
+        if kind.rank > best.rank:
+            best = kind
+        arrays.append(array := kind.wrap(x, operation))
+        if type(array) is not Array:
+            simple = simple and numbers and kind is _NUMBER
+        elif device is None:
+            device = array.buffer.device
+        elif array.buffer.device is not device:
+            simple = False
+    if simple and device is not None:
+        return Operands(arrays, best.restore)
+    return _gathered(operation, given, arrays, best.restore, numbers)
+
+
+def _gathered(
+    operation: str, given: tuple[Any, ...], arrays: list[Any], restore: Callable[[Array], Any], numbers: bool
+) -> Operands:
+    """The general case: host data may move, and one GPU may be seen through two libraries."""
+    active, moves = recording.get(), recording.get() is not None or host_device.get() is not None
+    for number, (x, array) in enumerate(zip(given, arrays, strict=True)):
+        if moves and type(array) is Array and type(x) is not Array and array.device.kind == "cpu":
+            arrays[number] = array.to(default_device())
+            if active is None and restore is not _same and array.device != default_device():
+                restore = partial(_restore_on_host, restore)
+    devices = [array.device for array in arrays if type(array) is Array] or [default_device()]
+    if other := next((device for device in devices if device != devices[0]), None):
+        raise ValueError(
+            f"{operation}: the arrays are on different devices, {devices[0]} and {other}; "
+            "move one with ts.asarray(x, device=...)"
+        )
+    device = next((device for device in devices if device is not device.physical), devices[0])
+    keeps_numbers = numbers and any(kind_of(type(x)) is not _NUMBER for x in given)
+    for number, array in enumerate(arrays):
+        if type(array) is not Array:
+            if not (keeps_numbers and kind_of(type(array)) is _NUMBER):
+                arrays[number] = _from_python(array, device)
+        elif array.device is not device and active is None:
+            shared = Buffer(device, 0, array.buffer.handle, device.on_loan(array.buffer))
+            arrays[number] = Array(
+                shared, array.dtype, array.shape, array.strides, array.offset, array.read_only
+            )
+    return Operands(arrays, _same if active else restore)
+
+
+def _restore_on_host(restore: Callable[[Array], Any], array: Array) -> Any:
+    return restore(array.to("cpu"))

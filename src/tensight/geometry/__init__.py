@@ -1,0 +1,6 @@
+"""Homographies and fundamental matrices from matches of which many are wrong."""
+
+from tensight.geometry.find import Geometry, find_fundamental, find_geometry_padded, find_homography
+from tensight.geometry.verify import PaddedGeometry
+
+__all__ = ["Geometry", "PaddedGeometry", "find_fundamental", "find_geometry_padded", "find_homography"]

@@ -1,0 +1,1 @@
+"""The printers: a traced kernel as CUDA C, WGSL or LLVM IR."""

@@ -1,0 +1,1 @@
+"""Arithmetic and maths functions on a kernel's values."""

@@ -1,0 +1,338 @@
+"""Exponentials, logarithms and powers in float32 and float64, within a few units in the last place.
+
+They are written in the language because LLVM's call libm once for each lane, and because WGSL's are inexact,
+undefined on special values and missing in float64. CUDA has its own for most, which use its special-function units.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import numpy as np
+
+from tensight import locks
+from tensight.kernel.control import if_, target, var, while_
+from tensight.kernel.ir import DType, f64, i32, i64
+from tensight.kernel.math.basic import (
+    clamp,
+    constant,
+    fma,
+    is_finite,
+    is_nan,
+    maximum,
+    minimum,
+    pinned,
+    polynomial,
+    rint,
+    sqrt,
+    where,
+)
+from tensight.kernel.values import Value, combine, emit
+
+Function = TypeVar("Function", bound=Callable[..., Value])
+
+
+def in_cuda(name: str) -> Callable[[Function], Function]:
+    """On CUDA, use the function of this name in its maths library, which is as accurate."""
+
+    def decorate(portable: Function) -> Function:
+        @functools.wraps(portable)
+        def function(*args: Value) -> Value:
+            if target().kind != "cuda":
+                return portable(*args)
+            return emit(f"library{len(args)}", args[0].dtype, *(arg.op for arg in args), attr=name)
+
+        return cast(Function, function)
+
+    return decorate
+
+
+def format_of(value: Value) -> tuple[DType, int, int]:
+    """The integer type of a float's size, its stored mantissa bits, and its exponent bias."""
+    return (i64, 52, 1023) if value.dtype == f64 else (i32, 23, 127)
+
+
+def terms(value: Value, single: int, double: int) -> range:
+    return range(double if value.dtype == f64 else single)
+
+
+def pieces(numerator: int, shift: int, bits: int, count: int) -> list[float]:
+    """`numerator / 2**shift` as a sum of short floats, whose products with small integers are exact."""
+    found = []
+    for piece in range(count):
+        drop = max(numerator.bit_length() - (bits if piece < count - 1 else 53), 0)
+        found.append(math.ldexp(numerator >> drop, drop - shift))
+        numerator &= (1 << drop) - 1
+    return found
+
+
+_LN2 = sum((1 << 200) // (n << n) for n in range(1, 200))  # times 2**200
+
+
+def is_negative(x: Value) -> Value:
+    """By the sign bit, so it is true of -0."""
+    return x.bits(format_of(x)[0]) < 0
+
+
+def copysign(size: Value, sign: Value) -> Value:
+    integer, _, _ = format_of(size)
+    top = -(1 << 8 * integer.itemsize - 1)
+    return (size.bits(integer) & ~top | sign.bits(integer) & top).bits(size.dtype)
+
+
+def power_of_two(exponent: Value, like: Value) -> Value:
+    integer, mantissa, bias = format_of(like)
+    return (exponent.to(integer) + bias << mantissa).bits(like.dtype)
+
+
+def scaled(x: Value, exponent: Value) -> Value:
+    """x * 2**exponent for x near 1, in two steps so that it overflows and underflows as it should."""
+    if target().is_avx512:
+        return combine("scale", x, exponent)
+    integer, mantissa, _ = format_of(x)
+    whole = exponent.to(i32)
+    # The first step adds to the exponent's bits, which keeps a compiler from joining the two.
+    return (x.bits(integer) + ((whole >> 1).to(integer) << mantissa)).bits(x.dtype) * power_of_two(
+        whole - (whole >> 1), x
+    )
+
+
+def split_exponent(x: Value) -> tuple[Value, Value]:
+    """A positive x as m * 2**e, with m within a factor of sqrt(2) of 1."""
+    integer, mantissa, _ = format_of(x)
+    bits = x.bits(integer)
+    tiny = bits >> mantissa == 0  # subnormal: its bits count units of the smallest number
+    bits = where(tiny, bits.to(x.dtype), x).bits(integer)
+    exponent = bits - _root_half_bits(x) >> mantissa
+    unit = 1074 if x.dtype == f64 else 149
+    return (bits - (exponent << mantissa)).bits(x.dtype), exponent.to(i32) - where(tiny, unit, 0).to(i32)
+
+
+def _root_half_bits(x: Value) -> int:
+    _, mantissa, bias = format_of(x)
+    return (bias - 1 << mantissa) + int((math.sqrt(2) - 1) * 2**mantissa)
+
+
+def _expm1_near_zero(x: Value) -> Value:
+    """For |x| up to ln(2) / 2."""
+    return x + x * x * polynomial(x, [1 / math.factorial(n + 2) for n in terms(x, 6, 12)])
+
+
+def _reduced(x: Value) -> tuple[Value, Value]:
+    """x as n ln(2) + r, held within the range where the exponential is neither 0 nor infinite for sure."""
+    limit = 760.0 if x.dtype == f64 else 110.0
+    rest = clamp(x, -limit, limit)
+    whole = rint(rest * (1 / math.log(2)))
+    for piece in pieces(_LN2, 200, 40 if x.dtype == f64 else 15, 2):
+        rest = pinned(fma(whole, -piece, rest))
+    return whole, rest
+
+
+def _exp(x: Value, twos: int = 0) -> Value:
+    """exp(x) * 2**twos, for an x that is not NaN."""
+    whole, rest = _reduced(x)
+    return scaled(polynomial(rest, [1 / math.factorial(n) for n in terms(x, 8, 14)]), whole + twos)
+
+
+@in_cuda("exp")
+def exp(x: Value) -> Value:
+    return where(is_nan(x), x, _exp(x))
+
+
+def decay(x: Value) -> Value:
+    """exp(x) for x up to 0, within 3e-7 of it in absolute terms. It is quicker than `exp`, for weights."""
+    if x.dtype == f64:
+        return exp(x)
+    power = x * (1 / math.log(2))
+    if target().is_gpu:
+        return combine("exp2", power)
+    whole = rint(maximum(power, -127.0))
+    fraction = polynomial(power - whole, [math.log(2) ** n / math.factorial(n) for n in range(7)])
+    return where(power < -126.0, 0.0, fraction * power_of_two(whole, x))
+
+
+def _expm1(whole: Value, rest: Value) -> Value:
+    """Of a reduced number whose `whole` is within 60 of 0."""
+    unit = scaled(constant(1, rest.dtype), whole) if target().is_avx512 else power_of_two(whole, rest)
+    return fma(_expm1_near_zero(rest), unit, unit - 1.0)
+
+
+@in_cuda("expm1")
+def expm1(x: Value) -> Value:
+    whole, rest = _reduced(x)
+    large = scaled(1.0 + _expm1_near_zero(rest), whole)
+    result = where(whole > 60.0, large, _expm1(clamp(whole, -60.0, 60.0), rest))
+    return where(is_nan(x) | (x == 0.0), x, result)
+
+
+def _exp2_near_zero(x: Value, rough: bool = False) -> Value:
+    """For |x| up to a half."""
+    return polynomial(x, [math.log(2) ** n / math.factorial(n) for n in terms(x, 5 if rough else 8, 14)])
+
+
+def _exp2(whole: Value, fraction: Value) -> Value:
+    """2 ** (whole + fraction), where `whole` is a whole number and `fraction` is at most a half."""
+    limit = format_of(whole)[2] + 70.0
+    return scaled(_exp2_near_zero(fraction), clamp(whole, -limit, limit))
+
+
+@in_cuda("exp2")
+def exp2(x: Value) -> Value:
+    bounded = clamp(x, -2000.0, 2000.0)
+    whole = rint(bounded)
+    return where(is_nan(x), x, _exp2(whole, bounded - whole))
+
+
+def _log1p_near_zero(x: Value) -> Value:
+    """For 1 + x within a factor of sqrt(2) of 1, by the series of 2 atanh(x / (2 + x))."""
+    s = x / (2.0 + x)
+    return x - s * (x - s * s * polynomial(s * s, [2 / (2 * n + 3) for n in terms(x, 4, 10)]))
+
+
+def _logarithm(x: Value, ordinary: Value) -> Value:
+    bits = x.bits(format_of(x)[0])
+    special = where(bits << 1 == 0, -math.inf, where(bits < 0, math.nan, x))
+    return where((bits > 0) & is_finite(x), ordinary, special)
+
+
+@in_cuda("log")
+def log(x: Value) -> Value:
+    mantissa, exponent = split_exponent(x)
+    return _logarithm(x, fma(exponent.to(x.dtype), math.log(2), _log1p_near_zero(mantissa - 1.0)))
+
+
+@in_cuda("log2")
+def log2(x: Value) -> Value:
+    mantissa, exponent = split_exponent(x)
+    return _logarithm(x, fma(_log1p_near_zero(mantissa - 1.0), 1 / math.log(2), exponent.to(x.dtype)))
+
+
+@in_cuda("log10")
+def log10(x: Value) -> Value:
+    return log2(x) * math.log10(2)
+
+
+@in_cuda("log1p")
+def log1p(x: Value) -> Value:
+    return where((abs(x) < 0.29) & ~is_nan(x), _log1p_near_zero(x), log(1.0 + x))
+
+
+@in_cuda("tanh")
+def tanh(x: Value) -> Value:
+    grown = _expm1(*_reduced(2.0 * minimum(abs(x), 20.0)))
+    return where(is_nan(x), x, copysign(grown / (grown + 2.0), x))
+
+
+@in_cuda("cosh")
+def cosh(x: Value) -> Value:
+    half = _exp(abs(x), -1)  # which overflows no sooner than the result
+    return where(is_nan(x), x, half + 0.25 / half)
+
+
+@in_cuda("sinh")
+def sinh(x: Value) -> Value:
+    half, square = _exp(abs(x), -1), x * x
+    small = x + x * square * polynomial(square, [1 / math.factorial(2 * n + 3) for n in terms(x, 5, 8)])
+    return where((abs(x) < 1.0) | is_nan(x), small, copysign(half - 0.25 / half, x))
+
+
+@in_cuda("hypot")
+def hypot(x: Value, y: Value) -> Value:
+    x, y = abs(x), abs(y)
+    far = 2.0 ** (format_of(x)[2] * 5 // 8)
+    unit = where(x + y > far**0.7, far, where(x + y < far**-0.7, 1 / far, constant(1, x.dtype)))
+    size = sqrt((x / unit) * (x / unit) + (y / unit) * (y / unit)) * unit
+    infinite = ~is_finite(x) & ~is_nan(x) | ~is_finite(y) & ~is_nan(y)
+    return where(infinite, math.inf, size)
+
+
+def whole_power(base: Value, exponent: Value) -> Value:
+    """By repeated squaring, for an integer exponent that is not negative."""
+    result, square, left = var(1, base.dtype), var(base), var(exponent)
+    with while_(lambda: left > 0):
+        result.set(where(left & 1 == 1, result * square, result))
+        square.set(square * square)
+        left.set(left >> 1)
+    return result.get()
+
+
+def power(x: Value, y: Value) -> Value:
+    """C's pow. The error grows with |y|, by about one unit in the last place for every 3."""
+    mantissa, exponent = split_exponent(abs(x))
+    bounded = clamp(y, -1e30, 1e30)
+    # The high half of y times the exponent is exact, which keeps large results accurate.
+    integer, stored, _ = format_of(y)
+    high = (bounded.bits(integer) & -(1 << stored // 2 + 1)).bits(y.dtype)
+    whole = rint(high * exponent)
+    logarithm = _log1p_near_zero(mantissa - 1.0) * (1 / math.log(2))
+    fraction = fma(high, exponent, -whole) + fma(bounded, logarithm, (bounded - high) * exponent)
+    carry = rint(fraction)
+    size = var(_exp2(whole + carry, where(is_finite(fraction), fraction - carry, 0.0)))
+    is_whole = (rint(y) == y) & ~is_nan(y)
+    with if_(is_whole & (y > 0.0) & (y <= 16.0)):  # so that 3 ** 3 is 27
+        size.set(whole_power(abs(x), y.to(i32)))
+    is_zero = x.bits(integer) << 1 == 0
+    size.set(where(is_zero | ~is_finite(x), where(is_zero ^ (y > 0.0), math.inf, 0.0).to(x.dtype), size))
+    signed = where(is_negative(x) & is_whole & (rint(y * 0.5) != y * 0.5), copysign(size, x), size)
+    undefined = is_nan(x) | is_nan(y) | is_negative(x) & ~is_zero & is_finite(x) & ~is_whole
+    is_one = (y == 0.0) & ~is_nan(y) | (x == 1.0) & ~is_nan(x)
+    return where(is_one, 1.0, where(undefined, math.nan, signed))
+
+
+@in_cuda("fmod")
+def fmod(x: Value, y: Value) -> Value:
+    """C's fmod, exact, by long division."""
+    usable = is_finite(x) & ~is_nan(y) & (y != 0.0)
+    rest, step = var(where(usable, abs(x), 0.0)), var(where(usable, abs(y), 1.0))
+    least = step.get()
+    with while_(lambda: (step <= rest * 0.5) & (step > 0.0)):
+        step.set(step * 2.0)
+    with while_(lambda: (rest >= least) & (step > 0.0)):
+        rest.set(where(rest >= step, rest - step, rest))
+        step.set(step * 0.5)
+    return where(usable, copysign(rest, x), math.nan)
+
+
+_TAIL_END = (14.5, 39.0)  # past which the tail is 0, in float32 and in float64
+
+
+def _reciprocal(x: Value) -> Value:
+    """Of a number of ordinary size, for which CUDA's quick division is within a unit in the last place."""
+    if target().kind == "cuda" and x.dtype != f64:
+        return emit("library2", x.dtype, constant(1, x.dtype).op, x.op, attr="__fdividef")
+    return 1.0 / x
+
+
+def gaussian_tail(x: Value, rough: bool = False) -> Value:
+    """The chance that a standard normal variable exceeds |x|, with a small relative error: if `rough`, 1e-4."""
+    size = minimum(abs(x), _TAIL_END[x.dtype == f64])
+    t, square, rate = _reciprocal(0.5 + 0.125 * size), size * size, -0.5 / math.log(2)
+    if target().is_gpu:
+        bell = exp(-0.5 * square)
+    else:  # with a true fma, this reduction is as exact as exp's, and shorter
+        high, whole = float(x.dtype.type(rate)), rint(square * rate)
+        fraction = fma(square, high, -whole)
+        fraction = fraction if rough else fma(square, rate - high, fraction)
+        bell = scaled(_exp2_near_zero(fraction, rough), whole)
+    return t * polynomial(t - 1.0, _tail_series(x.dtype == f64, rough)) * bell
+
+
+@functools.cache
+def _tail_series(double: bool, rough: bool) -> list[float]:
+    """Of Mills' ratio over t sqrt(2 pi), in t - 1 where t = 2 / (1 + x / 4). It is smooth up to infinity."""
+    with locks.setup:
+        from numpy.polynomial import Chebyshev, Polynomial
+
+    def ratio(t: float) -> float:
+        x = 8 / t - 4
+        if x < 3:
+            return 0.5 * math.erfc(x / math.sqrt(2)) * math.exp(x * x / 2) / t
+        fraction = x
+        for n in range(200, 0, -1):
+            fraction = x + n / fraction
+        return 1 / (fraction * t * math.sqrt(2 * math.pi))
+
+    degree, least = (24, 0) if double else (5 if rough else 8, 8 / (4 + _TAIL_END[double]))
+    fitted = Chebyshev.interpolate(np.vectorize(ratio), degree, [least, 2])
+    return [float(coefficient) for coefficient in fitted.convert([0, 2], Polynomial).coef]

@@ -1,0 +1,1 @@
+"""Published networks, written in the public operations."""

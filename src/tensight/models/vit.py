@@ -1,0 +1,172 @@
+"""Vision Transformers: DINOv2 and the classic ViT."""
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensight.array import Array, asarray, operands
+from tensight.array.launching import recording
+from tensight.backends import Device, get_device
+from tensight.models.vit_checkpoint import Block, Checkpoint, Norm, read_checkpoint
+from tensight.models.vit_preprocessing import Preprocessing
+from tensight.nn.constant import Constant, unrecorded
+from tensight.nn.weights import load_weights
+from tensight.ops.attention import multi_head_attention
+from tensight.ops.reduction.api import mean
+from tensight.ops.reduction.normalization import layer_norm
+from tensight.ops.resample import resize
+from tensight.ops.shape.joining import concatenate
+from tensight.ops.shape.views import broadcast_to
+from tensight.transforms.compile import compile
+
+_DTYPES = ("float32", "float16", "bfloat16")
+
+
+class ViTOutput(NamedTuple):
+    """float32 arrays, with a batch axis first if the input had one."""
+
+    class_token: Any
+    """(hidden,), after the last layer norm."""
+    patch_tokens: Any
+    """(rows, columns, hidden), after the last layer norm."""
+    logits: Any
+    """(classes,), or None if the checkpoint has no classifier."""
+
+
+class ViT:
+    """DINOv2 or the classic Vision Transformer, for inference. Make one with `from_pretrained`.
+
+    Attributes:
+        patch_size: The side of a patch, in pixels.
+        labels: The name of each logit's class; empty without a classifier.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, preprocessing: Preprocessing | None, dtype: str, device: Device
+    ) -> None:
+        self.patch_size, self.labels = checkpoint.patch_size, checkpoint.labels
+        self.dtype, self.device = dtype, device
+        self._checkpoint, self._preprocessing = checkpoint, preprocessing
+        self._positions: dict[tuple[int, int], Constant] = {}
+        self._replay = compile(self._run)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle records for itself."""
+        return type(self), (self._checkpoint, self._preprocessing, self.dtype, self.device)
+
+    @classmethod
+    def from_pretrained(
+        cls, source: str | os.PathLike[str], dtype: str = "float32", device: str | Device = "auto"
+    ) -> "ViT":
+        """Load a checkpoint in transformers' layout, whose `model_type` is "dinov2" or "vit".
+
+        Args:
+            source: A Hugging Face hub name such as "facebook/dinov2-small", or a folder with the weights,
+                config.json and, unless only `forward` is used, preprocessor_config.json.
+            dtype: "float32", "float16" or "bfloat16", for the weights and activations.
+            device: Where the model runs.
+        """
+        if dtype not in _DTYPES:
+            raise ValueError(f"ViT: dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+        place, weights = get_device(device), load_weights(source)
+        checkpoint = read_checkpoint(weights)
+        try:
+            config = weights.config("preprocessor_config.json")
+        except FileNotFoundError:
+            return cls(checkpoint, None, dtype, place)
+        preprocessing = Preprocessing.from_config(config, "Bit" if checkpoint.family == "dinov2" else "ViT")
+        return cls(checkpoint, preprocessing, dtype, place)
+
+    def __call__(self, images: Any, size: tuple[int, int] | None = None) -> ViTOutput:
+        """`forward(preprocess(images, size))`: from a photo, or a list of them, to NumPy arrays."""
+        return self.forward(self.preprocess(images, size))
+
+    def preprocess(self, images: Any, size: tuple[int, int] | None = None) -> NDArray[np.float32]:
+        """Resize, crop and normalise on the host, to (3, height, width), or a batch of those for a list.
+
+        Args:
+            images: A Pillow image; an (H, W) or (H, W, 3) array of uint8, uint16 or floats in [0, 1]; or a list.
+            size: Resize the whole image to this (height, width), in place of the checkpoint's resize and crop.
+        """
+        if self._preprocessing is None:
+            raise ValueError(
+                "ViT: the checkpoint has no preprocessor_config.json; pass normalised pixels to forward"
+            )
+        if not isinstance(images, list | tuple):
+            return self._preprocessing(images, size)
+        batch = [self._preprocessing(image, size) for image in images]
+        if len({pixels.shape for pixels in batch}) != 1:
+            raise ValueError("ViT: a list needs at least one image, and all must come to one size")
+        return np.stack(batch)
+
+    def forward(self, pixels: Any) -> ViTOutput:
+        """Run on normalised floats of shape (3, height, width), with or without a batch axis before.
+
+        Any size will do; pixels beyond the last whole patch are ignored. Results are of the same library as
+        `pixels`, and on its device. Inside `ts.compile` the model runs where that function does.
+        """
+        (x,), restore = operands("ViT", pixels)
+        if x.ndim not in (3, 4) or x.shape[-3] != 3 or min(x.shape[-2:]) < self.patch_size or not x.size:
+            raise ValueError(
+                f"ViT: pixels must be (3, height, width) or a batch of those, at least {self.patch_size} "
+                f"high and wide, not {x.shape}"
+            )
+        if "float" not in str(x.dtype):
+            raise TypeError(f"ViT: forward takes normalised floats, not {x.dtype}; call the model on a photo")
+        if recording.get() is not None:
+            return self._run(x)
+        results = self._replay(x.to(self.device))
+        return ViTOutput(*(None if y is None else restore(y.to(x.device)) for y in results))
+
+    def _run(self, pixels: Array) -> ViTOutput:
+        model, batch = self._checkpoint, pixels if pixels.ndim == 4 else pixels[None]
+        rows, columns = (n // self.patch_size for n in pixels.shape[-2:])
+        x = self._embed(batch, rows, columns)
+        for block in model.blocks:
+            x = self._block(x, block)
+        x = self._norm(x, model.norm)
+        class_token, patches, logits = x[:, 0], x[:, 1:], None
+        if model.classifier is not None:
+            pooled = (
+                concatenate([class_token, mean(patches, 1)], 1) if model.family == "dinov2" else class_token
+            )
+            logits = model.classifier.multiply(pooled)
+        results = (class_token, patches.reshape(len(x), rows, columns, -1), logits)
+        return ViTOutput(
+            *(None if y is None else (y if pixels.ndim == 4 else y[0]).astype("float32") for y in results)
+        )
+
+    def _embed(self, pixels: Array, rows: int, columns: int) -> Any:
+        """Patches do not overlap, so their convolution is one product."""
+        model, side, count = self._checkpoint, self.patch_size, len(pixels)
+        whole = asarray(pixels[..., : rows * side, : columns * side], self.dtype)
+        patches = whole.reshape(count, 3, rows, side, columns, side).transpose(0, 2, 4, 1, 3, 5)
+        positions = self._positions_for(rows, columns).like(whole)
+        tokens = model.embedding.multiply(patches.reshape(count, rows * columns, -1), residual=positions)
+        return concatenate(
+            [broadcast_to(model.class_token.like(whole), (count, 1, tokens.shape[2])), tokens], 1
+        )
+
+    def _positions_for(self, rows: int, columns: int) -> Constant:
+        if (rows, columns) not in self._positions:
+            grid = self._checkpoint.positions
+            if grid.shape[:2] != (rows, columns):
+                with unrecorded():
+                    on_host = asarray(grid, device="cpu")
+                    grid = np.asarray(
+                        resize(on_host, (rows, columns), mode="bicubic", layout="channels_last")
+                    )
+            self._positions.setdefault((rows, columns), Constant(grid.reshape(rows * columns, -1)))
+        return self._positions[rows, columns]
+
+    def _norm(self, x: Array, layer: Norm) -> Any:
+        return layer_norm(x, layer.weight.like(x), layer.bias.like(x), eps=self._checkpoint.eps)
+
+    def _block(self, x: Array, block: Block) -> Any:
+        qkv, hidden = block.qkv.multiply(self._norm(x, block.attention_norm)), x.shape[-1]
+        q, k, v = (qkv[..., start : start + hidden] for start in (0, hidden, 2 * hidden))
+        x = block.attention_out.multiply(multi_head_attention(q, k, v, self._checkpoint.heads), residual=x)
+        inner = block.mlp_in.multiply(self._norm(x, block.mlp_norm))
+        return block.mlp_out.multiply(inner, residual=x)

@@ -1,0 +1,92 @@
+"""`matmul`, with the epilogue of a network's layer."""
+
+from typing import Any
+
+import numpy as np
+
+from tensight import kernel as k
+from tensight.algorithms.copy import contiguous
+from tensight.algorithms.epilogue import Epilogue, apply_epilogue, check_activation
+from tensight.algorithms.views import broadcast
+from tensight.array import Array, operands, replayed, shortcut
+from tensight.array.dtypes import result_type
+from tensight.array.operators import registered
+from tensight.ops.matmul.contraction import Equation, differentiable, evaluate
+
+_ROW, _COLUMN, _INNER = -1, -2, -3
+
+
+def _equation(a: Array, b: Array) -> Equation:
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError(f"matmul: shapes {a.shape} and {b.shape} do not have one inner size")
+    a_batch, b_batch = (tuple(range(x.ndim - 2))[::-1] for x in (a, b))
+    row, column = (_ROW,) * (a.ndim > 1), (_COLUMN,) * (b.ndim > 1)
+    output = (*max(a_batch, b_batch, key=len), *row, *column)
+    return Equation(((*a_batch, *row, _INNER), (*b_batch, _INNER, *column)), output)
+
+
+@replayed
+def product(
+    a: Array,
+    b: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    activation: str | None = None,
+) -> Array:
+    equation, epilogue = _equation(a, b), Epilogue(bias, residual, activation)
+    if epilogue.is_empty:
+        return contiguous(evaluate("matmul", (a, b), equation, epilogue))
+    dtype = result_type([a.dtype, b.dtype], a.device)
+    if not k.is_float(dtype):
+        raise TypeError(f"matmul: a bias, activation or residual needs floats, not {dtype}")
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(f"matmul: the batches of shapes {a.shape} and {b.shape} do not broadcast") from None
+    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+    if bias is not None:
+        if bias.shape != shape[-1:] or b.ndim < 2:
+            raise ValueError(
+                f"matmul: bias must have one value for each column of {b.shape}, not shape {bias.shape}"
+            )
+        epilogue = epilogue._replace(bias=contiguous(bias))
+    if residual is not None:
+        epilogue = epilogue._replace(residual=contiguous(broadcast("matmul: residual", residual, shape)))
+    # A kernel applies it only if its result is in this order, with the columns of b as its own.
+    if b.ndim > 1 and shape[-1] > 1 and (b.ndim == 2 or a.shape[:-2] == b.shape[:-2]):
+        return contiguous(evaluate("matmul", (a, b), equation, epilogue))
+    return apply_epilogue(evaluate("matmul", (a, b), equation, Epilogue()), epilogue, dtype)
+
+
+def _plain(a: Any, b: Any) -> Any:
+    arrays, restore = operands("matmul", a, b)
+    return restore(product(*arrays))
+
+
+@registered
+@shortcut
+def matmul(
+    a: Any, b: Any, /, *, bias: Any = None, activation: str | None = None, residual: Any = None
+) -> Any:
+    """As `numpy.matmul`; with the options, `activation(a @ b + bias) + residual`.
+
+    float32 keeps float32's accuracy on any data, also on tensor cores, and half precision is summed in float32.
+    Without the options, it carries gradients for PyTorch tensors.
+
+    Args:
+        bias: One value for each column of `b`.
+        activation: "relu", "gelu", "sigmoid", "silu" or "tanh".
+        residual: An array that broadcasts to the result.
+
+    >>> matmul(np.float32([[1, -2]]), np.float32([[3, 1], [1, 1]]), activation="relu")
+    array([[1., 0.]], dtype=float32)
+    """
+    if bias is None and residual is None and activation is None:
+        return differentiable("matmul", _plain, _equation, (a, b))
+    check_activation("matmul", activation)
+    given = (a, b, bias, residual)
+    arrays, restore = operands(
+        "matmul with a bias, activation or residual", *(x for x in given if x is not None)
+    )
+    a, b, bias, residual = (None if x is None else arrays.pop(0) for x in given)
+    return restore(product(a, b, bias, residual, activation))

@@ -1,0 +1,70 @@
+"""`einsum`: NumPy's equations, read into the planner's labels."""
+
+import re
+from collections import Counter
+from functools import partial
+from typing import Any
+
+from tensight.algorithms.epilogue import Epilogue
+from tensight.array import Array, operands, replayed, shortcut
+from tensight.array.operators import registered
+from tensight.ops.matmul.contraction import Equation, Labels, differentiable, evaluate
+
+_TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
+
+
+def _labels(equation: str, term: str, ndim: int | None, most: int = 0) -> Labels:
+    """Letters by their codes, and the axes of an ellipsis by negative numbers that count from its end."""
+    parts = _TERM.fullmatch(term)
+    if parts is None:
+        raise ValueError(f"einsum: {term!r} in {equation!r} must be letters, with at most one ellipsis")
+    before, dots, after = parts.groups()
+    spare = most if ndim is None else ndim - len(before + after)
+    if spare < 0 or (spare and not dots):
+        what = "the operands' ellipsis" if ndim is None else f"an operand of {ndim} axes"
+        raise ValueError(f"einsum: {term!r} in {equation!r} does not fit {what}")
+    return (*map(ord, before), *range(-spare, 0), *map(ord, after))
+
+
+def _parse(equation: str, *arrays: Array) -> Equation:
+    left, arrow, right = "".join(equation.split()).partition("->")
+    terms = left.split(",")
+    if len(terms) != len(arrays):
+        raise ValueError(f"einsum: {equation!r} has {len(terms)} operands, but {len(arrays)} were given")
+    inputs = tuple(_labels(equation, term, array.ndim) for term, array in zip(terms, arrays, strict=True))
+    counts = Counter(label for labels in inputs for label in labels)
+    if not arrow:
+        return Equation(inputs, tuple(sorted(label for label in counts if label < 0 or counts[label] == 1)))
+    output = _labels(equation, right, None, sum(label < 0 for label in counts))
+    for label in output:
+        if label not in counts or output.count(label) > 1:
+            raise ValueError(
+                f"einsum: output label {chr(label)!r} of {equation!r} is repeated, or in no operand"
+            )
+    return Equation(inputs, output)
+
+
+@replayed
+def _einsum(equation: str, *arrays: Array) -> Array:
+    return evaluate(f"einsum {equation!r}", arrays, _parse(equation, *arrays), Epilogue())
+
+
+def _forward(equation: str, *given: Any) -> Any:
+    arrays, restore = operands("einsum", *given)
+    return restore(_einsum(equation, *arrays))
+
+
+@registered
+@shortcut
+def einsum(equation: str, *arrays: Any, optimize: Any = True) -> Any:
+    """As `numpy.einsum` with a string, and as accurate as `matmul`. It carries gradients for PyTorch tensors.
+
+    As in NumPy, the result may be a permuted view, and a diagonal or transpose is a view of its operand. The
+    order of the products is always optimised, whatever `optimize` says.
+
+    >>> einsum("ii,j->j", [[1, 2], [3, 4]], [1, 10])
+    array([ 5, 50])
+    """
+    if not isinstance(equation, str) or not arrays:
+        raise TypeError("einsum: takes an equation as a string, and then its operands")
+    return differentiable("einsum", partial(_forward, equation), partial(_parse, equation), arrays)

@@ -1,0 +1,77 @@
+"""Products that a vendor's library already does at the hardware's limit: BLAS through NumPy, and cuBLAS."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tensight.algorithms.copy import copy
+from tensight.algorithms.views import reshaped, reshaped_view
+from tensight.array import Array, call_library, empty
+from tensight.backends.cuda.blas import Gemm, Matrices
+from tensight.ops.matmul.problem import Product
+
+_WORTH_A_MATRIX = 64  # rows or columns; with fewer, one long matrix is worth a copy
+
+
+def _layout(array: Array) -> Matrices | None:
+    """None if BLAS cannot read it in place."""
+    (count, height, width), (step, down, across) = array.shape, array.strides
+    for transposed, lines, pitch, length, stride in (
+        (False, height, down, width, across),
+        (True, width, across, height, down),
+    ):
+        if (
+            (stride == 1 or length == 1)
+            and (length <= pitch < 2**31 or lines == 1)
+            and (step >= 0 or count == 1)
+        ):
+            return Matrices(transposed, pitch if lines > 1 else length, step if count > 1 else 0)
+    return None
+
+
+def _readable(array: Array) -> tuple[Array, Matrices]:
+    layout = _layout(array)
+    return (array, layout) if layout else _readable(copy(array))
+
+
+def _on_host(out: Any, a: Any, b: Any) -> None:
+    with np.errstate(all="ignore"):
+        np.matmul(a, b, out=out)
+
+
+def _multiply(a: Array, b: Array) -> Array:
+    """(count, m, k) by (count, k, n)."""
+    (a, a_layout), (b, b_layout) = _readable(a), _readable(b)
+    out = empty((*a.shape[:2], b.shape[2]), a.dtype, a.device)
+    if a.device.kind == "cpu":
+        call_library(_on_host, out, a, b)
+    else:
+        call_library(Gemm(a.dtype, (*out.shape, a.shape[2]), a_layout, b_layout), out, a, b, by_address=True)
+    return out
+
+
+def _as_batch(array: Array, outer: tuple[int, ...], depth: int, other: Array) -> tuple[Array, Array] | None:
+    """If an operand's outer axes do not merge into one matrix, it may still be a batch that shares the other."""
+    if reshaped_view(array, (math.prod(outer), depth)) is not None or outer[-1] < _WORTH_A_MATRIX:
+        return None
+    batch = reshaped_view(array, (math.prod(outer[:-1]), outer[-1], depth))
+    if batch is None:
+        return None
+    shared = reshaped(other, (other.size // depth, depth))
+    return batch, shared.restrided((len(batch), *shared.shape), (0, *shared.strides))
+
+
+def multiply(product: Product) -> Array:
+    """The result may be a permuted view."""
+    (count, _, _, depth), rows, columns = product.sizes, product.rows, product.columns
+    if count == 1 and (pair := _as_batch(product.a, rows, depth, product.b)):
+        return _multiply(pair[0], pair[1].mT).restrided(product.shape)
+    if count == 1 and (pair := _as_batch(product.b, columns, depth, product.a)):
+        out, lead = (
+            _multiply(pair[1], pair[0].mT).restrided((*columns[:-1], *rows, columns[-1])),
+            len(columns) - 1,
+        )
+        return out.permuted([*range(lead, lead + len(rows)), *range(lead), -1])[(None,) * product.batch_axes]
+    a, b = product.flat()
+    return _multiply(a, b.mT).restrided(product.shape)

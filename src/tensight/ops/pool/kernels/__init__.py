@@ -1,0 +1,1 @@
+"""The kernels of pooling. A file's prefix names the devices that it serves; the others are shared."""

@@ -1,0 +1,1 @@
+"""Reductions, running sums and normalisation along an axis."""

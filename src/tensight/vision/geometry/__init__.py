@@ -1,6 +1,0 @@
-"""Homographies and fundamental matrices from matches of which many are wrong."""
-
-from tensight.vision.geometry.find import Geometry, find_fundamental, find_geometry_padded, find_homography
-from tensight.vision.geometry.judge import PaddedGeometry
-
-__all__ = ["Geometry", "PaddedGeometry", "find_fundamental", "find_geometry_padded", "find_homography"]
