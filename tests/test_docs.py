@@ -12,7 +12,8 @@ import pytest
 import tensight as ts
 from support.devices import required
 from tensight.array.dtypes import named
-from tensight.array.launching import Recording, empty, recording
+from tensight.array.launching import empty
+from tensight.array.recording import Recording, recording
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -76,7 +77,7 @@ def test_the_table_of_dtypes_is_true(device, monkeypatch):
         call = calls.get(name, lambda x: getattr(ts, name)(x, x))  # noqa: B023
         for dtypes, mark in zip(header, marks, strict=True):
             for dtype in map(named, dtypes.split(", ")):
-                token = recording.set(Recording(planning, []))
+                token = recording.set(Recording(planning))
                 try:
                     with nullcontext() if mark else pytest.raises(TypeError):
                         call(empty((1, 4, 4), dtype, planning))

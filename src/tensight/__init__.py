@@ -33,7 +33,6 @@ from tensight.ops.elementwise.api import (
     expm1,
     floor,
     floor_divide,
-    fuse,
     gelu,
     greater,
     greater_equal,
@@ -64,7 +63,9 @@ from tensight.ops.elementwise.api import (
     remainder,
     right_shift,
     rint,
+    sigmoid,
     sign,
+    silu,
     sin,
     sinh,
     sqrt,
@@ -99,6 +100,8 @@ from tensight.ops.shape.views import (
 )
 from tensight.ops.sorting import TopK, top_k
 from tensight.transforms.compile import compile
+from tensight.transforms.explain import Explanation, explain
+from tensight.transforms.fuse import fuse
 
 abs = absolute
 
@@ -108,6 +111,7 @@ __all__ = [
     "Array",
     "Device",
     "DeviceError",
+    "Explanation",
     "Matches",
     "Nearest",
     "PaddedMatches",
@@ -153,6 +157,7 @@ __all__ = [
     "exp",
     "exp2",
     "expand_dims",
+    "explain",
     "expm1",
     "eye",
     "floor",
@@ -212,7 +217,9 @@ __all__ = [
     "resize",
     "right_shift",
     "rint",
+    "sigmoid",
     "sign",
+    "silu",
     "sin",
     "sinh",
     "softmax",

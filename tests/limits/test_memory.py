@@ -20,8 +20,8 @@ def check_flat(name, count, plans):
     program = f"""
         import json
         from support import mixed_calls
-        from tensight.array import replay
-        replay.PLANS_KEPT = {plans}
+        from tensight.graph import dispatch
+        dispatch.PLANS_KEPT = {plans}
         print(json.dumps(mixed_calls.run("{name}", {count})))
     """
     _, middle, _, end = json.loads(processes.run(program))

@@ -1,5 +1,6 @@
 """Networks of layers agree with float64, however they are fused."""
 
+import gc
 import pickle
 from functools import partial, reduce
 
@@ -10,7 +11,9 @@ import tensight as ts
 from support import processes
 from support.reference import ACTIVATIONS, avg_pool, batch_norm, conv2d, linear, max_pool, softmax
 from tensight import nn
-from tensight.nn import convolution
+from tensight.array.recording import recording
+from tensight.graph.constants import shared_memory
+from tensight.ops.conv import lower
 
 
 def pair(name, layout="channels_first"):
@@ -108,13 +111,41 @@ def test_pytorch_s_tensors_come_back_as_such(device, torch):
 
 
 def test_weights_are_packed_once_even_inside_compile(device, monkeypatch):
-    (network, reference), x, packs, pack = pair("fused"), images(), [], convolution.pack
-    monkeypatch.setattr(convolution, "pack", lambda *args: packs.append(1) or pack(*args))
+    (network, reference), x, packs, bind = pair("fused"), images(), [], lower.pack_weights._eager
+
+    def counted(*args):
+        packs.extend([] if recording.get() else [1])  # a trace only asks for the shapes
+        return bind(*args)
+
+    monkeypatch.setattr(lower.pack_weights, "_eager", counted)
     twice = ts.compile(lambda x: network(x) + network(x))
     results = [twice(ts.asarray(x * scale, device=device)) for scale in (1, 2, 3, 4)]
     network(ts.asarray(x, device=device))
     assert len(packs) == 2
     assert max(error(out, 2 * reference(x * (n + 1))) for n, out in enumerate(results)) < 2e-6
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_each_layer_can_be_called_alone(layout):
+    (network, reference), x = pair("unfusable", layout), images()
+    found = x.transpose(0, 2, 3, 1) if layout == "channels_last" else x
+    for layer in network.layers:
+        found = layer(found, layout=layout)
+        assert type(found) is np.ndarray
+    assert error(found, reference(x)) < 2e-6
+
+
+def test_a_network_s_memory_is_shared_between_sizes_and_freed_with_it(device):
+    network = nn.Sequential(nn.Conv2d(np.ones((8, 3, 3, 3))), nn.ReLU())
+    gc.collect()
+    before = len(shared_memory)
+    network(ts.ones((3, 9, 9), "f4", device=device))
+    held = len(shared_memory)
+    network(ts.ones((3, 10, 9), "f4", device=device))
+    assert len(shared_memory) == held > before
+    del network
+    gc.collect()
+    assert len(shared_memory) == before
 
 
 def test_networks_nest_and_take_functions():
@@ -139,7 +170,7 @@ def test_a_layer_keeps_its_own_copy_of_the_weights_and_pickles(device):
     [
         ((1, 21, 26), r"layer 0 \(Conv2d\) cannot take shape \(1, 21, 26\): it takes 3 channels, not 1"),
         ((21, 26), r"layer 0 \(Conv2d\).*must have shape"),
-        ((3, 6, 6), r"layer 4 \(Conv2d\).*MaxPool2d.*leaves no output"),
+        ((3, 6, 6), r"layer 5 \(MaxPool2d\).*leaves no output"),
         ((3, 40, 40), r"layer 8 \(Dense\) cannot take shape \(2592,\): it takes vectors of length 640"),
     ],
 )
@@ -170,8 +201,10 @@ def check_dense(device, shape, outputs):
     x[0, 0, :2], weight[1, :2] = (1e10, 1e-10), (1e-10, 1e10)  # too wide a range for split halves
     weight[:, 0] *= 1e-10
     x[..., 1] *= 1e-10
-    layer = nn.Dense(weight, bias).joined(nn.ReLU())
-    found = ts.compile(layer.multiply)(*(ts.asarray(a, device=device) for a in (x, residual)))
+    layer = nn.Sequential(nn.Dense(weight, bias), nn.ReLU())
+    found = ts.compile(lambda x, residual: layer(x) + residual)(
+        *(ts.asarray(a, device=device) for a in (x, residual))
+    )
     assert error(found, np.maximum(x.astype(float) @ weight.T + bias, 0) + residual) < 1e-6
 
 
@@ -184,8 +217,8 @@ def test_a_dense_layer_keeps_its_split_weights_in_triton_s_interpreter():
     program = f"""
         import runpy
         from support.offline import Interpreted
-        from tensight.ops.products import split
-        split.kept_wins, device = lambda product: True, Interpreted(90, as_cuda=True)
+        from tensight.ops.matmul.kernels import cuda_split
+        cuda_split.kept_wins, device = lambda product: True, Interpreted(90, as_cuda=True)
         runpy.run_path({__file__!r})["check_dense"](device, (2, 71, 70), 90)
         print(device.interpreted)
     """

@@ -14,9 +14,10 @@ from support.onnx_cases import onnx_cases, onnx_padding
 from tensight.algorithms.windows import as_images, check_window
 from tensight.backends import get_device
 from tensight.backends.cpu.compiler import Processor
-from tensight.ops.conv import ConvEpilogue, Convolution, choose, convolve, lower, pack
+from tensight.ops.conv import lower
 from tensight.ops.conv.kernels import cuda_tensor, gpu_tiled
-from tensight.ops.conv.problem import ConvProblem, Stencil
+from tensight.ops.conv.lower import Convolution, choose, convolve, pack
+from tensight.ops.conv.problem import ConvEpilogue, ConvProblem, Stencil
 
 FIRST, LAST = LAYOUTS = ("channels_first", "channels_last")
 TOLERANCE = {np.dtype("f8"): 1e-14, np.dtype("f4"): 2e-6, np.dtype("f2"): 5e-4, bf16: 4e-3}

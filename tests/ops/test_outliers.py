@@ -14,8 +14,10 @@ from tensight import nn
 from tensight.algorithms.windows import check_window
 from tensight.array import empty, from_host
 from tensight.backends import get_device
-from tensight.ops.conv import ConvEpilogue, Convolution, convolve, lower, pack
+from tensight.ops.conv import lower
 from tensight.ops.conv.kernels import cuda_tensor
+from tensight.ops.conv.lower import Convolution, convolve, pack
+from tensight.ops.conv.problem import ConvEpilogue
 from tensight.vision import read_image
 from tensight.vision.sift.blur import blur_into, gaussian
 

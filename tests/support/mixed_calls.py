@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import tensight as ts
-from tensight.array import replay
 from tensight.backends import get_device
+from tensight.graph import dispatch
 
 WIDTH = 16
 _ROWS = 2000
@@ -84,7 +84,7 @@ def run(name, count):
     # A host array's trip to a GPU and back takes ten times as long as another call.
     weights = [1 if str(x.device) == "cpu" else 16 for x in kinds]
     # They also have plans of their own, which would otherwise still be piling up at the end.
-    on_host = [(call, kinds[1], 1) for call in CALLS for _ in range(replay.PLANS_KEPT)]
+    on_host = [(call, kinds[1], 1) for call in CALLS for _ in range(dispatch.PLANS_KEPT)]
     while made < count:
         # Repeats are what turn a call into a graph.
         drawn = rng.choice(CALLS), *rng.choices(kinds, weights), rng.choice([1, 1, 5, 40])

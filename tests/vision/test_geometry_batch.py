@@ -5,9 +5,9 @@ from numpy.testing import assert_array_equal
 import tensight as ts
 from benchmarks.ops.geometry_scenes import scene
 from support.offline import CompileForCuda, CompileForProcessor
-from tensight.array import replayed
 from tensight.backends.cpu.compiler import Processor
 from tensight.geometry import search
+from tensight.graph import primitive
 from tensight.vision import find_fundamental, find_geometry_padded, find_homography
 
 FIND = {"homography": find_homography, "fundamental": find_fundamental}
@@ -47,7 +47,7 @@ def test_a_batch_too_large_for_the_scratch_memory_is_searched_in_parts(device, m
 
 
 def test_the_padded_form_can_be_recorded_and_replayed_on_other_counts(device):
-    verify = replayed(find_geometry_padded)
+    verify = primitive(find_geometry_padded)
     points = [ts.asarray(some, device=device) for some in batch("fundamental")]
     for counts in COUNTS, COUNTS[::-1], [-1, 10**6, 0, 0, 0, 0], COUNTS:
         found = verify(*points, ts.asarray(counts, np.int32, device))

@@ -9,7 +9,8 @@ import numpy as np
 from tensight import kernel as k
 from tensight.algorithms.map.schedule import Ramp, Table, map_into
 from tensight.algorithms.predicates import truth
-from tensight.array import Array, empty, replayed
+from tensight.array import Array, empty
+from tensight.graph import primitive
 
 _MOST_LAYERS = {"cpu": 8, "cuda": 8, "webgpu": 7}  # a WebGPU kernel may use only eight arrays
 
@@ -40,7 +41,7 @@ def fill(target: Array, value: Any) -> None:
     map_into([bits], _unchanged, [np.array([value], target.dtype).view(bits.dtype)[0]])
 
 
-@replayed
+@primitive
 def copy(source: Array, dtype: k.DType | None = None, shape: Sequence[int] | None = None) -> Array:
     """A contiguous copy, which may have another shape of the same size."""
     target = empty(

@@ -1,4 +1,4 @@
-"""Activations, traced into the kernels that fuse them. Each passes NaN on."""
+"""Epilogues: the bias, activation and residual that a kernel applies before it stores. Each passes NaN on."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -49,13 +49,18 @@ def accumulator_type(dtype: k.DType) -> k.DType:
 
 
 class Epilogue(NamedTuple):
-    """activation(product + bias) + residual. The bias is one contiguous row, and the residual is the result's
-    shape and contiguous.
+    """What a product or a convolution does to its sums: last_activation(activation(sums + bias) + residual).
+
+    By the time that a kernel gets them, the bias is contiguous and the residual is laid out as the result.
     """
 
     bias: Any = None
     residual: Any = None
     activation: str | None = None
+    last_activation: str | None = None
+    """Only for a convolution with a residual."""
+    pool: int | None = None
+    """Only for a convolution without one: 2, to keep the maximum of each 2x2 square."""
 
     @property
     def is_empty(self) -> bool:
@@ -102,7 +107,7 @@ def apply_epilogue(result: Array, epilogue: Epilogue, dtype: k.DType) -> Array:
     """Apply an epilogue that the product's kernel could not, and convert."""
     if epilogue.is_empty and result.dtype == dtype:
         return result
-    bias, residual, activation = epilogue
+    bias, residual, activation = epilogue[:3]
     sources = [
         result,
         *([] if bias is None else [bias]),

@@ -12,14 +12,11 @@ from numpy.typing import DTypeLike, NDArray
 from tensight.array import dlpack
 from tensight.array.dtypes import check_dtype
 from tensight.array.operators import Operators, method, operations
+from tensight.array.recording import NotRecordable, Trace, recording
 from tensight.backends import Buffer, BufferRange, Device, StridedLayout, address_of, get_device
 from tensight.kernel import DType
 
 Shape = tuple[int, ...]
-
-
-class NotRecordable(RuntimeError):
-    """A function needs an array's values, but its launches are only being recorded."""
 
 
 def compact_strides(shape: Sequence[int]) -> Shape:
@@ -82,6 +79,13 @@ class Array(Operators):
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, compact, strict=True))
 
     @property
+    def fills_buffer(self) -> bool:
+        """Whether it is its whole buffer, with the axes in some order."""
+        order = sorted(range(self.ndim), key=lambda axis: -self.strides[axis])
+        is_dense = min(self.strides, default=0) >= 0 and self.permuted(order).is_contiguous
+        return is_dense and not self.offset and self.nbytes == self.buffer.nbytes
+
+    @property
     def alignment(self) -> int:
         """The bytes, up to 16, that its first element's address divides by. Every buffer starts on 16."""
         return math.gcd(self.offset * self.dtype.itemsize, 16)
@@ -116,14 +120,12 @@ class Array(Operators):
     def handle(self) -> Any:
         """Where its first element is."""
         if self.buffer.handle is None:
-            raise NotRecordable(
-                "an array's values cannot be read on the host while its launches are being recorded, as they are "
-                "in ts.compile; return the array, or use an operation's padded or _ex form"
-            )
+            raise NotRecordable
         return self.buffer.handle + self.offset * self.dtype.itemsize
 
     def library_view(self) -> Any:
         """The same memory as a NumPy array on the CPU, or as a CuPy array on CUDA."""
+        _refuse_in_trace()
         return self.buffer.device.view(self.handle, self.layout, self.buffer, self.read_only)
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int] | None = None, skip: int = 0) -> "Array":
@@ -210,7 +212,13 @@ class Array(Operators):
     def to(self, device: str | Device) -> "Array":
         """This array on another device; itself if it is there already."""
         device = get_device(device)
-        return self if device == self.device else from_host(self.__array__(), device)
+        if device == self.device:
+            return self
+        context = recording.get()
+        moved: Array = (
+            context.moved(self, device) if isinstance(context, Trace) else from_host(self.__array__(), device)
+        )
+        return moved
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         device, handle = self.buffer.device, self.handle
@@ -218,6 +226,7 @@ class Array(Operators):
             if not copy:
                 self.buffer.pin()
             return np.asarray(self.library_view(), dtype=dtype, copy=copy)
+        _refuse_in_trace()
         if copy is False:
             raise ValueError(f"an array on {device} cannot become a NumPy array without a copy")
         if not self.is_contiguous:
@@ -233,6 +242,7 @@ class Array(Operators):
         return values
 
     def item(self) -> Any:
+        _refuse_in_trace()
         if self.size != 1:
             raise ValueError(f"only an array of one element is a scalar, not one of shape {self.shape}")
         return self._values().item()
@@ -259,7 +269,7 @@ class Array(Operators):
 
     def __repr__(self) -> str:
         details = f"shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
-        if self.buffer.handle is None:
+        if self.buffer.handle is None or isinstance(recording.get(), Trace):
             return f"Array(<being recorded>, {details}"
         return f"Array({np.array2string(self._values(), separator=', ', prefix='Array(')}, {details}"
 
@@ -279,6 +289,7 @@ class Array(Operators):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.device.kind != "cuda":
             raise AttributeError(f"an array on {self.device} has no __cuda_array_interface__")
+        _refuse_in_trace()
         return {
             "version": 3,
             "shape": self.shape,
@@ -287,6 +298,12 @@ class Array(Operators):
             "data": (self.handle if self.size else 0, self.read_only),
             "stream": self.device.stream() or 1,  # the interface calls the default stream 1
         }
+
+
+def _refuse_in_trace() -> None:
+    """Even an array that a traced function only holds may have other values by the time that it runs."""
+    if (context := recording.get()) is not None and isinstance(context, Trace):
+        raise NotRecordable
 
 
 def _is_basic(item: object) -> bool:
@@ -314,10 +331,13 @@ def _held(host: NDArray[Any]) -> object:
 
 
 def from_host(host: NDArray[Any], device: Device, *, copy: bool = False) -> Array:
-    """A NumPy array on a device. The CPU shares its memory, unless told to copy."""
+    """A NumPy array on a device. The CPU shares its memory, unless told to copy. In a trace, a constant."""
     if not host.dtype.isnative:
         host = host.astype(host.dtype.newbyteorder("="))
     check_dtype(host.dtype, device)
+    if (context := recording.get()) is not None and isinstance(context, Trace):
+        constant: Array = context.constant(host, device)
+        return constant
     if device.target.kind == "cpu" and not copy:
         address, itemsize = address_of(host), host.itemsize
         if not math.gcd(address, *host.strides) % itemsize:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensight.array.recording import host_device
+from tensight.array.scalars import FLOAT_TYPES
 from tensight.backends import Device
 
 Found = tuple[Hashable, list[Any]] | None
@@ -33,7 +35,7 @@ class Guard(NamedTuple):
     """What `{x}_using` stands for."""
 
 
-BY_VALUE = Guard("{x}")
+_BY_VALUE = Guard("{x}")
 REFUSED = Guard("None", first="return None")
 OURS = Guard(
     "{x}.dtype, {x}.shape, {x}.strides, {x}_r, id({x}_b.device)",
@@ -67,7 +69,7 @@ def item_by_item(guard_of: Callable[[type], Guard], longest: float = math.inf) -
 def plain_guard(cls: type) -> Guard | None:
     """For the types of options. Floats go by their bits, as 0.0 equals -0.0 and NaN is unequal to itself."""
     if cls in (int, bool, str, type(None), type) or issubclass(cls, np.dtype):
-        return BY_VALUE
+        return _BY_VALUE
     if issubclass(cls, np.generic):
         return Guard("{x}.tobytes()")
     if issubclass(cls, Device):
@@ -89,11 +91,12 @@ class _Source:
 
     def __init__(self, guard_of: Callable[[type], Guard]) -> None:
         self._guard_of = guard_of
-        self.names: dict[str, Any] = {}
+        self.names: dict[str, Any] = {"host_device": host_device.get}
         self.checks: list[str] = []
         self.first: list[str] = []
         self.keys = [str(next(_numbers))]
         self.handles: list[str] = []
+        self.floats: list[str] = []
 
     def _pass_on_if(self, condition: str) -> None:
         self.checks.append(f"if {condition}: return otherwise(args, options)")
@@ -104,19 +107,23 @@ class _Source:
         self.keys.append(reading.key.format(x=x))
         self.handles += filter(None, [reading.handle.format(x=x)])
 
-    def value(self, x: str, signature: Any) -> None:
+    def value(self, x: str, signature: Any, takes_floats: bool) -> None:
         is_branch = type(signature) is tuple
         self.names[f"{x}_type"] = signature[0] if is_branch else signature
         self._pass_on_if(f"type({x}) is not {x}_type")
-        if not is_branch:
+        if takes_floats and signature in FLOAT_TYPES:
+            self.floats.append(x)
+        elif not is_branch:
             self._leaf(x, self._guard_of(signature))
         elif signature[2] is not None:
-            self.items(x, *signature[1:])
+            self.items(x, signature[1], signature[2], False)
         else:
             self._pass_on_if(f"len({x}) <= {_MOST_UNROLLED}")
             self._leaf(x, self._guard_of(Long))
 
-    def items(self, x: str, keys: tuple[Any, ...] | None, signatures: tuple[Any, ...]) -> None:
+    def items(
+        self, x: str, keys: tuple[Any, ...] | None, signatures: tuple[Any, ...], takes_floats: bool
+    ) -> None:
         if not signatures:
             return self._pass_on_if(x)
         self.names[f"{x}_keys"] = keys
@@ -124,16 +131,18 @@ class _Source:
         names = [f"{x}_{number}" for number in range(len(signatures))]
         self.checks.append(f"{', '.join(names)}, = {x}{'' if keys is None else '.values()'}")
         for name, signature in zip(names, signatures, strict=True):
-            self.value(name, signature)
+            self.value(name, signature, takes_floats)
         return None
 
 
 @functools.lru_cache(1024)
-def _written(guard_of: Callable[[type], Guard], args: Any, options: Any) -> Callable[[Read], Read]:
+def _written(
+    guard_of: Callable[[type], Guard], takes_floats: bool, args: Any, options: Any
+) -> Callable[[Read], Read]:
     source = _Source(guard_of)
-    source.items("args", None, args)
-    source.items("options", *options[1:])
-    result = f"return ({', '.join(source.keys)},), [{', '.join(source.handles)}]"
+    source.items("args", None, args, takes_floats)
+    source.items("options", options[1], options[2], takes_floats)
+    result = f"return ({', '.join(source.keys)},), [{', '.join(source.handles + source.floats)}]"
     body = "".join(f"  {line}\n" for line in (*source.checks, *source.first, result))
     exec(f"def before(otherwise):\n def read(args, options):\n{body} return read", source.names)
     before: Callable[[Read], Read] = source.names["before"]
@@ -141,15 +150,20 @@ def _written(guard_of: Callable[[type], Guard], args: Any, options: Any) -> Call
 
 
 class Reader:
-    """`read(args, options)` gives a call's key and handles, or None if a `Guard` refuses one of its values."""
+    """`read(args, options)` gives a call's key and handles, or None if a `Guard` refuses one of its values.
 
-    def __init__(self, guard_of: Callable[[type], Guard]) -> None:
-        self._guard_of, self._known = guard_of, 0
+    With `takes_floats`, arguments that are floats are not in the key, but follow the handles.
+    """
+
+    def __init__(self, guard_of: Callable[[type], Guard], takes_floats: bool = False) -> None:
+        self._guard_of, self._takes_floats, self._known = guard_of, takes_floats, 0
         self.read: Read = self._learn
 
     def _learn(self, args: tuple[Any, ...], options: dict[str, Any]) -> Found:
         """Each signature is tried before the ones that came earlier."""
-        before = _written(self._guard_of, tuple(map(_signature, args)), _signature(options))
+        before = _written(
+            self._guard_of, self._takes_floats, tuple(map(_signature, args)), _signature(options)
+        )
         self._known += 1
         self.read = read = before(self.read if self._known % _MOST_SIGNATURES else self._learn)
         return read(args, options)

@@ -3,22 +3,14 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensight.array.core import Array, compact_strides
-from tensight.backends import ArraySpec, Buffer, Device, LibraryCall, Program, Step, TritonKernel
+from tensight.array.recording import Recording, recording
+from tensight.backends import ArraySpec, Buffer, Device, LateWord, LibraryCall, Program, Step, TritonKernel
 from tensight.kernel import DType, Kernel, Variant, Word, i32, i64
 
 _INT32_REACH = 2**31 - 2**20  # with room for a kernel to step past the end before it checks
-
-
-class Recording(NamedTuple):
-    device: Device
-    steps: list[Step]
-
-
-recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 def empty(shape: Sequence[int], dtype: DType, device: Device) -> Array:
@@ -48,6 +40,8 @@ def _flatten(args: tuple[Any, ...], flat: list[Any]) -> tuple[Any, ...]:
                 if isinstance(arg, float)
                 else int
                 if type(arg) is bool
+                else Word
+                if type(arg) is LateWord
                 else type(arg)
             )
     return tuple(forms)
@@ -82,7 +76,7 @@ def launch(
                     f"{device.binding_limit:,} (max-storage-buffer-binding-size)"
                 )
             reach = max(reach, span // arg.dtype.itemsize)
-        elif not isinstance(arg, float | Word) and abs(arg) > reach:
+        elif not isinstance(arg, float | Word | LateWord) and abs(arg) > reach:
             reach = abs(arg)
     if isinstance(grid, int):
         grid = (
@@ -90,21 +84,21 @@ def launch(
             if isinstance(kernel, Kernel) and kernel.subgroup
             else (grid, 1)
         )
-    if 0 in grid:
+    if 0 in grid or _is_dry():
         return
     variant = Variant(forms, tuple(constants.items()), i64 if max(reach, *grid) > _INT32_REACH else i32)
     code = device.code(kernel, variant)
     if isinstance(kernel, TritonKernel):
         size = device.scratch_bytes(code) * math.prod(grid)
         flat.append(empty((size // 4,), i32, device).byte_range if size else 0)
-    _submit(device, Step(code, grid, flat, work))
+    _submit(device, Step(code, grid, flat, work), kernel.name)
 
 
 @contextmanager
 def sharing_work(work: int) -> Iterator[None]:
     """The launches that are recorded in the block have so many multiply-adds between them."""
     active = recording.get()
-    steps = [] if active is None else active.steps
+    steps = active.steps if type(active) is Recording else []
     first = len(steps)
     yield
     steps[first:] = [step._replace(work=work // (len(steps) - first)) for step in steps[first:]]
@@ -112,15 +106,25 @@ def sharing_work(work: int) -> Iterator[None]:
 
 def call_library(function: Callable[..., object], *arrays: Array, by_address: bool = False) -> None:
     """Run or record a function of the arrays as NumPy's, or on CUDA as CuPy's. It writes into some of them."""
+    if _is_dry():
+        return
     call = LibraryCall(function, None if by_address else tuple(array.layout for array in arrays))
-    _submit(arrays[0].device, Step(call, (1, 1), [array.byte_range for array in arrays]))
+    _submit(arrays[0].device, Step(call, (1, 1), [array.byte_range for array in arrays]), "library call")
 
 
-def _submit(device: Device, step: Step) -> None:
-    active = recording.get()
-    if active is None:
+def _is_dry() -> bool:
+    context = recording.get()
+    if context is not None and type(context) is not Recording:
+        raise RuntimeError("under compile, a kernel must be launched from a primitive")
+    return context is not None and context.is_dry
+
+
+def _submit(device: Device, step: Step, name: str) -> None:
+    context = recording.get()
+    if type(context) is not Recording:
         Program(device, [step], [], []).run([])
-    elif device == active.device:
-        active.steps.append(step)
+    elif device == context.device:
+        context.steps.append(step)
+        context.names.append(name)
     else:
-        raise ValueError(f"a recording on {active.device} cannot hold work on {device}; keep to one device")
+        raise ValueError(f"a recording on {context.device} cannot hold work on {device}; keep to one device")

@@ -1,4 +1,4 @@
-"""Python's operators and NumPy's ufuncs, for arrays and for the symbols that `fuse` traces with."""
+"""Python's operators and NumPy's ufuncs for arrays."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -27,6 +27,7 @@ def _pair(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], An
 class Operators:
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
+    takes_scalars = True  # so that a `Scalar`'s operators defer to ours
     __array_priority__ = 200  # above CuPy's, so that its operators defer to ours
 
     __add__, __radd__ = _pair("add")

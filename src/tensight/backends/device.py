@@ -121,11 +121,26 @@ class LibraryCall(NamedTuple):
     """None if it takes the device and addresses instead."""
 
 
+class LateWord:
+    """A launch's 32-bit argument that each run works out from the floats that it is given."""
+
+    __slots__ = ("evaluate",)
+
+    def __init__(self, evaluate: Callable[[Sequence[Any]], int]) -> None:
+        self.evaluate = evaluate
+
+
+class HandleWord(NamedTuple):
+    """In a program's step, a `LateWord`: the number of the handle that holds its bits."""
+
+    number: int
+
+
 class Step(NamedTuple):
     code: Any
     """What the device compiled, or a `LibraryCall`."""
     grid: tuple[int, int]
-    args: list[BufferRange | int | float]
+    args: list[BufferRange | LateWord | HandleWord | int | float]
     work: int = 0
     """Its multiply-adds, if they are enough to count toward the device's `launch_limit`."""
 

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
-from tensight.backends.device import Buffer, BufferRange, Device, LibraryCall, Step
+from tensight.backends.device import Buffer, BufferRange, Device, HandleWord, LateWord, LibraryCall, Step
 
 _SCRATCH_ALIGNMENT = 256
 
@@ -15,6 +15,7 @@ class Program:
 
     `inputs` and `outputs` are buffers without handles. Any other such buffer in the steps is scratch, and
     one with a handle is a constant. `read` is an output that the caller downloads at once, and does not keep.
+    Each run is given so many `floats`, from which it works out the steps' late words.
     """
 
     def __init__(
@@ -24,6 +25,7 @@ class Program:
         inputs: Sequence[Buffer],
         outputs: Sequence[Buffer],
         read: Buffer | None = None,
+        floats: int = 0,
     ) -> None:
         self.device, self.is_idle, self.outputs = device, not steps, len(outputs)
         spans: dict[Buffer, tuple[int, int]] = {}  # the first and last step to use each buffer
@@ -31,6 +33,8 @@ class Program:
             for arg in step.args:
                 if isinstance(arg, BufferRange):
                     spans[arg.memory] = (spans.get(arg.memory, (number,))[0], number)
+        words = list(dict.fromkeys(arg for step in steps for arg in step.args if type(arg) is LateWord))
+        self._floats, self._words = floats, [word.evaluate for word in words]
         self._constants = [buffer for buffer in spans if buffer.handle is not None]
         named = {*inputs, *outputs, *self._constants}
         spots, sizes = place_scratch(
@@ -38,21 +42,21 @@ class Program:
         )
         # Scratch is taken first, so it stays where it was when a caller keeps results. Bindings then mostly hold.
         fresh = [*(Buffer(device, size) for size in sizes), *outputs]
-        places = {buffer: (slot, 0) for slot, buffer in enumerate([*inputs, *self._constants, *fresh])}
+        order: list[Any] = [*inputs, *words, *self._constants, *fresh]
+        places = {buffer: (slot, 0) for slot, buffer in enumerate(order)}
         places |= {buffer: (places[fresh[number]][0], start) for buffer, (number, start) in spots.items()}
         self._allocators = [
             (*(device.readable(x.nbytes) if x is read else device.allocator(x.nbytes, x.owner)), x.nbytes)
             for x in fresh
         ]
 
-        def placed(window: BufferRange) -> BufferRange:
-            slot, start = places[window.memory]
-            return BufferRange(slot, window.first + start, window.low + start, window.high + start)
+        def placed(arg: Any) -> Any:
+            if not isinstance(arg, BufferRange):
+                return HandleWord(places[arg][0]) if type(arg) is LateWord else arg
+            slot, start = places[arg.memory]
+            return BufferRange(slot, arg.first + start, arg.low + start, arg.high + start)
 
-        steps = [
-            Step(code, grid, [placed(arg) if isinstance(arg, BufferRange) else arg for arg in args], work)
-            for code, grid, args, work in steps
-        ]
+        steps = [Step(code, grid, list(map(placed, args)), work) for code, grid, args, work in steps]
         self._runs: list[Callable[[list[Any]], None]] = []
         for is_call, group in groupby(steps, lambda step: isinstance(step.code, LibraryCall)):
             batch = list(group)
@@ -61,8 +65,16 @@ class Program:
             )
 
     def run(self, handles: list[Any]) -> list[Any]:
-        """Run on the inputs' handles. The outputs' handles are appended, and their owners end the list returned."""
+        """Run on the inputs' handles, followed by the floats.
+
+        The outputs' handles are appended, and their owners end the list that is returned.
+        """
         owners = []
+        if self._floats:
+            floats = handles[-self._floats :]
+            del handles[-self._floats :]
+            for evaluate in self._words:
+                handles.append(evaluate(floats))
         for buffer in self._constants:  # another library may have moved one since the last run
             handles.append(buffer.handle)
         for take, handle_of, nbytes in self._allocators:

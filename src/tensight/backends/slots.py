@@ -3,8 +3,9 @@
 import struct
 from array import array
 from collections.abc import Iterable
+from typing import Any
 
-from tensight.backends.device import BufferRange
+from tensight.backends.device import BufferRange, HandleWord
 
 Address = tuple[int, int, int]
 """A slot that must hold a handle plus an offset. A plain tuple unpacks faster than a named one."""
@@ -15,11 +16,13 @@ def number_bits(number: int | float) -> int:
     return number if isinstance(number, int) else int(struct.unpack("i", struct.pack("f", number))[0])
 
 
-def append_slots(table: "array[int]", args: Iterable[BufferRange | int | float]) -> list[Address]:
+def append_slots(table: "array[int]", args: Iterable[Any]) -> list[Address]:
     """Append the arguments, and return the slots that are left to fill at each run."""
     addresses = []
     for arg in args:
         if isinstance(arg, BufferRange):
             addresses.append((len(table), arg.memory, arg.first))
-        table.append(0 if isinstance(arg, BufferRange) else number_bits(arg))
+        elif type(arg) is HandleWord:
+            addresses.append((len(table), arg.number, 0))
+        table.append(0 if isinstance(arg, BufferRange | HandleWord) else number_bits(arg))
     return addresses

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tensight import kernel as k
 from tensight.algorithms.rounding import power_of_two, round_up
-from tensight.array import Array, empty, from_host, launch, replayed
+from tensight.array import Array, empty, from_host, launch
 from tensight.backends import Device
 from tensight.collection.colmap import PairRow, pair_ids
 from tensight.collection.pairs import Pairs
@@ -16,6 +16,7 @@ from tensight.collection.recipe import Settings
 from tensight.geometry.models import FUNDAMENTAL
 from tensight.geometry.search import search
 from tensight.geometry.verify import PaddedGeometry
+from tensight.graph import primitive
 from tensight.ops.neighbors.lower import Sets, pairs_at_once
 from tensight.ops.neighbors.match import PaddedMatches, match_sets
 
@@ -67,7 +68,7 @@ def _locate(
             located.store_wide(at, points.load_wide(2 * (first + matches.indices[at + side]), 2))
 
 
-@replayed
+@primitive
 def _match_and_verify(
     points: Array, descriptors: Array, sets: Sets, settings: Settings
 ) -> tuple[PaddedMatches, PaddedGeometry]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous, copy
 from tensight.algorithms.rounding import round_up
-from tensight.array import Array, empty, launch, replayed
+from tensight.array import Array, empty, launch
 from tensight.backends import Device
 from tensight.geometry import thread_groups
 from tensight.geometry.candidates import BLOCK, BLOCK_BITS, PER_ROUND, RECORD, Candidates, Proposals
@@ -19,6 +19,7 @@ from tensight.geometry.propose import Round, propose
 from tensight.geometry.refine import Refit, refine
 from tensight.geometry.table import COLUMNS, HEADER, Tables, column_length, fill_tables
 from tensight.geometry.verify import PaddedGeometry, judge
+from tensight.graph import primitive
 
 MOST_SAMPLES = BLOCK << BLOCK_BITS
 
@@ -53,7 +54,7 @@ def _rounds(model: Model, max_samples: int) -> list[Round]:
     return [*blind, _GUIDED] if model is FUNDAMENTAL else blind
 
 
-@replayed
+@primitive
 def search(
     points0: Array,
     points1: Array,

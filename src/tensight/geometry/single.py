@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from tensight import kernel as k
 from tensight.algorithms.copy import as_bits, join
 from tensight.algorithms.rounding import power_of_two
-from tensight.array import Array, empty, fetched, from_host, launch, replayed
+from tensight.array import Array, empty, from_host, launch
 from tensight.backends import Device
 from tensight.geometry.models import Model
 from tensight.geometry.search import Options, most_matches, plain, search
 from tensight.geometry.verify import PaddedGeometry
+from tensight.graph import fetched, primitive
 
 _HEADER = 2
 _MATRIX_BYTES = 36
@@ -31,7 +32,7 @@ def _search(parcel: Array, model: Model, threshold: float, max_samples: int, tru
     return search(points[0], points[1], numbers[:1], model, threshold, numbers[1:2], max_samples, trusted)
 
 
-@replayed
+@primitive
 def _answer_in_bytes(parcel: Array, *plan: Any) -> Any:
     found = _search(parcel, *plan)
     matrix = Array(found.models.buffer, np.dtype(np.uint8), (_MATRIX_BYTES,), (1,))
@@ -73,7 +74,7 @@ def _wrap(
         parcel.store_wide(0, [count, seed])
 
 
-@replayed
+@primitive
 def _parcel(points0: Array, points1: Array, seed: int) -> Array:
     count, capacity = len(points0), _capacity(len(points0), points0.device)
     parcel = empty((_HEADER + 4 * capacity,), k.f32, points0.device)
@@ -82,7 +83,7 @@ def _parcel(points0: Array, points1: Array, seed: int) -> Array:
     return parcel
 
 
-@replayed
+@primitive
 def _answer(parcel: Array, *plan: Any) -> tuple[Array, Array, Any]:
     found = _search(parcel, *plan)
     return found.models[0], found.inliers[0], fetched(found.inlier_counts)

@@ -40,6 +40,7 @@ from tensight.kernel.math.basic import (
     rint,
     rsqrt,
     sqrt,
+    unfused,
     where,
 )
 from tensight.kernel.math.division import Divisor, divisor
@@ -106,6 +107,7 @@ __all__ = [
     "subgroup",
     "target",
     "u32",
+    "unfused",
     "var",
     "where",
     "while_",

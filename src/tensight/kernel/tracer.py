@@ -37,6 +37,10 @@ class Kernel:
     padded: bool
     vectors: float = 1
 
+    @property
+    def name(self) -> str:
+        return self.function.__name__.strip("_")
+
     def lanes(self, target: Target) -> int:
         return int(target.lanes * self.vectors) if target.is_avx512 else target.lanes
 
@@ -72,7 +76,7 @@ class Kernel:
             alone = alone or (target.kind == "webgpu" and has_barrier(trace.body))
             block = (target.lanes, 1 if alone else SUBGROUPS_PER_WORKGROUP)
         return Function(
-            name=self.function.__name__.strip("_"),
+            name=self.name,
             parameters=tuple(parameters),
             scratch=tuple(trace.scratch),
             body=trace.body,

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight.array import Array, asarray, operands
-from tensight.array.launching import recording
+from tensight.array.recording import recording
 from tensight.backends import Device, get_device
 from tensight.models.vit_checkpoint import Block, Checkpoint, Norm, read_checkpoint
 from tensight.models.vit_preprocessing import Preprocessing
-from tensight.nn.constant import Constant, unrecorded
 from tensight.nn.weights import load_weights
 from tensight.ops.attention import multi_head_attention
+from tensight.ops.elementwise.api import gelu
 from tensight.ops.reduction.api import mean
 from tensight.ops.reduction.normalization import layer_norm
 from tensight.ops.resample import resize
@@ -49,8 +49,7 @@ class ViT:
         self.patch_size, self.labels = checkpoint.patch_size, checkpoint.labels
         self.dtype, self.device = dtype, device
         self._checkpoint, self._preprocessing = checkpoint, preprocessing
-        self._positions: dict[tuple[int, int], Constant] = {}
-        self._replay = compile(self._run)
+        self._compiled = compile(self._run)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle records for itself."""
@@ -117,7 +116,7 @@ class ViT:
             raise TypeError(f"ViT: forward takes normalised floats, not {x.dtype}; call the model on a photo")
         if recording.get() is not None:
             return self._run(x)
-        results = self._replay(x.to(self.device))
+        results = self._compiled(x.to(self.device))
         return ViTOutput(*(None if y is None else restore(y.to(x.device)) for y in results))
 
     def _run(self, pixels: Array) -> ViTOutput:
@@ -132,7 +131,7 @@ class ViT:
             pooled = (
                 concatenate([class_token, mean(patches, 1)], 1) if model.family == "dinov2" else class_token
             )
-            logits = model.classifier.multiply(pooled)
+            logits = model.classifier.apply(pooled)
         results = (class_token, patches.reshape(len(x), rows, columns, -1), logits)
         return ViTOutput(
             *(None if y is None else (y if pixels.ndim == 4 else y[0]).astype("float32") for y in results)
@@ -143,30 +142,21 @@ class ViT:
         model, side, count = self._checkpoint, self.patch_size, len(pixels)
         whole = asarray(pixels[..., : rows * side, : columns * side], self.dtype)
         patches = whole.reshape(count, 3, rows, side, columns, side).transpose(0, 2, 4, 1, 3, 5)
-        positions = self._positions_for(rows, columns).like(whole)
-        tokens = model.embedding.multiply(patches.reshape(count, rows * columns, -1), residual=positions)
-        return concatenate(
-            [broadcast_to(model.class_token.like(whole), (count, 1, tokens.shape[2])), tokens], 1
-        )
-
-    def _positions_for(self, rows: int, columns: int) -> Constant:
-        if (rows, columns) not in self._positions:
-            grid = self._checkpoint.positions
-            if grid.shape[:2] != (rows, columns):
-                with unrecorded():
-                    on_host = asarray(grid, device="cpu")
-                    grid = np.asarray(
-                        resize(on_host, (rows, columns), mode="bicubic", layout="channels_last")
-                    )
-            self._positions.setdefault((rows, columns), Constant(grid.reshape(rows * columns, -1)))
-        return self._positions[rows, columns]
+        positions = asarray(model.positions)
+        if positions.shape[:2] != (rows, columns):
+            positions = resize(positions, (rows, columns), mode="bicubic", layout="channels_last")
+        tokens = model.embedding.apply(patches.reshape(count, rows * columns, -1))
+        tokens = tokens + asarray(positions.reshape(rows * columns, -1), self.dtype)
+        class_token = broadcast_to(asarray(model.class_token, self.dtype), (count, 1, tokens.shape[2]))
+        return concatenate([class_token, tokens], 1)
 
     def _norm(self, x: Array, layer: Norm) -> Any:
-        return layer_norm(x, layer.weight.like(x), layer.bias.like(x), eps=self._checkpoint.eps)
+        return layer_norm(
+            x, asarray(layer.weight, x.dtype), asarray(layer.bias, x.dtype), eps=self._checkpoint.eps
+        )
 
     def _block(self, x: Array, block: Block) -> Any:
-        qkv, hidden = block.qkv.multiply(self._norm(x, block.attention_norm)), x.shape[-1]
+        qkv, hidden = block.qkv.apply(self._norm(x, block.attention_norm)), x.shape[-1]
         q, k, v = (qkv[..., start : start + hidden] for start in (0, hidden, 2 * hidden))
-        x = block.attention_out.multiply(multi_head_attention(q, k, v, self._checkpoint.heads), residual=x)
-        inner = block.mlp_in.multiply(self._norm(x, block.mlp_norm))
-        return block.mlp_out.multiply(inner, residual=x)
+        x = x + block.attention_out.apply(multi_head_attention(q, k, v, self._checkpoint.heads))
+        return x + block.mlp_out.apply(gelu(block.mlp_in.apply(self._norm(x, block.mlp_norm))))

@@ -5,15 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensight.nn.constant import Constant
-from tensight.nn.dense import Dense
-from tensight.nn.layers import GELU
+from tensight.nn.layers import Dense
 from tensight.nn.weights import Weights
 
 
 class Norm(NamedTuple):
-    weight: Constant
-    bias: Constant
+    weight: NDArray[np.float32]
+    bias: NDArray[np.float32]
 
 
 class Block(NamedTuple):
@@ -31,7 +29,7 @@ class Checkpoint(NamedTuple):
     heads: int
     eps: float
     embedding: Dense
-    class_token: Constant
+    class_token: NDArray[np.float32]
     """With its position added."""
     positions: NDArray[np.float32]
     """(rows, columns, hidden), at the size that the model was trained on."""
@@ -80,19 +78,16 @@ def _checked(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _norm(weights: Weights, name: str, hidden: int) -> Norm:
-    return Norm(*(Constant(weights.tensor(f"{name}.{part}", (hidden,))) for part in ("weight", "bias")))
+    return Norm(*((weights.tensor(f"{name}.{part}", (hidden,))) for part in ("weight", "bias")))
 
 
-def _linear(
-    weights: Weights, name: str, shape: tuple[int, ...], scale: str | None = None, gelu: bool = False
-) -> Dense:
+def _linear(weights: Weights, name: str, shape: tuple[int, ...], scale: str | None = None) -> Dense:
     """`scale` names a LayerScale that follows it."""
     weight, bias = weights.tensor(f"{name}.weight", shape), weights.tensor(f"{name}.bias", shape[:1])
     if scale is not None:
         factors = weights.tensor(f"{scale}.lambda1", bias.shape)
         weight, bias = weight * factors[:, None], bias * factors
-    layer = Dense(weight.reshape(len(weight), -1), bias)
-    return (layer.joined(GELU()) if gelu else None) or layer
+    return Dense(weight.reshape(len(weight), -1), bias)
 
 
 def _qkv(weights: Weights, name: str, hidden: int, has_bias: bool) -> Dense:
@@ -114,7 +109,7 @@ def _block(weights: Weights, name: str, config: dict[str, Any]) -> Block:
         _qkv(weights, f"{name}.attention.attention", hidden, config.get("qkv_bias", True)),
         _linear(weights, f"{name}.attention.output.dense", (hidden, hidden), first),
         _norm(weights, f"{name}.{family.mlp_norm}", hidden),
-        _linear(weights, f"{name}.{family.mlp_in}", (inner, hidden), gelu=True),
+        _linear(weights, f"{name}.{family.mlp_in}", (inner, hidden)),
         _linear(weights, f"{name}.{family.mlp_out}", (hidden, inner), second),
     )
 
@@ -138,7 +133,7 @@ def read_checkpoint(weights: Weights) -> Checkpoint:
         config["num_attention_heads"],
         config.get("layer_norm_eps", _FAMILIES[family].eps),
         _linear(weights, f"{root}embeddings.patch_embeddings.projection", (hidden, 3, patch, patch)),
-        Constant(class_token + positions[:, :1]),
+        (class_token + positions[:, :1]),
         positions[0, 1:].reshape(side, side, hidden),
         tuple(
             _block(weights, f"{root}encoder.layer.{n}", config) for n in range(config["num_hidden_layers"])

@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 from tensight import locks
-from tensight.nn.convolution import Conv2d
-from tensight.nn.dense import Dense
 from tensight.nn.layers import (
     GELU,
     AvgPool2d,
     BatchNorm2d,
+    Conv2d,
+    Dense,
     Flatten,
     GlobalAvgPool,
     MaxPool2d,

@@ -1,84 +1,113 @@
-"""What a layer is, and the layers that need no prepared weights."""
+"""The layers."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensight import kernel as k
-from tensight.algorithms.epilogue import Epilogue, apply_epilogue
-from tensight.algorithms.views import reshaped
-from tensight.algorithms.windows import Layout, Padding, PerAxis, as_images, check_window
+from tensight.algorithms.windows import Layout, Padding, PerAxis, as_images, check_window, per_axis
 from tensight.array import Array, asarray
-from tensight.nn.constant import Constant, unrecorded
-from tensight.ops.elementwise.api import fuse
+from tensight.nn.base import Layer
+from tensight.ops.conv.api import conv2d
+from tensight.ops.elementwise.api import gelu, maximum, sigmoid, silu, tanh
+from tensight.ops.matmul.api import matmul
 from tensight.ops.pool import api as pool
 from tensight.ops.reduction.normalization import softmax
+from tensight.transforms.fuse import fuse
 
 
-class Layer:
-    """A step of a `Sequential`."""
+def _like(parameter: NDArray[Any] | None, x: Array) -> Any:
+    return None if parameter is None else asarray(parameter, x.dtype)
+
+
+class Conv2d(Layer):
+    """As `conv2d`, for a weight of shape (outputs, channels / groups, height, width)."""
+
+    def __init__(
+        self,
+        weight: Any,
+        bias: Any = None,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+    ) -> None:
+        self._weight = self._parameter("weight", weight, ("outputs", "channels", "height", "width"))
+        outputs = len(self._weight)
+        self._bias = None if bias is None else self._parameter("bias", bias, (outputs,))
+        self._window = check_window("Conv2d", 2, self._weight.shape[2:], stride, padding, dilation)
+        (self._groups,) = per_axis("Conv2d", "groups", groups, 1)
+        if outputs % self._groups:
+            raise ValueError(f"Conv2d: groups must divide the {outputs} outputs, not {groups}")
 
     def apply(self, x: Array, layout: Layout) -> Array:
-        raise NotImplementedError
-
-    def joined(self, following: "Layer") -> "Layer | None":
-        """One layer that does the work of this one and the next, if there is such."""
-        return None
-
-    def _parameter(self, name: str, given: Any, shape: tuple[int | str, ...]) -> NDArray[Any]:
-        """A copy on the host. A word in `shape` stands for any length."""
-        with unrecorded():
-            host = np.asarray(asarray(given))
-        if host.ndim != len(shape) or any(
-            type(n) is int and n != m for n, m in zip(shape, host.shape, strict=True)
-        ):
-            wanted = str(shape).replace("'", "")
-            raise ValueError(f"{type(self).__name__}: {name} must have shape {wanted}, not {host.shape}")
-        return host.astype(np.float64 if host.dtype == np.float64 else np.float32)
+        found, channels = (
+            as_images("Conv2d", x.shape, 2, layout).channels,
+            self._weight.shape[1] * self._groups,
+        )
+        if found != channels:
+            raise ValueError(f"it takes {channels} channels, not {found} ({layout})")
+        _, stride, dilation, padding, _ = self._window
+        out: Array = conv2d(
+            x, _like(self._weight, x), _like(self._bias, x),
+            stride=stride, padding=padding, dilation=dilation, groups=self._groups, layout=layout,
+        )  # fmt: skip
+        return out
 
 
-class Activation(Layer):
-    name: ClassVar[str]
+class Dense(Layer):
+    """`x @ weight.T + bias`, for a weight of shape (outputs, inputs)."""
 
-    def apply(self, x: Array, layout: Layout) -> Array:
-        return apply_epilogue(x, Epilogue(activation=self.name), x.dtype)
+    def __init__(self, weight: Any, bias: Any = None) -> None:
+        self._weight = self._parameter("weight", weight, ("outputs", "inputs"))
+        self._bias = None if bias is None else self._parameter("bias", bias, (len(self._weight),))
+
+    def apply(self, x: Array, layout: Layout = "channels_last") -> Array:
+        if x.shape[-1:] != self._weight.shape[1:]:
+            raise ValueError(f"it takes vectors of length {self._weight.shape[1]}")
+        return cast(Array, matmul(x, _like(self._weight, x).T, bias=_like(self._bias, x)))
 
 
-class ReLU(Activation):
+class ReLU(Layer):
     """The greater of x and 0."""
 
-    name = "relu"
+    def apply(self, x: Array, layout: Layout) -> Array:
+        return cast(Array, maximum(x, 0))
 
 
-class GELU(Activation):
+class GELU(Layer):
     """The exact form, with the error function."""
 
-    name = "gelu"
+    def apply(self, x: Array, layout: Layout) -> Array:
+        return cast(Array, gelu(x))
 
 
-class Sigmoid(Activation):
+class Sigmoid(Layer):
     """1 / (1 + exp(-x))."""
 
-    name = "sigmoid"
+    def apply(self, x: Array, layout: Layout) -> Array:
+        return cast(Array, sigmoid(x))
 
 
-class SiLU(Activation):
+class SiLU(Layer):
     """x times its sigmoid."""
 
-    name = "silu"
+    def apply(self, x: Array, layout: Layout) -> Array:
+        return cast(Array, silu(x))
 
 
-class Tanh(Activation):
+class Tanh(Layer):
     """The hyperbolic tangent."""
 
-    name = "tanh"
+    def apply(self, x: Array, layout: Layout) -> Array:
+        return cast(Array, tanh(x))
 
 
 @fuse
 def _scaled(x: Any, scale: Any, shift: Any) -> Any:
-    return x * scale + shift
+    return (x * scale + shift).astype(x.dtype)
 
 
 class BatchNorm2d(Layer):
@@ -91,18 +120,15 @@ class BatchNorm2d(Layer):
             raise ValueError("BatchNorm2d: variance + eps must be positive")
         scale = (1 if weight is None else self._parameter("weight", weight, mean.shape)) / np.sqrt(spread)
         shift = (0 if bias is None else self._parameter("bias", bias, mean.shape)) - mean * scale
-        self.scale, self.shift = Constant(scale), Constant(shift)
+        self.scale, self.shift = scale, shift
 
     def apply(self, x: Array, layout: Layout) -> Array:
-        images, channels = as_images("BatchNorm2d", x.shape, 2, layout), len(self.scale.host)
+        images, channels = as_images("BatchNorm2d", x.shape, 2, layout), len(self.scale)
         if images.channels != channels:
             raise ValueError(f"it takes {channels} channels, not {images.channels}")
         shape = (channels,) if images.channels_last else (channels, 1, 1)
-        scale, shift = (
-            reshaped(c.on(x.device, k.register_type(x.dtype)), shape) for c in (self.scale, self.shift)
-        )
-        out: Array = _scaled(x, scale, shift).astype(x.dtype)
-        return out
+        scale, shift = (asarray(c.reshape(shape), k.register_type(x.dtype)) for c in (self.scale, self.shift))
+        return cast(Array, _scaled(x, scale, shift))
 
 
 class _Pool2d(Layer):
@@ -172,7 +198,7 @@ class Flatten(Layer):
             return x
         images = as_images("Flatten", x.shape, 2, layout)
         size = images.channels * math.prod(images.lengths)
-        return reshaped(images.view(x), (images.batch, size) if images.batched else (size,))
+        return cast(Array, images.view(x).reshape((images.batch, size) if images.batched else (size,)))
 
 
 class Softmax(Layer):

@@ -1,76 +1,45 @@
-"""`Sequential`: layers in a row, fused where they can be, and replayed."""
+"""`Sequential`: layers in a row, compiled together."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
-from tensight import kernel as k
-from tensight.algorithms.copy import copy
+import numpy as np
+
 from tensight.algorithms.windows import Layout, as_images
-from tensight.array import Array, operands, replayed
-from tensight.nn.convolution import Conv2d, apply_all
-from tensight.nn.layers import Layer
-
-
-class _Function(Layer):
-    def __init__(self, function: Callable[[Array], Array]) -> None:
-        self._function = function
-
-    def apply(self, x: Array, layout: Layout) -> Array:
-        return self._function(x)
+from tensight.array import Array
+from tensight.nn.base import Layer, as_floats
+from tensight.transforms.compile import call_watched, compile
 
 
 class _Step(NamedTuple):
     name: str
-    layer: Layer
+    function: Callable[[Array], Array]
 
 
-def _named(layers: Iterable[Any], layout: Layout, prefix: str = "") -> Iterator[_Step]:
+def _steps(layers: Iterable[Any], layout: Layout, prefix: str = "") -> Iterator[_Step]:
     for number, layer in enumerate(layers):
+        name = f"layer {prefix}{number} ({getattr(layer, '__name__', type(layer).__name__)})"
         if isinstance(layer, Sequential) and layer.layout == layout:
-            yield from _named(layer.layers, layout, f"{prefix}{number}.")
+            yield from _steps(layer.layers, layout, f"{prefix}{number}.")
         elif isinstance(layer, Layer):
-            yield _Step(f"layer {prefix}{number} ({type(layer).__name__})", layer)
+            yield _Step(name, partial(layer.apply, layout=layout))
         elif callable(layer) and not isinstance(layer, type):
-            name = getattr(layer, "__name__", type(layer).__name__)
-            yield _Step(f"layer {prefix}{number} ({name})", _Function(layer))
+            yield _Step(name, layer)
         else:
             raise TypeError(
                 f"Sequential: layer {prefix}{number} must be a layer or a function, not {layer!r}"
             )
 
 
-def _fused(steps: Iterable[_Step]) -> list[_Step]:
-    fused: list[_Step] = []
-    for step in steps:
-        if fused and (both := fused[-1].layer.joined(step.layer)):
-            fused[-1] = _Step(fused[-1].name, both)
-        else:
-            fused.append(step)
-    return fused
-
-
-@contextmanager
-def _blamed(name: str, shape: tuple[int, ...]) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"Sequential: {name} cannot take shape {shape}: {error}") from error
-
-
-def _apply(steps: Iterable[_Step], x: Array, layout: Layout) -> Array:
-    """Convolutions wait for the last in their row, and run together."""
-    waiting: list[Conv2d] = []
-    shape = x.shape
-    for name, layer in steps:
-        with _blamed(name, shape):
-            if isinstance(layer, Conv2d):
-                shape = layer.result(shape, layout)
-                waiting.append(layer)
-            else:
-                x = layer.apply(apply_all(waiting, x, layout) if waiting else x, layout)
-                shape, waiting = x.shape, []
-    return apply_all(waiting, x, layout) if waiting else x
+def _apply(steps: list[_Step], x: Array) -> Array:
+    x = as_floats(x)
+    for name, function in steps:
+        try:
+            x = call_watched(function, ((x,), {}))
+        except ValueError as error:
+            raise ValueError(f"Sequential: {name} cannot take shape {x.shape}: {error}") from error
+    return x
 
 
 class Sequential:
@@ -94,14 +63,8 @@ class Sequential:
         as_images("Sequential", (1, 1, 1), 2, layout)
         self.layers = tuple(layers[0]) if len(layers) == 1 and isinstance(layers[0], list | tuple) else layers
         self.layout: Layout = layout
-        steps = _fused(_named(self.layers, layout))
-
         # It holds no reference to the network, whose device memory is so freed as soon as it is dropped.
-        @replayed
-        def run(x: Array) -> Array:
-            return _apply(steps, x if k.is_float(x.dtype) else copy(x, k.f32), layout)
-
-        self._run = run
+        self._run: Callable[[Any], Any] = compile(partial(_apply, list(_steps(self.layers, layout))))
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.layers, self.layout
@@ -110,5 +73,4 @@ class Sequential:
         Sequential.__init__(self, state[0], layout=state[1])
 
     def __call__(self, x: Any) -> Any:
-        (array,), restore = operands("Sequential", x)
-        return restore(self._run(array))
+        return self._run(np.asarray(x) if isinstance(x, list | tuple) else x)

@@ -1,6 +1,7 @@
 """Reading by integer arrays and masks, and assigning."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
 from typing import Any, cast
 
@@ -11,10 +12,13 @@ from tensight import kernel as k
 from tensight.algorithms.compact import select, tally
 from tensight.algorithms.copy import Lookup, contiguous, copy, copy_into, fill, gather
 from tensight.algorithms.views import broadcast, reshaped
-from tensight.array import Array, empty, fetched, from_host, operands, replayed, shortcut
-from tensight.array.launching import recording
+from tensight.array import Array, empty, from_host, operands
 from tensight.array.operators import operations, registered
+from tensight.array.recording import Trace, recording
+from tensight.backends import ArraySpec
+from tensight.graph import Primitive, fetched, operation, primitive
 from tensight.ops.elementwise.api import apply
+from tensight.ops.elementwise.expression import conversion, elementwise
 
 _MODES = ("raise", "wrap", "clip")
 _MOST_PADDING = 4  # times its size that the memory under `x[mask]` may be
@@ -60,7 +64,7 @@ def _is_stray(sources: tuple[k.Ref, k.Value], item: k.Value) -> k.Value:
     return (index < -size) | (index >= size)
 
 
-@replayed
+@primitive
 def _gathered(
     array: Array,
     indices: tuple[Array, ...],
@@ -110,7 +114,7 @@ def _take_operands(x: Any, indices: Any, axis: int | None) -> tuple[Array, Any, 
     return array, index, axis, restore
 
 
-@shortcut
+@operation
 def _take(x: Any, indices: Any, axis: int | None, mode: str) -> tuple[Any, ...]:
     array, index, axis, restore = _take_operands(x, indices, axis)
     result, *strays = _indexed(array, {axis: _on_device(index, array, axis, mode)}, axis, mode)
@@ -131,8 +135,7 @@ def take(x: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     return result
 
 
-@shortcut
-@replayed
+@primitive
 def _selected(mask: Array, array: Array | None) -> tuple[Array, Any]:
     if mask.size >= 2**31:
         raise ValueError(f"a mask can have up to 2**31 - 1 elements, not shape {mask.shape}")
@@ -193,8 +196,8 @@ def pick(array: Array, given: tuple[Any, ...]) -> Array:
     return cast(Array, result)
 
 
-@replayed
-def _assign(target: Array, value: Array | np.generic, overlapping: bool) -> None:
+@partial(Primitive, writes=True)
+def store(target: Array, value: Array | np.generic, overlapping: bool) -> None:
     if not isinstance(value, Array):
         return fill(target, value)
     while value.ndim > target.ndim and len(value) == 1:
@@ -241,7 +244,18 @@ def assign(array: Array, index: Any, value: Any) -> None:
         mask = mask if type(mask) is Array else from_host(mask, array.device)
         value, items = apply("where", mask[(..., *[None] * (array.ndim - mask.ndim))], value, array), ()
     target = array[items]
-    _assign(target, value, type(value) is Array and _may_overlap(target, value))
+    context = recording.get()
+    if (
+        isinstance(context, Trace)
+        and type(value) is Array
+        and value.shape == target.shape
+        and context.can_replace(target)
+    ):
+        # As a new value rather than a change in place, `y += x` can be fused like `y = y + x`.
+        spec = ArraySpec(target.shape, target.strides, target.dtype)
+        context.replace(target, elementwise(conversion(value.dtype, target.dtype), (value,), (spec,))[0])
+    else:
+        store(target, value, type(value) is Array and _may_overlap(target, value))
 
 
 @registered

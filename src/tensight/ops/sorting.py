@@ -13,8 +13,9 @@ from tensight.algorithms.copy import contiguous
 from tensight.algorithms.rounding import power_of_two, round_up
 from tensight.algorithms.threshold_select import longest_span, sift
 from tensight.algorithms.views import axis_last
-from tensight.array import Array, empty, launch, operands, replayed, shortcut
+from tensight.array import Array, empty, launch, operands
 from tensight.array.dtypes import fitted
+from tensight.graph import operation, primitive
 
 _DEEPEST = {"cpu": 256, "cuda": 16, "webgpu": 8}  # the entries of a list that one item holds
 _MOST_HOLDERS = 256  # of a list, on CUDA
@@ -90,7 +91,7 @@ def _plan(source: Array, axis: int, wanted: int) -> _Plan:
     return _Plan(Crew(size, 1, spacing), length, depth, span)
 
 
-@replayed
+@primitive
 def _top_k(array: Array, wanted: int, axis: int, largest: bool) -> tuple[Array, Array]:
     axis, device = normalize_axis_index(axis, array.ndim, "top_k"), array.device
     whole, order = array.shape[axis], Order(array.dtype, largest)
@@ -146,7 +147,7 @@ def _sorted(array: Array, origins: list[Array], wanted: int, axis: int, order: O
     return contiguous(found[0]), contiguous(found[1])
 
 
-@shortcut
+@operation
 def top_k(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     """The `k` largest or smallest values along an axis, in order, and their indices.
 

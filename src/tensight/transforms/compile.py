@@ -1,30 +1,220 @@
-"""`compile`: a function of arrays, recorded once and replayed."""
+"""`compile`: a function of arrays, traced into a graph, optimised, and from then on only launched."""
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from tensight.array import operands, replayed, shortcut
-from tensight.array.interop.kinds import default_device
-from tensight.array.launching import recording
+from tensight.algorithms.copy import copy
+from tensight.array import Array, from_host, operands
+from tensight.array.guards import Guard
+from tensight.array.interop.kinds import default_device, kind_of
+from tensight.array.recording import recording, recording_into
+from tensight.array.scalars import is_scalar, pin
 from tensight.array.trees import tree_flatten, tree_map, tree_unflatten
 from tensight.backends import Device
+from tensight.graph.calls import CachedCall, Call, wrapped_arrays
+from tensight.graph.dispatch import STALE, dispatcher, guard_of_hashable
+from tensight.graph.lowering import lower
+from tensight.graph.nodes import Graph, arrays_in
+from tensight.graph.plans import record
+from tensight.graph.tracing import Tracer, as_bytes
+from tensight.ops.indexing import store
+from tensight.transforms.passes import optimise
+from tensight.transforms.state import State, is_unchanged
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def _is_array(x: Any) -> bool:
+def is_any_array(x: Any) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, np.generic | type)
 
 
-def compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Record a function's launches for each layout of its arrays, and afterwards only replay them.
+def call_watched(function: Callable[..., Any], arguments: Arguments) -> Any:
+    """Within a trace: call a user's function, and note the Python state that it reads."""
+    tree_flatten(arguments, lambda x: not is_scalar(x), leaves := list[Any]())
+    state = State(function, leaves)
+    cast(Tracer, recording.get()).watched.extend(state.watched)
+    args, options = pin(arguments) if "type" in state.names else arguments  # `type(x)` would show a `Scalar`
+    return function(*args, **options)
 
-    On CUDA they replay as a graph, on WebGPU without rebinding, and on the CPU in one native call. Arrays go in
-    and come out alone or in tuples, lists and dicts; inside the function they are `Array`s. Other arguments must
-    be hashable, and each new value records again. Every call returns fresh results. The function must not read
-    an array's values on the host, and its Python side effects happen only while recording.
 
+def _call(function: Callable[..., Any], arguments: Arguments) -> Any:
+    """Within a trace: the function's result, with fresh copies of any arrays that it was given or that it holds."""
+    tracer = cast(Tracer, recording.get())
+    first = len(tracer.graph.nodes)
+    result = pin(call_watched(function, arguments))
+    made = {x.buffer for node in tracer.graph.nodes[first:] for x in node.results}
+    given = {x.buffer for x in tracer.values(arrays_in(arguments))}
+
+    def fresh(x: Any) -> Array:
+        array: Array = operands("compile", x).arrays[0]
+        buffer = tracer.values(array).buffer
+        return array if buffer in made and buffer not in given else copy(array)
+
+    return tree_map(fresh, is_any_array, result)
+
+
+class Traced(NamedTuple):
+    tracer: Tracer
+    graph: Graph
+    """Optimised."""
+    keeps_arrays: bool
+
+
+def trace(
+    function: Callable[..., Any], treedef: Any, arrays: list[Array], device: Device, will_run: bool = True
+) -> Traced:
+    """`treedef` is that of the arguments and the options."""
+    tracer = Tracer(device)
+    try:
+        with recording_into(tracer):
+            inputs = iter([tracer.add_input(x) for x in arrays])
+            result = tracer.values(_call(function, tree_unflatten(treedef, inputs)))
+            del inputs
+        graph, kept = Graph(device), tracer.kept()
+        graph.nodes, graph.inputs, graph.result = list(tracer.graph.nodes), tracer.graph.inputs, result
+        # A running total that is set up lazily is a real array too. Its first values come from this call.
+        for placeholder in kept:
+            if will_run and not (placeholder.is_from_arguments or tracer.is_constant(placeholder.value)):
+                placeholder.memory = device.allocate(placeholder.nbytes)
+                with recording_into(graph):
+                    store(as_bytes(placeholder.memory), as_bytes(placeholder.value), False)
+    finally:
+        tracer.is_over = True
+    optimise(graph)
+    return Traced(tracer, graph, bool(kept))
+
+
+def _trace_call(function: Callable[..., Any], call: Call) -> Traced:
+    try:
+        return trace(function, call.treedef, call.arrays, call.device)
+    except Exception:
+        if not call.floats:
+            raise
+    # Some C functions, such as OpenCV's, take only a real float. Any other error is raised again here.
+    treedef = tree_flatten(pin(call.arguments(call.arrays)), lambda x: type(x) is Array, [])
+    return trace(function, treedef, call.arrays, call.device)
+
+
+def _check_writable(array: Array) -> None:
+    if array.read_only:
+        raise ValueError("compile: the function writes into an argument that is read-only")
+
+
+def _plan(
+    function: Callable[..., Any], lists_writes: bool, call: Call, stale: CachedCall | None
+) -> CachedCall:
+    """With `lists_writes`, the result comes with the numbers of the arrays that were changed in place."""
+    tracer, graph, keeps_arrays = _trace_call(function, call)
+    changed = {node.written for node in graph.nodes}
+    written = tuple(number for number, x in enumerate(graph.inputs) if x.buffer in changed)
+    graph.result = (graph.result, written) if lists_writes else graph.result
+    run = call.through(record(partial(lower, graph), graph.inputs, call.device, call.floats))
+    state, feeds, device, kind, count = tracer.watched, tracer.feeds, call.device, call.kind, len(call.arrays)
+    # What the function kept is state that its next call may read, so that call is traced too. If that one also
+    # keeps something, it does so at every call, and nothing depends on it.
+    is_provisional = keeps_arrays and not getattr(stale, "is_provisional", False)
+    if not (state or feeds or written or is_provisional):
+        return run
+    has_run = False
+
+    def checked(handles: list[Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        nonlocal has_run
+        if has_run and (is_provisional or not is_unchanged(state)):
+            return STALE
+        has_run = True
+        if written:
+            given = wrapped_arrays((args, options), kind)
+            for number in written:
+                _check_writable(given[number])
+        if feeds:
+            uploaded = [from_host(x.library_view(), device, copy=True) for x in feeds]
+            handles[count:count] = [x.handle for x in uploaded]
+        return run(handles, args, options)
+
+    checked.is_provisional = is_provisional  # type: ignore[attr-defined]
+    return checked
+
+
+def _write_back(given: list[Any], arrays: list[Array], written: tuple[int, ...]) -> None:
+    """Host arrays that were computed on as copies, as under `ts.on`, get the changes made to those."""
+    homes = {}
+    for number, (x, array) in enumerate(zip(given, arrays, strict=True)):
+        home = x if isinstance(x, np.ndarray) else kind_of(type(x)).wrap(x, "compile")
+        if type(x) is not Array and (isinstance(home, np.ndarray) or home.device != array.device):
+            homes[number] = home if isinstance(home, np.ndarray) else home.library_view()
+    for number in homes.keys() & written:
+        home, values = homes[number], np.asarray(arrays[number])
+        if np.may_share_memory(home, values):
+            continue
+        if not home.flags.writeable:
+            raise ValueError("compile: the function writes into an argument that is read-only")
+        if any(other != number and np.shares_memory(home, homes[other]) for other in homes):
+            raise ValueError(
+                "compile: the function writes into a host array that overlaps another argument, and each is copied "
+                "to the device separately; pass arrays that are on the device"
+            )
+        home[...] = values
+
+
+def compiled(
+    function: Callable[..., Any],
+    guard_of: Callable[[type], Guard],
+    around: Callable[..., Any] = operator.call,
+) -> Callable[..., Any]:
+    """`guard_of` says which arguments have a cached call. `around` is given the general path, and all other calls."""
+
+    def nested(*args: Any, **options: Any) -> Any:
+        arguments = tree_map(lambda x: operands("compile", x).arrays[0], is_any_array, (args, options))
+        if not isinstance(recording.get(), Tracer):
+            raise RuntimeError("a compiled function cannot be called from an operation or a primitive")
+        return _call(function, arguments)
+
+    def with_device(_: Device, /, *args: Any, **options: Any) -> Any:
+        return _call(function, (args, options))
+
+    def on_host_too(*args: Any, **options: Any) -> Any:
+        """For arrays of several libraries, for host arrays under `ts.on`, and for no arrays at all."""
+        treedef = tree_flatten((args, options), is_any_array, given := list[Any]())
+        arrays, restore = operands("compile", *given)
+        args, options = tree_unflatten(treedef, iter(arrays))
+        result, written = on_arrays(arrays[0].device if given else default_device(), *args, **options)
+        if written:
+            _write_back(given, arrays, written)
+        return tree_map(restore, is_any_array, result) if given else result
+
+    on_arrays = dispatcher(
+        "compile", partial(_plan, with_device, True), _refuse, nested, guard_of_hashable, True
+    )
+    call = dispatcher(
+        "compile", partial(_plan, function, False), partial(around, on_host_too), nested, guard_of, True
+    )
+    vars(functools.update_wrapper(call, function))["is_compiled"] = True
+    return call
+
+
+def compile(function: Function) -> Function:
+    """Trace a function once for each layout of its arrays, optimise it, and from then on only launch its kernels.
+
+    Elementwise chains become one kernel; bias, batch norm, activations, residuals and pooling join the convolution or
+    product before them; work on constants, such as packing weights, is done once; and unused work is dropped.
+    `explain` shows the outcome.
+
+    Args:
+        function: Takes and returns arrays, alone or in tuples, lists and dicts. Inside it they are `Array`s. Its
+            other arguments must be hashable. A new value of one traces it again, except for a float that is only
+            used in elementwise arithmetic. It must not read an array's values on the host, and its Python side
+            effects happen only while it is traced.
+
+    Returns:
+        A function that gives what `function` gives, in fresh arrays of the caller's kind, or raises.
+
+    >>> import numpy as np
     >>> @compile
     ... def centred(points):
     ...     return points - points.mean(axis=0)
@@ -32,19 +222,8 @@ def compile(function: Callable[..., Any]) -> Callable[..., Any]:
     array([[-1., -2.],
            [ 1.,  2.]], dtype=float32)
     """
+    return cast(Function, compiled(function, guard_of_hashable))
 
-    def recorded(device: Device | None, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        return tree_map(lambda x: operands("compile", x).arrays[0], _is_array, function(*args, **options))
 
-    run = replayed(recorded)
-
-    @functools.wraps(function)
-    def compiled(*args: Any, **options: Any) -> Any:
-        if recording.get() is not None:
-            return recorded(None, args, options)
-        outline = tree_flatten((args, options), _is_array, given := list[Any]())
-        arrays, restore = operands("compile", *given)
-        result = run(None if given else default_device(), *tree_unflatten(outline, iter(arrays)))
-        return tree_map(restore, _is_array, result) if given else result
-
-    return shortcut(compiled)
+def _refuse(*args: Any, **options: Any) -> Any:
+    raise TypeError("compile: an argument that looks like an array is not one that tensight can use")

@@ -7,8 +7,9 @@ import numpy as np
 from tensight import kernel as k
 from tensight.algorithms.copy import join, take_rows
 from tensight.algorithms.radix_select import largest
-from tensight.array import Array, empty, from_host, replayed
+from tensight.array import Array, empty, from_host
 from tensight.backends import Device
+from tensight.graph import primitive
 
 
 class Features(NamedTuple):
@@ -43,7 +44,7 @@ def merged(parts: list[Features], wanted: int | None) -> Features:
     return parts[0] if is_within and len(parts) == 1 else _merged(tuple(parts), None if is_within else wanted)
 
 
-@replayed
+@primitive
 def _merged(parts: tuple[Features, ...], wanted: int | None) -> Features:
     features = Features(*map(join, zip(*parts, strict=True)))
     if wanted is None:

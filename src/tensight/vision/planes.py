@@ -7,7 +7,8 @@ import numpy as np
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.rounding import round_up
-from tensight.array import Array, empty, launch, replayed
+from tensight.array import Array, empty, launch
+from tensight.graph import primitive
 
 _LUMA = (0.299, 0.587, 0.114)
 _WHITE = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535}
@@ -46,7 +47,7 @@ def _convert(
                 out[number * plane + y * pitch + x] = 0.0
 
 
-@replayed
+@primitive
 def as_planes(image: Array, planes: int, multiple: int = 1) -> Array:
     """Grey (1, H, W) or RGB (3, H, W), with zeros to the right and below up to a `multiple` of pixels."""
     height, width, channels = (*image.shape, 1)[:3]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from tensight.algorithms.map import mapping, walks
 from tensight.algorithms.map.mapping import Form, Function, Operand, runs_along
 from tensight.algorithms.map.walks import Block
 from tensight.array import Array, launch
+from tensight.array.scalars import LateNumber
 from tensight.backends import Device
 
 _FEWEST_FOR_BLOCKS = 2048  # elements; fewer take no time, so all layouts share a few kernels
@@ -35,7 +36,7 @@ class Table(NamedTuple):
     array: Array
 
 
-Source: TypeAlias = Array | Ramp | Table | np.generic
+Source: TypeAlias = Array | Ramp | Table | np.generic | LateNumber
 
 
 def _elements(axes: Iterable[Axis]) -> int:
@@ -205,7 +206,7 @@ class _Job(NamedTuple):
         if not isinstance(operand, Array | Ramp):
             return (
                 Form("number", operand.dtype, 0, 0, 1)
-                if isinstance(operand, np.generic)
+                if isinstance(operand, np.generic | LateNumber)
                 else Form("table", None, 0, 0, 1)
             )
         is_woven = block.woven and number < self.targets
@@ -248,7 +249,9 @@ class _Job(NamedTuple):
         )  # fmt: skip
 
 
-def _words(number: np.generic) -> tuple[k.Word, ...]:
+def _words(number: np.generic | LateNumber) -> tuple[Any, ...]:
     """Its bits as the kernel would hold it."""
+    if isinstance(number, LateNumber):
+        return number.words()
     held = np.array([number], k.i32 if number.dtype == k.bool_ else k.register_type(number.dtype))
     return tuple(map(k.Word, held.view(np.int32).tolist()))

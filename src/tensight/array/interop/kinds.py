@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -15,10 +14,9 @@ from tensight.array import dlpack
 from tensight.array.core import Array, from_host
 from tensight.array.dtypes import NAMES, as_dtype, fitted, named
 from tensight.array.guards import OURS, Guard
-from tensight.array.launching import recording
+from tensight.array.recording import Trace, host_device, recording
+from tensight.array.scalars import Scalar
 from tensight.backends import Buffer, Device, address_of, get_device
-
-host_device: ContextVar[Device | None] = ContextVar("host_device", default=None)
 
 
 @contextmanager
@@ -119,7 +117,10 @@ _NUMPY = Kind(
     Array.__array__,
     2,
     Guard(
-        "{x}.dtype, {x}.shape, {x}.strides, {x}_a & 15", "{x}_a & -16", "{x}_a = {x}_using({x})", address_of
+        "{x}.dtype, {x}.shape, {x}.strides, {x}_a & 15, host_device()",
+        "{x}_a & -16",
+        "{x}_a = {x}_using({x})",
+        address_of,
     ),
     host_result,
     _numpy_restrider,
@@ -137,14 +138,14 @@ _OURS = Kind(
 def _classify(cls: type) -> Kind:
     if cls is Array:
         return _OURS
-    if issubclass(cls, int | float | np.generic):
+    if issubclass(cls, int | float | np.generic | Scalar):
         return _NUMBER
     # A library that was never imported cannot have made the array, so none is imported here.
     for library, name in (("torch", "Tensor"), ("cupy", "ndarray"), ("jax", "Array")):
         is_jax_tracer = library == "jax" and cls.__module__.startswith("jax")
         # The entry may be None, which blocks the import, or a module that another thread is still loading.
         if is_jax_tracer or issubclass(cls, getattr(sys.modules.get(library), name, ())):
-            module = locks.imported(f"tensight.array.{library}_arrays")
+            module = locks.imported(f"tensight.array.interop.{library}_arrays")
             return Kind(module.wrap, module.restore, 3, module.GUARD, module.direct, module.restrider)
     if not issubclass(cls, np.ndarray) and (
         hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__")
@@ -179,14 +180,18 @@ def asarray(x: Any, dtype: Any = None, device: str | Device | None = None) -> Ar
         array: Array = kind.wrap(x, "asarray")
         if device is None or get_device(device) == array.device:
             return array if dtype is None or named(dtype) == array.dtype else array.astype(dtype)
+        if isinstance(active, Trace):
+            return asarray(array.to(device), dtype)
         x = array.__array__()
     place = get_device(device) if device is not None else active.device if active else get_device("cpu")
     if dtype is None and kind.rank < _NUMPY.rank:
         array = _from_python(x, place)
+    elif isinstance(active, Trace) and type(x) is np.ndarray and x.dtype.kind == "f" and dtype is not None:
+        array = active.constant(x, place, as_dtype(dtype, place))  # converted only if its values are needed
     else:
         array = from_host(_as_numpy(x, "asarray", None if dtype is None else as_dtype(dtype, place)), place)
-    # In a recording it is a constant, and what one run does to its own must not reach the next.
-    return array.copy() if active else array
+    # A constant cannot be written. If the function does not write into this copy either, it is never made.
+    return array.copy() if isinstance(active, Trace) else array
 
 
 class Operands(NamedTuple):

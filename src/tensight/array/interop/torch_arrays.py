@@ -84,7 +84,7 @@ def wrap(tensor: Any, operation: str) -> Array:
 
 
 GUARD = Guard(
-    "{x}.dtype, {x}.shape, {x}.stride(), {x}.device, {x}_a & 15",
+    "{x}.dtype, {x}.shape, {x}.stride(), {x}.device, {x}_a & 15, host_device()",
     "{x}_a & -16",
     "if {x}.requires_grad and {x}_using() or {x}.is_neg(): return None\n{x}_a = {x}.data_ptr()",
     torch.is_grad_enabled,

@@ -4,7 +4,9 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
-from tensight.backends.device import BufferRange, Step
+import numpy as np
+
+from tensight.backends.device import BufferRange, HandleWord, Step
 from tensight.backends.pool import Block
 from tensight.backends.slots import number_bits
 from tensight.backends.webgpu.queue import Queue
@@ -81,13 +83,17 @@ class Dispatches:
     def __init__(self, gpu: Any, steps: Sequence[Step]) -> None:
         self._gpu = gpu
         self._dispatches: list[_Dispatch] = []
-        numbers = array("i")
+        self._values = numbers = array("i")
+        self._late: list[tuple[int, int]] = []
+        """For each number that a run is given: its place among the others, and its handle."""
         for shader, (width, height), args, work in steps:
             start, windows = len(numbers), list[BufferRange]()
             numbers.extend((width, height))
             for arg, parameter in zip(args, shader.function.parameters, strict=True):
+                if type(arg) is HandleWord:
+                    self._late.append((len(numbers), arg.number))
                 if not isinstance(arg, BufferRange):
-                    numbers.append(number_bits(arg))
+                    numbers.append(number_bits(arg) if isinstance(arg, int | float) else 0)
                     continue
                 numbers.append(
                     (arg.first - (low := arg.low - arg.low % ALIGNMENT)) // parameter.dtype.itemsize
@@ -100,10 +106,16 @@ class Dispatches:
             rows = -(-count // _MOST_GROUPS)
             span = (4 * start, 4 * (len(numbers) - start))
             self._dispatches.append(_Dispatch(shader, (-(-count // rows), rows), work, span, windows, {}))
-        self._numbers = gpu.create_buffer_with_data(data=numbers, usage="UNIFORM") if steps else None
+        self._numbers = gpu.create_buffer_with_data(data=numbers, usage="UNIFORM|COPY_DST") if steps else None
 
-    def run(self, queue: Queue, handles: list[Place]) -> None:
-        names = [(place.block.serial, place.offset) for place in handles]
+    def run(self, queue: Queue, handles: list[Any]) -> None:
+        is_changed = False
+        for at, handle in self._late:
+            if self._values[at] != handles[handle]:
+                self._values[at], is_changed = handles[handle], True
+        if is_changed:
+            queue.write(self._numbers, np.frombuffer(self._values, np.uint8))
+        names = [(place.block.serial, place.offset) if type(place) is Place else (0, 0) for place in handles]
         for dispatch in self._dispatches:
             key = tuple([names[window.memory] for window in dispatch.windows])
             bound = dispatch.bindings.get(key)

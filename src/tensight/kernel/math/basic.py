@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from typing import Literal
 
 from tensight.kernel.ir import DType, bool_, f32, f64, i32, i64, u32
 from tensight.kernel.values import Operand, Value, combine, convert, emit, tracing, type_of
@@ -45,6 +46,13 @@ def pinned(value: Value) -> Value:
     if tracing.get().target.kind != "webgpu":
         return value
     return (value.bits(i64 if value.dtype == f64 else i32) ^ emit("unknown_zero", i32)).bits(value.dtype)
+
+
+def unfused(kind: Literal["add", "sub", "mul"], a: Value, b: Value) -> Value:
+    """Arithmetic on two floats of one type that is rounded by itself, never as a part of a fused multiply-add."""
+    if tracing.get().target.kind == "webgpu":
+        return pinned(combine(kind, a, b))
+    return emit(f"unfused_{kind}", a.dtype, a.op, b.op, attr="d" if a.dtype == f64 else "f")
 
 
 def sqrt(value: Value) -> Value:

@@ -10,8 +10,9 @@ import numpy as np
 from tensight import kernel
 from tensight.algorithms.copy import copy, fill
 from tensight.algorithms.views import broadcast
-from tensight.array import Array, empty, operands, replayed, shortcut
+from tensight.array import Array, empty, operands
 from tensight.array.dtypes import result_type
+from tensight.graph import operation, primitive
 from tensight.ops.attention.kernels import any_by_lanes, cuda_tensor, gpu_few_keys, gpu_tiled
 from tensight.ops.attention.kernels.softmax import split_scale
 from tensight.ops.attention.problem import Problem
@@ -19,7 +20,7 @@ from tensight.ops.attention.problem import Problem
 MAX_HEAD = 256
 
 
-@shortcut
+@operation
 def attention(
     q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False, scale: float | None = None
 ) -> Any:
@@ -42,7 +43,7 @@ def attention(
     return _call("attention", (q, k, v), mask, None, causal, scale)
 
 
-@shortcut
+@operation
 def multi_head_attention(
     q: Any,
     k: Any,
@@ -113,7 +114,7 @@ def _schedule(result: Array, queries: int, keys: int, scale: float) -> Callable[
     return gpu_tiled.attend if dtype != kernel.f64 and device.target.is_gpu else any_by_lanes.attend
 
 
-@replayed
+@primitive
 def attend(
     operation: str,
     heads: int | None,

@@ -3,15 +3,15 @@
 from typing import Any
 
 from tensight import kernel as k
-from tensight.algorithms.epilogue import check_activation
+from tensight.algorithms.epilogue import Epilogue, check_activation
 from tensight.algorithms.windows import Layout, Padding, PerAxis, as_images, check_window, per_axis
-from tensight.array import operands, shortcut
+from tensight.array import operands
 from tensight.array.dtypes import result_type
-from tensight.ops.conv.lower import Convolution, choose, convolve, pack
-from tensight.ops.conv.problem import ConvEpilogue
+from tensight.graph import operation
+from tensight.ops.conv.lower import convolution
 
 
-@shortcut
+@operation
 def conv2d(
     x: Any,
     weight: Any,
@@ -84,9 +84,8 @@ def conv2d(
     dtype = result_type(dtypes, x.device)
     if not k.is_float(dtype):
         raise TypeError(f"conv2d: x or weight must be floating-point, not {x.dtype} and {weight.dtype}")
-    epilogue = ConvEpilogue(activation)
-    filters = pack(
-        weight, bias, choose(x.device, dtype, images, window, outputs, groups, epilogue), dtype, groups
+    bias = bias if bias is None else bias.restrided((outputs,), bias.strides or (0,))
+    out = convolution(
+        x, weight, Epilogue(bias, None, activation), window=window, groups=groups, layout=layout, dtype=dtype
     )
-    out = convolve(x, layout, Convolution(filters, window, epilogue))
     return restore(out[0] if plain else out)

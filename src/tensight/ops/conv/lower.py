@@ -1,17 +1,21 @@
 """Chooses a way to convolve, packs the weights for it, and runs it within the device's limits."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from types import ModuleType
 from typing import Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from tensight import kernel as k
 from tensight.algorithms.copy import copy, copy_into
+from tensight.algorithms.epilogue import Epilogue
 from tensight.algorithms.rounding import round_up
 from tensight.algorithms.windows import Images, Window, as_images
-from tensight.array import Array, empty, replayed
+from tensight.array import Array, empty
 from tensight.backends import Device
+from tensight.graph import primitive
 from tensight.ops.conv.kernels import (
     any_direct,
     cpu_patches,
@@ -50,6 +54,20 @@ class Convolution(NamedTuple):
     filters: Filters
     window: Window
     epilogue: ConvEpilogue
+    residual: Array | None = None
+    """Laid out and aligned as the result."""
+
+
+class Layer(NamedTuple):
+    """A `Convolution` before its method is chosen and its weights are packed."""
+
+    weight: Array
+    epilogue: Epilogue
+    window: Window
+    groups: int
+    dtype: k.DType
+    is_constant: bool
+    """Whether the weights are packed only once, however often it runs."""
 
 
 class _Layer(NamedTuple):
@@ -138,12 +156,17 @@ def choose(
     )
 
 
-@replayed
+@primitive
+def pack_weights(weight: Array, method: Method, dtype: k.DType, groups: int) -> tuple[Array, ...]:
+    packed: tuple[Array, ...] = _METHODS[method].pack(weight, dtype, groups)
+    return packed
+
+
 def pack(weight: Array, bias: Array | None, method: Method, dtype: k.DType, groups: int) -> Filters:
     """Pack weights of shape (outputs, channels of a group, height, width), for any number of `convolve`s."""
     if bias is not None and not (bias.is_contiguous and bias.dtype in (dtype, k.register_type(dtype))):
         bias = copy(bias, k.register_type(dtype))
-    return Filters(method, dtype, len(weight), groups, _METHODS[method].pack(weight, dtype, groups), bias)
+    return Filters(method, dtype, len(weight), groups, pack_weights(weight, method, dtype, groups), bias)
 
 
 def result_of(images: Images, window: Window, outputs: int, epilogue: ConvEpilogue) -> Images:
@@ -151,7 +174,7 @@ def result_of(images: Images, window: Window, outputs: int, epilogue: ConvEpilog
     return images._replace(channels=outputs, lengths=lengths)
 
 
-@replayed
+@primitive
 def convolve(x: Array, layout: str, *layers: Convolution) -> Array:
     """Put images through layers that they are known to suit. The result has the layout of `x`."""
     images = as_images("conv2d", x.shape, 2, layout)
@@ -159,7 +182,7 @@ def convolve(x: Array, layout: str, *layers: Convolution) -> Array:
     if not is_interleaved(source) and source.strides[3] != 1:
         source = images.view(copy(x))
     jobs = []
-    for filters, window, epilogue in layers:
+    for filters, window, epilogue, residual in layers:
         down, across = window.over("conv2d", images.lengths)
         images = result_of(images, window, filters.outputs, epilogue)
         x, stencil = empty(images.shape, filters.dtype, x.device), Stencil(*window[:3])
@@ -172,6 +195,9 @@ def convolve(x: Array, layout: str, *layers: Convolution) -> Array:
             across.before,
             filters.groups,
             epilogue,
+        )
+        job = job._replace(
+            residual=None if residual is None else residual.restrided(job.out.shape, job.out.strides)
         )
         source = job.out
         if x.size:
@@ -186,9 +212,36 @@ def convolve(x: Array, layout: str, *layers: Convolution) -> Array:
     return x
 
 
+def convolve_layers(x: Array, layout: str, layers: Sequence[Layer]) -> Array:
+    """Choose a method for each of some layers in a row, pack its weights, and put images through them all."""
+    epilogues = [ConvEpilogue(e.activation, e.pool is not None, e.last_activation) for _, e, *_ in layers]
+    images = [as_images("conv2d", x.shape, 2, layout)]
+    for layer, epilogue in zip(layers, epilogues, strict=True):
+        images.append(result_of(images[-1], layer.window, len(layer.weight), epilogue))
+    planned: list[Convolution] = []
+    for (weight, given, window, groups, dtype, is_constant), epilogue, source in reversed(
+        list(zip(layers, epilogues, images, strict=False))
+    ):
+        following = planned[0].filters.method if planned and given.residual is None else None
+        method = choose(
+            x.device, dtype, source, window, len(weight), groups, epilogue, following, is_kept=is_constant
+        )
+        planned.insert(
+            0, Convolution(pack(weight, given.bias, method, dtype, groups), window, epilogue, given.residual)
+        )
+    return convolve(x, layout, *planned)
+
+
+@primitive
+def convolution(
+    x: Array, weight: Array, epilogue: Epilogue, *, window: Window, groups: int, layout: str, dtype: k.DType
+) -> Array:
+    return convolve_layers(x, layout, [Layer(weight, epilogue, window, groups, dtype, is_constant=False)])
+
+
 def _run(whole: ConvProblem, method: Method, weights: tuple[Array, ...]) -> None:
     for job in _pieces(whole):
-        bound = job._replace(out=_bindable(job.out), x=_bindable(job.x))
+        bound = job.writing_to(_bindable(job.out))._replace(x=_bindable(job.x))
         if bound.x is not job.x:
             copy_into(bound.x, job.x)
         _METHODS[method].run(bound, *weights)
@@ -211,7 +264,7 @@ def _pieces(job: ConvProblem) -> Iterator[ConvProblem]:
     small = max(x.nbytes, out.nbytes) <= device.binding_limit and job.work <= device.launch_limit
     if len(x) > 1 and not (small and _fits(x) and _fits(out)):
         for half in (slice(len(x) // 2), slice(len(x) // 2, None)):
-            yield from _pieces(job._replace(out=out[half], x=x[half]))
+            yield from _pieces(job.part(half)._replace(x=x[half]))
     elif small or out.shape[2] == 1:
         yield job
     else:
@@ -221,4 +274,6 @@ def _pieces(job: ConvProblem) -> Iterator[ConvProblem]:
             # A band that lies wholly in the padding keeps a row of x, which it does not read.
             start = min(max(top, 0), x.shape[2] - 1)
             stop = max(top + job.stencil.reach(0, (end - first) * side), start + 1)
-            yield from _pieces(job._replace(out=out[:, :, first:end], x=x[:, :, start:stop], top=start - top))
+            yield from _pieces(
+                job.part(np.s_[:, :, first:end])._replace(x=x[:, :, start:stop], top=start - top)
+            )

@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight.algorithms.copy import copy
 from tensight.algorithms.epilogue import activate
 from tensight.array import Array
 
@@ -32,15 +33,53 @@ class ConvEpilogue(NamedTuple):
     activation: str | None = None
     pool: bool = False
     """Whether to keep only the maximum of each 2x2 square, as `max_pool2d(..., 2)` would."""
+    last_activation: str | None = None
+    """After a residual."""
 
     @property
     def side(self) -> int:
         """The side of the square of sums that one output is made from."""
         return 2 if self.pool else 1
 
+    def storing(self, out: "Planes") -> "Planes":
+        """In a kernel, `ConvProblem.target` as memory whose stores finish the epilogue."""
+        has_residual = isinstance(out.data, tuple)
+        return (
+            out._replace(data=_AddingResidual(out.data[0], out.data[1], self.last_activation))
+            if has_residual
+            else out
+        )
+
     def apply(self, square: Sequence[k.Value], bias: k.Value | None) -> k.Value:
         biased = square if bias is None else [total + bias for total in square]
         return reduce(k.maximum_or_nan, [activate(value, self.activation) for value in biased])
+
+
+class _AddingResidual(NamedTuple):
+    """In a kernel, the result's memory. A store first adds the residual's element from the same place."""
+
+    out: k.Ref
+    residual: k.Ref
+    activation: str | None
+
+    @property
+    def dtype(self) -> k.DType:
+        return self.out.dtype
+
+    def store_wide(self, at: k.Operand, values: Sequence[k.Value], *, aligned: bool = False) -> None:
+        added = self.residual.load_wide(at, len(values), aligned=aligned)
+        self.out.store_wide(
+            at,
+            [activate(a + b, self.activation) for a, b in zip(values, added, strict=True)],
+            aligned=aligned,
+        )
+
+    def __setitem__(self, at: k.Operand, value: k.Value) -> None:
+        self.store_wide(at, [value])
+
+    def prefetch(self, at: k.Operand) -> None:
+        self.out.prefetch(at)
+        self.residual.prefetch(at)
 
 
 class ConvProblem(NamedTuple):
@@ -55,6 +94,29 @@ class ConvProblem(NamedTuple):
     """The zeros before the first row and column."""
     groups: int
     epilogue: ConvEpilogue
+    residual: Array | None = None
+    """With the strides and the alignment of `out`."""
+
+    def part(self, index: Any) -> "ConvProblem":
+        """With a slice of the result."""
+        return self._replace(
+            out=self.out[index], residual=None if self.residual is None else self.residual[index]
+        )
+
+    def writing_to(self, out: Array) -> "ConvProblem":
+        """With the result in contiguous scratch memory instead, which takes a copy of the residual to match."""
+        return (
+            self
+            if out is self.out
+            else self._replace(out=out, residual=None if self.residual is None else copy(self.residual))
+        )
+
+    @property
+    def target(self) -> "Planes":
+        """The result as a kernel takes it. The kernel passes it through `ConvEpilogue.storing`."""
+        return planes(self.out)._replace(
+            data=self.out if self.residual is None else (self.out, self.residual)
+        )
 
     @property
     def channels(self) -> int:
@@ -132,7 +194,8 @@ def as_one_row(job: ConvProblem) -> ConvProblem:
     if any(a.strides[2] != a.shape[3] * a.strides[3] for a in arrays):
         return job
     x, out = (a.restrided((*a.shape[:2], 1, a.shape[2] * a.shape[3]), a.strides) for a in arrays)
-    return job._replace(x=x, out=out)
+    residual = None if job.residual is None else job.residual.restrided(out.shape, out.strides)
+    return job._replace(x=x, out=out, residual=residual)
 
 
 def in_runs(images: Array, axis: int, run: int) -> bool:

@@ -1,33 +1,30 @@
-"""The public elementwise functions, and `fuse`."""
+"""The public elementwise functions."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tensight.array import Array, operands, replayed, shortcut
+from tensight.array import Array, operands
 from tensight.array.dtypes import named
 from tensight.array.operators import registered
 from tensight.backends import Device
-from tensight.ops.elementwise.expression import ExpressionBuilder, Symbol
+from tensight.graph import operation
+from tensight.ops.elementwise.builder import ExpressionBuilder
 
 
 def _device_of(args: Any) -> Device:
     return next(arg.device for arg in args if type(arg) is Array)
 
 
-@replayed
+@operation(takes_floats=True)
 def apply(rule: str, *args: Any) -> Array:
-    """One rule, on arrays and numbers."""
-    sketch = ExpressionBuilder(rule, _device_of(args))
-    return sketch.run([sketch.apply(rule, *args)])[0]
+    """One rule, on `Array`s and numbers."""
+    builder = ExpressionBuilder(rule, _device_of(args))
+    return builder.run(builder.apply(rule, *args))
 
 
 def _call(rule: str, *args: Any) -> Any:
-    for arg in args:
-        if type(arg) is Symbol:
-            return arg.sketch.apply(rule, *args)
     arrays, restore = operands(rule, *args, numbers=True)
     return restore(apply(rule, *arrays))
 
@@ -35,7 +32,8 @@ def _call(rule: str, *args: Any) -> Any:
 def _named(name: str, function: Callable[..., Any]) -> Any:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"As `numpy.{name}`, on the device that the arrays are on."
-    return registered(shortcut(function))
+    # Some exponents have kernels of their own, so the plan of a power depends on the number anyway.
+    return registered(operation(takes_floats=name != "power")(function))
 
 
 def _unary(name: str) -> Callable[[Any], Any]:
@@ -110,84 +108,59 @@ invert = _unary("invert")
 
 
 @registered
-@shortcut
+@operation(takes_floats=True)
 def where(condition: Any, x: Any, y: Any, /) -> Any:
     """`x` where the condition holds, and `y` elsewhere."""
     return _call("where", condition, x, y)
 
 
-@shortcut
+@operation
 def gelu(x: Any, /) -> Any:
     """x times the standard normal distribution function of x, in its exact form."""
     return _call("gelu", x)
 
 
-def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Turn an elementwise function into one kernel, which reads each array once and stores no intermediate.
-
-    The function may use operators, `astype`, and the elementwise functions of tensight or NumPy, and return
-    one result or a tuple. Its Python runs once for each layout of the arrays and each value of the numbers.
-    Half-precision intermediates keep float32 accuracy.
-
-    >>> import numpy as np
-    >>> @fuse
-    ... def blend(a, b, share):
-    ...     return a * share + b * (1 - share)
-    >>> blend(np.float32([0, 4]), np.float32([8, 8]), 0.25)
-    array([6., 7.], dtype=float32)
-    """
-    name = getattr(function, "__name__", "fuse").lstrip("_")
-
-    @replayed
-    def run(keywords: tuple[str, ...], *args: Any) -> Any:
-        sketch = ExpressionBuilder(name, _device_of(args))
-        symbols = [sketch.symbol(arg) if type(arg) is Array else arg for arg in args]
-        positional = len(args) - len(keywords)
-        result = function(*symbols[:positional], **dict(zip(keywords, symbols[positional:], strict=True)))
-        results = sketch.run([sketch.symbol(x) for x in (result if isinstance(result, tuple) else [result])])
-        return tuple(results) if isinstance(result, tuple) else results[0]
-
-    @functools.wraps(function)
-    def fused(*args: Any, **options: Any) -> Any:
-        given = [*args, *options.values()]
-        if any(type(arg) is Symbol for arg in given):
-            return function(*args, **options)
-        arrays, restore = operands(name, *(arg for arg in given if arg is not None), numbers=True)
-        wrapped = iter(arrays)
-        result = run(tuple(options), *(None if arg is None else next(wrapped) for arg in given))
-        return tuple(map(restore, result)) if type(result) is tuple else restore(result)
-
-    return shortcut(fused)
+@operation
+def sigmoid(x: Any, /) -> Any:
+    """1 / (1 + exp(-x))."""
+    return _call("sigmoid", x)
 
 
-@fuse
-def _clip(x: Any, low: Any, high: Any) -> Any:
-    if x.dtype.kind in "iu":  # as in NumPy, a bound that the dtype cannot reach is no bound
-        limits = np.iinfo(x.dtype)
+@operation
+def silu(x: Any, /) -> Any:
+    """x times its sigmoid."""
+    return _call("silu", x)
+
+
+@operation(takes_floats=True)
+def _clip(x: Any, low: Any, high: Any) -> Array:
+    builder = ExpressionBuilder("clip", _device_of((x, low, high)))
+    held = builder.symbol(x)
+    if held.dtype.kind in "iu":  # as in NumPy, a bound that the dtype cannot reach is no bound
+        limits = np.iinfo(held.dtype)
         low = None if type(low) is int and low < limits.min else low
         high = None if type(high) is int and high > limits.max else high
-    x = x if low is None else maximum(x, low)
-    return x if high is None else minimum(x, high)
+    held = held if low is None else builder.apply("maximum", held, low)
+    return builder.run(held if high is None else builder.apply("minimum", held, high))
 
 
 @registered
-@shortcut
+@operation(takes_floats=True)
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
     """`x` held between the bounds, either of which may be None. NaN stays NaN."""
-    return _clip(x, min, max)
+    arrays, restore = operands("clip", *(given for given in (x, min, max) if given is not None), numbers=True)
+    return restore(_clip(*(None if given is None else arrays.pop(0) for given in (x, min, max))))
 
 
-@replayed
+@operation
 def _converted(x: Array, dtype: Any) -> Array:
-    sketch = ExpressionBuilder("astype", x.device)
-    return sketch.run([sketch.astype(x, dtype)])[0]
+    builder = ExpressionBuilder("astype", x.device)
+    return builder.run(builder.astype(x, dtype))
 
 
 @registered
-@shortcut
+@operation
 def astype(x: Any, dtype: Any, /) -> Any:
     """A copy in another dtype. A float becomes an integer by truncation, and must fit it."""
-    if type(x) is Symbol:
-        return x.sketch.astype(x, dtype)
     (array,), restore = operands("astype", x)
     return restore(_converted(array, named(dtype)))

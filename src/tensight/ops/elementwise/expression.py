@@ -1,26 +1,25 @@
-"""Builds a formula from elementwise calls, with NumPy's dtypes, and runs it as one kernel."""
+"""The elementwise primitive: an expression over arrays that broadcast together, as one kernel."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensight import kernel as k
 from tensight.algorithms.axes import memory_order
-from tensight.algorithms.map.schedule import Source, map_into
+from tensight.algorithms.map.schedule import map_into
 from tensight.algorithms.predicates import truth
-from tensight.array import Array, empty, operands
-from tensight.array.dtypes import as_dtype, check_dtype, loop_types, result_type
-from tensight.array.operators import Operators
-from tensight.backends import Device
+from tensight.array import Array, empty
+from tensight.array.core import compact_strides
+from tensight.array.scalars import LateNumber
+from tensight.backends import ArraySpec
+from tensight.graph import primitive
 from tensight.kernel.math.narrow import rounded
 from tensight.ops.elementwise.rules import COMPUTE_BOUND, RULES
 
-_COMPARISONS = frozenset(["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"])
-_CANCELLING = _COMPARISONS | {"add", "subtract", "remainder", "floor_divide"}
-"""The rules whose result can change altogether if an operand is rounded."""
-_SIMPLE_POWERS = {2: "square", 0.5: "sqrt", -1: "reciprocal"}
+Operand: TypeAlias = Array | np.generic | LateNumber
+
+_ROUNDING = ("astype", "stored")
 
 
 def convert(value: k.Value, dtype: k.DType) -> k.Value:
@@ -28,180 +27,99 @@ def convert(value: k.Value, dtype: k.DType) -> k.Value:
     return truth(value) if dtype == k.bool_ else rounded(value, dtype)
 
 
-class _Node(NamedTuple):
+class Step(NamedTuple):
     rule: str | None
     """None for the next source."""
     args: tuple[int, ...]
+    """The numbers of earlier steps."""
     types: tuple[k.DType, ...]
     """Of the arguments, and then of the result."""
 
 
 class Expression(NamedTuple):
-    nodes: tuple[_Node, ...]
+    """Called in a kernel on an element of each source, it gives an element of each result."""
+
+    steps: tuple[Step, ...]
     results: tuple[int, ...]
 
     @property
     def is_compute_bound(self) -> bool:
-        return any(node.rule in COMPUTE_BOUND for node in self.nodes)
+        return any(step.rule in COMPUTE_BOUND for step in self.steps)
+
+    def _is_only_stored(self, number: int) -> bool:
+        return all(step.rule == "stored" for step in self.steps if number in step.args)
 
     def __call__(self, *sources: k.Value) -> list[k.Value]:
         values: list[k.Value] = []
         remaining = iter(sources)
-        for rule, args, (*types, result) in self.nodes:
+        for rule, args, (*types, result) in self.steps:
             if rule is None:
                 values.append(next(remaining))
                 continue
+            is_half = k.is_float(result) and result.itemsize == 2
+            if rule == "gelu" and is_half and self._is_only_stored(len(values)):
+                rule = "half_gelu"
             computed = [k.i32 if dtype == k.bool_ else k.register_type(dtype) for dtype in types]
             value = RULES[rule](*(values[arg].to(dtype) for arg, dtype in zip(args, computed, strict=True)))
             # Half-precision results are rounded only when stored, or asked to be.
-            values.append(
-                value.to(k.f32)
-                if k.is_float(result) and result.itemsize == 2 and rule != "astype"
-                else convert(value, result)
-            )
+            values.append(value.to(k.f32) if is_half and rule not in _ROUNDING else convert(value, result))
         return [values[number] for number in self.results]
 
+    def unfusing(self) -> "Expression":
+        """For use within a longer expression: its results have the bits that they would have if they were stored.
 
-class Symbol(Operators):
-    """An element of an array, while a fused function is traced."""
+        Otherwise a product could become part of a fused multiply-add, and `a * a - b * b` be negative for a = b.
+        """
+        steps, results = list(self.steps), []
+        for number in self.results:
+            rule, _, (*_, dtype) = steps[number]
+            if rule is not None and k.is_float(dtype):
+                if f"unfused_{rule}" in RULES:
+                    steps[number] = steps[number]._replace(rule=f"unfused_{rule}")
+                steps.append(Step("stored", (number,), (dtype, dtype)))
+                number = len(steps) - 1
+            results.append(number)
+        return Expression(tuple(steps), tuple(results))
 
-    __slots__ = ("dtype", "number", "sketch")
+    def describe(self, sources: Sequence[str]) -> str:
+        """As nested calls. A value that is used more than once gets a name."""
+        texts, remaining, named = list[str](), iter(sources), list[str]()
+        for number, (rule, args, types) in enumerate(self.steps):
+            inside = ", ".join(
+                [*(texts[arg] for arg in args), *([str(types[-1])] if rule == "astype" else [])]
+            )
+            text = next(remaining) if rule is None else inside if rule == "stored" else f"{rule}({inside})"
+            uses = sum(step.args.count(number) for step in self.steps) + self.results.count(number)
+            if rule is not None and uses > 1 and not text.isidentifier():
+                named.append(f"t{len(named)} = {text}; ")
+                text = f"t{len(named) - 1}"
+            texts.append(text)
+        return ("".join(named) + ", ".join(texts[number] for number in self.results)).replace("unfused_", "")
 
-    def __init__(self, sketch: "ExpressionBuilder", number: int, dtype: k.DType) -> None:
-        self.sketch, self.number, self.dtype = sketch, number, dtype
 
-    def __bool__(self) -> bool:
-        raise TypeError("fuse: the function cannot branch on an element's value; use ts.where")
-
-    def __array__(self, *args: Any, **options: Any) -> Any:
-        raise TypeError("fuse: the function may only use elementwise operations; for others, use ts.compile")
+def conversion(source: k.DType, target: k.DType) -> Expression:
+    return Expression((Step(None, (), (source,)), Step("astype", (0,), (source, target))), (1,))
 
 
-class ExpressionBuilder:
-    def __init__(self, operation: str, device: Device) -> None:
-        self._operation, self._device = operation, device
-        self._nodes: list[_Node] = []
-        self._sources: list[Source] = []
+def specs_for(operation: str, arrays: list[Array], dtypes: Sequence[k.DType]) -> tuple[ArraySpec, ...]:
+    """Results of the shape that the arrays broadcast to, in their order in memory."""
+    shapes = [x.shape for x in arrays]
+    try:
+        shape = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(f"{operation}: shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+    order = memory_order(shape, arrays)
+    steps = compact_strides([shape[axis] for axis in order])
+    strides = tuple(steps[order.index(axis)] for axis in range(len(shape)))
+    return tuple(ArraySpec(shape, strides, dtype) for dtype in dtypes)
 
-    def _add(self, node: _Node) -> Symbol:
-        self._nodes.append(node)
-        return Symbol(self, len(self._nodes) - 1, node.types[-1])
 
-    def symbol(self, x: Any, dtype: k.DType | None = None) -> Symbol:
-        """A number is first converted to `dtype`."""
-        if type(x) is Symbol:
-            return x
-        if not isinstance(x, int | float | np.generic):
-            (x,), _ = operands(self._operation, x)
-        else:
-            with np.errstate(over="ignore"):
-                x = np.array(x, dtype)[()]
-            check_dtype(x.dtype, self._device)
-        self._sources.append(x)
-        return self._add(_Node(None, (), (x.dtype,)))
-
-    def apply(self, rule: str, *given: Any) -> Symbol:
-        args: list[Any] = [x if isinstance(x, int | float | np.generic) else self.symbol(x) for x in given]
-        kinds = [
-            k.bool_ if type(x) is bool else type(x) if type(x) in (int, float) else x.dtype for x in args
-        ]
-        try:
-            types = self._types(rule, kinds)
-        except TypeError as error:
-            names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
-            raise TypeError(f"{rule}: not defined for {names}") from error
-        if rule in _CANCELLING and (side := self._rounded_integer(args, types[0])) is not None:
-            return self._mixed(rule, args[side], args[1 - side], is_swapped=side == 1)
-        if rule == "invert" and types[0] == k.bool_:
-            rule = "logical_not"
-        elif rule in _COMPARISONS and types[0].kind in "iu":
-            # A Python integer is compared as it is, even where the array's dtype could not hold it.
-            reach = max(abs(x) if type(x) is int else 0 for x in args)
-            types[:2] = [result_type([types[0], k.i32 if reach < 2**31 else k.i64], self._device)] * 2
-            limits = np.iinfo(types[0])
-            for side, x in enumerate(args):
-                if type(x) is int and not limits.min <= x <= limits.max:
-                    beyond = math.inf if x > 0 else -math.inf
-                    return self._mixed(rule, self.symbol(args[1 - side]), beyond, is_swapped=side == 0)
-        elif rule == "power" and type(args[1]) is not Symbol:
-            if args[1] < 0 and not k.is_float(types[0]):
-                raise ValueError("power: integers cannot be raised to a negative integer power")
-            if args[1] in _SIMPLE_POWERS and k.is_float(types[0]):
-                rule, args, types = _SIMPLE_POWERS[args[1]], args[:1], types[1:]
-        numbers = [self.symbol(x, dtype).number for x, dtype in zip(args, types, strict=False)]
-        return self._add(_Node(rule, tuple(numbers), tuple(types)))
-
-    def _rounded_integer(self, args: list[Any], common: k.DType) -> int | None:
-        """Which of two arguments is an array of integers that meets a float in float32, where NumPy has float64."""
-        for side, (x, other) in enumerate((args, args[::-1])):
-            if common == k.f32 and type(x) is Symbol and x.dtype.kind in "iub":
-                return side if x.dtype.itemsize >= 4 or isinstance(other, float) else None
-        return None
-
-    def _mixed(self, rule: str, integer: Symbol, other: Any, is_swapped: bool) -> Symbol:
-        """A rule on integers and floats without float64: a comparison is exact, and a result is rounded last."""
-        dtype = k.i64 if integer.dtype == k.i64 else k.i32
-        limits, is_array = np.iinfo(dtype), type(other) is Symbol
-        if rule in ("remainder", "floor_divide"):
-            if integer.dtype.itemsize < 4:  # float32 holds these
-                pair = [self.astype(integer, k.f32), other]
-            elif not is_array and not is_swapped and float(other).is_integer() and 0 < other < limits.max:
-                pair = [integer, int(other)]
-            else:
-                raise TypeError(
-                    f"{rule}: {self._device} has no float64, and float32 would round the {integer.dtype} values; "
-                    'convert them with astype("float32") if it does not'
-                )
-            return self.astype(self.apply(rule, *(pair[::-1] if is_swapped else pair)), k.f32)
-
-        def node(name: str, result: k.DType, *args: Symbol) -> Symbol:
-            types = [k.f32 if k.is_float(x.dtype) else dtype for x in args]
-            return self._add(_Node(name, tuple(x.number for x in args), (*types, result)))
-
-        other = other if is_array else float(other)
-        other = -other if rule == "add" else other
-        if is_array:
-            whole = node("whole_part", dtype, integer, other)
-            rest = node("rest_part", k.f32, whole, other)
-        else:
-            nearest = 0 if math.isnan(other) else round(min(max(other, limits.min), limits.max))
-            left = float(int(other) - nearest) if other.is_integer() else other - nearest
-            if rule in _COMPARISONS and left:  # only its sign counts, which must not underflow
-                left = left if math.isnan(left) else math.copysign(0.5, left)
-            whole, rest = self.symbol(nearest, dtype), self.symbol(left, k.f32)
-        difference = node("difference", k.f32, integer, whole, rest)
-        if rule == "add" or (rule == "subtract" and not is_swapped):
-            return difference
-        return self.apply(rule, 0.0, difference) if is_swapped else self.apply(rule, difference, 0.0)
-
-    def _types(self, rule: str, kinds: list[Any]) -> list[k.DType]:
-        if rule == "where":
-            return [result_type(kinds[:1], self._device), *[result_type(kinds[1:], self._device)] * 3]
-        if rule.startswith("logical"):
-            return [*(result_type([kind], self._device) for kind in kinds), k.bool_]
-        return loop_types(np.exp if rule == "gelu" else getattr(np, rule), kinds, self._device)
-
-    def astype(self, x: Any, dtype: Any) -> Symbol:
-        symbol = self.symbol(x)
-        return self._add(_Node("astype", (symbol.number,), (symbol.dtype, as_dtype(dtype, self._device))))
-
-    def run(self, results: Sequence[Symbol]) -> list[Array]:
-        shapes = [source.shape for source in self._sources if type(source) is Array]
-        try:
-            shape = np.broadcast_shapes(*shapes)
-        except ValueError:
-            raise ValueError(
-                f"{self._operation}: shapes {' and '.join(map(str, shapes))} do not broadcast"
-            ) from None
-        order = memory_order(shape, [source for source in self._sources if type(source) is Array])
-        back = [order.index(axis) for axis in range(len(shape))]
-        targets = [
-            empty([shape[axis] for axis in order], result.dtype, self._device).permuted(back)
-            for result in results
-        ]
-        if (last := self._nodes[-1]).rule == "gelu" and last.types[-1].itemsize == 2:
-            self._nodes[-1] = last._replace(rule="half_gelu")  # nothing takes it further
-        map_into(
-            targets, Expression(tuple(self._nodes), tuple(result.number for result in results)), self._sources
-        )
-        return targets
+@primitive
+def elementwise(
+    expression: Expression, sources: tuple[Operand, ...], specs: tuple[ArraySpec, ...]
+) -> tuple[Array, ...]:
+    """At least one source is an array."""
+    device = next(x.device for x in sources if type(x) is Array)
+    targets = tuple(empty(shape, dtype, device).restrided(shape, strides) for shape, strides, dtype in specs)
+    map_into(targets, expression, sources)
+    return targets

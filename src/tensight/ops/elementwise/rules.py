@@ -5,9 +5,10 @@ Arguments arrive converted to the types that NumPy computes in, with bools as in
 
 import math
 import operator
+from functools import partial
 
 from tensight import kernel as k
-from tensight.algorithms.epilogue import gelu
+from tensight.algorithms.epilogue import ACTIVATIONS, gelu
 from tensight.algorithms.predicates import Rule, comparison, is_float, is_nan, truth
 from tensight.kernel.math import elementary, trigonometry
 
@@ -166,6 +167,13 @@ RULES: dict[str, Rule] = {
     "whole_part": _whole_part,
     "rest_part": _rest_part,
     "difference": _difference,
+    "stored": k.pinned,
+    "unfused_add": partial(k.unfused, "add"),
+    "unfused_subtract": partial(k.unfused, "sub"),
+    "unfused_multiply": partial(k.unfused, "mul"),
+    "unfused_square": lambda x: k.unfused("mul", x, x),
+    "sigmoid": ACTIVATIONS["sigmoid"],
+    "silu": ACTIVATIONS["silu"],
     "gelu": gelu,
     "half_gelu": lambda x: gelu(x, rough=True),
 }
@@ -175,6 +183,6 @@ RULES |= {name: getattr(elementary, name) for name in _ELEMENTARY}
 RULES |= {name: getattr(trigonometry, name) for name in _TRIGONOMETRIC}
 
 COMPUTE_BOUND = frozenset(
-    [*_ELEMENTARY, *_TRIGONOMETRIC, "power", "gelu", "half_gelu", "floor_divide", "remainder"]
+    [*_ELEMENTARY, *_TRIGONOMETRIC, "power", "gelu", "sigmoid", "silu", "floor_divide", "remainder"]
 )
 """The rules that take dozens of instructions."""

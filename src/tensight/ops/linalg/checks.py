@@ -8,7 +8,8 @@ from numpy.linalg import LinAlgError
 
 from tensight import kernel as k
 from tensight.algorithms.copy import copy
-from tensight.array import Array, asarray, empty, fetched, launch, shortcut
+from tensight.array import Array, asarray, empty, launch
+from tensight.graph import fetched
 
 _SUMMARY = 1024  # the flags that stand for a longer mask
 _LONGEST_FETCHED = 1 << 15  # past this, a copy to the host takes longer than a launch
@@ -42,19 +43,6 @@ def working_dtype(operation: str, **arrays: Array) -> k.DType:
 
 def converted(array: Array, dtype: k.DType) -> Array:
     return array if array.dtype == dtype else copy(array, dtype)
-
-
-def repeatable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A `shortcut`, except on WebGPU, whose detour through the host cannot be recorded."""
-    quick = shortcut(function)
-
-    def call(*args: Any) -> Any:
-        for x in args:
-            if type(x) is Array and x.device.kind == "webgpu":
-                return function(*args)
-        return quick(*args)
-
-    return call
 
 
 def run(function: Callable[..., Any], detour: bool, *args: Any) -> list[Array]:

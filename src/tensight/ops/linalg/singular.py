@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous, copy_into, fill
-from tensight.array import Array, call_library, empty, operands, replayed
+from tensight.array import Array, call_library, empty, operands
+from tensight.graph import operation, primitive
 from tensight.ops.linalg.batches import Factors, by_rows_or_columns, pieces, stacked, swapped
 from tensight.ops.linalg.checks import (
     check_matrices,
     converted,
     handed_over,
     raise_if_failed,
-    repeatable,
     run,
     working_dtype,
 )
@@ -76,7 +76,7 @@ def svd_ex(
     return FlaggedSVD(*found) if compute_uv else FlaggedSVD(None, found[0], None, found[1])
 
 
-@repeatable
+@operation
 def _factorised(operation: str, given: Any, full_matrices: bool, vectors: bool) -> tuple[Any, ...]:
     """U, S, Vh and the mask; without `vectors`, S and the mask. For `svd`, the mask's summary follows."""
     (a,), restore = operands(operation, given)
@@ -104,7 +104,7 @@ def _has_kernels(a: Array, dtype: k.DType, full: bool) -> bool:
     return is_medium and _item_bytes(a, dtype, full) < a.device.binding_limit
 
 
-@replayed
+@primitive
 def factorise(a: Array, dtype: k.DType, full: bool, vectors: bool) -> Factors:
     *batch, height, width = a.shape
     a, short, device = converted(a, dtype), min(height, width), a.device

@@ -9,14 +9,14 @@ import numpy as np
 from tensight import kernel as k
 from tensight.algorithms.copy import fill
 from tensight.algorithms.views import broadcast
-from tensight.array import Array, call_library, empty, operands, replayed
+from tensight.array import Array, call_library, empty, operands
+from tensight.graph import operation, primitive
 from tensight.ops.linalg.batches import by_rows_or_columns, pieces, stacked, strided
 from tensight.ops.linalg.checks import (
     check_matrices,
     converted,
     handed_over,
     raise_if_failed,
-    repeatable,
     run,
     working_dtype,
 )
@@ -102,7 +102,7 @@ def det(a: Any) -> Any:
     return _determinants(a)
 
 
-@repeatable
+@operation
 def _determinants(a: Any) -> Any:
     (array,), restore = operands("det", a)
     check_matrices("det", array, square=True)
@@ -111,7 +111,7 @@ def _determinants(a: Any) -> Any:
     return restore(run(determinants, detour, array, dtype)[0])
 
 
-@repeatable
+@operation
 def _solved(operation: str, *given: Any) -> tuple[Any, ...]:
     """The result, the mask and, for an operation that raises, its summary."""
     arrays, restore = operands(operation, *given)
@@ -172,7 +172,7 @@ def _stack_for(kernels: ModuleType, a: Array, *, may_turn: bool = True) -> Array
     return by_rows_or_columns(a) if kernels is any_per_lane and may_turn else stacked(a)
 
 
-@replayed
+@primitive
 def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution:
     """No `b` stands for the identity."""
     a, batch, size = converted(a, dtype), a.shape[:-2], a.shape[-1]
@@ -202,7 +202,7 @@ def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution:
     return FlaggedSolution(x.restrided((*batch, size)) if is_vector else x, failed)
 
 
-@replayed
+@primitive
 def determinants(a: Array, dtype: k.DType) -> tuple[Array]:
     a, out = converted(a, dtype), empty(a.shape[:-2], dtype, a.device)
     if not a.size:

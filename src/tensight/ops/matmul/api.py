@@ -8,9 +8,10 @@ from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.epilogue import Epilogue, apply_epilogue, check_activation
 from tensight.algorithms.views import broadcast
-from tensight.array import Array, operands, replayed, shortcut
+from tensight.array import Array, operands
 from tensight.array.dtypes import result_type
 from tensight.array.operators import registered
+from tensight.graph import operation, primitive
 from tensight.ops.matmul.contraction import Equation, differentiable, evaluate
 
 _ROW, _COLUMN, _INNER = -1, -2, -3
@@ -25,15 +26,9 @@ def _equation(a: Array, b: Array) -> Equation:
     return Equation(((*a_batch, *row, _INNER), (*b_batch, _INNER, *column)), output)
 
 
-@replayed
-def product(
-    a: Array,
-    b: Array,
-    bias: Array | None = None,
-    residual: Array | None = None,
-    activation: str | None = None,
-) -> Array:
-    equation, epilogue = _equation(a, b), Epilogue(bias, residual, activation)
+@primitive
+def product(a: Array, b: Array, epilogue: Epilogue) -> Array:
+    equation, bias, residual = _equation(a, b), epilogue.bias, epilogue.residual
     if epilogue.is_empty:
         return contiguous(evaluate("matmul", (a, b), equation, epilogue))
     dtype = result_type([a.dtype, b.dtype], a.device)
@@ -60,11 +55,11 @@ def product(
 
 def _plain(a: Any, b: Any) -> Any:
     arrays, restore = operands("matmul", a, b)
-    return restore(product(*arrays))
+    return restore(product(arrays[0], arrays[1], Epilogue()))
 
 
 @registered
-@shortcut
+@operation
 def matmul(
     a: Any, b: Any, /, *, bias: Any = None, activation: str | None = None, residual: Any = None
 ) -> Any:
@@ -89,4 +84,4 @@ def matmul(
         "matmul with a bias, activation or residual", *(x for x in given if x is not None)
     )
     a, b, bias, residual = (None if x is None else arrays.pop(0) for x in given)
-    return restore(product(a, b, bias, residual, activation))
+    return restore(product(a, b, Epilogue(bias, residual, activation)))

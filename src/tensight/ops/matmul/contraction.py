@@ -8,8 +8,9 @@ from tensight import locks
 from tensight.algorithms.axes import Axis, merged
 from tensight.algorithms.copy import copy, copy_into, fill
 from tensight.algorithms.epilogue import Epilogue, apply_epilogue
-from tensight.array import Array, empty, operands, replayed
+from tensight.array import Array, empty, operands
 from tensight.array.dtypes import result_type
+from tensight.graph import primitive
 from tensight.ops.gradients import needs_gradient, with_gradient
 from tensight.ops.matmul import lower
 from tensight.ops.matmul.kernels import any_small
@@ -151,7 +152,7 @@ def evaluate(operation: str, arrays: Sequence[Array], equation: Equation, epilog
     return result.spread(equation.output, [sizes[label] for label in equation.output])
 
 
-@replayed
+@primitive
 def _gradient(gradient: Array, arrays: tuple[Array, ...], equation: Equation, number: int) -> Array:
     """A product is linear in each operand, so its gradient is the product of the others with the result's."""
     sizes, own = _sizes("gradient", arrays, equation), arrays[number]

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from tensight.algorithms.epilogue import Epilogue
-from tensight.array import Array, operands, replayed, shortcut
+from tensight.array import Array, operands
 from tensight.array.operators import registered
+from tensight.graph import operation, primitive
 from tensight.ops.matmul.contraction import Equation, Labels, differentiable, evaluate
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
@@ -44,7 +45,7 @@ def _parse(equation: str, *arrays: Array) -> Equation:
     return Equation(inputs, output)
 
 
-@replayed
+@primitive
 def _einsum(equation: str, *arrays: Array) -> Array:
     return evaluate(f"einsum {equation!r}", arrays, _parse(equation, *arrays), Epilogue())
 
@@ -55,7 +56,7 @@ def _forward(equation: str, *given: Any) -> Any:
 
 
 @registered
-@shortcut
+@operation
 def einsum(equation: str, *arrays: Any, optimize: Any = True) -> Any:
     """As `numpy.einsum` with a string, and as accurate as `matmul`. It carries gradients for PyTorch tensors.
 

@@ -8,7 +8,8 @@ import numpy as np
 from tensight import kernel as k
 from tensight.algorithms.compact import compact
 from tensight.algorithms.copy import zero_counters
-from tensight.array import Array, empty, launch, operands, replayed, shortcut
+from tensight.array import Array, empty, launch, operands
+from tensight.graph import operation, primitive
 from tensight.ops.neighbors.kernels.any_rerank import Cutoff
 from tensight.ops.neighbors.lower import Search, Sets, pairs_at_once
 from tensight.ops.neighbors.nearest import check_descriptors
@@ -60,7 +61,7 @@ def match(
     return Matches(restore(indices[:found]), restore(distances[:found]))
 
 
-@shortcut
+@operation
 def match_padded(
     a: Any,
     b: Any,
@@ -147,7 +148,7 @@ def _to_float32(number: float, toward: float) -> float:
     return float(np.nextafter(rounded, np.float32(toward)) if overshot else rounded)
 
 
-@replayed
+@primitive
 def _match(
     a: Array, b: Array, metric: Metric, max_distance: float, ratio: float | None, mutual: bool
 ) -> PaddedMatches:
@@ -160,7 +161,7 @@ def _match(
     return out
 
 
-@replayed
+@primitive
 def match_sets(descriptors: Array, sets: Sets, ratio: float) -> PaddedMatches:
     """The mutual matches of many pairs of sets of rows, by L2 distance. Each result has a first axis of pairs."""
     device, pairs = descriptors.device, sets.spans.shape[1]

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from tensight import kernel as k
-from tensight.array import Array, empty, launch, operands, replayed, shortcut
+from tensight.array import Array, empty, launch, operands
+from tensight.graph import operation, primitive
 from tensight.ops.neighbors.lower import Search
 from tensight.ops.neighbors.problem import Metric
 
@@ -23,7 +24,7 @@ class Nearest(NamedTuple):
     """int32 rows of `b`, (len(a), k). -1 where there is no neighbour."""
 
 
-@shortcut
+@operation
 def nearest(a: Any, b: Any, k: int = 1, *, metric: Metric = "l2") -> Nearest:
     """For each row of `a`, the `k` nearest rows of `b`.
 
@@ -82,7 +83,7 @@ def _mark_missing(distances: k.Ref, indices: k.Ref) -> None:
     indices[slot] = -1
 
 
-@replayed
+@primitive
 def _nearest(a: Array, b: Array, wanted: int, metric: Metric) -> tuple[Array, Array]:
     if len(a) and len(b):
         search = Search(a, b, metric)

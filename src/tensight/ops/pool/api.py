@@ -5,7 +5,8 @@ from functools import lru_cache, partial
 from typing import Any
 
 from tensight.algorithms.windows import Layout, Padding, PerAxis, Window, as_images, check_window
-from tensight.array import operands, shortcut
+from tensight.array import operands
+from tensight.graph import operation
 from tensight.ops.gradients import needs_gradient, with_gradient
 from tensight.ops.pool.kernels.any_backward import global_gradient, pool_gradient
 from tensight.ops.pool.kernels.reduction import Kind
@@ -39,7 +40,7 @@ def _pool(operation: str, x: Any, window: Window, kind: Kind, layout: str, with_
     return restore(pooled(array, window=window, kind=kind, layout=layout, operation=operation))
 
 
-@shortcut
+@operation
 def max_pool2d(
     x: Any,
     kernel_size: PerAxis,
@@ -72,7 +73,7 @@ def max_pool2d(
     return _pool("max_pool2d", x, window, "max", layout, return_indices)
 
 
-@shortcut
+@operation
 def max_pool3d(
     x: Any,
     kernel_size: PerAxis,
@@ -94,7 +95,7 @@ def max_pool3d(
     return _pool("max_pool3d", x, window, "max", layout, return_indices)
 
 
-@shortcut
+@operation
 def avg_pool2d(
     x: Any,
     kernel_size: PerAxis,
@@ -118,7 +119,7 @@ def avg_pool2d(
     return _pool("avg_pool2d", x, window, "padded_mean" if count_include_pad else "mean", layout)
 
 
-@shortcut
+@operation
 def avg_pool3d(
     x: Any,
     kernel_size: PerAxis,
@@ -140,7 +141,7 @@ def avg_pool3d(
     return _pool("avg_pool3d", x, window, "padded_mean" if count_include_pad else "mean", layout)
 
 
-@shortcut
+@operation
 def global_avg_pool(
     x: Any, *, dimensions: int = 2, keepdims: bool = False, layout: Layout = "channels_first"
 ) -> Any:

@@ -14,8 +14,9 @@ from tensight.algorithms.image_batches import bindable_batches, in_rows, numbere
 from tensight.algorithms.rounding import ceil_div
 from tensight.algorithms.taps import Table
 from tensight.algorithms.windows import Axis, Images, Window, as_images
-from tensight.array import Array, empty, launch, replayed
+from tensight.array import Array, empty, launch
 from tensight.backends import Device
+from tensight.graph import primitive
 from tensight.ops.pool.kernels.any_forward import pool_line, pool_tiles
 from tensight.ops.pool.kernels.reduction import Arrays, Kind, Sizes, window_start
 from tensight.ops.pool.kernels.tiles import WIDEST_VECTOR_STRIDE, choose_tile
@@ -177,18 +178,18 @@ def _pool(
     return values.restrided(shape), None if indices is None else indices.restrided(shape)
 
 
-@replayed
+@primitive
 def pooled(x: Array, *, window: Window, kind: Kind, layout: str, operation: str) -> Array:
     """The core of the pooling functions. `operation` is the name that errors open with."""
     return _pool(operation, x, window, kind, layout)[0]
 
 
-@replayed
+@primitive
 def pooled_with_indices(x: Array, *, window: Window, layout: str, operation: str) -> tuple[Array, Any]:
     return _pool(operation, x, window, "max", layout, True)
 
 
-@replayed
+@primitive
 def global_mean(x: Array, dimensions: int, keepdims: bool, layout: str) -> Array:
     images = as_images("global_avg_pool", x.shape, dimensions, layout)
     if not k.is_float(x.dtype):

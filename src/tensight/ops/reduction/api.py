@@ -14,9 +14,10 @@ from tensight.algorithms.copy import fill
 from tensight.algorithms.predicates import truth
 from tensight.algorithms.reduce import Reducer, State, reduce_axes
 from tensight.algorithms.views import reshaped
-from tensight.array import Array, empty, operands, replayed, shortcut
+from tensight.array import Array, empty, operands
 from tensight.array.dtypes import as_dtype, fitted
 from tensight.array.operators import operations, registered
+from tensight.graph import operation, primitive
 from tensight.ops.shape.views import reduced_axes
 
 Axes = int | Sequence[int] | None
@@ -144,7 +145,7 @@ def _can_overflow(source: k.DType, total: k.DType) -> bool:
     return is_wide and k.is_float(total) and k.register_type(source).itemsize >= total.itemsize
 
 
-@replayed
+@primitive
 def reduced(kind: str, array: Array, axis: Axes, keepdims: bool = False, dtype: Any = None) -> Array:
     axes = tuple(range(array.ndim)) if axis is None else reduced_axes(kind, array, axis)
     shape = [1 if n in axes else size for n, size in enumerate(array.shape) if keepdims or n not in axes]
@@ -173,56 +174,56 @@ def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool, dtype: Any = None) ->
 
 
 @registered
-@shortcut
+@operation
 def sum(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """Sums by a tree, in float32 for half-precision data. Integers and bools give int64."""
     return _reduce("sum", x, axis, keepdims, dtype)
 
 
 @registered
-@shortcut
+@operation
 def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """Means, as accurate as `sum`, even where that overflows. Integers and bools give float64."""
     return _reduce("mean", x, axis, keepdims, dtype)
 
 
 @registered
-@shortcut
+@operation
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """The greatest values, or NaN where there is one."""
     return _reduce("max", x, axis, keepdims)
 
 
 @registered
-@shortcut
+@operation
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """The least values, or NaN where there is one."""
     return _reduce("min", x, axis, keepdims)
 
 
 @registered
-@shortcut
+@operation
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """Where the first greatest value, or the first NaN, is."""
     return _reduce("argmax", x, None if axis is None else operator.index(axis), keepdims)
 
 
 @registered
-@shortcut
+@operation
 def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """Where the first least value, or the first NaN, is."""
     return _reduce("argmin", x, None if axis is None else operator.index(axis), keepdims)
 
 
 @registered
-@shortcut
+@operation
 def any(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """Whether some value is nonzero."""
     return _reduce("any", x, axis, keepdims)
 
 
 @registered
-@shortcut
+@operation
 def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """Whether every value is nonzero."""
     return _reduce("all", x, axis, keepdims)

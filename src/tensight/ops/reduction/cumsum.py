@@ -12,8 +12,9 @@ from tensight.algorithms import axis_slices
 from tensight.algorithms.axis_slices import Crew, Member, Turn
 from tensight.algorithms.rounding import ceil_div, power_of_two
 from tensight.algorithms.views import reshaped
-from tensight.array import Array, empty, operands, replayed, shortcut
+from tensight.array import Array, empty, operands
 from tensight.array.operators import registered
+from tensight.graph import operation, primitive
 from tensight.ops.reduction.api import reduced, sum_type
 
 
@@ -74,7 +75,7 @@ def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> 
     return result
 
 
-@replayed
+@primitive
 def _cumsum(array: Array, axis: int | None, dtype: Any) -> Array:
     array = reshaped(array, (array.size,)) if axis is None or not array.ndim else array
     axis = normalize_axis_index(axis or 0, array.ndim, "cumsum")
@@ -87,7 +88,7 @@ def _cumsum(array: Array, axis: int | None, dtype: Any) -> Array:
 
 
 @registered
-@shortcut
+@operation
 def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Any:
     """Running sums along an axis, or through the flattened array. The dtype is that of `sum`."""
     (array,), restore = operands("cumsum", x)

@@ -17,7 +17,8 @@ from tensight.algorithms.axis_slices import Crew, Member, Turn, tree
 from tensight.algorithms.map.schedule import map_into
 from tensight.algorithms.reduce import State, reduce_axes
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
-from tensight.array import Array, empty, operands, replayed, shortcut
+from tensight.array import Array, empty, operands
+from tensight.graph import operation, primitive
 from tensight.kernel.math.elementary import format_of
 
 _IN_FLIGHT = 4  # turns of a loop whose terms are added by a tree
@@ -272,7 +273,7 @@ class _Result(NamedTuple):
         return [_affine(*_changed(self.rule.steps(), *values), self.has_weight)]
 
 
-@replayed
+@primitive
 def _along_lines(
     name: str, array: Array, axis: int, weight: Array | None = None, bias: Array | None = None, eps: float = 0
 ) -> Array:
@@ -310,7 +311,7 @@ def _along_lines(
     return out.permuted(back)
 
 
-@shortcut
+@operation
 def softmax(x: Any, axis: int = -1) -> Any:
     """exp(x), scaled to sum to 1 along an axis.
 
@@ -321,7 +322,7 @@ def softmax(x: Any, axis: int = -1) -> Any:
     return restore(_along_lines("softmax", array, axis))
 
 
-@shortcut
+@operation
 def normalize(x: Any, axis: int = -1) -> Any:
     """`x` scaled to Euclidean length 1 along an axis, at any magnitude. A line of zeros stays zero.
 
@@ -333,7 +334,7 @@ def normalize(x: Any, axis: int = -1) -> Any:
     return restore(_along_lines("normalize", array, axis))
 
 
-@shortcut
+@operation
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5, axis: int = -1) -> Any:
     """(x - mean) / sqrt(variance + eps) * weight + bias along an axis, which `weight` and `bias` are as long as.
 

@@ -12,7 +12,8 @@ from tensight.algorithms.cpu_separable import can_turn, turn
 from tensight.algorithms.image_batches import bindable_batches, in_rows
 from tensight.algorithms.taps import Table, Tap, Uploaded, sum_type
 from tensight.algorithms.windows import Layout, PerAxis, as_images, per_axis
-from tensight.array import Array, empty, operands, replayed, shortcut
+from tensight.array import Array, empty, operands
+from tensight.graph import operation, primitive
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Mode
 from tensight.ops.resample.sampling import FEW_CHANNELS, Footprint, check_mode, sample
@@ -92,7 +93,7 @@ def _pass(source: Array, tables: tuple[Uploaded | None, Uploaded | None], dtype:
     return target
 
 
-@replayed
+@primitive
 def resized(
     x: Array, size: tuple[int, ...], mode: Mode, align_corners: bool, antialias: bool, layout: str
 ) -> Array:
@@ -128,7 +129,7 @@ def resized(
     return _pass(_pass(source, first, sum_type(x.dtype)), second, x.dtype).restrided(shape)
 
 
-@shortcut
+@operation
 def resize(
     x: Any,
     size: PerAxis,

@@ -8,7 +8,8 @@ from tensight.algorithms.copy import contiguous
 from tensight.algorithms.image_batches import bindable_batches, in_rows
 from tensight.algorithms.taps import Many, Tap, Taps
 from tensight.algorithms.windows import Layout, as_images
-from tensight.array import Array, empty, operands, replayed, shortcut
+from tensight.array import Array, empty, operands
+from tensight.graph import operation, primitive
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Mode
 from tensight.ops.resample.sampling import FEW_CHANNELS, Footprint, check_mode, sample
@@ -71,7 +72,7 @@ def _locate(
     return Footprint(rows, columns, ~(found[0] & found[1]) if found else None, lost)
 
 
-@replayed
+@primitive
 def grid_sampled(
     x: Array, grid: Array, mode: Mode, outside: Outside, align_corners: bool, layout: str
 ) -> Array:
@@ -107,7 +108,7 @@ def grid_sampled(
     return target
 
 
-@shortcut
+@operation
 def grid_sample(
     x: Any,
     grid: Any,

@@ -11,12 +11,13 @@ from tensight import kernel as k
 from tensight.algorithms.copy import fill
 from tensight.algorithms.map.schedule import Ramp, map_into
 from tensight.algorithms.views import as_shape
-from tensight.array import Array, empty, operands, replayed, shortcut
+from tensight.array import Array, empty, operands
 from tensight.array.core import Shape
 from tensight.array.dtypes import as_dtype, fitted
 from tensight.array.interop.kinds import default_device
 from tensight.array.operators import registered
 from tensight.backends import Device, get_device
+from tensight.graph import operation, primitive
 
 Place = str | Device | None
 
@@ -34,7 +35,7 @@ def _dtype(given: Any, usual: Any, device: Device) -> k.DType:
     return fitted(usual, device) if given is None else as_dtype(given, device)
 
 
-@replayed
+@primitive
 def _full(shape: Shape, value: Any, dtype: Any, device: Device) -> Array:
     if min(shape, default=0) < 0:
         raise ValueError(f"full: cannot fill shape {shape}")
@@ -62,7 +63,7 @@ def ones(shape: int | Sequence[int], dtype: Any = None, *, device: Place = None)
 
 
 @registered
-@shortcut
+@operation
 def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Any:
     """An array of one number, of the shape, kind and device of `x`."""
     (array,), restore = operands("full_like", x)
@@ -72,14 +73,14 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Any:
 
 
 @registered
-@shortcut
+@operation
 def zeros_like(x: Any, dtype: Any = None) -> Any:
     """Zeros of the shape, kind and device of `x`."""
     return full_like(x, 0, dtype)
 
 
 @registered
-@shortcut
+@operation
 def ones_like(x: Any, dtype: Any = None) -> Any:
     """Ones of the shape, kind and device of `x`."""
     return full_like(x, 1, dtype)
@@ -89,7 +90,7 @@ def _progression(position: k.Value, start: k.Value, step: k.Value) -> list[k.Val
     return [position.to(start.dtype) * step + start]
 
 
-@replayed
+@primitive
 def _arange(given: tuple[float, ...], dtype: Any, device: Device) -> Array:
     start, stop, step = given
     if step == 0 or not math.isfinite((stop - start) / step):
@@ -111,7 +112,7 @@ def arange(
     return _arange(tuple(map(_as_number, given)), dtype, _place(device))
 
 
-@replayed
+@primitive
 def _eye(rows: int, columns: int, diagonal: int, dtype: Any, device: Device) -> Array:
     matrix = zeros((rows, columns), dtype, device=device)
     corner = matrix[max(-diagonal, 0) :, max(diagonal, 0) :]

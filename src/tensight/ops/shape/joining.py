@@ -8,12 +8,13 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tensight.algorithms.copy import join
 from tensight.algorithms.views import reshaped
-from tensight.array import Array, operands, replayed, shortcut
+from tensight.array import Array, operands
 from tensight.array.dtypes import result_type
 from tensight.array.operators import registered
+from tensight.graph import operation, primitive
 
 
-@replayed
+@primitive
 def _joined(operation: str, arrays: tuple[Array, ...], axis: int | None) -> Array:
     if axis is None:
         arrays, axis = tuple(reshaped(array, (array.size,)) for array in arrays), 0
@@ -37,14 +38,14 @@ def _join(operation: str, given: Sequence[Any], axis: int | None) -> Any:
 
 
 @registered
-@shortcut
+@operation
 def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Any:
     """Join arrays along an axis that they have, or with None their flattened elements."""
     return _join("concatenate", arrays, axis)
 
 
 @registered
-@shortcut
+@operation
 def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
     """Join arrays of one shape along a new axis."""
     return _join("stack", arrays, operator.index(axis))

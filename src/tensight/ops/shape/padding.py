@@ -9,8 +9,9 @@ import numpy as np
 from tensight import kernel as k
 from tensight.algorithms.copy import as_bits, copy_into, fill
 from tensight.algorithms.map.schedule import Ramp, Source, Table, map_into
-from tensight.array import Array, empty, operands, replayed, shortcut
+from tensight.array import Array, empty, operands
 from tensight.array.operators import registered
+from tensight.graph import operation, primitive
 
 _Widths = tuple[tuple[int, int], ...]
 
@@ -145,7 +146,7 @@ def _pad_by_copies(padded: Array, array: Array, widths: _Widths, mode: str, valu
                 _extend(side, start, size, mode)
 
 
-@replayed
+@primitive
 def _padded(array: Array, widths: _Widths, mode: str, value: Any) -> Array:
     shape = [before + size + after for size, (before, after) in zip(array.shape, widths, strict=True)]
     padded = empty(shape, array.dtype, array.device)
@@ -155,7 +156,7 @@ def _padded(array: Array, widths: _Widths, mode: str, value: Any) -> Array:
 
 
 @registered
-@shortcut
+@operation
 def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     """As `numpy.pad`, in the modes "constant" (of one number), "edge", "reflect", "symmetric" and "wrap"."""
     (array,), restore = operands("pad", x)

@@ -9,8 +9,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensight.algorithms import copy as copying
 from tensight.algorithms.views import as_shape, broadcast, reshaped
-from tensight.array import Array, operands, shortcut
+from tensight.array import Array, operands
 from tensight.array.operators import operations, registered
+from tensight.graph import operation
 
 
 def reduced_axes(operation: str, array: Array, axis: int | Sequence[int]) -> tuple[int, ...]:
@@ -21,7 +22,7 @@ def reduced_axes(operation: str, array: Array, axis: int | Sequence[int]) -> tup
 
 
 @registered
-@shortcut
+@operation
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
     """A view with the axes in the given order, or reversed."""
     (array,), restore = operands("transpose", x)
@@ -32,7 +33,7 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
 
 
 @registered
-@shortcut
+@operation
 def reshape(x: Any, shape: int | Sequence[int]) -> Any:
     """The same elements in row-major order: a view where the strides allow one. One size may be -1."""
     (array,), restore = operands("reshape", x)
@@ -45,7 +46,7 @@ def reshape(x: Any, shape: int | Sequence[int]) -> Any:
 
 
 @registered
-@shortcut
+@operation
 def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Any:
     """A view without the given axes of size 1, or without all of them."""
     (array,), restore = operands("squeeze", x)
@@ -57,7 +58,7 @@ def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Any:
 
 
 @registered
-@shortcut
+@operation
 def expand_dims(x: Any, axis: int | Sequence[int]) -> Any:
     """A view with axes of size 1 at the given places."""
     (array,), restore = operands("expand_dims", x)
@@ -76,7 +77,7 @@ def broadcast_to(x: Any, shape: int | Sequence[int]) -> Any:
 
 
 @registered
-@shortcut
+@operation
 def ascontiguousarray(x: Any) -> Any:
     """`x` in row-major order, copied only if it is not so already."""
     (array,), restore = operands("ascontiguousarray", x)
@@ -84,7 +85,7 @@ def ascontiguousarray(x: Any) -> Any:
 
 
 @registered
-@shortcut
+@operation
 def copy(x: Any) -> Any:
     """A copy in row-major order."""
     (array,), restore = operands("copy", x)

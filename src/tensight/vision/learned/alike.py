@@ -4,13 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
-from tensight.algorithms.map.schedule import map_into
-from tensight.array import Array, empty
+from tensight.array import Array, asarray
 from tensight.nn import BatchNorm2d, Conv2d, MaxPool2d, ReLU, Sequential
-from tensight.nn.constant import Constant
 from tensight.nn.weights import Weights
+from tensight.ops.elementwise.api import maximum
 from tensight.ops.matmul.api import matmul
 from tensight.vision.learned.alike_head import corner_features, score_map
 from tensight.vision.learned.pipeline import LearnedExtractor
@@ -21,10 +19,6 @@ from tensight.vision.planes import as_planes
 _SELECTION = Selection(radius=2, threshold=0.2, border_before=3, border_after=2, temperature=0.1, most=5000)
 _POOLS = {2: 2, 3: 4, 4: 4}  # before each block
 _COARSEST = 32
-
-
-def _rectified_sum(a: k.Value, b: k.Value) -> list[k.Value]:
-    return [k.maximum(a + b, 0.0)]
 
 
 def _convolutions(weights: Weights, block: str, inputs: int) -> tuple[list[Conv2d | BatchNorm2d | ReLU], int]:
@@ -49,9 +43,7 @@ class _Block(NamedTuple):
 
     def __call__(self, x: Array) -> Array:
         pooled = self.pool(x)
-        branch = self.branch(pooled)
-        out = empty(branch.shape, k.f32, x.device)
-        map_into([out], _rectified_sum, [branch, self.shortcut(pooled)])
+        out: Array = maximum(self.branch(pooled) + self.shortcut(pooled), 0)
         return out
 
 
@@ -78,7 +70,7 @@ class Alike(LearnedExtractor):
             self._blocks.append(_Block(*(Sequential(*part) for part in parts)))
         head = weights.tensor("convhead2.weight", (None, 4 * len(finest), 1, 1))[:, :, 0, 0]
         self._finest, self._finest_by_input, self._to_score, self._to_descriptor = (
-            Constant(np.ascontiguousarray(matrix))
+            np.ascontiguousarray(matrix)
             for matrix in (finest, finest.T, head[-1].reshape(4, -1), head[:-1].T)
         )
 
@@ -88,9 +80,9 @@ class Alike(LearnedExtractor):
         for block in self._blocks:
             x = block(x)
             levels.append(contiguous(block.to_level(x)))
-        scores = score_map(stem, levels, self._finest.like(x), self._to_score.like(x), image.shape[:2])
+        scores = score_map(stem, levels, asarray(self._finest), asarray(self._to_score), image.shape[:2])
         return scores, (stem, *levels)
 
     def describe(self, maps: tuple[Array, ...], points: Array, size: tuple[int, ...]) -> Array:
-        features = corner_features(maps[0], maps[1:], self._finest_by_input.like(points), points)
-        return sample_corners(contiguous(matmul(features, self._to_descriptor.like(points))), points)
+        features = corner_features(maps[0], maps[1:], asarray(self._finest_by_input), points)
+        return sample_corners(contiguous(matmul(features, asarray(self._to_descriptor))), points)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
+from tensight.graph import primitive
 from tensight.vision.learned.sample import CORNERS, Grid, as_grid, interpolate
 
 
@@ -60,6 +61,7 @@ def _score(
     out[y * width + x] = 1.0 / (1.0 + k.exp(-total))
 
 
+@primitive
 def score_map(
     stem: Array, levels: Sequence[Array], finest: Array, to_score: Array, size: tuple[int, ...]
 ) -> Array:
@@ -107,6 +109,7 @@ def _gather(
         out[(row * len(features) + number) * channels + channel] = value
 
 
+@primitive
 def corner_features(stem: Array, levels: Sequence[Array], finest: Array, points: Array) -> Array:
     """All four levels at the four pixels around each point, as (4 n, 4 channels). `finest` is (inputs, channels)."""
     inputs, channels = finest.shape

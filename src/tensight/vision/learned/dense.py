@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous, copy
-from tensight.array import Array, asarray, on, replayed
+from tensight.array import Array, asarray, on
 from tensight.vision.learned.pipeline import LearnedExtractor
 from tensight.vision.learned.sample import Placement, sample_map
 from tensight.vision.learned.select import Peaks, Selection, find_peaks
@@ -16,8 +16,6 @@ from tensight.vision.planes import as_planes
 MapFunction: TypeAlias = Callable[[Array], tuple[Any, Any]]
 
 _LARGEST_RADIUS = 16  # the suppression is unrolled
-
-_find_peaks = replayed(find_peaks)
 
 
 def _without_leading_ones(array: Array, ndim: int) -> Array:
@@ -56,7 +54,7 @@ class DenseExtractor(LearnedExtractor):
     def detect(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...], Peaks]:
         # Not recorded, so that the function is free to use NumPy or another library.
         scores, maps = self.maps(image)
-        return scores, maps, _find_peaks(scores, mask, selection=self.selection)
+        return scores, maps, find_peaks(scores, mask, selection=self.selection)
 
     def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
         with on(image.device):

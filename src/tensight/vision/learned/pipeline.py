@@ -1,11 +1,12 @@
-"""Runs a learned extractor as two replays. The host reads one count between them, which sizes the second."""
+"""Runs a learned extractor as two compiled functions. The host reads one count between them, which sizes the second."""
 
 from abc import ABC, abstractmethod
 from typing import Any
 
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.rounding import round_up
-from tensight.array import Array, replayed
+from tensight.array import Array
+from tensight.transforms.compile import compile
 from tensight.vision.keypoints import Features, unpadded
 from tensight.vision.learned.select import Peaks, Selection, find_peaks, place
 
@@ -24,12 +25,12 @@ class LearnedExtractor(ABC):
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
         # Plans are kept by the instance, so that they and the weights that they hold go when it does.
-        self._replay_detect = replayed(self._detect)
-        self._replay_finish = replayed(self._finish)
+        self._compiled_detect = compile(self._detect)
+        self._compiled_finish = compile(self._finish)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle records for itself."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_replay_")}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_compiled_")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -54,7 +55,7 @@ class LearnedExtractor(ABC):
         return Features(points, strengths, self.describe(maps, points, scores.shape), scales, angles)
 
     def detect(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...], Peaks]:
-        return self._replay_detect(image, mask)
+        return self._compiled_detect(image, mask)
 
     def features(self, image: Array, mask: Array | None, wanted: int | None) -> Features:
         """The features of an (H, W) or (H, W, C) image, or the `wanted` strongest, row by row."""
@@ -62,5 +63,5 @@ class LearnedExtractor(ABC):
         count = peaks.total.item()
         listed = min(_rounded_up(max(count, 1)), scores.size)
         room = min(listed, wanted or self.selection.most or listed)
-        padded = self._replay_finish(scores, maps, peaks, listed=listed, room=room)
+        padded = self._compiled_finish(scores, maps, peaks, listed=listed, room=room)
         return unpadded(padded, count)

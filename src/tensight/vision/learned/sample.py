@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
+from tensight.graph import primitive
 from tensight.ops.reduction.normalization import unit_for
 
 CORNERS = 4
@@ -120,6 +121,7 @@ def _from_corners(out: k.Ref, width: k.Value, points: k.Ref, vectors: k.Ref) -> 
     _blend(out, width, vectors, 1, [((point * CORNERS + n) * width, weights[n]) for n in range(CORNERS)])
 
 
+@primitive
 def sample_map(descriptors: Array, points: Array, placement: Placement) -> Array:
     """Unit descriptors at (n, 2) points from a (C, h, w) map, whose pixels are each normalised first."""
     out = empty((len(points), len(descriptors)), k.f32, points.device)
@@ -127,6 +129,7 @@ def sample_map(descriptors: Array, points: Array, placement: Placement) -> Array
     return out
 
 
+@primitive
 def sample_corners(vectors: Array, points: Array) -> Array:
     """As `sample_map`, given only the four pixels around each point, row by row, as a contiguous (4 n, C)."""
     out = empty((len(points), vectors.shape[1]), k.f32, points.device)

@@ -8,6 +8,7 @@ from tensight import kernel as k
 from tensight.algorithms.compact import compact
 from tensight.algorithms.radix_select import largest
 from tensight.array import Array, empty, launch
+from tensight.graph import primitive
 from tensight.vision.learned.sample import Grid, as_grid, interpolate
 from tensight.vision.learned.suppress import suppress
 
@@ -78,6 +79,7 @@ def _list_peak(sources: _Sources, out: tuple[k.Ref, k.Ref], pixel: k.Value, slot
     out[0][slot], out[1][slot] = pixel, sources.kept[pixel]
 
 
+@primitive
 def find_peaks(scores: Array, mask: Array | None, selection: Selection) -> Peaks:
     """The peaks of a contiguous (H, W) map that pass the threshold, the borders and the mask."""
     size, device = scores.size, scores.device
@@ -109,6 +111,7 @@ def _place(
     strengths[item], scales[item], angles[item] = interpolate(scores, 0, x.get(), y.get()), 1.0, 0.0
 
 
+@primitive
 def place(
     scores: Array, peaks: Peaks, selection: Selection, listed: int, room: int
 ) -> tuple[Array, Array, Array, Array]:

@@ -3,6 +3,7 @@
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
 from tensight.array import Array, empty, launch
+from tensight.graph import primitive
 from tensight.nn import Conv2d, MaxPool2d, ReLU, Sequential
 from tensight.nn.weights import Weights
 from tensight.vision.keypoints import Features, no_features
@@ -29,6 +30,14 @@ def _spread(out: k.Ref, logits: k.Ref, width: k.Value, plane: k.Value) -> None:
     for row in k.loop(0, _CELL):
         scores = [k.exp(logits[(row * _CELL + n) * plane + cell] - peak) / total for n in range(_CELL)]
         out.store_wide(((y * _CELL + row) * width + x) * _CELL, scores)
+
+
+@primitive
+def pixel_scores(logits: Array) -> Array:
+    _, height, width = logits.shape
+    scores = empty((height * _CELL, width * _CELL), k.f32, logits.device)
+    launch(_spread, (width, height), scores, logits, width, width * height)
+    return scores
 
 
 def _convolution(
@@ -69,11 +78,7 @@ class SuperPoint(LearnedExtractor):
 
     def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
         encoded = self._encoder(as_planes(image, 1))
-        logits = contiguous(self._to_logits(encoded))
-        _, height, width = logits.shape
-        scores = empty((height * _CELL, width * _CELL), k.f32, image.device)
-        launch(_spread, (width, height), scores, logits, width, width * height)
-        return scores, (self._to_descriptors(encoded),)
+        return pixel_scores(contiguous(self._to_logits(encoded))), (self._to_descriptors(encoded),)
 
     def describe(self, maps: tuple[Array, ...], points: Array, size: tuple[int, ...]) -> Array:
         # The authors' mapping, which the weights were tuned with. It is close to the cells' centres.

@@ -9,7 +9,8 @@ from tensight import kernel as k
 from tensight.algorithms.copy import contiguous, copy
 from tensight.algorithms.radix_select import largest
 from tensight.algorithms.rounding import ceil_div
-from tensight.array import Array, empty, fetched, from_host, replayed
+from tensight.array import Array, empty, from_host
+from tensight.graph import fetched, primitive
 from tensight.vision.keypoints import Features, merged, no_features, unpadded
 from tensight.vision.sift import scale_space
 from tensight.vision.sift.describe import WIDTH, describe
@@ -27,7 +28,7 @@ _MOST_HELD = 60_000  # features, before the weakest are dropped
 _batches = lru_cache(maxsize=64)(batches)
 
 
-@replayed
+@primitive
 def _run_batch(
     source: Array,
     following: Array | None,
@@ -52,7 +53,7 @@ def _run_batch(
     return describe(scene, oriented, picks, counts[-1:], features), fetched(copy(counts))
 
 
-@replayed
+@primitive
 def _copied(features: Features) -> Features:
     return Features(*map(copy, features))
 

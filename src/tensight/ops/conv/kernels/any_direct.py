@@ -160,6 +160,7 @@ def _direct(
     It is fast because the taps are unrolled over a tile of sums in registers, so each pixel is loaded once for
     all the sums that it reaches, and because neighbouring items read and write neighbouring memory.
     """
+    out = epilogue.storing(out)
     across, down = k.position()
     gpu, side = k.target().is_gpu, epilogue.side
     count = tile.outputs if tile.alone else out.channels
@@ -252,7 +253,7 @@ def run(job: ConvProblem, weights: Array) -> None:
         job = without_gaps(job)
         job = job._replace(x=copy(job.x))
     if scattered and not device.target.is_gpu and is_interleaved(job.out) and job.out.shape[1] > FEW_CHANNELS:
-        run(planar := job._replace(out=empty(job.out.shape, job.out.dtype, device)), weights)
+        run(planar := job.writing_to(empty(job.out.shape, job.out.dtype, device)), weights)
         copy_into(job.out, planar.out)
         return
     tile, stencil = choose_tile(job), job.stencil
@@ -270,6 +271,6 @@ def run(job: ConvProblem, weights: Array) -> None:
     narrow = gpu and grid[0] < 96 and -grid[0] % 32 >= 8
     launch(
         _shaped(8 if narrow else 32, gpu or not tile.lanes_on_channels), grid,
-        planes(job.out), planes(job.x), weights, job.bias, (job.top, job.left), job.outputs, reach_of(job.x),
+        job.target, planes(job.x), weights, job.bias, (job.top, job.left), job.outputs, reach_of(job.x),
         stencil=stencil, tile=tile, epilogue=job.epilogue, work=job.work,
     )  # fmt: skip

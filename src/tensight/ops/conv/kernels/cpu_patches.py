@@ -50,6 +50,7 @@ def _patches(
     that are taken together. If rows are copied as they are, `short` has their pixels' spacing and a group's
     channels. `last` is how much of the last panel's width is in use.
     """
+    out = epilogue.storing(out)
     lane, lanes = k.position()[0], k.target().lanes
     height, plane_size = block_height(width, weights.dtype, lanes), plane[0] * plane[1] * lanes
     part_depth = _DEPTH // len(taps) * len(taps)
@@ -192,7 +193,7 @@ def run(job: ConvProblem, weights: Array) -> None:
     taps = tuple(tap * stencil.dilation[1] for tap in range(together))
     befores = job.top, job.left
     launch(
-        _patches, tasks.subgroups, planes(job.out), planes(job.x), weights, job.bias, tasks,
+        _patches, tasks.subgroups, job.target, planes(job.x), weights, job.bias, tasks,
         cpu_staging.scratch(tasks, plane[0] * plane[1] * round_up(words, lanes), dtype, device),
         cpu_staging.scratch(tasks, (pixels + 2 * lanes) * width, k.register_type(job.out.dtype), device),
         cpu_staging.scratch(tasks, round_up(pixels + height, lanes), k.i32, device),

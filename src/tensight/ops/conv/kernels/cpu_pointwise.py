@@ -55,6 +55,7 @@ def _pointwise(
 
     It is fast because the sums go from the registers to the result, while later pixels are fetched.
     """
+    out = epilogue.storing(out)
     (lane, block), lanes, in_pairs = k.position(), k.target().lanes, weights.dtype == k.i32
     height, line = block_height(width, weights.dtype, lanes), _CACHE_LINE // x.data.dtype.itemsize
     run, word = run_length(height), 2 if in_pairs else 1
@@ -124,7 +125,7 @@ def run(job: ConvProblem, weights: Array) -> None:
     length, (images, _, rows, columns) = run_length(height), job.out.shape
     runs = images * rows * ceil_div(columns, length)
     launch(
-        _pointwise, ceil_div(runs * length, height), planes(job.out), planes(job.x), weights, job.bias, runs,
+        _pointwise, ceil_div(runs * length, height), job.target, planes(job.x), weights, job.bias, runs,
         k.divisor(ceil_div(columns, length)), k.divisor(rows),
         width=width, channels=job.channels, outputs=job.outputs, step=job.x.strides[3], epilogue=job.epilogue,
     )  # fmt: skip

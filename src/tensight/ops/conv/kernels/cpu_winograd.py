@@ -117,6 +117,7 @@ def _winograd(
 
     It is fast because only the image and the result leave the cache, and both are fetched during the products.
     """
+    out = epilogue.storing(out)
     lane, lanes = k.position()[0], k.target().lanes
     height, channels = block_height(width, weights.dtype, lanes), tasks.channels
     spectrum_size, sum_size = _plane(depth, lanes), _plane(width, lanes)
@@ -244,7 +245,7 @@ def run(job: ConvProblem, weights: Array, panels: Array, shares: Array) -> None:
         max(_POINTS * _plane(width, lanes), scratch_size(4 * down + 2, pitch, lanes)),
     )
     launch(
-        _winograd, tasks.subgroups, planes(job.out), planes(job.x), weights, panels, shares, job.bias, tasks,
+        _winograd, tasks.subgroups, job.target, planes(job.x), weights, panels, shares, job.bias, tasks,
         *(cpu_staging.scratch(tasks, size, dtype, device) for size in sizes),
         pitch, (job.top, job.left),
         width=width, depth=depth, interleaved=(is_interleaved(job.x), is_interleaved(job.out)),

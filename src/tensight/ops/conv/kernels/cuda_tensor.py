@@ -195,12 +195,13 @@ def _multiply(
     limit: dict[str, int] = {"maxnreg": _MOST_REGISTERS} if is_limited else {}
     launch(
         _MULTIPLY, blocks * len(high) // tile.panel, *target, *(x or (job.x, None)), high, low, units, job.bias,
-        *records, len(out), *job.x.shape[2:], out.shape[2], *map(hint, (out.shape[3], job.groups, job.outputs)),
-        hint(stored), job.top, job.left, *map(hint, strides), *in_place,
+        job.residual, *records, len(out), *job.x.shape[2:], out.shape[2],
+        *map(hint, (out.shape[3], job.groups, job.outputs)), hint(stored), job.top, job.left,
+        *map(hint, strides), *in_place,
         channels=_padded(job.channels), depth=high.shape[1], tall=stencil.size[0], wide=stencil.size[1],
         stride_y=stencil.stride[0], stride_x=stencil.stride[1], dilation_y=stencil.dilation[0],
         dilation_x=stencil.dilation[1], activation=job.epilogue.activation, side=job.epilogue.side, box_down=down,
-        box_across=across, **tile._asdict(), **limit,
+        box_across=across, last_activation=job.epilogue.last_activation, **tile._asdict(), **limit,
     )  # fmt: skip
     return target
 
@@ -222,7 +223,8 @@ def _run_row(jobs: Sequence[Weighted]) -> None:
 
 def _passes_on(job: ConvProblem, following: ConvProblem) -> bool:
     terms = math.prod(each.channels * each.stencil.taps for each in (job, following))
-    return job.groups == following.groups == 1 and (job.out.dtype != k.f32 or terms <= _MOST_PASSED_TERMS)
+    is_plain = job.groups == following.groups == 1 and job.residual is None
+    return is_plain and (job.out.dtype != k.f32 or terms <= _MOST_PASSED_TERMS)
 
 
 def run_all(jobs: Sequence[Weighted]) -> None:

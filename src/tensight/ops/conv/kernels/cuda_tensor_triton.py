@@ -258,15 +258,15 @@ def _least_accurate(
 @triton.jit
 def multiply(
     out: tl.tensor, out_low: tl.tensor, x_high: tl.tensor, x_low: tl.tensor, w_high: tl.tensor, w_low: tl.tensor,
-    units: tl.tensor, bias: tl.tensor, before: tl.tensor, after: tl.tensor, images: tl.int32, height: tl.int32,
-    width: tl.int32, out_height: tl.int32, out_width: tl.int32, groups: tl.int32, outputs: tl.int32,
+    units: tl.tensor, bias: tl.tensor, residual: tl.tensor, before: tl.tensor, after: tl.tensor, images: tl.int32,
+    height: tl.int32, width: tl.int32, out_height: tl.int32, out_width: tl.int32, groups: tl.int32, outputs: tl.int32,
     stored: tl.int32, top: tl.int32, left: tl.int32, image_stride: tl.int32, channel_stride: tl.int32,
     row_stride: tl.int32, column_stride: tl.int32, present: tl.int32, x_image: tl.int32, x_channel: tl.int32,
     x_row: tl.int32, x_column: tl.int32, channels: tl.constexpr, depth: tl.constexpr,
     tall: tl.constexpr, wide: tl.constexpr, stride_y: tl.constexpr, stride_x: tl.constexpr,
     dilation_y: tl.constexpr, dilation_x: tl.constexpr, activation: tl.constexpr, side: tl.constexpr,
     block: tl.constexpr, box_down: tl.constexpr, box_across: tl.constexpr, panel: tl.constexpr,
-    chunk: tl.constexpr,
+    chunk: tl.constexpr, last_activation: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program multiplies the windows of a box of pixels by a panel of filters.
 
@@ -369,7 +369,12 @@ def multiply(
         tl.store(after + owners + _UNDERFLOWS, 1, count > rare)
     start = image * image_stride + row * row_stride + column * column_stride
     kept = (image < images) & (row < out_height) & (column < out_width)
-    _store_halves(
-        out, out_low, start[:, None] + plane[None, :] * channel_stride,
-        tl.where((output < outputs)[None, :], results, 0), kept[:, None] & (output < stored)[None, :],
-    )  # fmt: skip
+    places, is_stored = (
+        start[:, None] + plane[None, :] * channel_stride,
+        kept[:, None] & (output < stored)[None, :],
+    )
+    if residual is not None:
+        results = activate(
+            results + tl.load(residual + places, is_stored, 0).to(results.dtype), last_activation
+        )
+    _store_halves(out, out_low, places, tl.where((output < outputs)[None, :], results, 0), is_stored)

@@ -54,6 +54,7 @@ def _small(
     It is fast because it is the only launch, as it reads the weights where they lie, and because each member
     has so few terms that it asks for them nearly all at once.
     """
+    out = epilogue.storing(out)
     (item, workgroup), side, dtype = k.position(), epilogue.side, k.register_type(out.data.dtype)
     slots = _WORKGROUP // form.crew
     slot, rank = (item // form.crew, item % form.crew) if form.interleaved else (item % slots, item // slots)
@@ -142,7 +143,7 @@ def run(job: ConvProblem, weights: Array) -> None:
     sizes = channels + pixels if form.interleaved else pixels + channels
     crews = images * sizes[0] * sizes[1] * sizes[2] * sizes[3]
     launch(
-        _small, (_WORKGROUP, ceil_div(crews * form.crew, _WORKGROUP)), planes(job.out), planes(job.x), weights,
+        _small, (_WORKGROUP, ceil_div(crews * form.crew, _WORKGROUP)), job.target, planes(job.x), weights,
         job.bias, (job.top, job.left), tuple(map(k.divisor, sizes)), images, job.outputs,
         stencil=job.stencil, form=form, epilogue=job.epilogue, work=job.work,
     )  # fmt: skip

@@ -172,6 +172,7 @@ def _tiled(
     It is fast because each item keeps 8 x 8 sums in registers and feeds them by wide loads from workgroup
     memory, while the next step's pixels are already on their way.
     """
+    out = epilogue.storing(out)
     panels, count = sizes.groups * ceil_div(sizes.outputs, form.width), _PIXELS // epilogue.side**2
 
     def multiply(tile: k.Value) -> None:
@@ -211,7 +212,7 @@ def run(job: ConvProblem, weights: Array, verdicts: Array | None = None) -> None
     pixels = out.size // out.shape[1]
     tiles = ceil_div(pixels * job.epilogue.side**2, _PIXELS) * job.groups * weights.shape[1]
     launch(
-        _tiled, (_ITEMS, tiles if verdicts is None else min(tiles, _MENDERS)), planes(out), planes(x), weights,
+        _tiled, (_ITEMS, tiles if verdicts is None else min(tiles, _MENDERS)), job.target, planes(x), weights,
         job.bias, None if verdicts is None else _Verdicts(verdicts, verdicts.strides[0], tiles, _MENDERS),
         _Sizes(job.top, job.left, job.channels, job.outputs, job.groups, pixels),
         stencil=job.stencil, form=form, epilogue=job.epilogue, work=job.work,

@@ -15,7 +15,8 @@ from tensight.algorithms.image_batches import (
 )
 from tensight.algorithms.rounding import ceil_div
 from tensight.algorithms.windows import Axis, Images, Window, as_images, check_window
-from tensight.array import Array, empty, launch, replayed
+from tensight.array import Array, empty, launch
+from tensight.graph import primitive
 from tensight.ops.pool.kernels.reduction import Kind, all_of, divisor
 from tensight.ops.pool.lower import pooled_with_indices
 
@@ -71,7 +72,7 @@ def _collect(
     target[address(lengths, positions)] = total
 
 
-@replayed
+@primitive
 def _spread(
     operation: str, gradient: Array, indices: Array | None, images: Images, window: Window, kind: Kind
 ) -> Array:

@@ -4,7 +4,8 @@ import pytest
 import tensight as ts
 from support.devices import required
 from tensight import kernel as k
-from tensight.array import call_library, empty, fetched, launch, replayed, shortcut
+from tensight.array import call_library, empty, launch
+from tensight.graph import fetched, operation, primitive
 
 
 @k.kernel()
@@ -22,7 +23,7 @@ def plus(a, b):
 def test_python_runs_once_for_a_layout_and_results_never_overwrite_each_other(device):
     calls = []
 
-    @replayed
+    @primitive
     def chain(a, b):
         calls.append(a.shape)
         total = a
@@ -44,7 +45,7 @@ def test_python_runs_once_for_a_layout_and_results_never_overwrite_each_other(de
 
 @pytest.mark.parametrize("name", ["cpu", "cuda"])
 def test_a_library_call_replays_between_launches(name):
-    @replayed
+    @primitive
     def doubled_sums(a):
         twice, sums = plus(a, a), empty(a.shape, a.dtype, a.device)
         call_library(lambda source, out: source.cumsum(out=out), twice[::-1], sums)
@@ -63,11 +64,11 @@ def test_a_launch_may_read_and_write_parts_of_one_buffer(device):
 
 def test_reading_on_the_host_while_recording_is_an_error(device):
     with pytest.raises(RuntimeError, match="being recorded"):
-        replayed(lambda a: np.asarray(plus(a, a)))(ts.asarray(np.int32([1]), device=device))
+        primitive(lambda a: np.asarray(plus(a, a)))(ts.asarray(np.int32([1]), device=device))
 
 
 @pytest.mark.parametrize("size", [1, 3, 5000])
-@pytest.mark.parametrize("wrap", [replayed, shortcut])
+@pytest.mark.parametrize("wrap", [primitive, operation])
 def test_a_fetched_result_is_numpy_s_and_outlives_the_next(device, wrap, size):
     both = wrap(lambda a: (plus(a, a), fetched(plus(plus(a, a), a))))
     found = [both(ts.full(size, n, "int32", device=device)) for n in range(4)]

@@ -3,7 +3,7 @@ import pytest
 
 import tensight as ts
 from support.arrays import check
-from tensight.array import replay
+from tensight.graph import dispatch
 
 
 def test_python_runs_once_a_shape_and_results_stay_the_caller_s(device):
@@ -51,7 +51,7 @@ def test_reading_on_the_host_is_a_clear_error(device, read):
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(replay, "PLANS_KEPT", 2)
+    monkeypatch.setattr(dispatch, "PLANS_KEPT", 2)
     sizes = []
     function = ts.compile(lambda x: sizes.append(len(x)))
     for size in (1, 2, 2, 3, 1):

@@ -8,9 +8,9 @@ from support.arrays import check
 from support.counting import Counts, counting
 from support.devices import required
 from support.dtypes import bf16
-from tensight.array import shortcut
 from tensight.array.interop import kinds
-from tensight.array.launching import recording
+from tensight.array.recording import recording
+from tensight.graph import operation
 
 
 def test_arguments_that_differ_only_a_little_are_told_apart(device):
@@ -134,7 +134,7 @@ def test_a_view_of_a_read_only_array_is_read_only(dtype, step):
 def test_a_repeated_call_goes_straight_to_its_launches(device, kind):
     bodies = []
 
-    @shortcut
+    @operation
     def shifted_sum(x, axis):
         bodies.append(x.shape)
         return ts.sum(ts.add(x, 1), axis)
@@ -147,7 +147,7 @@ def test_a_repeated_call_goes_straight_to_its_launches(device, kind):
 
 
 def test_a_fault_while_recording_is_raised_and_not_worked_around():
-    @shortcut
+    @operation
     def faulty(x):
         if recording.get() is not None:
             raise ZeroDivisionError

@@ -1,0 +1,73 @@
+"""What happens to an operation that is called: it runs at once, has its launches recorded, or joins a graph."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tensight.backends import Device, Step
+from tensight.kernel import DType
+
+
+class NotRecordable(RuntimeError):
+    """A function needs an array's values, but it is only being recorded or traced."""
+
+    def __init__(self, *message: str) -> None:
+        super().__init__(
+            *message
+            or [
+                "an array's values cannot be read on the host while its launches are being recorded, as they are "
+                "in ts.compile; return the array, or use an operation's padded or _ex form"
+            ]
+        )
+
+
+class Recording:
+    """Collects launches. If it `is_dry`, it drops them uncompiled, and only the results' shapes are of use."""
+
+    def __init__(self, device: Device, is_dry: bool = False) -> None:
+        self.device, self.is_dry = device, is_dry
+        self.steps: list[Step] = []
+        self.names: list[str] = []
+        """Each step's kernel or library function."""
+
+
+class Trace(ABC):
+    """Collects primitives. The graph layer implements it; arrays need only these parts of it."""
+
+    device: Device
+
+    @abstractmethod
+    def constant(self, host: NDArray[Any], device: Device, dtype: DType | None = None) -> Any:
+        """An `Array` that stands for the values that a NumPy array has now."""
+
+    def moved(self, array: Any, device: Device) -> Any:
+        """An `Array` that stands for `array` on another device."""
+        raise NotRecordable
+
+    def can_replace(self, array: Any) -> bool:
+        """Whether it is the whole of an array that the traced function made."""
+        return False
+
+    def replace(self, array: Any, value: Any) -> None:
+        """From now on, `array` and all views of it read the memory of `value`, which has its layout."""
+        raise NotImplementedError
+
+
+recording: ContextVar[Recording | Trace | None] = ContextVar("recording", default=None)
+
+host_device: ContextVar[Device | None] = ContextVar("host_device", default=None)
+"""Where `ts.on` has host arrays computed."""
+
+
+@contextmanager
+def recording_into(context: Recording | Trace | None) -> Iterator[None]:
+    """With None, operations in the block run now and once, even while a function is being traced."""
+    token = recording.set(context)
+    try:
+        yield
+    finally:
+        recording.reset(token)

@@ -1,0 +1,176 @@
+"""Floats that a plan takes at run time, so that a new value needs no new plan."""
+
+import math
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from tensight.array.recording import recording
+from tensight.array.trees import tree_map
+from tensight.backends import LateWord
+from tensight.kernel import DType, f16, f32, f64, is_float
+
+Evaluate = Callable[[Sequence[Any]], Any]
+"""From a call's floats to a number."""
+
+FLOAT_TYPES = (float, np.float16, np.float32, np.float64)
+
+planning: ContextVar[set[int] | None] = ContextVar("planning", default=None)
+"""The pins of the call that is being planned."""
+
+_HALF, _SINGLE, _DOUBLE, _WORD, _WORDS = map(struct.Struct, ("<e", "<f", "<d", "<i", "<ii"))
+
+
+class Scalar:
+    """Stands for a float argument while a plan is made, and records the arithmetic that is done on it.
+
+    Any other use, such as a comparison or `math.exp`, gets the real value and pins it: the plan then serves only
+    calls with that value. It is no subclass of `float`, because C functions would read that without pinning it.
+    """
+
+    __slots__ = ("_pins", "_sources", "_value", "evaluate")
+
+    def __init__(self, value: Any, evaluate: Evaluate, sources: frozenset[int], pins: set[int]) -> None:
+        """`sources` numbers the floats that it is made from. Pinning adds them to `pins`."""
+        self._value, self.evaluate, self._sources, self._pins = value, evaluate, sources, pins
+
+    def pinned(self) -> Any:
+        self._pins |= self._sources
+        return self._value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `isinstance(x, float)` answers as it would for the real value."""
+        return type(self._value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        is_of_type = name in ("dtype", "shape", "ndim") or not hasattr(self._value, name)
+        return getattr(self._value if is_of_type else self.pinned(), name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self._value), (self.pinned(),)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self.pinned(), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, kind: str, *inputs: Any, **options: Any) -> Any:
+        # Without this NumPy would take a Python float for a float64 array, and promote differently.
+        return getattr(ufunc, kind)(*pin(inputs), **pin(options))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return function(*pin(args), **pin(options))
+
+    def late(self, dtype: DType) -> "LateNumber | None":
+        """None if the plan that is being made is not the one that is given this float, or needs it as an integer."""
+        is_given = planning.get() is self._pins and recording.get() is not None
+        return LateNumber(self.evaluate, dtype) if is_given and is_float(dtype) else None
+
+
+def is_scalar(x: object) -> bool:
+    return type(x) is Scalar
+
+
+def pin(tree: Any) -> Any:
+    """The same tree with real values in place of its `Scalar`s."""
+    return tree_map(Scalar.pinned, is_scalar, tree)
+
+
+def _recorded(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Scalar, *others: Any) -> Any:
+        given = (*others, self) if is_reflected else (self, *others)
+        if not all(isinstance(x, int | float | np.floating) for x in others):
+            return NotImplemented if _defers_to(others[0]) else function(*pin(given))
+        if any(
+            type(x) is Scalar and x._pins is not self._pins for x in others
+        ):  # one is from an earlier trace
+            return function(*pin(given))
+        parts = [x.evaluate if type(x) is Scalar else (lambda _, x=x: x) for x in given]
+        value = function(*(x._value if type(x) is Scalar else x for x in given))
+        sources = frozenset[int]().union(*(x._sources for x in given if type(x) is Scalar))
+        return Scalar(value, lambda floats: function(*[part(floats) for part in parts]), sources, self._pins)
+
+    return method
+
+
+def _defers_to(other: object) -> bool:
+    """Our arrays' reflected operators take a `Scalar` as it is."""
+    return getattr(other, "takes_scalars", False) is True
+
+
+def _pinning(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Scalar, *others: Any) -> Any:
+        if others and _defers_to(others[0]):
+            return NotImplemented
+        return function(*pin((*others, self) if is_reflected else (self, *others)))
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    _wrap = _pinning if _name == "pow" else _recorded  # a power may be complex, depending on the value
+    setattr(Scalar, f"__{_name}__", _wrap(getattr(operator, _name)))
+    setattr(Scalar, f"__r{_name}__", _wrap(getattr(operator, _name), True))
+for _name in ("neg", "pos", "abs"):
+    setattr(Scalar, f"__{_name}__", _recorded(getattr(operator, _name)))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    setattr(Scalar, f"__{_name}__", _pinning(getattr(operator, _name)))
+for _function in (
+    float,
+    int,
+    bool,
+    hash,
+    repr,
+    str,
+    format,
+    round,
+    divmod,
+    math.floor,
+    math.ceil,
+    math.trunc,
+):
+    setattr(Scalar, f"__{_function.__name__}__", _pinning(_function))
+
+
+def _rounded_bytes(layout: struct.Struct, number: Any) -> bytes:
+    try:
+        return layout.pack(number)
+    except OverflowError:
+        return layout.pack(math.copysign(math.inf, number))
+
+
+class LateNumber:
+    """A `Scalar` as an operand of a kernel, converted to a float dtype."""
+
+    __slots__ = ("_evaluate", "dtype")
+
+    def __init__(self, evaluate: Evaluate, dtype: DType) -> None:
+        self._evaluate, self.dtype = evaluate, dtype
+
+    def __repr__(self) -> str:
+        return "scalar"
+
+    def words(self) -> tuple[LateWord, ...]:
+        """Its bits as a kernel holds it: half precision is rounded, and then widened to float32."""
+        evaluate, dtype, to_word = self._evaluate, self.dtype, _WORD.unpack
+
+        def single(floats: Sequence[Any]) -> Any:
+            return to_word(_rounded_bytes(_SINGLE, evaluate(floats)))[0]
+
+        def half(floats: Sequence[Any]) -> Any:
+            return to_word(_SINGLE.pack(*_HALF.unpack(_rounded_bytes(_HALF, evaluate(floats)))))[0]
+
+        def bfloat(floats: Sequence[Any]) -> Any:
+            return to_word(_SINGLE.pack(dtype.type(evaluate(floats))))[0]
+
+        def part_of_double(part: int) -> LateWord:
+            return LateWord(lambda floats: _WORDS.unpack(_DOUBLE.pack(evaluate(floats)))[part])
+
+        if dtype == f64:
+            return part_of_double(0), part_of_double(1)
+        return (LateWord(single if dtype == f32 else half if dtype == f16 else bfloat),)

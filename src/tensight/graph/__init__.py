@@ -1,0 +1,7 @@
+"""Primitives, the plan cache that serves eager calls, and the graph that traced calls build."""
+
+from tensight.graph.dispatch import operation
+from tensight.graph.plans import fetched
+from tensight.graph.primitive import Primitive, primitive
+
+__all__ = ["Primitive", "fetched", "operation", "primitive"]

@@ -1,0 +1,152 @@
+"""The plan cache: how every eager call, of an operation, a primitive or a compiled function, finds its launches.
+
+Wrapping the caller's arrays, checking them and choosing kernels cost more than a small kernel does. So all of that
+runs once for each layout and each set of options. A later call reads a key and its arrays' addresses, and goes
+straight to the launches.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast, overload
+
+import numpy as np
+
+from tensight.array.guards import REFUSED, Guard, Long, Reader, item_by_item, plain_guard
+from tensight.array.interop.kinds import kind_of
+from tensight.array.recording import NotRecordable, recording
+from tensight.array.scalars import pin, planning
+from tensight.graph.calls import CachedCall, Call, read_call
+from tensight.graph.plans import record
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Planner = Callable[[Call, CachedCall | None], CachedCall]
+"""Makes a cached call. It is also given the one that answered `STALE`, if one did."""
+
+STALE: Any = object()
+"""What a cached call returns, before it does anything, if it must be planned again."""
+PLANS_KEPT = 256
+"""For each function. A plan holds no scratch memory."""
+_LONGEST = 64  # items; a longer list of numbers is data, which a plan would keep
+
+
+def guard_of_option(cls: type) -> Guard:
+    """For a public operation: an argument of an unknown type may be an array in disguise, so it is not cached."""
+    if cls is Long:
+        return item_by_item(guard_of_option, _LONGEST)
+    return kind_of(cls).guard or plain_guard(cls) or REFUSED
+
+
+def guard_of_hashable(cls: type) -> Guard:
+    """For a function whose arguments are all arrays or hashable."""
+    if cls is Long:
+        return item_by_item(guard_of_hashable)
+    is_array = hasattr(cls, "shape") and hasattr(cls, "dtype")
+    return kind_of(cls).guard or plain_guard(cls) or (REFUSED if is_array else Guard("{x}"))
+
+
+def _keep(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    """It takes no lock, which a fork could copy while it is held: each step is atomic by itself."""
+    table.pop(key, None)
+    for old in list(table)[: max(0, len(table) + 1 - PLANS_KEPT)]:
+        table.pop(old, None)
+    table[key] = value
+
+
+def _absent(*_: Any) -> Any:
+    return STALE
+
+
+def dispatcher(
+    name: str,
+    planner: Planner,
+    uncached: Callable[..., Any],
+    traced: Callable[..., Any],
+    guard_of: Callable[[type], Guard],
+    takes_floats: bool = False,
+) -> Callable[..., Any]:
+    """A function that keeps a cached call for each key.
+
+    Args:
+        name: For errors about its arrays. Empty for a primitive, whose arrays have been checked.
+        planner: Makes a cached call.
+        uncached: Called instead where no plan can serve, as for arrays of two libraries.
+        traced: Called instead while another function is being recorded or traced.
+        guard_of: Says what the key holds of each type of argument.
+        takes_floats: Whether floats among its arguments are left out of the key, and given to the plan at run time.
+    """
+    calls: dict[Hashable, CachedCall] = {}
+    pins: dict[
+        Hashable, tuple[int, ...]
+    ] = {}  # for some keys, the floats that their plans depend on after all
+    reader, active, find = Reader(guard_of, takes_floats), recording.get, calls.get
+
+    def with_pins(key: Hashable, handles: list[Any]) -> Hashable:
+        places = pins.get(key)
+        return key if places is None else (key, places, *[np.float64(handles[n]).tobytes() for n in places])
+
+    def plan(key: Hashable, handles: list[Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        stale = find(with_pins(key, handles))
+        if key in pins and stale and (result := stale(handles, args, options)) is not STALE:
+            return result
+        made: CachedCall = lambda _, args, options: uncached(*args, **options)  # noqa: E731
+        if call := read_call(name, args, options, handles, takes_floats):
+            token = planning.set(call.pins)
+            try:
+                made = planner(call, stale)
+            finally:
+                planning.reset(token)
+            if call.pins:  # floats end the list of handles
+                calls.pop(key, None)
+                _keep(pins, key, tuple(sorted({*pins.get(key, ()), *(n - call.floats for n in call.pins)})))
+        _keep(calls, with_pins(key, handles), made)
+        return made(handles, args, options)
+
+    def dispatch(*args: Any, **options: Any) -> Any:
+        if active() is not None:
+            return traced(*args, **options)
+        if (found := reader.read(args, options)) is None:
+            return uncached(*args, **options)
+        key, handles = found
+        result = find(key, _absent)(handles, args, options)
+        return plan(key, handles, args, options) if result is STALE else result
+
+    return dispatch
+
+
+def recorded(function: Callable[..., Any], call: Call, _: CachedCall | None) -> CachedCall:
+    """The planner of a function that launches kernels, or calls primitives that do."""
+
+    def on_placeholders(arrays: list[Any]) -> Any:
+        args, options = call.arguments(arrays)
+        return function(*args, **options)
+
+    return call.through(record(on_placeholders, call.arrays, call.device, call.floats))
+
+
+@overload
+def operation(function: Function, /) -> Function: ...
+@overload
+def operation(*, takes_floats: bool) -> Callable[[Function], Function]: ...
+
+
+def operation(function: Any = None, /, *, takes_floats: bool = False) -> Any:
+    """Cache the plans of a function that takes any library's arrays, checks them, and calls primitives.
+
+    Under `compile` it is an ordinary function, whose primitives join the graph. With `takes_floats`, it gets a
+    `Scalar` for each float argument, and a new value needs no new plan.
+    """
+    if function is None:
+        return functools.partial(operation, takes_floats=takes_floats)
+
+    def planner(call: Call, stale: CachedCall | None) -> CachedCall:
+        try:
+            return recorded(function, call, stale)
+        except NotRecordable:  # it reads an array on the host, such as an option that was given as one
+            return lambda _, args, options: function(*args, **options)
+
+    def with_real_floats(*args: Any, **options: Any) -> Any:
+        return function(*pin(args), **pin(options))
+
+    traced = function if takes_floats else with_real_floats
+    dispatch = dispatcher(function.__name__, planner, function, traced, guard_of_option, takes_floats)
+    return cast(Any, functools.wraps(function)(dispatch))

@@ -1,0 +1,60 @@
+"""What every layer has: it can be called alone, and keeps its own copy of its weights."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensight import kernel as k
+from tensight.algorithms.windows import Layout, as_images
+from tensight.array import Array, asarray
+from tensight.array.recording import recording_into
+from tensight.graph.constants import immutable
+from tensight.transforms.compile import compile
+
+
+def as_floats(x: Array) -> Array:
+    return x if k.is_float(x.dtype) else asarray(x, "float32")
+
+
+def _on_floats(layer: "Layer", x: Array, layout: Layout) -> Array:
+    as_images(type(layer).__name__, (1, 1, 1), 2, layout)
+    return layer.apply(as_floats(x), layout)
+
+
+class Layer:
+    """A step of a network, written in the public operations. `compile` does all the fusing and packing."""
+
+    _compiled: Callable[..., Any] | None = None
+
+    def apply(self, x: Array, layout: Layout) -> Array:
+        raise NotImplementedError
+
+    def __call__(self, x: Any, *, layout: Layout = "channels_first") -> Any:
+        """Run it where `x` is, in the dtype of `x`, and return the same kind of array. Integers become float32."""
+        if self._compiled is None:
+            # Of a copy: a reference cycle would keep the weights on the device after the layer is dropped.
+            self._compiled = compile(partial(_on_floats, copy.copy(self)))
+        return self._compiled(x, layout)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            is_loose = isinstance(value, np.ndarray) and value.flags.writeable
+            setattr(self, name, immutable(value) if is_loose else value)
+
+    def _parameter(self, name: str, given: Any, shape: tuple[int | str, ...]) -> NDArray[Any]:
+        """A copy on the host. A word in `shape` stands for any length."""
+        with recording_into(None):  # a layer may be made on first use, inside a compiled function
+            host = np.asarray(asarray(given))
+        if host.ndim != len(shape) or any(
+            type(n) is int and n != m for n, m in zip(shape, host.shape, strict=True)
+        ):
+            wanted = str(shape).replace("'", "")
+            raise ValueError(f"{type(self).__name__}: {name} must have shape {wanted}, not {host.shape}")
+        return immutable(host.astype(np.float64 if host.dtype == np.float64 else np.float32, copy=False))

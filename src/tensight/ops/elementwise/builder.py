@@ -1,0 +1,141 @@
+"""Builds an expression from NumPy's functions, with NumPy's rules for dtypes."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensight import kernel as k
+from tensight.array import Array
+from tensight.array.dtypes import as_dtype, check_dtype, loop_types, result_type
+from tensight.array.scalars import Scalar
+from tensight.backends import Device
+from tensight.ops.elementwise.expression import Expression, Operand, Step, elementwise, specs_for
+
+_COMPARISONS = frozenset(["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"])
+_CANCELLING = _COMPARISONS | {"add", "subtract", "remainder", "floor_divide"}
+"""The rules whose result can change altogether if an operand is rounded."""
+_SIMPLE_POWERS = {2: "square", 0.5: "sqrt", -1: "reciprocal"}
+_ACTIVATIONS = ("gelu", "sigmoid", "silu")
+
+
+class Symbol(NamedTuple):
+    """A value of the expression that is being built."""
+
+    number: int
+    dtype: k.DType
+
+
+class ExpressionBuilder:
+    def __init__(self, operation: str, device: Device) -> None:
+        self._operation, self._device = operation, device
+        self._steps: list[Step] = []
+        self._sources: list[Operand] = []
+
+    def _add(self, step: Step) -> Symbol:
+        self._steps.append(step)
+        return Symbol(len(self._steps) - 1, step.types[-1])
+
+    def symbol(self, x: Any, dtype: k.DType | None = None) -> Symbol:
+        """A number is first converted to `dtype`."""
+        if type(x) is Symbol:
+            return x
+        if type(x) is Scalar and (late := x.late(np.dtype(x.__class__) if dtype is None else dtype)):
+            x = late
+            check_dtype(x.dtype, self._device)
+        elif type(x) is not Array:
+            with np.errstate(over="ignore"):
+                x = np.array(x, dtype)[()]
+            check_dtype(x.dtype, self._device)
+        self._sources.append(x)
+        return self._add(Step(None, (), (x.dtype,)))
+
+    def apply(self, rule: str, *given: Any) -> Symbol:
+        args: list[Any] = [x if isinstance(x, int | float | np.generic) else self.symbol(x) for x in given]
+        kinds = [
+            k.bool_ if type(x) is bool else x.__class__ if x.__class__ in (int, float) else x.dtype
+            for x in args
+        ]
+        try:
+            types = self._types(rule, kinds)
+        except TypeError as error:
+            names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
+            raise TypeError(f"{rule}: not defined for {names}") from error
+        if rule in _CANCELLING and (side := self._rounded_integer(args, types[0])) is not None:
+            return self._mixed(rule, args[side], args[1 - side], is_swapped=side == 1)
+        if rule == "invert" and types[0] == k.bool_:
+            rule = "logical_not"
+        elif rule in _COMPARISONS and types[0].kind in "iu":
+            # A Python integer is compared as it is, even where the array's dtype could not hold it.
+            reach = max(abs(x) if type(x) is int else 0 for x in args)
+            types[:2] = [result_type([types[0], k.i32 if reach < 2**31 else k.i64], self._device)] * 2
+            limits = np.iinfo(types[0])
+            for side, x in enumerate(args):
+                if type(x) is int and not limits.min <= x <= limits.max:
+                    beyond = math.inf if x > 0 else -math.inf
+                    return self._mixed(rule, self.symbol(args[1 - side]), beyond, is_swapped=side == 0)
+        elif rule == "power" and type(args[1]) is not Symbol:
+            if args[1] < 0 and not k.is_float(types[0]):
+                raise ValueError("power: integers cannot be raised to a negative integer power")
+            if args[1] in _SIMPLE_POWERS and k.is_float(types[0]):
+                rule, args, types = _SIMPLE_POWERS[args[1]], args[:1], types[1:]
+        numbers = [self.symbol(x, dtype).number for x, dtype in zip(args, types, strict=False)]
+        return self._add(Step(rule, tuple(numbers), tuple(types)))
+
+    def _rounded_integer(self, args: list[Any], common: k.DType) -> int | None:
+        """Which of two arguments is an array of integers that meets a float in float32, where NumPy has float64."""
+        for side, (x, other) in enumerate((args, args[::-1])):
+            if common == k.f32 and type(x) is Symbol and x.dtype.kind in "iub":
+                return side if x.dtype.itemsize >= 4 or isinstance(other, float) else None
+        return None
+
+    def _mixed(self, rule: str, integer: Symbol, other: Any, is_swapped: bool) -> Symbol:
+        """A rule on integers and floats without float64: a comparison is exact, and a result is rounded last."""
+        dtype = k.i64 if integer.dtype == k.i64 else k.i32
+        limits, is_array = np.iinfo(dtype), type(other) is Symbol
+        if rule in ("remainder", "floor_divide"):
+            if integer.dtype.itemsize < 4:  # float32 holds these
+                pair = [self.astype(integer, k.f32), other]
+            elif not is_array and not is_swapped and float(other).is_integer() and 0 < other < limits.max:
+                pair = [integer, int(other)]
+            else:
+                raise TypeError(
+                    f"{rule}: {self._device} has no float64, and float32 would round the {integer.dtype} values; "
+                    'convert them with astype("float32") if it does not'
+                )
+            return self.astype(self.apply(rule, *(pair[::-1] if is_swapped else pair)), k.f32)
+
+        def node(name: str, result: k.DType, *args: Symbol) -> Symbol:
+            types = [k.f32 if k.is_float(x.dtype) else dtype for x in args]
+            return self._add(Step(name, tuple(x.number for x in args), (*types, result)))
+
+        other = other if is_array else float(other)
+        other = -other if rule == "add" else other
+        if is_array:
+            whole = node("whole_part", dtype, integer, other)
+            rest = node("rest_part", k.f32, whole, other)
+        else:
+            nearest = 0 if math.isnan(other) else round(min(max(other, limits.min), limits.max))
+            left = float(int(other) - nearest) if other.is_integer() else other - nearest
+            if rule in _COMPARISONS and left:  # only its sign counts, which must not underflow
+                left = left if math.isnan(left) else math.copysign(0.5, left)
+            whole, rest = self.symbol(nearest, dtype), self.symbol(left, k.f32)
+        difference = node("difference", k.f32, integer, whole, rest)
+        if rule == "add" or (rule == "subtract" and not is_swapped):
+            return difference
+        return self.apply(rule, 0.0, difference) if is_swapped else self.apply(rule, difference, 0.0)
+
+    def _types(self, rule: str, kinds: list[Any]) -> list[k.DType]:
+        if rule == "where":
+            return [result_type(kinds[:1], self._device), *[result_type(kinds[1:], self._device)] * 3]
+        if rule.startswith("logical"):
+            return [*(result_type([kind], self._device) for kind in kinds), k.bool_]
+        return loop_types(np.exp if rule in _ACTIVATIONS else getattr(np, rule), kinds, self._device)
+
+    def astype(self, x: Any, dtype: Any) -> Symbol:
+        symbol = self.symbol(x)
+        return self._add(Step("astype", (symbol.number,), (symbol.dtype, as_dtype(dtype, self._device))))
+
+    def run(self, result: Symbol) -> Array:
+        specs = specs_for(self._operation, [x for x in self._sources if type(x) is Array], [result.dtype])
+        return elementwise(Expression(tuple(self._steps), (result.number,)), tuple(self._sources), specs)[0]

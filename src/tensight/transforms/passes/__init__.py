@@ -1,0 +1,16 @@
+"""The passes that optimise a traced graph. Each changes `graph.nodes`, and leaves its result as it was."""
+
+from tensight.graph.lowering import live_nodes
+from tensight.graph.nodes import Graph
+from tensight.transforms.passes.duplicates import remove_duplicates
+from tensight.transforms.passes.epilogues import fuse_epilogues
+from tensight.transforms.passes.fusion import fuse_elementwise
+from tensight.transforms.passes.weights import prepare_weights
+
+
+def optimise(graph: Graph) -> None:
+    """Constants are folded later, when the graph is lowered."""
+    graph.nodes = live_nodes(graph)
+    for run in (remove_duplicates, fuse_epilogues, prepare_weights, fuse_elementwise):
+        run(graph)
+        graph.nodes = live_nodes(graph)

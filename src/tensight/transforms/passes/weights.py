@@ -1,0 +1,54 @@
+"""Gives the packing of weights nodes of its own, which are folded if the weights are constant.
+
+Convolutions in a row become one node too, since on tensor cores each then writes what the next one reads.
+"""
+
+from functools import partial
+
+from tensight.graph.lowering import Constants
+from tensight.graph.nodes import Graph, Node, Uses, is_same_view
+from tensight.ops.conv.lower import Layer, convolution, convolve_layers
+from tensight.ops.matmul.api import product
+from tensight.ops.matmul.constant import by_constant
+
+
+def _follower(row: list[Node], uses: Uses) -> Node | None:
+    """A convolution that alone reads the result of the last of a row, and only as its images."""
+    (result,), user = row[-1].results, uses.only_user(row[-1].results[0])
+    if (
+        user is None
+        or user.primitive is not convolution
+        or user.options["layout"] != row[-1].options["layout"]
+    ):
+        return None
+    is_only_images = sum(x.buffer is result.buffer for x in user.operands) == 1
+    is_changed = any(uses.is_written(node.operands, (node, user)) for node in row)
+    return user if is_same_view(user.args[0], result) and is_only_images and not is_changed else None
+
+
+def prepare_weights(graph: Graph) -> None:
+    uses, replaced = Uses(graph), dict[Node, list[Node]]()
+    constants = Constants(graph, uses)
+
+    def layer_of(node: Node) -> Layer:
+        (_, weight, epilogue), given = node.args, node.options
+        return Layer(
+            weight, epilogue, given["window"], given["groups"], given["dtype"], weight.buffer in constants
+        )
+
+    for node in graph.nodes:
+        if node in replaced or constants.is_folded(node):
+            continue
+        if node.primitive is convolution:
+            row = [node]
+            while follower := _follower(row, uses):
+                row.append(follower)
+            make = partial(convolve_layers, node.args[0], node.options["layout"], list(map(layer_of, row)))
+            replaced |= {each: [] for each in row} | {row[-1]: graph.rewritten(row[-1].results[0], make)}
+        elif (
+            node.primitive is product
+            and node.args[1].buffer in constants
+            and (faster := by_constant(*node.args))
+        ):
+            replaced[node] = graph.rewritten(node.results[0], faster)
+    graph.nodes = [kept for node in graph.nodes for kept in replaced.get(node, [node])]
