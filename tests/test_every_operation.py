@@ -71,7 +71,7 @@ OTHERS = {
     "compile": (lambda f: f(lambda a: (a * a).sum(1))(X), (X * X).sum(1)),
     "conv2d": (lambda f: f(IMAGES, FILTERS), reference.conv2d(IMAGES, FILTERS)),
     "fuse": (lambda f: f(lambda a, b: a * b + 1)(X, Y), X * Y + 1),
-    "gelu": (lambda f: f(X), reference.ACTIVATIONS["gelu"](X)),
+    **{name: (lambda f: f(X), reference.ACTIVATIONS[name](X)) for name in ("gelu", "sigmoid", "silu")},
     "global_avg_pool": (lambda f: f(IMAGES), IMAGES.mean((2, 3))),
     "grid_sample": (lambda f: f(IMAGES, GRID), reference.grid_sample(IMAGES, GRID)),
     "layer_norm": (lambda f: f(X), reference.layer_norm(X)),
@@ -103,7 +103,7 @@ def test_every_public_operation_has_a_case():
     public = {*ts.__all__, *(f"linalg.{name}" for name in ts.linalg.__all__)}
     found = {name: attrgetter(name)(ts) for name in public}
     functions = {name for name, value in found.items() if callable(value) and not inspect.isclass(value)}
-    assert functions - CASES.keys() == {"collect", "devices", "on", "synchronize"}
+    assert functions - CASES.keys() == {"collect", "devices", "explain", "on", "synchronize"}
 
 
 @pytest.mark.parametrize("name", sorted(CASES))

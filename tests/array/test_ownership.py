@@ -174,7 +174,7 @@ def test_a_pytorch_without_its_private_functions_is_called_publicly(cupy):
     pytest.importorskip("torch")
     program = """
         import torch, tensight as ts
-        from tensight.array import torch_arrays
+        from tensight.array.interop import torch_arrays
         assert torch_arrays._private("_C._dynamo.guards._empty_strided_cuda")
         del torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getCurrentRawStream
         with torch.cuda.stream(torch.cuda.Stream()):

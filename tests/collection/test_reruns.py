@@ -301,8 +301,8 @@ def test_a_database_that_another_program_is_writing_is_refused(photos, out, monk
 STOPPED = """
     import os, resource, signal, sys
     from tensight.cli import main, progress
-    from tensight.collection import clerk, colmap, run
-    clerk.COMMIT_SECONDS, run._BLOCK_SIDE = 0, 2
+    from tensight.collection import colmap, run, writer
+    writer.COMMIT_SECONDS, run._BLOCK_SIDE = 0, 2
     write, calls = colmap.{function}, []
 
     def write_and_stop(db, *args):

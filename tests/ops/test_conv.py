@@ -450,9 +450,9 @@ def test_triton_s_kernels_convolve_in_the_interpreter():
     program = f"""
         import runpy
         from support.offline import Interpreted
-        from tensight.ops.conv import tiled
+        from tensight.ops.conv.kernels import gpu_tiled
         suite, device = runpy.run_path({__file__!r}), Interpreted(90)
-        tiled.run = lambda *arguments: None  # it needs workgroups, and would hide a fault by redoing the work
+        gpu_tiled.run = lambda *arguments: None  # it needs workgroups, and would hide a fault by redoing the work
         for layer in (*suite["MANY_CHANNELS"][1:3], *suite["UNCOPIED"], suite["Layer"]((5, 20, 3, 7), 16)):
             layer.check(device, "tensor")
         suite["check_row"](device, "tensor")

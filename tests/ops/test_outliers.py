@@ -258,13 +258,13 @@ def test_the_tensor_cores_error_bound_in_triton_s_interpreter(thorough):
         import runpy
         import tensight as ts
         from support.offline import Interpreted
-        from tensight.ops.conv import tiled
-        from tensight.ops.copy import copy_into
+        from tensight.ops.conv.kernels import gpu_tiled
+        from tensight.algorithms.copy import copy_into
 
         def mark(job, weights, verdicts):  # the real fallback needs workgroups
             copy_into(job.out, ts.where(verdicts[:, None, None, None] == 1, job.out, float("nan")))
 
-        tiled.run, device = mark, Interpreted(90)
+        gpu_tiled.run, device = mark, Interpreted(90)
         runpy.run_path({__file__!r})["check_interpreted"](device, {thorough})
         print(device.interpreted)
     """

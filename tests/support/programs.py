@@ -156,7 +156,7 @@ class _Evaluator:
                 return self.subgroup("total", value.astype(U32) << self.x.view(U32)).view(I32)
             case "totals":
                 return np.choose(self.x % len(value), [self.subgroup("total", x) for x in value])
-            case "opposite":
+            case "shuffle_xor":
                 return self.exchange(value, self.x ^ argument)
             case "from_below":
                 return self.exchange(value, np.where(self.x >= argument, self.x - argument, self.x))
@@ -357,7 +357,7 @@ class Program:
     def _subgroup(self, dtype, scope, depth):
         names = ["total", "least", "greatest", "ballot", "from_lane"]
         name = self._pick(
-            names + ["running_total", "totals", "opposite", "from_below", "shared"] * (not scope.uniform)
+            names + ["running_total", "totals", "shuffle_xor", "from_below", "shared"] * (not scope.uniform)
         )
         source, inner = self._pick(self._numbers), scope._replace(uniform=False)
         value = self._expression(BOOL if name == "ballot" else source, inner, depth - 1)
@@ -374,7 +374,7 @@ class Program:
                 return m.exchange(own, lane(m) & self.lanes - 1)
             if name == "from_lane":
                 return m.subgroup(name, own, lane(m) & self.lanes - 1)
-            return m.subgroup(name, own, *[distance] * (name in ("opposite", "from_below")))
+            return m.subgroup(name, own, *[distance] * (name in ("shuffle_xor", "from_below")))
 
         return self._as(dtype, I32 if name == "ballot" else source, across)
 

@@ -28,7 +28,7 @@ MAKERS = [
     lambda a, b, rate: a.copy(),
     lambda a, b, rate: a.astype("f2").astype("f4") * rate,
     lambda a, b, rate: ts.concatenate([a[:2], b[2:]]),
-    lambda a, b, rate: a + np.arange(SIDE, dtype="f4"),
+    lambda a, b, rate: a + ts.asarray(np.arange(SIDE, dtype="f4"), device=a.device),
     lambda a, b, rate: ts.zeros((SIDE, SIDE), "f4", device=a.device),
     lambda a, b, rate: ts.asarray(np.eye(SIDE, dtype="f4"), device=a.device),
 ]

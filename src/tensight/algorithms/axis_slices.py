@@ -6,7 +6,6 @@ three numbers and a row of thousands both keep a device busy, and a kernel is wr
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,7 +22,6 @@ SHORT = 16
 """A line of up to this many elements may have its length compiled in, and be one item's."""
 MOST_ADDITIONS = 64
 """In a row, which keeps sums accurate."""
-WARP = 32
 _NEAR = 16  # the CPU compiles in strides of up to this, and then shuffles instead of gathering
 SMALLEST_WORKGROUP = 128
 _READ_AHEAD = 16 << 10  # bytes, on the CPU
@@ -77,16 +75,11 @@ class Turn(NamedTuple):
         return value if self.exists is None else k.where(self.exists, value, otherwise)
 
 
-def _workgroup(crew: Crew) -> int:
-    return max(SMALLEST_WORKGROUP, crew.size * crew.spacing)
-
-
 class Member:
     """An item's view of its crew's line, from `start` to `stop`. Arrays go by their numbers."""
 
     def __init__(self, given: _Given, crew: Crew, forms: tuple[Form, ...]) -> None:
         self.crew, self.arrays, self.length, self._forms = crew, given.arrays, given.length, forms
-        self._boards: dict[k.DType, k.Ref] = {}
         self._along = [
             stride if form.along is None else form.along
             for form, stride in zip(forms, given.along, strict=True)
@@ -170,60 +163,15 @@ class Member:
                     self.place(array, turn.at + skip), values[skip : skip + chunk], aligned=True
                 )
 
-    def _publish(self, value: k.Value) -> tuple[k.Ref, k.Value]:
-        """Workgroup memory with every item's value, and this item's seat in it."""
-        items = _workgroup(self.crew)
-        if value.dtype not in self._boards:
-            self._boards[value.dtype] = k.shared(items, value.dtype)
-        board, seat = self._boards[value.dtype], k.position()[0] & items - 1
-        k.barrier()
-        board[seat] = value
-        k.barrier()
-        return board, seat
-
     def shuffle_xor(self, value: k.Value, mask: int) -> k.Value:
         """The value of the member whose rank is this one's xor `mask`."""
-        if k.target().kind == "webgpu" or (k.target().is_gpu and mask * self.crew.spacing >= WARP):
-            board, seat = self._publish(value)
-            return board[seat ^ mask * self.crew.spacing]
-        return k.subgroup.shuffle_xor(value, mask * self.crew.spacing)
+        return k.workgroup.shuffle_xor(value, mask * self.crew.spacing)
 
     def reduce(self, merge: Callable[[State, State], State], state: State) -> State:
-        """Merge the members' states by a fixed tree, and give each the result."""
-        (size, _, spacing), kind = self.crew, k.target().kind
-        in_warp = merged = 1 if kind == "webgpu" else min(size, max(WARP // spacing, 1))
-
-        def shuffled(state: State, members: int) -> State:
-            for level in reversed(range(members.bit_length() - 1)):
-                state = merge(state, [self.shuffle_xor(value, 1 << level) for value in state])
-            return state
-
-        state = shuffled(state, in_warp)
-        while merged < size:  # through workgroup memory, which a warp's members share the reading of
-            readers = min(in_warp, max(size // merged // 4, 1))
-            count, gap, columns = min(size // merged, 16 * readers), merged * spacing, []
-            for value in state:
-                board, seat = self._publish(value)
-                first = (seat & ~((count - 1) * gap)) + (self.rank & readers - 1) * gap
-                columns.append([board[first + n * gap] for n in range(0, count, readers)])
-            state = shuffled(tree(merge, [list(row) for row in zip(*columns, strict=True)]), readers)
-            merged *= count
-        if kind == "cpu" and size > 1:  # the first lane's, which the printer then knows to be every lane's
-            return [k.subgroup.reduce(lambda own, _: own, value) for value in state]
-        return state
+        return k.workgroup.reduce(merge, state, self.crew.size, self.crew.spacing)
 
     def scan(self, value: k.Value) -> tuple[k.Value, k.Value]:
-        """The sum over the members below this one, and that over all."""
-        below = k.constant(0, value.dtype)
-        for level in range(self.crew.size.bit_length() - 1):
-            other = self.shuffle_xor(value, 1 << level)
-            below, value = k.where(self.rank & 1 << level != 0, below + other, below), value + other
-        return below, value
-
-
-def tree(merge: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
-    """Merging by halves keeps sums accurate, and the merges independent."""
-    return items[0] if len(items) == 1 else merge(tree(merge, items[::2]), tree(merge, items[1::2]))
+        return k.workgroup.scan(value, self.crew.size, self.crew.spacing)
 
 
 def fastest(array: Array) -> int:
@@ -239,9 +187,9 @@ def beside(array: Array, axis: int) -> int:
     return others[-1].size if others else 1
 
 
-def busy(device: Device, count: int) -> int:
-    """The size at which so many crews keep a GPU busy."""
-    return power_of_two(ceil_div(device.parallelism * WARP, count))
+def threads_to_fill(device: Device, count: int) -> int:
+    """Threads per group such that `count` groups fill the GPU."""
+    return power_of_two(ceil_div(device.parallelism * k.WARP, count))
 
 
 def walkable(array: Array, axis: int) -> tuple[Array, int, list[int]]:
@@ -273,13 +221,12 @@ def is_short(array: Array, axis: int) -> bool:
 
 
 @cache
-def _kernel(body: Callable[..., None], subgroup: bool, workgroup: int | None) -> k.Kernel:
+def _kernel(body: Callable[..., None], subgroup: bool) -> k.Kernel:
     def function(given: _Given, *args: Any, crew: Crew, forms: tuple[Form, ...], **constants: Any) -> None:
         body(Member(given, crew, forms), *args, **constants)
 
     function.__name__ = body.__name__
-    kernel = k.kernel(subgroup=subgroup)(function)
-    return kernel if workgroup is None else replace(kernel, block=(workgroup, 1), padded=True)
+    return k.kernel(subgroup=subgroup)(function)
 
 
 def walk(
@@ -319,9 +266,10 @@ def walk(
 
     grid: int | tuple[int, int]
     if target.is_gpu:
-        kernel, grid = _kernel(body, False, _workgroup(crew)), round_up(count, crew.spacing) * crew.size
+        kernel = _kernel(body, False).with_workgroup(max(SMALLEST_WORKGROUP, crew.size * crew.spacing))
+        grid = round_up(count, crew.spacing) * crew.size
     else:
-        kernel = _kernel(body, crew.size > 1, None)
+        kernel = _kernel(body, crew.size > 1)
         grid = count if crew.size > 1 else (others[0].size, count // others[0].size)
     along = tuple(x.strides[axis] for x in arrays)
     axes = tuple((k.divisor(size), strides) for size, strides in others)

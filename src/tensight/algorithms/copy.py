@@ -9,7 +9,7 @@ import numpy as np
 from tensight import kernel as k
 from tensight.algorithms.map.schedule import Ramp, Table, map_into
 from tensight.algorithms.predicates import truth
-from tensight.array import Array, empty
+from tensight.array import Array, empty, limits
 from tensight.graph import primitive
 
 _MOST_LAYERS = {"cpu": 8, "cuda": 8, "webgpu": 7}  # a WebGPU kernel may use only eight arrays
@@ -65,7 +65,7 @@ def join(arrays: Sequence[Array], axis: int = 0, dtype: k.DType | None = None) -
         # One launch copies several. That saves a GPU launches, and any device from writing single elements.
         together = (
             joined.device.target.is_gpu or step * len(parts) < joined.size or step == 1
-        ) and joined.nbytes <= joined.device.binding_limit
+        ) and limits.can_bind(joined)
         most = _MOST_LAYERS[joined.device.kind] if together and part_dtype == joined.dtype else 1
         for batch in (parts[at : at + most] for at in range(0, len(parts), most)):
             layers = joined.restrided((len(batch), *part_shape), (step, *joined.strides), start)
@@ -94,7 +94,7 @@ def gather(
     target: Array, source: Array, ramp: Sequence[int], indices: Sequence[tuple[Array, int]], lookup: Lookup
 ) -> None:
     """Fill `target` from `source`, stepping by `ramp` and along each given axis by an array that broadcasts."""
-    integer = np.int64 if source.byte_range.high - source.byte_range.low >= 2**31 else np.int32
+    integer = np.int64 if source.span_bytes >= 2**31 else np.int32
     indexing = [
         part
         for index, axis in indices

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.views import reshaped_view
-from tensight.array import Array
+from tensight.array import Array, limits
 from tensight.backends import Device
 
 
 def in_rows(x: Array, shape: Sequence[int], *, any_step: bool = False) -> Array:
     """`x` in another shape: a view if it can be bound and, unless `any_step` will do, its rows are dense."""
     view = reshaped_view(x, tuple(shape))
-    if view is not None and x.byte_range.high - x.byte_range.low <= x.device.binding_limit:
+    if view is not None and limits.can_bind(x):
         steps = [stride for size, stride in zip(view.shape, view.strides, strict=True) if size > 1]
         if any_step or not steps or steps[-1] == min(steps) == 1:
             return view
@@ -30,7 +30,7 @@ def reach_of(x: Array) -> tuple[int, int]:
 def bindable_batches(*arrays: Array | None) -> Iterator[list[Any]]:
     """Arrays that are contiguous or `in_rows`, cut alike along their first axis into parts that can be bound."""
     given = [array for array in arrays if array is not None]
-    step = max(1, given[0].device.binding_limit // max(array.nbytes // len(array) for array in given))
+    step = limits.most_per_launch(given[0].device, nbytes=max(array.nbytes // len(array) for array in given))
     for first in range(0, len(given[0]), step):
         yield [None if array is None else array[first : first + step] for array in arrays]
 

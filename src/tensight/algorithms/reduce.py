@@ -9,11 +9,11 @@ import numpy as np
 from tensight import kernel as k
 from tensight.algorithms import axis_slices
 from tensight.algorithms.axes import Axis, merged
-from tensight.algorithms.axis_slices import MOST_ADDITIONS, SHORT, Crew, Member, Turn, tree
+from tensight.algorithms.axis_slices import MOST_ADDITIONS, SHORT, Crew, Member, Turn
 from tensight.algorithms.axis_slices import State as State
 from tensight.algorithms.copy import contiguous, join
 from tensight.algorithms.rounding import ceil_div, power_of_two
-from tensight.array import Array, empty
+from tensight.array import Array, empty, limits
 
 _LONG_ROW = 256
 _FEW_TURNS = 8  # these take less time than another launch
@@ -101,13 +101,15 @@ def _merged(member: Member, first_index: k.Value, job: _Job) -> list[State]:
 
     def absorb(turns: list[Turn], count: int = width) -> None:
         rows = [read(turn, count) for turn in turns]
-        rows = rows if job.abreast > 1 else [[tree(reducer.merge, row)] for row in rows]
+        rows = rows if job.abreast > 1 else [[k.tree_reduce(reducer.merge, row)] for row in rows]
         for total, states in zip(totals, zip(*rows, strict=True), strict=True):
             counted = [
                 list(map(turn.where, state, reducer.nothing()))
                 for turn, state in zip(turns, states, strict=True)
             ]
-            together = reducer.merge([variable.get() for variable in total], tree(reducer.merge, counted))
+            together = reducer.merge(
+                [variable.get() for variable in total], k.tree_reduce(reducer.merge, counted)
+            )
             for variable, value in zip(total, together, strict=True):
                 variable.set(value)
 
@@ -168,11 +170,13 @@ def _plan_for_gpu(sources: Sequence[Array], axis: int, side: int) -> _Plan:
         width, abreast, spacing = min(wide, power_of_two(length) // 4), 1, 1
     else:
         width, abreast = 1, math.gcd(wide, shape[side], 4)
-        spacing = min(power_of_two(shape[side] // abreast), axis_slices.WARP)
+        spacing = min(power_of_two(shape[side] // abreast), k.WARP)
     count, pieces = sources[0].size // (length * abreast), ceil_div(length, width)
-    in_flight, busy = 8 if width * abreast <= 4 else 4, device.parallelism * axis_slices.WARP
+    in_flight, busy = 8 if width * abreast <= 4 else 4, device.parallelism * k.WARP
     # Large enough to keep the device busy, and for a warp to read a run of memory.
-    size = max(axis_slices.busy(device, count), power_of_two(pieces // (4 * in_flight)) * (side == axis))
+    size = max(
+        axis_slices.threads_to_fill(device, count), power_of_two(pieces // (4 * in_flight)) * (side == axis)
+    )
     size = min(max(size, 8 // spacing), power_of_two(pieces) // 2 or 1, _LARGEST_CREW // spacing)
     turns = ceil_div(pieces, size * in_flight)
     parts = ceil_div(2 * busy, count * size) if turns > _FEW_TURNS and count * size < busy // 2 else 1
@@ -224,14 +228,13 @@ def _passes(
     ending: ReduceEpilogue | None,
 ) -> list[Array]:
     """The results or, without an ending, the states that give them."""
-    states, widest = list(arrays), max(arrays, key=lambda array: array.byte_range.high - array.byte_range.low)
+    states, widest = list(arrays), max(arrays, key=lambda array: array.span_bytes)
     index: int | None = first_index
     kept = [1 if flag else size for size, flag in zip(widest.shape, reducing, strict=True)]
     # Halving a reduced axis leaves two states for each result, and those must fit a window too.
-    is_crowded = (
-        2 * math.prod(kept) * max(dtype.itemsize for dtype in reducer.state) > widest.device.binding_limit
-    )
-    if is_crowded or widest.byte_range.high - widest.byte_range.low > widest.device.binding_limit:
+    state_bytes = 2 * math.prod(kept) * max(dtype.itemsize for dtype in reducer.state)
+    is_crowded = not limits.fits_launch(widest.device, nbytes=state_bytes)
+    if is_crowded or not limits.can_bind(widest):
         reaches = [
             (size - 1) * abs(stride) for size, stride in zip(widest.shape, widest.strides, strict=True)
         ]
@@ -265,7 +268,7 @@ def reduce_axes(
     reducer: Reducer, arrays: Sequence[Array], axes: Sequence[int], dtypes: tuple[k.DType, ...]
 ) -> list[Array]:
     """Reduce non-empty arrays of one shape along some axes, to contiguous results over the others."""
-    shape, lead = arrays[0].shape, max(arrays, key=lambda array: array.byte_range.high - array.byte_range.low)
+    shape, lead = arrays[0].shape, max(arrays, key=lambda array: array.span_bytes)
     order = sorted(range(len(shape)), key=lambda n: (shape[n] != 1, -abs(lead.strides[n])))
     # The axes in memory order, with neighbours merged if both are reduced or both kept. There is always one to reduce.
     walked, reducing = [Axis(1, (0,) * len(arrays))], [True]

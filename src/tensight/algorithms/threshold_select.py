@@ -8,7 +8,7 @@ from typing import Any
 
 from tensight import kernel as k
 from tensight.algorithms import axis_slices, ordering
-from tensight.algorithms.axis_slices import WARP, Crew, Member, Turn
+from tensight.algorithms.axis_slices import Crew, Member, Turn
 from tensight.algorithms.bitonic_select import Order, write
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty
@@ -105,7 +105,9 @@ def sift(source: Array, origins: list[Array], wanted: int, order: Order) -> tupl
     if device.target.is_gpu:
         size = power_of_two(ceil_div(span * ordering.key_type(source.dtype).itemsize, _HELD_BYTES))
         # Crews stop at different times, so those that meet at barriers need a workgroup each.
-        size = WARP if size <= WARP and device.kind == "cuda" else max(size, axis_slices.SMALLEST_WORKGROUP)
+        size = (
+            k.WARP if size <= k.WARP and device.kind == "cuda" else max(size, axis_slices.SMALLEST_WORKGROUP)
+        )
         turns = round_up(ceil_div(span, size), _TURNS_STEP)
     kept = whole // span * wanted + min(whole % span, wanted)
     values, indices = (empty((*batch, kept), dtype, device) for dtype in (source.dtype, k.i32))

@@ -111,6 +111,12 @@ class Array(Operators):
         return BufferRange(self.buffer, self.offset * itemsize, low * itemsize, (high + 1) * itemsize)
 
     @property
+    def span_bytes(self) -> int:
+        """From the lowest byte that it reaches to the highest."""
+        reached = self.byte_range
+        return reached.high - reached.low
+
+    @property
     def layout(self) -> StridedLayout:
         return StridedLayout(
             self.dtype, self.shape, tuple([stride * self.dtype.itemsize for stride in self.strides])

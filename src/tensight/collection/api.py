@@ -61,8 +61,7 @@ def collect(
     # These bring SQLite and more, which `import tensight` should not wait for.
     from tensight.collection.pairs import Pairing
     from tensight.collection.recipe import Recipe, Settings, weights_digest
-    from tensight.collection.run import Run
-    from tensight.collection.runners import open_runner
+    from tensight.collection.run import Run, open_runner
 
     counts = {"neighbours": neighbours, "max_size": max_size, "max_keypoints": max_keypoints}
     for name, count in (counts | ({} if workers is None else {"workers": workers})).items():

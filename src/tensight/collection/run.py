@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensight.algorithms.rounding import ceil_div
+from tensight.backends import Device, get_device
 from tensight.collection import folder as files
 from tensight.collection import pairs as pairings
 from tensight.collection.changes import Known, compare
@@ -20,13 +21,27 @@ from tensight.collection.pairs import Pairing, Pairs
 from tensight.collection.pairs_file import read_pairs
 from tensight.collection.recipe import Recipe, model_digest
 from tensight.collection.retrieval import Ranking, Signing
-from tensight.collection.runners import THREADS, Runner, ahead, threads
+from tensight.collection.runners import THREADS, Runner, ahead, locally, threads
 from tensight.collection.store import Store
 from tensight.collection.summary import Progress, Skipped, Summary
 from tensight.collection.writer import DatabaseWriter
 
 _BLOCK_BYTES = 96 << 20  # of descriptors, which must fit WebGPU's smallest binding
 _BLOCK_SIDE = 32
+
+
+def open_runner(
+    device: str | Device, scheduler: str | None, workers: int | None, recipe: Recipe
+) -> AbstractContextManager[Runner]:
+    if scheduler is None and workers is None:
+        return locally(get_device(device))
+    try:
+        from tensight.collection.cluster import on_cluster
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"a cluster needs Dask: install tensight's `cluster` extra ({error})"
+        ) from error
+    return on_cluster(str(device), scheduler, workers, recipe)
 
 
 class Run:

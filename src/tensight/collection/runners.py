@@ -4,11 +4,10 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
-from tensight.backends import Device, get_device
-from tensight.collection.recipe import Recipe
+from tensight.backends import Device
 
 Result = TypeVar("Result", covariant=True)
 
@@ -67,20 +66,6 @@ class _Local:
 
 
 @contextmanager
-def _locally(device: Device) -> Iterator[Runner]:
+def locally(device: Device) -> Iterator[Runner]:
     with threads("tensight-decode") as pool:
         yield _Local(device, pool)
-
-
-def open_runner(
-    device: str | Device, scheduler: str | None, workers: int | None, recipe: Recipe
-) -> AbstractContextManager[Runner]:
-    if scheduler is None and workers is None:
-        return _locally(get_device(device))
-    try:
-        from tensight.collection.cluster import on_cluster
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"a cluster needs Dask: install tensight's `cluster` extra ({error})"
-        ) from error
-    return on_cluster(str(device), scheduler, workers, recipe)

@@ -58,7 +58,7 @@ def _dominant_plane(table: Table, matrix: Vector) -> tuple[Vector, k.Value]:
 
     Those that the matrix allows are [e]x F + e v' for its epipole e, so this is a robust linear fit of v.
     """
-    epipole, add_up = _second_epipole(matrix), thread_groups.Adder(13)
+    epipole = _second_epipole(matrix)
     base = _crossed(epipole, matrix)
     plane, inverse_reach, flat = [k.var(entry) for entry in base], k.var(0.0), k.var(False)
     for _ in k.loop(0, PLANE_STEPS):
@@ -75,7 +75,7 @@ def _dominant_plane(table: Table, matrix: Vector) -> tuple[Vector, k.Value]:
             terms += [pull * entry for entry in p] + [stiffness * p[a] * p[b] for a, b in TRIANGLE]
             for total, term in zip(sums, terms, strict=True):
                 total.set(total + term)
-        inliers, on_plane, weights, distances, *totals = add_up(sums)
+        inliers, on_plane, weights, distances, *totals = k.workgroup.totals(sums)
         tilt = [row[0] for row in solve(symmetric(totals[3:]), [[entry] for entry in totals[:3]]).x]
         for n, variable in enumerate(plane):
             variable.set(base[n] + epipole[n // 3] * tilt[n % 3])
@@ -113,7 +113,7 @@ def make_guides(tables: Tables, candidates: Candidates, guides: Guides) -> None:
                         table.set_previewed(place, table.match(index), table.weight(index))
                 place.set(place + 1)
         with k.if_(stage == 0):
-            before, size = thread_groups.scan(place.get())
+            before, size = k.workgroup.scan(place.get())
             place.set(before)
             with k.subgroup.once():
                 guides.pools[start] = size

@@ -42,9 +42,7 @@ class _Sums(NamedTuple):
     curvature: Vector
 
 
-def _measure(
-    model: Model, table: Table, matrix: Vector, reach: k.Value, add_up: thread_groups.Adder
-) -> _Sums:
+def _measure(model: Model, table: Table, matrix: Vector, reach: k.Value) -> _Sums:
     """The 9x9 normal matrix is a sum of Kronecker products of symmetric 3x3s, so 36 sums hold it."""
     sums = [k.var(0.0) for _ in range(_SUMS)]
     inverse_reach = 1.0 / (reach * reach)
@@ -59,7 +57,7 @@ def _measure(
         terms += [weight * entry for entry in gradient] + [b * a for a in curvature for b in outer]
         for total, term in zip(sums, terms, strict=True):
             total.set(total + term)
-    totals = add_up(sums)
+    totals = k.workgroup.totals(sums)
     return _Sums(totals[0], totals[1], totals[2], totals[3:12], totals[12:])
 
 
@@ -115,12 +113,11 @@ def refine(
         k.var(k.where(is_final, candidates.records[best + n], proposals.matrices[proposed + n]))
         for n in range(9)
     ]
-    add_up = thread_groups.Adder(_SUMS)
     points, reach, bound = k.var(0.0), k.var(plan.first_reach), k.var(plan.first_reach)
     going, left = k.var(k.where(is_final, top > 0.0, leader > 0)), k.var(plan.steps)
     with k.while_(going.get):
         matrix = [entry.get() for entry in held]
-        sums = _measure(model, table, matrix, reach.get(), add_up)
+        sums = _measure(model, table, matrix, reach.get())
         points.set(sums.score)
         going.set((left > 0) & (sums.weight > model.sample_size))
         with k.if_(going):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous, copy
 from tensight.algorithms.rounding import round_up
-from tensight.array import Array, empty, launch
+from tensight.array import Array, empty, launch, limits
 from tensight.backends import Device
 from tensight.geometry import thread_groups
 from tensight.geometry.candidates import BLOCK, BLOCK_BITS, PER_ROUND, RECORD, Candidates, Proposals
@@ -39,10 +39,9 @@ class Options(NamedTuple):
 
 def most_matches(device: Device) -> int:
     """Counts are kept as float32, a table must fit a binding, and a crew's sweeps must fit the loop limit."""
-    sweeps = _FINAL.steps + 2
-    return min(
-        1 << 24, device.binding_limit // (4 * COLUMNS + 1), device.loop_limit // sweeps * thread_groups.WIDEST
-    )
+    by_memory = limits.most_per_launch(device, nbytes=4 * COLUMNS + 1)
+    by_loops = limits.most_per_launch(device, iterations=_FINAL.steps + 2) * thread_groups.WIDEST
+    return min(1 << 24, by_memory, by_loops)
 
 
 def _rounds(model: Model, max_samples: int) -> list[Round]:
@@ -75,8 +74,8 @@ def search(
     rounds, column = _rounds(model, max_samples), column_length(capacity)
     slots, blocks = len(rounds) * PER_ROUND + 1, max(plan.samples for plan in rounds) // BLOCK
     width = HEADER + COLUMNS * column
-    by_memory = min(_SCRATCH_BYTES, device.binding_limit) // (4 * (width + column + 9 * blocks))
-    together = max(1, min(by_memory, device.launch_limit // (blocks * BLOCK * _OPERATIONS_PER_SAMPLE)))
+    nbytes, work = 4 * (width + column + 9 * blocks), blocks * BLOCK * _OPERATIONS_PER_SAMPLE
+    together = min(max(1, _SCRATCH_BYTES // nbytes), limits.most_per_launch(device, nbytes=nbytes, work=work))
     for first in range(0, pairs, together):
         some, size = slice(first, first + together), min(together, pairs - first)
         tables = Tables(empty((size, width), k.f32, device), column, threshold)
@@ -85,7 +84,7 @@ def search(
         candidates = Candidates(empty((size, slots, RECORD), k.f32, device), slots, filled=0)
         points = plain(points0[some], k.f32), plain(points1[some], k.f32)
         live = None if counts is None else plain(counts[some], k.i32)
-        thread_groups.launch_crews(
+        thread_groups.launch_workgroups(
             fill_tables, device, size, tables, points, live, capacity, seed, leaders, slots
         )
         guides = None
@@ -93,7 +92,7 @@ def search(
             guides = Guides(empty((size, column), k.i32, device), empty((size, 10), k.f32, device))
         for plan in rounds:
             if plan.guided:
-                thread_groups.launch_crews(make_guides, device, size, tables, candidates, guides)
+                thread_groups.launch_workgroups(make_guides, device, size, tables, candidates, guides)
             launch(
                 propose,
                 size * plan.samples // BLOCK,
@@ -105,13 +104,15 @@ def search(
                 model=model,
                 work=size * plan.samples * _OPERATIONS_PER_SAMPLE,
             )
-            thread_groups.launch_crews(
+            thread_groups.launch_workgroups(
                 refine, device, size * PER_ROUND, tables, candidates, proposals, _LOCAL, model=model
             )
             candidates = candidates._replace(filled=candidates.filled + PER_ROUND)
-        thread_groups.launch_crews(refine, device, size, tables, candidates, proposals, _FINAL, model=model)
+        thread_groups.launch_workgroups(
+            refine, device, size, tables, candidates, proposals, _FINAL, model=model
+        )
         results = PaddedGeometry(*(array[some] for array in out))
-        thread_groups.launch_crews(
+        thread_groups.launch_workgroups(
             judge, device, size, tables, candidates, results, capacity, trusted, model=model
         )
     return out

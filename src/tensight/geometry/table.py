@@ -125,7 +125,6 @@ class _Repeats:
         first: k.Value,
         count: k.Value,
         threshold: k.Value,
-        add_up: thread_groups.Adder,
     ) -> None:
         self._probes = k.shared(2 * _PROBES, k.f32)
         self._matches_per_probe = k.maximum(count.to(k.f32) * (1 / _PROBES), 1.0)
@@ -142,7 +141,7 @@ class _Repeats:
             with k.if_(place < _PROBES):
                 hits = self._hits([self._probes[place], self._probes[_PROBES + place]])
                 crowded.set(crowded + (hits > _MOST_HITS).to(k.f32))
-        self.exist = add_up([crowded.get()])[0] > 0.0
+        self.exist = k.workgroup.totals([crowded.get()])[0] > 0.0
 
     def _hits(self, cells: list[k.Value]) -> k.Value:
         """How many probes share a match's cell, in the image where more do."""
@@ -189,7 +188,6 @@ def fill_tables(
         for at, value in zip(columns, [*raw, usable.to(k.f32)], strict=False):
             data[at + index] = value
 
-    add_up = thread_groups.Adder(7)
     centre, spread = [k.var(0.0) for _ in range(4)], [k.var(_FARTHEST) for _ in range(2)]
     for _ in k.loop(0, 4):
         sums = [k.var(0.0) for _ in range(7)]
@@ -202,14 +200,14 @@ def fill_tables(
                 sums, [*(weight * value for value in offsets + distances), weight], strict=True
             ):
                 total.set(total + term)
-        *totals, number = add_up(sums)
+        *totals, number = k.workgroup.totals(sums)
         means = [total / k.maximum(number, 1.0) for total in totals]
         for middle, mean in zip(centre, means, strict=False):
             middle.set(middle + mean)
         for variable, mean in zip(spread, means[4:], strict=True):
             variable.set(k.maximum(mean, threshold))
 
-    repeats = _Repeats(points, pair * capacity, count, threshold, add_up)
+    repeats = _Repeats(points, pair * capacity, count, threshold)
     scales = [1.0 / variable for variable in spread]
     with k.subgroup.once():
         number = seed[0] if isinstance(seed, k.Ref) else seed

@@ -84,7 +84,6 @@ def judge(
     final = (pair * candidates.slots + candidates.filled) * RECORD
     start = k.where(candidates.records[final + 9] > 0.5 * top, final, best)  # unless the refit went astray
     matrix = [candidates.records[start + n] for n in range(9)]
-    add_up = thread_groups.Adder(5)
 
     def agrees(index: k.Value) -> k.Value:
         return (model.error(matrix, table.match(index), table.thresholds) <= 1.0) & table.usable(index)
@@ -96,7 +95,9 @@ def judge(
             inlier, distinct = agrees(index), _is_distinct(table, index)
             for total, flag in zip(sums, (inlier, distinct, inlier & distinct), strict=True):
                 total.set(total + flag.to(k.f32))
-        inliers, matches, support, tried, agreed = add_up([*sums, *_mispaired(model, table, matrix)])
+        inliers, matches, support, tried, agreed = k.workgroup.totals(
+            [*sums, *_mispaired(model, table, matrix)]
+        )
         chance = k.maximum(model.chance(table.thresholds), agreed / k.maximum(tried, 1.0))
         exact = (table.count == trusted) & (inliers == trusted)
         found.set(k.where(exact | _is_significant(model, matches, support, chance), inliers, 0.0))

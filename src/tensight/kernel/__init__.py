@@ -1,8 +1,9 @@
 """The kernel language: Python functions traced into an IR and printed as CUDA C, WGSL or LLVM IR."""
 
-from tensight.kernel import subgroup
+from tensight.kernel import subgroup, workgroup
 from tensight.kernel.control import else_, every, if_, loop, position, target, var, while_
 from tensight.kernel.ir import (
+    WARP,
     DType,
     Target,
     Word,
@@ -40,6 +41,7 @@ from tensight.kernel.math.basic import (
     rint,
     rsqrt,
     sqrt,
+    tree_reduce,
     unfused,
     where,
 )
@@ -50,6 +52,7 @@ from tensight.kernel.tracer import Kernel, Variant, kernel
 from tensight.kernel.values import Operand, Value, Var
 
 __all__ = [
+    "WARP",
     "DType",
     "Divisor",
     "Kernel",
@@ -106,9 +109,11 @@ __all__ = [
     "sqrt",
     "subgroup",
     "target",
+    "tree_reduce",
     "u32",
     "unfused",
     "var",
     "where",
     "while_",
+    "workgroup",
 ]  # fmt: skip

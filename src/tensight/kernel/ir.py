@@ -48,6 +48,10 @@ class Word(int):
     """An argument that is 32 bits as they are, not a size or an index."""
 
 
+WARP = 32
+"""The threads of a subgroup on a GPU."""
+
+
 class Target(NamedTuple):
     """What a kernel may know about the machine that it is traced for."""
 

@@ -130,9 +130,19 @@ def local(size: int, dtype: DType) -> Ref:
     return _scratch("local", size if target.is_gpu else size * target.lanes, dtype)
 
 
-def shared(size: int, dtype: DType) -> Ref:
-    """An uninitialised array of the workgroup's, or on the CPU of the vector's."""
-    return _scratch("shared", size, dtype)
+def shared(size: int, dtype: DType, *, reused_as: str | None = None) -> Ref:
+    """An uninitialised array of the workgroup's, or on the CPU of the vector's.
+
+    Calls with the same `reused_as` and dtype get the same memory, as large as the largest asks for.
+    """
+    if reused_as is None:
+        return _scratch("shared", size, dtype)
+    name, scratch = f"{reused_as}_{dtype}", tracing.get().scratch
+    if not any(memory.name == name for memory in scratch):
+        scratch.append(Memory(name, dtype, "shared"))
+    memory = next(memory for memory in scratch if memory.name == name)
+    memory.size = max(memory.size, size)
+    return Ref(memory)
 
 
 def barrier() -> None:

@@ -9,30 +9,20 @@ from contextlib import AbstractContextManager
 
 from tensight.kernel.control import if_, position, target
 from tensight.kernel.ir import i32
-from tensight.kernel.math.basic import constant, maximum, minimum, popcount, where
+from tensight.kernel.math.basic import constant, maximum, minimum, popcount, tree_reduce, where
 from tensight.kernel.memory import Ref, barrier, shared
-from tensight.kernel.values import Value, emit, tracing
+from tensight.kernel.values import Value, emit
 
 
 def _publish(*values: Value) -> Ref:
     """Show each lane's values to the others, side by side. WebGPU's subgroups vary in size, so this goes through
     workgroup memory.
     """
-    name = f"subgroup_{values[0].dtype}_{len(values)}"
-    board = next((Ref(memory) for memory in tracing.get().scratch if memory.name == name), None)
-    if board is None:
-        board = shared(target().lanes * len(values), values[0].dtype)
-        board.memory.name = name
+    board = shared(target().lanes * len(values), values[0].dtype, reused_as=f"subgroup{len(values)}")
     barrier()
     board.store_wide(position()[0] * len(values), values)
     barrier()
     return board
-
-
-def _tree(merge: Callable[[Value, Value], Value], level: list[Value]) -> Value:
-    while len(level) > 1:
-        level = list(map(merge, level[::2], level[1::2]))
-    return level[0]
 
 
 def from_lane(value: Value, lane: Value) -> Value:
@@ -66,7 +56,7 @@ def reduce(merge: Callable[[Value, Value], Value], value: Value) -> Value:
     """Merge the lanes' values by a fixed tree, and give every lane the result."""
     if target().kind == "webgpu":
         board = _publish(value)
-        return _tree(merge, [board[lane] for lane in range(target().lanes)])
+        return tree_reduce(merge, [board[lane] for lane in range(target().lanes)])
     for distance in reversed(_distances()):
         value = merge(value, shuffle_xor(value, distance))
     return value if target().is_gpu else emit("first_lane", value.dtype, value.op)
@@ -84,7 +74,7 @@ def totals(values: Sequence[Value]) -> Value:
     lane, count = position()[0], len(values)
     if target().kind == "webgpu":
         board, own = _publish(*values), lane & count - 1
-        return _tree(Value.__add__, [board[own + other * count] for other in range(target().lanes)])
+        return tree_reduce(Value.__add__, [board[own + other * count] for other in range(target().lanes)])
     for distance in _distances():
         odd = lane & distance != 0
         values = [

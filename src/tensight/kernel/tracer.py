@@ -1,7 +1,8 @@
 """The `kernel` decorator, and tracing a decorated function into IR."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,11 @@ class Kernel:
     def lanes(self, target: Target) -> int:
         return int(target.lanes * self.vectors) if target.is_avx512 else target.lanes
 
+    @cache  # noqa: B019 (compiled code is found by a kernel's identity, and kernels live as long as their modules)
+    def with_workgroup(self, width: int, height: int = 1, *, padded: bool = True) -> "Kernel":
+        """The same function in GPU workgroups of another shape, which it reads with `workgroup.size`."""
+        return replace(self, block=(width, height), subgroup=False, padded=padded)
+
     def trace(self, variant: Variant, target: Target) -> Function:
         target = target._replace(lanes=self.lanes(target))
         parameters: list[Memory | Op] = []
@@ -64,7 +70,8 @@ class Kernel:
             )
             return Value(scalar)
 
-        trace = Trace(target, variant.index_type)
+        threads = self.block[0] if target.is_gpu and not self.subgroup else target.lanes
+        trace = Trace(target, variant.index_type, threads)
         token = tracing.set(trace)
         try:
             self.function(*map(symbol, variant.arguments), **dict(variant.constants))

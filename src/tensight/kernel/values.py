@@ -15,8 +15,9 @@ _LOGICAL = frozenset({"and", "or", "not", "eq", "ne"})
 class Trace:
     """The statements of the kernel being traced."""
 
-    def __init__(self, target: Target, index_type: DType) -> None:
+    def __init__(self, target: Target, index_type: DType, workgroup_size: int) -> None:
         self.target = target
+        self.workgroup_size = workgroup_size
         self.index_type = index_type
         self.body: list[Op] = []
         self.open_blocks = [self.body]

@@ -73,7 +73,7 @@ def _plan(source: Array, axis: int, wanted: int) -> _Plan:
     length = min(power_of_two(max(wanted, min(whole // 64, 4))), deepest * holders)
     if target.is_gpu:
         # Enough members to keep the device busy and to read runs of memory, if each has several blocks to take.
-        busy = axis_slices.busy(device, count)
+        busy = axis_slices.threads_to_fill(device, count)
         size = min(max(busy, 8 * is_along), power_of_two(whole // max(4 * length, 8)))
         size = max(min(max(size, length // 8), largest), length // deepest)
     else:
@@ -87,7 +87,7 @@ def _plan(source: Array, axis: int, wanted: int) -> _Plan:
     else:
         share = source.size * size // (device.parallelism * target.lanes)
         span = min(round_up(max(share, 8 * depth * size, 16 * size), depth * size), 1 << INDEX_BITS)
-    spacing = 1 if is_along or not target.is_gpu else max(axis_slices.WARP // size, 1)
+    spacing = 1 if is_along or not target.is_gpu else max(k.WARP // size, 1)
     return _Plan(Crew(size, 1, spacing), length, depth, span)
 
 

@@ -11,7 +11,7 @@ from tensight.algorithms.axes import Axis, broadcast_strides, merged
 from tensight.algorithms.map import mapping, walks
 from tensight.algorithms.map.mapping import Form, Function, Operand, runs_along
 from tensight.algorithms.map.walks import Block
-from tensight.array import Array, launch
+from tensight.array import Array, launch, limits
 from tensight.array.scalars import LateNumber
 from tensight.backends import Device
 
@@ -97,7 +97,7 @@ class _Job(NamedTuple):
     def run(self, axes: list[Axis], starts: list[int]) -> None:
         for number, array in self.arrays:
             reaches = [(axis.size - 1) * abs(axis.strides[number]) for axis in axes]
-            if (sum(reaches) + 1) * array.dtype.itemsize > self.device.binding_limit:
+            if not limits.fits_launch(self.device, nbytes=(sum(reaches) + 1) * array.dtype.itemsize):
                 axis = axes[reaches.index(max(reaches))]
                 middle = axis.size // 2
                 return self.split(axes, starts, axis, middle // 16 * 16 or middle)

@@ -1,12 +1,14 @@
 """Simple maths functions, and quick float32 trigonometry in turns."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
-from typing import Literal
+from typing import Literal, TypeVar
 
 from tensight.kernel.ir import DType, bool_, f32, f64, i32, i64, u32
 from tensight.kernel.values import Operand, Value, combine, convert, emit, tracing, type_of
+
+Term = TypeVar("Term")
 
 
 def constant(number: float, dtype: DType) -> Value:
@@ -34,6 +36,13 @@ def clamp(value: Operand, low: Operand, high: Operand) -> Value:
 
 def add_up(values: Iterable[Value]) -> Value:
     return reduce(Value.__add__, values)
+
+
+def tree_reduce(merge: Callable[[Term, Term], Term], terms: Sequence[Term]) -> Term:
+    """Merge terms by halves, which keeps sums accurate and the merges independent of each other."""
+    if len(terms) == 1:
+        return terms[0]
+    return merge(tree_reduce(merge, terms[::2]), tree_reduce(merge, terms[1::2]))
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:

@@ -9,7 +9,7 @@ from tensight.algorithms.axes import Axis, merged
 from tensight.algorithms.copy import copy_into
 from tensight.algorithms.rounding import round_up
 from tensight.algorithms.views import broadcast
-from tensight.array import Array, empty
+from tensight.array import Array, empty, limits
 from tensight.kernel import DType
 
 LEVELS = 3
@@ -71,8 +71,8 @@ def launches(arrays: Sequence[Array | None]) -> Iterator[list[Any]]:
 
 
 def _bindable(views: list[Any]) -> Iterator[list[Any]]:
-    shape, limit = views[0].shape[:LEVELS], views[0].device.binding_limit
-    if max(shape) == 1 or all(x is None or x.byte_range.high - x.byte_range.low <= limit for x in views):
+    shape = views[0].shape[:LEVELS]
+    if max(shape) == 1 or limits.can_bind(*views):
         yield views
         return
     axis = next(number for number, size in enumerate(shape) if size > 1)

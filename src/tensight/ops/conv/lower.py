@@ -13,7 +13,7 @@ from tensight.algorithms.copy import copy, copy_into
 from tensight.algorithms.epilogue import Epilogue
 from tensight.algorithms.rounding import round_up
 from tensight.algorithms.windows import Images, Window, as_images
-from tensight.array import Array, empty
+from tensight.array import Array, empty, limits
 from tensight.backends import Device
 from tensight.graph import primitive
 from tensight.ops.conv.kernels import (
@@ -249,20 +249,16 @@ def _run(whole: ConvProblem, method: Method, weights: tuple[Array, ...]) -> None
             copy_into(job.out, bound.out)
 
 
-def _fits(images: Array) -> bool:
-    return images.byte_range.high - images.byte_range.low <= images.device.binding_limit
-
-
 def _bindable(images: Array) -> Array:
     """`images`, or room for a compact copy if they are spread over more than a launch can bind."""
-    return images if _fits(images) else empty(images.shape, images.dtype, images.device)
+    return images if limits.can_bind(images) else empty(images.shape, images.dtype, images.device)
 
 
 def _pieces(job: ConvProblem) -> Iterator[ConvProblem]:
     """The job as batches, or else bands of rows, that are each small enough for one launch."""
     x, out, device = job.x, job.out, job.x.device
-    small = max(x.nbytes, out.nbytes) <= device.binding_limit and job.work <= device.launch_limit
-    if len(x) > 1 and not (small and _fits(x) and _fits(out)):
+    small = limits.fits_launch(device, nbytes=max(x.nbytes, out.nbytes), work=job.work)
+    if len(x) > 1 and not (small and limits.can_bind(x, out)):
         for half in (slice(len(x) // 2), slice(len(x) // 2, None)):
             yield from _pieces(job.part(half)._replace(x=x[half]))
     elif small or out.shape[2] == 1:

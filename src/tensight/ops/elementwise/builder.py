@@ -110,7 +110,8 @@ class ExpressionBuilder:
             return self._add(Step(name, tuple(x.number for x in args), (*types, result)))
 
         other = other if is_array else float(other)
-        other = -other if rule == "add" else other
+        if rule == "add":
+            other = self.apply("negative", other) if is_array else -other
         if is_array:
             whole = node("whole_part", dtype, integer, other)
             rest = node("rest_part", k.f32, whole, other)

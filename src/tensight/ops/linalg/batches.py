@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensight import kernel as k
 from tensight.algorithms.axes import Axis, merged
 from tensight.algorithms.copy import contiguous
-from tensight.array import Array
+from tensight.array import Array, limits
 from tensight.array.launching import sharing_work
 
 _VECTOR_BYTES = 16
@@ -38,7 +38,7 @@ def strided(array: Array) -> Array:
     batch = merged(
         Axis(size, (stride,)) for size, stride in zip(array.shape[:-2], array.strides, strict=False)
     )
-    if len(batch) > 1 or array.byte_range.high - array.byte_range.low > array.device.binding_limit:
+    if len(batch) > 1 or not limits.can_bind(array):
         return stacked(array)
     count, (apart,) = batch[0] if batch else Axis(1, (0,))
     return array.restrided((count, *array.shape[-2:]), (apart, *array.strides[-2:]))
@@ -57,8 +57,7 @@ def by_rows_or_columns(a: Array) -> Array:
 
 def pieces(stack: Array, item_bytes: int, item_work: int) -> Iterator[slice]:
     """Parts of a stack that one launch can bind, and finish before the system takes the GPU for hung."""
-    device = stack.device
-    step = max(1, min((device.binding_limit - 256) // item_bytes, device.launch_limit // item_work))
+    step = limits.most_per_launch(stack.device, nbytes=item_bytes, work=item_work)
     step -= step % _VECTOR_BYTES if step > _VECTOR_BYTES else 0
     for start in range(0, len(stack), step):
         with sharing_work(min(step, len(stack) - start) * item_work):

@@ -8,7 +8,7 @@ from numpy.linalg import LinAlgError
 
 from tensight import kernel as k
 from tensight.algorithms.copy import copy
-from tensight.array import Array, asarray, empty, launch
+from tensight.array import Array, asarray, empty, launch, limits
 from tensight.graph import fetched
 
 _SUMMARY = 1024  # the flags that stand for a longer mask
@@ -64,7 +64,7 @@ def _summarise(failed: k.Ref, summary: k.Ref, count: k.Value) -> None:
 
 def _summary(failed: Array) -> list[Array]:
     """For a mask that is slow to fetch, a short one that is all zeros if it is."""
-    if not (failed.device.target.is_gpu and _LONGEST_FETCHED < failed.size < failed.device.binding_limit):
+    if not (failed.device.target.is_gpu and failed.size > _LONGEST_FETCHED and limits.can_bind(failed)):
         return []
     flags = empty((_SUMMARY,), k.i32, failed.device)
     launch(_summarise, _SUMMARY, failed, flags, failed.size)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous, copy_into, fill
-from tensight.array import Array, call_library, empty, operands
+from tensight.array import Array, call_library, empty, limits, operands
 from tensight.graph import operation, primitive
 from tensight.ops.linalg.batches import Factors, by_rows_or_columns, pieces, stacked, swapped
 from tensight.ops.linalg.checks import (
@@ -101,7 +101,7 @@ def _has_kernels(a: Array, dtype: k.DType, full: bool) -> bool:
     if not a.device.target.is_gpu:
         return cpu_per_lane_loops.fits_svd(math.prod(a.shape[:-2]), _item_bytes(a, dtype, full))
     is_medium = min(a.shape[-2:]) <= largest_order(dtype, a.device.kind)
-    return is_medium and _item_bytes(a, dtype, full) < a.device.binding_limit
+    return is_medium and limits.fits_launch(a.device, nbytes=_item_bytes(a, dtype, full))
 
 
 @primitive

@@ -9,7 +9,7 @@ import numpy as np
 from tensight import kernel as k
 from tensight.algorithms.copy import fill
 from tensight.algorithms.views import broadcast
-from tensight.array import Array, call_library, empty, operands
+from tensight.array import Array, call_library, empty, limits, operands
 from tensight.graph import operation, primitive
 from tensight.ops.linalg.batches import by_rows_or_columns, pieces, stacked, strided
 from tensight.ops.linalg.checks import (
@@ -153,7 +153,7 @@ def _item_bytes(a: Array, dtype: k.DType, columns: int) -> int:
 def _kernels(a: Array, dtype: k.DType, columns: int) -> ModuleType | None:
     """The module whose `solve` and `det` suit these matrices, or None if they are for a library."""
     item_bytes = _item_bytes(a, dtype, columns)
-    if item_bytes >= a.device.binding_limit:
+    if not limits.fits_launch(a.device, nbytes=item_bytes):
         return None
     if any_per_lane.fits_system(a.shape[-1], dtype):
         return any_per_lane

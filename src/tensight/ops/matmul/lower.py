@@ -9,7 +9,7 @@ from tensight.algorithms.epilogue import Epilogue, accumulator_type, apply_epilo
 from tensight.algorithms.reduce import reduce_axes
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.algorithms.views import broadcast
-from tensight.array import Array
+from tensight.array import Array, limits
 from tensight.ops.elementwise.api import apply
 from tensight.ops.matmul.kernels import (
     any_dots,
@@ -60,8 +60,8 @@ def _in_parts(product: Product, length: int) -> Array:
 
 
 def _thin_kernel(product: Product) -> Callable[[Product, k.DType], Array] | None:
-    if math.prod(product.sizes) > product.a.device.launch_limit:  # the tiled kernel splits its launches
-        return None
+    if not limits.fits_launch(product.a.device, work=math.prod(product.sizes)):
+        return None  # only the tiled kernel splits its launches
     return (
         any_dots.multiply
         if any_dots.suits(product)

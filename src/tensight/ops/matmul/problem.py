@@ -9,7 +9,7 @@ from tensight.algorithms.epilogue import (
     accumulator_type,
 )
 from tensight.algorithms.views import reshaped
-from tensight.array import Array, empty
+from tensight.array import Array, empty, limits
 from tensight.array.core import Shape
 
 ADDED_IN_A_ROW = 128
@@ -65,11 +65,9 @@ class Product(NamedTuple):
     @property
     def is_bindable(self) -> bool:
         """Whether one launch can take the operands, or copies of them, and the result."""
-        spans = (max(x.byte_range.high - x.byte_range.low, x.nbytes) for x in (self.a, self.b))
-        return (
-            max(*spans, math.prod(self.shape) * accumulator_type(self.a.dtype).itemsize)
-            <= self.a.device.binding_limit
-        )
+        spans = (max(x.span_bytes, x.nbytes) for x in (self.a, self.b))
+        result = math.prod(self.shape) * accumulator_type(self.a.dtype).itemsize
+        return limits.fits_launch(self.a.device, nbytes=max(*spans, result))
 
     def flat(self) -> tuple[Array, Array]:
         """(count, m, k) and (count, n, k), copied only where the strides do not allow a view."""

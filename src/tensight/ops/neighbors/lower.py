@@ -9,7 +9,7 @@ from tensight.algorithms.compact import find_items, is_set
 from tensight.algorithms.copy import copy, copy_into, zero_counters
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.algorithms.tiles import RUN, Tiling, launch_tiles
-from tensight.array import Array, empty, launch
+from tensight.array import Array, empty, launch, limits
 from tensight.backends import Device, TritonKernel
 from tensight.ops.neighbors.kernels import any_coarse, any_codes, any_rerank
 from tensight.ops.neighbors.problem import (
@@ -137,7 +137,7 @@ class Search:
         panel = streams.total * streams.steps * GROUP
         most = min(self._most_rows, _SCRATCH_BYTES // (4 * DEPTH * streams.total * self.pairs))
         row_work = panel * scheme.words * self.pairs
-        most = min(most, device.launch_limit // (row_work * scheme.block) * scheme.block)
+        most = min(most, limits.most_per_launch(device, work=row_work * scheme.block) * scheme.block)
         batch = round_up(ceil_div(queries.size, ceil_div(queries.size, max(most, 1))), scheme.block)
         for start in range(0, queries.size, batch):
             own = self._encode(queries, start, min(batch, queries.size - start), batch)
@@ -176,12 +176,15 @@ class Search:
         roomy = wanted * (_STREAMS_A_NEIGHBOUR if device.target.is_gpu else 2)
         streams = min(max(_FEWEST_STREAMS, filling * scheme.classes, roomy), _MOST_STREAMS)
         # At worst the settling subgroup goes through a whole panel, twice across each group.
-        groups = device.loop_limit * 2 // 3 // (2 * scheme.width // device.target.lanes + 2 * GROUP)
+        groups = (
+            limits.most_per_launch(device, iterations=2 * scheme.width // device.target.lanes + 2 * GROUP)
+            * 2
+            // 3
+        )
         tiles = max(1, min(ceil_div(targets, tile), self._most_rows // tile, groups // scheme.classes))
         splits = min(ceil_div(streams, scheme.classes), tiles)
-        longest = max(
-            1, min(1 << STEP_BITS, device.loop_limit // (portable_tiling(device).turns(scheme.words) + 1))
-        )
+        per_tile = portable_tiling(device).turns(scheme.words) + 1
+        longest = min(1 << STEP_BITS, limits.most_per_launch(device, iterations=per_tile))
         panels = ceil_div(targets, tile * min(tiles, splits * longest))
         steps = ceil_div(targets, panels * splits * tile)
         return Streams(ceil_div(targets, panels * steps * tile) * scheme.classes, steps)

@@ -14,7 +14,7 @@ from tensight.algorithms.image_batches import bindable_batches, in_rows, numbere
 from tensight.algorithms.rounding import ceil_div
 from tensight.algorithms.taps import Table
 from tensight.algorithms.windows import Axis, Images, Window, as_images
-from tensight.array import Array, empty, launch
+from tensight.array import Array, empty, launch, limits
 from tensight.backends import Device
 from tensight.graph import primitive
 from tensight.ops.pool.kernels.any_forward import pool_line, pool_tiles
@@ -117,11 +117,7 @@ def _checked_axes(operation: str, window: Window, images: Images, device: Device
                     f"{operation}: padding {window.padding!r} leaves a window of size {window.size} and "
                     f"dilation {window.dilation} with no element of an input of shape {images.shape}"
                 )
-        if axis.size > device.loop_limit:
-            raise ValueError(
-                f"{operation}: kernel_size {window.size} is past the {device.loop_limit:,} loop iterations "
-                f"that {device} allows"
-            )
+        limits.check_iterations(device, axis.size, f"{operation}: kernel_size {window.size}")
     return axes
 
 

@@ -54,10 +54,10 @@ def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> 
     elif is_along:
         width = math.gcd(axis_slices.widest(source, axis), axis_slices.widest(result, axis), length)
         turns = 2 if width > 1 else 4
-        crew = Crew(min(power_of_two(length // width) // turns or 1, axis_slices.WARP), width)
+        crew = Crew(min(power_of_two(length // width) // turns or 1, k.WARP), width)
     else:  # a warp that has few lines side by side takes several elements of each
-        spacing, turns = min(power_of_two(axis_slices.beside(source, axis)), axis_slices.WARP), 8
-        crew = Crew(min(axis_slices.WARP // spacing, power_of_two(length) // turns or 1), 1, spacing)
+        spacing, turns = min(power_of_two(axis_slices.beside(source, axis)), k.WARP), 8
+        crew = Crew(min(k.WARP // spacing, power_of_two(length) // turns or 1), 1, spacing)
     # Shorter spans take another pass over the source, and are for keeping a device with few lines busy.
     span, arrays = axis_slices.MOST_ADDITIONS * turns * crew.step, [source, result]
     is_idle = source.size // min(span, length) * crew.size < 8 * source.device.parallelism

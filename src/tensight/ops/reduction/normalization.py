@@ -13,11 +13,11 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
 from tensight.algorithms import axis_slices
-from tensight.algorithms.axis_slices import Crew, Member, Turn, tree
+from tensight.algorithms.axis_slices import Crew, Member, Turn
 from tensight.algorithms.map.schedule import map_into
 from tensight.algorithms.reduce import State, reduce_axes
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
-from tensight.array import Array, empty, operands
+from tensight.array import Array, empty, limits, operands
 from tensight.graph import operation, primitive
 from tensight.kernel.math.elementary import format_of
 
@@ -167,7 +167,8 @@ def _in_one_pass(member: Member, *, rule: _Rule, has_weight: bool, turns: int | 
 
     def measured(step: _Step, turn: Turn, last: tuple[_Step, State] | None) -> State:
         held.store_wide(slot(turn), found := elements(turn, last))
-        return list(map(turn.where, tree(step.merge, list(map(step.terms, found))), step.neutral))
+        terms: list[Sequence[k.Value]] = list(map(step.terms, found))
+        return list(map(turn.where, k.tree_reduce(step.merge, terms), step.neutral))
 
     def absorb(step: _Step, variables: list[k.Var], state: Sequence[k.Value]) -> None:
         for variable, value in zip(variables, state if turns else step.merge(variables, state), strict=True):
@@ -180,7 +181,7 @@ def _in_one_pass(member: Member, *, rule: _Rule, has_weight: bool, turns: int | 
         for start in [member.start] if turns else k.loop(member.start, member.stop, block):
             parts = [k.var(neutral, dtype) for neutral in step.neutral]
             for group in groups(start, k.minimum(start + block, member.stop)):
-                absorb(step, parts, tree(step.merge, [measured(step, turn, last) for turn in group]))
+                absorb(step, parts, k.tree_reduce(step.merge, [measured(step, turn, last) for turn in group]))
             absorb(step, totals, parts)
         measures = member.reduce(step.merge, [total.get() for total in totals])
         last = step, step.digest(member.length, *measures, *(last[1] if last and step.looks_back else ()))
@@ -212,14 +213,16 @@ def _holders(source: Array, axis: int) -> tuple[Crew, int | None] | None:
         is_along
     ):  # each member has several loads in flight, and there are enough members to read a run of memory
         size, spacing = max(pieces // min(most // 2, 8), min(pieces // (2 if width > 1 else 4), 8), 1), 1
-        size = min(size, max(pieces // (most // 2), axis_slices.WARP))  # one warp needs no barrier
+        size = min(size, max(pieces // (most // 2), k.WARP))  # one warp needs no barrier
         size = max(min(size, _USUAL_CREW), pieces // most)
     else:  # as few members as keep the device busy, and fewer lines to a workgroup as they grow
         size = max(
-            min(axis_slices.busy(source.device, source.size // length), pieces // 4), pieces // most, 1
+            min(axis_slices.threads_to_fill(source.device, source.size // length), pieces // 4),
+            pieces // most,
+            1,
         )
         spacing = max(_USUAL_WORKGROUP // size, _SECTOR_BYTES // source.dtype.itemsize)
-        spacing = min(spacing, power_of_two(axis_slices.beside(source, axis)), axis_slices.WARP)
+        spacing = min(spacing, power_of_two(axis_slices.beside(source, axis)), k.WARP)
     crew = Crew(min(size, largest // spacing), width, spacing)
     return (crew, ceil_div(length, crew.step)) if pieces <= crew.size * most else None
 
@@ -293,8 +296,7 @@ def _along_lines(
         for x in (weight, bias)
         if x is not None
     ]
-    can_bind = all(x.byte_range.high - x.byte_range.low <= device.binding_limit for x in (source, out))
-    if can_bind and (holders := _holders(source, axis)):
+    if limits.can_bind(source, out) and (holders := _holders(source, axis)):
         crew, turns = holders
         arrays = [source, out, *more]
         axis_slices.walk(_in_one_pass, crew, arrays, axis, rule=rule, has_weight=has_weight, turns=turns)

@@ -12,7 +12,7 @@ from tensight.algorithms.cpu_separable import can_turn, turn
 from tensight.algorithms.image_batches import bindable_batches, in_rows
 from tensight.algorithms.taps import Table, Tap, Uploaded, sum_type
 from tensight.algorithms.windows import Layout, PerAxis, as_images, per_axis
-from tensight.array import Array, empty, operands
+from tensight.array import Array, empty, limits, operands
 from tensight.graph import operation, primitive
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Mode
@@ -61,11 +61,8 @@ def _taps(
 
 def _table(x: Array, length: int, outputs: int, mode: Mode, align_corners: bool, antialias: bool) -> Table:
     positions, weights = _taps(length, outputs, mode, align_corners, antialias)
-    if 8 * len(positions) > x.device.loop_limit:
-        raise ValueError(
-            f"resize: antialiasing {length} pixels down to {outputs} is past the {x.device.loop_limit:,} loop "
-            f"iterations that {x.device} allows; resize in two steps"
-        )
+    subject = f"resize: antialiasing {length} pixels down to {outputs}"
+    limits.check_iterations(x.device, 8 * len(positions), subject, "; resize in two steps")
     return Table(np.clip(positions, 0, length - 1), weights)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from tensight import kernel as k
 from tensight.algorithms.copy import as_bits, copy_into, fill
 from tensight.algorithms.map.schedule import Ramp, Source, Table, map_into
-from tensight.array import Array, empty, operands
+from tensight.array import Array, empty, limits, operands
 from tensight.array.operators import registered
 from tensight.graph import operation, primitive
 
@@ -74,7 +74,6 @@ class _Padding(NamedTuple):
 
 def _suits_one_pass(array: Array, widths: _Widths, mode: str) -> bool:
     """Whether rows are runs of memory, no border goes through the array twice, and int32 reaches all of it."""
-    low, high = array.byte_range[2:]
     goes_twice = _DIRECTIONS[mode] and any(
         max(ends) > size - (mode == "reflect") for size, ends in zip(array.shape, widths, strict=True)
     )
@@ -82,7 +81,7 @@ def _suits_one_pass(array: Array, widths: _Widths, mode: str) -> bool:
         (size + sum(ends)) * max(abs(stride), 1)
         for size, stride, ends in zip(array.shape, array.strides, widths, strict=True)
     )
-    fits = 0 < high - low <= array.device.binding_limit and reach < 2**30
+    fits = array.size > 0 and limits.can_bind(array) and reach < 2**30
     return (
         fits
         and not goes_twice

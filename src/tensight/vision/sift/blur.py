@@ -1,8 +1,6 @@
 """Several Gaussian blurs of one image at once, which cost a filter's side where `conv2d` costs its area."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -188,11 +186,6 @@ def _blur(
                     out = out + rows * pitch
 
 
-@cache
-def _as_workgroups(span: int) -> k.Kernel:
-    return dataclasses.replace(_blur, subgroup=False, padded=True, block=(span, 1))
-
-
 def blur_into(layers: Array, source: Array, filters: tuple[Filter, ...], left: int, top: int) -> None:
     """Fill each layer with a blur, down and across, of a 2D `source` from its pixel (`left`, `top`) on.
 
@@ -208,5 +201,7 @@ def blur_into(layers: Array, source: Array, filters: tuple[Filter, ...], left: i
         read, read.strides[0], read.shape[1], len(read), left - skipped_columns, top - skipped_rows
     )
     patches = ceil_div(pitch, width * scale) * ceil_div(rows, patch.rows)
-    kernel, grid = (_as_workgroups(patch.span), (patch.span, patches)) if target.is_gpu else (_blur, patches)
+    kernel, grid = (
+        (_blur.with_workgroup(patch.span), (patch.span, patches)) if target.is_gpu else (_blur, patches)
+    )
     launch(kernel, grid, layers, pitch, rows, described, step=read.strides[1], filters=filters, patch=patch)

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
-from tensight.array import Array, empty, launch
+from tensight.array import Array, empty, launch, limits
 from tensight.vision.keypoints import Features
 from tensight.vision.sift.orient import Oriented
 from tensight.vision.sift.patch import SPACING, Patch, Scene
@@ -110,7 +110,8 @@ def _place(keypoints: k.Ref, shapes: k.Ref, chosen: _Chosen, scene: Scene) -> No
 def describe(scene: Scene, oriented: Oriented, picks: Array | None, live: Array, capacity: int) -> Features:
     """The features of the first `live[0]` oriented spots, or picks of them, padded to `capacity`."""
     device, parts = live.device, _PARTS[live.device.kind]
-    if capacity * 2 * parts * WIDTH * 4 > min(_MOST_SHARED_BYTES, device.binding_limit):
+    nbytes = capacity * 2 * parts * WIDTH * 4
+    if nbytes > _MOST_SHARED_BYTES or not limits.fits_launch(device, nbytes=nbytes):
         parts = 1  # so many keypoints are items enough
     chosen = _Chosen(oriented.spots, oriented.turns, picks, live, capacity)
     shares, descriptors, keypoints, shapes = (

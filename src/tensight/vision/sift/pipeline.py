@@ -9,7 +9,7 @@ from tensight import kernel as k
 from tensight.algorithms.copy import contiguous, copy
 from tensight.algorithms.radix_select import largest
 from tensight.algorithms.rounding import ceil_div
-from tensight.array import Array, empty, from_host
+from tensight.array import Array, empty, from_host, limits
 from tensight.graph import fetched, primitive
 from tensight.vision.keypoints import Features, merged, no_features, unpadded
 from tensight.vision.sift import scale_space
@@ -94,7 +94,7 @@ def _features_of(
 def sift(image: Array, mask: Array | None, wanted: int | None, contrast: float = CONTRAST) -> Features:
     """The features of an (H, W) or (H, W, C) image, or the `wanted` strongest, ordered by octave and position."""
     device, (height, width) = image.device, image.shape[:2]
-    plan = _batches(width, height, min(PYRAMID_BYTES[device.kind], device.binding_limit))
+    plan = _batches(width, height, min(PYRAMID_BYTES[device.kind], limits.most_per_launch(device, nbytes=1)))
     if not plan:
         return no_features(WIDTH, device)
     source, mask = contiguous(image), None if mask is None else contiguous(mask)

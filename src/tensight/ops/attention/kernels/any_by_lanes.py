@@ -3,7 +3,6 @@
 from functools import partial
 
 from tensight import kernel as k
-from tensight.algorithms.axis_slices import tree
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.array import launch
 from tensight.ops.attention.kernels.gpu_few_keys import redo
@@ -145,7 +144,7 @@ def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
         for number, (row_sums, softmax) in enumerate(zip(sums, softmaxes, strict=True)):
             _write(queries, number, row_sums, share := Softmax.share(softmax.total.get()))
             # The share is at most 1, so the results are finite if this sum is.
-            check = tree(k.Value.__add__, [share, *row_sums.load_wide(0, shape.value_head)])
+            check = k.tree_reduce(k.Value.__add__, [share, *row_sums.load_wide(0, shape.value_head)])
             spoilt.set(spoilt | (wanted[number] & ~k.is_finite(check)) << number)
         if k.target().is_gpu:  # another thread's store to the same place must wait for the next launch
             with k.if_(wanted[0]):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tensight import kernel as k
 from tensight.algorithms.axes import Axis, offsets
 from tensight.algorithms.rounding import ceil_div
-from tensight.array import Array
+from tensight.array import Array, limits
 from tensight.kernel.math.elementary import format_of
 from tensight.ops.attention.problem import LEVELS, Problem, launches
 
@@ -147,11 +147,10 @@ def launch_all(
 ) -> None:
     """`launch` takes a number of blocks and a kernel's arguments. `turns` counts an item's loop iterations."""
     out: Array = problem.out
-    if turns > out.device.loop_limit:
-        raise ValueError(f"attention: {length} keys of this size are past the loop limit of {out.device}")
+    limits.check_iterations(out.device, turns, f"attention: a list of {length} keys of this size")
     (scale, exponent), count = split_scale(scale), out.shape[-2]
     high, block_work = float(k.f32.type(scale)), shape.block * length * (shape.head + shape.value_head)
-    most = max(1, out.device.launch_limit // block_work)
+    most = limits.most_per_launch(out.device, work=block_work)
     for views in launches(problem):
         present = [view for view in views if view is not None]
         batch = tuple(

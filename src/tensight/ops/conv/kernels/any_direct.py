@@ -1,6 +1,5 @@
 """Direct convolution, for filters, depthwise layers and few channels, on every device."""
 
-import dataclasses
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import product
@@ -10,7 +9,7 @@ from tensight import kernel as k
 from tensight.algorithms.copy import copy, copy_into
 from tensight.algorithms.image_batches import reach_of
 from tensight.algorithms.rounding import ceil_div, round_up
-from tensight.array import Array, empty, launch
+from tensight.array import Array, empty, launch, limits
 from tensight.ops.conv.kernels.any_direct_tiles import FEW_CHANNELS, Tile, choose_tile
 from tensight.ops.conv.kernels.packing import to_panels
 from tensight.ops.conv.problem import (
@@ -236,11 +235,6 @@ def _direct(
     _store(out, bias, sums, (image, first, *corner), tile, epilogue)
 
 
-@cache
-def _shaped(across: int, padded: bool) -> k.Kernel:
-    return dataclasses.replace(_direct, block=(across, 128 // across), padded=padded)
-
-
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     return (to_panels(weight, k.register_type(dtype), 1, max(1, len(weight))),)
 
@@ -258,19 +252,16 @@ def run(job: ConvProblem, weights: Array) -> None:
         return
     tile, stencil = choose_tile(job), job.stencil
     turns = [size // most + 2 for size, most in zip(stencil.size, tile.section, strict=True)]
-    if tile.channels * turns[0] * turns[1] > device.loop_limit:
-        raise ValueError(
-            f"conv2d: {tile.channels} channels of a {stencil.size} filter need more than the "
-            f"{device.loop_limit:,} loop iterations that {device} allows"
-        )
+    subject = f"conv2d: a {stencil.size} filter of {tile.channels} channels"
+    limits.check_iterations(device, tile.channels * turns[0] * turns[1], subject)
     across, down = ceil_div(job.sums[1], tile.columns), ceil_div(job.sums[0], tile.rows) * len(job.x)
     blocks = job.out.shape[1] // tile.outputs
     gpu, grid = device.target.is_gpu, (across, down * blocks)
     if tile.lanes_on_channels:
         grid = (across * blocks, down) if gpu else (blocks, down * across)
-    narrow = gpu and grid[0] < 96 and -grid[0] % 32 >= 8
+    width = 8 if gpu and grid[0] < 96 and -grid[0] % 32 >= 8 else 32
     launch(
-        _shaped(8 if narrow else 32, gpu or not tile.lanes_on_channels), grid,
+        _direct.with_workgroup(width, 128 // width, padded=gpu or not tile.lanes_on_channels), grid,
         job.target, planes(job.x), weights, job.bias, (job.top, job.left), job.outputs, reach_of(job.x),
         stencil=stencil, tile=tile, epilogue=job.epilogue, work=job.work,
     )  # fmt: skip

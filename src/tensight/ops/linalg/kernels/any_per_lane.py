@@ -41,7 +41,7 @@ def _load(items: Items, stack: k.Ref, height: int, width: int, turned: bool = Fa
     return [entries[row * width : (row + 1) * width] for row in range(height)]
 
 
-@k.kernel()
+@k.kernel(subgroup=True)
 def _svd(
     count: k.Value,
     a: k.Ref,
@@ -87,7 +87,7 @@ def svd(a: Array, out: Factors, full: bool) -> None:
     )
 
 
-@k.kernel()
+@k.kernel(subgroup=True)
 def _solve(
     count: k.Value,
     a: k.Ref,
@@ -143,7 +143,7 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
         )
 
 
-@k.kernel()
+@k.kernel(subgroup=True)
 def _det(count: k.Value, a: k.Ref, out: k.Ref, *, size: int, aligned: bool, turned: bool) -> None:
     items = Items(count, size * size, aligned)
     items.put(out, small_matrices.det(_load(items, a, size, size, turned)))

@@ -113,7 +113,7 @@ def _set_identity(lines: _Lines, count: k.Value, length: k.Value) -> None:
             lines(number).put(at, at == number)
 
 
-@k.kernel()
+@k.kernel(subgroup=True)
 def _solve(
     count: k.Value, a: k.Ref, b: k.Ref | None, x: k.Ref, failed: k.Ref, size: k.Value, columns: k.Value
 ) -> None:
@@ -142,7 +142,7 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
     launch_items(_solve, a, b, x, failed, *x.shape[1:])
 
 
-@k.kernel()
+@k.kernel(subgroup=True)
 def _det(count: k.Value, a: k.Ref, out: k.Ref, size: k.Value) -> None:
     items, rows, product = Items(count), _Lines(_room(a.dtype), size), Product(a.dtype)
     items.stage(a, size * size, rows.memory)
@@ -202,7 +202,7 @@ def _basis(
         reflect(basis, width - 1 - done, count, width - 1 - done)
 
 
-@k.kernel()
+@k.kernel(subgroup=True)
 def _svd(
     count: k.Value,
     a: k.Ref,

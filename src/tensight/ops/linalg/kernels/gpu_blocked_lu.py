@@ -14,7 +14,6 @@ from tensight.array import Array, empty, launch
 from tensight.backends import Device
 from tensight.ops.linalg.batches import load_run, store_run
 from tensight.ops.linalg.kernels.gpu_pivoting import FREE, HeldRows, Source, padded_entry, substituted
-from tensight.ops.linalg.kernels.gpu_workgroup import WARP, greatest, sized
 from tensight.ops.linalg.kernels.scaling import Product
 
 LARGEST = {"cuda": 2048, "webgpu": 1024}
@@ -34,7 +33,7 @@ class _Strip(NamedTuple):
 def _strip(size: int, dtype: k.DType, device: Device) -> _Strip:
     rows = round_up(ceil_div(size, _MOST_ITEMS), 2)
     is_wide = device.kind == "cuda" and rows * _WIDE * dtype.itemsize <= _HELD_BYTES
-    return _Strip(round_up(ceil_div(size, rows), WARP), rows, _WIDE if is_wide else _NARROW)
+    return _Strip(round_up(ceil_div(size, rows), k.WARP), rows, _WIDE if is_wide else _NARROW)
 
 
 def fits(size: int, dtype: k.DType, device: Device) -> bool:
@@ -47,6 +46,11 @@ def padded(size: int, dtype: k.DType, device: Device) -> int:
     _, rows, width = _strip(size, dtype, device)
     order: int = round_up(size, math.lcm(rows, width))
     return order
+
+
+def _greatest(value: k.Value) -> k.Value:
+    """Over the workgroup. In a loop, another barrier must follow."""
+    return k.workgroup.reduce(lambda a, b: [k.maximum(*a, *b)], [value], is_fenced=True)[0]
 
 
 class _Work(NamedTuple):
@@ -143,7 +147,7 @@ class _Matrix(HeldRows):
         )  # they take turns, for a lone warp has no other barrier
         for step in k.loop(number * width, (number + 1) * width):
             board = boards.shifted(step % 2 * width)
-            self.store(step, self.eliminate(step, board, items, lambda key: greatest(key, self.x, items)))
+            self.store(step, self.eliminate(step, board, items, _greatest))
         with k.if_(self.exists):
             store_run(self.record(number), self.top, self.marks)
 
@@ -173,7 +177,7 @@ def _advance(work: _Work, a: Source, since: k.Value, first: k.Value, stop: k.Val
 
 def _strips_a_launch(count: int, strips: int, order: int, device: Device) -> int:
     """More of them move less memory, and fewer keep more workgroups busy."""
-    if count * WARP >= 2 * device.parallelism:
+    if count * k.WARP >= 2 * device.parallelism:
         return strips
     return min(max(count * strips * order // (_ROWS_AT_ONCE * device.parallelism), 1), strips)
 
@@ -181,7 +185,7 @@ def _strips_a_launch(count: int, strips: int, order: int, device: Device) -> int
 def _factorised(a: Array) -> tuple[_Work, _Strip]:
     (count, size, _), device = a.shape, a.device
     strip, order = _strip(size, a.dtype, device), padded(size, a.dtype, device)
-    strips, kernel, source = order // strip.width, sized(_advance, strip.items), Source(a, a.strides)
+    strips, kernel, source = order // strip.width, _advance.with_workgroup(strip.items), Source(a, a.strides)
     entries = empty((count, order, order), a.dtype, device)
     work = _Work(entries, empty((count, strips, order), k.i32, device), count, size, order)
     together = _strips_a_launch(count, strips, order, device)
@@ -213,14 +217,14 @@ def _substitute(
         for at, entry in enumerate(entries):
             with k.if_(matrix.exists & (mark >> 1 < work.size) & (first + at < columns)):
                 x[(matrix.item * work.size + (mark >> 1)) * columns + first + at] = entry * scale
-    zeros = greatest(k.add_up((pivot == 0.0).to(k.i32) for pivot in pivots), matrix.x, strip.items)
+    zeros = _greatest(k.add_up((pivot == 0.0).to(k.i32) for pivot in pivots))
     with k.if_((first == 0) & (matrix.x == 0)):
         failed[matrix.item] = zeros > 0
 
 
 def _taken(count: int, columns: int, strip: _Strip, device: Device) -> int:
     """Narrow strips finish sooner, and wide ones do less work."""
-    spread = power_of_two(ceil_div(count * columns * WARP, device.parallelism))
+    spread = power_of_two(ceil_div(count * columns * k.WARP, device.parallelism))
     return min(strip.width, 1 if columns == 1 else max(min(spread, power_of_two(columns)), 4))
 
 
@@ -229,17 +233,27 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
     (work, strip), (count, _, columns) = _factorised(a), x.shape
     taken, right = _taken(count, columns, strip, a.device), None if b is None else Source(b, b.strides)
     grid = strip.items, count * ceil_div(columns, taken)
-    launch(sized(_substitute, strip.items), grid, work, right, x, failed, columns, strip=strip, taken=taken)
+    launch(
+        _substitute.with_workgroup(strip.items),
+        grid,
+        work,
+        right,
+        x,
+        failed,
+        columns,
+        strip=strip,
+        taken=taken,
+    )
 
 
 @k.kernel(subgroup=True)
 def _multiply_pivots(work: _Work, out: k.Ref, strips: k.Value) -> None:
     (lane, item), product = k.position(), Product(out.dtype)
-    for row in k.loop(lane, work.order, WARP):
+    for row in k.loop(lane, work.order, k.WARP):
         mark = work.marks[((item + 1) * strips - 1) * work.order + row]
         pivot = work.entries[(item * work.order + (mark >> 1)) * work.order + row]
         product.include(k.where(mark & 1 == 0, pivot, -pivot))
-    product.join(WARP)
+    product.join(k.WARP)
     with k.subgroup.once():
         out[item] = product.result()
 

@@ -12,7 +12,7 @@ from tensight import kernel as k
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty, launch
 from tensight.ops.linalg.batches import load_run, store_run
-from tensight.ops.linalg.kernels.gpu_workgroup import WARP, pick, poll, sized, subtract, total
+from tensight.ops.linalg.kernels.gpu_workgroup import pick, subtract, total
 from tensight.ops.linalg.kernels.orthogonal import reflection
 from tensight.ops.linalg.kernels.scaling import scale_for, top_magnitude
 
@@ -37,10 +37,10 @@ class _Tile(NamedTuple):
 
 def _tile(height: int, width: int, dtype: k.DType) -> _Tile:
     columns = max(power_of_two(width), _FEWEST_COLUMNS)
-    rows = max(power_of_two(height), WARP * _SHORTEST_RUN // columns)
+    rows = max(power_of_two(height), k.WARP * _SHORTEST_RUN // columns)
     rows = min(rows, _MOST_ROWS, max(_MOST_BYTES // (columns * dtype.itemsize), 2 * columns))
     entries = rows * columns
-    return _Tile(rows, columns, max(min(_RUN, rows, entries // WARP), entries // _MOST_ITEMS))
+    return _Tile(rows, columns, max(min(_RUN, rows, entries // k.WARP), entries // _MOST_ITEMS))
 
 
 def mirror_entries(height: int, width: int, dtype: k.DType) -> int:
@@ -80,7 +80,7 @@ def _reduce(a: k.Ref, triangles: k.Ref, mirrors: _Mirrors | None, shape: _Shape,
     top, present = number * tile.rows + first, column < width
     start = (item * height + top) * width + column
     given = [a.load(start + at * width, present & (top + at < height)) for at in range(tile.run)]
-    by_item = poll(top_magnitude(given), x, tile.items)
+    by_item = k.workgroup.from_first_threads(top_magnitude(given), tile.items)
     scale = scale_for(k.maximum(*by_item), a.dtype)
     held = [k.var(entry * scale.factor) for entry in given]
     raw, vector = k.shared(tile.rows, a.dtype), k.shared(tile.rows, a.dtype)
@@ -185,14 +185,16 @@ class Reduced:
         shapes = (self._groups, width, tile.rows), (self._groups, width)
         self._mirrors = _Mirrors(*(empty(shape, a.dtype, a.device) for shape in shapes)) if keep_q else None
         grid = tile.items, self._groups
-        launch(sized(_reduce, tile.items), grid, a, self.triangles, self._mirrors, self._shape, tile=tile)
+        launch(
+            _reduce.with_workgroup(tile.items), grid, a, self.triangles, self._mirrors, self._shape, tile=tile
+        )
 
     def multiply(self, seed: Array, out: Array, *, signs: bool = False) -> None:
         """`out = Q @ seed`. Further columns of `out` get the rest of the full Q."""
         tile, columns = self._tile, out.shape[2]
         grid = ceil_div(columns, tile.columns) * tile.items, self._groups
         args = self._mirrors, seed, out, self._shape, seed.shape[2], columns
-        launch(sized(_expand, tile.items), grid, *args, tile=tile, signs=signs)
+        launch(_expand.with_workgroup(tile.items), grid, *args, tile=tile, signs=signs)
 
 
 def orthonormalise(columns: Array, out: Array) -> None:

@@ -11,10 +11,7 @@ from tensight.ops.linalg.batches import Factors, load_run
 from tensight.ops.linalg.kernels.gpu_workgroup import (
     ORDER_STEP,
     SHARED_BYTES,
-    WARP,
     odd_pitch,
-    poll,
-    sized,
     total,
 )
 from tensight.ops.linalg.kernels.orthogonal import (
@@ -109,7 +106,7 @@ def _orthogonalise(rows: list[list[k.Var]], noise: k.Value) -> tuple[k.Ref, k.Va
                     now[first], now[second] = Rotation(cos, sin).apply(now[first], now[second])
                 for variable, entry in zip(row, games.moved(now), strict=True):
                     variable.set(entry)
-        going.set(needs_another(reduce(or_, poll(marks, x, order // 2))))
+        going.set(needs_another(reduce(or_, k.workgroup.from_first_threads(marks, order // 2))))
         sweeps.set(sweeps + 1)
         measure()
     return squares, going.get()
@@ -117,7 +114,7 @@ def _orthogonalise(rows: list[list[k.Var]], noise: k.Value) -> tuple[k.Ref, k.Va
 
 def _first_of_v(order: int) -> int:
     """The item that holds V's first row. The matrix's own items do, where that saves a warp and fits."""
-    return 0 if WARP // 2 < order <= WARP else order
+    return 0 if k.WARP // 2 < order <= k.WARP else order
 
 
 @k.kernel(padded=True)
@@ -137,9 +134,9 @@ def _jacobi(
     x, item = k.position()
     start, in_matrix = item * size * size, x < size
     given = [a.load(start + x * size + at, in_matrix & (size > at)) for at in range(order)]
-    scale = scale_for(k.maximum(*poll(top_magnitude(given), x, order)), a.dtype)
+    scale = scale_for(k.maximum(*k.workgroup.from_first_threads(top_magnitude(given), order)), a.dtype)
     given = [k.where(scale.finite, entry * scale.factor, 0.0) for entry in given]
-    noise = noise_level(total(poll(dot(given, given), x, order)))
+    noise = noise_level(total(k.workgroup.from_first_threads(dot(given, given), order)))
     in_v = x - _first_of_v(order)
     rows = [[k.var(entry) for entry in given]]
     if vt is not None:
@@ -159,7 +156,7 @@ def _jacobi(
     with k.if_(x == 0):
         failed[item] = unfinished | ~scale.finite
     if scaled is not None and vt is not None:
-        for at, place in enumerate(poll(rank, x, order)):
+        for at, place in enumerate(k.workgroup.from_first_threads(rank, order)):
             with k.if_(in_matrix & (size > at)):
                 scaled[start + x * size + place] = rows[0][at]
             with k.if_((in_v >= 0) & (in_v < size) & (size > at)):
@@ -170,5 +167,5 @@ def jacobi(a: Array, out: Factors) -> None:
     """The SVD, except that `u` gets a multiple of `a @ v`: U's columns, of any length."""
     count, size, _ = a.shape
     order = round_up(size, _COARSE_STEP if size > _COARSE_FROM else ORDER_STEP)
-    items = round_up(order if out.u is None else _first_of_v(order) + order, WARP)
-    launch(sized(_jacobi, items), (items, count), a, *out, size, order=order)
+    items = round_up(order if out.u is None else _first_of_v(order) + order, k.WARP)
+    launch(_jacobi.with_workgroup(items), (items, count), a, *out, size, order=order)

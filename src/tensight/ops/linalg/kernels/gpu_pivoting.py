@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensight import kernel as k
-from tensight.algorithms.axis_slices import tree
 from tensight.algorithms.rounding import power_of_two
 from tensight.ops.linalg.batches import load_run, store_run
 from tensight.ops.linalg.kernels.scaling import magnitude
@@ -58,7 +57,7 @@ class HeldRows:
             k.where(exists & (mark >= 2 * FREE), magnitude(entries[0]) & ~last | last - top - n, -1)
             for n, (entries, mark, exists) in enumerate(zip(self.held, self.marks, self.exist, strict=True))
         ]
-        return last - (greatest(tree(k.maximum, keys)) & last)
+        return last - (greatest(k.tree_reduce(k.maximum, keys)) & last)
 
     def eliminate(
         self, step: k.Value, board: k.Ref, items: int, greatest: Callable[[k.Value], k.Value]

@@ -12,7 +12,7 @@ from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, launch
 from tensight.ops.linalg.batches import load_run
 from tensight.ops.linalg.kernels.gpu_pivoting import HeldRows, Source, padded_entry, substituted
-from tensight.ops.linalg.kernels.gpu_workgroup import ORDER_STEP, SHARED_BYTES, WARP, odd_pitch
+from tensight.ops.linalg.kernels.gpu_workgroup import ORDER_STEP, SHARED_BYTES, odd_pitch
 from tensight.ops.linalg.kernels.scaling import Product
 
 LARGEST = 32
@@ -34,9 +34,9 @@ def _plan(a: Array) -> _Plan:
     matrices = min(SHARED_BYTES[a.device.kind] // 2, _USUAL_SHARED_BYTES) // (
         order * odd_pitch(order, a.dtype) * itemsize
     )
-    needs = ceil_div(order, max(_HELD_BYTES // (order * itemsize), 1)), ceil_div(WARP, max(matrices, 1))
-    busy = min(axis_slices.busy(a.device, 4 * count), order)
-    return _Plan(order, min(power_of_two(max(*needs, busy, _SMALLEST_CREW)), WARP))
+    needs = ceil_div(order, max(_HELD_BYTES // (order * itemsize), 1)), ceil_div(k.WARP, max(matrices, 1))
+    busy = min(axis_slices.threads_to_fill(a.device, 4 * count), order)
+    return _Plan(order, min(power_of_two(max(*needs, busy, _SMALLEST_CREW)), k.WARP))
 
 
 class _Factorised:
@@ -44,7 +44,7 @@ class _Factorised:
 
     def __init__(self, a: Source, count: k.Value, size: k.Value, plan: _Plan) -> None:
         (lane, subgroup), (order, crew), dtype = k.position(), plan, a.stack.dtype
-        crews, rows, self.pitch = WARP // crew, ceil_div(order, crew), odd_pitch(order, dtype)
+        crews, rows, self.pitch = k.WARP // crew, ceil_div(order, crew), odd_pitch(order, dtype)
         self.rank, self.item = lane % crew, k.minimum(subgroup * crews + lane // crew, count - 1)
         self.is_first = (self.rank == 0) & (subgroup * crews + lane // crew < count)
 
@@ -131,7 +131,7 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
     plan, right = _plan(a), None if b is None else Source(b, b.strides)
     launch(
         _solve,
-        ceil_div(len(a) * plan.crew, WARP),
+        ceil_div(len(a) * plan.crew, k.WARP),
         Source(a, a.strides),
         right,
         x,
@@ -153,4 +153,4 @@ def _det(a: Source, out: k.Ref, count: k.Value, size: k.Value, *, plan: _Plan) -
 
 def det(a: Array, out: Array) -> None:
     (count, size, _), plan = a.shape, _plan(a)
-    launch(_det, ceil_div(count * plan.crew, WARP), Source(a, a.strides), out, count, size, plan=plan)
+    launch(_det, ceil_div(count * plan.crew, k.WARP), Source(a, a.strides), out, count, size, plan=plan)

@@ -1,12 +1,8 @@
 """What the kernels that give a GPU workgroup to each matrix have in common."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
 
 from tensight import kernel as k
-from tensight.algorithms.axis_slices import WARP as WARP
-from tensight.ops.linalg.batches import load_run
 
 ORDER_STEP = 4
 """A matrix's order is compiled in, rounded up to a multiple of this."""
@@ -17,33 +13,6 @@ def odd_pitch(length: int, dtype: k.DType) -> int:
     """For rows in shared memory: an odd number of whole vectors, which spreads the banks."""
     vector = 16 // dtype.itemsize
     return (length // vector | 1) * vector
-
-
-@cache
-def sized(kernel: k.Kernel, items: int) -> k.Kernel:
-    return replace(kernel, block=(items, 1))
-
-
-def poll(value: k.Value, seat: k.Value, count: int) -> list[k.Value]:
-    """The values of the items in the first `count` seats. In a loop, another barrier must follow."""
-    board = k.shared(count, value.dtype)
-    with k.if_(seat < count):
-        board[seat] = value
-    k.barrier()
-    return load_run(board, 0, count)
-
-
-def greatest(value: k.Value, x: k.Value, items: int) -> k.Value:
-    """Of a workgroup of whole warps. In a loop, another barrier must follow."""
-    if k.target().kind == "cuda":
-        best = k.subgroup.greatest(value)
-    else:
-        board = k.shared(items, value.dtype)
-        board[x] = value
-        k.barrier()
-        best = k.maximum(*load_run(board, x // WARP * WARP, WARP))
-    warps = items // WARP
-    return k.maximum(*poll(best, k.where(x % WARP == 0, x // WARP, warps), warps)) if warps > 1 else best
 
 
 def pick(values: Sequence[k.Value], index: k.Value) -> k.Value:

@@ -6,8 +6,6 @@ passes its matrices through shared memory.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import cache
 from typing import Any
 
 from tensight import kernel as k
@@ -19,19 +17,14 @@ from tensight.ops.linalg.kernels.gpu_workgroup import SHARED_BYTES
 _WORKGROUP = 64
 
 
-@cache
-def _shaped(kernel: k.Kernel, subgroup: bool) -> k.Kernel:
-    return replace(kernel, block=(_WORKGROUP, 1), subgroup=subgroup, padded=True)
-
-
 def launch_items(kernel: k.Kernel, a: Array, *args: Any, **constants: Any) -> None:
-    """Run a kernel with a lane for each matrix of `a`. It gets their count, `a`, and the rest.
+    """Run a subgroup kernel with a lane for each matrix of `a`. It gets their count, `a`, and the rest.
 
     With the constant `twins`, a GPU gives each matrix two lanes.
     """
     target, count = a.device.target, len(a)
     grid = count * (2 if constants.get("twins") else 1) if target.is_gpu else ceil_div(count, target.lanes)
-    launch(_shaped(kernel, not target.is_gpu), grid, count, a, *args, **constants)
+    launch(kernel.with_workgroup(_WORKGROUP) if target.is_gpu else kernel, grid, count, a, *args, **constants)
 
 
 class Items:
@@ -43,8 +36,8 @@ class Items:
         self._count, self._largest, self._aligned = count, largest, aligned
         self._board: k.Ref | None = None
         if k.target().is_gpu:
-            self._together, self._seat = _WORKGROUP // (1 + twins), x % _WORKGROUP
-            self._first, self._lane = x // _WORKGROUP * self._together, self._seat // (1 + twins)
+            self._together, self._seat = k.workgroup.size() // (1 + twins), k.workgroup.index()
+            self._first, self._lane = x // k.workgroup.size() * self._together, self._seat // (1 + twins)
         else:
             self._first, self._lane = subgroup * k.target().lanes, x
 
@@ -90,7 +83,7 @@ class Items:
         """Where this item's share of the workgroup's matrices lies, in memory and on the board."""
         units = size // width
         last = k.minimum(self._count - self._first, self._together) * units - 1
-        for start in range(0, self._together * units, _WORKGROUP):
+        for start in range(0, self._together * units, k.workgroup.size()):
             unit = k.minimum(self._seat + start, last)
             yield self._first * size + unit * width, (unit if units % 2 else unit + unit // units) * width
 

@@ -40,11 +40,11 @@ class _Batch(NamedTuple):
 def _write_together(out: k.Ref, rows: k.Value, result: list[k.Value]) -> None:
     """The workgroup's rows pass through its memory, so that neighbours write neighbouring elements."""
     (row, _), n, run = k.position(), len(result), 16 // max(out.dtype.itemsize, 4)
-    board, seat = k.shared(_WORKGROUP * n, result[0].dtype), row & _WORKGROUP - 1
+    board, seat = k.shared(k.workgroup.size() * n, result[0].dtype), k.workgroup.index()
     board.store_wide(seat * n, result)
     k.barrier()
-    out, size = out.shifted((row - seat) * n), k.minimum(rows - row + seat, _WORKGROUP) * n
-    for at in k.loop(seat * run, size - (run - 1), _WORKGROUP * run):
+    out, size = out.shifted((row - seat) * n), k.minimum(rows - row + seat, k.workgroup.size()) * n
+    for at in k.loop(seat * run, size - (run - 1), k.workgroup.size() * run):
         out.store_wide(at, board.load_wide(at, run, aligned=True), aligned=True)
     with k.if_(seat < size % run):
         out[size - 1 - seat] = board[size - 1 - seat]

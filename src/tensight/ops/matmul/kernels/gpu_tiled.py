@@ -7,7 +7,7 @@ from tensight.algorithms.copy import copy_into
 from tensight.algorithms.epilogue import Epilogue, accumulator_type, store_with_epilogue
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.algorithms.tiles import RUN, Item, Panel, Tiling, launch_tiles
-from tensight.array import Array, empty
+from tensight.array import Array, empty, limits
 from tensight.ops.matmul.problem import ADDED_IN_A_ROW, Product
 
 
@@ -68,8 +68,11 @@ def _in_runs(array: Array) -> Array:
     """With its last axis in aligned runs, copied if need be. What fills the last run may be anything."""
     count, height, length = array.shape
     steps = [stride for size, stride in zip(array.shape[:2], array.strides, strict=False) if size > 1]
-    is_bindable = array.byte_range.high - array.byte_range.low <= array.device.binding_limit
-    if array.strides[2] == 1 and math.gcd(RUN, length, array.offset, *steps) == RUN and is_bindable:
+    if (
+        array.strides[2] == 1
+        and math.gcd(RUN, length, array.offset, *steps) == RUN
+        and limits.can_bind(array)
+    ):
         return array
     result = empty((count, height, round_up(length, RUN)), array.dtype, array.device)
     copy_into(result[..., :length], array)
@@ -80,9 +83,9 @@ def _launch(out: Array, a: Array, b: Array, epilogue: Epilogue, tiling: Tiling) 
     """`a` is (count, m, depth) and `b` (count, n, depth). What is too much for one launch is halved."""
     (count, m, n), depth, device = out.shape, a.shape[2], out.device
     a_bytes, b_bytes = (count * round_up(size, RUN) * depth * a.dtype.itemsize for size in (m, n))
-    is_slow = out.size * depth > device.launch_limit and out.size > 1
-    if is_slow or max(out.byte_range.high - out.byte_range.low, a_bytes, b_bytes) > device.binding_limit:
-        axis = 0 if count > 1 else 2 if b_bytes > device.binding_limit or m == 1 else 1
+    work = out.size * depth if out.size > 1 else 0  # a single result cannot be halved
+    if not limits.fits_launch(device, nbytes=max(out.span_bytes, a_bytes, b_bytes), work=work):
+        axis = 0 if count > 1 else 1 if m > 1 and limits.fits_launch(device, nbytes=b_bytes) else 2
         middle = out.shape[axis] // 2 // 16 * 16 or out.shape[axis] // 2
         for half in (slice(middle), slice(middle, None)):
             cut = tuple(half if number == axis else slice(None) for number in range(3))

@@ -15,7 +15,7 @@ from tensight.algorithms.image_batches import (
 )
 from tensight.algorithms.rounding import ceil_div
 from tensight.algorithms.windows import Axis, Images, Window, as_images, check_window
-from tensight.array import Array, empty, launch
+from tensight.array import Array, empty, launch, limits
 from tensight.graph import primitive
 from tensight.ops.pool.kernels.reduction import Kind, all_of, divisor
 from tensight.ops.pool.lower import pooled_with_indices
@@ -93,11 +93,9 @@ def _spread(
         dtype = gradient.dtype if run is runs[-1] else k.register_type(gradient.dtype)
         target = empty((batch, *lengths[run], inner), dtype, device)
         counts = tuple(map(_most_windows, axes[run]))
-        if math.prod(counts) > device.loop_limit:
-            raise ValueError(
-                f"{operation}: the gradient for kernel_size {window.size} is past the {device.loop_limit:,} "
-                f"loop iterations that {device} allows"
-            )
+        limits.check_iterations(
+            device, math.prod(counts), f"{operation}: the gradient for kernel_size {window.size}"
+        )
         found = None if indices is None else contiguous(indices).restrided(shape)
         for parts in bindable_batches(target, values.restrided(shape), found):
             grid, items = numbered(device, parts[0].shape if inner > 1 else parts[0].shape[:-1])
