@@ -216,6 +216,10 @@ def operations() -> Iterator[Operation]:
             yield Operation(name, "elementwise", 2, partial(_elementwise, name, inputs, dtypes, values))
     yield Operation("clip", "elementwise", 2, lambda d: _named("clip", [_any(d, _REAL)], 0, 1))
     yield Operation("gelu", "elementwise", 5, lambda d: Case([_any(d, FLOATS)], ts.gelu, functional.gelu))
+    yield Operation("silu", "elementwise", 2, lambda d: Case([_any(d, FLOATS)], ts.silu, functional.silu))
+    yield Operation(
+        "sigmoid", "elementwise", 2, lambda d: Case([_any(d, FLOATS)], ts.sigmoid, functional.sigmoid)
+    )
     for name, draw in {"where": _where, "astype": _astype, "fuse": _fuse, "compile": _compile}.items():
         yield Operation(name, "elementwise", 5, draw)
     for name in ("zeros_like", "ones_like", "full_like"):

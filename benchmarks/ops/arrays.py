@@ -1,5 +1,6 @@
 """Rows for elementwise work, permuted copies, sums, and the cost of a call."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -88,6 +89,31 @@ def _add(shape: tuple[int, ...], target: Target | None) -> Case:
     )
 
 
+def _add_new_number() -> Case:
+    """The numbers differ by far less than the check's tolerance."""
+    numbers = (0.5 + 1e-15 * n for n in itertools.count())
+    peers = dict.fromkeys(("PyTorch", "CuPy", "NumPy"), lambda module, x: x + next(numbers))
+    check = partial(_like, lambda x: x + 0.5, 1e-6)
+    return Case(
+        "add (64,) and a new number", ((64,),), "float32", lambda x: ts.add(x, next(numbers)), peers, check
+    )
+
+
+def _chain(shape: tuple[int, ...]) -> Case:
+    def chain(module: Any, x: Any) -> Any:
+        return module.sqrt(module.abs(x * 2 + 1)) * x - 0.5
+
+    return Case(
+        f"compiled chain of six elementwise operations {shape}",
+        (shape,),
+        "float32",
+        ts.compile(partial(chain, ts)),
+        dict.fromkeys(("PyTorch", "torch.compile", "CuPy", "NumPy"), chain),
+        partial(_like, partial(chain, np), 1e-5),
+        _bytes(shape, "float32", 2),
+    )
+
+
 def _symmetrise(size: int, target: Target | None) -> Case:
     return Case(
         f"x + x.T ({size}, {size})",
@@ -117,6 +143,7 @@ def _against_copying(case: Case) -> Case:
 def _cases(kind: str) -> list[Case]:
     big, square = (8192, 8192), (1, 0)
     untuned = [_permute((3001, 5003), square, "float32", None), _sum((1237, 33, 829), 1, None)]
+    untuned += [_add_new_number(), _chain((4096, 4096))]
     if kind == "cpu":
         layouts = [
             _permute((4096, 4096), square, "float32", Target(1, 3)),

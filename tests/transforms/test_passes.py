@@ -1,13 +1,15 @@
 """What `compile` fuses, folds and drops, by its launches; and that the values stay right."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import tensight as ts
+from benchmarks.ops import resnet
 from support import processes, reference
 from support.arrays import check
 from support.counting import counting
-from support.resnet import resnet50
 
 
 def normal(shape, seed=0):
@@ -198,19 +200,20 @@ def test_a_dense_layer_with_its_activation_and_residual_is_one_node(device):
 
 
 def test_resnet_as_plain_functions_launches_nothing_for_its_norms_activations_and_residuals(device):
-    small, x = {"width": 8, "blocks": (2, 1)}, normal((1, 3, 32, 32))
-    network, given = resnet50(**small), ts.asarray(x, device=device)
+    small, x = resnet.seeded(8, (2, 1)), normal((1, 3, 32, 32))
+    network, given = partial(resnet.plain, small), ts.asarray(x, device=device)
     assert set(primitives(network, given)) == {"convolve", "pooled", "reduced", "product"}
-    plain = resnet50(
-        **small,
+    plain = partial(
+        network,
         conv2d=lambda x, weight, **options: reference.conv2d(x, weight, None, **options),
-        max_pool=lambda x: reference.max_pool(x, (3, 3), 2, 1),
+        max_pool2d=lambda x, *_: reference.max_pool(x, (3, 3), 2, 1),
+        relu=lambda x: np.maximum(x, 0),
     )
     assert error(ts.compile(network)(given), plain(x.astype(float))) < 2e-6
 
 
 @pytest.mark.exhaustive
 def test_resnet_50_is_one_launch_for_each_convolution():
-    launches = ts.explain(resnet50(), normal((1, 3, 224, 224))).launches
+    launches = ts.explain(partial(resnet.plain, resnet.seeded()), normal((1, 3, 224, 224))).launches
     assert sum(name in ("direct", "patches", "pointwise", "winograd") for name in launches) == 53
     assert len(launches) <= 53 + 5  # pooling, the mean and the classifier
