@@ -163,6 +163,5 @@ def test_the_kernels_compile_as_cuda(superpoint, alike):
     options = {"mask": PHOTO[..., 0] > 20, "max_keypoints": 12, "device": device}
     ts.vision.extract(PHOTO, "alike", weights=alike, **options)
     ts.vision.extract(PHOTO, "superpoint", weights=superpoint, **options)
-    assert {"sweep_kernel", "from_corners_kernel", "from_map_kernel"} <= {
-        cubin.name for cubin in device.built
-    }
+    expected = {"max_filter_kernel", "descriptors_from_corners_kernel", "descriptors_from_map_kernel"}
+    assert expected <= {cubin.name for cubin in device.built}

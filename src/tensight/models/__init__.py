@@ -1,1 +1,1 @@
-"""Published networks, written in the public operations."""
+"""Published networks, written in the public operations. A network's own special kernel is a primitive."""

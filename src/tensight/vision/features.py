@@ -52,7 +52,7 @@ def prepare(
         _check_name(extractor)
         if extractor != "sift":
             with locks.setup:
-                from tensight.vision.learned.loading import load_extractor
+                from tensight.vision.learned.published import load_extractor
 
             return load_extractor(extractor, weights).features
         if weights is not None:

@@ -9,8 +9,8 @@ from tensight import kernel as k
 from tensight.algorithms.copy import contiguous, copy
 from tensight.array import Array, asarray, on
 from tensight.vision.learned.pipeline import LearnedExtractor
-from tensight.vision.learned.sample import Placement, sample_map
-from tensight.vision.learned.select import Peaks, Selection, find_peaks
+from tensight.vision.learned.sample import ImageToMap, sample_map
+from tensight.vision.learned.select import KeypointRules, Peaks, find_peaks
 from tensight.vision.planes import as_planes
 
 MapFunction: TypeAlias = Callable[[Array], tuple[Any, Any]]
@@ -48,13 +48,13 @@ class DenseExtractor(LearnedExtractor):
             raise ValueError(f"DenseExtractor: threshold must be finite and 0 or more, not {threshold!r}")
         if not (isinstance(border, Integral) and 0 <= border < 2**31):
             raise ValueError(f"DenseExtractor: border must be an integer, 0 or more, not {border!r}")
-        super().__init__(Selection(int(radius), float(threshold), int(border), int(border)))
+        super().__init__(KeypointRules(int(radius), float(threshold), int(border), int(border)))
         self._function: MapFunction = function
 
     def detect(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...], Peaks]:
-        # Not recorded, so that the function is free to use NumPy or another library.
+        # Not compiled, so that the function is free to use NumPy or another library.
         scores, maps = self.maps(image)
-        return scores, maps, find_peaks(scores, mask, selection=self.selection)
+        return scores, maps, find_peaks(scores, mask, self.rules)
 
     def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
         with on(image.device):
@@ -79,4 +79,4 @@ class DenseExtractor(LearnedExtractor):
 
     def describe(self, maps: tuple[Array, ...], points: Array, size: tuple[int, ...]) -> Array:
         y_scale, x_scale = (cells / pixels for cells, pixels in zip(maps[0].shape[1:], size, strict=True))
-        return sample_map(maps[0], points, Placement(x_scale, (x_scale - 1) / 2, y_scale, (y_scale - 1) / 2))
+        return sample_map(maps[0], points, ImageToMap(x_scale, (x_scale - 1) / 2, y_scale, (y_scale - 1) / 2))

@@ -1,4 +1,7 @@
-"""Runs a learned extractor as two compiled functions. The host reads one count between them, which sizes the second."""
+"""Runs a learned extractor as two compiled functions: detection, then description.
+
+Between them the host reads the number of peaks, which sizes the second function's arrays.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -8,33 +11,33 @@ from tensight.algorithms.rounding import round_up
 from tensight.array import Array
 from tensight.transforms.compile import compile
 from tensight.vision.keypoints import Features, unpadded
-from tensight.vision.learned.select import Peaks, Selection, find_peaks, place
+from tensight.vision.learned.select import KeypointRules, Peaks, find_peaks, strongest_keypoints
 
-_LEAST_ROOM = 256
+_SMALLEST_CAPACITY = 256
 
 
-def _rounded_up(count: int) -> int:
-    """By a quarter at most, to one of few sizes, so that similar photos replay the same plan."""
-    step = max(_LEAST_ROOM, 1 << max(count.bit_length() - 3, 0))
+def _capacity_for(count: int) -> int:
+    """One of few sizes, so that similar photos share a cached plan. A large count grows by a quarter at most."""
+    step = max(_SMALLEST_CAPACITY, 1 << max(count.bit_length() - 3, 0))
     return int(round_up(count, step))
 
 
 class LearnedExtractor(ABC):
-    """A network, and the rules that make features of its output."""
+    """A network, and the rules that turn its output into features."""
 
-    def __init__(self, selection: Selection) -> None:
-        self.selection = selection
-        # Plans are kept by the instance, so that they and the weights that they hold go when it does.
+    def __init__(self, rules: KeypointRules) -> None:
+        self.rules = rules
+        # The instance owns its plans, so that they and the weights that they hold are freed with it.
         self._compiled_detect = compile(self._detect)
-        self._compiled_finish = compile(self._finish)
+        self._compiled_describe = compile(self._select_and_describe)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle records for itself."""
+        """Compiled functions cannot be pickled, so a copy compiles its own."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_compiled_")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        LearnedExtractor.__init__(self, self.selection)
+        LearnedExtractor.__init__(self, self.rules)
 
     @abstractmethod
     def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
@@ -46,22 +49,25 @@ class LearnedExtractor(ABC):
 
     def _detect(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...], Peaks]:
         scores, maps = self.maps(image)
-        return scores, maps, find_peaks(scores, mask, self.selection)
+        return scores, maps, find_peaks(scores, mask, self.rules)
 
-    def _finish(
-        self, scores: Array, maps: tuple[Array, ...], peaks: Peaks, *, listed: int, room: int
+    def _select_and_describe(
+        self, scores: Array, maps: tuple[Array, ...], peaks: Peaks, *, max_peaks: int, capacity: int
     ) -> Features:
-        points, strengths, scales, angles = place(scores, peaks, self.selection, listed, room)
+        points, strengths, scales, angles = strongest_keypoints(
+            scores, peaks, self.rules, max_peaks, capacity
+        )
         return Features(points, strengths, self.describe(maps, points, scores.shape), scales, angles)
 
     def detect(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...], Peaks]:
+        """What `maps` returns, and the score map's peaks."""
         return self._compiled_detect(image, mask)
 
-    def features(self, image: Array, mask: Array | None, wanted: int | None) -> Features:
-        """The features of an (H, W) or (H, W, C) image, or the `wanted` strongest, row by row."""
+    def features(self, image: Array, mask: Array | None, limit: int | None) -> Features:
+        """The features of an (H, W) or (H, W, C) image, or the `limit` strongest, row by row."""
         scores, maps, peaks = self.detect(image, None if mask is None else contiguous(mask))
         count = peaks.total.item()
-        listed = min(_rounded_up(max(count, 1)), scores.size)
-        room = min(listed, wanted or self.selection.most or listed)
-        padded = self._compiled_finish(scores, maps, peaks, listed=listed, room=room)
+        max_peaks = min(_capacity_for(max(count, 1)), scores.size)
+        capacity = min(max_peaks, limit or self.rules.default_limit or max_peaks)
+        padded = self._compiled_describe(scores, maps, peaks, max_peaks=max_peaks, capacity=capacity)
         return unpadded(padded, count)

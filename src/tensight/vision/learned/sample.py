@@ -1,4 +1,4 @@
-"""Reading maps between their pixels, and descriptors at keypoints."""
+"""Descriptors at keypoints: the four pixels around each are normalised, interpolated, and normalised again."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,25 +6,14 @@ from typing import Any, NamedTuple
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
 from tensight.graph import primitive
+from tensight.models.bilinear import CORNERS, FeatureMap, as_feature_map, corners
 from tensight.ops.reduction.normalization import unit_for
 
-CORNERS = 4
-_LEAST_SQUARED_LENGTH = 1e-24
-_ORDINARY = 2.0**32
+_LEAST_SQUARED_LENGTH = 1e-24  # so that a zero vector stays zero
+_SAFE_MAGNITUDE = 2.0**32  # a vector whose largest element is within this factor of 1 needs no scaling
 
 
-class Grid(NamedTuple):
-    """A (C, H, W) array of any strides, as a kernel's argument."""
-
-    values: Any
-    plane: Any
-    pitch: Any
-    step: Any
-    height: Any
-    width: Any
-
-
-class Placement(NamedTuple):
+class ImageToMap(NamedTuple):
     """Where an image's (x, y) lies in a map: at `x * x_scale + x_shift`, and likewise for y."""
 
     x_scale: Any = 1.0
@@ -33,49 +22,23 @@ class Placement(NamedTuple):
     y_shift: Any = 0.0
 
 
-def as_grid(array: Array) -> Grid:
-    plane, pitch, step = array.strides
-    return Grid(array, plane, pitch, step, array.shape[1], array.shape[2])
-
-
-def _between(at: k.Value, size: k.Value) -> list[tuple[k.Value, k.Value]]:
-    at = k.clamp(at, 0.0, (size - 1).to(k.f32))
-    low = at.to(k.i32)
-    share = at - low.to(k.f32)
-    return [(low, 1.0 - share), (k.minimum(low + 1, size - 1), share)]
-
-
-def corners(grid: Grid, x: k.Value, y: k.Value) -> list[tuple[k.Value, k.Value]]:
-    """The offsets of the four pixels around a point, row by row, and their bilinear weights."""
-    columns = _between(x, grid.width)
-    return [
-        (row * grid.pitch + column * grid.step, row_weight * column_weight)
-        for row, row_weight in _between(y, grid.height)
-        for column, column_weight in columns
-    ]
-
-
-def interpolate(grid: Grid, channel: k.Operand, x: k.Value, y: k.Value) -> k.Value:
-    return k.add_up(grid.values[grid.plane * channel + at] * weight for at, weight in corners(grid, x, y))
-
-
 def _inverse_length(squares: k.Var) -> k.Value:
     return 1.0 / k.sqrt(k.maximum(k.subgroup.total(squares.get()), _LEAST_SQUARED_LENGTH))
 
 
 def _blend(
-    out: k.Ref, width: k.Value, source: k.Ref, stride: k.Operand, around: list[tuple[k.Value, k.Value]]
+    out: k.Ref, width: k.Value, source: k.Ref, stride: k.Operand, taps: list[tuple[k.Value, k.Value]]
 ) -> None:
-    """A subgroup normalises the vectors at some offsets, adds them up by their weights, and normalises the sum."""
+    """A subgroup normalises the vector at each tap, an (offset, weight), and stores their normalised weighted sum."""
     lane, point = k.position()
     lanes = k.target().lanes
 
     def vectors(channel: k.Value) -> list[k.Value]:
-        return [source.load(at + channel * stride, channel < width) for at, _ in around]
+        return [source.load(at + channel * stride, channel < width) for at, _ in taps]
 
-    def measured(read: Callable[[k.Value], list[k.Value]]) -> list[k.Value]:
-        """This lane's greatest magnitude in each vector. It also sets the lane's sums of `squares`."""
-        largest = [k.var(0.0) for _ in around]
+    def measure(read: Callable[[k.Value], list[k.Value]]) -> list[k.Value]:
+        """Set this lane's sums of `squares`, and return its greatest magnitude in each vector."""
+        largest = [k.var(0.0) for _ in taps]
         for total in squares:
             total.set(0.0)
         for first in k.loop(0, width, lanes):
@@ -85,15 +48,17 @@ def _blend(
         return [most.get() for most in largest]
 
     def scaled(channel: k.Value) -> list[k.Value]:
-        return [k.pinned(value * unit) for value, unit in zip(vectors(channel), units, strict=True)]
+        return [k.pinned(value * factor) for value, factor in zip(vectors(channel), factors, strict=True)]
 
     # A user's map may have any magnitude. A vector whose squares could overflow or vanish is measured again, scaled.
-    squares = [k.var(0.0) for _ in around]
-    units = [unit_for(k.subgroup.greatest(most)) for most in measured(vectors)]
-    units = [k.where((unit > 1 / _ORDINARY) & (unit < _ORDINARY), 1.0, unit) for unit in units]
-    with k.if_((k.minimum(*units) < 1.0) | (k.maximum(*units) > 1.0)):
-        measured(scaled)
-    weights = [weight * _inverse_length(total) for (_, weight), total in zip(around, squares, strict=True)]
+    squares = [k.var(0.0) for _ in taps]
+    factors = [unit_for(k.subgroup.greatest(most)) for most in measure(vectors)]
+    factors = [
+        k.where((each > 1 / _SAFE_MAGNITUDE) & (each < _SAFE_MAGNITUDE), 1.0, each) for each in factors
+    ]
+    with k.if_((k.minimum(*factors) < 1.0) | (k.maximum(*factors) > 1.0)):
+        measure(scaled)
+    weights = [weight * _inverse_length(total) for (_, weight), total in zip(taps, squares, strict=True)]
     total = k.var(0.0)
     for first in k.loop(0, width, lanes):
         value = k.add_up(map(k.Value.__mul__, scaled(first + lane), weights))
@@ -107,14 +72,16 @@ def _blend(
 
 
 @k.kernel(subgroup=True)
-def _from_map(out: k.Ref, width: k.Value, points: k.Ref, grid: Grid, placement: Placement) -> None:
+def _descriptors_from_map(
+    out: k.Ref, width: k.Value, points: k.Ref, source: FeatureMap, to_map: ImageToMap
+) -> None:
     x, y = points.load_wide(2 * k.position()[1], 2)
-    x, y = x * placement.x_scale + placement.x_shift, y * placement.y_scale + placement.y_shift
-    _blend(out, width, grid.values, grid.plane, corners(grid, x, y))
+    x, y = x * to_map.x_scale + to_map.x_shift, y * to_map.y_scale + to_map.y_shift
+    _blend(out, width, source.values, source.channel_stride, corners(source, x, y))
 
 
 @k.kernel(subgroup=True)
-def _from_corners(out: k.Ref, width: k.Value, points: k.Ref, vectors: k.Ref) -> None:
+def _descriptors_from_corners(out: k.Ref, width: k.Value, points: k.Ref, vectors: k.Ref) -> None:
     _, point = k.position()
     right, down = (at - k.floor(at) for at in points.load_wide(2 * point, 2))
     weights = [row * column for row in (1.0 - down, down) for column in (1.0 - right, right)]
@@ -122,10 +89,11 @@ def _from_corners(out: k.Ref, width: k.Value, points: k.Ref, vectors: k.Ref) -> 
 
 
 @primitive
-def sample_map(descriptors: Array, points: Array, placement: Placement) -> Array:
+def sample_map(descriptors: Array, points: Array, to_map: ImageToMap) -> Array:
     """Unit descriptors at (n, 2) points from a (C, h, w) map, whose pixels are each normalised first."""
-    out = empty((len(points), len(descriptors)), k.f32, points.device)
-    launch(_from_map, len(points), out, len(descriptors), points, as_grid(descriptors), placement)
+    width = len(descriptors)
+    out = empty((len(points), width), k.f32, points.device)
+    launch(_descriptors_from_map, len(points), out, width, points, as_feature_map(descriptors), to_map)
     return out
 
 
@@ -133,5 +101,5 @@ def sample_map(descriptors: Array, points: Array, placement: Placement) -> Array
 def sample_corners(vectors: Array, points: Array) -> Array:
     """As `sample_map`, given only the four pixels around each point, row by row, as a contiguous (4 n, C)."""
     out = empty((len(points), vectors.shape[1]), k.f32, points.device)
-    launch(_from_corners, len(points), out, vectors.shape[1], points, vectors)
+    launch(_descriptors_from_corners, len(points), out, vectors.shape[1], points, vectors)
     return out

@@ -9,118 +9,134 @@ from tensight.algorithms.compact import compact
 from tensight.algorithms.radix_select import largest
 from tensight.array import Array, empty, launch
 from tensight.graph import primitive
-from tensight.vision.learned.sample import Grid, as_grid, interpolate
+from tensight.models.bilinear import FeatureMap, as_feature_map, interpolate
 from tensight.vision.learned.suppress import suppress
 
 
-class Selection(NamedTuple):
+class KeypointRules(NamedTuple):
     """An extractor's rules for which pixels become keypoints."""
 
     radius: int
+    """Of the non-maximum suppression."""
     threshold: float
     border_before: int
     """Pixels left out at the top and left."""
     border_after: int
+    """Pixels left out at the bottom and right."""
     temperature: float | None = None
-    """Of the soft-argmax that moves a keypoint within `radius`, which the borders must cover. None: no move."""
-    most: int | None = None
-    """The limit when the caller gives none."""
+    """Of the soft-argmax that refines a keypoint within `radius`, which the borders must cover. None: no refinement."""
+    default_limit: int | None = None
+    """The most keypoints, when the caller sets no limit."""
 
 
 class Peaks(NamedTuple):
-    """The first `total[0]` of `pixels` and `scores` are in use, row by row."""
+    """A score map's peaks, row by row. The first `total[0]` are in use, and the rest are padding."""
 
     pixels: Array
+    """Indices into the flattened map."""
     scores: Array
     total: Array
 
 
-class _Sources(NamedTuple):
-    kept: Any
-    scores: Grid
+class _PeakInputs(NamedTuple):
+    suppressed: Any
+    """The score map after non-maximum suppression."""
+    scores: FeatureMap
     mask: Any
+    """None, or the mask and its row stride."""
 
 
-def _position(scores: Grid, pixel: k.Value, selection: Selection) -> tuple[k.Value, k.Value]:
+def _refined_position(scores: FeatureMap, pixel: k.Value, rules: KeypointRules) -> tuple[k.Value, k.Value]:
+    """A peak's (x, y), moved by the soft-argmax of the scores around it if the rules have one."""
     row = pixel // scores.width
     x, y = (pixel - row * scores.width).to(k.f32), row.to(k.f32)
-    if selection.temperature is None:
+    if rules.temperature is None:
         return x, y
-    shifts = range(-selection.radius, selection.radius + 1)
+    shifts = range(-rules.radius, rules.radius + 1)
     patch = {(dx, dy): scores.values[pixel + dy * scores.width + dx] for dy in shifts for dx in shifts}
     peak = reduce(k.maximum, patch.values())
-    weights = {shift: k.exp((score - peak) / selection.temperature) for shift, score in patch.items()}
+    weights = {shift: k.exp((score - peak) / rules.temperature) for shift, score in patch.items()}
     total = k.add_up(weights.values())
     dx, dy = (k.add_up(weight * shift[axis] for shift, weight in weights.items()) for axis in (0, 1))
     return x + dx / total, y + dy / total
 
 
 @dataclass(frozen=True)
-class _Qualifies:
-    selection: Selection
+class _IsKeypoint:
+    """The predicate for `compact`: 1 or 0. Unlike a closure it compares by value, so its kernel is compiled once."""
 
-    def __call__(self, sources: _Sources, pixel: k.Value) -> k.Value:
-        selection, scores = self.selection, sources.scores
+    rules: KeypointRules
+
+    def __call__(self, inputs: _PeakInputs, pixel: k.Value) -> k.Value:
+        rules, scores = self.rules, inputs.scores
         count = k.var(0, k.i32)
-        with k.if_(sources.kept[pixel] > selection.threshold):
+        with k.if_(inputs.suppressed[pixel] > rules.threshold):
             y = pixel // scores.width
             x = pixel - y * scores.width
             before, after = k.minimum(x, y), k.minimum(scores.width - x, scores.height - y) - 1
-            with k.if_((before >= selection.border_before) & (after >= selection.border_after)):
+            with k.if_((before >= rules.border_before) & (after >= rules.border_after)):
                 count.set(1)
-                if sources.mask is not None:
-                    mask, pitch = sources.mask
-                    column, row = (k.rint(at).to(k.i32) for at in _position(scores, pixel, selection))
-                    count.set((mask[row * pitch + column] != 0).to(k.i32))
+                if inputs.mask is not None:
+                    mask, row_stride = inputs.mask
+                    column, row = (k.rint(at).to(k.i32) for at in _refined_position(scores, pixel, rules))
+                    count.set((mask[row * row_stride + column] != 0).to(k.i32))
         return count.get()
 
 
-def _list_peak(sources: _Sources, out: tuple[k.Ref, k.Ref], pixel: k.Value, slot: k.Value) -> None:
-    out[0][slot], out[1][slot] = pixel, sources.kept[pixel]
+def _emit_peak(inputs: _PeakInputs, out: tuple[k.Ref, k.Ref], pixel: k.Value, slot: k.Value) -> None:
+    out[0][slot], out[1][slot] = pixel, inputs.suppressed[pixel]
 
 
 @primitive
-def find_peaks(scores: Array, mask: Array | None, selection: Selection) -> Peaks:
+def find_peaks(scores: Array, mask: Array | None, rules: KeypointRules) -> Peaks:
     """The peaks of a contiguous (H, W) map that pass the threshold, the borders and the mask."""
     size, device = scores.size, scores.device
     peaks = Peaks(empty((size,), k.i32, device), empty((size,), k.f32, device), empty((1,), k.i32, device))
     masking = None if mask is None else (mask, mask.shape[1])
-    sources = _Sources(suppress(scores, selection.radius), as_grid(scores[None]), masking)
-    compact(size, _Qualifies(selection), sources, _list_peak, (peaks.pixels, peaks.scores), peaks.total)
+    inputs = _PeakInputs(suppress(scores, rules.radius), as_feature_map(scores[None]), masking)
+    compact(size, _IsKeypoint(rules), inputs, _emit_peak, (peaks.pixels, peaks.scores), peaks.total)
     return peaks
 
 
 @k.kernel(block=(64, 1))
-def _place(
+def _peaks_to_keypoints(
     out: tuple[k.Ref, k.Ref, k.Ref, k.Ref],
-    scores: Grid,
+    scores: FeatureMap,
     pixels: k.Ref,
-    picks: k.Ref | None,
+    selected: k.Ref | None,
     count: k.Ref,
     *,
-    selection: Selection,
+    rules: KeypointRules,
 ) -> None:
     points, strengths, scales, angles = out
-    item, _ = k.position()
-    x, y = k.var(0.0), k.var(0.0)  # Padding is described too, so it must lie in the image.
-    with k.if_(item < count[0]):
-        found = _position(scores, pixels[item if picks is None else picks[item]], selection)
+    keypoint, _ = k.position()
+    # Padding gets descriptors too, so its position must lie in the image.
+    x, y = k.var(0.0), k.var(0.0)
+    with k.if_(keypoint < count[0]):
+        found = _refined_position(scores, pixels[keypoint if selected is None else selected[keypoint]], rules)
         x.set(found[0])
         y.set(found[1])
-    points.store_wide(2 * item, [x, y])
-    strengths[item], scales[item], angles[item] = interpolate(scores, 0, x.get(), y.get()), 1.0, 0.0
+    points.store_wide(2 * keypoint, [x, y])
+    strengths[keypoint] = interpolate(scores, 0, x.get(), y.get())
+    scales[keypoint], angles[keypoint] = 1.0, 0.0
 
 
 @primitive
-def place(
-    scores: Array, peaks: Peaks, selection: Selection, listed: int, room: int
+def strongest_keypoints(
+    scores: Array, peaks: Peaks, rules: KeypointRules, max_peaks: int, capacity: int
 ) -> tuple[Array, Array, Array, Array]:
-    """Positions, scores, scales and angles of the `room` strongest of at most `listed` peaks, padded to `room`."""
-    device, picks, count = scores.device, None, peaks.total
-    if room < listed:
+    """The positions, scores, scales and angles of the `capacity` strongest peaks, padded to `capacity`.
+
+    `max_peaks` is at least `peaks.total[0]`.
+    """
+    device, selected, count = scores.device, None, peaks.total
+    if capacity < max_peaks:
         count = empty((1,), k.i32, device)
-        picks = largest(peaks.scores[:listed], peaks.total, room, count)
-    strengths, scales, angles = (empty((room,), k.f32, device) for _ in range(3))
-    out = (empty((room, 2), k.f32, device), strengths, scales, angles)
-    launch(_place, room, out, as_grid(scores[None]), peaks.pixels, picks, count, selection=selection)
+        selected = largest(peaks.scores[:max_peaks], peaks.total, capacity, count)
+    strengths, scales, angles = (empty((capacity,), k.f32, device) for _ in range(3))
+    out, source = (
+        (empty((capacity, 2), k.f32, device), strengths, scales, angles),
+        as_feature_map(scores[None]),
+    )
+    launch(_peaks_to_keypoints, capacity, out, source, peaks.pixels, selected, count, rules=rules)
     return out

@@ -1,24 +1,20 @@
-"""ALIKE (Zhao et al. 2022): its weights, and the backbone that gives its four levels."""
+"""ALIKE's network (Zhao et al. 2022), from weights under its authors' names."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from tensight.algorithms.copy import contiguous
 from tensight.array import Array, asarray
+from tensight.models.alike_head import corner_features, score_map
 from tensight.nn import BatchNorm2d, Conv2d, MaxPool2d, ReLU, Sequential
 from tensight.nn.weights import Weights
 from tensight.ops.elementwise.api import maximum
 from tensight.ops.matmul.api import matmul
-from tensight.vision.learned.alike_head import corner_features, score_map
-from tensight.vision.learned.pipeline import LearnedExtractor
-from tensight.vision.learned.sample import sample_corners
-from tensight.vision.learned.select import Selection
-from tensight.vision.planes import as_planes
+from tensight.ops.shape.views import ascontiguousarray
 
-_SELECTION = Selection(radius=2, threshold=0.2, border_before=3, border_after=2, temperature=0.1, most=5000)
-_POOLS = {2: 2, 3: 4, 4: 4}  # before each block
-_COARSEST = 32
+STRIDE = 32
+"""Of the coarsest level. An image's height and width must be multiples of it."""
+_POOL_BEFORE_BLOCK = {2: 2, 3: 4, 4: 4}
 
 
 def _convolutions(weights: Weights, block: str, inputs: int) -> tuple[list[Conv2d | BatchNorm2d | ReLU], int]:
@@ -35,11 +31,12 @@ def _convolutions(weights: Weights, block: str, inputs: int) -> tuple[list[Conv2
     return layers[:-1], inputs
 
 
-class _Block(NamedTuple):
+class _ResidualBlock(NamedTuple):
     pool: Sequential
     branch: Sequential
     shortcut: Sequential
     to_level: Sequential
+    """From the block's output to the features that it gives the head."""
 
     def __call__(self, x: Array) -> Array:
         pooled = self.pool(x)
@@ -47,42 +44,47 @@ class _Block(NamedTuple):
         return out
 
 
-class Alike(LearnedExtractor):
+class Alike:
+    """Four blocks, each at a lower resolution than the last. The head reads one level of features from each."""
+
     def __init__(self, weights: Weights) -> None:
-        super().__init__(_SELECTION)
         if "convhead1.weight" in weights:
             raise ValueError(
                 'extract: "alike" takes the t, s and n models, not ALIKE-l with its two-layer head'
             )
         layers, channels = _convolutions(weights, "block1", 3)
         self._stem = Sequential(*layers, ReLU())
-        finest = weights.tensor("conv1.weight", (None, channels, 1, 1))[:, :, 0, 0]
+        to_finest = weights.tensor("conv1.weight", (None, channels, 1, 1))[:, :, 0, 0]
         self._blocks = []
-        for number, pool in _POOLS.items():
+        for number, pool in _POOL_BEFORE_BLOCK.items():
             block, inputs = f"block{number}", channels
             layers, channels = _convolutions(weights, block, inputs)
             shortcut = Conv2d(
                 weights.tensor(f"{block}.downsample.weight", (channels, inputs, 1, 1)),
                 weights.tensor(f"{block}.downsample.bias", (channels,)),
             )
-            level = Conv2d(weights.tensor(f"conv{number}.weight", (len(finest), channels, 1, 1)))
+            level = Conv2d(weights.tensor(f"conv{number}.weight", (len(to_finest), channels, 1, 1)))
             parts = ([MaxPool2d(pool)], layers, [shortcut], [level, ReLU()])
-            self._blocks.append(_Block(*(Sequential(*part) for part in parts)))
-        head = weights.tensor("convhead2.weight", (None, 4 * len(finest), 1, 1))[:, :, 0, 0]
-        self._finest, self._finest_by_input, self._to_score, self._to_descriptor = (
+            self._blocks.append(_ResidualBlock(*(Sequential(*part) for part in parts)))
+        # The head's last output is the score, and the others are the descriptor.
+        head = weights.tensor("convhead2.weight", (None, 4 * len(to_finest), 1, 1))[:, :, 0, 0]
+        self._to_finest, self._to_finest_transposed, self._to_score, self._to_descriptor = (
             np.ascontiguousarray(matrix)
-            for matrix in (finest, finest.T, head[-1].reshape(4, -1), head[:-1].T)
+            for matrix in (to_finest, to_finest.T, head[-1].reshape(4, -1), head[:-1].T)
         )
 
-    def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
-        stem = x = contiguous(self._stem(as_planes(image, 3, _COARSEST)))
+    def __call__(self, rgb: Array, size: tuple[int, ...]) -> tuple[Array, tuple[Array, ...]]:
+        """The scores of the top left `size` pixels of a (3, H, W) image, and the maps for `corner_descriptors`."""
+        stem = x = ascontiguousarray(self._stem(rgb))
         levels = []
         for block in self._blocks:
             x = block(x)
-            levels.append(contiguous(block.to_level(x)))
-        scores = score_map(stem, levels, asarray(self._finest), asarray(self._to_score), image.shape[:2])
+            levels.append(ascontiguousarray(block.to_level(x)))
+        scores = score_map(stem, levels, asarray(self._to_finest), asarray(self._to_score), size)
         return scores, (stem, *levels)
 
-    def describe(self, maps: tuple[Array, ...], points: Array, size: tuple[int, ...]) -> Array:
-        features = corner_features(maps[0], maps[1:], asarray(self._finest_by_input), points)
-        return sample_corners(contiguous(matmul(features, asarray(self._to_descriptor))), points)
+    def corner_descriptors(self, maps: tuple[Array, ...], points: Array) -> Array:
+        """The unnormalised descriptors of the four pixels around each of (n, 2) points, row by row: (4 n, C)."""
+        features = corner_features(maps[0], maps[1:], asarray(self._to_finest_transposed), points)
+        out: Array = ascontiguousarray(matmul(features, asarray(self._to_descriptor)))
+        return out
