@@ -3,7 +3,7 @@
 from tensight import startup as startup  # first, so that it covers the imports below
 
 # isort: split
-from tensight import collection, nn, vision
+from tensight import collection, nn, old_pickles, vision
 from tensight.array import Array, asarray, on
 from tensight.backends import Device, DeviceError, devices, synchronize
 from tensight.collection import collect
@@ -104,6 +104,8 @@ from tensight.transforms.explain import Explanation, explain
 from tensight.transforms.fuse import fuse
 
 abs = absolute
+
+old_pickles.register_modules()
 
 __version__ = "0.1.0"
 

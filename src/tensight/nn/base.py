@@ -15,6 +15,8 @@ from tensight.array.recording import recording_into
 from tensight.graph.constants import immutable
 from tensight.transforms.compile import compile
 
+_OBSOLETE_ATTRIBUTES = ("_activation", "_ending", "_packed", "_split")  # in pickles from release 0.1.0
+
 
 def as_floats(x: Array) -> Array:
     return x if k.is_float(x.dtype) else asarray(x, "float32")
@@ -45,8 +47,9 @@ class Layer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
-            is_loose = isinstance(value, np.ndarray) and value.flags.writeable
-            setattr(self, name, immutable(value) if is_loose else value)
+            if name not in _OBSOLETE_ATTRIBUTES:
+                is_writable = isinstance(value, np.ndarray) and value.flags.writeable
+                setattr(self, name, immutable(value) if is_writable else value)
 
     def _parameter(self, name: str, given: Any, shape: tuple[int | str, ...]) -> NDArray[Any]:
         """A copy on the host. A word in `shape` stands for any length."""
