@@ -1,48 +1,48 @@
-"""ResNet-18 as a plain function. Run it as `python examples/resnet.py PHOTO`."""
+"""ResNet-18 as plain functions of NumPy weights. Run it as `python examples/resnet.py PHOTO`.
+
+`ts.compile` folds each batch norm into its convolution, and fuses the ReLUs and residuals that follow.
+"""
 
 import argparse
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 import tensight as ts
-from tensight import nn
 
 
-@ts.fuse
-def add_and_relu(a: ts.Array, b: ts.Array) -> ts.Array:
-    return ts.maximum(a + b, 0)
-
-
-def resnet18(source: str = "timm/resnet18.a1_in1k") -> Callable[[Any], Any]:
+def resnet18(source: str = "timm/resnet18.a1_in1k") -> Callable:
     """A function from images of shape (batch, 3, height, width) to logits."""
-    weights = nn.load_weights(source)
+    weights = ts.nn.load_weights(source)
 
-    def normed(conv: str, norm: str, stride: int = 1) -> nn.Sequential:
-        weight = weights[f"{conv}.weight"]
-        statistics = (weights[f"{norm}.{name}"] for name in ("running_mean", "running_var", "weight", "bias"))
-        return nn.Sequential(
-            nn.Conv2d(weight, None, stride, weight.shape[-1] // 2), nn.BatchNorm2d(*statistics)
-        )
+    def relu(x):
+        return ts.maximum(x, 0)
 
-    def block(name: str) -> tuple[nn.Sequential, nn.Sequential]:
-        halves = f"{name}.downsample.0.weight" in weights
-        first = normed(f"{name}.conv1", f"{name}.bn1", 2 if halves else 1)
-        bypass = normed(f"{name}.downsample.0", f"{name}.downsample.1", 2) if halves else nn.Sequential()
-        return nn.Sequential(first, nn.ReLU(), normed(f"{name}.conv2", f"{name}.bn2")), bypass
+    def conv(x, name, stride=1):
+        weight = weights[f"{name}.weight"]
+        return ts.conv2d(x, weight, stride=stride, padding=weight.shape[-1] // 2)
 
-    stem = nn.Sequential(normed("conv1", "bn1", 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
-    blocks = [block(f"layer{stage}.{number}") for stage in (1, 2, 3, 4) for number in (0, 1)]
-    head = nn.Sequential(nn.GlobalAvgPool(), nn.Dense(weights["fc.weight"], weights["fc.bias"]))
+    def batch_norm(x, name):
+        parts = ("running_mean", "running_var", "weight", "bias")
+        mean, variance, gain, bias = (weights[f"{name}.{part}"][:, None, None] for part in parts)
+        return (x - mean) / np.sqrt(variance + 1e-5) * gain + bias
+
+    def block(x, name, stride):
+        y = relu(batch_norm(conv(x, f"{name}.conv1", stride), f"{name}.bn1"))
+        y = batch_norm(conv(y, f"{name}.conv2"), f"{name}.bn2")
+        if stride == 2:
+            x = batch_norm(conv(x, f"{name}.downsample.0", stride), f"{name}.downsample.1")
+        return relu(x + y)
 
     @ts.compile
-    def network(images: ts.Array) -> ts.Array:
-        x = stem(images)
-        for path, bypass in blocks:
-            x = add_and_relu(path(x), bypass(x))
-        return head(x)
+    def network(images):
+        x = relu(batch_norm(conv(images, "conv1", stride=2), "bn1"))
+        x = ts.max_pool2d(x, 3, stride=2, padding=1)
+        for stage in (1, 2, 3, 4):
+            x = block(x, f"layer{stage}.0", stride=1 if stage == 1 else 2)
+            x = block(x, f"layer{stage}.1", stride=1)
+        return x.mean(axis=(2, 3)) @ weights["fc.weight"].T + weights["fc.bias"]
 
     return network
 
