@@ -1,4 +1,8 @@
-"""Locks that a forked child never finds held by a thread that it does not have."""
+"""Fork-safe locks.
+
+A forked child has only the thread that called `fork`, so a lock that another thread held would stay held for ever.
+`fork` therefore acquires these locks first, and releases them in both processes.
+"""
 
 import os
 import threading
@@ -6,23 +10,23 @@ from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
 
-_held: list[Any] = []
+_registered: list[Any] = []
 _taken_for_fork: list[Any] = []
 
 
 def held_across_fork(lock: Any = None) -> AbstractContextManager[object]:
     """A reentrant lock that `fork` waits for, for state that would be unusable if copied half-way through a change.
 
-    It is a new one, unless another library's is given. `fork` takes these in the order that they were made, so a
-    thread that nests two must do the same.
+    Pass `lock` to register another library's lock instead of a new one. `fork` acquires the locks in the order that
+    they were registered, so a thread that nests two must use the same order.
     """
     held: AbstractContextManager[object] = lock or threading.RLock()
-    _held.append(held)
+    _registered.append(held)
     return held
 
 
 def _before_fork() -> None:
-    for lock in _held:  # the list may grow while this waits
+    for lock in _registered:  # the list may grow while this waits
         lock.acquire()
         _taken_for_fork.append(lock)
 
@@ -36,10 +40,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 setup = held_across_fork()
-"""Around what is done once, on first use: importing a module, or finding and starting a device."""
+"""Held during one-time initialisation: importing a module, or finding and starting a device."""
 
 
 def imported(name: str) -> Any:
-    """A module that is loaded on first use. A child forked during an import would wait for its end for ever."""
+    """Import a module under `setup`. A child that was forked during an import would wait for ever for it to finish."""
     with setup:
         return import_module(name)

@@ -1,4 +1,4 @@
-"""Ctrl-C while the `tensight` command is still importing the package.
+"""Makes Ctrl-C exit without a traceback while the `tensight` command is still importing the package.
 
 Python runs the package's `__init__` before any line of the command, so no `try` of the command's can cover those
 imports. `__init__` therefore imports this module first. In any other program it changes nothing.
@@ -17,6 +17,7 @@ INTERRUPTED = 130
 
 
 def _is_command() -> bool:
+    """Whether this process was started as `tensight` or as `python -m tensight`."""
     program = sys.argv[0] if sys.argv else ""
     if program == "-m":  # Python is still looking for the module, whose name comes just before its arguments
         return sys.orig_argv[-len(sys.argv)].removeprefix("-m") == "tensight"
@@ -24,7 +25,7 @@ def _is_command() -> bool:
 
 
 def _exit_at_once(*_: object) -> None:
-    """There is nothing to clean up, and an extension module could turn an exception into an ImportError."""
+    """Exit without raising: there is nothing to clean up, and an extension module could turn that into ImportError."""
     os._exit(INTERRUPTED)
 
 
@@ -42,7 +43,7 @@ def interruptible() -> Iterator[None]:
     usual = sys.unraisablehook
 
     def hook(unraisable: "sys.UnraisableHookArgs") -> None:
-        """Python prints and drops an exception raised in a finalizer, of which every import runs one."""
+        """Send a lost Ctrl-C again. Python drops an exception raised in a finalizer, and every import runs one."""
         if unraisable.exc_type is KeyboardInterrupt:
             _thread.start_new_thread(_interrupt_again, ())  # `threading` takes locks, which may be held
         else:

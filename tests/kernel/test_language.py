@@ -24,7 +24,7 @@ def apply(out, *inputs, function):
 
 
 @pytest.mark.parametrize("width", [1, 15, 16, 17, 300])
-def test_each_item_of_a_grid_runs_once_and_no_other(every_path, width):
+def test_each_thread_of_a_grid_runs_once_and_no_other(every_path, width):
     @k.kernel(block=(32, 4))
     def number(out, pitch):
         x, y = k.position()
@@ -35,7 +35,7 @@ def test_each_item_of_a_grid_runs_once_and_no_other(every_path, width):
     np.testing.assert_array_equal(run(every_path, number, (width, 7), np.zeros_like(expected), 320), expected)
 
 
-def test_items_take_their_own_branches_and_loop_counts(every_path):
+def test_threads_take_their_own_branches_and_loop_counts(every_path):
     @k.kernel()
     def collatz(out):
         x, _ = k.position()
@@ -73,7 +73,7 @@ def test_strided_reversed_wide_and_masked_loads(every_path, dtype):
     np.testing.assert_array_equal(found, np.stack([first, second], 1))
 
 
-def test_local_arrays_are_each_item_s_own(every_path):
+def test_local_arrays_are_private_to_each_thread(every_path):
     @k.kernel()
     def histogram(out):
         x, _ = k.position()
@@ -89,7 +89,7 @@ def test_local_arrays_are_each_item_s_own(every_path):
     assert run(every_path, histogram, 40, np.zeros(40, np.int32)).tolist() == expected
 
 
-def test_atomics_count_every_item(every_path):
+def test_atomics_count_every_thread(every_path):
     @k.kernel()
     def tally(out):
         x, _ = k.position()
@@ -195,7 +195,7 @@ def test_a_divisor_is_exact_up_to_the_last_int32(device):
 
 
 @k.kernel()
-def walked(out, values, *, stride):
+def strided_copy(out, values, *, stride):
     x, _ = k.position()
     with k.if_(x % 5 != 2):
         out.store_wide(x * 3, [values[200 + x * stride]] * 3)
@@ -204,7 +204,7 @@ def walked(out, values, *, stride):
 @pytest.mark.parametrize("stride", [-2, -1, 3])
 def test_masked_lanes_of_a_strided_access_touch_nothing(every_path, stride):
     values, x = np.arange(1, 400, dtype=np.int16), np.arange(45)
-    found = run(every_path, walked, 45, np.zeros((48, 3), np.int16), values, stride=stride)
+    found = run(every_path, strided_copy, 45, np.zeros((48, 3), np.int16), values, stride=stride)
     expected = np.r_[np.where(x % 5 != 2, values[200 + x * stride], 0), 0, 0, 0]
     np.testing.assert_array_equal(found.T, [expected] * 3)
 

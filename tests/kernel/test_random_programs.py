@@ -5,7 +5,7 @@ import pytest
 
 from support.devices import build_device
 from support.offline import CompileForCuda, CompileForProcessor
-from support.programs import Program
+from support.programs import RandomProgram
 from tensight.backends.cpu.compiler import Processor
 from tensight.kernel.codegen import llvm, wgsl
 
@@ -17,14 +17,14 @@ seeds = pytest.mark.parametrize(
 
 @seeds
 def test_a_random_program_gives_numpy_s_results(every_path, seed):
-    for found, expected in zip(*Program(seed, every_path).results(), strict=True):
+    for found, expected in zip(*RandomProgram(seed, every_path).results(), strict=True):
         np.testing.assert_array_equal(found, expected)
 
 
 @seeds
 def test_a_random_program_compiles_as_cuda(seed):
     pytest.importorskip("cupy")
-    Program(seed, device := CompileForCuda(75, tensor_cores=False)).results()
+    RandomProgram(seed, device := CompileForCuda(75, tensor_cores=False)).results()
     assert device.built[-1].name == "program_kernel"
 
 
@@ -38,7 +38,7 @@ def test_a_random_program_compiles_as_cuda(seed):
     ids=lambda processor: processor.name,
 )
 def test_a_random_program_compiles_for_other_processors(processor, seed):
-    Program(seed, device := CompileForProcessor(processor)).results()
+    RandomProgram(seed, device := CompileForProcessor(processor)).results()
     assert device.built[-1].startswith(b"\x7fELF")
 
 
@@ -47,12 +47,12 @@ def _unsigned_shifts(patch):
 
 
 def _unmasked_assignments(patch):
-    assign = llvm._Printer.assign
-    patch.setattr(llvm._Printer, "assign", lambda *args, masked: assign(*args, masked=False))
+    assign = llvm._LlvmPrinter.assign
+    patch.setattr(llvm._LlvmPrinter, "assign", lambda *args, masked: assign(*args, masked=False))
 
 
 def _rounding_down(patch):
-    patch.setitem(wgsl._Printer.spellings, "rint", "floor({0})")
+    patch.setitem(wgsl._WgslPrinter.spellings, "rint", "floor({0})")
 
 
 @pytest.mark.parametrize(
@@ -62,4 +62,4 @@ def _rounding_down(patch):
 def test_a_fault_planted_in_a_printer_is_found(monkeypatch, path, plant):
     device = build_device(path)
     plant(monkeypatch)
-    assert not all(all(map(np.array_equal, *Program(seed, device).results())) for seed in range(20))
+    assert not all(all(map(np.array_equal, *RandomProgram(seed, device).results())) for seed in range(20))

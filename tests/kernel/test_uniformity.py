@@ -24,8 +24,8 @@ def names(text):
 
 def divergent_barriers(source):
     """The lines with a barrier whose control flow depends on the thread, or on memory that threads can write."""
-    head, body = source.split("item: u32) {\n")
-    varying = {"item", *re.findall(r"var<(?:private|workgroup|storage, read_write)> (\w+)", head)}
+    head, body = source.split("local_index: u32) {\n")
+    varying = {"local_index", *re.findall(r"var<(?:private|workgroup|storage, read_write)> (\w+)", head)}
     sources, barriers = {}, []  # what each name is computed from; and each block, which is named by its line
     blocks, loops = ["main"], []
     for number, line in enumerate(map(str.strip, body.splitlines()[:-1])):
@@ -84,14 +84,14 @@ def test_every_kernel_has_uniform_barriers_and_fits_the_guaranteed_workgroup_mem
 @pytest.mark.parametrize(
     "before",
     [
-        "if (item > 3u) { return; }\nif (true) {",
+        "if (local_index > 3u) { return; }\nif (true) {",
         "let a = shared0[0];\nif (a > 0) {",
-        "var a: i32 = 0;\nif (item > 3u) {\n} else {\na = 1;\n}\nif (a > 0) {",
-        "var a: u32 = 0u;\nloop {\nif (a > 9u) { break; }\na = a + item;",
+        "var a: i32 = 0;\nif (local_index > 3u) {\n} else {\na = 1;\n}\nif (a > 0) {",
+        "var a: u32 = 0u;\nloop {\nif (a > 9u) { break; }\na = a + local_index;",
     ],
 )
 def test_the_check_finds_divergent_barriers(before):
-    source = f"var<workgroup> shared0: array<i32, 4>;\nitem: u32) {{\n{before}\nworkgroupBarrier();\n}}\n}}\n"
+    source = f"var<workgroup> shared0: array<i32, 4>;\nlocal_index: u32) {{\n{before}\nworkgroupBarrier();\n}}\n}}\n"
     assert divergent_barriers(source) == ["workgroupBarrier();"]
 
 

@@ -24,7 +24,7 @@ _LOCAL_SIZE = 8
 _MOST_ITERATIONS = 3
 
 
-class _Numbers:
+class _NumpyMaths:
     """NumPy's counterparts of the language's functions."""
 
     minimum, maximum, where, floor, rint, sqrt = np.minimum, np.maximum, np.where, np.floor, np.rint, np.sqrt
@@ -87,9 +87,9 @@ class _Tracer:
 
 
 class _Evaluator:
-    """A value is an array of the grid's shape, so a subgroup is a row."""
+    """Runs a program in NumPy. A value is an array of the grid's shape, so a subgroup is a row."""
 
-    maths = _Numbers
+    maths = _NumpyMaths
 
     def __init__(self, arrays, scalars, program):
         self.y, self.x = np.indices(program.grid[::-1], I32)
@@ -111,7 +111,7 @@ class _Evaluator:
     def assign(self, name, value):
         self.values[name] = np.where(self.active, value, self.values[name])
 
-    def _places(self, array, index, wanted):
+    def _indices(self, array, index, wanted):
         if array == _LOCAL:
             index = index + _LOCAL_SIZE * np.arange(index.size).reshape(index.shape)
         assert (index[wanted] >= 0).all()
@@ -121,12 +121,12 @@ class _Evaluator:
         wanted, source = self.active if mask is None else self.active & mask, self.arrays[array]
         parts = [self.constant(0, k.register_type(source.dtype)) for _ in range(width)]
         for number, part in enumerate(parts):
-            part[wanted] = source[self._places(array, index, wanted) + number]
+            part[wanted] = source[self._indices(array, index, wanted) + number]
         return parts
 
     def store(self, array, index, values, aligned=False):
         for number, value in enumerate(values):
-            self.arrays[array][self._places(array, index, self.active) + number] = value[self.active]
+            self.arrays[array][self._indices(array, index, self.active) + number] = value[self.active]
 
     def atomic(self, operation, index, value):
         function = np.add if operation == "add" else np.maximum
@@ -177,7 +177,7 @@ def _sixteenths(m, value):
 
 
 def _converted(m, value, source, dtype):
-    """To a value that `dtype` can hold."""
+    """Convert to `dtype`, after bringing the value into the range that the programs keep to."""
     if source.kind == "f" and dtype == U32:
         value = abs(value)
     elif source.kind in "iu" and dtype.kind == "f":
@@ -237,8 +237,8 @@ class _Scope(NamedTuple):
     """Whether an expression must be the same in all threads of a row."""
 
 
-class Program:
-    """The same seed gives the same program, for one number of lanes and one set of types."""
+class RandomProgram:
+    """A random kernel with its data. A seed gives the same one on all devices with the same lanes and types."""
 
     def __init__(self, seed, device):
         self._random, self._data = random.Random(seed), np.random.default_rng(seed)
@@ -328,7 +328,7 @@ class Program:
         )
 
     def _position(self, scope):
-        """A step for each x, which decides how the CPU loads."""
+        """An index that is linear in x. Its stride decides which kind of load the CPU uses."""
         step = 0 if scope.uniform else self._pick([0, 1, 1, 1, -1, 2, -2, 3, 4, -4, 8, 16, 17])
         start, pitch = self._random.randrange(600, 700), self._pick([0, 5, 64])
         if step < 0 and self._chance(0.5):
@@ -487,7 +487,7 @@ class Program:
             statement(machine)
 
     def results(self):
-        """What the device and NumPy make of the outputs."""
+        """Run the program. Returns the device's output arrays, and NumPy's."""
         sizes = [2 * _INPUT_SIZE] * len(_INPUTS) + [self._used[array] + 16 for array in _OUTPUTS] + [8]
         expected = [self._draw(dtype, size) for dtype, size in zip(self._stored, sizes, strict=True)]
         expected[_COUNTERS][:] = 0

@@ -1,4 +1,14 @@
-"""The kernel language: Python functions traced into an IR and printed as CUDA C, WGSL or LLVM IR."""
+"""The kernel language: Python functions traced into an IR and printed as CUDA C, WGSL or LLVM IR.
+
+A kernel describes the work of one thread of a two-dimensional grid, as in CUDA. The names are WebGPU's:
+
+| Here | CUDA | WebGPU | CPU |
+|---|---|---|---|
+| thread | thread | invocation | one lane of a SIMD vector |
+| subgroup | warp | a workgroup of 32 | one vector |
+| workgroup | block | workgroup | one vector |
+| shared memory | shared memory | workgroup memory | the stack |
+"""
 
 from tensight.kernel import subgroup, workgroup
 from tensight.kernel.control import else_, every, if_, loop, position, target, var, while_

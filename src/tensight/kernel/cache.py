@@ -1,4 +1,4 @@
-"""A disk cache of compiled kernels. It is only ever a shortcut: if it cannot be used, kernels are compiled."""
+"""A disk cache of compiled kernels. If it is damaged or cannot be read or written, kernels are compiled again."""
 
 import hashlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 SIZE_LIMIT = 256 << 20
-_DIGEST_SIZE = 32
+_DIGEST_SIZE = 32  # an entry starts with the SHA-256 of its content, which reveals damage
 
 
 def folder() -> Path:
@@ -17,7 +17,7 @@ def folder() -> Path:
 
 
 def cached(key: Iterable[str], build: Callable[[], bytes]) -> bytes:
-    """What `build` returns. `key` must hold everything that it depends on."""
+    """The result of `build()`, from the cache if it is there. `key` must hold everything that the result depends on."""
     path = folder() / (hashlib.sha256("\0".join(key).encode()).hexdigest() + ".kernel")
     with suppress(OSError):
         entry = path.read_bytes()
@@ -35,7 +35,8 @@ def cached(key: Iterable[str], build: Callable[[], bytes]) -> bytes:
 
 def _write(path: Path, entry: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Other processes see the whole entry or none. A draft left by a crash is evicted like any entry.
+    # The rename is atomic, so other processes see the whole entry or none. A draft left by a crash is evicted like
+    # any entry.
     draft = path.with_name(f"draft-{os.urandom(8).hex()}.kernel")
     try:
         draft.write_bytes(entry)

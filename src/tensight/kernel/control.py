@@ -13,17 +13,19 @@ def target() -> Target:
 
 
 def position() -> tuple[Value, Value]:
-    """This item's (x, y) in the grid. Neighbours in x should touch neighbouring memory."""
+    """This thread's (x, y) in the grid. Neighbours in x should touch neighbouring memory."""
     dtype = tracing.get().index_type
     return emit("x", dtype), emit("y", dtype)
 
 
 def var(initial: Operand, dtype: DType | None = None) -> Var:
+    """A mutable variable, which is how a value gets out of a branch or from one iteration to the next."""
     dtype = type_of(initial) if dtype is None else dtype
     return Var(emit("var", dtype, convert(initial, dtype)).op)
 
 
 def if_(condition: Value) -> AbstractContextManager[None]:
+    """A branch that is taken on the device: `with if_(x < n):`."""
     trace = tracing.get()
     branch = trace.append(Op("if", bool_, (convert(condition, bool_),), blocks=([], [])))
     return trace.inside(branch.blocks[0])
@@ -39,6 +41,7 @@ def else_() -> AbstractContextManager[None]:
 
 @contextmanager
 def while_(condition: Callable[[], Value]) -> Iterator[None]:
+    """A loop that runs on the device: `with while_(lambda: left > 0):`."""
     trace = tracing.get()
     head, body = trace.append(Op("loop", bool_, blocks=([], []))).blocks
     with trace.inside(head):
@@ -56,9 +59,9 @@ def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
 
 
 def every(condition: Value) -> Value:
-    """`condition`, or false where items that run in step disagree about it.
+    """On the CPU, whether `condition` holds in all active lanes of the vector. On a GPU, `condition` itself.
 
-    It picks between a fast branch and a general one that compute the same thing. The CPU then takes one of
-    the two for a whole vector, which is how borders are peeled off.
+    Use it to choose between a fast branch and a general one that compute the same thing, such as an image's interior
+    and its border. The CPU then runs just one of the two for a whole vector, with no extra mask.
     """
     return condition if target().is_gpu else emit("every", bool_, condition.op)

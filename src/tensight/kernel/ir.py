@@ -24,7 +24,8 @@ COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 
 @cache
 def bfloat16() -> DType:
-    dtype: DType = np.dtype(locks.imported("ml_dtypes").bfloat16)  # it takes longer to load than all the rest
+    """The dtype. It is a function because `ml_dtypes` takes longer to import than all the rest of the package."""
+    dtype: DType = np.dtype(locks.imported("ml_dtypes").bfloat16)
     return dtype
 
 
@@ -33,23 +34,23 @@ def is_bfloat16(dtype: DType) -> bool:
 
 
 def is_float(dtype: DType) -> bool:
-    """NumPy gives bfloat16 the kind "V"."""
+    """Whether it is a float type, including bfloat16, to which NumPy gives the kind "V"."""
     return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def register_type(stored: DType) -> DType:
-    """The type that an element has once loaded: the narrow types exist only in memory."""
+    """The type that an element has once loaded: the narrow types, those under 32 bits, exist only in memory."""
     if stored.itemsize >= 4 or stored == bool_:
         return stored
     return f32 if is_float(stored) else i32
 
 
 class Word(int):
-    """An argument that is 32 bits as they are, not a size or an index."""
+    """A kernel argument that is 32 raw bits. Unlike a plain `int`, it is never widened to the index type."""
 
 
 WARP = 32
-"""The threads of a subgroup on a GPU."""
+"""The number of threads in a subgroup on a GPU."""
 
 
 class Target(NamedTuple):
@@ -57,13 +58,13 @@ class Target(NamedTuple):
 
     kind: Literal["cpu", "cuda", "webgpu"]
     lanes: int
-    """Items that run in step: a vector on the CPU, a subgroup on a GPU."""
+    """The number of threads in a subgroup, which on the CPU is the number of 32-bit lanes in a vector."""
     pair_dot: bool = False
-    """Whether one instruction multiplies and adds pairs of 16-bit integers."""
+    """Whether one instruction multiplies and adds pairs of 16-bit integers: x86's `pmaddwd`."""
     quad_dot: bool = False
-    """Whether one does so for four pairs of bytes."""
+    """Whether one does so for four pairs of bytes: VNNI's `vpdpbusd`."""
     bfloat_dot: bool = False
-    """Whether one does so for pairs of bfloat16, with vectors of 16 lanes."""
+    """Whether one does so for pairs of bfloat16, with vectors of 16 lanes: AVX-512's `vdpbf16ps`."""
     slow_gather: bool = False
     """Whether a gather that misses the cache takes several times as long as a load for each lane, as on AMD's Zen."""
 
@@ -73,18 +74,19 @@ class Target(NamedTuple):
 
     @property
     def is_avx512(self) -> bool:
-        """It masks accesses of any element at full speed, and scales by powers of two."""
+        """AVX-512 has full-speed masked accesses for elements of any size, and an `ldexp` instruction."""
         return self.kind == "cpu" and self.lanes >= 16
 
 
 @dataclass(eq=False, slots=True)
 class Memory:
-    """An array that a kernel indexes: an argument, an item's own, or its workgroup's."""
+    """An array that a kernel indexes: an argument, a thread's local array, or a workgroup's shared one."""
 
     name: str
     dtype: DType
     space: Literal["argument", "local", "shared"]
     size: int = 0
+    """In elements. An argument's size is not known, and stays 0."""
     used: bool = False
     written: bool = False
     atomic: bool = False
@@ -92,7 +94,7 @@ class Memory:
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """One statement. Those with a `dtype` give a value, which is assigned once.
+    """One statement, in SSA form: if it gives a value, the `Op` also stands for that value, of type `dtype`.
 
     | kind | args | attr |
     |---|---|---|
@@ -106,7 +108,7 @@ class Op:
     | part | (load) | which of its elements |
     | atomic_add, atomic_max | (index, value) | `Access` |
     | shuffle_xor, shuffle_up | (value) | the lane distance |
-    | store_packed | (index, value, mask) | `Access` |
+    | compress_store | (index, value, mask) | `Access` |
     | library1, library2 | the operands | the name of CUDA's function |
     | barrier, ballot, first_lane, every, and arithmetic | the operands | |
     """
@@ -117,18 +119,19 @@ class Op:
     attr: Any = None
     blocks: tuple[list["Op"], ...] = ()
     number: int = 0
+    """Its position in the trace, from which the printers name its value."""
 
 
 class Access(NamedTuple):
-    """`width` neighbouring elements of a memory; `aligned` promises an address that divides by their size."""
+    """A load or store of `width` consecutive elements. `aligned` promises that the address divides by their size."""
 
     memory: Memory
     width: int = 1
     aligned: bool = False
     packed: bool = False
-    """Whether `width` counts 32-bit words of narrow elements, which come and go as int32."""
+    """Whether `width` counts 32-bit words of narrow elements, which are loaded and stored as int32."""
     streamed: bool = False
-    """Whether the CPU may store past its caches."""
+    """Whether the CPU may use a non-temporal store, which bypasses its caches."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,12 +141,14 @@ class Function:
     name: str
     parameters: tuple[Memory | Op, ...]
     scratch: tuple[Memory, ...]
+    """Its local and shared arrays."""
     body: list[Op]
     index_type: DType
     target: Target
     block: tuple[int, int]
     """The shape of a GPU workgroup."""
     subgroup: bool
+    """Whether each row of the grid is one subgroup."""
     padded: bool
     """Whether the grid's width may be rounded up to whole vectors or workgroups."""
 

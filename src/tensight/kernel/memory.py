@@ -1,4 +1,4 @@
-"""Arrays as a kernel sees them."""
+"""Loads, stores and atomics, local and shared arrays, and the workgroup barrier."""
 
 import copy
 from collections.abc import Sequence
@@ -12,22 +12,23 @@ from tensight.kernel.values import Operand, Value, convert, emit, tracing
 
 
 class Ref:
-    """Memory indexed in elements from an array's first. Narrow types load as int32 or float32."""
+    """A typed pointer, indexed in elements from an array's first. Types under 32 bits load as int32 or float32."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory, self.dtype = memory, memory.dtype
         self._start: Operand | None = None
-        # No printer needs to know bfloat16, and LLVM moves float16 one element at a time.
+        # These are stored as uint16 and converted here. Then no printer needs to know bfloat16, and the CPU avoids
+        # LLVM's float16, which it moves one element at a time.
         if is_bfloat16(memory.dtype) or (memory.dtype == f16 and not tracing.get().target.is_gpu):
             memory.dtype = np.dtype(np.uint16)
 
     @property
     def _is_interleaved(self) -> bool:
-        """The lanes' own arrays are, on the CPU, so that an index that they share is one vector access."""
+        """On the CPU the lanes' local arrays are interleaved, so the same index in all lanes is one vector access."""
         return self.memory.space == "local" and not tracing.get().target.is_gpu
 
     @property
-    def _is_in_bits(self) -> bool:
+    def _is_stored_as_bits(self) -> bool:
         return self.dtype != self.memory.dtype
 
     def shifted(self, start: Operand) -> "Ref":
@@ -46,7 +47,7 @@ class Ref:
         return convert(index, trace.index_type)
 
     def _access(self, width: int, aligned: bool) -> Access:
-        """A GPU moves narrow elements as whole words where it can."""
+        """How to move `width` elements. A GPU moves aligned narrow ones as whole 32-bit words where it can."""
         size = width * self.dtype.itemsize
         in_words = self.dtype.itemsize < 4 and size % 4 == 0 and self.memory.space == "argument"
         if aligned and in_words and tracing.get().target.is_gpu:
@@ -60,14 +61,14 @@ class Ref:
         parts = [emit("part", dtype, load.op, attr=part) for part in range(access.width)]
         if access.packed:
             return narrow.unpack(parts, self.dtype)
-        return [narrow.from_bits(part, self.dtype) for part in parts] if self._is_in_bits else parts
+        return [narrow.from_bits(part, self.dtype) for part in parts] if self._is_stored_as_bits else parts
 
     def _write(self, kind: str, access: Access, index: Operand, given: Sequence[Operand]) -> None:
         self.memory.written = True
         values = [Value(convert(value, register_type(self.dtype))) for value in given]
         if access.packed:
             values = narrow.pack(values, self.dtype)
-        elif self._is_in_bits:
+        elif self._is_stored_as_bits:
             values = [narrow.to_bits(value, self.dtype) for value in values]
         emit(kind, values[0].dtype, self._index(index), *(value.op for value in values), attr=access)
 
@@ -97,21 +98,24 @@ class Ref:
             self._write("store", self._access(len(values), aligned), index, values)
 
     def stream(self, index: Operand, value: Operand) -> None:
-        """Store a part of more than the CPU's caches can hold. It then need not fetch the lines that it overwrites."""
+        """A non-temporal store, for outputs larger than the CPU's caches: it does not fetch the lines it overwrites."""
         self._write("store", Access(self.memory, streamed=True), index, [value])
 
-    def store_packed(self, index: Operand, value: Value, mask: Value) -> None:
-        """The CPU's form of `subgroup.pack`."""
+    def compress_store(self, index: Operand, value: Value, mask: Value) -> None:
+        """On the CPU, store the lanes where `mask` is true consecutively from `index`. Kernels call `subgroup.pack`."""
         self.memory.written = True
-        emit("store_packed", value.dtype, self._index(index), value.op, mask.op, attr=Access(self.memory))
+        emit("compress_store", value.dtype, self._index(index), value.op, mask.op, attr=Access(self.memory))
 
     def prefetch(self, index: Operand) -> None:
-        """Tell a CPU that walks too many rows at once to guess what comes next. `index` may be out of bounds."""
+        """A software prefetch, for loops that read more rows at once than the CPU's own prefetcher follows.
+
+        `index` may be out of bounds. On a GPU this does nothing.
+        """
         if not tracing.get().target.is_gpu:
             emit("prefetch", bool_, self._index(index), attr=Access(self.memory))
 
     def atomic(self, operation: Literal["add", "max"], index: Operand, value: Operand) -> None:
-        """Update an int32 element that other items update too. Integer results do not depend on order."""
+        """Update an int32 element that other threads update too. Integer results do not depend on order."""
         if self.dtype != i32 or self.memory.space != "argument":
             raise TypeError(f"atomics need an int32 argument, not {self.memory.space} {self.dtype}")
         self.memory.atomic = True
@@ -125,13 +129,13 @@ def _scratch(space: Literal["local", "shared"], size: int, dtype: DType) -> Ref:
 
 
 def local(size: int, dtype: DType) -> Ref:
-    """An uninitialised array of the item's own."""
+    """An uninitialised array that is private to each thread."""
     target = tracing.get().target
     return _scratch("local", size if target.is_gpu else size * target.lanes, dtype)
 
 
 def shared(size: int, dtype: DType, *, reused_as: str | None = None) -> Ref:
-    """An uninitialised array of the workgroup's, or on the CPU of the vector's.
+    """An uninitialised array in shared memory: one for each workgroup, or on the CPU for each vector.
 
     Calls with the same `reused_as` and dtype get the same memory, as large as the largest asks for.
     """

@@ -1,4 +1,4 @@
-"""Operations across a subgroup: the `target().lanes` items of a subgroup kernel that share a y.
+"""Operations across a subgroup: the `target().lanes` threads of a subgroup kernel that share a y.
 
 A subgroup is a vector on the CPU, a warp on CUDA and a workgroup on WebGPU, so one schedule serves all three.
 Every lane of the subgroup must reach these calls together.
@@ -15,18 +15,19 @@ from tensight.kernel.values import Value, emit
 
 
 def _publish(*values: Value) -> Ref:
-    """Show each lane's values to the others, side by side. WebGPU's subgroups vary in size, so this goes through
-    workgroup memory.
+    """A shared buffer that holds every lane's values, those of lane n from index `n * len(values)`.
+
+    It replaces shuffles on WebGPU, whose hardware subgroups vary in size.
     """
-    board = shared(target().lanes * len(values), values[0].dtype, reused_as=f"subgroup{len(values)}")
+    buffer = shared(target().lanes * len(values), values[0].dtype, reused_as=f"subgroup{len(values)}")
     barrier()
-    board.store_wide(position()[0] * len(values), values)
+    buffer.store_wide(position()[0] * len(values), values)
     barrier()
-    return board
+    return buffer
 
 
 def from_lane(value: Value, lane: Value) -> Value:
-    """The value of the lane that each names. On a CPU they must all name the same, as an int32."""
+    """The value in lane `lane`, as CUDA's `__shfl_sync`. On the CPU, `lane` must be the same int32 in all lanes."""
     if not target().is_gpu:
         return emit("first_lane", value.dtype, value.op, lane.op)
     if target().kind == "webgpu":
@@ -49,32 +50,35 @@ def shuffle_xor(value: Value, distance: int) -> Value:
 
 
 def _distances() -> list[int]:
+    """The shuffle distances of a butterfly across the subgroup: 1, 2, 4 and so on."""
     return [1 << level for level in range(target().lanes.bit_length() - 1)]
 
 
 def reduce(merge: Callable[[Value, Value], Value], value: Value) -> Value:
     """Merge the lanes' values by a fixed tree, and give every lane the result."""
     if target().kind == "webgpu":
-        board = _publish(value)
-        return tree_reduce(merge, [board[lane] for lane in range(target().lanes)])
+        buffer = _publish(value)
+        return tree_reduce(merge, [buffer[lane] for lane in range(target().lanes)])
     for distance in reversed(_distances()):
         value = merge(value, shuffle_xor(value, distance))
     return value if target().is_gpu else emit("first_lane", value.dtype, value.op)
 
 
 def total(value: Value) -> Value:
+    """The sum over the subgroup, in every lane."""
     return reduce(Value.__add__, value)
 
 
 def totals(values: Sequence[Value]) -> Value:
-    """Several totals for little more than the price of one: lane n gets that of `values[n % len(values)]`.
+    """Several sums over the subgroup at once: lane n gets that of `values[n % len(values)]`.
 
-    Their number is a power of two, and no more than the lanes'.
+    It costs little more than one sum, because each level of the butterfly halves the number of values that a lane
+    holds. `len(values)` must be a power of two, and at most the number of lanes.
     """
     lane, count = position()[0], len(values)
     if target().kind == "webgpu":
-        board, own = _publish(*values), lane & count - 1
-        return tree_reduce(Value.__add__, [board[own + other * count] for other in range(target().lanes)])
+        buffer, own = _publish(*values), lane & count - 1
+        return tree_reduce(Value.__add__, [buffer[own + other * count] for other in range(target().lanes)])
     for distance in _distances():
         odd = lane & distance != 0
         values = [
@@ -85,15 +89,17 @@ def totals(values: Sequence[Value]) -> Value:
 
 
 def least(value: Value) -> Value:
+    """The minimum over the subgroup, in every lane."""
     return reduce(minimum, value)
 
 
 def greatest(value: Value) -> Value:
+    """The maximum over the subgroup, in every lane."""
     return reduce(maximum, value)
 
 
 def from_below(value: Value, distance: int = 1) -> Value:
-    """The value of the lane `distance` below. The lowest lanes keep their own."""
+    """The value of the lane `distance` below, as CUDA's `__shfl_up_sync`. The lowest lanes keep their own."""
     if target().kind == "webgpu":
         lane = position()[0]
         return _publish(value)[where(lane >= distance, lane - distance, lane)]
@@ -101,7 +107,7 @@ def from_below(value: Value, distance: int = 1) -> Value:
 
 
 def running_total(value: Value) -> Value:
-    """The sum over this lane and those below it."""
+    """An inclusive scan: the sum over this lane and those below it."""
     lane = position()[0]
     for distance in _distances():
         value = value + where(lane >= distance, from_below(value, distance), 0)
@@ -109,15 +115,15 @@ def running_total(value: Value) -> Value:
 
 
 def transposed(values: Sequence[Value]) -> list[Value]:
-    """A square of as many values as lanes, turned over: lane n gets value n of each lane."""
-    lane, turned = position()[0], list(values)
+    """Transpose a square tile in registers, of as many values as lanes: lane n gets value n of each lane."""
+    lane, result = position()[0], list(values)
     for distance in _distances():
         upper = lane & distance != 0
-        for low in (low for low in range(len(turned)) if not low & distance):
-            first, second = turned[low], turned[low + distance]
-            turned[low] = where(upper, shuffle_xor(second, distance), first)
-            turned[low + distance] = where(upper, second, shuffle_xor(first, distance))
-    return turned
+        for low in (low for low in range(len(result)) if not low & distance):
+            first, second = result[low], result[low + distance]
+            result[low] = where(upper, shuffle_xor(second, distance), first)
+            result[low + distance] = where(upper, second, shuffle_xor(first, distance))
+    return result
 
 
 def ballot(flag: Value) -> Value:
@@ -128,13 +134,16 @@ def ballot(flag: Value) -> Value:
 
 
 def pack(out: Ref, start: Value, value: Value, flag: Value) -> Value:
-    """Store the integers of the flagged lanes side by side from `start`, which all share. Returns their count."""
+    """Stream compaction: store the flagged lanes' integers consecutively from `out[start]`, and return their count.
+
+    `start` must be the same in all lanes.
+    """
     flags = ballot(flag)
     if target().is_gpu:
         with if_(flag):
             out[start + popcount(flags & ~(constant(-1, i32) << position()[0]))] = value
     else:
-        out.store_packed(start, value, flag)
+        out.compress_store(start, value, flag)
     return popcount(flags)
 
 

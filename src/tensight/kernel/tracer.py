@@ -10,23 +10,26 @@ import numpy as np
 from tensight.kernel.codegen.uniformity import has_barrier
 from tensight.kernel.ir import DType, Function, Memory, Op, Target, Word, f32, i32
 from tensight.kernel.memory import Ref
-from tensight.kernel.values import Trace, Value, tracing
+from tensight.kernel.values import KernelTrace, Value, tracing
 
 SUBGROUPS_PER_WORKGROUP = 4
+"""On a GPU, for a subgroup kernel that uses no shared memory."""
 
 
 class Variant(NamedTuple):
-    """Everything that one compiled form of a kernel depends on."""
+    """Everything that one compiled specialisation of a kernel depends on."""
 
     arguments: tuple[Any, ...]
-    """For each argument an array's dtype, `int`, `float`, `Word`, None, or a tuple's (type, items)."""
+    """Each argument's type: an array's dtype, `int`, `float`, `Word`, None, or a tuple's (class, element types)."""
     constants: tuple[tuple[str, Hashable], ...]
+    """The keyword arguments, as (name, value)."""
     index_type: DType
+    """The type of grid positions and of `int` arguments: int32, or int64 for a launch that needs it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """A Python function that runs once for each item of a grid.
+    """A Python function that runs once for each thread of a grid. The decorator `kernel` describes the fields.
 
     Positional arguments arrive at run time, arrays as `Ref` and numbers as `Value`, alone or in tuples and
     named tuples. Keyword arguments are compiled in.
@@ -43,6 +46,7 @@ class Kernel:
         return self.function.__name__.strip("_")
 
     def lanes(self, target: Target) -> int:
+        """The size of this kernel's subgroups."""
         return int(target.lanes * self.vectors) if target.is_avx512 else target.lanes
 
     @cache  # noqa: B019 (compiled code is found by a kernel's identity, and kernels live as long as their modules)
@@ -54,24 +58,24 @@ class Kernel:
         target = target._replace(lanes=self.lanes(target))
         parameters: list[Memory | Op] = []
 
-        def symbol(form: Any) -> Any:
+        def symbol(argument_type: Any) -> Any:
+            """What the function is given for an argument of this type. It adds the kernel's parameters in order."""
             name = f"arg{len(parameters)}"
-            if form is None:
+            if argument_type is None:
                 return None
-            if isinstance(form, tuple):
-                kind, items = form
-                symbols = [symbol(item) for item in items]
+            if isinstance(argument_type, tuple):
+                kind, elements = argument_type
+                symbols = [symbol(element) for element in elements]
                 return tuple(symbols) if kind is tuple else kind(*symbols)
-            if isinstance(form, np.dtype):
-                parameters.append(memory := Memory(name, form, "argument"))
+            if isinstance(argument_type, np.dtype):
+                parameters.append(memory := Memory(name, argument_type, "argument"))
                 return Ref(memory)
-            parameters.append(
-                scalar := Op("scalar", {float: f32, Word: i32}.get(form, variant.index_type), attr=name)
-            )
+            dtype = {float: f32, Word: i32}.get(argument_type, variant.index_type)
+            parameters.append(scalar := Op("scalar", dtype, attr=name))
             return Value(scalar)
 
         threads = self.block[0] if target.is_gpu and not self.subgroup else target.lanes
-        trace = Trace(target, variant.index_type, threads)
+        trace = KernelTrace(target, variant.index_type, threads)
         token = tracing.set(trace)
         try:
             self.function(*map(symbol, variant.arguments), **dict(variant.constants))
@@ -79,6 +83,7 @@ class Kernel:
             tracing.reset(token)
         block = self.block
         if self.subgroup:
+            # Shared memory and barriers span a workgroup, so a subgroup that uses them is alone in its own.
             alone = any(memory.space == "shared" for memory in trace.scratch)
             alone = alone or (target.kind == "webgpu" and has_barrier(trace.body))
             block = (target.lanes, 1 if alone else SUBGROUPS_PER_WORKGROUP)
@@ -103,9 +108,9 @@ def kernel(
     Args:
         block: The shape of a GPU workgroup.
         subgroup: Launch it with a number of subgroups. x is then the lane and y the subgroup.
-        padded: The kernel tolerates items past the grid's width, up to a whole workgroup or vector. The CPU
+        padded: The kernel tolerates threads past the grid's width, up to a whole workgroup or vector. The CPU
             then needs no second, masked copy of it.
-        vectors: How many of its vectors AVX-512 runs in step, as one. That fills registers with narrow elements,
-            and overlaps long chains of arithmetic. Half of one holds as many 64-bit elements as a register.
+        vectors: On AVX-512, a factor on the number of lanes. More than 1 fills registers with narrow elements, and
+            overlaps long chains of dependent arithmetic. With 0.5, a vector of 64-bit elements is one register.
     """
     return lambda function: Kernel(function, block, subgroup, padded, vectors)

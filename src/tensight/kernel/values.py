@@ -12,7 +12,7 @@ Operand: TypeAlias = "Value | int | float"
 _LOGICAL = frozenset({"and", "or", "not", "eq", "ne"})
 
 
-class Trace:
+class KernelTrace:
     """The statements of the kernel being traced."""
 
     def __init__(self, target: Target, index_type: DType, workgroup_size: int) -> None:
@@ -22,18 +22,20 @@ class Trace:
         self.body: list[Op] = []
         self.open_blocks = [self.body]
         self.scratch: list[Memory] = []
-        self._homes: list[list[Op]] = []
+        self._defining_blocks: list[list[Op]] = []
+        """For each statement, by its `number`, the block that holds it."""
 
     def append(self, op: Op) -> Op:
+        """Add a statement to the innermost open block, after checking that its operands are in scope."""
         for arg in op.args:
             if arg.kind not in ("const", "scalar"):
-                home = self._homes[arg.number]
-                if not any(home is block for block in self.open_blocks):
+                defined_in = self._defining_blocks[arg.number]
+                if not any(defined_in is block for block in self.open_blocks):
                     raise TypeError(
                         "a value made inside a branch or loop is used outside it; keep it in a var"
                     )
-        op.number = len(self._homes)
-        self._homes.append(self.open_blocks[-1])
+        op.number = len(self._defining_blocks)
+        self._defining_blocks.append(self.open_blocks[-1])
         self.open_blocks[-1].append(op)
         return op
 
@@ -46,10 +48,11 @@ class Trace:
             self.open_blocks.pop()
 
 
-tracing: ContextVar[Trace] = ContextVar("tracing")
+tracing: ContextVar[KernelTrace] = ContextVar("tracing")
 
 
 def emit(kind: str, dtype: DType, *args: Op, attr: Any = None) -> "Value":
+    """Append a statement to the kernel being traced, and return its value."""
     return Value(tracing.get().append(Op(kind, dtype, args, attr)))
 
 
@@ -80,6 +83,7 @@ def convert(operand: Operand, dtype: DType) -> Op:
 
 
 def combine(kind: str, *operands: Operand) -> "Value":
+    """Emit an arithmetic or logical operation, after promoting its operands to one type."""
     dtype = type_of(*operands)
     if dtype == bool_ and kind not in _LOGICAL:
         dtype = i32  # as in C. WGSL has no arithmetic on bools, and LLVM's would keep one bit
@@ -97,7 +101,7 @@ class Value:
     """A number that is known when the kernel runs. `//` and `%` take integers and round toward zero, as in C."""
 
     __slots__ = ("_op",)
-    __array_ufunc__ = None  # so that `numpy.float64(2) * value` comes to us
+    __array_ufunc__ = None  # so that NumPy leaves `numpy.float64(2) * value` to `__rmul__`
 
     def __init__(self, op: Op) -> None:
         self._op = op

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from tensight.kernel.ir import Access, DType, Function, Op
 
-_name_of = cache(attrgetter("name"))  # NumPy works it out anew each time, in Python
+_name_of = cache(attrgetter("name"))  # NumPy computes a dtype's name in Python at every access
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^",
@@ -69,7 +69,7 @@ class CLikePrinter(ABC):
         return spelling.format(*operands, type=self.type(dtype), attr=attr)
 
     def condition(self, test: Op, value: str) -> str:
-        """What an `if` or a `while` tests."""
+        """The expression that an `if` or a `while` tests. A printer may emit statements to compute it."""
         return value
 
     def nested(self, block: list[Op]) -> None:
@@ -84,7 +84,8 @@ class CLikePrinter(ABC):
     def statement(self, op: Op) -> None:
         args = [self.name(arg) for arg in op.args]
         if op.args and all(arg.kind == "const" for arg in op.args) and op.kind not in ("load", "var"):
-            # WGSL would evaluate it while compiling, where overflow and 64-bit types are errors.
+            # Put one constant in a variable. WGSL would otherwise evaluate the statement while compiling, where
+            # overflow and 64-bit types are errors.
             self.line(self.spell("var", op.args[0].dtype, f"c{op.number}", args[0]))
             args[0] = f"c{op.number}"
         if op.kind in ("shl", "shr") and op.args[1].kind == "const":

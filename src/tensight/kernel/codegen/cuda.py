@@ -36,7 +36,7 @@ template <class To, class From> __device__ inline To bits(From from) {
 """
 
 
-class _Printer(CLikePrinter):
+class _CudaPrinter(CLikePrinter):
     types: ClassVar[Mapping[str, str]] = {
         "bool": "bool", "int8": "signed char", "uint8": "unsigned char", "int16": "short",
         "uint16": "unsigned short", "int32": "int", "uint32": "unsigned", "int64": "long long",
@@ -117,8 +117,8 @@ class _Printer(CLikePrinter):
 
 
 def print_cuda(function: Function) -> str:
-    """The source of a kernel launched on a one-dimensional grid of blocks, the only axis without a low limit."""
-    printer = _Printer(function)
+    """The source of a kernel. Its blocks are numbered along x alone, because CUDA allows only 65,535 along y."""
+    printer = _CudaPrinter(function)
     index = printer.type(function.index_type)
     across, down = function.block
     parameters = ", ".join(

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tensight.kernel.codegen.llvm_lanes import Lanes
+from tensight.kernel.codegen.llvm_lanes import VectorWriter
 from tensight.kernel.codegen.llvm_text import scalar_type, suffix, vector_literal, vector_type
 from tensight.kernel.ir import COMPARISONS, Function, Memory, Op, bool_, f16, walk
 
@@ -40,7 +40,8 @@ _INTRINSICS = {
     "popcount": "ctpop",
     "fma": "fmuladd",
 }
-_ON_VECTORS = frozenset(
+# Operations with no scalar form, whose operands are expanded to vectors even if their strides are known.
+_VECTOR_ONLY = frozenset(
     [
         "every",
         "ballot",
@@ -60,7 +61,7 @@ def _instruction(kind: str, operand: Op) -> str:
     return _INSTRUCTIONS[kind][{"f": 0, "i": 1}.get(operand.dtype.kind, 2)]
 
 
-class _Printer(Lanes):
+class _LlvmPrinter(VectorWriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
         self.position: dict[str, str] = {"lane": "0"}
@@ -75,7 +76,7 @@ class _Printer(Lanes):
                 case "loop":
                     self.loop(op)
                 case "var":
-                    self.held[op] = self.alloca(self.type(op.dtype, self.strides[op] is None))
+                    self.names[op] = self.alloca(self.type(op.dtype, self.strides[op] is None))
                     self.assign(op, op.args[0], masked=False)
                 case "assign":
                     self.assign(*op.args, masked=op in self.strides.masked)
@@ -83,8 +84,8 @@ class _Printer(Lanes):
                     self.loaded[op] = self.load(op)
                 case "store":
                     self.store(op)
-                case "store_packed":
-                    self.store_packed(op)
+                case "compress_store":
+                    self.compress_store(op)
                 case "prefetch":
                     self.prefetch(op)
                 case "atomic_add" | "atomic_max":
@@ -92,15 +93,15 @@ class _Printer(Lanes):
                 case "barrier":
                     pass  # a workgroup is one vector, whose lanes run in step
                 case _:
-                    self.held[op] = self.across_lanes(op) or self.expression(op)
+                    self.names[op] = self.vector_only(op) or self.expression(op)
 
     def assign(self, variable: Op, source: Op, *, masked: bool) -> None:
         vector = self.strides[variable] is None
         kind, value = self.type(variable.dtype, vector), self.operand(source, vector)
         if masked:
-            old = self.value(f"load {kind}, ptr {self.held[variable]}")
+            old = self.value(f"load {kind}, ptr {self.names[variable]}")
             value = self.value(f"select {self.mask_type} {self.mask}, {kind} {value}, {kind} {old}")
-        self.do(f"store {kind} {value}, ptr {self.held[variable]}")
+        self.do(f"store {kind} {value}, ptr {self.names[variable]}")
 
     def branches(self, op: Op) -> None:
         outer, condition = self.mask, op.args[0]
@@ -108,7 +109,7 @@ class _Printer(Lanes):
         taken = self.operand(condition, vector)
         for block, test in zip(op.blocks, (taken, self.negated(taken, vector)), strict=True):
             if block:
-                self.mask = self.narrowed(outer, test) if vector else outer
+                self.mask = self.and_mask(outer, test) if vector else outer
                 # Skipping a branch that no lane takes also makes its uniform loads safe.
                 with self.when(self.any(self.mask) if vector and self.mask else test):
                     self.block(block)
@@ -127,7 +128,7 @@ class _Printer(Lanes):
         self.block(head)
         again = self.operand(test.args[0], vector)
         if vector:
-            self.mask = self.narrowed(self.mask, again)
+            self.mask = self.and_mask(self.mask, again)
             self.do(f"store {self.mask_type} {self.mask}, ptr {running}")
             again = self.any(self.mask)
         self.branch(again, inside, after)
@@ -142,49 +143,50 @@ class _Printer(Lanes):
             f"xor {self.type(bool_, vector)} {condition}, {'splat (i1 true)' if vector else 'true'}"
         )
 
-    def across_lanes(self, op: Op) -> str | None:
-        if op.kind not in _ON_VECTORS:
+    def vector_only(self, op: Op) -> str | None:
+        """The result of a cross-lane operation or an x86 intrinsic, or None for any other kind of statement."""
+        if op.kind not in _VECTOR_ONLY:
             return None
         kind, vectors = self.type(op.dtype, True), [self.vector(arg) for arg in op.args]
         if op.kind == "every":
-            return self.negated(self.any(self.narrowed(self.mask, self.negated(vectors[0], True))), False)
+            return self.negated(self.any(self.and_mask(self.mask, self.negated(vectors[0], True))), False)
         if op.kind == "ballot":
-            bits = self.value(f"bitcast {self.mask_type} {vectors[0]} to i{self.count}")
-            return self.value(f"zext i{self.count} {bits} to i32")
+            bits = self.value(f"bitcast {self.mask_type} {vectors[0]} to i{self.lanes}")
+            return self.value(f"zext i{self.lanes} {bits} to i32")
         if op.kind == "pair_dot":
-            halves = vector_type("i16", 2 * self.count)
+            halves = vector_type("i16", 2 * self.lanes)
             pairs = [(halves, self.value(f"bitcast {kind} {vector} to {halves}")) for vector in vectors]
-            result = self.call(kind, _PAIR_DOTS[self.count], *pairs)
+            result = self.call(kind, _PAIR_DOTS[self.lanes], *pairs)
         elif op.kind == "bfloat_dot":
-            words, halves = vector_type("i32", self.count), vector_type("bfloat", 2 * self.count)
+            words, halves = vector_type("i32", self.lanes), vector_type("bfloat", 2 * self.lanes)
             pairs = [(halves, self.value(f"bitcast {words} {vector} to {halves}")) for vector in vectors[1:]]
             result = self.call(kind, "llvm.x86.avx512bf16.dpbf16ps.512", (kind, vectors[0]), *pairs)
         elif op.kind == "quad_dot":
-            name = f"llvm.x86.avx512.vpdpbusd.{32 * self.count}"  # AVX-VNNI's goes by this name too
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"  # AVX-VNNI's goes by this name too
             result = self.call(kind, name, *((kind, vector) for vector in vectors))
         elif op.kind == "scale":
-            result = self.scaled(op, vectors)
+            result = self.scalef(op, vectors)
         elif op.kind == "first_lane":
-            lane = self.first(op.args[1]) if op.args[1:] else 0
+            lane = self.scalar(op.args[1]) if op.args[1:] else 0
             return self.value(f"extractelement {kind} {vectors[0]}, i32 {lane}")
         else:
-            lanes = range(self.count)
+            lanes = range(self.lanes)
             up = (lane - op.attr if lane >= op.attr else lane for lane in lanes)
             picks = up if op.kind == "shuffle_up" else (lane ^ op.attr for lane in lanes)
             result = self.shuffle(kind, vectors[0], "poison", picks)
         return result if self.strides[op] is None else self.value(f"extractelement {kind} {result}, i32 0")
 
-    def scaled(self, op: Op, vectors: list[str]) -> str:
-        """AVX-512's instruction, a register at a time."""
+    def scalef(self, op: Op, vectors: list[str]) -> str:
+        """x * 2**exponent by AVX-512's `vscalef`, one register at a time."""
         element, size = scalar_type(op.dtype), 64 // op.dtype.itemsize
         whole, kind = self.type(op.dtype, True), vector_type(element, size)
         name = f"llvm.x86.avx512.mask.scalef.p{'s' if size == 16 else 'd'}.512"
         options = [(kind, "poison"), (f"i{size}", "-1"), ("i32", "4")]  # all lanes, rounded as usual
         parts = []
-        for start in range(0, self.count, size):
+        for start in range(0, self.lanes, size):
             args = [(kind, self.shuffle(whole, x, "poison", range(start, start + size))) for x in vectors]
             parts.append(self.call(kind, name, *args, *options))
-        return self.joined(element, size, parts, range(self.count))
+        return self.joined(element, size, parts, range(self.lanes))
 
     def expression(self, op: Op) -> str:
         vector = self.strides[op] is None
@@ -194,7 +196,7 @@ class _Printer(Lanes):
         if op.kind == "part":
             return self.loaded[op.args[0]][int(op.attr)]
         if op.kind == "read":
-            return self.value(f"load {kind}, ptr {self.held[op.args[0]]}")
+            return self.value(f"load {kind}, ptr {self.names[op.args[0]]}")
         args = [self.operand(arg, vector) for arg in op.args]
         source = self.type(op.args[0].dtype, vector)
         match op.kind:
@@ -222,18 +224,18 @@ class _Printer(Lanes):
                     args[0] = self.value(f"{how} {before} {args[0]} to {after}")
                 return args[0]
             case "cast":
-                # Idle lanes hold anything, and LLVM must not reason from their overflow.
+                # Inactive lanes hold anything, and LLVM must not reason from their overflow.
                 result = self.value(f"{_conversion(op)} {source} {args[0]} to {kind}")
                 return self.value(f"freeze {kind} {result}") if op.args[0].dtype.kind == "f" else result
             case name if name in _INTRINSICS:
-                overload = suffix(scalar_type(op.dtype), self.count if vector else None)
+                overload = suffix(scalar_type(op.dtype), self.lanes if vector else None)
                 if name in ("floor", "rint") and self.has_halves:
-                    # Or LLVM would round a float16 as such, one element at a time.
+                    # Without a fence, LLVM would do the rounding in float16, one element at a time.
                     args[0] = self.call(kind, f"llvm.arithmetic.fence.{overload}", (kind, args[0]))
                 return self.call(kind, f"llvm.{_INTRINSICS[name]}.{overload}", *((kind, arg) for arg in args))
         instruction = _instruction(op.kind, op.args[0])
         if op.kind in ("div", "rem") and op.dtype.kind != "f" and self.mask and self.strides[op.args[1]] != 0:
-            one = self.splat(scalar_type(op.dtype), "1")  # an idle lane must not divide by zero
+            one = self.splat(scalar_type(op.dtype), "1")  # an inactive lane must not divide by zero
             args[1] = self.value(f"select {self.mask_type} {self.mask}, {kind} {args[1]}, {kind} {one}")
         if instruction in ("add", "sub", "mul") and op.dtype.kind == "i" and not vector:
             instruction += " nsw"  # lets LLVM fold constant offsets into addresses
@@ -246,11 +248,12 @@ class _Printer(Lanes):
         index = scalar_type(self.function.index_type)
         return value if index == "i64" else self.value(f"trunc nsw i64 {value} to {index}")
 
-    def items(self, vector: str) -> None:
+    def one_vector(self, vector: str) -> None:
+        """The kernel's body, for the threads of one vector, which `vector` numbers within its row."""
         first = (
             "0"
             if self.function.subgroup
-            else self.as_index(self.value(f"mul nsw i64 {vector}, {self.count}"))
+            else self.as_index(self.value(f"mul nsw i64 {vector}, {self.lanes}"))
         )
         self.position["x"] = first
         self.block(self.function.body)
@@ -258,8 +261,8 @@ class _Printer(Lanes):
     def grid(self) -> None:
         """Walk the rows that hold vectors `begin` to `end`; a row's last, partial vector runs under a mask."""
         width = self.slot(0, "i64")
-        per_row = self.value(f"udiv i64 {self.value(f'add i64 {width}, {self.count - 1}')}, {self.count}")
-        whole = per_row if self.function.padded else self.value(f"udiv i64 {width}, {self.count}")
+        per_row = self.value(f"udiv i64 {self.value(f'add i64 {width}, {self.lanes - 1}')}, {self.lanes}")
+        whole = per_row if self.function.padded else self.value(f"udiv i64 {width}, {self.lanes}")
         last_row = self.value(f"udiv i64 {self.value('sub i64 %end, 1')}, {per_row}")
         with self.counting(
             self.value(f"udiv i64 %begin, {per_row}"), self.value(f"add i64 {last_row}, 1")
@@ -271,15 +274,15 @@ class _Printer(Lanes):
             with self.counting(
                 start, self.call("i64", "llvm.smin.i64", ("i64", stop), ("i64", whole))
             ) as vector:
-                self.items(vector)
+                self.one_vector(vector)
             if self.function.padded:
                 return
             stop = self.call("i64", "llvm.smin.i64", ("i64", stop), ("i64", per_row))
             with self.when(self.value(f"icmp slt i64 {whole}, {stop}")):
-                left = self.value(f"trunc i64 {self.value(f'urem i64 {width}, {self.count}')} to i32")
-                lanes = vector_literal("i32", range(self.count))
-                self.mask = self.value(f"icmp slt <{self.count} x i32> {lanes}, {self.splat('i32', left)}")
-                self.items(whole)
+                left = self.value(f"trunc i64 {self.value(f'urem i64 {width}, {self.lanes}')} to i32")
+                lanes = vector_literal("i32", range(self.lanes))
+                self.mask = self.value(f"icmp slt <{self.lanes} x i32> {lanes}, {self.splat('i32', left)}")
+                self.one_vector(whole)
                 self.mask = None
 
 
@@ -296,7 +299,8 @@ def _conversion(cast: Op) -> str:
 
 
 def print_llvm(function: Function) -> str:
-    printer = _Printer(function)
+    """The text of a module that defines `run`."""
+    printer = _LlvmPrinter(function)
     loads, arguments = [], []
     for slot, parameter in enumerate(function.parameters, start=2):
         if isinstance(parameter, Memory):
@@ -305,7 +309,7 @@ def print_llvm(function: Function) -> str:
             loads.append(f"  %slot{slot} = getelementptr i64, ptr %slots, i64 {slot}")
             loads.append(f"  %{parameter.name} = load ptr, ptr %slot{slot}")
         else:
-            printer.held[parameter] = printer.slot(slot, scalar_type(parameter.dtype))
+            printer.names[parameter] = printer.slot(slot, scalar_type(parameter.dtype))
     for memory in function.scratch:
         printer.pointers[memory] = printer.alloca(
             f"[{memory.size} x {scalar_type(memory.dtype, stored=True)}]"
@@ -315,9 +319,9 @@ def print_llvm(function: Function) -> str:
     signature = ", ".join(["ptr noalias %slots", "i64 %begin", "i64 %end", *arguments])
     return "\n".join([
         *printer.declarations,
-        f"define internal void @{function.name}_items({signature}) #0 {{",
+        f"define internal void @{function.name}_kernel({signature}) #0 {{",
         *printer.entry, *printer.lines, "  ret void", "}",
         "define void @run(ptr %slots, i64 %begin, i64 %end) #0 {",
-        *loads, f"  call void @{function.name}_items({signature.replace(' noalias', '')})", "  ret void", "}",
+        *loads, f"  call void @{function.name}_kernel({signature.replace(' noalias', '')})", "  ret void", "}",
         f'attributes #0 = {{ nounwind "min-legal-vector-width"="{32 * function.target.lanes}" }}\n',
     ])  # fmt: skip

@@ -36,23 +36,26 @@ def vector_literal(element: str, items: Iterable[object]) -> str:
     return "<" + ", ".join(f"{element} {item}" for item in items) + ">"
 
 
-class Writer:
+class LlvmWriter:
     """Collects instructions, naming their results and labels."""
 
     def __init__(self) -> None:
         self.entry: list[str] = []
+        """Stack allocations, which LLVM turns into registers only if they are in the entry block."""
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
-        self._names = 0
+        self._name_count = 0
 
     def fresh(self, stem: str) -> str:
-        self._names += 1
-        return f"{stem}{self._names}"
+        self._name_count += 1
+        return f"{stem}{self._name_count}"
 
     def do(self, instruction: str) -> None:
+        """Append an instruction that has no result."""
         self.lines.append("  " + instruction)
 
     def value(self, instruction: str) -> str:
+        """Append an instruction, and return the name of its result."""
         name = self.fresh("%v")
         self.do(f"{name} = {instruction}")
         return name
@@ -77,7 +80,7 @@ class Writer:
         return self.value(f"shufflevector {kind} {first}, {kind} {second}, {pattern}")
 
     def joined(self, element: str, size: int, parts: list[str], picks: Iterable[int]) -> str:
-        """Elements picked from vectors of `size` that are laid end to end."""
+        """A shuffle of any number of vectors, each of `size` elements. `picks` index their concatenation."""
         while len(parts) > 2:
             pairs = zip(parts[::2], [*parts[1::2], "poison"], strict=False)
             parts = [self.shuffle(vector_type(element, size), *pair, range(2 * size)) for pair in pairs]

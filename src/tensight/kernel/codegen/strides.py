@@ -8,7 +8,9 @@ or a gather, and whether a branch needs a mask.
 from tensight.kernel.ir import Function, Op, i64
 
 
-class Strides:
+class LaneStrides:
+    """Maps each statement of a function to its stride across the lanes."""
+
     def __init__(self, function: Function) -> None:
         self._strides: dict[Op, int | None] = {}
         self._declared_at: dict[Op, int] = {}

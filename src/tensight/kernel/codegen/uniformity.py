@@ -27,7 +27,7 @@ def unproven_tests(function: Function, *, all_writable: bool) -> set[Op]:
         # Infinity and NaN are printed with a private variable.
         return not math.isfinite(op.attr) if op.kind == "const" else op in varying
 
-    def is_source(op: Op) -> bool:
+    def varies_by_itself(op: Op) -> bool:
         if op.kind == "load":
             return bool(op.attr.memory.space != "argument" or op.attr.memory.written or all_writable)
         return op.kind == "x" or (op.kind == "y" and function.block[1] > 1)
@@ -36,7 +36,7 @@ def unproven_tests(function: Function, *, all_writable: bool) -> set[Op]:
         for op in block:
             for inner in op.blocks:
                 mark(inner, divergent or (op not in around_barrier and varies(_test(op).args[0])))
-            if divergent or is_source(op) or any(map(varies, op.args)):
+            if divergent or varies_by_itself(op) or any(map(varies, op.args)):
                 varying.add(op.args[0] if op.kind == "assign" else op)
 
     # Variables start out uniform, and one that turns out to vary can make others vary.

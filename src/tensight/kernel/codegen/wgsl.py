@@ -1,7 +1,7 @@
 """Prints a kernel as WGSL.
 
 Binding 0 holds the grid's size and then one slot for each parameter: a number, or an array's first element
-within its window. The arrays that the kernel uses follow from binding 1; an adapter may allow only eight.
+within its binding. The arrays that the kernel uses follow from binding 1; an adapter may allow only eight.
 """
 
 import math
@@ -35,7 +35,7 @@ fn to_half(value: f32) -> u32 {
 """
 
 
-class _Printer(CLikePrinter):
+class _WgslPrinter(CLikePrinter):
     types: ClassVar[Mapping[str, str]] = {
         "bool": "bool", "int32": "i32", "uint32": "u32", "int64": "i64", "float32": "f32", "float64": "f64",
     }  # fmt: skip
@@ -54,7 +54,7 @@ class _Printer(CLikePrinter):
         "to_half": "i32(to_half({0}))",
         "from_half": "unpack2x16float(u32({0})).x",
         "rsqrt": "inverseSqrt({0})",
-        "unknown_zero": "width >> 31u",
+        "unknown_zero": "width >> 31u",  # always 0, but the compiler cannot know that
         # The remainder of a negative number is undefined in Vulkan, and wrong on NVIDIA's cards.
         "rem": "{0} - {0} / {1} * {1}",
         "exp2": "exp2({0})",
@@ -68,11 +68,13 @@ class _Printer(CLikePrinter):
     def __init__(self, function: Function, all_writable: bool) -> None:
         super().__init__(function)
         self.broadcast = unproven_tests(function, all_writable=all_writable)
+        """The tests around barriers whose condition is taken from thread 0, so that WGSL knows it to be uniform."""
         self.keeps_spare_threads = has_barrier(function.body) and (
             function.block[1] > 1 or not function.padded
         )
         """Whether threads past the grid's edge must stay for the barriers, while others of their workgroup work."""
-        # A binding has one type, so it is a vector of as many words as its narrowest access, if all are aligned.
+        # A binding has one element type. If all its accesses are aligned, that is a vector of as many 32-bit words as
+        # the narrowest of them. Otherwise the count is 0, and the elements are scalars.
         self.words: dict[Memory, int] = {}
         for access in (op.attr for op in walk(function.body) if isinstance(op.attr, Access)):
             whole = access.packed or (access.aligned and access.memory.dtype.itemsize == 4)
@@ -82,7 +84,7 @@ class _Printer(CLikePrinter):
     def condition(self, test: Op, value: str) -> str:
         if test not in self.broadcast:
             return value
-        self.line(f"if (item == 0u) {{ agreed = u32({value}); }}")
+        self.line(f"if (local_index == 0u) {{ agreed = u32({value}); }}")
         self.line(f"let agreed{test.number} = workgroupUniformLoad(&agreed) != 0u;")
         return f"agreed{test.number}"
 
@@ -102,8 +104,8 @@ class _Printer(CLikePrinter):
         self.line("let number = group.y * groups.x + group.x;")
         self.line(f"let columns = u32(width + {across - 1}) / {across}u;")
         self.line(f"let top = i32(number / columns * {down}u);")
-        x = f"i32(number % columns * {across}u + item % {across}u)"
-        y = f"top + i32(item / {across}u)" if down > 1 else "top"
+        x = f"i32(number % columns * {across}u + local_index % {across}u)"
+        y = f"top + i32(local_index / {across}u)" if down > 1 else "top"
         if self.keeps_spare_threads:  # they repeat a thread at the edge, and store nothing
             self.line("if (top >= height) { return; }")
             self.line(f"let in_grid = {y} < height{'' if self.function.padded else f' && {x} < width'};")
@@ -126,7 +128,7 @@ class _Printer(CLikePrinter):
         if words := self.words.get(memory):
             word = self.type(memory.dtype) if memory.dtype.itemsize == 4 else "i32"
             return f"vec{words}<{word}>" if words > 1 else word
-        # There are no types under 32 bits. Neighbours share a word, so stores to it must be atomic.
+        # WGSL has no types under 32 bits. Neighbouring elements share a word, so stores to it must be atomic.
         if memory.dtype.itemsize < 4:
             return "atomic<u32>" if memory.written else "u32"
         return "atomic<i32>" if memory.atomic else self.type(memory.dtype)
@@ -196,7 +198,7 @@ def print_wgsl(function: Function, *, all_writable: bool = False) -> str:
     """The source of a kernel. `all_writable` serves a launch that reads and writes one buffer, which WebGPU
     allows only if none of its bindings is read-only.
     """
-    printer = _Printer(function, all_writable)
+    printer = _WgslPrinter(function, all_writable)
     across, down = function.block
     slots = [("width", i32), ("height", i32)]
     declarations: list[str] = []
@@ -229,6 +231,6 @@ def print_wgsl(function: Function, *, all_writable: bool = False) -> str:
     printer.block(function.body)
     head = (
         f"@compute @workgroup_size({across * down}) fn main(@builtin(workgroup_id) group: vec3<u32>, "
-        "@builtin(num_workgroups) groups: vec3<u32>, @builtin(local_invocation_index) item: u32) {"
+        "@builtin(num_workgroups) groups: vec3<u32>, @builtin(local_invocation_index) local_index: u32) {"
     )
     return "\n".join([_PRELUDE, *declarations, head, *printer.lines, "}\n"])

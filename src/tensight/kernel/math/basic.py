@@ -1,4 +1,4 @@
-"""Simple maths functions, and quick float32 trigonometry in turns."""
+"""Simple maths functions, and quick float32 trigonometry on angles in turns, where one turn is 360 degrees."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -35,11 +35,12 @@ def clamp(value: Operand, low: Operand, high: Operand) -> Value:
 
 
 def add_up(values: Iterable[Value]) -> Value:
+    """The sum of one thread's values, from left to right."""
     return reduce(Value.__add__, values)
 
 
 def tree_reduce(merge: Callable[[Term, Term], Term], terms: Sequence[Term]) -> Term:
-    """Merge terms by halves, which keeps sums accurate and the merges independent of each other."""
+    """Merge terms pairwise, which keeps sums accurate and the merges independent of each other."""
     if len(terms) == 1:
         return terms[0]
     return merge(tree_reduce(merge, terms[::2]), tree_reduce(merge, terms[1::2]))
@@ -51,7 +52,10 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
 
 
 def pinned(value: Value) -> Value:
-    """The same float, hidden from WebGPU's compilers, which regroup arithmetic across it otherwise."""
+    """The same float, behind an optimisation barrier, because WebGPU's compilers reassociate float arithmetic.
+
+    The barrier is an xor with a zero that the compiler cannot see. Other targets need none.
+    """
     if tracing.get().target.kind != "webgpu":
         return value
     return (value.bits(i64 if value.dtype == f64 else i32) ^ emit("unknown_zero", i32)).bits(value.dtype)
@@ -129,7 +133,7 @@ def pair_dot(a: Value, b: Value) -> Value:
 
 
 def bfloat_pair(first: Value, second: Value) -> Value:
-    """Two numbers that bfloat16 can hold, as `bfloat_dot` takes them."""
+    """Pack two numbers into an int32 for `bfloat_dot`. Both must be exact in bfloat16."""
     return (first.to(f32).bits(u32) >> 16 | second.to(f32).bits(u32)).bits(i32)
 
 
@@ -147,7 +151,7 @@ def quad_dot(total: Operand, unsigned: Operand, signed: Operand) -> Value:
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Coefficients are given from the constant term up."""
+    """A polynomial in x, by Horner's rule. Coefficients are given from the constant term up."""
     result = x * coefficients[-1] + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
         result = result * x + coefficient

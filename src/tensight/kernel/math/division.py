@@ -8,7 +8,7 @@ from tensight.kernel.values import Value
 
 
 class Divisor(NamedTuple):
-    """A kernel's argument. Make it with `divisor`."""
+    """A kernel argument that holds a size and the magic numbers that divide by it. Make it with `divisor`."""
 
     size: Any
     factor: Any
@@ -16,7 +16,7 @@ class Divisor(NamedTuple):
 
     def divide(self, number: Value) -> tuple[Value, Value]:
         """The quotient and remainder of an index that is not negative."""
-        if number.dtype == i64 or target().kind == "webgpu":  # neither has a product twice as wide
+        if number.dtype == i64 or target().kind == "webgpu":  # neither has a double-width multiplication
             quotient = number // self.size
         else:
             product = number.bits(u32).to(i64) * self.factor.bits(u32).to(i64)
@@ -25,7 +25,8 @@ class Divisor(NamedTuple):
 
 
 def divisor(size: int) -> Divisor:
-    """Granlund and Montgomery's: the factor is 2**shift / size rounded up, which is exact below 2**31."""
+    """Granlund and Montgomery's method: the factor is 2**shift / size rounded up, which is exact below 2**31."""
     shift = 31 + (size - 1).bit_length()
     factor = -(-(1 << shift) // size)
-    return Divisor(size, Word(factor - (1 << 32)), Word(shift))  # its top bit is always set
+    # The factor's top bit is always set, so as an int32 it is negative.
+    return Divisor(size, Word(factor - (1 << 32)), Word(shift))

@@ -1,7 +1,8 @@
 """Exponentials, logarithms and powers in float32 and float64, within a few units in the last place.
 
-They are written in the language because LLVM's call libm once for each lane, and because WGSL's are inexact,
-undefined on special values and missing in float64. CUDA has its own for most, which use its special-function units.
+They are written in the kernel language because LLVM's intrinsics call libm once for each lane, and because WGSL's
+built-ins are inexact, undefined on special values and missing in float64. On CUDA most are replaced by its own, which
+use the special-function units.
 """
 
 import functools
@@ -33,7 +34,7 @@ from tensight.kernel.values import Value, combine, emit
 Function = TypeVar("Function", bound=Callable[..., Value])
 
 
-def in_cuda(name: str) -> Callable[[Function], Function]:
+def native_on_cuda(name: str) -> Callable[[Function], Function]:
     """On CUDA, use the function of this name in its maths library, which is as accurate."""
 
     def decorate(portable: Function) -> Function:
@@ -53,12 +54,16 @@ def format_of(value: Value) -> tuple[DType, int, int]:
     return (i64, 52, 1023) if value.dtype == f64 else (i32, 23, 127)
 
 
-def terms(value: Value, single: int, double: int) -> range:
+def series_terms(value: Value, single: int, double: int) -> range:
+    """The term numbers of a series that needs `single` terms in float32 and `double` in float64."""
     return range(double if value.dtype == f64 else single)
 
 
-def pieces(numerator: int, shift: int, bits: int, count: int) -> list[float]:
-    """`numerator / 2**shift` as a sum of short floats, whose products with small integers are exact."""
+def split_constant(numerator: int, shift: int, bits: int, count: int) -> list[float]:
+    """`numerator / 2**shift` as a sum of `count` floats, for Cody and Waite's range reduction.
+
+    All but the last have at most `bits` significant bits, so their products with small integers are exact.
+    """
     found = []
     for piece in range(count):
         drop = max(numerator.bit_length() - (bits if piece < count - 1 else 53), 0)
@@ -67,11 +72,11 @@ def pieces(numerator: int, shift: int, bits: int, count: int) -> list[float]:
     return found
 
 
-_LN2 = sum((1 << 200) // (n << n) for n in range(1, 200))  # times 2**200
+_LN2 = sum((1 << 200) // (n << n) for n in range(1, 200))  # ln(2) times 2**200
 
 
 def is_negative(x: Value) -> Value:
-    """By the sign bit, so it is true of -0."""
+    """Whether the sign bit is set, as it is in -0."""
     return x.bits(format_of(x)[0]) < 0
 
 
@@ -82,20 +87,20 @@ def copysign(size: Value, sign: Value) -> Value:
 
 
 def power_of_two(exponent: Value, like: Value) -> Value:
+    """2**exponent in the float type of `like`. The exponent must be in the range of normal numbers."""
     integer, mantissa, bias = format_of(like)
     return (exponent.to(integer) + bias << mantissa).bits(like.dtype)
 
 
-def scaled(x: Value, exponent: Value) -> Value:
+def ldexp(x: Value, exponent: Value) -> Value:
     """x * 2**exponent for x near 1, in two steps so that it overflows and underflows as it should."""
     if target().is_avx512:
         return combine("scale", x, exponent)
     integer, mantissa, _ = format_of(x)
     whole = exponent.to(i32)
     # The first step adds to the exponent's bits, which keeps a compiler from joining the two.
-    return (x.bits(integer) + ((whole >> 1).to(integer) << mantissa)).bits(x.dtype) * power_of_two(
-        whole - (whole >> 1), x
-    )
+    halfway = (x.bits(integer) + ((whole >> 1).to(integer) << mantissa)).bits(x.dtype)
+    return halfway * power_of_two(whole - (whole >> 1), x)
 
 
 def split_exponent(x: Value) -> tuple[Value, Value]:
@@ -105,26 +110,27 @@ def split_exponent(x: Value) -> tuple[Value, Value]:
     tiny = bits >> mantissa == 0  # subnormal: its bits count units of the smallest number
     bits = where(tiny, bits.to(x.dtype), x).bits(integer)
     exponent = bits - _root_half_bits(x) >> mantissa
-    unit = 1074 if x.dtype == f64 else 149
+    unit = 1074 if x.dtype == f64 else 149  # the smallest number is 2**-unit
     return (bits - (exponent << mantissa)).bits(x.dtype), exponent.to(i32) - where(tiny, unit, 0).to(i32)
 
 
 def _root_half_bits(x: Value) -> int:
+    """The bits of sqrt(1/2) in x's type."""
     _, mantissa, bias = format_of(x)
     return (bias - 1 << mantissa) + int((math.sqrt(2) - 1) * 2**mantissa)
 
 
 def _expm1_near_zero(x: Value) -> Value:
     """For |x| up to ln(2) / 2."""
-    return x + x * x * polynomial(x, [1 / math.factorial(n + 2) for n in terms(x, 6, 12)])
+    return x + x * x * polynomial(x, [1 / math.factorial(n + 2) for n in series_terms(x, 6, 12)])
 
 
 def _reduced(x: Value) -> tuple[Value, Value]:
-    """x as n ln(2) + r, held within the range where the exponential is neither 0 nor infinite for sure."""
+    """Range reduction: (n, r) such that x = n ln(2) + r. First x is clamped, past where exp(x) is 0 or infinite."""
     limit = 760.0 if x.dtype == f64 else 110.0
     rest = clamp(x, -limit, limit)
     whole = rint(rest * (1 / math.log(2)))
-    for piece in pieces(_LN2, 200, 40 if x.dtype == f64 else 15, 2):
+    for piece in split_constant(_LN2, 200, 40 if x.dtype == f64 else 15, 2):
         rest = pinned(fma(whole, -piece, rest))
     return whole, rest
 
@@ -132,16 +138,16 @@ def _reduced(x: Value) -> tuple[Value, Value]:
 def _exp(x: Value, twos: int = 0) -> Value:
     """exp(x) * 2**twos, for an x that is not NaN."""
     whole, rest = _reduced(x)
-    return scaled(polynomial(rest, [1 / math.factorial(n) for n in terms(x, 8, 14)]), whole + twos)
+    return ldexp(polynomial(rest, [1 / math.factorial(n) for n in series_terms(x, 8, 14)]), whole + twos)
 
 
-@in_cuda("exp")
+@native_on_cuda("exp")
 def exp(x: Value) -> Value:
     return where(is_nan(x), x, _exp(x))
 
 
 def decay(x: Value) -> Value:
-    """exp(x) for x up to 0, within 3e-7 of it in absolute terms. It is quicker than `exp`, for weights."""
+    """exp(x) for x up to 0, within 3e-7 of it in absolute series_terms. A quicker `exp`, for softmax weights."""
     if x.dtype == f64:
         return exp(x)
     power = x * (1 / math.log(2))
@@ -153,31 +159,33 @@ def decay(x: Value) -> Value:
 
 
 def _expm1(whole: Value, rest: Value) -> Value:
-    """Of a reduced number whose `whole` is within 60 of 0."""
-    unit = scaled(constant(1, rest.dtype), whole) if target().is_avx512 else power_of_two(whole, rest)
+    """exp(x) - 1 from the result of `_reduced(x)`, for a `whole` within 60 of 0."""
+    unit = ldexp(constant(1, rest.dtype), whole) if target().is_avx512 else power_of_two(whole, rest)
     return fma(_expm1_near_zero(rest), unit, unit - 1.0)
 
 
-@in_cuda("expm1")
+@native_on_cuda("expm1")
 def expm1(x: Value) -> Value:
     whole, rest = _reduced(x)
-    large = scaled(1.0 + _expm1_near_zero(rest), whole)
+    large = ldexp(1.0 + _expm1_near_zero(rest), whole)
     result = where(whole > 60.0, large, _expm1(clamp(whole, -60.0, 60.0), rest))
     return where(is_nan(x) | (x == 0.0), x, result)
 
 
 def _exp2_near_zero(x: Value, rough: bool = False) -> Value:
     """For |x| up to a half."""
-    return polynomial(x, [math.log(2) ** n / math.factorial(n) for n in terms(x, 5 if rough else 8, 14)])
+    return polynomial(
+        x, [math.log(2) ** n / math.factorial(n) for n in series_terms(x, 5 if rough else 8, 14)]
+    )
 
 
 def _exp2(whole: Value, fraction: Value) -> Value:
     """2 ** (whole + fraction), where `whole` is a whole number and `fraction` is at most a half."""
     limit = format_of(whole)[2] + 70.0
-    return scaled(_exp2_near_zero(fraction), clamp(whole, -limit, limit))
+    return ldexp(_exp2_near_zero(fraction), clamp(whole, -limit, limit))
 
 
-@in_cuda("exp2")
+@native_on_cuda("exp2")
 def exp2(x: Value) -> Value:
     bounded = clamp(x, -2000.0, 2000.0)
     whole = rint(bounded)
@@ -187,59 +195,65 @@ def exp2(x: Value) -> Value:
 def _log1p_near_zero(x: Value) -> Value:
     """For 1 + x within a factor of sqrt(2) of 1, by the series of 2 atanh(x / (2 + x))."""
     s = x / (2.0 + x)
-    return x - s * (x - s * s * polynomial(s * s, [2 / (2 * n + 3) for n in terms(x, 4, 10)]))
+    return x - s * (x - s * s * polynomial(s * s, [2 / (2 * n + 3) for n in series_terms(x, 4, 10)]))
 
 
-def _logarithm(x: Value, ordinary: Value) -> Value:
+def _with_special_cases(x: Value, ordinary: Value) -> Value:
+    """A logarithm of x: `ordinary` if x is positive and finite, and otherwise what C's gives."""
     bits = x.bits(format_of(x)[0])
     special = where(bits << 1 == 0, -math.inf, where(bits < 0, math.nan, x))
     return where((bits > 0) & is_finite(x), ordinary, special)
 
 
-@in_cuda("log")
+@native_on_cuda("log")
 def log(x: Value) -> Value:
     mantissa, exponent = split_exponent(x)
-    return _logarithm(x, fma(exponent.to(x.dtype), math.log(2), _log1p_near_zero(mantissa - 1.0)))
+    return _with_special_cases(x, fma(exponent.to(x.dtype), math.log(2), _log1p_near_zero(mantissa - 1.0)))
 
 
-@in_cuda("log2")
+@native_on_cuda("log2")
 def log2(x: Value) -> Value:
     mantissa, exponent = split_exponent(x)
-    return _logarithm(x, fma(_log1p_near_zero(mantissa - 1.0), 1 / math.log(2), exponent.to(x.dtype)))
+    return _with_special_cases(
+        x, fma(_log1p_near_zero(mantissa - 1.0), 1 / math.log(2), exponent.to(x.dtype))
+    )
 
 
-@in_cuda("log10")
+@native_on_cuda("log10")
 def log10(x: Value) -> Value:
     return log2(x) * math.log10(2)
 
 
-@in_cuda("log1p")
+@native_on_cuda("log1p")
 def log1p(x: Value) -> Value:
     return where((abs(x) < 0.29) & ~is_nan(x), _log1p_near_zero(x), log(1.0 + x))
 
 
-@in_cuda("tanh")
+@native_on_cuda("tanh")
 def tanh(x: Value) -> Value:
     grown = _expm1(*_reduced(2.0 * minimum(abs(x), 20.0)))
     return where(is_nan(x), x, copysign(grown / (grown + 2.0), x))
 
 
-@in_cuda("cosh")
+@native_on_cuda("cosh")
 def cosh(x: Value) -> Value:
     half = _exp(abs(x), -1)  # which overflows no sooner than the result
     return where(is_nan(x), x, half + 0.25 / half)
 
 
-@in_cuda("sinh")
+@native_on_cuda("sinh")
 def sinh(x: Value) -> Value:
     half, square = _exp(abs(x), -1), x * x
-    small = x + x * square * polynomial(square, [1 / math.factorial(2 * n + 3) for n in terms(x, 5, 8)])
+    small = x + x * square * polynomial(
+        square, [1 / math.factorial(2 * n + 3) for n in series_terms(x, 5, 8)]
+    )
     return where((abs(x) < 1.0) | is_nan(x), small, copysign(half - 0.25 / half, x))
 
 
-@in_cuda("hypot")
+@native_on_cuda("hypot")
 def hypot(x: Value, y: Value) -> Value:
     x, y = abs(x), abs(y)
+    # Very large and very small operands are scaled by a power of two, so that their squares stay in range.
     far = 2.0 ** (format_of(x)[2] * 5 // 8)
     unit = where(x + y > far**0.7, far, where(x + y < far**-0.7, 1 / far, constant(1, x.dtype)))
     size = sqrt((x / unit) * (x / unit) + (y / unit) * (y / unit)) * unit
@@ -280,7 +294,7 @@ def power(x: Value, y: Value) -> Value:
     return where(is_one, 1.0, where(undefined, math.nan, signed))
 
 
-@in_cuda("fmod")
+@native_on_cuda("fmod")
 def fmod(x: Value, y: Value) -> Value:
     """C's fmod, exact, by long division."""
     usable = is_finite(x) & ~is_nan(y) & (y != 0.0)
@@ -298,7 +312,7 @@ _TAIL_END = (14.5, 39.0)  # past which the tail is 0, in float32 and in float64
 
 
 def _reciprocal(x: Value) -> Value:
-    """Of a number of ordinary size, for which CUDA's quick division is within a unit in the last place."""
+    """1 / x for an x of ordinary size, for which CUDA's quick division is within a unit in the last place."""
     if target().kind == "cuda" and x.dtype != f64:
         return emit("library2", x.dtype, constant(1, x.dtype).op, x.op, attr="__fdividef")
     return 1.0 / x
@@ -314,13 +328,16 @@ def gaussian_tail(x: Value, rough: bool = False) -> Value:
         high, whole = float(x.dtype.type(rate)), rint(square * rate)
         fraction = fma(square, high, -whole)
         fraction = fraction if rough else fma(square, rate - high, fraction)
-        bell = scaled(_exp2_near_zero(fraction, rough), whole)
+        bell = ldexp(_exp2_near_zero(fraction, rough), whole)
     return t * polynomial(t - 1.0, _tail_series(x.dtype == f64, rough)) * bell
 
 
 @functools.cache
 def _tail_series(double: bool, rough: bool) -> list[float]:
-    """Of Mills' ratio over t sqrt(2 pi), in t - 1 where t = 2 / (1 + x / 4). It is smooth up to infinity."""
+    """The coefficients of a polynomial in t - 1 that fits Mills' ratio divided by t sqrt(2 pi).
+
+    Here t = 2 / (1 + x / 4), in which that function is smooth all the way to an infinite x.
+    """
     with locks.setup:
         from numpy.polynomial import Chebyshev, Polynomial
 
@@ -329,7 +346,7 @@ def _tail_series(double: bool, rough: bool) -> list[float]:
         if x < 3:
             return 0.5 * math.erfc(x / math.sqrt(2)) * math.exp(x * x / 2) / t
         fraction = x
-        for n in range(200, 0, -1):
+        for n in range(200, 0, -1):  # Laplace's continued fraction
             fraction = x + n / fraction
         return 1 / (fraction * t * math.sqrt(2 * math.pi))
 

@@ -8,17 +8,20 @@ from tensight.kernel.math.basic import is_nan, minimum, where
 from tensight.kernel.values import Value, emit
 
 _HALF_INFINITY, _HALF_NAN, _HALF_LEAST_NORMAL = 0x7C00, 0x7E00, 0x400
-_HALF_DROPPED = 13  # bits of a float32's mantissa
-_HALF_REBIAS = 127 - 15 << 23
+_HALF_DROPPED = 13  # the bits of a float32's mantissa that a float16 lacks
+_HALF_REBIAS = 127 - 15 << 23  # the difference of the two exponent biases, as a float32's bits
 
 
-def _converts_halves() -> bool:
-    """The oldest x86 has no instruction for it, and LLVM would call a runtime library that no process need have."""
+def _has_half_conversions() -> bool:
+    """Whether the target converts float16 itself. An x86 with 4 lanes may lack F16C; only x86 has `pair_dot`.
+
+    Without the instruction, LLVM would call a runtime library that may not be in the process.
+    """
     return not target().pair_dot or target().lanes > 4
 
 
 def _to_half(value: Value) -> Value:
-    if _converts_halves():
+    if _has_half_conversions():
         return emit("to_half", i32, value.op)
     bits = value.bits(i32)
     size = (bits & 0x7FFFFFFF) - _HALF_REBIAS
@@ -30,7 +33,7 @@ def _to_half(value: Value) -> Value:
 
 
 def _from_half(bits: Value) -> Value:
-    if _converts_halves():
+    if _has_half_conversions():
         return emit("from_half", f32, bits.op)
     size = bits & 0x7FFF
     normal = (size << _HALF_DROPPED) + where(size < _HALF_INFINITY, _HALF_REBIAS, 2 * _HALF_REBIAS)
@@ -52,7 +55,7 @@ def to_bits(value: Value, dtype: DType) -> Value:
 
 
 def from_bits(word: Value, dtype: DType, place: int = 0) -> Value:
-    """Element `place` of the narrow ones in an int32."""
+    """Unpack element number `place` from an int32 of narrow elements, counting from the low end."""
     size = 8 * dtype.itemsize
     if dtype.kind == "i":
         return word << 32 - size * (place + 1) >> 32 - size
