@@ -1,4 +1,4 @@
-"""However addresses come and go, each run must give its kernels that run's own."""
+"""Each run must give its kernels that run's addresses, whether by direct launches or by a new or updated graph."""
 
 import ctypes
 import weakref
@@ -11,16 +11,16 @@ from support.devices import required
 from tensight.backends import BufferRange, Step
 from tensight.backends.cuda import graphs
 from tensight.backends.cuda.compiler import Cubin
-from tensight.backends.cuda.kernels import Code
-from tensight.backends.cuda.launches import Launches
+from tensight.backends.cuda.kernels import CompiledKernel
+from tensight.backends.cuda.launches import Launcher
 
 
 def address_in(arguments):
-    """The one array, which follows the grid's two sizes."""
+    """The address of the kernel's one array, which follows the grid's two sizes."""
     return ctypes.cast(arguments, ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))[2][0]
 
 
-class Driver:
+class FakeDriver:
     """Copies arguments when CUDA's would, and lists the addresses that kernels ran on."""
 
     def __init__(self):
@@ -59,13 +59,13 @@ class Driver:
 
 @pytest.fixture(autouse=True)
 def _no_other_graphs(monkeypatch):
-    monkeypatch.setattr(graphs, "_alive", weakref.WeakSet())
+    monkeypatch.setattr(graphs, "_live_graphs", weakref.WeakSet())
 
 
 def prepared(count):
-    code, driver = Code(None, Cubin(b"", "kernel", 32, block=(32, 1))), Driver()
+    code, driver = CompiledKernel(None, Cubin(b"", "kernel", 32, block=(32, 1))), FakeDriver()
     steps = [Step(code, (1, 1), [BufferRange(number % 3, number, 0, 0)]) for number in range(count)]
-    return driver, Launches(driver, steps, lambda: 7).run
+    return driver, Launcher(driver, steps, lambda: 7).run
 
 
 @pytest.mark.parametrize("choices", [1, 2, 5])
@@ -82,17 +82,17 @@ def test_every_run_has_its_own_addresses(count, choices):
 
 def test_a_loop_settles_into_graphs_and_new_addresses_make_none():
     driver, run = prepared(1)
-    for turn in range(200):
-        run([1000 * turn])
+    for iteration in range(200):
+        run([1000 * iteration])
     assert not driver.graphs
-    for turn in range(200):
-        run([16 * (turn % 2)])
+    for iteration in range(200):
+        run([16 * (iteration % 2)])
     assert len(driver.graphs) == 2
     assert driver.direct < 270
 
 
 def test_short_lists_make_no_graphs_past_the_limit(monkeypatch):
-    monkeypatch.setattr(graphs, "_MOST_IN_ALL", 0)
+    monkeypatch.setattr(graphs, "_MOST_GRAPHS_IN_PROCESS", 0)
     driver, run = prepared(2)
     for _ in range(100):
         run([16, 32])
@@ -100,9 +100,9 @@ def test_short_lists_make_no_graphs_past_the_limit(monkeypatch):
 
 
 @pytest.mark.parametrize("arrays", [1, 3, 7])
-def test_a_loop_on_the_gpu_is_right_at_every_turn(arrays):
+def test_a_loop_on_the_gpu_is_right_at_every_iteration(arrays):
     given = [ts.full(100, n, "int32", device=required("cuda")) for n in range(arrays)]
     total = ts.zeros_like(given[0])
-    for turn in range(300):
-        total = total + given[turn % arrays] * 2
-    assert total.tolist() == [2 * sum(turn % arrays for turn in range(300))] * 100
+    for iteration in range(300):
+        total = total + given[iteration % arrays] * 2
+    assert total.tolist() == [2 * sum(iteration % arrays for iteration in range(300))] * 100

@@ -11,9 +11,9 @@ from support.devices import required
 from support.neighbours import check_nearest, descriptors
 from tensight import backends
 from tensight.backends.cuda.compiler import Cubin
-from tensight.backends.cuda.kernels import Code
-from tensight.backends.cuda.launches import Launches
-from tensight.backends.pool import Pool
+from tensight.backends.cuda.kernels import CompiledKernel
+from tensight.backends.cuda.launches import Launcher
+from tensight.backends.pool import MemoryPool
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
 
@@ -42,7 +42,7 @@ def test_hidden_cuda_says_why():
     assert "driver" in processes.run(program, CUDA_VISIBLE_DEVICES="")
 
 
-def test_importing_loads_no_peer_and_no_device():
+def test_importing_loads_no_other_array_library_and_no_back_end():
     program = """
         import sys, tensight
         heavy = ("torch", "jax", "cv2", "cupy", "triton", "wgpu", "llvmlite", "ml_dtypes")
@@ -65,8 +65,8 @@ def test_threads_follow_omp_num_threads_and_affinity(setup, asked):
     assert processes.run(program, OMP_NUM_THREADS=asked) == "1"
 
 
-def test_work_that_is_shared_out_is_whole_when_a_call_returns():
-    """Short calls from several threads, with pauses in which the helpers fall asleep."""
+def test_work_on_the_thread_pool_is_complete_when_a_call_returns():
+    """Short calls from several threads, with pauses in which the workers fall asleep."""
 
     def repeat(size):
         x = np.arange(size, dtype=np.int32)
@@ -127,9 +127,9 @@ def test_work_is_ordered_on_the_caller_s_cuda_stream(cupy):
 
 @pytest.mark.parametrize(("block", "grid"), [((32, 1), (32, 2**32 + 1)), (None, (1, 65536))])
 def test_a_launch_past_cuda_s_grid_is_refused_not_wrapped(block, grid):
-    step = backends.Step(Code(None, Cubin(b"", "kernel", 32, block=block)), grid, [0])
+    step = backends.Step(CompiledKernel(None, Cubin(b"", "kernel", 32, block=block)), grid, [0])
     with pytest.raises(ValueError, match="past CUDA's grid"):
-        Launches(None, [step], int)
+        Launcher(None, [step], int)
 
 
 def test_freed_memory_is_reused_and_live_memory_is_not(device):
@@ -154,7 +154,7 @@ def test_the_pool_keeps_to_its_limit_and_empties_itself_before_giving_up():
         held.append(size)
         return size
 
-    pool = Pool(create, held.remove, limit=50)
+    pool = MemoryPool(create, held.remove, limit=50)
     for size in (10, 20, 30, 5):
         pool.take(size)
     assert sorted(held) == [5, 30]

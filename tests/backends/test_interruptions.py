@@ -12,7 +12,7 @@ import tensight as ts
 from support import processes
 from support.devices import required
 from tensight.backends.interrupts import uninterrupted
-from tensight.backends.pool import Pool
+from tensight.backends.pool import MemoryPool
 
 needs_timers = pytest.mark.skipif(
     not hasattr(signal, "setitimer"), reason="this system has no interval timer"
@@ -101,7 +101,7 @@ def test_the_pool_never_leases_a_block_twice_whichever_line_is_interrupted():
         lines = itertools.count()
 
         def trace(frame, event, _):
-            if frame.f_code.co_qualname.startswith("Pool.") and frame.f_code.co_name != "take":
+            if frame.f_code.co_qualname.startswith("MemoryPool.") and frame.f_code.co_name != "take":
                 if event == "line" and next(lines) == count:
                     raise KeyboardInterrupt
                 return trace
@@ -110,7 +110,7 @@ def test_the_pool_never_leases_a_block_twice_whichever_line_is_interrupted():
         return trace
 
     for count in itertools.count():
-        pool = Pool(lambda size: object(), lambda memory: None, limit=100)
+        pool = MemoryPool(lambda size: object(), lambda memory: None, limit=100)
         kept, dropped = [pool.take(10)], [pool.take(size) for size in (10, 20, 20, 30)]
         del dropped
         previous = sys.gettrace()
@@ -130,7 +130,7 @@ def test_the_pool_never_leases_a_block_twice_whichever_line_is_interrupted():
 @pytest.mark.parametrize("count", [3, 3000])
 def test_the_pool_gives_back_what_is_freed_past_its_limit_at_once(count):
     held = []
-    pool = Pool(lambda size: held.append(size) or size, held.remove, limit=3000)
+    pool = MemoryPool(lambda size: held.append(size) or size, held.remove, limit=3000)
     leases = [pool.take(9000 // count) for _ in range(count)]
     del leases
     assert sum(held) == 3000

@@ -77,7 +77,7 @@ def test_kernels_compile_for_other_processors(processor):
     assert all(code.startswith(b"\x7fELF") for code in device.built)
 
 
-def test_triton_s_screen_finds_the_neighbours_in_the_interpreter(nvrtc):
+def test_triton_s_coarse_search_finds_the_neighbours_in_the_interpreter(nvrtc):
     program = f"""
         import numpy as np
         from support.neighbours import check_match, check_nearest, check_sets, descriptors, with_partners

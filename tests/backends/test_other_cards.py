@@ -1,4 +1,4 @@
-"""NVIDIA cards, drivers and Tritons other than this machine's: by stand-ins, and by compiling offline."""
+"""NVIDIA cards, drivers and Tritons other than this machine's: with fakes, and by compiling offline."""
 
 import json
 import sys
@@ -27,7 +27,7 @@ SURVEY = """
 BOTH = {"ptxas": "12.9.86", "ptxas-blackwell": "13.4.59"}
 CUDA_12 = {"driver": 12040, "nvrtc": (12, 4)}
 
-needs_scripts = pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for ptxas is a script")
+needs_scripts = pytest.mark.skipif(sys.platform == "win32", reason="the fake ptxas is a script")
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ def required(name):
 
 @cache
 def build_device(name):
-    """A device, or one that takes the code paths of lesser hardware."""
+    """A device by name. With a suffix, as in "cpu-neon", it takes the code paths of lesser hardware."""
     kind, _, flavour = name.partition("-")
     real = required(kind)
     if flavour == "minimal":

@@ -1,4 +1,4 @@
-"""Stand-ins for NVIDIA's driver, CuPy and Triton's files. They replace the real ones, so use a fresh interpreter."""
+"""Fakes of NVIDIA's driver, CuPy and Triton's files. They replace the real ones, so use a fresh interpreter."""
 
 import ctypes
 import sys
@@ -13,7 +13,10 @@ NVRTC_ARCHITECTURES = {
 
 
 class Machine(threading.local):
-    """Follows CUDA 12's rules for contexts. That of GPU n is the number n + 1, and 0 is none."""
+    """Each thread's current context, by CUDA 12's rules. The context of GPU n is the number n + 1, and 0 is none.
+
+    `contexts` collects the GPUs on which one was created, and `work` the GPU that was current at each call.
+    """
 
     current = default = 0
 
@@ -113,7 +116,7 @@ def install(cards, driver=13000, nvrtc=(13, 0), lacking=()):
 
 
 def write_triton(folder, version, assemblers):
-    """A Triton with no distribution's record, that cannot be imported. `assemblers` maps names to versions."""
+    """Write a fake Triton that has no package metadata and cannot be imported. `assemblers` maps names to versions."""
     tools = folder / "triton/backends/nvidia/bin"
     tools.mkdir(parents=True)
     (folder / "triton/__init__.py").write_text(f"__version__ = '{version}'\nraise SystemExit('imported')\n")

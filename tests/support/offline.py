@@ -1,4 +1,4 @@
-"""Devices that stand in for an NVIDIA GPU where there is none."""
+"""Devices for testing without the hardware: they only compile their kernels, or run Triton's in its interpreter."""
 
 from functools import cache
 from importlib import import_module
@@ -57,7 +57,7 @@ class CompileForProcessor(CompileOnly):
 
 
 @cache
-def _mend_interpreter():
+def _patch_interpreter():
     """Triton 3.6 cannot loop to a run-time bound under NumPy 2.4."""
     from triton.runtime import interpreter
 
@@ -76,7 +76,7 @@ class Interpreted(CpuDevice):
     def __init__(self, capability, as_cuda=False):
         super().__init__()
         self.as_cuda = as_cuda
-        _mend_interpreter()
+        _patch_interpreter()
         self.tensor_cores, self.parallelism = capability, 64
         self.interpreted = 0
 
@@ -101,11 +101,11 @@ class Interpreted(CpuDevice):
         function = getattr(import_module(kernel.module), kernel.name)
         constants = {name: value for name, value in variant.constants if name not in triton.OPTIONS}
 
-        def argument(args, form, handles):
-            arg = None if form is None else next(args)
+        def argument(args, argument_type, handles):
+            arg = None if argument_type is None else next(args)
             if not isinstance(arg, BufferRange):
                 return int(arg) if isinstance(arg, int) else arg
-            name = triton.describe(form, variant)[0][1:].replace("i", "int").replace("u", "uint")
+            name = triton.describe(argument_type, variant)[0][1:].replace("i", "int").replace("u", "uint")
             kind = tl.pointer_type(tl.dtype(name))
             address = np.array([handles[arg.memory] + arg.first], np.uint64)
             return tl.tensor(TensorHandle(address, kind), kind)
@@ -113,6 +113,8 @@ class Interpreted(CpuDevice):
         def run(handles):
             self.interpreted += 1
             args = iter(step.args)
-            function[step.grid](*[argument(args, form, handles) for form in variant.arguments], **constants)
+            function[step.grid](
+                *[argument(args, argument_type, handles) for argument_type in variant.arguments], **constants
+            )
 
         return run

@@ -1,4 +1,7 @@
-"""The devices: finding them, and naming one."""
+"""The back ends, which allocate memory and compile and launch kernels. This module finds devices and looks them up.
+
+A back end is imported when its devices are first asked for, so `import tensight` loads no driver and no compiler.
+"""
 
 import copyreg
 import re
@@ -47,10 +50,12 @@ __all__ = [
 ]  # fmt: skip
 
 _KINDS = ("cuda", "webgpu", "cpu")
-_found: dict[str, list[Device | str] | str] = {}
+_found: dict[str, list[Device | str] | str] = {}  # what `_find` gave for each kind
 
 
 class Status(NamedTuple):
+    """One row of `tensight devices`."""
+
     name: str
     usable: bool
     detail: str
@@ -58,13 +63,13 @@ class Status(NamedTuple):
 
 
 def _find(kind: str) -> list[Device | str] | str:
-    """By index, each device of a kind or the reason that it cannot work; or the reason that there are none."""
+    """The devices of a kind, by index. A string, in place of one device or of the list, says why it cannot work."""
     if kind not in _found:
         with locks.setup:
             try:
                 if kind not in _found:
                     _found[kind] = found = import_module(f"tensight.backends.{kind}.device").find()
-                    for device in found:  # it pickles as its name
+                    for device in found:  # a device pickles as its name
                         copyreg.pickle(type(device), lambda each: (get_device, (str(each),)))
             except DeviceError as error:
                 _found[kind] = str(error)
@@ -77,7 +82,18 @@ def _usable(kind: str) -> list[Device]:
 
 
 def devices() -> list[Device]:
-    """The usable devices, best first: CUDA, WebGPU hardware, the CPU, and last any software WebGPU adapter."""
+    """List the devices that work on this machine.
+
+    The first call loads the GPU drivers. The command `tensight devices` also says why a device is missing.
+
+    Returns:
+        The devices, best first: CUDA, WebGPU hardware, the CPU, and last any software WebGPU adapter. The first is
+        the one that `device="auto"` picks.
+
+    Example:
+        >>> "cpu" in [str(device) for device in ts.devices()]
+        True
+    """
     return sorted((device for kind in _KINDS for device in _usable(kind)), key=lambda device: device.software)
 
 
@@ -121,7 +137,15 @@ def _named(name: str) -> Device:
 
 
 def synchronize() -> None:
-    """Wait until every device has finished the work given to it."""
+    """Wait until every device has finished the work given to it.
+
+    Calls on a GPU return before their work is done, so call this before stopping a timer. Reading an array on the
+    host waits by itself.
+
+    Example:
+        >>> x = ts.ones(3) * 2
+        >>> ts.synchronize()
+    """
     for kind in list(_found):
         for device in _usable(kind):
             device.synchronize()

@@ -17,31 +17,41 @@ Bytes: TypeAlias = NDArray[np.uint8]
 _pointer_at, _HEADER_BYTES = c_size_t.from_address, object.__basicsize__
 
 
-def _peek_address(array: NDArray[Any]) -> int:
+def _address_from_header(array: NDArray[Any]) -> int:
     """`array.ctypes.data`, five times as fast. NumPy's ABI puts the pointer right after the object's header."""
     return _pointer_at(id(array) + _HEADER_BYTES).value
 
 
-def _ask_address(array: NDArray[Any]) -> int:
+def _address_from_ctypes(array: NDArray[Any]) -> int:
     return array.ctypes.data
 
 
 def _address_reader() -> Callable[[NDArray[Any]], int]:
-    """The fast way, if this Python lays its objects out as it expects. Only in CPython is `id` an address at all."""
+    """`_address_from_header` if it works in this Python, and otherwise the slow way. `id` is an address in CPython."""
     probe = np.empty(2)[1:]
-    is_laid_out = sys.implementation.name == "cpython" and _peek_address(probe) == _ask_address(probe)
-    return _peek_address if is_laid_out else _ask_address
+    if sys.implementation.name == "cpython" and _address_from_header(probe) == _address_from_ctypes(probe):
+        return _address_from_header
+    return _address_from_ctypes
 
 
 address_of = _address_reader()
 
 
 class DeviceError(RuntimeError):
-    """A device is missing, or cannot go on."""
+    """A device is missing or has failed. The message says why, and what to install if that would help.
+
+    Running out of a device's memory raises `MemoryError` instead.
+
+    Example:
+        >>> ts.zeros(3, device="cpu:1")
+        Traceback (most recent call last):
+        ...
+        tensight.backends.device.DeviceError: device 'cpu:1' is not available: this machine has cpu
+    """
 
 
 class Buffer:
-    """Memory on a device. One without a `handle` stands for memory that a recording will be given later."""
+    """Memory on a device. One without a `handle` is a placeholder, which gets its memory when a `Program` runs."""
 
     __slots__ = ("device", "handle", "nbytes", "owner")
 
@@ -51,7 +61,7 @@ class Buffer:
         self.handle = handle
         """Where it is, such that `handle + n` is where its byte n is. On the CPU and CUDA, an address."""
         self.owner = owner
-        """What keeps the memory from being reused. Without a handle, the `ArraySpec` that it is for."""
+        """What keeps the memory from being reused. For a placeholder, the `ArraySpec` of its array."""
 
     def pin(self) -> None:
         """Called before its address goes to another library, which could not follow if the memory moved."""
@@ -61,10 +71,12 @@ class BufferRange(NamedTuple):
     """The part of some memory that an array covers, in bytes."""
 
     memory: Any
-    """A `Buffer` in a launch; in a program's step, the number of one of the handles that it is run with."""
+    """A `Buffer` as recorded. In the steps that a device prepares, an index into the handles of each run."""
     first: int
+    """The offset of the array's first element, which is above `low` if a stride is negative."""
     low: int
     high: int
+    """One past the last byte."""
 
 
 class TritonKernel(NamedTuple):
@@ -83,7 +95,7 @@ _HINTS = [type(f"Hint{divisor}", (int,), {"divisor": divisor}) for divisor in (1
 
 
 def hint(number: int) -> int:
-    """An argument for which a Triton kernel may know that it is 1, or that it divides by 4, 8 or 16."""
+    """Mark an integer argument, so that a Triton kernel is specialised on its being 1 or dividing by 4, 8 or 16."""
     kinds = (
         [_HINTS[0]]
         if number == 1
@@ -94,6 +106,8 @@ def hint(number: int) -> int:
 
 
 class StridedLayout(NamedTuple):
+    """An array's layout as NumPy and CuPy take it."""
+
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -101,7 +115,7 @@ class StridedLayout(NamedTuple):
 
 
 class ArraySpec(NamedTuple):
-    """An array that fills its memory."""
+    """The layout of an array that is to be allocated. It has no gaps, though its axes may be in any order."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -118,11 +132,11 @@ class LibraryCall(NamedTuple):
 
     function: Callable[..., object]
     layouts: tuple[StridedLayout, ...] | None
-    """None if it takes the device and addresses instead."""
+    """The layout of each array, or None if the function takes the device and raw addresses instead."""
 
 
 class LateWord:
-    """A launch's 32-bit argument that each run works out from the floats that it is given."""
+    """A 32-bit kernel argument that is not fixed in the program: each run computes it from that call's floats."""
 
     __slots__ = ("evaluate",)
 
@@ -131,12 +145,14 @@ class LateWord:
 
 
 class HandleWord(NamedTuple):
-    """In a program's step, a `LateWord`: the number of the handle that holds its bits."""
+    """What a `LateWord` becomes in the steps that a device prepares: the index of the handle that holds its bits."""
 
     number: int
 
 
 class Step(NamedTuple):
+    """One kernel launch or library call."""
+
     code: Any
     """What the device compiled, or a `LibraryCall`."""
     grid: tuple[int, int]
@@ -146,39 +162,51 @@ class Step(NamedTuple):
 
 
 class Device(ABC):
-    """A place where arrays live and kernels run. `str` gives its name, such as "cuda:0"."""
+    """The CPU or a GPU: where arrays live and kernels run.
+
+    Get one from `ts.devices()` or from an array's `device`, and pass it wherever a device's name is accepted. `str`
+    gives that name, such as "cuda:0", and `description` says what the hardware is.
+
+    Example:
+        >>> device = ts.zeros(3, device="cpu").device
+        >>> str(device), device.kind
+        ('cpu', 'cpu')
+        >>> ts.ones(3, device=device).device == device
+        True
+    """
 
     target: Target
     description: str
     parallelism: int
     """How many subgroups keep it busy."""
     software = False
-    """Whether it only imitates a GPU."""
+    """Whether it is a WebGPU adapter that runs on the CPU, such as Mesa's llvmpipe."""
     tensor_cores = 0
     """Its CUDA capability, 90 for sm_90, if it runs Triton kernels; otherwise 0."""
     buffer_limit = 1 << 42
-    """No array is planned for past this many bytes, which no memory holds."""
+    """The most bytes in one allocation. The default is more than any memory holds, so absurd sizes fail early."""
     binding_limit = 1 << 62
     """The most bytes that one array of a launch may span."""
     loop_limit = 1 << 62
-    """The most loop iterations that one item may run."""
+    """The most loop iterations that one thread may run."""
     launch_limit = 1 << 62
     """The most multiply-adds of one submission, and so of one launch, where the system resets a GPU that stays busy."""
     alignment = 16
     """Arrays whose offsets agree modulo this many bytes can share a program."""
     addressed = True
     """Whether handles are addresses, so that one allocation can serve as many buffers."""
-    shortages: tuple[type[Exception], ...] = (MemoryError, OverflowError)
+    out_of_memory_errors: tuple[type[Exception], ...] = (MemoryError, OverflowError)
     """What its allocators raise when it is full."""
 
     def __init__(self, index: int = 0) -> None:
         self.index = index
         self.physical = self
-        """The device itself, where this is a view of it through another library. The two are equal."""
+        """This device; or if this is a view made by `borrowing`, the original. The two compare equal."""
         self._compiled: dict[tuple[Kernel | TritonKernel, Variant], Any] = {}
 
     @property
     def kind(self) -> str:
+        """One of "cpu", "cuda" and "webgpu"."""
         return self.target.kind
 
     def __eq__(self, other: object) -> bool:
@@ -199,6 +227,7 @@ class Device(ABC):
         return f"<Device {self}: {self.description}>"
 
     def code(self, kernel: Kernel | TritonKernel, variant: Variant) -> Any:
+        """The compiled kernel. It is compiled on first use, and stays loaded."""
         code = self._compiled.get((kernel, variant))
         if code is None:
             code = self._compiled.setdefault((kernel, variant), self.compile(kernel, variant))
@@ -209,24 +238,24 @@ class Device(ABC):
         try:
             owner = take()
         except Exception as error:
-            self.explain(error, nbytes)
+            self.translate_error(error, nbytes)
             raise
         return Buffer(self, nbytes, handle_of(owner), owner)
 
-    def readable(self, nbytes: int) -> Allocator:
-        """For one small result that this thread will `download` before it runs anything else."""
+    def readback_allocator(self, nbytes: int) -> Allocator:
+        """An allocator for one small result that this thread will `download` before it runs anything else."""
         return self.allocator(nbytes)
 
-    def explain(self, error: Exception, nbytes: int) -> None:
+    def translate_error(self, error: Exception, nbytes: int) -> None:
         """Raise a clearer error than an allocator's, if there is one."""
-        if isinstance(error, self.shortages):
+        if isinstance(error, self.out_of_memory_errors):
             raise self.out_of_memory(nbytes) from None
 
     def out_of_memory(self, nbytes: int) -> MemoryError:
         return MemoryError(f"{self}: cannot allocate {nbytes:,} bytes")
 
     def scratch_bytes(self, code: Any) -> int:
-        """What each program of a Triton kernel needs."""
+        """The global memory that a Triton kernel needs for each block of its grid."""
         return 0
 
     def supports(self, dtype: DType) -> bool:
@@ -241,24 +270,28 @@ class Device(ABC):
         return 0
 
     def library_stream(self) -> AbstractContextManager[Any]:
-        """A block in which the device's own library works on that stream."""
+        """A context in which CuPy works on this GPU and on `stream()`. On other devices it does nothing."""
         return nullcontext()
 
     def borrowing(
-        self, stream: Callable[[], int], allocator: Callable[..., Allocator], shortage: type[Exception]
+        self,
+        stream: Callable[[], int],
+        allocator: Callable[..., Allocator],
+        out_of_memory_error: type[Exception],
     ) -> "Device":
-        """This device with another library's stream and allocator."""
+        """A view of this device that uses another library's stream and allocator, such as PyTorch's."""
         return self
 
     def on_loan(self, buffer: Buffer) -> object:
-        """An owner for a buffer of another view of this device, which has its own stream.
+        """Make it safe to use a buffer that belongs to another view of this device, and so to another stream.
 
-        Work here waits for that stream now, and that stream waits for this one when the owner is dropped.
+        This stream waits for the buffer's now. Returns an owner of the buffer: when that is dropped, the buffer's
+        stream waits for this one, so that the memory is not reused too early.
         """
         return buffer
 
     def held_until_idle(self, owner: object) -> object:
-        """An owner that, when dropped, waits for the work given so far before it lets `owner` go."""
+        """Wrap the owner of another library's memory, so that dropping it first waits for the work queued so far."""
         return owner
 
     def call(self, call: LibraryCall, handles: list[Any]) -> None:
@@ -272,7 +305,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:
-        """For uninitialised memory from the device's pool. `like` is what it is for, if that is known."""
+        """An allocator of uninitialised memory from the device's pool. `like` is the array that it is for, if known."""
 
     @abstractmethod
     def upload(self, data: Bytes) -> Buffer:
@@ -280,11 +313,11 @@ class Device(ABC):
 
     @abstractmethod
     def download(self, handle: Any, data: Bytes) -> None:
-        """Fill `data`, once the work before it is done."""
+        """Copy device memory into `data`, after waiting for the work queued so far."""
 
     @abstractmethod
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[Any]], None]:
-        """A function that runs the steps in order, given the handles that their windows number."""
+        """A function that runs the steps in order, given the handles that their `BufferRange`s index."""
 
     @abstractmethod
     def synchronize(self) -> None:

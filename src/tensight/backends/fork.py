@@ -6,7 +6,7 @@ from tensight.backends.device import DeviceError
 
 
 class ForkGuard:
-    """Tracks one driver."""
+    """Refuses the use of one GPU driver in a process that was forked after its parent had used that driver."""
 
     def __init__(self, name: str) -> None:
         self._name = name

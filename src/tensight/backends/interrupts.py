@@ -1,4 +1,4 @@
-"""Puts off signal handlers while code runs that an exception at an arbitrary line would leave broken."""
+"""Defers Python's signal handlers during code that a `KeyboardInterrupt` at an arbitrary line would leave broken."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps each result in an enum, at ten times the cost
 import sys
@@ -14,7 +14,7 @@ _SIGNALS = [getattr(_signal, f"SIG{name}") for name in _NAMES if hasattr(_signal
 
 
 def uninterrupted(action: Callable[..., Result], *args: Any) -> Result:
-    """`action(*args)`. A signal that arrives meanwhile is handled afterwards, so Ctrl-C raises only then."""
+    """Call `action(*args)`. A signal that arrives meanwhile is handled afterwards, so Ctrl-C raises only then."""
     if threading.current_thread() is not threading.main_thread():  # only that one runs handlers
         return action(*args)
     handlers = {number: handler for number in _SIGNALS if callable(handler := _signal.getsignal(number))}
@@ -23,7 +23,7 @@ def uninterrupted(action: Callable[..., Result], *args: Any) -> Result:
 
     def postpone(number: int, frame: Any) -> None:
         if is_running:
-            # Not its frame: in a reference cycle, wgpu's exported memoryviews crash Python's collector.
+            # Keeping `frame` would make a reference cycle, in which wgpu's memoryviews crash Python's collector.
             arrived.append(number)
         else:  # one restored handler raised before this one was restored
             _signal.signal(number, handlers[number])

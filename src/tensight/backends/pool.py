@@ -1,4 +1,4 @@
-"""Reuses freed memory: on the CPU fresh pages cost more than most kernels, and on WebGPU so do bind groups."""
+"""A caching allocator. On the CPU fresh pages cost more than most kernels, and on WebGPU so do new bind groups."""
 
 import heapq
 import itertools
@@ -12,17 +12,22 @@ from typing import Any, NamedTuple
 from tensight.backends.interrupts import uninterrupted
 
 
-class Block(NamedTuple):
+class MemoryBlock(NamedTuple):
+    """One allocation from the device. `serial` identifies it, and orders blocks by age."""
+
     serial: int
     size: int
     memory: Any
 
 
 class Lease(NamedTuple):
-    """Gives its block back when the last reference to it goes. As a tuple, it is never left half made."""
+    """Owns a block that is in use, and returns it to the pool when dropped.
 
-    block: Block
-    pool: "Pool"
+    It is a tuple so that an interrupt can never leave it half constructed.
+    """
+
+    block: MemoryBlock
+    pool: "MemoryPool"
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # This can run in the middle of the pool's own code, so it never waits for the lock.
@@ -34,21 +39,21 @@ class Lease(NamedTuple):
 
 
 def size_class(nbytes: int) -> int:
-    """At most an eighth more than `nbytes`, so that near sizes share blocks."""
+    """Round a size up, by at most an eighth or 256 bytes, so that similar sizes share blocks."""
     step = max(256, 1 << max(nbytes.bit_length() - 4, 0))
     return -(-max(nbytes, 1) // step) * step
 
 
-class Pool:
+class MemoryPool:
     """Keeps up to `limit` bytes of freed blocks. `create` raises MemoryError when the device is full."""
 
     def __init__(self, create: Callable[[int], Any], destroy: Callable[[Any], None], limit: int) -> None:
         self._create, self._destroy, self.limit = create, destroy, limit
-        self._free: dict[int, list[Block]] = {}  # by size, the size used longest ago first
-        self.returned: deque[Block] = deque()
+        self._free: dict[int, list[MemoryBlock]] = {}  # heaps by size, the least recently freed size first
+        self.returned: deque[MemoryBlock] = deque()
         """Freed blocks that are not in `_free` yet."""
         # A lease may die in a reference cycle, and the collector must not take its block down with it.
-        self._owned: dict[int, Block] = {}
+        self._owned: dict[int, MemoryBlock] = {}
         self._serials = itertools.count()
         self.idle_bytes = 0
         self._is_changing = False
@@ -81,30 +86,31 @@ class Pool:
                 self._lock.release()
 
     def _begin(self) -> None:
+        """Start a change: move the returned blocks into `_free`, and repair it if the last change was interrupted."""
         was_cut_short, self._is_changing = self._is_changing, True
         while self.returned:
             block = self.returned.popleft()
             blocks = self._free[block.size] = self._free.pop(block.size, [])
             # The oldest block goes out first, so a repeated call gets the same ones in the same roles.
             heapq.heappush(blocks, block)
-        if was_cut_short:  # that may have mislaid a block, but never left one both free and leased
+        if was_cut_short:  # that may have leaked a block, but never left one both free and leased
             self._free = {size: blocks for size, blocks in self._free.items() if blocks}
             self.idle_bytes = sum(size * len(blocks) for size, blocks in self._free.items())
 
-    def _pop(self, size: int) -> Block:
+    def _pop(self, size: int) -> MemoryBlock:
         block = heapq.heappop(self._free[size])
         if not self._free[size]:
             del self._free[size]
         self.idle_bytes -= size
         return block
 
-    def _fresh(self, size: int) -> Block:
+    def _fresh(self, size: int) -> MemoryBlock:
         try:
             memory = self._create(size)
         except MemoryError:
             self._trim(0)
             memory = self._create(size)
-        block = Block(next(self._serials), size, memory)
+        block = MemoryBlock(next(self._serials), size, memory)
         self._owned[block.serial] = block
         return block
 

@@ -5,17 +5,33 @@ from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
-from tensight.backends.device import Buffer, BufferRange, Device, HandleWord, LateWord, LibraryCall, Step
+from tensight.backends.device import (
+    Allocator,
+    Buffer,
+    BufferRange,
+    Device,
+    HandleWord,
+    LateWord,
+    LibraryCall,
+    Step,
+)
 
 _SCRATCH_ALIGNMENT = 256
 
 
 class Program:
-    """Holds no scratch memory between runs, so many can be kept and threads can share one.
+    """A fixed list of launches, which each run binds to new inputs, scratch memory and outputs.
 
-    `inputs` and `outputs` are buffers without handles. Any other such buffer in the steps is scratch, and
-    one with a handle is a constant. `read` is an output that the caller downloads at once, and does not keep.
-    Each run is given so many `floats`, from which it works out the steps' late words.
+    It holds no scratch memory between runs, so many can be cached and threads can share one.
+
+    Args:
+        device: Where it runs.
+        steps: The launches. A buffer in them that has a handle is a constant. A placeholder, which has none, is
+            scratch memory unless it is an input or an output.
+        inputs: Placeholders, whose handles each run is given.
+        outputs: Placeholders, which each run allocates.
+        read: An output that the caller downloads at once, and does not keep.
+        floats: How many floats each run is given, from which it computes the steps' `LateWord`s.
     """
 
     def __init__(
@@ -28,27 +44,30 @@ class Program:
         floats: int = 0,
     ) -> None:
         self.device, self.is_idle, self.outputs = device, not steps, len(outputs)
-        spans: dict[Buffer, tuple[int, int]] = {}  # the first and last step to use each buffer
+        lifetimes: dict[Buffer, tuple[int, int]] = {}  # the first and last step to use each buffer
         for number, step in enumerate(steps):
             for arg in step.args:
                 if isinstance(arg, BufferRange):
-                    spans[arg.memory] = (spans.get(arg.memory, (number,))[0], number)
+                    lifetimes[arg.memory] = (lifetimes.get(arg.memory, (number,))[0], number)
         words = list(dict.fromkeys(arg for step in steps for arg in step.args if type(arg) is LateWord))
         self._floats, self._words = floats, [word.evaluate for word in words]
-        self._constants = [buffer for buffer in spans if buffer.handle is not None]
+        self._constants = [buffer for buffer in lifetimes if buffer.handle is not None]
         named = {*inputs, *outputs, *self._constants}
-        spots, sizes = place_scratch(
-            {x: span for x, span in spans.items() if x not in named}, device.addressed
+        scratch, sizes = place_scratch(
+            {x: lifetime for x, lifetime in lifetimes.items() if x not in named}, device.addressed
         )
-        # Scratch is taken first, so it stays where it was when a caller keeps results. Bindings then mostly hold.
+        # Scratch is allocated first, so it gets the same memory at each run even if the caller keeps the results.
+        # WebGPU's cached bind groups then mostly stay valid.
         fresh = [*(Buffer(device, size) for size in sizes), *outputs]
         order: list[Any] = [*inputs, *words, *self._constants, *fresh]
+        # For each buffer, the index of its handle in a run and its offset from that handle.
         places = {buffer: (slot, 0) for slot, buffer in enumerate(order)}
-        places |= {buffer: (places[fresh[number]][0], start) for buffer, (number, start) in spots.items()}
-        self._allocators = [
-            (*(device.readable(x.nbytes) if x is read else device.allocator(x.nbytes, x.owner)), x.nbytes)
-            for x in fresh
-        ]
+        places |= {buffer: (places[fresh[number]][0], start) for buffer, (number, start) in scratch.items()}
+
+        def allocator(x: Buffer) -> Allocator:
+            return device.readback_allocator(x.nbytes) if x is read else device.allocator(x.nbytes, x.owner)
+
+        self._allocators = [(*allocator(x), x.nbytes) for x in fresh]
 
         def placed(arg: Any) -> Any:
             if not isinstance(arg, BufferRange):
@@ -65,9 +84,10 @@ class Program:
             )
 
     def run(self, handles: list[Any]) -> list[Any]:
-        """Run on the inputs' handles, followed by the floats.
+        """Run once. `handles` holds the inputs' handles and then the floats, and is changed in place.
 
-        The outputs' handles are appended, and their owners end the list that is returned.
+        Afterwards it ends with the outputs' handles. Returns the owners of the memory that was allocated, with those
+        of the outputs last.
         """
         owners = []
         if self._floats:
@@ -81,7 +101,7 @@ class Program:
             try:
                 owner = take()
             except Exception as error:
-                self.device.explain(error, nbytes)
+                self.device.translate_error(error, nbytes)
                 raise
             owners.append(owner)
             handles.append(handle_of(owner))
@@ -97,22 +117,25 @@ def _call(device: Device, step: Step, handles: list[Any]) -> None:
 
 
 def place_scratch(
-    spans: dict[Buffer, tuple[int, int]], addressed: bool
+    lifetimes: dict[Buffer, tuple[int, int]], addressed: bool
 ) -> tuple[dict[Buffer, tuple[int, int]], list[int]]:
-    """Each buffer's allocation and its first byte there, and the allocations' sizes."""
-    bins, sizes = _share_scratch(spans)
+    """Assign scratch buffers to allocations. Returns each buffer's (allocation, offset), and the allocations' sizes.
+
+    Where handles are addresses, one allocation holds them all.
+    """
+    bins, sizes = _share_scratch(lifetimes)
     if not (addressed and sizes):
         return {buffer: (number, 0) for buffer, number in bins.items()}, sizes
     starts = [0, *accumulate(-(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for size in sizes)]
     return {buffer: (0, starts[number]) for buffer, number in bins.items()}, starts[-1:]
 
 
-def _share_scratch(spans: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], list[int]]:
+def _share_scratch(lifetimes: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], list[int]]:
     """Put buffers that are never in use together into one bin. Returns each one's bin, and the bins' sizes."""
     bins: dict[Buffer, int] = {}
     sizes: list[int] = []
     busy_until: list[int] = []
-    for buffer, (first, last) in spans.items():
+    for buffer, (first, last) in lifetimes.items():
         fitting = [n for n, size in enumerate(sizes) if busy_until[n] < first and size >= buffer.nbytes]
         if not fitting:
             fitting = [len(sizes)]

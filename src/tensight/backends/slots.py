@@ -8,7 +8,10 @@ from typing import Any
 from tensight.backends.device import BufferRange, HandleWord
 
 Address = tuple[int, int, int]
-"""A slot that must hold a handle plus an offset. A plain tuple unpacks faster than a named one."""
+"""(slot, handle index, offset): each run sets the slot to that handle plus the offset.
+
+A plain tuple unpacks faster than a named one.
+"""
 
 
 def number_bits(number: int | float) -> int:

@@ -14,10 +14,12 @@ from tensight.kernel.cache import cached
 
 # llvmlite's objects share one LLVM context. Their finalizers take llvmlite's own lock, so `fork` must wait for that.
 _lock = locks.held_across_fork(getattr(getattr(llvm.ffi.lib, "_lock", None), "_lock", None))
-_RECIPE = "O2, fenced"  # part of the cache's key: change it whenever `build` would give other code
+_BUILD_VERSION = "O2, fenced"  # part of the cache's key: change it whenever `build` would give other code
 
 
 class Processor(NamedTuple):
+    """A CPU as LLVM names it. `features` is a list such as "+avx2,-avx512f"."""
+
     triple: str
     name: str
     features: str
@@ -26,7 +28,7 @@ class Processor(NamedTuple):
     def target(self) -> Target:
         features = self.features.split(",")
         lanes = 16 if "+avx512bw" in features else 8 if "+avx2" in features else 4
-        if "-f16c" in features:  # some virtual machines hide it, and kernels for wider vectors count on it
+        if "-f16c" in features:  # some virtual machines hide it, and kernels for wider vectors need it
             lanes = 4
         return Target(
             "cpu",
@@ -38,10 +40,10 @@ class Processor(NamedTuple):
         )
 
 
-class Native(NamedTuple):
+class NativeFunction(NamedTuple):
     address: int
     engine: Any
-    """Owns the code."""
+    """LLVM's execution engine, which keeps the code in memory."""
 
 
 @cache
@@ -59,7 +61,7 @@ def _machine(processor: Processor) -> Any:
 
 
 def build(source: str, processor: Processor) -> bytes:
-    """An object file."""
+    """Compile LLVM IR into an object file for a processor, which need not be this one."""
     machine = _machine(processor)
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = processor.triple, str(machine.target_data)
@@ -74,13 +76,17 @@ def build(source: str, processor: Processor) -> bytes:
     return bytes(machine.emit_object(module))
 
 
-def load(source: str) -> Native:
+def load(source: str) -> NativeFunction:
     """The function `run` of some LLVM IR, compiled for this processor."""
     with _lock:
-        code = cached([source, _RECIPE, *host(), str(llvm.llvm_version_info)], lambda: build(source, host()))
+        code = cached(
+            [source, _BUILD_VERSION, *host(), str(llvm.llvm_version_info)], lambda: build(source, host())
+        )
         engine = llvm.create_mcjit_compiler(nothing := llvm.parse_assembly(""), _machine(host()))
-        engine.remove_module(nothing)  # compiling it would take longer than all the rest
-        # LLVM reports nothing of a function that it cannot find, and the code would jump to address 0.
+        engine.remove_module(
+            nothing
+        )  # compiling even an empty module would take longer than the rest of this
+        # LLVM gives no error for a function that it cannot find, and the code would jump to address 0.
         if missing := [name for name in undefined_symbols(code) if not llvm.address_of_symbol(name)]:
             raise DeviceError(
                 f"a kernel compiled for this processor ({host().name}) calls {', '.join(missing)}, which no "
@@ -88,4 +94,4 @@ def load(source: str) -> Native:
             )
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        return Native(engine.get_function_address("run"), engine)
+        return NativeFunction(engine.get_function_address("run"), engine)

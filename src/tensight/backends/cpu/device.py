@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensight import locks
-from tensight.backends.cpu.compiler import Native, host, load
-from tensight.backends.cpu.threads import Header, Threads, thread_count
+from tensight.backends.cpu.compiler import NativeFunction, host, load
+from tensight.backends.cpu.threads import StepHeader, ThreadPool, thread_count
 from tensight.backends.device import (
     Allocator,
     ArraySpec,
@@ -23,68 +23,75 @@ from tensight.backends.device import (
     StridedLayout,
     address_of,
 )
-from tensight.backends.pool import Pool, size_class
+from tensight.backends.pool import MemoryPool, size_class
 from tensight.backends.slots import append_slots
 from tensight.kernel import Kernel, Target, Variant
 from tensight.kernel.codegen.llvm import print_llvm
 from tensight.kernel.ir import Op
 
 _CACHE_LINE = 64
-_IDLE_LIMIT = 1 << 30
+_IDLE_LIMIT = 1 << 30  # bytes of freed memory that the pool keeps
 _SMALL_RESULT = 1 << 15  # bytes
-# Work is guessed in statements run; about 10,000 take a microsecond.
+# Work is estimated as the number of IR statements that run; about 10,000 take a microsecond.
 _WORK_PER_CHUNK = 40_000
 _WORK_PER_THREAD = 100_000
 _WORK_PER_ACCESS = 4
 _CHUNKS_PER_THREAD = 12
 _MOST_PARTS = 16
-_GUESSED_ITERATIONS = 12
+_GUESSED_ITERATIONS = 12  # of any loop, since its bounds are known only at run time
 
 
-class _Code(NamedTuple):
-    native: Native
+class _CompiledKernel(NamedTuple):
+    native: NativeFunction
     work: int
+    """The estimated work of one vector of threads."""
     lanes: int
 
 
-class _Memory(NamedTuple):
+class _HostMemory(NamedTuple):
     address: int
+    """The start of the first whole cache line in `storage`."""
     storage: Bytes
 
 
-class _Holder:
+class _ArrayInterface:
+    """Presents raw memory to NumPy. It becomes the array's base, and so keeps `owner` alive."""
+
     __slots__ = ("__array_interface__", "owner")
     __array_interface__: dict[str, Any]
     owner: object
 
 
-def _work(block: list[Op]) -> int:
+def _estimated_work(block: list[Op]) -> int:
     own = sum(_WORK_PER_ACCESS if op.kind in ("load", "store") else 1 for op in block)
     return own + sum(
-        (_GUESSED_ITERATIONS if op.kind == "loop" else 1) * sum(map(_work, op.blocks)) for op in block
+        (_GUESSED_ITERATIONS if op.kind == "loop" else 1) * sum(map(_estimated_work, op.blocks))
+        for op in block
     )
 
 
-def _create(size: int) -> _Memory:
+def _create(size: int) -> _HostMemory:
     storage = np.empty(min(size + _CACHE_LINE, sys.maxsize), np.uint8)
-    return _Memory(-(-storage.ctypes.data // _CACHE_LINE) * _CACHE_LINE, storage)
+    return _HostMemory(-(-storage.ctypes.data // _CACHE_LINE) * _CACHE_LINE, storage)
 
 
 class CpuDevice(Device):
-    """`target` may ask for narrower vectors than the processor has."""
+    """Runs kernels as SIMD code on a thread pool. `target` may ask for narrower vectors than the processor has."""
 
     def __init__(self, target: Target | None = None) -> None:
         super().__init__()
         self.target = target or host().target
         self.parallelism = thread_count()
         self.description = f"{host().name}, {32 * self.target.lanes}-bit vectors, {self.parallelism} threads"
-        self._pool = Pool(_create, lambda memory: None, _IDLE_LIMIT)
-        self._threads: Threads | None = None
+        self._pool = MemoryPool(_create, lambda memory: None, _IDLE_LIMIT)
+        self._threads: ThreadPool | None = None
 
-    def compile(self, kernel: Kernel, variant: Variant) -> _Code:
+    def compile(self, kernel: Kernel, variant: Variant) -> _CompiledKernel:
         function = kernel.trace(variant, self.target)
         lanes = function.target.lanes
-        return _Code(load(print_llvm(function)), _work(function.body) * lanes // self.target.lanes, lanes)
+        return _CompiledKernel(
+            load(print_llvm(function)), _estimated_work(function.body) * lanes // self.target.lanes, lanes
+        )
 
     def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:
         if like is None or not 0 < nbytes <= _SMALL_RESULT:
@@ -106,20 +113,19 @@ class CpuDevice(Device):
     def view(self, handle: int, layout: StridedLayout, owner: object = None, read_only: bool = False) -> Any:
         dtype, shape, strides = layout
         is_named = dtype.kind != "V"  # NumPy's interface has no name for bfloat16
-        holder = _Holder()
-        holder.owner, holder.__array_interface__ = (
-            owner,
-            {
-                "version": 3,
-                "typestr": dtype.str if is_named else f"|V{dtype.itemsize}",
-                "shape": shape,
-                "strides": strides,
-                "data": (handle, read_only),
-            },
-        )
+        holder = _ArrayInterface()
+        holder.owner = owner
+        holder.__array_interface__ = {
+            "version": 3,
+            "typestr": dtype.str if is_named else f"|V{dtype.itemsize}",
+            "shape": shape,
+            "strides": strides,
+            "data": (handle, read_only),
+        }
         return np.asarray(holder) if is_named else np.asarray(holder).view(dtype)
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
+        """Builds the table that `threads.py` describes. Each run copies it, and fills in the addresses."""
         template = array("q")
         addresses = []
         total = 0
@@ -130,21 +136,21 @@ class CpuDevice(Device):
                 1, min(vectors * code.work // _WORK_PER_CHUNK, _CHUNKS_PER_THREAD * self.parallelism)
             )
             parts = min(chunks, self.parallelism, _MOST_PARTS)
-            length = len(Header._fields) + 2 + len(args) + parts
-            template.extend(Header(code.native.address, length, vectors, -(-vectors // chunks), parts))
+            length = len(StepHeader._fields) + 2 + len(args) + parts  # 2 for the width and the height
+            template.extend(StepHeader(code.native.address, length, vectors, -(-vectors // chunks), parts))
             addresses += append_slots(template, [width, height, *args])
             template.extend([0] * parts)
         template.append(0)
         if (threads := self._threads) is None:
             with locks.setup:
-                threads = self._threads = self._threads or Threads()
-        most = total // _WORK_PER_THREAD
+                threads = self._threads = self._threads or ThreadPool()
+        useful_threads = total // _WORK_PER_THREAD
 
         def run(handles: list[int]) -> None:
             table = template[:]
             for slot, handle, offset in addresses:
                 table[slot] = handles[handle] + offset
-            threads.run(table, most)
+            threads.run(table, useful_threads)
 
         return run
 

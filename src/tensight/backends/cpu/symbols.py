@@ -1,4 +1,4 @@
-"""Lists the functions that an object file calls but does not hold.
+"""Lists the functions that an object file calls but does not define.
 
 LLVM turns what a processor has no instruction for into a call, such as `floorf` or `memset`.
 """
@@ -14,7 +14,7 @@ _FROM_THE_LINKER = ("", "_GLOBAL_OFFSET_TABLE_")
 
 
 def undefined_symbols(code: bytes) -> list[str]:
-    """Their names in C. llvmlite writes 64-bit Mach-O on macOS, and otherwise ELF, even on Windows."""
+    """The C names of those functions. llvmlite writes 64-bit Mach-O on macOS, and otherwise ELF, even on Windows."""
     starts = _in_elf(code) if code.startswith(b"\x7fELF") else _in_mach_o(code)
     names = (code[start : code.index(0, start)].decode() for start in starts)
     return [name for name in names if name not in _FROM_THE_LINKER]

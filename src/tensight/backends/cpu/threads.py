@@ -1,10 +1,13 @@
-"""Runs a table of steps on several threads, with one hand-off for the whole table.
+"""A work-stealing thread pool that runs a whole program's launches with one hand-off.
 
-Each thread walks the table in native code. It claims chunks of its own part of a step, whose data its cache
-may still hold, and then of the other parts. When none is left it waits for the chunks that others hold. No thread
-waits for another to arrive, so a busy or late one costs nothing.
+The launches are laid out as a table of int64 slots. Each step in it is a `StepHeader`, the kernel's arguments, and a
+counter for each of the equal parts into which the step's vectors are divided.
 
-Waking a thread takes longer than many calls do, so after a table the helpers watch for the next one briefly.
+The calling thread and the workers each walk the table in native code. A thread claims chunks of its own part of a step,
+whose data its cache may still hold, and then steals from the other parts. When none is left it waits for the chunks
+that others are running. No thread waits for another to arrive, so a busy or late one costs nothing.
+
+Waking a thread takes longer than many calls do, so after a table the workers spin briefly, watching for the next.
 """
 
 import ctypes
@@ -19,24 +22,29 @@ from typing import NamedTuple
 from tensight.backends.cpu.compiler import load
 from tensight.backends.interrupts import uninterrupted
 
-_PATIENCE = 100  # times that an idle helper yields its processor, each about half a microsecond
+_SPINS_BEFORE_SLEEP = 100  # each yields the processor, which takes about half a microsecond
+# A table with work for fewer threads than this runs on its caller alone, rather than wait for a busy pool.
 _WORTH_WAITING = 64
 
 
-class Header(NamedTuple):
+class StepHeader(NamedTuple):
     """The slots before each step's arguments. A zero `function` ends the table."""
 
     function: int
     length: int
     """Slots from this header to the next."""
     vectors: int
+    """The size of the grid, in vectors."""
     chunk: int
+    """How many vectors a thread claims at once."""
     parts: int
-    """After the arguments comes a slot for each part: the vectors that have been claimed of it."""
+    """After the arguments comes a slot for each part, which counts the vectors that have been claimed from it."""
     finished: int = 0
+    """Counts the vectors that are done."""
 
 
 _RUNNER = """
+; Takes part in each step of a table. %thread says which part of a step to start on.
 define void @run(ptr %table, ptr %yield, i64 %thread) nounwind {
 entry:
   br label %step
@@ -59,9 +67,9 @@ read:
   %following = getelementptr i64, ptr %header, i64 %length
   br label %part
 part:
-  %visited = phi i64 [0, %read], [%further, %spent]
-  %turn = add i64 %thread, %visited
-  %number = urem i64 %turn, %parts
+  %visited = phi i64 [0, %read], [%further, %exhausted]
+  %rotated = add i64 %thread, %visited
+  %number = urem i64 %rotated, %parts
   %back = sub i64 %number, %parts
   %claimed = getelementptr i64, ptr %following, i64 %back
   %low = mul i64 %number, %vectors
@@ -73,14 +81,14 @@ claim:
   %taken = atomicrmw add ptr %claimed, i64 %chunk monotonic
   %begin = add i64 %first, %taken
   %some = icmp slt i64 %begin, %last
-  br i1 %some, label %work, label %spent
-spent:
+  br i1 %some, label %work, label %exhausted
+exhausted:
   %further = add i64 %visited, 1
   %others = icmp slt i64 %further, %parts
   br i1 %others, label %part, label %wait
 work:
-  %reach = add i64 %begin, %chunk
-  %end = call i64 @llvm.smin.i64(i64 %reach, i64 %last)
+  %chunk.end = add i64 %begin, %chunk
+  %end = call i64 @llvm.smin.i64(i64 %chunk.end, i64 %last)
   call void %function(ptr %arguments, i64 %begin, i64 %end)
   %count = sub i64 %end, %begin
   %before = atomicrmw add ptr %finished, i64 %count release
@@ -98,37 +106,39 @@ exit:
   ret void
 }
 
-; The board holds the open table or null, the number of tables so far, and the helpers inside one.
-define i64 @lead(ptr %table, ptr %yield, ptr %board) nounwind {
-  %serial = getelementptr i64, ptr %board, i64 1
-  %inside = getelementptr i64, ptr %board, i64 2
-  store atomic ptr %table, ptr %board seq_cst, align 8
+; %shared is three words: the current table or null, the number of tables so far, and how many workers are in one.
+; Publishes a table to the workers and runs it. Returns how many workers may still be reading a table.
+define i64 @publish_and_run(ptr %table, ptr %yield, ptr %shared) nounwind {
+  %serial = getelementptr i64, ptr %shared, i64 1
+  %inside = getelementptr i64, ptr %shared, i64 2
+  store atomic ptr %table, ptr %shared seq_cst, align 8
   %earlier = atomicrmw add ptr %serial, i64 1 seq_cst
   call void @run(ptr %table, ptr %yield, i64 0)
-  store atomic ptr null, ptr %board seq_cst, align 8
+  store atomic ptr null, ptr %shared seq_cst, align 8
   %late = load atomic i64, ptr %inside seq_cst, align 8
   ret i64 %late
 }
 
-define void @help(i64 %thread, i64 %patience, ptr %yield, ptr %board) nounwind {
+; Runs each table that is published. Returns once none has come for %max.spins yields.
+define void @run_published(i64 %thread, i64 %max.spins, ptr %yield, ptr %shared) nounwind {
 entry:
-  %serial = getelementptr i64, ptr %board, i64 1
-  %inside = getelementptr i64, ptr %board, i64 2
+  %serial = getelementptr i64, ptr %shared, i64 1
+  %inside = getelementptr i64, ptr %shared, i64 2
   br label %watch
 watch:
   %seen = phi i64 [-1, %entry], [%seen, %idle], [%latest, %leave]
-  %turns = phi i64 [0, %entry], [%more, %idle], [0, %leave]
+  %spins = phi i64 [0, %entry], [%more, %idle], [0, %leave]
   %latest = load atomic i64, ptr %serial seq_cst, align 8
   %same = icmp eq i64 %latest, %seen
   br i1 %same, label %idle, label %enter
 idle:
   %ignored = call i32 %yield()
-  %more = add i64 %turns, 1
-  %patient = icmp slt i64 %more, %patience
-  br i1 %patient, label %watch, label %exit
+  %more = add i64 %spins, 1
+  %spinning = icmp slt i64 %more, %max.spins
+  br i1 %spinning, label %watch, label %exit
 enter:
   %before = atomicrmw add ptr %inside, i64 1 seq_cst
-  %table = load atomic ptr, ptr %board seq_cst, align 8
+  %table = load atomic ptr, ptr %shared seq_cst, align 8
   %closed = icmp eq ptr %table, null
   br i1 %closed, label %leave, label %work
 work:
@@ -151,71 +161,80 @@ def thread_count() -> int:
     return min(count, int(asked)) if asked.isdecimal() and int(asked) > 0 else count
 
 
-class Threads:
-    """The helpers sleep once calls stop coming, so they do not slow another library's threads."""
+class ThreadPool:
+    """Workers start when first needed, and sleep once calls stop, so they do not slow another library's threads."""
 
     def __init__(self) -> None:
         self._native = load(_RUNNER)
         address, number = ctypes.c_void_p, ctypes.c_int64
         find = self._native.engine.get_function_address
-        self._walk = ctypes.CFUNCTYPE(None, address, address, number)(self._native.address)
-        self._lead = ctypes.CFUNCTYPE(number, address, address, address)(find("lead"))
-        self._help = ctypes.CFUNCTYPE(None, number, number, address, address)(find("help"))
+        self._run_alone = ctypes.CFUNCTYPE(None, address, address, number)(self._native.address)
+        self._publish_and_run = ctypes.CFUNCTYPE(number, address, address, address)(find("publish_and_run"))
+        self._run_published = ctypes.CFUNCTYPE(None, number, number, address, address)(find("run_published"))
         if sys.platform == "win32":
-            give_way = ctypes.windll.kernel32.SwitchToThread
+            yield_processor = ctypes.windll.kernel32.SwitchToThread
         else:
-            give_way = ctypes.CDLL(None).sched_yield
-        self._yield = ctypes.cast(give_way, address)
+            yield_processor = ctypes.CDLL(None).sched_yield
+        self._yield = ctypes.cast(yield_processor, address)
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
-        # A helper may still be watching the board while the interpreter shuts down, so this is never freed.
+        # A worker may still be polling `_shared` while the interpreter shuts down, so the pool is never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _reset(self) -> None:
-        self._board = (ctypes.c_int64 * 3)()
-        self._leading = threading.Lock()
-        self._held: list[array[int]] = []
-        """Tables that a late helper may still be reading."""
-        self._alarms: SimpleQueue[None] = SimpleQueue()
+        self._shared = (ctypes.c_int64 * 3)()
+        """What the native code calls `%shared`."""
+        self._caller_lock = threading.Lock()
+        """Held by the one caller whose table the workers are running."""
+        self._tables_in_use: list[array[int]] = []
+        """Tables that a late worker may still be reading."""
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        """Sleeping workers wait on this. Each entry wakes one."""
         self._awake: deque[None] = deque()
-        """An item for each helper that is watching for tables."""
+        """An atomic counter: it has an entry for each worker that is watching for tables."""
         self._started = self._calls = 0
-        self._most = thread_count()
+        self._thread_limit = thread_count()
 
-    def _serve(self, number: int) -> None:
+    def _worker_loop(self, number: int) -> None:
         while True:
-            self._alarms.get()
+            self._wakeups.get()
             calls = None
-            while calls != self._calls:  # otherwise a caller may have counted on this helper
+            while calls != self._calls:  # otherwise a caller may have counted on this worker
                 calls = self._calls
                 self._awake.append(None)
-                self._help(number, _PATIENCE, self._yield, self._board)
+                self._run_published(number, _SPINS_BEFORE_SLEEP, self._yield, self._shared)
                 self._awake.pop()
 
-    def _wake(self, helpers: int) -> None:
-        self._most = thread_count()
-        helpers = min(helpers, self._most - 1)
-        while self._started < helpers:
-            uninterrupted(self._start_helper)
-        # Only helpers change `_awake`, so an interrupt here cannot leave a sleeping one counted as awake.
-        for _ in range(helpers - len(self._awake) - self._alarms.qsize()):
-            self._alarms.put(None)
+    def _wake(self, workers: int) -> None:
+        self._thread_limit = thread_count()
+        workers = min(workers, self._thread_limit - 1)
+        while self._started < workers:
+            uninterrupted(self._start_worker)
+        # Only workers change `_awake`, so an interrupt here cannot leave a sleeping one counted as awake.
+        for _ in range(workers - len(self._awake) - self._wakeups.qsize()):
+            self._wakeups.put(None)
 
-    def _start_helper(self) -> None:
+    def _start_worker(self) -> None:
         self._started += 1
-        threading.Thread(target=self._serve, args=(self._started,), name="tensight", daemon=True).start()
+        threading.Thread(
+            target=self._worker_loop, args=(self._started,), name="tensight", daemon=True
+        ).start()
 
-    def run(self, table: "array[int]", most: int) -> None:
-        """Run a table that has work for `most` threads, the calling one among them."""
-        # Callers take turns with the helpers, unless the work is too short to wait for.
-        if most < 2 or self._most < 2 or (most < _WORTH_WAITING and self._leading.locked()):
-            self._walk(table.buffer_info()[0], self._yield, 0)
+    def run(self, table: "array[int]", useful_threads: int) -> None:
+        """Run a table that has work for `useful_threads` threads, the calling one among them."""
+        # One caller at a time uses the workers. Another waits for them, unless its work is too short to be worth that.
+        if (
+            useful_threads < 2
+            or self._thread_limit < 2
+            or (useful_threads < _WORTH_WAITING and self._caller_lock.locked())
+        ):
+            self._run_alone(table.buffer_info()[0], self._yield, 0)
             return
-        with self._leading:
-            self._held.append(table)
+        with self._caller_lock:
+            self._tables_in_use.append(table)
             self._calls += 1
-            if len(self._awake) + self._alarms.qsize() + 1 < min(most, self._most):
-                self._wake(most - 1)
-            if not self._lead(table.buffer_info()[0], self._yield, self._board):
-                self._held.clear()
+            if len(self._awake) + self._wakeups.qsize() + 1 < min(useful_threads, self._thread_limit):
+                self._wake(useful_threads - 1)
+            if not self._publish_and_run(table.buffer_info()[0], self._yield, self._shared):
+                self._tables_in_use.clear()

@@ -10,11 +10,11 @@ from tensight.backends.cuda.driver import INSTALL_TOOLKIT
 from tensight.backends.device import Device, DeviceError
 from tensight.kernel import DType, f64
 
-_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
-_COMPUTE_F32, _COMPUTE_F64 = 68, 70  # plain: never TF32
-_NO_REDUCED_PRECISION_SUMS = 16
-_ANY_ALGORITHM = -1
-_OUT_OF_MEMORY = 3
+_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
+_COMPUTE_F32, _COMPUTE_F64 = 68, 70  # CUBLAS_COMPUTE_32F and _64F, so never TF32
+_NO_REDUCED_PRECISION_SUMS = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
+_ANY_ALGORITHM = -1  # CUBLAS_GEMM_DEFAULT
+_OUT_OF_MEMORY = 3  # CUBLAS_STATUS_ALLOC_FAILED
 
 _handles = threading.local()
 
@@ -54,11 +54,13 @@ class Matrices(NamedTuple):
 
     transposed: bool
     pitch: int
+    """The leading dimension, in elements."""
     step: int
+    """The stride from one matrix to the next, in elements."""
 
 
 class Gemm:
-    """Contiguous out = a @ b, for (count, m, k) and (count, k, n), to be called with addresses."""
+    """A batched `out = a @ b` of (count, m, k) and (count, k, n) into a contiguous result. Call it with addresses."""
 
     def __init__(self, dtype: DType, sizes: tuple[int, ...], a: Matrices, b: Matrices) -> None:
         count, m, n, k = sizes
@@ -67,10 +69,8 @@ class Gemm:
         # cuBLAS is column-major, so it is asked for the transpose: b^T a^T.
         self._head = (int(b.transposed), int(a.transposed), n, m, k, byref(number(1)))
         self._a, self._b = ((kind, x.pitch, c_longlong(x.step)) for x in (a, b))
-        self._zero, self._tail = (
-            byref(number(0)),
-            (kind, n, c_longlong(m * n), count, compute, _ANY_ALGORITHM),
-        )
+        self._zero = byref(number(0))
+        self._tail = (kind, n, c_longlong(m * n), count, compute, _ANY_ALGORITHM)
 
     def __call__(self, device: Device, out: int, a: int, b: int) -> None:
         operands = (c_void_p(b), *self._b, c_void_p(a), *self._a, self._zero, c_void_p(out))

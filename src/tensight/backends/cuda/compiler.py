@@ -11,20 +11,22 @@ from tensight.kernel.cache import cached
 from tensight.kernel.codegen.cuda import print_cuda
 
 TARGET = Target("cuda", 32)
-_OLDEST_IN_CUDA_12 = 50
+_OLDEST_IN_CUDA_12 = 50  # sm_50
 
 
 class Cubin(NamedTuple):
+    """A compiled kernel, and what is needed to launch it."""
+
     image: bytes
     name: str
     threads: int
     shared_bytes: int = 0
-    taken: Sequence[bool] = ()
+    is_passed: Sequence[bool] = ()
     """For Triton, which arguments are passed rather than compiled in."""
     scratch_bytes: int = 0
     """Global memory that each of Triton's programs needs for its tensor descriptors."""
     block: tuple[int, int] | None = None
-    """The grid items of one block. None for Triton, whose grid counts blocks."""
+    """The width and height of a block, in threads. None for Triton, whose grid counts blocks."""
 
 
 @cache

@@ -12,8 +12,8 @@ from typing import Any, TypeVar, cast
 
 from tensight.backends.cuda.compiler import TARGET, architecture, build
 from tensight.backends.cuda.driver import INSTALL_TOOLKIT, MAX_DYNAMIC_SHARED_BYTES, Driver, fork_guard
-from tensight.backends.cuda.kernels import Code
-from tensight.backends.cuda.launches import Launches
+from tensight.backends.cuda.kernels import CompiledKernel
+from tensight.backends.cuda.launches import Launcher
 from tensight.backends.cuda.toolchain import find_toolchain
 from tensight.backends.device import (
     Allocator,
@@ -31,12 +31,12 @@ from tensight.backends.device import (
 from tensight.kernel import Kernel, Variant
 
 Result = TypeVar("Result")
-_STAGED_BYTES = 1 << 16
-_MOST_DIRECT_BYTES = 1 << 10
+_STAGING_BYTES = 1 << 16  # of each thread's pinned buffer, through which small downloads go
+_MOST_DIRECT_BYTES = 1 << 10  # of a result that kernels write straight into that buffer
 
 
 class _OnRelease:
-    """Calls `release` before it lets go of `owner`."""
+    """Keeps `owner` alive. When dropped, it calls `release` before `owner` can be freed."""
 
     __slots__ = ("_release", "owner")
 
@@ -58,9 +58,9 @@ class CudaDevice(Device):
         self._driver, self._cuda, self._runtime = Driver(), cuda, cuda.runtime
         self._context = c_void_p()
         """The GPU's primary context, which CuPy and PyTorch use too. It is null until the GPU is first used."""
-        self._is_alone = self._runtime.getDeviceCount() == 1
-        """If so, it is always the current GPU."""
-        self._threads = threading.local()
+        self._is_only_gpu = self._runtime.getDeviceCount() == 1
+        """Whether the process sees no other GPU, in which case this one is always current."""
+        self._thread_local = threading.local()
         properties = self._runtime.getDeviceProperties(index)
         self.capability = 10 * properties["major"] + properties["minor"]
         self.parallelism = 32 * properties["multiProcessorCount"]
@@ -77,11 +77,12 @@ class CudaDevice(Device):
         except DeviceError as error:
             self.description += f" (tensor cores unused, portable kernels run: {error})"
 
-    def _current(self, action: Callable[..., Result], *args: Any) -> Result:
+    def _in_context(self, action: Callable[..., Result], *args: Any) -> Result:
         """Call `action` with this GPU current on the calling thread."""
+        # With one GPU, any thread-local state shows that this thread has made its context current before.
         if not fork_guard.inherited and (
-            self._threads.__dict__
-            if self._is_alone
+            self._thread_local.__dict__
+            if self._is_only_gpu
             else self._cuda.driver.ctxGetCurrent() == self._context.value
         ):
             return action(*args)
@@ -90,7 +91,7 @@ class CudaDevice(Device):
 
     @contextmanager
     def _made_current(self) -> Iterator[None]:
-        """Afterwards the thread's default GPU is what it was.
+        """Make this GPU's context current within the block, and then restore the thread's default GPU.
 
         Going back with `cudaSetDevice`, as CuPy's `Device` does, would create a context on that GPU, which takes
         about 500 MiB there. The driver can go back to having no context.
@@ -104,7 +105,7 @@ class CudaDevice(Device):
         afterwards = self._context.value if is_default else contexts.ctxGetCurrent()
         try:
             contexts.ctxSetCurrent(self._context.value)
-            self._threads.ready = True
+            self._thread_local.ready = True
             yield
         finally:
             contexts.ctxSetCurrent(afterwards)
@@ -117,20 +118,23 @@ class CudaDevice(Device):
         return 0, self.stream()
 
     def library_stream(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._is_alone and self is self.physical else self._entered()
+        return nullcontext() if self._is_only_gpu and self is self.physical else self._cupy_on_this_stream()
 
     @contextmanager
-    def _entered(self) -> Iterator[None]:
+    def _cupy_on_this_stream(self) -> Iterator[None]:
         with self._made_current():
             borrowed = self.stream() != CudaDevice.stream(self)
             with self._cuda.Stream.from_external(self) if borrowed else nullcontext():
                 yield
 
     def borrowing(
-        self, stream: Callable[[], int], allocator: Callable[..., Allocator], shortage: type[Exception]
+        self,
+        stream: Callable[[], int],
+        allocator: Callable[..., Allocator],
+        out_of_memory_error: type[Exception],
     ) -> Device:
         view = copy(self)
-        vars(view).update(stream=stream, allocator=allocator, shortages=(shortage,))
+        vars(view).update(stream=stream, allocator=allocator, out_of_memory_errors=(out_of_memory_error,))
         return view
 
     def _wait_for(self, other: Device) -> None:
@@ -150,50 +154,50 @@ class CudaDevice(Device):
         return _OnRelease(self._finish_stream, owner)
 
     def _finish_stream(self) -> None:
-        self._current(self._runtime.streamSynchronize, self.stream())
+        self._in_context(self._runtime.streamSynchronize, self.stream())
 
-    def compile(self, kernel: Kernel | TritonKernel, variant: Variant) -> Code:
+    def compile(self, kernel: Kernel | TritonKernel, variant: Variant) -> CompiledKernel:
         cubin = build(kernel, variant, self.capability, self._driver.cuda_major)
         driver, module, function = self._driver, c_void_p(), c_void_p()
-        driver.check(self._current(driver.load_module, module, cubin.image))
-        driver.check(self._current(driver.get_function, function, module, cubin.name.encode()))
+        driver.check(self._in_context(driver.load_module, module, cubin.image))
+        driver.check(self._in_context(driver.get_function, function, module, cubin.name.encode()))
         driver.check(
-            self._current(driver.set_attribute, function, MAX_DYNAMIC_SHARED_BYTES, cubin.shared_bytes)
+            self._in_context(driver.set_attribute, function, MAX_DYNAMIC_SHARED_BYTES, cubin.shared_bytes)
         )
-        return Code(function, cubin)
+        return CompiledKernel(function, cubin)
 
-    def scratch_bytes(self, code: Code) -> int:
+    def scratch_bytes(self, code: CompiledKernel) -> int:
         return code.cubin.scratch_bytes
 
     def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:
         take = partial(self._cuda.alloc, nbytes or 1)
-        return take if self._is_alone else partial(self._current, take), attrgetter("ptr")
+        return take if self._is_only_gpu else partial(self._in_context, take), attrgetter("ptr")
 
-    def explain(self, error: Exception, nbytes: int) -> None:
+    def translate_error(self, error: Exception, nbytes: int) -> None:
         fork_guard.check()
-        super().explain(error, nbytes)
+        super().translate_error(error, nbytes)
 
     def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.nbytes)
-        self._current(self._copy, buffer.handle, address_of(data), data.nbytes)
+        self._in_context(self._copy, buffer.handle, address_of(data), data.nbytes)
         return buffer
 
-    def readable(self, nbytes: int) -> Allocator:
-        """Kernels write straight to the host, which spares a copy."""
-        return (self._stage, int) if nbytes <= _MOST_DIRECT_BYTES else self.allocator(nbytes)
+    def readback_allocator(self, nbytes: int) -> Allocator:
+        """A small result is placed in pinned host memory, so kernels write it there and no copy is needed."""
+        return (self._staging_address, int) if nbytes <= _MOST_DIRECT_BYTES else self.allocator(nbytes)
 
-    def _stage(self) -> int:
-        """A count or a flag arrives sooner in pinned memory, of which each thread keeps a little."""
-        if not hasattr(self._threads, "stage"):
-            self._threads.stage = self._current(self._cuda.alloc_pinned_memory, _STAGED_BYTES)
-        address: int = self._threads.stage.ptr
+    def _staging_address(self) -> int:
+        """This thread's buffer of pinned host memory, into which a count or a flag downloads faster."""
+        if not hasattr(self._thread_local, "staging"):
+            self._thread_local.staging = self._in_context(self._cuda.alloc_pinned_memory, _STAGING_BYTES)
+        address: int = self._thread_local.staging.ptr
         return address
 
     def download(self, handle: int, data: Bytes) -> None:
-        if data.nbytes > _STAGED_BYTES:
-            return self._current(self._copy, address_of(data), handle, data.nbytes)
-        self._current(self._copy, stage := self._stage(), handle, data.nbytes)
-        memmove(address_of(data), stage, data.nbytes)
+        if data.nbytes > _STAGING_BYTES:
+            return self._in_context(self._copy, address_of(data), handle, data.nbytes)
+        self._in_context(self._copy, staging := self._staging_address(), handle, data.nbytes)
+        memmove(address_of(data), staging, data.nbytes)
         return None
 
     def _copy(self, target: int, source: int, nbytes: int) -> None:
@@ -214,17 +218,17 @@ class CudaDevice(Device):
 
     def call(self, call: LibraryCall, handles: list[int]) -> None:
         if call.layouts is None:
-            self._current(call.function, self, *handles)
+            self._in_context(call.function, self, *handles)
         else:
             with self.library_stream():
-                self._current(super().call, call, handles)
+                self._in_context(super().call, call, handles)
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
-        return partial(self._current, Launches(self._driver, steps, self.stream).run)
+        return partial(self._in_context, Launcher(self._driver, steps, self.stream).run)
 
     def synchronize(self) -> None:
         if self._context and not fork_guard.inherited:
-            self._current(self._runtime.deviceSynchronize)
+            self._in_context(self._runtime.deviceSynchronize)
 
 
 def _device_or_reason(index: int) -> Device | str:

@@ -8,9 +8,9 @@ from typing import Any
 from tensight.backends.device import DeviceError
 from tensight.backends.fork import ForkGuard
 
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 _OLDEST_CUDA, _UPDATE = 12, "install driver 525 or later"
-MAX_DYNAMIC_SHARED_BYTES = 8  # a function attribute
+MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 INSTALL_TOOLKIT = 'install the CUDA toolkit, or "cupy-cuda13x[ctk]" or "cupy-cuda12x[ctk]" with pip'
 
 fork_guard = ForkGuard("CUDA")
@@ -43,7 +43,7 @@ class LaunchConfig(ctypes.Structure):
 
 
 class Driver:
-    """Each function returns a status for `check`."""
+    """The CUDA driver API, through ctypes. Each function returns a status for `check`."""
 
     def __init__(self) -> None:
         try:
@@ -56,7 +56,7 @@ class Driver:
         self._describe = self._bind("cuGetErrorString", c_int, POINTER(c_char_p))
         self.check(self._bind("cuDriverGetVersion", POINTER(c_int))(version := c_int()))
         self.cuda_major = version.value // 1000
-        """It loads what any compiler of this major version of CUDA, or of an earlier one, has built."""
+        """The driver loads code from any compiler of this major version of CUDA, or of an earlier one."""
         if self.cuda_major < _OLDEST_CUDA:
             raise DeviceError(
                 f"the NVIDIA driver is for CUDA {self.cuda_major}.{version.value % 1000 // 10}; {_UPDATE}"

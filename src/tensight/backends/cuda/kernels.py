@@ -13,28 +13,28 @@ from tensight.backends.cuda.driver import KernelNode, LaunchConfig
 from tensight.backends.device import Step
 from tensight.backends.slots import Address, append_slots
 
-_MOST_ACROSS, _MOST_DOWN = 2**31 - 1, 65535  # blocks in a grid
+_MOST_BLOCKS_X, _MOST_BLOCKS_Y = 2**31 - 1, 65535  # CUDA's limits on a grid
 
 
-class Code(NamedTuple):
+class CompiledKernel(NamedTuple):
     function: c_void_p
     cubin: Cubin
 
 
-def _as_cuda_takes(step: Step) -> tuple[LaunchConfig, list[Any]]:
+def _config_and_arguments(step: Step) -> tuple[LaunchConfig, list[Any]]:
     (_, cubin), (width, height), args, _ = step
     if block := cubin.block:
         grid, args = (-(-width // block[0]) * -(-height // block[1]), 1), [width, height, *args]
-    else:
+    else:  # a Triton kernel
         *own, scratch = args
-        grid, args = (width, height), [*compress(own, cubin.taken), scratch, 0]  # 0 for Triton's profiler
-    if grid[0] > _MOST_ACROSS or grid[1] > _MOST_DOWN:  # ctypes would wrap it
-        raise ValueError(f"a launch of {grid} blocks is past CUDA's grid of {_MOST_ACROSS, _MOST_DOWN}")
+        grid, args = (width, height), [*compress(own, cubin.is_passed), scratch, 0]  # 0 for Triton's profiler
+    if grid[0] > _MOST_BLOCKS_X or grid[1] > _MOST_BLOCKS_Y:  # ctypes would wrap it
+        raise ValueError(f"a launch of {grid} blocks is past CUDA's grid of {_MOST_BLOCKS_X, _MOST_BLOCKS_Y}")
     return LaunchConfig((*grid, 1), (cubin.threads, 1, 1), cubin.shared_bytes), args
 
 
-class Kernels:
-    """They share one table of arguments, which each run fills in."""
+class KernelSequence:
+    """The launches of a program, packed once for the driver. They share one argument table, which each run fills in."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._slots = array("q")
@@ -42,13 +42,14 @@ class Kernels:
         self.users: dict[int, set[int]] = {}
         """The steps that take each handle."""
         self.configs, starts = [], []
-        for number, (config, args) in enumerate(map(_as_cuda_takes, steps)):
+        for number, (config, args) in enumerate(map(_config_and_arguments, steps)):
             self.configs.append(config)
             starts.append(len(self._slots))
             self._addresses += (own := append_slots(self._slots, args))
             for _, handle, _ in own:
                 self.users.setdefault(handle, set()).add(number)
         first = self._slots.buffer_info()[0]
+        # The driver takes a pointer to each argument. `calls` holds the arguments of each `cuLaunchKernelEx`.
         self._pointers = array("q", range(first, first + 8 * len(self._slots), 8))
         self.calls = [
             (

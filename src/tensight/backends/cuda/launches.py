@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 from ctypes import c_int, c_void_p
 
 from tensight.backends.cuda.driver import Driver
-from tensight.backends.cuda.graphs import Graphs
-from tensight.backends.cuda.kernels import Kernels
+from tensight.backends.cuda.graphs import GraphCache
+from tensight.backends.cuda.kernels import KernelSequence
 from tensight.backends.device import Step
 
 
-class Launches:
+class Launcher:
+    """Runs one program. Its argument table is filled in place, so a lock admits one thread at a time."""
+
     def __init__(self, driver: Driver, steps: Sequence[Step], stream: Callable[[], int]) -> None:
         self._driver, self._current_stream, self._stream = driver, stream, 0
         self._lock = threading.Lock()
-        self._kernels = Kernels(steps)
-        self._graphs = Graphs(driver, self._kernels)
+        self._kernels = KernelSequence(steps)
+        self._graphs = GraphCache(driver, self._kernels)
 
     def run(self, handles: list[int]) -> None:
         stream, driver = self._current_stream(), self._driver
@@ -29,7 +31,7 @@ class Launches:
                     return
             self._kernels.fill(handles)
             if stream != self._stream:
-                self._stream = -1  # in case an interrupt leaves some of each
+                self._stream = -1  # no stream, in case an interrupt leaves the configs half updated
                 for config in self._kernels.configs:
                     config.stream = stream
                 self._stream = stream

@@ -18,7 +18,7 @@ from tensight.backends.device import DeviceError
 from tensight.kernel.cache import cached
 
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
-"""We call its compiler's internals and pass its kernels their hidden arguments, and any release may change both."""
+"""The tested releases. We call the compiler's internals and pass kernels' hidden arguments, and both may change."""
 SHARED_BYTES = {
     capability: kibibytes << 10
     for kibibytes, capabilities in {99: (86, 89, 120, 121), 163: (80, 87), 227: (90, 100, 103)}.items()
@@ -30,7 +30,7 @@ _AMPERE, _HOPPER, _BLACKWELL = 80, 90, 100
 
 class Toolchain(NamedTuple):
     triton: str
-    """Identifies the build, of which nightly ones share a version."""
+    """Triton's version and the size of its library, which tells nightly builds of one version apart."""
     assembler: str
     """The path of a `ptxas`."""
     assembler_version: str
@@ -66,7 +66,7 @@ def find_toolchain(capability: int, cuda_major: int | None) -> Toolchain:
 
 
 def _assemblers(folder: Path, newer_first: bool) -> Iterator[str]:
-    """Triton's own choice first. It ships two, and the newer may be of a later CUDA than the driver."""
+    """Candidates for `ptxas`, Triton's own choice first. It ships two, and the newer may be too new for the driver."""
     for name in sorted(("ptxas", "ptxas-blackwell"), reverse=newer_first):
         if asked := os.environ.get(f"TRITON_{name.upper().replace('-', '_')}_PATH"):
             yield shutil.which(asked) or asked
@@ -76,7 +76,7 @@ def _assemblers(folder: Path, newer_first: bool) -> Iterator[str]:
 
 
 def _version_of(path: str, capability: int) -> str:
-    """Empty if the assembler is missing, does not run, or does not know the card."""
+    """The assembler's version, or "" if it is missing, does not run, or does not know the card."""
     command = [path, f"--gpu-name=sm_{capability}{'a' * (capability >= _HOPPER)}", "--version"]
     try:
         status = Path(path).stat()

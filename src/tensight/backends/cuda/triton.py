@@ -18,7 +18,7 @@ OPTIONS = ("num_warps", "num_stages", "maxnreg")
 def build(
     kernel: TritonKernel, variant: Variant, capability: int, cuda_major: int | None
 ) -> tuple[bytes, list[Any]]:
-    """A cubin; and its entry point, threads, shared bytes, the arguments that it takes, and scratch bytes."""
+    """The compiled image, and the fields of `Cubin` that follow it, from `name` to `scratch_bytes`."""
     tools = find_toolchain(capability, cuda_major)
     key = [*kernel, repr(variant), str(capability), tools.triton, tools.assembler_version, _fingerprint()]
     header, _, image = cached(key, lambda: _compile(kernel, variant, capability, tools)).partition(b"\n")
@@ -27,20 +27,20 @@ def build(
 
 @cache
 def _fingerprint() -> str:
-    """Of all our Triton source, since one kernel may call into another module."""
+    """A hash of all our Triton source, since one kernel may call into another module."""
     sources = sorted(Path(__file__).parents[2].rglob("*_triton.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
-def describe(form: Any, variant: Variant) -> tuple[str, int | None]:
+def describe(argument_type: Any, variant: Variant) -> tuple[str, int | None]:
     """Triton's type for an argument, and what it is known to divide by. A constexpr comes with its value."""
-    if isinstance(form, tuple):
-        dtype, alignment = form
+    if isinstance(argument_type, tuple):
+        dtype, alignment = argument_type
         kind = "bf" if is_bfloat16(dtype) else {"f": "fp", "b": "u"}.get(dtype.kind, dtype.kind)
         return f"*{kind}{8 * dtype.itemsize}", alignment
-    if form is None or form is float:
-        return "constexpr" if form is None else "fp32", None
-    divisor = getattr(form, "divisor", None)
+    if argument_type is None or argument_type is float:
+        return "constexpr" if argument_type is None else "fp32", None
+    divisor = getattr(argument_type, "divisor", None)
     return "constexpr" if divisor == 1 else "i64" if variant.index_type == i64 else "i32", divisor
 
 
@@ -48,15 +48,15 @@ def _compile(kernel: TritonKernel, variant: Variant, capability: int, tools: Too
     function = getattr(locks.imported(kernel.module), kernel.name)
     constants = dict(variant.constants)
     options = {name: constants.pop(name) for name in OPTIONS if name in constants}
-    signature, hints, taken = dict.fromkeys(function.arg_names, "constexpr"), {}, []
-    for number, (name, form) in enumerate(zip(function.arg_names, variant.arguments, strict=False)):
-        signature[name], known = describe(form, variant)
+    signature, hints, is_passed = dict.fromkeys(function.arg_names, "constexpr"), {}, []
+    for number, (name, argument_type) in enumerate(zip(function.arg_names, variant.arguments, strict=False)):
+        signature[name], known = describe(argument_type, variant)
         if signature[name] == "constexpr":
             constants[name] = known
         elif known:
             hints[(number,)] = [["tt.divisibility", known]]
-        if form is not None:
-            taken.append(signature[name] != "constexpr")
+        if argument_type is not None:
+            is_passed.append(signature[name] != "constexpr")
     try:
         compiled = _run_triton((function, signature, constants, hints), options, capability, tools)
     except OSError as error:
@@ -64,13 +64,14 @@ def _compile(kernel: TritonKernel, variant: Variant, capability: int, tools: Too
             f"Triton could not compile a kernel ({error}); if the home folder cannot be written, set "
             "TRITON_CACHE_DIR"
         ) from None
-    facts = compiled.metadata
-    if facts.shared > SHARED_BYTES[capability]:
+    metadata = compiled.metadata
+    if metadata.shared > SHARED_BYTES[capability]:
         raise DeviceError(
-            f"Triton's kernel {kernel.name} needs {facts.shared:,} bytes of shared memory, and sm_{capability} has "
+            f"Triton's kernel {kernel.name} needs {metadata.shared:,} bytes of shared memory, and sm_{capability} has "
             f"{SHARED_BYTES[capability]:,}"
         )
-    header = [facts.name, 32 * facts.num_warps, facts.shared, taken, facts.global_scratch_size]
+    threads = 32 * metadata.num_warps
+    header = [metadata.name, threads, metadata.shared, is_passed, metadata.global_scratch_size]
     return json.dumps(header).encode() + b"\n" + bytes(compiled.asm["cubin"])
 
 

@@ -1,4 +1,4 @@
-"""Exclusive use of a WebGPU device, and what becomes of wgpu's errors and of interrupts during it."""
+"""Exclusive use of a WebGPU device, with interrupts deferred and wgpu's errors turned into `DeviceError`."""
 
 import threading
 from collections.abc import Callable
@@ -14,8 +14,8 @@ Result = TypeVar("Result")
 fork_guard = ForkGuard("WebGPU")
 
 
-class Access:
-    """Every call into wgpu goes through `run`.
+class ExclusiveAccess:
+    """The lock of one device. Every call into wgpu goes through `run`.
 
     Dispatches of calls that have already returned may still be waiting in the queue, and wgpu's own Python holds
     locks and half-built commands. An exception at an arbitrary line would drop them, so interrupts wait.
@@ -27,22 +27,22 @@ class Access:
     def __init__(self, name: str) -> None:
         self._name = name
         self._lock = threading.RLock()
-        self._loss = ""
+        self._lost_message = ""
         self._depth = 0
 
     @property
     def is_usable(self) -> bool:
-        return not (self._loss or fork_guard.inherited)
+        return not (self._lost_message or fork_guard.inherited)
 
     @property
     def is_nested(self) -> bool:
-        """Inside `run`: whether it broke into another on this thread, as a finalizer can."""
+        """Inside `run`: whether it began inside another `run` on this thread, as one from a finalizer can."""
         return self._depth > 1
 
     def run(self, action: Callable[..., Result], *args: Any) -> Result:
         fork_guard.check()
-        if self._loss:
-            raise DeviceError(self._loss)
+        if self._lost_message:
+            raise DeviceError(self._lost_message)
         result: Result = uninterrupted(self._locked, action, args)
         return result
 
@@ -52,17 +52,17 @@ class Access:
             try:
                 return action(*args)
             except (wgpu.GPUError, FailedRead) as error:
-                if not is_loss(error):
+                if not is_device_lost(error):
                     raise DeviceError(f"{self._name} failed: {error}") from error
-                self._loss = f"{self._name} was lost, and its arrays with it; restart the program"
-                raise DeviceError(self._loss) from error
+                self._lost_message = f"{self._name} was lost, and its arrays with it; restart the program"
+                raise DeviceError(self._lost_message) from error
             finally:
                 self._depth -= 1
 
 
 class FailedRead(Exception):
-    """Nothing but a lost device keeps a buffer of our own from being mapped."""
+    """A staging buffer could not be mapped. That happens only when the device is lost."""
 
 
-def is_loss(error: BaseException) -> bool:
+def is_device_lost(error: BaseException) -> bool:
     return isinstance(error, FailedRead) or (isinstance(error, wgpu.GPUError) and "is lost" in str(error))

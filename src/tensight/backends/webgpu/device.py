@@ -13,9 +13,9 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from tensight.backends.device import Allocator, ArraySpec, Buffer, Bytes, Device, DeviceError, Step
 from tensight.backends.interrupts import uninterrupted
-from tensight.backends.pool import Pool, size_class
-from tensight.backends.webgpu.access import Access, fork_guard, is_loss
-from tensight.backends.webgpu.dispatches import ALIGNMENT, Dispatches, Place, Shader
+from tensight.backends.pool import MemoryPool, size_class
+from tensight.backends.webgpu.access import ExclusiveAccess, fork_guard, is_device_lost
+from tensight.backends.webgpu.dispatches import ALIGNMENT, BlockOffset, DispatchSequence, Shader
 from tensight.backends.webgpu.queue import Queue
 from tensight.kernel import DType, Kernel, Target, Variant, i32
 
@@ -32,11 +32,11 @@ GUARANTEED_LIMITS = {
 _FEATURES = {"float64": "shader-f64", "int64": "shader-int64"}
 _BACKENDS = ("Metal", "Vulkan", "D3D12")
 _BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
-_IDLE_LIMIT = 1 << 30
+_IDLE_LIMIT = 1 << 30  # bytes of freed memory that the pool keeps
 
 
 class WebGpuDevice(Device):
-    """`limits` asks for less than the adapter offers, and for none of its optional types."""
+    """A GPU through wgpu. Tests pass `limits` to get less than the adapter offers, and none of its 64-bit types."""
 
     target = Target("webgpu", 32)
     alignment = ALIGNMENT
@@ -49,16 +49,16 @@ class WebGpuDevice(Device):
         self._features = [name for name in _FEATURES.values() if name in adapter.features and not limits]
         granted = adapter.limits | self._limits
         self.buffer_limit = granted["max-buffer-size"] // ALIGNMENT * ALIGNMENT
-        # A window starts on a boundary and ends on a vector, and its elements are indexed in 32 bits.
+        # A binding is indexed in 32 bits, and is larger than its array: its start and its size are both rounded.
         self.binding_limit = min(granted["max-storage-buffer-binding-size"], 2**31 - 2**20) - 2 * ALIGNMENT
         self.software = adapter.info["adapter_type"] == "CPU"
         self.parallelism = 16 if self.software else 4096
         if self.software:
-            self.loop_limit = 60_000  # Mesa silently ends an item's loops after 65,535 iterations in all
+            self.loop_limit = 60_000  # Mesa silently ends a thread's loops after 65,535 iterations in all
         self.description = f"{adapter.info['device']} through {adapter.info['backend_type']}"
         self.description += ", a software adapter: slow, for testing" if self.software else ""
-        self._in_use = Access(str(self))
-        self._pool = Pool(partial(self._in_use.run, self._create), self._destroy, _IDLE_LIMIT)
+        self._access = ExclusiveAccess(str(self))
+        self._pool = MemoryPool(partial(self._access.run, self._create), self._destroy, _IDLE_LIMIT)
 
     @cached_property
     def _gpu(self) -> Any:
@@ -76,7 +76,7 @@ class WebGpuDevice(Device):
     def compile(self, kernel: Kernel, variant: Variant) -> Shader:
         if variant.index_type != i32:
             raise ValueError(f"{self} indexes in 32 bits, so one launch cannot reach past 2**31 elements")
-        shader = Shader(self._in_use.run(lambda: self._gpu), kernel.trace(variant, self.target))
+        shader = Shader(self._access.run(lambda: self._gpu), kernel.trace(variant, self.target))
         if len(shader.memories) > (most := self._gpu.limits["max-storage-buffers-per-shader-stage"]):
             raise ValueError(
                 f"a kernel on {self} can use {most} arrays (max-storage-buffers-per-shader-stage), "
@@ -84,7 +84,9 @@ class WebGpuDevice(Device):
             )
         # wgpu does not check this one, and a driver that is given too much can hang.
         shared = sum(
-            item.size * item.dtype.itemsize for item in shader.function.scratch if item.space == "shared"
+            memory.size * memory.dtype.itemsize
+            for memory in shader.function.scratch
+            if memory.space == "shared"
         )
         if shared > self._gpu.limits["max-compute-workgroup-storage-size"]:
             raise DeviceError(f"kernel {shader.function.name} asks for {shared:,} bytes of workgroup memory")
@@ -96,20 +98,20 @@ class WebGpuDevice(Device):
         try:
             return self._gpu.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
         except wgpu.GPUError as error:
-            if is_loss(error):
+            if is_device_lost(error):
                 raise
             raise MemoryError from None
 
     def _destroy(self, buffer: Any) -> None:
-        """The pool calls this from finalizers too, which must neither raise nor break into the queue."""
+        """The pool calls this from finalizers too, which must neither raise nor re-enter the queue."""
 
         def retire() -> None:
             self._queue.retired.append(buffer)
-            if not self._in_use.is_nested:
+            if not self._access.is_nested:
                 self._queue.submit()
 
-        if self._in_use.is_usable:
-            self._in_use.run(retire)
+        if self._access.is_usable:
+            self._access.run(retire)
 
     def out_of_memory(self, nbytes: int) -> MemoryError:
         limit = f"; its max-buffer-size limit is {self.buffer_limit:,}" * (nbytes > self.buffer_limit)
@@ -117,19 +119,19 @@ class WebGpuDevice(Device):
 
     def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:
         size = max(nbytes, min(size_class(nbytes), self.buffer_limit))
-        return partial(self._pool.take, size), lambda lease: Place(lease.block)
+        return partial(self._pool.take, size), lambda lease: BlockOffset(lease.block)
 
     def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.nbytes)
-        self._in_use.run(lambda: self._queue.write(buffer.handle.block.memory, data))
+        self._access.run(lambda: self._queue.write(buffer.handle.block.memory, data))
         return buffer
 
-    def download(self, handle: Place, data: Bytes) -> None:
-        self._in_use.run(lambda: self._queue.read(handle.block.memory, handle.offset, data))
+    def download(self, handle: BlockOffset, data: Bytes) -> None:
+        self._access.run(lambda: self._queue.read(handle.block.memory, handle.offset, data))
 
-    def prepare(self, steps: Sequence[Step]) -> Callable[[list[Place]], None]:
-        dispatches, queue = self._in_use.run(lambda: (Dispatches(self._gpu, steps), self._queue))
-        return partial(self._in_use.run, dispatches.run, queue)
+    def prepare(self, steps: Sequence[Step]) -> Callable[[list[BlockOffset]], None]:
+        dispatches, queue = self._access.run(lambda: (DispatchSequence(self._gpu, steps), self._queue))
+        return partial(self._access.run, dispatches.run, queue)
 
     def synchronize(self) -> None:
         if "_queue" in vars(self) and self._queue.busy and not fork_guard.inherited:
@@ -152,7 +154,7 @@ def _runtime_folder() -> Iterator[None]:
 
 def find() -> list[Device]:
     fork_guard.check()
-    with suppress(RuntimeError):  # the caller's own use of wgpu has settled it
+    with suppress(RuntimeError):  # raised if the caller has already started wgpu
         set_instance_extras(backends=["Primary"])  # probing OpenGL, which we cannot use, prints errors
     with _runtime_folder():
         adapters = uninterrupted(wgpu.gpu.enumerate_adapters_sync)

@@ -8,14 +8,15 @@ import wgpu
 from tensight.backends.device import Bytes
 from tensight.backends.webgpu.access import FailedRead
 
-# A submission costs as much as several dispatches, but the GPU waits for it, and is reset if one runs long.
+# A submission costs as much as several dispatches, so they are batched. But the GPU starts on none of them until they
+# are submitted, and the system resets it if one submission runs long.
 _DISPATCHES_PER_SUBMISSION = 8
-_TRANSFER_BYTES = 32 << 20
-_SMALL_READ_BYTES = 64 << 10
+_TRANSFER_BYTES = 32 << 20  # larger uploads and downloads go in pieces
+_SMALL_READ_BYTES = 64 << 10  # the smaller of the two staging buffers
 
 
 class Queue:
-    """Not thread-safe: the device holds its lock around each call."""
+    """The commands of one device, in order. It is not thread-safe: the device holds its lock around each call."""
 
     def __init__(self, gpu: Any, work_limit: int) -> None:
         self._gpu, self._work_limit = gpu, work_limit
@@ -60,7 +61,8 @@ class Queue:
             self.retired.pop().destroy()
 
     def write(self, buffer: Any, data: Bytes) -> None:
-        self.submit()  # a write overtakes unsubmitted work, which may still read this buffer's last contents
+        # A write would overtake unsubmitted work, which may still read this buffer's old contents.
+        self.submit()
         self.busy = True
         whole = data.size - data.size % 4
         for start in range(0, whole, _TRANSFER_BYTES):
@@ -75,10 +77,10 @@ class Queue:
     def _read_piece(self, buffer: Any, offset: int, data: Bytes) -> None:
         skip = offset % 4  # copies move whole words
         size = -(-(skip + data.size) // 4) * 4
-        room = _SMALL_READ_BYTES if size <= _SMALL_READ_BYTES else _TRANSFER_BYTES + 4
-        # Out of the table while in use, so that a failed read does not leave a mapped one there.
-        staging = self._staging.pop(room, None) or self._gpu.create_buffer(
-            size=room, usage="MAP_READ|COPY_DST"
+        capacity = _SMALL_READ_BYTES if size <= _SMALL_READ_BYTES else _TRANSFER_BYTES + 4
+        # The staging buffer is out of the cache while in use, so that a failed read cannot leave it there mapped.
+        staging = self._staging.pop(capacity, None) or self._gpu.create_buffer(
+            size=capacity, usage="MAP_READ|COPY_DST"
         )
         self._commands().copy_buffer_to_buffer(buffer, offset - skip, staging, 0, size)
         self.submit()
@@ -89,4 +91,4 @@ class Queue:
         data[:] = np.frombuffer(staging.read_mapped(0, size, copy=False), np.uint8, data.size, skip)
         staging.unmap()
         self.busy = False
-        self._staging[room] = staging
+        self._staging[capacity] = staging
