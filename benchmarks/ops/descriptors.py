@@ -39,7 +39,7 @@ class Descriptors:
         return Work(
             operations=2 * self.queries * self.targets * terms,
             bytes=(self.queries + self.targets) * self.width * itemsize,
-            dtype="float16" if device.kind == "cuda" else "float32",  # CUDA screens on tensor cores.
+            dtype="float16" if device.kind == "cuda" else "float32",  # for the coarse search on tensor cores
         )
 
     def _add_noise(self, partners: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -51,7 +51,9 @@ def test_portable_kernels_compile_as_cuda(nvrtc):
     device = CompileForCuda(75, tensor_cores=False)
     search(device)
     extract(device)
-    assert {"by_tiles_kernel", "blur_kernel", "gather_votes_kernel"} <= {cubin.name for cubin in device.built}
+    assert {"coarse_search_tiled_kernel", "blur_kernel", "gather_votes_kernel"} <= {
+        cubin.name for cubin in device.built
+    }
 
 
 @pytest.mark.exhaustive

@@ -218,7 +218,7 @@ def test_a_dense_layer_keeps_its_split_weights_in_triton_s_interpreter():
         import runpy
         from support.offline import Interpreted
         from tensight.ops.matmul.kernels import cuda_split
-        cuda_split.kept_wins, device = lambda product: True, Interpreted(90, as_cuda=True)
+        cuda_split.wins_with_presplit, device = lambda product: True, Interpreted(90, as_cuda=True)
         runpy.run_path({__file__!r})["check_dense"](device, (2, 71, 70), 90)
         print(device.interpreted)
     """

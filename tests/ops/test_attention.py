@@ -134,9 +134,9 @@ def test_masked_rows_and_masked_nan(device, dtype, copies):
     near = lambda values: pytest.approx(values, rel=ROUNDING[q.dtype])  # noqa: E731
     assert first_two(k, v, [[True, True], [False, False]]) == near([3, 0])
     assert first_two(k, v, np.array([[0, 0], [np.finfo(dtype).min] * 2], dtype)) == near([3, 3])
-    spoil = np.tile(np.array([[0], [np.nan]], dtype), (copies, 1))
+    nan_rows = np.tile(np.array([[0], [np.nan]], dtype), (copies, 1))
     for mask in ([[True, False]] * 2, np.array([[0, -np.inf]] * 2, dtype)):
-        assert first_two(k + spoil, v, mask) == first_two(k, v + spoil, mask) == near([2, 2])
+        assert first_two(k + nan_rows, v, mask) == first_two(k, v + nan_rows, mask) == near([2, 2])
 
 
 def test_nan_reaches_just_the_outputs_that_depend_on_it(device):

@@ -24,6 +24,8 @@ def test_every_tile_in_shared_memory_keeps_its_address(queries, keys, head, valu
     pytest.importorskip("triton")
     device, shapes = CompileForCuda(90), [(queries, head), (keys, head), (keys, value_head)]
     ts.attention(*(ts.asarray(np.zeros((300, *shape), dtype), device=device) for shape in shapes))
-    (listing,) = (disassemble(cubin.image) for cubin in device.built if cubin.name == "attend")
+    (listing,) = (
+        disassemble(cubin.image) for cubin in device.built if cubin.name == "attention_tensor_cores"
+    )
     assert "HGMMA" in listing
     assert not broken_descriptors(listing)

@@ -32,9 +32,8 @@ def test_generated_equations_agree_with_numpy(device, sizes):
     rng = np.random.default_rng(len(str(sizes)))
     for _ in range(25 if get_device(device).software else 70):
         equation, shapes = generated(rng, sizes)
-        hosts = [
-            np.asarray(rng.integers(-2, 3, shape), np.float32) for shape in shapes
-        ]  # so every order is exact
+        # Small whole numbers, so that every order of adding is exact.
+        hosts = [np.asarray(rng.integers(-2, 3, shape), np.float32) for shape in shapes]
         found = ts.einsum(equation, *(laid_out(rng, x, device) for x in hosts))
         check(found, np.einsum(equation, *hosts))
 

@@ -11,10 +11,10 @@ from support.onnx_cases import onnx_cases
 from support.products import ROUNDING, SPREADS, check_float32_product, check_whole_range, product, spread
 from support.reference import ACTIVATIONS
 from tensight.algorithms.epilogue import Epilogue
-from tensight.algorithms.tiles import Tiling
+from tensight.algorithms.tiles import WorkgroupTiling
 from tensight.backends import get_device
 from tensight.ops.matmul.kernels import cuda_fallback, cuda_split, gpu_tiled
-from tensight.ops.matmul.problem import Product
+from tensight.ops.matmul.problem import MatmulProblem
 
 SHAPES = [
     ((5,), (5,)), ((70_001,), (70_001,)), ((300, 77), (77,)), ((77,), (2, 77, 130)), ((8, 8), (8, 8)),
@@ -109,7 +109,7 @@ def test_large_half_precision_products_of_odd_sizes(device):
 
 
 def test_the_largest_tiles_of_a_gpu(minimal_webgpu, monkeypatch):
-    monkeypatch.setattr(gpu_tiled, "choose_tiling", lambda product: Tiling(16, 16, 8, 8))
+    monkeypatch.setattr(gpu_tiled, "choose_tiling", lambda problem: WorkgroupTiling(16, 16, 8, 8))
     a, b = spread(np.random.default_rng(9), (2, 139, 149), "normal")
     check_float32_product(minimal_webgpu, a, b.T)
 
@@ -136,23 +136,25 @@ def test_float32_is_accurate_on_any_spread_of_data(device, kind):
     check_float32_product(device, spread(rng, (n + 3, n - 9), kind), spread(rng, (n + 30, n - 9), kind).T)
 
 
-def share_in_doubt(a, b, monkeypatch):
-    """Of the outputs on tensor cores, those that had to be computed again."""
+def flagged_fraction(a, b, monkeypatch):
+    """The fraction of the outputs that the tensor-core kernel leaves to the float32 fallback."""
     counts = []
     monkeypatch.setattr(
-        cuda_fallback, "mend", lambda out, product, epilogue, doubts: counts.append(doubts.counts)
+        cuda_fallback,
+        "recompute_flagged",
+        lambda out, problem, epilogue, flagged: counts.append(flagged.counts),
     )
-    cuda_split.multiply(Product(*(ts.asarray(x, device="cuda") for x in (a, b.T)), 0, 1), Epilogue())
+    cuda_split.multiply(MatmulProblem(*(ts.asarray(x, device="cuda") for x in (a, b.T)), 0, 1), Epilogue())
     return np.asarray(counts[0]).sum() / (len(a) * b.shape[1])
 
 
 @pytest.mark.parametrize("kind", SPREADS)
 def test_ordinary_data_stays_on_the_tensor_cores(cupy, kind, monkeypatch):
-    assert share_in_doubt(*spread(np.random.default_rng(2), (2, 2048, 2048), kind), monkeypatch) < 1e-3
+    assert flagged_fraction(*spread(np.random.default_rng(2), (2, 2048, 2048), kind), monkeypatch) < 1e-3
 
 
-def test_the_padding_of_tiles_is_not_in_doubt(cupy, monkeypatch):
-    assert share_in_doubt(*spread(np.random.default_rng(2), (2, 1030, 1030), "normal"), monkeypatch) < 1e-4
+def test_the_padding_of_tiles_is_not_flagged(cupy, monkeypatch):
+    assert flagged_fraction(*spread(np.random.default_rng(2), (2, 1030, 1030), "normal"), monkeypatch) < 1e-4
 
 
 def test_a_real_network_s_weights(device, shared_data, monkeypatch):
@@ -163,7 +165,7 @@ def test_a_real_network_s_weights(device, shared_data, monkeypatch):
     a, b = np.resize(weights, (2, large(device), large(device)))
     check_float32_product(device, a, b)
     if get_device(device).tensor_cores:
-        assert share_in_doubt(a, b, monkeypatch) < 1e-3
+        assert flagged_fraction(a, b, monkeypatch) < 1e-3
 
 
 def test_long_sums_and_batches_stay_accurate(device):

@@ -86,7 +86,7 @@ def test_work_split_into_batches_and_panels_gives_the_same_answer(every_path, mo
     check_nearest(every_path, a[:9], b, 41)
 
 
-def test_k_past_the_screen_s_reach(device):
+def test_k_past_the_ranks_that_the_coarse_search_bounds(device):
     rng = np.random.default_rng(5)
     check_nearest(device, descriptors(rng, 3, 128, "f4"), descriptors(rng, 290, 128, "f4"), 300)
 

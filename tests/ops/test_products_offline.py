@@ -41,19 +41,19 @@ def test_portable_array_kernels_compile_as_cuda():
     ts.attention(x, x, x), ts.layer_norm(x), ts.top_k(x, 2), ts.cumsum(x), ts.argmax(x.T + ts.sin(x).T, 0)
     ts.matmul(x[..., :8], x)
     ts.matmul(x[..., :8], x[..., :8]), ts.matmul(x.astype("i4"), x.mT.astype("i2"))
-    assert {"attend_kernel", "multiply_kernel", "by_rows_kernel", "fold_kernel"} <= {
+    assert {"attention_tiled_kernel", "matmul_tiled_kernel", "matmul_tiny_by_rows_kernel", "fold_kernel"} <= {
         c.name for c in device.built
     }
 
 
-def test_the_split_product_and_its_guard_in_the_interpreter():
+def test_the_split_product_and_its_fallback_in_the_interpreter():
     program = """
         import numpy as np
         import tensight as ts
         from support.offline import Interpreted
         from support.products import SPREADS, check_float32_product, product, spread
         from tensight.ops.matmul.kernels import cuda_split, cuda_tensor
-        cuda_split.wins = lambda product: product.a.dtype == "f4"
+        cuda_split.wins = lambda problem: problem.a.dtype == "f4"
         rng, device = np.random.default_rng(0), Interpreted(90, as_cuda=True)
         for kind in SPREADS:
             check_float32_product(device, spread(rng, (2, 150, 70), kind), spread(rng, (2, 133, 70), kind).mT)
@@ -69,7 +69,7 @@ def test_the_split_product_and_its_guard_in_the_interpreter():
             check_float32_product(device, a * np.float32(scale), b / np.float32(scale))
         stepped = ts.asarray(a.repeat(2, 1), device=device)[:, ::2]
         np.testing.assert_allclose(stepped @ ts.asarray(b, device=device), a.astype(float) @ b, atol=2e-5)
-        cuda_tensor.is_large = lambda product: True
+        cuda_tensor.is_large = lambda problem: True
         a, b = (rng.integers(-1, 2, shape).astype("f2") for shape in [(70, 133), (133, 45)])
         np.testing.assert_array_equal(product(device, a, b), a @ b)
         print(device.interpreted)
@@ -84,7 +84,7 @@ def test_products_of_strided_operands_in_the_interpreter():
         from support.offline import Interpreted
         from support.products import check_whole_range, product
         from tensight.ops.matmul.kernels import any_dots, any_small
-        any_dots.suits, any_small.MOST_TERMS = lambda product: False, 0
+        any_dots.suits, any_small.MOST_TERMS = lambda problem: False, 0
         rng, device = np.random.default_rng(0), Interpreted(90, as_cuda=True)
         check_whole_range(device)
         for dtype in ("f2", "f4", "f8"):

@@ -1,4 +1,8 @@
-"""A float32 operand as two float16s. Each row is scaled by its own power of two, and notes what it may have lost."""
+"""Splits a float32 operand into a high and a low float16, for tensor cores.
+
+Each row is first scaled by its own power of two, to fit float16's range. Elements far below the row's largest still
+lose bits to underflow, so each row also gets the numbers from which a kernel can bound that error.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,22 +19,24 @@ from tensight.algorithms.views import reshaped_view
 from tensight.array import Array, empty, launch
 from tensight.kernel.math.narrow import rounded
 
-_FLOOR = 2.0**-25  # the most that a scaled element loses to underflow
-_HARMLESS = 2.0**-20  # of itself
-# The share of an output that underflow may take. With the split's own rounding, errors stay under 1e-5.
-_TOLERATED = 3e-6
-_WIDEST_EXPONENTS = (
-    -80,
-    112,
-)  # past these, undoing one operand's scale before the other's could leave float32's range
-_RUN = 4
-_IN_FLIGHT = 4  # runs
+_UNDERFLOW_ERROR = (
+    2.0**-25
+)  # the most that a scaled element loses to underflow: half of float16's least subnormal
+_NEGLIGIBLE_ERROR = (
+    2.0**-20
+)  # underflow is ignored in a row if it takes less than this fraction of every element
+# The fraction of an output that underflow may take. With the split's own rounding, errors stay under 1e-5.
+_TOLERATED_ERROR = 3e-6
+# A scale's exponent must lie here, or undoing one operand's scale before the other's could leave float32's range.
+_EXPONENT_RANGE = (-80, 112)
+_VECTOR = 4  # neighbouring elements that a lane loads together
+_IN_FLIGHT = 4  # vectors that a lane loads before it uses any
 
 
-class _Survey(NamedTuple):
-    """Of each row's magnitudes: the greatest, the least that is not zero, and the sum. The first two as bits.
+class _RowStatistics(NamedTuple):
+    """A reducer that gives the last three fields of `SplitOperand` for a row.
 
-    It finishes as the last three fields of `Planes`.
+    Its state is the row's greatest magnitude and its least nonzero one, both as bits, and the sum of its magnitudes.
     """
 
     state: tuple[k.DType, ...] = (k.i32, k.i32, k.f32)
@@ -40,6 +46,7 @@ class _Survey(NamedTuple):
 
     def start(self, values: Sequence[k.Value], index: k.Value) -> State:
         bits = abs(values[0]).bits(k.i32)
+        # Subtracting 1 wraps zero round to the greatest int32, so that the minimum passes over it.
         return [bits, bits - 1 & 2**31 - 1, abs(values[0])]
 
     def merge(self, a: State, b: State) -> State:
@@ -47,40 +54,46 @@ class _Survey(NamedTuple):
 
     def finish(self, state: State, count: k.Value) -> State:
         largest, least, total = state
-        exponent = k.minimum(141 - (largest >> 23 & 255), 126)  # brings the largest to between 2^14 and 2^15
+        # This brings the largest to between 2^14 and 2^15: 141 is 14 plus float32's exponent bias.
+        exponent = k.minimum(141 - (largest >> 23 & 255), 126)
         scale = (exponent + 127 << 23).bits(k.f32)
-        loss = k.where(least.bits(k.f32) * scale < _FLOOR / _HARMLESS, _FLOOR / _TOLERATED, 0.0)
-        low, high = _WIDEST_EXPONENTS
-        is_sound = k.is_finite(total) & (exponent >= low) & ((exponent <= high) | (largest == 0))
-        return [_inverse(scale), loss, k.where(is_sound, total * scale, math.nan)]
+        underflow_bound = k.where(
+            least.bits(k.f32) * scale < _UNDERFLOW_ERROR / _NEGLIGIBLE_ERROR,
+            _UNDERFLOW_ERROR / _TOLERATED_ERROR,
+            0.0,
+        )
+        low, high = _EXPONENT_RANGE
+        is_in_range = k.is_finite(total) & (exponent >= low) & ((exponent <= high) | (largest == 0))
+        return [_inverse(scale), underflow_bound, k.where(is_in_range, total * scale, math.nan)]
 
 
 def _inverse(power_of_two: k.Value) -> k.Value:
+    """The exact reciprocal, by negating the exponent."""
     return ((254 << 23) - power_of_two.bits(k.i32)).bits(k.f32)
 
 
-def _split(value: k.Value, unit: k.Value) -> list[k.Value]:
-    scaled = value * _inverse(unit)
+def _split(value: k.Value, inverse_scale: k.Value) -> list[k.Value]:
+    scaled = value * _inverse(inverse_scale)
     high = rounded(scaled, k.f16)
     return [high, scaled - high]
 
 
-class Planes(NamedTuple):
-    """An operand as (count, rows, padded depth) halves, and its rows' survey."""
+class SplitOperand(NamedTuple):
+    """A float32 operand as two float16 arrays of shape (count, rows, padded depth), and three numbers for each row."""
 
     high: Any
     low: Any
-    units: Any
-    """What 1 in the halves stands for."""
-    losses: Any
-    """The most that underflow takes from an element, over the share of an output that it may take."""
-    sums: Any
-    """Of the halves' magnitudes. NaN if no output of the row can be vouched for."""
+    inverse_scales: Any
+    """The factor that turns `high + low` back into the operand."""
+    underflow_bounds: Any
+    """The most that underflow takes from a scaled element, divided by `_TOLERATED_ERROR`; 0 if that is negligible."""
+    l1_norms: Any
+    """The sum of the scaled magnitudes. NaN if the row is not finite or out of range, which flags all its outputs."""
 
 
 @k.kernel(subgroup=True)
-def _split_rows(
-    planes: Planes,
+def _split_float32_rows(
+    out: SplitOperand,
     source: k.Ref,
     rows: tuple[Axis, ...],
     depth: k.Value,
@@ -89,58 +102,67 @@ def _split_rows(
     stride: int,
     width: int,
 ) -> None:
-    """A subgroup surveys a row, and splits it while it is still in the cache. `width` neighbours are aligned."""
-    (lane, row), survey, lanes = k.position(), _Survey(), k.target().lanes
-    source, reach = source.shifted(offsets(rows, row)[0]), _IN_FLIGHT * lanes * _RUN
+    """A subgroup finds one row's scale, and then splits the row while it is still in the cache.
+
+    The source can be read in aligned loads of `width` elements.
+    """
+    (lane, row), statistics, lanes = k.position(), _RowStatistics(), k.target().lanes
+    source, step = source.shifted(offsets(rows, row)[0]), _IN_FLIGHT * lanes * _VECTOR
 
     def starts(first: k.Value) -> list[k.Value]:
-        return [first + (number * lanes + lane) * _RUN for number in range(_IN_FLIGHT)]
+        return [first + (number * lanes + lane) * _VECTOR for number in range(_IN_FLIGHT)]
 
     def read(start: k.Value) -> list[k.Value]:
-        """A run. Zeros follow the row's end."""
-        places = (start + n for n in range(0, _RUN, width))
+        """`_VECTOR` elements, with zeros past the row's end."""
+        positions = (start + n for n in range(0, _VECTOR, width))
         return [
-            x for at in places for x in source.load_wide(at * stride, width, aligned=True, mask=at < depth)
+            x for at in positions for x in source.load_wide(at * stride, width, aligned=True, mask=at < depth)
         ]
 
-    state = [k.var(value) for value in survey.nothing()]
-    for first in k.loop(0, depth, reach):
-        seen = [survey.start([value], start) for start in starts(first) for value in read(start)]
-        for variable, value in zip(state, reduce(survey.merge, seen, [x.get() for x in state]), strict=True):
+    state = [k.var(value) for value in statistics.nothing()]
+    for first in k.loop(0, depth, step):
+        seen = [statistics.start([value], start) for start in starts(first) for value in read(start)]
+        for variable, value in zip(
+            state, reduce(statistics.merge, seen, [x.get() for x in state]), strict=True
+        ):
             variable.set(value)
     largest, least, total = (variable.get() for variable in state)
-    facts = survey.finish(
+    results = statistics.finish(
         [k.subgroup.greatest(largest), k.subgroup.least(least), k.subgroup.total(total)], depth
     )
     with k.subgroup.once():
-        planes.units[row], planes.losses[row], planes.sums[row] = facts
-    for back in k.loop(0, pitch, reach):  # the end of a long row is the likeliest to be cached
-        places = starts((pitch - 1) // reach * reach - back)
-        for start, run in zip(places, [read(start) for start in places], strict=True):
+        out.inverse_scales[row], out.underflow_bounds[row], out.l1_norms[row] = results
+    # Go backwards, because the end of a long row is the likeliest part to be cached.
+    for distance in k.loop(0, pitch, step):
+        positions = starts((pitch - 1) // step * step - distance)
+        for start, vector in zip(positions, [read(start) for start in positions], strict=True):
             with k.if_(start < pitch):
-                high, low = zip(*(_split(value, facts[0]) for value in run), strict=True)
-                planes.high.store_wide(row * pitch + start, high, aligned=True)
-                planes.low.store_wide(row * pitch + start, low, aligned=True)
+                high, low = zip(*(_split(value, results[0]) for value in vector), strict=True)
+                out.high.store_wide(row * pitch + start, high, aligned=True)
+                out.low.store_wide(row * pitch + start, low, aligned=True)
 
 
-def split(operand: Array, inner_axes: int, count: int, chunk: int) -> Planes:
-    """It reads the operand through its strides, so a permuted one costs no copy."""
+def split(operand: Array, inner_axes: int, count: int, chunk: int) -> SplitOperand:
+    """Split `count` matrices whose rows run along the last `inner_axes` axes, padding rows to a multiple of `chunk`.
+
+    The operand is read through its strides, so a permuted one costs no copy.
+    """
     outer, inner, device = operand.shape[:-inner_axes], operand.shape[-inner_axes:], operand.device
     depth, dtypes = math.prod(inner), (k.f32,) * 3
     both = empty((2, *outer, pitch := round_up(depth, chunk)), k.f16, device)
     high, low = both.restrided((2, count, math.prod(outer) // count, pitch))
-    lines = reshaped_view(operand, (*outer, depth))
-    if lines is not None and (stride := lines.strides[-1]) in (1, 2):
-        rows = merged(Axis(size, (step,)) for size, step in zip(outer, lines.strides, strict=False))
+    matrix = reshaped_view(operand, (*outer, depth))
+    if matrix is not None and (stride := matrix.strides[-1]) in (1, 2):
+        rows = merged(Axis(size, (step,)) for size, step in zip(outer, matrix.strides, strict=False))
         steps = (axis.strides[0] for axis in rows)
-        width = math.gcd(_RUN if stride == 1 else 1, depth, lines.alignment // 4, *steps)
-        planes = Planes(high, low, *(empty(outer, dtype, device) for dtype in dtypes))
-        arguments = (planes, lines, tuple(rows or [Axis(1, (0,))]), depth, pitch)
-        launch(_split_rows, math.prod(outer), *arguments, stride=stride, width=width)
-        return planes
-    survey = reduce_axes(_Survey(), [operand], range(len(outer), operand.ndim), dtypes)
+        width = math.gcd(_VECTOR if stride == 1 else 1, depth, matrix.alignment // 4, *steps)
+        out = SplitOperand(high, low, *(empty(outer, dtype, device) for dtype in dtypes))
+        arguments = (out, matrix, tuple(rows or [Axis(1, (0,))]), depth, pitch)
+        launch(_split_float32_rows, math.prod(outer), *arguments, stride=stride, width=width)
+        return out
+    statistics = reduce_axes(_RowStatistics(), [operand], range(len(outer), operand.ndim), dtypes)
     strides = (*both.strides[1:-1], *(math.prod(inner[axis + 1 :]) for axis in range(inner_axes)))
     halves = [half.restrided(operand.shape, strides) for half in both]
-    map_into(halves, _split, [operand, survey[0][(..., *[None] * inner_axes)]])
+    map_into(halves, _split, [operand, statistics[0][(..., *[None] * inner_axes)]])
     fill(both[..., depth:], 0)
-    return Planes(high, low, *survey)
+    return SplitOperand(high, low, *statistics)

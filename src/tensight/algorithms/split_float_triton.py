@@ -1,9 +1,9 @@
 # mypy: allow-untyped-decorators, allow-untyped-calls
 """What the tensor-core kernels share: float32 products from float16 ones, and activations.
 
-A float32 is scaled by a power of two and split into a high and a low float16. Three tensor-core products then
-give all but 2^-22 of each term, as long as the element is within 2^17 of the largest that shares its scale.
-Below that, the error is at most `FLOOR` in scaled units.
+A float32 is scaled by a power of two and split into a high and a low float16. Three tensor-core products then give each
+term to a relative error of 2^-22, as long as the element is within a factor of 2^17 of the largest that shares its
+scale. A smaller element underflows, and is off by at most `FLOOR` in scaled units.
 """
 
 import triton
@@ -16,6 +16,7 @@ FLOOR = tl.constexpr(2.0**-25)
 def scale_for(largest: tl.tensor) -> tl.tensor:
     """The power of two that brings a magnitude to between 2^14 and 2^15, or as near as a float32 can."""
     exponent = largest.to(tl.int32, bitcast=True) >> 23 & 255
+    # 268 is 14 plus twice float32's exponent bias. The limit of 253 keeps the scale's inverse a normal number.
     return (tl.minimum(268 - exponent, 253) << 23).to(tl.float32, bitcast=True)
 
 
@@ -33,13 +34,16 @@ def split(scaled: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def triple_product(a_high: tl.tensor, a_low: tl.tensor, b_high: tl.tensor, b_low: tl.tensor) -> tl.tensor:
-    """One tile's product. Add it to the running sum with `+`: tensor cores truncate when they add."""
+    """The product of two split tiles, less the negligible low-by-low term.
+
+    Add it to the running sum with `+`, not as a dot's accumulator: tensor cores truncate when they add.
+    """
     return tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
 
 
 @triton.jit
 def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
-    """As `activations.activate`."""
+    """The Triton version of `epilogue.activate`."""
     if activation == "relu":
         x = tl.where(x < 0, 0.0, x)
     elif activation == "gelu":
@@ -50,6 +54,7 @@ def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
         x = x * tl.sigmoid(x)
     elif activation == "tanh":
         square = x * x
-        near = x - x * square * (1 / 3 - square * (2 / 15 - square * (17 / 315 - square * (62 / 2835))))
-        x = tl.where(square < (0.002 if x.dtype == tl.float64 else 0.0625), near, 2 * tl.sigmoid(2 * x) - 1)
+        # Near zero the form with a sigmoid cancels, so use Taylor's series there.
+        series = x - x * square * (1 / 3 - square * (2 / 15 - square * (17 / 315 - square * (62 / 2835))))
+        x = tl.where(square < (0.002 if x.dtype == tl.float64 else 0.0625), series, 2 * tl.sigmoid(2 * x) - 1)
     return x

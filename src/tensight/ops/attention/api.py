@@ -1,9 +1,9 @@
-"""What attention promises, its checks, and its plan."""
+"""`attention` and `multi_head_attention`: their checks, and the choice of kernel."""
 
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,18 +12,25 @@ from tensight.algorithms.copy import copy, fill
 from tensight.algorithms.views import broadcast
 from tensight.array import Array, empty, operands
 from tensight.array.dtypes import result_type
+from tensight.array.typing import ArrayLike, ArrayT, Numbers
 from tensight.graph import operation, primitive
 from tensight.ops.attention.kernels import any_by_lanes, cuda_tensor, gpu_few_keys, gpu_tiled
 from tensight.ops.attention.kernels.softmax import split_scale
-from tensight.ops.attention.problem import Problem
+from tensight.ops.attention.problem import AttentionProblem
 
 MAX_HEAD = 256
 
 
 @operation
 def attention(
-    q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False, scale: float | None = None
-) -> Any:
+    q: ArrayT | Numbers,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> ArrayT:
     """softmax(q k^T * scale + mask) v, in memory that is linear in the number of tokens.
 
     A query that attends to nothing gives zeros. What is masked out has no effect, even if it is NaN. Finite
@@ -37,28 +44,45 @@ def attention(
         causal: Query i attends only to keys 0 to i.
         scale: By default, one over the square root of the head size.
 
-    >>> attention(np.ones((1, 1, 4)), np.ones((1, 2, 4)), np.float64([[[2], [4]]]))
+    Returns:
+        An array of shape (..., heads, queries, value_size).
+
+    >>> ts.attention(np.ones((1, 1, 4)), np.ones((1, 2, 4)), np.float64([[[2], [4]]]))
     array([[[3.]]])
     """
-    return _call("attention", (q, k, v), mask, None, causal, scale)
+    return cast(ArrayT, _call("attention", (q, k, v), mask, None, causal, scale))
 
 
 @operation
 def multi_head_attention(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: ArrayT | Numbers,
+    k: ArrayLike,
+    v: ArrayLike,
     num_heads: int,
     *,
-    mask: Any = None,
+    mask: ArrayLike | None = None,
     causal: bool = False,
     scale: float | None = None,
-) -> Any:
+) -> ArrayT:
     """`attention` on (..., tokens, hidden) arrays, whose last axis is split among the heads without a copy.
 
-    The result is (..., queries, hidden). `mask` broadcasts to (..., num_heads, queries, keys).
+    Args:
+        q: (..., queries, hidden), of floats.
+        k: (..., keys, hidden).
+        v: (..., keys, value_hidden).
+        num_heads: It must divide both hidden sizes, into heads of at most 256 channels.
+        mask: Broadcasts to (..., num_heads, queries, keys). True attends; floats are added to the scores.
+        causal: Query i attends only to keys 0 to i.
+        scale: By default, one over the square root of the head size.
+
+    Returns:
+        An array of shape (..., queries, value_hidden), with the heads side by side.
+
+    >>> ts.multi_head_attention(np.ones((1, 2)), np.ones((2, 2)), np.float64([[2, 10], [4, 30]]), num_heads=2)
+    array([[ 3., 20.]])
     """
-    return _call("multi_head_attention", (q, k, v), mask, operator.index(num_heads), causal, scale)
+    heads = operator.index(num_heads)
+    return cast(ArrayT, _call("multi_head_attention", (q, k, v), mask, heads, causal, scale))
 
 
 def _call(
@@ -69,6 +93,7 @@ def _call(
 
 
 def _as_heads(array: Array, heads: int) -> Array:
+    """View (..., tokens, hidden) as (..., heads, tokens, head size)."""
     *batch, tokens, hidden = array.shape
     *outer, pitch, stride = array.strides
     return array.restrided(
@@ -77,8 +102,8 @@ def _as_heads(array: Array, heads: int) -> Array:
 
 
 def _check(operation: str, heads: int | None, q: Array, k: Array, v: Array) -> None:
-    def refuse(problem: str) -> None:
-        raise ValueError(f"{operation}: {problem}; q, k and v have shapes {q.shape}, {k.shape} and {v.shape}")
+    def refuse(reason: str) -> None:
+        raise ValueError(f"{operation}: {reason}; q, k and v have shapes {q.shape}, {k.shape} and {v.shape}")
 
     if min(q.ndim, k.ndim, v.ndim) < 2:
         refuse("each needs an axis of tokens and one of channels")
@@ -91,7 +116,7 @@ def _check(operation: str, heads: int | None, q: Array, k: Array, v: Array) -> N
 
 
 def _grouped(array: Array, groups: int, size: int) -> Array:
-    """Its heads as (groups, size). Key heads get a size of 1, to be repeated."""
+    """View the axis of heads as (groups, size), for grouped-query attention. Key heads get a size of 1."""
     if array.ndim < 3:
         return array
     *outer, heads, tokens, channels = array.shape
@@ -102,11 +127,16 @@ def _grouped(array: Array, groups: int, size: int) -> Array:
     )
 
 
-def _schedule(result: Array, queries: int, keys: int, scale: float) -> Callable[[Problem, float, bool], None]:
+def _choose_kernel(
+    result: Array, queries: int, keys: int, scale: float
+) -> Callable[[AttentionProblem, float, bool], None]:
     device, dtype = result.device, result.dtype
-    # A tile takes half precision as it is. Without tiles, a single key gives its value exactly.
-    is_quick = bool(device.tensor_cores) and dtype.itemsize == 2
-    few_keys = (8 if is_quick else 32) if queries <= device.parallelism else (1 if is_quick else 4)
+    # Tensor cores take half precision without a split, so their tiles pay from fewer keys. A single key never goes to a
+    # tiled kernel, so that its value comes back exactly.
+    has_fast_tiles = bool(device.tensor_cores) and dtype.itemsize == 2
+    few_keys = (
+        (8 if has_fast_tiles else 32) if queries <= device.parallelism else (1 if has_fast_tiles else 4)
+    )
     if (device.target.is_gpu and keys <= few_keys) or split_scale(scale)[1]:
         return gpu_few_keys.attend
     if dtype != kernel.f64 and device.tensor_cores:
@@ -125,6 +155,7 @@ def attend(
     v: Array,
     mask: Array | None = None,
 ) -> Array:
+    """The primitive of `attention`, or with `heads` of `multi_head_attention`. `operation` names it in errors."""
     _check(operation, heads, q, k, v)
     device, shapes = q.device, f"{q.shape}, {k.shape} and {v.shape}"
     dtype = result_type([q.dtype, k.dtype, v.dtype], device)
@@ -149,33 +180,38 @@ def attend(
         raise ValueError(
             f"{operation}: the batches and heads of shapes {shapes} do not fit together"
         ) from None
-    (count, head), (length, value_head) = q.shape[-2:], v.shape[-2:]
+    (num_queries, head), (num_keys, value_head) = q.shape[-2:], v.shape[-2:]
     if mask is not None:
         if mask.dtype == kernel.f64 and dtype != kernel.f64:
             mask = copy(mask, kernel.f32)
-        mask = broadcast(f"{operation}: mask", mask, (*batch, count, length))
+        mask = broadcast(f"{operation}: mask", mask, (*batch, num_queries, num_keys))
     result = empty(
-        (*batch, count, value_head) if heads is None else (*batch[:-1], count, heads * value_head),
+        (*batch, num_queries, value_head)
+        if heads is None
+        else (*batch[:-1], num_queries, heads * value_head),
         dtype,
         device,
     )
-    if not (result.size and length):
+    if not (result.size and num_keys):
         fill(result, 0)
         return result
     scale = 1 / math.sqrt(head) if scale is None else scale
-    schedule = _schedule(result, math.prod(batch) * count, length, scale)
-    # A GPU's fast kernels flag results that overflow, or that a masked NaN spoils. Sums of float16 cannot overflow.
-    flags = schedule is cuda_tensor.attend or (device.target.is_gpu and schedule is not gpu_few_keys.attend)
-    needs_care = flags and (mask is not None or causal or dtype != kernel.f16)
-    doubts = empty((*batch, count, 1), kernel.i32, device) if needs_care else None
-    arrays = [result if heads is None else _as_heads(result, heads), q, k, v, mask, doubts]
+    run_kernel = _choose_kernel(result, math.prod(batch) * num_queries, num_keys, scale)
+    # A GPU's fast kernels flag the queries that overflow or meet a masked NaN, for a second launch to recompute.
+    # Unmasked float16 needs none, because its sums cannot overflow. The CPU's kernel recomputes them itself.
+    can_flag = run_kernel is cuda_tensor.attend or (
+        device.target.is_gpu and run_kernel is not gpu_few_keys.attend
+    )
+    needs_fallback = can_flag and (mask is not None or causal or dtype != kernel.f16)
+    flags = empty((*batch, num_queries, 1), kernel.i32, device) if needs_fallback else None
+    arrays = [result if heads is None else _as_heads(result, heads), q, k, v, mask, flags]
     if groups > 1:
         arrays = [None if x is None else _grouped(x, groups, batch[-1] // groups) for x in arrays]
         batch = (*batch[:-1], groups, batch[-1] // groups)
-    problem = Problem(
+    problem = AttentionProblem(
         *(None if x is None else broadcast(operation, x, (*batch, *x.shape[-2:])) for x in arrays)
     )
-    schedule(problem, scale, causal)
-    if needs_care:
+    run_kernel(problem, scale, causal)
+    if needs_fallback:
         gpu_few_keys.attend(problem, scale, causal)
     return result

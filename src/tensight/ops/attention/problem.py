@@ -12,52 +12,57 @@ from tensight.algorithms.views import broadcast
 from tensight.array import Array, empty, limits
 from tensight.kernel import DType
 
-LEVELS = 3
-"""Batch axes that one launch walks."""
+BATCH_AXES = 3
+"""The number of batch axes that a kernel indexes. The host loops over any others."""
 
 
-class Problem(NamedTuple):
-    """The arrays share their batch axes, heads among them, and a stride of 0 repeats one along an axis."""
+class AttentionProblem(NamedTuple):
+    """The arrays of one call.
+
+    They share their batch axes, heads among them. A stride of 0 repeats an array along an axis.
+    """
 
     out: Any
     queries: Any
     keys: Any
     values: Any
     mask: Any
-    doubts: Any
-    """(..., tokens, 1): nonzero for a query that must be computed again. None if no later launch does that."""
+    flags: Any
+    """(..., queries, 1): nonzero for a query that the fallback must recompute. None if no fallback is launched."""
 
 
-def distinct(*arrays: Array) -> list[Array]:
-    """Without the repeats that they share along their batch axes."""
+def without_repeats(*arrays: Array) -> list[Array]:
+    """The arrays, with each batch axis along which all of them repeat cut to size 1."""
     steps = zip(*(array.strides[:-2] for array in arrays), strict=True)
     index = tuple(slice(None if any(strides) else 1) for strides in steps)
     return [array[index] for array in arrays]
 
 
 def repacked(array: Array, dtype: DType, columns: int) -> Array:
-    """Of `dtype`, in contiguous rows that are padded, with anything, to a multiple of so many columns.
+    """The array as `dtype`, in contiguous rows of a multiple of `columns`. It is copied only if need be.
 
-    Where that is several columns, each four of them are aligned.
+    Padding is left uninitialised. Each row is aligned to `gcd(columns, 4)` elements.
     """
-    (own,), width, run = distinct(array), array.shape[-1], math.gcd(columns, 4)
-    is_aligned = own.strides[-1] == 1 and math.gcd(run, own.offset, *own.strides[:-1]) == run
-    if own.dtype == dtype and is_aligned and not width % columns:
+    (unique,), width, alignment = without_repeats(array), array.shape[-1], math.gcd(columns, 4)
+    is_aligned = (
+        unique.strides[-1] == 1 and math.gcd(alignment, unique.offset, *unique.strides[:-1]) == alignment
+    )
+    if unique.dtype == dtype and is_aligned and not width % columns:
         return array
-    packed = empty((*own.shape[:-1], round_up(width, columns)), dtype, array.device)
-    copy_into(packed[..., :width], own)
+    packed = empty((*unique.shape[:-1], round_up(width, columns)), dtype, array.device)
+    copy_into(packed[..., :width], unique)
     return broadcast("attention", packed, (*array.shape[:-2], *packed.shape[-2:]))
 
 
-def launches(arrays: Sequence[Array | None]) -> Iterator[list[Any]]:
-    """Views of the arrays with exactly `LEVELS` batch axes, as many as it takes to cover them."""
+def launch_views(arrays: Sequence[Array | None]) -> Iterator[list[Any]]:
+    """Views of the arrays for each launch that it takes to cover them. Each has exactly `BATCH_AXES` batch axes."""
     present = [array for array in arrays if array is not None]
     axes = merged(
         Axis(size, tuple(x.strides[n] for x in present)) for n, size in enumerate(present[0].shape[:-2])
     )
-    if len(axes) > LEVELS:  # the host loops over the shortest
+    if len(axes) > BATCH_AXES:  # the host loops over the shortest
         axes.sort(key=lambda axis: axis.size)
-    axes = [Axis(1, (0,) * len(present))] * (LEVELS - len(axes)) + axes
+    axes = [Axis(1, (0,) * len(present))] * (BATCH_AXES - len(axes)) + axes
     views = iter(
         x.restrided(
             (*(axis.size for axis in axes), *x.shape[-2:]),
@@ -66,12 +71,13 @@ def launches(arrays: Sequence[Array | None]) -> Iterator[list[Any]]:
         for n, x in enumerate(present)
     )
     whole = [None if array is None else next(views) for array in arrays]
-    for index in itertools.product(*(range(axis.size) for axis in axes[:-LEVELS])):
+    for index in itertools.product(*(range(axis.size) for axis in axes[:-BATCH_AXES])):
         yield from _bindable([None if view is None else view[index] for view in whole])
 
 
 def _bindable(views: list[Any]) -> Iterator[list[Any]]:
-    shape = views[0].shape[:LEVELS]
+    """Halve the batch until the device can bind each view."""
+    shape = views[0].shape[:BATCH_AXES]
     if max(shape) == 1 or limits.can_bind(*views):
         yield views
         return

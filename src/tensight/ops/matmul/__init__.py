@@ -1,13 +1,19 @@
-"""Sums of products. `matmul` and `einsum` describe theirs as labelled terms, and `planner` does the rest.
+"""Matrix products and contractions.
 
-It turns them into products of two operands (`form`), and `dispatch` gives each to the kernel that suits it:
+`matmul` and `einsum` both label their operands' axes and call `contraction`, which reduces the equation to products of
+two operands (`problem.MatmulProblem`). `lower` gives each of those to the kernel that suits it:
 
-| Module | Takes |
+| In `kernels` | Takes |
 |---|---|
-| `small`, `tiny` | A whole small contraction; batches of tiny matrices |
-| `direct`, `dots` | Short sums on a GPU; few rows and columns |
-| `panels` | The rest on a CPU |
-| `portable` | The rest on a GPU, as `tiles` |
-| `tensor`, `split` | NVIDIA's tensor cores; large float32 on them, with `planes` and `mend` |
+| `any_small` | A whole small contraction, straight from `contraction` |
+| `any_tiny` | Large batches of tiny matrices |
+| `any_dots` | Few rows or columns, with both operands contiguous along the sum |
+| `gpu_direct` | Short sums on a GPU |
+| `cuda_tensor` | Half precision, and small or thin products, on NVIDIA's tensor cores |
+| `cuda_split` | Large float32 on tensor cores; `cuda_fallback` recomputes the outputs that it flags |
 | `library` | What BLAS or cuBLAS does best |
+| `cpu_panels`, `gpu_tiled` | Everything else |
+
+Throughout, a problem is `count` products of an m x depth matrix with a depth x n one, and a "term" is one index along
+the summed axis. `constant` prepares an operand that does not change between calls.
 """

@@ -1,6 +1,6 @@
 """`matmul`, with the epilogue of a network's layer."""
 
-from typing import Any
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -11,9 +11,11 @@ from tensight.algorithms.views import broadcast
 from tensight.array import Array, operands
 from tensight.array.dtypes import result_type
 from tensight.array.operators import registered
+from tensight.array.typing import ArrayLike, ArrayT, Numbers
 from tensight.graph import operation, primitive
 from tensight.ops.matmul.contraction import Equation, differentiable, evaluate
 
+# Axis labels. Batch axes are labelled from 0 up, last axis first, so that they line up as in broadcasting.
 _ROW, _COLUMN, _INNER = -1, -2, -3
 
 
@@ -28,6 +30,7 @@ def _equation(a: Array, b: Array) -> Equation:
 
 @primitive
 def product(a: Array, b: Array, epilogue: Epilogue) -> Array:
+    """The primitive of `matmul`. The result is contiguous."""
     equation, bias, residual = _equation(a, b), epilogue.bias, epilogue.residual
     if epilogue.is_empty:
         return contiguous(evaluate("matmul", (a, b), equation, epilogue))
@@ -47,13 +50,13 @@ def product(a: Array, b: Array, epilogue: Epilogue) -> Array:
         epilogue = epilogue._replace(bias=contiguous(bias))
     if residual is not None:
         epilogue = epilogue._replace(residual=contiguous(broadcast("matmul: residual", residual, shape)))
-    # A kernel applies it only if its result is in this order, with the columns of b as its own.
+    # A kernel can fuse the epilogue only if its result comes out in this order, with the columns of b as its columns.
     if b.ndim > 1 and shape[-1] > 1 and (b.ndim == 2 or a.shape[:-2] == b.shape[:-2]):
         return contiguous(evaluate("matmul", (a, b), equation, epilogue))
     return apply_epilogue(evaluate("matmul", (a, b), equation, Epilogue()), epilogue, dtype)
 
 
-def _plain(a: Any, b: Any) -> Any:
+def _without_epilogue(a: Any, b: Any) -> Any:
     arrays, restore = operands("matmul", a, b)
     return restore(product(arrays[0], arrays[1], Epilogue()))
 
@@ -61,27 +64,40 @@ def _plain(a: Any, b: Any) -> Any:
 @registered
 @operation
 def matmul(
-    a: Any, b: Any, /, *, bias: Any = None, activation: str | None = None, residual: Any = None
-) -> Any:
-    """As `numpy.matmul`; with the options, `activation(a @ b + bias) + residual`.
+    a: ArrayT | Numbers,
+    b: ArrayLike,
+    /,
+    *,
+    bias: ArrayLike | None = None,
+    activation: Literal["relu", "gelu", "sigmoid", "silu", "tanh"] | None = None,
+    residual: ArrayLike | None = None,
+) -> ArrayT:
+    """The matrix product, as `numpy.matmul`; with the options, `activation(a @ b + bias) + residual`.
 
-    float32 keeps float32's accuracy on any data, also on tensor cores, and half precision is summed in float32.
-    Without the options, it carries gradients for PyTorch tensors.
+    float32 keeps float32's accuracy on any data, also on tensor cores, and half precision is summed in float32. Without
+    the options, it carries gradients for PyTorch tensors. With them, the product must be of floats.
 
     Args:
-        bias: One value for each column of `b`.
+        a: (..., m, k), or a vector.
+        b: (..., k, n), or a vector. The leading axes of `a` and `b` broadcast.
+        bias: (n,): one value for each column of `b`.
         activation: "relu", "gelu", "sigmoid", "silu" or "tanh".
         residual: An array that broadcasts to the result.
 
-    >>> matmul(np.float32([[1, -2]]), np.float32([[3, 1], [1, 1]]), activation="relu")
+    Returns:
+        A contiguous array of shape (..., m, n), without the axis that a vector operand lacks.
+
+    >>> ts.matmul(np.float32([[1, -2]]), np.float32([[3, 1], [1, 1]]), activation="relu")
     array([[1., 0.]], dtype=float32)
     """
     if bias is None and residual is None and activation is None:
-        return differentiable("matmul", _plain, _equation, (a, b))
+        return cast(ArrayT, differentiable("matmul", _without_epilogue, _equation, (a, b)))
     check_activation("matmul", activation)
     given = (a, b, bias, residual)
     arrays, restore = operands(
         "matmul with a bias, activation or residual", *(x for x in given if x is not None)
     )
-    a, b, bias, residual = (None if x is None else arrays.pop(0) for x in given)
-    return restore(product(a, b, Epilogue(bias, residual, activation)))
+    wrapped: list[Any] = [None if x is None else arrays.pop(0) for x in given]
+    return cast(
+        ArrayT, restore(product(wrapped[0], wrapped[1], Epilogue(wrapped[2], wrapped[3], activation)))
+    )

@@ -7,21 +7,22 @@ from functools import partial
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.epilogue import Epilogue
-from tensight.algorithms.split_float import Planes
+from tensight.algorithms.split_float import SplitOperand
 from tensight.algorithms.views import broadcast, reshaped
 from tensight.algorithms.windows import check_window
 from tensight.array import Array
 from tensight.graph import primitive
 from tensight.ops.conv.lower import Layer, convolve_layers
 from tensight.ops.matmul.kernels import cuda_split
-from tensight.ops.matmul.problem import Product
+from tensight.ops.matmul.problem import MatmulProblem
 
-_LEAST_FOR_PANELS = 16  # vectors, inputs and outputs; thinner products have kernels that pack nothing
+# The least m, n and depth. A thinner product goes to a kernel that packs nothing, so there is nothing to save.
+_LEAST_FOR_PACKING = 16
 _POINTWISE = check_window("matmul", 2, 1)
 
 
 def _as_convolution(a: Array, b: Array, epilogue: Epilogue) -> Array:
-    """The CPU's 1x1 convolution is the same product, and takes its weights packed."""
+    """The product as the CPU's 1x1 convolution, whose weights can be packed ahead of time."""
     (inputs, outputs), count = b.shape, math.prod(a.shape[:-1])
     if epilogue.residual is not None:
         epilogue = epilogue._replace(residual=reshaped(epilogue.residual, (1, count, outputs)))
@@ -30,17 +31,21 @@ def _as_convolution(a: Array, b: Array, epilogue: Epilogue) -> Array:
 
 
 @primitive
-def split_weights(b: Array) -> Planes:
-    return cuda_split.to_keep(b.T)
+def split_weights(b: Array) -> SplitOperand:
+    """Split `b` for tensor cores. It is a primitive of its own so that constant folding can run it once."""
+    return cuda_split.presplit(b.T)
 
 
 @primitive
-def product_by_split(a: Array, b: Array, planes: Planes, epilogue: Epilogue) -> Array:
-    return cuda_split.multiply(Product(a, b.T, 0, 1), epilogue, planes)
+def product_by_split(a: Array, b: Array, split_b: SplitOperand, epilogue: Epilogue) -> Array:
+    return cuda_split.multiply(MatmulProblem(a, b.T, 0, 1), epilogue, split_b)
 
 
 def by_constant(a: Array, b: Array, epilogue: Epilogue) -> Callable[[], Array] | None:
-    """A function that gives the product by primitives whose work on `b` can be folded; or None if none is faster."""
+    """A function that computes `a @ b` by primitives whose work on the constant `b` can be folded.
+
+    Returns None if that would be no faster than the plain product.
+    """
     if not (b.ndim == 2 and a.ndim > 1 and a.size and b.size and a.dtype == b.dtype and k.is_float(a.dtype)):
         return None
     shape = (*a.shape[:-1], b.shape[1])
@@ -51,12 +56,10 @@ def by_constant(a: Array, b: Array, epilogue: Epilogue) -> Callable[[], Array] |
             residual = contiguous(broadcast("matmul: residual", residual, shape))
         return multiply(epilogue._replace(bias=None if bias is None else contiguous(bias), residual=residual))
 
-    is_alike = epilogue.residual is None or (epilogue.residual.dtype, epilogue.residual.alignment) == (
-        a.dtype,
-        16,
-    )
-    if a.device.kind == "cpu" and is_alike and min(a.size // len(b), *b.shape) >= _LEAST_FOR_PANELS:
+    residual = epilogue.residual
+    residual_suits = residual is None or (residual.dtype == a.dtype and residual.alignment == 16)
+    if a.device.kind == "cpu" and residual_suits and min(a.size // len(b), *b.shape) >= _LEAST_FOR_PACKING:
         return partial(run, partial(_as_convolution, a, b))
-    if cuda_split.kept_wins(Product(a, b.T, 0, 1)):
+    if cuda_split.wins_with_presplit(MatmulProblem(a, b.T, 0, 1)):
         return lambda: run(partial(product_by_split, a, b, split_weights(b)))
     return None

@@ -1,4 +1,4 @@
-"""Evaluates a sum of products over labelled axes. Every einsum and matmul is one."""
+"""Evaluates a contraction: a sum of products over labelled axes. Every einsum and matmul is one."""
 
 import math
 from collections.abc import Sequence
@@ -14,124 +14,133 @@ from tensight.graph import primitive
 from tensight.ops.gradients import needs_gradient, with_gradient
 from tensight.ops.matmul import lower
 from tensight.ops.matmul.kernels import any_small
-from tensight.ops.matmul.problem import Product
+from tensight.ops.matmul.problem import MatmulProblem
 from tensight.ops.reduction.api import reduced
 
 Labels: TypeAlias = tuple[int, ...]
 
 
 class Equation(NamedTuple):
+    """An einsum's equation, with an integer label for each axis of each operand and of the result."""
+
     inputs: tuple[Labels, ...]
     output: Labels
 
 
-class _Term(NamedTuple):
+class _LabelledArray(NamedTuple):
     """An array with one label for each axis, none repeated and none of size 1."""
 
     array: Array
     labels: Labels
 
     def ordered(self, labels: Sequence[int]) -> Array:
+        """The array, with its axes in the order of `labels`."""
         return self.array.permuted([self.labels.index(label) for label in labels])
 
     def stride(self, label: int) -> int:
         return self.array.strides[self.labels.index(label)] if label in self.labels else 0
 
-    def spread(self, labels: Sequence[int], sizes: Sequence[int]) -> Array:
+    def broadcast_to(self, labels: Sequence[int], sizes: Sequence[int]) -> Array:
+        """A view with an axis for each of `labels`, in which the array is repeated along those that it lacks."""
         return self.array.restrided(sizes, [self.stride(label) for label in labels])
 
 
-def _term(array: Array, labels: Labels) -> _Term:
-    """A repeated label is a diagonal, whose stride is the sum of its axes'."""
+def _labelled(array: Array, labels: Labels) -> _LabelledArray:
+    """Drop axes of size 1, and merge those that share a label into a diagonal, whose stride is the sum of theirs."""
     axes: dict[int, tuple[int, int]] = {}
     for label, size, stride in zip(labels, array.shape, array.strides, strict=True):
         if size != 1:
             axes[label] = size, axes.get(label, (0, 0))[1] + stride
-    return _Term(
+    return _LabelledArray(
         array.restrided([size for size, _ in axes.values()], [step for _, step in axes.values()]), tuple(axes)
     )
 
 
-def _summed(term: _Term, needed: set[int]) -> _Term:
-    """Without the labels that nothing else has."""
-    axes = tuple(axis for axis, label in enumerate(term.labels) if label not in needed)
+def _sum_unneeded(operand: _LabelledArray, needed: set[int]) -> _LabelledArray:
+    """Sum over the axes whose labels are not `needed` by the output or by another operand."""
+    axes = tuple(axis for axis, label in enumerate(operand.labels) if label not in needed)
     if not axes:
-        return term
-    labels = tuple(label for label in term.labels if label in needed)
-    return _Term(reduced("sum", term.array, axes, False, term.array.dtype), labels)
+        return operand
+    labels = tuple(label for label in operand.labels if label in needed)
+    return _LabelledArray(reduced("sum", operand.array, axes, False, operand.array.dtype), labels)
 
 
-def _pair(a: _Term, b: _Term, needed: set[int], output: Labels, epilogue: Epilogue) -> _Term:
+def _contract_pair(
+    a: _LabelledArray, b: _LabelledArray, needed: set[int], output: Labels, epilogue: Epilogue
+) -> _LabelledArray:
+    """Multiply two operands, summing over the labels that they share and that are not `needed` later."""
     if epilogue.is_empty and output and output[-1] in a.labels and output[-1] not in b.labels:
         a, b = b, a  # so that the result comes out in the order asked for
 
-    def in_order(labels: set[int], term: _Term) -> list[int]:
-        """That of the output if all are in it, and otherwise that of memory."""
+    def in_order(labels: set[int], operand: _LabelledArray) -> list[int]:
+        """The labels in the output's order if all are in the output, and otherwise in the operand's memory order."""
         return sorted(
-            labels, key=output.index if labels <= set(output) else lambda label: -abs(term.stride(label))
+            labels, key=output.index if labels <= set(output) else lambda label: -abs(operand.stride(label))
         )
 
-    common, larger = set(a.labels) & set(b.labels), max(a, b, key=lambda term: term.array.size)
+    common, larger = set(a.labels) & set(b.labels), max(a, b, key=lambda operand: operand.array.size)
     batch, inner = in_order(common & needed, larger), in_order(common - needed, larger)
     rows, columns = in_order(set(a.labels) - common, a), in_order(set(b.labels) - common, b)
-    product = Product(
+    problem = MatmulProblem(
         a.ordered(batch + rows + inner), b.ordered(batch + columns + inner), len(batch), len(inner)
     )
-    return _Term(lower.multiply(product, epilogue), (*batch, *rows, *columns))
+    return _LabelledArray(lower.multiply(problem, epilogue), (*batch, *rows, *columns))
 
 
-def _order(terms: list[_Term], output: Labels) -> list[tuple[int, ...]]:
-    if len(terms) <= 2:
-        return [(0, 1)] * (len(terms) - 1)
+def _pairwise_order(factors: list[_LabelledArray], output: Labels) -> list[tuple[int, ...]]:
+    """The operands to multiply at each step, as in `numpy.einsum_path`: each result joins the end of the list."""
+    if len(factors) <= 2:
+        return [(0, 1)] * (len(factors) - 1)
     opt_einsum = locks.imported("opt_einsum")
     *inputs, result = (
-        "".join(map(opt_einsum.get_symbol, labels)) for labels in (*(t.labels for t in terms), output)
+        "".join(map(opt_einsum.get_symbol, labels)) for labels in (*(x.labels for x in factors), output)
     )
-    shapes = (term.array.shape for term in terms)
+    shapes = (operand.array.shape for operand in factors)
     return list(
         opt_einsum.contract_path(f"{','.join(inputs)}->{result}", *shapes, shapes=True, optimize="auto")[0]
     )
 
 
-def _evaluate(terms: list[_Term], output: Labels, sizes: dict[int, int], epilogue: Epilogue) -> _Term:
-    """`output` holds only labels that some term has. The result's own are in any order."""
-    device, dtype = terms[0].array.device, terms[0].array.dtype
-    summed = [
-        label for label in dict.fromkeys(n for term in terms for n in term.labels) if label not in output
-    ]
+def _evaluate(
+    factors: list[_LabelledArray], output: Labels, sizes: dict[int, int], epilogue: Epilogue
+) -> _LabelledArray:
+    """Contract the operands. Each label of `output` must be in one of them. The result has these in any order."""
+    device, dtype = factors[0].array.device, factors[0].array.dtype
+    summed = [label for label in dict.fromkeys(n for x in factors for n in x.labels) if label not in output]
     shape, count = [sizes[label] for label in output], math.prod(sizes[label] for label in summed)
     is_small = count <= any_small.MOST_TERMS and count * math.prod(shape) <= any_small.MOST_WORK[device.kind]
-    if not count or 0 in shape or (is_small and 1 < len(terms) <= any_small.MOST_OPERANDS):
+    if not count or 0 in shape or (is_small and 1 < len(factors) <= any_small.MOST_OPERANDS):
         result = empty(shape, dtype, device)
         if count and result.size:
             kept, inner = (
-                merged(Axis(sizes[label], tuple(term.stride(label) for term in terms)) for label in labels)
+                merged(Axis(sizes[label], tuple(x.stride(label) for x in factors)) for label in labels)
                 for labels in (output, summed)
             )
-            any_small.contract(result, [term.array for term in terms], kept, inner)
+            any_small.contract(result, [operand.array for operand in factors], kept, inner)
         else:
             fill(result, 0)
-        return _Term(apply_epilogue(result, epilogue, dtype), output)
+        return _LabelledArray(apply_epilogue(result, epilogue, dtype), output)
 
-    def needed(others: Sequence[_Term]) -> set[int]:
+    def needed(others: Sequence[_LabelledArray]) -> set[int]:
         return {*output, *(label for other in others for label in other.labels)}
 
-    terms = [_summed(term, needed(terms[:number] + terms[number + 1 :])) for number, term in enumerate(terms)]
-    for step in _order(terms, output):
-        chosen, terms = [terms[n] for n in step], [term for n, term in enumerate(terms) if n not in step]
+    factors = [_sum_unneeded(x, needed(factors[:n] + factors[n + 1 :])) for n, x in enumerate(factors)]
+    for step in _pairwise_order(factors, output):
+        chosen, factors = [factors[n] for n in step], [x for n, x in enumerate(factors) if n not in step]
         while len(chosen) > 1:
             a, b, *chosen = chosen
-            chosen = [_pair(a, b, needed(terms + chosen), output, epilogue), *chosen]
-        terms += chosen
-    return terms[0]
+            chosen = [_contract_pair(a, b, needed(factors + chosen), output, epilogue), *chosen]
+        factors += chosen
+    return factors[0]
 
 
 def _sizes(operation: str, arrays: Sequence[Array], equation: Equation) -> dict[int, int]:
+    """The size of each label's axes, which must agree or broadcast."""
     sizes: dict[int, int] = {}
     for array, labels in zip(arrays, equation.inputs, strict=True):
-        own = dict(zip(labels, array.shape, strict=True))
+        size_of = dict(zip(labels, array.shape, strict=True))
         for label, size in zip(labels, array.shape, strict=True):
-            if size != own[label] or (size != 1 and sizes.get(label, 1) not in (1, size)):
+            if size != size_of[label] or (size != 1 and sizes.get(label, 1) not in (1, size)):
                 shapes = " and ".join(str(array.shape) for array in arrays)
                 raise ValueError(f"{operation}: axes that go together differ in size, in shapes {shapes}")
             sizes[label] = size if size != 1 else sizes.get(label, 1)
@@ -139,49 +148,55 @@ def _sizes(operation: str, arrays: Sequence[Array], equation: Equation) -> dict[
 
 
 def evaluate(operation: str, arrays: Sequence[Array], equation: Equation, epilogue: Epilogue) -> Array:
-    """The result may be a permuted view, or a view of the one operand. An epilogue needs two operands."""
-    sizes, dtype = (
-        _sizes(operation, arrays, equation),
-        result_type([x.dtype for x in arrays], arrays[0].device),
-    )
-    terms = [
-        _term(x if x.dtype == dtype else copy(x, dtype), labels)
+    """Evaluate the equation. An epilogue is allowed only with exactly two operands.
+
+    The result may be a permuted view, or a view of a single operand.
+    """
+    sizes = _sizes(operation, arrays, equation)
+    dtype = result_type([x.dtype for x in arrays], arrays[0].device)
+    factors = [
+        _labelled(x if x.dtype == dtype else copy(x, dtype), labels)
         for x, labels in zip(arrays, equation.inputs, strict=True)
     ]
-    result = _evaluate(terms, tuple(label for label in equation.output if sizes[label] != 1), sizes, epilogue)
-    return result.spread(equation.output, [sizes[label] for label in equation.output])
+    result = _evaluate(
+        factors, tuple(label for label in equation.output if sizes[label] != 1), sizes, epilogue
+    )
+    return result.broadcast_to(equation.output, [sizes[label] for label in equation.output])
 
 
 @primitive
 def _gradient(gradient: Array, arrays: tuple[Array, ...], equation: Equation, number: int) -> Array:
-    """A product is linear in each operand, so its gradient is the product of the others with the result's."""
-    sizes, own = _sizes("gradient", arrays, equation), arrays[number]
-    result = empty(own.shape, own.dtype, own.device)
-    target = _term(result, equation.inputs[number])
-    if target.array.size < result.size:  # off the diagonal
+    """The gradient of operand `number`, given the result's.
+
+    A contraction is linear in each operand, so this is the contraction of the other operands with the result's
+    gradient.
+    """
+    sizes, operand = _sizes("gradient", arrays, equation), arrays[number]
+    result = empty(operand.shape, operand.dtype, operand.device)
+    target = _labelled(result, equation.inputs[number])
+    if target.array.size < result.size:  # the operand is read on a diagonal, and the rest has no gradient
         fill(result, 0)
     pairs = [*zip(arrays, equation.inputs, strict=True), (gradient, equation.output)]
     others = [
-        _term(x if x.dtype == gradient.dtype else copy(x, gradient.dtype), labels)
+        _labelled(x if x.dtype == gradient.dtype else copy(x, gradient.dtype), labels)
         for x, labels in pairs[:number] + pairs[number + 1 :]
     ]
     known = tuple(label for label in target.labels if any(label in other.labels for other in others))
-    copy_into(
-        target.array, _evaluate(others, known, sizes, Epilogue()).spread(target.labels, target.array.shape)
-    )
+    contracted = _evaluate(others, known, sizes, Epilogue())
+    copy_into(target.array, contracted.broadcast_to(target.labels, target.array.shape))
     return result
 
 
 def differentiable(operation: str, forward: Any, describe: Any, given: Sequence[Any]) -> Any:
-    """`forward(*given)`, with gradients if a tensor needs them. `describe` gives the arrays' equation."""
+    """`forward(*given)`, with gradients if a PyTorch tensor needs them. `describe(*arrays)` gives the equation."""
     if not needs_gradient(*given):
         return forward(*given)
 
     def backward(gradient: Any, inputs: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
-        (own, *arrays), restore = operands(operation, gradient, *inputs)
+        (result_gradient, *arrays), restore = operands(operation, gradient, *inputs)
         equation = describe(*arrays)
         return [
-            restore(_gradient(own, tuple(arrays), equation, n)) if need else None
+            restore(_gradient(result_gradient, tuple(arrays), equation, n)) if need else None
             for n, need in enumerate(needs)
         ]
 

@@ -1,30 +1,36 @@
-"""`einsum`: NumPy's equations, read into the planner's labels."""
+"""`einsum`: parses NumPy's equations into the integer labels that `contraction` takes."""
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from tensight.algorithms.epilogue import Epilogue
 from tensight.array import Array, operands
 from tensight.array.operators import registered
+from tensight.array.typing import ArrayT, Numbers
 from tensight.graph import operation, primitive
 from tensight.ops.matmul.contraction import Equation, Labels, differentiable, evaluate
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 
-def _labels(equation: str, term: str, ndim: int | None, most: int = 0) -> Labels:
-    """Letters by their codes, and the axes of an ellipsis by negative numbers that count from its end."""
+def _labels(equation: str, term: str, ndim: int | None, output_ellipsis_axes: int = 0) -> Labels:
+    """The labels of one operand of `ndim` axes, or of the output if `ndim` is None.
+
+    A letter's label is its character code. The axes of an ellipsis get negative labels that count from its end, so that
+    they line up as in broadcasting.
+    """
     parts = _TERM.fullmatch(term)
     if parts is None:
         raise ValueError(f"einsum: {term!r} in {equation!r} must be letters, with at most one ellipsis")
     before, dots, after = parts.groups()
-    spare = most if ndim is None else ndim - len(before + after)
-    if spare < 0 or (spare and not dots):
+    ellipsis_axes = output_ellipsis_axes if ndim is None else ndim - len(before + after)
+    if ellipsis_axes < 0 or (ellipsis_axes and not dots):
         what = "the operands' ellipsis" if ndim is None else f"an operand of {ndim} axes"
         raise ValueError(f"einsum: {term!r} in {equation!r} does not fit {what}")
-    return (*map(ord, before), *range(-spare, 0), *map(ord, after))
+    return (*map(ord, before), *range(-ellipsis_axes, 0), *map(ord, after))
 
 
 def _parse(equation: str, *arrays: Array) -> Equation:
@@ -57,15 +63,25 @@ def _forward(equation: str, *given: Any) -> Any:
 
 @registered
 @operation
-def einsum(equation: str, *arrays: Any, optimize: Any = True) -> Any:
-    """As `numpy.einsum` with a string, and as accurate as `matmul`. It carries gradients for PyTorch tensors.
+def einsum(
+    equation: str, *arrays: ArrayT | Numbers, optimize: bool | str | Sequence[object] = True
+) -> ArrayT:
+    """A sum of products over labelled axes, as `numpy.einsum` with a string.
 
-    As in NumPy, the result may be a permuted view, and a diagonal or transpose is a view of its operand. The
-    order of the products is always optimised, whatever `optimize` says.
+    It is as accurate as `matmul`, and carries gradients for PyTorch tensors.
 
-    >>> einsum("ii,j->j", [[1, 2], [3, 4]], [1, 10])
+    Args:
+        equation: Such as "bij,bjk->bik". It may have an implicit output, an ellipsis and repeated labels.
+        arrays: One operand for each comma-separated part of the equation. Axes of size 1 broadcast.
+        optimize: Accepted as in NumPy, and ignored: the order of the products is always optimised.
+
+    Returns:
+        The result. As in NumPy, it may be a permuted view, and a diagonal or a transpose is a view of its operand.
+
+    >>> ts.einsum("ii,j->j", [[1, 2], [3, 4]], [1, 10])
     array([ 5, 50])
     """
     if not isinstance(equation, str) or not arrays:
         raise TypeError("einsum: takes an equation as a string, and then its operands")
-    return differentiable("einsum", partial(_forward, equation), partial(_parse, equation), arrays)
+    forward, describe = partial(_forward, equation), partial(_parse, equation)
+    return cast(ArrayT, differentiable("einsum", forward, describe, arrays))

@@ -21,108 +21,101 @@ from tensight.ops.matmul.kernels import (
     gpu_tiled,
     library,
 )
-from tensight.ops.matmul.problem import LONGEST_SUM, Product
+from tensight.ops.matmul.problem import LONGEST_SUM, MatmulProblem
 from tensight.ops.reduction.api import Total, reduced
 
-_SHORTEST_PART = 256
-_LEAST_FOR_BLAS = 256  # rows, columns and terms
+_SHORTEST_PART = 256  # the fewest terms in each part of a sum that is split to fill the device
+_LEAST_FOR_BLAS = 256  # the least m, n and depth that go to a CPU's BLAS
 
 
-def _side_by_side(product: Product) -> tuple[Array, Array]:
+def _broadcastable(problem: MatmulProblem) -> tuple[Array, Array]:
     """Both operands over (*batch, *rows, *columns, *inner), with axes of size 1 where one has none."""
-    batch, rows = [slice(None)] * product.batch_axes, len(product.rows)
-    return product.a[(*batch, *[slice(None)] * rows, *[None] * len(product.columns))], product.b[
-        (*batch, *[None] * rows)
-    ]
+    batch, rows = [slice(None)] * problem.batch_axes, len(problem.rows)
+    a = problem.a[(*batch, *[slice(None)] * rows, *[None] * len(problem.columns))]
+    return a, problem.b[(*batch, *[None] * rows)]
 
 
-def _by_folding(product: Product, dtype: k.DType) -> Array:
-    """Where an element feeds few outputs, a product is a reduction, and memory is its limit."""
-    shape = (*product.shape, *product.inner)
-    operands = [broadcast("product", x, shape) for x in _side_by_side(product)]
+def _as_reduction(problem: MatmulProblem, dtype: k.DType) -> Array:
+    """The product as a reduction, for when each element feeds few outputs and so memory is the limit."""
+    shape = (*problem.shape, *problem.inner)
+    operands = [broadcast("product", x, shape) for x in _broadcastable(problem)]
     return reduce_axes(
-        Total((accumulator_type(product.a.dtype),)), operands, range(len(product.shape), len(shape)), (dtype,)
+        Total((accumulator_type(problem.a.dtype),)), operands, range(len(problem.shape), len(shape)), (dtype,)
     )[0]
 
 
-def _in_parts(product: Product, length: int) -> Array:
-    """A long sum as a batch of shorter ones, added up."""
-    (count, m, n, depth), held = product.sizes, accumulator_type(product.a.dtype)
-    whole, flat = depth // length, product.flat()
-    a, b = (x.restrided((whole, *x.shape[:2], length), (length * x.strides[2], *x.strides)) for x in flat)
-    parts = _own(Product(a, b, 2, 1), Epilogue(), held)
+def _split_k(problem: MatmulProblem, length: int) -> Array:
+    """Cut the sum into parts of `length` terms, multiply those as a batch, and add up the results."""
+    (count, m, n, depth), sum_dtype = problem.sizes, accumulator_type(problem.a.dtype)
+    full_parts, flat = depth // length, problem.flat()
+    a, b = (
+        x.restrided((full_parts, *x.shape[:2], length), (length * x.strides[2], *x.strides)) for x in flat
+    )
+    parts = _with_our_kernel(MatmulProblem(a, b, 2, 1), Epilogue(), sum_dtype)
     if depth % length:
-        a, b = (x[..., whole * length :] for x in flat)
-        parts = join([parts, _own(Product(a, b, 1, 1), Epilogue(), held)[None]])
-    return reduced("sum", parts.restrided((len(parts), count * m * n)), 0, False, held).restrided(
-        product.shape
-    )
+        a, b = (x[..., full_parts * length :] for x in flat)
+        parts = join([parts, _with_our_kernel(MatmulProblem(a, b, 1, 1), Epilogue(), sum_dtype)[None]])
+    total = reduced("sum", parts.restrided((len(parts), count * m * n)), 0, False, sum_dtype)
+    return total.restrided(problem.shape)
 
 
-def _thin_kernel(product: Product) -> Callable[[Product, k.DType], Array] | None:
-    if not limits.fits_launch(product.a.device, work=math.prod(product.sizes)):
+def _thin_kernel(problem: MatmulProblem) -> Callable[[MatmulProblem, k.DType], Array] | None:
+    """The kernel for few rows and columns or for a short sum, if one suits the problem."""
+    if not limits.fits_launch(problem.a.device, work=math.prod(problem.sizes)):
         return None  # only the tiled kernel splits its launches
-    return (
-        any_dots.multiply
-        if any_dots.suits(product)
-        else gpu_direct.multiply
-        if gpu_direct.suits(product)
-        else None
-    )
+    if any_dots.suits(problem):
+        return any_dots.multiply
+    return gpu_direct.multiply if gpu_direct.suits(problem) else None
 
 
-def _own(product: Product, epilogue: Epilogue, dtype: k.DType) -> Array:
-    if thin := _thin_kernel(product):
-        return apply_epilogue(thin(product, epilogue.before(dtype)), epilogue, dtype)
-    if cuda_split.wins(product):
-        return cuda_split.multiply(product, epilogue)
-    if product.a.device.target.is_gpu:
-        return gpu_tiled.multiply(product, epilogue, dtype)
-    return apply_epilogue(cpu_panels.multiply(product, epilogue.before(dtype)), epilogue, dtype)
+def _with_our_kernel(problem: MatmulProblem, epilogue: Epilogue, dtype: k.DType) -> Array:
+    if thin := _thin_kernel(problem):
+        return apply_epilogue(thin(problem, epilogue.before(dtype)), epilogue, dtype)
+    if cuda_split.wins(problem):
+        return cuda_split.multiply(problem, epilogue)
+    if problem.a.device.target.is_gpu:
+        return gpu_tiled.multiply(problem, epilogue, dtype)
+    return apply_epilogue(cpu_panels.multiply(problem, epilogue.before(dtype)), epilogue, dtype)
 
 
-def _library_wins(product: Product) -> bool:
-    device, dtype = product.a.device, product.a.dtype
-    if not k.is_float(dtype) or max(product.sizes) >= 2**31:  # BLAS takes its sizes in 32 bits
+def _library_wins(problem: MatmulProblem) -> bool:
+    device, dtype = problem.a.device, problem.a.dtype
+    if not k.is_float(dtype) or max(problem.sizes) >= 2**31:  # BLAS takes its sizes in 32 bits
         return False
     if device.kind == "cpu":
-        # With AVX-512 ours is as fast as the best BLAS. Elsewhere that may have more, such as Apple's matrix unit.
-        return device.target.lanes < 16 and dtype.itemsize >= 4 and min(product.sizes[1:]) >= _LEAST_FOR_BLAS
+        # With AVX-512 our kernel is as fast as the best BLAS. Elsewhere BLAS may use hardware that we do not, such as
+        # Apple's matrix unit.
+        return device.target.lanes < 16 and dtype.itemsize >= 4 and min(problem.sizes[1:]) >= _LEAST_FOR_BLAS
     return device.kind == "cuda"
 
 
-def _parts(product: Product) -> int:
-    """Few outputs cannot fill the device, unless the sum is shared out too."""
-    (count, m, n, depth), device = product.sizes, product.a.device
+def _split_k_parts(problem: MatmulProblem) -> int:
+    """How many parts to cut the sum into: enough to keep it accurate, and to fill the device if outputs are few."""
+    (count, m, n, depth), device = problem.sizes, problem.a.device
     if device.target.is_gpu:
-        filling = (
-            device.parallelism
-            * device.target.lanes
-            * (8 if cuda_split.wins(product) else 4)
-            // (count * m * n)
-        )
+        outputs_wanted = device.parallelism * device.target.lanes * (8 if cuda_split.wins(problem) else 4)
+        to_fill_device = outputs_wanted // (count * m * n)
     else:
-        filling = cpu_panels.subgroups_wanted(product) // (
-            count * ceil_div(m, cpu_panels.SHORTEST) * ceil_div(n, 64)
-        )
-    return int(max(ceil_div(depth, LONGEST_SUM), min(filling, depth // _SHORTEST_PART)))
+        subgroups = count * ceil_div(m, cpu_panels.FEWEST_ROWS) * ceil_div(n, 64)
+        to_fill_device = cpu_panels.subgroups_wanted(problem) // subgroups
+    return int(max(ceil_div(depth, LONGEST_SUM), min(to_fill_device, depth // _SHORTEST_PART)))
 
 
-def multiply(product: Product, epilogue: Epilogue) -> Array:
-    """The operands are of one dtype, and not empty. The result may be a permuted view."""
-    (_, m, n, depth), device, dtype = product.sizes, product.a.device, product.a.dtype
-    if not product.inner_axes and (min(m, n) == 1 or (device.target.is_gpu and not any_tiny.suits(product))):
-        return apply_epilogue(apply("multiply", *_side_by_side(product)), epilogue, dtype)
-    if any_tiny.suits(product):
-        return apply_epilogue(any_tiny.multiply(product), epilogue, dtype)
+def multiply(problem: MatmulProblem, epilogue: Epilogue) -> Array:
+    """Compute a product of non-empty operands of one dtype. The result may be a permuted view."""
+    (_, m, n, depth), device, dtype = problem.sizes, problem.a.device, problem.a.dtype
+    if not problem.inner_axes and (min(m, n) == 1 or (device.target.is_gpu and not any_tiny.suits(problem))):
+        return apply_epilogue(apply("multiply", *_broadcastable(problem)), epilogue, dtype)
+    if any_tiny.suits(problem):
+        return apply_epilogue(any_tiny.multiply(problem), epilogue, dtype)
     if min(m, n) == 1 or (m * n <= 16 and depth > 256 and device.target.is_gpu):
-        return apply_epilogue(_by_folding(product, epilogue.before(dtype)), epilogue, dtype)
-    if not (_thin_kernel(product) or cuda_split.wins(product)):
-        if cuda_tensor.wins(product, epilogue):
-            return cuda_tensor.multiply(product, epilogue, dtype)
-        if _library_wins(product):
-            return apply_epilogue(library.multiply(product), epilogue, dtype)
-    parts = _parts(product)
+        return apply_epilogue(_as_reduction(problem, epilogue.before(dtype)), epilogue, dtype)
+    if not (_thin_kernel(problem) or cuda_split.wins(problem)):
+        if cuda_tensor.wins(problem, epilogue):
+            return cuda_tensor.multiply(problem, epilogue, dtype)
+        if _library_wins(problem):
+            return apply_epilogue(library.multiply(problem), epilogue, dtype)
+    parts = _split_k_parts(problem)
     if parts > 1:
-        return apply_epilogue(_in_parts(product, round_up(ceil_div(depth, parts), 64)), epilogue, dtype)
-    return _own(product, epilogue, dtype)
+        return apply_epilogue(_split_k(problem, round_up(ceil_div(depth, parts), 64)), epilogue, dtype)
+    return _with_our_kernel(problem, epilogue, dtype)

@@ -5,23 +5,24 @@ from typing import NamedTuple
 
 from tensight.algorithms.axes import Axis, merged
 from tensight.algorithms.copy import copy_into, fill
-from tensight.algorithms.epilogue import (
-    accumulator_type,
-)
+from tensight.algorithms.epilogue import accumulator_type
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, empty, limits
 from tensight.array.core import Shape
 
-ADDED_IN_A_ROW = 128
-"""Terms that go into one running sum before it joins the total."""
-NEAR = (1, 2)
-"""Strides that are worth compiling in: a vector's elements then come from whole loads."""
+SUM_BLOCK = 128
+"""The number of terms in a partial sum. Adding partial sums to the total rounds less than one long sum does."""
+SMALL_STRIDES = (1, 2)
+"""Strides that are worth compiling in, because a vector's elements then come from contiguous loads, not a gather."""
 LONGEST_SUM = 8192
-"""The most terms that one launch of our kernels adds. They add in two levels, which is accurate this far."""
+"""The most terms that one launch of our kernels adds. Their two levels of sums are accurate up to this length."""
 
 
-class Plane(NamedTuple):
-    """A product as a batch of plain matrix products. Each axis has the strides of a contiguous result, a and b."""
+class GemmAxes(NamedTuple):
+    """A problem as a batch of plain matrix products.
+
+    Each axis has three strides: those of the contiguous result, of `a` and of `b`.
+    """
 
     outer: tuple[Axis, ...]
     rows: Axis
@@ -29,8 +30,11 @@ class Plane(NamedTuple):
     inner: Axis
 
 
-class Product(NamedTuple):
-    """`a` is (*batch, *rows, *inner) and `b` (*batch, *columns, *inner). The result is (*batch, *rows, *columns)."""
+class MatmulProblem(NamedTuple):
+    """A product of two operands, in which each of the batch, rows, columns and sum may span several axes.
+
+    `a` is (*batch, *rows, *inner) and `b` is (*batch, *columns, *inner). The result is (*batch, *rows, *columns).
+    """
 
     a: Array
     b: Array
@@ -59,7 +63,7 @@ class Product(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
-        """Of the batch, rows, columns and inner axes."""
+        """(count, m, n, depth): the total sizes of the batch, row, column and inner axes."""
         return math.prod(self.batch), math.prod(self.rows), math.prod(self.columns), math.prod(self.inner)
 
     @property
@@ -70,16 +74,16 @@ class Product(NamedTuple):
         return limits.fits_launch(self.a.device, nbytes=max(*spans, result))
 
     def flat(self) -> tuple[Array, Array]:
-        """(count, m, k) and (count, n, k), copied only where the strides do not allow a view."""
+        """The operands as (count, m, depth) and (count, n, depth), copied only if their strides allow no view."""
         count, m, n, depth = self.sizes
         return reshaped(self.a, (count, m, depth)), reshaped(self.b, (count, n, depth))
 
-    def with_one_inner_axis(self) -> "Product":
-        """Copied only where the strides do not allow a view."""
+    def with_one_inner_axis(self) -> "MatmulProblem":
+        """The same problem with its inner axes merged. An operand is copied only if its strides allow no view."""
         a, b = (reshaped(x, (*x.shape[: x.ndim - self.inner_axes], self.sizes[3])) for x in (self.a, self.b))
-        return Product(a, b, self.batch_axes, 1)
+        return MatmulProblem(a, b, self.batch_axes, 1)
 
-    def groups(self) -> tuple[list[Axis], ...]:
+    def axis_groups(self) -> tuple[list[Axis], ...]:
         """The batch, row, column and inner axes, each merged as far as they go, with a's and b's strides."""
         a, b, first = self.a.strides, self.b.strides, self.batch_axes
         a_end, b_end = len(a) - self.inner_axes, len(b) - self.inner_axes
@@ -94,16 +98,19 @@ class Product(NamedTuple):
             for sizes, *strides in parts
         )
 
-    def plane(self) -> Plane:
-        """Of the longest axis of rows and the last of columns; others join the batch. Needs one inner axis."""
-        *kept, ((depth, inner_strides),) = self.groups()
+    def gemm_axes(self) -> GemmAxes:
+        """Take the longest row axis and the last column axis as the matrix, and all others as the batch.
+
+        The inner axes must merge into one.
+        """
+        *kept, ((depth, inner_strides),) = self.axis_groups()
         sizes = [axis.size for group in kept for axis in group]
         steps = (math.prod(sizes[number + 1 :]) for number in range(len(sizes)))
         batch, rows, columns = (
             [Axis(size, (next(steps), *strides)) for size, strides in group] for group in kept
         )
         rows.sort(key=lambda axis: axis.size)
-        return Plane(
+        return GemmAxes(
             (*batch, *rows[:-1], *columns[:-1]), rows[-1], columns[-1], Axis(depth, (0, *inner_strides))
         )
 

@@ -8,70 +8,76 @@ from tensight import kernel as k
 from tensight.algorithms.compact import find_items, is_set
 from tensight.algorithms.copy import copy, copy_into, zero_counters
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
-from tensight.algorithms.tiles import RUN, Tiling, launch_tiles
+from tensight.algorithms.tiles import VECTOR, WorkgroupTiling, launch_tiles
 from tensight.array import Array, empty, launch, limits
 from tensight.backends import Device, TritonKernel
 from tensight.ops.neighbors.kernels import any_coarse, any_codes, any_rerank
 from tensight.ops.neighbors.problem import (
-    DEPTH,
     GROUP,
-    NEVER,
+    INVALID_SCORE,
+    KEYS_PER_BUCKET,
     RADIUS,
     STEP_BITS,
-    Code,
+    Buckets,
+    CodeType,
+    DescriptorRows,
+    EncodedRows,
     Metric,
-    Piece,
-    Rows,
-    Scheme,
-    Streams,
+    SearchConfig,
 )
 
-_TENSOR_SCREEN = TritonKernel("tensight.ops.neighbors.kernels.cuda_coarse_triton", "screen")
+_TRITON_KERNEL = TritonKernel(
+    "tensight.ops.neighbors.kernels.cuda_coarse_triton", "coarse_search_tensor_cores"
+)
 _SCRATCH_BYTES = 96 << 20  # for each of the keys, the queries' codes and the targets' codes
-_FEWEST_STREAMS = 16  # the more there are, the more rarely one overflows, and the less it costs
-_STREAMS_A_NEIGHBOUR = 16  # on a GPU, where all wait for the one subgroup that goes through a whole stream
-_MOST_STREAMS = 512
+_FEWEST_BUCKETS = 16  # with more buckets, one is searched in full more rarely, and that costs less
+# On a GPU, where the whole launch waits for any subgroup that has to search a bucket in full.
+_BUCKETS_PER_NEIGHBOUR = 16
+_MOST_BUCKETS = 512
 
 
-class TensorTile(NamedTuple):
+class CoarseTile(NamedTuple):
+    """The Triton kernel's constants, as in `SearchConfig`; the words that it takes at a time; and Triton's options."""
+
     block: int
-    classes: int
+    tile_groups: int
     chunk: int
     num_warps: int
     num_stages: int
 
 
-def tensor_tile(device: Device, dimensions: int) -> TensorTile:
-    """Narrow queries stay in shared memory, of which Hopper has 227 KiB and other cards 99 or more."""
-    whole, hopper = max(32, power_of_two(dimensions)), device.tensor_cores // 10 == 9
-    if whole > 128:
-        return TensorTile(128, 16, 64, 4, 3) if hopper else TensorTile(128, 16, 64, 8, 2)
-    return TensorTile(128, 16, whole, 4, 2) if hopper else TensorTile(128, 8, whole, 4, 3)
+def tensor_tile(device: Device, dimensions: int) -> CoarseTile:
+    """Queries of up to 128 dimensions stay in shared memory, of which Hopper has 227 KiB and other cards 99 or more."""
+    padded, hopper = max(32, power_of_two(dimensions)), device.tensor_cores // 10 == 9
+    if padded > 128:
+        return CoarseTile(128, 16, 64, 4, 3) if hopper else CoarseTile(128, 16, 64, 8, 2)
+    return CoarseTile(128, 16, padded, 4, 2) if hopper else CoarseTile(128, 8, padded, 4, 3)
 
 
-def portable_tiling(device: Device) -> Tiling:
-    return Tiling(8, 4, 4, GROUP) if device.software else Tiling(16, 16, 8, GROUP, unroll=16)
+def portable_tiling(device: Device) -> WorkgroupTiling:
+    return (
+        WorkgroupTiling(8, 4, 4, GROUP) if device.software else WorkgroupTiling(16, 16, 8, GROUP, unroll=16)
+    )
 
 
-def _choose_scheme(device: Device, metric: Metric, dtype: k.DType, width: int) -> Scheme:
+def _choose_config(device: Device, metric: Metric, dtype: k.DType, width: int) -> SearchConfig:
     is_bytes = dtype.itemsize == 1 and metric != "cosine"
     offset = (128 if dtype == np.uint8 and metric == "l2" else 0) if is_bytes else None
     target, dimensions = device.target, width * 8 if metric == "hamming" else width
     if device.tensor_cores:
         tile = tensor_tile(device, dimensions)
-        return Scheme(
-            metric, width, offset, "float16", round_up(dimensions, tile.chunk), tile.block, tile.classes, 1
-        )
-    code: Code = "bits" if metric == "hamming" else "int16" if target.pair_dot else "float32"
+        words = round_up(dimensions, tile.chunk)
+        return SearchConfig(metric, width, offset, "float16", words, tile.block, tile.tile_groups, 1)
+    code: CodeType = "bits" if metric == "hamming" else "int16" if target.pair_dot else "float32"
     if code == "int16" and target.quad_dot and is_bytes and width <= (RADIUS / 128) ** 2:
-        code = "int8"  # the bytes themselves, as long as their scale is a whole number
+        code = "int8"  # the bytes are their own codes, as long as their scale is a whole number
     words = round_up(ceil_div(width, {"bits": 4, "int8": 4, "int16": 2}.get(code, 1)), any_coarse.UNROLL)
     if target.is_gpu:
         tiling = portable_tiling(device)
-        return Scheme(metric, width, offset, code, words, tiling.height, tiling.across, RUN)
+        return SearchConfig(metric, width, offset, code, words, tiling.height, tiling.threads_across, VECTOR)
     # Queries in a lane, each of which takes a group's worth of registers. x86 has 16 without AVX-512.
     per_lane = 1 if target.pair_dot and target.lanes == 8 else 2
-    return Scheme(metric, width, offset, code, words, per_lane * target.lanes, 1, GROUP)
+    return SearchConfig(metric, width, offset, code, words, per_lane * target.lanes, 1, GROUP)
 
 
 class Sets(NamedTuple):
@@ -80,33 +86,38 @@ class Sets(NamedTuple):
     spans: Array
     """int32, (4, pairs): the first row and the size of each pair's queries, and those of its targets."""
     room: int
-    """No set is larger."""
+    """The capacity of a set: none has more rows."""
 
 
-def pairs_at_once(room: int, width: int) -> int:
+def pairs_at_once(capacity: int, width: int) -> int:
     """How many pairs of sets fill the scratch memory of one launch."""
-    return max(1, _SCRATCH_BYTES // (4 * max(width, DEPTH * _FEWEST_STREAMS) * room))
+    return max(1, _SCRATCH_BYTES // (4 * max(width, KEYS_PER_BUCKET * _FEWEST_BUCKETS) * capacity))
 
 
-class Search:
-    """Two non-empty arrays of descriptors, measured and ready to be searched in either direction."""
+class NeighbourSearch:
+    """Two non-empty arrays of descriptors, measured and ready to be searched in either direction.
+
+    With `sets`, each of its pairs is searched apart. `spare_counters` gives the caller `spare` zeroed int32s, which
+    share the header's allocation.
+    """
 
     def __init__(self, a: Array, b: Array, metric: Metric, sets: Sets | None = None, spare: int = 0) -> None:
         dtype = a.dtype if a.dtype == b.dtype or metric == "hamming" else k.f32
         self._device = device = a.device
-        self._scheme = scheme = _choose_scheme(device, metric, dtype, a.shape[1])
+        self._config = config = _choose_config(device, metric, dtype, a.shape[1])
         self.pairs = pairs = 1 if sets is None else sets.spans.shape[1]
+        # The header has the greatest length and five lists: each pair's count from `flagged`, and the rows of `spans`.
         self._header = zero_counters(1 + 5 * pairs + spare, a)
         self.spare_counters = self._header[1 + 5 * pairs :]
         sides = []
         for side in (a,) if a is b else (a, b):
             if side.dtype != dtype or (side.strides[1] != 1 and side.shape[1] > 1):
                 side = copy(side, dtype)
-            lengths = empty((len(side),), k.f32, device) if scheme.byte_offset is None else None
-            sides.append(Rows(side, side.strides[0], len(side), lengths))
-        if scheme.byte_offset is None:
+            lengths = empty((len(side),), k.f32, device) if config.byte_offset is None else None
+            sides.append(DescriptorRows(side, side.strides[0], len(side), lengths))
+        if config.byte_offset is None:
             subgroups = sum(ceil_div(side.size, GROUP) for side in sides)
-            launch(any_codes.measure, subgroups, tuple(sides), self._header, width=scheme.width)
+            launch(any_codes.measure_descriptors, subgroups, tuple(sides), self._header, width=config.width)
         if metric == "cosine":
             sides = list(map(self._normalised, sides))
         self.a, self.b = sides[0], sides[-1]
@@ -115,116 +126,144 @@ class Search:
             self.a = self.a._replace(size=sets.room, firsts=1 + pairs, sizes=1 + 2 * pairs)
             self.b = self.b._replace(size=sets.room, firsts=1 + 3 * pairs, sizes=1 + 4 * pairs)
 
-    def flagged(self, rows: Rows, flags: Array, most: int) -> Rows:
-        """Those of each pair's rows whose flag is set, of which there are at most `most`."""
-        picks = empty(flags.shape, k.i32, self._device)
-        find_items(is_set, flags, picks, self._header[1 : 1 + self.pairs])
-        return rows._replace(size=min(rows.size, most), sizes=1, picks=picks)
+    def flagged(self, rows: DescriptorRows, flags: Array, most: int) -> DescriptorRows:
+        """Select each pair's rows whose flag is set. A pair has at most `most` of them."""
+        selected = empty(flags.shape, k.i32, self._device)
+        find_items(is_set, flags, selected, self._header[1 : 1 + self.pairs])
+        return rows._replace(size=min(rows.size, most), sizes=1, selected=selected)
 
-    def _normalised(self, rows: Rows) -> Rows:
+    def _normalised(self, rows: DescriptorRows) -> DescriptorRows:
         units = empty(rows.data.shape, k.f32, self._device)
-        launch(any_codes.normalise, (self._scheme.width, rows.size), units, rows, scheme=self._scheme)
-        return rows._replace(data=units, stride=self._scheme.width)
+        launch(
+            any_codes.normalise_descriptors, (self._config.width, rows.size), units, rows, config=self._config
+        )
+        return rows._replace(data=units, stride=self._config.width)
 
     def run(
-        self, queries: Rows, targets: Rows, wanted: int, cutoff: any_rerank.Cutoff | None = None
+        self,
+        queries: DescriptorRows,
+        targets: DescriptorRows,
+        wanted: int,
+        cutoff: any_rerank.Cutoff | None = None,
     ) -> tuple[Array, Array]:
-        """Distances and indices, `wanted` for each row of the queries' set or sets. Unused rows stay unwritten."""
-        device, scheme = self._device, self._scheme
+        """The distances and indices of the `wanted` nearest targets of each query. Unused rows stay unwritten.
+
+        To bound scratch memory, the queries are taken a batch at a time, and the targets a panel at a time.
+        """
+        device, config = self._device, self._config
         count = len(queries.data) if queries.firsts is None else self.pairs * queries.size
         distances, indices = (empty((count, wanted), dtype, device) for dtype in (k.f32, k.i32))
-        streams = self._deal(self.pairs * queries.size, targets.size, wanted)
-        panel = streams.total * streams.steps * GROUP
-        most = min(self._most_rows, _SCRATCH_BYTES // (4 * DEPTH * streams.total * self.pairs))
-        row_work = panel * scheme.words * self.pairs
-        most = min(most, limits.most_per_launch(device, work=row_work * scheme.block) * scheme.block)
-        batch = round_up(ceil_div(queries.size, ceil_div(queries.size, max(most, 1))), scheme.block)
+        buckets = self._choose_buckets(self.pairs * queries.size, targets.size, wanted)
+        panel = buckets.total * buckets.steps * GROUP
+        most = min(self._most_rows, _SCRATCH_BYTES // (4 * KEYS_PER_BUCKET * buckets.total * self.pairs))
+        row_work = panel * config.words * self.pairs
+        most = min(most, limits.most_per_launch(device, work=row_work * config.block) * config.block)
+        batch = round_up(ceil_div(queries.size, ceil_div(queries.size, max(most, 1))), config.block)
         for start in range(0, queries.size, batch):
-            own = self._encode(queries, start, min(batch, queries.size - start), batch)
-            # A subgroup holds one neighbour a lane, so a long list takes several rounds.
+            query_codes = self._encode(queries, start, min(batch, queries.size - start), batch)
+            # The rerank holds one neighbour in each lane, so more neighbours than lanes take several rounds.
             for first in range(0, wanted, device.target.lanes):
                 for column in range(0, targets.size, panel):
                     if first == 0 or panel < targets.size:
                         size = min(panel, targets.size - column)
-                        theirs = self._encode(targets, column, size, round_up(panel, scheme.block), True)
-                        keys = self._screen(queries, targets, own, theirs, streams, batch * row_work)
+                        target_codes = self._encode(
+                            targets, column, size, round_up(panel, config.block), True
+                        )
+                        keys = self._coarse_search(
+                            queries, targets, query_codes, target_codes, buckets, batch * row_work
+                        )
                     size = min(device.target.lanes, wanted - first)
-                    out = any_rerank.Neighbours(distances, indices, wanted, first, size, column)
+                    out = any_rerank.RerankOutput(distances, indices, wanted, first, size, column)
                     launch(
-                        any_rerank.settle, self._extent(own), out, keys, streams, queries, own, targets, theirs,
-                        self._header, cutoff if panel >= targets.size else None, scheme=scheme,
+                        any_rerank.rerank, self._extent(query_codes),
+                        out, keys, buckets, queries, query_codes, targets, target_codes,
+                        self._header, cutoff if panel >= targets.size else None, config=config,
                         work=batch * row_work,  # at worst, when all targets tie
                     )  # fmt: skip
         return distances, indices
 
     @property
     def _most_rows(self) -> int:
-        return _SCRATCH_BYTES // (4 * self._scheme.words * self.pairs)
+        """How many of each pair's rows can be encoded within the scratch memory."""
+        return _SCRATCH_BYTES // (4 * self._config.words * self.pairs)
 
-    def _extent(self, piece: Piece) -> int:
-        """Where the last pair's rows end."""
-        return int((self.pairs - 1) * piece.room + piece.size)
+    def _extent(self, codes: EncodedRows) -> int:
+        """The number of encoded rows up to the end of the last pair's."""
+        return int((self.pairs - 1) * codes.capacity + codes.size)
 
-    def _deal(self, queries: int, targets: int, wanted: int) -> Streams:
-        """Enough streams to fill the device and to hold the neighbours, each as long as the limits allow."""
-        device, scheme = self._device, self._scheme
-        tile, blocks = scheme.classes * GROUP, ceil_div(queries, scheme.block)
+    def _choose_buckets(self, queries: int, targets: int, wanted: int) -> Buckets:
+        """Enough buckets to fill the device and to hold the neighbours, each as long as the limits allow."""
+        device, config = self._device, self._config
+        tile, blocks = config.tile_groups * GROUP, ceil_div(queries, config.block)
         if device.target.is_gpu:
-            filling = device.parallelism // 16 // blocks  # two workgroups on each multiprocessor
+            to_fill_device = device.parallelism // 16 // blocks  # two workgroups on each multiprocessor
         else:
-            filling = ceil_div(8 * device.parallelism, blocks)
-        roomy = wanted * (_STREAMS_A_NEIGHBOUR if device.target.is_gpu else 2)
-        streams = min(max(_FEWEST_STREAMS, filling * scheme.classes, roomy), _MOST_STREAMS)
-        # At worst the settling subgroup goes through a whole panel, twice across each group.
-        groups = (
-            limits.most_per_launch(device, iterations=2 * scheme.width // device.target.lanes + 2 * GROUP)
-            * 2
-            // 3
+            to_fill_device = ceil_div(8 * device.parallelism, blocks)
+        for_neighbours = wanted * (_BUCKETS_PER_NEIGHBOUR if device.target.is_gpu else 2)
+        buckets = min(
+            max(_FEWEST_BUCKETS, to_fill_device * config.tile_groups, for_neighbours), _MOST_BUCKETS
         )
-        tiles = max(1, min(ceil_div(targets, tile), self._most_rows // tile, groups // scheme.classes))
-        splits = min(ceil_div(streams, scheme.classes), tiles)
-        per_tile = portable_tiling(device).turns(scheme.words) + 1
+        # At worst the rerank's subgroup searches a whole panel, and loops twice over each group's width.
+        per_group = 2 * config.width // device.target.lanes + 2 * GROUP
+        groups = limits.most_per_launch(device, iterations=per_group) * 2 // 3
+        tiles = max(1, min(ceil_div(targets, tile), self._most_rows // tile, groups // config.tile_groups))
+        splits = min(ceil_div(buckets, config.tile_groups), tiles)
+        per_tile = portable_tiling(device).iterations(config.words) + 1
         longest = min(1 << STEP_BITS, limits.most_per_launch(device, iterations=per_tile))
         panels = ceil_div(targets, tile * min(tiles, splits * longest))
         steps = ceil_div(targets, panels * splits * tile)
-        return Streams(ceil_div(targets, panels * steps * tile) * scheme.classes, steps)
+        return Buckets(ceil_div(targets, panels * steps * tile) * config.tile_groups, steps)
 
-    def _encode(self, rows: Rows, start: int, size: int, room: int, as_targets: bool = False) -> Piece:
-        scheme = self._scheme
-        dtype = {"float32": k.f32, "float16": k.f16}.get(scheme.code, k.i32)
-        rooms = self.pairs * room
-        words = empty((rooms, scheme.words), dtype, self._device)
-        piece = Piece(start, size, room, words, empty((rooms,), k.f32, self._device))
-        unsigned = as_targets and scheme.code == "int8"
-        launch(any_codes.encode, rooms, rows, piece, self._header, scheme=scheme, unsigned=unsigned)
-        return piece
+    def _encode(
+        self, rows: DescriptorRows, start: int, size: int, capacity: int, as_targets: bool = False
+    ) -> EncodedRows:
+        config = self._config
+        dtype = {"float32": k.f32, "float16": k.f16}.get(config.code, k.i32)
+        total_rows = self.pairs * capacity
+        words = empty((total_rows, config.words), dtype, self._device)
+        codes = EncodedRows(start, size, capacity, words, empty((total_rows,), k.f32, self._device))
+        unsigned = as_targets and config.code == "int8"
+        launch(
+            any_codes.encode_descriptors,
+            total_rows,
+            rows,
+            codes,
+            self._header,
+            config=config,
+            unsigned=unsigned,
+        )
+        return codes
 
-    def _screen(
-        self, queries: Rows, targets: Rows, own: Piece, theirs: Piece, streams: Streams, work: int
+    def _coarse_search(
+        self,
+        queries: DescriptorRows,
+        targets: DescriptorRows,
+        query_codes: EncodedRows,
+        target_codes: EncodedRows,
+        buckets: Buckets,
+        work: int,
     ) -> Array:
-        scheme, blocks = self._scheme, ceil_div(self._extent(own), self._scheme.block)
-        keys = empty((len(own.halves), DEPTH, streams.total), k.i32, self._device)
-        splits = streams.total // scheme.classes
-        if scheme.code != "float16":
-            rows = tuple(Rows(None, 0, 0, sizes=side.sizes) for side in (queries, targets))
-            arguments, count = (keys, rows, (own, theirs), streams, self._header), blocks * splits
+        """The keys, of shape (queries, `KEYS_PER_BUCKET`, buckets), with each bucket's best first."""
+        config, blocks = self._config, ceil_div(self._extent(query_codes), self._config.block)
+        keys = empty((len(query_codes.half_squares), KEYS_PER_BUCKET, buckets.total), k.i32, self._device)
+        splits = buckets.total // config.tile_groups
+        if config.code != "float16":
+            rows = tuple(DescriptorRows(None, 0, 0, sizes=side.sizes) for side in (queries, targets))
+            arguments = (blocks * splits, keys, rows, (query_codes, target_codes), buckets, self._header)
             if self._device.target.is_gpu:
+                tiling = portable_tiling(self._device)
                 launch_tiles(
-                    any_coarse.by_tiles,
-                    count,
-                    *arguments,
-                    scheme=scheme,
-                    tiling=portable_tiling(self._device),
-                    work=work,
+                    any_coarse.coarse_search_tiled, *arguments, config=config, tiling=tiling, work=work
                 )
             else:
-                launch(any_coarse.by_lanes, count, *arguments, scheme=scheme)
+                launch(any_coarse.coarse_search_by_lanes, *arguments, config=config)
             return keys
-        tile: dict[str, Any] = tensor_tile(self._device, scheme.dimensions)._asdict()
+        tile: dict[str, Any] = tensor_tile(self._device, config.dimensions)._asdict()
         launch(
-            _TENSOR_SCREEN, (blocks, splits),
-            keys, own.words, theirs.words, theirs.halves, self._header,
-            queries.sizes, own.start, own.room, targets.sizes, theirs.start, theirs.room, streams.steps,
-            words=scheme.words, group=GROUP, step_bits=STEP_BITS, never=int(NEVER), **tile,
+            _TRITON_KERNEL, (blocks, splits),
+            keys, query_codes.words, target_codes.words, target_codes.half_squares, self._header,
+            queries.sizes, query_codes.start, query_codes.capacity,
+            targets.sizes, target_codes.start, target_codes.capacity, buckets.steps,
+            words=config.words, group=GROUP, step_bits=STEP_BITS, invalid_score=int(INVALID_SCORE), **tile,
         )  # fmt: skip
         return keys

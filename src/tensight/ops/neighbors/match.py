@@ -1,7 +1,7 @@
 """`match`: the pairs of nearest descriptors that pass the usual tests."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
@@ -9,76 +9,96 @@ from tensight import kernel as k
 from tensight.algorithms.compact import compact
 from tensight.algorithms.copy import zero_counters
 from tensight.array import Array, empty, launch, operands
+from tensight.array.typing import ArrayLike, ArrayT, Numbers
 from tensight.graph import operation, primitive
 from tensight.ops.neighbors.kernels.any_rerank import Cutoff
-from tensight.ops.neighbors.lower import Search, Sets, pairs_at_once
+from tensight.ops.neighbors.lower import NeighbourSearch, Sets, pairs_at_once
 from tensight.ops.neighbors.nearest import check_descriptors
 from tensight.ops.neighbors.problem import Metric
 
 
-class Matches(NamedTuple):
-    indices: Any
+class Matches(NamedTuple, Generic[ArrayT]):
+    """The result of `match`."""
+
+    indices: ArrayT
     """int32, (m, 2): a row of `a` and its row of `b`, in the order of `a`."""
-    distances: Any
+    distances: ArrayT
     """float32, (m,), not squared."""
 
 
-class PaddedMatches(NamedTuple):
-    """`Matches` with room for every row of `a`. Rows from `size[0]` on hold no meaning."""
+class PaddedMatches(NamedTuple, Generic[ArrayT]):
+    """The result of `match_padded`: `Matches` padded to `len(a)` rows. Those from `size[0]` on are undefined."""
 
-    indices: Any
-    distances: Any
-    size: Any
-    """int32, (1,), on the device."""
+    indices: ArrayT
+    distances: ArrayT
+    size: ArrayT
+    """int32, (1,): the number of matches, on the device."""
 
 
 def match(
-    a: Any,
-    b: Any,
+    a: ArrayT | Numbers,
+    b: ArrayLike,
     *,
     metric: Metric = "l2",
     max_distance: float | None = None,
     ratio: float | None = None,
     mutual: bool = False,
-) -> Matches:
+) -> Matches[ArrayT]:
     """Pair each row of `a` with its nearest row of `b`, and keep the pairs that pass the tests given.
 
-    Descriptors and metrics are those of `nearest`, and the answer is as exact.
+    The answer is as exact as that of `nearest`. The call waits for the device, to learn the number of matches.
 
     Args:
+        a: Queries, (n, width), of float32, float16, uint8 or int8.
+        b: Targets, of the same width.
+        metric: "l2"; "cosine", for one minus the cosine; or "hamming", for bits packed in bytes.
         max_distance: Keep a pair whose distance is below this.
-        ratio: Lowe's test: keep a pair whose distance is below this share of the distance to the second
-            nearest row. A row with no second neighbour fails it.
+        ratio: Lowe's test: keep a pair whose distance is below this fraction of the distance to the second nearest row.
+            A row with no second neighbour fails it.
         mutual: Keep a pair only if the row of `a` is also the nearest to the row of `b`.
 
-    >>> match(np.float32([[0], [10], [11]]), np.float32([[9], [1]]), mutual=True).indices
+    Returns:
+        `Matches`, in the order of `a`: int32 `indices` of shape (m, 2), into `a` and `b`, and float32 `distances`.
+
+    >>> ts.match(np.float32([[0], [10], [11]]), np.float32([[9], [1]]), mutual=True).indices
     array([[0, 1],
            [1, 0]], dtype=int32)
     """
     arrays, restore = operands("match", a, b)
     indices, distances, size = _checked_match(arrays, metric, max_distance, ratio, mutual)
-    found = int(size.__array__()[0])
-    return Matches(restore(indices[:found]), restore(distances[:found]))
+    count = int(size.__array__()[0])
+    return Matches(restore(indices[:count]), restore(distances[:count]))
 
 
 @operation
 def match_padded(
-    a: Any,
-    b: Any,
+    a: ArrayT | Numbers,
+    b: ArrayLike,
     *,
     metric: Metric = "l2",
     max_distance: float | None = None,
     ratio: float | None = None,
     mutual: bool = False,
-) -> PaddedMatches:
-    """`match` without waiting for the device: the number of matches stays there."""
+) -> PaddedMatches[ArrayT]:
+    """`match` without waiting for the device, so that it works under `compile`.
+
+    Args:
+        a, b, metric, max_distance, ratio, mutual: As in `match`.
+
+    Returns:
+        `PaddedMatches`: `indices` and `distances` with `len(a)` rows, of which the first `size[0]` are the matches.
+
+    >>> found = ts.match_padded(np.float32([[0], [10], [11]]), np.float32([[9], [1]]), mutual=True)
+    >>> found.indices.shape, found.indices[: found.size[0]].tolist()
+    ((3, 2), [[0, 1], [1, 0]])
+    """
     arrays, restore = operands("match", a, b)
     return PaddedMatches(*map(restore, _checked_match(arrays, metric, max_distance, ratio, mutual)))
 
 
 def _checked_match(
     arrays: list[Array], metric: Metric, max_distance: float | None, ratio: float | None, mutual: bool
-) -> PaddedMatches:
+) -> PaddedMatches[Array]:
     a, b = arrays
     check_descriptors("match", a, b, metric)
     if max_distance is not None and not max_distance >= 0:
@@ -89,60 +109,62 @@ def _checked_match(
     return _match(a, b, metric, limit, None if ratio is None else float(ratio), bool(mutual))
 
 
-class _Found(NamedTuple):
-    """Each query's neighbours, and the tests."""
+class _MatchTests(NamedTuple):
+    """What a kernel needs to test a query's match: its nearest neighbour, or two for a ratio, and the limits."""
 
     distances: Any
     indices: Any
     max_distance: Any
     ratio: Any
-    room: Any
-    """In a batch, the rows that each pair takes here."""
-    back: Any = None
-    """The nearest query of each target that was chosen."""
+    capacity: Any
+    """In a batch of pairs, the number of rows that each pair has in these arrays. Otherwise None."""
+    reverse_indices: Any = None
+    """For the mutual test: the nearest query of each target that some query matched."""
 
 
-def _nearest_of(found: _Found, query: k.Value) -> tuple[k.Value, k.Value]:
-    slot = query if found.ratio is None else 2 * query
-    return found.distances[slot], found.indices[slot]
+def _nearest_of(tests: _MatchTests, query: k.Value) -> tuple[k.Value, k.Value]:
+    slot = query if tests.ratio is None else 2 * query
+    return tests.distances[slot], tests.indices[slot]
 
 
-def _pair_start(found: _Found, query: k.Value) -> k.Operand:
-    return 0 if found.room is None else query - query % found.room
+def _pair_start(tests: _MatchTests, query: k.Value) -> k.Operand:
+    return 0 if tests.capacity is None else query - query % tests.capacity
 
 
-def _passes(found: _Found, query: k.Value) -> k.Value:
-    distance, target = _nearest_of(found, query)
-    passes: k.Value = (target >= 0) & (distance < found.max_distance)
-    if found.ratio is not None:
-        passes &= (found.indices[2 * query + 1] >= 0) & (
-            distance < found.ratio * found.distances[2 * query + 1]
+def _passes_tests(tests: _MatchTests, query: k.Value) -> k.Value:
+    distance, target = _nearest_of(tests, query)
+    passes: k.Value = (target >= 0) & (distance < tests.max_distance)
+    if tests.ratio is not None:
+        passes &= (tests.indices[2 * query + 1] >= 0) & (
+            distance < tests.ratio * tests.distances[2 * query + 1]
         )
-    start = _pair_start(found, query)
+    start = _pair_start(tests, query)
     return (
-        passes if found.back is None else passes & (found.back.load(start + target, passes) == query - start)
+        passes
+        if tests.reverse_indices is None
+        else passes & (tests.reverse_indices.load(start + target, passes) == query - start)
     )
 
 
 @k.kernel()
-def _choose_targets(found: _Found, chosen: k.Ref, live: k.Ref | None) -> None:
+def _flag_matched_targets(tests: _MatchTests, chosen: k.Ref, query_counts: k.Ref | None) -> None:
     row, pair = k.position()
-    start = 0 if live is None else pair * found.room
+    start = 0 if query_counts is None else pair * tests.capacity
     with (
-        k.if_(k.constant(True, k.bool_) if live is None else row < live[pair]),
-        k.if_(_passes(found, start + row)),
+        k.if_(k.constant(True, k.bool_) if query_counts is None else row < query_counts[pair]),
+        k.if_(_passes_tests(tests, start + row)),
     ):
-        chosen.atomic("max", start + _nearest_of(found, start + row)[1], 1)
+        chosen.atomic("max", start + _nearest_of(tests, start + row)[1], 1)
 
 
-def _emit_pair(found: _Found, out: tuple[k.Ref, k.Ref], query: k.Value, slot: k.Value) -> None:
-    distance, target = _nearest_of(found, query)
-    out[0].store_wide(2 * slot, [query - _pair_start(found, query), target])
+def _emit_pair(tests: _MatchTests, out: tuple[k.Ref, k.Ref], query: k.Value, slot: k.Value) -> None:
+    distance, target = _nearest_of(tests, query)
+    out[0].store_wide(2 * slot, [query - _pair_start(tests, query), target])
     out[1][slot] = distance
 
 
 def _to_float32(number: float, toward: float) -> float:
-    """Rounded in one direction, so that a strict test stays strict."""
+    """The number as a float32, rounded in the direction of `toward` so that a strict test stays strict."""
     rounded = np.float32(number if number < 3e38 else math.inf)
     overshot = float(rounded) < number if toward > number else float(rounded) > number
     return float(np.nextafter(rounded, np.float32(toward)) if overshot else rounded)
@@ -151,7 +173,7 @@ def _to_float32(number: float, toward: float) -> float:
 @primitive
 def _match(
     a: Array, b: Array, metric: Metric, max_distance: float, ratio: float | None, mutual: bool
-) -> PaddedMatches:
+) -> PaddedMatches[Array]:
     device = a.device
     pairs, distances = empty((len(a), 2), k.i32, device), empty((len(a),), k.f32, device)
     if not (len(a) and len(b)):
@@ -162,7 +184,7 @@ def _match(
 
 
 @primitive
-def match_sets(descriptors: Array, sets: Sets, ratio: float) -> PaddedMatches:
+def match_sets(descriptors: Array, sets: Sets, ratio: float) -> PaddedMatches[Any]:
     """The mutual matches of many pairs of sets of rows, by L2 distance. Each result has a first axis of pairs."""
     device, pairs = descriptors.device, sets.spans.shape[1]
     out = PaddedMatches(
@@ -174,21 +196,13 @@ def match_sets(descriptors: Array, sets: Sets, ratio: float) -> PaddedMatches:
     for first in range(0, pairs, together):
         some = slice(first, first + together)
         part = PaddedMatches(*(field[some] for field in out))
-        _match_into(
-            part,
-            descriptors,
-            descriptors,
-            sets._replace(spans=sets.spans[:, some]),
-            "l2",
-            math.inf,
-            ratio,
-            True,
-        )
+        part_sets = sets._replace(spans=sets.spans[:, some])
+        _match_into(part, descriptors, descriptors, part_sets, "l2", math.inf, ratio, mutual=True)
     return out
 
 
 def _match_into(
-    out: PaddedMatches,
+    out: PaddedMatches[Array],
     a: Array,
     b: Array,
     sets: Sets | None,
@@ -198,16 +212,20 @@ def _match_into(
     mutual: bool,
 ) -> None:
     max_distance, ratio = _to_float32(max_distance, math.inf), ratio and _to_float32(ratio, 0)
-    room, live = (None, None) if sets is None else (sets.room, sets.spans[1])
-    search = Search(a, b, metric, sets, spare=len(out.size) * (room or len(b)) if mutual else 0)
+    capacity, query_counts = (None, None) if sets is None else (sets.room, sets.spans[1])
+    search = NeighbourSearch(a, b, metric, sets, spare=len(out.size) * (capacity or len(b)) if mutual else 0)
     queries, targets = search.a, search.b
     cutoff = Cutoff(math.inf if ratio is None else ratio, max_distance)
-    found = _Found(
-        *search.run(queries, targets, 1 if ratio is None else 2, cutoff), max_distance, ratio, room
+    tests = _MatchTests(
+        *search.run(queries, targets, 1 if ratio is None else 2, cutoff), max_distance, ratio, capacity
     )
     if mutual:
-        # Only the targets that a passing query chose need to look back, and on photos they are a minority.
-        launch(_choose_targets, (queries.size, search.pairs), found, search.spare_counters, live)
+        # The reverse search needs only the targets that a passing query chose, and on photos they are a minority.
+        launch(
+            _flag_matched_targets, (queries.size, search.pairs), tests, search.spare_counters, query_counts
+        )
         chosen = search.flagged(targets, search.spare_counters, queries.size)
-        found = found._replace(back=search.run(chosen, queries, 1, Cutoff())[1])
-    compact(queries.size, _passes, found, _emit_pair, (out.indices, out.distances), out.size, live)
+        tests = tests._replace(reverse_indices=search.run(chosen, queries, 1, Cutoff())[1])
+    compact(
+        queries.size, _passes_tests, tests, _emit_pair, (out.indices, out.distances), out.size, query_counts
+    )

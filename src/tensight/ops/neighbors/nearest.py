@@ -2,14 +2,15 @@
 
 import math
 import operator
-from typing import Any, NamedTuple, get_args
+from typing import Generic, NamedTuple, get_args
 
 import numpy as np
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch, operands
+from tensight.array.typing import ArrayLike, ArrayT, Numbers
 from tensight.graph import operation, primitive
-from tensight.ops.neighbors.lower import Search
+from tensight.ops.neighbors.lower import NeighbourSearch
 from tensight.ops.neighbors.problem import Metric
 
 MAX_WIDTH = 1 << 17
@@ -17,20 +18,22 @@ _METRICS = get_args(Metric)
 _DTYPES = frozenset(map(np.dtype, ["float32", "float16", "uint8", "int8"]))
 
 
-class Nearest(NamedTuple):
-    distances: Any
+class Nearest(NamedTuple, Generic[ArrayT]):
+    """The result of `nearest`."""
+
+    distances: ArrayT
     """float32, (len(a), k), ascending and not squared. Infinity where there is no neighbour."""
-    indices: Any
+    indices: ArrayT
     """int32 rows of `b`, (len(a), k). -1 where there is no neighbour."""
 
 
 @operation
-def nearest(a: Any, b: Any, k: int = 1, *, metric: Metric = "l2") -> Nearest:
+def nearest(a: ArrayT | Numbers, b: ArrayLike, k: int = 1, *, metric: Metric = "l2") -> Nearest[ArrayT]:
     """For each row of `a`, the `k` nearest rows of `b`.
 
-    The answer is the exact one, ties going to the lowest index. No distance matrix is stored, and the call does
-    not wait for the device. A row that holds NaN or infinity has no neighbours and is nobody's; so is a row of
-    zeros under "cosine".
+    The answer is the exact one, ties going to the lowest index. No distance matrix is stored, and the call does not
+    wait for the device. A row that holds NaN or infinity neither has a neighbour nor is one. The same holds for a row
+    of zeros under "cosine".
 
     Args:
         a: Queries, (n, width), of float32, float16, uint8 or int8.
@@ -38,10 +41,13 @@ def nearest(a: Any, b: Any, k: int = 1, *, metric: Metric = "l2") -> Nearest:
         k: How many neighbours to find. 1 and 2 are the fastest.
         metric: "l2"; "cosine", for one minus the cosine; or "hamming", for bits packed in bytes.
 
-    >>> nearest(np.float32([[0, 0], [5, 5]]), np.float32([[3, 4], [5, 6]]))
-    Nearest(distances=array([[5.],
-           [1.]], dtype=float32), indices=array([[0],
-           [1]], dtype=int32))
+    Returns:
+        `Nearest`: float32 `distances`, ascending and not squared, and int32 `indices`, both (n, k). A missing neighbour
+            has a distance of infinity and an index of -1.
+
+    >>> distances, indices = ts.nearest(np.float32([[0, 0], [5, 5]]), np.float32([[3, 4], [5, 6]]))
+    >>> distances.tolist(), indices.tolist()
+    ([[5.0], [1.0]], [[0], [1]])
     """
     (queries, targets), restore = operands("nearest", a, b)
     check_descriptors("nearest", queries, targets, metric)
@@ -86,7 +92,7 @@ def _mark_missing(distances: k.Ref, indices: k.Ref) -> None:
 @primitive
 def _nearest(a: Array, b: Array, wanted: int, metric: Metric) -> tuple[Array, Array]:
     if len(a) and len(b):
-        search = Search(a, b, metric)
+        search = NeighbourSearch(a, b, metric)
         return search.run(search.a, search.b, wanted)
     distances, indices = (empty((len(a), wanted), dtype, a.device) for dtype in (k.f32, k.i32))
     launch(_mark_missing, distances.size, distances, indices)

@@ -1,25 +1,31 @@
-"""Attention in which all lanes read the same key and value at once. It suits CPUs, and float64 on GPUs."""
+"""Attention in which each lane has its own queries, and all read the same key. It suits CPUs, and float64 on GPUs."""
 
 from functools import partial
 
 from tensight import kernel as k
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.array import launch
-from tensight.ops.attention.kernels.gpu_few_keys import redo
-from tensight.ops.attention.kernels.softmax import Queries, Shape, Sizes, Softmax, launch_all
-from tensight.ops.attention.problem import Problem, repacked
+from tensight.ops.attention.kernels.gpu_few_keys import recompute_flagged
+from tensight.ops.attention.kernels.softmax import (
+    AttentionConfig,
+    AttentionSizes,
+    OnlineSoftmax,
+    QueryBlock,
+    launch_all,
+)
+from tensight.ops.attention.problem import AttentionProblem, repacked
 
-_BLOCK = 64  # keys between two updates of the softmax
+_KEY_BLOCK = 64  # keys between two updates of the softmax
 _GROUP = 8  # keys, or channels, whose sums a lane holds in registers
 
 
-class _Lanes(Queries):
-    """Each lane has some queries of its own."""
+class _LaneQueries(QueryBlock):
+    """A block of queries that is divided among a subgroup's lanes. `rows` has this lane's."""
 
-    def __init__(self, arrays: Problem, sizes: Sizes, shape: Shape) -> None:
-        super().__init__(arrays, sizes, shape)
+    def __init__(self, arrays: AttentionProblem, sizes: AttentionSizes, config: AttentionConfig) -> None:
+        super().__init__(arrays, sizes, config)
         self.numbers = [
-            self.first + first + k.position()[0] for first in range(0, shape.block, k.target().lanes)
+            self.first + first + k.position()[0] for first in range(0, config.block, k.target().lanes)
         ]
         self.rows = list(map(self.row, self.numbers))
 
@@ -29,32 +35,36 @@ class _Lanes(Queries):
         return [self.row(self.first + number * lanes + lane) for lane in range(lanes)]
 
 
-def _prefetch(queries: _Lanes, name: str, first: k.Value, size: int) -> None:
-    """A group of rows. In a short sequence, they are new to the cache."""
+def _prefetch(queries: _LaneQueries, name: str, first: k.Value, size: int) -> None:
+    """Prefetch `_GROUP` rows of keys or values. In a short sequence, they are not yet in the cache."""
     for row in k.loop(first, first + _GROUP):
         for channel in range(0, size, 64 // queries.dtype.itemsize):
             getattr(queries.arrays, name).prefetch(queries.at(name, row, channel))
 
 
 def _score(
-    queries: _Lanes, heads: list[k.Ref], start: k.Value, weights: list[k.Ref], softmaxes: list[Softmax]
+    queries: _LaneQueries,
+    heads: list[k.Ref],
+    start: k.Value,
+    weights: list[k.Ref],
+    softmaxes: list[OnlineSoftmax],
 ) -> k.Value:
-    """Leaves a block's scores in `weights`, and returns how many it has, in whole groups."""
-    count: k.Value = round_up(k.minimum(queries.reach - start, _BLOCK), _GROUP)
+    """Store a block of keys' scores in `weights`. Returns their number, rounded up to a multiple of `_GROUP`."""
+    count: k.Value = round_up(k.minimum(queries.visible_keys - start, _KEY_BLOCK), _GROUP)
     for group in k.loop(0, count, _GROUP):
-        keys = [start + group + member for member in range(_GROUP)]
-        places = [queries.at("keys", k.minimum(key, queries.sizes.keys - 1), 0) for key in keys]
+        keys = [start + group + number for number in range(_GROUP)]
+        key_offsets = [queries.at("keys", k.minimum(key, queries.sizes.keys - 1), 0) for key in keys]
         if not k.target().is_gpu:
             with k.if_(queries.first == 0):
-                _prefetch(queries, "keys", start + group + _GROUP, queries.shape.head)
-                _prefetch(queries, "values", start + group, queries.shape.value_head)
+                _prefetch(queries, "keys", start + group + _GROUP, queries.config.head)
+                _prefetch(queries, "values", start + group, queries.config.value_head)
         products = [[k.var(0, queries.dtype) for _ in keys] for _ in heads]
-        for channel in k.loop(0, queries.shape.head):
-            own = [head[channel] for head in heads]
-            for member, place in enumerate(places):
-                theirs = queries.arrays.keys[place + channel]
-                for row_products, mine in zip(products, own, strict=True):
-                    row_products[member].set(row_products[member] + mine * theirs)
+        for channel in k.loop(0, queries.config.head):
+            query_values = [head[channel] for head in heads]
+            for number, key_offset in enumerate(key_offsets):
+                key_value = queries.arrays.keys[key_offset + channel]
+                for row_products, query_value in zip(products, query_values, strict=True):
+                    row_products[number].set(row_products[number] + query_value * key_value)
         for row, row_products, scores, softmax in zip(
             queries.rows, products, weights, softmaxes, strict=True
         ):
@@ -62,112 +72,123 @@ def _score(
                 queries.masked(product, row, key) for key, product in zip(keys, row_products, strict=True)
             ]
             scores.store_wide(group, found)
-            softmax.note(found)
+            softmax.update_max(found)
     return count
 
 
-def _weigh(softmax: Softmax, scores: k.Ref, count: k.Value) -> k.Value:
+def _exponentiate(softmax: OnlineSoftmax, scores: k.Ref, count: k.Value) -> k.Value:
     """Turn a block's scores into weights. Returns the factor for earlier sums."""
-    fade, added = softmax.settle(), k.var(0, scores.dtype)
+    correction, added = softmax.rescale(), k.var(0, scores.dtype)
     for first in k.loop(0, count, _GROUP):
-        scores.store_wide(first, softmax.weigh(scores.load_wide(first, _GROUP), added))
+        scores.store_wide(first, softmax.exponentiate(scores.load_wide(first, _GROUP), added))
     softmax.total.set(softmax.total + added)
-    return fade
+    return correction
 
 
-def _gather(
-    queries: _Lanes, start: k.Value, weights: list[k.Ref], sums: list[k.Ref], fades: list[k.Value]
+def _add_values(
+    queries: _LaneQueries, start: k.Value, weights: list[k.Ref], sums: list[k.Ref], corrections: list[k.Value]
 ) -> None:
-    for channel in k.loop(0, queries.shape.value_head, _GROUP):
+    """Rescale the sums by `corrections`, and add a block's weighted values to them."""
+    for channel in k.loop(0, queries.config.value_head, _GROUP):
         parts = [[k.var(0, queries.dtype) for _ in range(_GROUP)] for _ in sums]
-        for member in k.loop(0, k.minimum(queries.reach - start, _BLOCK)):
-            values = queries.arrays.values.load_wide(queries.at("values", start + member, channel), _GROUP)
-            for row_parts, weight in zip(parts, [row[member] for row in weights], strict=True):
+        for key in k.loop(0, k.minimum(queries.visible_keys - start, _KEY_BLOCK)):
+            values = queries.arrays.values.load_wide(queries.at("values", start + key, channel), _GROUP)
+            for row_parts, weight in zip(parts, [row[key] for row in weights], strict=True):
                 for part, value in zip(row_parts, values, strict=True):
                     part.set(part + weight * value)
-        for row_sums, row_parts, fade in zip(sums, parts, fades, strict=True):
+        for row_sums, row_parts, correction in zip(sums, parts, corrections, strict=True):
             for number, part in enumerate(row_parts):
-                row_sums[channel + number] = row_sums[channel + number] * fade + part
+                row_sums[channel + number] = row_sums[channel + number] * correction + part
 
 
-def _read(queries: _Lanes, number: int, head: k.Ref) -> None:
-    """Fill each lane's `head` with its query of that number."""
+def _load_query(queries: _LaneQueries, number: int, head: k.Ref) -> None:
+    """Fill each lane's `head` with the channels of its query `number`. A CPU loads whole rows and transposes them."""
     (lane, _), lanes, source = k.position(), k.target().lanes, queries.arrays.queries
     if k.target().is_gpu:
-        for channel in k.loop(0, queries.shape.head):
+        for channel in k.loop(0, queries.config.head):
             head[channel] = source[queries.at("queries", queries.rows[number], channel)]
         return
-    for first in k.loop(0, queries.shape.head, lanes):
-        places = (queries.at("queries", row, first + lane) for row in queries.all_rows(number))
-        turned = k.subgroup.transposed([source.load(at, lane < queries.shape.head - first) for at in places])
-        head.store_wide(first, turned)
+    for first in k.loop(0, queries.config.head, lanes):
+        offsets = (queries.at("queries", row, first + lane) for row in queries.all_rows(number))
+        transposed = k.subgroup.transposed(
+            [source.load(at, lane < queries.config.head - first) for at in offsets]
+        )
+        head.store_wide(first, transposed)
 
 
-def _write(queries: _Lanes, number: int, sums: k.Ref, share: k.Value) -> None:
+def _store_result(queries: _LaneQueries, number: int, sums: k.Ref, normaliser: k.Value) -> None:
     (lane, _), lanes, out = k.position(), k.target().lanes, queries.arrays.out
     if k.target().is_gpu:
-        for channel in k.loop(0, queries.shape.value_head):
-            out[queries.at("out", queries.rows[number], channel)] = sums[channel] * share
+        for channel in k.loop(0, queries.config.value_head):
+            out[queries.at("out", queries.rows[number], channel)] = sums[channel] * normaliser
         return
-    for first in k.loop(0, queries.shape.value_head, lanes):
-        turned = k.subgroup.transposed([total * share for total in sums.load_wide(first, lanes)])
-        with k.if_(lane < queries.shape.value_head - first):
-            for row, result in zip(queries.all_rows(number), turned, strict=True):
+    for first in k.loop(0, queries.config.value_head, lanes):
+        transposed = k.subgroup.transposed([total * normaliser for total in sums.load_wide(first, lanes)])
+        with k.if_(lane < queries.config.value_head - first):
+            for row, result in zip(queries.all_rows(number), transposed, strict=True):
                 out[queries.at("out", row, first + lane)] = result
 
 
 @k.kernel(subgroup=True)
-def _attend(arrays: Problem, sizes: Sizes, *, shape: Shape) -> None:
-    """It is fast because both products keep a tile of sums in registers, and the softmax needs nothing from
-    another lane.
+def _attention_by_lanes(arrays: AttentionProblem, sizes: AttentionSizes, *, config: AttentionConfig) -> None:
+    """A subgroup takes one block of queries through all their keys.
+
+    It is fast because both products keep a tile of sums in registers, and the softmax needs nothing from another lane.
     """
-    queries = _Lanes(arrays, sizes, shape)
+    queries = _LaneQueries(arrays, sizes, config)
     wanted = [number < sizes.queries for number in queries.numbers]
     with k.if_(queries.first < sizes.queries):
         unit = max(_GROUP, 1 if k.target().is_gpu else k.target().lanes)
-        head_room, room = (round_up(size, unit) for size in (shape.head, shape.value_head))
+        head_capacity, value_capacity = (round_up(size, unit) for size in (config.head, config.value_head))
         heads, sums, weights = (
-            [k.local(size, queries.dtype) for _ in wanted] for size in (head_room, room, _BLOCK)
+            [k.local(size, queries.dtype) for _ in wanted]
+            for size in (head_capacity, value_capacity, _KEY_BLOCK)
         )
-        softmaxes = [Softmax(queries.dtype) for _ in wanted]
+        softmaxes = [OnlineSoftmax(queries.dtype) for _ in wanted]
         for number, (head, row_sums) in enumerate(zip(heads, sums, strict=True)):
-            _read(queries, number, head)
-            for channel in k.loop(0, room):
+            _load_query(queries, number, head)
+            for channel in k.loop(0, value_capacity):
                 row_sums[channel] = 0
-        for start in k.loop(0, queries.reach, _BLOCK):
+        for start in k.loop(0, queries.visible_keys, _KEY_BLOCK):
             count = _score(queries, heads, start, weights, softmaxes)
-            fades = [
-                _weigh(softmax, scores, count) for softmax, scores in zip(softmaxes, weights, strict=True)
+            corrections = [
+                _exponentiate(softmax, scores, count)
+                for softmax, scores in zip(softmaxes, weights, strict=True)
             ]
-            _gather(queries, start, weights, sums, fades)
-        spoilt = k.var(0, k.i32)  # a bit for each of the lane's queries
+            _add_values(queries, start, weights, sums, corrections)
+        flags = k.var(0, k.i32)  # a bit for each of the lane's queries
         for number, (row_sums, softmax) in enumerate(zip(sums, softmaxes, strict=True)):
-            _write(queries, number, row_sums, share := Softmax.share(softmax.total.get()))
-            # The share is at most 1, so the results are finite if this sum is.
-            check = k.tree_reduce(k.Value.__add__, [share, *row_sums.load_wide(0, shape.value_head)])
-            spoilt.set(spoilt | (wanted[number] & ~k.is_finite(check)) << number)
-        if k.target().is_gpu:  # another thread's store to the same place must wait for the next launch
+            _store_result(
+                queries, number, row_sums, normaliser := OnlineSoftmax.normaliser(softmax.total.get())
+            )
+            # The normaliser is at most 1, so the results are finite if this sum is.
+            check = k.tree_reduce(k.Value.__add__, [normaliser, *row_sums.load_wide(0, config.value_head)])
+            flags.set(flags | (wanted[number] & ~k.is_finite(check)) << number)
+        # On a GPU the fallback is a later launch, because there another thread would overwrite this one's results.
+        if k.target().is_gpu:
             with k.if_(wanted[0]):
-                arrays.doubts[queries.at("doubts", queries.rows[0], 0)] = spoilt
+                arrays.flags[queries.at("flags", queries.rows[0], 0)] = flags
         else:
-            for own in k.loop(0, len(wanted)):
-                redo(queries, queries.first + own * k.target().lanes, spoilt >> own & 1 != 0)
+            for slot in k.loop(0, len(wanted)):
+                recompute_flagged(queries, queries.first + slot * k.target().lanes, flags >> slot & 1 != 0)
 
 
-def _queries_in_a_lane(target: k.Target, dtype: k.DType, count: int) -> int:
-    """More of them need fewer loads for each product, but leave more lanes idle at the end."""
-    # Each takes eight registers, and x86 has 16 without AVX-512.
+def _queries_per_lane(target: k.Target, dtype: k.DType, count: int) -> int:
+    """More queries in a lane need fewer loads for each product, but leave more lanes idle in the last block."""
+    # Each query takes eight registers, and x86 has 16 without AVX-512.
     most = 1 if target.is_gpu or target.lanes == 8 or dtype == k.f64 else 3
-    return min(range(most, 0, -1), key=lambda own: ceil_div(count, own * target.lanes) * (own + 0.25))
+    return min(
+        range(most, 0, -1), key=lambda per_lane: ceil_div(count, per_lane * target.lanes) * (per_lane + 0.25)
+    )
 
 
-def attend(problem: Problem, scale: float, causal: bool) -> None:
+def attend(problem: AttentionProblem, scale: float, causal: bool) -> None:
     target, dtype = problem.out.device.target, k.register_type(problem.out.dtype)
-    (count, head), (length, value_head) = problem.queries.shape[-2:], problem.values.shape[-2:]
+    (num_queries, head), (num_keys, value_head) = problem.queries.shape[-2:], problem.values.shape[-2:]
     problem = problem._replace(
         keys=repacked(problem.keys, dtype, 1), values=repacked(problem.values, dtype, _GROUP)
     )
-    own = _queries_in_a_lane(target, dtype, count)
-    turns = (length + _BLOCK) * (head // _GROUP + ceil_div(value_head, _GROUP) + 2)
-    shape = Shape(head, value_head, own * target.lanes, causal)
-    launch_all(partial(launch, _attend), problem, length, scale, shape, turns)
+    per_lane = _queries_per_lane(target, dtype, num_queries)
+    iterations = (num_keys + _KEY_BLOCK) * (head // _GROUP + ceil_div(value_head, _GROUP) + 2)
+    config = AttentionConfig(head, value_head, per_lane * target.lanes, causal)
+    launch_all(partial(launch, _attention_by_lanes), problem, num_keys, scale, config, iterations)

@@ -9,26 +9,28 @@ from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.algorithms.views import broadcast
 from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel, hint
-from tensight.ops.attention.problem import LEVELS, Problem, distinct, launches
+from tensight.ops.attention.problem import BATCH_AXES, AttentionProblem, launch_views, without_repeats
 
 _MODULE = "tensight.ops.attention.kernels.cuda_tensor_triton"
-_ATTEND, _SPLIT = TritonKernel(_MODULE, "attend"), TritonKernel(_MODULE, "split_tiles")
+_ATTEND = TritonKernel(_MODULE, "attention_tensor_cores")
+_SPLIT = TritonKernel(_MODULE, "split_keys_and_values")
 
 
-class Tile(NamedTuple):
-    down: int
-    """Queries."""
-    across: int
-    """Keys."""
+class AttentionTile(NamedTuple):
+    """The queries that one Triton program takes, the keys that it takes at a time, and Triton's options."""
+
+    query_block: int
+    key_block: int
     num_warps: int
     num_stages: int
 
 
-def _whole(size: int) -> int:
+def _block_size(size: int) -> int:
+    """The least side of a Triton dot that holds `size`."""
     return max(16, power_of_two(size))
 
 
-def _width(head: int, queries: int, keys: int) -> int:
+def _padded_width(head: int, queries: int, keys: int) -> int:
     """The least multiple of 16 that holds a head, and is the sum of at most two powers of two.
 
     Short sequences keep to one power. For a single float32 tile in two pieces, the assembler that comes with Triton 3.6
@@ -38,73 +40,77 @@ def _width(head: int, queries: int, keys: int) -> int:
     return next(width for width in range(16, 257, 16) if width >= head and width.bit_count() <= pieces)
 
 
-def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, split: bool) -> Tile:
-    row_bytes = _width(head, queries, keys) * (4 if split else 2)
+def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, split: bool) -> AttentionTile:
+    row_bytes = _padded_width(head, queries, keys) * (4 if split else 2)
     # Hopper has 227 KiB of shared memory, and other cards 99 or more.
     row_bytes *= 1 if device.tensor_cores == 90 else 2
     if row_bytes > 512:
-        tile = Tile(
+        tile = AttentionTile(
             64 if row_bytes <= 1024 else 32, 32 if row_bytes <= 1024 else 16, 4, 2 if row_bytes <= 1024 else 1
         )
     elif row_bytes > 256:
-        tile = Tile(64, 32 if split and keys > 64 and row_bytes > 320 else 64, 4, 2)
-    elif 64 < keys < 512 and heads * queries >= 4 * device.parallelism:  # narrow tiles waste less on the last
-        tile = Tile(128 if round_up(queries, 128) == round_up(queries, 64) else 64, 32, 4, 3)
+        tile = AttentionTile(64, 32 if split and keys > 64 and row_bytes > 320 else 64, 4, 2)
+    # With many short sequences, narrow tiles of keys waste less on the last one.
+    elif 64 < keys < 512 and heads * queries >= 4 * device.parallelism:
+        tile = AttentionTile(128 if round_up(queries, 128) == round_up(queries, 64) else 64, 32, 4, 3)
     else:
-        tile = Tile(64, 64, 4, 3)
-    down, across = min(tile.down, _whole(queries)), min(tile.across, _whole(keys))
-    return Tile(
-        down,
-        across,
-        min(tile.num_warps, max(1, down * max(_whole(head), 64) // 1024)),
-        tile.num_stages if keys > across else 1,
+        tile = AttentionTile(64, 64, 4, 3)
+    query_block = min(tile.query_block, _block_size(queries))
+    key_block = min(tile.key_block, _block_size(keys))
+    return AttentionTile(
+        query_block,
+        key_block,
+        min(tile.num_warps, max(1, query_block * max(_block_size(head), 64) // 1024)),
+        tile.num_stages if keys > key_block else 1,
     )
 
 
 def _batch(views: list[Any]) -> tuple[int, ...]:
-    """The number of heads, and the sizes of the inner levels."""
-    return math.prod(views[0].shape[:LEVELS]), *views[0].shape[1:LEVELS]
+    """The number of heads in all, and the sizes of the two inner batch axes."""
+    return math.prod(views[0].shape[:BATCH_AXES]), *views[0].shape[1:BATCH_AXES]
 
 
-def _described(views: list[Any], axes: tuple[int, ...]) -> Iterator[Any]:
-    """Each array, and its strides along the batch and so many more axes.
+def _array_arguments(views: list[Any], axes: tuple[int, ...]) -> Iterator[Any]:
+    """Each array, followed by its strides along the batch axes and along as many more as `axes` gives for it.
 
-    Those of axes of size 1 are left 0, which divides by anything.
+    An axis of size 1 gets a stride of 0, which suits every alignment hint.
     """
     for view, more in zip(views, axes, strict=True):
         yield view
-        for axis in range(LEVELS + more):
+        for axis in range(BATCH_AXES + more):
             yield None if view is None else hint(view.strides[axis] if view.shape[axis] > 1 else 0)
 
 
-def _split(keys: Array, values: Array, across: int, sizes: dict[str, int]) -> list[Array]:
-    """For each tile of `across` tokens: the high and low halves of its keys and then of its values, and the
-    largest magnitude of each.
+def _split(keys: Array, values: Array, key_block: int, sizes: dict[str, int]) -> list[Array]:
+    """Split float32 keys and values into float16 halves, once for all the blocks of queries.
+
+    Returns two arrays with a row for each tile of `key_block` tokens. The first has the high and low halves of the
+    tile's keys and then of its values. The second has the largest magnitude among its keys, and among its values.
     """
-    batch, length = keys.shape[:-2], keys.shape[-2]
-    keys, values = distinct(keys, values)
-    tiles, halves = ceil_div(length, across), 2 * across * (sizes["width"] + sizes["value_width"])
+    batch, num_keys = keys.shape[:-2], keys.shape[-2]
+    keys, values = without_repeats(keys, values)
+    tiles, halves = ceil_div(num_keys, key_block), 2 * key_block * (sizes["width"] + sizes["value_width"])
     results = [
         empty((*keys.shape[:-2], tiles, n), dtype, keys.device) for n, dtype in ((halves, k.f16), (2, k.f32))
     ]
-    for views in launches([keys, values, *results]):
-        heads, *levels = _batch(views)
+    for views in launch_views([keys, values, *results]):
+        heads, *inner_sizes = _batch(views)
         launch(
             _SPLIT,
             heads * tiles,
-            *_described(views, (1, 1, 0, 0)),
-            *levels,
-            length,
-            across=across,
+            *_array_arguments(views, (1, 1, 0, 0)),
+            *inner_sizes,
+            num_keys,
+            key_block=key_block,
             num_warps=8 if halves > 1 << 14 else 4,
             **sizes,
         )
     return [broadcast("attention", x, (*batch, *x.shape[-2:])) for x in results]
 
 
-def _is_worth_describing(array: Array, width: int) -> bool:
-    """Whether Hopper should copy the tiles of some keys or values itself, which takes a while to set up."""
-    length, itemsize = array.shape[-2], array.dtype.itemsize
+def _suits_tma(array: Array, width: int) -> bool:
+    """Whether Hopper's TMA should copy these keys or values. Its tensor descriptors take a while to set up."""
+    num_keys, itemsize = array.shape[-2], array.dtype.itemsize
     steps = (
         stride * itemsize for size, stride in zip(array.shape[:-1], array.strides, strict=False) if size > 1
     )
@@ -113,31 +119,37 @@ def _is_worth_describing(array: Array, width: int) -> bool:
         array.device.tensor_cores == 90
         and itemsize == 2
         and width == 128
-        and 512 <= length < 2**31
+        and 512 <= num_keys < 2**31
         and is_aligned
     )
 
 
-def attend(problem: Problem, scale: float, causal: bool) -> None:
+def attend(problem: AttentionProblem, scale: float, causal: bool) -> None:
     """The queries, keys and values have contiguous channels."""
-    (count, head), (length, value_head) = problem.queries.shape[-2:], problem.values.shape[-2:]
+    (num_queries, head), (num_keys, value_head) = problem.queries.shape[-2:], problem.values.shape[-2:]
     is_split = problem.out.dtype == k.f32
     tile = choose_tile(
-        problem.out.device, math.prod(problem.out.shape[:-2]), count, length, max(head, value_head), is_split
+        problem.out.device,
+        math.prod(problem.out.shape[:-2]),
+        num_queries,
+        num_keys,
+        max(head, value_head),
+        is_split,
     )
-    width, value_width = (_width(size, count, length) for size in (head, value_head))
+    width, value_width = (_padded_width(size, num_queries, num_keys) for size in (head, value_head))
     sizes = {"head": head, "width": width, "value_head": value_head, "value_width": value_width}
-    blocks = ceil_div(count, tile.down)
-    ahead = is_split and blocks > 1  # each tile is used several times, so it is split once, beforehand
-    halves = _split(problem.keys, problem.values, tile.across, sizes) if ahead else [None, None]
+    blocks = ceil_div(num_queries, tile.query_block)
+    # Where several blocks of queries read each tile, it is split once, beforehand.
+    is_presplit = is_split and blocks > 1
+    halves = _split(problem.keys, problem.values, tile.key_block, sizes) if is_presplit else [None, None]
     constants: dict[str, Any] = tile._asdict() | sizes
-    constants["described"] = all(
-        map(_is_worth_describing, (problem.keys, problem.values), (width, value_width))
-    )
-    for views in launches([*problem, *halves]):
-        heads, *levels = _batch(views)
+    constants["use_tma"] = all(map(_suits_tma, (problem.keys, problem.values), (width, value_width)))
+    for views in launch_views([*problem, *halves]):
+        heads, *inner_sizes = _batch(views)
         launch(
-            _ATTEND, heads * blocks, *_described(views, (1, 1, 1, 1, 2, 0, 0, 0)), *levels, count, length, abs(scale),
-            causal=causal, additive=problem.mask is not None and problem.mask.dtype != k.bool_, is_split=is_split,
-            sign=(scale > 0) - (scale < 0), single=length <= tile.across and not ahead, **constants,
+            _ATTEND, heads * blocks, *_array_arguments(views, (1, 1, 1, 1, 2, 0, 0, 0)),
+            *inner_sizes, num_queries, num_keys, abs(scale),
+            causal=causal, additive=problem.mask is not None and problem.mask.dtype != k.bool_,
+            is_split=is_split, sign=(scale > 0) - (scale < 0),
+            single_tile=num_keys <= tile.key_block and not is_presplit, **constants,
         )  # fmt: skip

@@ -1,4 +1,4 @@
-"""What the portable attention kernels share: finding a block of queries, and their running softmax."""
+"""What the portable attention kernels share: finding a block of queries, and the online softmax."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,73 +10,75 @@ from tensight.algorithms.axes import Axis, offsets
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, limits
 from tensight.kernel.math.elementary import format_of
-from tensight.ops.attention.problem import LEVELS, Problem, launches
+from tensight.ops.attention.problem import BATCH_AXES, AttentionProblem, launch_views
 
 
-class Shape(NamedTuple):
-    """What is compiled in."""
+class AttentionConfig(NamedTuple):
+    """What is compiled into a kernel."""
 
     head: int
     value_head: int
     block: int
-    """Queries of a subgroup or a workgroup."""
+    """The number of queries that one subgroup or workgroup takes."""
     causal: bool
 
 
-class Sizes(NamedTuple):
+class AttentionSizes(NamedTuple):
+    """A kernel's run-time sizes, strides and scale."""
+
     queries: Any
     keys: Any
     batch: tuple[Axis, ...]
     strides: tuple[tuple[Any, Any], ...]
-    """Along the last two axes of each array."""
+    """The strides of the last two axes of each array that is not None."""
     scale: tuple[Any, Any]
-    """As the sum of two float32s, for float64's sake."""
+    """The scale as the sum of two float32s, so that float64 keeps more than float32's precision."""
     exponent: Any
-    """An extreme scale is `scale` times two to this power. Only `by_channels` takes one that is not 0."""
+    """An extreme scale is `scale` times two to this power. Only `gpu_few_keys` takes one that is not 0."""
     first_block: Any
-    """A call that would keep the device busy for too long is cut into several launches."""
+    """The launch's first block of queries. A call that would keep the device busy too long takes several launches."""
 
 
 def split_scale(scale: float) -> tuple[float, int]:
-    """A factor and a power of two. The power is 0 unless the scale is extreme."""
+    """The scale as a factor and the exponent of a power of two. The exponent is 0 unless the scale is extreme."""
     factor, exponent = math.frexp(scale)
     return (scale, 0) if abs(exponent) <= 32 else (factor, exponent)
 
 
-def is_nothing(x: k.Value) -> k.Value:
-    """Whether it is minus infinity."""
+def is_minus_infinity(x: k.Value) -> k.Value:
+    """WebGPU's compilers may assume that floats are finite, so there this tests the bits."""
     if k.target().kind != "webgpu":
         return x == -math.inf
     integer, mantissa, _ = format_of(x)
     return x.bits(integer) == -1 << mantissa
 
 
-def _nan_if_nothing(x: k.Value) -> k.Value:
-    """A score that overflowed to minus infinity must spoil its result, or it would pass for masked out."""
-    return k.where(is_nothing(x), math.nan, x) if k.target().kind == "webgpu" else k.fma(x, 0.0, x)
+def _nan_if_minus_infinity(x: k.Value) -> k.Value:
+    """Make NaN of a score that overflowed to minus infinity, so that its query is flagged and not taken as masked."""
+    return k.where(is_minus_infinity(x), math.nan, x) if k.target().kind == "webgpu" else k.fma(x, 0.0, x)
 
 
-def greater(top: k.Value, score: k.Value) -> k.Value:
-    """A score that is NaN leaves the top as it is."""
-    return k.where(score > top, score, top)
+def greater(maximum: k.Value, score: k.Value) -> k.Value:
+    """The maximum of the two, ignoring a score that is NaN."""
+    return k.where(score > maximum, score, maximum)
 
 
-class Queries:
-    """A subgroup's or a workgroup's block of one head's queries."""
+class QueryBlock:
+    """The block of one head's queries that this subgroup or workgroup takes, and how to index its arrays."""
 
-    def __init__(self, arrays: Problem, sizes: Sizes, shape: Shape) -> None:
-        subgroup, blocks = k.position()[1] + sizes.first_block, ceil_div(sizes.queries, shape.block)
+    def __init__(self, arrays: AttentionProblem, sizes: AttentionSizes, config: AttentionConfig) -> None:
+        subgroup, blocks = k.position()[1] + sizes.first_block, ceil_div(sizes.queries, config.block)
         names = [name for name, array in arrays._asdict().items() if array is not None]
         self._bases = dict(zip(names, offsets(sizes.batch, subgroup // blocks), strict=True))
         self._strides = dict(zip(names, sizes.strides, strict=True))
-        self.arrays, self.sizes, self.shape = arrays, sizes, shape
-        self.first, self.dtype = subgroup % blocks * shape.block, k.register_type(arrays.out.dtype)
-        self.reach = k.minimum(sizes.keys, self.first + shape.block) if shape.causal else sizes.keys
-        """How many keys any of them attends to."""
+        self.arrays, self.sizes, self.config = arrays, sizes, config
+        self.first, self.dtype = subgroup % blocks * config.block, k.register_type(arrays.out.dtype)
+        self.visible_keys = k.minimum(sizes.keys, self.first + config.block) if config.causal else sizes.keys
+        """The number of leading keys that any query of the block may attend to."""
         self.scale: k.Value = sizes.scale[0].to(self.dtype) + sizes.scale[1]
 
     def row(self, number: k.Value) -> k.Value:
-        """The last query stands in for those that only fill the block."""
+        """The row of query `number`. Those past the end, which only fill the block, repeat the last query."""
         return k.minimum(number, self.sizes.queries - 1)
 
     def pitch(self, name: str) -> k.Value:
@@ -84,81 +86,92 @@ class Queries:
         return pitch
 
     def at(self, name: str, row: k.Operand, column: k.Operand) -> k.Value:
+        """The offset of an element of this head in the array that `AttentionProblem` calls `name`."""
         pitch, stride = self._strides[name]
-        place: k.Value = self._bases[name] + row * pitch + column * (stride if name == "mask" else 1)
-        return place
+        offset: k.Value = self._bases[name] + row * pitch + column * (stride if name == "mask" else 1)
+        return offset
 
     def attends(self, row: k.Value, key: k.Value) -> tuple[k.Value, k.Value | None]:
         """Whether a query attends to a key, and what a mask of floats adds to their score."""
         attends, bias = key < self.sizes.keys, None
-        if self.shape.causal:
+        if self.config.causal:
             attends = attends & (key <= row)
         if self.arrays.mask is not None:
             mask = self.arrays.mask[self.at("mask", row, k.minimum(key, self.sizes.keys - 1))]
             if mask.dtype != k.bool_:
-                bias, mask = mask.to(self.dtype), ~is_nothing(mask)
+                bias, mask = mask.to(self.dtype), ~is_minus_infinity(mask)
             attends = attends & mask
         return attends, bias
 
     def masked(self, product: k.Value, row: k.Value, key: k.Value) -> k.Value:
-        """A query's product with a key, as a score."""
+        """The score from a query's product with a key: scaled and biased, or minus infinity if it is masked out."""
         (attends, bias), score = self.attends(row, key), product * self.scale
-        return k.where(attends, _nan_if_nothing(score if bias is None else score + bias), -math.inf)
+        return k.where(attends, _nan_if_minus_infinity(score if bias is None else score + bias), -math.inf)
 
 
-class Softmax:
-    """One query's greatest score so far, and the `total` of its weights.
+class OnlineSoftmax:
+    """One query's greatest score so far, and the `total` of its weights, which are relative to that score.
 
-    For each block of keys: `note` the scores, `settle`, and then `weigh` them.
+    For each block of keys, call `update_max` with the scores, then `rescale`, and then `exponentiate`.
     """
 
     def __init__(self, dtype: k.DType) -> None:
-        self._settled, self._top, self.total = (k.var(start, dtype) for start in (-math.inf, -math.inf, 0))
-
-    def note(self, scores: Sequence[k.Value]) -> k.Value:
-        self._top.set(reduce(greater, scores, self._top.get()))
-        return self._top.get()
-
-    def settle(self) -> k.Value:
-        """Returns the factor for earlier sums."""
-        self._level = k.where(is_nothing(self._top), 0.0, self._top)
-        fade = k.decay(self._settled - self._level)
-        self.total.set(self.total * fade)
-        self._settled.set(self._top)
-        return fade
-
-    def weigh(self, scores: Sequence[k.Value], total: k.Var | None = None) -> list[k.Value]:
-        """The weights are added to `total`, if they are to join the query's own later."""
-        weights, total = (
-            [k.decay(score - self._level) for score in scores],
-            self.total if total is None else total,
+        self._previous_max, self._max, self.total = (
+            k.var(start, dtype) for start in (-math.inf, -math.inf, 0)
         )
+
+    def update_max(self, scores: Sequence[k.Value]) -> k.Value:
+        self._max.set(reduce(greater, scores, self._max.get()))
+        return self._max.get()
+
+    def rescale(self) -> k.Value:
+        """Make the total relative to the new maximum. Returns the factor that does the same to the caller's sums."""
+        self._offset = k.where(is_minus_infinity(self._max), 0.0, self._max)
+        correction = k.decay(self._previous_max - self._offset)
+        self.total.set(self.total * correction)
+        self._previous_max.set(self._max)
+        return correction
+
+    def exponentiate(self, scores: Sequence[k.Value], total: k.Var | None = None) -> list[k.Value]:
+        """The scores' weights. They are added to `self.total`, or to a partial `total` that the caller adds later."""
+        weights = [k.decay(score - self._offset) for score in scores]
+        total = self.total if total is None else total
         total.set(total + k.add_up(weights))
         return weights
 
     @staticmethod
-    def share(total: k.Value) -> k.Value:
-        """What the sums must be multiplied by in the end."""
+    def normaliser(total: k.Value) -> k.Value:
+        """The final factor on the sums: 1 / total, or 0 for a query that attends to nothing."""
         return k.where((total == 0.0) & ~k.is_nan(total), 0.0, 1.0 / total)
 
 
 def launch_all(
-    launch: Callable[..., None], problem: Problem, length: int, scale: float, shape: Shape, turns: int
+    launch: Callable[..., None],
+    problem: AttentionProblem,
+    num_keys: int,
+    scale: float,
+    config: AttentionConfig,
+    iterations: int,
 ) -> None:
-    """`launch` takes a number of blocks and a kernel's arguments. `turns` counts an item's loop iterations."""
+    """Cover the problem with launches that keep within the device's limits.
+
+    `launch` takes a number of blocks and then the kernel's arguments. `iterations` counts those of one thread's loops.
+    """
     out: Array = problem.out
-    limits.check_iterations(out.device, turns, f"attention: a list of {length} keys of this size")
-    (scale, exponent), count = split_scale(scale), out.shape[-2]
-    high, block_work = float(k.f32.type(scale)), shape.block * length * (shape.head + shape.value_head)
+    limits.check_iterations(out.device, iterations, f"attention: a list of {num_keys} keys of this size")
+    (scale, exponent), num_queries = split_scale(scale), out.shape[-2]
+    high, block_work = float(k.f32.type(scale)), config.block * num_keys * (config.head + config.value_head)
     most = limits.most_per_launch(out.device, work=block_work)
-    for views in launches(problem):
+    for views in launch_views(problem):
         present = [view for view in views if view is not None]
         batch = tuple(
-            Axis(views[0].shape[n], tuple(view.strides[n] for view in present)) for n in range(LEVELS)
+            Axis(views[0].shape[n], tuple(view.strides[n] for view in present)) for n in range(BATCH_AXES)
         )
         strides = tuple(view.strides[-2:] for view in present)
-        blocks = math.prod(views[0].shape[:LEVELS]) * ceil_div(count, shape.block)
+        blocks = math.prod(views[0].shape[:BATCH_AXES]) * ceil_div(num_queries, config.block)
         for first in range(0, blocks, most):
-            sizes = Sizes(count, length, batch, strides, (high, scale - high), exponent, first)
-            some = min(most, blocks - first)
-            launch(some, Problem(*views), sizes, shape=shape, work=some * block_work)
+            sizes = AttentionSizes(
+                num_queries, num_keys, batch, strides, (high, scale - high), exponent, first
+            )
+            launched = min(most, blocks - first)
+            launch(launched, AttentionProblem(*views), sizes, config=config, work=launched * block_work)

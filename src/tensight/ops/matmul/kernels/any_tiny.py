@@ -1,4 +1,4 @@
-"""Large batches of tiny matrices, which run at the speed of memory."""
+"""Large batches of tiny matrices. The sizes are compiled in and the products unrolled, so memory is the limit."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,17 +8,19 @@ from tensight.algorithms.copy import contiguous
 from tensight.algorithms.epilogue import accumulator_type
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty, launch
-from tensight.ops.matmul.problem import Product
+from tensight.ops.matmul.problem import MatmulProblem
 
-_LARGEST = {"cuda": 16, "webgpu": 8}
+_LARGEST = {"cuda": 16, "webgpu": 8}  # the greatest n and depth on a GPU
 _WORKGROUP = 128
-_FEW_STORES = 4  # for a row; more would each fill only a little of a line of memory
-_FEWEST = 256  # items; their sizes are compiled in, which is not worth it for fewer
-_MOST_ELEMENTS, _MOST_PRODUCTS = 192, 512  # for a CPU's lane
+# A thread stores its own row if that takes at most this many stores. More would each fill little of a cache line.
+_MOST_DIRECT_STORES = 4
+_FEWEST_THREADS = 256  # fewer do not pay for compiling a kernel for their sizes
+# On a CPU: the most elements in a lane's three matrices, and the most multiply-adds.
+_MOST_ELEMENTS, _MOST_PRODUCTS = 192, 512
 
 
 def _multiply(a: list[k.Value], b: list[k.Value], n: int, dtype: k.DType) -> list[k.Value]:
-    """Row-major matrices as flat lists."""
+    """The product of two row-major matrices, each a flat list. `b` has `n` columns."""
     depth = len(b) // n
     a, b = ([value.to(accumulator_type(dtype)) for value in values] for values in (a, b))
     return [
@@ -28,69 +30,69 @@ def _multiply(a: list[k.Value], b: list[k.Value], n: int, dtype: k.DType) -> lis
     ]
 
 
-class _Batch(NamedTuple):
-    """Matrices, and their strides."""
+class _StridedMatrices(NamedTuple):
+    """A batch of matrices, and its strides in elements."""
 
     values: Any
-    step: Any
-    down: Any
-    across: Any
+    matrix_stride: Any
+    row_stride: Any
+    column_stride: Any
 
 
-def _write_together(out: k.Ref, rows: k.Value, result: list[k.Value]) -> None:
-    """The workgroup's rows pass through its memory, so that neighbours write neighbouring elements."""
-    (row, _), n, run = k.position(), len(result), 16 // max(out.dtype.itemsize, 4)
-    board, seat = k.shared(k.workgroup.size() * n, result[0].dtype), k.workgroup.index()
-    board.store_wide(seat * n, result)
+def _store_coalesced(out: k.Ref, rows: k.Value, result: list[k.Value]) -> None:
+    """Store each thread's row by way of shared memory, so that neighbouring threads write neighbouring elements."""
+    (row, _), n, vector = k.position(), len(result), 16 // max(out.dtype.itemsize, 4)
+    buffer, thread = k.shared(k.workgroup.size() * n, result[0].dtype), k.workgroup.index()
+    buffer.store_wide(thread * n, result)
     k.barrier()
-    out, size = out.shifted((row - seat) * n), k.minimum(rows - row + seat, k.workgroup.size()) * n
-    for at in k.loop(seat * run, size - (run - 1), k.workgroup.size() * run):
-        out.store_wide(at, board.load_wide(at, run, aligned=True), aligned=True)
-    with k.if_(seat < size % run):
-        out[size - 1 - seat] = board[size - 1 - seat]
+    out, size = out.shifted((row - thread) * n), k.minimum(rows - row + thread, k.workgroup.size()) * n
+    for at in k.loop(thread * vector, size - (vector - 1), k.workgroup.size() * vector):
+        out.store_wide(at, buffer.load_wide(at, vector, aligned=True), aligned=True)
+    with k.if_(thread < size % vector):
+        out[size - 1 - thread] = buffer[size - 1 - thread]
 
 
 @k.kernel(block=(_WORKGROUP, 1), padded=True)
-def _by_rows(
+def _matmul_tiny_by_rows(
     out: k.Ref,
-    a: _Batch,
-    b: _Batch,
+    a: _StridedMatrices,
+    b: _StridedMatrices,
     rows: k.Value,
     m: k.Divisor,
     *,
     n: int,
     depth: int,
-    chunks: tuple[int, int, int],
+    vectors: tuple[int, int, int],
 ) -> None:
-    """An item makes a row. Its neighbours read the same matrix of `b`, so memory sees that once.
+    """For a GPU: a thread computes one row. Its neighbours read the same matrix of `b`, so that is fetched once.
 
-    `chunks` has the aligned neighbours that each array moves at once, or 0 where there are gaps.
+    `vectors` has the elements in each aligned access to `out`, `a` and `b`, or 0 for an operand that is not contiguous.
     """
-    item, _ = k.position()
-    matrix, row = m.divide(k.minimum(item, rows - 1))
+    thread, _ = k.position()
+    matrix, row = m.divide(k.minimum(thread, rows - 1))
 
-    def read(source: _Batch, start: k.Value, height: int, width: int, chunk: int) -> list[k.Value]:
-        if chunk:
-            places = range(0, height * width, chunk)
-            return [x for at in places for x in source.values.load_wide(start + at, chunk, aligned=True)]
+    def read(source: _StridedMatrices, start: k.Value, height: int, width: int, vector: int) -> list[k.Value]:
+        if vector:
+            offsets = range(0, height * width, vector)
+            return [x for at in offsets for x in source.values.load_wide(start + at, vector, aligned=True)]
         return [
-            source.values[start + i * source.down + j * source.across]
+            source.values[start + i * source.row_stride + j * source.column_stride]
             for i in range(height)
             for j in range(width)
         ]
 
-    own = read(a, matrix * a.step + row * a.down, 1, depth, chunks[1])
-    result = _multiply(own, read(b, matrix * b.step, depth, n, chunks[2]), n, out.dtype)
-    if n > _FEW_STORES * chunks[0]:
-        _write_together(out, rows, result)
+    a_row = read(a, matrix * a.matrix_stride + row * a.row_stride, 1, depth, vectors[1])
+    result = _multiply(a_row, read(b, matrix * b.matrix_stride, depth, n, vectors[2]), n, out.dtype)
+    if n > _MOST_DIRECT_STORES * vectors[0]:
+        _store_coalesced(out, rows, result)
         return
-    with k.if_(item < rows):
-        for at in range(0, n, chunks[0]):
-            out.store_wide(item * n + at, result[at : at + chunks[0]], aligned=True)
+    with k.if_(thread < rows):
+        for at in range(0, n, vectors[0]):
+            out.store_wide(thread * n + at, result[at : at + vectors[0]], aligned=True)
 
 
-def _chunk(array: Array, axes: int) -> int:
-    """For reading the last `axes` axes as one run."""
+def _load_width(array: Array, axes: int) -> int:
+    """The elements in each aligned load, if the last `axes` axes are contiguous; otherwise 0."""
     if not array[(0,) * (array.ndim - axes)].is_contiguous:
         return 0
     steps = (stride for size, stride in zip(array.shape[:-axes], array.strides, strict=False) if size > 1)
@@ -98,63 +100,93 @@ def _chunk(array: Array, axes: int) -> int:
 
 
 @k.kernel(subgroup=True)
-def _by_lanes(
-    out: k.Ref, a: _Batch, b: _Batch, count: k.Value, *, m: int, n: int, places: tuple[tuple[int, ...], ...]
+def _matmul_tiny_by_lanes(
+    out: k.Ref,
+    a: _StridedMatrices,
+    b: _StridedMatrices,
+    count: k.Value,
+    *,
+    m: int,
+    n: int,
+    offsets: tuple[tuple[int, ...], ...],
 ) -> None:
-    """A lane makes a matrix. Matrices are loaded whole and turned over in registers, which beats gathering.
+    """For a CPU: a lane computes one matrix. Matrices are loaded whole and transposed in registers, not gathered.
 
-    `places` has those of a matrix's elements, for each operand.
+    `offsets` has, for each operand, the offset of each element from the start of its matrix.
     """
     (lane, subgroup), lanes = k.position(), k.target().lanes
-    items = [k.minimum(subgroup * lanes + item, count - 1) for item in range(lanes)]
+    matrices = [k.minimum(subgroup * lanes + matrix, count - 1) for matrix in range(lanes)]
 
-    def read(source: _Batch, wanted: tuple[int, ...]) -> list[k.Value]:
+    def read(source: _StridedMatrices, wanted: tuple[int, ...]) -> list[k.Value]:
         values, span = [], max(wanted) + 1
-        for item in items:  # the processor cannot guess the order of the loads
+        for matrix in matrices:  # the hardware prefetcher cannot follow the order of the loads
             for at in range(0, span, 64 // source.values.dtype.itemsize):
-                source.values.prefetch((item + 2 * lanes) * source.step + at)
+                source.values.prefetch((matrix + 2 * lanes) * source.matrix_stride + at)
         for at in range(0, span, lanes):
             mask = lane < span - at if span - at < lanes else None
             values += k.subgroup.transposed(
-                [source.values.load(item * source.step + at + lane, mask) for item in items]
+                [source.values.load(matrix * source.matrix_stride + at + lane, mask) for matrix in matrices]
             )
-        return [values[place] for place in wanted]
+        return [values[offset] for offset in wanted]
 
-    result = _multiply(read(a, places[0]), read(b, places[1]), n, out.dtype)
+    result = _multiply(read(a, offsets[0]), read(b, offsets[1]), n, out.dtype)
     for at in range(0, m * n, lanes):
-        turned = k.subgroup.transposed((result[at:] + result[:1] * lanes)[:lanes])
+        transposed = k.subgroup.transposed((result[at:] + result[:1] * lanes)[:lanes])
         with k.if_(lane < m * n - at):
-            for item, value in zip(items, turned, strict=True):
-                out[item * (m * n) + at + lane] = value
+            for matrix, value in zip(matrices, transposed, strict=True):
+                out[matrix * (m * n) + at + lane] = value
 
 
-def _close_together(array: Array) -> tuple[Array, tuple[int, ...]]:
-    """The batch, copied if its matrices are mostly gaps, and the places of a matrix's elements."""
-    (_, height, width), (_, down, across) = array.shape, array.strides
-    places = tuple(i * down + j * across for i in range(height) for j in range(width))
-    if min(places) >= 0 and max(places) < max(2 * len(places), array.device.target.lanes):
-        return array, places
-    return contiguous(array), tuple(range(len(places)))
+def _compacted(array: Array) -> tuple[Array, tuple[int, ...]]:
+    """The batch, copied if its matrices are mostly gaps, and the offset of each element within a matrix."""
+    (_, height, width), (_, row_stride, column_stride) = array.shape, array.strides
+    offsets = tuple(i * row_stride + j * column_stride for i in range(height) for j in range(width))
+    if min(offsets) >= 0 and max(offsets) < max(2 * len(offsets), array.device.target.lanes):
+        return array, offsets
+    return contiguous(array), tuple(range(len(offsets)))
 
 
-def suits(product: Product) -> bool:
-    (count, m, n, depth), device = product.sizes, product.a.device
-    if m * n == 1 or not product.is_bindable:
+def suits(problem: MatmulProblem) -> bool:
+    (count, m, n, depth), device = problem.sizes, problem.a.device
+    if m * n == 1 or not problem.is_bindable:
         return False
     if device.target.is_gpu:
-        return count * m >= _FEWEST and max(n, depth) <= _LARGEST[device.kind]
-    return count >= _FEWEST and m * n + (m + n) * depth <= _MOST_ELEMENTS and m * n * depth <= _MOST_PRODUCTS
+        return count * m >= _FEWEST_THREADS and max(n, depth) <= _LARGEST[device.kind]
+    return (
+        count >= _FEWEST_THREADS
+        and m * n + (m + n) * depth <= _MOST_ELEMENTS
+        and m * n * depth <= _MOST_PRODUCTS
+    )
 
 
-def multiply(product: Product) -> Array:
-    (count, m, n, depth), (a, b) = product.sizes, product.flat()
-    b, out, target = b.mT, empty(product.shape, a.dtype, a.device), a.device.target
+def multiply(problem: MatmulProblem) -> Array:
+    (count, m, n, depth), (a, b) = problem.sizes, problem.flat()
+    b, out, target = b.mT, empty(problem.shape, a.dtype, a.device), a.device.target
     if target.is_gpu:
-        chunks = (math.gcd(n, out.alignment // out.dtype.itemsize), _chunk(a, 1), _chunk(b, 2))
-        operands = (_Batch(x, *x.strides) for x in (a, b))
-        launch(_by_rows, count * m, out, *operands, count * m, k.divisor(m), n=n, depth=depth, chunks=chunks)
+        vectors = (math.gcd(n, out.alignment // out.dtype.itemsize), _load_width(a, 1), _load_width(b, 2))
+        operands = (_StridedMatrices(x, *x.strides) for x in (a, b))
+        launch(
+            _matmul_tiny_by_rows,
+            count * m,
+            out,
+            *operands,
+            count * m,
+            k.divisor(m),
+            n=n,
+            depth=depth,
+            vectors=vectors,
+        )
         return out
-    (a, own), (b, theirs) = _close_together(a), _close_together(b)
-    operands = (_Batch(x, *x.strides) for x in (a, b))
-    launch(_by_lanes, ceil_div(count, target.lanes), out, *operands, count, m=m, n=n, places=(own, theirs))
+    (a, a_offsets), (b, b_offsets) = _compacted(a), _compacted(b)
+    operands = (_StridedMatrices(x, *x.strides) for x in (a, b))
+    launch(
+        _matmul_tiny_by_lanes,
+        ceil_div(count, target.lanes),
+        out,
+        *operands,
+        count,
+        m=m,
+        n=n,
+        offsets=(a_offsets, b_offsets),
+    )
     return out

@@ -1,4 +1,4 @@
-"""The CPU's product kernel. It reads operands of any dtype through their strides."""
+"""The CPU's general product kernel, in the manner of BLAS. It reads operands of any dtype through their strides."""
 
 import math
 from typing import NamedTuple
@@ -9,78 +9,82 @@ from tensight.algorithms.copy import contiguous
 from tensight.algorithms.epilogue import accumulator_type
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.array import Array, empty, launch
-from tensight.ops.matmul.problem import ADDED_IN_A_ROW, NEAR, Plane, Product
+from tensight.ops.matmul.problem import SMALL_STRIDES, SUM_BLOCK, GemmAxes, MatmulProblem
 
-_TALLEST = 720  # rows that share a panel; their totals stay in the second-level cache
-SHORTEST = 48
+_MOST_ROWS = 720  # the most rows that share a panel, so that their totals stay in the L2 cache
+FEWEST_ROWS = 48
 """The fewest rows that pay for packing a panel of their own."""
-_TOO_NARROW = 4  # columns
-_WORTH_PAIRING = 64  # columns, for a copy of `a` in which one load gives two terms
-_WORTH_A_SUBGROUP = 1 << 19  # multiply-adds
+_FEW_COLUMNS = 4  # a last axis of columns that is no longer leaves most lanes idle
+# With this many columns, it pays to copy a bfloat16 `a` so that one load gives two terms.
+_LEAST_COLUMNS_TO_PAIR = 64
+_LEAST_SUBGROUP_WORK = 1 << 19  # multiply-adds
 
 
-class _Tile(NamedTuple):
-    """The sums that a lane holds in registers are `rows` by `runs`."""
+class _MicroTile(NamedTuple):
+    """What is compiled into the kernel. Its sums in registers are `rows` rows by `vectors` vectors of columns."""
 
     rows: int
-    runs: int
+    vectors: int
     terms: int
-    """That one instruction multiplies: 2 for pairs of bfloat16."""
-    a_runs_inward: bool
-    b_runs: str | None
-    """The axis along which b's elements are neighbours, or nearly: "columns" or "inner"."""
+    """The number of terms that one instruction multiplies: 2 for pairs of bfloat16, and otherwise 1."""
+    a_is_k_major: bool
+    """Whether `a` is contiguous along the sum."""
+    b_contiguous_axis: str | None
+    """The axis along which `b` has one of the `SMALL_STRIDES`: "columns", "inner" or None."""
     b_step: int
-    """Its stride along that, or 0."""
+    """The stride of `b` along that axis, or 0 if there is none."""
 
 
 def _word(terms: list[k.Value], dtype: k.DType) -> k.Value:
-    """Terms as the multiplying instruction takes them."""
+    """One term, or two packed together, as the multiplying instruction takes them."""
     return terms[0].to(dtype) if len(terms) == 1 else k.bfloat_pair(*terms)
 
 
-def _pack(panel: k.Ref, b: k.Ref, plane: Plane, tile: _Tile, width: k.Value, depth: k.Value) -> None:
-    """Give each lane its columns of a block of `b`. Terms past `depth` are zero, as far as a word goes."""
+def _pack(panel: k.Ref, b: k.Ref, axes: GemmAxes, tile: _MicroTile, width: k.Value, depth: k.Value) -> None:
+    """Copy a block of `b` into the panel, term by term. If `depth` is odd, a zero completes the last bfloat16 pair."""
     (lane, _), lanes = k.position(), k.target().lanes
-    across, along = plane.columns.strides[2], plane.inner.strides[2]
-    for run in k.loop(0, tile.runs):
-        left = run * lanes
-        for first in k.loop(0, depth, lanes if tile.b_runs == "inner" else tile.terms):
-            if tile.b_runs == "inner":
+    across, along = axes.columns.strides[2], axes.inner.strides[2]
+    for vector in k.loop(0, tile.vectors):
+        left = vector * lanes
+        for first in k.loop(0, depth, lanes if tile.b_contiguous_axis == "inner" else tile.terms):
+            if tile.b_contiguous_axis == "inner":
                 starts = [k.minimum(left + column, width - 1) * across for column in range(lanes)]
-                place = (first + lane) * tile.b_step
+                term_offset = (first + lane) * tile.b_step
                 terms = k.subgroup.transposed(
-                    [b.load(start + place, lane < depth - first) for start in starts]
+                    [b.load(start + term_offset, lane < depth - first) for start in starts]
                 )
             else:
-                own = (left + lane) * (tile.b_step or across)
+                column_offset = (left + lane) * (tile.b_step or across)
                 wanted = [lane < width - left, (lane < width - left) & (first + 1 < depth)]
-                terms = [b.load((first + n) * along + own, wanted[n]) for n in range(tile.terms)]
+                terms = [b.load((first + n) * along + column_offset, wanted[n]) for n in range(tile.terms)]
             for n in range(0, len(terms), tile.terms):
                 word = _word(terms[n : n + tile.terms], panel.dtype)
-                panel[(first + n) // tile.terms * tile.runs + run] = word
+                panel[(first + n) // tile.terms * tile.vectors + vector] = word
 
 
-def _prefetch(b: k.Ref, plane: Plane, tile: _Tile, turn: k.Value) -> None:
-    """A little of the next block on each turn. Its rows are too far apart for the processor to guess."""
-    with k.if_(turn < ADDED_IN_A_ROW // 2):
+def _prefetch(b: k.Ref, axes: GemmAxes, tile: _MicroTile, iteration: k.Value) -> None:
+    """Prefetch a little of the next block of `b`, whose rows are too far apart for the hardware prefetcher."""
+    with k.if_(iteration < SUM_BLOCK // 2):
         for term in range(2 * tile.terms):
-            start = (turn * (2 * tile.terms) + term) * plane.inner.strides[2]
-            for column in range(0, tile.runs * k.target().lanes * tile.b_step, 64 // b.dtype.itemsize):
+            start = (iteration * (2 * tile.terms) + term) * axes.inner.strides[2]
+            for column in range(0, tile.vectors * k.target().lanes * tile.b_step, 64 // b.dtype.itemsize):
                 b.prefetch(start + column)
 
 
-def _sums(panel: k.Ref, rows: list[k.Ref], plane: Plane, tile: _Tile, depth: k.Value) -> list[k.Var]:
-    """Of some rows of `a` with the panel, row by row."""
-    sums = [k.var(0, accumulator_type(rows[0].dtype)) for _ in range(tile.rows * tile.runs)]
-    along = 1 if tile.a_runs_inward else plane.inner.strides[1]
+def _micro_kernel(
+    panel: k.Ref, rows: list[k.Ref], axes: GemmAxes, tile: _MicroTile, depth: k.Value
+) -> list[k.Var]:
+    """The products of some rows of `a` with the panel, row by row."""
+    sums = [k.var(0, accumulator_type(rows[0].dtype)) for _ in range(tile.rows * tile.vectors)]
+    along = 1 if tile.a_is_k_major else axes.inner.strides[1]
 
     def add(step: k.Value, count: int) -> None:
-        theirs = [panel[step * tile.runs + run] for run in range(tile.runs)]
+        b_words = [panel[step * tile.vectors + vector] for vector in range(tile.vectors)]
         for number, row in enumerate(rows):
             terms = [row[(step * tile.terms + n) * along] for n in range(count)]
-            own = _word(terms + [k.constant(0, k.f32)] * (tile.terms - count), panel.dtype)
-            for total, value in zip(sums[number * tile.runs :], theirs, strict=False):
-                total.set(total + own * value if tile.terms == 1 else k.bfloat_dot(total, value, own))
+            a_word = _word(terms + [k.constant(0, k.f32)] * (tile.terms - count), panel.dtype)
+            for total, value in zip(sums[number * tile.vectors :], b_words, strict=False):
+                total.set(total + a_word * value if tile.terms == 1 else k.bfloat_dot(total, value, a_word))
 
     for step in k.loop(0, depth // tile.terms):
         add(step, tile.terms)
@@ -91,96 +95,100 @@ def _sums(panel: k.Ref, rows: list[k.Ref], plane: Plane, tile: _Tile, depth: k.V
 
 
 @k.kernel(subgroup=True)
-def _multiply(out: k.Ref, a: k.Ref, b: k.Ref, plane: Plane, share: k.Value, *, tile: _Tile) -> None:
-    """A subgroup packs a block of some columns of `b` as a panel, which stays in the first-level cache while its
-    `share` of the rows of `a` go by. Each element of those is broadcast to the lanes.
+def _matmul_panels(
+    out: k.Ref, a: k.Ref, b: k.Ref, axes: GemmAxes, rows_each: k.Value, *, tile: _MicroTile
+) -> None:
+    """A subgroup computes `rows_each` rows of a few vectors of columns.
+
+    It is fast because it packs each block of `b` as a panel, which stays in the L1 cache while the rows of `a` pass by,
+    and because a tile of sums stays in registers. Each element of `a` is broadcast to the lanes.
     """
-    (lane, subgroup), lanes, held = k.position(), k.target().lanes, accumulator_type(a.dtype)
-    (m, row_strides), (n, column_strides), (length, inner_strides) = plane[1:]
-    across, down = ceil_div(n, tile.runs * lanes), ceil_div(m, share)
-    left, top = subgroup % across * (tile.runs * lanes), subgroup // across % down * share
+    (lane, subgroup), lanes, sum_dtype = k.position(), k.target().lanes, accumulator_type(a.dtype)
+    (m, row_strides), (n, column_strides), (length, inner_strides) = axes[1:]
+    across, down = ceil_div(n, tile.vectors * lanes), ceil_div(m, rows_each)
+    left, top = subgroup % across * (tile.vectors * lanes), subgroup // across % down * rows_each
     out, a, b = (
         x.shifted(base + top * row_strides[which] + left * column_strides[which])
         for which, (x, base) in enumerate(
-            zip((out, a, b), offsets(plane.outer, subgroup // across // down), strict=True)
+            zip((out, a, b), offsets(axes.outer, subgroup // across // down), strict=True)
         )
     )
-    height, block = k.minimum(m - top, share), ADDED_IN_A_ROW * tile.terms
-    panel = k.local(ADDED_IN_A_ROW * tile.runs, held if tile.terms == 1 else k.i32)
-    totals = k.local(_TALLEST * tile.runs, held)
+    height, block = k.minimum(m - top, rows_each), SUM_BLOCK * tile.terms
+    panel = k.local(SUM_BLOCK * tile.vectors, sum_dtype if tile.terms == 1 else k.i32)
+    totals = k.local(_MOST_ROWS * tile.vectors, sum_dtype)
     rows = [k.minimum(row, m - 1) for row in range(tile.rows)]
     for start in k.loop(0, length, block):
         depth = k.minimum(length - start, block)
-        _pack(panel, b.shifted(start * inner_strides[2]), plane, tile, n - left, depth)
+        _pack(panel, b.shifted(start * inner_strides[2]), axes, tile, n - left, depth)
         for first in k.loop(0, height, tile.rows):
             # The last tile moves up to be whole, and so writes some rows again.
-            highest = k.maximum(k.minimum(first, m - top - tile.rows), -top)
-            own = [
-                a.shifted(highest * row_strides[1] + start * inner_strides[1] + row * row_strides[1])
+            tile_top = k.maximum(k.minimum(first, m - top - tile.rows), -top)
+            a_rows = [
+                a.shifted(tile_top * row_strides[1] + start * inner_strides[1] + row * row_strides[1])
                 for row in rows
             ]
-            sums = _sums(panel, own, plane, tile, depth)
+            sums = _micro_kernel(panel, a_rows, axes, tile, depth)
             with k.if_(start > 0):
                 for slot, total in enumerate(sums):
-                    total.set(total + totals[first * tile.runs + slot])
+                    total.set(total + totals[first * tile.vectors + slot])
             with k.if_(start + block < length):
                 for slot, total in enumerate(sums):
-                    totals[first * tile.runs + slot] = total
-                if tile.b_runs == "columns":
-                    _prefetch(b.shifted((start + block) * inner_strides[2]), plane, tile, first // tile.rows)
+                    totals[first * tile.vectors + slot] = total
+                if tile.b_contiguous_axis == "columns":
+                    _prefetch(b.shifted((start + block) * inner_strides[2]), axes, tile, first // tile.rows)
             with k.else_():
-                for run in range(tile.runs):
-                    with k.if_(lane < n - left - run * lanes):
-                        for row, total in zip(rows, sums[run :: tile.runs], strict=True):
-                            out[highest * row_strides[0] + row * row_strides[0] + run * lanes + lane] = total
+                for vector in range(tile.vectors):
+                    with k.if_(lane < n - left - vector * lanes):
+                        for row, total in zip(rows, sums[vector :: tile.vectors], strict=True):
+                            out[tile_top * row_strides[0] + row * row_strides[0] + vector * lanes + lane] = (
+                                total
+                            )
 
 
 def _is_in_pairs(a: Array) -> bool:
     return k.is_bfloat16(a.dtype) and a.device.target.bfloat_dot
 
 
-def _choose_tile(a: Array, plane: Plane) -> _Tile:
-    _, rows, columns, inner = plane
+def _choose_tile(a: Array, axes: GemmAxes) -> _MicroTile:
+    _, rows, columns, inner = axes
     target, size = a.device.target, accumulator_type(a.dtype).itemsize
     registers = (12 if target.lanes == 8 else 24) * 4 // size  # for sums; x86 has 16 without AVX-512
-    vectors = ceil_div(columns.size, target.lanes)
-    # The widest of those that waste little on the last panel.
-    runs = min(range(registers // 6, 0, -1), key=lambda runs: ceil_div(vectors, runs) * (runs + 0.5))
-    steps = {"columns": columns.strides[2], "inner": inner.strides[2]}
-    b_runs = next((axis for step in NEAR for axis in steps if steps[axis] == step), None)
-    height = 4 if rows.size <= 4 else 6 if rows.size <= 6 else min(8, registers // runs)
-    return _Tile(
-        height,
-        runs,
-        2 if _is_in_pairs(a) else 1,
-        inner.strides[1] == 1,
-        b_runs,
-        steps[b_runs] if b_runs else 0,
+    row_vectors = ceil_div(columns.size, target.lanes)
+    # Choose the widest tile of those that waste little on the last panel.
+    vectors = min(
+        range(registers // 6, 0, -1), key=lambda vectors: ceil_div(row_vectors, vectors) * (vectors + 0.5)
     )
+    steps = {"columns": columns.strides[2], "inner": inner.strides[2]}
+    b_contiguous_axis = next((axis for step in SMALL_STRIDES for axis in steps if steps[axis] == step), None)
+    height = 4 if rows.size <= 4 else 6 if rows.size <= 6 else min(8, registers // vectors)
+    terms, b_step = 2 if _is_in_pairs(a) else 1, steps[b_contiguous_axis] if b_contiguous_axis else 0
+    return _MicroTile(height, vectors, terms, inner.strides[1] == 1, b_contiguous_axis, b_step)
 
 
-def _with_long_columns(product: Product) -> Product:
-    """Axes of columns that do not merge are worth a copy if the last would leave most lanes idle."""
-    columns, b, batch = product.groups()[2], product.b, range(product.batch_axes)
-    if len(columns) == 1 or columns[-1].size > _TOO_NARROW:
-        return product
-    merging = contiguous(b.permuted([*batch, -1, *range(len(batch), b.ndim - 1)]))
-    return product._replace(b=merging.permuted([*batch, *range(len(batch) + 1, b.ndim), len(batch)]))
+def _with_long_columns(problem: MatmulProblem) -> MatmulProblem:
+    """Copy `b` so that its column axes merge, if the last of them alone would leave most lanes idle."""
+    columns, b, batch = problem.axis_groups()[2], problem.b, range(problem.batch_axes)
+    if len(columns) == 1 or columns[-1].size > _FEW_COLUMNS:
+        return problem
+    packed = contiguous(b.permuted([*batch, -1, *range(len(batch), b.ndim - 1)]))
+    return problem._replace(b=packed.permuted([*batch, *range(len(batch) + 1, b.ndim), len(batch)]))
 
 
-def subgroups_wanted(product: Product) -> int:
-    return min(4 * product.a.device.parallelism, math.prod(product.sizes) // _WORTH_A_SUBGROUP)
+def subgroups_wanted(problem: MatmulProblem) -> int:
+    return min(4 * problem.a.device.parallelism, math.prod(problem.sizes) // _LEAST_SUBGROUP_WORK)
 
 
-def multiply(product: Product, dtype: k.DType) -> Array:
-    product, device = _with_long_columns(product.with_one_inner_axis()), product.a.device
-    if _is_in_pairs(product.a) and product.a.strides[-1] != 1 and product.sizes[2] >= _WORTH_PAIRING:
-        product = product._replace(a=contiguous(product.a))
-    plane, out = product.plane(), empty(product.shape, dtype, device)
-    tile, m = _choose_tile(product.a, plane), plane.rows.size
-    across = ceil_div(plane.columns.size, tile.runs * device.target.lanes)
-    panels = math.prod(axis.size for axis in plane.outer) * across
-    down = max(ceil_div(m, _TALLEST), min(subgroups_wanted(product) // panels, m // SHORTEST))
-    share = round_up(ceil_div(m, down), tile.rows)
-    launch(_multiply, panels * ceil_div(m, share), out, product.a, product.b, plane, share, tile=tile)
+def multiply(problem: MatmulProblem, dtype: k.DType) -> Array:
+    problem, device = _with_long_columns(problem.with_one_inner_axis()), problem.a.device
+    if _is_in_pairs(problem.a) and problem.a.strides[-1] != 1 and problem.sizes[2] >= _LEAST_COLUMNS_TO_PAIR:
+        problem = problem._replace(a=contiguous(problem.a))
+    axes, out = problem.gemm_axes(), empty(problem.shape, dtype, device)
+    tile, m = _choose_tile(problem.a, axes), axes.rows.size
+    across = ceil_div(axes.columns.size, tile.vectors * device.target.lanes)
+    panels = math.prod(axis.size for axis in axes.outer) * across
+    down = max(ceil_div(m, _MOST_ROWS), min(subgroups_wanted(problem) // panels, m // FEWEST_ROWS))
+    rows_each = round_up(ceil_div(m, down), tile.rows)
+    launch(
+        _matmul_panels, panels * ceil_div(m, rows_each), out, problem.a, problem.b, axes, rows_each, tile=tile
+    )
     return out

@@ -1,4 +1,4 @@
-"""Computes again, in plain float32, the outputs that tensor cores could not vouch for."""
+"""The float32 fallback of `cuda_split`: recomputes, without tensor cores, the outputs that failed its error bound."""
 
 from typing import Any, NamedTuple
 
@@ -7,14 +7,15 @@ from tensight.algorithms.axes import Axis, offsets
 from tensight.algorithms.epilogue import Epilogue, store_with_epilogue
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, launch
-from tensight.ops.matmul.problem import ADDED_IN_A_ROW, Product
+from tensight.ops.matmul.problem import SUM_BLOCK, MatmulProblem
 
-_ROWS = 8
-_FEW_DOUBTS = 128  # for each 16,384 outputs; past this, computing them all is faster than one by one
+_ROWS = 8  # in a subgroup's strip of outputs
+# From this many flagged outputs in 128 x 128, recomputing the whole tile is faster than doing them one by one.
+_MANY_FLAGGED = 128
 
 
-class _Walk(NamedTuple):
-    """The result is (count, m, n), contiguous; each group of axes has a's and b's strides."""
+class _FallbackAxes(NamedTuple):
+    """The problem's sizes and its `axis_groups`. The result is (count, m, n), and contiguous."""
 
     m: Any
     n: Any
@@ -25,117 +26,127 @@ class _Walk(NamedTuple):
     inner: tuple[Axis, ...]
 
 
-class Doubts(NamedTuple):
-    """How many outputs of each square tile, at most, were left as NaN to be computed again."""
+class FlaggedOutputs(NamedTuple):
+    """The outputs to recompute. Each was stored as NaN."""
 
     counts: Any
+    """For each tile, the number of flagged outputs, or more."""
     side: Any
+    """The height and width of a tile."""
 
 
-class _Strip:
-    """A subgroup's outputs: `_ROWS` rows, and `runs` columns for each lane."""
+class _OutputStrip:
+    """A subgroup's outputs: `_ROWS` rows, and `lane_columns` columns for each lane."""
 
-    def __init__(self, a: k.Ref, b: k.Ref, walk: _Walk, runs: int) -> None:
+    def __init__(self, a: k.Ref, b: k.Ref, axes: _FallbackAxes, lane_columns: int) -> None:
         (lane, subgroup), lanes = k.position(), k.target().lanes
         # Subgroups that run together take the same columns, and then the next rows, so both operands stay cached.
-        down, across = ceil_div(walk.m, _ROWS), ceil_div(walk.n, lanes * runs)
-        self.item, self.top = subgroup // (down * across), subgroup % down * _ROWS
-        self.left = subgroup // down % across * (lanes * runs)
-        self.columns = [self.left + number * lanes + lane for number in range(runs)]
-        self._a, self._b, self._walk = a, b, walk
+        down, across = ceil_div(axes.m, _ROWS), ceil_div(axes.n, lanes * lane_columns)
+        self.matrix, self.top = subgroup // (down * across), subgroup % down * _ROWS
+        self.left = subgroup // down % across * (lanes * lane_columns)
+        self.columns = [self.left + number * lanes + lane for number in range(lane_columns)]
+        self._a, self._b, self._axes = a, b, axes
 
     def _row(self, row: k.Value) -> k.Ref:
-        walk = self._walk
-        return self._a.shifted(offsets(walk.batch, self.item)[0] + offsets(walk.rows, row)[0])
+        axes = self._axes
+        return self._a.shifted(offsets(axes.batch, self.matrix)[0] + offsets(axes.rows, row)[0])
 
     def _column(self, column: k.Value) -> k.Ref:
-        walk = self._walk
-        return self._b.shifted(offsets(walk.batch, self.item)[1] + offsets(walk.columns, column)[1])
+        axes = self._axes
+        return self._b.shifted(offsets(axes.batch, self.matrix)[1] + offsets(axes.columns, column)[1])
 
-    def place(self, row: k.Value, column: k.Value) -> k.Value:
-        at: k.Value = (self.item * self._walk.m + row) * self._walk.n + column
+    def offset(self, row: k.Value, column: k.Value) -> k.Value:
+        at: k.Value = (self.matrix * self._axes.m + row) * self._axes.n + column
         return at
 
     def all_outputs(self) -> k.Ref:
-        """The lane's, row by row. They are in memory, so that the epilogue can be a loop."""
-        walk, size = self._walk, _ROWS * len(self.columns)
-        rows = [self._row(k.minimum(self.top + row, walk.m - 1)) for row in range(_ROWS)]
-        columns = [self._column(k.minimum(column, walk.n - 1)) for column in self.columns]
+        """Compute all this lane's outputs, row by row. They are in local memory, so that the epilogue can be a loop."""
+        axes, size = self._axes, _ROWS * len(self.columns)
+        rows = [self._row(k.minimum(self.top + row, axes.m - 1)) for row in range(_ROWS)]
+        columns = [self._column(k.minimum(column, axes.n - 1)) for column in self.columns]
         totals = k.local(size, k.f32)
         for slot in k.loop(0, size):
             totals[slot] = 0
-        for block in k.loop(0, walk.depth, ADDED_IN_A_ROW):
+        for block in k.loop(0, axes.depth, SUM_BLOCK):
             sums = [k.var(0.0) for _ in range(size)]
-            for term in k.loop(block, k.minimum(block + ADDED_IN_A_ROW, walk.depth)):
-                along_a, along_b = offsets(walk.inner, term)
-                own, theirs = [row[along_a] for row in rows], [column[along_b] for column in columns]
-                for total, product in zip(sums, (a * b for a in own for b in theirs), strict=True):
+            for term in k.loop(block, k.minimum(block + SUM_BLOCK, axes.depth)):
+                along_a, along_b = offsets(axes.inner, term)
+                a_values, b_values = [row[along_a] for row in rows], [column[along_b] for column in columns]
+                for total, product in zip(sums, (a * b for a in a_values for b in b_values), strict=True):
                     total.set(total + product)
             for number, part in enumerate(sums):
                 totals[number] = totals[number] + part
         return totals
 
     def one_output(self, row: k.Value, column: k.Value) -> k.Value:
-        """By the whole subgroup."""
-        (lane, _), lanes, walk = k.position(), k.target().lanes, self._walk
-        own, theirs, total = self._row(row), self._column(column), k.var(0.0)
-        for first in k.loop(0, walk.depth, 16 * lanes):
+        """Compute one output, with the lanes dividing its terms among them."""
+        (lane, _), lanes, axes = k.position(), k.target().lanes, self._axes
+        a_row, b_column, total = self._row(row), self._column(column), k.var(0.0)
+        for first in k.loop(0, axes.depth, 16 * lanes):
             products = []
             for term in (first + number * lanes + lane for number in range(16)):
-                along_a, along_b = offsets(walk.inner, term)
+                along_a, along_b = offsets(axes.inner, term)
                 products.append(
-                    own.load(along_a, term < walk.depth) * theirs.load(along_b, term < walk.depth)
+                    a_row.load(along_a, term < axes.depth) * b_column.load(along_b, term < axes.depth)
                 )
             total.set(total + k.add_up(products))
         return k.subgroup.total(total.get())
 
 
 @k.kernel(subgroup=True)
-def _mend(
+def _matmul_float32_fallback(
     out: k.Ref,
     a: k.Ref,
     b: k.Ref,
-    walk: _Walk,
+    axes: _FallbackAxes,
     epilogue: Epilogue,
-    doubts: Doubts,
+    flagged: FlaggedOutputs,
     *,
     activation: str | None,
-    runs: int,
+    lane_columns: int,
 ) -> None:
-    strip, side, lanes, lane = _Strip(a, b, walk, runs), doubts.side, k.target().lanes, k.position()[0]
-    down, across = ceil_div(walk.m, side), ceil_div(walk.n, side)
-    count = doubts.counts[(strip.item * down + strip.top // side) * across + strip.left // side]
+    """A subgroup recomputes its whole strip if the tile has many flagged outputs, and otherwise only the NaNs."""
+    strip = _OutputStrip(a, b, axes, lane_columns)
+    side, lanes, lane = flagged.side, k.target().lanes, k.position()[0]
+    down, across = ceil_div(axes.m, side), ceil_div(axes.n, side)
+    count = flagged.counts[(strip.matrix * down + strip.top // side) * across + strip.left // side]
     epilogue = epilogue._replace(activation=activation)
-    with k.if_(count * 128 * 128 >= _FEW_DOUBTS * side * side):
+    with k.if_(count * 128 * 128 >= _MANY_FLAGGED * side * side):
         totals = strip.all_outputs()
-        for number in k.loop(0, k.minimum(walk.m - strip.top, _ROWS) * runs):
-            row, column = strip.top + number // runs, strip.columns[0] + number % runs * lanes
-            with k.if_(column < walk.n):
-                store_with_epilogue(out, strip.place(row, column), column, totals[number], epilogue)
+        for number in k.loop(0, k.minimum(axes.m - strip.top, _ROWS) * lane_columns):
+            row, column = strip.top + number // lane_columns, strip.columns[0] + number % lane_columns * lanes
+            with k.if_(column < axes.n):
+                store_with_epilogue(out, strip.offset(row, column), column, totals[number], epilogue)
     with k.else_(), k.if_(count > 0):
-        waiting, chosen = k.var(0, k.i32), k.var(0, k.i32)
-        for bit in range(_ROWS * runs):
-            row, column = strip.top + bit // runs, strip.columns[bit % runs]
-            marked = out.load(strip.place(row, column), (row < walk.m) & (column < walk.n))
-            waiting.set(waiting | k.is_nan(marked).to(k.i32) << bit)
+        # `pending` has a bit for each of this lane's outputs that is NaN. The subgroup takes them one at a time.
+        pending, chosen = k.var(0, k.i32), k.var(0, k.i32)
+        for bit in range(_ROWS * lane_columns):
+            row, column = strip.top + bit // lane_columns, strip.columns[bit % lane_columns]
+            marked = out.load(strip.offset(row, column), (row < axes.m) & (column < axes.n))
+            pending.set(pending | k.is_nan(marked).to(k.i32) << bit)
 
         def more() -> k.Value:
-            lowest = k.popcount((waiting & -waiting) - 1)
-            chosen.set(k.subgroup.least(k.where(waiting != 0, lowest * lanes + lane, 32 * lanes).to(k.i32)))
+            lowest = k.popcount((pending & -pending) - 1)
+            chosen.set(k.subgroup.least(k.where(pending != 0, lowest * lanes + lane, 32 * lanes).to(k.i32)))
             return chosen < 32 * lanes
 
         with k.while_(more):
-            row, column = strip.top + chosen // (lanes * runs), strip.left + chosen % (lanes * runs)
+            row = strip.top + chosen // (lanes * lane_columns)
+            column = strip.left + chosen % (lanes * lane_columns)
             value = strip.one_output(row, column)
             with k.if_(lane == chosen % lanes):
-                store_with_epilogue(out, strip.place(row, column), column, value, epilogue)
-                waiting.set(waiting & waiting - 1)
+                store_with_epilogue(out, strip.offset(row, column), column, value, epilogue)
+                pending.set(pending & pending - 1)
 
 
-def mend(out: Array, product: Product, epilogue: Epilogue, doubts: Doubts) -> None:
-    (count, m, n, depth), lanes = product.sizes, out.device.target.lanes
-    runs, walk = min(doubts.side // lanes, 4), _Walk(m, n, depth, *map(tuple, product.groups()))
+def recompute_flagged(
+    out: Array, problem: MatmulProblem, epilogue: Epilogue, flagged: FlaggedOutputs
+) -> None:
+    (count, m, n, depth), lanes = problem.sizes, out.device.target.lanes
+    lane_columns = min(flagged.side // lanes, 4)
+    axes = _FallbackAxes(m, n, depth, *map(tuple, problem.axis_groups()))
     launch(
-        _mend, count * ceil_div(m, _ROWS) * ceil_div(n, runs * lanes), out, product.a, product.b, walk,
-        epilogue._replace(activation=None), doubts, activation=epilogue.activation, runs=runs,
+        _matmul_float32_fallback, count * ceil_div(m, _ROWS) * ceil_div(n, lane_columns * lanes),
+        out, problem.a, problem.b, axes, epilogue._replace(activation=None), flagged,
+        activation=epilogue.activation, lane_columns=lane_columns,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The product kernel for any GPU and dtype."""
+"""The general product kernel for any GPU and dtype, built on `algorithms.tiles`."""
 
 import math
 
@@ -6,12 +6,12 @@ from tensight import kernel as k
 from tensight.algorithms.copy import copy_into
 from tensight.algorithms.epilogue import Epilogue, accumulator_type, store_with_epilogue
 from tensight.algorithms.rounding import ceil_div, round_up
-from tensight.algorithms.tiles import RUN, Item, Panel, Tiling, launch_tiles
+from tensight.algorithms.tiles import VECTOR, MatrixLoader, ThreadTile, WorkgroupTiling, launch_tiles
 from tensight.array import Array, empty, limits
-from tensight.ops.matmul.problem import ADDED_IN_A_ROW, Product
+from tensight.ops.matmul.problem import SUM_BLOCK, MatmulProblem
 
 
-def _multiply(
+def _matmul_tiled(
     out: k.Ref,
     a: k.Ref,
     b: k.Ref,
@@ -19,70 +19,75 @@ def _multiply(
     strides: tuple[tuple[k.Value, ...], ...],
     epilogue: Epilogue,
     *,
-    tiling: Tiling,
+    tiling: WorkgroupTiling,
     activation: str | None,
 ) -> None:
-    """`a` is (count, depth, m) and `b` (count, depth, n). `strides` has those of each array's first two axes."""
-    (_, tile), (m, n, depth), item = k.position(), sizes, Item(tiling, accumulator_type(a.dtype))
+    """A workgroup computes one tile.
+
+    `a` is (count, depth, m) and `b` is (count, depth, n). `strides` has those of the first two axes of `out`, `a` and
+    `b`.
+    """
+    (_, tile), (m, n, depth), thread = k.position(), sizes, ThreadTile(tiling, accumulator_type(a.dtype))
     down, across = ceil_div(m, tiling.height), ceil_div(n, tiling.width)
-    matrix, top, left = (
-        tile // (down * across),
-        tile % down * tiling.height,
-        tile // down % across * tiling.width,
-    )
+    matrix = tile // (down * across)
+    top, left = tile % down * tiling.height, tile // down % across * tiling.width
     (out_step, out_pitch), (a_step, a_pitch), (b_step, b_pitch) = strides
-    panels = (
-        Panel(tiling, tiling.height, a.shifted(matrix * a_step + top), a_pitch, depth, m - top),
-        Panel(tiling, tiling.width, b.shifted(matrix * b_step + left), b_pitch, depth, n - left),
+    loaders = (
+        MatrixLoader(tiling, tiling.height, a.shifted(matrix * a_step + top), a_pitch, depth, m - top),
+        MatrixLoader(tiling, tiling.width, b.shifted(matrix * b_step + left), b_pitch, depth, n - left),
     )
-    # In memory, not registers: they are touched once a block, and the epilogue can then be a loop.
-    totals = k.local(size := tiling.rows * tiling.columns, item.dtype)
+    # The totals are in local memory, not registers: they are touched once a block, and the epilogue can then be a loop.
+    totals = k.local(size := tiling.rows * tiling.columns, thread.dtype)
     for slot in k.loop(0, size):
         totals[slot] = 0
-    for block in k.loop(0, depth, ADDED_IN_A_ROW):
-        sums = item.zeros(tiling.columns)
-        item.multiply(sums, panels, block, k.minimum(block + ADDED_IN_A_ROW, depth))
+    for block in k.loop(0, depth, SUM_BLOCK):
+        sums = thread.zeros(tiling.columns)
+        thread.multiply(sums, loaders, block, k.minimum(block + SUM_BLOCK, depth))
         for number, part in enumerate(part for row_sums in sums for part in row_sums):
             totals[number] = totals[number] + part
     for slot in k.loop(0, size):
-        row, column = top + item.row(slot // tiling.columns), left + item.column(slot % tiling.columns)
+        row, column = top + thread.row(slot // tiling.columns), left + thread.column(slot % tiling.columns)
         with k.if_((row < m) & (column < n)):
-            place = matrix * out_step + row * out_pitch + column
-            store_with_epilogue(out, place, column, totals[slot], epilogue._replace(activation=activation))
+            offset = matrix * out_step + row * out_pitch + column
+            store_with_epilogue(out, offset, column, totals[slot], epilogue._replace(activation=activation))
 
 
-def choose_tiling(product: Product) -> Tiling:
+def choose_tiling(problem: MatmulProblem) -> WorkgroupTiling:
     """Larger tiles need fewer loads, but only pay while there are enough of them to fill the device."""
-    (count, m, n, _), device = product.sizes, product.a.device
-    chunk = 64 // accumulator_type(product.a.dtype).itemsize
+    (count, m, n, _), device = problem.sizes, problem.a.device
+    chunk = 64 // accumulator_type(problem.a.dtype).itemsize
     if min(m, n) <= 32:
-        return Tiling(8, 8, 4, 4, chunk)
+        return WorkgroupTiling(8, 8, 4, 4, chunk)
     if min(m, n) <= 64 or count * m * n < 512 * device.parallelism or chunk < 16:
-        return Tiling(16, 16, 4, 4, chunk)
-    # NVIDIA's cards give an item 255 registers, and some others half as many.
-    is_roomy = device.kind == "cuda" or "NVIDIA" in device.description
-    return Tiling(16, 8, 8, 16, chunk, 8) if is_roomy else Tiling(16, 16, 8, 8, chunk, 8)
+        return WorkgroupTiling(16, 16, 4, 4, chunk)
+    # NVIDIA's cards give a thread 255 registers, and some others half as many.
+    has_many_registers = device.kind == "cuda" or "NVIDIA" in device.description
+    return (
+        WorkgroupTiling(16, 8, 8, 16, chunk, 8)
+        if has_many_registers
+        else WorkgroupTiling(16, 16, 8, 8, chunk, 8)
+    )
 
 
-def _in_runs(array: Array) -> Array:
-    """With its last axis in aligned runs, copied if need be. What fills the last run may be anything."""
+def _vector_aligned(array: Array) -> Array:
+    """The array with its last axis in aligned vectors, copied if need be. A copy's padding is left uninitialised."""
     count, height, length = array.shape
     steps = [stride for size, stride in zip(array.shape[:2], array.strides, strict=False) if size > 1]
     if (
         array.strides[2] == 1
-        and math.gcd(RUN, length, array.offset, *steps) == RUN
+        and math.gcd(VECTOR, length, array.offset, *steps) == VECTOR
         and limits.can_bind(array)
     ):
         return array
-    result = empty((count, height, round_up(length, RUN)), array.dtype, array.device)
+    result = empty((count, height, round_up(length, VECTOR)), array.dtype, array.device)
     copy_into(result[..., :length], array)
     return result
 
 
-def _launch(out: Array, a: Array, b: Array, epilogue: Epilogue, tiling: Tiling) -> None:
-    """`a` is (count, m, depth) and `b` (count, n, depth). What is too much for one launch is halved."""
+def _launch(out: Array, a: Array, b: Array, epilogue: Epilogue, tiling: WorkgroupTiling) -> None:
+    """`a` is (count, m, depth) and `b` is (count, n, depth). A problem too large for one launch is halved."""
     (count, m, n), depth, device = out.shape, a.shape[2], out.device
-    a_bytes, b_bytes = (count * round_up(size, RUN) * depth * a.dtype.itemsize for size in (m, n))
+    a_bytes, b_bytes = (count * round_up(size, VECTOR) * depth * a.dtype.itemsize for size in (m, n))
     work = out.size * depth if out.size > 1 else 0  # a single result cannot be halved
     if not limits.fits_launch(device, nbytes=max(out.span_bytes, a_bytes, b_bytes), work=work):
         axis = 0 if count > 1 else 1 if m > 1 and limits.fits_launch(device, nbytes=b_bytes) else 2
@@ -96,16 +101,16 @@ def _launch(out: Array, a: Array, b: Array, epilogue: Epilogue, tiling: Tiling) 
                 out[cut], a[cut[:2]], b[cut[::2]], epilogue._replace(bias=bias, residual=residual), tiling
             )
         return
-    arrays = (out, _in_runs(a.mT), _in_runs(b.mT))
+    arrays = (out, _vector_aligned(a.mT), _vector_aligned(b.mT))
     launch_tiles(
-        _multiply, count * ceil_div(m, tiling.height) * ceil_div(n, tiling.width), *arrays, (m, n, depth),
+        _matmul_tiled, count * ceil_div(m, tiling.height) * ceil_div(n, tiling.width), *arrays, (m, n, depth),
         tuple(x.strides[:2] for x in arrays), epilogue._replace(activation=None),
         tiling=tiling, activation=epilogue.activation, work=out.size * depth,
     )  # fmt: skip
 
 
-def multiply(product: Product, epilogue: Epilogue, dtype: k.DType) -> Array:
-    out = empty(product.sizes[:3], dtype, product.a.device)
+def multiply(problem: MatmulProblem, epilogue: Epilogue, dtype: k.DType) -> Array:
+    out = empty(problem.sizes[:3], dtype, problem.a.device)
     residual = None if epilogue.residual is None else epilogue.residual.restrided(out.shape)
-    _launch(out, *product.flat(), epilogue._replace(residual=residual), choose_tiling(product))
-    return out.restrided(product.shape)
+    _launch(out, *problem.flat(), epilogue._replace(residual=residual), choose_tiling(problem))
+    return out.restrided(problem.shape)

@@ -9,13 +9,14 @@ from tensight.algorithms.copy import copy
 from tensight.algorithms.views import reshaped, reshaped_view
 from tensight.array import Array, call_library, empty
 from tensight.backends.cuda.blas import Gemm, Matrices
-from tensight.ops.matmul.problem import Product
+from tensight.ops.matmul.problem import MatmulProblem
 
-_WORTH_A_MATRIX = 64  # rows or columns; with fewer, one long matrix is worth a copy
+# With fewer rows or columns in each matrix of a batch, it is better to copy the batch into one long matrix.
+_LEAST_BATCHED_SIDE = 64
 
 
 def _layout(array: Array) -> Matrices | None:
-    """None if BLAS cannot read it in place."""
+    """A batch of matrices as BLAS describes it, or None if BLAS cannot read it in place."""
     (count, height, width), (step, down, across) = array.shape, array.strides
     for transposed, lines, pitch, length, stride in (
         (False, height, down, width, across),
@@ -31,6 +32,7 @@ def _layout(array: Array) -> Matrices | None:
 
 
 def _readable(array: Array) -> tuple[Array, Matrices]:
+    """The array, or a copy if BLAS cannot read it in place, and its layout."""
     layout = _layout(array)
     return (array, layout) if layout else _readable(copy(array))
 
@@ -52,8 +54,11 @@ def _multiply(a: Array, b: Array) -> Array:
 
 
 def _as_batch(array: Array, outer: tuple[int, ...], depth: int, other: Array) -> tuple[Array, Array] | None:
-    """If an operand's outer axes do not merge into one matrix, it may still be a batch that shares the other."""
-    if reshaped_view(array, (math.prod(outer), depth)) is not None or outer[-1] < _WORTH_A_MATRIX:
+    """Avoid copying an operand whose `outer` axes do not merge into one matrix, by viewing it as a batch.
+
+    Returns that batch and the other operand repeated along it, or None if this is needless or impossible.
+    """
+    if reshaped_view(array, (math.prod(outer), depth)) is not None or outer[-1] < _LEAST_BATCHED_SIDE:
         return None
     batch = reshaped_view(array, (math.prod(outer[:-1]), outer[-1], depth))
     if batch is None:
@@ -62,16 +67,14 @@ def _as_batch(array: Array, outer: tuple[int, ...], depth: int, other: Array) ->
     return batch, shared.restrided((len(batch), *shared.shape), (0, *shared.strides))
 
 
-def multiply(product: Product) -> Array:
+def multiply(problem: MatmulProblem) -> Array:
     """The result may be a permuted view."""
-    (count, _, _, depth), rows, columns = product.sizes, product.rows, product.columns
-    if count == 1 and (pair := _as_batch(product.a, rows, depth, product.b)):
-        return _multiply(pair[0], pair[1].mT).restrided(product.shape)
-    if count == 1 and (pair := _as_batch(product.b, columns, depth, product.a)):
-        out, lead = (
-            _multiply(pair[1], pair[0].mT).restrided((*columns[:-1], *rows, columns[-1])),
-            len(columns) - 1,
-        )
-        return out.permuted([*range(lead, lead + len(rows)), *range(lead), -1])[(None,) * product.batch_axes]
-    a, b = product.flat()
-    return _multiply(a, b.mT).restrided(product.shape)
+    (count, _, _, depth), rows, columns = problem.sizes, problem.rows, problem.columns
+    if count == 1 and (pair := _as_batch(problem.a, rows, depth, problem.b)):
+        return _multiply(pair[0], pair[1].mT).restrided(problem.shape)
+    if count == 1 and (pair := _as_batch(problem.b, columns, depth, problem.a)):
+        out = _multiply(pair[1], pair[0].mT).restrided((*columns[:-1], *rows, columns[-1]))
+        lead = len(columns) - 1
+        return out.permuted([*range(lead, lead + len(rows)), *range(lead), -1])[(None,) * problem.batch_axes]
+    a, b = problem.flat()
+    return _multiply(a, b.mT).restrided(problem.shape)

@@ -1,12 +1,14 @@
-"""Exact distances. A subgroup's lanes share the descriptors' width, and take a group of rows at once."""
+"""Exact distances. A subgroup's lanes divide the descriptors' width among them, and take a group of rows at once."""
 
 from collections.abc import Callable, Iterator, Sequence
 
 from tensight import kernel as k
-from tensight.ops.neighbors.problem import GROUP, Rows, Scheme
+from tensight.ops.neighbors.problem import GROUP, DescriptorRows, SearchConfig
 
-_RESCUE = 2.0**90
-_LONGEST_SUM = 32  # terms that a lane adds in a row; longer sums go in blocks, to keep their accuracy
+_RESCALE = (
+    2.0**90
+)  # the factor on a vector whose squares underflow, and the divisor of one whose squares overflow
+_SUM_BLOCK = 32  # the terms in a lane's partial sum; one long sum would be less accurate
 
 
 def columns(
@@ -33,7 +35,7 @@ def lengths(
 
     def sum_of_squares(scale: k.Operand) -> k.Value:
         sums = [k.var(0.0) for _ in range(batch_size())]
-        block = _LONGEST_SUM * k.target().lanes
+        block = _SUM_BLOCK * k.target().lanes
         for start in k.loop(0, width, block) if width > block else [0]:
             parts = [k.var(0.0) for _ in sums]
             for column, exists in columns(width, start, start + block):
@@ -46,40 +48,45 @@ def lengths(
 
     if not any_scale:
         return k.sqrt(sum_of_squares(1))
+    # `wanted` is the scale that this lane's vector needs, or 0 once it is done. Each iteration serves the greatest.
     length, scale, wanted = k.var(0.0), k.var(1.0), k.var(1.0)
     with k.while_(lambda: scale > 0.0):
-        square, mine = sum_of_squares(scale.get()), wanted == scale
-        undo = k.where(scale > 1.0, 1 / _RESCUE, k.where(scale < 1.0, _RESCUE, 1.0))
-        length.set(k.where(mine, k.sqrt(square) * undo, length))
-        rescue = k.where(k.is_finite(square), k.where(square < 1e-30, _RESCUE, 0.0), 1 / _RESCUE)
-        wanted.set(k.where(mine, k.where(scale == 1.0, rescue, 0.0), wanted))
+        square, is_served = sum_of_squares(scale.get()), wanted == scale
+        undo = k.where(scale > 1.0, 1 / _RESCALE, k.where(scale < 1.0, _RESCALE, 1.0))
+        length.set(k.where(is_served, k.sqrt(square) * undo, length))
+        rescale = k.where(k.is_finite(square), k.where(square < 1e-30, _RESCALE, 0.0), 1 / _RESCALE)
+        wanted.set(k.where(is_served, k.where(scale == 1.0, rescale, 0.0), wanted))
         scale.set(k.subgroup.greatest(wanted.get()))
     return length.get()
 
 
 def distances(
-    queries: Rows, query: k.Value, targets: Rows, rows: Sequence[k.Value], scheme: Scheme
+    queries: DescriptorRows,
+    query: k.Value,
+    targets: DescriptorRows,
+    rows: Sequence[k.Value],
+    config: SearchConfig,
 ) -> k.Value:
-    """From one query to a batch of targets, in float32."""
+    """The float32 distances from one query to `batch_size()` targets. Lane n gets that of `rows[n % len(rows)]`."""
 
-    def elements(side: Rows, row: k.Value, column: k.Value, exists: k.Value | None) -> k.Value:
+    def elements(side: DescriptorRows, row: k.Value, column: k.Value, exists: k.Value | None) -> k.Value:
         element: k.Value = side.data.load(row * side.stride + column, exists)
         return element
 
-    if scheme.metric == "hamming":
+    if config.metric == "hamming":
         counts = [k.var(0, k.i32) for _ in rows]
-        for column, exists in columns(scheme.width):
-            own = elements(queries, query, column, exists)
+        for column, exists in columns(config.width):
+            query_element = elements(queries, query, column, exists)
             for count, row in zip(counts, rows, strict=True):
-                count.set(count + k.popcount((own ^ elements(targets, row, column, exists)) & 255))
+                count.set(count + k.popcount((query_element ^ elements(targets, row, column, exists)) & 255))
         return k.subgroup.totals([count.get() for count in counts]).to(k.f32)
 
     def differences(column: k.Value, exists: k.Value | None) -> list[k.Value]:
-        own = elements(queries, query, column, exists)
-        return [(own - elements(targets, row, column, exists)).to(k.f32) for row in rows]
+        query_element = elements(queries, query, column, exists)
+        return [(query_element - elements(targets, row, column, exists)).to(k.f32) for row in rows]
 
-    if scheme.metric == "cosine":
+    if config.metric == "cosine":
         # The rows are unit vectors, so 1 - a.b = |a - b|^2 / 2, and this form keeps its accuracy at small angles.
-        chord = lengths(differences, scheme.width, any_scale=False)
+        chord = lengths(differences, config.width, any_scale=False)
         return chord * chord * 0.5
-    return lengths(differences, scheme.width, any_scale=targets.data.dtype == k.f32)
+    return lengths(differences, config.width, any_scale=targets.data.dtype == k.f32)

@@ -1,69 +1,69 @@
 # mypy: allow-untyped-decorators, allow-untyped-calls
-"""The screen on NVIDIA tensor cores."""
+"""The coarse search on NVIDIA's tensor cores."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def screen(
+def coarse_search_tensor_cores(
     keys: tl.tensor,
     queries: tl.tensor,
     targets: tl.tensor,
-    halves: tl.tensor,
+    half_squares: tl.tensor,
     header: tl.tensor,
     query_sizes: tl.int32,
     query_start: tl.int32,
-    query_room: tl.int32,
+    query_capacity: tl.int32,
     target_sizes: tl.int32,
     target_start: tl.int32,
-    target_room: tl.int32,
+    target_capacity: tl.int32,
     steps: tl.int32,
     words: tl.constexpr,
     chunk: tl.constexpr,
     block: tl.constexpr,
-    classes: tl.constexpr,
+    tile_groups: tl.constexpr,
     group: tl.constexpr,
     step_bits: tl.constexpr,
-    never: tl.constexpr,
+    invalid_score: tl.constexpr,
 ) -> None:
-    """A program takes a block of queries through one split of the targets.
+    """A program takes a block of queries through one split of the targets, and keeps three keys for each bucket.
 
-    It is fast because a group is made of columns that one thread already holds, so ranking moves no data and
-    costs about two instructions a pair.
+    It is fast because a group is made of columns that one thread already holds, so ranking moves no data and costs
+    about two instructions a pair.
     """
     first, split = tl.program_id(0) * block, tl.program_id(1)
-    tile: tl.constexpr = classes * group
-    pair, turns = first // query_room, steps
+    tile: tl.constexpr = tile_groups * group
+    pair, iterations = first // query_capacity, steps
     if query_sizes is not None:  # noqa: SIM102 (the outer test is made while compiling)
-        if query_start + first % query_room >= tl.load(header + query_sizes + pair):
+        if query_start + first % query_capacity >= tl.load(header + query_sizes + pair):
             return
     if target_sizes is not None:
         tiles = tl.cdiv(tl.maximum(tl.load(header + target_sizes + pair) - target_start, 0), tile)
-        turns = tl.minimum(steps, tiles - split * steps)
+        iterations = tl.minimum(steps, tiles - split * steps)
     rows, columns, along = first + tl.arange(0, block), tl.arange(0, tile), tl.arange(0, chunk)
-    own = queries + rows[:, None] * words + along[None, :]
+    query_words = queries + rows[:, None] * words + along[None, :]
     if chunk == words:
-        resident = tl.load(own)
-    best = tl.full((block, classes), never, tl.int32)
-    second = tl.full((block, classes), never, tl.int32)
-    third = tl.full((block, classes), never, tl.int32)
-    for step in range(turns):
-        at = (pair * (target_room // tile) + split * steps + step) * tile + columns
-        theirs = targets + at[None, :] * words + along[:, None]
+        resident = tl.load(query_words)
+    best = tl.full((block, tile_groups), invalid_score, tl.int32)
+    second = tl.full((block, tile_groups), invalid_score, tl.int32)
+    third = tl.full((block, tile_groups), invalid_score, tl.int32)
+    for step in range(iterations):
+        at = (pair * (target_capacity // tile) + split * steps + step) * tile + columns
+        target_words = targets + at[None, :] * words + along[:, None]
         if chunk == words:
-            products = tl.dot(resident, tl.load(theirs))
+            products = tl.dot(resident, tl.load(target_words))
         else:
             products = tl.zeros((block, tile), tl.float32)
             for word in range(0, words, chunk):
-                products = tl.dot(tl.load(own + word), tl.load(theirs + word), products)
-        scores = tl.reshape(tl.load(halves + at)[None, :] - products, (block, group, classes))
+                products = tl.dot(tl.load(query_words + word), tl.load(target_words + word), products)
+        scores = tl.reshape(tl.load(half_squares + at)[None, :] - products, (block, group, tile_groups))
         key = tl.min(scores, 1).to(tl.int32) & -(1 << step_bits) | step
         third = tl.minimum(third, tl.maximum(second, key))
         second = tl.minimum(second, tl.maximum(best, key))
         best = tl.minimum(best, key)
-    streams = tl.num_programs(1) * classes
-    slots = keys + rows[:, None] * 3 * streams + split * classes + tl.arange(0, classes)[None, :]
+    buckets = tl.num_programs(1) * tile_groups
+    slots = keys + rows[:, None] * 3 * buckets + split * tile_groups + tl.arange(0, tile_groups)[None, :]
     tl.store(slots, best)
-    tl.store(slots + streams, second)
-    tl.store(slots + 2 * streams, third)
+    tl.store(slots + buckets, second)
+    tl.store(slots + 2 * buckets, third)
