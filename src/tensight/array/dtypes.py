@@ -58,10 +58,9 @@ def _as_numpy(types: Sequence[Any]) -> tuple[list[Any], DType]:
     dtypes = [item for item in types if isinstance(item, np.dtype)]
     if not any(map(is_bfloat16, dtypes)):
         return list(types), f16
-    stand_in = f32 if f16 in dtypes else f16
-    return [
-        stand_in if isinstance(item, np.dtype) and is_bfloat16(item) else item for item in types
-    ], bfloat16()
+    proxy = f32 if f16 in dtypes else f16
+    known = [proxy if isinstance(item, np.dtype) and is_bfloat16(item) else item for item in types]
+    return known, bfloat16()
 
 
 def result_type(types: Sequence[Any], device: Device) -> DType:

@@ -1,4 +1,4 @@
-"""Guard a call's arguments: the key of its plan, and its arrays' handles.
+"""Guards: reading from a call's arguments the key of its plan, and its arrays' handles (their addresses).
 
 This is most of what a small call costs, so it runs as straight-line Python, written for each combination of types.
 """
@@ -24,34 +24,36 @@ _numbers = itertools.count()
 
 
 class Guard(NamedTuple):
-    """Python source about a value of some type. `{x}` is the value, and `{x}_a` and the like are free names."""
+    """Python source that reads a value of some type. `{x}` is the value, and `{x}_a` and the like are free names."""
 
     key: str
     """All that a plan depends on."""
     handle: str = ""
     first: str = ""
-    """Statements that come before. They may `return None`, for a value that must take the long way."""
+    """Statements that come before. They may `return None`, for a value whose call cannot be cached."""
     using: Any = None
     """What `{x}_using` stands for."""
 
 
 _BY_VALUE = Guard("{x}")
 REFUSED = Guard("None", first="return None")
-OURS = Guard(
+"""The guard of a type whose calls are never cached."""
+ARRAY_GUARD = Guard(
     "{x}.dtype, {x}.shape, {x}.strides, {x}_r, id({x}_b.device)",
     "{x}_h",
     "{x}_b = {x}.buffer\n"
     "{x}_r, {x}_h = {x}.offset, {x}_b.handle or {x}.handle\n"
     "if {x}_r: {x}_h = {x}.handle + -({x}_r := {x}.remainder) * {x}.dtype.itemsize",
 )
+"""The guard of an `Array`."""
 
 
-class Long:
+class LongSequence:
     """Stands for the type of a tuple or a list that has too many items for a line each."""
 
 
 def item_by_item(guard_of: Callable[[type], Guard], longest: float = math.inf) -> Guard:
-    """For a `Long`."""
+    """The guard of a `LongSequence`, which loops over its items. It refuses one with more than `longest`."""
     reader = Reader(guard_of)
 
     def read(items: Any) -> Found:
@@ -86,8 +88,11 @@ def _signature(x: Any) -> Any:
     return type(x)
 
 
-class _Source:
-    """The text of a function that reads one signature, and hands any other on. No caller's text goes into it."""
+class _ReaderSource:
+    """The text of a function that reads arguments of one signature, and passes any others to `otherwise`.
+
+    No text of the caller's goes into it.
+    """
 
     def __init__(self, guard_of: Callable[[type], Guard]) -> None:
         self._guard_of = guard_of
@@ -101,11 +106,11 @@ class _Source:
     def _pass_on_if(self, condition: str) -> None:
         self.checks.append(f"if {condition}: return otherwise(args, options)")
 
-    def _leaf(self, x: str, reading: Guard) -> None:
-        self.names[f"{x}_using"] = reading.using
-        self.first += reading.first.format(x=x).splitlines()
-        self.keys.append(reading.key.format(x=x))
-        self.handles += filter(None, [reading.handle.format(x=x)])
+    def _leaf(self, x: str, guard: Guard) -> None:
+        self.names[f"{x}_using"] = guard.using
+        self.first += guard.first.format(x=x).splitlines()
+        self.keys.append(guard.key.format(x=x))
+        self.handles += filter(None, [guard.handle.format(x=x)])
 
     def value(self, x: str, signature: Any, takes_floats: bool) -> None:
         is_branch = type(signature) is tuple
@@ -119,7 +124,7 @@ class _Source:
             self.items(x, signature[1], signature[2], False)
         else:
             self._pass_on_if(f"len({x}) <= {_MOST_UNROLLED}")
-            self._leaf(x, self._guard_of(Long))
+            self._leaf(x, self._guard_of(LongSequence))
 
     def items(
         self, x: str, keys: tuple[Any, ...] | None, signatures: tuple[Any, ...], takes_floats: bool
@@ -136,10 +141,11 @@ class _Source:
 
 
 @functools.lru_cache(1024)
-def _written(
+def _generated(
     guard_of: Callable[[type], Guard], takes_floats: bool, args: Any, options: Any
 ) -> Callable[[Read], Read]:
-    source = _Source(guard_of)
+    """Generates the reader of a signature. The result takes the reader to fall back on."""
+    source = _ReaderSource(guard_of)
     source.items("args", None, args, takes_floats)
     source.items("options", options[1], options[2], takes_floats)
     result = f"return ({', '.join(source.keys)},), [{', '.join(source.handles + source.floats)}]"
@@ -160,8 +166,8 @@ class Reader:
         self.read: Read = self._learn
 
     def _learn(self, args: tuple[Any, ...], options: dict[str, Any]) -> Found:
-        """Each signature is tried before the ones that came earlier."""
-        before = _written(
+        """Put a reader for these arguments at the front of the chain. A chain that grows too long starts afresh."""
+        before = _generated(
             self._guard_of, self._takes_floats, tuple(map(_signature, args)), _signature(options)
         )
         self._known += 1

@@ -11,6 +11,7 @@ from tensight.backends import ArraySpec, Buffer, Device, LateWord, LibraryCall, 
 from tensight.kernel import DType, Kernel, Variant, Word, i32, i64
 
 _INT32_REACH = 2**31 - 2**20  # with room for a kernel to step past the end before it checks
+_PASSED_AS: dict[type, type] = {bool: int, LateWord: Word}
 
 
 def empty(shape: Sequence[int], dtype: DType, device: Device) -> Array:
@@ -33,17 +34,10 @@ def _flatten(args: tuple[Any, ...], flat: list[Any]) -> tuple[Any, ...]:
             forms.append(None)
         else:
             flat.append(arg)
-            forms.append(
-                arg.dtype
-                if type(arg) is Array
-                else float
-                if isinstance(arg, float)
-                else int
-                if type(arg) is bool
-                else Word
-                if type(arg) is LateWord
-                else type(arg)
-            )
+            if type(arg) is Array:
+                forms.append(arg.dtype)
+            else:
+                forms.append(float if isinstance(arg, float) else _PASSED_AS.get(type(arg), type(arg)))
     return tuple(forms)
 
 
@@ -68,8 +62,8 @@ def launch(
         )
     for number, arg in enumerate(flat):
         if type(arg) is Array:
-            device, window = arg.buffer.device, arg.byte_range
-            flat[number], span = window, window.high - window.low
+            device, reached = arg.buffer.device, arg.byte_range
+            flat[number], span = reached, reached.high - reached.low
             if span > device.binding_limit:
                 raise ValueError(
                     f"an array of shape {arg.shape} spans {span:,} bytes, but a kernel on {device} can bind "

@@ -19,9 +19,8 @@ def method(name: str) -> Callable[..., Any]:
 
 
 def _pair(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
-    return lambda self, other: operations[name](self, other), lambda self, other: operations[name](
-        other, self
-    )
+    """An operator and its reflected form."""
+    return lambda a, b: operations[name](a, b), lambda a, b: operations[name](b, a)
 
 
 class Operators:

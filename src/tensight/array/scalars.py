@@ -20,7 +20,7 @@ Evaluate = Callable[[Sequence[Any]], Any]
 FLOAT_TYPES = (float, np.float16, np.float32, np.float64)
 
 planning: ContextVar[set[int] | None] = ContextVar("planning", default=None)
-"""The pins of the call that is being planned."""
+"""For the call that is being planned, the numbers of the floats whose values the plan depends on."""
 
 _HALF, _SINGLE, _DOUBLE, _WORD, _WORDS = map(struct.Struct, ("<e", "<f", "<d", "<i", "<ii"))
 
@@ -86,9 +86,8 @@ def _recorded(function: Callable[..., Any], is_reflected: bool = False) -> Calla
         given = (*others, self) if is_reflected else (self, *others)
         if not all(isinstance(x, int | float | np.floating) for x in others):
             return NotImplemented if _defers_to(others[0]) else function(*pin(given))
-        if any(
-            type(x) is Scalar and x._pins is not self._pins for x in others
-        ):  # one is from an earlier trace
+        # One of them may have been kept from an earlier trace.
+        if any(type(x) is Scalar and x._pins is not self._pins for x in others):
             return function(*pin(given))
         parts = [x.evaluate if type(x) is Scalar else (lambda _, x=x: x) for x in given]
         value = function(*(x._value if type(x) is Scalar else x for x in given))
@@ -120,20 +119,8 @@ for _name in ("neg", "pos", "abs"):
     setattr(Scalar, f"__{_name}__", _recorded(getattr(operator, _name)))
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Scalar, f"__{_name}__", _pinning(getattr(operator, _name)))
-for _function in (
-    float,
-    int,
-    bool,
-    hash,
-    repr,
-    str,
-    format,
-    round,
-    divmod,
-    math.floor,
-    math.ceil,
-    math.trunc,
-):
+_CONVERSIONS = float, int, bool, hash, repr, str, format, round, divmod, math.floor, math.ceil, math.trunc
+for _function in _CONVERSIONS:
     setattr(Scalar, f"__{_function.__name__}__", _pinning(_function))
 
 

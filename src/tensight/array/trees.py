@@ -13,7 +13,7 @@ class _Branch(NamedTuple):
 
 
 def tree_flatten(tree: Any, is_wanted: Callable[[Any], object], taken: list[Any]) -> Any:
-    """Moves the wanted leaves to `taken`, and returns the outline that is left."""
+    """Moves the wanted leaves to `taken`, and returns the treedef: the structure and the other leaves."""
     if isinstance(tree, tuple | list | dict):
         keys, items = (tuple(tree), tree.values()) if isinstance(tree, dict) else ((), tree)
         return _Branch(type(tree), keys, tuple([tree_flatten(item, is_wanted, taken) for item in items]))
@@ -23,10 +23,10 @@ def tree_flatten(tree: Any, is_wanted: Callable[[Any], object], taken: list[Any]
     return _HOLE
 
 
-def tree_unflatten(outline: Any, leaves: Iterator[Any]) -> Any:
-    if type(outline) is not _Branch:
-        return next(leaves) if outline is _HOLE else outline
-    kind, keys, parts = outline
+def tree_unflatten(treedef: Any, leaves: Iterator[Any]) -> Any:
+    if type(treedef) is not _Branch:
+        return next(leaves) if treedef is _HOLE else treedef
+    kind, keys, parts = treedef
     items = [next(leaves) if part is _HOLE else tree_unflatten(part, leaves) for part in parts]
     if issubclass(kind, dict):
         return kind(zip(keys, items, strict=True))
@@ -34,5 +34,5 @@ def tree_unflatten(outline: Any, leaves: Iterator[Any]) -> Any:
 
 
 def tree_map(function: Callable[[Any], Any], is_wanted: Callable[[Any], object], tree: Any) -> Any:
-    outline = tree_flatten(tree, is_wanted, leaves := list[Any]())
-    return tree_unflatten(outline, map(function, leaves))
+    treedef = tree_flatten(tree, is_wanted, leaves := list[Any]())
+    return tree_unflatten(treedef, map(function, leaves))

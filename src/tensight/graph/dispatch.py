@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 
-from tensight.array.guards import REFUSED, Guard, Long, Reader, item_by_item, plain_guard
+from tensight.array.guards import REFUSED, Guard, LongSequence, Reader, item_by_item, plain_guard
 from tensight.array.interop.kinds import kind_of
 from tensight.array.recording import NotRecordable, recording
 from tensight.array.scalars import pin, planning
@@ -31,14 +31,14 @@ _LONGEST = 64  # items; a longer list of numbers is data, which a plan would kee
 
 def guard_of_option(cls: type) -> Guard:
     """For a public operation: an argument of an unknown type may be an array in disguise, so it is not cached."""
-    if cls is Long:
+    if cls is LongSequence:
         return item_by_item(guard_of_option, _LONGEST)
     return kind_of(cls).guard or plain_guard(cls) or REFUSED
 
 
 def guard_of_hashable(cls: type) -> Guard:
     """For a function whose arguments are all arrays or hashable."""
-    if cls is Long:
+    if cls is LongSequence:
         return item_by_item(guard_of_hashable)
     is_array = hasattr(cls, "shape") and hasattr(cls, "dtype")
     return kind_of(cls).guard or plain_guard(cls) or (REFUSED if is_array else Guard("{x}"))
@@ -75,9 +75,8 @@ def dispatcher(
         takes_floats: Whether floats among its arguments are left out of the key, and given to the plan at run time.
     """
     calls: dict[Hashable, CachedCall] = {}
-    pins: dict[
-        Hashable, tuple[int, ...]
-    ] = {}  # for some keys, the floats that their plans depend on after all
+    # For some keys, the places among the handles of the floats that their plans depend on after all.
+    pins: dict[Hashable, tuple[int, ...]] = {}
     reader, active, find = Reader(guard_of, takes_floats), recording.get, calls.get
 
     def with_pins(key: Hashable, handles: list[Any]) -> Hashable:

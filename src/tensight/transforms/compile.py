@@ -214,8 +214,7 @@ def compile(function: Function) -> Function:
     Returns:
         A function that gives what `function` gives, in fresh arrays of the caller's kind, or raises.
 
-    >>> import numpy as np
-    >>> @compile
+    >>> @ts.compile
     ... def centred(points):
     ...     return points - points.mean(axis=0)
     >>> centred(np.float32([[0, 1], [2, 5]]))

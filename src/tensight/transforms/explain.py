@@ -71,7 +71,7 @@ class _Printer:
         )
 
 
-def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Explanation:
+def explain(function: Callable[..., Any], /, *args: object, **options: object) -> Explanation:
     """Show the graph that `compile` makes of a function for these arguments, and its launches, without running it.
 
     Args:
@@ -82,8 +82,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Expl
     Returns:
         An `Explanation`, to print.
 
-    >>> import numpy as np
-    >>> print(explain(lambda x: np.maximum(x * 2 + 1, 0), np.ones(5, np.float32)))
+    >>> print(ts.explain(lambda x: np.maximum(x * 2 + 1, 0), np.ones(5, np.float32)))
     inputs %0: float32[5]
     %1: float32[5] = elementwise(maximum(add(multiply(%0, 2.0), 1.0), 0.0))
         launch apply

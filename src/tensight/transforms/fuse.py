@@ -60,8 +60,7 @@ def fuse(function: Function) -> Function:
     Returns:
         A function whose results all have the shape that its arrays broadcast to.
 
-    >>> import numpy as np
-    >>> @fuse
+    >>> @ts.fuse
     ... def blend(a, b, share):
     ...     return a * share + b * (1 - share)
     >>> blend(np.float32([0, 4]), np.float32([8, 8]), 0.25)

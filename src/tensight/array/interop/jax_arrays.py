@@ -19,7 +19,9 @@ class _Address(int):
     owner: object
 
 
-class _Source(NamedTuple):
+class _JaxOwner(NamedTuple):
+    """The owner of a wrapped array's buffer: the JAX array, which `restore` may return, and what holds its memory."""
+
     array: Any
     memory: object
 
@@ -52,7 +54,7 @@ def wrap(x: Any, operation: str) -> Array:
         # The array alone would not keep its memory: `delete`, or donating it to a jitted function, frees that.
         owner = device.held_until_idle(x.__dlpack__())
         array = at_address(device, address, owner, x.dtype, x.shape, compact_strides(x.shape), True)
-    array.buffer.owner, array.read_only = _Source(x, array.buffer.owner), True
+    array.buffer.owner, array.read_only = _JaxOwner(x, array.buffer.owner), True
     return array
 
 
@@ -84,7 +86,7 @@ def restore(array: Array) -> Any:
     is_whole, owner = array.is_contiguous and not array.offset, array.buffer.owner
     if (
         is_whole
-        and type(owner) is _Source
+        and type(owner) is _JaxOwner
         and (owner.array.shape, owner.array.dtype) == (array.shape, array.dtype)
     ):
         return owner.array

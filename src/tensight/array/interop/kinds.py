@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
+from numpy.typing import DTypeLike
 
 from tensight import locks
 from tensight.array import dlpack
 from tensight.array.core import Array, from_host
 from tensight.array.dtypes import NAMES, as_dtype, fitted, named
-from tensight.array.guards import OURS, Guard
+from tensight.array.guards import ARRAY_GUARD, Guard
 from tensight.array.recording import Trace, host_device, recording
 from tensight.array.scalars import Scalar
+from tensight.array.typing import ArrayLike
 from tensight.backends import Buffer, Device, address_of, get_device
 
 
@@ -24,6 +26,16 @@ def on(device: str | Device) -> Iterator[Device]:
     """Within the block, operations on host arrays are computed on `device`, and return host arrays.
 
     It is also where `zeros` and the like make their arrays.
+
+    Args:
+        device: "auto", "cpu", "cuda", "webgpu", or a name such as "cuda:1".
+
+    Returns:
+        A context manager, which gives the `Device`.
+
+    >>> with ts.on("auto"):
+    ...     ts.add(np.float32([1, 2]), 1)
+    array([2., 3.], dtype=float32)
     """
     device = get_device(device)
     token = host_device.set(device)
@@ -51,7 +63,10 @@ def _as_ours(like: Array) -> Restorer:
 
 
 class Kind(NamedTuple):
+    """How one library's arrays become `Array`s, and back."""
+
     wrap: Callable[[Any, str], Any]
+    """Takes the value and, for errors, the operation's name."""
     restore: Callable[[Array], Any]
     rank: int
     """A result is of the operands' highest-ranking kind."""
@@ -69,7 +84,7 @@ class Kind(NamedTuple):
         return lambda owner, handle: restore(ours(owner, handle))
 
     def viewer(self, given: Array, like: Array) -> Viewer | None:
-        """From any array that is laid out as `given`, to the view of it that `like` is of its stand-in."""
+        """A function that takes the same view of the caller's array as `like` is of the placeholder for `given`."""
         if (like.dtype, like.offset) != (given.dtype, given.remainder) or min(like.strides, default=0) < 0:
             return None
         return _same if (like.shape, like.strides) == (given.shape, given.strides) else self.restrider(like)
@@ -129,7 +144,7 @@ _OURS = Kind(
     _same,
     _same,
     4,
-    OURS,
+    ARRAY_GUARD,
     _as_ours,
     lambda like: lambda x: Array(x.buffer, x.dtype, like.shape, like.strides, x.offset, x.read_only),
 )
@@ -167,13 +182,19 @@ def _from_python(x: Any, device: Device) -> Array:
     return from_host(host, device)
 
 
-def asarray(x: Any, dtype: Any = None, device: str | Device | None = None) -> Array:
+def asarray(x: ArrayLike, dtype: DTypeLike | None = None, device: str | Device | None = None) -> Array:
     """`x` as an `Array`, sharing its memory where neither the dtype nor the device changes.
 
     Args:
         x: An `Array`; a NumPy, PyTorch, CuPy, JAX or other DLPack array; or nested lists.
         dtype: The dtype to convert to.
         device: "auto", "cpu", "cuda", "webgpu", a name such as "cuda:1", or None for where `x` is.
+
+    Returns:
+        The array. It is read-only if it shares memory that is.
+
+    >>> ts.asarray([[1, 2]], "float32")
+    Array([[1., 2.]], shape=(1, 2), dtype=float32, device='cpu')
     """
     kind, active = kind_of(type(x)), recording.get()
     if kind.rank > _NUMPY.rank:
