@@ -14,9 +14,9 @@ from support.onnx_cases import onnx_cases, onnx_padding
 from tensight.algorithms.windows import as_images, check_window
 from tensight.backends import get_device
 from tensight.backends.cpu.compiler import Processor
-from tensight.ops.conv import lower
+from tensight.ops.conv import choice
 from tensight.ops.conv.kernels import cuda_tensor, gpu_tiled
-from tensight.ops.conv.lower import Convolution, choose, convolve, pack
+from tensight.ops.conv.lower import Convolution, convolve, pack
 from tensight.ops.conv.problem import ConvEpilogue, ConvProblem, Stencil
 
 FIRST, LAST = LAYOUTS = ("channels_first", "channels_last")
@@ -26,7 +26,7 @@ TOLERANCE = {np.dtype("f8"): 1e-14, np.dtype("f4"): 2e-6, np.dtype("f2"): 5e-4, 
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch):
     """Otherwise nearly every layer here would take a GPU's method for small ones."""
-    monkeypatch.setattr(lower, "_FEW_PRODUCTS", 0)
+    monkeypatch.setattr(choice, "_FEW_PRODUCTS", 0)
 
 
 class Layer(NamedTuple):
@@ -77,7 +77,7 @@ class Layer(NamedTuple):
         if method or self.pool:
             images = as_images("conv2d", x.shape, 2, self.layout)
             epilogue = ConvEpilogue(self.activation, self.pool)
-            method = method or choose(
+            method = method or choice.choose(
                 x.device, x.dtype, images, self.window, self.outputs, self.groups, epilogue
             )
             out = convolve(x, self.layout, self.packed(weight, bias, method))
@@ -160,13 +160,15 @@ SMALL = [*FEW_CHANNELS[3:7], *MANY_CHANNELS[:2], Layer((1, 11, 4, 5), 9, cropped
 def test_the_small_method_agrees_with_float64(device, layer, monkeypatch):
     if device == "cpu":
         pytest.skip("it needs workgroups")
-    monkeypatch.setattr(get_device(device), "parallelism", 4096)  # so that a software adapter has crews too
+    monkeypatch.setattr(
+        get_device(device), "parallelism", 4096
+    )  # so that a software adapter has thread groups too
     x, weight, bias = layer.draw()
     x[0, -1, 2, 4] = np.nan
     layer.check(device, "small", (x, weight, bias))
 
 
-# Each is read where it lies, but the last two, which are staged from where they lie.
+# Each is read in place, but the last two, which are staged straight from their views.
 UNCOPIED = [
     Layer((2, 24, 9, 11), 20, layout=LAST, dtype="f2"),
     Layer((2, 21, 9, 11), 20, **POINTWISE | {"layout": FIRST}, dtype="f2"),
@@ -179,13 +181,13 @@ UNCOPIED = [
 
 @pytest.mark.parametrize("layer", UNCOPIED, ids=range(len(UNCOPIED)))
 def test_tensor_cores_read_views_and_float64(cupy, layer):
-    if not cuda_tensor.takes(get_device("cuda"), np.dtype(layer.dtype)):
+    if not cuda_tensor.supports(get_device("cuda"), np.dtype(layer.dtype)):
         pytest.skip("no such tensor cores")
     layer.check("cuda", "tensor")
 
 
 @pytest.mark.parametrize("layer", INTERLEAVED, ids=range(len(INTERLEAVED)))
-def test_short_pixels_and_cropped_ones_are_read_where_they_lie(layer):
+def test_few_interleaved_channels_and_cropped_views_are_read_in_place(layer):
     x, weight, bias = layer.draw()
     x[0, -1, 2, 4] = np.nan
     layer.check("cpu", arrays=(x, weight, bias))
@@ -215,7 +217,7 @@ def test_layers_that_fill_a_gpu(cupy, layer):
     layer.check("cuda")
 
 
-ROW = [
+CHAIN = [
     Layer((4, 3, 18, 21), 20, activation="relu"),
     Layer((4, 20, 18, 21), 12, activation="sigmoid", pool=True),
     Layer((4, 12, 9, 10), 40, (1, 2), activation="tanh"),
@@ -223,13 +225,13 @@ ROW = [
 ]
 
 
-def check_row(device, method, dtype="f4", spoil=False):
+def check_chain(device, method, dtype="f4", spoil=False):
     """Layers that are run together. Spoilt images are ones that tensor cores cannot do."""
-    x, layers = ROW[0].draw()[0].astype(dtype), []
+    x, layers = CHAIN[0].draw()[0].astype(dtype), []
     if spoil:
         x[1, 0, 2, 3], x[3, 1:] = np.nan, x[3, 1:] * 1e-12
     expected = x
-    for number, layer in enumerate(ROW):
+    for number, layer in enumerate(CHAIN):
         _, weight, bias = layer._replace(dtype=dtype).draw(number)
         if spoil and not number:
             weight[:, 0], bias = 0, None
@@ -241,24 +243,24 @@ def check_row(device, method, dtype="f4", spoil=False):
 
 
 @pytest.mark.parametrize(("dtype", "spoil"), [("f4", False), ("f4", True), ("f2", False)])
-def test_layers_in_a_row_on_tensor_cores(cupy, dtype, spoil):
+def test_chained_layers_on_tensor_cores(cupy, dtype, spoil):
     if not get_device("cuda").tensor_cores:
         pytest.skip("no tensor cores")
-    check_row("cuda", "tensor", dtype, spoil)
+    check_chain("cuda", "tensor", dtype, spoil)
 
 
 def test_only_images_that_failed_are_redone(device, monkeypatch):
     if device == "cpu":
         pytest.skip("it needs workgroups")
-    monkeypatch.setattr(gpu_tiled, "_MENDERS", 2)
+    monkeypatch.setattr(gpu_tiled, "_FALLBACK_WORKGROUPS", 2)
     layer = Layer((5, 6, 9, 11), 10)
     x, weight, bias = (ts.asarray(a, device=device) for a in layer.draw())
-    out, verdicts = ts.zeros((5, 10, 9, 11), "f4", device=device), np.int32([1, 0, 1, 1, 2])
-    job = ConvProblem(out, x, bias, Stencil(*layer.window[:3]), 1, 1, 1, ConvEpilogue())
+    out, statuses = ts.zeros((5, 10, 9, 11), "f4", device=device), np.int32([1, 0, 1, 1, 2])
+    problem = ConvProblem(out, x, bias, Stencil(*layer.window[:3]), 1, 1, 1, ConvEpilogue())
     gpu_tiled.run(
-        job, *gpu_tiled.pack(weight, x.dtype, 1), ts.asarray(verdicts.repeat(4), device=device)[::4]
+        problem, *gpu_tiled.pack(weight, x.dtype, 1), ts.asarray(statuses.repeat(4), device=device)[::4]
     )
-    expected = layer.expected(*layer.draw()) * (verdicts != 1)[:, None, None, None]
+    expected = layer.expected(*layer.draw()) * (statuses != 1)[:, None, None, None]
     np.testing.assert_allclose(out, expected, atol=1e-5)
 
 
@@ -428,9 +430,9 @@ def test_kernels_compile_for_cuda_and_fit_the_card(capability, shared_memory):
     for layer in (FEW_CHANNELS[1], LARGE[1], LARGE[2]._replace(pool=False), LARGE[3]):
         layer.run(device, *layer.draw())
     SMALL[-1].run(device, *SMALL[-1].draw(), "small")
-    if cuda_tensor.takes(device, np.dtype("f8")):
+    if cuda_tensor.supports(device, np.dtype("f8")):
         UNCOPIED[3].run(device, *UNCOPIED[3].draw())
-    assert {"direct_kernel", "small_kernel", "tiled_kernel", "multiply", "stage"} <= {
+    assert {"direct_kernel", "small_conv_kernel", "tiled_conv_kernel", "tensor_conv", "stage_input"} <= {
         cubin.name for cubin in device.built
     }
     assert max(cubin.shared_bytes for cubin in device.built) <= shared_memory
@@ -455,7 +457,7 @@ def test_triton_s_kernels_convolve_in_the_interpreter():
         gpu_tiled.run = lambda *arguments: None  # it needs workgroups, and would hide a fault by redoing the work
         for layer in (*suite["MANY_CHANNELS"][1:3], *suite["UNCOPIED"], suite["Layer"]((5, 20, 3, 7), 16)):
             layer.check(device, "tensor")
-        suite["check_row"](device, "tensor")
+        suite["check_chain"](device, "tensor")
         print(device.interpreted)
     """
     assert int(processes.run(program, TRITON_INTERPRET="1")) > 2

@@ -14,7 +14,7 @@ from tensight import nn
 from tensight.algorithms.windows import check_window
 from tensight.array import empty, from_host
 from tensight.backends import get_device
-from tensight.ops.conv import lower
+from tensight.ops.conv import choice
 from tensight.ops.conv.kernels import cuda_tensor
 from tensight.ops.conv.lower import Convolution, convolve, pack
 from tensight.ops.conv.problem import ConvEpilogue
@@ -29,7 +29,7 @@ NO_EPILOGUE = ConvEpilogue()
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch):
     """Otherwise a GPU would give every layer here to its method for small ones."""
-    monkeypatch.setattr(lower, "_FEW_PRODUCTS", 0)
+    monkeypatch.setattr(choice, "_FEW_PRODUCTS", 0)
 
 
 def with_holes(channels, holes=HOLES, size=SIZE):
@@ -155,7 +155,7 @@ def lopsided_layers():
 
 
 @pytest.mark.parametrize("lopsided", [False, True])
-def test_holes_through_layers_in_a_row_with_relu_and_pooling(device, lopsided):
+def test_holes_through_chained_layers_with_relu_and_pooling(device, lopsided):
     x = with_holes(16, (1, 1e5, 1e9, 1e20), (32, 36))
     first, second = lopsided_layers() if lopsided else [filters("dense")] * 2
     network = nn.Sequential(
@@ -220,20 +220,20 @@ def check_tensor_cores_keep_ordinary_images(device, size):
     assert_within_bound(
         fast_path_only(device, "tensor", x, (weight, NO_EPILOGUE)), *convolved(x, weight, padding=1)
     )
-    x = x[:-1]  # a result that is passed on has a looser scale, which leaves no room for the holes
+    x = x[:-1]  # a chained result has a looser scale, which leaves no room for the holes
     found = fast_path_only(device, "tensor", x, (weight, ConvEpilogue("relu", True)), (weight, NO_EPILOGUE))
     assert_within_bound(found, *two_layers(x, weight, weight))
 
 
 def test_tensor_cores_redo_no_ordinary_image(cupy):
-    if not cuda_tensor.takes(get_device("cuda"), k.f32):
+    if not cuda_tensor.supports(get_device("cuda"), k.f32):
         pytest.skip("no tensor cores")
     check_tensor_cores_keep_ordinary_images("cuda", (120, 160))
 
 
 def check_tensor_cores_keep_only_accurate_images(device, x, *weights):
-    endings = [ConvEpilogue("relu", True), NO_EPILOGUE][-len(weights) :]
-    found = fast_path_only(device, "tensor", x, *zip(weights, endings, strict=True))
+    epilogues = [ConvEpilogue("relu", True), NO_EPILOGUE][-len(weights) :]
+    found = fast_path_only(device, "tensor", x, *zip(weights, epilogues, strict=True))
     expected, terms = convolved(x, *weights, padding=1) if len(weights) == 1 else two_layers(x, *weights)
     kept = ~np.isnan(found).all((1, 2, 3))
     assert_within_bound(found[kept], expected[kept], terms[kept])
@@ -261,8 +261,8 @@ def test_the_tensor_cores_error_bound_in_triton_s_interpreter(thorough):
         from tensight.ops.conv.kernels import gpu_tiled
         from tensight.algorithms.copy import copy_into
 
-        def mark(job, weights, verdicts):  # the real fallback needs workgroups
-            copy_into(job.out, ts.where(verdicts[:, None, None, None] == 1, job.out, float("nan")))
+        def mark(problem, weights, statuses):  # the real fallback needs workgroups
+            copy_into(problem.out, ts.where(statuses[:, None, None, None] == 1, problem.out, float("nan")))
 
         gpu_tiled.run, device = mark, Interpreted(90)
         runpy.run_path({__file__!r})["check_interpreted"](device, {thorough})

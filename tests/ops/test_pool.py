@@ -299,6 +299,6 @@ def test_kernels_compile_as_cuda():
     ts.avg_pool2d(x, (130, 3), 2, "same")
     pooled, _ = ts.max_pool3d(x, 2, return_indices=True, layout="channels_last")
     pool_gradient("max_pool3d", pooled, x, check_window("max_pool3d", 3, 2, 2), "max", "channels_last")
-    assert {"pool_tiles_kernel", "pool_line_kernel", "collect_kernel"} <= {
+    assert {"pool_tiles_kernel", "pool_long_windows_kernel", "gather_pool_gradient_kernel"} <= {
         cubin.name for cubin in device.built
     }

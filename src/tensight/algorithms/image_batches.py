@@ -1,4 +1,4 @@
-"""Fitting a kernel to a batch of images: views that it can read, parts that it can bind, and its items."""
+"""Launching kernels on batches of images: views that they can read, parts that they can bind, and their grids."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,24 +11,30 @@ from tensight.array import Array, limits
 from tensight.backends import Device
 
 
-def in_rows(x: Array, shape: Sequence[int], *, any_step: bool = False) -> Array:
-    """`x` in another shape: a view if it can be bound and, unless `any_step` will do, its rows are dense."""
+def with_dense_rows(x: Array, shape: Sequence[int], *, any_stride: bool = False) -> Array:
+    """`x` reshaped so that its last axis is dense: a view where a kernel can bind one, and otherwise a copy.
+
+    With `any_stride`, a view will do whatever its strides. Axes of size 1 do not count.
+    """
     view = reshaped_view(x, tuple(shape))
     if view is not None and limits.can_bind(x):
         steps = [stride for size, stride in zip(view.shape, view.strides, strict=True) if size > 1]
-        if any_step or not steps or steps[-1] == min(steps) == 1:
+        if any_stride or not steps or steps[-1] == min(steps) == 1:
             return view
     return contiguous(x).restrided(shape)
 
 
-def reach_of(x: Array) -> tuple[int, int]:
-    """The indices, from its first element, of the lowest that `x` reaches and of just past the highest."""
-    window, size = x.byte_range, x.dtype.itemsize
-    return (window.low - window.first) // size, (window.high - window.first) // size
+def index_range(x: Array) -> tuple[int, int]:
+    """The lowest index that `x` reaches, and one past the highest, both counted from its first element."""
+    byte_range, size = x.byte_range, x.dtype.itemsize
+    return (byte_range.low - byte_range.first) // size, (byte_range.high - byte_range.first) // size
 
 
 def bindable_batches(*arrays: Array | None) -> Iterator[list[Any]]:
-    """Arrays that are contiguous or `in_rows`, cut alike along their first axis into parts that can be bound."""
+    """Split arrays alike along their first axis, into parts that one launch can bind.
+
+    Each must be contiguous, or come from `with_dense_rows`.
+    """
     given = [array for array in arrays if array is not None]
     step = limits.most_per_launch(given[0].device, nbytes=max(array.nbytes // len(array) for array in given))
     for first in range(0, len(given[0]), step):
@@ -42,7 +48,7 @@ def flat_index(sizes: Sequence[Any], positions: Sequence[Any], leading: Any = No
     return leading
 
 
-def digits(number: Any, sizes: Sequence[Any]) -> list[Any]:
+def unravel_index(number: Any, sizes: Sequence[Any]) -> list[Any]:
     """The inverse of `flat_index`: the leading part, and then a position for each size."""
     found = []
     for size in reversed(sizes):
@@ -51,23 +57,24 @@ def digits(number: Any, sizes: Sequence[Any]) -> list[Any]:
     return [number, *reversed(found)]
 
 
-Items: TypeAlias = tuple[k.Divisor, ...]
+GridDivisors: TypeAlias = tuple[k.Divisor, ...]
+"""The sizes of a grid's axes after the first, prepared for fast division."""
 
 
-def numbered(device: Device, shape: Sequence[int]) -> tuple[tuple[int, int], Items]:
-    """A grid with an item for each place in `shape`, and the argument from which its kernel finds that place.
+def thread_grid(device: Device, shape: Sequence[int]) -> tuple[tuple[int, int], GridDivisors]:
+    """A launch grid with a thread for each index of `shape`, and the kernel's argument for `thread_position`.
 
-    A CPU's lanes follow the last axis. A GPU's run on through, so that short rows leave none idle.
+    A CPU's lanes follow the last axis. A GPU's threads run on into the next row, so that short rows leave none idle.
     """
     grid = (math.prod(shape), 1) if device.target.is_gpu else (shape[-1], math.prod(shape[:-1]))
     return grid, tuple(map(k.divisor, shape[1:]))
 
 
-def item_position(items: Items) -> list[Any]:
-    """This item's place in the shape that was `numbered`."""
+def thread_position(divisors: GridDivisors) -> list[Any]:
+    """This thread's index, along each axis of the shape that `thread_grid` was given."""
     x, y = k.position()
     number, found = (x, []) if k.target().is_gpu else (y, [x])
-    for size in reversed(items[: len(items) - len(found)]):
+    for size in reversed(divisors[: len(divisors) - len(found)]):
         number, rest = size.divide(number)
         found.append(rest)
     return [number, *reversed(found)]

@@ -1,6 +1,7 @@
-"""Reducing the elements that an output reads along one axis: their weighted sum, or without weights their maximum.
+"""Reducing an output's taps along one axis: their weighted sum, or without weights their maximum.
 
-Resampling is all of this kind, and so is pooling where it is done by tables.
+A tap is one input element that an output reads. All resampling is built on this, and so is the CPU's transposed
+pooling.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,30 +19,32 @@ _MOST_UNROLLED_ON_GPU = 12  # in a loop, each tap would wait for its position an
 
 
 class Tap(NamedTuple):
+    """An input element's position along an axis, and its weight if the taps are summed."""
+
     position: Any
     weight: k.Value | None = None
 
 
-class Many(NamedTuple):
-    """Taps whose number is known only at run time."""
+class LoopedTaps(NamedTuple):
+    """Taps that are read in a loop, since their number is known only at run time."""
 
-    number: k.Value
+    tap_count: k.Value
     tap: Callable[[k.Operand], Tap]
 
 
-Taps: TypeAlias = Sequence[Tap] | Many
+Taps: TypeAlias = Sequence[Tap] | LoopedTaps
 
 
-class Table(NamedTuple):
+class TapTable(NamedTuple):
     """The taps of each output along an axis. On the host it holds NumPy's arrays, of shape (taps, outputs)."""
 
     positions: Any
     weights: Any = None
     divisors: Any = None
-    """One for each output's sum, if any."""
+    """What each output's sum is divided by, or None."""
 
-    def like(self, x: Array) -> "Uploaded":
-        """On the device of `x`, and in the precision that `x` is summed in."""
+    def upload_for(self, x: Array) -> "DeviceTapTable":
+        """The table on the device of `x`, with its weights in the precision that `x` is summed in."""
 
         def upload(host: NDArray[Any] | None, dtype: k.DType) -> Array | None:
             return None if host is None else from_host(host.astype(dtype, order="C"), x.device, copy=True)
@@ -49,16 +52,16 @@ class Table(NamedTuple):
         taps, outputs = self.positions.shape
         arrays = map(upload, self, (k.i32, sum_type(x.dtype), sum_type(x.dtype)))
         most = _MOST_UNROLLED_ON_GPU if x.device.target.is_gpu else _MOST_UNROLLED
-        return Uploaded(Table(*arrays), outputs, (None,) * taps if taps <= most else taps)
+        return DeviceTapTable(TapTable(*arrays), outputs, (None,) * taps if taps <= most else taps)
 
 
-class Uploaded(NamedTuple):
-    """A table as a kernel's argument."""
+class DeviceTapTable(NamedTuple):
+    """A `TapTable` as a kernel's argument."""
 
-    table: Table
+    table: TapTable
     outputs: Any
-    number: Any
-    """Of taps. A few are given as a tuple of that length, which compiles them in."""
+    tap_count: Any
+    """An integer; or for a few taps a tuple of so many Nones, whose length is compiled in, so that they unroll."""
 
     def taps(self, output: k.Value) -> Taps:
         positions, weights, _ = self.table
@@ -67,39 +70,38 @@ class Uploaded(NamedTuple):
             at = output + self.outputs * number
             return Tap(positions[at], None if weights is None else weights[at])
 
-        return (
-            list(map(tap, range(len(self.number)))) if type(self.number) is tuple else Many(self.number, tap)
-        )
+        count = self.tap_count
+        return list(map(tap, range(len(count)))) if type(count) is tuple else LoopedTaps(count, tap)
 
 
 def sum_type(dtype: k.DType) -> k.DType:
     return k.f64 if dtype == k.f64 else k.f32
 
 
-def reduced(taps: Taps, read: Callable[[Any], list[k.Value]]) -> list[k.Value]:
-    """`read` gives some elements at a position, which are reduced side by side."""
+def reduce_taps(taps: Taps, read: Callable[[Any], list[k.Value]]) -> list[k.Value]:
+    """Reduce over the taps. `read(position)` gives a list of elements, and each entry is reduced separately."""
 
-    def added(totals: Sequence[k.Value] | None, tap: Tap) -> list[k.Value]:
+    def accumulate(totals: Sequence[k.Value] | None, tap: Tap) -> list[k.Value]:
         values, weight = read(tap.position), tap.weight
         if weight is None:
             return values if totals is None else list(map(k.maximum_or_nan, totals, values))
-        # An element without weight must not pass on its NaN.
+        # A NaN or an infinity under a weight of zero must not reach the sum.
         values = [k.where(weight != 0, v, 0) if v.dtype.kind == "f" else v.to(k.f32) for v in values]
         if totals is None:
             return [value * weight for value in values]
         # Left to choose which product to fuse, a compiler rounds a view's results differently from a copy's.
         return [k.fma(value, weight, total) for value, total in zip(values, totals, strict=True)]
 
-    if not isinstance(taps, Many):
-        return reduce(added, taps[1:], added(None, taps[0]))
-    totals = [k.var(term) for term in added(None, taps.tap(0))]
-    for number in k.loop(1, taps.number):
-        for total, value in zip(totals, added(totals, taps.tap(number)), strict=True):
+    if not isinstance(taps, LoopedTaps):
+        return reduce(accumulate, taps[1:], accumulate(None, taps[0]))
+    totals = [k.var(term) for term in accumulate(None, taps.tap(0))]
+    for number in k.loop(1, taps.tap_count):
+        for total, value in zip(totals, accumulate(totals, taps.tap(number)), strict=True):
             total.set(value)
     return [total.get() for total in totals]
 
 
-def fitted(value: k.Value, dtype: k.DType) -> k.Value:
+def saturate(value: k.Value, dtype: k.DType) -> k.Value:
     """A sum, rounded and clipped if it is to be stored as an integer."""
     if k.is_float(dtype) or value.dtype.kind != "f":
         return value

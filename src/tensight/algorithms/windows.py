@@ -17,7 +17,7 @@ Padding: TypeAlias = Literal["valid", "same"] | int | Sequence[int | Sequence[in
 _SPATIAL_NAMES = ("depth", "height", "width")
 
 
-class Axis(NamedTuple):
+class WindowAxis(NamedTuple):
     """The windows along one axis. Tap t of window i is element `i * stride - before + t * dilation`."""
 
     length: int
@@ -26,7 +26,7 @@ class Axis(NamedTuple):
     dilation: int
     before: int
     after: int
-    """The padding asked for. With `ceil_mode`, the last window may reach beyond it."""
+    """With `before`, the padding asked for. With `ceil_mode`, the last window may reach beyond it."""
     outputs: int
 
     @property
@@ -41,7 +41,7 @@ class Axis(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Checked arguments, one for each spatial axis, before the input's shape is known. Hashable."""
+    """A window's checked arguments, one for each spatial axis, before the input's shape is known. Hashable."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -49,8 +49,8 @@ class Window(NamedTuple):
     padding: tuple[tuple[int, int], ...] | Literal["same"]
     ceil_mode: bool = False
 
-    def over(self, operation: str, lengths: Sequence[int]) -> tuple[Axis, ...]:
-        """Lay the window over spatial axes of these lengths."""
+    def over(self, operation: str, lengths: Sequence[int]) -> tuple[WindowAxis, ...]:
+        """The windows along spatial axes of these lengths. `operation` is the name that errors open with."""
         axes = tuple(self._axis(number, length) for number, length in enumerate(lengths))
         if any(axis.outputs < 1 or axis.length < 1 for axis in axes):
             raise ValueError(
@@ -59,28 +59,29 @@ class Window(NamedTuple):
             )
         return axes
 
-    def _axis(self, number: int, length: int) -> Axis:
+    def _axis(self, number: int, length: int) -> WindowAxis:
         size, stride, dilation = self.size[number], self.stride[number], self.dilation[number]
         extent = (size - 1) * dilation + 1
         if self.padding == "same":
             outputs = ceil_div(length, stride)
             total = max(0, (outputs - 1) * stride + extent - length)
-            return Axis(length, size, stride, dilation, total // 2, total - total // 2, outputs)
+            return WindowAxis(length, size, stride, dilation, total // 2, total - total // 2, outputs)
         before, after = self.padding[number]
         slack = before + length + after - extent
         outputs = (slack + (stride - 1 if self.ceil_mode else 0)) // stride + 1
         if self.ceil_mode and (outputs - 1) * stride >= before + length:
             outputs -= 1  # a window must start before the input ends
-        return Axis(length, size, stride, dilation, before, after, outputs)
+        return WindowAxis(length, size, stride, dilation, before, after, outputs)
 
 
-class Images(NamedTuple):
+class ImageShape(NamedTuple):
     """An array's shape, read as a batch of images or volumes."""
 
     batch: int
     """1 where the array has no batch axis."""
     channels: int
     lengths: tuple[int, ...]
+    """The sizes of the spatial axes."""
     channels_last: bool
     batched: bool
 
@@ -97,7 +98,7 @@ class Images(NamedTuple):
         return x.restrided((self.batch, self.channels, *self.lengths), strides)
 
 
-def as_images(operation: str, shape: Sequence[int], dimensions: int, layout: str) -> Images:
+def as_images(operation: str, shape: Sequence[int], dimensions: int, layout: str) -> ImageShape:
     """Read `shape` as images with `dimensions` spatial axes, with or without a batch axis."""
     if layout not in ("channels_first", "channels_last"):
         raise ValueError(f'{operation}: layout must be "channels_first" or "channels_last", not {layout!r}')
@@ -108,11 +109,11 @@ def as_images(operation: str, shape: Sequence[int], dimensions: int, layout: str
         raise ValueError(f"{operation}: x must have shape ({image}) or (batch, {image}), not {tuple(shape)}")
     batch, *sizes = shape if batched else (1, *shape)
     channels = sizes.pop(-1 if last else 0)
-    return Images(batch, channels, tuple(sizes), last, batched)
+    return ImageShape(batch, channels, tuple(sizes), last, batched)
 
 
 def per_axis(operation: str, name: str, given: Any, count: int, *, least: int = 1) -> tuple[int, ...]:
-    """One integer, or `count` of them, as a tuple of `count`."""
+    """Check an argument that is one integer or `count` of them, and return it as a tuple of `count`."""
     try:
         numbers = tuple(map(operator.index, given if _is_sequence(given) else [given] * count))
     except TypeError:
@@ -133,7 +134,7 @@ def check_window(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
 ) -> Window:
-    """A caller's arguments as a `Window`."""
+    """Check a caller's arguments, and return them as a `Window`."""
     return Window(
         per_axis(operation, "kernel_size", size, dimensions),
         per_axis(operation, "stride", stride, dimensions),

@@ -1,29 +1,30 @@
 """`conv2d`: its promises and its checks."""
 
-from typing import Any
+from typing import Literal
 
 from tensight import kernel as k
 from tensight.algorithms.epilogue import Epilogue, check_activation
 from tensight.algorithms.windows import Layout, Padding, PerAxis, as_images, check_window, per_axis
-from tensight.array import operands
+from tensight.array import Array, operands
 from tensight.array.dtypes import result_type
+from tensight.array.typing import ArrayLike, ArrayT, Numbers
 from tensight.graph import operation
 from tensight.ops.conv.lower import convolution
 
 
 @operation
 def conv2d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
+    x: ArrayT | Numbers,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
     *,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
-    activation: str | None = None,
+    activation: Literal["relu", "gelu", "sigmoid", "silu", "tanh"] | None = None,
     layout: Layout = "channels_first",
-) -> Any:
+) -> ArrayT:
     """Slide filters over images. As in PyTorch this is cross-correlation: the filters are not flipped.
 
     Args:
@@ -45,31 +46,41 @@ def conv2d(
         The filtered images, in the floating-point dtype that the arguments promote to. Half precision is summed
         in float32.
 
-    >>> import numpy as np
     >>> image = np.float32([[1, 2, 4, 8], [1, 3, 9, 27]])
-    >>> conv2d(image, np.float32([[-1, 1]]))
+    >>> ts.conv2d(image, np.float32([[-1, 1]]))
     array([[ 1.,  2.,  4.],
            [ 2.,  6., 18.]], dtype=float32)
-    >>> conv2d(np.ones((2, 3, 8, 8)), np.ones((16, 3, 3, 3)), stride=2, padding="same").shape
+    >>> ts.conv2d(np.ones((2, 3, 8, 8)), np.ones((16, 3, 3, 3)), stride=2, padding="same").shape
     (2, 16, 4, 4)
     """
-    (x, weight, *rest), restore = operands("conv2d", x, weight, *([] if bias is None else [bias]))
-    bias, (groups,) = rest[0] if rest else None, per_axis("conv2d", "groups", groups, 1)
+    arrays, restore = operands("conv2d", x, weight, *([] if bias is None else [bias]))
+    (groups,) = per_axis("conv2d", "groups", groups, 1)
     check_activation("conv2d", activation)
-    shapes = f"x has shape {x.shape} and weight {weight.shape}"
+    epilogue = Epilogue(bias=None if bias is None else arrays[2], activation=activation)
+    out = _conv2d(arrays[0], arrays[1], epilogue, stride, padding, dilation, groups, layout)
+    result: ArrayT = restore(out)
+    return result
+
+
+def _conv2d(
+    x: Array, weight: Array, epilogue: Epilogue, stride: PerAxis, padding: Padding, dilation: PerAxis,
+    groups: int, layout: Layout,
+) -> Array:  # fmt: skip
+    """Check the arrays against each other and against the options, and call the primitive."""
+    bias, shapes = epilogue.bias, f"x has shape {x.shape} and weight {weight.shape}"
     if (x.ndim == 2) != (weight.ndim == 2) or weight.ndim not in (2, 4):
         raise ValueError(
             "conv2d: weight must have shape (outputs, channels / groups, height, width), or be 2D when x is; "
             f"but {shapes}"
         )
-    plain = x.ndim == 2
-    if plain:
-        as_images("conv2d", (1, 1, 1), 2, layout)
+    is_plain_image = x.ndim == 2
+    if is_plain_image:
+        as_images("conv2d", (1, 1, 1), 2, layout)  # only to check `layout`
         x, layout = x.restrided((1, *x.shape), (0, *x.strides)), "channels_first"
         weight = weight.restrided((1, 1, *weight.shape), (0, 0, *weight.strides))
     images = as_images("conv2d", x.shape, 2, layout)
     window = check_window("conv2d", 2, weight.shape[2:], stride, padding, dilation)
-    window.over("conv2d", images.lengths)
+    window.over("conv2d", images.lengths)  # raises if no window fits
     outputs = len(weight)
     if outputs % groups:
         raise ValueError(f"conv2d: groups must divide the {outputs} outputs, not {groups}")
@@ -78,14 +89,13 @@ def conv2d(
             f"conv2d: with groups={groups}, weight takes {weight.shape[1] * groups} channels, but x has "
             f"{images.channels} in layout {layout!r}; {shapes}"
         )
-    if bias is not None and bias.shape != (outputs,) and not (plain and bias.shape == ()):
+    if bias is not None and bias.shape != (outputs,) and not (is_plain_image and bias.shape == ()):
         raise ValueError(f"conv2d: bias must have shape ({outputs},), not {bias.shape}")
     dtypes = [array.dtype for array in (x, weight, bias) if array is not None]
     dtype = result_type(dtypes, x.device)
     if not k.is_float(dtype):
         raise TypeError(f"conv2d: x or weight must be floating-point, not {x.dtype} and {weight.dtype}")
-    bias = bias if bias is None else bias.restrided((outputs,), bias.strides or (0,))
-    out = convolution(
-        x, weight, Epilogue(bias, None, activation), window=window, groups=groups, layout=layout, dtype=dtype
-    )
-    return restore(out[0] if plain else out)
+    if bias is not None:
+        epilogue = epilogue._replace(bias=bias.restrided((outputs,), bias.strides or (0,)))
+    out = convolution(x, weight, epilogue, window=window, groups=groups, layout=layout, dtype=dtype)
+    return out[0] if is_plain_image else out

@@ -1,4 +1,4 @@
-"""What every way of convolving is given, and the steps that they all end with."""
+"""`ConvProblem`, which every method of convolution is given, and the epilogue that they all end with."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from tensight.array import Array
 
 
 class Stencil(NamedTuple):
-    """A filter's taps, each field as (down, across)."""
+    """Where a filter's taps lie. Each field is (vertical, horizontal)."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -22,35 +22,33 @@ class Stencil(NamedTuple):
     def taps(self) -> int:
         return self.size[0] * self.size[1]
 
-    def reach(self, axis: int, outputs: int) -> int:
+    def extent(self, axis: int, outputs: int) -> int:
         """The input pixels along an axis that so many neighbouring outputs read."""
         return (outputs - 1) * self.stride[axis] + (self.size[axis] - 1) * self.dilation[axis] + 1
 
 
 class ConvEpilogue(NamedTuple):
-    """What happens to the sums after the bias."""
+    """The steps after the bias, which are compiled into a kernel. `ConvProblem` holds the bias and the residual."""
 
     activation: str | None = None
     pool: bool = False
     """Whether to keep only the maximum of each 2x2 square, as `max_pool2d(..., 2)` would."""
     last_activation: str | None = None
-    """After a residual."""
+    """Applied after the residual is added."""
 
     @property
-    def side(self) -> int:
+    def pool_size(self) -> int:
         """The side of the square of sums that one output is made from."""
         return 2 if self.pool else 1
 
-    def storing(self, out: "Planes") -> "Planes":
-        """In a kernel, `ConvProblem.target` as memory whose stores finish the epilogue."""
-        has_residual = isinstance(out.data, tuple)
-        return (
-            out._replace(data=_AddingResidual(out.data[0], out.data[1], self.last_activation))
-            if has_residual
-            else out
-        )
+    def adding_residual(self, out: "StridedImages") -> "StridedImages":
+        """In a kernel, wrap `ConvProblem.kernel_out` so that its stores add any residual and `last_activation`."""
+        if not isinstance(out.data, tuple):
+            return out
+        return out._replace(data=_AddingResidual(out.data[0], out.data[1], self.last_activation))
 
     def apply(self, square: Sequence[k.Value], bias: k.Value | None) -> k.Value:
+        """One output from its `square` of sums, one or four: add the bias, activate, and take the maximum."""
         biased = square if bias is None else [total + bias for total in square]
         return reduce(k.maximum_or_nan, [activate(value, self.activation) for value in biased])
 
@@ -68,11 +66,8 @@ class _AddingResidual(NamedTuple):
 
     def store_wide(self, at: k.Operand, values: Sequence[k.Value], *, aligned: bool = False) -> None:
         added = self.residual.load_wide(at, len(values), aligned=aligned)
-        self.out.store_wide(
-            at,
-            [activate(a + b, self.activation) for a, b in zip(values, added, strict=True)],
-            aligned=aligned,
-        )
+        results = [activate(a + b, self.activation) for a, b in zip(values, added, strict=True)]
+        self.out.store_wide(at, results, aligned=aligned)
 
     def __setitem__(self, at: k.Operand, value: k.Value) -> None:
         self.store_wide(at, [value])
@@ -83,7 +78,7 @@ class _AddingResidual(NamedTuple):
 
 
 class ConvProblem(NamedTuple):
-    """A convolution that one launch can do. The arrays are (batch, channels, height, width) in any layout."""
+    """One layer on its arrays, which are viewed as (batch, channels, height, width) whatever their layout."""
 
     out: Array
     x: Array
@@ -91,32 +86,29 @@ class ConvProblem(NamedTuple):
     stencil: Stencil
     top: int
     left: int
-    """The zeros before the first row and column."""
+    """Like `top`, the padding before the first row or column. It is negative where some are skipped."""
     groups: int
     epilogue: ConvEpilogue
     residual: Array | None = None
     """With the strides and the alignment of `out`."""
 
-    def part(self, index: Any) -> "ConvProblem":
-        """With a slice of the result."""
+    def sliced(self, index: Any) -> "ConvProblem":
+        """The problem with a slice of its result and its residual. The caller slices `x` to match."""
         return self._replace(
             out=self.out[index], residual=None if self.residual is None else self.residual[index]
         )
 
     def writing_to(self, out: Array) -> "ConvProblem":
-        """With the result in contiguous scratch memory instead, which takes a copy of the residual to match."""
-        return (
-            self
-            if out is self.out
-            else self._replace(out=out, residual=None if self.residual is None else copy(self.residual))
-        )
+        """The problem with its result in contiguous scratch memory. The residual is copied, to match its strides."""
+        if out is self.out:
+            return self
+        return self._replace(out=out, residual=None if self.residual is None else copy(self.residual))
 
     @property
-    def target(self) -> "Planes":
-        """The result as a kernel takes it. The kernel passes it through `ConvEpilogue.storing`."""
-        return planes(self.out)._replace(
-            data=self.out if self.residual is None else (self.out, self.residual)
-        )
+    def kernel_out(self) -> "StridedImages":
+        """The result and any residual as a kernel's argument, for `ConvEpilogue.adding_residual`."""
+        data = self.out if self.residual is None else (self.out, self.residual)
+        return strided_images(self.out)._replace(data=data)
 
     @property
     def channels(self) -> int:
@@ -131,16 +123,16 @@ class ConvProblem(NamedTuple):
     @property
     def work(self) -> int:
         """Its multiply-adds."""
-        return self.out.size * self.epilogue.side**2 * self.channels * self.stencil.taps
+        return self.out.size * self.epilogue.pool_size**2 * self.channels * self.stencil.taps
 
     @property
-    def sums(self) -> tuple[int, int]:
-        """The height and width before pooling."""
-        return self.out.shape[2] * self.epilogue.side, self.out.shape[3] * self.epilogue.side
+    def unpooled_size(self) -> tuple[int, int]:
+        """The result's height and width before pooling."""
+        return self.out.shape[2] * self.epilogue.pool_size, self.out.shape[3] * self.epilogue.pool_size
 
 
-class Planes(NamedTuple):
-    """A batch of images as a kernel takes it."""
+class StridedImages(NamedTuple):
+    """A batch of images as a kernel's argument: its memory, sizes and strides."""
 
     data: Any
     channels: Any
@@ -152,6 +144,7 @@ class Planes(NamedTuple):
     column_stride: Any
 
     def start(self, image: k.Operand, channel: k.Operand, row: k.Operand = 0) -> Any:
+        """The offset of a row's first pixel."""
         return self.image_stride * image + self.channel_stride * channel + self.row_stride * row
 
     def has_row(self, row: k.Value) -> Any:
@@ -164,8 +157,8 @@ class Planes(NamedTuple):
         return (column >= 0) & (column < self.width)
 
 
-def planes(images: Array) -> Planes:
-    return Planes(images, *images.shape[1:], *images.strides)
+def strided_images(images: Array) -> StridedImages:
+    return StridedImages(images, *images.shape[1:], *images.strides)
 
 
 def is_interleaved(images: Array) -> bool:
@@ -173,40 +166,41 @@ def is_interleaved(images: Array) -> bool:
     return images.shape[1] > 1 and images.strides[1] == 1
 
 
-def without_gaps(job: ConvProblem) -> ConvProblem:
-    """Leave out the rows, and the columns of interleaved channels, that every window steps over."""
-    x, (size, stride, dilation), before = job.x, map(list, job.stencil), [job.top, job.left]
+def without_gaps(problem: ConvProblem) -> ConvProblem:
+    """Slice away the rows that no window reads, and likewise the columns if channels are interleaved."""
+    x, (size, stride, dilation), before = problem.x, map(list, problem.stencil), [problem.top, problem.left]
     for axis in range(1 + is_interleaved(x)):
         step = math.gcd(stride[axis], dilation[axis] if size[axis] > 1 else 0)
         if (first := -before[axis] % step) < x.shape[2 + axis]:
             x = x[:, :, :, first::step] if axis else x[:, :, first::step]
             stride[axis], dilation[axis] = stride[axis] // step, max(1, dilation[axis] // step)
             before[axis] = (before[axis] + first) // step
-    stencil = job.stencil._replace(stride=tuple(stride), dilation=tuple(dilation))
-    return job._replace(x=x, stencil=stencil, top=before[0], left=before[1])
+    stencil = problem.stencil._replace(stride=tuple(stride), dilation=tuple(dilation))
+    return problem._replace(x=x, stencil=stencil, top=before[0], left=before[1])
 
 
-def as_one_row(job: ConvProblem) -> ConvProblem:
-    """A 1x1 filter need not care where rows end."""
-    arrays, is_plain = (job.x, job.out), job.stencil[:2] == ((1, 1), (1, 1)) and job.top == job.left == 0
-    if not is_plain or job.epilogue.pool or job.x.shape[2:] != job.out.shape[2:]:
-        return job
+def as_one_row(problem: ConvProblem) -> ConvProblem:
+    """For an unpadded 1x1 filter, view each image as one long row, if its strides allow."""
+    arrays = (problem.x, problem.out)
+    is_plain = problem.stencil[:2] == ((1, 1), (1, 1)) and problem.top == problem.left == 0
+    if not is_plain or problem.epilogue.pool or problem.x.shape[2:] != problem.out.shape[2:]:
+        return problem
     if any(a.strides[2] != a.shape[3] * a.strides[3] for a in arrays):
-        return job
+        return problem
     x, out = (a.restrided((*a.shape[:2], 1, a.shape[2] * a.shape[3]), a.strides) for a in arrays)
-    residual = None if job.residual is None else job.residual.restrided(out.shape, out.strides)
-    return job._replace(x=x, out=out, residual=residual)
+    residual = None if problem.residual is None else problem.residual.restrided(out.shape, out.strides)
+    return problem._replace(x=x, out=out, residual=residual)
 
 
-def in_runs(images: Array, axis: int, run: int) -> bool:
-    """Whether an axis can be read and written `run` elements at a time, at addresses that divide by their size."""
-    size = run * images.dtype.itemsize
+def can_vectorize(images: Array, axis: int, width: int) -> bool:
+    """Whether an axis can be read and written in aligned vectors of `width` elements."""
+    size = width * images.dtype.itemsize
     others = (
         stride for number, stride in enumerate(images.strides) if number != axis and images.shape[number] > 1
     )
     return (
-        run in (2, 4, 8)
+        width in (2, 4, 8)
         and images.strides[axis] == 1
         and images.alignment % size == 0
-        and not any(number % run for number in (images.shape[axis], *others))
+        and not any(number % width for number in (images.shape[axis], *others))
     )

@@ -1,30 +1,34 @@
-"""Maximum and average pooling."""
+"""The public functions of maximum and average pooling."""
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Literal, overload
 
 from tensight.algorithms.windows import Layout, Padding, PerAxis, Window, as_images, check_window
 from tensight.array import operands
+from tensight.array.typing import ArrayT, Numbers
 from tensight.graph import operation
 from tensight.ops.gradients import needs_gradient, with_gradient
 from tensight.ops.pool.kernels.any_backward import global_gradient, pool_gradient
-from tensight.ops.pool.kernels.reduction import Kind
+from tensight.ops.pool.kernels.reduction import PoolKind
 from tensight.ops.pool.lower import global_mean, pooled, pooled_with_indices
 
 # Checking the arguments takes longer than launching the kernel.
-_remembered_window = lru_cache(256, typed=True)(check_window)
+_cached_window = lru_cache(256, typed=True)(check_window)
 
 
 def _window(operation: str, dimensions: int, size: PerAxis, stride: PerAxis | None, *others: Any) -> Window:
     arguments: tuple[Any, ...] = (operation, dimensions, size, size if stride is None else stride, *others)
     try:
-        return _remembered_window(*arguments)
+        return _cached_window(*arguments)
     except TypeError:  # a list has no hash
         return check_window(*arguments)
 
 
-def _pool(operation: str, x: Any, window: Window, kind: Kind, layout: str, with_indices: bool = False) -> Any:
+def _pool(
+    operation: str, x: Any, window: Window, kind: PoolKind, layout: str, with_indices: bool = False
+) -> Any:
+    """Pool any library's array. A PyTorch tensor that requires a gradient enters PyTorch's graph."""
     if needs_gradient(x):
 
         def backward(gradient: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
@@ -34,15 +38,32 @@ def _pool(operation: str, x: Any, window: Window, kind: Kind, layout: str, with_
         return with_gradient(lambda x: _pool(operation, x, window, kind, layout, with_indices), backward, x)
     (array,), restore = operands(operation, x)
     if with_indices:
-        return tuple(
-            map(restore, pooled_with_indices(array, window=window, layout=layout, operation=operation))
-        )
+        results = pooled_with_indices(array, window=window, layout=layout, operation=operation)
+        return tuple(map(restore, results))
     return restore(pooled(array, window=window, kind=kind, layout=layout, operation=operation))
+
+
+@overload
+def max_pool2d(
+    x: ArrayT | Numbers, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
+    dilation: PerAxis = ..., ceil_mode: bool = ..., return_indices: Literal[False] = ...,
+    layout: Layout = ...,
+) -> ArrayT: ...  # fmt: skip
+@overload
+def max_pool2d(
+    x: ArrayT | Numbers, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
+    dilation: PerAxis = ..., ceil_mode: bool = ..., return_indices: Literal[True], layout: Layout = ...,
+) -> tuple[ArrayT, ArrayT]: ...  # fmt: skip
+@overload
+def max_pool2d(
+    x: ArrayT | Numbers, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
+    dilation: PerAxis = ..., ceil_mode: bool = ..., return_indices: bool, layout: Layout = ...,
+) -> ArrayT | tuple[ArrayT, ArrayT]: ...  # fmt: skip
 
 
 @operation
 def max_pool2d(
-    x: Any,
+    x: ArrayT | Numbers,
     kernel_size: PerAxis,
     stride: PerAxis | None = None,
     padding: Padding = 0,
@@ -51,31 +72,56 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
     layout: Layout = "channels_first",
-) -> Any:
+) -> ArrayT | tuple[ArrayT, ArrayT]:
     """The greatest element of each window, or NaN if it holds one. Padding is never the greatest.
 
     Args:
         x: Floats or integers of shape (channels, height, width), with or without a batch axis before.
-        kernel_size: The window's side, or its (height, width). So are `stride` and `dilation` given.
+        kernel_size: The window's side, or its (height, width). `stride` and `dilation` take the same forms.
         stride: The step from one window to the next. By default, `kernel_size`.
         padding: An integer; an integer or a (before, after) pair for each axis; "valid" for none; or "same"
             for ceil(size / stride) outputs, with an odd element of padding at the end.
         dilation: The step between the elements of a window.
         ceil_mode: Keep a last window that reaches past the padding, if it starts inside `x`.
-        return_indices: Also return `row * width + column` of each maximum as int32, the lowest of any ties.
-        layout: "channels_last" for a shape that ends in (height, width, channels). The result follows it.
+        return_indices: Also return `row * width + column` of each maximum, the lowest of any ties.
+        layout: "channels_last" for a shape that ends in (height, width, channels).
 
-    >>> import numpy as np
-    >>> max_pool2d(np.arange(8).reshape(1, 2, 4), 2).tolist()
+    Returns:
+        The maxima, with the dtype and the layout of `x`. With `return_indices`, a tuple of those and their
+        indices, which are int32, or int64 past 2^31 positions.
+
+    >>> ts.max_pool2d(np.arange(8).reshape(1, 2, 4), 2).tolist()
     [[[5, 7]]]
+    >>> values, indices = ts.max_pool2d(np.array([[[3, 9, 4, 1]]]), (1, 2), return_indices=True)
+    >>> values.tolist(), indices.tolist()
+    ([[[9, 4]]], [[[1, 2]]])
     """
     window = _window("max_pool2d", 2, kernel_size, stride, padding, dilation, ceil_mode)
-    return _pool("max_pool2d", x, window, "max", layout, return_indices)
+    result: ArrayT | tuple[ArrayT, ArrayT] = _pool("max_pool2d", x, window, "max", layout, return_indices)
+    return result
+
+
+@overload
+def max_pool3d(
+    x: ArrayT | Numbers, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
+    dilation: PerAxis = ..., ceil_mode: bool = ..., return_indices: Literal[False] = ...,
+    layout: Layout = ...,
+) -> ArrayT: ...  # fmt: skip
+@overload
+def max_pool3d(
+    x: ArrayT | Numbers, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
+    dilation: PerAxis = ..., ceil_mode: bool = ..., return_indices: Literal[True], layout: Layout = ...,
+) -> tuple[ArrayT, ArrayT]: ...  # fmt: skip
+@overload
+def max_pool3d(
+    x: ArrayT | Numbers, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
+    dilation: PerAxis = ..., ceil_mode: bool = ..., return_indices: bool, layout: Layout = ...,
+) -> ArrayT | tuple[ArrayT, ArrayT]: ...  # fmt: skip
 
 
 @operation
 def max_pool3d(
-    x: Any,
+    x: ArrayT | Numbers,
     kernel_size: PerAxis,
     stride: PerAxis | None = None,
     padding: Padding = 0,
@@ -84,20 +130,31 @@ def max_pool3d(
     ceil_mode: bool = False,
     return_indices: bool = False,
     layout: Layout = "channels_first",
-) -> Any:
-    """`max_pool2d` over (depth, height, width).
+) -> ArrayT | tuple[ArrayT, ArrayT]:
+    """The greatest element of each window of a volume: `max_pool2d` over (depth, height, width).
 
-    >>> import numpy as np
-    >>> max_pool3d(np.arange(16).reshape(1, 2, 2, 4), 2).tolist()
+    Args:
+        x: Floats or integers of shape (channels, depth, height, width), with or without a batch axis before.
+        kernel_size: The window's side, or its (depth, height, width). `stride` and `dilation` take the same forms.
+        stride, padding, dilation, ceil_mode: As for `max_pool2d`. The stride is `kernel_size` by default.
+        return_indices: Also return each maximum's row-major position in its volume, the lowest of any ties.
+        layout: "channels_last" for a shape that ends in (depth, height, width, channels).
+
+    Returns:
+        The maxima, with the dtype and the layout of `x`. With `return_indices`, a tuple of those and their
+        indices, which are int32, or int64 past 2^31 positions.
+
+    >>> ts.max_pool3d(np.arange(16).reshape(1, 2, 2, 4), 2).tolist()
     [[[[13, 15]]]]
     """
     window = _window("max_pool3d", 3, kernel_size, stride, padding, dilation, ceil_mode)
-    return _pool("max_pool3d", x, window, "max", layout, return_indices)
+    result: ArrayT | tuple[ArrayT, ArrayT] = _pool("max_pool3d", x, window, "max", layout, return_indices)
+    return result
 
 
 @operation
 def avg_pool2d(
-    x: Any,
+    x: ArrayT | Numbers,
     kernel_size: PerAxis,
     stride: PerAxis | None = None,
     padding: Padding = 0,
@@ -106,22 +163,30 @@ def avg_pool2d(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
     layout: Layout = "channels_first",
-) -> Any:
-    """The mean of each window of floats. The arguments are those of `max_pool2d`.
+) -> ArrayT:
+    """The mean of each window. Unlike PyTorch's, it leaves padding out of the mean by default.
 
-    Unlike PyTorch's, it leaves padding out of the mean by default. `count_include_pad` counts it as zeros.
+    Args:
+        x: Floats of shape (channels, height, width), with or without a batch axis before.
+        kernel_size: The window's side, or its (height, width). `stride` and `dilation` take the same forms.
+        stride, padding, dilation, ceil_mode: As for `max_pool2d`. The stride is `kernel_size` by default.
+        count_include_pad: Count padding in the mean, as zeros.
+        layout: "channels_last" for a shape that ends in (height, width, channels).
 
-    >>> import numpy as np
-    >>> avg_pool2d(np.array([[[1.0, 2.0, 6.0]]]), (1, 3), 1, "same").tolist()
+    Returns:
+        The means, with the dtype and the layout of `x`. Half precision is summed in float32.
+
+    >>> ts.avg_pool2d(np.array([[[1.0, 2.0, 6.0]]]), (1, 3), 1, "same").tolist()
     [[[1.5, 3.0, 4.0]]]
     """
     window = _window("avg_pool2d", 2, kernel_size, stride, padding, dilation, ceil_mode)
-    return _pool("avg_pool2d", x, window, "padded_mean" if count_include_pad else "mean", layout)
+    result: ArrayT = _pool("avg_pool2d", x, window, "padded_mean" if count_include_pad else "mean", layout)
+    return result
 
 
 @operation
 def avg_pool3d(
-    x: Any,
+    x: ArrayT | Numbers,
     kernel_size: PerAxis,
     stride: PerAxis | None = None,
     padding: Padding = 0,
@@ -130,27 +195,43 @@ def avg_pool3d(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
     layout: Layout = "channels_first",
-) -> Any:
-    """`avg_pool2d` over (depth, height, width). It too leaves padding out of the mean by default.
+) -> ArrayT:
+    """The mean of each window of a volume. Unlike PyTorch's, it leaves padding out of the mean by default.
 
-    >>> import numpy as np
-    >>> avg_pool3d(np.arange(8.0).reshape(1, 2, 2, 2), 2).tolist()
+    Args:
+        x: Floats of shape (channels, depth, height, width), with or without a batch axis before.
+        kernel_size: The window's side, or its (depth, height, width). `stride` and `dilation` take the same forms.
+        stride, padding, dilation, ceil_mode: As for `max_pool2d`. The stride is `kernel_size` by default.
+        count_include_pad: Count padding in the mean, as zeros.
+        layout: "channels_last" for a shape that ends in (depth, height, width, channels).
+
+    Returns:
+        The means, with the dtype and the layout of `x`. Half precision is summed in float32.
+
+    >>> ts.avg_pool3d(np.arange(8.0).reshape(1, 2, 2, 2), 2).tolist()
     [[[[3.5]]]]
     """
     window = _window("avg_pool3d", 3, kernel_size, stride, padding, dilation, ceil_mode)
-    return _pool("avg_pool3d", x, window, "padded_mean" if count_include_pad else "mean", layout)
+    result: ArrayT = _pool("avg_pool3d", x, window, "padded_mean" if count_include_pad else "mean", layout)
+    return result
 
 
 @operation
 def global_avg_pool(
-    x: Any, *, dimensions: int = 2, keepdims: bool = False, layout: Layout = "channels_first"
-) -> Any:
-    """The mean of each channel over a whole image, or with `dimensions=3` over a whole volume.
+    x: ArrayT | Numbers, *, dimensions: int = 2, keepdims: bool = False, layout: Layout = "channels_first"
+) -> ArrayT:
+    """The mean of each channel over a whole image or volume.
 
-    The result has shape (batch, channels), or (channels,). `keepdims` keeps the pooled axes, with size 1.
+    Args:
+        x: Floats of shape (channels, *spatial), with or without a batch axis before.
+        dimensions: The number of spatial axes: 1, 2 or 3.
+        keepdims: Keep the spatial axes, with size 1.
+        layout: "channels_last" for a shape that ends in (*spatial, channels).
 
-    >>> import numpy as np
-    >>> global_avg_pool(np.arange(8.0).reshape(2, 2, 2)).tolist()
+    Returns:
+        The means, of shape (batch, channels) or (channels,), in the dtype of `x`.
+
+    >>> ts.global_avg_pool(np.arange(8.0).reshape(2, 2, 2)).tolist()
     [1.5, 5.5]
     """
     if dimensions not in (1, 2, 3):
@@ -158,12 +239,13 @@ def global_avg_pool(
     if needs_gradient(x):
 
         def backward(gradient: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
-            (each, like), restore = operands("global_avg_pool", gradient, *inputs)
-            return [
-                restore(global_gradient(each, as_images("global_avg_pool", like.shape, dimensions, layout)))
-            ]
+            (out_gradient, array), restore = operands("global_avg_pool", gradient, *inputs)
+            images = as_images("global_avg_pool", array.shape, dimensions, layout)
+            return [restore(global_gradient(out_gradient, images))]
 
         forward = partial(global_avg_pool, dimensions=dimensions, keepdims=keepdims, layout=layout)
-        return with_gradient(forward, backward, x)
-    (array,), restore = operands("global_avg_pool", x)
-    return restore(global_mean(array, dimensions, bool(keepdims), layout))
+        result: ArrayT = with_gradient(forward, backward, x)
+    else:
+        (array,), restore = operands("global_avg_pool", x)
+        result = restore(global_mean(array, dimensions, bool(keepdims), layout))
+    return result

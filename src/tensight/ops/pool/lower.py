@@ -1,4 +1,8 @@
-"""Checks pooling against its input, and splits it into passes."""
+"""Pooling's primitives: they check a window against its input, and split the work into passes.
+
+Pooling is separable. Each pass is a launch that pools some neighbouring axes, and sees its input as
+(batch, *pooled axes, inner), where `inner` merges the later axes and any interleaved channels.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,58 +13,70 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.algorithms.copy import copy
-from tensight.algorithms.cpu_separable import can_turn, turn
-from tensight.algorithms.image_batches import bindable_batches, in_rows, numbered, reach_of
+from tensight.algorithms.cpu_separable import can_reduce_transposed, reduce_transposed
+from tensight.algorithms.image_batches import bindable_batches, index_range, thread_grid, with_dense_rows
 from tensight.algorithms.rounding import ceil_div
-from tensight.algorithms.taps import Table
-from tensight.algorithms.windows import Axis, Images, Window, as_images
+from tensight.algorithms.taps import TapTable
+from tensight.algorithms.windows import ImageShape, Window, WindowAxis, as_images
 from tensight.array import Array, empty, launch, limits
 from tensight.backends import Device
 from tensight.graph import primitive
-from tensight.ops.pool.kernels.any_forward import pool_line, pool_tiles
-from tensight.ops.pool.kernels.reduction import Arrays, Kind, Sizes, window_start
+from tensight.ops.pool.kernels.any_forward import pool_long_windows, pool_tiles
+from tensight.ops.pool.kernels.reduction import PassArrays, PassSizes, PoolKind, window_start
 from tensight.ops.pool.kernels.tiles import WIDEST_VECTOR_STRIDE, choose_tile
 from tensight.ops.reduction.api import reduced
 
-_FEW_CHANNELS = 4
-_LONGEST_UNROLLED = 128
-_FAR_APART = 7
+_FEW_CHANNELS = 4  # up to this many interleaved channels are scheduled like a plane
+_LONGEST_UNROLLED = 128  # taps along one axis; a longer window is a loop
+_WIDE_STRIDE = 7  # from this stride on, rows are reduced vertically in a pass of their own
 # The largest windows, in taps, that beat a pass for each axis. A tile that spans channels has fewer pixels.
 _LARGEST_FUSED = 225
 _LARGEST_FUSED_WITH_CHANNELS = 36
 _FEW_TAPS = 1024  # for each subgroup of a GPU; up to this many in all take less time than another launch
 
 
-def _with_channels(axis: Axis, channels: int) -> Axis:
-    """An axis of stride 1 and the channels after it, as one axis."""
-    return Axis(*(number * channels for number in axis))._replace(size=axis.size, stride=1)
+def _merge_channels(axis: WindowAxis, channels: int) -> WindowAxis:
+    """Merge an axis of stride 1 with the interleaved channels after it. The taps become dilated."""
+    return WindowAxis(*(number * channels for number in axis))._replace(size=axis.size, stride=1)
 
 
-def _run_pass(kind: Kind, arrays: Arrays, axes: Sequence[Axis], carried_span: int) -> None:
+def _run_pass(kind: PoolKind, arrays: PassArrays, axes: Sequence[WindowAxis], carried_span: int) -> None:
+    """Launch one pass over `axes`. `carried_span` is as in `PassSizes`."""
     device, inner = arrays.source.device, arrays.source.shape[-1]
     has_channels = inner > 1 or arrays.carried is not None
     if inner <= _FEW_CHANNELS and axes[-1].stride == 1 and arrays.indices is None:
-        axes, has_channels = [*axes[:-1], _with_channels(axes[-1], inner)], False
+        axes, has_channels = [*axes[:-1], _merge_channels(axes[-1], inner)], False
         if arrays.source.strides[-2] != inner:
             arrays = arrays._replace(source=copy(arrays.source))
-    pitches = arrays.source.strides[:-1]
-    for part in (Arrays(*batch) for batch in bindable_batches(*arrays)):
+    strides = arrays.source.strides[:-1]
+    for part in (PassArrays(*batch) for batch in bindable_batches(*arrays)):
         tile = None if axes[0].size > _LONGEST_UNROLLED else choose_tile(part, axes, has_channels)
-        sides = [side.outputs for side in tile.sides] if tile else [1]
-        counts = map(ceil_div, (axis.outputs for axis in axes), sides)
+        tile_outputs = [tile_axis.outputs for tile_axis in tile.axes] if tile else [1]
+        counts = map(ceil_div, (axis.outputs for axis in axes), tile_outputs)
         groups = [inner // (tile.load_width if tile else 1)] * has_channels
-        grid, items = numbered(device, [len(part.source), *counts, *groups])
-        reach = reach_of(part.source)[1]
-        sizes = Sizes(items, inner if has_channels else None, pitches, reach, len(part.source), carried_span)
+        grid, divisors = thread_grid(device, [len(part.source), *counts, *groups])
+        source_end = index_range(part.source)[1]
+        sizes = PassSizes(
+            divisors, inner if has_channels else None, strides, source_end, len(part.source), carried_span
+        )
         if tile:
             launch(pool_tiles, grid, part, tuple(axes), sizes, kind=kind, tile=tile)
         else:
             (axis,) = axes
-            launch(pool_line, grid, part, axis, sizes, kind=kind, stride=axis.stride, dilation=axis.dilation)
+            launch(
+                pool_long_windows,
+                grid,
+                part,
+                axis,
+                sizes,
+                kind=kind,
+                stride=axis.stride,
+                dilation=axis.dilation,
+            )
 
 
-def _passes(axes: Sequence[Axis], is_narrow: bool, with_indices: bool) -> list[slice]:
-    """The runs of axes that are pooled together. The last axes go first, so ties go to the lowest index."""
+def _group_axes(axes: Sequence[WindowAxis], is_narrow: bool, with_indices: bool) -> list[slice]:
+    """Group the axes into passes. The last axes are pooled first, so that ties go to the lowest index."""
     largest = _LARGEST_FUSED if is_narrow else _LARGEST_FUSED_WITH_CHANNELS
     passes: list[slice] = []
     for number, axis in reversed(list(enumerate(axes))):
@@ -74,21 +90,22 @@ def _passes(axes: Sequence[Axis], is_narrow: bool, with_indices: bool) -> list[s
     return passes
 
 
-def _schedule(x: Array, images: Images, axes: Sequence[Axis], with_indices: bool) -> list[slice]:
+def _schedule(x: Array, images: ImageShape, axes: Sequence[WindowAxis], with_indices: bool) -> list[slice]:
+    """The axes of each pass, in the order of their launches."""
     channels, is_gpu = images.channels if images.channels_last else 1, x.device.target.is_gpu
     taps = images.batch * images.channels * math.prod(axis.outputs * axis.size for axis in axes)
     is_small = is_gpu and taps <= _FEW_TAPS * x.device.parallelism
-    passes = _passes(axes, channels <= _FEW_CHANNELS or is_small, with_indices)
-    is_far = channels <= _FEW_CHANNELS and min(axis.stride for axis in axes[-2:]) >= _FAR_APART
+    passes = _group_axes(axes, channels <= _FEW_CHANNELS or is_small, with_indices)
+    is_far = channels <= _FEW_CHANNELS and min(axis.stride for axis in axes[-2:]) >= _WIDE_STRIDE
     if with_indices or not is_far or (is_gpu and len(passes) == 1 and (channels == 1 or is_small)):
         return passes
-    # Neighbouring windows would be read far apart. Reducing whole rows first leaves little to read so.
-    downward = _passes(axes[:-1], images.lengths[-1] * channels <= _FEW_CHANNELS, False)
-    return [*downward, slice(len(axes) - 1, len(axes))]
+    # Neighbouring threads would read far apart. A vertical pass reads whole rows, and leaves little for strided reads.
+    vertical = _group_axes(axes[:-1], images.lengths[-1] * channels <= _FEW_CHANNELS, False)
+    return [*vertical, slice(len(axes) - 1, len(axes))]
 
 
-def _is_better_turned(axes: Sequence[Axis], channels: int, lanes: int) -> bool:
-    """Whether a CPU's tiles would fill too little of a vector, or use too little of one that they load."""
+def _prefers_transposed(axes: Sequence[WindowAxis], channels: int, lanes: int) -> bool:
+    """Whether a CPU should transpose rows, as tiles would fill too little of a vector or use too little of a load."""
     row = axes[-1]
     if channels > 1 and (row.stride > 1 or channels > _FEW_CHANNELS):
         return 2 * channels <= lanes
@@ -96,17 +113,23 @@ def _is_better_turned(axes: Sequence[Axis], channels: int, lanes: int) -> bool:
     return row.stride > WIDEST_VECTOR_STRIDE or (3 * row.outputs <= lanes and not overlaps)
 
 
-def _table(kind: Kind, axis: Axis) -> Table:
+def _table(kind: PoolKind, axis: WindowAxis) -> TapTable:
+    """The taps along one axis, for `reduce_transposed`. For a mean, padding gets a weight of zero."""
     positions = window_start(axis, np.arange(axis.outputs)) + axis.dilation * np.arange(axis.size)[:, None]
-    real = (positions >= 0) & (positions < axis.length)
-    # In place of padding, a window reads its first real tap again.
-    inside = np.where(real, positions, positions[real.argmax(0), np.arange(axis.outputs)])
+    is_inside = (positions >= 0) & (positions < axis.length)
+    # In place of padding, a window reads its first tap inside the input again.
+    clamped = np.where(is_inside, positions, positions[is_inside.argmax(0), np.arange(axis.outputs)])
     if kind == "max":
-        return Table(inside)
-    return Table(inside, real, (real if kind == "mean" else positions < axis.length + axis.after).sum(0))
+        return TapTable(clamped)
+    return TapTable(
+        clamped, is_inside, (is_inside if kind == "mean" else positions < axis.length + axis.after).sum(0)
+    )
 
 
-def _checked_axes(operation: str, window: Window, images: Images, device: Device) -> tuple[Axis, ...]:
+def _checked_axes(
+    operation: str, window: Window, images: ImageShape, device: Device
+) -> tuple[WindowAxis, ...]:
+    """The windows along each axis. It refuses a window that holds only padding."""
     axes = window.over(operation, images.lengths)
     for axis in axes:
         # Unless taps can step over the whole input, only the windows at the ends can miss it.
@@ -121,16 +144,16 @@ def _checked_axes(operation: str, window: Window, images: Images, device: Device
     return axes
 
 
-def _moved(x: Array, source: int, target: int) -> Array:
+def _move_axis(x: Array, source: int, target: int) -> Array:
     order = list(range(x.ndim))
     order.insert(target, order.pop(source))
     return x.permuted(order)
 
 
 def _pool(
-    operation: str, x: Array, window: Window, kind: Kind, layout: str, with_indices: bool = False
+    operation: str, x: Array, window: Window, kind: PoolKind, layout: str, with_indices: bool = False
 ) -> tuple[Array, Array | None]:
-    """The pooled array, and if asked where in its plane or volume each maximum is."""
+    """The pooled array; and `with_indices`, the position of each maximum in its plane or volume."""
     images, device = as_images(operation, x.shape, len(window.size), layout), x.device
     register = k.register_type(x.dtype)
     if register.kind not in ("fi" if kind == "max" else "f"):
@@ -143,40 +166,44 @@ def _pool(
         return empty(shape, x.dtype, device), empty(shape, index_type, device) if with_indices else None
     if not (x.is_contiguous or images.channels_last):
         # PyTorch's channels-last tensors have the other layout's shape. They need no copy, and keep their format.
-        moved = _moved(x, x.ndim - len(axes) - 1, x.ndim - 1)
+        moved = _move_axis(x, x.ndim - len(axes) - 1, x.ndim - 1)
         if moved.is_contiguous:
             values, indices = _pool(operation, moved, window, kind, "channels_last", with_indices)
-            back = partial(_moved, source=x.ndim - 1, target=x.ndim - len(axes) - 1)
+            back = partial(_move_axis, source=x.ndim - 1, target=x.ndim - len(axes) - 1)
             return back(values), None if indices is None else back(indices)
     channels = images.channels if images.channels_last else 1
-    if not with_indices and _is_better_turned(axes, channels, device.target.lanes):
+    if not with_indices and _prefers_transposed(axes, channels, device.target.lanes):
         outputs, taps = zip(*((axis.outputs, axis.size) for axis in axes), strict=True)
-        if can_turn(images, x, outputs, taps, axes[-1].extent):
-            turn(target := empty(shape, x.dtype, device), images, x, [_table(kind, axis) for axis in axes])
+        if can_reduce_transposed(images, x, outputs, taps, axes[-1].extent):
+            reduce_transposed(
+                target := empty(shape, x.dtype, device), images, x, [_table(kind, axis) for axis in axes]
+            )
             return target, None
     planes = images.batch * images.channels // channels
     lengths, values, indices = list(images.lengths), x, None
     passes = _schedule(x, images, axes, with_indices)
-    for run in passes:
-        batch, inner = planes * math.prod(lengths[: run.start]), math.prod(lengths[run.stop :]) * channels
-        before = (batch, *lengths[run], inner)
-        lengths[run] = [axis.outputs for axis in axes[run]]
-        after = (batch, *lengths[run], inner)
-        dtype = x.dtype if kind == "max" or run is passes[-1] else register
-        arrays = Arrays(
-            source=in_rows(values, before),
+    for pooled_axes in passes:
+        batch = planes * math.prod(lengths[: pooled_axes.start])
+        inner = math.prod(lengths[pooled_axes.stop :]) * channels
+        before = (batch, *lengths[pooled_axes], inner)
+        lengths[pooled_axes] = [axis.outputs for axis in axes[pooled_axes]]
+        after = (batch, *lengths[pooled_axes], inner)
+        # Means stay in the registers' precision until the last pass.
+        dtype = x.dtype if kind == "max" or pooled_axes is passes[-1] else register
+        arrays = PassArrays(
+            source=with_dense_rows(values, before),
             target=empty(after, dtype, device),
             indices=empty(after, index_type, device) if with_indices else None,
             carried=None if indices is None else indices.restrided(before),
         )
-        _run_pass(kind, arrays, axes[run], math.prod(images.lengths[run.stop :]))
+        _run_pass(kind, arrays, axes[pooled_axes], math.prod(images.lengths[pooled_axes.stop :]))
         values, indices = arrays.target, arrays.indices
     return values.restrided(shape), None if indices is None else indices.restrided(shape)
 
 
 @primitive
-def pooled(x: Array, *, window: Window, kind: Kind, layout: str, operation: str) -> Array:
-    """The core of the pooling functions. `operation` is the name that errors open with."""
+def pooled(x: Array, *, window: Window, kind: PoolKind, layout: str, operation: str) -> Array:
+    """The primitive behind the pooling functions. `operation` is the name that errors open with."""
     return _pool(operation, x, window, kind, layout)[0]
 
 

@@ -1,4 +1,4 @@
-"""Reading images between their pixels."""
+"""Resampling: reading images between their pixels, with `resize` and `grid_sample`."""
 
 from tensight.ops.resample.resizing import resize, resized
 from tensight.ops.resample.warping import grid_sample, grid_sampled

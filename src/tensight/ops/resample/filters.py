@@ -2,13 +2,14 @@
 
 from typing import Any, Literal, TypeAlias
 
-Mode: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
+Interpolation: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
 
 TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
+"""The pixels that an output reads along each axis, without antialiasing."""
 SHARP_CUBIC = -0.75
-"""The slope at 1 of PyTorch's and OpenCV's cubic."""
+"""The parameter of PyTorch's and OpenCV's cubic filter: its slope at a distance of 1."""
 SMOOTH_CUBIC = -0.5
-"""That of Pillow's, which PyTorch too uses when it antialiases."""
+"""The parameter of Pillow's cubic filter, which PyTorch too uses when it antialiases."""
 
 
 def cubic_near(distance: Any, slope: float) -> Any:
@@ -17,12 +18,12 @@ def cubic_near(distance: Any, slope: float) -> Any:
 
 
 def cubic_far(distance: Any, slope: float) -> Any:
-    """The same from 1 to 2."""
+    """Keys's cubic, for distances from 1 to 2."""
     return slope * (distance - 1) * (distance - 2) * (distance - 2)
 
 
-def weights(mode: Mode, fraction: Any) -> list[Any]:
-    """Those of the pixels around a point that is `fraction` past one of them."""
+def weights(mode: Interpolation, fraction: Any) -> list[Any]:
+    """The weights of the 2 or 4 pixels around a point that is `fraction` past the centre of one of them."""
     if mode == "bilinear":
         return [1 - fraction, fraction]
     near, far = (fraction, 1 - fraction), (1 + fraction, 2 - fraction)

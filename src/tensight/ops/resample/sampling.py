@@ -5,58 +5,64 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tensight import kernel as k
-from tensight.algorithms.image_batches import Items, flat_index, item_position, numbered
+from tensight.algorithms.image_batches import GridDivisors, flat_index, thread_grid, thread_position
 from tensight.algorithms.rounding import ceil_div, round_up
-from tensight.algorithms.taps import Many, Tap, Taps, fitted, reduced
+from tensight.algorithms.taps import LoopedTaps, Tap, Taps, reduce_taps, saturate
 from tensight.array import Array, launch
 from tensight.ops.resample.filters import TAPS
 
 FEW_CHANNELS = 4
-"""Up to this many interleaved ones are one item's on a GPU."""
+"""On a GPU, one thread computes all of a pixel's interleaved channels if there are no more than this."""
 
-_MOST_PLANES = 8  # for one item
+_MOST_PLANES = 8  # that one thread computes
 
 
 class Footprint(NamedTuple):
-    """What one output pixel reads."""
+    """The taps that one output pixel reads, along each axis."""
 
     rows: Taps
     columns: Taps
-    outside: k.Value | None = None
-    """Whether the result is zero."""
-    lost: k.Value | None = None
-    """Whether it is NaN, or in integers zero."""
+    is_outside: k.Value | None = None
+    """Whether the point is outside the image, so that the result is zero."""
+    is_undefined: k.Value | None = None
+    """Whether the point has no position, so that the result is NaN, or in integers zero."""
 
     def finish(self, value: k.Value, dtype: k.DType) -> k.Value:
         zero = k.constant(0, value.dtype)
-        for condition, result in ((self.outside, zero), (self.lost, math.nan if k.is_float(dtype) else zero)):
+        for condition, result in (
+            (self.is_outside, zero),
+            (self.is_undefined, math.nan if k.is_float(dtype) else zero),
+        ):
             value = value if condition is None else k.where(condition, result, value)
-        return fitted(value, dtype)
+        return saturate(value, dtype)
 
 
-class _Sizes(NamedTuple):
+class _ResampleSizes(NamedTuple):
+    """The kernel's run-time sizes."""
+
     channels: Any
     planes: Any
-    """An item's."""
+    """The planes that one thread computes."""
     source: tuple[Any, ...]
     target: tuple[Any, ...]
-    """Heights and widths."""
+    """Like `source`, a height and a width."""
     strides: tuple[Any, ...]
-    """The source's, of images, channels, rows and columns."""
-    items: Items
+    """The source's strides along images, channels, rows and columns."""
+    divisors: GridDivisors
 
 
-class _Form(NamedTuple):
-    """Which channels an item takes."""
+class _ChannelSchedule(NamedTuple):
+    """How channels are divided among threads."""
 
-    kind: Literal["planes", "pixel", "run", "in turn"]
-    """A few planes, all of a pixel's few channels, or on a GPU a run of its many. A CPU's vector takes those of
-    its pixels in turn, a lane to a channel.
+    kind: Literal["planes", "pixel", "vector", "lanes"]
+    """A thread takes a few "planes", all the few channels of a "pixel", or on a GPU one aligned "vector" of many.
+
+    With "lanes", a CPU's subgroup goes through its pixels one by one, with a channel in each lane.
     """
     width: int = 1
-    """The channels of a pixel, or of a run."""
+    """The channels of a "pixel" or a "vector"."""
     in_pairs: bool = False
-    """Whether neighbours are loaded two at a time, which halves the cost of a CPU's gather."""
+    """Whether neighbouring elements are loaded two at a time, which halves the cost of a CPU's gather."""
 
 
 def check_mode(operation: str, mode: str, dtype: k.DType) -> None:
@@ -69,127 +75,139 @@ def check_mode(operation: str, mode: str, dtype: k.DType) -> None:
 def _reduce_planes_in_pairs(
     columns: Sequence[Tap], source: k.Ref, start: k.Value, width: k.Value
 ) -> list[k.Value]:
-    """Each pair of taps lies on the same pixel or on neighbours."""
+    """Sum along a row with one load for each two taps, which must lie on the same pixel or on neighbours."""
     taps = []
     for pair in zip(columns[::2], columns[1::2], strict=True):
         first = k.minimum(pair[0].position, pair[1].position, width - 2)
         left, right = source.load_wide(start + first, 2)
         taps += [Tap(k.where(tap.position == first, left, right), tap.weight) for tap in pair]
-    return reduced(taps, lambda value: [value])
+    return reduce_taps(taps, lambda value: [value])
 
 
-def _of_lane(part: Any, lane: k.Value) -> Any:
-    """One lane's footprint, or part of it, for all the lanes."""
+def _broadcast_lane(part: Any, lane: k.Value) -> Any:
+    """Broadcast one lane's footprint, or part of it, to all the lanes."""
     if isinstance(part, k.Value):
         return k.subgroup.from_lane(part, lane)
     if part is None or isinstance(part, list):
-        return part and [_of_lane(inner, lane) for inner in part]
-    return type(part)(*(_of_lane(inner, lane) for inner in part))
+        return part and [_broadcast_lane(inner, lane) for inner in part]
+    return type(part)(*(_broadcast_lane(inner, lane) for inner in part))
 
 
-def _in_turn(
-    compute: Callable[..., None], footprint_at: Callable[[k.Value], Footprint], column: k.Value, sizes: _Sizes
+def _channels_in_lanes(
+    compute: Callable[..., None],
+    footprint_at: Callable[[k.Value], Footprint],
+    column: k.Value,
+    sizes: _ResampleSizes,
 ) -> None:
-    """Find a vector of footprints at once, and then go through their pixels."""
+    """Find a vector of pixels' footprints at once. Then compute each pixel with a channel in each lane."""
     lanes, left = k.target().lanes, k.subgroup.from_lane(column, k.constant(0, k.i32))
     lane, whole = column - left, sizes.channels & -lanes
-    together = footprint_at(k.minimum(column, sizes.target[1] - 1))
-    is_looped = isinstance(together.rows, Many) or isinstance(together.columns, Many)
-    for own in k.loop(left, k.minimum(left + lanes, sizes.target[1])):
-        footprint = footprint_at(own) if is_looped else _of_lane(together, (own - left).to(k.i32))
+    footprints = footprint_at(k.minimum(column, sizes.target[1] - 1))
+    is_looped = isinstance(footprints.rows, LoopedTaps) or isinstance(footprints.columns, LoopedTaps)
+    for pixel_column in k.loop(left, k.minimum(left + lanes, sizes.target[1])):
+        footprint = (
+            footprint_at(pixel_column)
+            if is_looped
+            else _broadcast_lane(footprints, (pixel_column - left).to(k.i32))
+        )
         for first in k.loop(0, whole, lanes):
-            compute(footprint, own, first + lane)
+            compute(footprint, pixel_column, first + lane)
         with k.if_(whole + lane < sizes.channels):
-            compute(footprint, own, whole + lane)
+            compute(footprint, pixel_column, whole + lane)
 
 
 @k.kernel()
-def _sample(
-    target: k.Ref, source: k.Ref, sizes: _Sizes, guide: Any, *, locate: Callable[..., Footprint],
-    options: tuple[Hashable, ...], form: _Form,
+def _resample(
+    target: k.Ref, source: k.Ref, sizes: _ResampleSizes, locate_args: Any, *,
+    locate: Callable[..., Footprint], options: tuple[Hashable, ...], schedule: _ChannelSchedule,
 ) -> None:  # fmt: skip
-    """`locate(guide, source sizes, pixel, row, column, *options)` gives an output pixel's footprint.
+    """A thread finds an output pixel's footprint once, and sums over it for each of its channels.
 
-    An item finds that once for all its channels.
+    `locate(locate_args, source sizes, pixel, row, column, *options)` gives the footprint. `locate_args` holds its
+    run-time arguments, and `options` those that are compiled in.
     """
-    if form.kind == "run":
-        batch, row, column, group = item_position(sizes.items)
+    if schedule.kind == "vector":
+        batch, row, column, group = thread_position(sizes.divisors)
     else:
-        batch, group, row, column = item_position(sizes.items)
-    width, planar, aligned = form.width, form.kind == "planes", form.kind == "run" and form.width > 1
+        batch, group, row, column = thread_position(sizes.divisors)
+    width = schedule.width
+    planar = schedule.kind == "planes"
+    aligned = schedule.kind == "vector" and schedule.width > 1
 
     def footprint_at(column: k.Value) -> Footprint:
-        return locate(
-            guide, sizes.source, flat_index(sizes.target, [row, column], batch), row, column, *options
-        )
+        pixel = flat_index(sizes.target, [row, column], batch)
+        return locate(locate_args, sizes.source, pixel, row, column, *options)
 
     def load(at: k.Value) -> list[k.Value]:
-        run = 2 if form.in_pairs and not planar else width
+        run = 2 if schedule.in_pairs and not planar else width
         parts = (source.load_wide(at + n, min(run, width - n), aligned=aligned) for n in range(0, width, run))
         return [value for part in parts for value in part]
 
     def compute(footprint: Footprint, column: k.Value, channel: Any) -> None:
         first = batch * sizes.strides[0] + (channel * sizes.strides[1] if planar else channel)
 
-        def across(y: k.Value) -> list[k.Value]:
+        def reduce_row(y: k.Value) -> list[k.Value]:
             start, columns = first + y * sizes.strides[2], footprint.columns
-            if planar and form.in_pairs and not isinstance(columns, Many) and len(columns) % 2 == 0:
+            if planar and schedule.in_pairs and not isinstance(columns, LoopedTaps) and len(columns) % 2 == 0:
                 return _reduce_planes_in_pairs(columns, source, start, sizes.source[1])
-            return reduced(columns, lambda x: load(start + x * sizes.strides[3]))
+            return reduce_taps(columns, lambda x: load(start + x * sizes.strides[3]))
 
-        values = [footprint.finish(total, target.dtype) for total in reduced(footprint.rows, across)]
+        values = [footprint.finish(total, target.dtype) for total in reduce_taps(footprint.rows, reduce_row)]
         if planar:
             at = flat_index(sizes.target, [row, column], batch * sizes.channels + channel)
         else:
             pixel = flat_index(sizes.target, [row, column], batch)
-            at = pixel * (width if form.kind == "pixel" else sizes.channels) + channel
+            at = pixel * (width if schedule.kind == "pixel" else sizes.channels) + channel
         target.store_wide(at, values, aligned=aligned)
 
-    if form.kind == "in turn":
-        _in_turn(compute, footprint_at, column, sizes)
+    if schedule.kind == "lanes":
+        _channels_in_lanes(compute, footprint_at, column, sizes)
     elif planar:
         first, footprint = group * sizes.planes, footprint_at(column)
         for channel in k.loop(first, k.minimum(first + sizes.planes, sizes.channels)):
             compute(footprint, column, channel)
     else:
-        compute(footprint_at(column), column, 0 if form.kind == "pixel" else group * width)
+        compute(footprint_at(column), column, 0 if schedule.kind == "pixel" else group * width)
 
 
-def _form(target: Array, source: Array, channels_last: bool) -> _Form:
-    """The arrays are (batch, channels, height, width)."""
+def _choose_schedule(target: Array, source: Array, channels_last: bool) -> _ChannelSchedule:
+    """Choose the schedule for arrays of shape (batch, channels, height, width), in any layout."""
     is_gpu, channels = source.device.target.is_gpu, source.shape[1]
     gathers = not is_gpu and source.dtype.itemsize == 4
     if not channels_last or channels == 1:
-        return _Form("planes", 1, gathers and source.shape[3] > 1 and source.strides[3] == 1)
+        return _ChannelSchedule("planes", 1, gathers and source.shape[3] > 1 and source.strides[3] == 1)
     if channels <= (FEW_CHANNELS if is_gpu else 8):
-        return _Form("pixel", channels, gathers)
+        return _ChannelSchedule("pixel", channels, gathers)
     if not is_gpu:
-        return _Form("in turn")
+        return _ChannelSchedule("lanes")
     runs = (16 // source.dtype.itemsize, *(a.alignment // a.dtype.itemsize for a in (source, target)))
-    return _Form("run", math.gcd(channels, source.strides[0], *source.strides[2:], *runs))
+    return _ChannelSchedule("vector", math.gcd(channels, source.strides[0], *source.strides[2:], *runs))
 
 
-def sample(
+def resample(
     target: Array,
     source: Array,
     channels_last: bool,
     locate: Callable[..., Footprint],
-    guide: Any,
+    locate_args: Any,
     *options: Hashable,
 ) -> None:
-    """Fill a contiguous batch of images from another that is `in_rows`."""
+    """Fill a contiguous batch of images from a source `with_dense_rows`. `_resample` explains `locate`."""
     if channels_last:
         target, source = (images.permuted((0, 3, 1, 2)) for images in (target, source))
     device, (batch, channels, *lengths) = source.device, target.shape
-    form, planes = _form(target, source, channels_last), _MOST_PLANES
-    if device.target.is_gpu and form.kind == "planes":  # an item's planes wait for each other
+    schedule, planes = _choose_schedule(target, source, channels_last), _MOST_PLANES
+    if device.target.is_gpu and schedule.kind == "planes":
+        # A thread does its planes one after the other, so it takes several only if the GPU is full.
         planes = min(planes, ceil_div(target.size, 64 * device.parallelism))
-    if form.kind == "run":
-        shape = (batch, *lengths, channels // form.width)
-    elif form.kind == "in turn":
+    if schedule.kind == "vector":
+        shape = (batch, *lengths, channels // schedule.width)
+    elif schedule.kind == "lanes":
         shape = (batch, 1, lengths[0], round_up(lengths[1], device.target.lanes))
     else:
         shape = (batch, ceil_div(channels, planes), *lengths)
-    grid, items = numbered(device, shape)
-    sizes = _Sizes(channels, planes, source.shape[2:], tuple(lengths), source.strides, items)
-    launch(_sample, grid, target, source, sizes, guide, locate=locate, options=options, form=form)
+    grid, divisors = thread_grid(device, shape)
+    sizes = _ResampleSizes(channels, planes, source.shape[2:], tuple(lengths), source.strides, divisors)
+    launch(
+        _resample, grid, target, source, sizes, locate_args, locate=locate, options=options, schedule=schedule
+    )

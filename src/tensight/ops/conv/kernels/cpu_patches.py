@@ -1,4 +1,4 @@
-"""Implicit matrix multiplication on a CPU, for many channels and any stencil."""
+"""Implicit matrix multiplication on a CPU, for many channels and any stencil. `cpu_staging` copies the patches."""
 
 import math
 from collections.abc import Iterator
@@ -11,124 +11,138 @@ from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.array import Array, from_host, launch
 from tensight.ops.conv.kernels import cpu_staging
 from tensight.ops.conv.kernels.cpu_blocks import (
-    Uses,
+    PixelUses,
     block_height,
-    factor_type,
     multiply_block,
+    operand_type,
     panel_width,
     run_length,
 )
-from tensight.ops.conv.kernels.cpu_staging import Box, Scratch, Task, Tasks
+from tensight.ops.conv.kernels.cpu_staging import ConvTask, ImageRegion, SubgroupScratch, TaskGrid
 from tensight.ops.conv.kernels.packing import to_panels
 from tensight.ops.conv.problem import (
     ConvEpilogue,
     ConvProblem,
-    Planes,
+    StridedImages,
     as_one_row,
     is_interleaved,
-    planes,
+    strided_images,
     without_gaps,
 )
 
 _DEPTH = 128  # rows of a panel that are used together: they stay in the first-level cache
-_PATCH_BYTES = 256 << 10
-_MOST_PIXELS = 192
-_MOST_TOGETHER = 7
+_PATCH_BYTES = 256 << 10  # what a patch should fit in, to stay cached
+_MOST_PIXELS = 192  # of a task's result
+_MOST_TAPS_AT_ONCE = 7  # taps of a filter's row
 
 
 @k.kernel(subgroup=True)
 def _patches(
-    out: Planes, x: Planes, weights: k.Ref, bias: k.Ref | None, tasks: Tasks, patch: Scratch, sums: Scratch,
-    starts: Scratch, offsets: k.Ref, depth: k.Value, plane: tuple[k.Value, k.Value],
-    axes: tuple[tuple[k.Value, k.Value, k.Value], ...], *,
-    width: int, stride: int, short: tuple[int, int] | None, last: int, taps: tuple[int, ...],
+    out: StridedImages, x: StridedImages, weights: k.Ref, bias: k.Ref | None, tasks: TaskGrid,
+    patch: SubgroupScratch, sums: SubgroupScratch, run_starts: SubgroupScratch, offsets: k.Ref,
+    depth: k.Value, plane: tuple[k.Value, k.Value], axes: tuple[tuple[k.Value, k.Value, k.Value], ...], *,
+    width: int, stride: int, raw_rows: tuple[int, int] | None, last_width: int, taps: tuple[int, ...],
     depthwise: bool, interleaved: tuple[bool, bool], epilogue: ConvEpilogue,
 ) -> None:  # fmt: skip
-    """`starts` says where each run's first window starts in the patch, and `offsets` where each tap lies from there.
+    """A subgroup copies each task's input into its patch, and multiplies it by panels, a block of pixels at a time.
 
-    With those tables the stencil is data, so one compiled kernel serves many. `taps` are the columns of the taps
-    that are taken together. If rows are copied as they are, `short` has their pixels' spacing and a group's
-    channels. `last` is how much of the last panel's width is in use.
+    It is fast because the patch and the panel's rows stay cached while the next task is prefetched. The stencil is
+    data, so one compiled kernel serves many: `run_starts` says where each run of pixels begins in the patch, and
+    `offsets` where each of the sum's `depth` terms lies from there.
+
+    Args:
+        plane: The rows of one plane of the patch, and the vectors in each row.
+        axes: For each axis: the stride, the window's extent, and the padding before.
+        raw_rows: If rows are copied unchanged, the stride of their pixels and a group's channels.
+        last_width: How much of the last panel's width is in use.
+        taps: The columns of the taps that are multiplied together.
+        interleaved: Whether the channels of x, and those of the output, are interleaved.
     """
-    out = epilogue.storing(out)
+    out = epilogue.adding_residual(out)
     lane, lanes = k.position()[0], k.target().lanes
     height, plane_size = block_height(width, weights.dtype, lanes), plane[0] * plane[1] * lanes
     part_depth = _DEPTH // len(taps) * len(taps)
     panels, parts_of_depth = ceil_div(tasks.outputs, width), ceil_div(depth, part_depth)
-    run, spacing = run_length(height), short[0] if short else lanes
-    uses: dict[int, list[tuple[int, int]]] = {}  # of each column that a run reads
-    for member, tap in product(range(run), range(len(taps))):
-        uses.setdefault(member * stride + taps[tap], []).append((member, tap))
-    # In pairs, the first half of the channels goes with the second.
-    words = ceil_div(tasks.channels, 2) if weights.dtype == k.i32 else None
+    run, spacing = run_length(height), raw_rows[0] if raw_rows else lanes
+    # For each input column of a run, the run's pixels and the taps that read it.
+    uses: dict[int, list[tuple[int, int]]] = {}
+    for in_run, tap in product(range(run), range(len(taps))):
+        uses.setdefault(in_run * stride + taps[tap], []).append((in_run, tap))
+    # With pairs of bfloat16, the first half of the channels is paired with the second.
+    packed_channels = ceil_div(tasks.channels, 2) if weights.dtype == k.i32 else None
 
-    def source_of(task: Task) -> Box:
+    def input_region(task: ConvTask) -> ImageRegion:
         (top, rows), (left, columns) = (
             (first * step - before, (count - 1) * step + extent)
             for first, count, (step, extent, before) in zip(task[2:4], task[4:6], axes, strict=True)
         )
         first = task.group * tasks.channels
-        return Box(task.image, first, k.minimum(tasks.channels, x.channels - first), top, left, rows, columns)
+        return ImageRegion(
+            task.image, first, k.minimum(tasks.channels, x.channels - first), top, left, rows, columns
+        )
 
-    def list_runs(task: Task, pitch: k.Value) -> None:
+    def find_run_starts(task: ConvTask, pitch: k.Value) -> None:
+        """Fill in `run_starts`. The spare runs of the last block read the start of the patch."""
         for row in k.loop(0, task.rows):
             for number in k.loop(0, pitch // run):
                 at = row * axes[0][0] * plane[1] * lanes + number * (run * stride * spacing)
-                starts.data[starts.own + row * (pitch // run) + number] = at
+                run_starts.data[run_starts.start + row * (pitch // run) + number] = at
         for spare in range(height // run):
-            starts.data[starts.own + task.rows * (pitch // run) + spare] = 0
+            run_starts.data[run_starts.start + task.rows * (pitch // run) + spare] = 0
 
-    def multiply(task: Task, panel: k.Value, step: k.Value, block: k.Value, used: int) -> None:
+    def multiply(task: ConvTask, panel: k.Value, step: k.Value, block: k.Value, used_width: int) -> None:
         windows = [
-            patch.own + starts.data[starts.own + block * (height // run) + n] for n in range(height // run)
+            patch.start + run_starts.data[run_starts.start + block * (height // run) + n]
+            for n in range(height // run)
         ]
 
-        def pixels(tap: k.Value) -> Iterator[tuple[k.Value, Uses]]:
-            offset = offsets[tap] + (lane if depthwise else task.group * short[1] if short else 0)
+        def pixels(tap: k.Value) -> Iterator[tuple[k.Value, PixelUses]]:
+            offset = offsets[tap] + (lane if depthwise else task.group * raw_rows[1] if raw_rows else 0)
             for column, (number, at) in product(sorted(uses), enumerate(windows)):
-                yield (
-                    patch.data[at + offset + column * spacing],
-                    [(number * run + n, t) for n, t in uses[column]],
-                )
+                pixel = patch.data[at + offset + column * spacing]
+                yield pixel, [(number * run + n, t) for n, t in uses[column]]
 
         first, stop = (task.group * panels + panel) * depth * width, k.minimum(step + part_depth, depth)
-        target = sums.own + block * (height * width)
+        target = sums.start + block * (height * width)
         multiply_block(
-            sums.data, target, pixels, height, weights, first, width, (step, stop), len(taps), used
+            sums.data, target, pixels, height, weights, first, width, (step, stop), len(taps), used_width
         )
 
     first_task, stop_task = cpu_staging.own_range(tasks)
     for number in k.loop(first_task, stop_task):
         task, following = (cpu_staging.task_at(tasks, number + later, out, epilogue) for later in (0, 1))
-        source, pitch = source_of(task), round_up(task.columns, run)
+        source, pitch = input_region(task), round_up(task.columns, run)
         blocks = ceil_div(task.rows * pitch, height)
-        list_runs(task, pitch)
-        if short:
-            with k.if_((number == first_task) | (number % (tasks.shares * tasks.groups) == 0)):
-                cpu_staging.copy_rows_in(patch.data, patch.own, plane[1], x, source, *short)
+        find_run_starts(task, pitch)
+        if raw_rows:
+            # The rows hold every group's channels, so all the tasks of one rectangle share a copy.
+            with k.if_((number == first_task) | (number % (tasks.panel_splits * tasks.groups) == 0)):
+                cpu_staging.copy_rows_in(patch.data, patch.start, plane[1], x, source, *raw_rows)
         else:
-            own = source if words is None else source._replace(channels=words)
-            partners = None if words is None else source.after(words)
-            cpu_staging.copy_in(patch.data, patch.own, plane[1], plane_size, x, own, interleaved[0], partners)
+            region = source if packed_channels is None else source._replace(channels=packed_channels)
+            paired = None if packed_channels is None else source.skip_channels(packed_channels)
+            cpu_staging.copy_in(
+                patch.data, patch.start, plane[1], plane_size, x, region, interleaved[0], paired
+            )
         for panel in cpu_staging.own_panels(tasks, task, width):
-            target = cpu_staging.target_of(tasks, task, panel, width, out, epilogue)
-            upcoming = source_of(following), target
-            meanwhile = cpu_staging.fetcher(
+            target = cpu_staging.output_region(tasks, task, panel, width, out, epilogue)
+            upcoming = input_region(following), target
+            prefetch_some = cpu_staging.task_prefetcher(
                 tasks, panel, (x, out), upcoming, interleaved, parts_of_depth * blocks
             )
-            for turn in k.loop(0, parts_of_depth):
+            for depth_part in k.loop(0, parts_of_depth):
                 for block in k.loop(0, blocks):
                     if not depthwise:
-                        meanwhile()
-                    with k.if_((panel < panels - 1) | (last == width)):
-                        multiply(task, panel, turn * part_depth, block, width)
-                    if last < width:
+                        prefetch_some()
+                    with k.if_((panel < panels - 1) | (last_width == width)):
+                        multiply(task, panel, depth_part * part_depth, block, width)
+                    if last_width < width:
                         with k.else_():
-                            multiply(task, panel, turn * part_depth, block, last)
+                            multiply(task, panel, depth_part * part_depth, block, last_width)
             for part in k.loop(0, target.channels, lanes):
                 cpu_staging.copy_out(
-                    out, target.after(part), interleaved[1], sums.data, sums.own + part, pitch, width, bias,
-                    epilogue,
+                    out, target.skip_channels(part), interleaved[1], sums.data, sums.start + part, pitch,
+                    width, bias, epilogue,
                 )  # fmt: skip
 
 
@@ -138,68 +152,77 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
         packed = to_panels(weight, held, 1, device.target.lanes)
         return (packed.restrided((packed.shape[1], 1, *packed.shape[2:])),)
     width = panel_width(len(weight) // groups, held, device)
-    return (to_panels(weight, factor_type(dtype, device), groups, width),)
+    return (to_panels(weight, operand_type(dtype, device), groups, width),)
 
 
-def _rectangle(job: ConvProblem, pixel_bytes: int, run: int) -> tuple[int, int]:
+def _task_size(problem: ConvProblem, pixel_bytes: int, run: int) -> tuple[int, int]:
     """The rows and columns of a task: as many as the cache holds, and then evened out over the image."""
-    (height, width), side, lanes = job.sums, job.epilogue.side, job.x.device.target.lanes
-    cached = _PATCH_BYTES // (pixel_bytes * job.stencil.reach(0, height) * job.stencil.stride[1])
+    height, width = problem.unpooled_size
+    pool_size = problem.epilogue.pool_size
+    lanes = problem.x.device.target.lanes
+    cached = _PATCH_BYTES // (pixel_bytes * problem.stencil.extent(0, height) * problem.stencil.stride[1])
     columns = ceil_div(width, ceil_div(width, max(48, min(_MOST_PIXELS // height, cached))))
     if columns < width:
-        columns = round_up(columns, math.lcm(side, run) if is_interleaved(job.out) else lanes)
-    # A depthwise layer uses a pixel so little that copying the border shows.
-    most = _MOST_PIXELS * (3 if job.channels == job.outputs == 1 else 1)
+        columns = round_up(columns, math.lcm(pool_size, run) if is_interleaved(problem.out) else lanes)
+    # A depthwise layer does so little with a pixel that copying the border counts, so its tasks are larger.
+    most = _MOST_PIXELS * (3 if problem.channels == problem.outputs == 1 else 1)
     rows = min(height, max(1, most // columns))
-    while (
-        rows > 2 and job.stencil.reach(0, rows) * job.stencil.reach(1, columns) * pixel_bytes > _PATCH_BYTES
-    ):
-        if rows * columns <= 96:
+    while rows > 2 and rows * columns > 96:
+        if problem.stencil.extent(0, rows) * problem.stencil.extent(1, columns) * pixel_bytes <= _PATCH_BYTES:
             break
         rows -= 1
-    return round_up(ceil_div(height, ceil_div(height, rows)), side), columns
+    return round_up(ceil_div(height, ceil_div(height, rows)), pool_size), columns
 
 
-def _short_pixels(job: ConvProblem) -> tuple[int, int] | None:
-    """Their spacing and a group's channels, if rows take less room as they are than with a vector for each group."""
-    x, lanes = job.x, job.x.device.target.lanes
-    is_short = job.channels < lanes and x.shape[1] <= x.strides[3] < lanes * min(job.groups, 8)
-    return (x.strides[3], job.channels) if is_short and is_interleaved(x) else None
+def _raw_rows(problem: ConvProblem) -> tuple[int, int] | None:
+    """Whether to copy rows unchanged, since they take less memory so than with a vector for each group's channels.
+
+    If so, returns the stride of their pixels and a group's channels.
+    """
+    x, lanes = problem.x, problem.x.device.target.lanes
+    is_smaller = problem.channels < lanes and x.shape[1] <= x.strides[3] < lanes * min(problem.groups, 8)
+    return (x.strides[3], problem.channels) if is_smaller and is_interleaved(x) else None
 
 
-def run(job: ConvProblem, weights: Array) -> None:
-    job = as_one_row(without_gaps(job))
-    device, stencil, dtype, (words, *_, width) = job.x.device, job.stencil, weights.dtype, weights.shape[2:]
-    lanes, depthwise = device.target.lanes, job.channels == job.outputs == 1
-    channels, outputs = (lanes, lanes) if depthwise else (job.channels, job.outputs)
+def run(problem: ConvProblem, weights: Array) -> None:
+    problem = as_one_row(without_gaps(problem))
+    device = problem.x.device
+    stencil = problem.stencil
+    dtype = weights.dtype
+    packed_channels, *_, width = weights.shape[2:]
+    lanes, depthwise = device.target.lanes, problem.channels == problem.outputs == 1
+    channels, outputs = (lanes, lanes) if depthwise else (problem.channels, problem.outputs)
     height = block_height(width, dtype, lanes)
     length = run_length(height)
-    short = None if depthwise else _short_pixels(job)
-    spacing = short[0] if short else lanes
-    rows, columns = _rectangle(job, max(spacing, round_up(words, lanes)) * dtype.itemsize, length)
-    tasks = cpu_staging.share_out(job, rows, columns, weights, channels, outputs)
+    raw_rows = None if depthwise else _raw_rows(problem)
+    spacing = raw_rows[0] if raw_rows else lanes
+    rows, columns = _task_size(
+        problem, max(spacing, round_up(packed_channels, lanes)) * dtype.itemsize, length
+    )
+    tasks = cpu_staging.plan_tasks(problem, rows, columns, weights, channels, outputs)
     pitch = round_up(columns, length)
-    # The odd vector keeps the rows of a window from all falling in one set of the cache.
+    # An odd number of vectors keeps the rows of a window from all falling in one set of the cache.
     plane = (
-        stencil.reach(0, rows),
-        ceil_div(round_up(stencil.reach(1, pitch), lanes) * spacing, lanes) + 1 | 1,
+        stencil.extent(0, rows),
+        ceil_div(round_up(stencil.extent(1, pitch), lanes) * spacing, lanes) + 1 | 1,
     )
     pixels = round_up(rows * pitch, height)
-    channel, down, across = np.indices((words, *stencil.size)).reshape(3, -1)
+    channel, down, across = np.indices((packed_channels, *stencil.size)).reshape(3, -1)
     line = channel // lanes * plane[0] + down * stencil.dilation[0]
     offsets = line * plane[1] * lanes + across * stencil.dilation[1] * spacing + channel % lanes
     # With one vector of outputs, loads would bound the speed. A row of taps then goes together, and shares them.
-    together = stencil.size[1] if width == lanes and stencil.size[1] <= _MOST_TOGETHER else 1
-    taps = tuple(tap * stencil.dilation[1] for tap in range(together))
-    befores = job.top, job.left
+    taps_at_once = stencil.size[1] if width == lanes and stencil.size[1] <= _MOST_TAPS_AT_ONCE else 1
+    taps = tuple(tap * stencil.dilation[1] for tap in range(taps_at_once))
+    padding = problem.top, problem.left
     launch(
-        _patches, tasks.subgroups, job.target, planes(job.x), weights, job.bias, tasks,
-        cpu_staging.scratch(tasks, plane[0] * plane[1] * round_up(words, lanes), dtype, device),
-        cpu_staging.scratch(tasks, (pixels + 2 * lanes) * width, k.register_type(job.out.dtype), device),
+        _patches, tasks.subgroups, problem.kernel_out, strided_images(problem.x), weights, problem.bias,
+        tasks,
+        cpu_staging.scratch(tasks, plane[0] * plane[1] * round_up(packed_channels, lanes), dtype, device),
+        cpu_staging.scratch(tasks, (pixels + 2 * lanes) * width, k.register_type(problem.out.dtype), device),
         cpu_staging.scratch(tasks, round_up(pixels + height, lanes), k.i32, device),
         from_host(offsets.astype(np.int32), device), len(offsets), plane,
-        tuple((stencil.stride[axis], stencil.reach(axis, 1), befores[axis]) for axis in (0, 1)),
-        width=width, stride=stencil.stride[1], short=short, taps=taps, depthwise=depthwise,
-        last=round_up((outputs - 1) % width + 1, lanes),
-        interleaved=(is_interleaved(job.x), is_interleaved(job.out)), epilogue=job.epilogue,
+        tuple((stencil.stride[axis], stencil.extent(axis, 1), padding[axis]) for axis in (0, 1)), width=width,
+        stride=stencil.stride[1], raw_rows=raw_rows, taps=taps, depthwise=depthwise,
+        last_width=round_up((outputs - 1) % width + 1, lanes),
+        interleaved=(is_interleaved(problem.x), is_interleaved(problem.out)), epilogue=problem.epilogue,
     )  # fmt: skip

@@ -1,4 +1,8 @@
-"""Winograd's F(4x4, 3x3) on a CPU: a tile of 16 outputs costs 36 multiplications a channel, not 144."""
+"""Winograd's F(4x4, 3x3) on a CPU: a tile of 16 outputs costs 36 multiplications a channel, not 144.
+
+The three stages are: transform each tile's 6x6 pixels to 36 points; at each point, multiply by the transformed
+weights, as a matrix product over the channels; and transform the sums back. See `cpu_winograd_bound` for accuracy.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -8,22 +12,24 @@ from tensight import kernel as k
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty, launch
 from tensight.ops.conv.kernels import cpu_staging
-from tensight.ops.conv.kernels.cpu_blocks import Uses, block_height, multiply_block, panel_width
-from tensight.ops.conv.kernels.cpu_staging import Box, Scratch, Task, Tasks
+from tensight.ops.conv.kernels.cpu_blocks import PixelUses, block_height, multiply_block, panel_width
+from tensight.ops.conv.kernels.cpu_staging import ConvTask, ImageRegion, SubgroupScratch, TaskGrid
 from tensight.ops.conv.kernels.cpu_winograd_bound import TileBounds, channel_shares, scratch_size
 from tensight.ops.conv.kernels.packing import to_panels
-from tensight.ops.conv.problem import ConvEpilogue, ConvProblem, Planes, is_interleaved, planes
+from tensight.ops.conv.problem import ConvEpilogue, ConvProblem, StridedImages, is_interleaved, strided_images
 
-# The points are 0, infinity and plus and minus these. The textbook's 1 and 2 are several times less accurate.
+# The interpolation points are 0, infinity and plus and minus these.
+# The textbook's 1 and 2 are several times less accurate.
 _A, _B = 5 / 8, 3 / 2
 _POINTS = 36
 _DEPTH = 64  # channels summed before they join the total
-_MOST_TILES = 48
+_MOST_TILES = 48  # in one task
 
 Line = Sequence[k.Value]
 
 
-def _from_pixels(d: Line) -> Line:
+def _input_transform(d: Line) -> Line:
+    """B^T d: six pixels of a row or a column to six points."""
     ends = [d[at + 4] + d[at] * (_A * _B) ** 2 + d[at + 2] * -(_A**2 + _B**2) for at in (0, 1)]
     middle = []
     for point, other in ((_A, _B), (_B, _A)):
@@ -32,7 +38,8 @@ def _from_pixels(d: Line) -> Line:
     return [ends[0], *middle, ends[1]]
 
 
-def _from_weights(taps: Line) -> Line:
+def _filter_transform(taps: Line) -> Line:
+    """G g: three taps to six points, in float64."""
     g = [tap.to(k.f64) for tap in taps]
     middle = [
         (g[0] + g[1] * point + g[2] * point**2) * (0.5 / (point**2 * (point**2 - other**2)))
@@ -41,7 +48,8 @@ def _from_weights(taps: Line) -> Line:
     return [g[0] * (_A * _B) ** -2, *middle, g[2]]
 
 
-def _to_pixels(m: Line) -> Line:
+def _output_transform(m: Line) -> Line:
+    """A^T m: the sums at six points to four outputs."""
     even, odd = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
     return [
         m[0] + even[0] + even[1],
@@ -51,151 +59,167 @@ def _to_pixels(m: Line) -> Line:
     ]
 
 
-def _both_ways(
-    transform: Callable[[Line], Line], side: int, data: k.Ref, start: k.Value, down: k.Operand, across: int
+def _transform_2d(
+    transform: Callable[[Line], Line], size: int, data: k.Ref, start: k.Value, down: k.Operand, across: int
 ) -> list[Line]:
     """Transform the rows of a square of vectors, and then its columns. Returns the columns."""
     lane = k.position()[0]
-    rows = [transform([data[start + i * down + j * across + lane] for j in range(side)]) for i in range(side)]
+    rows = [transform([data[start + i * down + j * across + lane] for j in range(size)]) for i in range(size)]
     return [transform(column) for column in zip(*rows, strict=True)]
 
 
 @k.kernel(subgroup=True)
-def _transform_weights(target: k.Ref, sizes: k.Ref, panels: k.Ref, channels: k.Value, *, width: int) -> None:
+def _transform_winograd_weights(
+    target: k.Ref, magnitudes: k.Ref, panels: k.Ref, channels: k.Value, *, width: int
+) -> None:
+    """A subgroup transforms one channel of one panel. `magnitudes` gets the sum and the least of its taps'."""
     lane, line = k.position()
     start = (line // channels * _POINTS * channels + line % channels) * width
     for part in k.loop(0, width, k.target().lanes):
-        lines = _both_ways(_from_weights, 3, panels, line * 9 * width + part, 3 * width, width)
+        lines = _transform_2d(_filter_transform, 3, panels, line * 9 * width + part, 3 * width, width)
         for point, value in enumerate(chain(*lines)):
             target[start + point * channels * width + part + lane] = value
         taps = [abs(panels[(line * 9 + tap) * width + part + lane]) for tap in range(9)]
-        for number, size in enumerate((k.add_up(taps), k.minimum(*taps))):
-            sizes[(line * 2 + number) * width + part + lane] = size
+        for number, magnitude in enumerate((k.add_up(taps), k.minimum(*taps))):
+            magnitudes[(line * 2 + number) * width + part + lane] = magnitude
 
 
-def _sum_plainly(
-    results: k.Ref, target: k.Value, pitch: k.Value, x: Planes, corner: Box, panels: k.Ref, first: k.Value,
-    width: int,
+def _direct_tile(
+    results: k.Ref, target: k.Value, pitch: k.Value, x: StridedImages, region: ImageRegion, panels: k.Ref,
+    first: k.Value, width: int,
 ) -> None:  # fmt: skip
-    """One tile from the definition, so that each output depends on its own window alone."""
+    """The fallback: compute one tile by direct convolution, so that each output depends on its own window alone."""
     lane, lanes = k.position()[0], k.target().lanes
-    columns = [corner.left + across for across in range(6)]
+    columns = [region.left + across for across in range(6)]
     offsets = [k.clamp(column, 0, x.width - 1) * x.column_stride for column in columns]
     places = list(product(range(2), range(4)))
     for row in k.loop(0, 4, 2):
-        for step in k.loop(0, corner.channels, _DEPTH):
+        for step in k.loop(0, region.channels, _DEPTH):
             totals = [k.var(0.0, results.dtype) for _ in places]
             for down in k.loop(0, 3):
-                rows = [corner.top + row + down + i for i in range(2)]
-                for channel in k.loop(step, k.minimum(step + _DEPTH, corner.channels)):
+                rows = [region.top + row + down + i for i in range(2)]
+                for channel in k.loop(step, k.minimum(step + _DEPTH, region.channels)):
                     at = first + (channel * 3 + down) * (3 * width) + lane
-                    factors = [panels[at + across * width] for across in range(3)]
+                    row_weights = [panels[at + across * width] for across in range(3)]
                     for i, j in product(range(2), range(6)):
-                        start = x.start(corner.image, corner.channel + channel, x.nearest_row(rows[i]))
+                        start = x.start(region.image, region.channel + channel, x.nearest_row(rows[i]))
                         inside = x.has_row(rows[i]) & x.has_column(columns[j])
                         pixel = k.where(inside, x.data[start + offsets[j]].to(results.dtype), 0)
                         for across in range(max(0, j - 3), min(3, j + 1)):
                             total = totals[4 * i + j - across]
-                            total.set(pixel * factors[across] + total)
+                            total.set(pixel * row_weights[across] + total)
             for (i, j), total in zip(places, totals, strict=True):
                 at = target + ((row + i) * pitch + j) * lanes + lane
                 results[at] = total + k.where(step == 0, 0, results[at])
 
 
-def _plane(length: int, lanes: int) -> int:
-    """The room for one point of all the tiles. The odd vector keeps the points in different sets of the cache."""
+def _point_stride(length: int, lanes: int) -> int:
+    """The stride from one point's tiles to the next's. The extra vector keeps the points in different cache sets."""
     return _MOST_TILES * length + lanes
 
 
 @k.kernel(subgroup=True)
 def _winograd(
-    out: Planes, x: Planes, weights: k.Ref, panels: k.Ref, shares: k.Ref, bias: k.Ref | None, tasks: Tasks,
-    patch: Scratch, spectra: Scratch, sums: Scratch, pitch: k.Value, padding: tuple[k.Value, k.Value], *,
-    width: int, depth: int, interleaved: tuple[bool, bool], epilogue: ConvEpilogue,
+    out: StridedImages, x: StridedImages, weights: k.Ref, panels: k.Ref, shares: k.Ref, bias: k.Ref | None,
+    tasks: TaskGrid, patch: SubgroupScratch, transformed: SubgroupScratch, sums: SubgroupScratch,
+    pitch: k.Value, padding: tuple[k.Value, k.Value], *, width: int, depth: int,
+    interleaved: tuple[bool, bool], epilogue: ConvEpilogue,
 ) -> None:  # fmt: skip
-    """A subgroup takes a few tiles through all three stages.
+    """A subgroup takes a few tiles at a time through all three stages.
 
-    It is fast because only the image and the result leave the cache, and both are fetched during the products.
+    It is fast because only the image and the result leave the cache, and both are prefetched during the products.
+    `weights` are transformed, and `panels` are the untransformed ones, for the fallback.
     """
-    out = epilogue.storing(out)
+    out = epilogue.adding_residual(out)
     lane, lanes = k.position()[0], k.target().lanes
     height, channels = block_height(width, weights.dtype, lanes), tasks.channels
-    spectrum_size, sum_size = _plane(depth, lanes), _plane(width, lanes)
+    transformed_stride, sum_stride = _point_stride(depth, lanes), _point_stride(width, lanes)
     panel_count, flags = ceil_div(tasks.outputs, width), k.shared(_MOST_TILES, k.i32)
 
-    def source_of(task: Task) -> Box:
+    def input_region(task: ConvTask) -> ImageRegion:
         rows, columns = (round_up(size, 4) + 2 for size in (task.rows, task.columns))
         corner = task.top - padding[0], task.left - padding[1]
-        return Box(task.image, task.group * channels, channels, *corner, rows, columns)
+        return ImageRegion(task.image, task.group * channels, channels, *corner, rows, columns)
 
-    def tiles(task: Task) -> Iterator[tuple[k.Value, k.Value, k.Value, k.Value]]:
+    def tiles(task: ConvTask) -> Iterator[tuple[k.Value, k.Value, k.Value, k.Value]]:
         """Each tile's number, its first row and column, and its place in the patch."""
         across = ceil_div(task.columns, 4)
         for row in k.loop(0, task.rows, 4):
             for column in k.loop(0, task.columns, 4):
-                yield (row * across + column) >> 2, row, column, patch.own + (row * pitch + column) * lanes
+                yield (row * across + column) >> 2, row, column, patch.start + (row * pitch + column) * lanes
 
-    def transform_pixels(task: Task, channel: k.Value, bounds: TileBounds) -> None:
-        vector = source_of(task).after(channel)
+    def transform_pixels(task: ConvTask, channel: k.Value, bounds: TileBounds) -> None:
+        vector = input_region(task).skip_channels(channel)
         vector = vector._replace(channels=k.minimum(vector.channels, lanes))
-        cpu_staging.copy_in(patch.data, patch.own, pitch, 0, x, vector, interleaved[0])
-        bounds.add_channels(patch.data.shifted(patch.own), channel)
-        block = spectra.own + channel // depth * (_POINTS * spectrum_size) + channel % depth
+        cpu_staging.copy_in(patch.data, patch.start, pitch, 0, x, vector, interleaved[0])
+        bounds.add_channels(patch.data.shifted(patch.start), channel)
+        block = transformed.start + channel // depth * (_POINTS * transformed_stride) + channel % depth
         for tile, _, _, start in tiles(task):
-            lines = _both_ways(_from_pixels, 6, patch.data, start, pitch * lanes, lanes)
+            lines = _transform_2d(_input_transform, 6, patch.data, start, pitch * lanes, lanes)
             for point, value in enumerate(chain(*lines)):
-                spectra.data[block + tile * depth + point * spectrum_size + lane] = value
+                transformed.data[block + tile * depth + point * transformed_stride + lane] = value
 
-    def spectra_at(start: k.Value, channel: k.Value) -> Iterator[tuple[k.Value, Uses]]:
-        return ((spectra.data[start + channel + row * depth], [(row, 0)]) for row in range(height))
+    def transformed_at(start: k.Value, channel: k.Value) -> Iterator[tuple[k.Value, PixelUses]]:
+        return ((transformed.data[start + channel + row * depth], [(row, 0)]) for row in range(height))
 
-    def multiply(task: Task, panel: k.Value, upcoming: tuple[Box, Box]) -> None:
+    def multiply(task: ConvTask, panel: k.Value, upcoming: tuple[ImageRegion, ImageRegion]) -> None:
         blocks = ceil_div(ceil_div(task.rows, 4) * ceil_div(task.columns, 4), height)
-        meanwhile = cpu_staging.fetcher(tasks, panel, (x, out), upcoming, interleaved, _POINTS * blocks)
+        prefetch_some = cpu_staging.task_prefetcher(
+            tasks, panel, (x, out), upcoming, interleaved, _POINTS * blocks
+        )
         for point in k.loop(0, _POINTS):
             first = ((task.group * panel_count + panel) * _POINTS + point) * channels * width
             for step in k.loop(0, channels, depth):
                 stop = k.minimum(step + depth, channels)
                 for block in k.loop(0, blocks):
                     with k.if_(step == 0):
-                        meanwhile()
-                    plane = spectra.own + (step // depth * _POINTS + point) * spectrum_size
+                        prefetch_some()
+                    plane = transformed.start + (step // depth * _POINTS + point) * transformed_stride
                     start = plane + block * (height * depth) - step
                     multiply_block(
-                        sums.data, sums.own + point * sum_size + block * (height * width),
-                        partial(spectra_at, start),
+                        sums.data, sums.start + point * sum_stride + block * (height * width),
+                        partial(transformed_at, start),
                         height, weights, first, width, (step, stop),
                     )  # fmt: skip
 
-    def finish(task: Task, panel: k.Value, target: Box, part: k.Value) -> None:
+    def finish(task: ConvTask, panel: k.Value, target: ImageRegion, part: k.Value) -> None:
+        """Transform a vector of outputs back into the patch, redo flagged or non-finite tiles, and store them."""
         for tile, row, column, start in tiles(task):
-            lines = _both_ways(
-                _to_pixels, 6, sums.data, sums.own + tile * width + part, 6 * sum_size, sum_size
+            lines = _transform_2d(
+                _output_transform, 6, sums.data, sums.start + tile * width + part, 6 * sum_stride, sum_stride
             )
             for i, j in product(range(4), repeat=2):
                 patch.data[start + i * pitch * lanes + j * lanes + lane] = lines[i][j]
             is_finite = k.every(k.is_finite(k.add_up(k.add_up(line) for line in lines)))
             with k.if_(~is_finite | (flags[tile] != 0)):
-                whole = source_of(task)
+                whole = input_region(task)
                 source = whole._replace(top=whole.top + row, left=whole.left + column)
                 first = (task.group * panel_count + panel) * channels * 9 * width + part
-                _sum_plainly(patch.data, start, pitch, x, source, panels, first, width)
+                _direct_tile(patch.data, start, pitch, x, source, panels, first, width)
         cpu_staging.copy_out(
-            out, target.after(part), interleaved[1], patch.data, patch.own, pitch, lanes, bias, epilogue
+            out,
+            target.skip_channels(part),
+            interleaved[1],
+            patch.data,
+            patch.start,
+            pitch,
+            lanes,
+            bias,
+            epilogue,
         )
 
     for number in k.loop(*cpu_staging.own_range(tasks)):
         task, following = (cpu_staging.task_at(tasks, number + later, out, epilogue) for later in (0, 1))
         # The sums' memory is free until the products start, and is already in the cache.
-        bounds = TileBounds(sums.data.shifted(sums.own), shares, task.group, source_of(task), pitch)
+        bounds = TileBounds(sums.data.shifted(sums.start), shares, task.group, input_region(task), pitch)
         for channel in k.loop(0, channels, lanes):
             transform_pixels(task, channel, bounds)
         bounds.sum_lanes(x, task.rows + 2, task.columns + 2)
         for tile, row, column, _ in tiles(task):
             flags[tile] = bounds.is_flagged(row, column, k.minimum(channels, depth)).to(k.i32)
         for panel in cpu_staging.own_panels(tasks, task, width):
-            target = cpu_staging.target_of(tasks, task, panel, width, out, epilogue)
-            multiply(task, panel, (source_of(following), target))
+            target = cpu_staging.output_region(tasks, task, panel, width, out, epilogue)
+            multiply(task, panel, (input_region(following), target))
             for part in k.loop(0, target.channels, lanes):
                 finish(task, panel, target, part)
 
@@ -204,17 +228,25 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     panels = to_panels(weight, k.f32, groups, panel_width(len(weight) // groups, k.f32, weight.device))
     _, count, channels, _, _, width = panels.shape
     weights = empty((groups, count, _POINTS, channels, width), panels.dtype, weight.device)
-    sizes = empty((groups, count, channels, 2, width), panels.dtype, weight.device)
-    launch(_transform_weights, groups * count * channels, weights, sizes, panels, channels, width=width)
-    return weights, panels, channel_shares(sizes)
+    magnitudes = empty((groups, count, channels, 2, width), panels.dtype, weight.device)
+    launch(
+        _transform_winograd_weights,
+        groups * count * channels,
+        weights,
+        magnitudes,
+        panels,
+        channels,
+        width=width,
+    )
+    return weights, panels, channel_shares(magnitudes)
 
 
-def _rectangle(job: ConvProblem, height: int) -> tuple[int, int]:
+def _task_tiles(problem: ConvProblem, height: int) -> tuple[int, int]:
     """The tiles down and across a task that waste the least on partial blocks, borders and reading weights."""
-    lanes, (tall, wide) = job.x.device.target.lanes, (ceil_div(size, 4) for size in job.sums)
+    lanes, (tall, wide) = problem.x.device.target.lanes, (ceil_div(size, 4) for size in problem.unpooled_size)
     # Where a row's pixels are neighbours they move by whole vectors, and each short run of them costs extra.
-    run, extra = (1, 0) if is_interleaved(job.x) else (lanes, 32)
-    most = min(_MOST_TILES, max(12, len(job.x) * tall * wide // job.x.device.parallelism))
+    run, extra = (1, 0) if is_interleaved(problem.x) else (lanes, 32)
+    most = min(_MOST_TILES, max(12, len(problem.x) * tall * wide // problem.x.device.parallelism))
 
     def pieces(length: int, size: int) -> list[tuple[int, int]]:
         return [(size, length // size), (length % size, int(length % size > 0))]
@@ -223,31 +255,30 @@ def _rectangle(job: ConvProblem, height: int) -> tuple[int, int]:
         total = 0.0
         for (down, rows), (across, columns) in product(pieces(tall, shape[0]), pieces(wide, shape[1])):
             copied = sum((4 * down + halo) * (round_up(4 * across + halo, run) + extra) for halo in (2, 0))
-            total += rows * columns * (round_up(down * across, height) + 2 + copied * 0.5 / job.channels)
+            total += rows * columns * (round_up(down * across, height) + 2 + copied * 0.5 / problem.channels)
         return total
 
     shapes = product(range(1, min(tall, most) + 1), range(1, min(wide, most) + 1))
     return min((shape for shape in shapes if shape[0] * shape[1] <= most), key=cost)
 
 
-def run(job: ConvProblem, weights: Array, panels: Array, shares: Array) -> None:
-    device, dtype, width = job.x.device, weights.dtype, weights.shape[-1]
+def run(problem: ConvProblem, weights: Array, panels: Array, shares: Array) -> None:
+    device, dtype, width = problem.x.device, weights.dtype, weights.shape[-1]
     lanes = device.target.lanes
     height = block_height(width, dtype, lanes)
-    down, across = _rectangle(job, height)
-    tasks = cpu_staging.share_out(job, 4 * down, 4 * across, weights, job.channels, job.outputs)
+    down, across = _task_tiles(problem, height)
+    tasks = cpu_staging.plan_tasks(problem, 4 * down, 4 * across, weights, problem.channels, problem.outputs)
     # Few channels are packed closely, or their tiles would fall in few sets of the cache.
-    depth = min(_DEPTH, power_of_two(round_up(job.channels, lanes)))
+    depth = min(_DEPTH, power_of_two(round_up(problem.channels, lanes)))
     pitch = round_up(4 * across + 2, lanes) + 1
     sizes = (
         (4 * down + 2) * pitch * lanes,
-        _POINTS * _plane(depth, lanes) * ceil_div(job.channels, depth),
-        max(_POINTS * _plane(width, lanes), scratch_size(4 * down + 2, pitch, lanes)),
+        _POINTS * _point_stride(depth, lanes) * ceil_div(problem.channels, depth),
+        max(_POINTS * _point_stride(width, lanes), scratch_size(4 * down + 2, pitch, lanes)),
     )
     launch(
-        _winograd, tasks.subgroups, job.target, planes(job.x), weights, panels, shares, job.bias, tasks,
-        *(cpu_staging.scratch(tasks, size, dtype, device) for size in sizes),
-        pitch, (job.top, job.left),
-        width=width, depth=depth, interleaved=(is_interleaved(job.x), is_interleaved(job.out)),
-        epilogue=job.epilogue,
+        _winograd, tasks.subgroups, problem.kernel_out, strided_images(problem.x), weights, panels, shares,
+        problem.bias, tasks, *(cpu_staging.scratch(tasks, size, dtype, device) for size in sizes), pitch,
+        (problem.top, problem.left), width=width, depth=depth,
+        interleaved=(is_interleaved(problem.x), is_interleaved(problem.out)), epilogue=problem.epilogue,
     )  # fmt: skip

@@ -17,35 +17,38 @@ from typing import Any, NamedTuple
 from tensight import kernel as k
 from tensight.algorithms.rounding import round_up
 from tensight.array import Array, empty, launch
-from tensight.ops.conv.kernels.cpu_staging import Box
-from tensight.ops.conv.problem import Planes
+from tensight.ops.conv.kernels.cpu_staging import ImageRegion
+from tensight.ops.conv.problem import StridedImages
 
 _TOLERANCE = 1e-4
-# A run of n channels is rounded n times, which adds like a random walk: the error is a multiple of
+# A partial sum of n channels is rounded n times, which adds like a random walk: the error is a multiple of
 # 2^-24 * sqrt(n) * peak. Measured, it is up to 1.3 for random filters, and 4.3 for the worst: a centre tap alone.
 _AMPLIFICATION = 4.5
-# A filter is dense if its channels' least weights make up this much of it. In a random one they make up 1/60.
+# A filter is dense if the least weights of its channels make up this share of its sum of magnitudes.
+# In a random filter they make up 1/60.
 _DENSE = 1e-3
 _IGNORED = -1  # as bits, above every size when unsigned and below every size when signed
 
 
 @k.kernel(subgroup=True)
-def _sum_filters(filters: k.Ref, sizes: k.Ref, channels: k.Value, *, width: int) -> None:
+def _winograd_filter_norms(norms: k.Ref, magnitudes: k.Ref, channels: k.Value, *, width: int) -> None:
     """For a panel of filters: the reciprocals of their sums of magnitudes, and 1 for those that are dense."""
     lane, panel = k.position()
     for part in range(0, width, k.target().lanes):
         total, least = k.var(0.0), k.var(0.0)
         for line in k.loop(panel * channels, (panel + 1) * channels):
-            total.set(total + sizes[line * (2 * width) + part + lane])
-            least.set(least + sizes[line * (2 * width) + width + part + lane])
-        filters[panel * (2 * width) + part + lane] = 1 / total
-        filters[panel * (2 * width) + width + part + lane] = (least >= total * _DENSE).to(k.f32)
+            total.set(total + magnitudes[line * (2 * width) + part + lane])
+            least.set(least + magnitudes[line * (2 * width) + width + part + lane])
+        norms[panel * (2 * width) + part + lane] = 1 / total
+        norms[panel * (2 * width) + width + part + lane] = (least >= total * _DENSE).to(k.f32)
 
 
 @k.kernel(subgroup=True)
-def _find_shares(
-    shares: k.Ref, filters: k.Ref, sizes: k.Ref, panels: k.Value, channels: k.Value, padded: k.Value, *, width: int
+def _winograd_channel_shares(
+    shares: k.Ref, norms: k.Ref, magnitudes: k.Ref, panels: k.Value, channels: k.Value, padded: k.Value, *,
+    width: int
 ) -> None:  # fmt: skip
+    """A subgroup finds one channel's least and greatest share, over all the filters of its group."""
     lane, line = k.position()
     group, channel = line // padded, line % padded
     least, greatest, dense = k.var(1.0), k.var(0.0), k.var(1.0)
@@ -53,11 +56,11 @@ def _find_shares(
         for panel in k.loop(group * panels, (group + 1) * panels):
             for part in range(0, width, k.target().lanes):
                 at = panel * (2 * width) + part + lane
-                share = sizes[(panel * channels + channel) * (2 * width) + part + lane] * filters[at]
+                share = magnitudes[(panel * channels + channel) * (2 * width) + part + lane] * norms[at]
                 # A filter of zeros has no error. Its shares are NaN, which these comparisons pass over.
                 least.set(k.where(share < least, share, least))
                 greatest.set(k.where(share > greatest, share, greatest))
-                dense.set(k.minimum(dense, filters[at + width]))
+                dense.set(k.minimum(dense, norms[at + width]))
     shares, most = shares.shifted(group * _shares_size(padded)), k.subgroup.greatest(greatest)
     shares[channel], shares[padded + channel] = k.minimum(k.subgroup.least(least), most), most
     with k.if_(channel == 0):
@@ -68,17 +71,27 @@ def _shares_size(padded: Any) -> Any:
     return 2 * padded + 1
 
 
-def channel_shares(sizes: Array) -> Array:
+def channel_shares(magnitudes: Array) -> Array:
     """For each group: its channels' least shares, their greatest, and 1 if all its filters are dense.
 
-    `sizes` is (groups, panels, channels, 2, outputs): the sum of nine weights' magnitudes, and the least of them.
+    `magnitudes` is (groups, panels, channels, 2, outputs): the sum of nine weights' magnitudes, and the least of them.
     """
-    (groups, panels, channels, _, width), device = sizes.shape, sizes.device
+    (groups, panels, channels, _, width), device = magnitudes.shape, magnitudes.device
     padded = round_up(channels, device.target.lanes)
-    filters = empty((groups, panels, 2, width), k.f32, device)
+    norms = empty((groups, panels, 2, width), k.f32, device)
     shares = empty((groups, _shares_size(padded)), k.f32, device)
-    launch(_sum_filters, groups * panels, filters, sizes, channels, width=width)
-    launch(_find_shares, groups * padded, shares, filters, sizes, panels, channels, padded, width=width)
+    launch(_winograd_filter_norms, groups * panels, norms, magnitudes, channels, width=width)
+    launch(
+        _winograd_channel_shares,
+        groups * padded,
+        shares,
+        norms,
+        magnitudes,
+        panels,
+        channels,
+        padded,
+        width=width,
+    )
     return shares
 
 
@@ -88,18 +101,22 @@ def scratch_size(rows: int, pitch: int, lanes: int) -> int:
 
 
 class TileBounds(NamedTuple):
-    """The sizes of one rectangle's pixels, inside a kernel. Sizes are compared by their bits, which orders NaN too."""
+    """In a kernel, the `terms` and `peak` of one region's pixels, and the test of each tile.
+
+    They are compared by their bits, which orders NaN too.
+    """
 
     scratch: k.Ref
     shares: k.Ref
     """From `channel_shares`."""
     group: k.Value
-    box: Box
-    """Whole tiles, with their borders."""
+    region: ImageRegion
+    """The input of whole tiles, with their borders."""
     pitch: k.Value
 
     def _share(self, part: int, channel: k.Operand) -> k.Value:
-        padded = round_up(self.box.channels, k.target().lanes)
+        """`part` is 0 for a channel's least share, 1 for its greatest, and 2 for the flag of dense filters."""
+        padded = round_up(self.region.channels, k.target().lanes)
         return self.shares[self.group * _shares_size(padded) + part * padded + channel]
 
     @property
@@ -107,30 +124,30 @@ class TileBounds(NamedTuple):
         return self._share(2, 0) != 0
 
     def _at(self, row: k.Operand, column: k.Operand) -> k.Value:
-        """A pixel's vector of parts of `terms`, each lane's over its own channels."""
+        """The offset of a pixel's partial `terms`: a vector in which each lane sums its own channels."""
         return (self.pitch * row + column) * k.target().lanes
 
     def _peaks_at(self, row: k.Value, column: k.Value) -> k.Value:
-        """The vector of peaks of the 2x2 square from an even row and column."""
-        return self._at(self.box.rows + (row >> 1), column)
+        """The offset of the vector of peaks of the 2x2 square from an even row and column."""
+        return self._at(self.region.rows + (row >> 1), column)
 
     def _terms_at(self, row: k.Value, column: k.Value) -> k.Value:
-        """A pixel's `terms`, next to those of its neighbours in the row."""
-        return self._at(self.box.rows + (self.box.rows >> 1), 0) + row * self.pitch + column
+        """The offset of a pixel's whole `terms`, next to those of its neighbours in the row."""
+        return self._at(self.region.rows + (self.region.rows >> 1), 0) + row * self.pitch + column
 
     def add_channels(self, patch: k.Ref, channel: k.Value) -> None:
-        """Take in one vector of channels, which `patch` has for each pixel. Channel 0 comes first."""
+        """Accumulate the vector of channels that `patch` holds for each pixel. Channel 0 must come first."""
         lane, scratch = k.position()[0], self.scratch
         least, greatest = (self._share(part, channel + lane) for part in (0, 1))
 
         def add(is_first: bool) -> None:
-            for row in k.loop(0, self.box.rows, 2):
-                for column in k.loop(0, self.box.columns, 2):
+            for row in k.loop(0, self.region.rows, 2):
+                for column in k.loop(0, self.region.columns, 2):
                     places = [self._at(row + i, column + j) + lane for i, j in product(range(2), repeat=2)]
-                    sizes = [abs(patch[at]) for at in places]
-                    for at, size in zip(places, sizes, strict=True):
-                        scratch[at] = size * least if is_first else k.fma(size, least, scratch[at])
-                    at, peak = self._peaks_at(row, column) + lane, k.maximum(*sizes) * greatest
+                    magnitudes = [abs(patch[at]) for at in places]
+                    for at, magnitude in zip(places, magnitudes, strict=True):
+                        scratch[at] = magnitude * least if is_first else k.fma(magnitude, least, scratch[at])
+                    at, peak = self._peaks_at(row, column) + lane, k.maximum(*magnitudes) * greatest
                     scratch[at] = peak if is_first else k.maximum(peak, scratch[at])
 
         with k.if_(channel == 0):
@@ -138,29 +155,29 @@ class TileBounds(NamedTuple):
         with k.else_():
             add(False)
 
-    def sum_lanes(self, x: Planes, rows: k.Value, columns: k.Value) -> None:
-        """After the last channels. Only so many rows and columns are in the windows of wanted outputs."""
-        lane, lanes, box = k.position()[0], k.target().lanes, self.box
+    def sum_lanes(self, x: StridedImages, rows: k.Value, columns: k.Value) -> None:
+        """After the last channels, add up each pixel's `terms`. Only so many rows and columns reach wanted outputs."""
+        lane, lanes, region = k.position()[0], k.target().lanes, self.region
         # Padding has no terms. But within two steps of the image, each of its windows holds three pixels or more,
-        # and a dense filter weighs those.
+        # and a dense filter gives those weight.
         harmless = k.where(self._is_dense, 2, 0).to(k.u32)
 
         def steps_outside(at: k.Value, length: k.Value) -> k.Value:
             return abs(at - k.clamp(at, 0, length - 1)).to(k.i32)
 
-        for column in k.loop(0, box.columns, lanes):
-            across = steps_outside(box.left + column + lane, x.width) - 1
-            for row in k.loop(0, box.rows):
+        for column in k.loop(0, region.columns, lanes):
+            across = steps_outside(region.left + column + lane, x.width) - 1
+            for row in k.loop(0, region.rows):
                 terms = k.subgroup.totals(
                     [self.scratch[self._at(row, column + n) + lane] for n in range(lanes)]
                 )
-                is_harmless = (across + steps_outside(box.top + row, x.height)).bits(k.u32) < harmless
+                is_harmless = (across + steps_outside(region.top + row, x.height)).bits(k.u32) < harmless
                 is_ignored = is_harmless | (column + lane >= columns) | (row >= rows)
                 bits = k.where(is_ignored, _IGNORED, terms.bits(k.i32))
                 self.scratch[self._terms_at(row, column) + lane] = bits.bits(k.f32)
 
-    def is_flagged(self, row: k.Value, column: k.Value, run: k.Value) -> k.Value:
-        """For the tile from this pixel, if `run` channels are summed before they join the total."""
+    def is_flagged(self, row: k.Value, column: k.Value, depth: k.Value) -> k.Value:
+        """Whether the tile from this pixel must be redone, if partial sums have `depth` channels."""
         lane, lanes, scratch = k.position()[0], k.target().lanes, self.scratch
         squares = product(range(0, 6, 2), repeat=2)
         peaks = [scratch[self._peaks_at(row + i, column + j) + lane].bits(k.i32) for i, j in squares]
@@ -170,7 +187,7 @@ class TileBounds(NamedTuple):
             peaks.append(k.where(lane < 6 - j, k.maximum(*terms), _IGNORED))
             lows += [k.where(lane < 6 - j, k.minimum(*(v.bits(k.u32) for v in terms)).bits(k.i32), _IGNORED)]
         peak = k.subgroup.greatest(k.maximum(*peaks)).bits(k.f32)
-        needed = (peak * (k.sqrt(run.to(k.f32)) * (_AMPLIFICATION * 2.0**-24 / _TOLERANCE))).bits(k.u32)
+        needed = (peak * (k.sqrt(depth.to(k.f32)) * (_AMPLIFICATION * 2.0**-24 / _TOLERANCE))).bits(k.u32)
         flagged = k.var(~k.every(k.minimum(*(low.bits(k.u32) for low in lows), needed) == needed))
         with k.if_(flagged & self._is_dense):
             # After a ReLU, a pixel of few channels is often all zeros. Each window that holds it also holds the
@@ -178,11 +195,7 @@ class TileBounds(NamedTuple):
             flagged.set(False)
             for down in k.loop(row, row + 6):
                 for across in k.loop(column, column + 6):
-                    left, own, right = (
-                        scratch[self._terms_at(down, k.clamp(across + step, 0, self.box.columns - 1))].bits(
-                            k.i32
-                        )
-                        for step in (-1, 0, 1)
-                    )
+                    columns = (k.clamp(across + step, 0, self.region.columns - 1) for step in (-1, 0, 1))
+                    left, own, right = (scratch[self._terms_at(down, at)].bits(k.i32) for at in columns)
                     flagged.set(flagged | (k.maximum(own, k.minimum(left, right)).bits(k.u32) < needed))
         return flagged.get()

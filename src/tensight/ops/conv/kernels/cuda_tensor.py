@@ -1,10 +1,11 @@
 """Implicit matrix multiplication on NVIDIA tensor cores.
 
-float32 is scaled, each image and each filter by its own power of two, and split into two float16. An image
-whose results are not finite, or anywhere so small that underflow in the split might show, as happens away from
-an outlier that set the scale, is done again in float32.
+An input that cannot be read in place is first staged: copied, with its channels last and padded. Consecutive
+layers are chained: each writes its result already staged for the next, so only the first copies its input.
 
-Layers in a row hand their results on as the next one reads them, so only the first copies its input.
+float32 is scaled, each image and each filter by its own power of two, and split into a high and a low float16.
+`gpu_tiled` then redoes in float32 any image whose results are not finite, or anywhere so small that underflow in
+the split might show, as happens away from an outlier that set the scale.
 """
 
 import math
@@ -19,77 +20,90 @@ from tensight.backends import Device, TritonKernel, hint
 from tensight.ops.conv.kernels import gpu_tiled
 from tensight.ops.conv.problem import ConvProblem, as_one_row, is_interleaved, without_gaps
 
-_PACK_WEIGHTS, _FIND_PEAKS, _STAGE, _MULTIPLY = (
+_PACK_WEIGHTS, _FIND_PEAKS, _STAGE, _CONVOLVE = (
     TritonKernel("tensight.ops.conv.kernels.cuda_tensor_triton", name)
-    for name in ("pack_weights", "find_peaks", "stage", "multiply")
+    for name in ("pack_weights", "find_peaks", "stage_input", "tensor_conv")
 )
-_PEAK_BLOCK, _STAGE_BLOCK = 16384, 4096
-# A result that is passed on is scaled by a bound, which is the looser the longer its sums are; and the longer the
-# next layer's, the less looseness they bear. Past this product of the two, trained networks come near to failing.
-_MOST_PASSED_TERMS = 1200**2
+_PEAK_BLOCK, _STAGE_BLOCK = 16384, 4096  # elements for each program
+# A chained float32 result is scaled by a bound on its size. Longer sums loosen that bound, and longer sums in the next
+# layer tolerate less looseness. Past this product of the two lengths, trained networks come close to the fallback.
+_MOST_CHAINED_TERMS = 1200**2
 # So that three float32 programs share an H100's multiprocessor. The seldom-run check for outliers would take more.
 _MOST_REGISTERS = 168
-_FIELDS = 4  # of an image's record, which opens with its verdict
+_FIELDS = 4  # int32 in an image's statistics, which cuda_tensor_triton.py describes; the first is its status
 
-Weighted = tuple[ConvProblem, Sequence[Array]]
+PackedProblem = tuple[ConvProblem, Sequence[Array]]
+"""A layer and its packed weights."""
 Halves = tuple[Array, Array | None]
+"""The high and low float16 of a float32 array; or an array of another dtype, and None."""
 
 
-class Tile(NamedTuple):
-    block: int
+class _ConvTile(NamedTuple):
+    """A program's part of the matrix product. The fields are passed to the kernel by name."""
+
+    block_m: int
     """Pixels; when pooling, pairs of them, one above the other."""
-    panel: int
-    chunk: int
+    block_n: int
+    """Output channels: the width of a panel."""
+    block_k: int
+    """The terms that one step of the sum takes."""
     num_warps: int = 4
     num_stages: int = 3
 
 
-def takes(device: Device, dtype: k.DType) -> bool:
-    """Of the cards that Triton serves, only the A100 and the H100 have tensor cores for float64."""
+def supports(device: Device, dtype: k.DType) -> bool:
+    """Whether the device has tensor cores for a dtype. For float64, only the A100 and H100 class do."""
     return device.tensor_cores in (80, 90) if dtype == k.f64 else bool(device.tensor_cores)
 
 
 def _narrow_panel(outputs: int, dtype: k.DType) -> int:
+    """The narrowest panel that a tile may have, to which each group's filters are padded."""
     if dtype == k.f64 and outputs > 64 and round_up(outputs, 32) % 64:
-        return 32  # its products are too slow to waste
+        return 32  # float64 products are too slow to waste on padding
     return 16 if outputs <= 16 else 32 if outputs <= 32 else 64
 
 
-def _padded(channels: int) -> int:
-    """Whole chunks of channels, or a number of which a chunk holds several taps."""
+def _padded_channels(channels: int) -> int:
+    """A group's channels once staged: a multiple of 32, or a power of two, so that a step can take several taps."""
     return round_up(channels, 32) if channels > 16 else power_of_two(channels)
 
 
-def _halves(shape: tuple[int, ...], dtype: k.DType, like: Array) -> Halves:
+def _empty_halves(shape: tuple[int, ...], dtype: k.DType, like: Array) -> Halves:
     if dtype != k.f32:
         return empty(shape, dtype, like.device), None
     size = math.prod(shape)
-    both = empty((2, round_up(size, 8)), k.f16, like.device)  # in one piece, a float32 image can reuse it
+    # One allocation, so that a float32 image of the same size can reuse its memory.
+    both = empty((2, round_up(size, 8)), k.f16, like.device)
     return both[0].restrided(shape), both[1].restrided(shape)
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
-    """The filters as (outputs, taps and channels); for float32 also their low halves, units and plain form."""
+    """The filters as a matrix of (outputs, taps * padded channels).
+
+    For float32 that is their high halves. Their low halves follow, then their statistics, and last the fallback's
+    weights.
+    """
     outputs, channels, taps = len(weight) // groups, weight.shape[1], weight.shape[2] * weight.shape[3]
-    rows, padded = round_up(outputs, _narrow_panel(outputs, dtype)), _padded(channels)
+    rows, padded = round_up(outputs, _narrow_panel(outputs, dtype)), _padded_channels(channels)
     depth = round_up(taps * padded, 16 if taps * padded <= 48 else 32)
-    high, low = _halves((groups * rows, depth), dtype, weight)
-    units = None if low is None else empty((3, groups * rows), k.f32, weight.device)
+    high, low = _empty_halves((groups * rows, depth), dtype, weight)
+    filter_stats = None if low is None else empty((3, groups * rows), k.f32, weight.device)
     launch(
-        _PACK_WEIGHTS, groups * rows, high, low, units, contiguous(weight), outputs, rows, channels, padded, taps,
-        depth, block=1024, num_warps=4, num_stages=1,
+        _PACK_WEIGHTS, groups * rows, high, low, filter_stats, contiguous(weight), outputs, rows, channels,
+        padded, taps, depth, block=1024, num_warps=4, num_stages=1,
     )  # fmt: skip
-    return (
-        (high,)
-        if low is None or units is None
-        else (high, low, units, *gpu_tiled.pack(weight, dtype, groups))
-    )
+    if low is None or filter_stats is None:
+        return (high,)
+    return high, low, filter_stats, *gpu_tiled.pack(weight, dtype, groups)
 
 
-def _boxes(
+def _input_boxes(
     x: Array, groups: int, padded: int, chunk: int, size: int
 ) -> tuple[int, list[int], dict[str, int]]:
-    """How many boxes of `size` elements cover x; its height, width and strides; and a box's sides."""
+    """Cover x with boxes of `size` elements, `chunk` channels deep: one for each program that reads it.
+
+    Returns the number of boxes; x's height, width and strides; and a box's sides.
+    """
     (images, _, height, width), strides = x.shape, x.strides
     if height == 1 or strides[2] == width * strides[3]:
         height, width, strides = 1, height * width, (*strides[:2], 0, strides[3])
@@ -102,135 +116,153 @@ def _boxes(
     return count, [height, *map(hint, (width, strides[0] * (images > 1), *strides[1:]))], sides
 
 
-def _find_peaks(x: Array, records: Array) -> None:
+def _find_peaks(x: Array, image_stats: Array) -> None:
+    """Put each image's largest magnitude into its statistics."""
     if (x.permuted((0, 2, 3, 1)) if is_interleaved(x) else x).is_contiguous:
         x = x.restrided((len(x), 1, 1, x.size // len(x)))
     chunk = min(64, power_of_two(x.shape[1])) if is_interleaved(x) else 1
-    count, (height, width, *strides), sides = _boxes(x, 1, x.shape[1], chunk, _PEAK_BLOCK)
-    launch(_FIND_PEAKS, count, records, x, height, width, hint(x.shape[1]), *strides, **sides, num_warps=8)
+    count, (height, width, *strides), sides = _input_boxes(x, 1, x.shape[1], chunk, _PEAK_BLOCK)
+    launch(
+        _FIND_PEAKS, count, image_stats, x, height, width, hint(x.shape[1]), *strides, **sides, num_warps=8
+    )
 
 
-def _stage(job: ConvProblem, records: Array | None) -> Halves:
-    """x as dense images, with their channels last and each group's padded."""
-    x, padded = job.x, _padded(job.channels)
-    if records is not None:
-        _find_peaks(x, records)
-    halves = _halves((len(x), *x.shape[2:], job.groups, padded), job.out.dtype, x)
-    count, (height, width, *strides), sides = _boxes(
-        x, job.groups, padded, min(64, padded & -padded), _STAGE_BLOCK
+def _stage(problem: ConvProblem, image_stats: Array | None) -> Halves:
+    """Copy x to dense images, with their channels last and each group's padded."""
+    x, padded = problem.x, _padded_channels(problem.channels)
+    if image_stats is not None:
+        _find_peaks(x, image_stats)
+    halves = _empty_halves((len(x), *x.shape[2:], problem.groups, padded), problem.out.dtype, x)
+    count, (height, width, *strides), sides = _input_boxes(
+        x, problem.groups, padded, min(64, padded & -padded), _STAGE_BLOCK
     )
     launch(
-        _STAGE, count, *halves, records, x, height, width, *map(hint, (job.groups, job.channels, padded)),
-        *strides, **sides, num_warps=4,
+        _STAGE, count, *halves, image_stats, x, height, width,
+        *map(hint, (problem.groups, problem.channels, padded)), *strides, **sides, num_warps=4,
     )  # fmt: skip
     return halves
 
 
-def _reads_in_place(job: ConvProblem) -> bool:
+def _reads_in_place(problem: ConvProblem) -> bool:
     """Whether staging would gain less than it costs: x can be read as fast as it is, or is read only once."""
-    x = job.x
-    if x.dtype != job.out.dtype or x.dtype == k.f32:
+    x = problem.x
+    if x.dtype != problem.out.dtype or x.dtype == k.f32:
         return False
     if not is_interleaved(x):
-        return job.stencil.stride[1] == 1 and (job.stencil.taps == 1 or x.dtype == k.f64)
-    run = min(16 // x.dtype.itemsize, _padded(job.channels))
-    is_aligned = x.alignment == 16 and not any(n % run for n in (job.channels, x.strides[0], *x.strides[2:]))
-    return is_aligned or job.stencil.taps == 1 or x.dtype == k.f64
+        return problem.stencil.stride[1] == 1 and (problem.stencil.taps == 1 or x.dtype == k.f64)
+    run = min(16 // x.dtype.itemsize, _padded_channels(problem.channels))
+    is_aligned = x.alignment == 16 and not any(
+        n % run for n in (problem.channels, x.strides[0], *x.strides[2:])
+    )
+    return is_aligned or problem.stencil.taps == 1 or x.dtype == k.f64
 
 
-def _tile(job: ConvProblem, depth: int) -> Tile:
-    """As many sums as the registers hold, and float32 needs two for each; but fewer if the card would idle."""
-    halved, side, panel = job.out.dtype == k.f32, job.epilogue.side, _narrow_panel(job.outputs, job.out.dtype)
-    chunk = math.gcd(32 if halved else 64, depth, _padded(job.channels) if job.channels > 16 else 0)
-    if job.out.dtype == k.f64:
-        return Tile((64 if panel > 32 else 128) // side, panel, 16)
-    waves = job.out.size * side**2 / (128 * 64 * job.out.device.parallelism // 16)
+def _choose_tile(problem: ConvProblem, depth: int) -> _ConvTile:
+    """As many sums as the registers hold, where float32 needs two for each; but fewer if the GPU would idle."""
+    is_split = problem.out.dtype == k.f32
+    pool_size = problem.epilogue.pool_size
+    block_n = _narrow_panel(problem.outputs, problem.out.dtype)
+    block_k = math.gcd(
+        32 if is_split else 64, depth, _padded_channels(problem.channels) if problem.channels > 16 else 0
+    )
+    if problem.out.dtype == k.f64:
+        return _ConvTile((64 if block_n > 32 else 128) // pool_size, block_n, 16)
+    # The tiles of 128 x 64 sums that the layer has, over two for each multiprocessor.
+    waves = problem.out.size * pool_size**2 / (128 * 64 * problem.out.device.parallelism // 16)
     if waves < 1:
-        return Tile(64, panel, chunk)
-    if round_up(job.outputs, panel) % 128 or (halved and side == 2):
-        is_heavy = job.outputs > 128 and job.stencil.taps > 1 and waves >= 4
-        if is_heavy and not halved and (side, chunk) == (1, 32):
-            return Tile(256, panel, chunk, 8, 4)  # more pixels share each load of the weights
-        return Tile(128 // side, panel, chunk)
-    return Tile(64 if halved else 128 // side, 128, chunk)
+        return _ConvTile(64, block_n, block_k)
+    if round_up(problem.outputs, block_n) % 128 or (is_split and pool_size == 2):
+        is_heavy = problem.outputs > 128 and problem.stencil.taps > 1 and waves >= 4
+        if is_heavy and not is_split and (pool_size, block_k) == (1, 32):
+            return _ConvTile(256, block_n, block_k, 8, 4)  # more pixels share each load of the weights
+        return _ConvTile(128 // pool_size, block_n, block_k)
+    return _ConvTile(64 if is_split else 128 // pool_size, 128, block_k)
 
 
-def _box(job: ConvProblem, tile: Tile) -> tuple[int, int, int]:
-    """How many boxes cover the batch, and a box's rows and columns. What is left of a block spans images."""
-    sizes = len(job.x), job.out.shape[2], job.sums[1]
-    powers = [tile.block >> level for level in range(tile.block.bit_length())]
+def _choose_box(problem: ConvProblem, tile: _ConvTile) -> tuple[int, int, int]:
+    """Arrange a tile's pixels as a box. Returns how many boxes cover the batch, and a box's rows and columns.
+
+    If the tile has more pixels than the box, it takes the same box of several images.
+    """
+    sizes = len(problem.x), problem.out.shape[2], problem.unpooled_size[1]
+    powers = [tile.block_m >> level for level in range(tile.block_m.bit_length())]
     boxes = [
-        (math.prod(map(ceil_div, sizes, (tile.block // (down * across), down, across))), down, across)
+        (math.prod(map(ceil_div, sizes, (tile.block_m // (down * across), down, across))), down, across)
         for across in powers
         for down in powers
-        if down * across <= tile.block and job.epilogue.side <= across <= (32 if sizes[1] > 1 else tile.block)
+        if down * across <= tile.block_m
+        and problem.epilogue.pool_size <= across <= (32 if sizes[1] > 1 else tile.block_m)
     ]
     # Wide boxes come first, and a little waste is allowed, so that most images share one compiled kernel.
     return next(box for box in boxes if box[0] <= 1.07 * min(boxes)[0])
 
 
-def _multiply(
-    job: ConvProblem,
+def _convolve(
+    problem: ConvProblem,
     x: Halves | None,
     weights: Sequence[Array],
-    records: Sequence[Array | None],
-    passed_on: bool,
+    image_stats: Sequence[Array | None],
+    is_chained: bool,
 ) -> Halves:
-    """The result: `job.out`, or if it is `passed_on`, what `_stage` would make of that.
+    """Run one layer on a staged `x`, or without one on `problem.x` in place.
 
-    Without a staged `x`, it reads `job.x`.
+    Returns `problem.out`; or if `is_chained`, leaves that unwritten and returns the result as `_stage` would
+    make it. `image_stats` are the statistics of the input and of the result.
     """
-    out, stencil, (high, low, units, *_) = job.out, job.stencil, (*weights, None, None)
+    out, stencil, (high, low, filter_stats, *_) = problem.out, problem.stencil, (*weights, None, None)
     assert high is not None
     target: Halves = out, None
-    stored, strides = job.outputs, out.strides
-    if passed_on:
-        stored = _padded(job.outputs)
-        target = _halves((len(out), *out.shape[2:], stored), out.dtype, out)
+    stored_outputs, strides = problem.outputs, out.strides
+    if is_chained:
+        stored_outputs = _padded_channels(problem.outputs)
+        target = _empty_halves((len(out), *out.shape[2:], stored_outputs), out.dtype, out)
         strides = target[0].permuted((0, 3, 1, 2)).strides
-    in_place = [None] * 5 if x else map(hint, (job.channels, *job.x.strides))
-    tile = _tile(job, high.shape[1])
-    blocks, down, across = _box(job, tile)
-    is_limited = units is not None and out.device.tensor_cores == 90
+    in_place = [None] * 5 if x else map(hint, (problem.channels, *problem.x.strides))
+    tile = _choose_tile(problem, high.shape[1])
+    blocks, down, across = _choose_box(problem, tile)
+    is_limited = filter_stats is not None and out.device.tensor_cores == 90
     limit: dict[str, int] = {"maxnreg": _MOST_REGISTERS} if is_limited else {}
     launch(
-        _MULTIPLY, blocks * len(high) // tile.panel, *target, *(x or (job.x, None)), high, low, units, job.bias,
-        job.residual, *records, len(out), *job.x.shape[2:], out.shape[2],
-        *map(hint, (out.shape[3], job.groups, job.outputs)), hint(stored), job.top, job.left,
-        *map(hint, strides), *in_place,
-        channels=_padded(job.channels), depth=high.shape[1], tall=stencil.size[0], wide=stencil.size[1],
-        stride_y=stencil.stride[0], stride_x=stencil.stride[1], dilation_y=stencil.dilation[0],
-        dilation_x=stencil.dilation[1], activation=job.epilogue.activation, side=job.epilogue.side, box_down=down,
-        box_across=across, last_activation=job.epilogue.last_activation, **tile._asdict(), **limit,
+        _CONVOLVE, blocks * len(high) // tile.block_n, *target, *(x or (problem.x, None)), high, low,
+        filter_stats, problem.bias, problem.residual, *image_stats, len(out), *problem.x.shape[2:],
+        out.shape[2], *map(hint, (out.shape[3], problem.groups, problem.outputs)), hint(stored_outputs),
+        problem.top, problem.left, *map(hint, strides), *in_place,
+        channels=_padded_channels(problem.channels), depth=high.shape[1], filter_height=stencil.size[0],
+        filter_width=stencil.size[1], stride_y=stencil.stride[0], stride_x=stencil.stride[1],
+        dilation_y=stencil.dilation[0], dilation_x=stencil.dilation[1],
+        activation=problem.epilogue.activation, pool_size=problem.epilogue.pool_size, box_down=down,
+        box_across=across, last_activation=problem.epilogue.last_activation, **tile._asdict(), **limit,
     )  # fmt: skip
     return target
 
 
-def _run_row(jobs: Sequence[Weighted]) -> None:
-    first, count = without_gaps(jobs[0][0]), len(jobs) + 1
-    jobs = [(as_one_row(first) if len(jobs) == 1 else first, jobs[0][1]), *jobs[1:]]
-    records: list[Any] = [None] * count
+def _run_chain(layers: Sequence[PackedProblem]) -> None:
+    """Run chained layers. For float32, the fallback then redoes every layer for any image that failed in one."""
+    first, count = without_gaps(layers[0][0]), len(layers) + 1
+    layers = [(as_one_row(first) if len(layers) == 1 else first, layers[0][1]), *layers[1:]]
+    image_stats: list[Any] = [None] * count
     if first.out.dtype == k.f32:
         counters = zero_counters(count * len(first.x) * _FIELDS, first.x)
-        records = [counters.restrided((count, len(first.x), _FIELDS))[number] for number in range(count)]
-    x = None if _reads_in_place(first) else _stage(first, records[0])
-    for number, (job, weights) in enumerate(jobs):
-        x = _multiply(job, x, weights, records[number : number + 2], number + 1 < len(jobs))
+        image_stats = [counters.restrided((count, len(first.x), _FIELDS))[number] for number in range(count)]
+    x = None if _reads_in_place(first) else _stage(first, image_stats[0])
+    for number, (problem, weights) in enumerate(layers):
+        x = _convolve(problem, x, weights, image_stats[number : number + 2], number + 1 < len(layers))
     if first.out.dtype == k.f32:
-        for job, (*_, plain) in jobs:
-            gpu_tiled.run(job, plain, records[-1][:, 0])
+        for problem, (*_, fallback_weights) in layers:
+            gpu_tiled.run(problem, fallback_weights, image_stats[-1][:, 0])
 
 
-def _passes_on(job: ConvProblem, following: ConvProblem) -> bool:
-    terms = math.prod(each.channels * each.stencil.taps for each in (job, following))
-    is_plain = job.groups == following.groups == 1 and job.residual is None
-    return is_plain and (job.out.dtype != k.f32 or terms <= _MOST_PASSED_TERMS)
+def _can_chain(problem: ConvProblem, following: ConvProblem) -> bool:
+    """Whether a layer can write its result staged for the `following` one."""
+    terms = math.prod(each.channels * each.stencil.taps for each in (problem, following))
+    is_plain = problem.groups == following.groups == 1 and problem.residual is None
+    return is_plain and (problem.out.dtype != k.f32 or terms <= _MOST_CHAINED_TERMS)
 
 
-def run_all(jobs: Sequence[Weighted]) -> None:
-    """Jobs that each read the result of the one before. Only the last result is sure to be written."""
+def run_layers(layers: Sequence[PackedProblem]) -> None:
+    """Run layers that each read the result of the one before. Only the last result is sure to be written."""
     first = 0
-    for stop in range(1, len(jobs) + 1):
-        if stop == len(jobs) or not _passes_on(jobs[stop - 1][0], jobs[stop][0]):
-            _run_row(jobs[first:stop])
+    for stop in range(1, len(layers) + 1):
+        if stop == len(layers) or not _can_chain(layers[stop - 1][0], layers[stop][0]):
+            _run_chain(layers[first:stop])
             first = stop

@@ -1,5 +1,9 @@
 # mypy: allow-untyped-decorators, allow-untyped-calls
-"""Convolution's kernels for NVIDIA tensor cores. An array that is None stands for work that float16 skips."""
+"""Convolution's kernels for NVIDIA tensor cores.
+
+Only float32 is split into high and low halves and checked. For other dtypes, the arrays of low halves and of
+statistics are None, which compiles that work out. A unit is the inverse of a scale: what 1 in the halves stands for.
+"""
 
 import triton
 import triton.language as tl
@@ -14,25 +18,26 @@ from tensight.algorithms.split_float_triton import (
 )
 
 # An image's largest sum must be 2^22 times what underflow in the split can do to it.
-_LEAST = tl.constexpr(FLOOR.value * 2.0**22)
+_LEAST_PEAK_SUM = tl.constexpr(FLOOR.value * 2.0**22)
 # The split is off by at most FLOOR, which is 2^-15 of this. A smaller element, unless it is zero, underflows.
 _UNDERFLOW = tl.constexpr(FLOOR.value * 2.0**15)
 # Ordinary data has isolated values near zero. More than one in this many, such as one row or one column of a
-# program's results, is a part of the image that is small.
+# program's results, means that a whole region of the image is small.
 _RARE = tl.constexpr(256)
-# A float32 image's record has four int32. Magnitudes are held as bits, which rank NaN above infinity.
+
+# A float32 image's statistics are these four int32. Magnitudes are held as bits, which order NaN above infinity.
 _FIELDS = tl.constexpr(4)
-_VERDICT = tl.constexpr(
-    0
-)  # 1 if accurate; 0 if underflow might show everywhere; 2 if in places, or if not finite
-_PEAK = tl.constexpr(1)  # no element is larger
-_RANGE = tl.constexpr(2)  # the magnitude that it was scaled for
+# 1 if the image is accurate; 0 if underflow might show everywhere; 2 if it might in places, or a sum is not finite.
+# Programs merge their findings by an atomic maximum.
+_STATUS = tl.constexpr(0)
+_PEAK = tl.constexpr(1)  # no element's magnitude is larger
+_SCALED_FOR = tl.constexpr(2)  # the magnitude that the image's scale was chosen for
 _UNDERFLOWS = tl.constexpr(3)  # 1 if in some box the elements that underflow are not rare
 
 
 @triton.jit
 def _underflow_votes(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """These add up to more than zero if, of the values that are not zero, those that underflow are not rare."""
+    """A score for each value. Their sum is positive if over one in `_RARE` of the nonzero values underflow."""
     return tl.where(values == 0, 0, tl.where(tl.abs(values * scale) < _UNDERFLOW, _RARE - 1, -1))
 
 
@@ -48,31 +53,33 @@ def _store_halves(high: tl.tensor, low: tl.tensor, at: tl.tensor, values: tl.ten
 
 @triton.jit
 def pack_weights(
-    high: tl.tensor, low: tl.tensor, units: tl.tensor, weight: tl.tensor, outputs: tl.int32,
+    high: tl.tensor, low: tl.tensor, filter_stats: tl.tensor, weight: tl.tensor, outputs: tl.int32,
     padded_outputs: tl.int32, channels: tl.int32, padded: tl.int32, taps: tl.int32, depth: tl.int32,
     block: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program writes one filter as (taps, padded channels), and zeros up to `depth`.
 
-    In `units` it notes the power of two that the filter is in units of, the sum of its magnitudes, and the unit
-    again if the weights that underflow are not rare, or else zero.
+    `filter_stats` gets three rows, with a column for each filter: its unit; the sum of its weights' magnitudes; and
+    its unit again if the weights that underflow are not rare, or else zero.
     """
     row, along = tl.program_id(0), tl.arange(0, block)
-    present = tl.where(row % padded_outputs < outputs, channels, 0)  # a padding filter reads nothing
+    real_channels = tl.where(row % padded_outputs < outputs, channels, 0)  # a padding filter reads nothing
     source = weight + (row // padded_outputs * outputs + row % padded_outputs).to(tl.int64) * channels * taps
     scale, votes = 1.0, tl.zeros((block,), tl.int32)
     if low is not None:
         largest = tl.zeros((block,), tl.float32)
         total = largest
         for first in range(0, channels * taps, block):
-            sizes = tl.abs(tl.load(source + first + along, first + along < present * taps, 0).to(tl.float32))
+            sizes = tl.abs(
+                tl.load(source + first + along, first + along < real_channels * taps, 0).to(tl.float32)
+            )
             largest, total = tl.maximum(largest, sizes), total + sizes
         scale = scale_for(tl.max(largest))
-        tl.store(units + row, inverse_scale(scale))
-        tl.store(units + tl.num_programs(0) + row, tl.sum(total))
+        tl.store(filter_stats + row, inverse_scale(scale))
+        tl.store(filter_stats + tl.num_programs(0) + row, tl.sum(total))
     for first in range(0, depth, block):
         tap, channel = (first + along) // padded, (first + along) % padded
-        values = tl.load(source + channel * taps + tap, (channel < present) & (tap < taps), 0)
+        values = tl.load(source + channel * taps + tap, (channel < real_channels) & (tap < taps), 0)
         at = row.to(tl.int64) * depth + first + along
         if low is not None:
             votes += _underflow_votes(values.to(tl.float32), scale)
@@ -80,7 +87,10 @@ def pack_weights(
             high, low, at, values if low is None else values.to(tl.float32) * scale, first + along < depth
         )
     if low is not None:
-        tl.store(units + 2 * tl.num_programs(0) + row, tl.where(tl.sum(votes) > 0, inverse_scale(scale), 0.0))
+        tl.store(
+            filter_stats + 2 * tl.num_programs(0) + row,
+            tl.where(tl.sum(votes) > 0, inverse_scale(scale), 0.0),
+        )
 
 
 @triton.jit
@@ -89,63 +99,62 @@ def _magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _read(
-    x: tl.tensor, number: tl.tensor, height: tl.tensor, width: tl.tensor, groups: tl.tensor, channels: tl.tensor,
-    padded: tl.tensor, strides: tl.tuple, down: tl.constexpr, across: tl.constexpr, chunk: tl.constexpr,
+def _load_box(
+    x: tl.tensor, number: tl.tensor, height: tl.tensor, width: tl.tensor, groups: tl.tensor,
+    channels: tl.tensor, padded: tl.tensor, strides: tl.tuple, down: tl.constexpr, across: tl.constexpr,
+    chunk: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """A box of some channels: its values, its image, where it goes when it is staged, and which pixels exist."""
+    """Load box `number` of x. Returns its values, its image, its offsets once staged, and which pixels exist."""
     chunks, spans, bands = tl.cdiv(padded, chunk), tl.cdiv(width, across), tl.cdiv(height, down)
     channel, group = (number % chunks * chunk + tl.arange(0, chunk))[None, None, :], number // chunks % groups
     number = number // chunks // groups
     column = (number % spans * across + tl.arange(0, across))[None, :, None]
     row = (number // spans % bands * down + tl.arange(0, down))[:, None, None]
     image, inside = number // spans // bands, (row < height) & (column < width)
-    at = (
-        image * strides[0]
-        + (group * channels + channel) * strides[1]
-        + row * strides[2]
-        + column * strides[3]
-    )
+    at = image * strides[0] + (group * channels + channel) * strides[1]
+    at = at + row * strides[2] + column * strides[3]
     staged = (((image * height + row) * width + column) * groups + group) * padded + channel
     return tl.load(x + at, inside & (channel < channels), 0), image, staged, inside
 
 
 @triton.jit
 def find_peaks(
-    records: tl.tensor, x: tl.tensor, height: tl.int32, width: tl.int32, channels: tl.int32,
+    image_stats: tl.tensor, x: tl.tensor, height: tl.int32, width: tl.int32, channels: tl.int32,
     image_stride: tl.int32, channel_stride: tl.int32, row_stride: tl.int32, column_stride: tl.int32,
     down: tl.constexpr, across: tl.constexpr, chunk: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program raises its image's `_PEAK` to the largest magnitude in one box."""
     strides = image_stride, channel_stride, row_stride, column_stride
-    values, image, _, _ = _read(
+    values, image, _, _ = _load_box(
         x, tl.program_id(0), height, width, 1, channels, channels, strides, down, across, chunk
     )
     peak = tl.max(_magnitude_bits(values.to(tl.float32)))
-    tl.atomic_max(records + image * _FIELDS + _PEAK, peak, sem="relaxed")
+    tl.atomic_max(image_stats + image * _FIELDS + _PEAK, peak, sem="relaxed")
 
 
 @triton.jit
-def stage(
-    high: tl.tensor, low: tl.tensor, records: tl.tensor, x: tl.tensor, height: tl.int32, width: tl.int32,
+def stage_input(
+    high: tl.tensor, low: tl.tensor, image_stats: tl.tensor, x: tl.tensor, height: tl.int32, width: tl.int32,
     groups: tl.int32, channels: tl.int32, padded: tl.int32, image_stride: tl.int32, channel_stride: tl.int32,
-    row_stride: tl.int32, column_stride: tl.int32, down: tl.constexpr, across: tl.constexpr, chunk: tl.constexpr,
+    row_stride: tl.int32, column_stride: tl.int32, down: tl.constexpr, across: tl.constexpr,
+    chunk: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Copy images to (images, pixels, groups, padded channels), and float32 to its halves."""
+    """Copy images to (images, pixels, groups, padded channels). float32 is scaled and split on the way."""
     # The last images come first: finding the peaks left them in the cache.
     number = tl.num_programs(0) - 1 - tl.program_id(0)
     strides = image_stride, channel_stride, row_stride, column_stride
-    values, image, at, inside = _read(
+    values, image, at, inside = _load_box(
         x, number, height, width, groups, channels, padded, strides, down, across, chunk
     )
     if low is not None:
-        record = records + image * _FIELDS
-        peak = tl.load(record + _PEAK)
+        stats = image_stats + image * _FIELDS
+        peak = tl.load(stats + _PEAK)
         values, scale = values.to(tl.float32), scale_for(peak.to(tl.float32, bitcast=True))
-        tl.store(record + _UNDERFLOWS, 1, tl.sum(_underflow_votes(values, scale)) > 0)
+        tl.store(stats + _UNDERFLOWS, 1, tl.sum(_underflow_votes(values, scale)) > 0)
         values *= scale
         is_first = number % (padded // chunk * groups * tl.cdiv(width, across) * tl.cdiv(height, down)) == 0
-        tl.store(record + _RANGE, peak, is_first)
-        tl.store(record + _VERDICT, 1, is_first)
+        tl.store(stats + _SCALED_FOR, peak, is_first)
+        tl.store(stats + _STATUS, 1, is_first)
     _store_halves(high, low, at, values, inside)
 
 
@@ -163,21 +172,23 @@ def _add_product(
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def _max_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A maximum that keeps NaN."""
     return tl.maximum(a, b, tl.PropagateNan.ALL)
 
 
 @triton.jit
 def _within(at: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """`0 <= at < size`, in one comparison."""
     return at.to(tl.uint32 if at.dtype == tl.int32 else tl.uint64) < size
 
 
 @triton.jit
-def _places(
+def _box_pixels(
     box: tl.tensor, height: tl.tensor, width: tl.tensor, block: tl.constexpr, down: tl.constexpr,
     across: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The image, row and column of each pixel of a box. Its sides are powers of two, so no pixel divides."""
+    """The image, row and column of each pixel of a box. Its sides are powers of two, so no pixel needs a division."""
     pixel, line = tl.arange(0, block), box // tl.cdiv(width, across)
     image = line // tl.cdiv(height, down) * (block // (down * across)) + pixel // (down * across)
     row = line % tl.cdiv(height, down) * down + pixel // across % down
@@ -185,194 +196,213 @@ def _places(
 
 
 @triton.jit
-def _extremes(
-    units: tl.tensor, rows: tl.tensor, bias: tl.tensor, outputs: tl.tensor
+def _filter_maxima(
+    filter_stats: tl.tensor, rows: tl.tensor, bias: tl.tensor, outputs: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The greatest of the filters' units, sums of magnitudes, biases' magnitudes, and units where weights underflow."""
-    coarsest = tl.zeros((32,), tl.float32)  # no wider than a warp, so that none waits for another
-    heaviest, offset, lossiest = coarsest, coarsest, coarsest
+    """Over all filters, the maximum unit, sum of magnitudes, bias magnitude, and unit of those that underflow."""
+    max_unit = tl.zeros((32,), tl.float32)  # no wider than a warp, so that none waits for another
+    max_norm, max_bias, max_underflow_unit = max_unit, max_unit, max_unit
     for first in range(0, rows, 32):
         row = first + tl.arange(0, 32)
-        coarsest = tl.maximum(coarsest, tl.load(units + row, row < rows, 0))
-        heaviest = tl.maximum(heaviest, tl.load(units + rows + row, row < rows, 0))
-        lossiest = tl.maximum(lossiest, tl.load(units + 2 * rows + row, row < rows, 0))
+        max_unit = tl.maximum(max_unit, tl.load(filter_stats + row, row < rows, 0))
+        max_norm = tl.maximum(max_norm, tl.load(filter_stats + rows + row, row < rows, 0))
+        max_underflow_unit = tl.maximum(
+            max_underflow_unit, tl.load(filter_stats + 2 * rows + row, row < rows, 0)
+        )
         if bias is not None:
-            offset = _larger(offset, tl.abs(tl.load(bias + row, row < outputs, 0)))
-    return tl.max(coarsest), tl.max(heaviest), tl.reduce(offset, 0, _larger), tl.max(lossiest)
+            max_bias = _max_or_nan(max_bias, tl.abs(tl.load(bias + row, row < outputs, 0)))
+    return tl.max(max_unit), tl.max(max_norm), tl.reduce(max_bias, 0, _max_or_nan), tl.max(max_underflow_unit)
 
 
 @triton.jit
-def _raise(at: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """Returns what it saw there. Atomics on one address take turns, and a look first spares nearly all."""
+def _atomic_max(at: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """An atomic maximum that returns what it saw. Atomics on one address are serialised; a load first avoids most."""
     seen = tl.load(at, cache_modifier=".cg")
     tl.atomic_max(at, value, value > seen, sem="relaxed")
     return seen
 
 
 @triton.jit
-def _judge(
-    before: tl.tensor, after: tl.tensor, size: tl.tensor, extremes: tl.tuple, terms: tl.constexpr,
-    activation: tl.constexpr, passed_on: tl.constexpr,
+def _update_stats(
+    x_stats: tl.tensor, out_stats: tl.tensor, size: tl.tensor, maxima: tl.tuple, terms: tl.constexpr,
+    activation: tl.constexpr, is_chained: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Add a program's largest sum to the result's record. Returns the input's unit and the result's scale.
+    """Merge a program's largest sum, `size`, into the result's statistics.
 
-    The result's peak is known only when all programs have ended, so its scale comes from a bound.
+    Returns the input's unit and, if another layer `is_chained` to this one, the result's scale. The
+    result's peak is known only when all programs have ended, so that scale comes from a bound.
     """
-    coarsest, heaviest, offset, _ = extremes
-    peak = tl.load(before + _PEAK).to(tl.float32, bitcast=True)
-    scale = scale_for(tl.load(before + _RANGE).to(tl.float32, bitcast=True))
-    unit, least = inverse_scale(scale), (heaviest + coarsest * (peak * scale * terms)) * _LEAST
-    is_sound = (size * unit < float("inf")) & (tl.load(before + _VERDICT) == 1)
-    seen = _raise(after + _VERDICT, tl.where(is_sound, (size >= least) | (peak == 0), 2))
-    if passed_on:
-        found, bound = size * unit + offset, peak * heaviest + offset
+    max_unit, max_norm, max_bias, _ = maxima
+    peak = tl.load(x_stats + _PEAK).to(tl.float32, bitcast=True)
+    scale = scale_for(tl.load(x_stats + _SCALED_FOR).to(tl.float32, bitcast=True))
+    unit, least = inverse_scale(scale), (max_norm + max_unit * (peak * scale * terms)) * _LEAST_PEAK_SUM
+    is_valid = (size * unit < float("inf")) & (tl.load(x_stats + _STATUS) == 1)
+    seen = _atomic_max(out_stats + _STATUS, tl.where(is_valid, (size >= least) | (peak == 0), 2))
+    if is_chained:
+        found, bound = size * unit + max_bias, peak * max_norm + max_bias
         if activation == "sigmoid":
             found = tl.full(size.shape, 1, tl.float32)
             bound = found
         elif activation == "tanh":  # like the rest, it never adds to a magnitude
             found, bound = tl.minimum(found, 1.0), tl.minimum(bound, 1.0)
-        _raise(after + _PEAK, _magnitude_bits(found))
-        tl.store(after + _RANGE, _magnitude_bits(bound), seen == 0)
+        _atomic_max(out_stats + _PEAK, _magnitude_bits(found))
+        tl.store(out_stats + _SCALED_FOR, _magnitude_bits(bound), seen == 0)
         scale = scale_for(bound)
     return unit, scale
 
 
 @triton.jit
-def _least_accurate(
-    before: tl.tensor, units: tl.tensor, rows: tl.tensor, offsets: tl.tensor, terms: tl.constexpr,
-    spanned: tl.constexpr,
+def _least_accurate_sum(
+    x_stats: tl.tensor, filter_stats: tl.tensor, rows: tl.tensor, biases: tl.tensor, terms: tl.constexpr,
+    tile_images: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The least magnitude at which a sum is sure to be accurate, for each filter, and each pixel of several images.
+    """The least magnitude at which a sum is sure to be accurate: by filter, and with several images by pixel too.
 
-    With its bias it is then 2^15 times what underflow can do, and the sum of its terms' magnitudes is no less.
+    With its bias, such a sum is 2^15 times the most that underflow can change it by, and the sum of its terms'
+    magnitudes is no less.
     """
-    peak = tl.load(before + _PEAK).to(tl.float32, bitcast=True)
-    unit = inverse_scale(scale_for(tl.load(before + _RANGE).to(tl.float32, bitcast=True)))
-    unit = tl.where(tl.load(before + _UNDERFLOWS) == 0, 0.0, unit)
-    if spanned > 1:
+    peak = tl.load(x_stats + _PEAK).to(tl.float32, bitcast=True)
+    unit = inverse_scale(scale_for(tl.load(x_stats + _SCALED_FOR).to(tl.float32, bitcast=True)))
+    unit = tl.where(tl.load(x_stats + _UNDERFLOWS) == 0, 0.0, unit)
+    if tile_images > 1:
         peak, unit = peak[:, None], unit[:, None]
-    errors = unit * tl.load(units + rows)[None, :] + peak * (tl.load(units + 2 * rows) * terms)[None, :]
-    return errors * _UNDERFLOW - tl.abs(offsets)[None, :]
+    errors = (
+        unit * tl.load(filter_stats + rows)[None, :]
+        + peak * (tl.load(filter_stats + 2 * rows) * terms)[None, :]
+    )
+    return errors * _UNDERFLOW - tl.abs(biases)[None, :]
 
 
 @triton.jit
-def multiply(
-    out: tl.tensor, out_low: tl.tensor, x_high: tl.tensor, x_low: tl.tensor, w_high: tl.tensor, w_low: tl.tensor,
-    units: tl.tensor, bias: tl.tensor, residual: tl.tensor, before: tl.tensor, after: tl.tensor, images: tl.int32,
-    height: tl.int32, width: tl.int32, out_height: tl.int32, out_width: tl.int32, groups: tl.int32, outputs: tl.int32,
-    stored: tl.int32, top: tl.int32, left: tl.int32, image_stride: tl.int32, channel_stride: tl.int32,
-    row_stride: tl.int32, column_stride: tl.int32, present: tl.int32, x_image: tl.int32, x_channel: tl.int32,
-    x_row: tl.int32, x_column: tl.int32, channels: tl.constexpr, depth: tl.constexpr,
-    tall: tl.constexpr, wide: tl.constexpr, stride_y: tl.constexpr, stride_x: tl.constexpr,
-    dilation_y: tl.constexpr, dilation_x: tl.constexpr, activation: tl.constexpr, side: tl.constexpr,
-    block: tl.constexpr, box_down: tl.constexpr, box_across: tl.constexpr, panel: tl.constexpr,
-    chunk: tl.constexpr, last_activation: tl.constexpr,
+def tensor_conv(
+    out: tl.tensor, out_low: tl.tensor, x_high: tl.tensor, x_low: tl.tensor, w_high: tl.tensor,
+    w_low: tl.tensor, filter_stats: tl.tensor, bias: tl.tensor, residual: tl.tensor, x_stats: tl.tensor,
+    out_stats: tl.tensor, images: tl.int32, height: tl.int32, width: tl.int32, out_height: tl.int32,
+    out_width: tl.int32, groups: tl.int32, outputs: tl.int32, stored_outputs: tl.int32, top: tl.int32,
+    left: tl.int32, image_stride: tl.int32, channel_stride: tl.int32, row_stride: tl.int32,
+    column_stride: tl.int32, real_channels: tl.int32, x_image: tl.int32, x_channel: tl.int32, x_row: tl.int32,
+    x_column: tl.int32, channels: tl.constexpr, depth: tl.constexpr, filter_height: tl.constexpr,
+    filter_width: tl.constexpr, stride_y: tl.constexpr, stride_x: tl.constexpr, dilation_y: tl.constexpr,
+    dilation_x: tl.constexpr, activation: tl.constexpr, pool_size: tl.constexpr, block_m: tl.constexpr,
+    box_down: tl.constexpr, box_across: tl.constexpr, block_n: tl.constexpr, block_k: tl.constexpr,
+    last_activation: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program multiplies the windows of a box of pixels by a panel of filters.
 
     It is fast because the windows go from the image straight to the tensor cores. To pool, it keeps a second set
-    of sums for the rows below, so that a square's maximum hardly moves data. For a following layer, it writes
-    what `stage` would: `stored` channels, with zeros past the outputs. An input that
-    is not staged comes with its strides, and the number of a group's channels that are `present`.
+    of sums, `lower`, for the rows below, so that a square's maximum hardly moves data.
+
+    For a chained layer it writes what `stage_input` would: `stored_outputs` channels, with zeros past the outputs. An
+    input that is read in place comes with its strides, `x_image` to `x_column`, and with `real_channels`, a group's
+    channels without padding. For a staged input these are None.
     """
-    panels, span = tl.cdiv(outputs, panel), out_width * side
-    if present is None:
+    panels, unpooled_width = tl.cdiv(outputs, block_n), out_width * pool_size
+    if real_channels is None:
         x_channel, x_column = 1, groups * channels
         x_row = width * x_column
         x_image = height * x_row
-    own, box = tl.program_id(0) % (groups * panels), tl.program_id(0) // (groups * panels)
-    image, row, column = _places(box, out_height, span, block, box_down, box_across)
-    exists, along = (image < images) & (row < out_height) & (column < span), tl.arange(0, chunk)
-    y, x = row * (side * stride_y) - top, column * stride_x - left
-    first_channel = own // panels * (channels if present is None else present)
+    panel, box = tl.program_id(0) % (groups * panels), tl.program_id(0) // (groups * panels)
+    image, row, column = _box_pixels(box, out_height, unpooled_width, block_m, box_down, box_across)
+    exists, along = (image < images) & (row < out_height) & (column < unpooled_width), tl.arange(0, block_k)
+    y, x = row * (pool_size * stride_y) - top, column * stride_x - left
+    first_channel = panel // panels * (channels if real_channels is None else real_channels)
     corners = image * x_image + y * x_row + x * x_column + first_channel * x_channel
-    within_chunk, x = (
-        (along % channels if channels < chunk else along)[None, :],
-        tl.where(exists, x, -wide * dilation_x),
-    )
-    windows = corners[:, None] + within_chunk * x_channel
-    member = own * panel + tl.arange(0, panel)
-    filters, y, x = member[None, :] * depth + along[:, None], y[:, None], x[:, None]
+    step_channel = (along % channels if channels < block_k else along)[None, :]
+    # A pixel that does not exist is moved so far left that all its taps are padding.
+    x = tl.where(exists, x, -filter_width * dilation_x)
+    windows = corners[:, None] + step_channel * x_channel
+    filter_row = panel * block_n + tl.arange(0, block_n)
+    filters, y, x = filter_row[None, :] * depth + along[:, None], y[:, None], x[:, None]
 
-    upper = tl.zeros((block, panel), tl.float64 if w_high.dtype.element_ty == tl.float64 else tl.float32)
+    upper = tl.zeros((block_m, block_n), tl.float64 if w_high.dtype.element_ty == tl.float64 else tl.float32)
     lower = upper
-    for step in range(depth // chunk):
-        if channels < chunk:  # a step then takes several taps
-            tap, channel = ((step * chunk + along) // channels)[None, :], 0
+    for step in range(depth // block_k):
+        if channels < block_k:  # a step then takes several taps
+            tap, channel = ((step * block_k + along) // channels)[None, :], 0
         else:
-            tap, channel = step // (channels // chunk), step % (channels // chunk) * chunk
-        down, across = tap // wide * dilation_y, tap % wide * dilation_x
+            tap, channel = step // (channels // block_k), step % (channels // block_k) * block_k
+        down, across = tap // filter_width * dilation_y, tap % filter_width * dilation_x
         at = windows + (down * x_row + across * x_column + channel * x_channel)
         has_column = _within(x + across, width)
-        if present is not None:
-            has_column &= within_chunk < present - channel
-        if channels < chunk:
-            has_column &= tap < tall * wide
-        high = tl.load(w_high + filters + step * chunk)
-        low = high if w_low is None else tl.load(w_low + filters + step * chunk)
+        if real_channels is not None:
+            has_column &= step_channel < real_channels - channel
+        if channels < block_k:
+            has_column &= tap < filter_height * filter_width
+        high = tl.load(w_high + filters + step * block_k)
+        low = high if w_low is None else tl.load(w_low + filters + step * block_k)
         upper = _add_product(upper, x_high, x_low, at, has_column & _within(y + down, height), high, low)
-        if side == 2:
+        if pool_size == 2:
             inside = has_column & _within(y + (down + stride_y), height)
             lower = _add_product(lower, x_high, x_low, at + stride_y * x_row, inside, high, low)
 
-    image, row, column = _places(box, out_height, out_width, block // side, box_down, box_across // side)
-    output = own % panels * panel + tl.arange(0, panel)
-    plane = own // panels * outputs + output
-    if units is not None:
-        rows, unit = groups * panels * panel, tl.load(units + member)[None, :]
+    image, row, column = _box_pixels(
+        box, out_height, out_width, block_m // pool_size, box_down, box_across // pool_size
+    )
+    output = panel % panels * block_n + tl.arange(0, block_n)
+    out_channel = panel // panels * outputs + output
+    if filter_stats is not None:
+        # Undo the scales of the filters and of the image, and check that the split was accurate.
+        rows, unit = groups * panels * block_n, tl.load(filter_stats + filter_row)[None, :]
         upper, lower = upper * unit, lower * unit
-        sizes = _larger(tl.abs(upper), tl.abs(lower)) if side == 2 else tl.abs(upper)
-        if block == box_down * box_across:
-            owner = box // tl.cdiv(span, box_across) // tl.cdiv(out_height, box_down)
-            size = tl.reduce(sizes, None, _larger)
+        sizes = _max_or_nan(tl.abs(upper), tl.abs(lower)) if pool_size == 2 else tl.abs(upper)
+        if block_m == box_down * box_across:
+            own_image = box // tl.cdiv(unpooled_width, box_across) // tl.cdiv(out_height, box_down)
+            size = tl.reduce(sizes, None, _max_or_nan)
         else:
-            owner = _places(box, out_height, span, block, box_down, box_across)[0]
-            owner, size = tl.minimum(owner, images - 1), tl.reduce(sizes, 1, _larger)
-        terms: tl.constexpr = tall * wide * channels
-        extremes = _extremes(units, rows, None if out_low is None else bias, outputs)
-        image_unit, scale = _judge(
-            before + owner * _FIELDS, after + owner * _FIELDS, size, extremes, terms, activation,
+            own_image = _box_pixels(box, out_height, unpooled_width, block_m, box_down, box_across)[0]
+            own_image, size = tl.minimum(own_image, images - 1), tl.reduce(sizes, 1, _max_or_nan)
+        terms: tl.constexpr = filter_height * filter_width * channels
+        maxima = _filter_maxima(filter_stats, rows, None if out_low is None else bias, outputs)
+        image_unit, scale = _update_stats(
+            x_stats + own_image * _FIELDS, out_stats + own_image * _FIELDS, size, maxima, terms, activation,
             out_low is not None,
         )  # fmt: skip
-        if block != box_down * box_across:
+        if block_m != box_down * box_across:
             image_unit, scale = image_unit[:, None], scale[:, None]
         upper, lower = upper * image_unit, lower * image_unit
-        spanned: tl.constexpr = block // (box_down * box_across)
-        owners = box // tl.cdiv(span, box_across) // tl.cdiv(out_height, box_down) * spanned
-        owners = tl.minimum(owners + tl.arange(0, spanned), images - 1) * _FIELDS
-        if (tl.max(tl.load(before + owners + _UNDERFLOWS)) != 0) | (extremes[3] > 0):
-            # An outlier sets its image's scale, so the sums that miss it may be no larger than their errors.
-            offsets = (
-                tl.zeros((panel,), tl.float32) if bias is None else tl.load(bias + plane, output < outputs, 0)
+        tile_images: tl.constexpr = block_m // (box_down * box_across)
+        stats_at = box // tl.cdiv(unpooled_width, box_across) // tl.cdiv(out_height, box_down) * tile_images
+        stats_at = tl.minimum(stats_at + tl.arange(0, tile_images), images - 1) * _FIELDS
+        if (tl.max(tl.load(x_stats + stats_at + _UNDERFLOWS)) != 0) | (maxima[3] > 0):
+            # An outlier sets its image's scale, so the sums that do not reach it may be no larger than their errors.
+            shifts = (
+                tl.zeros((block_n,), tl.float32)
+                if bias is None
+                else tl.load(bias + out_channel, output < outputs, 0)
             )
-            least = _least_accurate(before + owner * _FIELDS, units + member, rows, offsets, terms, spanned)
-            smaller = tl.minimum(tl.abs(upper), tl.abs(lower)) if side == 2 else tl.abs(upper)
+            least = _least_accurate_sum(
+                x_stats + own_image * _FIELDS,
+                filter_stats + filter_row,
+                rows,
+                shifts,
+                terms,
+                tile_images,
+            )
+            smaller = tl.minimum(tl.abs(upper), tl.abs(lower)) if pool_size == 2 else tl.abs(upper)
             counts = tl.where(exists, tl.sum((smaller < least).to(tl.float32), 1), 0.0)
-            counts = tl.sum(tl.reshape(counts, (spanned, block // spanned)), 1)
-            fails = counts > box_down * box_across * panel / _RARE
-            tl.atomic_max(after + owners + _VERDICT, 2, fails, sem="relaxed")
+            counts = tl.sum(tl.reshape(counts, (tile_images, block_m // tile_images)), 1)
+            fails = counts > box_down * box_across * block_n / _RARE
+            tl.atomic_max(out_stats + stats_at + _STATUS, 2, fails, sem="relaxed")
 
     if bias is not None:
-        offset = tl.load(bias + plane, output < outputs, 0).to(upper.dtype)[None, :]
-        upper, lower = upper + offset, lower + offset
+        biases = tl.load(bias + out_channel, output < outputs, 0).to(upper.dtype)[None, :]
+        upper, lower = upper + biases, lower + biases
     results = activate(upper, activation)
-    if side == 2:
-        results = _larger(results, activate(lower, activation))
+    if pool_size == 2:
+        results = _max_or_nan(results, activate(lower, activation))
     if out_low is not None:
         results *= scale
-    if side == 2:
-        results = tl.reduce(tl.reshape(results, (block // 2, 2, panel)), 1, _larger)
+    if pool_size == 2:
+        results = tl.reduce(tl.reshape(results, (block_m // 2, 2, block_n)), 1, _max_or_nan)
     if out_low is not None:
-        # Counted for the whole box, which is cheaper: an image that is marked needlessly is only checked.
+        # Counted for the whole tile, which is cheaper. A needless flag only makes the next layer check its sums.
         count = tl.sum(tl.sum(((tl.abs(results) < _UNDERFLOW) & (results != 0)).to(tl.float32), 1))
-        rare = tl.full((spanned,), box_down * box_across // side * panel / _RARE, tl.float32)
-        tl.store(after + owners + _UNDERFLOWS, 1, count > rare)
+        rare = tl.full((tile_images,), box_down * box_across // pool_size * block_n / _RARE, tl.float32)
+        tl.store(out_stats + stats_at + _UNDERFLOWS, 1, count > rare)
     start = image * image_stride + row * row_stride + column * column_stride
     kept = (image < images) & (row < out_height) & (column < out_width)
-    places, is_stored = (
-        start[:, None] + plane[None, :] * channel_stride,
-        kept[:, None] & (output < stored)[None, :],
-    )
+    places = start[:, None] + out_channel[None, :] * channel_stride
+    is_stored = kept[:, None] & (output < stored_outputs)[None, :]
     if residual is not None:
         results = activate(
             results + tl.load(residual + places, is_stored, 0).to(results.dtype), last_activation

@@ -1,60 +1,61 @@
 """Weights rearranged so that neighbouring output channels are neighbours in memory."""
 
 from tensight import kernel as k
-from tensight.algorithms.image_batches import Items, flat_index, item_position, numbered
+from tensight.algorithms.image_batches import GridDivisors, flat_index, thread_grid, thread_position
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.array import Array, empty, launch
 
 
 @k.kernel()
-def _to_panels(
+def _pack_weight_panels(
     packed: k.Ref, weight: k.Ref, strides: tuple[k.Value, ...], outputs: k.Value, channels: k.Value,
-    taps_across: k.Value, items: Items, *, pairs_adjoin: bool,
+    filter_width: k.Value, divisors: GridDivisors, *, adjacent_pairs: bool,
 ) -> None:  # fmt: skip
-    group, panel, channel, down, member = item_position(items)
-    width = items[-1].size
-    output = panel * width + member
-    at = (group * outputs + output) * strides[0] + down * strides[2]
-    line = flat_index([item.size for item in items[:-1]], (panel, channel, down), group)
+    """A thread copies one row of one filter's taps, for one channel or, in int32, for a pair of channels."""
+    group, panel, channel, row, in_panel = thread_position(divisors)
+    width = divisors[-1].size
+    output = panel * width + in_panel
+    at = (group * outputs + output) * strides[0] + row * strides[2]
+    filter_row = flat_index([divisor.size for divisor in divisors[:-1]], (panel, channel, row), group)
 
-    def read(channel: k.Value, across: k.Value) -> k.Value:
+    def read(channel: k.Value, column: k.Value) -> k.Value:
         return weight.load(
-            at + (channel * strides[1] + across * strides[3]), (output < outputs) & (channel < channels)
+            at + (channel * strides[1] + column * strides[3]), (output < outputs) & (channel < channels)
         )
 
-    for across in k.loop(0, taps_across):
-        first, second = (2 * channel, 2 * channel + 1) if pairs_adjoin else (channel, channel + items[1].size)
-        value = read(first, across)
-        value = k.bfloat_pair(value, read(second, across)) if packed.dtype == k.i32 else value
-        packed[(line * taps_across + across) * width + member] = value
+    for column in k.loop(0, filter_width):
+        first, second = (
+            (2 * channel, 2 * channel + 1) if adjacent_pairs else (channel, channel + divisors[1].size)
+        )
+        value = read(first, column)
+        value = k.bfloat_pair(value, read(second, column)) if packed.dtype == k.i32 else value
+        packed[(filter_row * filter_width + column) * width + in_panel] = value
 
 
 def to_panels(
-    weight: Array, dtype: k.DType, groups: int, width: int, channel_run: int = 1, pairs_adjoin: bool = False
+    weight: Array,
+    dtype: k.DType,
+    groups: int,
+    width: int,
+    channel_multiple: int = 1,
+    adjacent_pairs: bool = False,
 ) -> Array:
-    """`weight` as (groups, panels, channels, height, width, outputs), `width` outputs to a panel.
+    """`weight` as (groups, panels, channels, filter rows, filter columns, outputs), with `width` outputs to a panel.
 
-    Zeros fill each group's last panel, and bring its channels to a multiple of `channel_run`. In int32, the first
-    half of the channels is paired with the second, unless `pairs_adjoin`.
+    Zeros fill each group's last panel, and bring its channels to a multiple of `channel_multiple`. If `dtype` is
+    int32, each element holds the bfloat16 of two channels: neighbours if `adjacent_pairs`, and otherwise one from
+    each half.
     """
     outputs, channels, *size = len(weight) // groups, *weight.shape[1:]
-    words = ceil_div(channels, 2) if dtype == k.i32 else round_up(channels, channel_run)
-    shape = (groups, ceil_div(outputs, width), words, *size, width)
-    if width == 1 and words == channels and weight.is_contiguous and weight.dtype == dtype:
+    packed_channels = ceil_div(channels, 2) if dtype == k.i32 else round_up(channels, channel_multiple)
+    shape = (groups, ceil_div(outputs, width), packed_channels, *size, width)
+    if width == 1 and packed_channels == channels and weight.is_contiguous and weight.dtype == dtype:
         return weight.restrided(shape)
     packed = empty(shape, dtype, weight.device)
     if packed.size:
-        grid, items = numbered(weight.device, (*shape[:4], width))
+        grid, divisors = thread_grid(weight.device, (*shape[:4], width))
         launch(
-            _to_panels,
-            grid,
-            packed,
-            weight,
-            weight.strides,
-            outputs,
-            channels,
-            size[1],
-            items,
-            pairs_adjoin=pairs_adjoin and dtype == k.i32,
-        )
+            _pack_weight_panels, grid, packed, weight, weight.strides, outputs, channels, size[1], divisors,
+            adjacent_pairs=adjacent_pairs and dtype == k.i32,
+        )  # fmt: skip
     return packed

@@ -1,4 +1,4 @@
-"""The gradients of pooling. Each input element collects from its windows in a fixed order, so results repeat."""
+"""The gradients of pooling. Each input element sums over its windows in a fixed order, so results repeat."""
 
 import math
 from typing import Any
@@ -6,30 +6,30 @@ from typing import Any
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.image_batches import (
-    Items,
+    GridDivisors,
     bindable_batches,
-    digits,
     flat_index,
-    item_position,
-    numbered,
+    thread_grid,
+    thread_position,
+    unravel_index,
 )
 from tensight.algorithms.rounding import ceil_div
-from tensight.algorithms.windows import Axis, Images, Window, as_images, check_window
+from tensight.algorithms.windows import ImageShape, Window, WindowAxis, as_images, check_window
 from tensight.array import Array, empty, launch, limits
 from tensight.graph import primitive
-from tensight.ops.pool.kernels.reduction import Kind, all_of, divisor
+from tensight.ops.pool.kernels.reduction import PoolKind, all_of, tap_count
 from tensight.ops.pool.lower import pooled_with_indices
 
-_MOST_UNROLLED = 9
+_MOST_UNROLLED = 9  # windows that may hold one element; with more, a mean takes a pass for each axis
 
 
-def _most_windows(axis: Axis) -> Any:
+def _most_windows(axis: WindowAxis) -> Any:
     """How many windows an element may be in."""
     return ceil_div(axis.size, axis.stride) if axis.dilation == 1 else axis.size
 
 
-def _window_of(axis: Axis, position: k.Value, number: Any) -> tuple[k.Value, k.Value]:
-    """One of the windows that may hold an element, and whether it does."""
+def _window_of(axis: WindowAxis, position: k.Value, number: Any) -> tuple[k.Value, k.Value]:
+    """Candidate `number` among the windows that may hold an element, and whether it does hold it."""
     padded = position + axis.before
     if axis.dilation == 1:
         output = (padded if axis.stride == 1 else padded // axis.stride) - number
@@ -42,13 +42,19 @@ def _window_of(axis: Axis, position: k.Value, number: Any) -> tuple[k.Value, k.V
 
 
 @k.kernel()
-def _collect(
-    target: k.Ref, gradient: k.Ref, indices: k.Ref | None, axes: tuple[Axis, ...], inner: k.Value | None,
-    items: Items, *, kind: Kind, steps: tuple[tuple[int, int], ...], unrolled: tuple[int, ...] | None,
+def _gather_pool_gradient(
+    target: k.Ref, gradient: k.Ref, indices: k.Ref | None, axes: tuple[WindowAxis, ...],
+    inner: k.Value | None, divisors: GridDivisors, *, kind: PoolKind, steps: tuple[tuple[int, int], ...],
+    unrolled: tuple[int, ...] | None,
 ) -> None:  # fmt: skip
+    """A thread sums the gradients of the windows that hold one input element. It gathers, so it needs no atomics.
+
+    `steps` are each axis's stride and dilation, compiled in. `unrolled` is each axis's `_most_windows`, if the loop
+    over them is to be unrolled.
+    """
     axes = tuple(axis._replace(stride=a, dilation=b) for axis, (a, b) in zip(axes, steps, strict=True))
     lengths = [axis.length for axis in axes]
-    batch, *positions = item_position(items)
+    batch, *positions = thread_position(divisors)
     channel = None if inner is None else positions.pop()
     total = k.var(0, k.register_type(gradient.dtype))
 
@@ -58,50 +64,54 @@ def _collect(
 
     counts = unrolled or list(map(_most_windows, axes))
     for number in range(math.prod(counts)) if unrolled else k.loop(0, math.prod(counts)):
-        outputs, holds = zip(*map(_window_of, axes, positions, digits(number, counts[1:])), strict=True)
+        outputs, holds = zip(
+            *map(_window_of, axes, positions, unravel_index(number, counts[1:])), strict=True
+        )
         at, wanted = address([axis.outputs for axis in axes], outputs), all_of(holds)
-        share = gradient.load(at, wanted)
+        term = gradient.load(at, wanted)
         if indices is None:
             count = math.prod(
-                divisor(kind, *pair).to(total.dtype) for pair in zip(axes, outputs, strict=True)
+                tap_count(kind, *pair).to(total.dtype) for pair in zip(axes, outputs, strict=True)
             )
-            share = share / k.where(wanted, count, 1)
+            term = term / k.where(wanted, count, 1)
         else:
-            share = k.where(indices.load(at, wanted) == flat_index(lengths, positions), share, 0)
-        total.set(total + share)
+            term = k.where(indices.load(at, wanted) == flat_index(lengths, positions), term, 0)
+        total.set(total + term)
     target[address(lengths, positions)] = total
 
 
 @primitive
-def _spread(
-    operation: str, gradient: Array, indices: Array | None, images: Images, window: Window, kind: Kind
+def _pool_backward(
+    operation: str, gradient: Array, indices: Array | None, images: ImageShape, window: Window, kind: PoolKind
 ) -> Array:
+    """The gradient of an input shaped as `images`. For a maximum, `indices` are those of the forward pass."""
     device = gradient.device
     if gradient.size == 0:
         return empty(images.shape, gradient.dtype, device)
     axes = window.over(operation, images.lengths)
-    runs = [slice(0, len(axes))]
+    passes = [slice(0, len(axes))]
     if kind != "max" and math.prod(map(_most_windows, axes)) > _MOST_UNROLLED:
-        runs = [slice(number, number + 1) for number in range(len(axes))]
+        passes = [slice(number, number + 1) for number in range(len(axes))]
     channels = images.channels if images.channels_last else 1
     planes, lengths = images.batch * images.channels // channels, [axis.outputs for axis in axes]
     values = contiguous(gradient)
-    for run in runs:
-        batch, inner = planes * math.prod(lengths[: run.start]), math.prod(lengths[run.stop :]) * channels
-        shape = (batch, *lengths[run], inner)
-        lengths[run] = images.lengths[run]
-        dtype = gradient.dtype if run is runs[-1] else k.register_type(gradient.dtype)
-        target = empty((batch, *lengths[run], inner), dtype, device)
-        counts = tuple(map(_most_windows, axes[run]))
+    for pooled_axes in passes:
+        batch = planes * math.prod(lengths[: pooled_axes.start])
+        inner = math.prod(lengths[pooled_axes.stop :]) * channels
+        shape = (batch, *lengths[pooled_axes], inner)
+        lengths[pooled_axes] = images.lengths[pooled_axes]
+        dtype = gradient.dtype if pooled_axes is passes[-1] else k.register_type(gradient.dtype)
+        target = empty((batch, *lengths[pooled_axes], inner), dtype, device)
+        counts = tuple(map(_most_windows, axes[pooled_axes]))
         limits.check_iterations(
             device, math.prod(counts), f"{operation}: the gradient for kernel_size {window.size}"
         )
         found = None if indices is None else contiguous(indices).restrided(shape)
         for parts in bindable_batches(target, values.restrided(shape), found):
-            grid, items = numbered(device, parts[0].shape if inner > 1 else parts[0].shape[:-1])
+            grid, divisors = thread_grid(device, parts[0].shape if inner > 1 else parts[0].shape[:-1])
             launch(
-                _collect, grid, *parts, axes[run], inner if inner > 1 else None, items, kind=kind,
-                steps=tuple((axis.stride, axis.dilation) for axis in axes[run]),
+                _gather_pool_gradient, grid, *parts, axes[pooled_axes], inner if inner > 1 else None,
+                divisors, kind=kind, steps=tuple((axis.stride, axis.dilation) for axis in axes[pooled_axes]),
                 unrolled=counts if math.prod(counts) <= _MOST_UNROLLED else None,
             )  # fmt: skip
         values = target
@@ -109,7 +119,7 @@ def _spread(
 
 
 def pool_gradient(
-    operation: str, gradient: Array, x: Array, window: Window, kind: Kind, layout: str
+    operation: str, gradient: Array, x: Array, window: Window, kind: PoolKind, layout: str
 ) -> Array:
     """The gradient of `x`, given that of its pooled values.
 
@@ -118,12 +128,11 @@ def pool_gradient(
     indices = None
     if kind == "max":
         _, indices = pooled_with_indices(x, window=window, layout=layout, operation=operation)
-    return _spread(
-        operation, gradient, indices, as_images(operation, x.shape, len(window.size), layout), window, kind
-    )
+    images = as_images(operation, x.shape, len(window.size), layout)
+    return _pool_backward(operation, gradient, indices, images, window, kind)
 
 
-def global_gradient(gradient: Array, images: Images) -> Array:
-    """That of a global mean, which is an average with one window."""
+def global_gradient(gradient: Array, images: ImageShape) -> Array:
+    """The gradient of a global mean, which is an average pool with one window."""
     window = check_window("global_avg_pool", len(images.lengths), images.lengths, images.lengths)
-    return _spread("global_avg_pool", gradient, None, images, window, "mean")
+    return _pool_backward("global_avg_pool", gradient, None, images, window, "mean")

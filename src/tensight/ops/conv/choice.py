@@ -1,0 +1,103 @@
+"""Chooses the fastest method for a convolution, from its shapes and the device."""
+
+import math
+from typing import Literal, NamedTuple, TypeAlias
+
+from tensight import kernel as k
+from tensight.algorithms.rounding import round_up
+from tensight.algorithms.windows import ImageShape, Window
+from tensight.backends import Device
+from tensight.ops.conv.kernels import cpu_pointwise, cuda_tensor, gpu_small
+from tensight.ops.conv.problem import ConvEpilogue
+
+Method: TypeAlias = Literal["direct", "patches", "pointwise", "winograd", "small", "tiled", "tensor"]
+
+# Up to about this many multiply-adds for each subgroup that a GPU runs at once, a layer takes the "small" method.
+_FEW_PRODUCTS = 4096
+
+
+class _ConvShape(NamedTuple):
+    """What the choice of a method depends on. `channels` and `outputs` are those of one group."""
+
+    images: ImageShape
+    window: Window
+    dtype: k.DType
+    groups: int
+    channels: int
+    outputs: int
+    taps: int
+    height: int
+    width: int
+    """Like `height`, the result's before any pooling."""
+
+    @property
+    def pixels(self) -> int:
+        return self.images.batch * self.height * self.width
+
+    @property
+    def is_shallow(self) -> bool:
+        """Whether its sums have few terms, as in a first layer on a grey or colour image."""
+        return self.channels <= 3 and self.channels * self.taps <= 32
+
+
+def _for_gpu(device: Device, layer: _ConvShape, following: Method | None, is_constant: bool) -> Method:
+    outputs, terms = layer.outputs, layer.channels * layer.taps
+    # The other methods need more launches, unless the weights are packed only once. And "small" is the faster
+    # where several outputs share its loads.
+    most_products = _FEW_PRODUCTS * device.parallelism * (0.5 if is_constant else 2.5 if outputs >= 4 else 1)
+    fits = layer.window.size[1] <= gpu_small.MOST_COLUMNS and terms <= gpu_small.MOST_TERMS
+    if fits and layer.pixels * layer.groups * outputs * terms <= most_products:
+        return "small"
+    if outputs <= 8 or (layer.is_shallow and following != "tensor"):
+        return "direct"
+    # Splitting a float32 pixel into two float16 costs as much as some 64 plain multiply-adds with it.
+    uses_of_pixel = round_up(outputs, 32) * layer.taps / math.prod(layer.window.stride)
+    split_pays = layer.dtype != k.f32 or uses_of_pixel > 64 or following == "tensor"
+    return "tensor" if cuda_tensor.supports(device, layer.dtype) and split_pays else "tiled"
+
+
+def _for_cpu(device: Device, layer: _ConvShape, epilogue: ConvEpilogue) -> Method:
+    images, window, dtype, groups, channels, outputs, taps, height, width = layer
+    is_3x3 = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
+    # Winograd's weights are four times as large, which a few tiles do not repay.
+    has_many_tiles = min(channels, outputs) >= 6 and min(height, width) >= 4 and layer.pixels >= 256
+    if is_3x3 and has_many_tiles and dtype != k.f64:
+        return "winograd"
+    # The direct kernel's vectors mostly follow rows. The wider the stride, the longer a row must be to suit it.
+    row_vectors, is_planar = width / device.target.lanes / window.stride[1] ** 2, not images.channels_last
+    if channels == outputs == 1:
+        suits = row_vectors >= 0.75 if is_planar else taps <= 9 and window.dilation == (1, 1)
+        return "direct" if suits or groups <= 4 else "patches"
+    # The direct kernel has to copy many interleaved channels to planes and back, so it wins less often on those.
+    if is_planar or (groups > 1 and channels <= 2):
+        most_outputs = 8 if row_vectors >= 1 else 4
+    else:
+        most_outputs = 3 if groups > 1 and channels >= 4 else 4
+    if outputs <= most_outputs or (layer.is_shallow and is_planar and row_vectors >= 3):
+        return "direct"
+    is_matmul = taps == groups == 1 and window.padding in ("same", ((0, 0), (0, 0))) and not epilogue.pool
+    suits = 1 < channels <= cpu_pointwise.MOST_CHANNELS and width >= cpu_pointwise.FEWEST_COLUMNS
+    if is_matmul and suits and not is_planar and dtype != k.f16:
+        return "pointwise"
+    if (window.size[0] - 1) * (window.size[1] - 1) * window.dilation[0] * window.dilation[1] > 128 * taps:
+        return "direct"  # a patch would be mostly the gaps between the taps
+    return "patches"
+
+
+def choose(
+    device: Device, dtype: k.DType, images: ImageShape, window: Window, outputs: int, groups: int,
+    epilogue: ConvEpilogue, following: Method | None = None, *, is_constant: bool = False,
+) -> Method:  # fmt: skip
+    """The fastest method for convolving `images` into `outputs` channels.
+
+    `following` is the method of the layer that reads the result, if that is known. If the weights are constant, the
+    time to pack them does not count.
+    """
+    channels, taps = images.channels // groups, math.prod(window.size)
+    if channels == 0:
+        return "direct"
+    height, width = (axis.outputs for axis in window.over("conv2d", images.lengths))
+    layer = _ConvShape(images, window, dtype, groups, channels, outputs // groups, taps, height, width)
+    if device.target.is_gpu:
+        return _for_gpu(device, layer, following, is_constant)
+    return _for_cpu(device, layer, epilogue)
