@@ -225,21 +225,22 @@ CHAIN = [
 ]
 
 
-def check_chain(device, method, dtype="f4", spoil=False):
+def check_chain(device, method, dtype="f4", spoil=False, last_dtype=None):
     """Layers that are run together. Spoilt images are ones that tensor cores cannot do."""
     x, layers = CHAIN[0].draw()[0].astype(dtype), []
     if spoil:
         x[1, 0, 2, 3], x[3, 1:] = np.nan, x[3, 1:] * 1e-12
     expected = x
     for number, layer in enumerate(CHAIN):
-        _, weight, bias = layer._replace(dtype=dtype).draw(number)
+        own_dtype = last_dtype if last_dtype and layer is CHAIN[-1] else dtype
+        _, weight, bias = layer._replace(dtype=own_dtype).draw(number)
         if spoil and not number:
             weight[:, 0], bias = 0, None
         expected = layer.expected(expected, weight, bias)
         arrays = (None if a is None else ts.asarray(a, device=device) for a in (weight, bias))
         layers.append(layer.packed(*arrays, method))
     out = np.asarray(convolve(ts.asarray(x, device=device), FIRST, *layers))
-    np.testing.assert_allclose(out, expected, rtol=0, atol=4 * TOLERANCE[out.dtype])
+    np.testing.assert_allclose(out, expected, rtol=0, atol=4 * TOLERANCE[np.dtype(dtype)])
 
 
 @pytest.mark.parametrize(("dtype", "spoil"), [("f4", False), ("f4", True), ("f2", False)])
@@ -458,6 +459,21 @@ def test_triton_s_kernels_convolve_in_the_interpreter():
         for layer in (*suite["MANY_CHANNELS"][1:3], *suite["UNCOPIED"], suite["Layer"]((5, 20, 3, 7), 16)):
             layer.check(device, "tensor")
         suite["check_chain"](device, "tensor")
+        print(device.interpreted)
+    """
+    assert int(processes.run(program, TRITON_INTERPRET="1")) > 2
+
+
+def test_consecutive_layers_on_tensor_cores_may_change_dtype():
+    pytest.importorskip("triton")
+    program = f"""
+        import runpy
+        from support.offline import Interpreted
+        from tensight.ops.conv.kernels import gpu_tiled
+        check_chain, device = runpy.run_path({__file__!r})["check_chain"], Interpreted(90)
+        gpu_tiled.run = lambda *arguments: None  # it needs workgroups
+        check_chain(device, "tensor", "f2", last_dtype="f4")
+        check_chain(device, "tensor", "f4", last_dtype="f8")
         print(device.interpreted)
     """
     assert int(processes.run(program, TRITON_INTERPRET="1")) > 2

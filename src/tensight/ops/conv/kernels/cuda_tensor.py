@@ -256,7 +256,8 @@ def _can_chain(problem: ConvProblem, following: ConvProblem) -> bool:
     """Whether a layer can write its result staged for the `following` one."""
     terms = math.prod(each.channels * each.stencil.taps for each in (problem, following))
     is_plain = problem.groups == following.groups == 1 and problem.residual is None
-    return is_plain and (problem.out.dtype != k.f32 or terms <= _MOST_CHAINED_TERMS)
+    dtype = problem.out.dtype
+    return is_plain and dtype == following.out.dtype and (dtype != k.f32 or terms <= _MOST_CHAINED_TERMS)
 
 
 def run_layers(layers: Sequence[PackedProblem]) -> None:
