@@ -24,15 +24,15 @@ def test_every_kernel_compiles_as_cuda(monkeypatch):
         ts.linalg.inv_ex(ts.asarray(np.zeros((size, size), "f4"), device=device))
     names = {cubin.name.removesuffix("_kernel") for cubin in device.built}
     assert {
-        "svd",
-        "solve",
-        "solve_columns",
-        "det",
-        "jacobi",
-        "reduce",
-        "expand",
-        "advance",
-        "substitute",
-        "trace_rows",
-        "permute",
+        "svd_per_lane",
+        "solve_per_lane",
+        "solve_per_column",
+        "det_per_lane",
+        "jacobi_svd",
+        "qr_factorise_tiles",
+        "qr_apply_q",
+        "blocked_lu_factorise",
+        "blocked_lu_substitute",
+        "pivots_to_permutation",
+        "permute_rows",
     } <= names

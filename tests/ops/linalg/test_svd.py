@@ -1,4 +1,4 @@
-"""The SVD against LAPACK, by each of its schedules."""
+"""The SVD against LAPACK, by each of its kernels and libraries."""
 
 import numpy as np
 import pytest
@@ -33,7 +33,7 @@ def check(a, found, full, label=""):
     u, values, vt = (
         part.reshape(len(a), *part.shape[-rank:]) for part, rank in zip(found, (2, 1, 2), strict=True)
     )
-    lapack = [np.array(x) for x in zip(*(scipy.linalg.svd(item, full) for item in a), strict=True)]
+    lapack = [np.array(x) for x in zip(*(scipy.linalg.svd(each, full) for each in a), strict=True)]
     assert [(x.shape, x.dtype) for x in (u, values, vt)] == [(x.shape, x.dtype) for x in lapack]
     assert (values[:, :-1] >= values[:, 1:]).all()
     assert (values >= 0).all()
@@ -81,12 +81,12 @@ def test_large_matrices_on_cuda_are_as_accurate(cupy, hard_matrices, height, wid
 
 @pytest.mark.parametrize(("height", "width", "full"), [(70, 70, True), (90, 66, True), (66, 90, False)])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_cuda_s_routes_for_large_matrices_are_as_accurate(hard_matrices, height, width, dtype, full):
+def test_cuda_s_methods_for_large_matrices_are_as_accurate(hard_matrices, height, width, dtype, full):
     names, a = hard_matrices(height, width, dtype, count=1, singular=True)
     for name, (matrix,) in zip(names, a, strict=True):
-        values, u, vt = (part.astype(dtype) for part in svd_by_eigenvectors(matrix, full, vectors=True))
+        values, u, vt = (part.astype(dtype) for part in svd_by_eigenvectors(matrix, full, compute_uv=True))
         check(matrix, (u, values, vt), full, name)
-        (alone,) = svd_by_eigenvectors(matrix, full, vectors=False)
+        (alone,) = svd_by_eigenvectors(matrix, full, compute_uv=False)
         np.testing.assert_allclose(alone, values, rtol=0, atol=50 * np.finfo(dtype).eps * values[0])
 
 

@@ -1,4 +1,4 @@
-"""Inverses, solutions and determinants against LAPACK, by each of their schedules."""
+"""Inverses, solutions and determinants against LAPACK, by each of their kernels and libraries."""
 
 import numpy as np
 import pytest
@@ -101,16 +101,16 @@ def test_large_matrices_are_solved_in_blocks(device, count, size, dtype):
     assert run(ts.linalg.inv_ex, device, a)[1].tolist() == [False] * (count - 1) + [True]
 
 
-@pytest.mark.parametrize("together", [2, 99])
-def test_a_launch_may_factorise_any_number_of_strips(device, monkeypatch, together):
-    monkeypatch.setattr(gpu_blocked_lu, "_strips_a_launch", lambda *_: together)
-    a = np.random.default_rng(0).standard_normal((together % 7 + 2, 71, 71), "f4") / 5
+@pytest.mark.parametrize("per_launch", [2, 99])
+def test_a_launch_may_factorise_any_number_of_panels(device, monkeypatch, per_launch):
+    monkeypatch.setattr(gpu_blocked_lu, "_panels_per_launch", lambda *_: per_launch)
+    a = np.random.default_rng(0).standard_normal((per_launch % 7 + 2, 71, 71), "f4") / 5
     check(a, run(ts.linalg.inv, device, a), identities(a))
     np.testing.assert_allclose(run(ts.linalg.det, device, a), np.linalg.det(a), rtol=1e-3)
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(1027, "f8"), (1541, "f4")])
-def test_the_tallest_strips_on_cuda(cupy, size, dtype):
+def test_the_tallest_panels_on_cuda(cupy, size, dtype):
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal((1, size, columns), dtype) for columns in (size, 5))
     check(a, run(ts.linalg.solve, "cuda", a, b), b)
@@ -236,7 +236,7 @@ def test_views_give_what_their_copies_give(device):
     np.testing.assert_array_equal(ts.linalg.inv(misaligned), run(ts.linalg.inv, device, np.array(misaligned)))
 
 
-def test_a_batch_longer_than_a_binding_is_done_in_parts(minimal_webgpu, monkeypatch):
+def test_a_batch_longer_than_a_binding_is_done_in_chunks(minimal_webgpu, monkeypatch):
     a = np.random.default_rng(0).standard_normal((2001, 3, 3), "f4")
     monkeypatch.setattr(minimal_webgpu, "binding_limit", 10_000)
     check(a, run(ts.linalg.inv, minimal_webgpu, a), identities(a))

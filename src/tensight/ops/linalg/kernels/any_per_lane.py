@@ -1,6 +1,7 @@
-"""Small matrices, one to a lane.
+"""Small matrices, one to a lane: a GPU thread, or an element of a CPU vector.
 
-Each is read once, factorised in registers with no branch and no exchange between lanes, and written once.
+This is fast because each matrix is read once, factorised in registers with no divergent branch, and written once.
+Lanes exchange nothing while they factorise, unless a matrix is so large that CUDA splits it between two.
 """
 
 from itertools import chain
@@ -8,15 +9,16 @@ from itertools import chain
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
 from tensight.array import Array, launch
-from tensight.ops.linalg.batches import Factors, is_aligned
+from tensight.ops.linalg.batches import SVDOutputs, is_aligned
 from tensight.ops.linalg.kernels import small_matrices
-from tensight.ops.linalg.kernels.matrix_io import Items, launch_items
+from tensight.ops.linalg.kernels.matrix_io import MatrixIO, launch_per_lane
 
 # Past these a matrix no longer fits a GPU's registers, and on the CPU loops do nearly as well and compile sooner.
 _MOST_SVD_ENTRIES = 81
 _MOST_SYSTEM_BYTES = 512
+# A right-hand side that is wider than this, and than the matrix, gets a lane for each column.
 _FEW_COLUMNS = 4
-_REGISTER_BYTES = 800  # what a CUDA lane can hold and still compute
+_REGISTER_BYTES = 800  # what a CUDA thread can hold and still have registers to compute with
 
 
 def fits_svd(a: Array, full: bool) -> bool:
@@ -29,20 +31,21 @@ def fits_system(size: int, dtype: k.DType) -> bool:
     return size * size * dtype.itemsize <= _MOST_SYSTEM_BYTES
 
 
-def _needs_twins(a: Array, entries: int) -> bool:
+def _needs_two_lanes(a: Array, entries: int) -> bool:
     return a.device.kind == "cuda" and entries * a.dtype.itemsize > _REGISTER_BYTES
 
 
-def _load(items: Items, stack: k.Ref, height: int, width: int, turned: bool = False) -> small_matrices.Matrix:
-    """A `turned` matrix is stored column by column."""
-    entries = items.load(stack, height * width)
-    if turned:
+def _load(
+    io: MatrixIO, stack: k.Ref, height: int, width: int, column_major: bool = False
+) -> small_matrices.Matrix:
+    entries = io.load(stack, height * width)
+    if column_major:
         return [entries[row::height] for row in range(height)]
     return [entries[row * width : (row + 1) * width] for row in range(height)]
 
 
 @k.kernel(subgroup=True)
-def _svd(
+def _svd_per_lane(
     count: k.Value,
     a: k.Ref,
     u: k.Ref | None,
@@ -54,41 +57,40 @@ def _svd(
     width: int,
     full: bool,
     aligned: bool,
-    turned: bool,
-    twins: bool,
+    column_major: bool,
+    two_lanes: bool,
 ) -> None:
-    wide, vectors = height < width, u is not None
-    items = Items(count, max(height, width) ** 2 if full else height * width, aligned, twins)
-    matrix = _load(items, a, height, width, turned)
-    found = small_matrices.svd(
-        small_matrices.transposed(matrix) if wide else matrix, u=vectors, v=vectors, full=full, twins=twins
-    )
+    """A wide matrix is factorised as its transpose, which has fewer columns to rotate."""
+    wide, compute_uv = height < width, u is not None
+    io = MatrixIO(count, max(height, width) ** 2 if full else height * width, aligned, two_lanes)
+    matrix = _load(io, a, height, width, column_major)
+    tall = small_matrices.transposed(matrix) if wide else matrix
+    result = small_matrices.svd(tall, u=compute_uv, v=compute_uv, full=full, two_lanes=two_lanes)
     if u is not None and vt is not None:
-        items.store(u, list(chain(*(small_matrices.transposed(found.vt) if wide else found.u))))
-        items.store(vt, list(chain(*(small_matrices.transposed(found.u) if wide else found.vt))))
-    items.store(values, found.values)
-    items.put(failed, found.failed)
+        io.store(u, list(chain(*(small_matrices.transposed(result.vt) if wide else result.u))))
+        io.store(vt, list(chain(*(small_matrices.transposed(result.u) if wide else result.vt))))
+    io.store(values, result.values)
+    io.store_scalar(failed, result.failed)
 
 
-def svd(a: Array, out: Factors, full: bool) -> None:
-    aligned = is_aligned(a, out.u, out.values, out.vt)
+def svd(a: Array, out: SVDOutputs, full: bool) -> None:
     _, height, width = a.shape
-    twins = _needs_twins(a, height * width + (0 if out.u is None else min(height, width) ** 2))
-    launch_items(
-        _svd,
+    entries = height * width + (0 if out.u is None else min(height, width) ** 2)
+    launch_per_lane(
+        _svd_per_lane,
         a,
         *out,
         height=height,
         width=width,
         full=full,
-        aligned=aligned,
-        turned=not a.is_contiguous,
-        twins=twins,
+        aligned=is_aligned(a, out.u, out.values, out.vt),
+        column_major=not a.is_contiguous,
+        two_lanes=_needs_two_lanes(a, entries),
     )
 
 
 @k.kernel(subgroup=True)
-def _solve(
+def _solve_per_lane(
     count: k.Value,
     a: k.Ref,
     b: k.Ref | None,
@@ -98,39 +100,37 @@ def _solve(
     size: int,
     columns: int,
     aligned: bool,
-    turned: bool,
-    twins: bool,
+    column_major: bool,
+    two_lanes: bool,
 ) -> None:
-    items = Items(count, size * max(size, columns), aligned, twins)
-    right = small_matrices.identity(size, a.dtype) if b is None else _load(items, b, size, columns)
-    found = small_matrices.solve(_load(items, a, size, size, turned), right, twins=twins)
-    items.store(x, list(chain(*found.x)))
-    items.put(failed, found.singular)
+    io = MatrixIO(count, size * max(size, columns), aligned, two_lanes)
+    rhs = small_matrices.identity(size, a.dtype) if b is None else _load(io, b, size, columns)
+    result = small_matrices.solve(_load(io, a, size, size, column_major), rhs, two_lanes=two_lanes)
+    io.store(x, list(chain(*result.x)))
+    io.store_scalar(failed, result.singular)
 
 
 @k.kernel(block=(32, 4))
-def _solve_columns(a: k.Ref, b: k.Ref, x: k.Ref, failed: k.Ref, columns: k.Value, *, size: int) -> None:
-    """A lane for each column of a wide right-hand side."""
-    column, item = k.position()
-    rows = [item * size + row for row in range(size)]
-    found = small_matrices.solve(
+def _solve_per_column(a: k.Ref, b: k.Ref, x: k.Ref, failed: k.Ref, columns: k.Value, *, size: int) -> None:
+    """A lane for each column of a wide right-hand side. Every lane factorises the matrix for itself."""
+    column, batch = k.position()
+    rows = [batch * size + row for row in range(size)]
+    result = small_matrices.solve(
         [a.load_wide(row * size, size) for row in rows], [[b[row * columns + column]] for row in rows]
     )
-    for row, (entry,) in zip(rows, found.x, strict=True):
+    for row, (entry,) in zip(rows, result.x, strict=True):
         x[row * columns + column] = entry
     with k.if_(column == 0):
-        failed[item] = found.singular
+        failed[batch] = result.singular
 
 
 def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
-    """No `b` stands for the identity."""
     count, size, columns = x.shape
     if columns > max(size, _FEW_COLUMNS):
-        launch(_solve_columns, (columns, count), contiguous(a), b, x, failed, columns, size=size)
+        launch(_solve_per_column, (columns, count), contiguous(a), b, x, failed, columns, size=size)
     else:
-        twins = _needs_twins(a, size * (size + columns))
-        launch_items(
-            _solve,
+        launch_per_lane(
+            _solve_per_lane,
             a,
             b,
             x,
@@ -138,16 +138,19 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
             size=size,
             columns=columns,
             aligned=is_aligned(a, b, x),
-            turned=not a.is_contiguous,
-            twins=twins,
+            column_major=not a.is_contiguous,
+            two_lanes=_needs_two_lanes(a, size * (size + columns)),
         )
 
 
 @k.kernel(subgroup=True)
-def _det(count: k.Value, a: k.Ref, out: k.Ref, *, size: int, aligned: bool, turned: bool) -> None:
-    items = Items(count, size * size, aligned)
-    items.put(out, small_matrices.det(_load(items, a, size, size, turned)))
+def _det_per_lane(
+    count: k.Value, a: k.Ref, out: k.Ref, *, size: int, aligned: bool, column_major: bool
+) -> None:
+    io = MatrixIO(count, size * size, aligned)
+    io.store_scalar(out, small_matrices.det(_load(io, a, size, size, column_major)))
 
 
 def det(a: Array, out: Array) -> None:
-    launch_items(_det, a, out, size=a.shape[1], aligned=is_aligned(a), turned=not a.is_contiguous)
+    size, column_major = a.shape[1], not a.is_contiguous
+    launch_per_lane(_det_per_lane, a, out, size=size, aligned=is_aligned(a), column_major=column_major)

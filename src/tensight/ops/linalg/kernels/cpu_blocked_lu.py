@@ -1,8 +1,11 @@
-"""Blocked LU on the CPU, for matrices too large or too few to take a lane each.
+"""Blocked, left-looking LU on the CPU, for matrices too large or too few to take a lane each.
 
-The matrix and its right-hand side are kept as strips of columns, a few vectors wide. A strip takes in the row
-exchanges and the multipliers of each one before it, and is then factorised. A subgroup does all of a matrix; or, if
-the matrices are few and large, each launch has a subgroup for each strip.
+The matrix and its right-hand side are stored as panels of columns, a few vectors wide. A panel is updated with the
+row swaps and multipliers of each panel before it, and is then factorised. This is fast because the panel stays in the
+cache, and an update keeps a block of its rows in registers.
+
+One subgroup, which is a vector on one core, does a whole matrix. If the matrices are few and large, there is instead
+a launch for each panel, in which each remaining panel gets a subgroup.
 """
 
 from collections.abc import Sequence
@@ -11,219 +14,241 @@ from typing import Any, NamedTuple, TypeAlias
 from tensight import kernel as k
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.array import Array, empty, launch
-from tensight.ops.linalg.kernels.scaling import Product
+from tensight.ops.linalg.kernels.scaling import ScaledProduct
 
-Row: TypeAlias = Sequence[k.Value]
+PanelRow: TypeAlias = Sequence[k.Value]
+"""A row of a panel, as whole vectors."""
 
 LARGEST = 4096
-"""Past this order a strip no longer stays in the cache."""
-_WIDTH = 32  # of a strip
-_SHARED_FROM = 96  # the order at which it pays to share one matrix among threads
+"""Past this many rows a panel no longer stays in the cache."""
+_WIDTH = 32  # of a panel
+_MULTITHREADED_FROM = 96  # the size at which it pays to share one matrix among cores
 
 
-class _Work(NamedTuple):
+class _LUWorkspace(NamedTuple):
     entries: Any
-    """(matrices, strips, order, width)"""
+    """(matrices, panels, padded_size, _WIDTH): the matrix's panels, and then the right-hand side's."""
     pivots: Any
-    """(matrices, order): the row that each was exchanged with."""
+    """(matrices, padded_size): the row that each was swapped with."""
     size: Any
-    order: Any
+    padded_size: Any
     """The size, rounded up to whole blocks of rows. The matrix is padded with the identity."""
+    matrix_panels: Any
     panels: Any
-    """The strips of the matrix. Those of the right-hand side follow."""
-    strips: Any
+    """The matrix's and the right-hand side's together."""
 
 
 def _block_rows(target: k.Target, dtype: k.DType) -> int:
-    """As many as stay in registers."""
+    """How many rows of a panel stay in registers."""
     return 2 * target.lanes // dtype.itemsize
 
 
-class _Matrix:
-    def __init__(self, work: _Work, item: k.Value) -> None:
-        self.work = work
-        self.entries = work.entries.shifted(item * work.strips * work.order * _WIDTH)
-        self.pivots = work.pivots.shifted(item * work.order)
+class _PanelMatrix:
+    """One matrix of the workspace, inside a kernel. A `column` counts from the start of its panel."""
+
+    def __init__(self, workspace: _LUWorkspace, batch: k.Value) -> None:
+        self.workspace, self.height = workspace, workspace.padded_size
+        self.entries = workspace.entries.shifted(batch * workspace.panels * self.height * _WIDTH)
+        self.pivots = workspace.pivots.shifted(batch * self.height)
         self.columns = [k.position()[0] + first for first in range(0, _WIDTH, k.target().lanes)]
-        self.block = _block_rows(k.target(), work.entries.dtype)
+        self.block_rows = _block_rows(k.target(), workspace.entries.dtype)
 
-    def entry(self, strip: k.Value, row: k.Value, column: k.Operand) -> k.Value:
-        found: k.Value = self.entries[(strip * self.work.order + row) * _WIDTH + column]
-        return found
+    def entry(self, panel: k.Value, row: k.Value, column: k.Operand) -> k.Value:
+        value: k.Value = self.entries[(panel * self.height + row) * _WIDTH + column]
+        return value
 
-    def get(self, strip: k.Value, row: k.Value) -> Row:
-        return [self.entry(strip, row, column) for column in self.columns]
+    def load_row(self, panel: k.Value, row: k.Value) -> PanelRow:
+        return [self.entry(panel, row, column) for column in self.columns]
 
-    def put(self, strip: k.Value, row: k.Value, values: Row) -> None:
+    def store_row(self, panel: k.Value, row: k.Value, values: PanelRow) -> None:
         for column, value in zip(self.columns, values, strict=True):
-            self.entries[(strip * self.work.order + row) * _WIDTH + column] = value
+            self.entries[(panel * self.height + row) * _WIDTH + column] = value
 
     def diagonal(self, row: k.Value) -> k.Value:
         return self.entry(row // _WIDTH, row, row % _WIDTH)
 
     def steps(self, panel: k.Value) -> k.Value:
-        return k.minimum(_WIDTH, self.work.order - panel * _WIDTH)
+        """The number of elimination steps in one of the matrix's panels. The last may have fewer."""
+        return k.minimum(_WIDTH, self.height - panel * _WIDTH)
 
-    def fill(self, strip: k.Value, first: k.Value, source: k.Ref | None, pitch: k.Value) -> None:
-        """From the columns of `source` that start at `first`. None stands for the identity."""
-        for row in k.loop(0, self.work.order):
+    def fill(self, panel: k.Value, first: k.Value, source: k.Ref | None, source_width: k.Value) -> None:
+        """Copy in the columns of `source` that start at `first`, or those of the identity if it is None."""
+        for row in k.loop(0, self.height):
             values = []
             for column in (first + column for column in self.columns):
-                value, given = (
-                    (column == row).to(self.entries.dtype),
-                    (row < self.work.size) & (column < pitch),
-                )
+                value = (column == row).to(self.entries.dtype)
+                inside = (row < self.workspace.size) & (column < source_width)
                 if source is not None:
-                    value = k.where(given, source.load(row * pitch + column, given), value)
+                    value = k.where(inside, source.load(row * source_width + column, inside), value)
                 values.append(value)
-            self.put(strip, row, values)
+            self.store_row(panel, row, values)
 
-    def exchange(self, strip: k.Value, row: k.Value, other: k.Value) -> None:
-        own, theirs = self.get(strip, row), self.get(strip, other)
-        self.put(strip, other, own)
-        self.put(strip, row, theirs)
+    def swap_rows(self, panel: k.Value, row: k.Value, other: k.Value) -> None:
+        own, theirs = self.load_row(panel, row), self.load_row(panel, other)
+        self.store_row(panel, other, own)
+        self.store_row(panel, row, theirs)
 
-    def factorise(self, strip: k.Value) -> None:
-        """Each pass over the rows also finds the next pivot."""
-        first, largest, chosen = strip * _WIDTH, k.var(-1.0, self.entries.dtype), k.var(strip * _WIDTH)
+    def factorise(self, panel: k.Value) -> None:
+        """Unblocked LU of an updated panel. Each step's pass over the rows also finds the next step's pivot."""
+        first, largest, chosen = panel * _WIDTH, k.var(-1.0, self.entries.dtype), k.var(panel * _WIDTH)
 
-        def offer(row: k.Value, entry: k.Value) -> None:
+        def consider_pivot(row: k.Value, entry: k.Value) -> None:
             is_larger = abs(entry) > largest
             chosen.set(k.where(is_larger, row, chosen))
             largest.set(k.where(is_larger, abs(entry), largest))
 
-        for row in k.loop(first, self.work.order):
-            offer(row, self.entry(strip, row, 0))
-        for step in k.loop(0, self.steps(strip)):
-            top, following = first + step, k.minimum(step + 1, _WIDTH - 1)
+        for row in k.loop(first, self.height):
+            consider_pivot(row, self.entry(panel, row, 0))
+        for step in k.loop(0, self.steps(panel)):
+            top, next_column = first + step, k.minimum(step + 1, _WIDTH - 1)
             self.pivots[top] = chosen
-            self.exchange(strip, top, chosen.get())
-            pivot, beside, upper = (
-                self.entry(strip, top, step),
-                self.entry(strip, top, following),
-                self.get(strip, top),
-            )
+            self.swap_rows(panel, top, chosen.get())
+            pivot, beside_pivot = self.entry(panel, top, step), self.entry(panel, top, next_column)
+            pivot_row = self.load_row(panel, top)
             pivot = k.where(pivot == 0.0, 1.0, pivot)
             largest.set(-1.0)
             chosen.set(top + 1)
-            for row in k.loop(top + 1, self.work.order):
-                ratio = self.entry(strip, row, step) / pivot
-                offer(row, k.fma(-ratio, beside, self.entry(strip, row, following)))
+            for row in k.loop(top + 1, self.height):
+                ratio = self.entry(panel, row, step) / pivot
+                consider_pivot(row, k.fma(-ratio, beside_pivot, self.entry(panel, row, next_column)))
                 values = [
                     k.where(column > step, k.fma(-ratio, above, own), k.where(column == step, ratio, own))
-                    for column, above, own in zip(self.columns, upper, self.get(strip, row), strict=True)
+                    for column, above, own in zip(
+                        self.columns, pivot_row, self.load_row(panel, row), strict=True
+                    )
                 ]
-                self.put(strip, row, values)
+                self.store_row(panel, row, values)
 
-    def held(self, strip: k.Value, top: k.Value) -> list[list[k.Var]]:
-        return [[k.var(value) for value in self.get(strip, top + n)] for n in range(self.block)]
+    def load_block(self, panel: k.Value, top: k.Value) -> list[list[k.Var]]:
+        return [[k.var(value) for value in self.load_row(panel, top + n)] for n in range(self.block_rows)]
 
-    def subtract(
-        self, held: list[list[k.Var]], top: k.Value, strip: k.Value, panel: k.Value, steps: tuple[Any, Any]
+    def subtract_product(
+        self,
+        block: list[list[k.Var]],
+        top: k.Value,
+        panel: k.Value,
+        factored: k.Value,
+        steps: tuple[Any, Any],
     ) -> None:
-        """From a block of rows, the product of some of a panel's columns with the strip's rows of those numbers."""
+        """A small matmul: subtract from a block of `panel` the `factored` panel's columns in the range `steps`,
+        times the rows of `panel` that those steps finished.
+        """
         for step in k.loop(*steps):
-            known = self.get(strip, panel * _WIDTH + step)
-            for n, row in enumerate(held):
-                _take(row, self.entry(panel, top + n, step), known)
+            finished = self.load_row(panel, factored * _WIDTH + step)
+            for n, row in enumerate(block):
+                _subtract_multiple(row, self.entry(factored, top + n, step), finished)
 
-    def eliminate(self, strip: k.Value, panel: k.Value) -> None:
-        first = panel * _WIDTH
-        for step in k.loop(0, self.steps(panel)):
-            self.exchange(strip, first + step, self.pivots[first + step])
-        for top in k.loop(first, self.work.order, self.block):
-            held = self.held(strip, top)
-            self.subtract(held, top, strip, panel, (0, k.minimum(top - first, _WIDTH)))
-            with k.if_(top - first < _WIDTH):
-                for n, row in enumerate(held):
+    def update(self, panel: k.Value, factored: k.Value) -> None:
+        """Apply a `factored` panel's row swaps and elimination steps to a later `panel`."""
+        first = factored * _WIDTH
+        for step in k.loop(0, self.steps(factored)):
+            self.swap_rows(panel, first + step, self.pivots[first + step])
+        for top in k.loop(first, self.height, self.block_rows):
+            block = self.load_block(panel, top)
+            self.subtract_product(block, top, panel, factored, (0, k.minimum(top - first, _WIDTH)))
+            with k.if_(top - first < _WIDTH):  # a block of pivot rows, which also depend on each other
+                for n, row in enumerate(block):
                     for m in range(n):
-                        _take(row, self.entry(panel, top + n, top - first + m), held[m])
-            for n, row in enumerate(held):
-                self.put(strip, top + n, row)
+                        _subtract_multiple(row, self.entry(factored, top + n, top - first + m), block[m])
+            for n, row in enumerate(block):
+                self.store_row(panel, top + n, row)
 
-    def substitute(self, strip: k.Value) -> None:
-        for done in k.loop(0, self.work.order, self.block):
-            top = self.work.order - self.block - done
-            held, own, inset = self.held(strip, top), top // _WIDTH, top % _WIDTH
-            for panel in k.loop(own, self.work.panels):
-                start = k.where(panel == own, inset + self.block, 0)
-                self.subtract(held, top, strip, panel, (start, self.steps(panel)))
-            for n, row in reversed(list(enumerate(held))):
-                for m in range(n + 1, self.block):
-                    _take(row, self.entry(own, top + n, inset + m), held[m])
+    def back_substitute(self, panel: k.Value) -> None:
+        """Solve with U, in place, for a panel of the right-hand side."""
+        for done in k.loop(0, self.height, self.block_rows):
+            top = self.height - self.block_rows - done
+            # The block's diagonal entries lie in `own_panel`, from column `offset`.
+            block, own_panel, offset = self.load_block(panel, top), top // _WIDTH, top % _WIDTH
+            for factored in k.loop(own_panel, self.workspace.matrix_panels):
+                start = k.where(factored == own_panel, offset + self.block_rows, 0)
+                self.subtract_product(block, top, panel, factored, (start, self.steps(factored)))
+            for n, row in reversed(list(enumerate(block))):
+                for m in range(n + 1, self.block_rows):
+                    _subtract_multiple(row, self.entry(own_panel, top + n, offset + m), block[m])
                 for value in row:
-                    value.set(value / self.entry(own, top + n, inset + n))
-                self.put(strip, top + n, row)
+                    value.set(value / self.entry(own_panel, top + n, offset + n))
+                self.store_row(panel, top + n, row)
 
 
-def _take(row: Sequence[k.Var], amount: k.Value, other: Row) -> None:
+def _subtract_multiple(row: Sequence[k.Var], amount: k.Value, other: PanelRow) -> None:
     for value, part in zip(row, other, strict=True):
         value.set(k.fma(-amount, part, value))
 
 
 @k.kernel(subgroup=True)
-def _advance(work: _Work, a: k.Ref, first: k.Value, stop: k.Value, subgroups: k.Value) -> None:
-    """Factorise strips `first` to `stop`. They and the later ones have taken in all before `first - 1`."""
-    item, subgroup = k.position()[1] // subgroups, k.position()[1] % subgroups
-    matrix = _Matrix(work, item)
-    for strip in k.loop(first + subgroup, work.panels, subgroups):
+def _blocked_lu_factorise(
+    workspace: _LUWorkspace, a: k.Ref, first: k.Value, stop: k.Value, subgroups: k.Value
+) -> None:
+    """Factorise the panels from `first` up to `stop`, and update the later ones, with `subgroups` for each matrix.
+
+    Earlier launches have updated all these panels with those before `first - 1`.
+    """
+    batch, subgroup = k.position()[1] // subgroups, k.position()[1] % subgroups
+    matrix, size = _PanelMatrix(workspace, batch), workspace.size
+    for panel in k.loop(first + subgroup, workspace.matrix_panels, subgroups):
         with k.if_(first == 0):
-            matrix.fill(strip, strip * _WIDTH, a.shifted(item * work.size * work.size), work.size)
-        for panel in k.loop(k.maximum(first - 1, 0), k.minimum(strip, stop - 1)):
-            matrix.eliminate(strip, panel)
-        with k.if_(strip < stop):
-            matrix.factorise(strip)
+            matrix.fill(panel, panel * _WIDTH, a.shifted(batch * size * size), size)
+        for factored in k.loop(k.maximum(first - 1, 0), k.minimum(panel, stop - 1)):
+            matrix.update(panel, factored)
+        with k.if_(panel < stop):
+            matrix.factorise(panel)
 
 
-def _factorised(a: Array, columns: int) -> _Work:
-    """With room for the columns of a right-hand side."""
+def _factorise(a: Array, columns: int) -> _LUWorkspace:
+    """The LU of each matrix, in a workspace with capacity for a right-hand side of so many `columns`."""
     (count, size, _), device = a.shape, a.device
-    order, panels = round_up(size, _block_rows(device.target, a.dtype)), ceil_div(size, _WIDTH)
-    strips = panels + ceil_div(columns, _WIDTH)
-    entries = empty((count, strips, order, _WIDTH), a.dtype, device)
-    work = _Work(entries, empty((count, order), k.i32, device), size, order, panels, strips)
-    if count >= 2 * device.parallelism or size < _SHARED_FROM:
-        launch(_advance, count, work, a, 0, panels, 1)
+    padded_size, matrix_panels = round_up(size, _block_rows(device.target, a.dtype)), ceil_div(size, _WIDTH)
+    panels = matrix_panels + ceil_div(columns, _WIDTH)
+    entries = empty((count, panels, padded_size, _WIDTH), a.dtype, device)
+    pivots = empty((count, padded_size), k.i32, device)
+    workspace = _LUWorkspace(entries, pivots, size, padded_size, matrix_panels, panels)
+    if count >= 2 * device.parallelism or size < _MULTITHREADED_FROM:
+        launch(_blocked_lu_factorise, count, workspace, a, 0, matrix_panels, 1)
     else:
-        for panel in range(panels):
-            launch(_advance, count * (panels - panel), work, a, panel, panel + 1, panels - panel)
-    return work
+        for panel in range(matrix_panels):
+            remaining = matrix_panels - panel
+            launch(_blocked_lu_factorise, count * remaining, workspace, a, panel, panel + 1, remaining)
+    return workspace
 
 
 @k.kernel(subgroup=True)
-def _solve(work: _Work, b: k.Ref | None, x: k.Ref, failed: k.Ref, columns: k.Value) -> None:
-    subgroups = work.strips - work.panels
-    item, number = k.position()[1] // subgroups, k.position()[1] % subgroups
-    matrix, strip, singular = _Matrix(work, item), work.panels + number, k.var(False)
-    matrix.fill(strip, number * _WIDTH, None if b is None else b.shifted(item * work.size * columns), columns)
-    for panel in k.loop(0, work.panels):
-        matrix.eliminate(strip, panel)
-    matrix.substitute(strip)
-    for row in k.loop(0, work.size):
-        for inset, value in zip(matrix.columns, matrix.get(strip, row), strict=True):
-            with k.if_((column := number * _WIDTH + inset) < columns):
-                x[(item * work.size + row) * columns + column] = value
-    with k.if_(number == 0):
-        for row in k.loop(0, work.size):
+def _blocked_lu_substitute(
+    workspace: _LUWorkspace, b: k.Ref | None, x: k.Ref, failed: k.Ref, columns: k.Value
+) -> None:
+    """Forward and back substitution, with a subgroup for each panel of the right-hand side."""
+    size, rhs_panels = workspace.size, workspace.panels - workspace.matrix_panels
+    batch, rhs_panel = k.position()[1] // rhs_panels, k.position()[1] % rhs_panels
+    matrix = _PanelMatrix(workspace, batch)
+    panel, singular = workspace.matrix_panels + rhs_panel, k.var(False)
+    matrix.fill(panel, rhs_panel * _WIDTH, None if b is None else b.shifted(batch * size * columns), columns)
+    for factored in k.loop(0, workspace.matrix_panels):
+        matrix.update(panel, factored)
+    matrix.back_substitute(panel)
+    for row in k.loop(0, size):
+        for offset, value in zip(matrix.columns, matrix.load_row(panel, row), strict=True):
+            with k.if_((column := rhs_panel * _WIDTH + offset) < columns):
+                x[(batch * size + row) * columns + column] = value
+    with k.if_(rhs_panel == 0):
+        for row in k.loop(0, size):
             singular.set(singular | (matrix.diagonal(row) == 0.0))
-        failed[item] = singular
+        failed[batch] = singular
 
 
 def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
-    """No `b` stands for the identity."""
-    work = _factorised(a, x.shape[-1])
-    launch(_solve, len(a) * (work.strips - work.panels), work, b, x, failed, x.shape[-1])
+    workspace = _factorise(a, x.shape[-1])
+    rhs_panels = workspace.panels - workspace.matrix_panels
+    launch(_blocked_lu_substitute, len(a) * rhs_panels, workspace, b, x, failed, x.shape[-1])
 
 
 @k.kernel(subgroup=True)
-def _det(work: _Work, out: k.Ref) -> None:
-    matrix, product = _Matrix(work, k.position()[1]), Product(out.dtype)
-    for row in k.loop(0, work.size):
+def _blocked_lu_det(workspace: _LUWorkspace, out: k.Ref) -> None:
+    matrix, product = _PanelMatrix(workspace, k.position()[1]), ScaledProduct(out.dtype)
+    for row in k.loop(0, workspace.size):
         pivot = matrix.diagonal(row)
-        product.include(k.where(matrix.pivots[row] == row, pivot, -pivot))
-        product.settle()
+        product.multiply(k.where(matrix.pivots[row] == row, pivot, -pivot))
+        product.renormalise()
     out[k.position()[1]] = product.result()
 
 
 def det(a: Array, out: Array) -> None:
-    launch(_det, len(a), _factorised(a, 0), out)
+    launch(_blocked_lu_det, len(a), _factorise(a, 0), out)

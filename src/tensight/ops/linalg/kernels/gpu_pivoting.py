@@ -1,6 +1,8 @@
-"""A step of Gaussian elimination on a GPU, with a few neighbouring rows in each item's registers.
+"""Gaussian elimination on a GPU, with a few consecutive rows in each thread's registers.
 
-Rows are never exchanged, only marked with the step that used them.
+Pivoting is implicit: rows are never swapped, only tagged with the step at which they were the pivot row. A tag is
+`2 * step + parity`. The parity is 1 if an odd number of rows below this one were pivot rows before it, so the parities
+of all rows add up to that of the permutation, which is the determinant's sign.
 """
 
 from collections.abc import Callable
@@ -10,92 +12,112 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.algorithms.rounding import power_of_two
-from tensight.ops.linalg.batches import load_run, store_run
-from tensight.ops.linalg.kernels.scaling import magnitude
+from tensight.ops.linalg.kernels.scaling import magnitude_bits
+from tensight.ops.linalg.kernels.vector_access import load_consecutive, store_consecutive
 
-FREE = 1 << 20
-"""The step of a row that none has used."""
+NOT_PIVOTED = 1 << 20
+"""The step in the tag of a row that has not been a pivot row yet. It is later than any real step."""
 
 
-class Source(NamedTuple):
-    """A stack of matrices in any layout."""
+def pivot_step(tag: k.Value) -> k.Value:
+    return tag >> 1
 
-    stack: Any
+
+def with_parity_sign(pivot: k.Value, tag: k.Value) -> k.Value:
+    """A row's factor of the determinant."""
+    return k.where(tag & 1 == 0, pivot, -pivot)
+
+
+class StridedStack(NamedTuple):
+    """A stack of matrices in any layout, as a kernel's argument."""
+
+    data: Any
     strides: Any
 
 
 def padded_entry(
-    source: Source | None, item: k.Value, row: k.Value, column: k.Value, shape: tuple[k.Value, k.Value]
+    stack: StridedStack | None, batch: k.Value, row: k.Value, column: k.Value, shape: tuple[k.Value, k.Value]
 ) -> k.Value:
-    """Past the matrix's shape, or without a source, the identity's."""
-    if source is None:
+    """An entry of a matrix. Outside its `shape`, or if `stack` is None, the identity's entry."""
+    if stack is None:
         return row == column
-    given, (apart, down, across) = (row < shape[0]) & (column < shape[1]), source.strides
-    found = source.stack.load(item * apart + row * down + column * across, given)
-    return k.where(given, found, (row == column).to(found.dtype))
+    inside, (batch_stride, row_stride, column_stride) = (row < shape[0]) & (column < shape[1]), stack.strides
+    value = stack.data.load(batch * batch_stride + row * row_stride + column * column_stride, inside)
+    return k.where(inside, value, (row == column).to(value.dtype))
 
 
-def _reciprocal(pivot: k.Value) -> tuple[k.Value, k.Value]:
-    """As two factors, because that of a subnormal number overflows."""
-    lift = k.where(abs(pivot) < float(np.finfo(pivot.dtype).tiny), k.constant(2.0**60, pivot.dtype), 1.0)
-    return lift, k.where(pivot == 0.0, 0.0, 1.0 / (pivot * lift))
+def _split_reciprocal(pivot: k.Value) -> tuple[k.Value, k.Value]:
+    """1 / pivot as two factors, because the reciprocal of a subnormal number overflows. Their product is 0 for 0."""
+    prescale = k.where(abs(pivot) < float(np.finfo(pivot.dtype).tiny), k.constant(2.0**60, pivot.dtype), 1.0)
+    return prescale, k.where(pivot == 0.0, 0.0, 1.0 / (pivot * prescale))
 
 
-class HeldRows:
-    """The rows from `top`, of which those before `order` exist."""
+class RegisterRows:
+    """One thread's consecutive rows of a matrix, from `first_row`, and their tags."""
 
-    def __init__(self, top: k.Value, order: k.Operand, rows: int, columns: int, dtype: k.DType) -> None:
-        self.top, self.exist = top, [top + n < order for n in range(rows)]
-        self.held = [[k.var(0.0, dtype) for _ in range(columns)] for _ in range(rows)]
-        self.marks = [k.var(2 * FREE, k.i32) for _ in range(rows)]
-        """Twice a row's step, plus 1 if an odd number of later rows were used before it."""
+    def __init__(
+        self, first_row: k.Value, height: k.Operand, rows: int, columns: int, dtype: k.DType
+    ) -> None:
+        self.first_row, self.in_range = first_row, [first_row + n < height for n in range(rows)]
+        self.rows = [[k.var(0.0, dtype) for _ in range(columns)] for _ in range(rows)]
+        self.tags = [k.var(2 * NOT_PIVOTED, k.i32) for _ in range(rows)]
 
-    def _choose(self, items: int, greatest: Callable[[k.Value], k.Value]) -> k.Value:
-        # The row's number replaces the last bits of its entry, so that one maximum finds both.
-        last, top = power_of_two(items * len(self.held)) - 1, self.top.to(k.i32)
+    def _choose_pivot_row(self, threads: int, group_max: Callable[[k.Value], k.Value]) -> k.Value:
+        # A row's key is its first entry's magnitude, with the low bits replaced by the row's number, counted down so
+        # that the upper row wins a tie. One maximum then finds both the largest entry and its row.
+        mask, first_row = power_of_two(threads * len(self.rows)) - 1, self.first_row.to(k.i32)
         keys = [
-            k.where(exists & (mark >= 2 * FREE), magnitude(entries[0]) & ~last | last - top - n, -1)
-            for n, (entries, mark, exists) in enumerate(zip(self.held, self.marks, self.exist, strict=True))
+            k.where(
+                in_range & (tag >= 2 * NOT_PIVOTED), magnitude_bits(row[0]) & ~mask | mask - first_row - n, -1
+            )
+            for n, (row, tag, in_range) in enumerate(zip(self.rows, self.tags, self.in_range, strict=True))
         ]
-        return last - (greatest(k.tree_reduce(k.maximum, keys)) & last)
+        return mask - (group_max(k.tree_reduce(k.maximum, keys)) & mask)
 
     def eliminate(
-        self, step: k.Value, board: k.Ref, items: int, greatest: Callable[[k.Value], k.Value]
+        self, step: k.Value, pivot_buffer: k.Ref, threads: int, group_max: Callable[[k.Value], k.Value]
     ) -> list[k.Value]:
-        """Finish the first column and return it. The others move up, so that every step is the same code.
+        """Eliminate the first column, and return its finished entries: L's multipliers, and U's in pivot rows.
 
-        The pivot's row passes through `board`, and `greatest` gives each of the items the greatest of their keys.
+        The other columns shift left by one, so that every step is the same code on the same registers.
+
+        Args:
+            step: The number of the column in the whole matrix.
+            pivot_buffer: Shared memory through which the pivot row is broadcast.
+            threads: How many threads hold the matrix's rows.
+            group_max: Gives each of those threads the maximum of their values.
         """
-        chosen = self._choose(items, greatest)
-        for n, mark in enumerate(self.marks):
-            with k.if_(self.top + n == chosen):
-                store_run(board, 0, self.held[n])
-                mark.set(2 * step + (mark & 1))
+        chosen = self._choose_pivot_row(threads, group_max)
+        for n, tag in enumerate(self.tags):
+            with k.if_(self.first_row + n == chosen):
+                store_consecutive(pivot_buffer, 0, self.rows[n])
+                tag.set(2 * step + (tag & 1))
         k.barrier()
-        pivot, *above = load_run(board, 0, len(self.held[0]))
-        (lift, scale), finished = _reciprocal(pivot), []
-        for n, (entries, mark) in enumerate(zip(self.held, self.marks, strict=True)):
-            is_free, own = mark >= 2 * FREE, entries[0].get()
+        pivot, *pivot_row = load_consecutive(pivot_buffer, 0, len(self.rows[0]))
+        (prescale, reciprocal), finished = _split_reciprocal(pivot), []
+        for n, (row, tag) in enumerate(zip(self.rows, self.tags, strict=True)):
+            is_active, own = tag >= 2 * NOT_PIVOTED, row[0].get()
             # Exactly 1 for equals, so that equal rows cancel.
-            ratio = k.where(is_free, k.where(own == pivot, 1.0, own * lift * scale), 0.0)
-            finished.append(k.where(is_free, ratio, own))
-            for entry, later, part in zip(entries, entries[1:], above, strict=False):
-                entry.set(k.fma(-ratio, part, later))
-            mark.set(mark ^ (is_free & (self.top + n < chosen)).to(k.i32))
+            ratio = k.where(is_active, k.where(own == pivot, 1.0, own * prescale * reciprocal), 0.0)
+            finished.append(k.where(is_active, ratio, own))
+            for entry, next_entry, part in zip(row, row[1:], pivot_row, strict=False):
+                entry.set(k.fma(-ratio, part, next_entry))
+            tag.set(tag ^ (is_active & (self.first_row + n < chosen)).to(k.i32))
         return finished
 
 
-def substituted(
-    column: list[k.Value], factors: Callable[[int], list[k.Value]], scales: k.Ref | None
+def substitute(
+    column: list[k.Value], factor_row: Callable[[int], list[k.Value]], reciprocals: k.Ref | None
 ) -> list[k.Value]:
-    """A column after forward substitution or, given the pivots' reciprocals, backward. `factors` loads a step's row.
+    """Forward substitution of a column with L or, given the pivots' `reciprocals`, back substitution with U.
 
-    It goes term by term, in the order of `eliminate`, so that equal rows cancel exactly.
+    `factor_row` loads the row of L and U that belongs to a step. Terms are subtracted one by one, in the order of
+    `eliminate`, so that equal rows cancel exactly.
     """
-    found: dict[int, k.Value] = {}
-    for step in range(len(column))[:: -1 if scales else 1]:
-        value, amounts = column[step], factors(step)
-        for before, part in found.items():
-            value = k.fma(-amounts[before], part, value)
-        found[step] = value * scales[step] if scales else value
-    return [found[step] for step in range(len(column))]
+    solved: dict[int, k.Value] = {}
+    for step in range(len(column))[:: -1 if reciprocals else 1]:
+        value, factors = column[step], factor_row(step)
+        for earlier, part in solved.items():
+            value = k.fma(-factors[earlier], part, value)
+        solved[step] = value * reciprocals[step] if reciprocals else value
+    return [solved[step] for step in range(len(column))]

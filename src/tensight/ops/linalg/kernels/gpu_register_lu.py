@@ -1,7 +1,8 @@
-"""Systems of medium size on a GPU, each by a crew of a subgroup's lanes, from start to end in one launch.
+"""Systems of medium size on a GPU, each by a group of threads within one subgroup.
 
-To factorise, a lane holds some rows. To substitute, it holds a column of the right-hand side, and the crew reads the
-factors from shared memory.
+This is fast because one launch does everything, and the factors never leave the chip. To factorise, a thread holds
+some rows in registers. To substitute, it holds a column of the right-hand side, and reads the factors from shared
+memory. Rows are tagged, not swapped: see `gpu_pivoting`.
 """
 
 from typing import NamedTuple
@@ -10,147 +11,165 @@ from tensight import kernel as k
 from tensight.algorithms import axis_slices
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, launch
-from tensight.ops.linalg.batches import load_run
-from tensight.ops.linalg.kernels.gpu_pivoting import HeldRows, Source, padded_entry, substituted
-from tensight.ops.linalg.kernels.gpu_workgroup import ORDER_STEP, SHARED_BYTES, odd_pitch
-from tensight.ops.linalg.kernels.scaling import Product
+from tensight.ops.linalg.kernels.gpu_pivoting import (
+    RegisterRows,
+    StridedStack,
+    padded_entry,
+    pivot_step,
+    substitute,
+    with_parity_sign,
+)
+from tensight.ops.linalg.kernels.gpu_workgroup import SHARED_BYTES, SIZE_STEP, odd_pitch
+from tensight.ops.linalg.kernels.scaling import ScaledProduct
+from tensight.ops.linalg.kernels.vector_access import load_consecutive
 
 LARGEST = 32
-_HELD_BYTES = 512  # by one lane
-_USUAL_SHARED_BYTES = 16 << 10  # more would leave too few subgroups on a multiprocessor
-_SMALLEST_CREW = 4
+"""The most rows of a matrix."""
+_REGISTER_BYTES = 512  # of a matrix, in one thread
+_SUBGROUP_SHARED_BYTES = 16 << 10  # more would leave too few subgroups on a multiprocessor
+_FEWEST_THREADS = 4
 
 
-class _Plan(NamedTuple):
-    order: int
-    """The size, rounded up. The matrix is padded with the identity."""
-    crew: int
+class _GroupLayout(NamedTuple):
+    padded_size: int
+    """The matrix is padded to this with the identity."""
+    threads: int
+    """For each matrix: a power of two, and at most a subgroup."""
 
 
-def _plan(a: Array) -> _Plan:
-    """Small crews do less work in all, and large ones finish sooner."""
+def _group_layout(a: Array) -> _GroupLayout:
+    """Small groups do less work in all, and large ones finish sooner.
+
+    So a group is the smallest whose matrix fits its registers, whose subgroup's matrices fit shared memory, and that
+    fills the GPU.
+    """
     (count, size, _), itemsize = a.shape, a.dtype.itemsize
-    order = round_up(size, ORDER_STEP)
-    matrices = min(SHARED_BYTES[a.device.kind] // 2, _USUAL_SHARED_BYTES) // (
-        order * odd_pitch(order, a.dtype) * itemsize
-    )
-    needs = ceil_div(order, max(_HELD_BYTES // (order * itemsize), 1)), ceil_div(k.WARP, max(matrices, 1))
-    busy = min(axis_slices.threads_to_fill(a.device, 4 * count), order)
-    return _Plan(order, min(power_of_two(max(*needs, busy, _SMALLEST_CREW)), k.WARP))
+    padded_size = round_up(size, SIZE_STEP)
+    shared_bytes = min(SHARED_BYTES[a.device.kind] // 2, _SUBGROUP_SHARED_BYTES)
+    matrices = shared_bytes // (padded_size * odd_pitch(padded_size, a.dtype) * itemsize)
+    for_registers = ceil_div(padded_size, max(_REGISTER_BYTES // (padded_size * itemsize), 1))
+    for_shared = ceil_div(k.WARP, max(matrices, 1))
+    to_fill_device = min(axis_slices.threads_to_fill(a.device, 4 * count), padded_size)
+    threads = power_of_two(max(for_registers, for_shared, to_fill_device, _FEWEST_THREADS))
+    return _GroupLayout(padded_size, min(threads, k.WARP))
 
 
-class _Factorised:
-    """Crews past the last matrix repeat it."""
+class _GroupLU:
+    """The LU of a thread group's matrix, which the constructor computes into shared memory.
 
-    def __init__(self, a: Source, count: k.Value, size: k.Value, plan: _Plan) -> None:
-        (lane, subgroup), (order, crew), dtype = k.position(), plan, a.stack.dtype
-        crews, rows, self.pitch = k.WARP // crew, ceil_div(order, crew), odd_pitch(order, dtype)
-        self.rank, self.item = lane % crew, k.minimum(subgroup * crews + lane // crew, count - 1)
-        self.is_first = (self.rank == 0) & (subgroup * crews + lane // crew < count)
+    Spare thread groups redo the last matrix, so that the whole subgroup stays in step.
+    """
 
-        def room(size: int, dtype: k.DType) -> k.Ref:
-            return k.shared(crews * size, dtype).shifted(lane // crew * size)
+    def __init__(self, a: StridedStack, count: k.Value, size: k.Value, layout: _GroupLayout) -> None:
+        (lane, subgroup), (height, threads), dtype = k.position(), layout, a.data.dtype
+        groups, rows = k.WARP // threads, ceil_div(height, threads)
+        self.height, self.pitch = height, odd_pitch(height, dtype)
+        self.thread, self.batch = lane % threads, k.minimum(subgroup * groups + lane // threads, count - 1)
+        self.is_leader = (self.thread == 0) & (subgroup * groups + lane // threads < count)
 
-        def greatest(key: k.Value) -> k.Value:
-            for level in range(crew.bit_length() - 1):
+        def group_shared(length: int, dtype: k.DType) -> k.Ref:
+            return k.shared(groups * length, dtype).shifted(lane // threads * length)
+
+        def group_max(key: k.Value) -> k.Value:
+            for level in range(threads.bit_length() - 1):
                 key = k.maximum(key, k.subgroup.shuffle_xor(key, 1 << level))
             return key
 
-        self.factors, self.scales = room((order + 1) * self.pitch, dtype), room(order, dtype)
-        self.rows, boards = room(order, k.i32), room(2 * self.pitch, dtype)
-        for column in (self.rank + first for first in range(0, order, crew)):
+        self.factors = group_shared((height + 1) * self.pitch, dtype)
+        self.reciprocals = group_shared(height, dtype)
+        self.pivot_rows, pivot_buffers = group_shared(height, k.i32), group_shared(2 * self.pitch, dtype)
+        # Neighbouring threads load neighbouring columns, and then each takes its rows from shared memory.
+        for column in (self.thread + first for first in range(0, height, threads)):
             entries = [
-                padded_entry(a, self.item, k.constant(row, k.i32), column, (size, size))
-                for row in range(order)
+                padded_entry(a, self.batch, k.constant(row, k.i32), column, (size, size))
+                for row in range(height)
             ]
-            with k.if_(column < order):
+            with k.if_(column < height):
                 for row, entry in enumerate(entries):
                     self.factors[row * self.pitch + column] = entry
         k.barrier()
-        self.own = own = HeldRows(self.rank * rows, order, rows, order, dtype)
-        starts = [k.minimum(own.top + n, order - 1) * self.pitch for n in range(rows)]
-        for variables, start in zip(own.held, starts, strict=True):
-            for variable, entry in zip(variables, load_run(self.factors, start, order), strict=True):
+        self.own = own = RegisterRows(self.thread * rows, height, rows, height, dtype)
+        starts = [k.minimum(own.first_row + n, height - 1) * self.pitch for n in range(rows)]
+        for variables, start in zip(own.rows, starts, strict=True):
+            for variable, entry in zip(variables, load_consecutive(self.factors, start, height), strict=True):
                 variable.set(entry)
-        for step in k.loop(0, order):  # the boards take turns, which saves a barrier
-            finished = own.eliminate(step, boards.shifted(step % 2 * self.pitch), crew, greatest)
-            for exists, start, entry in zip(own.exist, starts, finished, strict=True):
-                with k.if_(exists):
+        for step in k.loop(0, height):
+            pivot_buffer = pivot_buffers.shifted(step % 2 * self.pitch)  # double buffering saves a barrier
+            finished = own.eliminate(step, pivot_buffer, threads, group_max)
+            for in_range, start, entry in zip(own.in_range, starts, finished, strict=True):
+                with k.if_(in_range):
                     self.factors[start + step] = entry
         self.pivots = [
-            self.factors.load(start + (mark >> 1), exists)
-            for start, mark, exists in zip(starts, own.marks, own.exist, strict=True)
+            self.factors.load(start + pivot_step(tag), in_range)
+            for start, tag, in_range in zip(starts, own.tags, own.in_range, strict=True)
         ]
         zeros = [
-            (exists & (pivot == 0.0)).to(k.i32) for exists, pivot in zip(own.exist, self.pivots, strict=True)
+            (in_range & (pivot == 0.0)).to(k.i32)
+            for in_range, pivot in zip(own.in_range, self.pivots, strict=True)
         ]
-        self.is_singular = greatest(k.add_up(zeros)) > 0
+        self.is_singular = group_max(k.add_up(zeros)) > 0
 
-    def publish(self) -> None:
-        """Each step's row, and the reciprocal of its pivot."""
-        for n, (exists, mark, pivot) in enumerate(
-            zip(self.own.exist, self.own.marks, self.pivots, strict=True)
-        ):
-            with k.if_(exists):
-                self.rows[mark >> 1], self.scales[mark >> 1] = self.own.top + n, 1.0 / pivot
+    def share_pivots(self) -> None:
+        """Write each step's row number to `pivot_rows`, and the reciprocal of its pivot to `reciprocals`."""
+        own = self.own
+        for n, (in_range, tag, pivot) in enumerate(zip(own.in_range, own.tags, self.pivots, strict=True)):
+            with k.if_(in_range):
+                row, reciprocal = own.first_row + n, 1.0 / pivot
+                self.pivot_rows[pivot_step(tag)] = row
+                self.reciprocals[pivot_step(tag)] = reciprocal
         k.barrier()
 
-    def row(self, step: int, order: int) -> list[k.Value]:
-        return load_run(self.factors, self.rows[step] * self.pitch, order)
+    def factor_row(self, step: int) -> list[k.Value]:
+        """A step's row of L and U, after `share_pivots`."""
+        return load_consecutive(self.factors, self.pivot_rows[step] * self.pitch, self.height)
 
 
 @k.kernel(subgroup=True)
-def _solve(
-    a: Source,
-    b: Source | None,
+def _register_lu_solve(
+    a: StridedStack,
+    b: StridedStack | None,
     x: k.Ref,
     failed: k.Ref,
     count: k.Value,
     size: k.Value,
     columns: k.Value,
     *,
-    plan: _Plan,
+    layout: _GroupLayout,
 ) -> None:
-    found = _Factorised(a, count, size, plan)
-    found.publish()
-    for first in k.loop(0, columns, plan.crew):
-        column, rows = first + found.rank, load_run(found.rows, 0, plan.order)
-        entries = [padded_entry(b, found.item, row, column, (size, columns)).to(x.dtype) for row in rows]
-        for scales in None, found.scales:
+    lu = _GroupLU(a, count, size, layout)
+    lu.share_pivots()
+    for first in k.loop(0, columns, layout.threads):
+        column, rows = first + lu.thread, load_consecutive(lu.pivot_rows, 0, layout.padded_size)
+        entries = [padded_entry(b, lu.batch, row, column, (size, columns)).to(x.dtype) for row in rows]
+        for reciprocals in None, lu.reciprocals:  # forward, then back
             k.barrier()  # keeps the compiler from holding all the factors in registers
-            entries = substituted(entries, lambda step: found.row(step, plan.order), scales)
+            entries = substitute(entries, lu.factor_row, reciprocals)
         for row, entry in enumerate(entries):
             with k.if_((column < columns) & (size > row)):
-                x[(found.item * size + row) * columns + column] = entry
-    with k.if_(found.is_first):
-        failed[found.item] = found.is_singular
+                x[(lu.batch * size + row) * columns + column] = entry
+    with k.if_(lu.is_leader):
+        failed[lu.batch] = lu.is_singular
 
 
 def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
-    """No `b` stands for the identity."""
-    plan, right = _plan(a), None if b is None else Source(b, b.strides)
-    launch(
-        _solve,
-        ceil_div(len(a) * plan.crew, k.WARP),
-        Source(a, a.strides),
-        right,
-        x,
-        failed,
-        *x.shape,
-        plan=plan,
-    )
+    layout, rhs = _group_layout(a), None if b is None else StridedStack(b, b.strides)
+    subgroups = ceil_div(len(a) * layout.threads, k.WARP)
+    launch(_register_lu_solve, subgroups, StridedStack(a, a.strides), rhs, x, failed, *x.shape, layout=layout)
 
 
 @k.kernel(subgroup=True)
-def _det(a: Source, out: k.Ref, count: k.Value, size: k.Value, *, plan: _Plan) -> None:
-    found, product = _Factorised(a, count, size, plan), Product(out.dtype)
-    for exists, mark, pivot in zip(found.own.exist, found.own.marks, found.pivots, strict=True):
-        product.include(k.where(exists, k.where(mark & 1 == 0, pivot, -pivot), 1.0))
-    product.join(plan.crew)
-    with k.if_(found.is_first):
-        out[found.item] = product.result()
+def _register_lu_det(
+    a: StridedStack, out: k.Ref, count: k.Value, size: k.Value, *, layout: _GroupLayout
+) -> None:
+    lu, product = _GroupLU(a, count, size, layout), ScaledProduct(out.dtype)
+    for in_range, tag, pivot in zip(lu.own.in_range, lu.own.tags, lu.pivots, strict=True):
+        product.multiply(k.where(in_range, with_parity_sign(pivot, tag), 1.0))
+    product.reduce_over_lanes(layout.threads)
+    with k.if_(lu.is_leader):
+        out[lu.batch] = product.result()
 
 
 def det(a: Array, out: Array) -> None:
-    (count, size, _), plan = a.shape, _plan(a)
-    launch(_det, ceil_div(count * plan.crew, k.WARP), Source(a, a.strides), out, count, size, plan=plan)
+    (count, size, _), layout = a.shape, _group_layout(a)
+    subgroups = ceil_div(count * layout.threads, k.WARP)
+    launch(_register_lu_det, subgroups, StridedStack(a, a.strides), out, count, size, layout=layout)

@@ -1,21 +1,23 @@
-"""What the kernels that give a GPU workgroup to each matrix have in common."""
+"""Limits and helpers for the GPU kernels in which several threads work on one matrix."""
 
 from collections.abc import Sequence
 
 from tensight import kernel as k
+from tensight.ops.linalg.batches import VECTOR_BYTES
 
-ORDER_STEP = 4
-"""A matrix's order is compiled in, rounded up to a multiple of this."""
+SIZE_STEP = 4
+"""A matrix's size is compiled in, rounded up to a multiple of this so that nearby sizes share a kernel."""
 SHARED_BYTES = {"cuda": 48 << 10, "webgpu": 16 << 10}
+"""The shared memory that a workgroup can count on."""
 
 
 def odd_pitch(length: int, dtype: k.DType) -> int:
-    """For rows in shared memory: an odd number of whole vectors, which spreads the banks."""
-    vector = 16 // dtype.itemsize
+    """The pitch for rows of this length in shared memory: an odd number of vectors, which avoids bank conflicts."""
+    vector = VECTOR_BYTES // dtype.itemsize
     return (length // vector | 1) * vector
 
 
-def pick(values: Sequence[k.Value], index: k.Value) -> k.Value:
+def select_by_index(values: Sequence[k.Value], index: k.Value) -> k.Value:
     """`values[index]` by a tree of selects. Indexing would move the values from registers to memory."""
     level, bit = list(values), 1
     while len(level) > 1:
@@ -25,11 +27,6 @@ def pick(values: Sequence[k.Value], index: k.Value) -> k.Value:
     return level[0]
 
 
-def total(values: Sequence[k.Value]) -> k.Value:
-    """A sum in four strands, which wait less for each other and round less."""
-    return k.add_up(k.add_up(values[strand::4]) for strand in range(min(4, len(values))))
-
-
-def subtract(held: Sequence[k.Var], direction: Sequence[k.Value], amount: k.Value) -> None:
-    for entry, part in zip(held, direction, strict=True):
-        entry.set(entry - part * amount)
+def interleaved_sum(values: Sequence[k.Value]) -> k.Value:
+    """A sum with four accumulators, which shortens the chain of dependent additions and rounds less."""
+    return k.add_up(k.add_up(values[first::4]) for first in range(min(4, len(values))))

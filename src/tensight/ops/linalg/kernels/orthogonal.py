@@ -1,50 +1,60 @@
-"""Jacobi rotations and Householder reflections: the arithmetic that the SVD's schedules share."""
+"""Jacobi rotations and Householder reflections: the arithmetic that the SVD kernels share.
+
+One-sided Jacobi rotates pairs of a matrix's columns until all are orthogonal; a sweep visits every pair once. The
+columns' norms are then the singular values, their directions are U, and the product of the rotations is V.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from tensight import kernel as k
-from tensight.ops.linalg.kernels.scaling import epsilon, negligible
+from tensight.ops.linalg.kernels.scaling import epsilon, underflow_limit
 
-Player = TypeVar("Player")
+Column = TypeVar("Column")
 
 MOST_SWEEPS = 80  # random matrices take about 10, and the most ill-conditioned 64 x 64 about 30
-_PAST_ROUNDING, _WIDE, _SLANTED = 1, 2, 4
+
+# A rotation's convergence flags. The cosine is that between its two columns, before it.
+_COSINE_PAST_ROUNDING = 1  # over 4 eps
+_LARGE_ANGLE = 2  # the rotation's sine is over sqrt(eps) / 2
+_LARGE_COSINE = 4  # over sqrt(eps) / 2
 
 
 def dot(a: Sequence[k.Value], b: Sequence[k.Value]) -> k.Value:
     return k.add_up(x * y for x, y in zip(a, b, strict=True))
 
 
-class Tournament(NamedTuple):
-    """A round robin: the same seats meet in every round, and the players move on between rounds.
+class RoundRobin(NamedTuple):
+    """The parallel ordering of a Jacobi sweep: every round pairs the same slots, and the columns shift between rounds.
 
-    After `rounds` rounds every two players have met, and all are back in their seats. A round's rotations are
-    independent of each other, and every round is the same code.
+    After `rounds` rounds every two columns have been paired, and all are back in their own slots. A round's rotations
+    are independent of each other, and every round is the same code, so the columns can stay in registers.
     """
 
-    players: int
+    columns: int
 
     @property
     def rounds(self) -> int:
-        return self.players - 1 + self.players % 2
+        return self.columns - 1 + self.columns % 2
 
     @property
     def pairs(self) -> list[tuple[int, int]]:
-        circle = [(seat, self.rounds - 1 - seat) for seat in range(self.rounds // 2)]
-        return circle if self.players % 2 else [*circle, (self.rounds // 2, self.rounds)]
+        """The slots that each round pairs."""
+        circle = [(slot, self.rounds - 1 - slot) for slot in range(self.rounds // 2)]
+        return circle if self.columns % 2 else [*circle, (self.rounds // 2, self.rounds)]
 
-    def moved(self, seats: Sequence[Player]) -> list[Player]:
-        return [*seats[1 : self.rounds], seats[0], *seats[self.rounds :]]
+    def shifted(self, slots: Sequence[Column]) -> list[Column]:
+        """What the slots hold in the next round. With an even number of columns, the last stays where it is."""
+        return [*slots[1 : self.rounds], slots[0], *slots[self.rounds :]]
 
 
 def noise_level(square_norm: k.Value) -> k.Value:
-    """The squared length under which a column is rounding noise, given the matrix's squared norm."""
+    """The squared norm under which a column is rounding noise, given the matrix's squared Frobenius norm."""
     return square_norm * epsilon(square_norm.dtype) ** 2
 
 
-class Rotation(NamedTuple):
+class JacobiRotation(NamedTuple):
     cos: k.Value
     sin: k.Value
 
@@ -52,49 +62,55 @@ class Rotation(NamedTuple):
         return self.cos * x - self.sin * y, self.cos * y + self.sin * x
 
 
-def rotation(
-    aa: k.Value, bb: k.Value, ab: k.Value, noise: k.Value, wanted: k.Value
-) -> tuple[Rotation, k.Value]:
-    """The rotation that makes columns a and b orthogonal, given their dot products; none unless `wanted`.
+def jacobi_rotation(
+    aa: k.Value, bb: k.Value, ab: k.Value, noise: k.Value, active: k.Value
+) -> tuple[JacobiRotation, k.Value]:
+    """The rotation that makes columns a and b orthogonal, given their dot products; the identity unless `active`.
 
-    Also its marks, to be or-ed over a sweep for `needs_another`.
+    Also returns its convergence flags, to be or-ed over a sweep for `needs_another_sweep`.
     """
     eps = epsilon(ab.dtype)
-    lengths, overlap = (aa + noise) * (bb + noise), ab * ab
-    turn = wanted & (overlap > lengths * eps**2 + negligible(ab.dtype))
+    # Their ratio is the squared cosine between the columns.
+    aa_bb, ab_squared = (aa + noise) * (bb + noise), ab * ab
+    rotates = active & (ab_squared > aa_bb * eps**2 + underflow_limit(ab.dtype))
     gap = (bb - aa) * 0.5
-    square = gap * gap + overlap
-    run = abs(gap) + (square * k.rsqrt(square) if k.target().is_gpu else k.sqrt(square))
-    shrink = k.rsqrt(run * run + overlap)
-    cos, sin = k.where(turn, run * shrink, 1.0), k.where(turn, k.where(gap < 0.0, -ab, ab) * shrink, 0.0)
-    # One Newton step to unit length: any bias there would grow with a column's hundreds of rotations.
-    short = k.fma(-sin, sin, k.fma(-cos, cos, 1.0)) * 0.5
-    marks = [
-        k.where(overlap > lengths * (eps / 4), _SLANTED, 0),
-        k.where(overlap > lengths * (4 * eps) ** 2, _PAST_ROUNDING, 0),
-        k.where(abs(sin) > math.sqrt(eps) / 2, _WIDE, 0),
+    square = gap * gap + ab_squared
+    # The angle's tangent is ab / adjacent, with the sign of the gap.
+    adjacent = abs(gap) + (square * k.rsqrt(square) if k.target().is_gpu else k.sqrt(square))
+    inverse_norm = k.rsqrt(adjacent * adjacent + ab_squared)
+    cos = k.where(rotates, adjacent * inverse_norm, 1.0)
+    sin = k.where(rotates, k.where(gap < 0.0, -ab, ab) * inverse_norm, 0.0)
+    # One Newton step toward cos^2 + sin^2 = 1: any bias there would grow with a column's hundreds of rotations.
+    correction = k.fma(-sin, sin, k.fma(-cos, cos, 1.0)) * 0.5
+    flags = [
+        k.where(ab_squared > aa_bb * (eps / 4), _LARGE_COSINE, 0),
+        k.where(ab_squared > aa_bb * (4 * eps) ** 2, _COSINE_PAST_ROUNDING, 0),
+        k.where(abs(sin) > math.sqrt(eps) / 2, _LARGE_ANGLE, 0),
     ]
-    return Rotation(k.fma(cos, short, cos), k.fma(sin, short, sin)), k.where(turn, k.add_up(marks), 0)
+    rotation = JacobiRotation(k.fma(cos, correction, cos), k.fma(sin, correction, sin))
+    return rotation, k.where(rotates, k.add_up(flags), 0)
 
 
-def needs_another(marks: k.Value) -> k.Value:
-    """Whether a sweep with these marks may have left columns that are not orthogonal.
+def needs_another_sweep(flags: k.Value) -> k.Value:
+    """Whether a sweep with these flags may have left columns that are not orthogonal.
 
     A rotation disturbs other pairs by its angle times their cosine. So a sweep in which that product is small
-    is the last, and none is spent on finding that nothing is left to do.
+    is the last, and none is spent on finding that nothing is left to do. The comparison is true for a large cosine,
+    and for a large angle together with a cosine past rounding.
     """
-    return marks >= _PAST_ROUNDING + _WIDE
+    return flags >= _COSINE_PAST_ROUNDING + _LARGE_ANGLE
 
 
-class Reflection(NamedTuple):
-    """I - weight * v v', where v is a vector with `length` added to its head. It leaves -length there."""
+class Householder(NamedTuple):
+    """The reflection I - tau * v v' that takes x to (-norm, 0, ..., 0). v is x with `norm` added to its first entry."""
 
-    length: k.Value
-    weight: k.Value
+    norm: k.Value
+    """The norm of x, with the sign of its first entry."""
+    tau: k.Value
 
 
-def reflection(head: k.Value, square: k.Value) -> Reflection:
-    """The reflection of a vector onto its first axis, given its first entry and its squared length."""
+def householder(head: k.Value, square: k.Value) -> Householder:
+    """The reflection of a vector onto its first axis, given its first entry and its squared norm."""
     root = k.sqrt(square)
-    length = k.where(head < 0.0, -root, root)
-    return Reflection(length, k.where(square > negligible(head.dtype), 1.0 / (square + length * head), 0.0))
+    norm = k.where(head < 0.0, -root, root)
+    return Householder(norm, k.where(square > underflow_limit(head.dtype), 1.0 / (square + norm * head), 0.0))

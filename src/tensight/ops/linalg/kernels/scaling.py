@@ -1,4 +1,4 @@
-"""Exact scaling by powers of two, which keeps squares and products in range whatever a matrix's size."""
+"""Exact scaling by powers of two, which keeps squares and products in range however large or small the entries."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,38 +7,43 @@ import numpy as np
 
 from tensight import kernel as k
 
-# Entries are scaled to about 2**_HEADROOM, the most at which fourth powers of column lengths stay finite.
-_HEADROOM = {k.f32: 22, k.f64: 230}
+# The largest entry is scaled to about 2 to this power, the most at which fourth powers of column norms stay finite.
+_TARGET_EXPONENT = {k.f32: 22, k.f64: 230}
 
 
 def epsilon(dtype: k.DType) -> float:
     return float(np.finfo(dtype).eps)
 
 
-def negligible(dtype: k.DType) -> float:
+def underflow_limit(dtype: k.DType) -> float:
     """A square under this may have lost digits to underflow."""
     return float(np.finfo(dtype).tiny) * 2**10
 
 
-def magnitude(entry: k.Value) -> k.Value:
-    """An int32 that grows with the entry's size, and is greatest for NaN, which WebGPU's maximum would drop."""
+def magnitude_bits(entry: k.Value) -> k.Value:
+    """The high 32 bits of `abs(entry)`, as an int32.
+
+    They order as the magnitudes do, and are greatest for NaN, which WebGPU's float maximum would drop.
+    """
     word = (entry.bits(k.i64) >> 32).to(k.i32) if entry.dtype == k.f64 else entry.bits(k.i32)
     return word & 2**31 - 1
 
 
-def top_magnitude(entries: Iterable[k.Value]) -> k.Value:
-    return k.maximum(0, *map(magnitude, entries))
+def max_magnitude_bits(entries: Iterable[k.Value]) -> k.Value:
+    return k.maximum(0, *map(magnitude_bits, entries))
 
 
 def _bias(dtype: k.DType) -> int:
     return int(np.finfo(dtype).maxexp) - 1
 
 
-def _exponent(top: k.Value, dtype: k.DType) -> k.Value:
-    return (top >> np.finfo(dtype).nmant % 32) - _bias(dtype)
+def _exponent(bits: k.Value, dtype: k.DType) -> k.Value:
+    """The unbiased exponent, from `magnitude_bits`."""
+    return (bits >> np.finfo(dtype).nmant % 32) - _bias(dtype)
 
 
-def _bounded(exponent: k.Value, dtype: k.DType) -> k.Value:
+def _clamp_exponent(exponent: k.Value, dtype: k.DType) -> k.Value:
+    """Clamp so that both the power of two and its reciprocal are normal numbers."""
     return k.clamp(exponent, 1 - _bias(dtype), _bias(dtype) - 1)
 
 
@@ -47,8 +52,8 @@ def _power_of_two(exponent: k.Value, dtype: k.DType) -> k.Value:
     return (field << np.finfo(dtype).nmant).bits(dtype)
 
 
-class Scale(NamedTuple):
-    """The power of two that brings a matrix to where its squares neither overflow nor vanish."""
+class MatrixScale(NamedTuple):
+    """The power of two that brings a matrix to where its squares neither overflow nor underflow."""
 
     factor: k.Value
     inverse: k.Value
@@ -56,41 +61,46 @@ class Scale(NamedTuple):
     """Whether every entry is finite."""
 
 
-def scale_for(top: k.Value, dtype: k.DType) -> Scale:
-    """`top` is the matrix's `top_magnitude`."""
-    exponent = _exponent(top, dtype)
-    shift = _bounded(_HEADROOM[dtype] - exponent, dtype)
-    return Scale(_power_of_two(shift, dtype), _power_of_two(-shift, dtype), exponent <= _bias(dtype))
+def scale_for(max_bits: k.Value, dtype: k.DType) -> MatrixScale:
+    """The scale of a matrix, given its `max_magnitude_bits`."""
+    exponent = _exponent(max_bits, dtype)
+    shift = _clamp_exponent(_TARGET_EXPONENT[dtype] - exponent, dtype)
+    return MatrixScale(_power_of_two(shift, dtype), _power_of_two(-shift, dtype), exponent <= _bias(dtype))
 
 
-class Product:
-    """A product with its exponent kept apart so that it overflows only if the result does."""
+class ScaledProduct:
+    """A running product, such as a determinant, kept as a mantissa and an integer exponent.
+
+    It overflows only if the final result does.
+    """
 
     def __init__(self, dtype: k.DType) -> None:
-        self._fraction, self._exponent = k.var(1.0, dtype), k.var(0, k.i32)
+        self._mantissa, self._exponent = k.var(1.0, dtype), k.var(0, k.i32)
 
-    def include(self, factor: k.Value) -> None:
-        self._fraction.set(self._fraction * self._stripped(factor))
+    def multiply(self, factor: k.Value) -> None:
+        self._mantissa.set(self._mantissa * self._absorb_exponent(factor))
 
-    def settle(self) -> None:
-        """Make room for another 64 factors."""
-        self._fraction.set(self._stripped(self._fraction.get()))
+    def renormalise(self) -> None:
+        """Each factor can double the mantissa. Call this at least every 64 factors, so that it stays in range."""
+        self._mantissa.set(self._absorb_exponent(self._mantissa.get()))
 
-    def join(self, lanes: int) -> None:
-        """Include the factors of the other lanes, in a group of so many of a subgroup's."""
-        self.settle()
+    def reduce_over_lanes(self, lanes: int) -> None:
+        """Multiply together the products of each group of `lanes` neighbouring lanes of a subgroup."""
+        self.renormalise()
         for level in range(lanes.bit_length() - 1):
-            self._fraction.set(self._fraction * k.subgroup.shuffle_xor(self._fraction.get(), 1 << level))
+            self._mantissa.set(self._mantissa * k.subgroup.shuffle_xor(self._mantissa.get(), 1 << level))
             self._exponent.set(self._exponent + k.subgroup.shuffle_xor(self._exponent.get(), 1 << level))
 
-    def _stripped(self, factor: k.Value) -> k.Value:
-        exponent = _bounded(_exponent(magnitude(factor), factor.dtype), factor.dtype)
+    def _absorb_exponent(self, factor: k.Value) -> k.Value:
+        """Add the factor's exponent to the product's, and return its mantissa."""
+        exponent = _clamp_exponent(_exponent(magnitude_bits(factor), factor.dtype), factor.dtype)
         self._exponent.set(self._exponent + exponent)
         return factor * _power_of_two(-exponent, factor.dtype)
 
     def result(self) -> k.Value:
-        dtype = self._fraction.dtype
-        first = _bounded(self._exponent >> 1, dtype)
-        second = _bounded(self._exponent - first, dtype)
-        partial = self._fraction * _power_of_two(first, dtype)
+        """The product. The exponent is applied in two halves, since 2 to the whole of it may be out of range."""
+        dtype = self._mantissa.dtype
+        first = _clamp_exponent(self._exponent >> 1, dtype)
+        second = _clamp_exponent(self._exponent - first, dtype)
+        partial = self._mantissa * _power_of_two(first, dtype)
         return k.fma(partial, _power_of_two(second, dtype), 0.0)

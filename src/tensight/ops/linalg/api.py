@@ -1,0 +1,245 @@
+"""The public functions of `ts.linalg`, and their checks."""
+
+from collections.abc import Callable
+from typing import Any, Literal, overload
+
+from numpy.linalg import LinAlgError
+
+from tensight import kernel as k
+from tensight.array import Array, operands
+from tensight.array.typing import ArrayLike, ArrayT, Numbers
+from tensight.graph import operation
+from tensight.ops.linalg import singular, systems
+from tensight.ops.linalg.failures import raise_if_failed, restore_with_mask
+from tensight.ops.linalg.singular import FlaggedSVD, SVDResult
+from tensight.ops.linalg.systems import FlaggedSolution
+
+
+@overload
+def svd(
+    a: ArrayT | Numbers, full_matrices: bool = True, compute_uv: Literal[True] = True, hermitian: bool = False
+) -> SVDResult[ArrayT]: ...
+@overload
+def svd(
+    a: ArrayT | Numbers, full_matrices: bool = True, *, compute_uv: Literal[False], hermitian: bool = False
+) -> ArrayT: ...
+@overload
+def svd(
+    a: ArrayT | Numbers, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> SVDResult[ArrayT] | ArrayT: ...
+
+
+def svd(
+    a: ArrayT | Numbers, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> SVDResult[ArrayT] | ArrayT:
+    """The singular value decomposition of each matrix in `a`, as `numpy.linalg.svd` gives it.
+
+    Args:
+        a: Shape (..., m, n). float32 stays float32, and integers become float64.
+        full_matrices: Make U m x m and Vh n x n, instead of m x k and k x n for k = min(m, n).
+        compute_uv: If false, return only the singular values.
+        hermitian: A promise that the matrices are symmetric. It changes nothing.
+
+    Returns:
+        `(U, S, Vh)`, or S alone without `compute_uv`. S has shape (..., k) and descends. U and Vh are orthonormal
+        whatever the rank.
+
+    Raises:
+        LinAlgError: A matrix holds NaN or infinity. Finding out waits for the device; `svd_ex` does not.
+
+    >>> ts.linalg.svd([[0.0, 2.0], [3.0, 0.0]]).S
+    array([3., 2.])
+    """
+    results, count = _svd("svd", a, bool(full_matrices), bool(compute_uv)), 3 if compute_uv else 1
+    raise_if_failed("svd", "is not finite, or did not converge", *results[count:])
+    return SVDResult._make(results[:count]) if compute_uv else results[0]
+
+
+def svd_ex(
+    a: ArrayT | Numbers, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> FlaggedSVD[ArrayT]:
+    """`svd` with a mask in place of the error. It does not wait for the device, so it works under `ts.compile`.
+
+    Args:
+        a, full_matrices, compute_uv, hermitian: As for `svd`.
+
+    Returns:
+        `(U, S, Vh, failed)`, where `failed` has a boolean for each matrix. Without `compute_uv`, U and Vh are None.
+
+    >>> ts.linalg.svd_ex([[[1.0]], [[float("inf")]]]).failed
+    array([False,  True])
+    """
+    results = _svd("svd_ex", a, bool(full_matrices), bool(compute_uv))
+    return FlaggedSVD(*results) if compute_uv else FlaggedSVD(None, results[0], None, results[1])
+
+
+def inv(a: ArrayT | Numbers) -> ArrayT:
+    """The inverse of each matrix in `a`, by LU with partial pivoting.
+
+    Args:
+        a: Shape (..., n, n). float32 stays float32, and integers become float64.
+
+    Returns:
+        The inverses, in the shape of `a`.
+
+    Raises:
+        LinAlgError: A matrix is singular. Finding out waits for the device; `inv_ex` does not.
+
+    >>> ts.linalg.inv([[2.0, 0.0], [0.0, 4.0]])
+    array([[0.5 , 0.  ],
+           [0.  , 0.25]])
+    """
+    result: ArrayT
+    result, *masks = _solve("inv", a)
+    raise_if_failed("inv", "is singular", *masks)
+    return result
+
+
+def inv_ex(a: ArrayT | Numbers) -> FlaggedSolution[ArrayT]:
+    """`inv` with a mask in place of the error. It does not wait for the device, so it works under `ts.compile`.
+
+    Args:
+        a: Shape (..., n, n).
+
+    Returns:
+        `(result, failed)`: the inverses, and for each matrix whether it is singular.
+
+    >>> ts.linalg.inv_ex([[[2.0]], [[0.0]]]).failed
+    array([False,  True])
+    """
+    return FlaggedSolution(*_solve("inv_ex", a))
+
+
+def solve(a: ArrayT | Numbers, b: ArrayLike) -> ArrayT:
+    """Solve `a @ x == b` by LU with partial pivoting, as `numpy.linalg.solve` does.
+
+    Args:
+        a: Shape (..., n, n).
+        b: Shape (n,), or (..., n, r) with leading axes that broadcast against those of `a`.
+
+    Returns:
+        x, of shape (..., n) or (..., n, r). It is float32 if both `a` and `b` are, and otherwise float64.
+
+    Raises:
+        LinAlgError: A matrix is singular. Finding out waits for the device; `solve_ex` does not.
+
+    >>> ts.linalg.solve([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0])
+    array([1., 2.])
+    """
+    result: ArrayT
+    result, *masks = _solve("solve", a, b)
+    raise_if_failed("solve", "is singular", *masks)
+    return result
+
+
+def solve_ex(a: ArrayT | Numbers, b: ArrayLike) -> FlaggedSolution[ArrayT]:
+    """`solve` with a mask in place of the error. It does not wait for the device, so it works under `ts.compile`.
+
+    Args:
+        a, b: As for `solve`.
+
+    Returns:
+        `(result, failed)`: the solutions, and whether each matrix is singular, over the broadcast leading axes.
+
+    >>> ts.linalg.solve_ex([[[2.0]], [[0.0]]], [1.0]).failed
+    array([False,  True])
+    """
+    return FlaggedSolution(*_solve("solve_ex", a, b))
+
+
+def det(a: ArrayT | Numbers) -> ArrayT:
+    """The determinant of each matrix in `a`, by LU with partial pivoting.
+
+    Args:
+        a: Shape (..., n, n). float32 stays float32, and integers become float64.
+
+    Returns:
+        The determinants, of shape (...).
+
+    >>> ts.linalg.det([[[1.0, 2.0], [4.0, 4.0]]])
+    array([-4.])
+    """
+    result: ArrayT = _det(a)
+    return result
+
+
+@operation
+def _svd(name: str, given: Any, full_matrices: bool, compute_uv: bool) -> tuple[Any, ...]:
+    """U, S, Vh and the failure mask; without `compute_uv`, S and the mask. For `svd`, see `restore_with_mask`."""
+    (a,), restore = operands(name, given)
+    _check_matrices(name, a, square=False)
+    dtype, full = _working_dtype(name, a=a), compute_uv and full_matrices
+    on_host = a.device.kind == "webgpu" and a.size > 0 and not singular.has_kernels(a, dtype, full)
+    results = _run(singular.svd, on_host, a, dtype, full, compute_uv)
+    return restore_with_mask(results, restore, raises=name == "svd")
+
+
+@operation
+def _solve(name: str, *given: Any) -> tuple[Any, ...]:
+    """The result and the failure mask, given `a` alone or `a` and `b`. See `restore_with_mask`."""
+    arrays, restore = operands(name, *given)
+    a, b = arrays[0], arrays[1] if arrays[1:] else None
+    _check_matrices(name, a, square=True)
+    if b is None:
+        dtype = _working_dtype(name, a=a)
+    else:
+        dtype = _working_dtype(name, a=a, b=b)
+        _check_right_hand_side(name, a, b)
+    columns = 0 if b is None or b.ndim == 1 else b.shape[-1]
+    on_host = a.device.kind == "webgpu" and a.size > 0 and not systems.choose_kernels(a, dtype, columns)
+    results = _run(systems.solve, on_host, a, b, dtype)
+    return restore_with_mask(results, restore, raises=not name.endswith("_ex"))
+
+
+@operation
+def _det(given: Any) -> Any:
+    (a,), restore = operands("det", given)
+    _check_matrices("det", a, square=True)
+    dtype = _working_dtype("det", a=a)
+    on_host = a.device.kind == "webgpu" and a.size > 0 and not systems.choose_kernels(a, dtype, 0)
+    return restore(_run(systems.det, on_host, a, dtype)[0])
+
+
+def _run(primitive: Callable[..., Any], on_host: bool, *args: Any) -> list[Array]:
+    """Call a primitive, and return those of its results that are not None.
+
+    `on_host` copies the arguments to the CPU and the results back. WebGPU needs that for matrices that no kernel
+    takes, because it has no library like cuSOLVER.
+    """
+    results = primitive(*(arg.to("cpu") if on_host and isinstance(arg, Array) else arg for arg in args))
+    return [result.to(args[0].device) if on_host else result for result in results if result is not None]
+
+
+def _check_matrices(name: str, a: Array, *, square: bool) -> None:
+    if a.ndim < 2:
+        raise LinAlgError(f"{name}: a must have at least two dimensions, but has shape {a.shape}")
+    if square and a.shape[-1] != a.shape[-2]:
+        raise LinAlgError(f"{name}: a must be square in its last two dimensions, but has shape {a.shape}")
+
+
+def _check_right_hand_side(name: str, a: Array, b: Array) -> None:
+    size = a.shape[-1]
+    if b.shape[-2:][:1] != (size,):
+        raise ValueError(
+            f"{name}: b must have shape ({size},) or (..., {size}, r) for a of shape {a.shape}, "
+            f"but has shape {b.shape}"
+        )
+    if any(m != n and 1 not in (m, n) for m, n in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)):
+        raise ValueError(f"{name}: the leading axes of a {a.shape} and b {b.shape} do not broadcast")
+
+
+def _working_dtype(name: str, **arrays: Array) -> k.DType:
+    """float32 if every array is, and otherwise float64, as in NumPy."""
+    dtype = k.f32
+    for argument, array in arrays.items():
+        if array.dtype == k.f32:
+            continue
+        if k.is_float(array.dtype) and array.dtype != k.f64:
+            raise TypeError(f"{name}: {argument} is {array.dtype}; convert it to float32 or float64")
+        if not array.device.supports(k.f64):
+            raise TypeError(
+                f"{name}: {argument} is {array.dtype} and needs float64, which {array.device} lacks; "
+                "convert it to float32"
+            )
+        dtype = k.f64
+    return dtype
