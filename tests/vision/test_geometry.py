@@ -94,7 +94,7 @@ def test_a_flat_scene_gets_a_fundamental_matrix_that_fits_it(noise, device):
         [[-1, 0, 999], [0, 1, 0], [0, 0, 1]],
         [[0, 0, 1e5], [0, 300, 0], [1, 0, 0]],
     ],
-    ids=["same", "shifted", "turned and zoomed", "mirrored", "origin to infinity"],
+    ids=["same", "shifted", "rotated and zoomed", "mirrored", "origin to infinity"],
 )
 def test_special_warps_keep_every_match(geometry, matrix, device):
     points = scattered(100).round() + 200
@@ -221,10 +221,10 @@ def test_device_arrays_of_any_layout_give_device_arrays(device):
         assert_array_equal(np.asarray(array), wanted, strict=True)
 
 
-def test_new_counts_and_seeds_reuse_a_recorded_search(monkeypatch):
+def test_new_counts_and_seeds_reuse_the_search_s_plan(monkeypatch):
     points0, points1 = scene("homography", 120, 0.9)[:2]
     find_homography(points0, points1)
-    monkeypatch.setattr(search, "_rounds", lambda *args: pytest.fail("recorded again"))
+    monkeypatch.setattr(search, "_rounds", lambda *args: pytest.fail("planned again"))
     assert find_homography(points0[:99], points1[:99], seed=9).model is not None
 
 

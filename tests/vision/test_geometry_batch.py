@@ -36,7 +36,7 @@ def test_a_pair_gives_the_same_bits_in_a_batch_as_alone(geometry, device):
         assert count == found.inliers.sum()
 
 
-def test_a_batch_too_large_for_the_scratch_memory_is_searched_in_parts(device, monkeypatch):
+def test_a_batch_too_large_for_the_scratch_memory_is_searched_in_chunks(device, monkeypatch):
     points = batch("fundamental")
     with ts.on(device):
         whole = find_geometry_padded(*points, COUNTS)
@@ -87,7 +87,8 @@ def kernels_built(device):
 def test_the_kernels_compile_as_cuda():
     pytest.importorskip("cupy")
     names = {cubin.name.removesuffix("_kernel") for cubin in kernels_built(CompileForCuda(90))}
-    assert names == {"wrap", "fill_tables", "propose", "refine", "make_guides", "judge"}
+    stages = "pack_input", "normalise", "hypotheses", "refine", "guided_pools", "verify"
+    assert names == {f"ransac_{stage}" for stage in stages}
 
 
 def test_the_kernels_compile_for_arm():

@@ -1,56 +1,66 @@
-"""The matrices that a search keeps between its kernels, and how they are scored."""
+"""The matrices that a search keeps between its kernels, and the score that ranks them.
+
+A hypothesis is the matrix of one minimal sample. A candidate is a hypothesis after local optimisation, with its score
+on all the matches. Each round fills `CANDIDATES_PER_ROUND` slots, and the final refinement one more.
+"""
 
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
-from tensight.geometry.models import Model
+from tensight.geometry.models import GeometricModel
 
-PER_ROUND = 4
-"""How many of a round's proposals are refined."""
-RECORD = 10
-"""Floats in a candidate: its matrix, and then its score, which is 0 if it has no matrix."""
-BLOCK = 32
-"""Samples that share one proposal, the best of them."""
+CANDIDATES_PER_ROUND = 4
+"""How many of a round's hypotheses get local optimisation."""
+RECORD_LENGTH = 10
+"""Floats in a candidate's record: its matrix, and then its score, which is 0 if it has no matrix."""
+BLOCK_SAMPLES = 32
+"""Samples are drawn in blocks of this many. Only a block's best hypothesis is stored."""
 BLOCK_BITS = 16
-"""A leader is a proposal's score above its block's number, so that one atomic maximum picks the best."""
+"""The low bits of a key of `Hypotheses.best_keys`, which hold the block's number."""
 
 
-class Proposals(NamedTuple):
-    """A round's matrices, before refinement."""
+class Hypotheses(NamedTuple):
+    """The best hypothesis of each block of the current round."""
 
     matrices: Any
     """(pairs, blocks, 9)"""
-    leaders: Any
-    """(pairs, slots): for each candidate, the proposal that it will start from, or 0."""
+    best_keys: Any
+    """(pairs, slots): for each candidate, the key of the hypothesis that it starts from, or 0 for none.
+
+    A key has the score above the block's number, so that one atomic maximum picks the best block.
+    """
     blocks: Any
 
 
-class Candidates(NamedTuple):
+class CandidateModels(NamedTuple):
     records: Any
-    """(pairs, slots, RECORD)"""
+    """(pairs, slots, RECORD_LENGTH)"""
     slots: Any
     filled: Any
-    """The slots that earlier rounds filled."""
+    """The number of slots that earlier rounds filled."""
 
 
-def closeness(error: k.Value, inverse_reach: k.Operand) -> k.Value:
-    """1 for no error, falling to 0 at the reach. Its square is Tukey's weight and its cube Tukey's score."""
-    left = 1.0 - error * inverse_reach
-    return k.where(left > 0.0, left, 0.0)
+def tukey_base(squared_error: k.Value, inverse_squared_scale: k.Operand) -> k.Value:
+    """max(1 - (error / scale)^2, 0). Its square is Tukey's biweight, and its cube is 1 minus Tukey's loss."""
+    base = 1.0 - squared_error * inverse_squared_scale
+    return k.where(base > 0.0, base, 0.0)
 
 
-def score(model: Model, error: k.Value, weight: k.Value) -> k.Value:
-    near = closeness(error, model.reach**-2)
-    return near * near * (near * weight)
+def match_score(model: GeometricModel, squared_error: k.Value, weight: k.Value) -> k.Value:
+    """What a match adds to a matrix's score: its weight for no error, falling to 0 at the model's `score_scale`."""
+    base = tukey_base(squared_error, model.score_scale**-2)
+    return base * base * (base * weight)
 
 
-def best_so_far(candidates: Candidates, pair: k.Value) -> tuple[k.Value, k.Value]:
-    """Where the best candidate's record starts, and its score. Ties go to the earliest."""
-    first = pair * candidates.slots * RECORD
-    best, top = k.var(first), k.var(0.0)
-    for start in k.loop(first, first + candidates.filled * RECORD, PER_ROUND * RECORD):
-        for at in [start + n * RECORD for n in range(PER_ROUND)]:
-            found = candidates.records[at + 9]
-            best.set(k.where(found > top, at, best))
-            top.set(k.maximum(found, top))
-    return best.get(), top.get()
+def best_candidate(candidates: CandidateModels, pair: k.Value) -> tuple[k.Value, k.Value]:
+    """The offset of the best record of the rounds so far, and its score. Ties go to the earliest."""
+    first = pair * candidates.slots * RECORD_LENGTH
+    best, best_score = k.var(first), k.var(0.0)
+    for start in k.loop(
+        first, first + candidates.filled * RECORD_LENGTH, CANDIDATES_PER_ROUND * RECORD_LENGTH
+    ):
+        for at in [start + n * RECORD_LENGTH for n in range(CANDIDATES_PER_ROUND)]:
+            score = candidates.records[at + 9]
+            best.set(k.where(score > best_score, at, best))
+            best_score.set(k.maximum(score, best_score))
+    return best.get(), best_score.get()

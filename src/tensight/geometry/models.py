@@ -1,6 +1,7 @@
-"""What the search needs to know of a homography and of a fundamental matrix.
+"""The minimal solvers, errors and derivatives of a homography and of a fundamental matrix, for use in kernels.
 
-Points are homogeneous, (x, y, 1), in normalised coordinates. Errors are in units of the threshold.
+Points are homogeneous, (x, y, 1), in normalised coordinates: each image's are centred, at a mean distance of 1.
+Errors are in units of the threshold, so an inlier's is at most 1.
 """
 
 from abc import ABC, abstractmethod
@@ -15,51 +16,52 @@ from tensight.geometry.vectors import (
     cofactors,
     cross,
     dot,
-    less,
     product,
     rows,
+    subtract_scaled,
     transpose,
     unit,
 )
 from tensight.ops.linalg.kernels.small_matrices import solve
 
-TRIANGLE = [(0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2)]
-"""The entries that a symmetric 3x3 matrix is kept as."""
+UPPER_TRIANGLE = [(0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2)]
+"""The entries of a symmetric 3x3 matrix that are stored, in order."""
 
-_TINY = 1e-20
-_THINNEST = 1e-4  # twice the area of a triangle that still counts as one, where points spread by about 1
+_TINY = 1e-20  # keeps denominators positive
+_COLLINEAR = 1e-4  # three points are in line if twice their triangle's area is no more than this
 _DITHER = 1e-5
 
 
-def symmetric(kept: Vector) -> list[Vector]:
-    """The rows of a symmetric matrix, from its `TRIANGLE`."""
-    return [[kept[TRIANGLE.index((min(a, b), max(a, b)))] for b in range(3)] for a in range(3)]
+def symmetric(upper: Vector) -> list[Vector]:
+    """The rows of a symmetric matrix, from its `UPPER_TRIANGLE`."""
+    return [[upper[UPPER_TRIANGLE.index((min(a, b), max(a, b)))] for b in range(3)] for a in range(3)]
 
 
-class Match(NamedTuple):
+class PointMatch(NamedTuple):
+    """A point p in the first image, and its partner q in the second."""
+
     p: Vector
     q: Vector
 
 
-class Thresholds(NamedTuple):
+class SquaredThresholds(NamedTuple):
     """The squared threshold in each image's normalised coordinates."""
 
     first: k.Value
     second: k.Value
 
 
-class Linearised(NamedTuple):
-    """A match's share of a Gauss-Newton step, to be multiplied by `weight`."""
+class LinearisedMatch(NamedTuple):
+    """A match's terms of the Gauss-Newton normal equations. Both are still to be multiplied by `weight`."""
 
-    error: k.Value
-    """Squared."""
+    squared_error: k.Value
     weight: k.Value
     curvature: Vector
-    """A symmetric matrix. Its Kronecker product with p p' is the share of the normal matrix."""
+    """The upper triangle of a symmetric 3x3 matrix, whose Kronecker product with p p' is the normal matrix's term."""
     gradient: Vector
 
 
-class Model(ABC):
+class GeometricModel(ABC):
     """A relation between two images that a 3x3 matrix expresses."""
 
     name: str
@@ -67,115 +69,127 @@ class Model(ABC):
     threshold: float
     """The default, in pixels."""
     samples: int
-    """The default limit. Guided samples make up for a fundamental matrix's fewer."""
-    reach: float
+    """The default `max_samples`. A fundamental matrix has fewer, and makes up for them by guided sampling."""
+    score_scale: float
     """The error, in thresholds, at which a match stops adding to a matrix's score."""
-    spread: float
-    """A refit's squared reach over the weighted mean of the squared errors."""
+    scale_factor: float
+    """During refinement, the squared loss scale is this times the weighted mean of the squared errors."""
 
     @abstractmethod
-    def through(self, sample: Sequence[Match]) -> tuple[Vector, k.Value]:
-        """The matrix that fits a sample exactly, and whether a real scene could have given it."""
+    def solve_minimal(self, sample: Sequence[PointMatch]) -> tuple[Vector, k.Value]:
+        """The matrix that fits a minimal sample exactly, and whether a real scene could have given it."""
 
     @abstractmethod
-    def linearise(self, matrix: Vector, match: Match, thresholds: Thresholds) -> Linearised: ...
+    def linearise(
+        self, matrix: Vector, match: PointMatch, thresholds: SquaredThresholds
+    ) -> LinearisedMatch: ...
 
     @abstractmethod
-    def error_ratio(self, matrix: Vector, match: Match, thresholds: Thresholds) -> tuple[k.Value, k.Value]:
+    def squared_error_ratio(
+        self, matrix: Vector, match: PointMatch, thresholds: SquaredThresholds
+    ) -> tuple[k.Value, k.Value]:
         """The squared error, as a numerator and a positive denominator."""
 
     @abstractmethod
-    def chance(self, thresholds: Thresholds) -> k.Value:
-        """The share of evenly scattered, unrelated matches that would agree with a matrix."""
+    def chance_inlier_rate(self, thresholds: SquaredThresholds) -> k.Value:
+        """The share of unrelated matches that would be a matrix's inliers, if their points were scattered evenly.
+
+        Normalised points then fill a square of side about 2.5.
+        """
 
     @abstractmethod
-    def in_pixels(self, matrix: Vector, first: Vector, second: Vector) -> Vector:
+    def denormalise(self, matrix: Vector, first: Vector, second: Vector) -> Vector:
         """The matrix in the caller's coordinates, given each image's normalising transform."""
 
-    def error(self, matrix: Vector, match: Match, thresholds: Thresholds) -> k.Value:
-        """Squared."""
-        numerator, denominator = self.error_ratio(matrix, match, thresholds)
+    def squared_error(self, matrix: Vector, match: PointMatch, thresholds: SquaredThresholds) -> k.Value:
+        numerator, denominator = self.squared_error_ratio(matrix, match, thresholds)
         return numerator / denominator
 
     def fixed_directions(self, matrix: Vector) -> list[Vector]:
-        """Orthonormal directions that a step from this matrix of length 1 must not take."""
+        """Orthonormal directions that a step from this matrix of norm 1 must not take. Here, that of scaling it."""
         return [matrix]
 
-    def constrained(self, matrix: Vector) -> Vector:
-        """The closest matrix of this kind, at length 1."""
+    def project(self, matrix: Vector) -> Vector:
+        """The closest matrix of this kind, with norm 1."""
         return unit(matrix)
 
 
-def _every(conditions: Sequence[k.Value]) -> k.Value:
+def _all(conditions: Sequence[k.Value]) -> k.Value:
     return reduce(k.Value.__and__, conditions)
 
 
 def _same_sign(values: Sequence[k.Value]) -> k.Value:
-    return _every([values[0] * value > 0.0 for value in values[1:]])
+    return _all([values[0] * value > 0.0 for value in values[1:]])
 
 
 def _barycentric(points: Sequence[Vector]) -> tuple[Vector, k.Value]:
-    """The matrix that sends the first three points to the axes, and twice their triangle's area."""
+    """The change of basis that sends the first three points to the axes, and twice their triangle's signed area."""
     matrix = cofactors([*points[0], *points[1], *points[2]])
     return matrix, dot(matrix[:3], points[0])
 
 
-class Homography(Model):
+class Homography(GeometricModel):
     """q is H p, up to scale. The error is the distance between them in the second image."""
 
     name, sample_size = "homography", 4
     threshold, samples = 3.0, 16384
-    reach, spread = 1.5, 60.0
+    score_scale, scale_factor = 1.5, 60.0
 
-    def through(self, sample: Sequence[Match]) -> tuple[Vector, k.Value]:
-        """Between the frames of the first three matches H is diagonal, and the fourth gives the diagonal."""
+    def solve_minimal(self, sample: Sequence[PointMatch]) -> tuple[Vector, k.Value]:
+        """The 4-point solver. In the bases of the first three matches H is diagonal; the fourth gives its entries."""
         ps, qs = zip(*sample, strict=True)
-        (frame0, area0), (frame1, area1) = _barycentric(ps), _barycentric(qs)
-        areas0, areas1 = [*apply(frame0, ps[3]), area0], [*apply(frame1, qs[3]), area1]
+        (basis0, area0), (basis1, area1) = _barycentric(ps), _barycentric(qs)
+        areas0, areas1 = [*apply(basis0, ps[3]), area0], [*apply(basis1, qs[3]), area1]
         scaled = [
             entry * ratio
-            for row, ratio in zip(rows(frame0), map(k.Value.__truediv__, areas1, areas0[:3]), strict=False)
+            for row, ratio in zip(rows(basis0), map(k.Value.__truediv__, areas1, areas0[:3]), strict=False)
             for entry in row
         ]
-        # No three points are in line, and a view of a plane turns over all its triangles or none.
-        possible = _every([abs(area) > _THINNEST for area in areas0 + areas1])
-        possible &= _same_sign([a * b for a, b in zip(areas0, areas1, strict=True)])
-        return product(transpose([*qs[0], *qs[1], *qs[2]]), scaled), possible
+        # No three points are in line, and a view of a plane reverses the orientation of all its triangles or of none.
+        is_valid = _all([abs(area) > _COLLINEAR for area in areas0 + areas1])
+        is_valid &= _same_sign([a * b for a, b in zip(areas0, areas1, strict=True)])
+        return product(transpose([*qs[0], *qs[1], *qs[2]]), scaled), is_valid
 
-    def error_ratio(self, matrix: Vector, match: Match, thresholds: Thresholds) -> tuple[k.Value, k.Value]:
+    def squared_error_ratio(
+        self, matrix: Vector, match: PointMatch, thresholds: SquaredThresholds
+    ) -> tuple[k.Value, k.Value]:
         x, y, w = apply(matrix, match.p)
-        miss = [x - match.q[0] * w, y - match.q[1] * w]
-        return dot(miss, miss), thresholds.second * (w * w) + _TINY
+        residual = [x - match.q[0] * w, y - match.q[1] * w]
+        return dot(residual, residual), thresholds.second * (w * w) + _TINY
 
-    def linearise(self, matrix: Vector, match: Match, thresholds: Thresholds) -> Linearised:
+    def linearise(self, matrix: Vector, match: PointMatch, thresholds: SquaredThresholds) -> LinearisedMatch:
         x, y, w = apply(matrix, match.p)
         inverse = 1.0 / k.where(abs(w) > 1e-6, w, 1e-6)
         x, y = x * inverse, y * inverse
-        miss = [x - match.q[0], y - match.q[1]]
-        pull = [miss[0] * w, miss[1] * w, -dot(miss, [x, y]) * w]
-        return Linearised(
-            error=dot(miss, miss) * (1.0 / thresholds.second),
+        residual = [x - match.q[0], y - match.q[1]]
+        row_gradient = [residual[0] * w, residual[1] * w, -dot(residual, [x, y]) * w]
+        return LinearisedMatch(
+            squared_error=dot(residual, residual) * (1.0 / thresholds.second),
             weight=inverse * inverse,
             curvature=[1, 0.0, -x, 1, -y, x * x + y * y],
-            gradient=[a * b for a in pull for b in match.p],
+            gradient=[a * b for a in row_gradient for b in match.p],
         )
 
-    def chance(self, thresholds: Thresholds) -> k.Value:
-        return thresholds.second * 0.5  # a disc in a square of side 2.5
+    def chance_inlier_rate(self, thresholds: SquaredThresholds) -> k.Value:
+        return thresholds.second * 0.5  # the area of a disc, over the square's
 
-    def in_pixels(self, matrix: Vector, first: Vector, second: Vector) -> Vector:
+    def denormalise(self, matrix: Vector, first: Vector, second: Vector) -> Vector:
         matrix = unit(product(product(transpose(cofactors(second)), matrix), first))
         corner = k.where(abs(matrix[8]) > 1e-12, matrix[8], 1.0)
         return [*(entry / corner for entry in matrix[:8]), k.where(corner == matrix[8], 1.0, matrix[8])]
 
 
 def _cubic_roots(c3: k.Value, c2: k.Value, c1: k.Value, c0: k.Value) -> tuple[list[k.Value], k.Value]:
-    """Three roots, and whether the last two are real. Newton's method finds the outermost one."""
+    """The three roots of a cubic, and whether the last two are real.
+
+    Newton's method finds the outermost root of the depressed cubic t^3 + p t + q, and the quadratic formula the rest.
+    """
     inverse = 1.0 / c3
     shift, linear = c2 * inverse * (1 / 3), c1 * inverse
     p, q = linear - 3.0 * shift * shift, (2.0 * shift * shift - linear) * shift + c0 * inverse
     size = abs(q)
-    cube_root = ((size.bits(k.i32).to(k.f32) * (1 / 3)).to(k.i32) + 0x2A555555).bits(k.f32)  # within 6%
+    # A float's bits are nearly linear in its logarithm, so a third of them, rebiased, is its cube root within 6%.
+    cube_root = ((size.bits(k.i32).to(k.f32) * (1 / 3)).to(k.i32) + 0x2A555555).bits(k.f32)
     root = k.where(p > 0.0, k.minimum(cube_root, size / p), cube_root + k.sqrt(abs(p)))
     for _ in range(5):
         square = root * root
@@ -186,69 +200,72 @@ def _cubic_roots(c3: k.Value, c2: k.Value, c1: k.Value, c0: k.Value) -> tuple[li
     return [root - shift, middle + gap, middle - gap], discriminant >= 0.0
 
 
-def _cubic(a: Vector, b: Vector) -> Vector:
+def _expand_cubic(a: Vector, b: Vector) -> Vector:
     """The coefficients, highest first, of the product of three factors a t + b."""
     square, linear, constant = a[0] * a[1], a[0] * b[1] + a[1] * b[0], b[0] * b[1]
     return [square * a[2], square * b[2] + linear * a[2], linear * b[2] + constant * a[2], constant * b[2]]
 
 
-class _Epipolar(NamedTuple):
+class _SampsonTerms(NamedTuple):
     residual: k.Value
-    in_first: Vector
-    """The normal of q's line in the first image."""
-    in_second: Vector
+    """q' F p"""
+    normal0: Vector
+    """The normal of q's epipolar line in the first image."""
+    normal1: Vector
     variance: k.Value
+    """The residual's, if each coordinate's standard deviation is the threshold."""
 
 
-def _epipolar(matrix: Vector, match: Match, thresholds: Thresholds) -> _Epipolar:
+def _sampson_terms(matrix: Vector, match: PointMatch, thresholds: SquaredThresholds) -> _SampsonTerms:
     line = apply(matrix, match.p)
     normal0, normal1 = [dot(column, match.q) for column in rows(transpose(matrix))[:2]], line[:2]
     variance = dot(normal0, normal0) * thresholds.first + (dot(normal1, normal1) * thresholds.second + _TINY)
-    return _Epipolar(dot(line, match.q), normal0, normal1, variance)
+    return _SampsonTerms(dot(line, match.q), normal0, normal1, variance)
 
 
-class Fundamental(Model):
+class Fundamental(GeometricModel):
     """q' F p is 0, and F has rank 2. The error is Sampson's: how far the points must move to make it so."""
 
     name, sample_size = "fundamental", 7
     threshold, samples = 1.0, 8192
-    reach, spread = 2.0, 40.0
+    score_scale, scale_factor = 2.0, 40.0
 
-    def through(self, sample: Sequence[Match]) -> tuple[Vector, k.Value]:
-        """Between the frames of the first three matches F has a zero diagonal, which leaves a 4x4 system.
+    def solve_minimal(self, sample: Sequence[PointMatch]) -> tuple[Vector, k.Value]:
+        """The 7-point solver, which keeps the last root of det F = 0 that passes the oriented epipolar constraint.
 
-        The matches are dithered, or those of a perfect plane would make the system singular.
+        In the bases of the first three matches F has a zero diagonal, which leaves a 4x4 system for the other four.
+        Those are dithered, or a perfect plane would make the system singular.
         """
         ps = [match.p for match in sample]
         qs = [
             [q[0] + _DITHER * (n % 2), q[1] + _DITHER * (n % 3), 1] if n > 2 else q
             for n, (_, q) in enumerate(sample)
         ]
-        (frame0, area0), (frame1, area1) = _barycentric(ps), _barycentric(qs)
-        others = [Match(apply(frame0, p), apply(frame1, q)) for p, q in zip(ps[3:], qs[3:], strict=True)]
-        places = [(0, 1), (1, 2), (2, 0), (1, 0), (0, 2), (2, 1)]
-        system = [[q[row] * p[column] for row, column in places] for p, q in others]
+        (basis0, area0), (basis1, area1) = _barycentric(ps), _barycentric(qs)
+        others = [PointMatch(apply(basis0, p), apply(basis1, q)) for p, q in zip(ps[3:], qs[3:], strict=True)]
+        off_diagonal = [(0, 1), (1, 2), (2, 0), (1, 0), (0, 2), (2, 1)]
+        system = [[q[row] * p[column] for row, column in off_diagonal] for p, q in others]
         solved = solve([row[:4] for row in system], [row[4:] for row in system]).x
         a: Vector = [*(row[0] for row in solved), -1.0, 0.0]
         b: Vector = [*(row[1] for row in solved), 0.0, -1.0]
         # The entries are a t + b, and the determinant is the product of the first three plus that of the rest.
-        halves = _cubic(a[:3], b[:3]), _cubic(a[3:], b[3:])
+        halves = _expand_cubic(a[:3], b[:3]), _expand_cubic(a[3:], b[3:])
         roots, all_real = _cubic_roots(*(x + y for x, y in zip(*halves, strict=True)))
 
-        def at(root: k.Value) -> Vector:
+        def matrix_at(root: k.Value) -> Vector:
             f01, f12, f20, f10, f02, f21 = (x * root + y for x, y in zip(a, b, strict=True))
             return [0.0, f01, f02, f10, 0.0, f12, f20, f21, 0.0]
 
-        chosen, possible = k.var(roots[0]), k.var(False)
+        chosen, is_valid = k.var(roots[0]), k.var(False)
         for number in k.loop(0, 3):
             root = k.where(number == 0, roots[0], k.where(number == 1, roots[1], roots[2]))
-            passes = self._in_front(at(root), area0 * area1, others) & (all_real | (number == 0))
+            passes = self._is_oriented(matrix_at(root), area0 * area1, others) & (all_real | (number == 0))
             chosen.set(k.where(passes, root, chosen))
-            possible.set(possible | passes)
-        matrix = product(transpose(frame1), product(at(chosen.get()), frame0))
-        return matrix, possible & (abs(area0) > _THINNEST) & (abs(area1) > _THINNEST)
+            is_valid.set(is_valid | passes)
+        matrix = product(transpose(basis1), product(matrix_at(chosen.get()), basis0))
+        return matrix, is_valid & (abs(area0) > _COLLINEAR) & (abs(area1) > _COLLINEAR)
 
-    def _in_front(self, matrix: Vector, areas: k.Value, matches: Sequence[Match]) -> k.Value:
+    def _is_oriented(self, matrix: Vector, areas: k.Value, matches: Sequence[PointMatch]) -> k.Value:
         """The oriented epipolar constraint: F p and epipole x q point the same way for every match, or the
         opposite way for every one. Otherwise some point would be behind a camera. The first three
         matches lie on the axes, scaled by the areas whose product is `areas`.
@@ -261,42 +278,46 @@ class Fundamental(Model):
         ]
         return _same_sign(corners + [dot(cross(epipole, q), apply(matrix, p)) for p, q in matches])
 
-    def error_ratio(self, matrix: Vector, match: Match, thresholds: Thresholds) -> tuple[k.Value, k.Value]:
-        residual, _, _, variance = _epipolar(matrix, match, thresholds)
+    def squared_error_ratio(
+        self, matrix: Vector, match: PointMatch, thresholds: SquaredThresholds
+    ) -> tuple[k.Value, k.Value]:
+        residual, _, _, variance = _sampson_terms(matrix, match, thresholds)
         return residual * residual, variance
 
-    def linearise(self, matrix: Vector, match: Match, thresholds: Thresholds) -> Linearised:
-        residual, normal0, normal1, variance = _epipolar(matrix, match, thresholds)
+    def linearise(self, matrix: Vector, match: PointMatch, thresholds: SquaredThresholds) -> LinearisedMatch:
+        residual, normal0, normal1, variance = _sampson_terms(matrix, match, thresholds)
         weight = 1.0 / variance
         # The gradient of Sampson's error is that of the residual at the points moved onto their lines.
-        p = [*less(match.p[:2], residual * weight * thresholds.first, normal0), 1]
-        q = [*less(match.q[:2], residual * weight * thresholds.second, normal1), 1]
-        return Linearised(
-            error=residual * residual * weight,
+        p = [*subtract_scaled(match.p[:2], residual * weight * thresholds.first, normal0), 1]
+        q = [*subtract_scaled(match.q[:2], residual * weight * thresholds.second, normal1), 1]
+        return LinearisedMatch(
+            squared_error=residual * residual * weight,
             weight=weight * thresholds.first,
-            curvature=[match.q[row] * match.q[column] for row, column in TRIANGLE],
-            gradient=[pull * entry for pull in [residual * entry for entry in q] for entry in p],
+            curvature=[match.q[row] * match.q[column] for row, column in UPPER_TRIANGLE],
+            gradient=[a * b for a in [residual * entry for entry in q] for b in p],
         )
 
-    def chance(self, thresholds: Thresholds) -> k.Value:
-        return k.sqrt(thresholds.first + thresholds.second)  # a band across a square of side 2.5
+    def chance_inlier_rate(self, thresholds: SquaredThresholds) -> k.Value:
+        # The area of a band along the epipolar line, over the square's.
+        return k.sqrt(thresholds.first + thresholds.second)
 
-    def in_pixels(self, matrix: Vector, first: Vector, second: Vector) -> Vector:
+    def denormalise(self, matrix: Vector, first: Vector, second: Vector) -> Vector:
         return unit(product(product(transpose(second), matrix), first))
 
     def fixed_directions(self, matrix: Vector) -> list[Vector]:
+        """Scaling the matrix, and changing its determinant."""
         return [matrix, unit(cofactors(matrix))]
 
-    def constrained(self, matrix: Vector) -> Vector:
-        """Newton's method on the determinant, whose gradient is the cofactors."""
-        held = [k.var(entry) for entry in matrix]
+    def project(self, matrix: Vector) -> Vector:
+        """Restore rank 2 by Newton's method on the determinant, whose gradient is the cofactors."""
+        current = [k.var(entry) for entry in matrix]
         for _ in k.loop(0, 3):
-            matrix = [entry.get() for entry in held]
+            matrix = [entry.get() for entry in current]
             slope = cofactors(matrix)
-            moved = less(matrix, dot(matrix[:3], slope[:3]) / dot(slope, slope), slope)
-            for variable, entry in zip(held, moved, strict=True):
+            moved = subtract_scaled(matrix, dot(matrix[:3], slope[:3]) / dot(slope, slope), slope)
+            for variable, entry in zip(current, moved, strict=True):
                 variable.set(entry)
-        return unit([entry.get() for entry in held])
+        return unit([entry.get() for entry in current])
 
 
 FUNDAMENTAL, HOMOGRAPHY = Fundamental(), Homography()

@@ -1,69 +1,77 @@
-"""Fitting a matrix to all the matches near it: Gauss-Newton steps on Tukey's loss."""
+"""Local optimisation and the final refinement: Gauss-Newton steps on Tukey's loss, over all the matches."""
 
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
-from tensight.geometry import thread_groups
 from tensight.geometry.candidates import (
     BLOCK_BITS,
-    RECORD,
-    Candidates,
-    Proposals,
-    best_so_far,
-    closeness,
-    score,
+    RECORD_LENGTH,
+    CandidateModels,
+    Hypotheses,
+    best_candidate,
+    match_score,
+    tukey_base,
 )
-from tensight.geometry.models import TRIANGLE, Model, symmetric
-from tensight.geometry.table import Table, Tables
-from tensight.geometry.vectors import Vector, dot, less
+from tensight.geometry.match_table import MatchTable, MatchTables
+from tensight.geometry.models import UPPER_TRIANGLE, GeometricModel, symmetric
+from tensight.geometry.vectors import Vector, dot, subtract_scaled
+from tensight.geometry.workgroups import workgroup_loop
 
-_DAMPING = 1e-7  # of the trace; it holds still what the matches leave free, such as a plane's epipole
-_SUMS = 48
+# Times the trace, it is added to the diagonal. It holds still what the matches leave free, such as a plane's epipole.
+_DAMPING = 1e-7
 
 
-class Refit(NamedTuple):
-    """Reaches are in thresholds."""
+class RefineSchedule(NamedTuple):
+    """How a launch of `ransac_refine` runs. A loss scale is the error, in thresholds, at which a weight reaches 0."""
 
-    crews: Any
-    """For each pair. A single crew starts from the best candidate, and several from the round's proposals."""
+    workgroups: Any
+    """For each pair. A single workgroup starts from the best candidate, and several from the round's hypotheses."""
     steps: Any
-    first_reach: Any
-    last_reach: Any
-    """The reach follows the errors, but stays below a bound that falls from the first reach to this."""
+    """At most."""
+    first_scale: Any
+    last_scale: Any
+    """The loss scale follows the errors, but stays below a bound that falls from `first_scale` to this."""
     tolerance: Any
-    """A step that moves the matches by less than this many thresholds is the last."""
+    """A step that moves the matches by less than this many thresholds, and barely changes the scale, is the last."""
 
 
-class _Sums(NamedTuple):
+class _NormalEquations(NamedTuple):
+    """Sums over a pair's matches."""
+
     score: k.Value
     weight: k.Value
-    error: k.Value
+    squared_error: k.Value
+    """Weighted."""
     gradient: Vector
     curvature: Vector
+    """The 9x9 normal matrix is a sum of Kronecker products of symmetric 3x3s, so these 36 sums hold it."""
 
 
-def _measure(model: Model, table: Table, matrix: Vector, reach: k.Value) -> _Sums:
-    """The 9x9 normal matrix is a sum of Kronecker products of symmetric 3x3s, so 36 sums hold it."""
-    sums = [k.var(0.0) for _ in range(_SUMS)]
-    inverse_reach = 1.0 / (reach * reach)
-    for index in thread_groups.sweep(table.count):
-        match, share = table.match(index), table.weight(index)
-        error, weight, curvature, gradient = model.linearise(matrix, match, table.thresholds)
-        near = closeness(error, inverse_reach)
-        robust = near * near * share
+def _accumulate(model: GeometricModel, table: MatchTable, matrix: Vector, scale: k.Value) -> _NormalEquations:
+    sums = [k.var(0.0) for _ in range(3 + 9 + 36)]
+    inverse_squared_scale = 1.0 / (scale * scale)
+    for index in workgroup_loop(table.count):
+        match, match_weight = table.match(index), table.weight(index)
+        squared_error, weight, curvature, gradient = model.linearise(matrix, match, table.thresholds)
+        tukey = tukey_base(squared_error, inverse_squared_scale)
+        robust = tukey * tukey * match_weight
         weight = weight * robust
-        outer = [weight * match.p[row] * match.p[column] for row, column in TRIANGLE]
-        terms = [score(model, error, share), robust, robust * k.minimum(error, 1e6)]
+        outer = [weight * match.p[row] * match.p[column] for row, column in UPPER_TRIANGLE]
+        terms = [
+            match_score(model, squared_error, match_weight),
+            robust,
+            robust * k.minimum(squared_error, 1e6),
+        ]
         terms += [weight * entry for entry in gradient] + [b * a for a in curvature for b in outer]
         for total, term in zip(sums, terms, strict=True):
             total.set(total + term)
     totals = k.workgroup.totals(sums)
-    return _Sums(totals[0], totals[1], totals[2], totals[3:12], totals[12:])
+    return _NormalEquations(totals[0], totals[1], totals[2], totals[3:12], totals[12:])
 
 
-def _solve_positive(upper: dict[tuple[int, int], k.Value], right: Vector) -> Vector:
-    """Solve a positive definite system from its upper triangle. It needs no pivots, so this is a fifth of an LU."""
-    upper, x, size = dict(upper), list(right), len(right)
+def _solve_positive_definite(upper: dict[tuple[int, int], k.Value], rhs: Vector) -> Vector:
+    """Solve by LDL', from the matrix's upper triangle. It needs no pivoting, so it costs a fifth of an LU."""
+    upper, x, size = dict(upper), list(rhs), len(rhs)
     for at in range(size):
         inverse = 1.0 / upper[at, at]
         for row in range(at + 1, size):
@@ -78,8 +86,10 @@ def _solve_positive(upper: dict[tuple[int, int], k.Value], right: Vector) -> Vec
     return x
 
 
-def _step(model: Model, matrix: Vector, sums: _Sums) -> tuple[Vector, k.Value]:
-    """The next matrix, and the fall in the weighted squares that it promises.
+def _gauss_newton_step(
+    model: GeometricModel, matrix: Vector, sums: _NormalEquations
+) -> tuple[Vector, k.Value]:
+    """The next matrix, and the predicted decrease in the weighted squared errors.
 
     Only the gradient decides where the steps end, so rounding in the normal matrix costs no accuracy.
     """
@@ -87,49 +97,60 @@ def _step(model: Model, matrix: Vector, sums: _Sums) -> tuple[Vector, k.Value]:
     upper = {(a, b): blocks[a // 3][b // 3][a % 3][b % 3] for a in range(9) for b in range(a, 9)}
     trace = k.add_up(upper[n, n] for n in range(9))
     gradient = sums.gradient
+    # Project each fixed direction out of the gradient, and penalise a step along it.
     for direction in model.fixed_directions(matrix):
-        gradient = less(gradient, dot(gradient, direction), direction)
-        stiff = [part * trace for part in direction]
+        gradient = subtract_scaled(gradient, dot(gradient, direction), direction)
+        penalty = [part * trace for part in direction]
         upper = {
-            (row, column): value + stiff[row] * direction[column] for (row, column), value in upper.items()
+            (row, column): value + penalty[row] * direction[column] for (row, column), value in upper.items()
         }
     upper |= {(n, n): upper[n, n] + _DAMPING * trace for n in range(9)}
-    change = _solve_positive(upper, gradient)
-    return model.constrained([a - b for a, b in zip(matrix, change, strict=True)]), dot(change, gradient)
+    change = _solve_positive_definite(upper, gradient)
+    return model.project([a - b for a, b in zip(matrix, change, strict=True)]), dot(change, gradient)
 
 
 @k.kernel(subgroup=True)
-def refine(
-    tables: Tables, candidates: Candidates, proposals: Proposals, plan: Refit, *, model: Model
+def ransac_refine(
+    tables: MatchTables,
+    candidates: CandidateModels,
+    hypotheses: Hypotheses,
+    schedule: RefineSchedule,
+    *,
+    model: GeometricModel,
 ) -> None:
-    """A crew refines one matrix and writes it, with its score, as a candidate. All its steps are one launch."""
-    _, number = k.position()
-    pair, own = number // plan.crews, number % plan.crews
-    table, slot = Table(tables, pair), pair * candidates.slots + candidates.filled + own
-    best, top = best_so_far(candidates, pair)
-    leader, is_final = proposals.leaders[slot], plan.crews == 1
-    proposed = (pair * proposals.blocks + (leader & (1 << BLOCK_BITS) - 1)) * 9
-    held = [
-        k.var(k.where(is_final, candidates.records[best + n], proposals.matrices[proposed + n]))
+    """A workgroup refines one matrix and writes it, with its score, as a candidate. All its steps are one launch."""
+    _, group = k.position()
+    pair, own = group // schedule.workgroups, group % schedule.workgroups
+    table, slot = MatchTable(tables, pair), pair * candidates.slots + candidates.filled + own
+    best, best_score = best_candidate(candidates, pair)
+    key, is_final = hypotheses.best_keys[slot], schedule.workgroups == 1
+    hypothesis = (pair * hypotheses.blocks + (key & (1 << BLOCK_BITS) - 1)) * 9
+    current = [
+        k.var(k.where(is_final, candidates.records[best + n], hypotheses.matrices[hypothesis + n]))
         for n in range(9)
     ]
-    points, reach, bound = k.var(0.0), k.var(plan.first_reach), k.var(plan.first_reach)
-    going, left = k.var(k.where(is_final, top > 0.0, leader > 0)), k.var(plan.steps)
-    with k.while_(going.get):
-        matrix = [entry.get() for entry in held]
-        sums = _measure(model, table, matrix, reach.get())
-        points.set(sums.score)
-        going.set((left > 0) & (sums.weight > model.sample_size))
-        with k.if_(going):
-            moved, fall = _step(model, matrix, sums)
-            going.set(k.is_finite(dot(moved, moved)))
-            for variable, entry in zip(held, moved, strict=True):
-                variable.set(k.where(going, entry, variable))
-            bound.set(k.maximum(bound * 0.7, plan.last_reach))
-            wanted = k.clamp(k.sqrt(model.spread * sums.error / sums.weight), 0.1, bound)
-            still = abs(fall) < plan.tolerance * plan.tolerance * table.thresholds.second * sums.weight
-            left.set(k.where(still & (abs(wanted - reach) < 10.0 * plan.tolerance * reach), 0, left - 1))
-            reach.set(wanted)
+    score, scale, scale_bound = k.var(0.0), k.var(schedule.first_scale), k.var(schedule.first_scale)
+    active, steps_left = k.var(k.where(is_final, best_score > 0.0, key > 0)), k.var(schedule.steps)
+    # After the last step, one more iteration only scores the result.
+    with k.while_(active.get):
+        matrix = [entry.get() for entry in current]
+        sums = _accumulate(model, table, matrix, scale.get())
+        score.set(sums.score)
+        active.set((steps_left > 0) & (sums.weight > model.sample_size))
+        with k.if_(active):
+            stepped, decrease = _gauss_newton_step(model, matrix, sums)
+            active.set(k.is_finite(dot(stepped, stepped)))
+            for variable, entry in zip(current, stepped, strict=True):
+                variable.set(k.where(active, entry, variable))
+            scale_bound.set(k.maximum(scale_bound * 0.7, schedule.last_scale))
+            next_scale = k.clamp(
+                k.sqrt(model.scale_factor * sums.squared_error / sums.weight), 0.1, scale_bound
+            )
+            tolerance = schedule.tolerance
+            is_small = abs(decrease) < tolerance * tolerance * table.thresholds.second * sums.weight
+            has_converged = is_small & (abs(next_scale - scale) < 10.0 * tolerance * scale)
+            steps_left.set(k.where(has_converged, 0, steps_left - 1))
+            scale.set(next_scale)
     with k.subgroup.once():
-        for n, entry in enumerate([*held, points]):
-            candidates.records[slot * RECORD + n] = entry
+        for n, entry in enumerate([*current, score]):
+            candidates.records[slot * RECORD_LENGTH + n] = entry

@@ -1,56 +1,82 @@
-"""The plan of a search: rounds of proposing and refining, a final refit, and the verdict.
+"""RANSAC with local optimisation, for a batch of image pairs, as a fixed sequence of launches.
+
+1. `match_table`: normalise each pair's matches.
+2. In each round, `hypotheses` draws minimal samples and scores their matrices, and `refine` optimises the best few.
+   For a fundamental matrix, the last round draws from the matches that `guided_sampling` chooses.
+3. `refine`: optimise the best candidate until it converges.
+4. `verify`: test its inliers against chance, and write the results.
 
 The launches are the same whatever the data, and a round that is not needed returns at once, so nothing is
 read from the device. A pair's arithmetic depends on its own matches and count alone.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous, copy
 from tensight.algorithms.rounding import round_up
 from tensight.array import Array, empty, launch, limits
 from tensight.backends import Device
-from tensight.geometry import thread_groups
-from tensight.geometry.candidates import BLOCK, BLOCK_BITS, PER_ROUND, RECORD, Candidates, Proposals
-from tensight.geometry.guide import Guides, make_guides
-from tensight.geometry.models import FUNDAMENTAL, Model
-from tensight.geometry.propose import Round, propose
-from tensight.geometry.refine import Refit, refine
-from tensight.geometry.table import COLUMNS, HEADER, Tables, column_length, fill_tables
-from tensight.geometry.verify import PaddedGeometry, judge
+from tensight.geometry.candidates import (
+    BLOCK_BITS,
+    BLOCK_SAMPLES,
+    CANDIDATES_PER_ROUND,
+    RECORD_LENGTH,
+    CandidateModels,
+    Hypotheses,
+)
+from tensight.geometry.guided_sampling import GuidedPools, ransac_guided_pools
+from tensight.geometry.hypotheses import SamplingRound, ransac_hypotheses
+from tensight.geometry.match_table import (
+    COLUMNS,
+    MatchTables,
+    column_length_for,
+    ransac_normalise,
+    table_length,
+)
+from tensight.geometry.models import FUNDAMENTAL, GeometricModel
+from tensight.geometry.refine import RefineSchedule, ransac_refine
+from tensight.geometry.verify import PaddedGeometry, ransac_verify
+from tensight.geometry.workgroups import GPU_WORKGROUP_SIZE, launch_workgroups
 from tensight.graph import primitive
 
-MOST_SAMPLES = BLOCK << BLOCK_BITS
+MOST_SAMPLES = BLOCK_SAMPLES << BLOCK_BITS
 
-_FIRST_SAMPLES = 512
-_GUIDED = Round(samples=2048, drawn=0, guided=1)
-_LOCAL = Refit(PER_ROUND, steps=4, first_reach=5.0, last_reach=1.5, tolerance=0.04)
-_FINAL = Refit(1, steps=12, first_reach=2.0, last_reach=2.0, tolerance=0.002)
-_SCRATCH_BYTES = 64 << 20
-_OPERATIONS_PER_SAMPLE = 8000
+_FIRST_ROUND_SAMPLES = 512
+_GUIDED_ROUND = SamplingRound(samples=2048, drawn=0, guided=1)
+_LOCAL = RefineSchedule(CANDIDATES_PER_ROUND, steps=4, first_scale=5.0, last_scale=1.5, tolerance=0.04)
+_FINAL = RefineSchedule(1, steps=12, first_scale=2.0, last_scale=2.0, tolerance=0.002)
+_SCRATCH_BYTES = 64 << 20  # a batch that needs more is searched in chunks
+_WORK_PER_SAMPLE = 8000  # multiply-adds
 
 
-class Options(NamedTuple):
+class RansacOptions(NamedTuple):
     threshold: float
     seed: int
     max_samples: int
 
 
 def most_matches(device: Device) -> int:
-    """Counts are kept as float32, a table must fit a binding, and a crew's sweeps must fit the loop limit."""
+    """The most matches of one pair.
+
+    Counts are kept as float32, a pair's table must fit a binding, and the final refinement's passes over the matches
+    must fit the device's limit on a thread's iterations.
+    """
     by_memory = limits.most_per_launch(device, nbytes=4 * COLUMNS + 1)
-    by_loops = limits.most_per_launch(device, iterations=_FINAL.steps + 2) * thread_groups.WIDEST
+    by_loops = limits.most_per_launch(device, iterations=_FINAL.steps + 2) * GPU_WORKGROUP_SIZE
     return min(1 << 24, by_memory, by_loops)
 
 
-def _rounds(model: Model, max_samples: int) -> list[Round]:
-    samples = round_up(max_samples, BLOCK)
-    first = min(samples, _FIRST_SAMPLES)
-    blind = [
-        Round(count, drawn, guided=0) for count, drawn in ((first, 0), (samples - first, first)) if count
+def _rounds(model: GeometricModel, max_samples: int) -> list[SamplingRound]:
+    """A short first round, whose best score decides how much of the second runs; and perhaps a guided one."""
+    samples = round_up(max_samples, BLOCK_SAMPLES)
+    first = min(samples, _FIRST_ROUND_SAMPLES)
+    uniform = [
+        SamplingRound(count, drawn, guided=0)
+        for count, drawn in ((first, 0), (samples - first, first))
+        if count
     ]
-    return [*blind, _GUIDED] if model is FUNDAMENTAL else blind
+    return [*uniform, _GUIDED_ROUND] if model is FUNDAMENTAL else uniform
 
 
 @primitive
@@ -58,66 +84,58 @@ def search(
     points0: Array,
     points1: Array,
     counts: Array | None,
-    model: Model,
+    model: GeometricModel,
     threshold: float,
     seed: Array | int,
     max_samples: int,
-    trusted: int,
-) -> PaddedGeometry:
-    """The geometry of (pairs, capacity, 2) points. A pair of exactly `trusted` matches is not tested."""
+    exact_count: int,
+) -> PaddedGeometry[Any]:
+    """The geometry of (pairs, capacity, 2) points.
+
+    If a pair has exactly `exact_count` matches and its matrix fits them all, it is accepted without the test against
+    chance. 0 accepts none that way.
+    """
     device, (pairs, capacity, _) = points0.device, points0.shape
     out = PaddedGeometry(
         empty((pairs, 3, 3), k.f32, device),
         empty((pairs, capacity), k.bool_, device),
         empty((pairs,), k.i32, device),
     )
-    rounds, column = _rounds(model, max_samples), column_length(capacity)
-    slots, blocks = len(rounds) * PER_ROUND + 1, max(plan.samples for plan in rounds) // BLOCK
-    width = HEADER + COLUMNS * column
-    nbytes, work = 4 * (width + column + 9 * blocks), blocks * BLOCK * _OPERATIONS_PER_SAMPLE
-    together = min(max(1, _SCRATCH_BYTES // nbytes), limits.most_per_launch(device, nbytes=nbytes, work=work))
-    for first in range(0, pairs, together):
-        some, size = slice(first, first + together), min(together, pairs - first)
-        tables = Tables(empty((size, width), k.f32, device), column, threshold)
-        leaders = empty((size, slots), k.i32, device)
-        proposals = Proposals(empty((size, blocks, 9), k.f32, device), leaders, blocks)
-        candidates = Candidates(empty((size, slots, RECORD), k.f32, device), slots, filled=0)
-        points = plain(points0[some], k.f32), plain(points1[some], k.f32)
-        live = None if counts is None else plain(counts[some], k.i32)
-        thread_groups.launch_workgroups(
-            fill_tables, device, size, tables, points, live, capacity, seed, leaders, slots
+    rounds, column_length = _rounds(model, max_samples), column_length_for(capacity)
+    slots, length = len(rounds) * CANDIDATES_PER_ROUND + 1, table_length(column_length)
+    blocks = max(sampling.samples for sampling in rounds) // BLOCK_SAMPLES
+    nbytes = 4 * (length + column_length + 9 * blocks)  # a pair's table, pool and hypotheses
+    fit_launch = limits.most_per_launch(device, nbytes=nbytes, work=blocks * BLOCK_SAMPLES * _WORK_PER_SAMPLE)
+    chunk_size = min(max(1, _SCRATCH_BYTES // nbytes), fit_launch)
+    for first in range(0, pairs, chunk_size):
+        chunk, size = slice(first, first + chunk_size), min(chunk_size, pairs - first)
+        tables = MatchTables(empty((size, length), k.f32, device), column_length, threshold)
+        best_keys = empty((size, slots), k.i32, device)
+        hypotheses = Hypotheses(empty((size, blocks, 9), k.f32, device), best_keys, blocks)
+        candidates = CandidateModels(empty((size, slots, RECORD_LENGTH), k.f32, device), slots, filled=0)
+        points = contiguous_as(points0[chunk], k.f32), contiguous_as(points1[chunk], k.f32)
+        own_counts = None if counts is None else contiguous_as(counts[chunk], k.i32)
+        launch_workgroups(
+            ransac_normalise, device, size, tables, points, own_counts, capacity, seed, best_keys, slots
         )
-        guides = None
+        pools = None
         if rounds[-1].guided:
-            guides = Guides(empty((size, column), k.i32, device), empty((size, 10), k.f32, device))
-        for plan in rounds:
-            if plan.guided:
-                thread_groups.launch_workgroups(make_guides, device, size, tables, candidates, guides)
-            launch(
-                propose,
-                size * plan.samples // BLOCK,
-                tables,
-                candidates,
-                proposals,
-                guides,
-                plan,
-                model=model,
-                work=size * plan.samples * _OPERATIONS_PER_SAMPLE,
-            )
-            thread_groups.launch_workgroups(
-                refine, device, size * PER_ROUND, tables, candidates, proposals, _LOCAL, model=model
-            )
-            candidates = candidates._replace(filled=candidates.filled + PER_ROUND)
-        thread_groups.launch_workgroups(
-            refine, device, size, tables, candidates, proposals, _FINAL, model=model
-        )
-        results = PaddedGeometry(*(array[some] for array in out))
-        thread_groups.launch_workgroups(
-            judge, device, size, tables, candidates, results, capacity, trusted, model=model
+            pools = GuidedPools(empty((size, column_length), k.i32, device), empty((size, 10), k.f32, device))
+        for sampling in rounds:
+            if sampling.guided:
+                launch_workgroups(ransac_guided_pools, device, size, tables, candidates, pools)
+            state, samples = (tables, candidates, hypotheses), size * sampling.samples
+            subgroups, work = samples // BLOCK_SAMPLES, samples * _WORK_PER_SAMPLE
+            launch(ransac_hypotheses, subgroups, *state, pools, sampling, model=model, work=work)
+            launch_workgroups(ransac_refine, device, size * CANDIDATES_PER_ROUND, *state, _LOCAL, model=model)
+            candidates = candidates._replace(filled=candidates.filled + CANDIDATES_PER_ROUND)
+        launch_workgroups(ransac_refine, device, size, tables, candidates, hypotheses, _FINAL, model=model)
+        results = PaddedGeometry(*(array[chunk] for array in out))
+        launch_workgroups(
+            ransac_verify, device, size, tables, candidates, results, capacity, exact_count, model=model
         )
     return out
 
 
-def plain(array: Array, dtype: k.DType) -> Array:
-    """Contiguous, and of that dtype."""
+def contiguous_as(array: Array, dtype: k.DType) -> Array:
     return contiguous(array) if array.dtype == dtype else copy(array, dtype)

@@ -27,6 +27,7 @@ def transpose(matrix: Vector) -> Vector:
 
 
 def apply(matrix: Vector, vector: Vector) -> list[k.Value]:
+    """`matrix @ vector`."""
     return [dot(row, vector) for row in rows(matrix)]
 
 
@@ -45,5 +46,5 @@ def unit(vector: Vector) -> Vector:
     return [entry * factor for entry in vector]
 
 
-def less(vector: Vector, amount: k.Value, direction: Vector) -> Vector:
+def subtract_scaled(vector: Vector, amount: k.Value, direction: Vector) -> Vector:
     return [entry - amount * part for entry, part in zip(vector, direction, strict=True)]

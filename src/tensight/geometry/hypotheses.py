@@ -1,0 +1,181 @@
+"""RANSAC's inner loop: draw minimal samples, solve each for a hypothesis, score it, and keep the best."""
+
+from functools import reduce
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from tensight import kernel as k
+from tensight.geometry.candidates import (
+    BLOCK_BITS,
+    BLOCK_SAMPLES,
+    CANDIDATES_PER_ROUND,
+    CandidateModels,
+    Hypotheses,
+    best_candidate,
+    match_score,
+)
+from tensight.geometry.guided_sampling import GuidedPools, solve_plane_and_parallax
+from tensight.geometry.match_table import SUBSET_SIZE, MatchTable, MatchTables
+from tensight.geometry.models import GeometricModel
+from tensight.geometry.vectors import Vector, dot, unit
+
+_INLIER_POOL_SAMPLES = 256  # what a guided round draws if its pool is the best candidate's inliers
+_REDRAWS = 8
+# Sampling stops once this many all-inlier samples are expected. The chance of none is then e^-7, about 1 in 1,000.
+_ALL_INLIER_SAMPLES = 7.0
+
+
+class SamplingRound(NamedTuple):
+    samples: Any
+    """The most that it draws."""
+    drawn: Any
+    """How many the earlier rounds drew."""
+    guided: Any
+    """1 to draw from the `GuidedPools`, 0 to draw from all the matches."""
+
+
+def hash_bits(bits: k.Value) -> k.Value:
+    """MurmurHash3's finaliser of a uint32, in which every bit of the result depends on every bit given."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ bits >> shift) * factor
+    return bits ^ bits >> 16
+
+
+def random_below(bits: k.Value, count: k.Value) -> k.Value:
+    """A random number below `count`, from the high 24 of 32 random bits."""
+    fraction = (bits >> 8).to(k.i32).to(k.f32) * 2.0**-24
+    return k.minimum((fraction * count.to(k.f32)).to(count.dtype), count - 1)
+
+
+class _SamplePool(NamedTuple):
+    """The `size` matches to draw from: in a guided round those that `pools` lists from `start`, and otherwise all."""
+
+    pools: GuidedPools | None
+    is_guided: k.Value
+    start: k.Value
+    size: k.Value
+
+    def draw(self, counter: k.Value) -> k.Value:
+        """The index of a random match, chosen by the hash of `counter`."""
+        position = random_below(hash_bits(counter), self.size)
+        if self.pools is None:
+            return position
+        index = k.var(position)
+        with k.if_(self.is_guided):
+            index.set(self.pools.indices[self.start + position])
+        return index.get()
+
+
+def _draw_sample(table: MatchTable, pool: _SamplePool, seed: k.Value, size: int) -> list[k.Value]:
+    """Random matches' indices. A match of less than full weight is seldom right, so it is drawn again, a few times."""
+    sample = [k.var(pool.draw(seed + n)) for n in range(size)]
+    with k.if_(table.has_repeats):
+        for attempt in k.loop(1, _REDRAWS + 1):
+            for n, index in enumerate(sample):
+                other = pool.draw(seed + attempt.to(k.u32) * size + n)
+                index.set(k.where(table.weight(index) < 1.0, other, index))
+    return [index.get() for index in sample]
+
+
+def _minimal_hypothesis(
+    model: GeometricModel, table: MatchTable, pool: _SamplePool, seed: k.Value
+) -> tuple[Vector, k.Value]:
+    """The matrix of a random minimal sample, and whether it is valid."""
+    sample = _draw_sample(table, pool, seed, model.sample_size)
+    matrix, is_valid = model.solve_minimal([table.match(index) for index in sample])
+    for first, second in combinations(sample, 2):
+        is_valid &= first != second
+    return matrix, is_valid
+
+
+def _parallax_hypothesis(
+    plane: Vector, table: MatchTable, pool: _SamplePool, seed: k.Value
+) -> tuple[Vector, k.Value]:
+    """The matrix of a plane and two random matches off it, and whether it is valid."""
+    first, second = _draw_sample(table, pool, seed, 2)
+    return solve_plane_and_parallax(plane, table.match(first), table.match(second)), first != second
+
+
+def _subset_score(model: GeometricModel, table: MatchTable, matrix: Vector, count: k.Value) -> k.Value:
+    """The score on the scoring subset. It only ranks the samples, so a reciprocal within 6% will do."""
+    total = k.var(0.0)
+    unroll = 16 if k.target().is_gpu else 4  # a GPU waits for memory once in each iteration
+    for first in k.loop(0, k.minimum(count, SUBSET_SIZE), unroll):
+        for match, weight in [table.subset_match(first + n) for n in range(unroll)]:
+            numerator, denominator = model.squared_error_ratio(matrix, match, table.thresholds)
+            # A float's bits are nearly linear in its logarithm, so negating them nearly inverts it.
+            reciprocal = (0x7EF311C7 - denominator.bits(k.i32)).bits(k.f32)
+            total.set(total + match_score(model, numerator * reciprocal, weight))
+    return total.get()
+
+
+@k.kernel(subgroup=True)
+def ransac_hypotheses(
+    tables: MatchTables,
+    candidates: CandidateModels,
+    hypotheses: Hypotheses,
+    pools: GuidedPools | None,
+    sampling: SamplingRound,
+    *,
+    model: GeometricModel,
+) -> None:
+    """A subgroup takes a block of samples, a lane each, and writes the best one's matrix.
+
+    A lane keeps its matrix in registers while all lanes read the same match, so scoring is all arithmetic.
+    Subgroups return at once if the best candidate has so many inliers that their samples are not needed.
+    """
+    lane, subgroup = k.position()
+    blocks, size = sampling.samples // BLOCK_SAMPLES, model.sample_size
+    pair, block = subgroup // blocks, subgroup % blocks
+    table, start, is_guided = MatchTable(tables, pair), pair * tables.column_length, sampling.guided != 0
+    # RANSAC's stopping rule, with the best score standing for the number of inliers.
+    inlier_ratio = best_candidate(candidates, pair)[1] / k.maximum(table.count, 1).to(k.f32)
+    drawn_before = (sampling.drawn + block * BLOCK_SAMPLES).to(k.f32)
+    all_inlier_samples = reduce(k.Value.__mul__, [inlier_ratio] * size, drawn_before)
+    is_needed = (all_inlier_samples < _ALL_INLIER_SAMPLES) & (table.count >= size)
+    pool, scored = _SamplePool(pools, is_guided, start + 1, table.count), table.count
+    if pools is not None:
+        has_plane = pools.planes.load(pair * 10 + 9, is_guided) > 0.0
+        pool = pool._replace(size=k.where(is_guided, pools.indices.load(start, is_guided), table.count))
+        scored = k.where(has_plane, pool.size, table.count)
+        samples_inliers = (pool.size >= size) & (block * BLOCK_SAMPLES < _INLIER_POOL_SAMPLES)
+        is_needed = k.where(is_guided, k.where(has_plane, pool.size >= 2, samples_inliers), is_needed)
+
+    def hypothesis(seed: k.Value) -> tuple[Vector, k.Value]:
+        if pools is None:
+            return _minimal_hypothesis(model, table, pool, seed)
+        result = [*(k.var(0.0) for _ in range(9)), k.var(False)]
+
+        def keep(matrix: Vector, is_valid: k.Value) -> None:
+            for variable, value in zip(result, [*matrix, is_valid], strict=True):
+                variable.set(value)
+
+        with k.if_(has_plane):
+            keep(*_parallax_hypothesis(pools.planes.load_wide(pair * 10, 9), table, pool, seed))
+        with k.else_():
+            keep(*_minimal_hypothesis(model, table, pool, seed))
+        return result[:9], result[9]
+
+    with k.if_(is_needed):
+        best, best_key = [k.var(0.0) for _ in range(9)], k.var(0, k.i32)
+        for first in k.loop(0, BLOCK_SAMPLES, k.target().lanes):
+            number = (first + lane).to(k.i32)
+            # `filled` differs between rounds, so no two samples of a search share an id.
+            sample_id = (candidates.filled << 24).to(k.u32) + (block * BLOCK_SAMPLES + number).to(k.u32)
+            matrix, is_valid = hypothesis(hash_bits(hash_bits(table.seed) ^ sample_id))
+            square = dot(matrix, matrix)
+            matrix, is_valid = unit(matrix), is_valid & k.is_finite(square) & (square > 1e-30)
+            score = k.where(is_valid, _subset_score(model, table, matrix, scored), 0.0)
+            # The score in 32nds, above the sample's number counted down, so that the first sample wins a tie.
+            key = (score * 32.0).to(k.i32) * BLOCK_SAMPLES + (BLOCK_SAMPLES - 1 - number)
+            for variable, entry in zip(best, matrix, strict=True):
+                variable.set(k.where(key > best_key, entry, variable))
+            best_key.set(k.maximum(key, best_key))
+        winner = k.subgroup.greatest(best_key.get())
+        with k.if_((best_key == winner) & (winner >= BLOCK_SAMPLES)):
+            for n, entry in enumerate(best):
+                hypotheses.matrices[(pair * hypotheses.blocks + block) * 9 + n] = entry
+            slot = pair * candidates.slots + candidates.filled + block % CANDIDATES_PER_ROUND
+            hypotheses.best_keys.atomic(
+                "max", slot, (winner // BLOCK_SAMPLES << BLOCK_BITS) + block.to(k.i32)
+            )
