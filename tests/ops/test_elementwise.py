@@ -179,23 +179,23 @@ def test_permuted_copies(every_path, shape, order, dtype):
 
 def test_a_result_keeps_the_order_that_its_operands_agree_on(device):
     host = values(np.random.default_rng(8), (3, 1, 4, 5), "f4")
-    x, turned = ts.asarray(host, device=device).transpose(2, 1, 3, 0), host.transpose(2, 1, 3, 0)
-    for _ in range(3):  # a repeated call takes another way
+    x, transposed = ts.asarray(host, device=device).transpose(2, 1, 3, 0), host.transpose(2, 1, 3, 0)
+    for _ in range(3):  # a repeated call goes through the plan cache
         for found, expected in [
-            (-x, -turned),
-            (x * x[0], turned * turned[0]),
-            (x.astype("i4"), turned.astype("i4")),
+            (-x, -transposed),
+            (x * x[0], transposed * transposed[0]),
+            (x.astype("i4"), transposed.astype("i4")),
         ]:
             check(found, expected)
             assert found.transpose(3, 1, 0, 2).is_contiguous
-        assert ts.negative(turned).transpose(3, 1, 0, 2).flags.c_contiguous
+        assert ts.negative(transposed).transpose(3, 1, 0, 2).flags.c_contiguous
     assert (x + x.copy()).is_contiguous
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
 def test_the_schedules_of_large_arrays(every_path, dtype, monkeypatch):
-    monkeypatch.setattr(schedule, "_FEWEST_FOR_EDGES", {"cuda": 0, "webgpu": 0})
-    monkeypatch.setattr(schedule, "_MOST_CACHED", 0)
+    monkeypatch.setattr(schedule, "_MIN_FOR_EDGE_LAUNCH", {"cuda": 0, "webgpu": 0})
+    monkeypatch.setattr(schedule, "_MIN_STREAMED_BYTES", 0)
     host = values(np.random.default_rng(9), (176, 243), dtype)
     x = ts.asarray(host, device=every_path)
     for view in (lambda a: a.reshape(-1)[3:], lambda a: a[:, 1:241], lambda a: a.T, lambda a: a[1:].T):

@@ -9,7 +9,7 @@ import tensight as ts
 from support.arrays import need
 
 floats = pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
-# A line in one thread, in a group of them, across memory, and too long for one pass.
+# An axis for one thread, for a group of them, with a large stride, and too long for one pass.
 layouts = pytest.mark.parametrize(("length", "axis"), [(4, 1), (768, 1), (100, 0), (70_001, 1)])
 
 

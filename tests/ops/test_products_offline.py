@@ -41,9 +41,12 @@ def test_portable_array_kernels_compile_as_cuda():
     ts.attention(x, x, x), ts.layer_norm(x), ts.top_k(x, 2), ts.cumsum(x), ts.argmax(x.T + ts.sin(x).T, 0)
     ts.matmul(x[..., :8], x)
     ts.matmul(x[..., :8], x[..., :8]), ts.matmul(x.astype("i4"), x.mT.astype("i2"))
-    assert {"attention_tiled_kernel", "matmul_tiled_kernel", "matmul_tiny_by_rows_kernel", "fold_kernel"} <= {
-        c.name for c in device.built
-    }
+    assert {
+        "attention_tiled_kernel",
+        "matmul_tiled_kernel",
+        "matmul_tiny_by_rows_kernel",
+        "reduce_slices_kernel",
+    } <= {c.name for c in device.built}
 
 
 def test_the_split_product_and_its_fallback_in_the_interpreter():

@@ -61,7 +61,7 @@ def test_long_axes_are_split_and_joined(device, kind, shape):
         compare(kind, ts.asarray(host, device=device), host, axis=axis)
 
 
-def test_ones_past_the_reach_of_float32_s_counting(device):
+def test_more_ones_than_float32_can_count_one_by_one(device):
     ones = ts.broadcast_to(ts.ones((), "f4", device=device), (2**24 + 1000, 2))
     assert ts.sum(ones, axis=0).tolist() == [16778216] * 2
 
@@ -132,7 +132,7 @@ def compare_top_k(array, host, k, axis, largest):
         ((5, 50), 2, "f4"),
     ],
 )
-def test_top_k_of_long_lines_with_ties_and_special_values(device, shape, k, dtype):
+def test_top_k_of_long_axes_with_ties_and_special_values(device, shape, k, dtype):
     need(device, dtype)
     rng = np.random.default_rng(0)
     host = rng.normal(0, 9, shape).round()
@@ -143,7 +143,7 @@ def test_top_k_of_long_lines_with_ties_and_special_values(device, shape, k, dtyp
 
 @pytest.mark.sweep("webgpu", "cpu-", keep=lambda dtype: dtype == "i4")
 @pytest.mark.parametrize("dtype", ["i4", "i8", "u1"])
-def test_top_k_sifts_integers_at_the_ends_of_their_range(every_path, dtype):
+def test_top_k_thresholds_integers_at_the_ends_of_their_range(every_path, dtype):
     need(every_path, dtype)
     limits = np.iinfo(dtype)
     host = np.full((3, 601), limits.min, dtype)

@@ -73,7 +73,7 @@ def test_take_in_each_mode(every_path):
 @pytest.mark.parametrize(("dtype", "share"), [("f2", 0.5), ("f4", 0.01), ("?", 1)])
 def test_a_long_mask(every_path, dtype, share, monkeypatch):
     if share < 0.5:  # as on CUDA
-        monkeypatch.setattr(compact, "_BATCH", dict.fromkeys(compact._BATCH, compact._BATCH["cuda"]))
+        monkeypatch.setattr(compact, "_UNROLL", dict.fromkeys(compact._UNROLL, compact._UNROLL["cuda"]))
     rng = np.random.default_rng(4)
     host, mask = values(rng, (131, 257), dtype), rng.random((131, 257)) < share
     found = laid_out(rng, host, every_path)[laid_out(rng, mask, every_path)]
@@ -91,8 +91,8 @@ def test_a_repeated_take_still_checks_its_indices(kind):
             ts.take(host, kind([5, 0]), 0)
 
 
-def test_one_stray_among_many_indices_is_found(device, monkeypatch):
-    monkeypatch.setattr(compact, "_BATCH", dict.fromkeys(compact._BATCH, compact._BATCH["cuda"]))
+def test_one_index_out_of_bounds_among_many_is_found(device, monkeypatch):
+    monkeypatch.setattr(compact, "_UNROLL", dict.fromkeys(compact._UNROLL, compact._UNROLL["cuda"]))
     array, indices = ts.asarray(HOST, device=device), np.full(9001, -5, np.int32)
     check(array[ts.asarray(indices, device=device), 0], HOST[indices, 0])
     for place, stray in ((0, 5), (-1, -6)):

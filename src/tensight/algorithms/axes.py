@@ -8,9 +8,11 @@ from tensight.array import Array
 
 
 class Axis(NamedTuple):
+    """An axis that several operands share."""
+
     size: int
     strides: tuple[int, ...]
-    """One for each operand."""
+    """One for each operand, in elements."""
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:
@@ -25,6 +27,7 @@ def merged(axes: Iterable[Axis]) -> list[Axis]:
 
 
 def broadcast_strides(array: Array, ndim: int) -> tuple[int, ...]:
+    """The strides of `array` when it is broadcast to `ndim` axes: 0 along new axes and those of size 1."""
     own = (0 if size == 1 else stride for size, stride in zip(array.shape, array.strides, strict=True))
     return (*[0] * (ndim - array.ndim), *own)
 
@@ -42,7 +45,7 @@ def memory_order(shape: tuple[int, ...], arrays: list[Array]) -> list[int]:
 
 
 def offsets(axes: Sequence[Any], index: k.Value) -> list[k.Value]:
-    """Where a flat index into some `Axis` records leads, for each operand."""
+    """In a kernel, each operand's offset of the element that has a row-major `index` over these `Axis` records."""
     totals = [k.constant(0, index.dtype)] * len(axes[0].strides)
     for number in reversed(range(len(axes))):
         size, strides = axes[number]

@@ -1,4 +1,8 @@
-"""Packing the outputs of some items together, in the items' order, with the count left on the device."""
+"""Stream compaction: packing the outputs of some elements together, in order, with their count left on the device.
+
+It takes two launches. In the first, each subgroup counts the outputs of one segment of the elements. In the second,
+it adds up the counts of the segments before its own, and writes its outputs from there.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,162 +10,210 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensight import kernel as k
 from tensight.algorithms.copy import as_bits
+from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty, launch
 from tensight.backends import Device
 
-Weight: TypeAlias = Callable[[Any, k.Value], k.Value]
-"""(sources, item) -> how many outputs the item has, from 0 to 32. A bool counts as 0 or 1."""
+CountOutputs: TypeAlias = Callable[[Any, k.Value], k.Value]
+"""(sources, index) -> how many outputs that element has, from 0 to 32. A bool counts as 0 or 1."""
 Emit: TypeAlias = Callable[[Any, Any, k.Value, k.Value], None]
-"""(sources, targets, item, slot) writes an item's outputs from `slot` on."""
+"""(sources, targets, index, slot) writes that element's outputs from `slot` on."""
 
-_MOST_SUBGROUPS = 2048  # each subgroup adds up the counts of those before it
-_LONGEST_RUN = 1024  # turns of a subgroup's loop; it keeps an item within any device's loop limit
-_BATCH = {"cpu": 1, "cuda": 16, "webgpu": 1}  # items that a lane loads at once, where each is little work
+_MAX_SUBGROUPS = 2048  # few, since each subgroup adds up the counts of those before it
+_MAX_ITERATIONS = 1024  # of a subgroup's loop, which keeps it within any device's loop limit
+_UNROLL = {"cpu": 1, "cuda": 16, "webgpu": 1}  # elements that a lane loads at once, where each is little work
 
 
-class _Items(NamedTuple):
-    """Lists of items. Each list is dealt to `subgroups` subgroups in runs of `span`, and packed on its own."""
+class _SegmentedLists(NamedTuple):
+    """Lists of `size` elements, which are compacted separately. A subgroup takes one segment of one list."""
 
     size: Any
-    live: Any
-    span: Any
-    subgroups: Any
+    lengths: Any
+    """An array of how many elements of each list are in use, or None if all are."""
+    segment_length: Any
+    segments: Any
+    """How many there are in a list."""
 
 
-def _turns(items: _Items, batch: int) -> Iterator[tuple[list[k.Value], k.Value]]:
-    """Loop over this subgroup's items, `batch` a lane, with where they end."""
+def _segment_loop(lists: _SegmentedLists, unroll: int) -> Iterator[tuple[list[k.Value], k.Value]]:
+    """Trace a loop over this subgroup's segment. It yields this lane's `unroll` indices, and the segment's end."""
     (lane, subgroup), lanes = k.position(), k.target().lanes
-    size, live, span, subgroups = items
-    number, run = subgroup // subgroups, subgroup % subgroups
-    end = number * size + k.minimum((run + 1) * span, size if live is None else k.minimum(size, live[number]))
-    for first in k.loop(number * size + run * span, end, batch * lanes):
-        yield [first + lane + part * lanes for part in range(batch)], end
+    size, lengths, segment_length, segments = lists
+    number, segment = subgroup // segments, subgroup % segments
+    end = number * size + k.minimum(
+        (segment + 1) * segment_length, size if lengths is None else k.minimum(size, lengths[number])
+    )
+    for first in k.loop(number * size + segment * segment_length, end, unroll * lanes):
+        yield [first + lane + n * lanes for n in range(unroll)], end
 
 
-def _weighed(weight: Weight, sources: Any, item: k.Value, end: k.Value) -> k.Value:
+def _count_or_zero(count_outputs: CountOutputs, sources: Any, index: k.Value, end: k.Value) -> k.Value:
     count = k.var(0, k.i32)
-    with k.if_(item < end):
-        count.set(weight(sources, item))
+    with k.if_(index < end):
+        count.set(count_outputs(sources, index))
     return count.get()
 
 
 @k.kernel(subgroup=True)
-def _count(counts: k.Ref, sources: Any, items: _Items, *, weight: Weight, batch: int) -> None:
+def _compact_count(
+    counts: k.Ref, sources: Any, lists: _SegmentedLists, *, count_outputs: CountOutputs, unroll: int
+) -> None:
     total = k.var(0, k.i32)
-    for numbers, end in _turns(items, batch):
-        for item in numbers:
-            if batch == 1:
-                total.set(total + _weighed(weight, sources, item, end))
+    for indices, end in _segment_loop(lists, unroll):
+        for index in indices:
+            if unroll == 1:
+                count = _count_or_zero(count_outputs, sources, index, end)
             else:  # without a branch, so that the loads overlap
-                total.set(total + k.where(item < end, weight(sources, k.minimum(item, end - 1)).to(k.i32), 0))
+                count = k.where(index < end, count_outputs(sources, k.minimum(index, end - 1)).to(k.i32), 0)
+            total.set(total + count)
     found = k.subgroup.total(total.get())
     with k.subgroup.once():
         counts[k.position()[1]] = found
 
 
 @contextmanager
-def _packing(counts: k.Ref, items: _Items, total: k.Ref) -> Iterator[k.Var]:
-    """A block that has the slot of this subgroup's first output. A subgroup with none may skip it."""
+def _first_slot(counts: k.Ref, lists: _SegmentedLists, total: k.Ref) -> Iterator[k.Var]:
+    """A block that is given the slot of this subgroup's first output. A subgroup with no outputs may skip it.
+
+    The last subgroup of each list also writes that list's total.
+    """
     lane, subgroup = k.position()
-    number = subgroup // items.subgroups
-    own, is_last = counts[subgroup], subgroup + 1 == (number + 1) * items.subgroups
+    number = subgroup // lists.segments
+    own, is_last = counts[subgroup], subgroup + 1 == (number + 1) * lists.segments
     with k.if_((own > 0) | is_last):
         before = k.var(0, k.i32)
-        for first in k.loop(number * items.subgroups, subgroup, k.target().lanes):
+        for first in k.loop(number * lists.segments, subgroup, k.target().lanes):
             before.set(before + counts.load(first + lane, first + lane < subgroup))
         slot = k.subgroup.total(before.get())
         with k.if_(is_last), k.subgroup.once():
             total[number] = slot + own
-        yield k.var(slot + (number * items.size).to(k.i32))
+        yield k.var(slot + (number * lists.size).to(k.i32))
 
 
 @k.kernel(subgroup=True)
-def _pack(
-    counts: k.Ref, sources: Any, items: _Items, targets: Any, total: k.Ref, *, weight: Weight, emit: Emit
+def _compact_emit(
+    counts: k.Ref,
+    sources: Any,
+    lists: _SegmentedLists,
+    targets: Any,
+    total: k.Ref,
+    *,
+    count_outputs: CountOutputs,
+    emit: Emit,
 ) -> None:
-    with _packing(counts, items, total) as slot:
-        for (item,), end in _turns(items, 1):
-            count = _weighed(weight, sources, item, end)
-            together = k.subgroup.total(count)
-            with k.if_(together > 0):
+    with _first_slot(counts, lists, total) as slot:
+        for (index,), end in _segment_loop(lists, 1):
+            count = _count_or_zero(count_outputs, sources, index, end)
+            subgroup_count = k.subgroup.total(count)
+            with k.if_(subgroup_count > 0):
                 own_slot = slot + k.subgroup.running_total(count) - count
                 with k.if_(count > 0):
-                    emit(sources, targets, item, own_slot)
-                slot.set(slot + together)
+                    emit(sources, targets, index, own_slot)
+                slot.set(slot + subgroup_count)
 
 
 @k.kernel(subgroup=True)
-def _select(
-    counts: k.Ref, flags: k.Ref, items: _Items, values: k.Ref | None, out: k.Ref, total: k.Ref, *, batch: int
+def _compact_flagged(
+    counts: k.Ref,
+    flags: k.Ref,
+    lists: _SegmentedLists,
+    values: k.Ref | None,
+    out: k.Ref,
+    total: k.Ref,
+    *,
+    unroll: int,
 ) -> None:
-    with _packing(counts, items, total) as slot:
-        for numbers, end in _turns(items, batch):
+    with _first_slot(counts, lists, total) as slot:
+        for indices, end in _segment_loop(lists, unroll):
             loaded = [
                 (
-                    item.to(k.i32) if values is None else values.load(item, item < end),
-                    flags.load(item, item < end),
+                    index.to(k.i32) if values is None else values.load(index, index < end),
+                    flags.load(index, index < end),
                 )
-                for item in numbers
+                for index in indices
             ]
             for value, flag in loaded:
                 slot.set(slot + k.subgroup.pack(out, slot.get(), value, flag))
 
 
-def _counted(
+def _count_segments(
     size: int,
-    weight: Weight,
+    count_outputs: CountOutputs,
     sources: Any,
     device: Device,
-    lists: int = 1,
-    live: Array | None = None,
-    batch: int = 1,
-) -> tuple[Array, _Items]:
-    width = batch * device.target.lanes
-    turns = -(-max(size, 1) // width)
-    span = width * min(-(-turns * lists // min(8 * device.parallelism, _MOST_SUBGROUPS)), _LONGEST_RUN)
-    items = _Items(size, live, span, -(-max(size, 1) // span))
-    counts = empty((lists * items.subgroups,), k.i32, device)
-    launch(_count, len(counts), counts, sources, items, weight=weight, batch=batch)
-    return counts, items
+    list_count: int = 1,
+    lengths: Array | None = None,
+    unroll: int = 1,
+) -> tuple[Array, _SegmentedLists]:
+    """The first launch: cut the lists into segments, and count the outputs of each."""
+    step, subgroups = unroll * device.target.lanes, min(8 * device.parallelism, _MAX_SUBGROUPS)
+    iterations = ceil_div(max(size, 1), step) * list_count
+    segment_length = step * min(ceil_div(iterations, subgroups), _MAX_ITERATIONS)
+    lists = _SegmentedLists(size, lengths, segment_length, ceil_div(max(size, 1), segment_length))
+    counts = empty((list_count * lists.segments,), k.i32, device)
+    launch(_compact_count, len(counts), counts, sources, lists, count_outputs=count_outputs, unroll=unroll)
+    return counts, lists
 
 
-def tally(size: int, weight: Weight, sources: Any, device: Device) -> Array:
-    """A few numbers that add up to the items' weights, in one launch."""
-    return _counted(size, weight, sources, device, batch=_BATCH[device.kind])[0]
+def partial_counts(size: int, count_outputs: CountOutputs, sources: Any, device: Device) -> Array:
+    """A few numbers that add up to the count of all the elements' outputs, in one launch."""
+    return _count_segments(size, count_outputs, sources, device, unroll=_UNROLL[device.kind])[0]
 
 
-def select(flags: Array, values: Array | None) -> tuple[Array, Array]:
-    """Of contiguous arrays, the flagged values or else their places, padded to the flags' size; and their count."""
-    device, batch = flags.device, _BATCH[flags.device.kind]
+def select_flagged(flags: Array, values: Array | None) -> tuple[Array, Array]:
+    """The flagged values, or with None their flat indices, padded to the flags' size; and their count.
+
+    Both arrays must be contiguous.
+    """
+    device, unroll = flags.device, _UNROLL[flags.device.kind]
     out = empty((flags.size,), k.i32 if values is None else values.dtype, device)
     bits, total = None if values is None else as_bits(values), empty((1,), k.i32, device)
-    counts, items = _counted(flags.size, is_set, flags, device, batch=batch)
-    launch(_select, len(counts), counts, flags, items, bits, as_bits(out), total, batch=batch)
+    counts, lists = _count_segments(flags.size, is_set, flags, device, unroll=unroll)
+    launch(_compact_flagged, len(counts), counts, flags, lists, bits, as_bits(out), total, unroll=unroll)
     return out, total
 
 
 def compact(
-    size: int, weight: Weight, sources: Any, emit: Emit, targets: Any, total: Array, live: Array | None = None
+    size: int,
+    count_outputs: CountOutputs,
+    sources: Any,
+    emit: Emit,
+    targets: Any,
+    total: Array,
+    lengths: Array | None = None,
 ) -> None:
-    """Emit the outputs of `size` items, or of the first `live[0]` if that is fewer. `total[0]` gets their count.
+    """Emit the outputs of `size` elements, or of the first `lengths[0]` if that is fewer. `total[0]` gets their count.
 
-    `weight` and `emit` are traced into the kernels, and must be the same objects at every call. The count is
-    the true one even if `emit` has no room for them all, which is how a caller sees overflow.
+    `count_outputs` and `emit` are traced into the kernels, and must be the same objects at every call. The count is
+    the true one even if `emit` drops the outputs past its capacity, which is how a caller sees overflow.
 
-    With several totals there are as many lists, and the items and slots of list n start at `n * size`.
+    With several totals there are as many lists, and the indices and slots of list n start at `n * size`.
     """
-    counts, items = _counted(size, weight, sources, total.device, len(total), live)
-    launch(_pack, len(counts), counts, sources, items, targets, total, weight=weight, emit=emit)
+    counts, lists = _count_segments(size, count_outputs, sources, total.device, len(total), lengths)
+    launch(
+        _compact_emit,
+        len(counts),
+        counts,
+        sources,
+        lists,
+        targets,
+        total,
+        count_outputs=count_outputs,
+        emit=emit,
+    )
 
 
-def is_set(flags: k.Ref, item: k.Value) -> k.Value:
-    return flags[item]
+def is_set(flags: k.Ref, index: k.Value) -> k.Value:
+    """The `CountOutputs` of an array of flags."""
+    return flags[index]
 
 
-def _emit_item(sources: Any, items: k.Ref, item: k.Value, slot: k.Value) -> None:
-    items[slot] = item
+def _emit_index(sources: Any, indices: k.Ref, index: k.Value, slot: k.Value) -> None:
+    indices[slot] = index
 
 
-def find_items(keep: Weight, sources: Any, items: Array, total: Array, live: Array | None = None) -> None:
-    """List in `items` the numbers below its length that `keep` is true for."""
-    compact(len(items) // len(total), keep, sources, _emit_item, items, total, live)
+def find_items(
+    keep: CountOutputs, sources: Any, indices: Array, total: Array, lengths: Array | None = None
+) -> None:
+    """Write into `indices` those below its length that `keep` is true for. The other arguments are `compact`'s."""
+    compact(len(indices) // len(total), keep, sources, _emit_index, indices, total, lengths)

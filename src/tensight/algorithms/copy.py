@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensight import kernel as k
-from tensight.algorithms.map.schedule import Ramp, Table, map_into
+from tensight.algorithms.map.schedule import IndexRamp, LookupTable, map_into
 from tensight.algorithms.predicates import truth
 from tensight.array import Array, empty, limits
 from tensight.graph import primitive
 
-_MOST_LAYERS = {"cpu": 8, "cuda": 8, "webgpu": 7}  # a WebGPU kernel may use only eight arrays
+# The arrays that one launch concatenates. A WebGPU kernel may bind only eight, and one is the target.
+_MAX_JOINED = {"cpu": 8, "cuda": 8, "webgpu": 7}
 
 
 def _unchanged(*values: k.Value) -> list[k.Value]:
@@ -56,17 +57,17 @@ def contiguous(array: Array) -> Array:
 
 
 def join(arrays: Sequence[Array], axis: int = 0, dtype: k.DType | None = None) -> Array:
-    """Arrays whose other axes agree, concatenated."""
+    """Concatenate arrays whose other axes agree, converting them to `dtype`, or else to the first one's."""
     first, start = arrays[0], 0
     shape = (*first.shape[:axis], sum(array.shape[axis] for array in arrays), *first.shape[axis + 1 :])
     joined = empty(shape, first.dtype if dtype is None else dtype, first.device)
     for (part_shape, part_dtype), alike in groupby(arrays, lambda array: (array.shape, array.dtype)):
         parts, step = list(alike), part_shape[axis] * joined.strides[axis]
-        # One launch copies several. That saves a GPU launches, and any device from writing single elements.
-        together = (
-            joined.device.target.is_gpu or step * len(parts) < joined.size or step == 1
-        ) and limits.can_bind(joined)
-        most = _MOST_LAYERS[joined.device.kind] if together and part_dtype == joined.dtype else 1
+        # One launch can copy several parts. That saves a GPU launches and, where the parts interleave in the result,
+        # saves any device from scattered stores.
+        interleave = step * len(parts) < joined.size or step == 1
+        together = (joined.device.target.is_gpu or interleave) and limits.can_bind(joined)
+        most = _MAX_JOINED[joined.device.kind] if together and part_dtype == joined.dtype else 1
         for batch in (parts[at : at + most] for at in range(0, len(parts), most)):
             layers = joined.restrided((len(batch), *part_shape), (step, *joined.strides), start)
             if len(batch) == 1:
@@ -77,8 +78,11 @@ def join(arrays: Sequence[Array], axis: int = 0, dtype: k.DType | None = None) -
     return joined
 
 
-class Lookup(NamedTuple):
-    """The function that reads a table at a ramp, plus each of some indices times its stride."""
+class IndexLookup(NamedTuple):
+    """The map function of `gather`: it reads `table[at + sum(index * stride)]`.
+
+    `indexing` has an index, a size and a stride for each indexed axis.
+    """
 
     from_end: bool = True
     """Whether a negative index counts from the end. Any that is out of bounds is clipped."""
@@ -91,28 +95,45 @@ class Lookup(NamedTuple):
 
 
 def gather(
-    target: Array, source: Array, ramp: Sequence[int], indices: Sequence[tuple[Array, int]], lookup: Lookup
+    target: Array,
+    source: Array,
+    strides: Sequence[int],
+    indices: Sequence[tuple[Array, int]],
+    lookup: IndexLookup,
 ) -> None:
-    """Fill `target` from `source`, stepping by `ramp` and along each given axis by an array that broadcasts."""
+    """Fill `target` with elements of `source` that arrays of indices choose.
+
+    Args:
+        target: What to fill.
+        source: What to read.
+        strides: For each axis of `target`, the stride through `source`; 0 for an axis that comes from the indices.
+        indices: Pairs of an index array, which broadcasts to `target`, and the axis of `source` that it indexes.
+        lookup: Says what a negative index means.
+    """
     integer = np.int64 if source.span_bytes >= 2**31 else np.int32
     indexing = [
         part
         for index, axis in indices
         for part in (index, integer(source.shape[axis]), integer(source.strides[axis]))
     ]
-    map_into([as_bits(target)], lookup, [Table(as_bits(source)), Ramp(tuple(ramp)), *indexing])
+    map_into([as_bits(target)], lookup, [LookupTable(as_bits(source)), IndexRamp(tuple(strides)), *indexing])
 
 
 def take_rows(source: Array, rows: Array) -> Array:
     """`source[rows]`, for rows that are known to exist."""
     target = empty((len(rows), *source.shape[1:]), source.dtype, source.device)
     gather(
-        target, source, (0, *source.strides[1:]), [(rows[(..., *[None] * (source.ndim - 1))], 0)], Lookup()
+        target,
+        source,
+        (0, *source.strides[1:]),
+        [(rows[(..., *[None] * (source.ndim - 1))], 0)],
+        IndexLookup(),
     )
     return target
 
 
 def zero_counters(count: int, like: Array) -> Array:
+    """`count` int32 zeros on the device of `like`."""
     counters = empty((count,), k.i32, like.device)
     fill(counters, 0)
     return counters

@@ -19,7 +19,7 @@ def _sigmoid(x: k.Value) -> k.Value:
 
 
 def gelu(x: k.Value, rough: bool = False) -> k.Value:
-    """`rough` is for a result that goes straight into half precision."""
+    """The exact form. `rough` allows a relative error of 1e-4, for a result that goes straight into half precision."""
     tail = elementary.gaussian_tail(x, rough)
     return x * k.where(x < 0.0, tail, 1.0 - tail)
 
@@ -44,12 +44,12 @@ def activate(x: k.Value, activation: str | None) -> k.Value:
 
 
 def accumulator_type(dtype: k.DType) -> k.DType:
-    """What products of a dtype are added in."""
+    """The dtype in which a matmul of this dtype accumulates."""
     return k.i32 if dtype == k.bool_ else k.register_type(dtype)
 
 
 class Epilogue(NamedTuple):
-    """What a product or a convolution does to its sums: last_activation(activation(sums + bias) + residual).
+    """What a matmul or a convolution does to its sums: last_activation(activation(sums + bias) + residual).
 
     By the time that a kernel gets them, the bias is contiguous and the residual is laid out as the result.
     """
@@ -60,18 +60,18 @@ class Epilogue(NamedTuple):
     last_activation: str | None = None
     """Only for a convolution with a residual."""
     pool: int | None = None
-    """Only for a convolution without one: 2, to keep the maximum of each 2x2 square."""
+    """Only for a convolution without a residual: 2, to keep the maximum of each 2x2 square."""
 
     @property
     def is_empty(self) -> bool:
         return all(part is None for part in self)
 
     def before(self, dtype: k.DType) -> k.DType:
-        """The dtype of a result to which this is still to be applied."""
+        """The dtype in which to keep a result of `dtype` until this epilogue has been applied to it."""
         return dtype if self.is_empty else accumulator_type(dtype)
 
 
-def _finished(
+def _with_epilogue(
     value: k.Value, bias: k.Value | None, residual: k.Value | None, activation: str | None
 ) -> k.Value:
     value = activate(value if bias is None else value + bias, activation)
@@ -81,20 +81,23 @@ def _finished(
 def store_with_epilogue(
     out: k.Ref, place: k.Value, column: k.Value, value: k.Value, epilogue: Epilogue
 ) -> None:
+    """In a kernel, store a sum at `out[place]` after the epilogue. `column` indexes the bias."""
     bias, residual = (
         None if x is None else x[at] for x, at in zip(epilogue[:2], (column, place), strict=True)
     )
-    out[place] = _finished(value, bias, residual, epilogue.activation)
+    out[place] = _with_epilogue(value, bias, residual, epilogue.activation)
 
 
-class _Finish(NamedTuple):
+class _EpilogueFunction(NamedTuple):
+    """The map function of `apply_epilogue`. `more` holds the bias, the residual, both or neither."""
+
     has_bias: bool
     has_residual: bool
     activation: str | None
 
     def __call__(self, value: k.Value, *more: k.Value) -> list[k.Value]:
         return [
-            _finished(
+            _with_epilogue(
                 value,
                 more[0] if self.has_bias else None,
                 more[-1] if self.has_residual else None,
@@ -104,7 +107,7 @@ class _Finish(NamedTuple):
 
 
 def apply_epilogue(result: Array, epilogue: Epilogue, dtype: k.DType) -> Array:
-    """Apply an epilogue that the product's kernel could not, and convert."""
+    """Apply an epilogue that a matmul's kernel could not, in a launch of its own, and convert to `dtype`."""
     if epilogue.is_empty and result.dtype == dtype:
         return result
     bias, residual, activation = epilogue[:3]
@@ -114,5 +117,5 @@ def apply_epilogue(result: Array, epilogue: Epilogue, dtype: k.DType) -> Array:
         *([] if residual is None else [residual.restrided(result.shape)]),
     ]
     target = empty(result.shape, dtype, result.device)
-    map_into([target], _Finish(bias is not None, residual is not None, activation), sources)
+    map_into([target], _EpilogueFunction(bias is not None, residual is not None, activation), sources)
     return target

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from tensight import kernel as k
 
 Rule = Callable[..., k.Value]
+"""A function of a kernel's values that gives one value."""
 
 
 def is_float(x: k.Value) -> bool:
@@ -17,6 +18,8 @@ def is_nan(x: k.Value) -> k.Value:
 
 
 def comparison(operation: Rule) -> Rule:
+    """`operation`, made false if either operand is NaN. Only WebGPU does not promise that by itself."""
+
     def rule(a: k.Value, b: k.Value) -> k.Value:
         return operation(a, b) & ~is_nan(a) & ~is_nan(b) if k.target().kind == "webgpu" else operation(a, b)
 
@@ -24,4 +27,5 @@ def comparison(operation: Rule) -> Rule:
 
 
 def truth(x: k.Value) -> k.Value:
+    """Whether `x` is nonzero. NaN is."""
     return x if x.dtype == k.bool_ else ~comparison(operator.eq)(x, k.constant(0, x.dtype))

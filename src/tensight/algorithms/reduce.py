@@ -1,4 +1,8 @@
-"""Reducing arrays along axes: the kernel that shrinks one axis, its schedule, and the passes that it takes."""
+"""Reducing arrays along axes: the kernel that reduces one axis, its schedule, and the sequence of passes.
+
+A pass reduces each segment of each slice to a state. Passes are repeated on those states until one is left for each
+result, so no atomics are needed and the order of the additions is fixed.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,257 +13,292 @@ import numpy as np
 from tensight import kernel as k
 from tensight.algorithms import axis_slices
 from tensight.algorithms.axes import Axis, merged
-from tensight.algorithms.axis_slices import MOST_ADDITIONS, SHORT, Crew, Member, Turn
+from tensight.algorithms.axis_slices import (
+    MAX_SERIAL_ADDITIONS,
+    SHORT_SLICE,
+    SliceGroup,
+    SliceIteration,
+    SliceThread,
+)
 from tensight.algorithms.axis_slices import State as State
 from tensight.algorithms.copy import contiguous, join
 from tensight.algorithms.rounding import ceil_div, power_of_two
 from tensight.array import Array, empty, limits
 
-_LONG_ROW = 256
-_FEW_TURNS = 8  # these take less time than another launch
-_LARGEST_CREW = 256
+_LONG_ROW = 256  # elements; the CPU reduces an innermost axis this long before the other axes
+_FEW_ITERATIONS = 8  # of a GPU's unrolled loop; so many take less time than another launch
+_MAX_GROUP_THREADS = 256
 
 
 class Reducer(Protocol):
-    """A reduction as start, merge and finish. It is a key of compiled kernels."""
+    """A reduction as start, merge and finish. It is hashable, since it is part of the compiled kernel's key."""
 
     @property
-    def state(self) -> tuple[k.DType, ...]: ...
+    def state(self) -> tuple[k.DType, ...]:
+        """The dtypes of the accumulators."""
 
     def __hash__(self) -> int: ...
 
-    def nothing(self) -> State: ...
+    def nothing(self) -> State:
+        """The identity of `merge`: the state of no elements."""
 
     def start(self, values: Sequence[k.Value], index: k.Value) -> State:
-        """From an element of each array."""
+        """The state of one element, given its value in each array and its index along the reduced axis."""
 
     def merge(self, a: State, b: State) -> State: ...
 
-    def finish(self, state: State, count: k.Value) -> State: ...
+    def finish(self, state: State, count: k.Value) -> State:
+        """The results, from the state of all `count` elements."""
 
 
 @runtime_checkable
 class HasBackup(Protocol):
-    """A reducer whose state is a float and a backup, which matters only where that float is not finite.
+    """A reducer with two accumulators: a float, and a backup that is used only where that float is not finite.
 
-    A GPU has arithmetic to spare, and always computes both. A CPU first goes without the backup, and goes over its
-    elements again if it needs it. So a stored backup is undefined beside a finite float.
+    A GPU has arithmetic to spare, and always computes both. A CPU first goes without the backup, and reads its
+    elements again if it needs it. So in stored states, the backup is undefined wherever the float is finite.
     """
 
     def without_backup(self) -> Reducer: ...
 
-    def resumed(self, state: State) -> State:
+    def restore_backup(self, state: State) -> State:
         """A stored state, with its backup defined."""
 
 
 class ReduceEpilogue(NamedTuple):
+    """What the last pass needs to turn states into results."""
+
     dtypes: tuple[k.DType, ...]
     elements: int
-    """How many lie behind each result."""
+    """How many elements are reduced to each result."""
 
 
-class _Job(NamedTuple):
+class _ReducePass(NamedTuple):
+    """What is compiled into the kernel of one pass."""
+
     reducer: Reducer
-    starts: bool
-    """Whether the sources hold elements, and not states."""
-    finishes: bool
-    sideways: tuple[int, ...]
-    """For each source, the stride between the lines that an item takes together: 1 or 0."""
-    abreast: int
-    """How many lines those are."""
-    in_flight: int
-    """The turns that are loaded before any is merged."""
-    is_ragged: bool
-    """Whether a line ends in less than the crew's width."""
+    reads_elements: bool
+    """Whether the sources hold elements, and not the states from an earlier pass."""
+    writes_results: bool
+    """Whether the targets get results, and not states."""
+    row_strides: tuple[int, ...]
+    """For each source, the stride between the adjacent slices that a thread takes: 1, or 0 if it is broadcast."""
+    rows_per_thread: int
+    """How many slices those are. A GPU thread takes several so that it can use wide loads across them."""
+    unroll: int
+    """The iterations that are loaded before any is merged."""
+    has_remainder: bool
+    """Whether the group's `width` does not divide the slice's length."""
 
 
-def _merged(member: Member, first_index: k.Value, job: _Job) -> list[State]:
-    """The state of the member's span, in each line abreast.
+def _reduce_segment(thread: SliceThread, first_index: k.Value, config: _ReducePass) -> list[State]:
+    """The state of the group's segment, in each of the `rows_per_thread` slices.
 
     It is fast because many loads are in flight before they are merged, by a tree that also keeps sums accurate.
     """
-    reducer, (size, width, _) = job.reducer, member.crew
-    resumed = reducer.resumed if isinstance(reducer, HasBackup) else list
-    totals = [[k.var(value) for value in reducer.nothing()] for _ in range(job.abreast)]
+    reducer, rows, (threads, width, _) = config.reducer, config.rows_per_thread, thread.group
+    restore = reducer.restore_backup if isinstance(reducer, HasBackup) else list
+    row_strides = config.row_strides if config.reads_elements else config.row_strides[: len(reducer.state)]
+    totals = [[k.var(value) for value in reducer.nothing()] for _ in range(rows)]
 
-    def read(turn: Turn, count: int) -> list[State]:
-        """The states of `count` neighbours in the line, or of one element of each line abreast."""
+    def read(iteration: SliceIteration, count: int) -> list[State]:
+        """The states of `count` neighbours in the slice or, with several slices, of one element of each."""
         loads = []
-        for n, sideways in enumerate(job.sideways if job.starts else job.sideways[: len(reducer.state)]):
-            source, at = member.arrays[n], member.place(n, turn.at)
-            if job.abreast > 1:
-                found = source.load_wide(at, job.abreast if sideways else 1, aligned=True, mask=turn.readable)
-                loads.append(found * (job.abreast // len(found)))
+        for n, row_stride in enumerate(row_strides):
+            source, at = thread.arrays[n], thread.offset(n, iteration.at)
+            if rows > 1:
+                found = source.load_wide(
+                    at, rows if row_stride else 1, aligned=True, mask=iteration.load_mask
+                )
+                loads.append(found * (rows // len(found)))
             else:
-                loads.append(member.load(n, turn) if count == width else [source[at]])
+                loads.append(thread.load(n, iteration) if count == width else [source[at]])
         return [
-            reducer.start(row, first_index + turn.at + n * (job.abreast == 1))
-            if job.starts
-            else resumed(list(row))
-            for n, row in enumerate(zip(*loads, strict=True))
+            reducer.start(values, first_index + iteration.at + n * (rows == 1))
+            if config.reads_elements
+            else restore(list(values))
+            for n, values in enumerate(zip(*loads, strict=True))
         ]
 
-    def absorb(turns: list[Turn], count: int = width) -> None:
-        rows = [read(turn, count) for turn in turns]
-        rows = rows if job.abreast > 1 else [[k.tree_reduce(reducer.merge, row)] for row in rows]
-        for total, states in zip(totals, zip(*rows, strict=True), strict=True):
-            counted = [
-                list(map(turn.where, state, reducer.nothing()))
-                for turn, state in zip(turns, states, strict=True)
+    def accumulate(iterations: list[SliceIteration], count: int = width) -> None:
+        loaded = [read(iteration, count) for iteration in iterations]
+        loaded = loaded if rows > 1 else [[k.tree_reduce(reducer.merge, states)] for states in loaded]
+        for total, states in zip(totals, zip(*loaded, strict=True), strict=True):
+            valid = [
+                list(map(iteration.where_valid, state, reducer.nothing()))
+                for iteration, state in zip(iterations, states, strict=True)
             ]
-            together = reducer.merge(
-                [variable.get() for variable in total], k.tree_reduce(reducer.merge, counted)
+            updated = reducer.merge(
+                [variable.get() for variable in total], k.tree_reduce(reducer.merge, valid)
             )
-            for variable, value in zip(total, together, strict=True):
+            for variable, value in zip(total, updated, strict=True):
                 variable.set(value)
 
-    end = member.stop
-    if job.is_ragged:
-        member.stop = end - end % width
-        for at in k.loop(k.maximum(member.stop, member.start) + member.rank, end, size):
-            absorb([Turn(None, at, None)], 1)
-    for turns in member.groups(member.start, member.stop, job.in_flight):
-        absorb(turns)
-    member.stop = end
-    return [member.reduce(reducer.merge, [variable.get() for variable in total]) for total in totals]
+    end = thread.stop
+    if (
+        config.has_remainder
+    ):  # the elements after the last wide load are read singly, and hidden from the main loop
+        thread.stop = end - end % width
+        for at in k.loop(k.maximum(thread.stop, thread.start) + thread.rank, end, threads):
+            accumulate([SliceIteration(None, at, None)], 1)
+    for iterations in thread.unrolled_loop(thread.start, thread.stop, config.unroll):
+        accumulate(iterations)
+    thread.stop = end
+    return [thread.reduce(reducer.merge, [variable.get() for variable in total]) for total in totals]
 
 
-def _fold(member: Member, first_index: k.Value, elements: k.Value, *, job: _Job) -> None:
-    """The arrays are the sources and then the targets, which get a result for each span."""
+def _reduce_slices(thread: SliceThread, first_index: k.Value, count: k.Value, *, config: _ReducePass) -> None:
+    """The kernel. Its arrays are the sources and then the targets, which get one element for each segment."""
 
     def run(reducer: Reducer) -> list[State]:
-        states = _merged(member, first_index, job._replace(reducer=reducer))
-        with k.if_((member.start < member.stop) & (member.rank == 0)):
-            results = [reducer.finish(state, elements) if job.finishes else state for state in states]
-            for n, values in enumerate(zip(*results, strict=True), len(job.sideways)):
-                member.arrays[n].store_wide(member.place(n, member.part), values)
+        states = _reduce_segment(thread, first_index, config._replace(reducer=reducer))
+        with k.if_((thread.start < thread.stop) & (thread.rank == 0)):
+            results = [reducer.finish(state, count) if config.writes_results else state for state in states]
+            for n, values in enumerate(zip(*results, strict=True), len(config.row_strides)):
+                thread.arrays[n].store_wide(thread.offset(n, thread.segment), values)
         return states
 
-    if k.target().is_gpu or not isinstance(job.reducer, HasBackup):
-        run(job.reducer)
+    if k.target().is_gpu or not isinstance(config.reducer, HasBackup):
+        run(config.reducer)
         return
-    ((quick,),) = run(job.reducer.without_backup())
-    is_finite = abs(quick) < math.inf  # on a CPU, quicker than a test of the bits
-    with k.if_(~(is_finite if member.crew.size > 1 else k.every(is_finite))):
-        run(job.reducer)
+    ((total,),) = run(config.reducer.without_backup())
+    is_finite = abs(total) < math.inf  # on a CPU, quicker than a test of the bits
+    with k.if_(~(is_finite if thread.group.threads > 1 else k.every(is_finite))):
+        run(config.reducer)
 
 
-class _Plan(NamedTuple):
-    crew: Crew
-    in_flight: int
-    span: int
-    abreast: int = 1
+class _ReduceSchedule(NamedTuple):
+    group: SliceGroup
+    unroll: int
+    segment_length: int
+    rows_per_thread: int = 1
 
 
-def _plan_for_cpu(sources: Sequence[Array], axis: int, side: int) -> _Plan:
+def _schedule_for_cpu(sources: Sequence[Array], axis: int, inner: int) -> _ReduceSchedule:
+    """A vector's lanes lie along the innermost axis, `inner`, unless that is too short to fill them."""
     shape, device = sources[0].shape, sources[0].device
-    length = shape[axis]
-    is_narrow = shape[side] <= 4 and length > 2 * SHORT and 0 < sources[0].strides[axis] <= SHORT
-    if side != axis and not is_narrow:
-        return _Plan(Crew(), 8, length if length <= 64 else 16)
-    reach = 8 * device.target.lanes
-    turns = min(max(ceil_div(sources[0].size, 8 * device.parallelism * reach), 8), MOST_ADDITIONS)
-    return _Plan(Crew(device.target.lanes), 8, turns * reach)
+    length, unroll = shape[axis], 8
+    is_narrow = shape[inner] <= 4 and length > 2 * SHORT_SLICE and 0 < sources[0].strides[axis] <= SHORT_SLICE
+    if inner != axis and not is_narrow:
+        return _ReduceSchedule(SliceGroup(), unroll, length if length <= 64 else 16)
+    step = unroll * device.target.lanes
+    # About eight segments for each core.
+    iterations = min(max(ceil_div(sources[0].size, 8 * device.parallelism * step), 8), MAX_SERIAL_ADDITIONS)
+    return _ReduceSchedule(SliceGroup(device.target.lanes), unroll, iterations * step)
 
 
-def _plan_for_gpu(sources: Sequence[Array], axis: int, side: int) -> _Plan:
+def _schedule_for_gpu(sources: Sequence[Array], axis: int, inner: int) -> _ReduceSchedule:
+    """Wide loads and neighbouring threads lie along the innermost axis, `inner`, whether or not it is reduced."""
     shape, device = sources[0].shape, sources[0].device
-    length, runs = shape[axis], [x for x in sources if x.strides[side]]
-    wide = math.gcd(*(axis_slices.widest(x, side) for x in runs)) or 1
-    if side == axis:
-        width, abreast, spacing = min(wide, power_of_two(length) // 4), 1, 1
+    length, varying = shape[axis], [x for x in sources if x.strides[inner]]
+    widest = math.gcd(*(axis_slices.aligned_width(x, inner) for x in varying)) or 1
+    if inner == axis:
+        width, rows, spacing = min(widest, power_of_two(length) // 4), 1, 1
     else:
-        width, abreast = 1, math.gcd(wide, shape[side], 4)
-        spacing = min(power_of_two(shape[side] // abreast), k.WARP)
-    count, pieces = sources[0].size // (length * abreast), ceil_div(length, width)
-    in_flight, busy = 8 if width * abreast <= 4 else 4, device.parallelism * k.WARP
-    # Large enough to keep the device busy, and for a warp to read a run of memory.
-    size = max(
-        axis_slices.threads_to_fill(device, count), power_of_two(pieces // (4 * in_flight)) * (side == axis)
+        width, rows = 1, math.gcd(widest, shape[inner], 4)
+        spacing = min(power_of_two(shape[inner] // rows), k.WARP)
+    groups, loads = sources[0].size // (length * rows), ceil_div(length, width)
+    unroll, device_threads = 8 if width * rows <= 4 else 4, device.parallelism * k.WARP
+    # Enough threads to keep the device busy, and for a warp's loads to coalesce.
+    threads = max(
+        axis_slices.threads_to_fill(device, groups), power_of_two(loads // (4 * unroll)) * (inner == axis)
     )
-    size = min(max(size, 8 // spacing), power_of_two(pieces) // 2 or 1, _LARGEST_CREW // spacing)
-    turns = ceil_div(pieces, size * in_flight)
-    parts = ceil_div(2 * busy, count * size) if turns > _FEW_TURNS and count * size < busy // 2 else 1
-    span = min(ceil_div(turns, parts), MOST_ADDITIONS) * in_flight * size * width
-    return _Plan(
-        Crew(size, width, spacing), min(in_flight, power_of_two(ceil_div(pieces, size))), span, abreast
-    )
+    threads = min(max(threads, 8 // spacing), power_of_two(loads) // 2 or 1, _MAX_GROUP_THREADS // spacing)
+    iterations = ceil_div(loads, threads * unroll)
+    # If whole slices leave over half of the device idle, they are cut into enough segments to fill it twice.
+    should_split = iterations > _FEW_ITERATIONS and groups * threads < device_threads // 2
+    segments = ceil_div(2 * device_threads, groups * threads) if should_split else 1
+    segment_length = min(ceil_div(iterations, segments), MAX_SERIAL_ADDITIONS) * unroll * threads * width
+    unroll = min(unroll, power_of_two(ceil_div(loads, threads)))
+    return _ReduceSchedule(SliceGroup(threads, width, spacing), unroll, segment_length, rows)
 
 
-def _shrink(
+def _reduce_once(
     reducer: Reducer,
     sources: Sequence[Array],
     axis: int,
     first_index: int | None,
-    ending: ReduceEpilogue | None,
+    epilogue: ReduceEpilogue | None,
 ) -> list[Array]:
-    """One pass over an axis, which may leave several parts. Without `first_index`, the sources hold states."""
+    """One pass over an axis, which leaves a state for each segment. If there is only one, it applies the epilogue.
+
+    `first_index` is the index of the sources' first element along the axis, or None if they hold states.
+    """
     shape, device = sources[0].shape, sources[0].device
-    length, side = shape[axis], max(n for n, size in enumerate(shape) if size > 1 or n == axis)
-    # A GPU reads elements that lie far apart, such as a diagonal's, faster with a crew.
+    length, inner = shape[axis], max(n for n, size in enumerate(shape) if size > 1 or n == axis)
+    # A GPU reads elements that lie far apart, such as a diagonal's, faster with several threads.
     is_spread = device.target.is_gpu and length >= 8 and abs(sources[0].strides[axis]) > 8
-    if length <= SHORT and side == axis and not is_spread:
-        plan = _Plan(Crew(width=length), 1, length)
+    if length <= SHORT_SLICE and inner == axis and not is_spread:
+        schedule = _ReduceSchedule(SliceGroup(width=length), 1, length)
     else:
-        plan = (_plan_for_gpu if device.target.is_gpu else _plan_for_cpu)(sources, axis, side)
-    parts = ceil_div(length, plan.span)
-    ending = ending if parts == 1 else None
+        schedule = (_schedule_for_gpu if device.target.is_gpu else _schedule_for_cpu)(sources, axis, inner)
+    segments = ceil_div(length, schedule.segment_length)
+    epilogue = epilogue if segments == 1 else None
     targets = [
-        empty((*shape[:axis], parts, *shape[axis + 1 :]), dtype, device)
-        for dtype in (ending.dtypes if ending else reducer.state)
+        empty((*shape[:axis], segments, *shape[axis + 1 :]), dtype, device)
+        for dtype in (epilogue.dtypes if epilogue else reducer.state)
     ]
-    sideways = tuple(int(x.strides[side] != 0) for x in sources)
-    job = _Job(
-        reducer, first_index is not None, ending is not None, sideways, plan.abreast, plan.in_flight,
-        length % plan.crew.width != 0,
-    )  # fmt: skip
-    axis_slices.walk(
-        _fold, plan.crew, [*sources, *targets], axis, first_index or 0, ending.elements if ending else 1,
-        span=plan.span, abreast=plan.abreast, job=job,
+    config = _ReducePass(
+        reducer,
+        reads_elements=first_index is not None,
+        writes_results=epilogue is not None,
+        row_strides=tuple(int(x.strides[inner] != 0) for x in sources),
+        rows_per_thread=schedule.rows_per_thread,
+        unroll=schedule.unroll,
+        has_remainder=length % schedule.group.width != 0,
+    )
+    axis_slices.launch_per_slice(
+        _reduce_slices, schedule.group, [*sources, *targets], axis,
+        first_index or 0, epilogue.elements if epilogue else 1,
+        segment_length=schedule.segment_length, rows_per_thread=schedule.rows_per_thread, config=config,
     )  # fmt: skip
     return targets
 
 
-def _passes(
+def _reduce_in_passes(
     reducer: Reducer,
     arrays: Sequence[Array],
-    reducing: list[bool],
+    is_reduced: list[bool],
     first_index: int,
-    ending: ReduceEpilogue | None,
+    epilogue: ReduceEpilogue | None,
 ) -> list[Array]:
-    """The results or, without an ending, the states that give them."""
-    states, widest = list(arrays), max(arrays, key=lambda array: array.span_bytes)
+    """Returns the reduced values, or the partial accumulators if `epilogue` is None.
+
+    Arrays that are too large for a kernel to bind are halved, and the halves' outputs joined.
+    """
+    states, largest = list(arrays), max(arrays, key=lambda array: array.span_bytes)
     index: int | None = first_index
-    kept = [1 if flag else size for size, flag in zip(widest.shape, reducing, strict=True)]
-    # Halving a reduced axis leaves two states for each result, and those must fit a window too.
-    state_bytes = 2 * math.prod(kept) * max(dtype.itemsize for dtype in reducer.state)
-    is_crowded = not limits.fits_launch(widest.device, nbytes=state_bytes)
-    if is_crowded or not limits.can_bind(widest):
-        reaches = [
-            (size - 1) * abs(stride) for size, stride in zip(widest.shape, widest.strides, strict=True)
+    result_shape = [1 if flag else size for size, flag in zip(largest.shape, is_reduced, strict=True)]
+    # Halving a reduced axis leaves two states for each result, and a kernel must be able to bind those too.
+    state_bytes = 2 * math.prod(result_shape) * max(dtype.itemsize for dtype in reducer.state)
+    too_many_states = not limits.fits_launch(largest.device, nbytes=state_bytes)
+    if too_many_states or not limits.can_bind(largest):
+        extents = [
+            (size - 1) * abs(stride) for size, stride in zip(largest.shape, largest.strides, strict=True)
         ]
-        axis = kept.index(max(kept)) if is_crowded else reaches.index(max(reaches))
-        middle, before, across = widest.shape[axis] // 2, [slice(None)] * axis, reducing[axis]
+        axis = result_shape.index(max(result_shape)) if too_many_states else extents.index(max(extents))
+        middle, before = largest.shape[axis] // 2, [slice(None)] * axis
         halves = [
-            _passes(
+            _reduce_in_passes(
                 reducer,
                 [x[(*before, half)] for x in arrays],
-                reducing,
-                first_index + skip * across,
-                None if across else ending,
+                is_reduced,
+                first_index + skip * is_reduced[axis],
+                None if is_reduced[axis] else epilogue,
             )
             for half, skip in ((slice(middle), 0), (slice(middle, None), middle))
         ]
         states, index = [join(parts, axis) for parts in zip(*halves, strict=True)], None
-        if not across:
+        if not is_reduced[axis]:
             return states
     while True:
-        axes = sorted((n for n, flag in enumerate(reducing) if flag), key=lambda n: -states[0].shape[n])
-        inner = len(reducing) - 1
-        if inner in axes and not widest.device.target.is_gpu and states[0].shape[inner] >= _LONG_ROW:
-            axes.sort(key=lambda n: n != inner)  # along its rows, a CPU reads memory in order
+        # The longest axis goes first, except that along long rows a CPU reads memory in order.
+        axes = sorted((n for n, flag in enumerate(is_reduced) if flag), key=lambda n: -states[0].shape[n])
+        inner = len(is_reduced) - 1
+        if inner in axes and not largest.device.target.is_gpu and states[0].shape[inner] >= _LONG_ROW:
+            axes.sort(key=lambda n: n != inner)
         is_last = len(axes) == 1 or states[0].shape[axes[1]] == 1
-        states, index = _shrink(reducer, states, axes[0], index, ending if is_last else None), None
+        states, index = _reduce_once(reducer, states, axes[0], index, epilogue if is_last else None), None
         if is_last and states[0].shape[axes[0]] == 1:
             return states
 
@@ -267,22 +306,23 @@ def _passes(
 def reduce_axes(
     reducer: Reducer, arrays: Sequence[Array], axes: Sequence[int], dtypes: tuple[k.DType, ...]
 ) -> list[Array]:
-    """Reduce non-empty arrays of one shape along some axes, to contiguous results over the others."""
-    shape, lead = arrays[0].shape, max(arrays, key=lambda array: array.span_bytes)
-    order = sorted(range(len(shape)), key=lambda n: (shape[n] != 1, -abs(lead.strides[n])))
+    """Reduce non-empty arrays of one shape along some axes, to a contiguous result for each of `dtypes`."""
+    shape, largest = arrays[0].shape, max(arrays, key=lambda array: array.span_bytes)
+    order = sorted(range(len(shape)), key=lambda n: (shape[n] != 1, -abs(largest.strides[n])))
     # The axes in memory order, with neighbours merged if both are reduced or both kept. There is always one to reduce.
-    walked, reducing = [Axis(1, (0,) * len(arrays))], [True]
+    view_axes, is_reduced = [Axis(1, (0,) * len(arrays))], [True]
     for n in order:
         axis = Axis(shape[n], tuple(array.strides[n] for array in arrays))
-        if (n in axes) == reducing[-1] and len(both := merged([walked[-1], axis])) < 2:
-            walked[-1] = both[0] if both else axis
+        if (n in axes) == is_reduced[-1] and len(both := merged([view_axes[-1], axis])) < 2:
+            view_axes[-1] = both[0] if both else axis
         else:
-            walked, reducing = [*walked, axis], [*reducing, n in axes]
+            view_axes, is_reduced = [*view_axes, axis], [*is_reduced, n in axes]
     views = [
-        x.restrided([axis.size for axis in walked], [axis.strides[n] for axis in walked])
+        x.restrided([axis.size for axis in view_axes], [axis.strides[n] for axis in view_axes])
         for n, x in enumerate(arrays)
     ]
-    results = _passes(reducer, views, reducing, 0, ReduceEpilogue(dtypes, math.prod(shape[n] for n in axes)))
+    epilogue = ReduceEpilogue(dtypes, math.prod(shape[n] for n in axes))
+    results = _reduce_in_passes(reducer, views, is_reduced, 0, epilogue)
     kept = [n for n in order if n not in axes]
     return [
         contiguous(x.restrided([shape[n] for n in kept]).permuted(np.argsort(kept).tolist())) for x in results

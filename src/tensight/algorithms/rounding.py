@@ -12,5 +12,5 @@ def round_up(count: Any, size: Any) -> Any:
 
 
 def power_of_two(count: int) -> int:
-    """The least that is at least `count`."""
+    """The least power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()

@@ -1,6 +1,7 @@
-"""Finding the first few of a line without ordering them, which for many is far less work.
+"""The top k of a slice, unsorted, which for a large k is far less work than a sorting network.
 
-A crew holds a span's keys, and finds the cut by bisection and counting. What passes keeps its order.
+A thread group holds a segment's keys, and finds the k-th greatest by bisection, counting the keys that reach each
+guess. The elements that pass this threshold are written in their original order.
 """
 
 from collections.abc import Callable, Iterable
@@ -8,109 +9,123 @@ from typing import Any
 
 from tensight import kernel as k
 from tensight.algorithms import axis_slices, ordering
-from tensight.algorithms.axis_slices import Crew, Member, Turn
-from tensight.algorithms.bitonic_select import Order, write
+from tensight.algorithms.axis_slices import SliceGroup, SliceIteration, SliceThread
+from tensight.algorithms.bitonic_select import SortOrder, store_selected
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty
 
-_SPAN_BYTES = {"cpu": 128 << 10, "cuda": 128 << 10, "webgpu": 64 << 10}  # of keys
-_HELD_BYTES = 256  # by one item of a GPU
-_TURNS_STEP = 4
+_SEGMENT_BYTES = {"cpu": 128 << 10, "cuda": 128 << 10, "webgpu": 64 << 10}  # of the keys that one group holds
+_THREAD_BYTES = 256  # of the keys that one GPU thread holds
+_ITERATIONS_MULTIPLE = 4  # a GPU's iterations are compiled in, and rounded up to a multiple of this
 
 
-class _Keys:
-    """A run of neighbours is a subgroup's, or on WebGPU an item's. Past the span's end, keys are the least."""
+class _SegmentKeys:
+    """A segment's keys, in its group's local memory. Past the segment's end, they are the least integer.
 
-    def __init__(self, member: Member, order: Order, turns: int | None) -> None:
-        self.member, self.run = member, 1 if k.target().kind == "webgpu" else k.target().lanes
-        self.lane, self._turns = member.rank & self.run - 1, turns
-        self._first = member.start + ((member.rank - self.lane) * turns + self.lane if turns else member.rank)
+    Each subgroup holds a contiguous part of the segment, `lanes` neighbours in each iteration, so that a ballot can
+    rank them in order. On WebGPU, `lanes` is 1 and each thread holds such a part.
+    """
+
+    def __init__(self, thread: SliceThread, order: SortOrder, iterations: int | None) -> None:
+        self._thread, self._lanes = thread, 1 if k.target().kind == "webgpu" else k.target().lanes
+        self._lane, self._iterations = thread.rank & self._lanes - 1, iterations
+        skip = (thread.rank - self._lane) * iterations + self._lane if iterations else thread.rank
+        self._first = thread.start + skip
         dtype = ordering.key_type(order.dtype)
-        self._held = k.local(turns or _SPAN_BYTES["cpu"] // (dtype.itemsize * self.run), dtype)
+        self._keys = k.local(iterations or _SEGMENT_BYTES["cpu"] // (dtype.itemsize * self._lanes), dtype)
         top = ordering.greatest(dtype)
         low, high = k.var(top, dtype), k.var(~top, dtype)
-        for n, at in self._places():
-            turn = Turn(None, at, at < member.stop, at < member.stop)
-            key = order.short_key(member.load(0, turn)[0])
-            self._held[n] = turn.where(key, ~top)
-            low.set(k.minimum(low, turn.where(key, top)))
-            high.set(k.maximum(high, self._held[n]))
-        self._bounds = member.reduce(lambda a, b: [k.minimum(a[0], b[0]), k.maximum(a[1], b[1])], [low, high])
+        for n, at in self._indices():
+            iteration = SliceIteration(None, at, at < thread.stop, at < thread.stop)
+            key = order.short_key(thread.load(0, iteration)[0])
+            self._keys[n] = iteration.where_valid(key, ~top)
+            low.set(k.minimum(low, iteration.where_valid(key, top)))
+            high.set(k.maximum(high, self._keys[n]))
+        self._bounds = thread.reduce(lambda a, b: [k.minimum(a[0], b[0]), k.maximum(a[1], b[1])], [low, high])
 
-    def _places(self) -> Iterable[tuple[Any, k.Value]]:
-        count = ceil_div(self.member.stop - self.member.start, self.run)
-        return (
-            (n, self._first + n * self.run) for n in (range(self._turns) if self._turns else k.loop(0, count))
-        )
+    def _indices(self) -> Iterable[tuple[Any, k.Value]]:
+        """A loop over this thread's keys: the number of each, and its index in the slice."""
+        count = ceil_div(self._thread.stop - self._thread.start, self._lanes)
+        numbers = range(self._iterations) if self._iterations else k.loop(0, count)
+        return ((n, self._first + n * self._lanes) for n in numbers)
 
     def each(self) -> Iterable[tuple[k.Value, k.Value]]:
-        """This member's keys, and where they lie in the line."""
-        return ((self._held[n], at) for n, at in self._places())
+        """A loop over this thread's keys, with their indices in the slice."""
+        return ((self._keys[n], at) for n, at in self._indices())
 
     def count(self, test: Callable[[k.Value], k.Value]) -> k.Value:
-        """Of this member's."""
+        """How many of this thread's keys pass a test."""
         own = k.var(0, k.i32)
         for key, _ in self.each():
             own.set(own + test(key).to(k.i32))
         return own.get()
 
-    def cut(self, wanted: k.Value) -> k.Value:
-        """A key that at least `wanted` reach, and no more than `wanted` exceed."""
+    def threshold(self, wanted: k.Value) -> k.Value:
+        """A key that at least `wanted` of the segment's keys reach, and no more than `wanted` exceed."""
         (low, high), reached = map(k.var, self._bounds), k.var(-1, k.i32)
         with k.while_(lambda: (low < high) & (reached != wanted)):
             middle = (low | high) - ((low ^ high) >> 1)  # rounded up, and without overflow
             own = self.count(lambda key: key >= middle)
-            reached.set(self.member.reduce(lambda a, b: [a[0] + b[0]], [own])[0])
+            reached.set(self._thread.reduce(lambda a, b: [a[0] + b[0]], [own])[0])
             low.set(k.where(reached >= wanted, middle, low))
             high.set(k.where(reached >= wanted, high, middle - 1))
         return low.get()
 
-    def before_run(self, test: Callable[[k.Value], k.Value]) -> tuple[k.Var, k.Value]:
-        """How many pass before this member's run, and in all."""
-        below, total = self.member.scan(self.count(test))
-        return k.var(k.subgroup.from_lane(below, k.constant(0, k.i32)) if self.run > 1 else below), total
+    def count_before(self, test: Callable[[k.Value], k.Value]) -> tuple[k.Var, k.Value]:
+        """How many keys pass a test before this subgroup's part of the segment, and in the whole segment."""
+        below, total = self._thread.scan(self.count(test))
+        return k.var(k.subgroup.from_lane(below, k.constant(0, k.i32)) if self._lanes > 1 else below), total
 
-    def rank(self, flag: k.Value, before: k.Var) -> k.Value:
-        """How many flags come before this one. `before` moves on to the next turn."""
-        flags = k.subgroup.ballot(flag) if self.run > 1 else flag.to(k.i32)
-        rank = before + k.popcount(flags & (k.constant(1, k.i32) << self.lane.to(k.i32)) - 1)
+    def rank(self, passes: k.Value, before: k.Var) -> k.Value:
+        """How many keys pass before the current one. It advances `before`, from `count_before`, by one iteration."""
+        flags = k.subgroup.ballot(passes) if self._lanes > 1 else passes.to(k.i32)
+        rank = before + k.popcount(flags & (k.constant(1, k.i32) << self._lane.to(k.i32)) - 1)
         before.set(before + k.popcount(flags))
         return rank
 
 
-def _sift(member: Member, most: k.Value, *, order: Order, turns: int | None) -> None:
-    """The arrays are as for `select`. On a GPU, the `turns` are unrolled."""
-    keys, wanted = _Keys(member, order, turns), k.minimum(most, member.stop - member.start).to(k.i32)
-    cut = keys.cut(wanted)
-    (above, all_above), (ties, _) = (
-        keys.before_run(lambda key: key > cut),
-        keys.before_run(lambda key: key == cut),
-    )
-    room = wanted - all_above
-    for key, at in keys.each():
-        own_above, own_ties = keys.rank(key > cut, above), keys.rank(key == cut, ties)
-        with k.if_((key > cut) | (key == cut) & (own_ties < room)):
-            write(member, member.part * most + own_above + k.minimum(own_ties, room), order.value(key), at)
+def _threshold_select(
+    thread: SliceThread, most: k.Value, *, order: SortOrder, iterations: int | None
+) -> None:
+    """The kernel. Its arrays are those of `store_selected`. A GPU's `iterations` are unrolled; the CPU has None."""
+    keys = _SegmentKeys(thread, order, iterations)
+    wanted = k.minimum(most, thread.stop - thread.start).to(k.i32)
+    threshold = keys.threshold(wanted)
+    above, all_above = keys.count_before(lambda key: key > threshold)
+    ties, _ = keys.count_before(lambda key: key == threshold)
+    ties_kept = wanted - all_above
+    for key, index in keys.each():
+        above_before, ties_before = keys.rank(key > threshold, above), keys.rank(key == threshold, ties)
+        with k.if_((key > threshold) | (key == threshold) & (ties_before < ties_kept)):
+            at = thread.segment * most + above_before + k.minimum(ties_before, ties_kept)
+            store_selected(thread, at, order.value(key), index)
 
 
-def longest_span(source: Array) -> int:
-    return _SPAN_BYTES[source.device.kind] // ordering.key_type(source.dtype).itemsize
+def max_segment_length(source: Array) -> int:
+    return _SEGMENT_BYTES[source.device.kind] // ordering.key_type(source.dtype).itemsize
 
 
-def sift(source: Array, origins: list[Array], wanted: int, order: Order) -> tuple[Array, Array]:
-    """The values and indices of the first `wanted` of each span of the last axis."""
-    (*batch, whole), device = source.shape, source.device
-    span = ceil_div(whole, ceil_div(whole, longest_span(source)))
-    size, turns = device.target.lanes, None
+def threshold_select(
+    source: Array, origins: list[Array], wanted: int, order: SortOrder
+) -> tuple[Array, Array]:
+    """The values and indices of the top `wanted` of each segment of the last axis, one segment's after another's.
+
+    `origins` is empty, or holds the indices that an earlier call returned with `source`.
+    """
+    (*batch, length), device = source.shape, source.device
+    segment_length = ceil_div(length, ceil_div(length, max_segment_length(source)))
+    threads, iterations = device.target.lanes, None
     if device.target.is_gpu:
-        size = power_of_two(ceil_div(span * ordering.key_type(source.dtype).itemsize, _HELD_BYTES))
-        # Crews stop at different times, so those that meet at barriers need a workgroup each.
-        size = (
-            k.WARP if size <= k.WARP and device.kind == "cuda" else max(size, axis_slices.SMALLEST_WORKGROUP)
-        )
-        turns = round_up(ceil_div(span, size), _TURNS_STEP)
-    kept = whole // span * wanted + min(whole % span, wanted)
+        key_bytes = segment_length * ordering.key_type(source.dtype).itemsize
+        threads = power_of_two(ceil_div(key_bytes, _THREAD_BYTES))
+        # Groups end their bisection at different times, so one that needs barriers must have a workgroup to itself.
+        is_one_warp = threads <= k.WARP and device.kind == "cuda"
+        threads = k.WARP if is_one_warp else max(threads, axis_slices.MIN_WORKGROUP)
+        iterations = round_up(ceil_div(segment_length, threads), _ITERATIONS_MULTIPLE)
+    kept = length // segment_length * wanted + min(length % segment_length, wanted)
     values, indices = (empty((*batch, kept), dtype, device) for dtype in (source.dtype, k.i32))
-    arrays = [source, values, indices, *origins]
-    axis_slices.walk(_sift, Crew(size), arrays, len(batch), wanted, span=span, order=order, turns=turns)
+    axis_slices.launch_per_slice(
+        _threshold_select, SliceGroup(threads), [source, values, indices, *origins], len(batch), wanted,
+        segment_length=segment_length, order=order, iterations=iterations,
+    )  # fmt: skip
     return values, indices

@@ -13,12 +13,13 @@ from tensight.array.core import Shape
 
 
 def as_shape(shape: Any) -> Shape:
+    """A caller's integer, or sequence of integers, as a tuple."""
     is_several = type(shape) is tuple or isinstance(shape, Sequence) or getattr(shape, "ndim", False)
     return tuple(map(operator.index, shape if is_several else [shape]))
 
 
 def reshaped_view(array: Array, shape: Shape) -> Array | None:
-    """None if the elements would have to move."""
+    """A view of another shape with the same row-major order, or None if the strides do not allow one."""
     if 0 in shape:
         return array.restrided(shape)
     runs = merged(Axis(size, (stride,)) for size, stride in zip(array.shape, array.strides, strict=True))
@@ -34,11 +35,13 @@ def reshaped_view(array: Array, shape: Shape) -> Array | None:
 
 
 def reshaped(array: Array, shape: Shape) -> Array:
+    """A view if the strides allow one, and otherwise a copy."""
     view = reshaped_view(array, shape)
     return copying.copy(array, None, tuple(shape)) if view is None else view
 
 
 def broadcast(operation: str, array: Array, shape: Shape) -> Array:
+    """A view that repeats `array` to `shape`. `operation` names the caller in the error if it cannot."""
     pairs = zip(reversed(array.shape), reversed(shape), strict=False)
     if (
         array.ndim > len(shape)
@@ -50,7 +53,7 @@ def broadcast(operation: str, array: Array, shape: Shape) -> Array:
 
 
 def axis_last(operation: str, array: Array, axis: int) -> tuple[Array, list[int]]:
-    """A view with one axis moved to the end, and the order that moves it back."""
+    """A view with one axis moved to the end, and the permutation that moves it back."""
     axis = normalize_axis_index(axis, array.ndim, operation)
     order = [*range(axis), *range(axis + 1, array.ndim), axis]
     return array.permuted(order), [order.index(number) for number in range(array.ndim)]

@@ -10,6 +10,7 @@ Backward = Callable[[Any, Sequence[Any], Sequence[bool]], Sequence[Any]]
 
 
 def needs_gradient(*inputs: Any) -> bool:
+    """Whether PyTorch is recording gradients, and one of the inputs is a tensor that requires them."""
     for x in inputs:
         if getattr(x, "requires_grad", False) and sys.modules.get("torch"):
             return bool(sys.modules["torch"].is_grad_enabled())
@@ -17,7 +18,7 @@ def needs_gradient(*inputs: Any) -> bool:
 
 
 @cache
-def _function() -> Any:
+def _autograd_function() -> Any:
     import torch
 
     class Operation(torch.autograd.Function):  # type: ignore[misc]
@@ -47,4 +48,4 @@ def with_gradient(forward: Callable[..., Any], backward: Backward, *inputs: Any)
 
     Both functions run with grad mode off, so they can call the public operations on the tensors.
     """
-    return _function().apply(forward, backward, *inputs)
+    return _autograd_function().apply(forward, backward, *inputs)

@@ -1,31 +1,36 @@
-"""Reading by integer arrays and masks, and assigning."""
+"""`take`, indexing by integer arrays and masks, and assignment. `Array` itself handles integers and slices."""
 
 from collections.abc import Callable
 from functools import partial
 from itertools import compress
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
-from tensight.algorithms.compact import select, tally
-from tensight.algorithms.copy import Lookup, contiguous, copy, copy_into, fill, gather
+from tensight.algorithms.compact import partial_counts, select_flagged
+from tensight.algorithms.copy import IndexLookup, contiguous, copy, copy_into, fill, gather
 from tensight.algorithms.views import broadcast, reshaped
 from tensight.array import Array, empty, from_host, operands
 from tensight.array.operators import operations, registered
 from tensight.array.recording import Trace, recording
+from tensight.array.typing import ArrayLike, ArrayT, Numbers
 from tensight.backends import ArraySpec
 from tensight.graph import Primitive, fetched, operation, primitive
 from tensight.ops.elementwise.api import apply
 from tensight.ops.elementwise.expression import conversion, elementwise
 
 _MODES = ("raise", "wrap", "clip")
-_MOST_PADDING = 4  # times its size that the memory under `x[mask]` may be
+_MOST_PADDING = 4  # `x[mask]` may hold up to so many times the memory of its elements
 
 
 def _as_index(item: Any, array: Array) -> Any:
-    """Indices on the host stay NumPy arrays if that saves waiting for the device, or reading what is recorded."""
+    """One entry of an index: None, Ellipsis or a slice as it is, and anything else as an array.
+
+    Indices on the host stay NumPy arrays if the device is a GPU or a recording is being made. Their bounds can then be
+    checked without waiting for the device or reading a placeholder.
+    """
     if item is None or item is Ellipsis or type(item) is slice:
         return item
     if isinstance(item, np.ndarray | list | tuple | range | int | np.generic):
@@ -47,7 +52,7 @@ def _check_bounds(index: Any, array: Array, axis: int) -> None:
 
 
 def _on_device(index: Any, array: Array, axis: int, mode: str) -> tuple[Array, bool]:
-    """The index, and whether its bounds are still to be checked."""
+    """An integer index as an `Array` on the device, and whether its bounds are still to be checked."""
     size = array.shape[axis]
     if not size or (mode == "raise" and type(index) is not Array):
         _check_bounds(index, array, axis)
@@ -59,8 +64,8 @@ def _on_device(index: Any, array: Array, axis: int, mode: str) -> tuple[Array, b
     return from_host(np.asarray(within, integer), array.device), False
 
 
-def _is_stray(sources: tuple[k.Ref, k.Value], item: k.Value) -> k.Value:
-    index, size = sources[0][item], sources[1]
+def _is_out_of_bounds(sources: tuple[k.Ref, k.Value], at: k.Value) -> k.Value:
+    index, size = sources[0][at], sources[1]
     return (index < -size) | (index >= size)
 
 
@@ -73,9 +78,10 @@ def _gathered(
     place: int,
     mode: str,
 ) -> tuple[Any, ...]:
-    """The result, and then tallies of the unchecked indices that are out of bounds.
+    """Index `axes` of `array` by `indices`, whose common shape goes at `place` among the other axes.
 
-    The gather keeps within the array whatever the indices, so it need not wait for them to be judged.
+    Returns the result and then, for each of the index arrays whose numbers are in `unchecked`, partial counts of its
+    indices that are out of bounds. The gather clips its indices, so it need not wait for that check.
     """
     try:
         common = np.broadcast_shapes(*(index.shape for index in indices))
@@ -84,15 +90,15 @@ def _gathered(
         raise IndexError(f"indices of shapes {shapes} do not broadcast") from None
     kept = array.permuted([axis for axis in range(array.ndim) if axis not in axes])
     target = empty((*kept.shape[:place], *common, *kept.shape[place:]), array.dtype, array.device)
-    ramp = (*kept.strides[:place], *[0] * len(common), *kept.strides[place:])
+    strides = (*kept.strides[:place], *[0] * len(common), *kept.strides[place:])
     placed = [index[(..., *[None] * (kept.ndim - place))] for index in indices]
-    gather(target, array, ramp, list(zip(placed, axes, strict=True)), Lookup(from_end=mode != "clip"))
-    return target, *(
-        fetched(
-            tally(indices[n].size, _is_stray, (contiguous(indices[n]), array.shape[axes[n]]), array.device)
-        )
-        for n in unchecked
-    )
+    gather(target, array, strides, list(zip(placed, axes, strict=True)), IndexLookup(from_end=mode != "clip"))
+
+    def count_out_of_bounds(n: int) -> Any:
+        sources = contiguous(indices[n]), array.shape[axes[n]]
+        return fetched(partial_counts(indices[n].size, _is_out_of_bounds, sources, array.device))
+
+    return target, *map(count_out_of_bounds, unchecked)
 
 
 def _has_any(counts: Any) -> bool:
@@ -100,9 +106,10 @@ def _has_any(counts: Any) -> bool:
 
 
 def _indexed(array: Array, indices: dict[int, tuple[Array, bool]], place: int, mode: str) -> tuple[Any, ...]:
-    """The indices' common shape goes at `place` among the axes that are not indexed."""
-    arrays, doubts = zip(*indices.values(), strict=True)
-    return _gathered(array, arrays, tuple(compress(range(len(doubts)), doubts)), tuple(indices), place, mode)
+    """`_gathered`, given what `_on_device` returned for each indexed axis."""
+    arrays, needs_check = zip(*indices.values(), strict=True)
+    unchecked = tuple(compress(range(len(arrays)), needs_check))
+    return _gathered(array, arrays, unchecked, tuple(indices), place, mode)
 
 
 def _take_operands(x: Any, indices: Any, axis: int | None) -> tuple[Array, Any, int, Callable[[Array], Any]]:
@@ -117,45 +124,68 @@ def _take_operands(x: Any, indices: Any, axis: int | None) -> tuple[Array, Any, 
 @operation
 def _take(x: Any, indices: Any, axis: int | None, mode: str) -> tuple[Any, ...]:
     array, index, axis, restore = _take_operands(x, indices, axis)
-    result, *strays = _indexed(array, {axis: _on_device(index, array, axis, mode)}, axis, mode)
-    return restore(result), *strays
+    result, *out_of_bounds = _indexed(array, {axis: _on_device(index, array, axis, mode)}, axis, mode)
+    return restore(result), *out_of_bounds
 
 
 @registered
-def take(x: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
-    """As `numpy.take`. Only `mode="raise"` with indices on a GPU waits for it; "clip" and "wrap" never do."""
+def take(
+    x: ArrayT | Numbers,
+    indices: ArrayLike,
+    axis: int | None = None,
+    *,
+    mode: Literal["raise", "wrap", "clip"] = "raise",
+) -> ArrayT:
+    """The elements at the given indices along an axis, as `numpy.take`.
+
+    Args:
+        x: The array to read.
+        indices: Integers, of any shape.
+        axis: The axis to index, or None for the flattened array.
+        mode: What to do with an index that is out of bounds. "raise" raises `IndexError`, and so waits for the device
+            if the indices are on a GPU. "wrap" takes it modulo the axis's size. "clip" moves it to the nearest end,
+            and takes every negative index as 0. Those two never wait.
+
+    Returns:
+        A copy, in which the shape of `indices` replaces the axis.
+
+    >>> ts.take([10, 20, 30], [2, 0, -1])
+    array([30, 10, 30])
+    >>> ts.take([10, 20, 30], [5, -1], mode="clip")
+    array([30, 10])
+    """
     if mode not in _MODES:
         raise ValueError(f"take: mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
-    if type(indices) is np.ndarray and indices.dtype.kind == "u":  # an `Array` has only the narrow ones
+    if type(indices) is np.ndarray and indices.dtype.kind == "u":  # an `Array` cannot be uint32 or uint64
         indices = indices.astype(np.int64)
-    result, *strays = _take(x, indices, axis, mode)
-    if strays and _has_any(strays[0]):
+    result, *out_of_bounds = _take(x, indices, axis, mode)
+    if out_of_bounds and _has_any(out_of_bounds[0]):  # find one such index, and raise
         array, index, axis, _ = _take_operands(x, indices, axis)
         _check_bounds(index, array, axis)
-    return result
+    return cast(ArrayT, result)
 
 
 @primitive
 def _selected(mask: Array, array: Array | None) -> tuple[Array, Any]:
     if mask.size >= 2**31:
         raise ValueError(f"a mask can have up to 2**31 - 1 elements, not shape {mask.shape}")
-    padded, total = select(contiguous(mask), None if array is None else contiguous(array))
+    padded, total = select_flagged(contiguous(mask), None if array is None else contiguous(array))
     return padded, fetched(total)
 
 
 def _masked(mask: Array, array: Array | None) -> Array:
-    """The elements where a mask of the same shape is set, or without an array their flat places."""
+    """The elements where a mask of the same shape is set, or without an array their flat indices."""
     padded, total = _selected(mask, array)
     count = total.item()
     if array is not None and count < mask.size // _MOST_PADDING:
-        # A power of two, so that few counts need a plan of their own.
+        # Copy to less memory. Its size is a power of two, so that few counts need a plan of their own.
         padded = copy(padded.restrided((1 << count.bit_length(),)))
     return padded.restrided((count,), (1,))
 
 
 @registered
 def pick(array: Array, given: tuple[Any, ...]) -> Array:
-    """NumPy's advanced indexing."""
+    """`array[given]`, where some entry is an array or a list: NumPy's advanced indexing."""
     items = [_as_index(item, array) for item in given]
     first = items[0]
     if (
@@ -166,17 +196,19 @@ def pick(array: Array, given: tuple[Any, ...]) -> Array:
     ):
         return _masked(first, array)
     is_array = [hasattr(item, "dtype") for item in items]
-    used = [
+    axes_used = [
         item.ndim if flag and item.dtype.kind == "b" else item is not None
         for item, flag in zip(items, is_array, strict=True)
     ]
-    spare = array.ndim - sum(count for item, count in zip(items, used, strict=True) if item is not Ellipsis)
-    if spare < 0 or sum(item is Ellipsis for item in items) > 1:
+    ellipsis_axes = array.ndim - sum(
+        count for item, count in zip(items, axes_used, strict=True) if item is not Ellipsis
+    )
+    if ellipsis_axes < 0 or sum(item is Ellipsis for item in items) > 1:
         raise IndexError(f"too many indices for shape {array.shape}")
     view, axis, indices = array, 0, dict[int, tuple[Array, bool]]()
     for item, flag in zip(items, is_array, strict=True):
         if item is Ellipsis:
-            axis += spare
+            axis += ellipsis_axes
         elif not flag:
             view, axis = view[(*[slice(None)] * axis, item)], axis + 1
         elif item.dtype.kind != "b":
@@ -185,12 +217,12 @@ def pick(array: Array, given: tuple[Any, ...]) -> Array:
             raise IndexError(f"a mask of shape {item.shape} does not match its axes of shape {array.shape}")
         else:  # the mask's axes become one, which for a 0-d mask is a new one
             view = reshaped(view, (*view.shape[:axis], item.size, *view.shape[axis + item.ndim :]))
-            places = _masked(item, None) if type(item) is Array else np.flatnonzero(item)
-            indices[axis], axis = _on_device(places, view, axis, "clip"), axis + 1
+            flat_indices = _masked(item, None) if type(item) is Array else np.flatnonzero(item)
+            indices[axis], axis = _on_device(flat_indices, view, axis, "clip"), axis + 1
     # Index arrays that stand together keep their place; otherwise their shape comes first.
     start, end = is_array.index(True), len(items) - is_array[::-1].index(True)
-    result, *strays = _indexed(view, indices, min(indices) if all(is_array[start:end]) else 0, "raise")
-    if any(map(_has_any, strays)):
+    result, *out_of_bounds = _indexed(view, indices, min(indices) if all(is_array[start:end]) else 0, "raise")
+    if any(map(_has_any, out_of_bounds)):
         for axis, (index, _) in indices.items():
             _check_bounds(index, view, axis)
     return cast(Array, result)
@@ -198,6 +230,7 @@ def pick(array: Array, given: tuple[Any, ...]) -> Array:
 
 @partial(Primitive, writes=True)
 def store(target: Array, value: Array | np.generic, overlapping: bool) -> None:
+    """Write `value` into `target`. If they may be `overlapping`, the value is copied first."""
     if not isinstance(value, Array):
         return fill(target, value)
     while value.ndim > target.ndim and len(value) == 1:
@@ -207,7 +240,7 @@ def store(target: Array, value: Array | np.generic, overlapping: bool) -> None:
 
 def _may_overlap(a: Array, b: Array) -> bool:
     if a.buffer.handle is None or b.buffer.handle is None:
-        # What a recording makes is its own, but any two arrays that it is given may turn out to be one.
+        # In a recording, an array that it allocates overlaps no other, but any two of its inputs may share memory.
         return a.buffer is b.buffer or not any(x.buffer.handle is None and x.buffer.owner for x in (a, b))
     if not a.device.addressed:
         return a.buffer is b.buffer
@@ -262,6 +295,7 @@ def assign(array: Array, index: Any, value: Any) -> None:
 def update(array: Array, name: str, other: Any) -> Array:
     """`array += other` and the like."""
     result = operations[name](array, other)
+    # The result may be narrowed, but not to a lower kind: bool is 0, an integer 1 and a float 2.
     kinds = [2 if k.is_float(x.dtype) else x.dtype != k.bool_ for x in (result, array)]
     if kinds[0] > kinds[1]:
         raise TypeError(f"{name}: the result, {result.dtype}, cannot be stored in place in {array.dtype}")

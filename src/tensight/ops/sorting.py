@@ -1,34 +1,45 @@
-"""`top_k`: long lines are sifted, crews select from spans of what is left, and a merge sort joins those."""
+"""`top_k`, in up to three stages.
+
+1. For a large k on a long axis, threshold select drops most elements, without sorting those that it keeps.
+2. Bitonic select gives the sorted top k of each segment of what is left.
+3. If there are several segments, a merge sort joins their results in pairs, and keeps only k of each pair.
+"""
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
 from tensight.algorithms import axis_slices
-from tensight.algorithms.axis_slices import Crew
-from tensight.algorithms.bitonic_select import INDEX_BITS, Order, select
+from tensight.algorithms.axis_slices import SliceGroup
+from tensight.algorithms.bitonic_select import INDEX_BITS, SortOrder, bitonic_select
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.rounding import power_of_two, round_up
-from tensight.algorithms.threshold_select import longest_span, sift
+from tensight.algorithms.threshold_select import max_segment_length, threshold_select
 from tensight.algorithms.views import axis_last
 from tensight.array import Array, empty, launch, operands
 from tensight.array.dtypes import fitted
+from tensight.array.typing import ArrayT, Numbers
 from tensight.graph import operation, primitive
 
-_DEEPEST = {"cpu": 256, "cuda": 16, "webgpu": 8}  # the entries of a list that one item holds
-_MOST_HOLDERS = 256  # of a list, on CUDA
-_FEW = {1: 64, 2: 64, 4: 24, 8: 8}  # by an element's bytes: so many results are found sooner without sifting
-_SHORT_LINE = 512  # and so are any of a line this short
+_MAX_PER_THREAD = {"cpu": 256, "cuda": 16, "webgpu": 8}  # the entries of a bitonic list that one thread holds
+_MAX_LIST_THREADS = 256  # on CUDA, the threads that one bitonic list is spread over
+# Bitonic select is faster without a threshold select before it if k is this small, by the bytes of an element, or if
+# the axis is this short.
+_SMALL_K = {1: 64, 2: 64, 4: 24, 8: 8}
+_SHORT_AXIS = 512
 
 
-class TopK(NamedTuple):
-    values: Any
-    indices: Any
+class TopK(NamedTuple, Generic[ArrayT]):
+    """What `top_k` returns. Both arrays have the input's shape, with `k` as the size of the axis."""
+
+    values: ArrayT
+    indices: ArrayT
+    """Where the values are along the axis: int64, or int32 on a device without it."""
 
 
-class _Runs(NamedTuple):
+class _SortedRuns(NamedTuple):
     """Rows of `length` values and indices, in sorted runs of `run`. The last run of a row may be shorter."""
 
     values: Any
@@ -38,122 +49,143 @@ class _Runs(NamedTuple):
 
 
 @k.kernel(block=(32, 4))
-def _merge(out: _Runs, given: _Runs, *, order: Order) -> None:
-    """Each element finds its rank in the neighbouring run by bisection, and so its place in the merged one."""
+def _merge_sorted_runs(out: _SortedRuns, given: _SortedRuns, *, order: SortOrder) -> None:
+    """Merge runs in pairs. Each element finds its rank in the other run by bisection, and so its merged position."""
     x, row = k.position()
     start, number = row * given.length, x // given.run
     value, other = given.values[start + x], k.minimum((number ^ 1) * given.run, given.length)
     key, low, high = order.key(value), k.var(other), k.var(k.minimum(other + given.run, given.length))
     with k.while_(lambda: low < high):
         middle = low + (high - low >> 1)
-        rival = order.key(given.values[start + middle])
-        ahead = (rival > key) | (rival == key) & (middle < x)
-        low.set(k.where(ahead, middle + 1, low))
-        high.set(k.where(ahead, high, middle))
+        other_key = order.key(given.values[start + middle])
+        comes_first = (other_key > key) | (other_key == key) & (middle < x)
+        low.set(k.where(comes_first, middle + 1, low))
+        high.set(k.where(comes_first, high, middle))
     rank = x - number * given.run + low - other
     with k.if_(rank < out.run):
         to = row * out.length + (number >> 1) * out.run + rank
         out.values[to], out.indices[to] = value, given.indices[start + x]
 
 
-class _Plan(NamedTuple):
-    crew: Crew
-    length: int
-    """Of a sorted list."""
-    depth: int
-    span: int
+class _BitonicSchedule(NamedTuple):
+    group: SliceGroup
+    list_length: int
+    per_thread: int
+    """The entries of the list that each thread holds."""
+    segment_length: int
 
 
-def _plan(source: Array, axis: int, wanted: int) -> _Plan:
-    device, whole = source.device, source.shape[axis]
-    target, count, is_along = device.target, source.size // whole, axis_slices.fastest(source) == axis
-    deepest, largest = _DEEPEST[device.kind], 1 if device.kind == "webgpu" else target.lanes
-    holders = _MOST_HOLDERS if device.kind == "cuda" else largest
-    # Even for one result a few entries, so that several loads are in flight.
-    length = min(power_of_two(max(wanted, min(whole // 64, 4))), deepest * holders)
+def _schedule(source: Array, axis: int, wanted: int) -> _BitonicSchedule:
+    device, length = source.device, source.shape[axis]
+    target, slices = device.target, source.size // length
+    is_innermost = axis_slices.innermost_axis(source) == axis
+    max_per_thread, subgroup = _MAX_PER_THREAD[device.kind], 1 if device.kind == "webgpu" else target.lanes
+    max_list_threads = _MAX_LIST_THREADS if device.kind == "cuda" else subgroup
+    # Even for one result the list has a few entries, so that several loads are in flight.
+    list_length = min(power_of_two(max(wanted, min(length // 64, 4))), max_per_thread * max_list_threads)
     if target.is_gpu:
-        # Enough members to keep the device busy and to read runs of memory, if each has several blocks to take.
-        busy = axis_slices.threads_to_fill(device, count)
-        size = min(max(busy, 8 * is_along), power_of_two(whole // max(4 * length, 8)))
-        size = max(min(max(size, length // 8), largest), length // deepest)
+        # Enough threads to keep the device busy and to coalesce loads, so long as each has several blocks to read.
+        to_fill = axis_slices.threads_to_fill(device, slices)
+        threads = min(max(to_fill, 8 * is_innermost), power_of_two(length // max(4 * list_length, 8)))
+        threads = max(min(max(threads, list_length // 8), subgroup), list_length // max_per_thread)
     else:
-        shared = (
-            whole > axis_slices.SHORT if is_along else axis_slices.beside(source, axis) <= 4 and whole >= 32
-        )
-        size = target.lanes if shared or length > deepest else 1
-    depth = length if size == 1 else max(length // size, min(length, 8, power_of_two(whole // size // 2)))
-    if length < wanted:  # the list only sorts, and drops nothing
-        depth, span = length // size, length
+        if is_innermost:
+            lanes_share_slice = length > axis_slices.SHORT_SLICE
+        else:
+            lanes_share_slice = axis_slices.adjacent_slices(source, axis) <= 4 and length >= 32
+        threads = target.lanes if lanes_share_slice or list_length > max_per_thread else 1
+    if list_length < wanted:  # a segment is one list, which is only sorted: nothing is dropped
+        per_thread, segment_length = list_length // threads, list_length
     else:
-        share = source.size * size // (device.parallelism * target.lanes)
-        span = min(round_up(max(share, 8 * depth * size, 16 * size), depth * size), 1 << INDEX_BITS)
-    spacing = 1 if is_along or not target.is_gpu else max(k.WARP // size, 1)
-    return _Plan(Crew(size, 1, spacing), length, depth, span)
+        per_thread = list_length
+        if threads > 1:
+            per_thread = max(
+                list_length // threads, min(list_length, 8, power_of_two(length // threads // 2))
+            )
+        # Each group's share of the elements if the device is just full, but at least several blocks.
+        share, block = source.size * threads // (device.parallelism * target.lanes), per_thread * threads
+        segment_length = min(round_up(max(share, 8 * block, 16 * threads), block), 1 << INDEX_BITS)
+    spacing = 1 if is_innermost or not target.is_gpu else max(k.WARP // threads, 1)
+    return _BitonicSchedule(SliceGroup(threads, 1, spacing), list_length, per_thread, segment_length)
 
 
 @primitive
 def _top_k(array: Array, wanted: int, axis: int, largest: bool) -> tuple[Array, Array]:
     axis, device = normalize_axis_index(axis, array.ndim, "top_k"), array.device
-    whole, order = array.shape[axis], Order(array.dtype, largest)
-    if not 0 <= wanted <= whole < 2**31:
+    length, order = array.shape[axis], SortOrder(array.dtype, largest)
+    if not 0 <= wanted <= length < 2**31:
         raise ValueError(
             f"top_k: k={wanted} is out of range for axis {axis} of shape {array.shape}"
-            if whole < 2**31
+            if length < 2**31
             else f"top_k: axis {axis} of shape {array.shape} has 2**31 elements or more"
         )
     shape, index_type = (*array.shape[:axis], wanted, *array.shape[axis + 1 :]), fitted(k.i64, device)
     if 0 in shape:
         return empty(shape, array.dtype, device), empty(shape, index_type, device)
-    (moved, back), origins = axis_last("top_k", array, axis), list[Array]()
-    while _is_worth_sifting(moved, wanted):
-        along = moved if abs(moved.strides[-1]) <= 2 else contiguous(moved)
-        moved, *origins = sift(along, origins, wanted, order)
+    (rows, back), origins = axis_last("top_k", array, axis), list[Array]()
+    while _suits_threshold_select(rows, wanted):
+        source = rows if abs(rows.strides[-1]) <= 2 else contiguous(rows)
+        rows, *origins = threshold_select(source, origins, wanted, order)
     if not origins:
-        return _sorted(array, [], wanted, axis, order)
-    values, indices = _sorted(moved, origins, wanted, array.ndim - 1, order)
+        return _sorted_top(array, [], wanted, axis, order)
+    values, indices = _sorted_top(rows, origins, wanted, array.ndim - 1, order)
     return contiguous(values.permuted(back)), contiguous(indices.permuted(back))
 
 
-def _is_worth_sifting(rows: Array, wanted: int) -> bool:
-    is_long = rows.shape[-1] > max(power_of_two(wanted), _SHORT_LINE)
-    return is_long and _FEW[rows.dtype.itemsize] < wanted <= longest_span(rows) // 4
+def _suits_threshold_select(rows: Array, wanted: int) -> bool:
+    is_long = rows.shape[-1] > max(power_of_two(wanted), _SHORT_AXIS)
+    return is_long and _SMALL_K[rows.dtype.itemsize] < wanted <= max_segment_length(rows) // 4
 
 
-def _sorted(array: Array, origins: list[Array], wanted: int, axis: int, order: Order) -> tuple[Array, Array]:
-    whole, device, index_type = array.shape[axis], array.device, fitted(k.i64, array.device)
-    crew, length, depth, span = _plan(array, axis, wanted)
+def _sorted_top(
+    array: Array, origins: list[Array], wanted: int, axis: int, order: SortOrder
+) -> tuple[Array, Array]:
+    """Stages 2 and 3. `origins` is empty, or holds the original indices of the elements that stage 1 kept."""
+    length, device, index_type = array.shape[axis], array.device, fitted(k.i64, array.device)
+    group, list_length, per_thread, segment_length = _schedule(array, axis, wanted)
     moved, back = axis_last("top_k", array, axis)
 
-    def runs(total: int, every: int, run: int) -> _Runs:
-        """For the first `run` of each `every`."""
+    def allocate_runs(total: int, every: int, run: int) -> _SortedRuns:
+        """Memory for the top `run` of each `every` elements, in rows that had `total`."""
         size = total // every * run + min(total % every, run)
-        types = (array.dtype, index_type if size == run else k.i32)
-        return _Runs(*(empty((*moved.shape[:-1], size), t, device) for t in types), size, run)  # type: ignore[call-arg]
+        shape = (*moved.shape[:-1], size)
+        values = empty(shape, array.dtype, device)
+        return _SortedRuns(values, empty(shape, index_type if size == run else k.i32, device), size, run)
 
-    given = runs(whole, span, min(wanted, span))
-    if whole <= span:
+    runs = allocate_runs(length, segment_length, min(wanted, segment_length))
+    if length <= segment_length:
         shape = (*array.shape[:axis], wanted, *array.shape[axis + 1 :])
         found = [empty(shape, dtype, device) for dtype in (array.dtype, index_type)]
     else:
-        found = [x.permuted(back) for x in given[:2]]
-    axis_slices.walk(
-        select, crew, [array, *found, *origins], axis, given.run, span=span,
-        order=order, length=length, depth=depth, once=min(whole, span) <= depth * crew.size,
+        found = [x.permuted(back) for x in runs[:2]]
+    axis_slices.launch_per_slice(
+        bitonic_select, group, [array, *found, *origins], axis, runs.run,
+        segment_length=segment_length, order=order, length=list_length, per_thread=per_thread,
+        is_one_block=min(length, segment_length) <= per_thread * group.threads,
     )  # fmt: skip
-    while given.length > given.run:
-        out = runs(given.length, 2 * given.run, min(2 * given.run, wanted))
-        launch(_merge, (given.length, array.size // whole), out, given, order=order)
-        given, found = out, [x.permuted(back) for x in out[:2]]
+    while runs.length > runs.run:
+        merged = allocate_runs(runs.length, 2 * runs.run, min(2 * runs.run, wanted))
+        launch(_merge_sorted_runs, (runs.length, array.size // length), merged, runs, order=order)
+        runs, found = merged, [x.permuted(back) for x in merged[:2]]
     return contiguous(found[0]), contiguous(found[1])
 
 
 @operation
-def top_k(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
+def top_k(x: ArrayT | Numbers, k: int, axis: int = -1, *, largest: bool = True) -> TopK[ArrayT]:
     """The `k` largest or smallest values along an axis, in order, and their indices.
 
     Ties go to the lowest index, and NaN counts as larger than any number.
 
-    >>> top_k([3, 9, 9, 5], 3)
+    Args:
+        x: An array.
+        k: How many to keep, from 0 to the size of the axis.
+        axis: The axis to search.
+        largest: True for the largest in descending order, or False for the smallest in ascending order.
+
+    Returns:
+        A `TopK` of `values` and `indices`.
+
+    >>> ts.top_k([3, 9, 9, 5], 3)
     TopK(values=array([9, 9, 5]), indices=array([1, 2, 3]))
     """
     (array,), restore = operands("top_k", x)

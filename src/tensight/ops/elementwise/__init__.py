@@ -1,6 +1,5 @@
-"""Elementwise work of any layout.
+"""Elementwise functions of arrays of any layout.
 
-`schedule` and `mapping` run a traced function over broadcast arrays; copies, fills and gathers use them too.
-`rules` says what each of NumPy's functions means, `sketch` builds formulas from those, and `functions` holds
-the public names.
+`rules` says what each of NumPy's functions does to one element. `builder` chains rules, with NumPy's dtypes, into an
+`expression`, which runs as one kernel of `algorithms.map`. `api` holds the public functions.
 """

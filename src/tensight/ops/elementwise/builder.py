@@ -23,10 +23,13 @@ class Symbol(NamedTuple):
     """A value of the expression that is being built."""
 
     number: int
+    """That of the step that gives it."""
     dtype: k.DType
 
 
 class ExpressionBuilder:
+    """Collects the steps and sources of an `Expression`, and then runs it. `operation` names it in errors."""
+
     def __init__(self, operation: str, device: Device) -> None:
         self._operation, self._device = operation, device
         self._steps: list[Step] = []
@@ -37,7 +40,7 @@ class ExpressionBuilder:
         return Symbol(len(self._steps) - 1, step.types[-1])
 
     def symbol(self, x: Any, dtype: k.DType | None = None) -> Symbol:
-        """A number is first converted to `dtype`."""
+        """Add an array or a number as a source. A number is first converted to `dtype`, and a symbol is returned."""
         if type(x) is Symbol:
             return x
         if type(x) is Scalar and (late := x.late(np.dtype(x.__class__) if dtype is None else dtype)):
@@ -51,6 +54,7 @@ class ExpressionBuilder:
         return self._add(Step(None, (), (x.dtype,)))
 
     def apply(self, rule: str, *given: Any) -> Symbol:
+        """Add one of NumPy's functions, by name, of symbols, arrays and numbers."""
         args: list[Any] = [x if isinstance(x, int | float | np.generic) else self.symbol(x) for x in given]
         kinds = [
             k.bool_ if type(x) is bool else x.__class__ if x.__class__ in (int, float) else x.dtype
@@ -62,18 +66,20 @@ class ExpressionBuilder:
             names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
             raise TypeError(f"{rule}: not defined for {names}") from error
         if rule in _CANCELLING and (side := self._rounded_integer(args, types[0])) is not None:
-            return self._mixed(rule, args[side], args[1 - side], is_swapped=side == 1)
+            return self._integers_with_floats(rule, args[side], args[1 - side], is_swapped=side == 1)
         if rule == "invert" and types[0] == k.bool_:
             rule = "logical_not"
         elif rule in _COMPARISONS and types[0].kind in "iu":
             # A Python integer is compared as it is, even where the array's dtype could not hold it.
-            reach = max(abs(x) if type(x) is int else 0 for x in args)
-            types[:2] = [result_type([types[0], k.i32 if reach < 2**31 else k.i64], self._device)] * 2
+            magnitude = max(abs(x) if type(x) is int else 0 for x in args)
+            types[:2] = [result_type([types[0], k.i32 if magnitude < 2**31 else k.i64], self._device)] * 2
             limits = np.iinfo(types[0])
             for side, x in enumerate(args):
                 if type(x) is int and not limits.min <= x <= limits.max:
                     beyond = math.inf if x > 0 else -math.inf
-                    return self._mixed(rule, self.symbol(args[1 - side]), beyond, is_swapped=side == 0)
+                    return self._integers_with_floats(
+                        rule, self.symbol(args[1 - side]), beyond, is_swapped=side == 0
+                    )
         elif rule == "power" and type(args[1]) is not Symbol:
             if args[1] < 0 and not k.is_float(types[0]):
                 raise ValueError("power: integers cannot be raised to a negative integer power")
@@ -83,14 +89,18 @@ class ExpressionBuilder:
         return self._add(Step(rule, tuple(numbers), tuple(types)))
 
     def _rounded_integer(self, args: list[Any], common: k.DType) -> int | None:
-        """Which of two arguments is an array of integers that meets a float in float32, where NumPy has float64."""
+        """The position of an integer array that would be computed in float32 where NumPy uses float64, if any."""
         for side, (x, other) in enumerate((args, args[::-1])):
             if common == k.f32 and type(x) is Symbol and x.dtype.kind in "iub":
                 return side if x.dtype.itemsize >= 4 or isinstance(other, float) else None
         return None
 
-    def _mixed(self, rule: str, integer: Symbol, other: Any, is_swapped: bool) -> Symbol:
-        """A rule on integers and floats without float64: a comparison is exact, and a result is rounded last."""
+    def _integers_with_floats(self, rule: str, integer: Symbol, other: Any, is_swapped: bool) -> Symbol:
+        """Apply a rule to integers and floats without float64, so that comparisons are exact and sums round last.
+
+        The float is split into a whole part, which is subtracted from the integers as an integer, and the rest.
+        `is_swapped` says that the integers are the rule's second argument.
+        """
         dtype = k.i64 if integer.dtype == k.i64 else k.i32
         limits, is_array = np.iinfo(dtype), type(other) is Symbol
         if rule in ("remainder", "floor_divide"):
@@ -127,6 +137,7 @@ class ExpressionBuilder:
         return self.apply(rule, 0.0, difference) if is_swapped else self.apply(rule, difference, 0.0)
 
     def _types(self, rule: str, kinds: list[Any]) -> list[k.DType]:
+        """The dtypes that a rule's arguments are converted to, and then that of its result."""
         if rule == "where":
             return [result_type(kinds[:1], self._device), *[result_type(kinds[1:], self._device)] * 3]
         if rule.startswith("logical"):
@@ -138,5 +149,6 @@ class ExpressionBuilder:
         return self._add(Step("astype", (symbol.number,), (symbol.dtype, as_dtype(dtype, self._device))))
 
     def run(self, result: Symbol) -> Array:
+        """Compute a symbol into a new array, by one `elementwise` primitive."""
         specs = specs_for(self._operation, [x for x in self._sources if type(x) is Array], [result.dtype])
         return elementwise(Expression(tuple(self._steps), (result.number,)), tuple(self._sources), specs)[0]

@@ -19,34 +19,38 @@ from tensight.ops.elementwise.rules import COMPUTE_BOUND, RULES
 
 Operand: TypeAlias = Array | np.generic | LateNumber
 
-_ROUNDING = ("astype", "stored")
+_ROUNDING = ("astype", "stored")  # the only rules whose half-precision results are rounded in registers
 
 
 def convert(value: k.Value, dtype: k.DType) -> k.Value:
-    """As NumPy's astype would, for values that fit."""
+    """Convert a value as NumPy's `astype` would, if it fits the dtype."""
     return truth(value) if dtype == k.bool_ else rounded(value, dtype)
 
 
 class Step(NamedTuple):
+    """One value of an expression: a source, or a rule applied to earlier steps."""
+
     rule: str | None
-    """None for the next source."""
+    """A key of `RULES`, or None to read the next source."""
     args: tuple[int, ...]
     """The numbers of earlier steps."""
     types: tuple[k.DType, ...]
-    """Of the arguments, and then of the result."""
+    """The dtypes that the arguments are converted to, and then that of the result."""
 
 
 class Expression(NamedTuple):
-    """Called in a kernel on an element of each source, it gives an element of each result."""
+    """A straight-line program. Called in a kernel on an element of each source, it gives one of each result."""
 
     steps: tuple[Step, ...]
     results: tuple[int, ...]
+    """The numbers of the steps that are its outputs."""
 
     @property
     def is_compute_bound(self) -> bool:
         return any(step.rule in COMPUTE_BOUND for step in self.steps)
 
     def _is_only_stored(self, number: int) -> bool:
+        """Whether no further arithmetic uses a step's value before it is rounded."""
         return all(step.rule == "stored" for step in self.steps if number in step.args)
 
     def __call__(self, *sources: k.Value) -> list[k.Value]:
@@ -66,7 +70,7 @@ class Expression(NamedTuple):
         return [values[number] for number in self.results]
 
     def unfusing(self) -> "Expression":
-        """For use within a longer expression: its results have the bits that they would have if they were stored.
+        """A copy for use inside a longer expression, whose results have the bits that they would have if stored.
 
         Otherwise a product could become part of a fused multiply-add, and `a * a - b * b` be negative for a = b.
         """
@@ -82,7 +86,7 @@ class Expression(NamedTuple):
         return Expression(tuple(steps), tuple(results))
 
     def describe(self, sources: Sequence[str]) -> str:
-        """As nested calls. A value that is used more than once gets a name."""
+        """The expression as nested calls, given its sources' names. A value that is used again gets a name too."""
         texts, remaining, named = list[str](), iter(sources), list[str]()
         for number, (rule, args, types) in enumerate(self.steps):
             inside = ", ".join(
@@ -98,11 +102,12 @@ class Expression(NamedTuple):
 
 
 def conversion(source: k.DType, target: k.DType) -> Expression:
+    """The expression that only converts its one source."""
     return Expression((Step(None, (), (source,)), Step("astype", (0,), (source, target))), (1,))
 
 
 def specs_for(operation: str, arrays: list[Array], dtypes: Sequence[k.DType]) -> tuple[ArraySpec, ...]:
-    """Results of the shape that the arrays broadcast to, in their order in memory."""
+    """A result's layout for each dtype: the shape that the arrays broadcast to, in their order in memory."""
     shapes = [x.shape for x in arrays]
     try:
         shape = np.broadcast_shapes(*shapes)
@@ -118,7 +123,7 @@ def specs_for(operation: str, arrays: list[Array], dtypes: Sequence[k.DType]) ->
 def elementwise(
     expression: Expression, sources: tuple[Operand, ...], specs: tuple[ArraySpec, ...]
 ) -> tuple[Array, ...]:
-    """At least one source is an array."""
+    """Evaluate an expression into new arrays of the given layouts. At least one source must be an array."""
     device = next(x.device for x in sources if type(x) is Array)
     targets = tuple(empty(shape, dtype, device).restrided(shape, strides) for shape, strides, dtype in specs)
     map_into(targets, expression, sources)

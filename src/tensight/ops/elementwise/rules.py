@@ -18,7 +18,7 @@ def _is_finite(x: k.Value) -> k.Value:
 
 
 def _wrapping(operation: Rule) -> Rule:
-    """Compilers may assume that signed integers do not overflow, but NumPy's wrap."""
+    """Do int32 arithmetic as unsigned, so that it wraps as NumPy's does. Compilers assume that signed never does."""
 
     def rule(*args: k.Value) -> k.Value:
         if args[0].dtype != k.i32:
@@ -36,14 +36,14 @@ def _divide(a: k.Value, b: k.Value) -> k.Value:
     quotient = a / b
     if k.target().kind != "webgpu" or a.dtype != k.f32:
         return quotient
-    # WebGPU's division may be a few units off, even for 6 / 3. One correction mends that.
+    # WebGPU's division may be a few ulps off, even for 6 / 3. One step on the residual corrects that.
     quotient = k.pinned(quotient)
     better = quotient + k.pinned(k.fma(-quotient, b, a)) / b
     return k.where(k.is_finite(better) & (quotient != 0.0), better, quotient)
 
 
 def _truncated_quotient(a: k.Value, b: k.Value) -> k.Value:
-    """The CPU has no vector division of integers, but that of float64 is exact for those that it holds."""
+    """C's integer division. The CPU has no vector form of it, but float64's is exact for integers that it holds."""
     if k.target().is_gpu:
         return a // b
     quotient = k.var((a.to(k.f64) / b).to(a.dtype))
@@ -54,7 +54,7 @@ def _truncated_quotient(a: k.Value, b: k.Value) -> k.Value:
 
 
 def _divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
-    """Python's: the remainder has the divisor's sign."""
+    """As Python's `divmod`: the remainder has the divisor's sign."""
     if is_float(a):
         rest = elementary.fmod(a, b)
         whole = k.rint((a - rest) / b)
@@ -67,7 +67,8 @@ def _divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
     if not is_float(a):
         return whole, rest
     integer, _, _ = elementary.format_of(a)
-    whole = elementary.copysign(whole, (a.bits(integer) ^ b.bits(integer)).bits(a.dtype))  # for a zero's sake
+    # A quotient of zero needs its sign too.
+    whole = elementary.copysign(whole, (a.bits(integer) ^ b.bits(integer)).bits(a.dtype))
     return k.where(truth(b), whole, a / b), elementary.copysign(rest, b)
 
 
@@ -99,6 +100,7 @@ def _rint(x: k.Value) -> k.Value:
 
 
 def _rounding(operation: Rule) -> Rule:
+    """`operation` for floats. Integers are left as they are."""
     return lambda x: operation(x) if is_float(x) else x
 
 
@@ -164,9 +166,11 @@ RULES: dict[str, Rule] = {
     "copysign": elementary.copysign,
     "where": lambda condition, a, b: k.where(truth(condition), a, b),
     "astype": lambda x: x,
+    # For `ExpressionBuilder`, where integers meet floats on a device without float64.
     "whole_part": _whole_part,
     "rest_part": _rest_part,
     "difference": _difference,
+    # For `Expression.unfusing`. "stored" rounds a value as if it had gone through memory.
     "stored": k.pinned,
     "unfused_add": partial(k.unfused, "add"),
     "unfused_subtract": partial(k.unfused, "sub"),
@@ -175,6 +179,7 @@ RULES: dict[str, Rule] = {
     "sigmoid": ACTIVATIONS["sigmoid"],
     "silu": ACTIVATIONS["silu"],
     "gelu": gelu,
+    # Less accurate, for a result that is at once rounded to half precision.
     "half_gelu": lambda x: gelu(x, rough=True),
 }
 _ELEMENTARY = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sinh", "cosh", "tanh", "hypot")

@@ -1,77 +1,82 @@
-"""`cumsum`. A long axis is cut into spans, each of which starts from the sum of those before it."""
+"""`cumsum`. A long axis is cut into segments, each of which starts from the sum of those before it."""
 
 import itertools
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
 
 from tensight import kernel as k
 from tensight.algorithms import axis_slices
-from tensight.algorithms.axis_slices import Crew, Member, Turn
+from tensight.algorithms.axis_slices import SliceGroup, SliceIteration, SliceThread
 from tensight.algorithms.rounding import ceil_div, power_of_two
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, empty, operands
 from tensight.array.operators import registered
+from tensight.array.typing import ArrayT, Numbers
 from tensight.graph import operation, primitive
 from tensight.ops.reduction.api import reduced, sum_type
 
 
-def _scan(member: Member, *, dtype: k.DType, turns: int) -> None:
-    """The arrays are the source, the target, and with several spans the running sums of all but the last.
+def _scan_slices(thread: SliceThread, *, dtype: k.DType, unroll: int) -> None:
+    """The kernel. It adds in `dtype`, and loads `unroll` iterations together.
 
-    `turns` are loaded together.
+    Its arrays are the source, the target and, with several segments, the sum up to the end of each but the last.
     """
-    before, total, step = k.constant(0, dtype), k.var(0, dtype), member.crew.step
-    if len(member.arrays) > 2:
-        follows = (member.part > 0) & (member.start < member.stop)
-        before = member.arrays[2].load(member.place(2, member.part - 1), follows)
-    if k.target().is_gpu:  # every item of a workgroup makes as many turns, as they wait for each other
-        starts = (member.start + skip for skip in k.loop(0, member.span, turns * step))
-        groups: Iterable[list[Turn]] = (
-            [member.turn(first + n * step) for n in range(turns)] for first in starts
+    before, total, step = k.constant(0, dtype), k.var(0, dtype), thread.group.step
+    if len(thread.arrays) > 2:
+        follows_another = (thread.segment > 0) & (thread.start < thread.stop)
+        before = thread.arrays[2].load(thread.offset(2, thread.segment - 1), follows_another)
+    if k.target().is_gpu:  # all threads of a workgroup loop equally often, since the scan may need barriers
+        starts = (thread.start + skip for skip in k.loop(0, thread.segment_length, unroll * step))
+        loop: Iterable[list[SliceIteration]] = (
+            [thread.iteration(first + n * step) for n in range(unroll)] for first in starts
         )
     else:
-        groups = member.groups(member.start, member.stop, turns)
-    for group in groups:
-        within = k.constant(0, dtype)
-        for turn, values in [(turn, member.load(0, turn)) for turn in group]:
-            sums = list(itertools.accumulate(turn.where(value.to(dtype), 0) for value in values))
-            below, everyone = member.scan(sums[-1])
-            member.store(1, turn, [before + (total + within + below + own) for own in sums])
-            within = within + everyone
-        total.set(total + within)
+        loop = thread.unrolled_loop(thread.start, thread.stop, unroll)
+    for iterations in loop:
+        subtotal = k.constant(0, dtype)
+        for iteration, values in [(iteration, thread.load(0, iteration)) for iteration in iterations]:
+            sums = list(itertools.accumulate(iteration.where_valid(value.to(dtype), 0) for value in values))
+            below, group_sum = thread.scan(sums[-1])
+            thread.store(1, iteration, [before + (total + subtotal + below + own) for own in sums])
+            subtotal = subtotal + group_sum
+        total.set(total + subtotal)
 
 
 def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> Array:
+    """The running sums, added in `dtype`. It sums the segments, scans those sums, and then scans each segment."""
     result, length = empty(source.shape, result_type, source.device), source.shape[axis]
-    target, is_along = source.device.target, axis_slices.fastest(source) == axis
-    if axis_slices.is_short(source, axis) and axis_slices.is_short(result, axis):
-        crew, turns = Crew(width=length), 1
+    target, is_innermost = source.device.target, axis_slices.innermost_axis(source) == axis
+    if axis_slices.suits_one_thread(source, axis) and axis_slices.suits_one_thread(result, axis):
+        group, unroll = SliceGroup(width=length), 1
     elif not target.is_gpu:
-        crew, turns = Crew(target.lanes if is_along else 1), 1
-    elif is_along:
-        width = math.gcd(axis_slices.widest(source, axis), axis_slices.widest(result, axis), length)
-        turns = 2 if width > 1 else 4
-        crew = Crew(min(power_of_two(length // width) // turns or 1, k.WARP), width)
-    else:  # a warp that has few lines side by side takes several elements of each
-        spacing, turns = min(power_of_two(axis_slices.beside(source, axis)), k.WARP), 8
-        crew = Crew(min(k.WARP // spacing, power_of_two(length) // turns or 1), 1, spacing)
-    # Shorter spans take another pass over the source, and are for keeping a device with few lines busy.
-    span, arrays = axis_slices.MOST_ADDITIONS * turns * crew.step, [source, result]
-    is_idle = source.size // min(span, length) * crew.size < 8 * source.device.parallelism
-    if target.is_gpu and is_idle and 4 * length > span:
-        span //= 8
-    if (whole := ceil_div(length, span) - 1) > 0:
-        shape, strides = list(source.shape), list(source.strides)
-        shape[axis : axis + 1], strides[axis : axis + 1] = (
-            (whole, span),
-            (span * strides[axis], strides[axis]),
+        group, unroll = SliceGroup(target.lanes if is_innermost else 1), 1
+    elif is_innermost:
+        width = math.gcd(
+            axis_slices.aligned_width(source, axis), axis_slices.aligned_width(result, axis), length
         )
+        unroll = 2 if width > 1 else 4
+        group = SliceGroup(min(power_of_two(length // width) // unroll or 1, k.WARP), width)
+    else:  # if there are too few adjacent slices to fill a warp, it gives several threads to each
+        spacing, unroll = min(power_of_two(axis_slices.adjacent_slices(source, axis)), k.WARP), 8
+        group = SliceGroup(min(k.WARP // spacing, power_of_two(length) // unroll or 1), 1, spacing)
+    # Segments cost another pass over the source, so they are shortened only to keep a GPU with few slices busy.
+    segment_length, arrays = axis_slices.MAX_SERIAL_ADDITIONS * unroll * group.step, [source, result]
+    is_idle = source.size // min(segment_length, length) * group.threads < 8 * source.device.parallelism
+    if target.is_gpu and is_idle and 4 * length > segment_length:
+        segment_length //= 8
+    if (earlier_segments := ceil_div(length, segment_length) - 1) > 0:
+        shape, strides = list(source.shape), list(source.strides)
+        shape[axis : axis + 1] = earlier_segments, segment_length
+        strides.insert(axis, segment_length * strides[axis])
         sums = reduced("sum", source.restrided(shape, strides), axis + 1, False, dtype)
         arrays.append(_scanned(sums, axis, dtype, dtype))
-    axis_slices.walk(_scan, crew, arrays, axis, span=span, dtype=dtype, turns=turns)
+    axis_slices.launch_per_slice(
+        _scan_slices, group, arrays, axis, segment_length=segment_length, dtype=dtype, unroll=unroll
+    )
     return result
 
 
@@ -82,14 +87,27 @@ def _cumsum(array: Array, axis: int | None, dtype: Any) -> Array:
     result_type = sum_type("cumsum", array, array.shape[axis], dtype)
     if not array.size:
         return empty(array.shape, result_type, array.device)
-    held = k.i32 if result_type == k.bool_ else k.register_type(result_type)
-    source, axis, back = axis_slices.walkable(array, axis)
-    return _scanned(source, axis, held, result_type).permuted(back)
+    accumulator = k.i32 if result_type == k.bool_ else k.register_type(result_type)
+    source, axis, back = axis_slices.in_memory_order(array, axis)
+    return _scanned(source, axis, accumulator, result_type).permuted(back)
 
 
 @registered
 @operation
-def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Any:
-    """Running sums along an axis, or through the flattened array. The dtype is that of `sum`."""
+def cumsum(x: ArrayT | Numbers, axis: int | None = None, dtype: DTypeLike | None = None) -> ArrayT:
+    """Running sums along an axis.
+
+    Args:
+        x: An array.
+        axis: The axis to add along, or None for the flattened array.
+        dtype: That of the result; by default the one that `sum` gives.
+
+    Returns:
+        An array of the shape of `x`, or a 1-D one if `axis` is None. Each element includes its own term.
+
+    >>> ts.cumsum([[1, 2, 3], [4, 5, 6]], axis=1)
+    array([[ 1,  3,  6],
+           [ 4,  9, 15]])
+    """
     (array,), restore = operands("cumsum", x)
-    return restore(_cumsum(array, axis, dtype))
+    return cast(ArrayT, restore(_cumsum(array, axis, dtype)))

@@ -3,35 +3,36 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tensight import kernel as k
 from tensight.algorithms.copy import fill
-from tensight.algorithms.map.schedule import Ramp, map_into
+from tensight.algorithms.map.schedule import IndexRamp, map_into
 from tensight.algorithms.views import as_shape
 from tensight.array import Array, empty, operands
 from tensight.array.core import Shape
 from tensight.array.dtypes import as_dtype, fitted
 from tensight.array.interop.kinds import default_device
 from tensight.array.operators import registered
+from tensight.array.typing import ArrayLike, ArrayT, Numbers
 from tensight.backends import Device, get_device
 from tensight.graph import operation, primitive
 
-Place = str | Device | None
 
-
-def _place(device: Place) -> Device:
+def _device(device: str | Device | None) -> Device:
     return default_device() if device is None else get_device(device)
 
 
 def _as_number(given: Any) -> Any:
-    """A plan's key cannot hold an array, even one without axes."""
+    """A 0-d array as a scalar, since the key of a cached plan cannot hold an array."""
     return given if type(given) in (int, float) else np.asarray(given)[()]
 
 
 def _dtype(given: Any, usual: Any, device: Device) -> k.DType:
+    """The dtype that the caller gave, or else the `usual` one, in 32 bits if the device lacks it."""
     return fitted(usual, device) if given is None else as_dtype(given, device)
 
 
@@ -44,45 +45,125 @@ def _full(shape: Shape, value: Any, dtype: Any, device: Device) -> Array:
     return array
 
 
-def full(shape: int | Sequence[int], fill_value: Any, dtype: Any = None, *, device: Place = None) -> Array:
-    """An array of one number."""
+def full(
+    shape: int | Sequence[int],
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | Device | None = None,
+) -> Array:
+    """A new array filled with one number.
+
+    Args:
+        shape: A size, or one for each axis.
+        fill_value: A number, or a 0-d array.
+        dtype: By default that of `fill_value`, in 32 bits on a device without 64.
+        device: Where to make it. By default that of `ts.on`, or else the CPU.
+
+    Returns:
+        A row-major `Array`.
+
+    >>> ts.full((2, 2), 7).tolist()
+    [[7, 7], [7, 7]]
+    """
     value = _as_number(fill_value)
     if type(value) is np.ndarray:
         raise ValueError(f"full: cannot fill shape {shape} with a value of shape {value.shape}")
-    return _full(as_shape(shape), value, dtype, _place(device))
+    return _full(as_shape(shape), value, dtype, _device(device))
 
 
-def zeros(shape: int | Sequence[int], dtype: Any = None, *, device: Place = None) -> Array:
-    """As in NumPy, float64 by default."""
+def zeros(
+    shape: int | Sequence[int], dtype: DTypeLike | None = None, *, device: str | Device | None = None
+) -> Array:
+    """A new array of zeros.
+
+    Args:
+        shape: A size, or one for each axis.
+        dtype: By default float64, or float32 on a device without it.
+        device: Where to make it. By default that of `ts.on`, or else the CPU.
+
+    Returns:
+        A row-major `Array`.
+
+    >>> ts.zeros(3, "float32")
+    Array([0., 0., 0.], shape=(3,), dtype=float32, device='cpu')
+    """
     return full(shape, 0.0, dtype, device=device)
 
 
-def ones(shape: int | Sequence[int], dtype: Any = None, *, device: Place = None) -> Array:
-    """As in NumPy, float64 by default."""
+def ones(
+    shape: int | Sequence[int], dtype: DTypeLike | None = None, *, device: str | Device | None = None
+) -> Array:
+    """A new array of ones.
+
+    Args:
+        shape: A size, or one for each axis.
+        dtype: By default float64, or float32 on a device without it.
+        device: Where to make it. By default that of `ts.on`, or else the CPU.
+
+    Returns:
+        A row-major `Array`.
+
+    >>> ts.ones(3, "float32")
+    Array([1., 1., 1.], shape=(3,), dtype=float32, device='cpu')
+    """
     return full(shape, 1.0, dtype, device=device)
 
 
 @registered
 @operation
-def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Any:
-    """An array of one number, of the shape, kind and device of `x`."""
+def full_like(x: ArrayT | Numbers, fill_value: ArrayLike, dtype: DTypeLike | None = None) -> ArrayT:
+    """A new array filled with one number, like another.
+
+    Args:
+        x: The array whose shape and device it has.
+        fill_value: A number, or a 0-d array.
+        dtype: By default that of `x`.
+
+    Returns:
+        A row-major array of the same library as `x`.
+
+    >>> ts.full_like(np.zeros(3), 2.5)
+    array([2.5, 2.5, 2.5])
+    """
     (array,), restore = operands("full_like", x)
-    return restore(
-        full(array.shape, fill_value, array.dtype if dtype is None else dtype, device=array.device)
-    )
+    filled = full(array.shape, fill_value, array.dtype if dtype is None else dtype, device=array.device)
+    return cast(ArrayT, restore(filled))
 
 
 @registered
 @operation
-def zeros_like(x: Any, dtype: Any = None) -> Any:
-    """Zeros of the shape, kind and device of `x`."""
+def zeros_like(x: ArrayT | Numbers, dtype: DTypeLike | None = None) -> ArrayT:
+    """A new array of zeros, like another.
+
+    Args:
+        x: The array whose shape and device it has.
+        dtype: By default that of `x`.
+
+    Returns:
+        A row-major array of the same library as `x`.
+
+    >>> ts.zeros_like(np.array([4, 5, 6]))
+    array([0, 0, 0])
+    """
     return full_like(x, 0, dtype)
 
 
 @registered
 @operation
-def ones_like(x: Any, dtype: Any = None) -> Any:
-    """Ones of the shape, kind and device of `x`."""
+def ones_like(x: ArrayT | Numbers, dtype: DTypeLike | None = None) -> ArrayT:
+    """A new array of ones, like another.
+
+    Args:
+        x: The array whose shape and device it has.
+        dtype: By default that of `x`.
+
+    Returns:
+        A row-major array of the same library as `x`.
+
+    >>> ts.ones_like(np.array([4, 5, 6]))
+    array([1, 1, 1])
+    """
     return full_like(x, 1, dtype)
 
 
@@ -95,21 +176,42 @@ def _arange(given: tuple[float, ...], dtype: Any, device: Device) -> Array:
     start, stop, step = given
     if step == 0 or not math.isfinite((stop - start) / step):
         raise ValueError(f"arange: cannot go from {start} to {stop} in steps of {step}")
-    whole = all(isinstance(number, int | np.integer) for number in given)
-    count = max(0, int(-((start - stop) // step)) if whole else math.ceil((stop - start) / step))
-    working = fitted(k.i64 if whole else k.f64, device)
+    is_integer = all(isinstance(number, int | np.integer) for number in given)
+    count = max(0, int(-((start - stop) // step)) if is_integer else math.ceil((stop - start) / step))
+    working = fitted(k.i64 if is_integer else k.f64, device)
     first, stride, _ = np.array([start, step, stop], working)  # raises if the integers do not fit
     array = empty((count,), _dtype(dtype, working, device), device)
-    map_into([array], _progression, [Ramp((1,)), first, stride])
+    map_into([array], _progression, [IndexRamp((1,)), first, stride])
     return array
 
 
 def arange(
-    start: float, stop: float | None = None, step: float = 1, dtype: Any = None, *, device: Place = None
+    start: float,
+    stop: float | None = None,
+    step: float = 1,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | Device | None = None,
 ) -> Array:
-    """Evenly spaced numbers from `start` up to, and not including, `stop`."""
+    """Evenly spaced numbers from `start` up to, and not including, `stop`.
+
+    Args:
+        start: The first number. If it is given alone, it is `stop`, and the numbers start from 0.
+        stop: The bound.
+        step: The spacing, which may be negative but not 0.
+        dtype: By default int64 if all three are integers, and otherwise float64; in 32 bits on a device without 64.
+        device: Where to make it. By default that of `ts.on`, or else the CPU.
+
+    Returns:
+        A 1-D `Array`.
+
+    >>> ts.arange(4).tolist()
+    [0, 1, 2, 3]
+    >>> ts.arange(1, 0, -0.25).tolist()
+    [1.0, 0.75, 0.5, 0.25]
+    """
     given = (0, start, step) if stop is None else (start, stop, step)
-    return _arange(tuple(map(_as_number, given)), dtype, _place(device))
+    return _arange(tuple(map(_as_number, given)), dtype, _device(device))
 
 
 @primitive
@@ -120,8 +222,29 @@ def _eye(rows: int, columns: int, diagonal: int, dtype: Any, device: Device) -> 
     return matrix
 
 
-def eye(n: int, m: int | None = None, k: int = 0, dtype: Any = None, *, device: Place = None) -> Array:
-    """An (n, m) matrix with ones on diagonal `k`, and zeros elsewhere."""
+def eye(
+    n: int,
+    m: int | None = None,
+    k: int = 0,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | Device | None = None,
+) -> Array:
+    """A matrix with ones on a diagonal, and zeros elsewhere.
+
+    Args:
+        n: The number of rows.
+        m: The number of columns; by default `n`.
+        k: Which diagonal: 0 is the main one, and a positive number is above it.
+        dtype: By default float64, or float32 on a device without it.
+        device: Where to make it. By default that of `ts.on`, or else the CPU.
+
+    Returns:
+        An (n, m) `Array`.
+
+    >>> ts.eye(2, 3, k=1).tolist()
+    [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
+    """
     return _eye(
-        operator.index(n), operator.index(n if m is None else m), operator.index(k), dtype, _place(device)
+        operator.index(n), operator.index(n if m is None else m), operator.index(k), dtype, _device(device)
     )

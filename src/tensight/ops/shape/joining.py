@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast, overload
 
 from numpy.lib.array_utils import normalize_axis_index
 
@@ -11,6 +11,7 @@ from tensight.algorithms.views import reshaped
 from tensight.array import Array, operands
 from tensight.array.dtypes import result_type
 from tensight.array.operators import registered
+from tensight.array.typing import AnyArray, ArrayLike, ArrayT, Numbers
 from tensight.graph import operation, primitive
 
 
@@ -30,22 +31,54 @@ def _joined(operation: str, arrays: tuple[Array, ...], axis: int | None) -> Arra
     return join(parts, axis, result_type([array.dtype for array in arrays], arrays[0].device))
 
 
-def _join(operation: str, given: Sequence[Any], axis: int | None) -> Any:
+def _join(operation: str, given: Sequence[ArrayLike], axis: int | None) -> AnyArray:
     if not len(given):
         raise ValueError(f"{operation}: needs at least one array")
     arrays, restore = operands(operation, *given)
-    return restore(_joined(operation, tuple(arrays), axis))
+    return cast(AnyArray, restore(_joined(operation, tuple(arrays), axis)))
 
 
+# The second overloads are for a list that mixes libraries. mypy does reach them, though it says otherwise.
+@overload
+def concatenate(arrays: Sequence[ArrayT | Numbers], axis: int | None = 0) -> ArrayT: ...
+@overload
+def concatenate(arrays: Sequence[ArrayLike], axis: int | None = 0) -> Any: ...  # type: ignore[overload-cannot-match]
 @registered
 @operation
-def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Any:
-    """Join arrays along an axis that they have, or with None their flattened elements."""
+def concatenate(arrays: Sequence[ArrayLike], axis: int | None = 0) -> AnyArray:
+    """Join arrays along an axis that they have.
+
+    Args:
+        arrays: One or more arrays whose shapes agree on the other axes.
+        axis: The axis to join along, or None to join their flattened elements.
+
+    Returns:
+        A row-major array of the dtype that theirs promote to.
+
+    >>> ts.concatenate([np.array([1, 2]), np.array([3])])
+    array([1, 2, 3])
+    """
     return _join("concatenate", arrays, axis)
 
 
+@overload
+def stack(arrays: Sequence[ArrayT | Numbers], axis: int = 0) -> ArrayT: ...
+@overload
+def stack(arrays: Sequence[ArrayLike], axis: int = 0) -> Any: ...  # type: ignore[overload-cannot-match]
 @registered
 @operation
-def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
-    """Join arrays of one shape along a new axis."""
+def stack(arrays: Sequence[ArrayLike], axis: int = 0) -> AnyArray:
+    """Join arrays along a new axis.
+
+    Args:
+        arrays: One or more arrays of one shape.
+        axis: Where the new axis is in the result.
+
+    Returns:
+        A row-major array of the dtype that theirs promote to.
+
+    >>> ts.stack([np.array([1, 2]), np.array([3, 4])], axis=1)
+    array([[1, 3],
+           [2, 4]])
+    """
     return _join("stack", arrays, operator.index(axis))

@@ -1,134 +1,147 @@
-"""`pad`: as one map where that suits the array, and otherwise by copies between views."""
+"""`pad`: in one launch where that suits the array, and otherwise by a copy for the interior and for each border."""
 
 import operator
+from collections.abc import Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
 from tensight import kernel as k
 from tensight.algorithms.copy import as_bits, copy_into, fill
-from tensight.algorithms.map.schedule import Ramp, Source, Table, map_into
+from tensight.algorithms.map.schedule import IndexRamp, LookupTable, MapSource, map_into
 from tensight.array import Array, empty, limits, operands
 from tensight.array.operators import registered
+from tensight.array.typing import AnyArray, ArrayT, Numbers
 from tensight.graph import operation, primitive
 
 _Widths = tuple[tuple[int, int], ...]
 
 _DIRECTIONS = {"constant": 0, "edge": 0, "reflect": -1, "symmetric": -1, "wrap": 1}
-"""For each mode, the way that the source is walked in a border."""
+"""For each mode, how the index into the source changes from one element of a border to the next."""
 
 
-class _Axis(NamedTuple):
-    """What an element of the result knows of a padded axis."""
+class _PaddedAxis(NamedTuple):
+    """In the kernel, one element's position along a padded axis, and that axis's constants."""
 
     at: Any
+    """The element's index in the result."""
     step: Any
     """`at` times the source's stride."""
     start: Any
     stop: Any
-    """Of the interior."""
+    """The bounds of the interior, as indices in the result."""
     before: Any
     inside: Any
     after: Any
-    """For each of the three parts, where in the source an `at` of 0 would be."""
+    """For the two borders and the interior, the offset in the source that an `at` of 0 would read."""
 
     @property
     def is_inside(self) -> Any:
         return (self.at >= self.start) & (self.at < self.stop)
 
 
-class _Padding(NamedTuple):
-    """The function that reads one element of the result. The first of its axes varies slowest."""
+class _PadFunction(NamedTuple):
+    """The map function that gives one element of the result.
+
+    It takes the source, the constant, the offset along the axes that are not padded, and then the fields of a
+    `_PaddedAxis` for each padded axis, outermost first.
+    """
 
     mode: str
 
-    def _places(self, axis: _Axis) -> tuple[k.Value, k.Value, k.Value]:
+    def _offsets(self, axis: _PaddedAxis) -> tuple[k.Value, k.Value, k.Value]:
+        """The offset to read if the element is before, inside or after the interior."""
         border = {-1: -axis.step, 0: 0, 1: axis.step}[_DIRECTIONS[self.mode]]
         return axis.before + border, axis.inside + axis.step, axis.after + border
 
     def __call__(self, table: k.Ref, value: k.Value, at: k.Value, *numbers: k.Value) -> list[k.Value]:
-        count = len(_Axis._fields)
-        axes = [_Axis(*numbers[first : first + count]) for first in range(0, len(numbers), count)]
+        count = len(_PaddedAxis._fields)
+        axes = [_PaddedAxis(*numbers[first : first + count]) for first in range(0, len(numbers), count)]
         if self.mode == "constant":
             within = reduce(operator.and_, (axis.is_inside for axis in axes))
-            at = at + k.add_up(self._places(axis)[1] for axis in axes)
+            at = at + k.add_up(self._offsets(axis)[1] for axis in axes)
             return [k.where(within, table.load(at, within), value)]
         for axis in axes if k.target().is_gpu else axes[:-1]:
-            before, inside, after = self._places(axis)
+            before, inside, after = self._offsets(axis)
             at = at + k.where(axis.at < axis.start, before, k.where(axis.at < axis.stop, inside, after))
         if k.target().is_gpu:
             return [table[at]]
-        # Each part of a row is a run of memory. Choosing among their places first would make it a gather.
-        (before, inside, after), last = self._places(axes[-1]), axes[-1]
+        # On the CPU, each part of a row is a vector load. Choosing among their offsets first would make it a gather.
+        (before, inside, after), last = self._offsets(axes[-1]), axes[-1]
         found = k.var(0, value.dtype)
         with k.if_(k.every(last.is_inside)):
             found.set(table[at + inside])
         with k.else_():
             found.set(table.load(at + inside, last.is_inside))
-            for is_there, place in ((last.at < last.start, before), (last.at >= last.stop, after)):
+            for is_there, offset in ((last.at < last.start, before), (last.at >= last.stop, after)):
                 with k.if_(is_there):
-                    found.set(table[at + place])
+                    found.set(table[at + offset])
         return [found.get()]
 
 
 def _suits_one_pass(array: Array, widths: _Widths, mode: str) -> bool:
-    """Whether rows are runs of memory, no border goes through the array twice, and int32 reaches all of it."""
-    goes_twice = _DIRECTIONS[mode] and any(
+    """Whether rows are about contiguous, no border is so wide that it repeats the array, and offsets fit int32."""
+    repeats = _DIRECTIONS[mode] and any(
         max(ends) > size - (mode == "reflect") for size, ends in zip(array.shape, widths, strict=True)
     )
-    reach = sum(
+    extent = sum(
         (size + sum(ends)) * max(abs(stride), 1)
         for size, stride, ends in zip(array.shape, array.strides, widths, strict=True)
     )
-    fits = array.size > 0 and limits.can_bind(array) and reach < 2**30
+    fits = array.size > 0 and limits.can_bind(array) and extent < 2**30
     return (
         fits
-        and not goes_twice
+        and not repeats
         and any(map(any, widths))
         and abs(array.strides[-1]) <= 1 + array.device.target.is_gpu
     )
 
 
 def _pad_in_one_pass(padded: Array, array: Array, widths: _Widths, mode: str, value: Any) -> None:
-    """It writes each cache line once, where a launch for the side borders would fetch them all again."""
-    plain = tuple(0 if any(ends) else stride for stride, ends in zip(array.strides, widths, strict=True))
+    """It is fast because it writes each cache line once. A launch for the side borders would fetch lines again."""
+    unpadded_strides = tuple(
+        0 if any(ends) else stride for stride, ends in zip(array.strides, widths, strict=True)
+    )
     bits = as_bits(padded)
-    sources: list[Source] = [Table(as_bits(array)), value.view(bits.dtype), Ramp(plain)]
-    for axis, (size, stride, (start, extra)) in enumerate(
-        zip(array.shape, array.strides, widths, strict=True)
-    ):
+    sources: list[MapSource] = [
+        LookupTable(as_bits(array)),
+        value.view(bits.dtype),
+        IndexRamp(unpadded_strides),
+    ]
+    for axis, (start, extra) in enumerate(widths):
         if not start + extra:
             continue
+        size, stride = array.shape[axis], array.strides[axis]
         before, after = {
             "reflect": (start, start + 2 * size - 2),
             "symmetric": (start - 1, start + 2 * size - 1),
             "wrap": (size - start, -size - start),
         }.get(mode, (0, size - 1))
         sources += [
-            Ramp(tuple(step * (other == axis) for other in range(array.ndim))) for step in (1, stride)
+            IndexRamp(tuple(step * (other == axis) for other in range(array.ndim))) for step in (1, stride)
         ]
         sources += map(np.int32, (start, start + size, before * stride, -start * stride, after * stride))
-    map_into([bits], _Padding(mode), sources)
+    map_into([bits], _PadFunction(mode), sources)
 
 
-def _extend(line: Array, start: int, size: int, mode: str) -> None:
-    """Fill the end of `line`'s first axis from the `size` entries at `start`, by views alone."""
+def _extend(view: Array, start: int, size: int, mode: str) -> None:
+    """Fill the end of the first axis of `view` from its `size` entries at `start`, by copies within it."""
     stop = start + size
-    while stop < len(line):
+    while stop < len(view):
         # What is filled repeats with a period, so each copy can be as long as all before it.
         if mode == "edge" or size == 1:
-            source = line[stop - 1 : stop]
+            source = view[stop - 1 : stop]
         elif mode == "wrap":
-            source = line[start:stop]
+            source = view[start:stop]
         else:
-            source = line[start : stop - (mode == "reflect")][::-1]
+            source = view[start : stop - (mode == "reflect")][::-1]
         count = (
-            len(line) - stop
+            len(view) - stop
             if len(source) == size == 1 or mode == "edge"
-            else min(len(source), len(line) - stop)
+            else min(len(source), len(view) - stop)
         )
-        copy_into(line[stop : stop + count], source[:count])
+        copy_into(view[stop : stop + count], source[:count])
         stop += count
 
 
@@ -137,8 +150,8 @@ def _pad_by_copies(padded: Array, array: Array, widths: _Widths, mode: str, valu
     copy_into(padded[tuple(inner)], array)
     for axis, (size, ends) in enumerate(zip(array.shape, widths, strict=True)):
         inner[axis] = slice(None)
-        line = padded[tuple(inner)].permuted([axis, *range(axis), *range(axis + 1, array.ndim)])
-        for side, start in zip((line, line[::-1]), ends, strict=True):
+        view = padded[tuple(inner)].permuted([axis, *range(axis), *range(axis + 1, array.ndim)])
+        for side, start in zip((view, view[::-1]), ends, strict=True):
             if mode == "constant":
                 fill(side[start + size :], value)
             else:
@@ -156,8 +169,32 @@ def _padded(array: Array, widths: _Widths, mode: str, value: Any) -> Array:
 
 @registered
 @operation
-def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
-    """As `numpy.pad`, in the modes "constant" (of one number), "edge", "reflect", "symmetric" and "wrap"."""
+def pad(
+    x: ArrayT | Numbers,
+    pad_width: int | Sequence[int] | Sequence[Sequence[int]] | AnyArray,
+    mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant",
+    *,
+    constant_values: float | np.generic = 0,
+) -> ArrayT:
+    """Add a border to an array, as `numpy.pad`.
+
+    Args:
+        x: An array.
+        pad_width: How many elements to add: one number for all sides, one (before, after) for all axes, or such a pair
+            for each axis.
+        mode: What the border holds. "constant" is one number, and "edge" repeats the nearest element. "reflect" mirrors
+            the array about that element, and "symmetric" mirrors it with that element repeated. "wrap" continues from
+            the opposite side.
+        constant_values: The one number for "constant".
+
+    Returns:
+        A row-major array of the dtype of `x`.
+
+    >>> ts.pad([1, 2, 3], 1)
+    array([0, 1, 2, 3, 0])
+    >>> ts.pad([1, 2, 3], (2, 1), "reflect")
+    array([3, 2, 1, 2, 3, 2])
+    """
     (array,), restore = operands("pad", x)
     if mode not in _DIRECTIONS or np.ndim(constant_values):
         raise ValueError(f"pad: mode must be one of {', '.join(_DIRECTIONS)}, and constant_values one number")
@@ -170,4 +207,4 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
     if widths.min(initial=0) < 0 or (mode != "constant" and widths[np.equal(array.shape, 0)].any()):
         raise ValueError(f"pad: cannot pad shape {array.shape} by {pad_width} in mode {mode!r}")
     value = np.array(constant_values, array.dtype)[()]
-    return restore(_padded(array, tuple(map(tuple, widths.tolist())), mode, value))
+    return cast(ArrayT, restore(_padded(array, tuple(map(tuple, widths.tolist())), mode, value)))

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
@@ -11,11 +11,12 @@ from tensight.algorithms import copy as copying
 from tensight.algorithms.views import as_shape, broadcast, reshaped
 from tensight.array import Array, operands
 from tensight.array.operators import operations, registered
+from tensight.array.typing import ArrayT, Numbers
 from tensight.graph import operation
 
 
 def reduced_axes(operation: str, array: Array, axis: int | Sequence[int]) -> tuple[int, ...]:
-    """The axes to remove. As in NumPy, a lone 0 or -1 names none of a 0-d array's."""
+    """The axes that a reduction or `squeeze` removes. As in NumPy, a lone 0 or -1 names none of a 0-d array's."""
     if not array.ndim and not isinstance(axis, Sequence) and operator.index(axis) in (0, -1):
         return ()
     return normalize_axis_tuple(axis, array.ndim, operation)
@@ -23,73 +24,157 @@ def reduced_axes(operation: str, array: Array, axis: int | Sequence[int]) -> tup
 
 @registered
 @operation
-def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
-    """A view with the axes in the given order, or reversed."""
+def transpose(x: ArrayT | Numbers, axes: Sequence[int] | None = None) -> ArrayT:
+    """Permute the axes.
+
+    Args:
+        x: An array.
+        axes: For each axis of the result, the axis of `x` that it is. By default they are reversed.
+
+    Returns:
+        A view of `x`.
+
+    >>> ts.transpose(np.zeros((48, 64, 3)), (2, 0, 1)).shape
+    (3, 48, 64)
+    """
     (array,), restore = operands("transpose", x)
     order = range(array.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, array.ndim, "transpose")
     if len(order) != array.ndim:
         raise ValueError(f"transpose: axes {axes} do not match shape {array.shape}")
-    return restore(array.permuted(order))
+    return cast(ArrayT, restore(array.permuted(order)))
 
 
 @registered
 @operation
-def reshape(x: Any, shape: int | Sequence[int]) -> Any:
-    """The same elements in row-major order: a view where the strides allow one. One size may be -1."""
+def reshape(x: ArrayT | Numbers, shape: int | Sequence[int]) -> ArrayT:
+    """The same elements, in row-major order, in another shape.
+
+    Args:
+        x: An array.
+        shape: The new shape. One size may be -1, and is then worked out.
+
+    Returns:
+        A view of `x` where its strides allow one, and otherwise a copy.
+
+    >>> ts.reshape(np.arange(6), (2, -1))
+    array([[0, 1, 2],
+           [3, 4, 5]])
+    """
     (array,), restore = operands("reshape", x)
     wanted = sizes = as_shape(shape)
     if wanted.count(-1) == 1 and (known := -math.prod(wanted)) > 0:
         sizes = tuple(array.size // known if size == -1 else size for size in wanted)
     if min(sizes, default=0) < 0 or math.prod(sizes) != array.size:
         raise ValueError(f"reshape: an array of shape {array.shape} does not fit shape {wanted}")
-    return restore(reshaped(array, sizes))
+    return cast(ArrayT, restore(reshaped(array, sizes)))
 
 
 @registered
 @operation
-def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Any:
-    """A view without the given axes of size 1, or without all of them."""
+def squeeze(x: ArrayT | Numbers, axis: int | Sequence[int] | None = None) -> ArrayT:
+    """Remove axes of size 1.
+
+    Args:
+        x: An array.
+        axis: The axes to remove, each of which must have size 1. By default all that do.
+
+    Returns:
+        A view of `x`.
+
+    >>> ts.squeeze(np.zeros((1, 3, 1)), 0).shape
+    (3, 1)
+    """
     (array,), restore = operands("squeeze", x)
     ones = [number for number, size in enumerate(array.shape) if size == 1]
     dropped = ones if axis is None else reduced_axes("squeeze", array, axis)
     if not set(dropped) <= set(ones):
         raise ValueError(f"squeeze: axis {axis} of shape {array.shape} is not of size 1")
-    return restore(array.permuted([number for number in range(array.ndim) if number not in dropped]))
+    return cast(
+        ArrayT, restore(array.permuted([number for number in range(array.ndim) if number not in dropped]))
+    )
 
 
 @registered
 @operation
-def expand_dims(x: Any, axis: int | Sequence[int]) -> Any:
-    """A view with axes of size 1 at the given places."""
+def expand_dims(x: ArrayT | Numbers, axis: int | Sequence[int]) -> ArrayT:
+    """Insert axes of size 1.
+
+    Args:
+        x: An array.
+        axis: Where the new axes are in the result.
+
+    Returns:
+        A view of `x`.
+
+    >>> ts.expand_dims(np.zeros((4, 5)), (0, -1)).shape
+    (1, 4, 5, 1)
+    """
     (array,), restore = operands("expand_dims", x)
     ndim = array.ndim + len(as_shape(axis))
     added = normalize_axis_tuple(axis, ndim, "expand_dims")
-    return restore(array[tuple(None if number in added else slice(None) for number in range(ndim))])
+    return cast(
+        ArrayT, restore(array[tuple(None if number in added else slice(None) for number in range(ndim))])
+    )
 
 
 @registered
-def broadcast_to(x: Any, shape: int | Sequence[int]) -> Any:
-    """A read-only view that repeats `x` to the given shape."""
+def broadcast_to(x: ArrayT | Numbers, shape: int | Sequence[int]) -> ArrayT:
+    """Repeat an array to a shape, without copying it.
+
+    Args:
+        x: An array.
+        shape: A shape that that of `x` broadcasts to.
+
+    Returns:
+        A read-only view of `x`.
+
+    >>> ts.broadcast_to(np.array([1, 2]), (2, 2))
+    array([[1, 2],
+           [1, 2]])
+    """
     (array,), restore = operands("broadcast_to", x)
     view = broadcast("broadcast_to", array, as_shape(shape))
     view.read_only = True
-    return restore(view)
+    return cast(ArrayT, restore(view))
 
 
 @registered
 @operation
-def ascontiguousarray(x: Any) -> Any:
-    """`x` in row-major order, copied only if it is not so already."""
+def ascontiguousarray(x: ArrayT | Numbers) -> ArrayT:
+    """The same values, laid out in row-major order.
+
+    Args:
+        x: An array.
+
+    Returns:
+        An array that shares the memory of `x` if that is row-major already, and otherwise a copy.
+
+    >>> ts.ascontiguousarray(np.zeros((2, 3)).T).flags.c_contiguous
+    True
+    """
     (array,), restore = operands("ascontiguousarray", x)
-    return restore(copying.contiguous(array))
+    return cast(ArrayT, restore(copying.contiguous(array)))
 
 
 @registered
 @operation
-def copy(x: Any) -> Any:
-    """A copy in row-major order."""
+def copy(x: ArrayT | Numbers) -> ArrayT:
+    """Copy an array, on its device.
+
+    Args:
+        x: An array.
+
+    Returns:
+        A row-major array with memory of its own.
+
+    >>> x = np.array([1, 2])
+    >>> y = ts.copy(x)
+    >>> x[0] = 9
+    >>> y
+    array([1, 2])
+    """
     (array,), restore = operands("copy", x)
-    return restore(copying.copy(array))
+    return cast(ArrayT, restore(copying.copy(array)))
 
 
 operations.update({name: operator.attrgetter(name) for name in ("shape", "ndim", "size")})

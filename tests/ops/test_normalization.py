@@ -41,7 +41,7 @@ def test_agrees_with_float64(every_path, name):
         ((4200, 9), 0),
     ],
 )
-def test_lines_of_every_length(device, shape, axis):
+def test_axes_of_every_length(device, shape, axis):
     rng = np.random.default_rng(0)
     host, (weight, bias) = rng.standard_normal(shape, "f4"), rng.standard_normal((2, shape[axis]), "f4")
     along = (slice(None), *[None] * (len(shape) - axis - 1))
@@ -54,10 +54,10 @@ def test_lines_of_every_length(device, shape, axis):
 @pytest.mark.parametrize("function", [ts.softmax, ts.cumsum])
 def test_a_result_lies_in_memory_as_its_operand_does(device, function):
     host = np.random.default_rng(0).standard_normal((5, 7, 33), "f4")
-    turned = ts.asarray(host, device=device).transpose(2, 0, 1)
+    transposed = ts.asarray(host, device=device).transpose(2, 0, 1)
     for axis in range(3):
-        found = function(turned, axis)
-        assert found.strides == turned.strides
+        found = function(transposed, axis)
+        assert found.strides == transposed.strides
         np.testing.assert_allclose(found, function(host.transpose(2, 0, 1).copy(), axis), atol=1e-5)
 
 
