@@ -43,7 +43,7 @@ def test_portable_array_kernels_compile_as_cuda():
     ts.matmul(x[..., :8], x[..., :8]), ts.matmul(x.astype("i4"), x.mT.astype("i2"))
     assert {
         "attention_tiled_kernel",
-        "matmul_tiled_kernel",
+        "matmul_direct_kernel",
         "matmul_tiny_by_rows_kernel",
         "reduce_slices_kernel",
     } <= {c.name for c in device.built}
