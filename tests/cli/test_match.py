@@ -11,7 +11,7 @@ from PIL import Image
 from skimage import data
 
 from tensight.backends import DeviceError
-from tensight.cli import job, main
+from tensight.cli import main, matching
 from tensight.vision.matching import match_images
 
 MATCH = ["match", "a.png", "b.png", "--device", "cpu"]
@@ -53,7 +53,7 @@ def fail(capfd):
 
 @pytest.fixture
 def no_device_work(monkeypatch):
-    monkeypatch.setattr(job, "get_device", lambda name: pytest.fail("reached the device"))
+    monkeypatch.setattr(matching, "get_device", lambda name: pytest.fail("reached the device"))
 
 
 def test_the_report_gives_the_device_counts_and_times(succeed):
@@ -224,5 +224,5 @@ def test_a_failure_on_the_device_gets_one_line(fail, monkeypatch, error, line):
     def extract(*args, **options):
         raise error
 
-    monkeypatch.setattr(job, "extract", extract)
+    monkeypatch.setattr(matching, "extract", extract)
     assert fail(*MATCH) == line

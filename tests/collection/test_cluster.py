@@ -62,14 +62,14 @@ FAILING = """
     import sys, dask, distributed
     from tensight.cli import main
     from tensight.collection import cluster, run, store
-    cluster._PATIENCE, cluster._POLL, run._BLOCK_SIDE = 0.3, 0.1, 2
+    cluster._WORKER_TIMEOUT, cluster._POLL_SECONDS, run._BLOCK_SIDE = 0.3, 0.1, 2
     dask.config.set({{"distributed.comm.timeouts.connect": "1s"}})
     theirs = distributed.LocalCluster(
         n_workers={workers}, threads_per_worker=1, processes=False, protocol="tcp", host="127.0.0.1",
         dashboard_address="127.0.0.1:0", silence_logs=50,
     )
-    choose = store.Store.choose
-    store.Store.choose = lambda *args: ({meanwhile}, choose(*args))[1]
+    select_pairs = store.Store.select_pairs
+    store.Store.select_pairs = lambda *args: ({meanwhile}, select_pairs(*args))[1]
     sys.exit(main({arguments} + ["--scheduler", {address}]))
 """
 

@@ -113,7 +113,7 @@ def test_a_tag_that_cannot_be_read_spoils_no_other(photos, out, monkeypatch):
 
 
 @pytest.mark.sweep("webgpu")
-def test_a_network_sees_a_turned_photo_upright(device, shared_data, tmp_path, out):
+def test_a_network_sees_a_rotated_photo_upright(device, shared_data, tmp_path, out):
     (photos := tmp_path / "photos").mkdir()
     view(0).save(photos / "a.png")
     exif = Image.Exif()

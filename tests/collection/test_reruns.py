@@ -62,7 +62,7 @@ def test_new_photos_cost_only_the_new_work(photos, out):
 def test_a_changed_photo_is_noticed_even_with_its_old_size_and_time(photos, out):
     view(4).save(path := photos / "4.bmp")
     collect(photos, out)
-    collect(photos, out, pairs="sequential", neighbours=1)  # shelved pairs must go too
+    collect(photos, out, pairs="sequential", neighbours=1)  # archived pairs must go too
     old = path.stat()
     view(5).save(path)
     os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
@@ -110,7 +110,7 @@ def test_photos_that_were_out_of_reach_come_back_with_their_results(photos, out,
     assert_as_new(photos, out, cameras=cameras)
 
 
-def test_a_shelved_photo_keeps_its_id_through_a_change_of_ratio(photos, out):
+def test_an_archived_photo_keeps_its_id_through_a_change_of_ratio(photos, out):
     collect(photos, out)
     (photos / "3.png").rename(photos / ".3.png")
     collect(photos, out)
@@ -170,7 +170,7 @@ def test_a_photo_whose_features_another_program_deleted_is_done_again(photos, ou
 
 
 @pytest.mark.parametrize(("ratio", "expected"), [(0.8, (0, 0)), (0.6, (0, 6))])
-def test_a_stop_just_after_a_database_was_put_aside_loses_nothing(photos, out, monkeypatch, ratio, expected):
+def test_a_stop_just_after_a_database_was_backed_up_loses_nothing(photos, out, monkeypatch, ratio, expected):
     collect(photos, out)
     with monkeypatch.context() as patch:
         patch.setattr("tensight.collection.store.create", lambda *_: 1 / 0)
@@ -291,7 +291,7 @@ def test_a_second_run_at_the_same_time_is_refused(photos, out):
 
 def test_a_database_that_another_program_is_writing_is_refused(photos, out, monkeypatch):
     collect(photos, out)
-    monkeypatch.setattr("tensight.collection.output._WAIT", 0)
+    monkeypatch.setattr("tensight.collection.output._BUSY_TIMEOUT", 0)
     with closing(sqlite3.connect(out / "database.db")) as db:
         db.execute("DELETE FROM matches")
         with pytest.raises(OSError, match="another program has"):
@@ -324,8 +324,8 @@ STOPPED = """
     [
         ("os.kill(os.getpid(), signal.SIGKILL)", -9, ""),
         ("os.kill(os.getpid(), signal.SIGINT)", 130, "run the same command to continue"),
-        ("db.execute('PRAGMA max_page_count = 1')", 1, "disk is full. Make room"),
-        ("resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))", 1, "Make room"),
+        ("db.execute('PRAGMA max_page_count = 1')", 1, "disk is full. Free some space"),
+        ("resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))", 1, "Free some space"),
     ],
     ids=["kill", "ctrl-c", "full", "quota"],
 )

@@ -134,7 +134,7 @@ def test_tiles_give_the_features_of_the_whole(device, monkeypatch, wanted):
     assert twins(tiled, whole) > 0.99
 
 
-def test_running_out_of_room_loses_nothing(device, monkeypatch):
+def test_overflowing_a_capacity_loses_nothing(device, monkeypatch):
     expected = extract(PHOTO, device)
     monkeypatch.setattr(pipeline, "PIXELS_PER_EXTREMUM", 10**9)
     monkeypatch.setattr(pipeline, "PIXELS_PER_FEATURE", 10**9)
@@ -143,11 +143,11 @@ def test_running_out_of_room_loses_nothing(device, monkeypatch):
 
 
 @pytest.mark.exhaustive
-def test_room_for_very_many_features_fits_a_binding(minimal_webgpu):
+def test_the_capacity_for_very_many_features_fits_a_binding(minimal_webgpu):
     expected, image = extract(PHOTO, minimal_webgpu), ts.asarray(PHOTO, device=minimal_webgpu)
     (tiles,) = pipeline.batches(301, 250, minimal_webgpu.binding_limit)
-    options = {"extrema": 1 << 15, "features": 1 << 15, "wanted": None, "contrast": pipeline.CONTRAST}
-    padded, counts = pipeline._run_batch(image, None, None, tiles=tiles, **options)
+    options = {"max_extrema": 1 << 15, "max_features": 1 << 15, "limit": None, "contrast": pipeline.CONTRAST}
+    padded, counts = pipeline._sift_batch(image, None, None, tiles=tiles, **options)
     np.testing.assert_allclose(np.asarray(padded.descriptors[: counts[-1]]), expected.descriptors, atol=1e-3)
 
 

@@ -19,11 +19,11 @@ def main(args: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 1 for a failure, 2 for a wrong command line, or 130 for Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A file name need not fit the terminal's encoding.
-    # Without a desktop, the layer with which Mesa orders GPUs prints errors. We order them ourselves.
+    # Switch off Mesa's device-selection layer, which prints errors without a desktop. We order GPUs ourselves.
     os.environ.setdefault("NODEVICE_SELECT", "1")
     if args is None:
         args = sys.argv[1:]
-        # The process is ours, and searching its modules for garbage would take a fifth of a short run.
+        # The command owns the process, and garbage collection over its modules would take a fifth of a short run.
         gc.freeze()
         atexit.register(gc.freeze)
     try:

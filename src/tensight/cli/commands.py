@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tensight import __version__
-from tensight.collection.api import MOST_KEYPOINTS
+from tensight.collection.api import MAX_KEYPOINTS
 from tensight.startup import INTERRUPTED
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
@@ -31,19 +31,19 @@ def _check_threshold(threshold: float | None) -> float | None:
     return threshold
 
 
-class Extractor(StrEnum):
+class ExtractorChoice(StrEnum):
     SIFT = "sift"
     SUPERPOINT = "superpoint"
     ALIKE = "alike"
 
 
-class Cameras(StrEnum):
+class CamerasChoice(StrEnum):
     AUTO = "auto"
     SINGLE = "single"
     SEPARATE = "separate"
 
 
-class Geometry(StrEnum):
+class GeometryChoice(StrEnum):
     FUNDAMENTAL = "fundamental"
     HOMOGRAPHY = "homography"
     NONE = "none"
@@ -60,7 +60,7 @@ PlotOption = Annotated[
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")]
 ExtractorOption = Annotated[
-    Extractor, typer.Option(metavar="NAME", help="sift, or with --weights, superpoint or alike.")
+    ExtractorChoice, typer.Option(metavar="NAME", help="sift, or with --weights, superpoint or alike.")
 ]
 WeightsOption = Annotated[
     str | None,
@@ -79,8 +79,8 @@ RatioOption = Annotated[
 SeedOption = Annotated[int, typer.Option(min=0, metavar="N", help="Seeds the search for the geometry.")]
 
 
-def _check_weights(extractor: Extractor, weights: str | None) -> None:
-    if (extractor is Extractor.SIFT) != (weights is None):
+def _check_weights(extractor: ExtractorChoice, weights: str | None) -> None:
+    if (extractor is ExtractorChoice.SIFT) != (weights is None):
         problem = "needs --weights" if weights is None else "takes no --weights"
         raise typer.BadParameter(f"{extractor.value} {problem}", param_hint="--extractor")
 
@@ -105,20 +105,20 @@ def match(
         typer.Option("--output", "-o", metavar="FILE", help="Save the matches in NumPy's .npz format."),
     ] = None,
     as_json: JsonOption = False,
-    extractor: ExtractorOption = Extractor.SIFT,
+    extractor: ExtractorOption = ExtractorChoice.SIFT,
     weights: WeightsOption = None,
     max_keypoints: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Keep only each photo's N strongest keypoints.")
     ] = None,
     ratio: RatioOption = None,
     geometry: Annotated[
-        Geometry,
+        GeometryChoice,
         typer.Option(
             metavar="KIND",
             help="What to verify the matches against: fundamental for any rigid scene, homography for a plane "
             "or a panorama, or none.",
         ),
-    ] = Geometry.FUNDAMENTAL,
+    ] = GeometryChoice.FUNDAMENTAL,
     threshold: Annotated[
         float | None,
         typer.Option(
@@ -131,15 +131,15 @@ def match(
 ) -> None:
     """Find the points that two photos have in common, and the geometry that relates them."""
     from tensight.cli import files, report
-    from tensight.cli.job import Stopwatch, match_photos
+    from tensight.cli.matching import Stopwatch, match_photos
 
     _check_weights(extractor, weights)
     files.check_outputs(photos=[first, second], plot=plot, output=output)
     watch = Stopwatch()
     with watch.timing("read"):
         photos = files.read_photo(first), files.read_photo(second)
-    kind = None if geometry is Geometry.NONE else geometry.value
-    job = match_photos(
+    kind = None if geometry is GeometryChoice.NONE else geometry.value
+    result = match_photos(
         photos,
         device,
         watch,
@@ -152,13 +152,13 @@ def match(
         seed=seed,
     )
     if output is not None:
-        files.save_matches(output, job.matches)
+        files.save_matches(output, result.matches)
     if plot is not None:
-        inliers = None if kind is None else job.matches.inliers
+        inliers = None if kind is None else result.matches.inliers
         files.save_plot(
-            plot, photos, job.matches.points0, job.matches.points1, inliers, ("inliers", "outliers")
+            plot, photos, result.matches.points0, result.matches.points1, inliers, ("inliers", "outliers")
         )
-    print(report.as_json(job, plot, output) if as_json else report.as_text(job, plot, output))
+    print(report.as_json(result, plot, output) if as_json else report.as_text(result, plot, output))
 
 
 @app.command()
@@ -188,15 +188,15 @@ def collect(
     ] = 3200,
     max_keypoints: Annotated[
         int,
-        typer.Option(min=1, max=MOST_KEYPOINTS, metavar="N", help="Keep each photo's N strongest keypoints."),
+        typer.Option(min=1, max=MAX_KEYPOINTS, metavar="N", help="Keep each photo's N strongest keypoints."),
     ] = 8192,
     cameras: Annotated[
-        Cameras,
+        CamerasChoice,
         typer.Option(
             metavar="KIND", help="Which photos share a camera: auto, single for all of a size, or separate."
         ),
-    ] = Cameras.AUTO,
-    extractor: ExtractorOption = Extractor.SIFT,
+    ] = CamerasChoice.AUTO,
+    extractor: ExtractorOption = ExtractorChoice.SIFT,
     weights: WeightsOption = None,
     ratio: RatioOption = None,
     threshold: Annotated[
@@ -240,20 +240,20 @@ def collect(
 def demo(device: DeviceOption = "auto", plot: PlotOption = None) -> None:
     """Match a sample stereo pair and check the result against its true disparity."""
     from tensight.cli import files, report, stereo
-    from tensight.cli.job import Stopwatch, match_photos
+    from tensight.cli.matching import Stopwatch, match_photos
 
     files.check_outputs(photos=[], plot=plot, output=None)
     watch = Stopwatch()
     with watch.timing("read"):
         photos, disparity = stereo.load_sample()
-    job = match_photos(photos, device, watch)
-    points0, points1, inliers = job.matches.points0, job.matches.points1, job.matches.inliers
+    result = match_photos(photos, device, watch)
+    points0, points1, inliers = result.matches.points0, result.matches.points1, result.matches.inliers
     score = stereo.score(points0, points1, disparity)
     verified = stereo.score(points0[inliers], points1[inliers], disparity)
     if plot is not None:
         files.save_plot(plot, photos, score.points0, score.points1, score.correct, ("right", "wrong"))
     accuracy = [f"Matches: {score.describe()}", f"Inliers: {verified.describe()}"]
-    print(report.as_text(job, plot, output=None, accuracy=accuracy))
+    print(report.as_text(result, plot, output=None, accuracy=accuracy))
 
 
 @app.command()

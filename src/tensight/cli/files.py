@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tensight.cli.job import Photo
+from tensight.cli.matching import Photo
 from tensight.vision.image import as_pixels
 from tensight.vision.matching import ImageMatches
 

@@ -13,8 +13,8 @@ from tensight.collection.summary import Progress
 _LINE_SECONDS = 10.0
 
 
-class _Pace:
-    """Describes how a stage is going. A stage starts with nothing done."""
+class _RateMeter:
+    """Formats a stage's count, rate and time left. A call with `done` at 0 starts the clock."""
 
     def __init__(self) -> None:
         self._start = 0.0
@@ -33,33 +33,33 @@ class _Pace:
 def _bars() -> Iterator[Progress]:
     from rich import console, progress
 
-    pace, tasks = _Pace(), {}
-    columns = "{task.description:<9}", progress.BarColumn(24), "{task.fields[pace]}"
+    meter, tasks = _RateMeter(), {}
+    columns = "{task.description:<9}", progress.BarColumn(24), "{task.fields[meter]}"
     with progress.Progress(*columns, console=console.Console(stderr=True)) as bars:
 
         def report(stage: str, done: int, total: int) -> None:
             if not done:
-                tasks[stage] = bars.add_task(stage, total=total, pace="")
-            bars.update(tasks[stage], completed=done, pace=pace(stage, done, total))
+                tasks[stage] = bars.add_task(stage, total=total, meter="")
+            bars.update(tasks[stage], completed=done, meter=meter(stage, done, total))
 
         yield report
 
 
 @contextmanager
 def _lines() -> Iterator[Progress]:
-    pace, printed = _Pace(), 0.0
+    meter, printed = _RateMeter(), 0.0
 
     def report(stage: str, done: int, total: int) -> None:
         nonlocal printed
         if done in (0, total) or time.monotonic() - printed >= _LINE_SECONDS:
             printed = time.monotonic()
-            print(f"{stage}: {pace(stage, done, total)}", file=sys.stderr, flush=True)
+            print(f"{stage}: {meter(stage, done, total)}", file=sys.stderr, flush=True)
 
     yield report
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
+def _library_messages_silenced() -> Iterator[None]:
     """Pillow warns of odd metadata without naming the file, and Dask logs tracebacks of what we report in a line."""
     logging.disable()
     try:
@@ -72,5 +72,5 @@ def _undisturbed() -> Iterator[None]:
 
 @contextmanager
 def shown() -> Iterator[Progress]:
-    with _undisturbed(), _bars() if sys.stderr.isatty() else _lines() as report:
+    with _library_messages_silenced(), _bars() if sys.stderr.isatty() else _lines() as report:
         yield report

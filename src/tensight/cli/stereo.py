@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensight.cli.job import Photo
+from tensight.cli.matching import Photo
 
 
-class Score(NamedTuple):
+class StereoScore(NamedTuple):
     """The matches whose true disparity is known, and which of them are within 1 px of it."""
 
     points0: NDArray[np.float32]
@@ -39,11 +39,11 @@ def load_sample() -> tuple[tuple[Photo, Photo], NDArray[np.float32]]:
 
 def score(
     points0: NDArray[np.float32], points1: NDArray[np.float32], disparity: NDArray[np.float32]
-) -> Score:
+) -> StereoScore:
     """Check each match's horizontal shift: (x, y) on the left is at x - disparity[y, x] on the right."""
     height, width = disparity.shape
     columns, rows = np.rint(points0).astype(np.intp).clip(0, (width - 1, height - 1)).T
     shift = disparity[rows, columns]
     known = np.isfinite(shift)
     error = np.abs(points0[:, 0] - points1[:, 0] - shift)
-    return Score(points0[known], points1[known], error[known] <= 1)
+    return StereoScore(points0[known], points1[known], error[known] <= 1)

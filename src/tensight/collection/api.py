@@ -3,17 +3,17 @@
 import os
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from tensight.backends import Device
 from tensight.collection.summary import Progress, Summary
 from tensight.geometry.find import check_options
 from tensight.geometry.models import FUNDAMENTAL
-from tensight.vision.features import default_ratio
+from tensight.vision.features import ExtractorName, default_ratio
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 
-MOST_KEYPOINTS = 65_536
+MAX_KEYPOINTS = 65_536
 
 
 def collect(
@@ -23,12 +23,12 @@ def collect(
     pairs: AnyPath = "exhaustive",
     neighbours: int = 20,
     retrieval_model: AnyPath = "facebook/dinov2-small",
-    extractor: str = "sift",
+    extractor: ExtractorName = "sift",
     weights: AnyPath | None = None,
     masks: AnyPath | None = None,
     max_size: int = 3200,
     max_keypoints: int = 8192,
-    cameras: str = "auto",
+    cameras: Literal["auto", "single", "separate"] = "auto",
     ratio: float | None = None,
     threshold: float = 4.0,
     seed: int = 0,
@@ -42,10 +42,13 @@ def collect(
     Work that the database already holds is not repeated, so a run that was stopped continues when called again.
 
     Args:
-        pairs: "exhaustive"; "sequential", by name; "retrieval", by likeness; or a file with two names a line.
+        folder: The photos, in subfolders too.
+        output: The folder for database.db. It is made if it is missing.
+        pairs: "exhaustive"; "sequential", by name; "retrieval", by appearance; or a file with two names a line.
         neighbours: How many photos each is paired with, for "sequential" and "retrieval".
         retrieval_model: The DINOv2 checkpoint for "retrieval": a hub name or a folder.
-        extractor: "sift", or with `weights`, "superpoint" or "alike".
+        extractor: "sift", "superpoint" or "alike".
+        weights: For "superpoint" and "alike", as in `ts.vision.extract`.
         masks: A folder with a mask for each photo: a/b.jpg.png for a/b.jpg. Black pixels get no keypoints.
         max_size: A photo with a longer side is reduced to this for extraction.
         max_keypoints: Keep each photo's strongest.
@@ -57,18 +60,30 @@ def collect(
         scheduler: The address of a Dask scheduler to run on.
         workers: Start a Dask cluster with this many workers on this machine.
         progress: Called with a stage's name, how much of it is done, and its total.
+
+    Returns:
+        A `Summary` of what the database holds, and of what this run did.
+
+    >>> import pathlib, PIL.Image
+    >>> pathlib.Path("photos").mkdir()
+    >>> scene = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 30), np.uint8)).resize((150, 150))
+    >>> for left in (0, 20):
+    ...     scene.crop((left, 0, left + 130, 150)).save(f"photos/{left}.png")
+    >>> summary = ts.collect("photos", "out", device="cpu")
+    >>> summary.photos, summary.pairs, summary.verified
+    (2, 1, 1)
     """
-    # These bring SQLite and more, which `import tensight` should not wait for.
+    # These import SQLite and more, which `import tensight` should not wait for.
     from tensight.collection.pairs import Pairing
-    from tensight.collection.recipe import Recipe, Settings, weights_digest
-    from tensight.collection.run import Run, open_runner
+    from tensight.collection.run import CollectionRun, open_runner
+    from tensight.collection.settings import RunConfig, Settings, weights_digest
 
     counts = {"neighbours": neighbours, "max_size": max_size, "max_keypoints": max_keypoints}
     for name, count in (counts | ({} if workers is None else {"workers": workers})).items():
         if not (isinstance(count, Integral) and count > 0):
             raise ValueError(f"collect: {name} must be a positive integer, not {count!r}")
-    if max_keypoints > MOST_KEYPOINTS:
-        raise ValueError(f"collect: max_keypoints can be at most {MOST_KEYPOINTS:,}, not {max_keypoints:,}")
+    if max_keypoints > MAX_KEYPOINTS:
+        raise ValueError(f"collect: max_keypoints can be at most {MAX_KEYPOINTS:,}, not {max_keypoints:,}")
     if cameras not in ("auto", "single", "separate"):
         raise ValueError(f'collect: cameras must be "auto", "single" or "separate", not {cameras!r}')
     if scheduler is not None and workers is not None:
@@ -91,6 +106,8 @@ def collect(
         seed=geometry.seed,
     )
     pairing = Pairing(pairs, int(neighbours), os.fspath(retrieval_model))
-    recipe = Recipe(settings, source)
-    run = Run(Path(folder), None if masks is None else Path(masks), Path(output), recipe, pairing, cameras)
-    return run.finish(open_runner(device, scheduler, workers, recipe), progress or (lambda *_: None))
+    config = RunConfig(settings, source)
+    run = CollectionRun(
+        Path(folder), None if masks is None else Path(masks), Path(output), config, pairing, cameras
+    )
+    return run.execute(open_runner(device, scheduler, workers, config), progress or (lambda *_: None))

@@ -1,6 +1,6 @@
-"""Photos and pairs that COLMAP should not see now, kept for when they are wanted again.
+"""The archive: photos and pairs that COLMAP should not see now, kept in `tensight_shelved_` tables for a later run.
 
-An image id stands for one photo's bytes and is never used for others, so a shelved pair cannot go stale.
+An image id stands for one photo's bytes and is never used for others, so an archived pair cannot go stale.
 """
 
 import sqlite3
@@ -8,31 +8,33 @@ import sqlite3
 from tensight.collection import colmap
 from tensight.collection.colmap import ID_LIMIT, PAIR_TABLES
 
-PHOTO_SHELF = {
+PHOTO_ARCHIVE = {
     "tensight_shelved_photos": "image_id INTEGER PRIMARY KEY, name TEXT, digest TEXT, camera TEXT, "
     "camera_group TEXT, model INTEGER, width INTEGER, height INTEGER, params BLOB, prior_focal_length INTEGER, "
     "rows INTEGER, keypoint_cols INTEGER, type INTEGER, descriptor_cols INTEGER, keypoints BLOB, descriptors BLOB"
 }
-PAIR_SHELVES = {f"tensight_shelved_{table}": columns for table, columns in PAIR_TABLES.items()}
+PAIR_ARCHIVES = {f"tensight_shelved_{table}": columns for table, columns in PAIR_TABLES.items()}
 
-PRESENT = " AND ".join(f"pair_id {sign} {ID_LIMIT} IN (SELECT image_id FROM images)" for sign in "/%")
-"""Whether COLMAP sees both photos of a pair."""
+BOTH_PRESENT = " AND ".join(f"pair_id {sign} {ID_LIMIT} IN (SELECT image_id FROM images)" for sign in "/%")
+"""An SQL condition: both photos of a pair are in COLMAP's `images` table."""
 
 
 def columns_of(db: sqlite3.Connection, table: str) -> str:
-    """Rows are copied by the names that we gave, since a later COLMAP may add columns to its own tables."""
+    """A table's columns, for SQL. Rows are copied by column name, since a later COLMAP may add columns."""
     return ", ".join(column[1] for column in db.execute(f"PRAGMA main.table_info({table})"))
 
 
-def move_pairs(db: sqlite3.Connection, test: str, *, away: bool) -> None:
-    for table, shelf in zip(PAIR_TABLES, PAIR_SHELVES, strict=True):
-        columns, (source, target) = columns_of(db, shelf), (table, shelf) if away else (shelf, table)
-        db.execute(f"REPLACE INTO {target} ({columns}) SELECT {columns} FROM {source} WHERE {test}")
-        db.execute(f"DELETE FROM {source} WHERE {test}")
+def move_pairs(db: sqlite3.Connection, condition: str, *, to_archive: bool) -> None:
+    """Move the pairs that meet an SQL condition into the archive, or out of it."""
+    for table, archive in zip(PAIR_TABLES, PAIR_ARCHIVES, strict=True):
+        columns = columns_of(db, archive)
+        source, target = (table, archive) if to_archive else (archive, table)
+        db.execute(f"REPLACE INTO {target} ({columns}) SELECT {columns} FROM {source} WHERE {condition}")
+        db.execute(f"DELETE FROM {source} WHERE {condition}")
 
 
-def put_away(db: sqlite3.Connection, image_id: int) -> None:
-    """A photo whose features another program removed is only dropped. Its pairs are left to the caller."""
+def archive_photo(db: sqlite3.Connection, image_id: int) -> None:
+    """Move a photo to the archive, or delete it if another program removed its features. The caller moves its pairs."""
     db.execute(
         "INSERT INTO tensight_shelved_photos SELECT image_id, name, digest, camera, camera_group, model, width, "
         "height, params, prior_focal_length, k.rows, k.cols, d.type, d.cols, k.data, d.data FROM images "
@@ -43,8 +45,11 @@ def put_away(db: sqlite3.Connection, image_id: int) -> None:
     colmap.remove_image(db, image_id)
 
 
-def bring_back(db: sqlite3.Connection, image_id: int, name: str, shared: dict[str, int]) -> None:
-    """With no stamp yet. Its camera is its group's in `shared`, or else as it was, with the user's edits."""
+def restore_photo(db: sqlite3.Connection, image_id: int, name: str, shared: dict[str, int]) -> None:
+    """Move a photo out of the archive. The caller sets its stamp.
+
+    It gets its group's camera from `shared`, or else the camera that it had, with the user's edits.
+    """
     row = "FROM tensight_shelved_photos WHERE image_id = ?"
     group, *camera = db.execute(
         f"SELECT camera_group, model, width, height, params, prior_focal_length {row}", (image_id,)
@@ -52,7 +57,7 @@ def bring_back(db: sqlite3.Connection, image_id: int, name: str, shared: dict[st
     camera_id = shared.get(group) or colmap.add_camera_row(db, camera)
     if group is not None:
         shared[group] = camera_id
-    colmap.name_image(db, image_id, name, camera_id)
+    colmap.add_image_row(db, image_id, name, camera_id)
     for table, columns in (
         ("keypoints", "rows, keypoint_cols, keypoints"),
         ("descriptors", "type, rows, descriptor_cols, descriptors"),

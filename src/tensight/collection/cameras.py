@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image
 
-from tensight.vision.decoding import tags
+from tensight.vision.decoding import exif_tags
 
-_FILM_DIAGONAL = 43.27  # mm
+_FILM_DIAGONAL = 43.27  # of a 35 mm frame, in mm
 _MILLIMETRES = {2: 25.4, 3: 10.0, 4: 1.0, 5: 0.001}  # in each FocalPlaneResolutionUnit
-_GUESS = 1.2  # times the longer side, as in COLMAP
-_PLAUSIBLE = (0.1, 100.0)  # likewise
+# Focal lengths, as multiples of the longer side. The default is COLMAP's.
+_DEFAULT_FOCAL = 1.2
+_PLAUSIBLE_FOCALS = (0.1, 100.0)
 
 
-class Camera(NamedTuple):
+class CameraGuess(NamedTuple):
+    """The database stores it as JSON, so the fields keep their names."""
+
     width: int
     height: int
     focal: float
@@ -28,8 +31,8 @@ class Camera(NamedTuple):
     """The make and model, if they are given."""
 
 
-def groups(cameras: Mapping[str, Camera], sharing: str) -> dict[str, str | None]:
-    """For each photo's name, what those that share its camera have in common. None for a camera of its own.
+def camera_groups(cameras: Mapping[str, CameraGuess], sharing: str) -> dict[str, str | None]:
+    """For each photo's name, a key that is equal for photos that share a camera. None for a camera of its own.
 
     Without a focal length, one size is weak evidence, as photos from the web often have the same. So such photos
     share a camera only if all of them in their subfolder are of one size, like the frames of a video.
@@ -39,7 +42,7 @@ def groups(cameras: Mapping[str, Camera], sharing: str) -> dict[str, str | None]
         if not camera.is_known:
             sizes[dirname(name)].add(frozenset(camera[:2]))
 
-    def group(name: str, camera: Camera) -> str | None:
+    def group(name: str, camera: CameraGuess) -> str | None:
         size = f"{camera.width}x{camera.height}"
         if sharing != "auto":
             return size if sharing == "single" else None
@@ -55,20 +58,22 @@ def _positive(value: Any) -> float:
     return float(value) if isinstance(value, Real) and 0 < float(value) < math.inf else 0.0
 
 
-def camera_of(exif: dict[int, Any], width: int, height: int) -> Camera:
+def guess_camera(exif: dict[int, Any], width: int, height: int) -> CameraGuess:
     def number(tag: int) -> float:
         return _positive(exif.get(tag))
 
     names, longer = ExifTags.Base, max(width, height)
     by_film = number(names.FocalLengthIn35mmFilm) / _FILM_DIAGONAL * math.hypot(width, height)
-    # The sensor's pixels are those that EXIF counts, which a resized photo no longer has.
+    # The sensor's resolution refers to the size that EXIF records, which a resized photo no longer has.
     recorded = max(number(names.ExifImageWidth), number(names.ExifImageHeight)) or longer
     unit = _MILLIMETRES.get(int(number(names.FocalPlaneResolutionUnit) or 2), math.inf)
     by_sensor = number(names.FocalLength) * number(names.FocalPlaneXResolution) / unit * longer / recorded
-    focal = next((f for f in (by_film, by_sensor) if _PLAUSIBLE[0] <= f / longer <= _PLAUSIBLE[1]), None)
+    focal = next(
+        (f for f in (by_film, by_sensor) if _PLAUSIBLE_FOCALS[0] <= f / longer <= _PLAUSIBLE_FOCALS[1]), None
+    )
     body = " ".join(ascii(exif[tag]) for tag in (names.Make, names.Model) if tag in exif)
-    return Camera(width, height, focal or _GUESS * longer, focal is not None, body)
+    return CameraGuess(width, height, focal or _DEFAULT_FOCAL * longer, focal is not None, body)
 
 
 def camera_tags(image: Image.Image) -> dict[int, Any]:
-    return tags(image) | tags(image, ExifTags.IFD.Exif)
+    return exif_tags(image) | exif_tags(image, ExifTags.IFD.Exif)

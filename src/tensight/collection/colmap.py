@@ -7,25 +7,27 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensight.collection.cameras import Camera
+from tensight.collection.cameras import CameraGuess
 
 VERSION = 4_02_01_00
+"""The version of COLMAP's schema, which it keeps in SQLite's `user_version`."""
 ID_LIMIT = 2**31 - 1
 """A pair's id is the lower image id times this, plus the higher."""
 
+# Values of COLMAP's enums: a sensor type, a camera model, descriptor types, and two-view configurations.
 _CAMERA_SENSOR = 0
 _SIMPLE_RADIAL = 2
 _SIFT, _OTHER_FEATURES = 0, -1
 _DEGENERATE, _UNCALIBRATED = 1, 3
 
-_COUNTED = "INTEGER PRIMARY KEY AUTOINCREMENT NOT NULL"
+_AUTO_KEY = "INTEGER PRIMARY KEY AUTOINCREMENT NOT NULL"
 _KEY = "INTEGER PRIMARY KEY NOT NULL"
 _INT = "INTEGER NOT NULL"
 _MATRIX = f"rows {_INT}, cols {_INT}, data BLOB"
 _OF_IMAGE = f"image_id {_KEY} REFERENCES images(image_id) ON DELETE CASCADE"
 _OF_RIG = f"rig_id {_INT} REFERENCES rigs(rig_id) ON DELETE CASCADE"
 
-# COLMAP's tools number frames and rigs as they like.
+# COLMAP's tools may renumber frames and rigs, so these are found through the camera or the image.
 _RIG_OF_CAMERA = (
     f"(SELECT rig_id FROM rigs WHERE ref_sensor_id = :camera AND ref_sensor_type = {_CAMERA_SENSOR})"
 )
@@ -33,14 +35,14 @@ _DATA = f"data_id = :image AND sensor_type = {_CAMERA_SENSOR}"
 _PRIOR = f"corr_data_id = :image AND corr_sensor_type = {_CAMERA_SENSOR}"
 
 PHOTO_TABLES = {
-    "cameras": f"camera_id {_COUNTED}, model {_INT}, width {_INT}, height {_INT}, params BLOB, "
+    "cameras": f"camera_id {_AUTO_KEY}, model {_INT}, width {_INT}, height {_INT}, params BLOB, "
     f"prior_focal_length {_INT}",
-    "rigs": f"rig_id {_COUNTED}, ref_sensor_id {_INT}, ref_sensor_type {_INT}",
+    "rigs": f"rig_id {_AUTO_KEY}, ref_sensor_id {_INT}, ref_sensor_type {_INT}",
     "rig_sensors": f"{_OF_RIG}, sensor_id {_INT}, sensor_type {_INT}, sensor_from_rig BLOB",
-    "frames": f"frame_id {_COUNTED}, {_OF_RIG}",
+    "frames": f"frame_id {_AUTO_KEY}, {_OF_RIG}",
     "frame_data": f"frame_id {_INT} REFERENCES frames(frame_id) ON DELETE CASCADE, data_id {_INT}, "
     f"sensor_id {_INT}, sensor_type {_INT}",
-    "images": f"image_id {_COUNTED} CHECK (image_id >= 0 AND image_id < {ID_LIMIT}), name TEXT NOT NULL UNIQUE, "
+    "images": f"image_id {_AUTO_KEY} CHECK (image_id >= 0 AND image_id < {ID_LIMIT}), name TEXT NOT NULL UNIQUE, "
     f"camera_id {_INT} REFERENCES cameras(camera_id)",
     "pose_priors": f"pose_prior_id {_KEY}, corr_data_id {_INT}, corr_sensor_id {_INT}, corr_sensor_type {_INT}, "
     f"position BLOB, position_covariance BLOB, gravity BLOB, coordinate_system {_INT}",
@@ -74,20 +76,20 @@ def pair_ids(pairs: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.asarray(pairs.min(axis=1) * ID_LIMIT + pairs.max(axis=1))
 
 
-def add_camera(db: sqlite3.Connection, camera: Camera) -> int:
+def add_camera(db: sqlite3.Connection, camera: CameraGuess) -> int:
     parameters = np.array([camera.focal, camera.width / 2, camera.height / 2, 0.0]).tobytes()
     return add_camera_row(db, (_SIMPLE_RADIAL, camera.width, camera.height, parameters, camera.is_known))
 
 
 def add_camera_row(db: sqlite3.Connection, row: Sequence[Any]) -> int:
-    """With a rig that holds it alone."""
+    """Add a camera, and a rig that holds only it. Returns the camera's id."""
     number = db.execute("INSERT INTO cameras VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid or 0
     db.execute("INSERT INTO rigs VALUES (NULL, ?, ?)", (number, _CAMERA_SENSOR))
     return number
 
 
-def name_image(db: sqlite3.Connection, image_id: int | None, name: str, camera_id: int) -> int:
-    """With a frame that holds it alone. Without an id, it gets the next."""
+def add_image_row(db: sqlite3.Connection, image_id: int | None, name: str, camera_id: int) -> int:
+    """Add an image without features, and a frame that holds only it. Returns its id: the next free one for None."""
     image_id = db.execute("INSERT INTO images VALUES (?, ?, ?)", (image_id, name, camera_id)).lastrowid or 0
     frame = db.execute(f"INSERT INTO frames VALUES (NULL, {_RIG_OF_CAMERA})", {"camera": camera_id}).lastrowid
     db.execute("INSERT INTO frame_data VALUES (?, ?, ?, ?)", (frame, image_id, camera_id, _CAMERA_SENSOR))
@@ -101,7 +103,7 @@ def add_image(
     keypoints: NDArray[np.float32],
     descriptors: NDArray[Any],
 ) -> int:
-    image_id = name_image(db, None, name, camera_id)
+    image_id = add_image_row(db, None, name, camera_id)
     db.execute("INSERT INTO keypoints VALUES (?, ?, ?, ?)", (image_id, *keypoints.shape, keypoints.tobytes()))
     kind = _SIFT if descriptors.dtype == np.uint8 else _OTHER_FEATURES
     shape = len(descriptors), descriptors.shape[1] * descriptors.itemsize
@@ -122,7 +124,7 @@ def set_camera(db: sqlite3.Connection, image_id: int, camera_id: int) -> None:
 
 
 def remove_image(db: sqlite3.Connection, image_id: int) -> None:
-    """Its pairs and its camera are left to the caller."""
+    """The caller removes its pairs and its camera."""
     for rows in (
         f"frames WHERE frame_id IN (SELECT frame_id FROM frame_data WHERE {_DATA})",
         f"pose_priors WHERE {_PRIOR}",

@@ -10,21 +10,21 @@ from tensight import kernel as k
 from tensight.algorithms.map.schedule import map_into
 from tensight.array import asarray, empty
 from tensight.backends import Device
-from tensight.collection.cameras import Camera
-from tensight.collection.folder import Source
-from tensight.collection.pictures import Picture, decode
-from tensight.collection.recipe import Recipe
+from tensight.collection.cameras import CameraGuess
+from tensight.collection.folder import PhotoBytes
+from tensight.collection.pictures import DecodedPhoto, decode
+from tensight.collection.settings import RunConfig
 from tensight.collection.summary import Skipped
-from tensight.vision.features import prepare
+from tensight.vision.features import prepare_extractor
 from tensight.vision.sift.pipeline import sift
 
 SIFT_CONTRAST = 0.015 / 3
 """Lower than `extract`'s: a reconstruction gains from faint keypoints, and `max_keypoints` drops any surplus."""
 
 
-class Extracted(NamedTuple):
+class ExtractedPhoto(NamedTuple):
     digest: str
-    camera: Camera
+    camera: CameraGuess
     keypoints: NDArray[np.float32]
     """(n, 4): x, y, scale and angle."""
     descriptors: NDArray[Any]
@@ -35,7 +35,7 @@ def descriptor_type(extractor: str) -> k.DType:
 
 
 def _as_byte(element: k.Value) -> list[k.Value]:
-    """As COLMAP keeps RootSIFT."""
+    """Quantise an element of a RootSIFT descriptor as COLMAP does."""
     return [k.minimum(k.rint(element * 512.0), 255.0)]
 
 
@@ -43,31 +43,35 @@ def _as_half(element: k.Value) -> list[k.Value]:
     return [element]
 
 
-class Extraction(NamedTuple):
-    recipe: Recipe
+class ExtractionTask(NamedTuple):
+    config: RunConfig
 
-    def prepare(self, source: Source | Skipped) -> tuple[str, Picture] | Skipped:
+    def prepare(self, source: PhotoBytes | Skipped) -> tuple[str, DecodedPhoto] | Skipped:
         if isinstance(source, Skipped):
             return source
-        settings = self.recipe.settings
+        settings = self.config.settings
         try:
             return source.digest(), decode(source, settings.max_size, grey=settings.extractor == "sift")
         except (OSError, ValueError) as error:
             return Skipped(source.name, str(error).removeprefix("image: "))
 
-    def work(self, prepared: tuple[str, Picture] | Skipped, device: Device) -> Iterator[Extracted | Skipped]:
+    def work(
+        self, prepared: tuple[str, DecodedPhoto] | Skipped, device: Device
+    ) -> Iterator[ExtractedPhoto | Skipped]:
         if isinstance(prepared, Skipped):
             yield prepared
             return
-        (digest, picture), settings = prepared, self.recipe.settings
-        image = asarray(picture.pixels, device=device)
-        mask = None if picture.mask is None else asarray(picture.mask, device=device)
+        (digest, photo), settings = prepared, self.config.settings
+        image = asarray(photo.pixels, device=device)
+        mask = None if photo.mask is None else asarray(photo.mask, device=device)
         if is_sift := settings.extractor == "sift":
             found = sift(image, mask, settings.max_keypoints, SIFT_CONTRAST)
         else:
-            found = prepare(settings.extractor, self.recipe.weights)(image, mask, settings.max_keypoints)
-        narrow = empty(found.descriptors.shape, descriptor_type(settings.extractor), device)
-        map_into([narrow], _as_byte if is_sift else _as_half, [found.descriptors])
+            found = prepare_extractor(settings.extractor, self.config.weights)(
+                image, mask, settings.max_keypoints
+            )
+        quantised = empty(found.descriptors.shape, descriptor_type(settings.extractor), device)
+        map_into([quantised], _as_byte if is_sift else _as_half, [found.descriptors])
         points, scales, angles = map(np.asarray, (found.keypoints, found.scales, found.angles))
-        keypoints = picture.to_stored(points[:, 0], points[:, 1], scales, angles)
-        yield Extracted(digest, picture.camera, keypoints, np.asarray(narrow))
+        keypoints = photo.to_stored(points[:, 0], points[:, 1], scales, angles)
+        yield ExtractedPhoto(digest, photo.camera, keypoints, np.asarray(quantised))

@@ -11,32 +11,21 @@ from typing import NamedTuple
 from tensight.collection.summary import Skipped
 
 SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".bmp",
-    ".pgm",
-    ".ppm",
-    ".pnm",
-)
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".pgm", ".ppm", ".pnm",
+)  # fmt: skip
 LARGEST_FILE = 1 << 30
 
 
-class Entry(NamedTuple):
+class FolderEntry(NamedTuple):
     name: str
-    """From the folder, with forward slashes."""
+    """The path from the folder, with forward slashes."""
     files: tuple[Path, ...]
     """The photo, and its mask if there are masks."""
     stamp: str
     """Changes whenever one of the files is written or replaced."""
 
 
-class Source(NamedTuple):
+class PhotoBytes(NamedTuple):
     """The bytes of an entry's files. Workers get these, so they need not see the folder."""
 
     name: str
@@ -46,14 +35,14 @@ class Source(NamedTuple):
         return " ".join(hashlib.sha256(content).hexdigest() for content in self.contents)
 
 
-def natural(name: str) -> tuple[list[str | int], str]:
+def natural_key(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts frame2 before frame10."""
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if number % 2 else part for number, part in enumerate(parts)], name
 
 
-def survey(folder: Path, masks: Path | None, output: Path) -> tuple[list[Entry], list[Skipped]]:
-    """The photos in order of name, and the other files. Hidden ones, the masks and the output are passed over."""
+def scan(folder: Path, masks: Path | None, output: Path) -> tuple[list[FolderEntry], list[Skipped]]:
+    """The photos in order of name, and the other files. Hidden ones, the masks and the output are ignored."""
     for given in filter(None, (folder, masks)):
         if not given.is_dir():
             raise NotADirectoryError(f"there is no folder {given}")
@@ -70,12 +59,12 @@ def survey(folder: Path, masks: Path | None, output: Path) -> tuple[list[Entry],
             entries.append(_entry(path, name, masks))
         except (OSError, ValueError) as error:
             skipped.append(Skipped(name.encode(errors="backslashreplace").decode(), reason(error)))
-    return sorted(entries, key=lambda entry: natural(entry.name)), skipped
+    return sorted(entries, key=lambda entry: natural_key(entry.name)), skipped
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Files, and folders that cannot be listed. Links are followed, to each folder once."""
-    # Links come last, so that a folder goes by its own name where it has one.
+    # Links come last, so that a folder is found under its real name if it has one.
     for path in sorted(folder.iterdir(), key=lambda path: (path.is_symlink(), path.name)):
         if path.name.startswith("."):
             continue
@@ -86,7 +75,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield from _walk(path, seen)
 
 
-def _entry(path: Path, name: str, masks: Path | None) -> Entry:
+def _entry(path: Path, name: str, masks: Path | None) -> FolderEntry:
     if path.is_dir():
         raise ValueError("the folder cannot be read")
     if path.suffix.lower() not in SUFFIXES:
@@ -94,7 +83,7 @@ def _entry(path: Path, name: str, masks: Path | None) -> Entry:
     if name.encode(errors="replace").decode() != name:
         raise ValueError("its name is not valid UTF-8")
     files = [path] if masks is None else [path, _mask_of(masks, name)]
-    return Entry(name, tuple(files), _stamp(files))
+    return FolderEntry(name, tuple(files), _stamp(files))
 
 
 def _mask_of(masks: Path, name: str) -> Path:
@@ -113,9 +102,9 @@ def _stamp(files: Sequence[Path]) -> str:
     return " ".join(f"{each.st_size}:{each.st_mtime_ns}:{each.st_ctime_ns}" for each in found)
 
 
-def read(entry: Entry) -> Source | Skipped:
+def read(entry: FolderEntry) -> PhotoBytes | Skipped:
     try:
-        return Source(entry.name, tuple(path.read_bytes() for path in entry.files))
+        return PhotoBytes(entry.name, tuple(path.read_bytes() for path in entry.files))
     except OSError as error:
         return Skipped(entry.name, reason(error))
 

@@ -12,7 +12,7 @@ from tensight.array import Array, empty, from_host, launch
 from tensight.backends import Device
 from tensight.collection.colmap import PairRow, pair_ids
 from tensight.collection.pairs import Pairs
-from tensight.collection.recipe import Settings
+from tensight.collection.settings import Settings
 from tensight.geometry.models import FUNDAMENTAL
 from tensight.geometry.search import search
 from tensight.geometry.verify import PaddedGeometry
@@ -20,15 +20,17 @@ from tensight.graph import primitive
 from tensight.ops.neighbors.lower import Sets, pairs_at_once
 from tensight.ops.neighbors.match import PaddedMatches, match_sets
 
-FEWEST_INLIERS = 15
+MIN_INLIERS = 15
 """COLMAP's mapper ignores a pair with fewer."""
 
-# Sizes are rounded to these, so that most blocks replay the same plan.
-_ROOM_STEP = 512
+# Sizes are rounded to these, so that most blocks share a cached plan.
+_CAPACITY_STEP = 512
 _ROWS_STEP = 16_384
 
 
-class Block(NamedTuple):
+class PairBlock(NamedTuple):
+    """Pairs that involve few photos, with those photos' features."""
+
     pairs: Pairs
     """Of image ids. The photo that comes first by name is the query, so a result does not depend on ids."""
     ids: NDArray[np.int64]
@@ -37,8 +39,8 @@ class Block(NamedTuple):
     descriptors: Sequence[NDArray[Any]]
 
 
-class _Packed(NamedTuple):
-    """A block's photos, one after another."""
+class _PackedBlock(NamedTuple):
+    """A block whose photos' features are concatenated."""
 
     pairs: Pairs
     spans: NDArray[np.int32]
@@ -47,7 +49,8 @@ class _Packed(NamedTuple):
     descriptors: NDArray[Any]
 
 
-def _joined(parts: Sequence[NDArray[Any]], rows: int) -> NDArray[Any]:
+def _concatenated(parts: Sequence[NDArray[Any]], rows: int) -> NDArray[Any]:
+    """The parts, which have `rows` in all, concatenated and padded with zero rows."""
     whole = np.zeros(
         (round_up(rows + 1, _ROWS_STEP), max(1, *(part.shape[1] for part in parts))), parts[0].dtype
     )
@@ -57,56 +60,59 @@ def _joined(parts: Sequence[NDArray[Any]], rows: int) -> NDArray[Any]:
 
 
 @k.kernel(block=(128, 1))
-def _locate(
-    out: tuple[k.Ref, k.Ref], matches: PaddedMatches, sets: Sets, pairs: k.Value, points: k.Ref
+def _gather_matched_points(
+    out: tuple[k.Ref, k.Ref], matches: PaddedMatches[Any], sets: Sets, pairs: k.Value, points: k.Ref
 ) -> None:
+    """A thread looks up the (x, y) of both ends of one match."""
     row, pair = k.position()
     with k.if_(row < matches.size[pair]):
         at = 2 * (pair * sets.room + row)
-        for side, located in enumerate(out):
+        for side, matched in enumerate(out):
             first = sets.spans[2 * side * pairs + pair]
-            located.store_wide(at, points.load_wide(2 * (first + matches.indices[at + side]), 2))
+            matched.store_wide(at, points.load_wide(2 * (first + matches.indices[at + side]), 2))
 
 
 @primitive
 def _match_and_verify(
     points: Array, descriptors: Array, sets: Sets, settings: Settings
-) -> tuple[PaddedMatches, PaddedGeometry]:
+) -> tuple[PaddedMatches[Array], PaddedGeometry[Array]]:
     matches = match_sets(descriptors, sets, settings.ratio)
     first, second = (empty(matches.indices.shape, k.f32, points.device) for _ in range(2))
-    launch(_locate, (sets.room, len(first)), (first, second), matches, sets, len(first), points)
+    launch(
+        _gather_matched_points, (sets.room, len(first)), (first, second), matches, sets, len(first), points
+    )
     options = settings.threshold, settings.seed, FUNDAMENTAL.samples
     return matches, search(first, second, matches.size, FUNDAMENTAL, *options, 0)
 
 
-class Matching(NamedTuple):
+class MatchingTask(NamedTuple):
     settings: Settings
 
-    def prepare(self, block: Block) -> _Packed:
+    def prepare(self, block: PairBlock) -> _PackedBlock:
         sizes = np.array([len(part) for part in block.keypoints])
         firsts, rows = sizes.cumsum() - sizes, int(sizes.sum())
         a, b = np.searchsorted(block.ids, block.pairs.T)
         spans = np.array([firsts[a], sizes[a], firsts[b], sizes[b]], np.int32)
-        points = _joined([part[:, :2] for part in block.keypoints], rows)
-        return _Packed(block.pairs, spans, points, _joined(block.descriptors, rows))
+        points = _concatenated([part[:, :2] for part in block.keypoints], rows)
+        return _PackedBlock(block.pairs, spans, points, _concatenated(block.descriptors, rows))
 
-    def work(self, packed: _Packed, device: Device) -> Iterator[list[PairRow]]:
+    def work(self, packed: _PackedBlock, device: Device) -> Iterator[list[PairRow]]:
         points, descriptors = from_host(packed.points, device), from_host(packed.descriptors, device)
-        room = round_up(max(1, int(packed.spans[1::2].max())), _ROOM_STEP)
+        capacity = round_up(max(1, int(packed.spans[1::2].max())), _CAPACITY_STEP)
         # A GPU needs many pairs to hide the wait for each batch. A CPU should report and save more often.
         is_fast = device.target.is_gpu and not device.software
-        batch = min(1024, 5 * pairs_at_once(room, descriptors.shape[1])) if is_fast else 16
+        batch = min(1024, 5 * pairs_at_once(capacity, descriptors.shape[1])) if is_fast else 16
         for first in range(0, len(packed.pairs), batch):
             pairs = packed.pairs[first : first + batch]
             spans = np.zeros((4, min(batch, power_of_two(len(pairs)))), np.int32)  # padded with empty sets
             spans[:, : len(pairs)] = packed.spans[:, first : first + batch]
-            sets = Sets(from_host(spans, device), room)
+            sets = Sets(from_host(spans, device), capacity)
             yield _as_rows(pairs, *_match_and_verify(points, descriptors, sets, self.settings))
 
 
-def _as_rows(pairs: Pairs, matches: PaddedMatches, geometry: PaddedGeometry) -> list[PairRow]:
+def _as_rows(pairs: Pairs, matches: PaddedMatches[Array], geometry: PaddedGeometry[Array]) -> list[PairRow]:
     counts = np.asarray(matches.size)
-    used = slice(None), slice(round_up(int(counts.max()) + 1, _ROOM_STEP))
+    used = slice(None), slice(round_up(int(counts.max()) + 1, _CAPACITY_STEP))
     indices, inliers = np.array(matches.indices[used]), np.asarray(geometry.inliers[used])
     models = np.asarray(geometry.models).astype(np.float64)
     # COLMAP keeps a pair with the lower id first.
@@ -122,6 +128,6 @@ def _as_rows(pairs: Pairs, matches: PaddedMatches, geometry: PaddedGeometry) -> 
         strict=False,
     ):
         kept = both[:count][agree[:count]]
-        verified = (kept.tobytes(), model.tobytes()) if len(kept) >= FEWEST_INLIERS else (b"", None)
+        verified = (kept.tobytes(), model.tobytes()) if len(kept) >= MIN_INLIERS else (b"", None)
         rows.append(PairRow(pair_id, both[:count].tobytes(), *verified))
     return rows

@@ -12,10 +12,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from tensight.collection import store
-from tensight.collection.recipe import MATCHING, Settings
+from tensight.collection.settings import MATCHING_ONLY, Settings
 
 _APPLICATION_ID = slice(68, 72)  # of SQLite's header
-_WAIT = 2.0  # seconds for a reader to let go
+_BUSY_TIMEOUT = 2.0  # seconds to wait for another program's lock
 
 
 def database_in(output: Path) -> Path:
@@ -24,7 +24,7 @@ def database_in(output: Path) -> Path:
 
 @contextmanager
 def open_database(output: Path, settings: Settings, notes: list[str]) -> Iterator[sqlite3.Connection]:
-    """A database made with other settings is put aside, whole, and comes back when they are used again."""
+    """A database made with other settings is renamed as a backup, and restored when they are used again."""
     path = database_in(output)
     if path.is_symlink():  # the link stays, and leads to the present database
         path = Path(os.path.realpath(path))
@@ -36,24 +36,24 @@ def open_database(output: Path, settings: Settings, notes: list[str]) -> Iterato
             stack.enter_context(FileLock(output / ".tensight.lock", blocking=False))
         except Timeout:
             raise RuntimeError(f"another run is writing to {output}; wait for it, or stop it") from None
-        stack.enter_context(_naming_errors(path))
-        _make_way(path, settings, notes)
+        stack.enter_context(_sqlite_errors(path))
+        _switch_to_settings(path, settings, notes)
         db = stack.enter_context(closing(_connect(path)))
         if _settings_of(db, path) is None:
             _create(db, settings, _with_same_features(path, settings))
         yield db
 
 
-def _aside(path: Path, settings: Settings) -> Path:
-    """Named by a digest of the settings that decide the features, and then by one of all."""
-    features = [value for name, value in settings._asdict().items() if name not in MATCHING]
+def _backup_path(path: Path, settings: Settings) -> Path:
+    """Where a database is backed up. Its name has a digest of the features' settings, then one of all the settings."""
+    features = [value for name, value in settings._asdict().items() if name not in MATCHING_ONLY]
     digests = (hashlib.sha256(json.dumps(part).encode()).hexdigest()[:8] for part in (features, settings))
     return path.with_suffix(f".{'-'.join(digests)}.db")
 
 
 def _with_same_features(path: Path, settings: Settings) -> Path | None:
-    """The latest of the databases put aside whose features serve."""
-    start = _aside(path, settings).name.rpartition("-")[0]
+    """The latest backup whose features were extracted with these settings."""
+    start = _backup_path(path, settings).name.rpartition("-")[0]
     for other in sorted(path.parent.glob(f"{glob.escape(start)}-*.db"), key=os.path.getctime, reverse=True):
         with closing(_connect(other)) as db:
             if _settings_of(db, other) is not None:
@@ -61,31 +61,34 @@ def _with_same_features(path: Path, settings: Settings) -> Path | None:
     return None
 
 
-def _make_way(path: Path, settings: Settings, notes: list[str]) -> None:
+def _switch_to_settings(path: Path, settings: Settings, notes: list[str]) -> None:
+    """Back up the database at `path` if it has other settings, and restore the backup of these if there is one."""
     if path.exists():
         with closing(_connect(path)) as db:
             earlier = _settings_of(db, path)
         if earlier == settings:
             return
         if earlier is not None:
-            if (aside := _aside(path, earlier)).exists():
+            if (backup := _backup_path(path, earlier)).exists():
                 raise FileExistsError(
-                    f"the settings have changed, but {aside} is in the way of keeping {path}"
+                    f"the settings have changed, but {backup} is in the way of keeping {path}"
                 )
-            path.rename(aside)
+            path.rename(backup)
             changed = (name for name in Settings._fields if getattr(earlier, name) != getattr(settings, name))
-            notes.append(f"Changed since the last run: {', '.join(changed)}. Its results are kept in {aside}")
+            notes.append(
+                f"Changed since the last run: {', '.join(changed)}. Its results are kept in {backup}"
+            )
     # If these were left by a database that was deleted, SQLite would apply them to the next.
     for suffix in ("-journal", "-wal", "-shm"):
         path.with_name(path.name + suffix).unlink(missing_ok=True)
-    if (kept := _aside(path, settings)).exists():
+    if (kept := _backup_path(path, settings)).exists():
         _check_ours(kept)
         kept.replace(path)
-        notes.append(f"Took up the earlier results of these settings, from {kept}")
+        notes.append(f"Restored the earlier results of these settings, from {kept}")
 
 
 def _check_ours(path: Path) -> None:
-    """Without SQLite, which may write to a database just by opening it."""
+    """Reads the header directly, since SQLite may write to a database just by opening it."""
     with path.open("rb") as file:
         header = file.read(100)
     if header and int.from_bytes(header[_APPLICATION_ID]) != store.APPLICATION_ID:
@@ -97,14 +100,14 @@ def _check_ours(path: Path) -> None:
 def _connect(path: Path) -> sqlite3.Connection:
     if path.exists():
         _check_ours(path)
-    db = sqlite3.connect(path, _WAIT, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(path, _BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
     try:
         # An exclusive lock keeps COLMAP out meanwhile. Its write-ahead log would write every match twice.
         db.executescript(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = DELETE; PRAGMA foreign_keys = ON; "
             "BEGIN EXCLUSIVE"
         )
-        # The mark is in a new file's first write, so that one cut short at any point is known for ours.
+        # The id is a new file's first write, so that the file is recognised as ours wherever a run is cut short.
         if db.execute("PRAGMA application_id").fetchone() == (0,):
             db.execute(f"PRAGMA application_id = {store.APPLICATION_ID}")
         db.execute("COMMIT")
@@ -139,7 +142,7 @@ def _create(db: sqlite3.Connection, settings: Settings, same_features: Path | No
 
 
 @contextmanager
-def _naming_errors(path: Path) -> Iterator[None]:
+def _sqlite_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
@@ -147,5 +150,7 @@ def _naming_errors(path: Path) -> Iterator[None]:
         if name.startswith("SQLITE_BUSY"):
             raise OSError(f"another program has {path} open; close it and run again") from error
         if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
-            raise OSError(f"cannot write {path}: {error}. Make room and run again to continue") from error
+            raise OSError(
+                f"cannot write {path}: {error}. Free some space and run again to continue"
+            ) from error
         raise OSError(f"cannot use {path}: {error}") from error

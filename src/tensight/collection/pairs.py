@@ -15,6 +15,8 @@ MODES = ("exhaustive", "sequential", "retrieval")
 
 
 class Pairing(NamedTuple):
+    """`collect`'s `pairs`, `neighbours` and `retrieval_model`."""
+
     choice: str | os.PathLike[str]
     """One of `MODES`, or a file."""
     neighbours: int
@@ -22,23 +24,23 @@ class Pairing(NamedTuple):
 
 
 def distinct(pairs: ArrayLike) -> Pairs:
-    """Without repeats in either order, photos paired with themselves, or missing ones, which are negative."""
+    """The pairs without duplicates in either order, self-pairs, or negative numbers, which mark missing photos."""
     ordered = np.sort(np.asarray(pairs, np.int64).reshape(-1, 2), axis=1)
     return np.unique(ordered[(ordered[:, 0] >= 0) & (ordered[:, 0] < ordered[:, 1])], axis=0)
 
 
-def with_each(partners: NDArray[Any]) -> Pairs:
-    """Photo n with each photo of row n."""
+def from_partners(partners: NDArray[Any]) -> Pairs:
+    """Pair photo n with each photo in row n."""
     return distinct(np.stack(np.broadcast_arrays(np.arange(len(partners))[:, None], partners), axis=-1))
 
 
 def sequential(photos: int, neighbours: int) -> Pairs:
     later = np.arange(photos)[:, None] + np.arange(1, min(neighbours, photos) + 1)
-    return with_each(np.where(later < photos, later, -1))
+    return from_partners(np.where(later < photos, later, -1))
 
 
 def all_blocks(photos: int, side: int) -> Iterator[Pairs]:
-    """Every pair, in blocks between two runs of `side` photos. Only one block exists at a time."""
+    """Every pair, in blocks between two ranges of `side` photos. Only one block exists at a time."""
     for first in range(0, photos, side):
         for second in range(first, photos, side):
             grid = np.mgrid[first : min(first + side, photos), second : min(second + side, photos)]
@@ -48,7 +50,7 @@ def all_blocks(photos: int, side: int) -> Iterator[Pairs]:
 
 def blocks_of(pairs: Pairs, photos: int, side: int) -> Iterator[Pairs]:
     """The pairs, in blocks that each involve at most twice `side` photos."""
-    tiles = np.sort(_places(pairs, photos)[pairs], axis=1) // side
+    tiles = np.sort(_breadth_first_order(pairs, photos)[pairs], axis=1) // side
     pairs, start = pairs[np.lexsort(tiles.T[::-1])], 0
     involved: set[int] = set()
     for number, pair in enumerate(pairs):
@@ -60,19 +62,19 @@ def blocks_of(pairs: Pairs, photos: int, side: int) -> Iterator[Pairs]:
     yield pairs[start:]
 
 
-def _places(pairs: Pairs, photos: int) -> NDArray[np.int64]:
-    """Each photo's place in a breadth-first order, which keeps partners close whatever their names."""
+def _breadth_first_order(pairs: Pairs, photos: int) -> NDArray[np.int64]:
+    """Each photo's position in a breadth-first order, which keeps partners close whatever their names."""
     both = np.concatenate([pairs, pairs[:, ::-1]])
     both = both[np.argsort(both[:, 0], kind="stable")]
     starts = np.searchsorted(both[:, 0], np.arange(photos + 1))
-    places: dict[int, int] = {}
+    positions: dict[int, int] = {}
     for root in range(photos):
-        waiting = deque([] if root in places else [root])
-        places.setdefault(root, len(places))
+        waiting = deque([] if root in positions else [root])
+        positions.setdefault(root, len(positions))
         while waiting:
             photo = waiting.popleft()
             for partner in both[starts[photo] : starts[photo + 1], 1].tolist():
-                if partner not in places:
-                    places[partner] = len(places)
+                if partner not in positions:
+                    positions[partner] = len(positions)
                     waiting.append(partner)
-    return np.array([places[photo] for photo in range(photos)], np.int64)
+    return np.array([positions[photo] for photo in range(photos)], np.int64)

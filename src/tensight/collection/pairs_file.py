@@ -12,21 +12,24 @@ _NUMBERS = re.compile(r'(?<!\s)(?:\s++"?[-+]?(?:[.0-9][-+.,0-9e]*+|nan|inf)"?)++
 _LONGEST_LINE = 10_000
 
 
-def _key(name: str) -> str:
-    """Systems differ in their slashes, and in how they compose accents."""
+def _normalised(name: str) -> str:
+    """A name in one form, since systems differ in their slashes and in how they compose accents."""
     return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
 
 
-class _Names:
+class _PhotoNames:
     def __init__(self, names: Iterable[str]) -> None:
         self._exact = set(names)
-        self._similar = {_key(name): name for name in sorted(self._exact)}
+        self._similar = {_normalised(name): name for name in sorted(self._exact)}
 
     def find(self, written: str) -> str | None:
-        return written if written in self._exact else self._similar.get(_key(written.strip('"')))
+        return written if written in self._exact else self._similar.get(_normalised(written.strip('"')))
 
     def pair(self, line: str) -> tuple[str, str] | None:
-        """None for a comment or a blank. Names may hold spaces and '#', so a line means whatever names two."""
+        """The two photos that a line names, or None for a comment or a blank line.
+
+        Names may hold spaces and '#', so every way to split the line is tried against the folder's names.
+        """
         cuts = [line[: mark.start()].strip() for mark in _COMMENT.finditer(line)]
         # Numbers after the names, such as a score, are ignored, as COLMAP ignores them.
         for text in (form for cut in (line, *reversed(cuts)) for form in (cut, _NUMBERS.sub("", cut))):
@@ -55,7 +58,7 @@ def read_pairs(path: Path, names: Iterable[str]) -> list[tuple[str, str]]:
     except UnicodeDecodeError as error:
         number = content.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {number}: this is not UTF-8; save the file as UTF-8") from None
-    known, pairs = _Names(names), []
+    known, pairs = _PhotoNames(names), []
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         try:
             if len(line) > _LONGEST_LINE:

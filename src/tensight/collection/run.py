@@ -12,54 +12,60 @@ from tensight.algorithms.rounding import ceil_div
 from tensight.backends import Device, get_device
 from tensight.collection import folder as files
 from tensight.collection import pairs as pairings
-from tensight.collection.changes import Known, compare
-from tensight.collection.extraction import Extraction
-from tensight.collection.folder import Entry, Source
-from tensight.collection.matching import Matching
+from tensight.collection.changes import KnownPhoto, compare
+from tensight.collection.extraction import ExtractionTask
+from tensight.collection.folder import FolderEntry, PhotoBytes
+from tensight.collection.matching import MatchingTask
 from tensight.collection.output import database_in, open_database
 from tensight.collection.pairs import Pairing, Pairs
 from tensight.collection.pairs_file import read_pairs
-from tensight.collection.recipe import Recipe, model_digest
-from tensight.collection.retrieval import Ranking, Signing
-from tensight.collection.runners import THREADS, Runner, ahead, locally, threads
+from tensight.collection.retrieval import GlobalDescriptorTask, NearestPhotosTask
+from tensight.collection.runners import THREADS, TaskRunner, local_runner, prefetched, thread_pool
+from tensight.collection.settings import RunConfig, model_digest
 from tensight.collection.store import Store
 from tensight.collection.summary import Progress, Skipped, Summary
 from tensight.collection.writer import DatabaseWriter
 
 _BLOCK_BYTES = 96 << 20  # of descriptors, which must fit WebGPU's smallest binding
-_BLOCK_SIDE = 32
+_BLOCK_SIDE = 32  # a block's pairs involve at most twice this many photos
 
 
 def open_runner(
-    device: str | Device, scheduler: str | None, workers: int | None, recipe: Recipe
-) -> AbstractContextManager[Runner]:
+    device: str | Device, scheduler: str | None, workers: int | None, config: RunConfig
+) -> AbstractContextManager[TaskRunner]:
     if scheduler is None and workers is None:
-        return locally(get_device(device))
+        return local_runner(get_device(device))
     try:
-        from tensight.collection.cluster import on_cluster
+        from tensight.collection.cluster import cluster_runner
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"a cluster needs Dask: install tensight's `cluster` extra ({error})"
         ) from error
-    return on_cluster(str(device), scheduler, workers, recipe)
+    return cluster_runner(str(device), scheduler, workers, config)
 
 
-class Run:
-    """Making one checks all that can be checked before the output is touched."""
+class CollectionRun:
+    """One call of `collect`. The constructor checks all that can be checked before the output is touched."""
 
     def __init__(
-        self, folder: Path, masks: Path | None, output: Path, recipe: Recipe, pairing: Pairing, sharing: str
+        self,
+        folder: Path,
+        masks: Path | None,
+        output: Path,
+        config: RunConfig,
+        pairing: Pairing,
+        sharing: str,
     ) -> None:
-        self._folder, self._output, self._recipe, self._pairing = folder, output, recipe, pairing
+        self._folder, self._output, self._config, self._pairing = folder, output, config, pairing
         self._sharing = sharing
-        self._entries, self._skipped = files.survey(folder, masks, output)
+        self._entries, self._skipped = files.scan(folder, masks, output)
         if not self._entries:
             raise self._no_photos()
         self._listed = None
         if pairing.choice not in pairings.MODES:
             names = [entry.name for entry in self._entries] + [name for name, _ in self._skipped]
             self._listed = read_pairs(Path(pairing.choice), names)
-        self._model = model_digest(pairing.model) if pairing.choice == "retrieval" else ""
+        self._model_digest = model_digest(pairing.model) if pairing.choice == "retrieval" else ""
         self._notes: list[str] = []
         self._seconds: dict[str, float] = {}
 
@@ -67,22 +73,20 @@ class Run:
         example = "".join(f" ({name}: {reason})" for name, reason in self._skipped[-1:])
         return ValueError(f"{self._folder} has no photo that can be used{example}")
 
-    def finish(self, runner: AbstractContextManager[Runner], progress: Progress) -> Summary:
+    def execute(self, runner: AbstractContextManager[TaskRunner], progress: Progress) -> Summary:
         with ExitStack() as stack:
             self._runner, self._progress = stack.enter_context(runner), progress
-            db = stack.enter_context(open_database(self._output, self._recipe.settings, self._notes))
-            self._readers = stack.enter_context(threads("tensight-read"))
-            self._store, self._clerk = (
-                Store(db, self._recipe.settings),
-                stack.enter_context(DatabaseWriter(db)),
-            )
+            db = stack.enter_context(open_database(self._output, self._config.settings, self._notes))
+            self._readers = stack.enter_context(thread_pool("tensight-read"))
+            self._store = Store(db, self._config.settings)
+            self._writer = stack.enter_context(DatabaseWriter(db))
             extracted = self._extract()
-            stored = self._clerk.ask(self._store.photos)
+            stored = self._writer.call(self._store.photos)
             if not stored:
                 raise self._no_photos()
             entries = [entry for entry in self._entries if entry.name in stored]
             matched = self._match(entries, [stored[entry.name].image_id for entry in entries])
-            totals = self._clerk.ask(self._store.totals)
+            totals = self._writer.call(self._store.totals)
         return Summary(
             database=database_in(self._output),
             device=self._runner.description,
@@ -92,15 +96,16 @@ class Run:
             verified=totals.verified,
             extracted=extracted,
             matched=matched,
-            skipped=sorted(self._skipped, key=lambda skipped: files.natural(skipped.name)),
-            unmatched=sorted(totals.unmatched, key=files.natural),
+            skipped=sorted(self._skipped, key=lambda skipped: files.natural_key(skipped.name)),
+            unmatched=sorted(totals.unmatched, key=files.natural_key),
             notes=self._notes,
             seconds=self._seconds,
         )
 
-    def _tracked(
+    def _with_progress(
         self, stage: str, results: Iterable[Any], total: int, batched: bool = False
     ) -> Iterator[Any]:
+        """Pass a stage's results on while reporting its progress. At the end, commit and note its time."""
         if not total:
             return
         start, done = time.perf_counter(), 0
@@ -109,97 +114,100 @@ class Run:
             yield result
             done += len(result) if batched else 1
             self._progress(stage, done, total)
-        self._clerk.flush()
+        self._writer.flush()
         self._seconds[stage] = time.perf_counter() - start
 
-    def _read(self, entries: Iterable[Entry]) -> Iterator[Source | Skipped]:
-        return ahead(lambda entry: self._readers.submit(files.read, entry), entries, 4)
+    def _read(self, entries: Iterable[FolderEntry]) -> Iterator[PhotoBytes | Skipped]:
+        return prefetched(lambda entry: self._readers.submit(files.read, entry), entries, 4)
 
-    def _digests(self, entries: Sequence[Entry]) -> dict[Entry, str]:
-        """Of those that can be read."""
-        sources = self._tracked("check", zip(entries, self._read(entries), strict=True), len(entries))
-        return {entry: source.digest() for entry, source in sources if isinstance(source, Source)}
+    def _digests(self, entries: Sequence[FolderEntry]) -> dict[FolderEntry, str]:
+        """The digests of the entries that can be read."""
+        sources = self._with_progress("check", zip(entries, self._read(entries), strict=True), len(entries))
+        return {entry: source.digest() for entry, source in sources if isinstance(source, PhotoBytes)}
 
-    def _catch_up(self) -> None:
+    def _sync_with_folder(self) -> None:
         """Leave in the database just the photos that the folder still holds, under their present names."""
-        stored, shelved = self._clerk.ask(self._store.photos), self._clerk.ask(self._store.shelved)
+        stored = self._writer.call(self._store.photos)
+        archived = self._writer.call(self._store.archived_photos)
         database, stamps = database_in(self._output), {entry.name: entry.stamp for entry in self._entries}
         if added := [name for name, photo in stored.items() if photo.stamp is None]:
             raise ValueError(f"another program added {added[0]} to {database}, so it is left alone")
-        doubtful = {
-            name: Known(photo.image_id, name, None if photo.keypoints is None else photo.digest)
+        unconfirmed = {
+            name: KnownPhoto(photo.image_id, name, None if photo.keypoints is None else photo.digest)
             for name, photo in stored.items()
             if photo.keypoints is None or photo.stamp != stamps.get(name)
         }
-        if not (doubtful or shelved):
+        if not (unconfirmed or archived):
             return
-        unsure = [entry for entry in self._entries if entry.name in doubtful or entry.name not in stored]
-        changes = compare(list(doubtful.values()), shelved, self._digests(unsure))
-        if stored and stamps.keys().isdisjoint(stored) and not (changes.renamed or changes.returned):
+        to_hash = [entry for entry in self._entries if entry.name in unconfirmed or entry.name not in stored]
+        changes = compare(list(unconfirmed.values()), archived, self._digests(to_hash))
+        if stored and stamps.keys().isdisjoint(stored) and not (changes.renamed or changes.restored):
             raise ValueError(f"{database} holds none of the photos of {self._folder}; choose another output")
-        self._clerk.ask(self._store.apply, changes)
-        changed = sum(name in stamps for name in changes.left.values())
+        self._writer.call(self._store.apply, changes)
+        changed = sum(name in stamps for name in changes.removed.values())
         counts = {
             "Photos that were renamed": len(changes.renamed),
-            "Photos that came back, with their results": len(changes.returned),
-            "Photos that are gone, whose results are shelved": len(changes.left) - changed,
-            "Photos or masks that had changed or were unreadable, whose old results are shelved": changed,
+            "Photos that came back, with their results": len(changes.restored),
+            "Photos that are gone, whose results are archived": len(changes.removed) - changed,
+            "Photos or masks that had changed or were unreadable, whose old results are archived": changed,
         }
         self._notes += [f"{what}: {count:,}" for what, count in counts.items() if count]
 
     def _extract(self) -> int:
         """Photos are saved in order of name, so their ids do not depend on interruptions or on workers."""
-        self._catch_up()
-        stored, extracted = self._clerk.ask(self._store.photos), 0
+        self._sync_with_folder()
+        stored, extracted = self._writer.call(self._store.photos), 0
         new = [entry for entry in self._entries if entry.name not in stored]
-        results = self._runner.run(Extraction(self._recipe), self._read(new), THREADS)
-        for entry, result in self._tracked("extract", zip(new, results, strict=True), len(new)):
+        results = self._runner.run(ExtractionTask(self._config), self._read(new), THREADS)
+        for entry, result in self._with_progress("extract", zip(new, results, strict=True), len(new)):
             if isinstance(result, Skipped):
                 self._skipped.append(result)
             else:
-                self._clerk.post(self._store.add, entry, result)
+                self._writer.enqueue(self._store.add, entry, result)
                 extracted += 1
-        self._clerk.post(self._store.share_cameras, self._sharing)
+        self._writer.enqueue(self._store.share_cameras, self._sharing)
         return extracted
 
-    def _alike(self, entries: Sequence[Entry], ids: Sequence[int]) -> Pairs:
-        signatures = self._clerk.ask(self._store.signatures, self._model)
-        unsigned = {
-            image_id: e for image_id, e in zip(ids, entries, strict=True) if image_id not in signatures
+    def _retrieved_pairs(self, entries: Sequence[FolderEntry], ids: Sequence[int]) -> Pairs:
+        descriptors = self._writer.call(self._store.global_descriptors, self._model_digest)
+        missing = {
+            image_id: e for image_id, e in zip(ids, entries, strict=True) if image_id not in descriptors
         }
         results = self._runner.run(
-            Signing(self._pairing.model, self._model), self._read(unsigned.values()), THREADS
+            GlobalDescriptorTask(self._pairing.model, self._model_digest),
+            self._read(missing.values()),
+            THREADS,
         )
-        for image_id, signature in self._tracked(
-            "retrieve", zip(unsigned, results, strict=True), len(unsigned)
+        for image_id, descriptor in self._with_progress(
+            "retrieve", zip(missing, results, strict=True), len(missing)
         ):
-            self._clerk.post(self._store.sign, image_id, self._model, signature)
-            signatures[image_id] = signature
-        table = np.stack([signatures[image_id] for image_id in ids])
-        (nearest,) = self._runner.run(Ranking(self._pairing.neighbours), [table], 0)
-        return pairings.with_each(nearest)
+            self._writer.enqueue(self._store.add_global_descriptor, image_id, self._model_digest, descriptor)
+            descriptors[image_id] = descriptor
+        table = np.stack([descriptors[image_id] for image_id in ids])
+        (nearest,) = self._runner.run(NearestPhotosTask(self._pairing.neighbours), [table], 0)
+        return pairings.from_partners(nearest)
 
-    def _chosen(self, entries: Sequence[Entry], ids: Sequence[int]) -> Pairs | None:
-        """None for all pairs, which may be too many to list."""
+    def _chosen_pairs(self, entries: Sequence[FolderEntry], ids: Sequence[int]) -> Pairs | None:
+        """The pairs to match. None stands for all pairs, which may be too many to list."""
         if self._listed is not None:
             numbers = {entry.name: number for number, entry in enumerate(entries)}
             return pairings.distinct([numbers.get(name, -1) for pair in self._listed for name in pair])
         if self._pairing.choice == "sequential":
             return pairings.sequential(len(ids), self._pairing.neighbours)
-        return self._alike(entries, ids) if self._pairing.choice == "retrieval" else None
+        return self._retrieved_pairs(entries, ids) if self._pairing.choice == "retrieval" else None
 
-    def _match(self, entries: Sequence[Entry], image_ids: Sequence[int]) -> int:
-        clerk, store, count = self._clerk, self._store, len(entries)
-        chosen, ids = self._chosen(entries, image_ids), np.array(image_ids, np.int64)
+    def _match(self, entries: Sequence[FolderEntry], image_ids: Sequence[int]) -> int:
+        writer, store, count = self._writer, self._store, len(entries)
+        chosen, ids = self._chosen_pairs(entries, image_ids), np.array(image_ids, np.int64)
         total = count * (count - 1) // 2 if chosen is None else len(chosen)
-        left = total - clerk.ask(store.choose, None if chosen is None else ids[chosen])
-        fitting = _BLOCK_BYTES // (2 * clerk.ask(store.descriptor_bytes) + 1)
+        remaining = total - writer.call(store.select_pairs, None if chosen is None else ids[chosen])
+        fitting = _BLOCK_BYTES // (2 * writer.call(store.descriptor_bytes) + 1)
         side = max(1, min(_BLOCK_SIDE, fitting, ceil_div(count, self._runner.workers)))
         blocks = (
             pairings.all_blocks(count, side) if chosen is None else pairings.blocks_of(chosen, count, side)
         )
-        loaded = ahead(lambda block: clerk.submit(store.block, ids[block]), blocks, 1)
-        results = self._runner.run(Matching(self._recipe.settings), filter(None, loaded), 1)
-        for rows in self._tracked("match", results, left, batched=True):
-            clerk.post(store.add_pairs, rows)
-        return left
+        loaded = prefetched(lambda block: writer.submit(store.load_block, ids[block]), blocks, 1)
+        results = self._runner.run(MatchingTask(self._config.settings), filter(None, loaded), 1)
+        for rows in self._with_progress("match", results, remaining, batched=True):
+            writer.enqueue(store.add_pairs, rows)
+        return remaining

@@ -14,7 +14,7 @@ Result = TypeVar("Result", covariant=True)
 THREADS = min(16, os.cpu_count() or 1)
 
 
-class Task(Protocol[Result]):
+class DeviceTask(Protocol[Result]):
     """What to do with each item: first on the host, in any thread, and then on a device."""
 
     def prepare(self, item: Any, /) -> Any: ...
@@ -22,30 +22,30 @@ class Task(Protocol[Result]):
     def work(self, prepared: Any, device: Device, /) -> Iterator[Result]: ...
 
 
-class Runner(Protocol):
+class TaskRunner(Protocol):
     @property
     def description(self) -> str: ...
 
     @property
     def workers(self) -> int: ...
 
-    def run(self, task: Task[Result], items: Iterable[Any], lead: int) -> Iterator[Result]:
-        """`lead` is how many items a single device should have prepared for it."""
+    def run(self, task: DeviceTask[Result], items: Iterable[Any], prefetch: int) -> Iterator[Result]:
+        """The items' results, in order. In this process, `prefetch` items are prepared ahead of the device."""
 
 
-def ahead(submit: Callable[[Any], Any], items: Iterable[Any], lead: int) -> Iterator[Any]:
-    """The results of the futures that `submit` makes, in order, with `lead` more of them under way."""
+def prefetched(submit: Callable[[Any], Any], items: Iterable[Any], prefetch: int) -> Iterator[Any]:
+    """The results of the futures that `submit` makes, in order, with `prefetch` more of them under way."""
     waiting: deque[Any] = deque()
     for item in items:
         waiting.append(submit(item))
-        if len(waiting) > lead:
+        if len(waiting) > prefetch:
             yield waiting.popleft().result()
     while waiting:
         yield waiting.popleft().result()
 
 
 @contextmanager
-def threads(name: str) -> Iterator[ThreadPoolExecutor]:
+def thread_pool(name: str) -> Iterator[ThreadPoolExecutor]:
     pool = ThreadPoolExecutor(THREADS, name)
     try:
         yield pool
@@ -53,19 +53,19 @@ def threads(name: str) -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-class _Local:
+class _LocalRunner:
     workers = 1
 
     def __init__(self, device: Device, pool: ThreadPoolExecutor) -> None:
         self._device, self._pool = device, pool
         self.description = f"{device} ({device.description})"
 
-    def run(self, task: Task[Result], items: Iterable[Any], lead: int) -> Iterator[Result]:
-        for prepared in ahead(lambda item: self._pool.submit(task.prepare, item), items, lead):
+    def run(self, task: DeviceTask[Result], items: Iterable[Any], prefetch: int) -> Iterator[Result]:
+        for prepared in prefetched(lambda item: self._pool.submit(task.prepare, item), items, prefetch):
             yield from task.work(prepared, self._device)
 
 
 @contextmanager
-def locally(device: Device) -> Iterator[Runner]:
-    with threads("tensight-decode") as pool:
-        yield _Local(device, pool)
+def local_runner(device: Device) -> Iterator[TaskRunner]:
+    with thread_pool("tensight-decode") as pool:
+        yield _LocalRunner(device, pool)

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight.collection import archive, colmap
-from tensight.collection.cameras import Camera, groups
-from tensight.collection.changes import Changes, Known
+from tensight.collection.cameras import CameraGuess, camera_groups
+from tensight.collection.changes import FolderChanges, KnownPhoto
 from tensight.collection.colmap import ID_LIMIT, PAIR_TABLES, PairRow, pair_ids
-from tensight.collection.extraction import Extracted, descriptor_type
-from tensight.collection.folder import Entry
-from tensight.collection.matching import Block
+from tensight.collection.extraction import ExtractedPhoto, descriptor_type
+from tensight.collection.folder import FolderEntry
+from tensight.collection.matching import PairBlock
 from tensight.collection.pairs import Pairs
-from tensight.collection.recipe import Settings
+from tensight.collection.settings import Settings
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"tsgt")
@@ -30,7 +30,7 @@ _RECORDS = {
     "camera_group TEXT",
     "tensight_signatures": f"{_OF_IMAGE}, model TEXT NOT NULL, data BLOB NOT NULL",
 }
-_PHOTO_TABLES = colmap.PHOTO_TABLES | _RECORDS | archive.PHOTO_SHELF
+_PHOTO_TABLES = colmap.PHOTO_TABLES | _RECORDS | archive.PHOTO_ARCHIVE
 _INDEXES = {
     # It tells which pairs are done without reading their matches.
     "tensight_pairs": "two_view_geometries(pair_id, rows)",
@@ -41,7 +41,7 @@ _INDEXES = {
 }
 
 
-class Stored(NamedTuple):
+class StoredPhoto(NamedTuple):
     image_id: int
     stamp: str | None
     """None, like the digest, for an image that another program added."""
@@ -50,7 +50,7 @@ class Stored(NamedTuple):
     """None if another program removed its features."""
 
 
-class Totals(NamedTuple):
+class PairTotals(NamedTuple):
     pairs: int
     verified: int
     unmatched: list[str]
@@ -59,7 +59,7 @@ class Totals(NamedTuple):
 def create(db: sqlite3.Connection, settings: Settings) -> None:
     db.execute(f"PRAGMA user_version = {colmap.VERSION}")
     own = {"tensight": "format INTEGER NOT NULL, settings TEXT NOT NULL"}
-    for table, columns in (_PHOTO_TABLES | PAIR_TABLES | archive.PAIR_SHELVES | own).items():
+    for table, columns in (_PHOTO_TABLES | PAIR_TABLES | archive.PAIR_ARCHIVES | own).items():
         db.execute(f"CREATE TABLE {table} ({columns})")
     for index, columns in colmap.UNIQUE_INDEXES.items():
         db.execute(f"CREATE UNIQUE INDEX {index} ON {columns}")
@@ -76,26 +76,26 @@ def copy_photos(db: sqlite3.Connection, schema: str) -> None:
 
 
 class Store:
-    """The caller makes the transactions."""
+    """The queries and updates of a run. The caller begins and commits the transactions."""
 
     def __init__(self, db: sqlite3.Connection, settings: Settings) -> None:
         self._db, self._settings = db, settings
 
-    def photos(self) -> dict[str, Stored]:
+    def photos(self) -> dict[str, StoredPhoto]:
         rows = self._db.execute(
             "SELECT name, image_id, stamp, digest, min(keypoints.rows, descriptors.rows) FROM images "
             "LEFT JOIN tensight_photos USING (image_id) LEFT JOIN keypoints USING (image_id) "
             "LEFT JOIN descriptors USING (image_id)"
         )
-        return {name: Stored(*fields) for name, *fields in rows}
+        return {name: StoredPhoto(*fields) for name, *fields in rows}
 
     def descriptor_bytes(self) -> int:
-        """The most that a photo has."""
+        """The largest size of one photo's descriptors."""
         return int(self._db.execute("SELECT coalesce(max(rows * cols), 0) FROM descriptors").fetchone()[0])
 
-    def shelved(self) -> list[Known]:
+    def archived_photos(self) -> list[KnownPhoto]:
         rows = self._db.execute("SELECT image_id, name, digest FROM tensight_shelved_photos")
-        return [Known(*row) for row in rows]
+        return [KnownPhoto(*row) for row in rows]
 
     def _check_no_rigs(self) -> None:
         if colmap.has_rigs(self._db):
@@ -104,26 +104,26 @@ class Store:
                 "choose another output"
             )
 
-    def apply(self, changes: Changes) -> None:
+    def apply(self, changes: FolderChanges) -> None:
         db = self._db
-        if changes.left or changes.returned:
+        if changes.removed or changes.restored:
             self._check_no_rigs()
-        for image_id in changes.left:
-            archive.put_away(db, image_id)
-        if changes.left:
-            archive.move_pairs(db, f"NOT ({archive.PRESENT})", away=True)
-        for prefix in ("/", ""):  # by way of names that no photo has, since two may have swapped theirs
+        for image_id in changes.removed:
+            archive.archive_photo(db, image_id)
+        if changes.removed:
+            archive.move_pairs(db, f"NOT ({archive.BOTH_PRESENT})", to_archive=True)
+        for prefix in ("/", ""):  # first to temporary names, since two photos may have swapped theirs
             names = ((prefix + entry.name, image_id) for image_id, entry in changes.renamed.items())
             db.executemany("UPDATE images SET name = ? WHERE image_id = ?", names)
         grouped = "SELECT camera_group, camera_id FROM images JOIN tensight_photos USING (image_id)"
         shared = {group: camera_id for group, camera_id in db.execute(grouped) if group is not None}
-        for image_id, entry in changes.returned.items():
-            archive.bring_back(db, image_id, entry.name, shared)
-        for image_id, entry in (changes.touched | changes.renamed | changes.returned).items():
+        for image_id, entry in changes.restored.items():
+            archive.restore_photo(db, image_id, entry.name, shared)
+        for image_id, entry in (changes.touched | changes.renamed | changes.restored).items():
             db.execute("UPDATE tensight_photos SET stamp = ? WHERE image_id = ?", (entry.stamp, image_id))
 
-    def add(self, entry: Entry, photo: Extracted) -> None:
-        """It has a camera of its own until `share_cameras`."""
+    def add(self, entry: FolderEntry, photo: ExtractedPhoto) -> None:
+        """Add a photo. It has a camera of its own until `share_cameras`."""
         self._check_no_rigs()
         camera_id = colmap.add_camera(self._db, photo.camera)
         image_id = colmap.add_image(self._db, entry.name, camera_id, photo.keypoints, photo.descriptors)
@@ -137,8 +137,8 @@ class Store:
             "SELECT name, image_id, camera_id, camera_group, camera FROM images JOIN tensight_photos "
             "USING (image_id) ORDER BY image_id"
         ).fetchall()
-        cameras = {row[0]: Camera(**json.loads(row[-1])) for row in rows}
-        wanted = groups(cameras, sharing)
+        cameras = {row[0]: CameraGuess(**json.loads(row[-1])) for row in rows}
+        wanted = camera_groups(cameras, sharing)
         shared = {group: camera_id for _, _, camera_id, group, _ in rows if group is not None}
         for name, image_id, camera_id, earlier, _ in rows:
             if (group := wanted[name]) == earlier:
@@ -152,25 +152,25 @@ class Store:
             db.execute("UPDATE tensight_photos SET camera_group = ? WHERE image_id = ?", (group, image_id))
         colmap.remove_unused_cameras(db)
 
-    def signatures(self, model: str) -> dict[int, NDArray[np.float32]]:
+    def global_descriptors(self, model: str) -> dict[int, NDArray[np.float32]]:
         rows = self._db.execute("SELECT image_id, data FROM tensight_signatures WHERE model = ?", (model,))
         return {image_id: np.frombuffer(data, np.float32) for image_id, data in rows}
 
-    def sign(self, image_id: int, model: str, signature: NDArray[np.float32]) -> None:
-        row = image_id, model, signature.tobytes()
+    def add_global_descriptor(self, image_id: int, model: str, descriptor: NDArray[np.float32]) -> None:
+        row = image_id, model, descriptor.tobytes()
         self._db.execute("INSERT OR REPLACE INTO tensight_signatures VALUES (?, ?, ?)", row)
 
-    def choose(self, pairs: Pairs | None) -> int:
-        """Show COLMAP only these pairs, or with None all, and shelve the rest. Returns how many are done."""
-        db, wanted = self._db, archive.PRESENT if pairs is None else "pair_id IN temp.wanted"
+    def select_pairs(self, pairs: Pairs | None) -> int:
+        """Show COLMAP only these pairs, or with None all, and archive the rest. Returns how many are done."""
+        db, wanted = self._db, archive.BOTH_PRESENT if pairs is None else "pair_id IN temp.wanted"
         if pairs is not None:
             db.execute("CREATE TEMP TABLE wanted (pair_id INTEGER PRIMARY KEY)")
             db.executemany("INSERT INTO wanted VALUES (?)", zip(pair_ids(pairs).tolist()))
-        archive.move_pairs(db, f"NOT ({wanted})", away=True)
-        archive.move_pairs(db, wanted, away=False)
+        archive.move_pairs(db, f"NOT ({wanted})", to_archive=True)
+        archive.move_pairs(db, wanted, to_archive=False)
         return int(db.execute("SELECT count(*) FROM two_view_geometries").fetchone()[0])
 
-    def block(self, pairs: Pairs) -> Block | None:
+    def load_block(self, pairs: Pairs) -> PairBlock | None:
         """Those of the pairs that are not done, with their photos' features."""
         wanted = pair_ids(pairs)
         done = self._db.execute(
@@ -187,14 +187,14 @@ class Store:
             return [colmap.read_matrix(self._db, table, image_id, dtype) for image_id in ids.tolist()]
 
         dtype = descriptor_type(self._settings.extractor)
-        return Block(pairs, ids, read("keypoints", np.float32), read("descriptors", dtype))
+        return PairBlock(pairs, ids, read("keypoints", np.float32), read("descriptors", dtype))
 
     def add_pairs(self, rows: Sequence[PairRow]) -> None:
         colmap.add_pairs(self._db, rows)
 
-    def totals(self) -> Totals:
+    def totals(self) -> PairTotals:
         pairs = "two_view_geometries INDEXED BY tensight_pairs"
         counts = self._db.execute(f"SELECT count(*), count(nullif(rows, 0)) FROM {pairs}").fetchone()
         sides = (f"SELECT pair_id {sign} {ID_LIMIT} FROM {pairs} WHERE rows > 0" for sign in "/%")
         alone = self._db.execute(f"SELECT name FROM images WHERE image_id NOT IN ({' UNION '.join(sides)})")
-        return Totals(counts[0], counts[1], [name for (name,) in alone])
+        return PairTotals(counts[0], counts[1], [name for (name,) in alone])

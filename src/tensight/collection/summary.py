@@ -9,6 +9,8 @@ Progress: TypeAlias = Callable[[str, int, int], object]
 
 
 class Skipped(NamedTuple):
+    """A file that was not used, by its path from the photo folder."""
+
     name: str
     reason: str
 

@@ -10,19 +10,19 @@ from typing import Any, Self, TypeVar
 Result = TypeVar("Result")
 
 COMMIT_SECONDS = 1.0
-_BACKLOG = 8
+_BACKLOG = 8  # calls that `enqueue` may leave unfinished
 
 
 class DatabaseWriter:
-    """Runs jobs in order, and commits only between them, so a job is kept whole or not at all.
+    """Runs functions in order, and commits only between them, so each is saved whole or not at all.
 
-    Ctrl-C cannot land inside a job, since Python raises it in the main thread.
+    Ctrl-C cannot land inside one, since Python raises it in the main thread.
     """
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db, self._committed = db, time.monotonic()
         self._thread = ThreadPoolExecutor(1, "tensight-database")
-        self._posted: deque[Future[Any]] = deque()
+        self._pending: deque[Future[Any]] = deque()
         self._failure: Exception | None = None
 
     def __enter__(self) -> Self:
@@ -35,28 +35,28 @@ class DatabaseWriter:
         if kind is None:
             last.result()
 
-    def submit(self, job: Callable[..., Result], *args: Any) -> Future[Result]:
-        return self._thread.submit(self._do, job, *args)
+    def submit(self, function: Callable[..., Result], *args: Any) -> Future[Result]:
+        return self._thread.submit(self._run_in_transaction, function, *args)
 
-    def ask(self, job: Callable[..., Result], *args: Any) -> Result:
-        return self.submit(job, *args).result()
+    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+        return self.submit(function, *args).result()
 
-    def post(self, job: Callable[..., object], *args: Any) -> None:
-        """Waits only when the disk has fallen behind."""
-        self._posted.append(self.submit(job, *args))
-        while len(self._posted) > _BACKLOG:
-            self._posted.popleft().result()
+    def enqueue(self, function: Callable[..., object], *args: Any) -> None:
+        """Run it in the background. This waits only when the disk has fallen behind."""
+        self._pending.append(self.submit(function, *args))
+        while len(self._pending) > _BACKLOG:
+            self._pending.popleft().result()
 
     def flush(self) -> None:
-        self.ask(self._db.commit)
+        self.call(self._db.commit)
 
-    def _do(self, job: Callable[..., Result], *args: Any) -> Result:
-        if self._failure is not None:  # later jobs may build on the one that failed
+    def _run_in_transaction(self, function: Callable[..., Result], *args: Any) -> Result:
+        if self._failure is not None:  # later calls may build on the one that failed
             raise self._failure
         try:
             if not self._db.in_transaction:
                 self._db.execute("BEGIN")
-            result = job(*args)
+            result = function(*args)
             if time.monotonic() - self._committed >= COMMIT_SECONDS:
                 self._db.commit()
                 self._committed = time.monotonic()

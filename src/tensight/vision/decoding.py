@@ -19,9 +19,12 @@ MAX_PIXELS = 250_000_000
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP")
 
 # What Pillow's parsers raise on a damaged file.
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, OverflowError, struct.error)
+_PARSER_ERRORS = (
+    OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, OverflowError, struct.error,
+)  # fmt: skip
 
 # ImageOps.exif_transpose also rewrites the metadata, and fails on photos whose other tags are malformed.
+# So this table gives, for each EXIF orientation, the transposition that makes a photo upright.
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -34,7 +37,7 @@ UPRIGHT = {
 
 
 class _PillowLimit:
-    """Pillow's own pixel limit, a global below ours: off while any thread reads, then put back."""
+    """Switches Pillow's pixel limit off while any thread reads a file. It is a global, and lower than `MAX_PIXELS`."""
 
     def __init__(self) -> None:
         self._lock = locks.held_across_fork()
@@ -70,10 +73,10 @@ def decode_file(path: str | os.PathLike[str]) -> NDArray[Any]:
     """The first frame of an image file, turned upright, in the form that `decode_image` gives."""
     name = os.fspath(path)
     with Path(path).open("rb") as file, opened(file, name) as image:
-        with naming_damage(name):
+        with decoding_errors(name):
             image.load()  # which turns a TIFF upright, and drops its orientation
-            if (turn := UPRIGHT.get(orientation(image))) is not None:
-                image = image.transpose(turn)
+            if (transposition := UPRIGHT.get(orientation(image))) is not None:
+                image = image.transpose(transposition)
         return decode_image(image, name)
 
 
@@ -82,7 +85,7 @@ def opened(file: BinaryIO, name: str) -> Iterator[Image.Image]:
     """An image whose header has been read and whose size is allowed."""
     Image.preinit()  # Registers the common formats, so that opening one does not import every plugin.
     with _pillow_limit.lifted():
-        with naming_damage(name):
+        with decoding_errors(name):
             image = Image.open(file, formats=_FORMATS)
         check_pixel_count(image.height, image.width, name)
         yield image
@@ -92,7 +95,7 @@ def decode_image(image: Image.Image, name: str) -> NDArray[Any]:
     """uint8, uint16 or float32 pixels: (H, W) grey, or (H, W, C) grey and alpha, RGB, or RGB and alpha."""
     check_pixel_count(image.height, image.width, name)
     if image.mode == "F" or image.mode.startswith("I"):
-        return _deep_grey(image, name)
+        return _high_depth_grey(image, name)
     mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
     if image.has_transparency_data:
         mode += "A"
@@ -100,32 +103,33 @@ def decode_image(image: Image.Image, name: str) -> NDArray[Any]:
 
 
 @contextmanager
-def naming_damage(name: str) -> Iterator[None]:
+def decoding_errors(name: str) -> Iterator[None]:
+    """Turn whatever Pillow raises on a bad file into an `OSError` that names the file."""
     try:
         yield
     except UnidentifiedImageError:
         raise OSError(f"{name}: not a readable JPEG, PNG, TIFF, WebP, PGM/PPM or BMP image") from None
-    except _DAMAGE as error:
+    except _PARSER_ERRORS as error:
         raise OSError(f"{name}: the image is truncated or damaged ({error})") from error
 
 
-def tags(image: Image.Image, directory: int | None = None) -> dict[int, Any]:
+def exif_tags(image: Image.Image, directory: int | None = None) -> dict[int, Any]:
     """The main EXIF tags, or those of a directory."""
     found = {}
-    with suppress(*_DAMAGE):  # Unreadable metadata does not spoil the pixels, nor one tag the others.
+    with suppress(*_PARSER_ERRORS):  # Unreadable metadata is ignored, and so is each unreadable tag.
         exif = image.getexif() if directory is None else image.getexif().get_ifd(directory)
         for tag in list(exif):
-            with suppress(*_DAMAGE):
+            with suppress(*_PARSER_ERRORS):
                 found[tag] = exif[tag]
     return found
 
 
 def orientation(image: Image.Image) -> int:
-    given = tags(image).get(ExifTags.Base.Orientation)
+    given = exif_tags(image).get(ExifTags.Base.Orientation)
     return int(given) if given in UPRIGHT else 1
 
 
-def _deep_grey(image: Image.Image, name: str) -> NDArray[Any]:
+def _high_depth_grey(image: Image.Image, name: str) -> NDArray[Any]:
     """Grey of more than 8 bits, which Pillow's `convert` would clip at 255."""
     pixels = np.asarray(image)
     low, high = float(pixels.min(initial=0)), float(pixels.max(initial=1))

@@ -12,7 +12,7 @@ from tensight.vision.image import ImageLike, as_pixels
 _Colour = tuple[int, int, int]
 
 # Each image is fitted into this box, so that marks have the same weight on a thumbnail and on a huge photo.
-_PANEL_WIDTH, _PANEL_HEIGHT = 960, 800
+_BOX_WIDTH, _BOX_HEIGHT = 960, 800
 _MARGIN = 12
 _CAPTION_HEIGHT = 32
 _DOT_RADIUS = 2.5
@@ -20,16 +20,17 @@ _DOT_RADIUS = 2.5
 # Pillow's lines are not anti-aliased, so marks are drawn this many times too large and averaged down.
 _OVERSAMPLING = 3
 
-_PAPER = (24, 24, 28)
-_INK = (230, 230, 230)
+_BACKGROUND = (24, 24, 28)
+_TEXT = (230, 230, 230)
 # They differ in brightness and blueness too, which tells them apart with red-green colour blindness.
 _GOOD = (40, 255, 170)
 _BAD = (255, 50, 40)
 
 
-class _Panel(NamedTuple):
+class _ScaledImage(NamedTuple):
     picture: Image.Image
-    scale: tuple[float, float]  # Picture pixels to an image pixel, along x and y.
+    scale: tuple[float, float]
+    """The picture's pixels for each of the original image's, along x and y."""
 
 
 def draw_matches(
@@ -42,12 +43,23 @@ def draw_matches(
     labels: tuple[str, str] = ("good", "bad"),
     max_lines: int = 100,
 ) -> Image.Image:
-    """Draw two images side by side, with a dot at both ends of every match, as an RGB Pillow image.
+    """Draw two images side by side, with a dot at both ends of every match.
 
-    `points0` and `points1` are (m, 2), as (x, y) in each image. Lines join at most `max_lines` of the
-    matches, spread from top to bottom, since more would hide the images. A match's colour follows its
-    position in the first image. With the (m,) flags `good`, such as the inliers, True is a green dot and False
-    a red cross, and the caption counts them under the two `labels`.
+    Args:
+        image0, image1: Each a path, a Pillow image or an array, as in `extract`.
+        points0, points1: (m, 2), as (x, y) in each image.
+        good: (m,) flags, such as the inliers: True is a green dot, and False a red cross. Without them, a match's
+            colour follows its position in the first image.
+        labels: What the caption calls the matches whose flags are True and False.
+        max_lines: Lines join at most this many matches, spread from top to bottom, since more would hide the images.
+
+    Returns:
+        An RGB Pillow image, in which each of the two is scaled to fit 960x800 pixels.
+
+    >>> image, points = np.zeros((60, 80), np.uint8), [[10, 20], [50, 40]]
+    >>> picture = ts.vision.draw_matches(image, image, points, points, good=[True, False])
+    >>> picture.size
+    (1956, 764)
     """
     starts, ends = np.asarray(points0, dtype=np.float64), np.asarray(points1, dtype=np.float64)
     flags = None if good is None else np.asarray(good, dtype=np.bool_)
@@ -56,9 +68,9 @@ def draw_matches(
     left, right = _fit(image0), _fit(image1)
     width = left.picture.width + right.picture.width + 3 * _MARGIN
     height = max(left.picture.height, right.picture.height)
-    canvas = Image.new("RGB", (max(width, _PANEL_WIDTH // 2), _MARGIN + height + _CAPTION_HEIGHT), _PAPER)
-    starts = _place(canvas, left, _MARGIN, height, starts)
-    ends = _place(canvas, right, left.picture.width + 2 * _MARGIN, height, ends)
+    canvas = Image.new("RGB", (max(width, _BOX_WIDTH // 2), _MARGIN + height + _CAPTION_HEIGHT), _BACKGROUND)
+    starts = _paste(canvas, left, _MARGIN, height, starts)
+    ends = _paste(canvas, right, left.picture.width + 2 * _MARGIN, height, ends)
 
     colours = _rainbow(starts) if flags is None else [_GOOD if flag else _BAD for flag in flags]
     # Chosen without regard to the flags, so that the lines show the true share of bad matches.
@@ -69,7 +81,7 @@ def draw_matches(
     ImageDraw.Draw(canvas).text(
         (_MARGIN, _MARGIN + height + 7),
         _caption(len(starts), len(joined), flags, labels),
-        fill=_INK,
+        fill=_TEXT,
         font=ImageFont.load_default(16),
     )
     return canvas
@@ -90,32 +102,34 @@ def _check_arguments(
         raise ValueError(f"draw_matches: max_lines must be 0 or more, not {max_lines}")
 
 
-def _fit(image: ImageLike) -> _Panel:
-    # The second pass gives a downloaded device array the forms of a host one.
+def _fit(image: ImageLike) -> _ScaledImage:
+    # A device array passes `as_pixels` unchanged, so it is converted by a second call after its download.
     pixels = np.asarray(as_pixels(np.asarray(as_pixels(image))))
     if pixels.dtype == np.uint16:
         pixels = (pixels >> 8).astype(np.uint8)
     elif pixels.dtype == np.float32:
         pixels = (pixels.clip(0, 1) * 255 + 0.5).astype(np.uint8)
     height, width = pixels.shape[:2]
-    zoom = min(_PANEL_WIDTH / width, _PANEL_HEIGHT / height)
+    zoom = min(_BOX_WIDTH / width, _BOX_HEIGHT / height)
     size = max(1, round(width * zoom)), max(1, round(height * zoom))
     picture = Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
     dimmed = picture.convert("RGB").point(lambda value: value * 3 // 4)  # Lets the marks stand out.
-    return _Panel(dimmed, (size[0] / width, size[1] / height))
+    return _ScaledImage(dimmed, (size[0] / width, size[1] / height))
 
 
-def _place(canvas: Image.Image, panel: _Panel, x: int, row_height: int, points: NDArray[Any]) -> NDArray[Any]:
-    """Paste a panel, centred in its row, and return its points measured from the canvas's corner."""
-    corner = x, _MARGIN + (row_height - panel.picture.height) // 2
-    canvas.paste(panel.picture, corner)
-    placed: NDArray[Any] = (points + 0.5) * panel.scale + corner
+def _paste(
+    canvas: Image.Image, scaled: _ScaledImage, x: int, row_height: int, points: NDArray[Any]
+) -> NDArray[Any]:
+    """Paste an image, centred in its row, and return its points measured from the canvas's corner."""
+    corner = x, _MARGIN + (row_height - scaled.picture.height) // 2
+    canvas.paste(scaled.picture, corner)
+    placed: NDArray[Any] = (points + 0.5) * scaled.scale + corner
     return placed
 
 
 def _rainbow(points: NDArray[Any]) -> list[_Colour]:
     """Neighbours share a hue, so a wrong match shows in the second image as a dot of the wrong colour."""
-    hues = points.sum(axis=1) / _PANEL_WIDTH % 1
+    hues = points.sum(axis=1) / _BOX_WIDTH % 1
     shades = (colorsys.hsv_to_rgb(hue, 0.75, 255) for hue in hues.tolist())
     return [(int(red), int(green), int(blue)) for red, green, blue in shades]
 
@@ -132,7 +146,7 @@ def _draw_marks(
     segments = np.floor(np.hstack([starts, ends]) * _OVERSAMPLING).tolist()
     for index in joined:
         pen.line(segments[index], fill=(*colours[index], 200), width=_OVERSAMPLING + 1)
-    # Dots shrink in a crowd, so that thousands of them leave the images visible.
+    # Dots are smaller where there are thousands, so that they leave the images visible.
     radius = round(_OVERSAMPLING * (_DOT_RADIUS if len(segments) <= 2000 else _DOT_RADIUS / 2))
     arm = radius * 3 // 2
     for (x0, y0, x1, y1), colour in zip(segments, colours, strict=True):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from functools import lru_cache
 from numbers import Integral
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from tensight import locks
 from tensight.array import Array, asarray
@@ -14,13 +14,23 @@ from tensight.vision.keypoints import Features
 from tensight.vision.learned.dense import DenseExtractor, MapFunction
 from tensight.vision.sift.pipeline import sift
 
-__all__ = ["Extractor", "Features", "check_limit", "default_ratio", "extract", "prepare"]
+__all__ = [
+    "Extractor",
+    "ExtractorName",
+    "Features",
+    "check_limit",
+    "default_ratio",
+    "extract",
+    "prepare_extractor",
+]
 
-Extractor: TypeAlias = str | MapFunction | DenseExtractor
+ExtractorName: TypeAlias = Literal["sift", "superpoint", "alike"]
+Extractor: TypeAlias = ExtractorName | MapFunction | DenseExtractor
 
 _RATIOS = {"sift": 0.8, "superpoint": 0.9, "alike": 0.9}
 _FUNCTION_RATIO = 0.9
 
+# A bare function's extractor is kept, so that its cached plans are too.
 _with_default_rules = lru_cache(maxsize=4)(DenseExtractor)
 
 
@@ -29,7 +39,7 @@ def _check_name(name: str) -> None:
         raise ValueError(f'extract: unknown extractor {name!r}; there are "sift", "superpoint" and "alike"')
 
 
-def default_ratio(extractor: Extractor) -> float:
+def default_ratio(extractor: str | Extractor) -> float:
     """Lowe's ratio for matching an extractor's descriptors."""
     if not isinstance(extractor, str):
         return _FUNCTION_RATIO
@@ -44,10 +54,10 @@ def check_limit(operation: str, max_keypoints: object) -> None:
         )
 
 
-def prepare(
-    extractor: Extractor, weights: str | os.PathLike[str] | None
+def prepare_extractor(
+    extractor: str | Extractor, weights: str | os.PathLike[str] | None
 ) -> Callable[[Array, Array | None, int | None], Features]:
-    """Check an extractor and load its weights. The result takes an image, a mask and a limit."""
+    """Check an extractor and load its weights. Returns a function of an image, a mask and a keypoint limit."""
     if isinstance(extractor, str):
         _check_name(extractor)
         if extractor != "sift":
@@ -88,8 +98,17 @@ def extract(
         max_keypoints: Keep only this many, those that score highest. None keeps all, or 5,000 for "alike".
         mask: (H, W). Keep only keypoints whose nearest pixel is nonzero in it.
         device: Where to work. "auto" is the GPU that the image is on, or else the best device.
+
+    Returns:
+        `Features`, as float32 `Array`s on that device.
+
+    >>> y, x = np.mgrid[:64, :64]
+    >>> blob = np.exp(-((x - 40) ** 2 + (y - 24) ** 2) / 50)
+    >>> features = ts.vision.extract(blob, max_keypoints=1, device="cpu")
+    >>> np.asarray(features.keypoints).round().tolist(), features.descriptors.shape
+    ([[40.0, 24.0]], (1, 128))
     """
-    find = prepare(extractor, weights)
+    find = prepare_extractor(extractor, weights)
     check_limit("extract", max_keypoints)
     pixels: Array = asarray(as_pixels(image))
     keep = None if mask is None else as_mask(mask, pixels.shape)

@@ -20,6 +20,9 @@ class CudaArray(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     @property
+    def dtype(self) -> Any: ...
+
+    @property
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
 
 
@@ -34,13 +37,26 @@ _LARGEST_FLOAT = 2.0
 
 
 def read_image(path: str | os.PathLike[str]) -> NDArray[np.float32]:
-    """Read an image file as float32 in [0, 1]: (H, W) if it is grey, otherwise (H, W, 3) RGB.
+    """Read an image file as floats.
 
-    Reads JPEG, PNG, TIFF, WebP, PGM/PPM and BMP. EXIF orientation is applied, transparency is composited
-    over mid-grey, and integers are scaled over the full range of their type.
+    EXIF orientation is applied, transparency is composited over mid-grey, and integers are scaled over the full range
+    of their type.
 
-    Raises OSError if the file is missing, damaged or not an image, and ValueError if it has more than
-    `MAX_PIXELS` pixels or holds NaN or infinity.
+    Args:
+        path: A JPEG, PNG, TIFF, WebP, PGM/PPM or BMP file.
+
+    Returns:
+        float32 in [0, 1]: (H, W) if the image is grey, otherwise (H, W, 3) RGB.
+
+    Raises:
+        OSError: The file is missing, damaged or not an image.
+        ValueError: It has more than 250 million pixels, or holds NaN or infinity.
+
+    >>> from PIL import Image
+    >>> Image.new("RGB", (3, 2), "red").save("red.png")
+    >>> image = ts.vision.read_image("red.png")
+    >>> image.shape, image[0, 0].tolist()
+    ((2, 3, 3), [1.0, 0.0, 0.0])
     """
     pixels = _flatten_channels(decode_file(path), _BACKGROUND)
     scaled = pixels.astype(np.float32)
@@ -49,10 +65,10 @@ def read_image(path: str | os.PathLike[str]) -> NDArray[np.float32]:
 
 
 def as_pixels(image: ImageLike) -> Pixels:
-    """Check an image and return its pixels at their own depth.
+    """Check an image and return its pixels at their own bit depth.
 
     A path, a Pillow image or a host array gives a contiguous NumPy array, (H, W) or (H, W, 3), of uint8,
-    uint16 or float32. It may be read-only or share the caller's memory. Only a path is turned by its EXIF
+    uint16 or float32. It may be read-only or share the caller's memory. Only a path is rotated by its EXIF
     orientation: pixels already in memory are taken as given.
 
     A `ts.Array` or a CUDA array is returned as it is, so it may also be float16, or have 1 or 4 channels.

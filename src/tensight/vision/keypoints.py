@@ -32,24 +32,28 @@ def no_features(width: int, device: Device) -> Features:
 
 
 def unpadded(padded: Features, count: int) -> Features:
-    """Views of the first `count`, or all if they are fewer."""
+    """Views of the first `count` features, or all of them if there are no more."""
     if count >= len(padded.scores):
         return padded
     return Features(*(field.restrided((count, *field.shape[1:]), field.strides) for field in padded))
 
 
-def merged(parts: list[Features], wanted: int | None) -> Features:
-    """All the parts' features, or the `wanted` that score highest, in the order that they had."""
-    is_within = wanted is None or sum(len(part.scores) for part in parts) <= wanted
-    return parts[0] if is_within and len(parts) == 1 else _merged(tuple(parts), None if is_within else wanted)
+def merged(parts: list[Features], limit: int | None) -> Features:
+    """All the parts' features, or the `limit` that score highest, in the order that they had."""
+    is_within = limit is None or sum(len(part.scores) for part in parts) <= limit
+    return (
+        parts[0]
+        if is_within and len(parts) == 1
+        else _merge_features(tuple(parts), None if is_within else limit)
+    )
 
 
 @primitive
-def _merged(parts: tuple[Features, ...], wanted: int | None) -> Features:
+def _merge_features(parts: tuple[Features, ...], limit: int | None) -> Features:
     features = Features(*map(join, zip(*parts, strict=True)))
-    if wanted is None:
+    if limit is None:
         return features
     count, device = len(features.scores), features.scores.device
-    live = from_host(np.array([count], np.int32), device)
-    rows = largest(features.scores, live, wanted, empty((1,), k.i32, device))[:wanted]
+    total = from_host(np.array([count], np.int32), device)
+    rows = largest(features.scores, total, limit, empty((1,), k.i32, device))[:limit]
     return Features(*(take_rows(field, rows) for field in features))

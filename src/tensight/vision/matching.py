@@ -40,7 +40,7 @@ def match_images(
     image1: ImageLike,
     *,
     extractor: Extractor = "sift",
-    geometry: str | None = "fundamental",
+    geometry: Literal["fundamental", "homography"] | None = "fundamental",
     threshold: float | None = None,
     seed: int = 0,
     device: str | Device = "auto",
@@ -54,14 +54,24 @@ def match_images(
 ) -> ImageMatches:
     """Find the points that two images have in common.
 
-    Each image and mask is a path, a Pillow image or an array. `extractor`, `weights`, `max_keypoints` (for
-    each image), the masks and `device` are as in `extract`; `ratio`, `mutual` and `max_distance` as in
-    `ts.match`, and "auto" is the extractor's own ratio. Images with nothing to match give empty arrays.
+    Args:
+        image0, image1: Each a path, a Pillow image or an array.
+        extractor, weights, device: As in `extract`.
+        geometry: What the matches are verified against: "fundamental" for any two views of a rigid scene,
+            "homography" for a plane or a camera that only rotated, or None to rely on the descriptors alone.
+        threshold, seed: As in `find_fundamental` and `find_homography`. The threshold is in pixels.
+        max_keypoints: For each image, as in `extract`.
+        mask0, mask1: A mask for each image, as in `extract`.
+        ratio, mutual, max_distance: As in `ts.match`. "auto" is the extractor's own ratio.
 
-    `geometry` is what the matches are verified against: "fundamental" for any two views of a rigid scene,
-    "homography" for a plane or a camera that only turned, or None to judge them by their descriptors alone.
-    `threshold`, in pixels, and `seed` are as in `find_fundamental` and `find_homography`. Unrelated photos give
-    a few matches, but no model and no inliers.
+    Returns:
+        `ImageMatches`, of NumPy arrays. Images with nothing to match give empty ones. Unrelated photos give a few
+        matches, but no model and no inliers.
+
+    >>> scene = np.kron(np.random.default_rng(0).random((30, 30)), np.ones((4, 4)))
+    >>> found = ts.vision.match_images(scene[:, :100], scene[:, 8:108], geometry="homography", device="cpu")
+    >>> np.median(found.points0 - found.points1, axis=0).round().tolist()
+    [8.0, 0.0]
     """
     if isinstance(ratio, str) and ratio == "auto":
         ratio = default_ratio(extractor)
@@ -93,7 +103,7 @@ def match_features(
     features0: Features,
     features1: Features,
     *,
-    geometry: str | None = "fundamental",
+    geometry: Literal["fundamental", "homography"] | None = "fundamental",
     threshold: float | None = None,
     seed: int = 0,
     ratio: float | None = 0.8,
@@ -102,7 +112,19 @@ def match_features(
 ) -> ImageMatches:
     """Match and verify two results of `extract` on their device, and bring the points to the host.
 
-    The default `ratio` is SIFT's; 0.9 suits the learned extractors.
+    Args:
+        features0, features1: Results of `extract`, from one extractor and on one device.
+        geometry, threshold, seed: As in `match_images`.
+        ratio, mutual, max_distance: As in `ts.match`. The default ratio is SIFT's; 0.9 suits the learned extractors.
+
+    Returns:
+        `ImageMatches`, as `match_images` does.
+
+    >>> scene = np.kron(np.random.default_rng(0).random((30, 30)), np.ones((4, 4)))
+    >>> left, right = (ts.vision.extract(view, device="cpu") for view in (scene[:, :100], scene[:, 8:108]))
+    >>> found = ts.vision.match_features(left, right, geometry="homography")
+    >>> found.model.shape, bool(found.inliers.mean() > 0.9)
+    ((3, 3), True)
     """
     _check_geometry("match_features", geometry, threshold, seed)
     pairs = match(
@@ -127,7 +149,7 @@ def match_features(
 def verify(
     matches: ImageMatches, geometry: str, threshold: float | None, seed: int, device: Device
 ) -> ImageMatches:
-    """The matches, with their `model` and `inliers`."""
+    """The matches, with `model` and `inliers` filled in by RANSAC."""
     with on(device):
         model, inliers = find_model(
             "verify", MODELS[geometry], matches.points0, matches.points1, threshold, seed

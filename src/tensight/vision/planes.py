@@ -10,11 +10,13 @@ from tensight.algorithms.rounding import round_up
 from tensight.array import Array, empty, launch
 from tensight.graph import primitive
 
-_LUMA = (0.299, 0.587, 0.114)
+_LUMA = (0.299, 0.587, 0.114)  # of red, green and blue, as in ITU-R BT.601
 _WHITE = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535}
 
 
-class _Image(NamedTuple):
+class _InterleavedImage(NamedTuple):
+    """A channels-last image whose rows are contiguous."""
+
     pixels: Any
     row_stride: Any
     width: Any
@@ -22,8 +24,8 @@ class _Image(NamedTuple):
 
 
 @k.kernel(block=(32, 8))
-def _convert(
-    out: k.Ref, pitch: k.Value, plane: k.Value, image: _Image, *, channels: int, planes: int
+def _image_to_planes(
+    out: k.Ref, pitch: k.Value, plane: k.Value, image: _InterleavedImage, *, channels: int, planes: int
 ) -> None:
     x, y = k.position()
     white, inside = _WHITE.get(image.pixels.dtype, 1), (x < image.width) & (y < image.height)
@@ -31,12 +33,14 @@ def _convert(
     def convert() -> None:
         pixel = image.pixels.load_wide(y * image.row_stride + x * channels, channels)
         given = [value.to(k.f32) / white for value in pixel]
+        # Alpha is composited over mid-grey, as `read_image` does.
         colour = [0.5 + (value - 0.5) * given[3] for value in given[:3]] if channels == 4 else given
         if len(colour) != planes:
             colour = colour * 3 if planes == 3 else [k.add_up(map(k.Value.__mul__, colour, _LUMA))]
         for number, value in enumerate(colour):
             out[number * plane + y * pitch + x] = value
 
+    # The first branch lets the CPU run a whole vector without masks.
     with k.if_(k.every(inside)):
         convert()
     with k.else_():
@@ -54,6 +58,8 @@ def as_planes(image: Array, planes: int, multiple: int = 1) -> Array:
     rows, pitch = round_up(height, multiple), round_up(width, multiple)
     out = empty((planes, rows, pitch), k.f32, image.device)
     pixels = image if image[0].is_contiguous else contiguous(image)
-    described = _Image(pixels, pixels.strides[0], width, height)
-    launch(_convert, (pitch, rows), out, pitch, rows * pitch, described, channels=channels, planes=planes)
+    source = _InterleavedImage(pixels, pixels.strides[0], width, height)
+    launch(
+        _image_to_planes, (pitch, rows), out, pitch, rows * pitch, source, channels=channels, planes=planes
+    )
     return out

@@ -15,7 +15,7 @@ from tensight.vision.planes import as_planes
 
 MapFunction: TypeAlias = Callable[[Array], tuple[Any, Any]]
 
-_LARGEST_RADIUS = 16  # the suppression is unrolled
+_LARGEST_RADIUS = 16  # the suppression kernel is unrolled over its window
 
 
 def _without_leading_ones(array: Array, ndim: int) -> Array:
@@ -33,6 +33,12 @@ class DenseExtractor(LearnedExtractor):
         radius: A keypoint has the highest score within this many pixels.
         threshold: A keypoint's score is above this, which is 0 or more.
         border: No keypoint lies in this many pixels along each edge.
+
+    >>> image = np.zeros((32, 32, 3))
+    >>> image[10, 20] = 1
+    >>> extractor = ts.vision.DenseExtractor(lambda rgb: (rgb[0], rgb), radius=2)
+    >>> ts.vision.extract(image, extractor, device="cpu").keypoints.tolist()
+    [[20.0, 10.0]]
     """
 
     def __init__(

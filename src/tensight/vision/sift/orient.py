@@ -1,4 +1,8 @@
-"""Gives each keypoint the directions that its gradients crowd around."""
+"""Assigns each keypoint its dominant gradient directions: the peaks of a histogram around it.
+
+The histogram is accumulated as a Fourier series. That is fast because adding a gradient to a series needs no arctangent
+and no indexed write, and unlike bins it favours no direction. Angles here are in revolutions, from 0 to 1.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -7,83 +11,93 @@ from tensight import kernel as k
 from tensight.algorithms.compact import compact
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty, launch
-from tensight.vision.sift.detect import read_spot
-from tensight.vision.sift.patch import SPACING, Patch, Scene, own_run, subgroups_for
+from tensight.vision.sift.detect import read_extremum
+from tensight.vision.sift.patch import SPACING, DetectedBatch, KeypointPatch
 
 _WINDOW = 1.5  # the weighting's standard deviation, in sigmas
 _FALLOFF = -0.5 * (SPACING / _WINDOW) ** 2
-_REACH = 5  # samples to each side
+_RADIUS = 5  # samples to each side
 _BINS = 36
 _HARMONICS = 12
-_SMOOTHING = 0.2  # radians
-_PEAK_SHARE = 0.8
-_MOST_PEAKS = 4
-_TERMS = 32  # floats kept for a spot's series: the constant, each harmonic's cosine and sine, and padding
-# A row of int32 for each spot: how many peaks it has, and the bits of their angles in turns.
-_COUNT, _TURNS, _ROW = 0, 1, 1 + _MOST_PEAKS
+_SMOOTHING = 0.2  # the standard deviation of the histogram's Gaussian blur, in radians
+_PEAK_RATIO = 0.8  # of the highest bin, which a peak must reach
+_MAX_PEAKS = 4
+# Floats kept for an extremum's series: the constant, each harmonic's cosine and sine, and padding.
+_TERMS = 32
+# A row of int32 for each extremum: how many peaks it has, and the bits of their float32 angles.
+_COUNT, _ANGLES, _ROW = 0, 1, 1 + _MAX_PEAKS
+_MAX_PER_SUBGROUP = 64  # extrema; it keeps a subgroup within any device's loop limit
 
 
-class Oriented(NamedTuple):
-    """A spot is listed once for each of its directions."""
+class OrientedKeypoints(NamedTuple):
+    """A keypoint for each direction of each extremum."""
 
-    spots: Any
-    turns: Any
+    extrema: Any
+    """The number of each keypoint's extremum."""
+    angles: Any
     scores: Any
     capacity: Any
 
 
-def _gradient(patch: Patch, sample: k.Value) -> tuple[k.Value, k.Value]:
-    """Of the samples numbered along their rows, weighted. It is zero past the last."""
-    side, step = 2 * _REACH + 1, SPACING * patch.sigma
+def _gradient(patch: KeypointPatch, sample: k.Value) -> tuple[k.Value, k.Value]:
+    """The weighted gradient at one sample of the grid, which is numbered row by row. It is zero past the last."""
+    side, step = 2 * _RADIUS + 1, SPACING * patch.sigma
     row = k.floor((sample + 0.5) * (1 / side))
-    u, v = sample - row * side - _REACH, row - _REACH
-    dx, dy = patch.gradient(patch.x + u * step, patch.y + k.minimum(v, _REACH) * step)
+    u, v = sample - row * side - _RADIUS, row - _RADIUS
+    dx, dy = patch.gradient(patch.x + u * step, patch.y + k.minimum(v, _RADIUS) * step)
     weight = k.where(row < side, k.exp2((u * u + v * v) * (_FALLOFF / math.log(2))), 0.0)
     return dx * weight, dy * weight
 
 
-def _harmonics(patch: Patch) -> list[k.Var]:
-    """This lane's share of the Fourier series of the histogram of gradient directions. Adding to a series needs
-    no arctangent and no indexed write, and favours no direction.
-    """
+def _harmonics(patch: KeypointPatch) -> list[k.Var]:
+    """This lane's share of the Fourier series of the histogram of gradient directions."""
     series, lane, lanes = [k.var(0.0) for _ in range(1 + 2 * _HARMONICS)], k.position()[0], k.target().lanes
-    turns = ceil_div((2 * _REACH + 1) ** 2, lanes)
-    gradients = k.local(2 * turns, k.f32)
-    for turn in k.loop(0, turns):
-        gradients.store_wide(2 * turn, _gradient(patch, (turn * lanes + lane).to(k.f32)))
-    for turn in k.loop(0, turns):
-        dx, dy = gradients.load_wide(2 * turn, 2)
-        size = k.sqrt(dx * dx + dy * dy)
-        twice_cos = 2.0 * dx / k.maximum(size, 1e-20)
-        terms = [size, k.constant(0, k.f32), dx, dy]
+    iterations = ceil_div((2 * _RADIUS + 1) ** 2, lanes)
+    gradients = k.local(2 * iterations, k.f32)
+    for iteration in k.loop(0, iterations):
+        gradients.store_wide(2 * iteration, _gradient(patch, (iteration * lanes + lane).to(k.f32)))
+    for iteration in k.loop(0, iterations):
+        dx, dy = gradients.load_wide(2 * iteration, 2)
+        magnitude = k.sqrt(dx * dx + dy * dy)
+        twice_cos = 2.0 * dx / k.maximum(magnitude, 1e-20)
+        # Chebyshev's recurrence gives magnitude * cos(n a) and magnitude * sin(n a) from those for n - 1 and n - 2.
+        terms = [magnitude, k.constant(0, k.f32), dx, dy]
         while len(terms) <= len(series):
             terms.append(twice_cos * terms[-2] - terms[-4])
-        for total, term in zip(series, [size, *terms[2:]], strict=True):
+        for total, term in zip(series, [magnitude, *terms[2:]], strict=True):
             total.set(total + term)
     return series
 
 
 @k.kernel(subgroup=True)
-def _find_series(out: k.Ref, live: k.Ref, capacity: k.Value, subgroups: k.Value, scene: Scene) -> None:
-    """A subgroup takes a run of spots, and shares out the samples of each."""
+def _sift_orientation_series(
+    out: k.Ref, count: k.Ref, capacity: k.Value, subgroups: k.Value, batch: DetectedBatch
+) -> None:
+    """A subgroup takes a range of extrema, one at a time. Its lanes divide the samples of each."""
     lane, lanes = k.position()[0], k.target().lanes
-    for spot in own_run(k.minimum(live[0], capacity), subgroups):
-        patch = Patch(scene, spot)
+    end = k.minimum(count[0], capacity)
+    per_subgroup = ceil_div(end, subgroups)
+    start = k.position()[1] * per_subgroup
+    for extremum in k.loop(start, k.minimum(start + per_subgroup, end)):
+        patch = KeypointPatch(batch, extremum)
         with k.if_(patch.score > 0.0):
             series = [*_harmonics(patch), *[k.constant(0, k.f32)] * _TERMS]
             for first in range(0, 1 + 2 * _HARMONICS, lanes):
-                out[spot * _TERMS + first + lane] = k.subgroup.totals(series[first : first + lanes])
+                out[extremum * _TERMS + first + lane] = k.subgroup.totals(series[first : first + lanes])
 
 
 @k.kernel(block=(32, 1), padded=True)
-def _find_peaks(peaks: k.Ref, all_series: k.Ref, live: k.Ref, capacity: k.Value, spots: k.Ref) -> None:
-    item, _ = k.position()
-    with k.if_(item < k.minimum(live[0], capacity)):
-        is_kept = read_spot(spots, item).score > 0.0
+def _sift_orientation_peaks(
+    peaks: k.Ref, all_series: k.Ref, count: k.Ref, capacity: k.Value, extrema: k.Ref
+) -> None:
+    """A thread evaluates one extremum's series at every bin, and refines each peak with a parabola."""
+    extremum, _ = k.position()
+    with k.if_(extremum < k.minimum(count[0], capacity)):
+        is_kept = read_extremum(extrema, extremum).score > 0.0
         series = [
             term
             for first in range(0, 1 + 2 * _HARMONICS, 4)
-            for term in all_series.load_wide(item * _TERMS + first, 4, aligned=True, mask=is_kept)
+            for term in all_series.load_wide(extremum * _TERMS + first, 4, aligned=True, mask=is_kept)
         ]
         histogram, highest = k.local(_BINS, k.f32), k.var(0.0)
         for bin_ in k.loop(0, _BINS):
@@ -95,37 +109,40 @@ def _find_peaks(peaks: k.Ref, all_series: k.Ref, live: k.Ref, capacity: k.Value,
                 cos, sin = cos * base_cos - sin * base_sin, sin * base_cos + cos * base_sin
             histogram[bin_] = height
             highest.set(k.maximum(highest, height))
-        count = k.var(0, k.i32)
+        found = k.var(0, k.i32)
         for bin_ in k.loop(0, _BINS):
             before, height, after = (histogram[(bin_ + shift) % _BINS] for shift in (_BINS - 1, 0, 1))
-            is_peak = (height > before) & (height >= after) & (height >= _PEAK_SHARE * highest)
-            with k.if_(is_peak & k.is_finite(height) & (count < _MOST_PEAKS)):
-                turn = (bin_ + 0.5 * (before - after) / ((before - height) + (after - height))) * (1 / _BINS)
-                peaks[item * _ROW + _TURNS + count] = (turn - k.floor(turn)).bits(k.i32)
-                count.set(count + 1)
-        peaks[item * _ROW + _COUNT] = count
+            is_peak = (height > before) & (height >= after) & (height >= _PEAK_RATIO * highest)
+            with k.if_(is_peak & k.is_finite(height) & (found < _MAX_PEAKS)):
+                angle = (bin_ + 0.5 * (before - after) / ((before - height) + (after - height))) * (1 / _BINS)
+                peaks[extremum * _ROW + _ANGLES + found] = (angle - k.floor(angle)).bits(k.i32)
+                found.set(found + 1)
+        peaks[extremum * _ROW + _COUNT] = found
 
 
-def _count_peaks(sources: tuple[k.Ref, k.Ref], item: k.Value) -> k.Value:
-    return sources[0][item * _ROW + _COUNT]
+def _count_peaks(sources: tuple[k.Ref, k.Ref], extremum: k.Value) -> k.Value:
+    return sources[0][extremum * _ROW + _COUNT]
 
 
-def _list_peaks(sources: tuple[k.Ref, k.Ref], out: Oriented, spot: k.Value, slot: k.Value) -> None:
-    peaks, spots = sources
-    for peak in k.loop(0, k.minimum(peaks[spot * _ROW + _COUNT], out.capacity - slot)):
-        out.spots[slot + peak] = spot
-        out.turns[slot + peak] = peaks[spot * _ROW + _TURNS + peak].bits(k.f32)
-        out.scores[slot + peak] = read_spot(spots, spot).score
+def _emit_peaks(
+    sources: tuple[k.Ref, k.Ref], out: OrientedKeypoints, extremum: k.Value, slot: k.Value
+) -> None:
+    peaks, extrema = sources
+    for peak in k.loop(0, k.minimum(peaks[extremum * _ROW + _COUNT], out.capacity - slot)):
+        out.extrema[slot + peak] = extremum
+        out.angles[slot + peak] = peaks[extremum * _ROW + _ANGLES + peak].bits(k.f32)
+        out.scores[slot + peak] = read_extremum(extrema, extremum).score
 
 
-def orient(scene: Scene, live: Array, total: Array) -> Oriented:
-    """The directions of the first `live[0]` spots. `total[0]` gets their count, which may overflow."""
-    device, capacity = live.device, len(scene.spots)
+def orient(batch: DetectedBatch, count: Array, total: Array) -> OrientedKeypoints:
+    """The directions of the first `count[0]` extrema. `total[0]` gets their number, which may exceed the capacity."""
+    device, capacity = count.device, len(batch.extrema)
     series, peaks = empty((capacity, _TERMS), k.f32, device), empty((capacity, _ROW), k.i32, device)
-    subgroups = subgroups_for(capacity, device)
-    launch(_find_series, subgroups, series, live, capacity, subgroups, scene)
-    launch(_find_peaks, capacity, peaks, series, live, capacity, scene.spots)
-    spots, turns, scores = (empty((capacity,), dtype, device) for dtype in (k.i32, k.f32, k.f32))
-    oriented = Oriented(spots, turns, scores, capacity)
-    compact(capacity, _count_peaks, (peaks, scene.spots), _list_peaks, oriented, total, live)
+    # Only enough to keep the device busy: with one for each slot, most would start only to find their slot empty.
+    subgroups = min(capacity, max(4 * device.parallelism, ceil_div(capacity, _MAX_PER_SUBGROUP)))
+    launch(_sift_orientation_series, subgroups, series, count, capacity, subgroups, batch)
+    launch(_sift_orientation_peaks, capacity, peaks, series, count, capacity, batch.extrema)
+    extrema, angles, scores = (empty((capacity,), dtype, device) for dtype in (k.i32, k.f32, k.f32))
+    oriented = OrientedKeypoints(extrema, angles, scores, capacity)
+    compact(capacity, _count_peaks, (peaks, batch.extrema), _emit_peaks, oriented, total, count)
     return oriented

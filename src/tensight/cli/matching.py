@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensight.backends import Device, get_device
 from tensight.geometry.models import MODELS
-from tensight.vision.features import default_ratio, extract, prepare
+from tensight.vision.features import ExtractorName, default_ratio, extract, prepare_extractor
 from tensight.vision.image import Pixels
 from tensight.vision.matching import ImageMatches, match_features, verify
 
@@ -17,7 +17,9 @@ class Photo(NamedTuple):
     pixels: Pixels
 
 
-class Job(NamedTuple):
+class TimedMatch(NamedTuple):
+    """What `match_photos` was given, what it found, and how long each step took."""
+
     photos: tuple[Photo, Photo]
     device: Device
     matches: ImageMatches
@@ -45,18 +47,18 @@ def match_photos(
     device_name: str,
     watch: Stopwatch,
     *,
-    extractor: str = "sift",
+    extractor: ExtractorName = "sift",
     weights: str | None = None,
     max_keypoints: int | None = None,
     ratio: float | None = None,
     geometry: str | None = "fundamental",
     threshold: float | None = None,
     seed: int = 0,
-) -> Job:
+) -> TimedMatch:
     ratio = default_ratio(extractor) if ratio is None else ratio
     if weights is not None:
         with watch.timing("weights"):
-            prepare(extractor, weights)
+            prepare_extractor(extractor, weights)
     with watch.timing("device"):
         device = get_device(device_name)
     with watch.timing("extract"):
@@ -64,12 +66,12 @@ def match_photos(
             extract(photo.pixels, extractor, weights=weights, max_keypoints=max_keypoints, device=device_name)
             for photo in photos
         )
-        device.synchronize()  # Or work still queued would be counted as matching.
+        device.synchronize()  # Otherwise queued work would be timed as matching.
     with watch.timing("match"):
         matches = match_features(features0, features1, ratio=ratio, geometry=None)
     if geometry is None:
-        return Job(photos, device, matches, None, None, watch.seconds)
+        return TimedMatch(photos, device, matches, None, None, watch.seconds)
     threshold = MODELS[geometry].threshold if threshold is None else threshold
     with watch.timing("verify"):
         matches = verify(matches, geometry, threshold, seed, device)
-    return Job(photos, device, matches, geometry, threshold, watch.seconds)
+    return TimedMatch(photos, device, matches, geometry, threshold, watch.seconds)

@@ -5,19 +5,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensight.nn.weights import load_weights
-from tensight.vision.features import prepare
+from tensight.vision.features import prepare_extractor
 
 METHOD = 1
 """Raise it when a release finds features that cannot be matched against those of earlier ones."""
 
-MATCHING = frozenset({"ratio", "threshold", "seed"})
+MATCHING_ONLY = frozenset({"ratio", "threshold", "seed"})
 """The settings that features do not depend on."""
 
 
 class Settings(NamedTuple):
+    """The database stores them as JSON, so the fields keep their names."""
+
     extractor: str
     weights: str | None
-    """A digest of the tensors, so that it does not matter where they lie."""
+    """A digest of the tensors, so that it does not matter where their file is."""
     masks: bool
     max_size: int
     max_keypoints: int
@@ -27,12 +29,14 @@ class Settings(NamedTuple):
     method: int = METHOD
 
 
-class Recipe(NamedTuple):
+class RunConfig(NamedTuple):
+    """All that a worker needs to extract and match."""
+
     settings: Settings
     weights: str | None
-    """Where to load them from."""
+    """Where to load the extractor's weights from."""
 
-    def check_here(self) -> None:
+    def check_this_process(self) -> None:
         """Raise unless this process would give the results that the settings stand for."""
         if self.settings.method != METHOD:
             raise RuntimeError("a worker has another version of tensight; install the same one everywhere")
@@ -48,5 +52,6 @@ def model_digest(source: str | Path) -> str:
 
 
 def weights_digest(extractor: str, source: str | None) -> str | None:
-    prepare(extractor, source)
+    """It also checks the extractor, and that the weights suit it."""
+    prepare_extractor(extractor, source)
     return None if source is None else model_digest(source)
