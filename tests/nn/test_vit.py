@@ -41,7 +41,7 @@ def photo(height=40, width=57):
         ("vit", {"classifier": True}, (16, 16)),
     ],
 )
-def test_it_agrees_with_float64_on_every_replay(tmp_path, device, family, options, size):
+def test_it_agrees_with_float64_on_every_call(tmp_path, device, family, options, size):
     tensors = save(tmp_path, family, **options)
     model = ViT.from_pretrained(tmp_path, device=device)
     batches = [noise(2, 3, *size, seed=seed) for seed in range(4)]

@@ -86,5 +86,4 @@ class Alike:
     def corner_descriptors(self, maps: tuple[Array, ...], points: Array) -> Array:
         """The unnormalised descriptors of the four pixels around each of (n, 2) points, row by row: (4 n, C)."""
         features = corner_features(maps[0], maps[1:], asarray(self._to_finest_transposed), points)
-        out: Array = ascontiguousarray(matmul(features, asarray(self._to_descriptor)))
-        return out
+        return ascontiguousarray(matmul(features, asarray(self._to_descriptor)))

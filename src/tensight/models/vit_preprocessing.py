@@ -12,6 +12,7 @@ from PIL import Image
 
 from tensight.array import asarray
 
+# transformers' defaults for what a file leaves out. `resample` is Pillow's code: 2 is bilinear, and 3 bicubic.
 _COMMON: dict[str, Any] = {
     "do_resize": True,
     "do_rescale": True,
@@ -44,7 +45,7 @@ def _size(key: str, value: Any, is_edge: bool = False) -> int | tuple[int, int]:
     raise ValueError(f"preprocessing: {key} = {value!r} is not supported")
 
 
-def _as_picture(image: Any) -> Image.Image:
+def _as_pillow_image(image: Any) -> Image.Image:
     if isinstance(image, Image.Image):
         if not image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits
             return image.convert("RGB")
@@ -65,7 +66,7 @@ def _as_picture(image: Any) -> Image.Image:
             raise ValueError("image: float pixels must be finite and in [0, 1]; divide by 255 or pass uint8")
         pixels = np.rint(pixels.clip(0, 1).astype(np.float32) * 255)
     elif pixels.dtype.name == "uint16":
-        pixels = np.rint(pixels / 257)
+        pixels = np.rint(pixels / 257)  # 65535 / 255
     elif pixels.dtype != np.uint8:
         raise TypeError(
             f"image: dtype {pixels.dtype} is not supported; use uint8, uint16, or floats in [0, 1]"
@@ -78,6 +79,7 @@ def _as_picture(image: Any) -> Image.Image:
 @dataclass(frozen=True)
 class Preprocessing:
     size: int | tuple[int, int] | None
+    """A (height, width) to resize to, or the length of the shorter edge."""
     crop: int | tuple[int, int] | None
     resample: Image.Resampling
     scale: float
@@ -86,7 +88,7 @@ class Preprocessing:
 
     @classmethod
     def from_config(cls, config: dict[str, Any], default_kind: str) -> "Preprocessing":
-        """`default_kind`, "ViT" or "Bit", serves a file that does not name its processor."""
+        """`default_kind`, "ViT" or "Bit", is the image processor for a file that does not name one."""
         name = config.get("image_processor_type") or config.get("feature_extractor_type") or default_kind
         kind = name.partition("ImageProcessor")[0].removesuffix("FeatureExtractor")
         if kind not in _DEFAULTS:
@@ -105,7 +107,7 @@ class Preprocessing:
 
     def __call__(self, image: Any, size: tuple[int, int] | None = None) -> NDArray[np.float32]:
         """(3, height, width). `size` takes the place of both the resize and the crop."""
-        picture = _as_picture(image)
+        picture = _as_pillow_image(image)
         if size is not None and (np.shape(size) != (2,) or min(size) < 1):
             raise ValueError(f"size must be a positive (height, width), not {size!r}")
         target, crop = (self.size, self.crop) if size is None else (size, None)

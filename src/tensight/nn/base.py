@@ -1,9 +1,9 @@
-"""What every layer has: it can be called alone, and keeps its own copy of its weights."""
+"""`Layer`, the base class. A layer can be called alone, and keeps its own copy of its weights."""
 
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from tensight import kernel as k
 from tensight.algorithms.windows import Layout, as_images
 from tensight.array import Array, asarray
 from tensight.array.recording import recording_into
+from tensight.array.typing import ArrayLike, ArrayT
 from tensight.graph.constants import immutable
 from tensight.transforms.compile import compile
 
@@ -22,8 +23,12 @@ def as_floats(x: Array) -> Array:
     return x if k.is_float(x.dtype) else asarray(x, "float32")
 
 
-def _on_floats(layer: "Layer", x: Array, layout: Layout) -> Array:
-    as_images(type(layer).__name__, (1, 1, 1), 2, layout)
+def check_layout(name: str, layout: str) -> None:
+    as_images(name, (1, 1, 1), 2, layout)
+
+
+def _apply_to_floats(layer: "Layer", x: Array, layout: Layout) -> Array:
+    check_layout(type(layer).__name__, layout)
     return layer.apply(as_floats(x), layout)
 
 
@@ -33,14 +38,15 @@ class Layer:
     _compiled: Callable[..., Any] | None = None
 
     def apply(self, x: Array, layout: Layout) -> Array:
+        """The layer's operations on a float array. They join the graph of whatever is being compiled."""
         raise NotImplementedError
 
-    def __call__(self, x: Any, *, layout: Layout = "channels_first") -> Any:
+    def __call__(self, x: ArrayT, *, layout: Layout = "channels_first") -> ArrayT:
         """Run it where `x` is, in the dtype of `x`, and return the same kind of array. Integers become float32."""
         if self._compiled is None:
-            # Of a copy: a reference cycle would keep the weights on the device after the layer is dropped.
-            self._compiled = compile(partial(_on_floats, copy.copy(self)))
-        return self._compiled(x, layout)
+            # Compile a copy: a reference cycle would keep the weights on the device after the layer is dropped.
+            self._compiled = compile(partial(_apply_to_floats, copy.copy(self)))
+        return cast("Callable[..., ArrayT]", self._compiled)(x, layout)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
@@ -51,8 +57,8 @@ class Layer:
                 is_writable = isinstance(value, np.ndarray) and value.flags.writeable
                 setattr(self, name, immutable(value) if is_writable else value)
 
-    def _parameter(self, name: str, given: Any, shape: tuple[int | str, ...]) -> NDArray[Any]:
-        """A copy on the host. A word in `shape` stands for any length."""
+    def _parameter(self, name: str, given: ArrayLike, shape: tuple[int | str, ...]) -> NDArray[Any]:
+        """An immutable copy on the host, which must have `shape`. A string in that stands for any length."""
         with recording_into(None):  # a layer may be made on first use, inside a compiled function
             host = np.asarray(asarray(given))
         if host.ndim != len(shape) or any(

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tensight import kernel as k
 from tensight.algorithms.windows import Layout, Padding, PerAxis, as_images, check_window, per_axis
 from tensight.array import Array, asarray
+from tensight.array.typing import ArrayLike
 from tensight.nn.base import Layer
 from tensight.ops.conv.api import conv2d
 from tensight.ops.elementwise.api import gelu, maximum, sigmoid, silu, tanh
@@ -18,17 +19,26 @@ from tensight.ops.reduction.normalization import softmax
 from tensight.transforms.fuse import fuse
 
 
-def _like(parameter: NDArray[Any] | None, x: Array) -> Any:
+def _in_dtype_of(parameter: NDArray[Any] | None, x: Array) -> Any:
     return None if parameter is None else asarray(parameter, x.dtype)
 
 
 class Conv2d(Layer):
-    """As `conv2d`, for a weight of shape (outputs, channels / groups, height, width)."""
+    """A convolution with fixed weights.
+
+    Args:
+        weight: (outputs, channels / groups, height, width), in either layout.
+        bias: (outputs,).
+        stride, padding, dilation, groups: As in `conv2d`.
+
+    >>> ts.nn.Conv2d(np.ones((8, 3, 3, 3)), stride=2)(np.ones((3, 9, 9), np.float32)).shape
+    (8, 4, 4)
+    """
 
     def __init__(
         self,
-        weight: Any,
-        bias: Any = None,
+        weight: ArrayLike,
+        bias: ArrayLike | None = None,
         stride: PerAxis = 1,
         padding: Padding = 0,
         dilation: PerAxis = 1,
@@ -43,82 +53,102 @@ class Conv2d(Layer):
             raise ValueError(f"Conv2d: groups must divide the {outputs} outputs, not {groups}")
 
     def apply(self, x: Array, layout: Layout) -> Array:
-        found, channels = (
-            as_images("Conv2d", x.shape, 2, layout).channels,
-            self._weight.shape[1] * self._groups,
-        )
+        found = as_images("Conv2d", x.shape, 2, layout).channels
+        channels = self._weight.shape[1] * self._groups
         if found != channels:
             raise ValueError(f"it takes {channels} channels, not {found} ({layout})")
         _, stride, dilation, padding, _ = self._window
-        out: Array = conv2d(
-            x, _like(self._weight, x), _like(self._bias, x),
+        return conv2d(
+            x, _in_dtype_of(self._weight, x), _in_dtype_of(self._bias, x),
             stride=stride, padding=padding, dilation=dilation, groups=self._groups, layout=layout,
         )  # fmt: skip
-        return out
 
 
 class Dense(Layer):
-    """`x @ weight.T + bias`, for a weight of shape (outputs, inputs)."""
+    """A fully connected layer: `x @ weight.T + bias`.
 
-    def __init__(self, weight: Any, bias: Any = None) -> None:
+    Args:
+        weight: (outputs, inputs).
+        bias: (outputs,).
+
+    >>> ts.nn.Dense([[1, 1], [1, -1]], [0, 10])(np.float32([3, 2]))
+    array([ 5., 11.], dtype=float32)
+    """
+
+    def __init__(self, weight: ArrayLike, bias: ArrayLike | None = None) -> None:
         self._weight = self._parameter("weight", weight, ("outputs", "inputs"))
         self._bias = None if bias is None else self._parameter("bias", bias, (len(self._weight),))
 
     def apply(self, x: Array, layout: Layout = "channels_last") -> Array:
         if x.shape[-1:] != self._weight.shape[1:]:
             raise ValueError(f"it takes vectors of length {self._weight.shape[1]}")
-        return cast(Array, matmul(x, _like(self._weight, x).T, bias=_like(self._bias, x)))
+        return matmul(x, _in_dtype_of(self._weight, x).T, bias=_in_dtype_of(self._bias, x))
 
 
 class ReLU(Layer):
     """The greater of x and 0."""
 
     def apply(self, x: Array, layout: Layout) -> Array:
-        return cast(Array, maximum(x, 0))
+        return maximum(x, 0)
 
 
 class GELU(Layer):
     """The exact form, with the error function."""
 
     def apply(self, x: Array, layout: Layout) -> Array:
-        return cast(Array, gelu(x))
+        return gelu(x)
 
 
 class Sigmoid(Layer):
     """1 / (1 + exp(-x))."""
 
     def apply(self, x: Array, layout: Layout) -> Array:
-        return cast(Array, sigmoid(x))
+        return sigmoid(x)
 
 
 class SiLU(Layer):
     """x times its sigmoid."""
 
     def apply(self, x: Array, layout: Layout) -> Array:
-        return cast(Array, silu(x))
+        return silu(x)
 
 
 class Tanh(Layer):
     """The hyperbolic tangent."""
 
     def apply(self, x: Array, layout: Layout) -> Array:
-        return cast(Array, tanh(x))
+        return tanh(x)
 
 
 @fuse
-def _scaled(x: Any, scale: Any, shift: Any) -> Any:
+def _scale_and_shift(x: Any, scale: Any, shift: Any) -> Any:
     return (x * scale + shift).astype(x.dtype)
 
 
 class BatchNorm2d(Layer):
-    """`(x - mean) / sqrt(variance + eps) * weight + bias`, with a trained value of each for every channel."""
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, with a trained value of each for every channel.
 
-    def __init__(self, mean: Any, variance: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5):
+    Args:
+        mean, variance: (channels,): the running statistics from training.
+        weight, bias: (channels,). Without them, 1 and 0.
+        eps: Added to the variance.
+    """
+
+    def __init__(
+        self,
+        mean: ArrayLike,
+        variance: ArrayLike,
+        weight: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        eps: float = 1e-5,
+    ) -> None:
         mean = self._parameter("mean", mean, ("channels",))
-        spread = self._parameter("variance", variance, mean.shape).astype(np.float64) + eps
-        if not (spread > 0).all():
+        padded_variance = self._parameter("variance", variance, mean.shape).astype(np.float64) + eps
+        if not (padded_variance > 0).all():
             raise ValueError("BatchNorm2d: variance + eps must be positive")
-        scale = (1 if weight is None else self._parameter("weight", weight, mean.shape)) / np.sqrt(spread)
+        scale = (1 if weight is None else self._parameter("weight", weight, mean.shape)) / np.sqrt(
+            padded_variance
+        )
         shift = (0 if bias is None else self._parameter("bias", bias, mean.shape)) - mean * scale
         self.scale, self.shift = scale, shift
 
@@ -128,7 +158,7 @@ class BatchNorm2d(Layer):
             raise ValueError(f"it takes {channels} channels, not {images.channels}")
         shape = (channels,) if images.channels_last else (channels, 1, 1)
         scale, shift = (asarray(c.reshape(shape), k.register_type(x.dtype)) for c in (self.scale, self.shift))
-        return cast(Array, _scaled(x, scale, shift))
+        return cast(Array, _scale_and_shift(x, scale, shift))
 
 
 class _Pool2d(Layer):
@@ -145,12 +175,11 @@ class _Pool2d(Layer):
 
 
 class MaxPool2d(_Pool2d):
-    """As `max_pool2d`."""
+    """The maximum of each window, as in `max_pool2d`. The stride defaults to the window's size."""
 
     def apply(self, x: Array, layout: Layout) -> Array:
         size, stride, _, padding, ceil_mode = self.window
-        out: Array = pool.max_pool2d(x, size, stride, padding, ceil_mode=ceil_mode, layout=layout)
-        return out
+        return pool.max_pool2d(x, size, stride, padding, ceil_mode=ceil_mode, layout=layout)
 
 
 class AvgPool2d(_Pool2d):
@@ -170,7 +199,7 @@ class AvgPool2d(_Pool2d):
 
     def apply(self, x: Array, layout: Layout) -> Array:
         size, stride, _, padding, ceil_mode = self.window
-        out: Array = pool.avg_pool2d(
+        return pool.avg_pool2d(
             x,
             size,
             stride,
@@ -179,15 +208,13 @@ class AvgPool2d(_Pool2d):
             count_include_pad=self.count_include_pad,
             layout=layout,
         )
-        return out
 
 
 class GlobalAvgPool(Layer):
     """The mean of each channel: (batch, channels), or (channels,) for one image."""
 
     def apply(self, x: Array, layout: Layout) -> Array:
-        out: Array = pool.global_avg_pool(x, layout=layout)
-        return out
+        return pool.global_avg_pool(x, layout=layout)
 
 
 class Flatten(Layer):
@@ -205,5 +232,4 @@ class Softmax(Layer):
     """Over the channels of images, or along vectors."""
 
     def apply(self, x: Array, layout: Layout) -> Array:
-        out: Array = softmax(x, -3 if x.ndim > 2 and layout == "channels_first" else -1)
-        return out
+        return softmax(x, -3 if x.ndim > 2 and layout == "channels_first" else -1)

@@ -1,40 +1,46 @@
 """`Sequential`: layers in a row, compiled together."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensight.algorithms.windows import Layout, as_images
+from tensight.algorithms.windows import Layout
 from tensight.array import Array
-from tensight.nn.base import Layer, as_floats
+from tensight.array.typing import ArrayT, Numbers
+from tensight.nn.base import Layer, as_floats, check_layout
 from tensight.transforms.compile import call_watched, compile
 
+LayerLike: TypeAlias = Callable[[Array], Any]
+"""A layer, a `Sequential`, or a function of one `Array`."""
 
-class _Step(NamedTuple):
+
+class _NamedLayer(NamedTuple):
     name: str
+    """For error messages, such as "layer 2.0 (Conv2d)"."""
     function: Callable[[Array], Array]
 
 
-def _steps(layers: Iterable[Any], layout: Layout, prefix: str = "") -> Iterator[_Step]:
+def _flattened(layers: Iterable[Any], layout: Layout, prefix: str = "") -> Iterator[_NamedLayer]:
+    """The layers in order, with nested networks of the same layout unpacked."""
     for number, layer in enumerate(layers):
         name = f"layer {prefix}{number} ({getattr(layer, '__name__', type(layer).__name__)})"
         if isinstance(layer, Sequential) and layer.layout == layout:
-            yield from _steps(layer.layers, layout, f"{prefix}{number}.")
+            yield from _flattened(layer.layers, layout, f"{prefix}{number}.")
         elif isinstance(layer, Layer):
-            yield _Step(name, partial(layer.apply, layout=layout))
+            yield _NamedLayer(name, partial(layer.apply, layout=layout))
         elif callable(layer) and not isinstance(layer, type):
-            yield _Step(name, layer)
+            yield _NamedLayer(name, layer)
         else:
             raise TypeError(
                 f"Sequential: layer {prefix}{number} must be a layer or a function, not {layer!r}"
             )
 
 
-def _apply(steps: list[_Step], x: Array) -> Array:
+def _apply(layers: list[_NamedLayer], x: Array) -> Array:
     x = as_floats(x)
-    for name, function in steps:
+    for name, function in layers:
         try:
             x = call_watched(function, ((x,), {}))
         except ValueError as error:
@@ -52,19 +58,20 @@ class Sequential:
         layers: Layers, other `Sequential`s, or functions of one `Array`; or one list of these.
         layout: Where the channel axis of images is. The weights have the same shapes in both.
 
-    >>> import numpy as np
-    >>> from tensight.nn import Conv2d, MaxPool2d, ReLU
+    >>> from tensight.nn import Conv2d, MaxPool2d, ReLU, Sequential
     >>> network = Sequential(Conv2d(np.ones((8, 3, 3, 3)), padding=1), ReLU(), MaxPool2d(2))
     >>> network(np.ones((3, 32, 48), np.float32)).shape
     (8, 16, 24)
     """
 
-    def __init__(self, *layers: Any, layout: Layout = "channels_first") -> None:
-        as_images("Sequential", (1, 1, 1), 2, layout)
-        self.layers = tuple(layers[0]) if len(layers) == 1 and isinstance(layers[0], list | tuple) else layers
+    def __init__(self, *layers: LayerLike | Sequence[LayerLike], layout: Layout = "channels_first") -> None:
+        check_layout("Sequential", layout)
+        self.layers: tuple[Any, ...] = (
+            tuple(layers[0]) if len(layers) == 1 and isinstance(layers[0], list | tuple) else layers
+        )
         self.layout: Layout = layout
-        # It holds no reference to the network, whose device memory is so freed as soon as it is dropped.
-        self._run: Callable[[Any], Any] = compile(partial(_apply, list(_steps(self.layers, layout))))
+        # The compiled function does not refer to `self`, so dropping the network frees its device memory at once.
+        self._run: Callable[[Any], Any] = compile(partial(_apply, list(_flattened(self.layers, layout))))
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.layers, self.layout
@@ -72,5 +79,6 @@ class Sequential:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Sequential.__init__(self, state[0], layout=state[1])
 
-    def __call__(self, x: Any) -> Any:
-        return self._run(np.asarray(x) if isinstance(x, list | tuple) else x)
+    def __call__(self, x: ArrayT | Numbers) -> ArrayT:
+        out: ArrayT = self._run(np.asarray(x) if isinstance(x, list | tuple) else x)
+        return out

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-Source: TypeAlias = str | os.PathLike[str]
+WeightsSource: TypeAlias = str | os.PathLike[str]
 
 _PICKLES = (".pth", ".pt", ".bin")
 _OTHER_FORMATS = {
@@ -26,15 +26,15 @@ _OTHER_FORMATS = {
     ".pb": "TensorFlow",
     ".tflite": "TensorFlow Lite",
 }
-_PLAIN_TYPES = re.compile(r"BOOL|[IU](8|16|32|64)|B?F16|F32|F64")
-"""As safetensors names them."""
+_SUPPORTED_DTYPES = re.compile(r"BOOL|[IU](8|16|32|64)|B?F16|F32|F64")
+"""The dtypes that can be read, as safetensors names them."""
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Weights:
     """A model's tensors by name. Get one from `load_weights`."""
 
-    def __init__(self, source: Source, folder: Path, tensors: dict[str, NDArray[Any]]) -> None:
+    def __init__(self, source: WeightsSource, folder: Path, tensors: dict[str, NDArray[Any]]) -> None:
         self._source, self._folder, self._tensors = os.fspath(source), folder, tensors
 
     def __contains__(self, name: str) -> bool:
@@ -81,7 +81,7 @@ def _read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
             names = file.keys()
             for name in names:
                 # Quantised values mean nothing without their scales, which each exporter stores in its own way.
-                if not _PLAIN_TYPES.fullmatch(dtype := file.get_slice(name).get_dtype()):
+                if not _SUPPORTED_DTYPES.fullmatch(dtype := file.get_slice(name).get_dtype()):
                     raise ValueError(
                         f"tensor {name!r} of {path} has dtype {dtype}, and float8, narrower floats and complex "
                         "numbers are not supported; save the model in float16, bfloat16 or float32"
@@ -132,17 +132,17 @@ def _read(path: Path) -> dict[str, NDArray[Any]]:
             f"{path}: {_OTHER_FORMATS[suffix]} files are not supported; "
             "save the tensors by name in a safetensors, .npz or PyTorch file"
         )
-    return (_read_pickle if suffix in _PICKLES else _read_npz if suffix == ".npz" else _read_safetensors)(
-        path
-    )
+    if suffix in _PICKLES:
+        return _read_pickle(path)
+    return _read_npz(path) if suffix == ".npz" else _read_safetensors(path)
 
 
-def _files_in(folder: Path, source: Source) -> list[Path]:
+def _files_in(folder: Path, source: WeightsSource) -> list[Path]:
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     if shards := sorted(folder.glob("model-*-of-*.safetensors")):
         return shards
-    # A file in another format comes last, and is then refused by name.
+    # Unsupported formats are tried last, so that `_read` can name the format in its error.
     for suffixes in ((".safetensors",), _PICKLES, (".npz",), _OTHER_FORMATS):
         if files := sorted(path for path in folder.iterdir() if path.suffix.lower() in suffixes):
             break
@@ -164,12 +164,19 @@ def _download(name: str) -> Path:
         ) from error
 
 
-def load_weights(source: Source) -> Weights:
+def load_weights(source: WeightsSource) -> Weights:
     """Read a model's tensors. No code in a file is run.
 
     Args:
         source: A safetensors or .npz file; a PyTorch file (.pth, .pt or .bin), which needs PyTorch; a folder that
             holds one model; or a name on the Hugging Face hub, such as "timm/resnet18.a1_in1k".
+
+    Returns:
+        `Weights`, which gives each tensor by its name as a float32 NumPy array.
+
+    >>> np.savez("model.npz", bias=[1, 2])
+    >>> ts.nn.load_weights("model.npz")["bias"]
+    array([1., 2.], dtype=float32)
     """
     path = Path(source).expanduser()
     if not path.exists():
