@@ -3,6 +3,8 @@
 A pickle names each class and function by the module that defined it, and many have moved since. `register_modules`
 puts a stub in `sys.modules` under each old name. A stub looks a name up only when it is asked for one, so it imports
 nothing before then. No new module may take one of these names, since the stub would hide it.
+
+The functions of `linalg` are not covered: their old modules still exist, and use some of their names for primitives.
 """
 
 import sys
