@@ -118,6 +118,7 @@ def test_weights_are_packed_once_even_inside_compile(device, monkeypatch):
         return bind(*args)
 
     monkeypatch.setattr(lower.pack_weights, "_eager", counted)
+    monkeypatch.setattr(lower, "choose", lambda *args, **options: "direct")  # some methods pack nothing
     twice = ts.compile(lambda x: network(x) + network(x))
     results = [twice(ts.asarray(x * scale, device=device)) for scale in (1, 2, 3, 4)]
     network(ts.asarray(x, device=device))

@@ -12,7 +12,7 @@ from tensight.backends.device import DeviceError, TritonKernel
 from tensight.kernel import Variant, i64, is_bfloat16
 from tensight.kernel.cache import cached
 
-OPTIONS = ("num_warps", "num_stages", "maxnreg")
+OPTIONS = ("num_warps", "num_stages")
 
 
 def build(

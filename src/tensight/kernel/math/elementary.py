@@ -250,13 +250,15 @@ def sinh(x: Value) -> Value:
     return where((abs(x) < 1.0) | is_nan(x), small, copysign(half - 0.25 / half, x))
 
 
-@native_on_cuda("hypot")
 def hypot(x: Value, y: Value) -> Value:
+    """CUDA's own is not used: it rounds the greatest float64 up to infinity."""
     x, y = abs(x), abs(y)
     # Very large and very small operands are scaled by a power of two, so that their squares stay in range.
     far = 2.0 ** (format_of(x)[2] * 5 // 8)
-    unit = where(x + y > far**0.7, far, where(x + y < far**-0.7, 1 / far, constant(1, x.dtype)))
-    size = sqrt((x / unit) * (x / unit) + (y / unit) * (y / unit)) * unit
+    is_large, is_small, one = x + y > far**0.7, x + y < far**-0.7, constant(1, x.dtype)
+    unit, scale = (where(is_large, a, where(is_small, 1 / a, one)) for a in (far, 1 / far))
+    across, down = pinned(x * scale), pinned(y * scale)
+    size = sqrt(across * across + down * down) * unit
     infinite = ~is_finite(x) & ~is_nan(x) | ~is_finite(y) & ~is_nan(y)
     return where(infinite, math.inf, size)
 

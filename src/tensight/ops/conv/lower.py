@@ -57,7 +57,7 @@ class Convolution(NamedTuple):
     """Laid out and aligned as the result."""
 
 
-class Layer(NamedTuple):
+class ConvLayer(NamedTuple):
     """A `Convolution` before its method is chosen and its weights are packed."""
 
     weight: Array
@@ -120,7 +120,7 @@ def convolve(x: Array, layout: str, *layers: Convolution) -> Array:
     return x
 
 
-def convolve_layers(x: Array, layout: str, layers: Sequence[Layer]) -> Array:
+def convolve_layers(x: Array, layout: str, layers: Sequence[ConvLayer]) -> Array:
     """Choose a method for each of some consecutive layers, pack its weights, and run them all."""
     epilogues = [ConvEpilogue(e.activation, e.pool is not None, e.last_activation) for _, e, *_ in layers]
     images = [as_images("conv2d", x.shape, 2, layout)]
@@ -144,4 +144,4 @@ def convolution(
     x: Array, weight: Array, epilogue: Epilogue, *, window: Window, groups: int, layout: str, dtype: k.DType
 ) -> Array:
     """One layer, as `conv2d` puts it in a graph. The passes of `ts.compile` add to its epilogue."""
-    return convolve_layers(x, layout, [Layer(weight, epilogue, window, groups, dtype, is_constant=False)])
+    return convolve_layers(x, layout, [ConvLayer(weight, epilogue, window, groups, dtype, is_constant=False)])

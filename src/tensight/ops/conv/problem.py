@@ -187,7 +187,12 @@ def as_one_row(problem: ConvProblem) -> ConvProblem:
         return problem
     if any(a.strides[2] != a.shape[3] * a.strides[3] for a in arrays):
         return problem
-    x, out = (a.restrided((*a.shape[:2], 1, a.shape[2] * a.shape[3]), a.strides) for a in arrays)
+    length = problem.x.shape[2] * problem.x.shape[3]
+    # The old stride between rows is never used, but could make Triton doubt that the row is aligned.
+    x, out = (
+        a.restrided((*a.shape[:2], 1, length), (*a.strides[:2], length * a.strides[3], a.strides[3]))
+        for a in arrays
+    )
     residual = None if problem.residual is None else problem.residual.restrided(out.shape, out.strides)
     return problem._replace(x=x, out=out, residual=residual)
 

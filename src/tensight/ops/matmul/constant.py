@@ -12,7 +12,7 @@ from tensight.algorithms.views import broadcast, reshaped
 from tensight.algorithms.windows import check_window
 from tensight.array import Array
 from tensight.graph import primitive
-from tensight.ops.conv.lower import Layer, convolve_layers
+from tensight.ops.conv.lower import ConvLayer, convolve_layers
 from tensight.ops.matmul.kernels import cuda_split
 from tensight.ops.matmul.problem import MatmulProblem
 
@@ -26,7 +26,7 @@ def _as_convolution(a: Array, b: Array, epilogue: Epilogue) -> Array:
     (inputs, outputs), count = b.shape, math.prod(a.shape[:-1])
     if epilogue.residual is not None:
         epilogue = epilogue._replace(residual=reshaped(epilogue.residual, (1, count, outputs)))
-    layer = Layer(b.T[:, :, None, None], epilogue, _POINTWISE, 1, a.dtype, is_constant=True)
+    layer = ConvLayer(b.T[:, :, None, None], epilogue, _POINTWISE, 1, a.dtype, is_constant=True)
     return convolve_layers(reshaped(a, (1, count, inputs)), "channels_last", [layer])
 
 

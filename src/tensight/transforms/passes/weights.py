@@ -7,7 +7,7 @@ from functools import partial
 
 from tensight.graph.lowering import Constants
 from tensight.graph.nodes import Graph, Node, Uses, is_same_view
-from tensight.ops.conv.lower import Layer, convolution, convolve_layers
+from tensight.ops.conv.lower import ConvLayer, convolution, convolve_layers
 from tensight.ops.matmul.api import product
 from tensight.ops.matmul.constant import by_constant
 
@@ -30,9 +30,9 @@ def prepare_weights(graph: Graph) -> None:
     uses, replaced = Uses(graph), dict[Node, list[Node]]()
     constants = Constants(graph, uses)
 
-    def layer_of(node: Node) -> Layer:
+    def layer_of(node: Node) -> ConvLayer:
         (_, weight, epilogue), given = node.args, node.options
-        return Layer(
+        return ConvLayer(
             weight, epilogue, given["window"], given["groups"], given["dtype"], weight.buffer in constants
         )
 

@@ -19,6 +19,7 @@ from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel, hint
 from tensight.ops.conv.kernels import gpu_tiled
 from tensight.ops.conv.problem import ConvProblem, as_one_row, is_interleaved, without_gaps
+from tensight.ops.reduction.api import reduced
 
 _PACK_WEIGHTS, _FIND_PEAKS, _STAGE, _CONVOLVE = (
     TritonKernel("tensight.ops.conv.kernels.cuda_tensor_triton", name)
@@ -28,8 +29,6 @@ _PEAK_BLOCK, _STAGE_BLOCK = 16384, 4096  # elements for each program
 # A chained float32 result is scaled by a bound on its size. Longer sums loosen that bound, and longer sums in the next
 # layer tolerate less looseness. Past this product of the two lengths, trained networks come close to the fallback.
 _MOST_CHAINED_TERMS = 1200**2
-# So that three float32 programs share an H100's multiprocessor. The seldom-run check for outliers would take more.
-_MOST_REGISTERS = 168
 _FIELDS = 4  # int32 in an image's statistics, which cuda_tensor_triton.py describes; the first is its status
 
 PackedProblem = tuple[ConvProblem, Sequence[Array]]
@@ -80,8 +79,8 @@ def _empty_halves(shape: tuple[int, ...], dtype: k.DType, like: Array) -> Halves
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     """The filters as a matrix of (outputs, taps * padded channels).
 
-    For float32 that is their high halves. Their low halves follow, then their statistics, and last the fallback's
-    weights.
+    For float32 that is their high halves. Their low halves follow, then their statistics, the maximum of each
+    statistic, and last the fallback's weights.
     """
     outputs, channels, taps = len(weight) // groups, weight.shape[1], weight.shape[2] * weight.shape[3]
     rows, padded = round_up(outputs, _narrow_panel(outputs, dtype)), _padded_channels(channels)
@@ -94,7 +93,8 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     )  # fmt: skip
     if low is None or filter_stats is None:
         return (high,)
-    return high, low, filter_stats, *gpu_tiled.pack(weight, dtype, groups)
+    max_stats = reduced("max", filter_stats, 1)
+    return high, low, filter_stats, max_stats, *gpu_tiled.pack(weight, dtype, groups)
 
 
 def _input_boxes(
@@ -120,7 +120,9 @@ def _find_peaks(x: Array, image_stats: Array) -> None:
     """Put each image's largest magnitude into its statistics."""
     if (x.permuted((0, 2, 3, 1)) if is_interleaved(x) else x).is_contiguous:
         x = x.restrided((len(x), 1, 1, x.size // len(x)))
-    chunk = min(64, power_of_two(x.shape[1])) if is_interleaved(x) else 1
+    # A box takes several channels if they are interleaved, or if one would not fill it.
+    plane = power_of_two(x.shape[2]) * max(power_of_two(x.shape[3]), 16)
+    chunk = min(64 if is_interleaved(x) else max(_PEAK_BLOCK // plane, 1), power_of_two(x.shape[1]))
     count, (height, width, *strides), sides = _input_boxes(x, 1, x.shape[1], chunk, _PEAK_BLOCK)
     launch(
         _FIND_PEAKS, count, image_stats, x, height, width, hint(x.shape[1]), *strides, **sides, num_warps=8
@@ -209,7 +211,8 @@ def _convolve(
     Returns `problem.out`; or if `is_chained`, leaves that unwritten and returns the result as `_stage` would
     make it. `image_stats` are the statistics of the input and of the result.
     """
-    out, stencil, (high, low, filter_stats, *_) = problem.out, problem.stencil, (*weights, None, None)
+    out, stencil = problem.out, problem.stencil
+    high, low, filter_stats, max_stats, *_ = *weights, None, None, None
     assert high is not None
     target: Halves = out, None
     stored_outputs, strides = problem.outputs, out.strides
@@ -220,26 +223,25 @@ def _convolve(
     in_place = [None] * 5 if x else map(hint, (problem.channels, *problem.x.strides))
     tile = _choose_tile(problem, high.shape[1])
     blocks, down, across = _choose_box(problem, tile)
-    is_limited = filter_stats is not None and out.device.tensor_cores == 90
-    limit: dict[str, int] = {"maxnreg": _MOST_REGISTERS} if is_limited else {}
     launch(
         _CONVOLVE, blocks * len(high) // tile.block_n, *target, *(x or (problem.x, None)), high, low,
-        filter_stats, problem.bias, problem.residual, *image_stats, len(out), *problem.x.shape[2:],
+        filter_stats, max_stats, problem.bias, problem.residual, *image_stats, len(out), *problem.x.shape[2:],
         out.shape[2], *map(hint, (out.shape[3], problem.groups, problem.outputs)), hint(stored_outputs),
         problem.top, problem.left, *map(hint, strides), *in_place,
         channels=_padded_channels(problem.channels), depth=high.shape[1], filter_height=stencil.size[0],
         filter_width=stencil.size[1], stride_y=stencil.stride[0], stride_x=stencil.stride[1],
         dilation_y=stencil.dilation[0], dilation_x=stencil.dilation[1],
         activation=problem.epilogue.activation, pool_size=problem.epilogue.pool_size, box_down=down,
-        box_across=across, last_activation=problem.epilogue.last_activation, **tile._asdict(), **limit,
+        box_across=across, last_activation=problem.epilogue.last_activation, **tile._asdict(),
     )  # fmt: skip
     return target
 
 
 def _run_chain(layers: Sequence[PackedProblem]) -> None:
     """Run chained layers. For float32, the fallback then redoes every layer for any image that failed in one."""
-    first, count = without_gaps(layers[0][0]), len(layers) + 1
-    layers = [(as_one_row(first) if len(layers) == 1 else first, layers[0][1]), *layers[1:]]
+    layers = [(without_gaps(layers[0][0]), layers[0][1]), *layers[1:]]
+    layers = [(as_one_row(problem), weights) for problem, weights in layers]
+    first, count = layers[0][0], len(layers) + 1
     image_stats: list[Any] = [None] * count
     if first.out.dtype == k.f32:
         counters = zero_counters(count * len(first.x) * _FIELDS, first.x)

@@ -197,21 +197,20 @@ def _box_pixels(
 
 @triton.jit
 def _filter_maxima(
-    filter_stats: tl.tensor, rows: tl.tensor, bias: tl.tensor, outputs: tl.tensor
+    max_stats: tl.tensor, bias: tl.tensor, outputs: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Over all filters, the maximum unit, sum of magnitudes, bias magnitude, and unit of those that underflow."""
-    max_unit = tl.zeros((32,), tl.float32)  # no wider than a warp, so that none waits for another
-    max_norm, max_bias, max_underflow_unit = max_unit, max_unit, max_unit
-    for first in range(0, rows, 32):
-        row = first + tl.arange(0, 32)
-        max_unit = tl.maximum(max_unit, tl.load(filter_stats + row, row < rows, 0))
-        max_norm = tl.maximum(max_norm, tl.load(filter_stats + rows + row, row < rows, 0))
-        max_underflow_unit = tl.maximum(
-            max_underflow_unit, tl.load(filter_stats + 2 * rows + row, row < rows, 0)
-        )
-        if bias is not None:
+    max_bias = tl.zeros((32,), tl.float32)  # no wider than a warp, so that none waits for another
+    max_unit, max_norm, max_underflow_unit = (
+        tl.load(max_stats),
+        tl.load(max_stats + 1),
+        tl.load(max_stats + 2),
+    )
+    if bias is not None:
+        for first in range(0, outputs, 32):
+            row = first + tl.arange(0, 32)
             max_bias = _max_or_nan(max_bias, tl.abs(tl.load(bias + row, row < outputs, 0)))
-    return tl.max(max_unit), tl.max(max_norm), tl.reduce(max_bias, 0, _max_or_nan), tl.max(max_underflow_unit)
+    return max_unit, max_norm, tl.reduce(max_bias, 0, _max_or_nan), max_underflow_unit
 
 
 @triton.jit
@@ -276,10 +275,10 @@ def _least_accurate_sum(
 @triton.jit
 def tensor_conv(
     out: tl.tensor, out_low: tl.tensor, x_high: tl.tensor, x_low: tl.tensor, w_high: tl.tensor,
-    w_low: tl.tensor, filter_stats: tl.tensor, bias: tl.tensor, residual: tl.tensor, x_stats: tl.tensor,
-    out_stats: tl.tensor, images: tl.int32, height: tl.int32, width: tl.int32, out_height: tl.int32,
-    out_width: tl.int32, groups: tl.int32, outputs: tl.int32, stored_outputs: tl.int32, top: tl.int32,
-    left: tl.int32, image_stride: tl.int32, channel_stride: tl.int32, row_stride: tl.int32,
+    w_low: tl.tensor, filter_stats: tl.tensor, max_stats: tl.tensor, bias: tl.tensor, residual: tl.tensor,
+    x_stats: tl.tensor, out_stats: tl.tensor, images: tl.int32, height: tl.int32, width: tl.int32,
+    out_height: tl.int32, out_width: tl.int32, groups: tl.int32, outputs: tl.int32, stored_outputs: tl.int32,
+    top: tl.int32, left: tl.int32, image_stride: tl.int32, channel_stride: tl.int32, row_stride: tl.int32,
     column_stride: tl.int32, real_channels: tl.int32, x_image: tl.int32, x_channel: tl.int32, x_row: tl.int32,
     x_column: tl.int32, channels: tl.constexpr, depth: tl.constexpr, filter_height: tl.constexpr,
     filter_width: tl.constexpr, stride_y: tl.constexpr, stride_x: tl.constexpr, dilation_y: tl.constexpr,
@@ -340,10 +339,19 @@ def tensor_conv(
     )
     output = panel % panels * block_n + tl.arange(0, block_n)
     out_channel = panel // panels * outputs + output
+    # Loads come first: none can move up past the atomics below, and each would then be waited for alone.
+    biases = tl.zeros((block_n,), upper.dtype)
+    if bias is not None:
+        biases = tl.load(bias + out_channel, output < outputs, 0).to(upper.dtype)
     if filter_stats is not None:
         # Undo the scales of the filters and of the image, and check that the split was accurate.
         rows, unit = groups * panels * block_n, tl.load(filter_stats + filter_row)[None, :]
         upper, lower = upper * unit, lower * unit
+        tile_images: tl.constexpr = block_m // (box_down * box_across)
+        stats_at = box // tl.cdiv(unpooled_width, box_across) // tl.cdiv(out_height, box_down) * tile_images
+        stats_at = tl.minimum(stats_at + tl.arange(0, tile_images), images - 1) * _FIELDS
+        underflows = tl.max(tl.load(x_stats + stats_at + _UNDERFLOWS))
+        maxima = _filter_maxima(max_stats, None if out_low is None else bias, outputs)
         sizes = _max_or_nan(tl.abs(upper), tl.abs(lower)) if pool_size == 2 else tl.abs(upper)
         if block_m == box_down * box_across:
             own_image = box // tl.cdiv(unpooled_width, box_across) // tl.cdiv(out_height, box_down)
@@ -352,7 +360,6 @@ def tensor_conv(
             own_image = _box_pixels(box, out_height, unpooled_width, block_m, box_down, box_across)[0]
             own_image, size = tl.minimum(own_image, images - 1), tl.reduce(sizes, 1, _max_or_nan)
         terms: tl.constexpr = filter_height * filter_width * channels
-        maxima = _filter_maxima(filter_stats, rows, None if out_low is None else bias, outputs)
         image_unit, scale = _update_stats(
             x_stats + own_image * _FIELDS, out_stats + own_image * _FIELDS, size, maxima, terms, activation,
             out_low is not None,
@@ -360,23 +367,11 @@ def tensor_conv(
         if block_m != box_down * box_across:
             image_unit, scale = image_unit[:, None], scale[:, None]
         upper, lower = upper * image_unit, lower * image_unit
-        tile_images: tl.constexpr = block_m // (box_down * box_across)
-        stats_at = box // tl.cdiv(unpooled_width, box_across) // tl.cdiv(out_height, box_down) * tile_images
-        stats_at = tl.minimum(stats_at + tl.arange(0, tile_images), images - 1) * _FIELDS
-        if (tl.max(tl.load(x_stats + stats_at + _UNDERFLOWS)) != 0) | (maxima[3] > 0):
+        if (underflows != 0) | (maxima[3] > 0):
             # An outlier sets its image's scale, so the sums that do not reach it may be no larger than their errors.
-            shifts = (
-                tl.zeros((block_n,), tl.float32)
-                if bias is None
-                else tl.load(bias + out_channel, output < outputs, 0)
-            )
+            own_stats = x_stats + own_image * _FIELDS
             least = _least_accurate_sum(
-                x_stats + own_image * _FIELDS,
-                filter_stats + filter_row,
-                rows,
-                shifts,
-                terms,
-                tile_images,
+                own_stats, filter_stats + filter_row, rows, biases, terms, tile_images
             )
             smaller = tl.minimum(tl.abs(upper), tl.abs(lower)) if pool_size == 2 else tl.abs(upper)
             counts = tl.where(exists, tl.sum((smaller < least).to(tl.float32), 1), 0.0)
@@ -385,8 +380,7 @@ def tensor_conv(
             tl.atomic_max(out_stats + stats_at + _STATUS, 2, fails, sem="relaxed")
 
     if bias is not None:
-        biases = tl.load(bias + out_channel, output < outputs, 0).to(upper.dtype)[None, :]
-        upper, lower = upper + biases, lower + biases
+        upper, lower = upper + biases[None, :], lower + biases[None, :]
     results = activate(upper, activation)
     if pool_size == 2:
         results = _max_or_nan(results, activate(lower, activation))
@@ -401,10 +395,15 @@ def tensor_conv(
         tl.store(out_stats + stats_at + _UNDERFLOWS, 1, count > rare)
     start = image * image_stride + row * row_stride + column * column_stride
     kept = (image < images) & (row < out_height) & (column < out_width)
-    places = start[:, None] + out_channel[None, :] * channel_stride
-    is_stored = kept[:, None] & (output < stored_outputs)[None, :]
-    if residual is not None:
-        results = activate(
-            results + tl.load(residual + places, is_stored, 0).to(results.dtype), last_activation
-        )
-    _store_halves(out, out_low, places, tl.where((output < outputs)[None, :], results, 0), is_stored)
+    if residual is None:
+        places = start[:, None] + out_channel[None, :] * channel_stride
+        is_stored = kept[:, None] & (output < stored_outputs)[None, :]
+        results = tl.where((output < outputs)[None, :], results, 0)
+    else:
+        # Transposed, the results are added in the layout of the store. Otherwise Triton would take the residual to
+        # the tensor cores' layout and back, through shared memory, and spill registers.
+        places = start[None, :] + out_channel[:, None] * channel_stride
+        is_stored = kept[None, :] & (output < stored_outputs)[:, None]
+        results = tl.load(residual + places, is_stored, 0).to(results.dtype) + tl.trans(results)
+        results = activate(results, last_activation)
+    _store_halves(out, out_low, places, results, is_stored)
