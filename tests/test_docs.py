@@ -1,12 +1,13 @@
 """The examples in the docs and in docstrings run, and the docs name every public function."""
 
 import doctest
-import pkgutil
+import inspect
 import re
 from contextlib import nullcontext
-from importlib import import_module
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pytest
 
 import tensight as ts
@@ -34,21 +35,40 @@ def test_a_page_s_example_runs(code):
     exec(code, {"__name__": "example"})
 
 
-def test_docstring_examples_run():
-    attempted = 0
-    for module in pkgutil.walk_packages(ts.__path__, "tensight."):
-        if module.name.startswith(
-            ("tensight.ops", "tensight.nn", "tensight.vision")
-        ) and not module.name.endswith("_triton"):
-            result = doctest.testmod(import_module(module.name))
-            assert not result.failed, module.name
-            attempted += result.attempted
-    assert attempted >= 10
+MODULES = (ts, ts.collection, ts.linalg, ts.nn, ts.vision)
+PUBLIC = {f"{module.__name__}.{name}": getattr(module, name) for module in MODULES for name in module.__all__}
+PUBLIC |= {"tensight.nn.ViT.from_pretrained": ts.nn.ViT.from_pretrained}
+FUNCTIONS = {name: value for name, value in PUBLIC.items() if inspect.isroutine(value)}
+
+
+@pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if ">>>" in (value.__doc__ or "")])
+def test_a_docstring_s_example_runs(name, tmp_path, monkeypatch):
+    """Examples may take `np` and `ts` for granted."""
+    monkeypatch.chdir(tmp_path)
+    test = doctest.DocTestParser().get_doctest(
+        inspect.getdoc(PUBLIC[name]), {"np": np, "ts": ts}, name, None, 0
+    )
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
+    assert not failed
+    assert attempted
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_public_function_gives_its_arguments_its_result_and_an_example(name):
+    text, signature = inspect.getdoc(FUNCTIONS[name]), inspect.signature(FUNCTIONS[name])
+    described = re.findall(
+        r"\w+", " ".join(re.findall(r"^    ([\w*, ]+):", text.partition("Args:")[2], re.MULTILINE))
+    )
+    assert [each for each in signature.parameters if each not in described] == []
+    assert "Returns:" in text or signature.return_annotation is None
+    assert ">>>" in text
+    types = [signature.return_annotation, *(each.annotation for each in signature.parameters.values())]
+    assert not any(each in (Any, "Any", signature.empty) for each in types)
 
 
 def test_every_public_name_is_in_the_reference():
     text = (ROOT / "docs" / "api.md").read_text("utf-8")
-    names = [name for module in (ts, ts.collection, ts.linalg, ts.nn, ts.vision) for name in module.__all__]
+    names = [name for module in MODULES for name in module.__all__]
     assert [name for name in names if f"`{name}`" not in text] == []
 
 

@@ -3,8 +3,6 @@
 A pickle names each class and function by the module that defined it, and many have moved since. `register_modules`
 puts a stub in `sys.modules` under each old name. A stub looks a name up only when it is asked for one, so it imports
 nothing before then. No new module may take one of these names, since the stub would hide it.
-
-The functions of `linalg` are not covered: their old modules still exist, and use some of their names for primitives.
 """
 
 import sys
@@ -34,16 +32,15 @@ class _Ending(NamedTuple):
 
 
 _LAYER_PARTS = {
-    ("tensight.nn.constant", "Constant"): (
-        "tensight.graph.constants",
-        "immutable",
-    ),  # it wrapped a NumPy array
+    ("tensight.nn.constant", "Constant"): ("tensight.graph.constants", "immutable"),
     ("tensight.ops.conv.job", "Ending"): (__name__, "_Ending"),
     ("tensight.ops.windows", "Window"): ("tensight.algorithms.windows", "Window"),
 }
 """Private classes inside pickled layers, as (module, name): what they were, and what takes their place."""
 
 _STILL_PACKAGES = {
+    "tensight.ops.linalg.singular": ("svd", "svd_ex"),
+    "tensight.ops.linalg.systems": ("det", "inv", "inv_ex", "solve", "solve_ex"),
     "tensight.ops.matmul": ("matmul",),
     "tensight.ops.pool": ("avg_pool2d", "avg_pool3d", "global_avg_pool", "max_pool2d", "max_pool3d"),
 }
@@ -70,5 +67,6 @@ def register_modules() -> None:
         sys.modules[name] = stub = ModuleType(name, "A name from release 0.1.0; see `tensight.old_pickles`.")
         vars(stub)["__getattr__"] = partial(_find, name, package)
     for name, functions in _STILL_PACKAGES.items():
+        public = sys.modules["tensight.ops.linalg" if "linalg" in name else "tensight"]
         for function in functions:
-            vars(sys.modules[name]).setdefault(function, getattr(sys.modules["tensight"], function))
+            vars(sys.modules[name]).setdefault(function, getattr(public, function))

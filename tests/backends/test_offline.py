@@ -10,7 +10,7 @@ from support import processes
 from support.offline import CompileForCuda, CompileForProcessor
 from support.tour import STOPS
 from tensight.backends.cpu.compiler import Processor, host
-from tensight.ops.neighbors.lower import Sets
+from tensight.ops.neighbors.lower import SetPairs
 from tensight.ops.neighbors.match import match_sets
 
 SEARCHES = [("l2", "f4", 128), ("l2", "u1", 33), ("cosine", "f2", 256), ("hamming", "u1", 61)]
@@ -22,7 +22,7 @@ def search(device):
         a = ts.asarray(np.zeros((300, width), dtype), device=device)
         ts.match(a, a, metric=metric, ratio=0.8, mutual=True)
     spans = ts.asarray(np.zeros((4, 3), np.int32), device=device)
-    match_sets(ts.asarray(np.zeros((300, 128), np.uint8), device=device), Sets(spans, 100), 0.8)
+    match_sets(ts.asarray(np.zeros((300, 128), np.uint8), device=device), SetPairs(spans, 100), 0.8)
 
 
 def extract(device):

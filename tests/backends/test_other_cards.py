@@ -103,7 +103,7 @@ def test_using_the_second_gpu_leaves_the_first_alone(tmp_path):
             x = ts.asarray(np.ones(9, np.float32), device="cuda:1") + 1
             with x.device.library_stream():
                 machine.runtime_call()
-            x.device.borrowing(lambda: 7, x.device.allocator, MemoryError).on_loan(x.buffer)
+            x.device.with_stream(lambda: 7, x.device.allocator, MemoryError).share_across_streams(x.buffer)
             ts.synchronize()
             print(machine.get_device())
 

@@ -108,9 +108,9 @@ def test_subgroup_operations(every_path):
         lane, subgroup = k.position()
         at = subgroup * lanes + lane
         value = data[at]
-        results = [k.subgroup.total(value), k.subgroup.least(value), k.subgroup.greatest(value)]
-        results += [k.subgroup.running_total(value), k.subgroup.from_below(value)]
-        out.store_wide(at * 6, [*results, k.subgroup.totals([value * n for n in (1, 2, 3, 4)])])
+        results = [k.subgroup.sum(value), k.subgroup.min(value), k.subgroup.max(value)]
+        results += [k.subgroup.inclusive_scan(value), k.subgroup.shuffle_up(value)]
+        out.store_wide(at * 6, [*results, k.subgroup.sums([value * n for n in (1, 2, 3, 4)])])
 
     data = np.random.default_rng(RNG_SEED).integers(-99, 99, (5, lanes), np.int32)
     whole = [reduce(data, axis=1, keepdims=True) for reduce in (np.sum, np.min, np.max)]

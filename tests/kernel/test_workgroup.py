@@ -52,7 +52,7 @@ def test_each_thread_group_gets_its_own_reduction_and_scan(every_path, threads, 
 def _whole(out, values, *, count):
     own = values[_own()]
     greatest = k.workgroup.reduce(_sum_and_maximum, [own, own], is_fenced=True)[1]
-    out.store_wide((count + 1) * _own(), [greatest, *k.workgroup.totals([own * n for n in range(count)])])
+    out.store_wide((count + 1) * _own(), [greatest, *k.workgroup.sums([own * n for n in range(count)])])
 
 
 @pytest.mark.parametrize("size", [32, 96, 224])

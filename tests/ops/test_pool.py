@@ -12,7 +12,7 @@ from support.offline import CompileForCuda
 from support.onnx_cases import onnx_cases, onnx_padding
 from tensight.algorithms.windows import check_window
 from tensight.backends import get_device
-from tensight.ops.pool.kernels.any_backward import pool_gradient
+from tensight.ops.pool.gradient import pool_gradient
 
 FUNCTIONS = {
     ("max", 2): ts.max_pool2d, ("max", 3): ts.max_pool3d, ("avg", 2): ts.avg_pool2d, ("avg", 3): ts.avg_pool3d

@@ -76,7 +76,7 @@ def main():
     output = model(images)  # first, so that the layers are pickled after use
     functions = {
         f"{prefix}{name}": getattr(module, name)
-        for prefix, module in {"": ts, "nn.": nn, "vision.": ts.vision}.items()
+        for prefix, module in {"": ts, "linalg.": ts.linalg, "nn.": nn, "vision.": ts.vision}.items()
         for name in module.__all__
         if inspect.isfunction(getattr(module, name))
     }

@@ -3,7 +3,7 @@
 import numpy as np
 
 import tensight as ts
-from tensight.ops.neighbors.lower import Sets
+from tensight.ops.neighbors.lower import SetPairs
 from tensight.ops.neighbors.match import match_sets
 
 
@@ -76,7 +76,7 @@ def check_sets(device, dtype, capacity):
     a, b = np.array([(0, 1), (5, 0), (2, 0), (0, 2), (0, 3), (3, 0), (1, 4), (1, 5), (0, 5), (1, 1)]).T
     firsts = sizes.cumsum() - sizes
     spans = ts.asarray(np.int32([firsts[a], sizes[a], firsts[b], sizes[b]]), device=device)
-    found = match_sets(ts.asarray(np.concatenate(sets), device=device), Sets(spans, capacity), 0.8)
+    found = match_sets(ts.asarray(np.concatenate(sets), device=device), SetPairs(spans, capacity), 0.8)
     indices, distances, counts = map(np.asarray, found)
     for number, count in enumerate(counts):
         alone = ts.match(sets[a[number]], sets[b[number]], ratio=0.8, mutual=True)

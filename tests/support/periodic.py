@@ -12,7 +12,7 @@ import numpy as np
 
 import tensight as ts
 from tensight.algorithms.windows import check_window
-from tensight.ops.pool.kernels.any_backward import pool_gradient
+from tensight.ops.pool.gradient import pool_gradient
 
 PERIOD = 14
 LAST = {"layout": "channels_last"}

@@ -147,20 +147,20 @@ class _Evaluator:
 
     def subgroup(self, name, value, argument=None):
         match name:
-            case "total" | "least" | "greatest":
-                function = {"total": np.sum, "least": np.min, "greatest": np.max}[name]
+            case "sum" | "min" | "max":
+                function = {"sum": np.sum, "min": np.min, "max": np.max}[name]
                 return self.constant(function(value, 1, keepdims=True), value.dtype)
-            case "running_total":
+            case "inclusive_scan":
                 return value.cumsum(1, value.dtype)
             case "ballot":
-                return self.subgroup("total", value.astype(U32) << self.x.view(U32)).view(I32)
-            case "totals":
-                return np.choose(self.x % len(value), [self.subgroup("total", x) for x in value])
+                return self.subgroup("sum", value.astype(U32) << self.x.view(U32)).view(I32)
+            case "sums":
+                return np.choose(self.x % len(value), [self.subgroup("sum", x) for x in value])
             case "shuffle_xor":
                 return self.exchange(value, self.x ^ argument)
-            case "from_below":
+            case "shuffle_up":
                 return self.exchange(value, np.where(self.x >= argument, self.x - argument, self.x))
-            case "from_lane":
+            case "shuffle":
                 return self.exchange(value, argument)
 
     def exchange(self, value, source):
@@ -169,7 +169,7 @@ class _Evaluator:
     def pack(self, array, start, value, flag):
         before = flag.cumsum(1, I32) - flag
         self.branch(flag, lambda m: m.store(array, start + before, [value]), lambda m: None)
-        return self.subgroup("total", flag.astype(I32))
+        return self.subgroup("sum", flag.astype(I32))
 
 
 def _sixteenths(m, value):
@@ -355,26 +355,26 @@ class RandomProgram:
         return self._as(dtype, k.register_type(self._stored[array]), load)
 
     def _subgroup(self, dtype, scope, depth):
-        names = ["total", "least", "greatest", "ballot", "from_lane"]
+        names = ["sum", "min", "max", "ballot", "shuffle"]
         name = self._pick(
-            names + ["running_total", "totals", "shuffle_xor", "from_below", "shared"] * (not scope.uniform)
+            names + ["inclusive_scan", "sums", "shuffle_xor", "shuffle_up", "shared"] * (not scope.uniform)
         )
         source, inner = self._pick(self._numbers), scope._replace(uniform=False)
         value = self._expression(BOOL if name == "ballot" else source, inner, depth - 1)
-        lane = self._expression(I32, scope._replace(uniform=name == "from_lane"), depth - 2)
+        lane = self._expression(I32, scope._replace(uniform=name == "shuffle"), depth - 2)
         distance = self._pick([1, 2, self.lanes // 2])
 
         def across(m):
             own = value(m)
-            if name in ("total", "running_total", "totals"):
+            if name in ("sum", "inclusive_scan", "sums"):
                 own = own >> 6 if source.kind == "i" else own
-                total = m.subgroup(name, [own, -own] if name == "totals" else own)
+                total = m.subgroup(name, [own, -own] if name == "sums" else own)
                 return _sixteenths(m, total) if source.kind == "f" else total
             if name == "shared":
                 return m.exchange(own, lane(m) & self.lanes - 1)
-            if name == "from_lane":
+            if name == "shuffle":
                 return m.subgroup(name, own, lane(m) & self.lanes - 1)
-            return m.subgroup(name, own, *[distance] * (name in ("shuffle_xor", "from_below")))
+            return m.subgroup(name, own, *[distance] * (name in ("shuffle_xor", "shuffle_up")))
 
         return self._as(dtype, I32 if name == "ballot" else source, across)
 

@@ -11,7 +11,7 @@ import tensight as ts
 from support.albums import album
 from support.periodic import CASES, draw
 from tensight.ops.linalg.kernels import cpu_blocked_lu, cuda_cusolver, gpu_blocked_lu
-from tensight.ops.neighbors.lower import Sets
+from tensight.ops.neighbors.lower import SetPairs
 from tensight.ops.neighbors.match import match_sets
 
 
@@ -81,7 +81,7 @@ def matching(device):
         ts.match(a, a[5:], metric=metric, ratio=0.8, mutual=True)
     ts.nearest(a, a[:0])
     spans = ts.asarray(np.int32([[0, 99, 7], [99, 57, 0], [99, 200, 0], [57, 101, 3]]), device=device)
-    match_sets(_on(device, 301, 128, dtype="i1").astype("u1"), Sets(spans, 101), 0.8)
+    match_sets(_on(device, 301, 128, dtype="i1").astype("u1"), SetPairs(spans, 101), 0.8)
 
 
 def sift(device):

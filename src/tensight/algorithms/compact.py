@@ -66,7 +66,7 @@ def _compact_count(
             else:  # without a branch, so that the loads overlap
                 count = k.where(index < end, count_outputs(sources, k.minimum(index, end - 1)).to(k.i32), 0)
             total.set(total + count)
-    found = k.subgroup.total(total.get())
+    found = k.subgroup.sum(total.get())
     with k.subgroup.once():
         counts[k.position()[1]] = found
 
@@ -84,7 +84,7 @@ def _first_slot(counts: k.Ref, lists: _SegmentedLists, total: k.Ref) -> Iterator
         before = k.var(0, k.i32)
         for first in k.loop(number * lists.segments, subgroup, k.target().lanes):
             before.set(before + counts.load(first + lane, first + lane < subgroup))
-        slot = k.subgroup.total(before.get())
+        slot = k.subgroup.sum(before.get())
         with k.if_(is_last), k.subgroup.once():
             total[number] = slot + own
         yield k.var(slot + (number * lists.size).to(k.i32))
@@ -104,9 +104,9 @@ def _compact_emit(
     with _first_slot(counts, lists, total) as slot:
         for (index,), end in _segment_loop(lists, 1):
             count = _count_or_zero(count_outputs, sources, index, end)
-            subgroup_count = k.subgroup.total(count)
+            subgroup_count = k.subgroup.sum(count)
             with k.if_(subgroup_count > 0):
-                own_slot = slot + k.subgroup.running_total(count) - count
+                own_slot = slot + k.subgroup.inclusive_scan(count) - count
                 with k.if_(count > 0):
                     emit(sources, targets, index, own_slot)
                 slot.set(slot + subgroup_count)
@@ -212,7 +212,7 @@ def _emit_index(sources: Any, indices: k.Ref, index: k.Value, slot: k.Value) -> 
     indices[slot] = index
 
 
-def find_items(
+def find_indices(
     keep: CountOutputs, sources: Any, indices: Array, total: Array, lengths: Array | None = None
 ) -> None:
     """Write into `indices` those below its length that `keep` is true for. The other arguments are `compact`'s."""

@@ -7,7 +7,7 @@ of that byte among the keys that match the bytes found so far. Compaction then l
 from typing import NamedTuple
 
 from tensight import kernel as k
-from tensight.algorithms.compact import compact, find_items
+from tensight.algorithms.compact import compact, find_indices
 from tensight.algorithms.copy import zero_counters
 from tensight.algorithms.ordering import to_key
 from tensight.array import Array, empty, launch
@@ -46,10 +46,10 @@ def _radix_choose_digit(state: k.Ref, wanted: k.Value, byte: k.Value) -> None:
     for first in k.loop(0, _BINS, k.target().lanes):
         own_digit = _BINS - 1 - first - lane
         count = state[_HISTOGRAMS + _BINS * byte + own_digit]
-        reached = seen + k.subgroup.running_total(count) >= wanted
-        digit.set(k.maximum(digit, k.subgroup.greatest(k.where(reached, own_digit, 0))))
-        above.set(above + k.subgroup.total(k.where(reached | (own_digit == 0), 0, count)))
-        seen.set(seen + k.subgroup.total(count))
+        reached = seen + k.subgroup.inclusive_scan(count) >= wanted
+        digit.set(k.maximum(digit, k.subgroup.max(k.where(reached, own_digit, 0))))
+        above.set(above + k.subgroup.sum(k.where(reached | (own_digit == 0), 0, count)))
+        seen.set(seen + k.subgroup.sum(count))
     with k.subgroup.once():
         state[_PREFIX] = state[_PREFIX] << 8 | digit
         state[_ABOVE] = above
@@ -70,7 +70,7 @@ def _is_kept(search: _RadixSearch, index: k.Value) -> k.Value:
     return above | _is_tie(search, index) & (index <= search.state[_LAST_TIE])
 
 
-def largest(values: Array, length: Array, wanted: int, total: Array) -> Array:
+def radix_select(values: Array, length: Array, wanted: int, total: Array) -> Array:
     """The indices, in ascending order, of the `wanted` largest among the first `length[0]` float32 values.
 
     Ties go to the lowest index. `total[0]` gets their count, and the rest of the result is padding.
@@ -83,5 +83,5 @@ def largest(values: Array, length: Array, wanted: int, total: Array) -> Array:
     search = _RadixSearch(values, state, wanted)  # type: ignore[arg-type]
     compact(size, _is_tie, search, _record_last_tie, state[_LAST_TIE:], state[_TIES : _TIES + 1], length)
     indices = empty((size,), k.i32, values.device)
-    find_items(_is_kept, search, indices, total, length)
+    find_indices(_is_kept, search, indices, total, length)
     return indices

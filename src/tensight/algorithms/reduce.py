@@ -39,7 +39,7 @@ class Reducer(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def nothing(self) -> State:
+    def identity(self) -> State:
         """The identity of `merge`: the state of no elements."""
 
     def start(self, values: Sequence[k.Value], index: k.Value) -> State:
@@ -99,7 +99,7 @@ def _reduce_segment(thread: SliceThread, first_index: k.Value, config: _ReducePa
     reducer, rows, (threads, width, _) = config.reducer, config.rows_per_thread, thread.group
     restore = reducer.restore_backup if isinstance(reducer, HasBackup) else list
     row_strides = config.row_strides if config.reads_elements else config.row_strides[: len(reducer.state)]
-    totals = [[k.var(value) for value in reducer.nothing()] for _ in range(rows)]
+    totals = [[k.var(value) for value in reducer.identity()] for _ in range(rows)]
 
     def read(iteration: SliceIteration, count: int) -> list[State]:
         """The states of `count` neighbours in the slice or, with several slices, of one element of each."""
@@ -125,7 +125,7 @@ def _reduce_segment(thread: SliceThread, first_index: k.Value, config: _ReducePa
         loaded = loaded if rows > 1 else [[k.tree_reduce(reducer.merge, states)] for states in loaded]
         for total, states in zip(totals, zip(*loaded, strict=True), strict=True):
             valid = [
-                list(map(iteration.where_valid, state, reducer.nothing()))
+                list(map(iteration.where_valid, state, reducer.identity()))
                 for iteration, state in zip(iterations, states, strict=True)
             ]
             updated = reducer.merge(
@@ -163,7 +163,7 @@ def _reduce_slices(thread: SliceThread, first_index: k.Value, count: k.Value, *,
         return
     ((total,),) = run(config.reducer.without_backup())
     is_finite = abs(total) < math.inf  # on a CPU, quicker than a test of the bits
-    with k.if_(~(is_finite if thread.group.threads > 1 else k.every(is_finite))):
+    with k.if_(~(is_finite if thread.group.threads > 1 else k.all_lanes(is_finite))):
         run(config.reducer)
 
 

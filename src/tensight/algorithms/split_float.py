@@ -41,7 +41,7 @@ class _RowStatistics(NamedTuple):
 
     state: tuple[k.DType, ...] = (k.i32, k.i32, k.f32)
 
-    def nothing(self) -> State:
+    def identity(self) -> State:
         return [k.constant(0, k.i32), k.constant(2**31 - 1, k.i32), k.constant(0, k.f32)]
 
     def start(self, values: Sequence[k.Value], index: k.Value) -> State:
@@ -119,7 +119,7 @@ def _split_float32_rows(
             x for at in positions for x in source.load_wide(at * stride, width, aligned=True, mask=at < depth)
         ]
 
-    state = [k.var(value) for value in statistics.nothing()]
+    state = [k.var(value) for value in statistics.identity()]
     for first in k.loop(0, depth, step):
         seen = [statistics.start([value], start) for start in starts(first) for value in read(start)]
         for variable, value in zip(
@@ -128,7 +128,7 @@ def _split_float32_rows(
             variable.set(value)
     largest, least, total = (variable.get() for variable in state)
     results = statistics.finish(
-        [k.subgroup.greatest(largest), k.subgroup.least(least), k.subgroup.total(total)], depth
+        [k.subgroup.max(largest), k.subgroup.min(least), k.subgroup.sum(total)], depth
     )
     with k.subgroup.once():
         out.inverse_scales[row], out.underflow_bounds[row], out.l1_norms[row] = results

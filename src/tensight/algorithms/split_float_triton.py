@@ -3,13 +3,13 @@
 
 A float32 is scaled by a power of two and split into a high and a low float16. Three tensor-core products then give each
 term to a relative error of 2^-22, as long as the element is within a factor of 2^17 of the largest that shares its
-scale. A smaller element underflows, and is off by at most `FLOOR` in scaled units.
+scale. A smaller element underflows, and is off by at most `UNDERFLOW_ERROR` in scaled units.
 """
 
 import triton
 import triton.language as tl
 
-FLOOR = tl.constexpr(2.0**-25)
+UNDERFLOW_ERROR = tl.constexpr(2.0**-25)
 
 
 @triton.jit

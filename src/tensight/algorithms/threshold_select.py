@@ -74,7 +74,7 @@ class _SegmentKeys:
     def count_before(self, test: Callable[[k.Value], k.Value]) -> tuple[k.Var, k.Value]:
         """How many keys pass a test before this subgroup's part of the segment, and in the whole segment."""
         below, total = self._thread.scan(self.count(test))
-        return k.var(k.subgroup.from_lane(below, k.constant(0, k.i32)) if self._lanes > 1 else below), total
+        return k.var(k.subgroup.shuffle(below, k.constant(0, k.i32)) if self._lanes > 1 else below), total
 
     def rank(self, passes: k.Value, before: k.Var) -> k.Value:
         """How many keys pass before the current one. It advances `before`, from `count_before`, by one iteration."""

@@ -7,11 +7,11 @@ from typing import Any
 
 from tensight.array.core import Array, compact_strides
 from tensight.array.recording import Recording, recording
-from tensight.backends import ArraySpec, Buffer, Device, LateWord, LibraryCall, Program, Step, TritonKernel
+from tensight.backends import ArraySpec, Buffer, Device, LibraryCall, Program, RuntimeWord, Step, TritonKernel
 from tensight.kernel import DType, Kernel, Variant, Word, i32, i64
 
 _INT32_REACH = 2**31 - 2**20  # with room for a kernel to step past the end before it checks
-_PASSED_AS: dict[type, type] = {bool: int, LateWord: Word}
+_PASSED_AS: dict[type, type] = {bool: int, RuntimeWord: Word}
 
 
 def empty(shape: Sequence[int], dtype: DType, device: Device) -> Array:
@@ -70,7 +70,7 @@ def launch(
                     f"{device.binding_limit:,} (max-storage-buffer-binding-size)"
                 )
             reach = max(reach, span // arg.dtype.itemsize)
-        elif not isinstance(arg, float | Word | LateWord) and abs(arg) > reach:
+        elif not isinstance(arg, float | Word | RuntimeWord) and abs(arg) > reach:
             reach = abs(arg)
     if isinstance(grid, int):
         grid = (

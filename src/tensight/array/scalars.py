@@ -11,7 +11,7 @@ import numpy as np
 
 from tensight.array.recording import recording
 from tensight.array.trees import tree_map
-from tensight.backends import LateWord
+from tensight.backends import RuntimeWord
 from tensight.kernel import DType, f16, f32, f64, is_float
 
 Evaluate = Callable[[Sequence[Any]], Any]
@@ -66,10 +66,10 @@ class Scalar:
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         return function(*pin(args), **pin(options))
 
-    def late(self, dtype: DType) -> "LateNumber | None":
+    def late(self, dtype: DType) -> "RuntimeNumber | None":
         """None if the plan that is being made is not the one that is given this float, or needs it as an integer."""
         is_given = planning.get() is self._pins and recording.get() is not None
-        return LateNumber(self.evaluate, dtype) if is_given and is_float(dtype) else None
+        return RuntimeNumber(self.evaluate, dtype) if is_given and is_float(dtype) else None
 
 
 def is_scalar(x: object) -> bool:
@@ -131,7 +131,7 @@ def _rounded_bytes(layout: struct.Struct, number: Any) -> bytes:
         return layout.pack(math.copysign(math.inf, number))
 
 
-class LateNumber:
+class RuntimeNumber:
     """A `Scalar` as an operand of a kernel, converted to a float dtype."""
 
     __slots__ = ("_evaluate", "dtype")
@@ -142,7 +142,7 @@ class LateNumber:
     def __repr__(self) -> str:
         return "scalar"
 
-    def words(self) -> tuple[LateWord, ...]:
+    def words(self) -> tuple[RuntimeWord, ...]:
         """Its bits as a kernel holds it: half precision is rounded, and then widened to float32."""
         evaluate, dtype, to_word = self._evaluate, self.dtype, _WORD.unpack
 
@@ -155,9 +155,9 @@ class LateNumber:
         def bfloat(floats: Sequence[Any]) -> Any:
             return to_word(_SINGLE.pack(dtype.type(evaluate(floats))))[0]
 
-        def part_of_double(part: int) -> LateWord:
-            return LateWord(lambda floats: _WORDS.unpack(_DOUBLE.pack(evaluate(floats)))[part])
+        def part_of_double(part: int) -> RuntimeWord:
+            return RuntimeWord(lambda floats: _WORDS.unpack(_DOUBLE.pack(evaluate(floats)))[part])
 
         if dtype == f64:
             return part_of_double(0), part_of_double(1)
-        return (LateWord(single if dtype == f32 else half if dtype == f16 else bfloat),)
+        return (RuntimeWord(single if dtype == f32 else half if dtype == f16 else bfloat),)

@@ -16,10 +16,13 @@ class AnyArray(Protocol):
     def dtype(self) -> Any: ...
 
 
-Numbers: TypeAlias = float | Sequence[Any]
-"""A Python number, or nested lists of them. Where no array is given beside them, the result is NumPy's."""
+HostData: TypeAlias = NDArray[Any] | float | Sequence[Any]
+"""A NumPy array, a Python number, or nested lists of numbers. With only these, a result is a NumPy array.
 
-ArrayLike: TypeAlias = AnyArray | Numbers
+NumPy's arrays match this rather than `ArrayT`, which would give the result their static dtype and rank too.
+"""
+
+ArrayLike: TypeAlias = AnyArray | HostData
 
 if TYPE_CHECKING:  # only type checkers need the default, which `typing` lacks before Python 3.13
     from typing_extensions import TypeVar

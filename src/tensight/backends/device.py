@@ -135,7 +135,7 @@ class LibraryCall(NamedTuple):
     """The layout of each array, or None if the function takes the device and raw addresses instead."""
 
 
-class LateWord:
+class RuntimeWord:
     """A 32-bit kernel argument that is not fixed in the program: each run computes it from that call's floats."""
 
     __slots__ = ("evaluate",)
@@ -145,7 +145,7 @@ class LateWord:
 
 
 class HandleWord(NamedTuple):
-    """What a `LateWord` becomes in the steps that a device prepares: the index of the handle that holds its bits."""
+    """What a `RuntimeWord` becomes in the steps that a device prepares: the index of the handle that holds its bits."""
 
     number: int
 
@@ -156,7 +156,7 @@ class Step(NamedTuple):
     code: Any
     """What the device compiled, or a `LibraryCall`."""
     grid: tuple[int, int]
-    args: list[BufferRange | LateWord | HandleWord | int | float]
+    args: list[BufferRange | RuntimeWord | HandleWord | int | float]
     work: int = 0
     """Its multiply-adds, if they are enough to count toward the device's `launch_limit`."""
 
@@ -201,7 +201,7 @@ class Device(ABC):
     def __init__(self, index: int = 0) -> None:
         self.index = index
         self.physical = self
-        """This device; or if this is a view made by `borrowing`, the original. The two compare equal."""
+        """This device; or if this is a view made by `with_stream`, the original. The two compare equal."""
         self._compiled: dict[tuple[Kernel | TritonKernel, Variant], Any] = {}
 
     @property
@@ -273,7 +273,7 @@ class Device(ABC):
         """A context in which CuPy works on this GPU and on `stream()`. On other devices it does nothing."""
         return nullcontext()
 
-    def borrowing(
+    def with_stream(
         self,
         stream: Callable[[], int],
         allocator: Callable[..., Allocator],
@@ -282,7 +282,7 @@ class Device(ABC):
         """A view of this device that uses another library's stream and allocator, such as PyTorch's."""
         return self
 
-    def on_loan(self, buffer: Buffer) -> object:
+    def share_across_streams(self, buffer: Buffer) -> object:
         """Make it safe to use a buffer that belongs to another view of this device, and so to another stream.
 
         This stream waits for the buffer's now. Returns an owner of the buffer: when that is dropped, the buffer's

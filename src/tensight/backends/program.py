@@ -11,8 +11,8 @@ from tensight.backends.device import (
     BufferRange,
     Device,
     HandleWord,
-    LateWord,
     LibraryCall,
+    RuntimeWord,
     Step,
 )
 
@@ -31,7 +31,7 @@ class Program:
         inputs: Placeholders, whose handles each run is given.
         outputs: Placeholders, which each run allocates.
         read: An output that the caller downloads at once, and does not keep.
-        floats: How many floats each run is given, from which it computes the steps' `LateWord`s.
+        floats: How many floats each run is given, from which it computes the steps' `RuntimeWord`s.
     """
 
     def __init__(
@@ -43,13 +43,13 @@ class Program:
         read: Buffer | None = None,
         floats: int = 0,
     ) -> None:
-        self.device, self.is_idle, self.outputs = device, not steps, len(outputs)
+        self.device, self.is_empty, self.outputs = device, not steps, len(outputs)
         lifetimes: dict[Buffer, tuple[int, int]] = {}  # the first and last step to use each buffer
         for number, step in enumerate(steps):
             for arg in step.args:
                 if isinstance(arg, BufferRange):
                     lifetimes[arg.memory] = (lifetimes.get(arg.memory, (number,))[0], number)
-        words = list(dict.fromkeys(arg for step in steps for arg in step.args if type(arg) is LateWord))
+        words = list(dict.fromkeys(arg for step in steps for arg in step.args if type(arg) is RuntimeWord))
         self._floats, self._words = floats, [word.evaluate for word in words]
         self._constants = [buffer for buffer in lifetimes if buffer.handle is not None]
         named = {*inputs, *outputs, *self._constants}
@@ -71,7 +71,7 @@ class Program:
 
         def placed(arg: Any) -> Any:
             if not isinstance(arg, BufferRange):
-                return HandleWord(places[arg][0]) if type(arg) is LateWord else arg
+                return HandleWord(places[arg][0]) if type(arg) is RuntimeWord else arg
             slot, start = places[arg.memory]
             return BufferRange(slot, arg.first + start, arg.low + start, arg.high + start)
 

@@ -17,7 +17,7 @@ from tensight.geometry.models import FUNDAMENTAL
 from tensight.geometry.search import search
 from tensight.geometry.verify import PaddedGeometry
 from tensight.graph import primitive
-from tensight.ops.neighbors.lower import Sets, pairs_at_once
+from tensight.ops.neighbors.lower import SetPairs, pairs_at_once
 from tensight.ops.neighbors.match import PaddedMatches, match_sets
 
 MIN_INLIERS = 15
@@ -44,7 +44,7 @@ class _PackedBlock(NamedTuple):
 
     pairs: Pairs
     spans: NDArray[np.int32]
-    """As in `Sets`."""
+    """As in `SetPairs`."""
     points: NDArray[np.float32]
     descriptors: NDArray[Any]
 
@@ -61,12 +61,12 @@ def _concatenated(parts: Sequence[NDArray[Any]], rows: int) -> NDArray[Any]:
 
 @k.kernel(block=(128, 1))
 def _gather_matched_points(
-    out: tuple[k.Ref, k.Ref], matches: PaddedMatches[Any], sets: Sets, pairs: k.Value, points: k.Ref
+    out: tuple[k.Ref, k.Ref], matches: PaddedMatches[Any], sets: SetPairs, pairs: k.Value, points: k.Ref
 ) -> None:
     """A thread looks up the (x, y) of both ends of one match."""
     row, pair = k.position()
     with k.if_(row < matches.size[pair]):
-        at = 2 * (pair * sets.room + row)
+        at = 2 * (pair * sets.capacity + row)
         for side, matched in enumerate(out):
             first = sets.spans[2 * side * pairs + pair]
             matched.store_wide(at, points.load_wide(2 * (first + matches.indices[at + side]), 2))
@@ -74,12 +74,18 @@ def _gather_matched_points(
 
 @primitive
 def _match_and_verify(
-    points: Array, descriptors: Array, sets: Sets, settings: Settings
+    points: Array, descriptors: Array, sets: SetPairs, settings: Settings
 ) -> tuple[PaddedMatches[Array], PaddedGeometry[Array]]:
     matches = match_sets(descriptors, sets, settings.ratio)
     first, second = (empty(matches.indices.shape, k.f32, points.device) for _ in range(2))
     launch(
-        _gather_matched_points, (sets.room, len(first)), (first, second), matches, sets, len(first), points
+        _gather_matched_points,
+        (sets.capacity, len(first)),
+        (first, second),
+        matches,
+        sets,
+        len(first),
+        points,
     )
     options = settings.threshold, settings.seed, FUNDAMENTAL.samples
     return matches, search(first, second, matches.size, FUNDAMENTAL, *options, 0)
@@ -106,7 +112,7 @@ class MatchingTask(NamedTuple):
             pairs = packed.pairs[first : first + batch]
             spans = np.zeros((4, min(batch, power_of_two(len(pairs)))), np.int32)  # padded with empty sets
             spans[:, : len(pairs)] = packed.spans[:, first : first + batch]
-            sets = Sets(from_host(spans, device), capacity)
+            sets = SetPairs(from_host(spans, device), capacity)
             yield _as_rows(pairs, *_match_and_verify(points, descriptors, sets, self.settings))
 
 

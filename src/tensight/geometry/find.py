@@ -7,7 +7,7 @@ import numpy as np
 
 from tensight.array import operands
 from tensight.array.interop.kinds import default_device
-from tensight.array.typing import ArrayLike, ArrayT, Numbers
+from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.backends import Device
 from tensight.geometry.match_table import SEED_MODULUS
 from tensight.geometry.models import FUNDAMENTAL, HOMOGRAPHY, MODELS, GeometricModel
@@ -26,7 +26,7 @@ class Geometry(NamedTuple, Generic[ArrayT]):
 
 
 def find_homography(
-    points0: ArrayT | Numbers,
+    points0: ArrayT | HostData,
     points1: ArrayLike,
     *,
     threshold: float = 3.0,
@@ -61,7 +61,7 @@ def find_homography(
 
 
 def find_fundamental(
-    points0: ArrayT | Numbers,
+    points0: ArrayT | HostData,
     points1: ArrayLike,
     *,
     threshold: float = 1.0,
@@ -94,7 +94,7 @@ def find_fundamental(
 
 
 def find_geometry_padded(
-    points0: ArrayT | Numbers,
+    points0: ArrayT | HostData,
     points1: ArrayLike,
     counts: ArrayLike | None = None,
     *,

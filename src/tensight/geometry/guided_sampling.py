@@ -84,7 +84,7 @@ def _dominant_plane(table: MatchTable, matrix: Vector) -> tuple[Vector, k.Value]
             terms += [descent * entry for entry in p] + [curvature * p[a] * p[b] for a, b in UPPER_TRIANGLE]
             for total, term in zip(sums, terms, strict=True):
                 total.set(total + term)
-        inliers, on_plane, weights, errors, *system = k.workgroup.totals(sums)
+        inliers, on_plane, weights, errors, *system = k.workgroup.sums(sums)
         v = [row[0] for row in solve(symmetric(system[3:]), [[entry] for entry in system[:3]]).x]
         for n, variable in enumerate(plane):
             variable.set(base[n] + epipole[n // 3] * v[n % 3])

@@ -171,7 +171,7 @@ def ransac_hypotheses(
             for variable, entry in zip(best, matrix, strict=True):
                 variable.set(k.where(key > best_key, entry, variable))
             best_key.set(k.maximum(key, best_key))
-        winner = k.subgroup.greatest(best_key.get())
+        winner = k.subgroup.max(best_key.get())
         with k.if_((best_key == winner) & (winner >= BLOCK_SAMPLES)):
             for n, entry in enumerate(best):
                 hypotheses.matrices[(pair * hypotheses.blocks + block) * 9 + n] = entry

@@ -154,7 +154,7 @@ class _RepeatedPoints:
             with k.if_(probe < _PROBES):
                 hits = self._hits([self._probes[probe], self._probes[_PROBES + probe]])
                 repeated.set(repeated + (hits > _MOST_HITS).to(k.f32))
-        self.exist = k.workgroup.totals([repeated.get()])[0] > 0.0
+        self.exist = k.workgroup.sums([repeated.get()])[0] > 0.0
 
     def _hits(self, cells: list[k.Value]) -> k.Value:
         """How many probes share a match's cell, in the image where more do."""
@@ -213,7 +213,7 @@ def ransac_normalise(
             terms = [*(weight * value for value in offsets + distances), weight]
             for total, term in zip(sums, terms, strict=True):
                 total.set(total + term)
-        *totals, included = k.workgroup.totals(sums)
+        *totals, included = k.workgroup.sums(sums)
         means = [total / k.maximum(included, 1.0) for total in totals]
         for middle, mean in zip(centre, means, strict=False):
             middle.set(middle + mean)

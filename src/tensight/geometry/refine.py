@@ -65,7 +65,7 @@ def _accumulate(model: GeometricModel, table: MatchTable, matrix: Vector, scale:
         terms += [weight * entry for entry in gradient] + [b * a for a in curvature for b in outer]
         for total, term in zip(sums, terms, strict=True):
             total.set(total + term)
-    totals = k.workgroup.totals(sums)
+    totals = k.workgroup.sums(sums)
     return _NormalEquations(totals[0], totals[1], totals[2], totals[3:12], totals[12:])
 
 

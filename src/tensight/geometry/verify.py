@@ -110,7 +110,7 @@ def ransac_verify(
             for total, flag in zip(sums, (inlier, distinct, inlier & distinct), strict=True):
                 total.set(total + flag.to(k.f32))
         sums_and_pairings = [*sums, *_random_pairings(model, table, matrix)]
-        inliers, distinct_matches, distinct_inliers, tried, fitted = k.workgroup.totals(sums_and_pairings)
+        inliers, distinct_matches, distinct_inliers, tried, fitted = k.workgroup.sums(sums_and_pairings)
         chance_rate = k.maximum(model.chance_inlier_rate(table.thresholds), fitted / k.maximum(tried, 1.0))
         is_exact = (table.count == exact_count) & (inliers == exact_count)
         passes = is_exact | _is_significant(model, distinct_matches, distinct_inliers, chance_rate)

@@ -2,6 +2,6 @@
 
 from tensight.graph.dispatch import operation
 from tensight.graph.plans import fetched
-from tensight.graph.primitive import Primitive, primitive
+from tensight.graph.primitives import Primitive, primitive
 
 __all__ = ["Primitive", "fetched", "operation", "primitive"]

@@ -51,7 +51,7 @@ class Call(NamedTuple):
         if plan.is_fresh:
             return _to_fresh(plan, self.kind)
         like = tree_unflatten(plan.treedef, iter(plan.arrays))
-        is_view = type(like) is Array and plan.sources == [0] and plan.program.is_idle and not like.read_only
+        is_view = type(like) is Array and plan.sources == [0] and plan.program.is_empty and not like.read_only
         if is_view and self.starts_with_array and (view := self.kind.viewer(self.arrays[0], like)):
             return lambda _, args, __: view(args[0])
         return _to_any(plan, self.kind)

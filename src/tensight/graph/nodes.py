@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 
 from tensight.array.core import Array
 from tensight.array.recording import Trace, recording_into
-from tensight.array.scalars import LateNumber, pin
+from tensight.array.scalars import RuntimeNumber, pin
 from tensight.array.trees import tree_flatten, tree_map
 from tensight.backends import Buffer, Device
 from tensight.graph.constants import host_constant
 from tensight.graph.plans import is_array
-from tensight.graph.primitive import Primitive
+from tensight.graph.primitives import Primitive
 from tensight.kernel import DType
 
 Renaming = Mapping[Buffer, Buffer]
@@ -73,7 +73,7 @@ class Node:
     @property
     def takes_floats(self) -> bool:
         """Whether it depends on a float that arrives at run time."""
-        tree_flatten(self.args, lambda x: type(x) is LateNumber, found := list[Any]())
+        tree_flatten(self.args, lambda x: type(x) is RuntimeNumber, found := list[Any]())
         return bool(found)
 
     def renamed(self, buffers: Renaming) -> "Node":

@@ -16,7 +16,7 @@ from tensight.graph.constants import HostConstant, host_constant, lazy_constant
 from tensight.graph.lowering import live_nodes, lower
 from tensight.graph.nodes import Graph, on_buffer
 from tensight.graph.plans import is_array, placeholder_for
-from tensight.graph.primitive import Primitive
+from tensight.graph.primitives import Primitive
 from tensight.kernel import DType
 
 

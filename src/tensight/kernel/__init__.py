@@ -11,7 +11,7 @@ A kernel describes the work of one thread of a two-dimensional grid, as in CUDA.
 """
 
 from tensight.kernel import subgroup, workgroup
-from tensight.kernel.control import else_, every, if_, loop, position, target, var, while_
+from tensight.kernel.control import all_lanes, else_, if_, loop, position, target, var, while_
 from tensight.kernel.ir import (
     WARP,
     DType,
@@ -44,8 +44,8 @@ from tensight.kernel.math.basic import (
     maximum,
     maximum_or_nan,
     minimum,
+    optimization_barrier,
     pair_dot,
-    pinned,
     popcount,
     quad_dot,
     rint,
@@ -56,7 +56,7 @@ from tensight.kernel.math.basic import (
     where,
 )
 from tensight.kernel.math.division import Divisor, divisor
-from tensight.kernel.math.elementary import decay, exp, exp2
+from tensight.kernel.math.elementary import exp, exp2, fast_exp
 from tensight.kernel.memory import Ref, barrier, local, shared
 from tensight.kernel.tracer import Kernel, Variant, kernel
 from tensight.kernel.values import Operand, Value, Var
@@ -74,6 +74,7 @@ __all__ = [
     "Variant",
     "Word",
     "add_up",
+    "all_lanes",
     "atan2",
     "barrier",
     "bfloat16",
@@ -83,15 +84,14 @@ __all__ = [
     "clamp",
     "constant",
     "cos_sin",
-    "decay",
     "divisor",
     "else_",
-    "every",
     "exp",
     "exp2",
     "f16",
     "f32",
     "f64",
+    "fast_exp",
     "floor",
     "fma",
     "i32",
@@ -107,8 +107,8 @@ __all__ = [
     "maximum",
     "maximum_or_nan",
     "minimum",
+    "optimization_barrier",
     "pair_dot",
-    "pinned",
     "popcount",
     "position",
     "quad_dot",

@@ -58,7 +58,7 @@ def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         counter.set(counter + step)
 
 
-def every(condition: Value) -> Value:
+def all_lanes(condition: Value) -> Value:
     """On the CPU, whether `condition` holds in all active lanes of the vector. On a GPU, `condition` itself.
 
     Use it to choose between a fast branch and a general one that compute the same thing, such as an image's interior

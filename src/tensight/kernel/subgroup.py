@@ -26,7 +26,7 @@ def _publish(*values: Value) -> Ref:
     return buffer
 
 
-def from_lane(value: Value, lane: Value) -> Value:
+def shuffle(value: Value, lane: Value) -> Value:
     """The value in lane `lane`, as CUDA's `__shfl_sync`. On the CPU, `lane` must be the same int32 in all lanes."""
     if not target().is_gpu:
         return emit("first_lane", value.dtype, value.op, lane.op)
@@ -39,13 +39,13 @@ def from_first_lanes(value: Value, count: int) -> list[Value]:
     """The values of the first `count` lanes, for every lane."""
     if target().kind == "webgpu":
         return _publish(value).load_wide(0, count)
-    return [from_lane(value, constant(lane, i32)) for lane in range(count)]
+    return [shuffle(value, constant(lane, i32)) for lane in range(count)]
 
 
 def shuffle_xor(value: Value, distance: int) -> Value:
     """The value of the lane whose number is this one's xor `distance`."""
     if target().kind == "webgpu":
-        return from_lane(value, position()[0] ^ distance)
+        return shuffle(value, position()[0] ^ distance)
     return emit("shuffle_xor", value.dtype, value.op, attr=distance)
 
 
@@ -64,12 +64,12 @@ def reduce(merge: Callable[[Value, Value], Value], value: Value) -> Value:
     return value if target().is_gpu else emit("first_lane", value.dtype, value.op)
 
 
-def total(value: Value) -> Value:
+def sum(value: Value) -> Value:
     """The sum over the subgroup, in every lane."""
     return reduce(Value.__add__, value)
 
 
-def totals(values: Sequence[Value]) -> Value:
+def sums(values: Sequence[Value]) -> Value:
     """Several sums over the subgroup at once: lane n gets that of `values[n % len(values)]`.
 
     It costs little more than one sum, because each level of the butterfly halves the number of values that a lane
@@ -88,17 +88,17 @@ def totals(values: Sequence[Value]) -> Value:
     return values[0]
 
 
-def least(value: Value) -> Value:
+def min(value: Value) -> Value:
     """The minimum over the subgroup, in every lane."""
     return reduce(minimum, value)
 
 
-def greatest(value: Value) -> Value:
+def max(value: Value) -> Value:
     """The maximum over the subgroup, in every lane."""
     return reduce(maximum, value)
 
 
-def from_below(value: Value, distance: int = 1) -> Value:
+def shuffle_up(value: Value, distance: int = 1) -> Value:
     """The value of the lane `distance` below, as CUDA's `__shfl_up_sync`. The lowest lanes keep their own."""
     if target().kind == "webgpu":
         lane = position()[0]
@@ -106,11 +106,11 @@ def from_below(value: Value, distance: int = 1) -> Value:
     return emit("shuffle_up", value.dtype, value.op, attr=distance)
 
 
-def running_total(value: Value) -> Value:
+def inclusive_scan(value: Value) -> Value:
     """An inclusive scan: the sum over this lane and those below it."""
     lane = position()[0]
     for distance in _distances():
-        value = value + where(lane >= distance, from_below(value, distance), 0)
+        value = value + where(lane >= distance, shuffle_up(value, distance), 0)
     return value
 
 

@@ -21,7 +21,7 @@ from tensight.kernel.values import Value, tracing
 State: TypeAlias = list[Value]
 
 _FAN_IN = 16  # the most values that one thread reads from shared memory between two barriers
-_ROWS_AT_ONCE = 12  # of `totals`: so many rows of 256 float32 fit the 16 KiB that WebGPU guarantees
+_ROWS_AT_ONCE = 12  # of `sums`: so many rows of 256 float32 fit the 16 KiB that WebGPU guarantees
 
 
 def size() -> int:
@@ -106,19 +106,19 @@ def scan(value: Value, threads: int | None = None, spacing: int = 1) -> tuple[Va
     return before, value
 
 
-def totals(values: Sequence[Value]) -> list[Value]:
+def sums(values: Sequence[Value]) -> list[Value]:
     """The sum of each value over the workgroup, in a fixed order.
 
     For many values it is much faster than `reduce`, since they share their barriers and different threads add up
     different values. A GPU's workgroup must be a multiple of 16 threads, and have one for each value.
     """
     if not target().is_gpu:
-        return [subgroup.total(value) for value in values]
+        return [subgroup.sum(value) for value in values]
     thread, dtype, runs = index(), values[0].dtype, size() // _FAN_IN
     # Each run of memory that one thread adds up is followed by a gap, so that neighbouring threads use different banks.
     pitch = runs * (_FAN_IN + 1)
     terms = shared(min(len(values), _ROWS_AT_ONCE) * pitch, dtype, reused_as="terms")
-    sums = shared(len(values) * (runs + 1), dtype, reused_as="sums")
+    run_sums = shared(len(values) * (runs + 1), dtype, reused_as="sums")
     for first in range(0, len(values), _ROWS_AT_ONCE):
         some = values[first : first + _ROWS_AT_ONCE]
         barrier()
@@ -127,12 +127,12 @@ def totals(values: Sequence[Value]) -> list[Value]:
         barrier()
         with if_(thread < len(some) * runs):
             run = terms.load_wide(thread * (_FAN_IN + 1), _FAN_IN)
-            sums[thread + thread // runs + first * (runs + 1)] = add_up(run)
+            run_sums[thread + thread // runs + first * (runs + 1)] = add_up(run)
     barrier()
     with if_(thread < len(values)):
-        sums[thread * (runs + 1)] = add_up(sums.load_wide(thread * (runs + 1), runs))
+        run_sums[thread * (runs + 1)] = add_up(run_sums.load_wide(thread * (runs + 1), runs))
     barrier()
-    return [sums[row * (runs + 1)] for row in range(len(values))]
+    return [run_sums[row * (runs + 1)] for row in range(len(values))]
 
 
 def from_first_threads(value: Value, count: int) -> list[Value]:

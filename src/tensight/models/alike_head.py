@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch
-from tensight.graph.primitive import primitive
+from tensight.graph.primitives import primitive
 from tensight.models.bilinear import CORNERS, FeatureMap, as_feature_map, interpolate
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tensight.array import Array, asarray, operands
 from tensight.array.recording import recording
-from tensight.array.typing import AnyArray, ArrayT, Numbers
+from tensight.array.typing import AnyArray, ArrayT, HostData
 from tensight.backends import Device, get_device
 from tensight.models.vit_checkpoint import EncoderBlock, LayerNormWeights, ViTCheckpoint, read_checkpoint
 from tensight.models.vit_preprocessing import Preprocessing
@@ -122,7 +122,7 @@ class ViT:
             raise ValueError("ViT: a list needs at least one image, and all must come to one size")
         return np.stack(batch)
 
-    def forward(self, pixels: ArrayT | Numbers) -> ViTOutput[ArrayT]:
+    def forward(self, pixels: ArrayT | HostData) -> ViTOutput[ArrayT]:
         """Run the network. Inside `ts.compile` it runs where that function does.
 
         Args:

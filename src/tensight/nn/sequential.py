@@ -8,7 +8,7 @@ import numpy as np
 
 from tensight.algorithms.windows import Layout
 from tensight.array import Array
-from tensight.array.typing import ArrayT, Numbers
+from tensight.array.typing import ArrayT, HostData
 from tensight.nn.base import Layer, as_floats, check_layout
 from tensight.transforms.compile import call_watched, compile
 
@@ -79,6 +79,6 @@ class Sequential:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Sequential.__init__(self, state[0], layout=state[1])
 
-    def __call__(self, x: ArrayT | Numbers) -> ArrayT:
+    def __call__(self, x: ArrayT | HostData) -> ArrayT:
         out: ArrayT = self._run(np.asarray(x) if isinstance(x, list | tuple) else x)
         return out

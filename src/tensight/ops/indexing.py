@@ -15,7 +15,7 @@ from tensight.algorithms.views import broadcast, reshaped
 from tensight.array import Array, empty, from_host, operands
 from tensight.array.operators import operations, registered
 from tensight.array.recording import Trace, recording
-from tensight.array.typing import ArrayLike, ArrayT, Numbers
+from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.backends import ArraySpec
 from tensight.graph import Primitive, fetched, operation, primitive
 from tensight.ops.elementwise.api import apply
@@ -130,7 +130,7 @@ def _take(x: Any, indices: Any, axis: int | None, mode: str) -> tuple[Any, ...]:
 
 @registered
 def take(
-    x: ArrayT | Numbers,
+    x: ArrayT | HostData,
     indices: ArrayLike,
     axis: int | None = None,
     *,

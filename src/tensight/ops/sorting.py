@@ -20,7 +20,7 @@ from tensight.algorithms.threshold_select import max_segment_length, threshold_s
 from tensight.algorithms.views import axis_last
 from tensight.array import Array, empty, launch, operands
 from tensight.array.dtypes import fitted
-from tensight.array.typing import ArrayT, Numbers
+from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation, primitive
 
 _MAX_PER_THREAD = {"cpu": 256, "cuda": 16, "webgpu": 8}  # the entries of a bitonic list that one thread holds
@@ -171,7 +171,7 @@ def _sorted_top(
 
 
 @operation
-def top_k(x: ArrayT | Numbers, k: int, axis: int = -1, *, largest: bool = True) -> TopK[ArrayT]:
+def top_k(x: ArrayT | HostData, k: int, axis: int = -1, *, largest: bool = True) -> TopK[ArrayT]:
     """The `k` largest or smallest values along an axis, in order, and their indices.
 
     Ties go to the lowest index, and NaN counts as larger than any number.

@@ -85,7 +85,7 @@ def explain(function: Callable[..., Any], /, *args: object, **options: object) -
     >>> print(ts.explain(lambda x: np.maximum(x * 2 + 1, 0), np.ones(5, np.float32)))
     inputs %0: float32[5]
     %1: float32[5] = elementwise(maximum(add(multiply(%0, 2.0), 1.0), 0.0))
-        launch apply
+        launch map_elements
     return %1
     """
     treedef = tree_flatten((args, options), is_any_array, given := list[Any]())

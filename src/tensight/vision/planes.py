@@ -41,7 +41,7 @@ def _image_to_planes(
             out[number * plane + y * pitch + x] = value
 
     # The first branch lets the CPU run a whole vector without masks.
-    with k.if_(k.every(inside)):
+    with k.if_(k.all_lanes(inside)):
         convert()
     with k.else_():
         with k.if_(inside):

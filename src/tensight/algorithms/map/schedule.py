@@ -20,7 +20,7 @@ from tensight.algorithms.map.kernel import (
 )
 from tensight.algorithms.map.traversal import ElementBlock, plan_traversal
 from tensight.array import Array, launch, limits
-from tensight.array.scalars import LateNumber
+from tensight.array.scalars import RuntimeNumber
 from tensight.backends import Device
 
 # A map of fewer elements takes no time, so it gets one element for each thread, and all layouts share a few kernels.
@@ -47,7 +47,7 @@ class LookupTable(NamedTuple):
     array: Array
 
 
-MapSource: TypeAlias = Array | IndexRamp | LookupTable | np.generic | LateNumber
+MapSource: TypeAlias = Array | IndexRamp | LookupTable | np.generic | RuntimeNumber
 
 
 def _elements(axes: Iterable[Axis]) -> int:
@@ -239,7 +239,7 @@ class _MapScheduler(NamedTuple):
         """What to compile in about an operand. Only a few small strides are, so that layouts share kernels."""
         operand, on_gpu = self.operands[number], self.device.target.is_gpu
         x_stride, v_stride, *rest = (axis.strides[number] for axis in axes)
-        if isinstance(operand, np.generic | LateNumber):
+        if isinstance(operand, np.generic | RuntimeNumber):
             return MapLayout("number", operand.dtype, 0, 0, 1)
         if not isinstance(operand, Array | IndexRamp):
             return MapLayout("table", None, 0, 0, 1)
@@ -287,9 +287,9 @@ class _MapScheduler(NamedTuple):
         )  # fmt: skip
 
 
-def _words(number: np.generic | LateNumber) -> tuple[Any, ...]:
+def _words(number: np.generic | RuntimeNumber) -> tuple[Any, ...]:
     """A number's bits, in the type that the kernel holds it in, as 32-bit arguments."""
-    if isinstance(number, LateNumber):
+    if isinstance(number, RuntimeNumber):
         return number.words()
     held = np.array([number], k.i32 if number.dtype == k.bool_ else k.register_type(number.dtype))
     return tuple(map(k.Word, held.view(np.int32).tolist()))

@@ -264,7 +264,7 @@ def _gathered(
             if not (keeps_numbers and kind_of(type(array)) is _NUMBER):
                 arrays[number] = _from_python(array, device)
         elif array.device is not device and active is None:
-            shared = Buffer(device, 0, array.buffer.handle, device.on_loan(array.buffer))
+            shared = Buffer(device, 0, array.buffer.handle, device.share_across_streams(array.buffer))
             arrays[number] = Array(
                 shared, array.dtype, array.shape, array.strides, array.offset, array.read_only
             )

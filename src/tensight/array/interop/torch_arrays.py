@@ -64,7 +64,7 @@ def _device(place: Any) -> Device:
     current = _private("_C._cuda_getCurrentRawStream") or (
         lambda at: torch.cuda.current_stream(at).cuda_stream
     )
-    return get_device(f"cuda:{place.index}").borrowing(
+    return get_device(f"cuda:{place.index}").with_stream(
         partial(current, place.index), partial(_allocator, place), torch.cuda.OutOfMemoryError
     )
 

@@ -127,7 +127,7 @@ class CudaDevice(Device):
             with self._cuda.Stream.from_external(self) if borrowed else nullcontext():
                 yield
 
-    def borrowing(
+    def with_stream(
         self,
         stream: Callable[[], int],
         allocator: Callable[..., Allocator],
@@ -146,7 +146,7 @@ class CudaDevice(Device):
                 self._runtime.streamWaitEvent(stream, event.ptr)
                 del event  # with no GPU current, destroying it would create a context on the first
 
-    def on_loan(self, buffer: Buffer) -> object:
+    def share_across_streams(self, buffer: Buffer) -> object:
         self._wait_for(lender := cast(CudaDevice, buffer.device))
         return _OnRelease(lambda: lender._wait_for(self), buffer)
 

@@ -83,8 +83,8 @@ class _Dispatch(NamedTuple):
 class DispatchSequence:
     """The dispatches of one program.
 
-    Their scalar arguments are uploaded once, to one uniform buffer, and again only if a `LateWord` changes. Bind groups
-    are cached, and reused whenever a run gets the same buffers.
+    Their scalar arguments are uploaded once, to one uniform buffer, and again only if a `RuntimeWord` changes. Bind
+    groups are cached, and reused whenever a run gets the same buffers.
     """
 
     def __init__(self, gpu: Any, steps: Sequence[Step]) -> None:
@@ -92,7 +92,7 @@ class DispatchSequence:
         self._dispatches: list[_Dispatch] = []
         self._uniforms = uniforms = array("i")
         self._late: list[tuple[int, int]] = []
-        """For each `LateWord`: its index in the uniforms, and the index of the handle that holds its bits."""
+        """For each `RuntimeWord`: its index in the uniforms, and the index of the handle that holds its bits."""
         for shader, (width, height), args, work in steps:
             start, ranges = len(uniforms), list[BufferRange]()
             uniforms.extend((width, height))

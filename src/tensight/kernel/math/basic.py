@@ -51,7 +51,7 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
     return combine("fma", a, b, c)
 
 
-def pinned(value: Value) -> Value:
+def optimization_barrier(value: Value) -> Value:
     """The same float, behind an optimisation barrier, because WebGPU's compilers reassociate float arithmetic.
 
     The barrier is an xor with a zero that the compiler cannot see. Other targets need none.
@@ -64,7 +64,7 @@ def pinned(value: Value) -> Value:
 def unfused(kind: Literal["add", "sub", "mul"], a: Value, b: Value) -> Value:
     """Arithmetic on two floats of one type that is rounded by itself, never as a part of a fused multiply-add."""
     if tracing.get().target.kind == "webgpu":
-        return pinned(combine(kind, a, b))
+        return optimization_barrier(combine(kind, a, b))
     return emit(f"unfused_{kind}", a.dtype, a.op, b.op, attr="d" if a.dtype == f64 else "f")
 
 

@@ -23,7 +23,7 @@ from tensight.kernel.math.basic import (
     is_nan,
     maximum,
     minimum,
-    pinned,
+    optimization_barrier,
     polynomial,
     rint,
     sqrt,
@@ -131,7 +131,7 @@ def _reduced(x: Value) -> tuple[Value, Value]:
     rest = clamp(x, -limit, limit)
     whole = rint(rest * (1 / math.log(2)))
     for piece in split_constant(_LN2, 200, 40 if x.dtype == f64 else 15, 2):
-        rest = pinned(fma(whole, -piece, rest))
+        rest = optimization_barrier(fma(whole, -piece, rest))
     return whole, rest
 
 
@@ -146,7 +146,7 @@ def exp(x: Value) -> Value:
     return where(is_nan(x), x, _exp(x))
 
 
-def decay(x: Value) -> Value:
+def fast_exp(x: Value) -> Value:
     """exp(x) for x up to 0, within 3e-7 of it in absolute series_terms. A quicker `exp`, for softmax weights."""
     if x.dtype == f64:
         return exp(x)
@@ -257,7 +257,7 @@ def hypot(x: Value, y: Value) -> Value:
     far = 2.0 ** (format_of(x)[2] * 5 // 8)
     is_large, is_small, one = x + y > far**0.7, x + y < far**-0.7, constant(1, x.dtype)
     unit, scale = (where(is_large, a, where(is_small, 1 / a, one)) for a in (far, 1 / far))
-    across, down = pinned(x * scale), pinned(y * scale)
+    across, down = optimization_barrier(x * scale), optimization_barrier(y * scale)
     size = sqrt(across * across + down * down) * unit
     infinite = ~is_finite(x) & ~is_nan(x) | ~is_finite(y) & ~is_nan(y)
     return where(infinite, math.inf, size)

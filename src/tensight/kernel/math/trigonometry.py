@@ -14,7 +14,7 @@ from tensight.kernel.math.basic import (
     is_nan,
     maximum,
     minimum,
-    pinned,
+    optimization_barrier,
     polynomial,
     rint,
     sqrt,
@@ -85,7 +85,7 @@ def _cos_sin(x: Value) -> tuple[Value, Value]:
     whole = rint(where(near, size, 0.0) * (2 / math.pi))
     reduced = size
     for piece in split_constant(_pi(), _PRECISION + 1, 32 if double else 12, 4):
-        reduced = pinned(fma(whole, -piece, reduced))
+        reduced = optimization_barrier(fma(whole, -piece, reduced))
     quarters, rest = var(whole.to(i32)), var(reduced)
     with if_(~near & is_finite(x)):
         for variable, value in zip((quarters, rest), _reduce_exactly(size), strict=True):

@@ -12,7 +12,7 @@ from tensight.algorithms.copy import copy, fill
 from tensight.algorithms.views import broadcast
 from tensight.array import Array, empty, operands
 from tensight.array.dtypes import result_type
-from tensight.array.typing import ArrayLike, ArrayT, Numbers
+from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.attention.kernels import any_by_lanes, cuda_tensor, gpu_few_keys, gpu_tiled
 from tensight.ops.attention.kernels.softmax import split_scale
@@ -23,7 +23,7 @@ MAX_HEAD = 256
 
 @operation
 def attention(
-    q: ArrayT | Numbers,
+    q: ArrayT | HostData,
     k: ArrayLike,
     v: ArrayLike,
     *,
@@ -55,7 +55,7 @@ def attention(
 
 @operation
 def multi_head_attention(
-    q: ArrayT | Numbers,
+    q: ArrayT | HostData,
     k: ArrayLike,
     v: ArrayLike,
     num_heads: int,

@@ -7,14 +7,14 @@ from tensight.algorithms.epilogue import Epilogue, check_activation
 from tensight.algorithms.windows import Layout, Padding, PerAxis, as_images, check_window, per_axis
 from tensight.array import Array, operands
 from tensight.array.dtypes import result_type
-from tensight.array.typing import ArrayLike, ArrayT, Numbers
+from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation
 from tensight.ops.conv.lower import convolution
 
 
 @operation
 def conv2d(
-    x: ArrayT | Numbers,
+    x: ArrayT | HostData,
     weight: ArrayLike,
     bias: ArrayLike | None = None,
     *,

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from tensight.array import Array, operands
 from tensight.array.dtypes import named
 from tensight.array.operators import registered
-from tensight.array.typing import ArrayLike, ArrayT, Numbers
+from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.backends import Device
 from tensight.graph import operation
 from tensight.ops.elementwise.builder import ExpressionBuilder
@@ -26,7 +26,7 @@ def apply(rule: str, *args: Any) -> Array:
     return builder.run(builder.apply(rule, *args))
 
 
-def _call(rule: str, first: ArrayT | Numbers, *others: ArrayLike) -> ArrayT:
+def _call(rule: str, first: ArrayT | HostData, *others: ArrayLike) -> ArrayT:
     """`apply`, for any library's arrays."""
     arrays, restore = operands(rule, first, *others, numbers=True)
     return cast(ArrayT, restore(apply(rule, *arrays)))
@@ -50,7 +50,7 @@ array({result})
 class UnaryFunction(Protocol):
     """The type of `exp` and the like."""
 
-    def __call__(self, x: ArrayT | Numbers, /) -> ArrayT: ...
+    def __call__(self, x: ArrayT | HostData, /) -> ArrayT: ...
 
 
 class BinaryFunction(Protocol):
@@ -61,7 +61,7 @@ class BinaryFunction(Protocol):
     @overload
     def __call__(self, a: ArrayT, b: ArrayLike, /) -> ArrayT: ...
     @overload
-    def __call__(self, a: Numbers, b: ArrayT | Numbers, /) -> ArrayT: ...
+    def __call__(self, a: HostData, b: ArrayT | HostData, /) -> ArrayT: ...
 
 
 def _as_operation(function: Callable[..., Any], name: str, **text: str) -> Any:
@@ -74,7 +74,7 @@ def _as_operation(function: Callable[..., Any], name: str, **text: str) -> Any:
 def _unary(name: str, meaning: str, example: str, result: str) -> UnaryFunction:
     """The public function for a rule. Its docstring has the arguments of an `example`, and their printed `result`."""
 
-    def function(x: ArrayT | Numbers, /) -> ArrayT:
+    def function(x: ArrayT | HostData, /) -> ArrayT:
         return _call(name, x)
 
     args, shape = "x: An array, or Python numbers.", "the shape of `x`"
@@ -87,7 +87,7 @@ def _unary(name: str, meaning: str, example: str, result: str) -> UnaryFunction:
 def _binary(name: str, meaning: str, example: str, result: str) -> BinaryFunction:
     """As `_unary`, for a rule of two operands."""
 
-    def function(a: ArrayT | Numbers, b: ArrayLike, /) -> ArrayT:
+    def function(a: ArrayT | HostData, b: ArrayLike, /) -> ArrayT:
         return _call(name, a, b)
 
     args, shape = "a, b: Arrays or Python numbers, which broadcast together.", "their common shape"
@@ -186,7 +186,7 @@ invert = _unary("invert", "The bitwise `~x` of integers, or the logical not of b
 
 @registered
 @operation(takes_floats=True)
-def where(condition: ArrayT | Numbers, x: ArrayLike, y: ArrayLike, /) -> ArrayT:
+def where(condition: ArrayT | HostData, x: ArrayLike, y: ArrayLike, /) -> ArrayT:
     """Choose each element from one of two arrays.
 
     Args:
@@ -204,7 +204,7 @@ def where(condition: ArrayT | Numbers, x: ArrayLike, y: ArrayLike, /) -> ArrayT:
 
 
 @operation
-def gelu(x: ArrayT | Numbers, /) -> ArrayT:
+def gelu(x: ArrayT | HostData, /) -> ArrayT:
     """`x` times the standard normal distribution function of `x`: the exact GELU, not the form with tanh.
 
     Args:
@@ -220,7 +220,7 @@ def gelu(x: ArrayT | Numbers, /) -> ArrayT:
 
 
 @operation
-def sigmoid(x: ArrayT | Numbers, /) -> ArrayT:
+def sigmoid(x: ArrayT | HostData, /) -> ArrayT:
     """The logistic function, `1 / (1 + exp(-x))`.
 
     Args:
@@ -236,7 +236,7 @@ def sigmoid(x: ArrayT | Numbers, /) -> ArrayT:
 
 
 @operation
-def silu(x: ArrayT | Numbers, /) -> ArrayT:
+def silu(x: ArrayT | HostData, /) -> ArrayT:
     """`x * sigmoid(x)`, also called swish.
 
     Args:
@@ -265,7 +265,7 @@ def _clip(x: Any, low: Any, high: Any) -> Array:
 
 @registered
 @operation(takes_floats=True)
-def clip(x: ArrayT | Numbers, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> ArrayT:
+def clip(x: ArrayT | HostData, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> ArrayT:
     """Limit each element to a range. NaN stays NaN.
 
     Args:
@@ -292,7 +292,7 @@ def _converted(x: Array, dtype: Any) -> Array:
 
 @registered
 @operation
-def astype(x: ArrayT | Numbers, dtype: DTypeLike, /) -> ArrayT:
+def astype(x: ArrayT | HostData, dtype: DTypeLike, /) -> ArrayT:
     """Convert to another dtype. A float becomes an integer by truncation, and must fit it.
 
     Args:

@@ -10,7 +10,7 @@ from tensight.array import Array
 from tensight.array.dtypes import as_dtype, check_dtype, loop_types, result_type
 from tensight.array.scalars import Scalar
 from tensight.backends import Device
-from tensight.ops.elementwise.expression import Expression, Operand, Step, elementwise, specs_for
+from tensight.ops.elementwise.expression import Expression, ExpressionStep, Operand, elementwise, specs_for
 
 _COMPARISONS = frozenset(["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"])
 _CANCELLING = _COMPARISONS | {"add", "subtract", "remainder", "floor_divide"}
@@ -32,10 +32,10 @@ class ExpressionBuilder:
 
     def __init__(self, operation: str, device: Device) -> None:
         self._operation, self._device = operation, device
-        self._steps: list[Step] = []
+        self._steps: list[ExpressionStep] = []
         self._sources: list[Operand] = []
 
-    def _add(self, step: Step) -> Symbol:
+    def _add(self, step: ExpressionStep) -> Symbol:
         self._steps.append(step)
         return Symbol(len(self._steps) - 1, step.types[-1])
 
@@ -51,7 +51,7 @@ class ExpressionBuilder:
                 x = np.array(x, dtype)[()]
             check_dtype(x.dtype, self._device)
         self._sources.append(x)
-        return self._add(Step(None, (), (x.dtype,)))
+        return self._add(ExpressionStep(None, (), (x.dtype,)))
 
     def apply(self, rule: str, *given: Any) -> Symbol:
         """Add one of NumPy's functions, by name, of symbols, arrays and numbers."""
@@ -86,7 +86,7 @@ class ExpressionBuilder:
             if args[1] in _SIMPLE_POWERS and k.is_float(types[0]):
                 rule, args, types = _SIMPLE_POWERS[args[1]], args[:1], types[1:]
         numbers = [self.symbol(x, dtype).number for x, dtype in zip(args, types, strict=False)]
-        return self._add(Step(rule, tuple(numbers), tuple(types)))
+        return self._add(ExpressionStep(rule, tuple(numbers), tuple(types)))
 
     def _rounded_integer(self, args: list[Any], common: k.DType) -> int | None:
         """The position of an integer array that would be computed in float32 where NumPy uses float64, if any."""
@@ -117,7 +117,7 @@ class ExpressionBuilder:
 
         def node(name: str, result: k.DType, *args: Symbol) -> Symbol:
             types = [k.f32 if k.is_float(x.dtype) else dtype for x in args]
-            return self._add(Step(name, tuple(x.number for x in args), (*types, result)))
+            return self._add(ExpressionStep(name, tuple(x.number for x in args), (*types, result)))
 
         other = other if is_array else float(other)
         if rule == "add":
@@ -146,7 +146,9 @@ class ExpressionBuilder:
 
     def astype(self, x: Any, dtype: Any) -> Symbol:
         symbol = self.symbol(x)
-        return self._add(Step("astype", (symbol.number,), (symbol.dtype, as_dtype(dtype, self._device))))
+        return self._add(
+            ExpressionStep("astype", (symbol.number,), (symbol.dtype, as_dtype(dtype, self._device)))
+        )
 
     def run(self, result: Symbol) -> Array:
         """Compute a symbol into a new array, by one `elementwise` primitive."""

@@ -11,13 +11,13 @@ from tensight.algorithms.map.schedule import map_into
 from tensight.algorithms.predicates import truth
 from tensight.array import Array, empty
 from tensight.array.core import compact_strides
-from tensight.array.scalars import LateNumber
+from tensight.array.scalars import RuntimeNumber
 from tensight.backends import ArraySpec
 from tensight.graph import primitive
 from tensight.kernel.math.narrow import rounded
 from tensight.ops.elementwise.rules import COMPUTE_BOUND, RULES
 
-Operand: TypeAlias = Array | np.generic | LateNumber
+Operand: TypeAlias = Array | np.generic | RuntimeNumber
 
 _ROUNDING = ("astype", "stored")  # the only rules whose half-precision results are rounded in registers
 
@@ -27,7 +27,7 @@ def convert(value: k.Value, dtype: k.DType) -> k.Value:
     return truth(value) if dtype == k.bool_ else rounded(value, dtype)
 
 
-class Step(NamedTuple):
+class ExpressionStep(NamedTuple):
     """One value of an expression: a source, or a rule applied to earlier steps."""
 
     rule: str | None
@@ -41,7 +41,7 @@ class Step(NamedTuple):
 class Expression(NamedTuple):
     """A straight-line program. Called in a kernel on an element of each source, it gives one of each result."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[ExpressionStep, ...]
     results: tuple[int, ...]
     """The numbers of the steps that are its outputs."""
 
@@ -80,7 +80,7 @@ class Expression(NamedTuple):
             if rule is not None and k.is_float(dtype):
                 if f"unfused_{rule}" in RULES:
                     steps[number] = steps[number]._replace(rule=f"unfused_{rule}")
-                steps.append(Step("stored", (number,), (dtype, dtype)))
+                steps.append(ExpressionStep("stored", (number,), (dtype, dtype)))
                 number = len(steps) - 1
             results.append(number)
         return Expression(tuple(steps), tuple(results))
@@ -103,7 +103,9 @@ class Expression(NamedTuple):
 
 def conversion(source: k.DType, target: k.DType) -> Expression:
     """The expression that only converts its one source."""
-    return Expression((Step(None, (), (source,)), Step("astype", (0,), (source, target))), (1,))
+    return Expression(
+        (ExpressionStep(None, (), (source,)), ExpressionStep("astype", (0,), (source, target))), (1,)
+    )
 
 
 def specs_for(operation: str, arrays: list[Array], dtypes: Sequence[k.DType]) -> tuple[ArraySpec, ...]:

@@ -37,8 +37,8 @@ def _divide(a: k.Value, b: k.Value) -> k.Value:
     if k.target().kind != "webgpu" or a.dtype != k.f32:
         return quotient
     # WebGPU's division may be a few ulps off, even for 6 / 3. One step on the residual corrects that.
-    quotient = k.pinned(quotient)
-    better = quotient + k.pinned(k.fma(-quotient, b, a)) / b
+    quotient = k.optimization_barrier(quotient)
+    better = quotient + k.optimization_barrier(k.fma(-quotient, b, a)) / b
     return k.where(k.is_finite(better) & (quotient != 0.0), better, quotient)
 
 
@@ -94,7 +94,7 @@ def _rint(x: k.Value) -> k.Value:
         return k.rint(x)
     # Mesa's rounding of float64 takes ties toward zero, and drops the sign of a zero.
     low = k.floor(abs(x))
-    rest, is_odd = k.pinned(abs(x) - low), k.floor(low * 0.5) * 2.0 != low
+    rest, is_odd = k.optimization_barrier(abs(x) - low), k.floor(low * 0.5) * 2.0 != low
     nearest = k.where((rest > 0.5) | (rest == 0.5) & is_odd, low + 1.0, low)
     return k.where(k.is_finite(x), elementary.copysign(nearest, x), x)
 
@@ -114,13 +114,15 @@ def _whole_part(like: k.Value, x: k.Value) -> k.Value:
 
 def _rest_part(whole: k.Value, x: k.Value) -> k.Value:
     """What `_whole_part` left of `x`. The greatest integer rounds up by 1 on its way to float32."""
-    return k.pinned(x - whole.to(k.f32)) + (whole == (1 << 8 * whole.dtype.itemsize - 1) - 1).to(k.f32)
+    return k.optimization_barrier(x - whole.to(k.f32)) + (
+        whole == (1 << 8 * whole.dtype.itemsize - 1) - 1
+    ).to(k.f32)
 
 
 def _difference(x: k.Value, whole: k.Value, rest: k.Value) -> k.Value:
     """x - (whole + rest) in float32, with the exact sign: integers that could cancel are subtracted as integers."""
     exact = RULES["subtract"](x, whole).to(k.f32)
-    return k.pinned(k.where((x < 0) ^ (whole < 0), x.to(k.f32) - whole.to(k.f32), exact)) - rest
+    return k.optimization_barrier(k.where((x < 0) ^ (whole < 0), x.to(k.f32) - whole.to(k.f32), exact)) - rest
 
 
 RULES: dict[str, Rule] = {
@@ -171,7 +173,7 @@ RULES: dict[str, Rule] = {
     "rest_part": _rest_part,
     "difference": _difference,
     # For `Expression.unfusing`. "stored" rounds a value as if it had gone through memory.
-    "stored": k.pinned,
+    "stored": k.optimization_barrier,
     "unfused_add": partial(k.unfused, "add"),
     "unfused_subtract": partial(k.unfused, "sub"),
     "unfused_multiply": partial(k.unfused, "mul"),

@@ -7,7 +7,7 @@ from numpy.linalg import LinAlgError
 
 from tensight import kernel as k
 from tensight.array import Array, operands
-from tensight.array.typing import ArrayLike, ArrayT, Numbers
+from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation
 from tensight.ops.linalg import singular, systems
 from tensight.ops.linalg.failures import raise_if_failed, restore_with_mask
@@ -17,20 +17,23 @@ from tensight.ops.linalg.systems import FlaggedSolution
 
 @overload
 def svd(
-    a: ArrayT | Numbers, full_matrices: bool = True, compute_uv: Literal[True] = True, hermitian: bool = False
+    a: ArrayT | HostData,
+    full_matrices: bool = True,
+    compute_uv: Literal[True] = True,
+    hermitian: bool = False,
 ) -> SVDResult[ArrayT]: ...
 @overload
 def svd(
-    a: ArrayT | Numbers, full_matrices: bool = True, *, compute_uv: Literal[False], hermitian: bool = False
+    a: ArrayT | HostData, full_matrices: bool = True, *, compute_uv: Literal[False], hermitian: bool = False
 ) -> ArrayT: ...
 @overload
 def svd(
-    a: ArrayT | Numbers, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+    a: ArrayT | HostData, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> SVDResult[ArrayT] | ArrayT: ...
 
 
 def svd(
-    a: ArrayT | Numbers, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+    a: ArrayT | HostData, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> SVDResult[ArrayT] | ArrayT:
     """The singular value decomposition of each matrix in `a`, as `numpy.linalg.svd` gives it.
 
@@ -56,7 +59,7 @@ def svd(
 
 
 def svd_ex(
-    a: ArrayT | Numbers, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+    a: ArrayT | HostData, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> FlaggedSVD[ArrayT]:
     """`svd` with a mask in place of the error. It does not wait for the device, so it works under `ts.compile`.
 
@@ -73,7 +76,7 @@ def svd_ex(
     return FlaggedSVD(*results) if compute_uv else FlaggedSVD(None, results[0], None, results[1])
 
 
-def inv(a: ArrayT | Numbers) -> ArrayT:
+def inv(a: ArrayT | HostData) -> ArrayT:
     """The inverse of each matrix in `a`, by LU with partial pivoting.
 
     Args:
@@ -95,7 +98,7 @@ def inv(a: ArrayT | Numbers) -> ArrayT:
     return result
 
 
-def inv_ex(a: ArrayT | Numbers) -> FlaggedSolution[ArrayT]:
+def inv_ex(a: ArrayT | HostData) -> FlaggedSolution[ArrayT]:
     """`inv` with a mask in place of the error. It does not wait for the device, so it works under `ts.compile`.
 
     Args:
@@ -110,7 +113,7 @@ def inv_ex(a: ArrayT | Numbers) -> FlaggedSolution[ArrayT]:
     return FlaggedSolution(*_solve("inv_ex", a))
 
 
-def solve(a: ArrayT | Numbers, b: ArrayLike) -> ArrayT:
+def solve(a: ArrayT | HostData, b: ArrayLike) -> ArrayT:
     """Solve `a @ x == b` by LU with partial pivoting, as `numpy.linalg.solve` does.
 
     Args:
@@ -132,7 +135,7 @@ def solve(a: ArrayT | Numbers, b: ArrayLike) -> ArrayT:
     return result
 
 
-def solve_ex(a: ArrayT | Numbers, b: ArrayLike) -> FlaggedSolution[ArrayT]:
+def solve_ex(a: ArrayT | HostData, b: ArrayLike) -> FlaggedSolution[ArrayT]:
     """`solve` with a mask in place of the error. It does not wait for the device, so it works under `ts.compile`.
 
     Args:
@@ -147,7 +150,7 @@ def solve_ex(a: ArrayT | Numbers, b: ArrayLike) -> FlaggedSolution[ArrayT]:
     return FlaggedSolution(*_solve("solve_ex", a, b))
 
 
-def det(a: ArrayT | Numbers) -> ArrayT:
+def det(a: ArrayT | HostData) -> ArrayT:
     """The determinant of each matrix in `a`, by LU with partial pivoting.
 
     Args:
@@ -170,7 +173,7 @@ def _svd(name: str, given: Any, full_matrices: bool, compute_uv: bool) -> tuple[
     _check_matrices(name, a, square=False)
     dtype, full = _working_dtype(name, a=a), compute_uv and full_matrices
     on_host = a.device.kind == "webgpu" and a.size > 0 and not singular.has_kernels(a, dtype, full)
-    results = _run(singular.svd, on_host, a, dtype, full, compute_uv)
+    results = _run(singular.singular_factors, on_host, a, dtype, full, compute_uv)
     return restore_with_mask(results, restore, raises=name == "svd")
 
 
@@ -187,7 +190,7 @@ def _solve(name: str, *given: Any) -> tuple[Any, ...]:
         _check_right_hand_side(name, a, b)
     columns = 0 if b is None or b.ndim == 1 else b.shape[-1]
     on_host = a.device.kind == "webgpu" and a.size > 0 and not systems.choose_kernels(a, dtype, columns)
-    results = _run(systems.solve, on_host, a, b, dtype)
+    results = _run(systems.solutions, on_host, a, b, dtype)
     return restore_with_mask(results, restore, raises=not name.endswith("_ex"))
 
 
@@ -197,7 +200,7 @@ def _det(given: Any) -> Any:
     _check_matrices("det", a, square=True)
     dtype = _working_dtype("det", a=a)
     on_host = a.device.kind == "webgpu" and a.size > 0 and not systems.choose_kernels(a, dtype, 0)
-    return restore(_run(systems.det, on_host, a, dtype)[0])
+    return restore(_run(systems.determinants, on_host, a, dtype)[0])
 
 
 def _run(primitive: Callable[..., Any], on_host: bool, *args: Any) -> list[Array]:

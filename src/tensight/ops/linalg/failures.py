@@ -25,7 +25,7 @@ def _summarise_failures(failed: k.Ref, summary: k.Ref, count: k.Value) -> None:
     lanes, seen = k.target().lanes, k.var(0, k.i32)
     for at in k.loop(subgroup * lanes + lane, count, _SUMMARY_LENGTH * lanes):
         seen.set(seen | failed[at].to(k.i32))
-    anywhere = k.subgroup.greatest(seen)
+    anywhere = k.subgroup.max(seen)
     with k.subgroup.once():
         summary[subgroup] = anywhere
 

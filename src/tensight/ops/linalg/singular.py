@@ -61,7 +61,7 @@ def has_kernels(a: Array, dtype: k.DType, full: bool) -> bool:
 
 
 @primitive
-def svd(a: Array, dtype: k.DType, full: bool, compute_uv: bool) -> SVDOutputs:
+def singular_factors(a: Array, dtype: k.DType, full: bool, compute_uv: bool) -> SVDOutputs:
     *batch, height, width = a.shape
     a, short, device = converted(a, dtype), min(height, width), a.device
     u = empty((*batch, height, height if full else short), dtype, device) if compute_uv else None

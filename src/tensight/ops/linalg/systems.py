@@ -73,7 +73,7 @@ def _stack_for(kernels: ModuleType, a: Array, *, allow_column_major: bool = True
 
 
 @primitive
-def solve(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution[Array]:
+def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution[Array]:
     """Solve `a @ x == b`, or invert `a` if `b` is None."""
     a, batch, size = converted(a, dtype), a.shape[:-2], a.shape[-1]
     is_vector = b is not None and b.ndim == 1
@@ -101,7 +101,7 @@ def solve(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution[Array]:
 
 
 @primitive
-def det(a: Array, dtype: k.DType) -> tuple[Array]:
+def determinants(a: Array, dtype: k.DType) -> tuple[Array]:
     a, out = converted(a, dtype), empty(a.shape[:-2], dtype, a.device)
     if not a.size:
         fill(out, 1)

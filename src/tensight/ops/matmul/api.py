@@ -11,7 +11,7 @@ from tensight.algorithms.views import broadcast
 from tensight.array import Array, operands
 from tensight.array.dtypes import result_type
 from tensight.array.operators import registered
-from tensight.array.typing import ArrayLike, ArrayT, Numbers
+from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.matmul.contraction import Equation, differentiable, evaluate
 
@@ -64,7 +64,7 @@ def _without_epilogue(a: Any, b: Any) -> Any:
 @registered
 @operation
 def matmul(
-    a: ArrayT | Numbers,
+    a: ArrayT | HostData,
     b: ArrayLike,
     /,
     *,

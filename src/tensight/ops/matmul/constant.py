@@ -41,7 +41,7 @@ def product_by_split(a: Array, b: Array, split_b: SplitOperand, epilogue: Epilog
     return cuda_split.multiply(MatmulProblem(a, b.T, 0, 1), epilogue, split_b)
 
 
-def by_constant(a: Array, b: Array, epilogue: Epilogue) -> Callable[[], Array] | None:
+def matmul_by_constant(a: Array, b: Array, epilogue: Epilogue) -> Callable[[], Array] | None:
     """A function that computes `a @ b` by primitives whose work on the constant `b` can be folded.
 
     Returns None if that would be no faster than the plain product.

@@ -9,7 +9,7 @@ from typing import Any, cast
 from tensight.algorithms.epilogue import Epilogue
 from tensight.array import Array, operands
 from tensight.array.operators import registered
-from tensight.array.typing import ArrayT, Numbers
+from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.matmul.contraction import Equation, Labels, differentiable, evaluate
 
@@ -64,7 +64,7 @@ def _forward(equation: str, *given: Any) -> Any:
 @registered
 @operation
 def einsum(
-    equation: str, *arrays: ArrayT | Numbers, optimize: bool | str | Sequence[object] = True
+    equation: str, *arrays: ArrayT | HostData, optimize: bool | str | Sequence[object] = True
 ) -> ArrayT:
     """A sum of products over labelled axes, as `numpy.einsum` with a string.
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensight import kernel as k
-from tensight.algorithms.compact import find_items, is_set
+from tensight.algorithms.compact import find_indices, is_set
 from tensight.algorithms.copy import copy, copy_into, zero_counters
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.algorithms.tiles import VECTOR, WorkgroupTiling, launch_tiles
@@ -80,12 +80,12 @@ def _choose_config(device: Device, metric: Metric, dtype: k.DType, width: int) -
     return SearchConfig(metric, width, offset, code, words, per_lane * target.lanes, 1, GROUP)
 
 
-class Sets(NamedTuple):
+class SetPairs(NamedTuple):
     """A batch of pairs, each between two sets of consecutive rows."""
 
     spans: Array
     """int32, (4, pairs): the first row and the size of each pair's queries, and those of its targets."""
-    room: int
+    capacity: int
     """The capacity of a set: none has more rows."""
 
 
@@ -101,7 +101,9 @@ class NeighbourSearch:
     share the header's allocation.
     """
 
-    def __init__(self, a: Array, b: Array, metric: Metric, sets: Sets | None = None, spare: int = 0) -> None:
+    def __init__(
+        self, a: Array, b: Array, metric: Metric, sets: SetPairs | None = None, spare: int = 0
+    ) -> None:
         dtype = a.dtype if a.dtype == b.dtype or metric == "hamming" else k.f32
         self._device = device = a.device
         self._config = config = _choose_config(device, metric, dtype, a.shape[1])
@@ -123,13 +125,13 @@ class NeighbourSearch:
         self.a, self.b = sides[0], sides[-1]
         if sets is not None:
             copy_into(self._header[1 + pairs : 1 + 5 * pairs].restrided((4, pairs)), sets.spans)
-            self.a = self.a._replace(size=sets.room, firsts=1 + pairs, sizes=1 + 2 * pairs)
-            self.b = self.b._replace(size=sets.room, firsts=1 + 3 * pairs, sizes=1 + 4 * pairs)
+            self.a = self.a._replace(size=sets.capacity, firsts=1 + pairs, sizes=1 + 2 * pairs)
+            self.b = self.b._replace(size=sets.capacity, firsts=1 + 3 * pairs, sizes=1 + 4 * pairs)
 
     def flagged(self, rows: DescriptorRows, flags: Array, most: int) -> DescriptorRows:
         """Select each pair's rows whose flag is set. A pair has at most `most` of them."""
         selected = empty(flags.shape, k.i32, self._device)
-        find_items(is_set, flags, selected, self._header[1 : 1 + self.pairs])
+        find_indices(is_set, flags, selected, self._header[1 : 1 + self.pairs])
         return rows._replace(size=min(rows.size, most), sizes=1, selected=selected)
 
     def _normalised(self, rows: DescriptorRows) -> DescriptorRows:

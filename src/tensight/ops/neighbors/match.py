@@ -9,10 +9,10 @@ from tensight import kernel as k
 from tensight.algorithms.compact import compact
 from tensight.algorithms.copy import zero_counters
 from tensight.array import Array, empty, launch, operands
-from tensight.array.typing import ArrayLike, ArrayT, Numbers
+from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.neighbors.kernels.any_rerank import Cutoff
-from tensight.ops.neighbors.lower import NeighbourSearch, Sets, pairs_at_once
+from tensight.ops.neighbors.lower import NeighbourSearch, SetPairs, pairs_at_once
 from tensight.ops.neighbors.nearest import check_descriptors
 from tensight.ops.neighbors.problem import Metric
 
@@ -36,7 +36,7 @@ class PaddedMatches(NamedTuple, Generic[ArrayT]):
 
 
 def match(
-    a: ArrayT | Numbers,
+    a: ArrayT | HostData,
     b: ArrayLike,
     *,
     metric: Metric = "l2",
@@ -72,7 +72,7 @@ def match(
 
 @operation
 def match_padded(
-    a: ArrayT | Numbers,
+    a: ArrayT | HostData,
     b: ArrayLike,
     *,
     metric: Metric = "l2",
@@ -184,15 +184,15 @@ def _match(
 
 
 @primitive
-def match_sets(descriptors: Array, sets: Sets, ratio: float) -> PaddedMatches[Any]:
+def match_sets(descriptors: Array, sets: SetPairs, ratio: float) -> PaddedMatches[Any]:
     """The mutual matches of many pairs of sets of rows, by L2 distance. Each result has a first axis of pairs."""
     device, pairs = descriptors.device, sets.spans.shape[1]
     out = PaddedMatches(
-        empty((pairs, sets.room, 2), k.i32, device),
-        empty((pairs, sets.room), k.f32, device),
+        empty((pairs, sets.capacity, 2), k.i32, device),
+        empty((pairs, sets.capacity), k.f32, device),
         empty((pairs,), k.i32, device),
     )
-    together = pairs_at_once(sets.room, descriptors.shape[1])
+    together = pairs_at_once(sets.capacity, descriptors.shape[1])
     for first in range(0, pairs, together):
         some = slice(first, first + together)
         part = PaddedMatches(*(field[some] for field in out))
@@ -205,14 +205,14 @@ def _match_into(
     out: PaddedMatches[Array],
     a: Array,
     b: Array,
-    sets: Sets | None,
+    sets: SetPairs | None,
     metric: Metric,
     max_distance: float,
     ratio: float | None,
     mutual: bool,
 ) -> None:
     max_distance, ratio = _to_float32(max_distance, math.inf), ratio and _to_float32(ratio, 0)
-    capacity, query_counts = (None, None) if sets is None else (sets.room, sets.spans[1])
+    capacity, query_counts = (None, None) if sets is None else (sets.capacity, sets.spans[1])
     search = NeighbourSearch(a, b, metric, sets, spare=len(out.size) * (capacity or len(b)) if mutual else 0)
     queries, targets = search.a, search.b
     cutoff = Cutoff(math.inf if ratio is None else ratio, max_distance)

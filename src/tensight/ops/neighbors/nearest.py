@@ -8,7 +8,7 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.array import Array, empty, launch, operands
-from tensight.array.typing import ArrayLike, ArrayT, Numbers
+from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.neighbors.lower import NeighbourSearch
 from tensight.ops.neighbors.problem import Metric
@@ -28,7 +28,7 @@ class Nearest(NamedTuple, Generic[ArrayT]):
 
 
 @operation
-def nearest(a: ArrayT | Numbers, b: ArrayLike, k: int = 1, *, metric: Metric = "l2") -> Nearest[ArrayT]:
+def nearest(a: ArrayT | HostData, b: ArrayLike, k: int = 1, *, metric: Metric = "l2") -> Nearest[ArrayT]:
     """For each row of `a`, the `k` nearest rows of `b`.
 
     The answer is the exact one, ties going to the lowest index. No distance matrix is stored, and the call does not

@@ -6,10 +6,10 @@ from typing import Any, Literal, overload
 
 from tensight.algorithms.windows import Layout, Padding, PerAxis, Window, as_images, check_window
 from tensight.array import operands
-from tensight.array.typing import ArrayT, Numbers
+from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation
 from tensight.ops.gradients import needs_gradient, with_gradient
-from tensight.ops.pool.kernels.any_backward import global_gradient, pool_gradient
+from tensight.ops.pool.gradient import global_gradient, pool_gradient
 from tensight.ops.pool.kernels.reduction import PoolKind
 from tensight.ops.pool.lower import global_mean, pooled, pooled_with_indices
 
@@ -45,25 +45,25 @@ def _pool(
 
 @overload
 def max_pool2d(
-    x: ArrayT | Numbers, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
+    x: ArrayT | HostData, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
     dilation: PerAxis = ..., ceil_mode: bool = ..., return_indices: Literal[False] = ...,
     layout: Layout = ...,
 ) -> ArrayT: ...  # fmt: skip
 @overload
 def max_pool2d(
-    x: ArrayT | Numbers, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
+    x: ArrayT | HostData, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
     dilation: PerAxis = ..., ceil_mode: bool = ..., return_indices: Literal[True], layout: Layout = ...,
 ) -> tuple[ArrayT, ArrayT]: ...  # fmt: skip
 @overload
 def max_pool2d(
-    x: ArrayT | Numbers, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
+    x: ArrayT | HostData, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
     dilation: PerAxis = ..., ceil_mode: bool = ..., return_indices: bool, layout: Layout = ...,
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...  # fmt: skip
 
 
 @operation
 def max_pool2d(
-    x: ArrayT | Numbers,
+    x: ArrayT | HostData,
     kernel_size: PerAxis,
     stride: PerAxis | None = None,
     padding: Padding = 0,
@@ -103,25 +103,25 @@ def max_pool2d(
 
 @overload
 def max_pool3d(
-    x: ArrayT | Numbers, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
+    x: ArrayT | HostData, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
     dilation: PerAxis = ..., ceil_mode: bool = ..., return_indices: Literal[False] = ...,
     layout: Layout = ...,
 ) -> ArrayT: ...  # fmt: skip
 @overload
 def max_pool3d(
-    x: ArrayT | Numbers, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
+    x: ArrayT | HostData, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
     dilation: PerAxis = ..., ceil_mode: bool = ..., return_indices: Literal[True], layout: Layout = ...,
 ) -> tuple[ArrayT, ArrayT]: ...  # fmt: skip
 @overload
 def max_pool3d(
-    x: ArrayT | Numbers, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
+    x: ArrayT | HostData, kernel_size: PerAxis, stride: PerAxis | None = ..., padding: Padding = ..., *,
     dilation: PerAxis = ..., ceil_mode: bool = ..., return_indices: bool, layout: Layout = ...,
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...  # fmt: skip
 
 
 @operation
 def max_pool3d(
-    x: ArrayT | Numbers,
+    x: ArrayT | HostData,
     kernel_size: PerAxis,
     stride: PerAxis | None = None,
     padding: Padding = 0,
@@ -154,7 +154,7 @@ def max_pool3d(
 
 @operation
 def avg_pool2d(
-    x: ArrayT | Numbers,
+    x: ArrayT | HostData,
     kernel_size: PerAxis,
     stride: PerAxis | None = None,
     padding: Padding = 0,
@@ -186,7 +186,7 @@ def avg_pool2d(
 
 @operation
 def avg_pool3d(
-    x: ArrayT | Numbers,
+    x: ArrayT | HostData,
     kernel_size: PerAxis,
     stride: PerAxis | None = None,
     padding: Padding = 0,
@@ -218,7 +218,7 @@ def avg_pool3d(
 
 @operation
 def global_avg_pool(
-    x: ArrayT | Numbers, *, dimensions: int = 2, keepdims: bool = False, layout: Layout = "channels_first"
+    x: ArrayT | HostData, *, dimensions: int = 2, keepdims: bool = False, layout: Layout = "channels_first"
 ) -> ArrayT:
     """The mean of each channel over a whole image or volume.
 

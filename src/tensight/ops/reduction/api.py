@@ -18,7 +18,7 @@ from tensight.algorithms.views import reshaped
 from tensight.array import Array, empty, operands
 from tensight.array.dtypes import as_dtype, fitted
 from tensight.array.operators import operations, registered
-from tensight.array.typing import ArrayT, Numbers
+from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.shape.views import reduced_axes
 
@@ -33,7 +33,7 @@ class Total(NamedTuple):
     state: tuple[k.DType, ...]
     averages: bool = False
 
-    def nothing(self) -> State:
+    def identity(self) -> State:
         return [k.constant(0, self.state[0])]
 
     def start(self, values: Sequence[k.Value], index: k.Value) -> State:
@@ -58,12 +58,12 @@ class _OverflowSafeMean(NamedTuple):
     def without_backup(self) -> Total:
         return Total(self.state[:1], averages=True)
 
-    def nothing(self) -> State:
+    def identity(self) -> State:
         return [k.constant(0, dtype) for dtype in self.state]
 
     def start(self, values: Sequence[k.Value], index: k.Value) -> State:
         value = values[0].to(self.state[0])
-        return [value, k.pinned(value * (1 / _HEADROOM))]
+        return [value, k.optimization_barrier(value * (1 / _HEADROOM))]
 
     def restore_backup(self, state: State) -> State:
         return [state[0], k.where(k.is_finite(state[0]), state[0] * (1 / _HEADROOM), state[1])]
@@ -72,7 +72,7 @@ class _OverflowSafeMean(NamedTuple):
         return [a[0] + b[0], a[1] + b[1]]
 
     def finish(self, state: State, count: k.Value) -> State:
-        total, scaled = state[0], k.pinned(state[1] / count)
+        total, scaled = state[0], k.optimization_barrier(state[1] / count)
         # Rounding must not take the mean of finite numbers past the largest float.
         limit = float(np.finfo(total.dtype).max) / _HEADROOM
         scaled = k.where(k.is_finite(scaled), k.clamp(scaled, -limit, limit), scaled)
@@ -93,7 +93,7 @@ class _Extreme(NamedTuple):
     def reverse(self) -> bool:
         return self.kind in ("min", "argmin", "all")
 
-    def nothing(self) -> State:
+    def identity(self) -> State:
         key, *index = self.state
         return [
             k.constant(~ordering.greatest(key), key),
@@ -178,7 +178,7 @@ def reduced(kind: str, array: Array, axis: Axes, keepdims: bool = False, dtype: 
     return reduce_axes(reducer, [array], axes, (result_type,))[0].restrided(shape)
 
 
-def _reduce(kind: str, x: ArrayT | Numbers, axis: Axes, keepdims: bool, dtype: Any = None) -> ArrayT:
+def _reduce(kind: str, x: ArrayT | HostData, axis: Axes, keepdims: bool, dtype: Any = None) -> ArrayT:
     (array,), restore = operands(kind, x)
     return cast(
         ArrayT, restore(reduced(kind, array, tuple(axis) if type(axis) is list else axis, keepdims, dtype))
@@ -188,7 +188,7 @@ def _reduce(kind: str, x: ArrayT | Numbers, axis: Axes, keepdims: bool, dtype: A
 @registered
 @operation
 def sum(
-    x: ArrayT | Numbers, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    x: ArrayT | HostData, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> ArrayT:
     """The sum along some axes. It adds by a tree, and half precision in float32, so it is more accurate than NumPy's.
 
@@ -211,7 +211,7 @@ def sum(
 @registered
 @operation
 def mean(
-    x: ArrayT | Numbers, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    x: ArrayT | HostData, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> ArrayT:
     """The mean along some axes. It is as accurate as `sum`, and finite for finite floats even where their sum is not.
 
@@ -233,7 +233,7 @@ def mean(
 
 @registered
 @operation
-def max(x: ArrayT | Numbers, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
+def max(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
     """The greatest value along some axes.
 
     Args:
@@ -252,7 +252,7 @@ def max(x: ArrayT | Numbers, axis: Axes = None, *, keepdims: bool = False) -> Ar
 
 @registered
 @operation
-def min(x: ArrayT | Numbers, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
+def min(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
     """The least value along some axes.
 
     Args:
@@ -271,7 +271,7 @@ def min(x: ArrayT | Numbers, axis: Axes = None, *, keepdims: bool = False) -> Ar
 
 @registered
 @operation
-def argmax(x: ArrayT | Numbers, axis: int | None = None, *, keepdims: bool = False) -> ArrayT:
+def argmax(x: ArrayT | HostData, axis: int | None = None, *, keepdims: bool = False) -> ArrayT:
     """The index of the greatest value along an axis. Ties go to the lowest index, and a NaN wins over any number.
 
     Args:
@@ -290,7 +290,7 @@ def argmax(x: ArrayT | Numbers, axis: int | None = None, *, keepdims: bool = Fal
 
 @registered
 @operation
-def argmin(x: ArrayT | Numbers, axis: int | None = None, *, keepdims: bool = False) -> ArrayT:
+def argmin(x: ArrayT | HostData, axis: int | None = None, *, keepdims: bool = False) -> ArrayT:
     """The index of the least value along an axis. Ties go to the lowest index, and a NaN wins over any number.
 
     Args:
@@ -309,7 +309,7 @@ def argmin(x: ArrayT | Numbers, axis: int | None = None, *, keepdims: bool = Fal
 
 @registered
 @operation
-def any(x: ArrayT | Numbers, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
+def any(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
     """Whether some element along some axes is nonzero. NaN is.
 
     Args:
@@ -328,7 +328,7 @@ def any(x: ArrayT | Numbers, axis: Axes = None, *, keepdims: bool = False) -> Ar
 
 @registered
 @operation
-def all(x: ArrayT | Numbers, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
+def all(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
     """Whether every element along some axes is nonzero. NaN is.
 
     Args:

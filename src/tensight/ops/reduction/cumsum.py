@@ -15,7 +15,7 @@ from tensight.algorithms.rounding import ceil_div, power_of_two
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, empty, operands
 from tensight.array.operators import registered
-from tensight.array.typing import ArrayT, Numbers
+from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.reduction.api import reduced, sum_type
 
@@ -94,7 +94,7 @@ def _cumsum(array: Array, axis: int | None, dtype: Any) -> Array:
 
 @registered
 @operation
-def cumsum(x: ArrayT | Numbers, axis: int | None = None, dtype: DTypeLike | None = None) -> ArrayT:
+def cumsum(x: ArrayT | HostData, axis: int | None = None, dtype: DTypeLike | None = None) -> ArrayT:
     """Running sums along an axis.
 
     Args:

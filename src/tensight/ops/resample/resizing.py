@@ -13,7 +13,7 @@ from tensight.algorithms.image_batches import bindable_batches, with_dense_rows
 from tensight.algorithms.taps import DeviceTapTable, Tap, TapTable, sum_type
 from tensight.algorithms.windows import Layout, PerAxis, as_images, per_axis
 from tensight.array import Array, empty, limits, operands
-from tensight.array.typing import ArrayT, Numbers
+from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Interpolation
@@ -139,7 +139,7 @@ def resized(
 
 @operation
 def resize(
-    x: ArrayT | Numbers,
+    x: ArrayT | HostData,
     size: PerAxis,
     *,
     mode: Interpolation = "bilinear",

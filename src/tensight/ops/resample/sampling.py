@@ -87,7 +87,7 @@ def _reduce_planes_in_pairs(
 def _broadcast_lane(part: Any, lane: k.Value) -> Any:
     """Broadcast one lane's footprint, or part of it, to all the lanes."""
     if isinstance(part, k.Value):
-        return k.subgroup.from_lane(part, lane)
+        return k.subgroup.shuffle(part, lane)
     if part is None or isinstance(part, list):
         return part and [_broadcast_lane(inner, lane) for inner in part]
     return type(part)(*(_broadcast_lane(inner, lane) for inner in part))
@@ -100,7 +100,7 @@ def _channels_in_lanes(
     sizes: _ResampleSizes,
 ) -> None:
     """Find a vector of pixels' footprints at once. Then compute each pixel with a channel in each lane."""
-    lanes, left = k.target().lanes, k.subgroup.from_lane(column, k.constant(0, k.i32))
+    lanes, left = k.target().lanes, k.subgroup.shuffle(column, k.constant(0, k.i32))
     lane, whole = column - left, sizes.channels & -lanes
     footprints = footprint_at(k.minimum(column, sizes.target[1] - 1))
     is_looped = isinstance(footprints.rows, LoopedTaps) or isinstance(footprints.columns, LoopedTaps)

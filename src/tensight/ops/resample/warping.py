@@ -9,7 +9,7 @@ from tensight.algorithms.image_batches import bindable_batches, with_dense_rows
 from tensight.algorithms.taps import LoopedTaps, Tap, Taps
 from tensight.algorithms.windows import Layout, as_images
 from tensight.array import Array, empty, operands
-from tensight.array.typing import ArrayLike, ArrayT, Numbers
+from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Interpolation
@@ -122,7 +122,7 @@ def grid_sampled(
 
 @operation
 def grid_sample(
-    x: ArrayT | Numbers,
+    x: ArrayT | HostData,
     grid: ArrayLike,
     *,
     mode: Interpolation = "bilinear",

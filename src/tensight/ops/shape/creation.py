@@ -17,7 +17,7 @@ from tensight.array.core import Shape
 from tensight.array.dtypes import as_dtype, fitted
 from tensight.array.interop.kinds import default_device
 from tensight.array.operators import registered
-from tensight.array.typing import ArrayLike, ArrayT, Numbers
+from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.backends import Device, get_device
 from tensight.graph import operation, primitive
 
@@ -112,7 +112,7 @@ def ones(
 
 @registered
 @operation
-def full_like(x: ArrayT | Numbers, fill_value: ArrayLike, dtype: DTypeLike | None = None) -> ArrayT:
+def full_like(x: ArrayT | HostData, fill_value: ArrayLike, dtype: DTypeLike | None = None) -> ArrayT:
     """A new array filled with one number, like another.
 
     Args:
@@ -133,7 +133,7 @@ def full_like(x: ArrayT | Numbers, fill_value: ArrayLike, dtype: DTypeLike | Non
 
 @registered
 @operation
-def zeros_like(x: ArrayT | Numbers, dtype: DTypeLike | None = None) -> ArrayT:
+def zeros_like(x: ArrayT | HostData, dtype: DTypeLike | None = None) -> ArrayT:
     """A new array of zeros, like another.
 
     Args:
@@ -151,7 +151,7 @@ def zeros_like(x: ArrayT | Numbers, dtype: DTypeLike | None = None) -> ArrayT:
 
 @registered
 @operation
-def ones_like(x: ArrayT | Numbers, dtype: DTypeLike | None = None) -> ArrayT:
+def ones_like(x: ArrayT | HostData, dtype: DTypeLike | None = None) -> ArrayT:
     """A new array of ones, like another.
 
     Args:

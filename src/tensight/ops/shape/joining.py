@@ -11,7 +11,7 @@ from tensight.algorithms.views import reshaped
 from tensight.array import Array, operands
 from tensight.array.dtypes import result_type
 from tensight.array.operators import registered
-from tensight.array.typing import AnyArray, ArrayLike, ArrayT, Numbers
+from tensight.array.typing import AnyArray, ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
 
 
@@ -40,7 +40,7 @@ def _join(operation: str, given: Sequence[ArrayLike], axis: int | None) -> AnyAr
 
 # The second overloads are for a list that mixes libraries. mypy does reach them, though it says otherwise.
 @overload
-def concatenate(arrays: Sequence[ArrayT | Numbers], axis: int | None = 0) -> ArrayT: ...
+def concatenate(arrays: Sequence[ArrayT | HostData], axis: int | None = 0) -> ArrayT: ...
 @overload
 def concatenate(arrays: Sequence[ArrayLike], axis: int | None = 0) -> Any: ...  # type: ignore[overload-cannot-match]
 @registered
@@ -62,7 +62,7 @@ def concatenate(arrays: Sequence[ArrayLike], axis: int | None = 0) -> AnyArray:
 
 
 @overload
-def stack(arrays: Sequence[ArrayT | Numbers], axis: int = 0) -> ArrayT: ...
+def stack(arrays: Sequence[ArrayT | HostData], axis: int = 0) -> ArrayT: ...
 @overload
 def stack(arrays: Sequence[ArrayLike], axis: int = 0) -> Any: ...  # type: ignore[overload-cannot-match]
 @registered

@@ -12,7 +12,7 @@ from tensight.algorithms.copy import as_bits, copy_into, fill
 from tensight.algorithms.map.schedule import IndexRamp, LookupTable, MapSource, map_into
 from tensight.array import Array, empty, limits, operands
 from tensight.array.operators import registered
-from tensight.array.typing import AnyArray, ArrayT, Numbers
+from tensight.array.typing import AnyArray, ArrayT, HostData
 from tensight.graph import operation, primitive
 
 _Widths = tuple[tuple[int, int], ...]
@@ -70,7 +70,7 @@ class _PadFunction(NamedTuple):
         # On the CPU, each part of a row is a vector load. Choosing among their offsets first would make it a gather.
         (before, inside, after), last = self._offsets(axes[-1]), axes[-1]
         found = k.var(0, value.dtype)
-        with k.if_(k.every(last.is_inside)):
+        with k.if_(k.all_lanes(last.is_inside)):
             found.set(table[at + inside])
         with k.else_():
             found.set(table.load(at + inside, last.is_inside))
@@ -170,7 +170,7 @@ def _padded(array: Array, widths: _Widths, mode: str, value: Any) -> Array:
 @registered
 @operation
 def pad(
-    x: ArrayT | Numbers,
+    x: ArrayT | HostData,
     pad_width: int | Sequence[int] | Sequence[Sequence[int]] | AnyArray,
     mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant",
     *,

@@ -11,7 +11,7 @@ from tensight.algorithms import copy as copying
 from tensight.algorithms.views import as_shape, broadcast, reshaped
 from tensight.array import Array, operands
 from tensight.array.operators import operations, registered
-from tensight.array.typing import ArrayT, Numbers
+from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation
 
 
@@ -24,7 +24,7 @@ def reduced_axes(operation: str, array: Array, axis: int | Sequence[int]) -> tup
 
 @registered
 @operation
-def transpose(x: ArrayT | Numbers, axes: Sequence[int] | None = None) -> ArrayT:
+def transpose(x: ArrayT | HostData, axes: Sequence[int] | None = None) -> ArrayT:
     """Permute the axes.
 
     Args:
@@ -46,7 +46,7 @@ def transpose(x: ArrayT | Numbers, axes: Sequence[int] | None = None) -> ArrayT:
 
 @registered
 @operation
-def reshape(x: ArrayT | Numbers, shape: int | Sequence[int]) -> ArrayT:
+def reshape(x: ArrayT | HostData, shape: int | Sequence[int]) -> ArrayT:
     """The same elements, in row-major order, in another shape.
 
     Args:
@@ -71,7 +71,7 @@ def reshape(x: ArrayT | Numbers, shape: int | Sequence[int]) -> ArrayT:
 
 @registered
 @operation
-def squeeze(x: ArrayT | Numbers, axis: int | Sequence[int] | None = None) -> ArrayT:
+def squeeze(x: ArrayT | HostData, axis: int | Sequence[int] | None = None) -> ArrayT:
     """Remove axes of size 1.
 
     Args:
@@ -96,7 +96,7 @@ def squeeze(x: ArrayT | Numbers, axis: int | Sequence[int] | None = None) -> Arr
 
 @registered
 @operation
-def expand_dims(x: ArrayT | Numbers, axis: int | Sequence[int]) -> ArrayT:
+def expand_dims(x: ArrayT | HostData, axis: int | Sequence[int]) -> ArrayT:
     """Insert axes of size 1.
 
     Args:
@@ -118,7 +118,7 @@ def expand_dims(x: ArrayT | Numbers, axis: int | Sequence[int]) -> ArrayT:
 
 
 @registered
-def broadcast_to(x: ArrayT | Numbers, shape: int | Sequence[int]) -> ArrayT:
+def broadcast_to(x: ArrayT | HostData, shape: int | Sequence[int]) -> ArrayT:
     """Repeat an array to a shape, without copying it.
 
     Args:
@@ -140,7 +140,7 @@ def broadcast_to(x: ArrayT | Numbers, shape: int | Sequence[int]) -> ArrayT:
 
 @registered
 @operation
-def ascontiguousarray(x: ArrayT | Numbers) -> ArrayT:
+def ascontiguousarray(x: ArrayT | HostData) -> ArrayT:
     """The same values, laid out in row-major order.
 
     Args:
@@ -158,7 +158,7 @@ def ascontiguousarray(x: ArrayT | Numbers) -> ArrayT:
 
 @registered
 @operation
-def copy(x: ArrayT | Numbers) -> ArrayT:
+def copy(x: ArrayT | HostData) -> ArrayT:
     """Copy an array, on its device.
 
     Args:

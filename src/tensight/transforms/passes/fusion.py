@@ -10,7 +10,7 @@ from tensight.array import Array
 from tensight.backends import ArraySpec
 from tensight.graph.lowering import Constants
 from tensight.graph.nodes import Graph, Node, Uses, is_same_view, layout_of
-from tensight.ops.elementwise.expression import Expression, Operand, Step, conversion, elementwise
+from tensight.ops.elementwise.expression import Expression, ExpressionStep, Operand, conversion, elementwise
 
 # A larger kernel takes long to compile, and a GPU's block of it no longer fits the registers.
 _MOST_STEPS = 160
@@ -82,11 +82,11 @@ def merged(
 
     If it `is_exact`, each part's results are rounded as they would be if they were stored.
     """
-    steps: list[Step] = []
+    steps: list[ExpressionStep] = []
     sources: list[Operand] = []
     known: dict[object, int] = {}  # for each array, the step that has its element
 
-    def add(step: Step) -> int:
+    def add(step: ExpressionStep) -> int:
         steps.append(step)
         return len(steps) - 1
 
@@ -94,7 +94,7 @@ def merged(
         key = (source.buffer, layout_of(source)) if type(source) is Array else object()
         if key not in known:
             sources.append(source)
-            known[key] = add(Step(None, (), (source.dtype,)))
+            known[key] = add(ExpressionStep(None, (), (source.dtype,)))
         return known[key]
 
     for own, given, results in parts:

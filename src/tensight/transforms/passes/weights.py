@@ -9,7 +9,7 @@ from tensight.graph.lowering import Constants
 from tensight.graph.nodes import Graph, Node, Uses, is_same_view
 from tensight.ops.conv.lower import ConvLayer, convolution, convolve_layers
 from tensight.ops.matmul.api import product
-from tensight.ops.matmul.constant import by_constant
+from tensight.ops.matmul.constant import matmul_by_constant
 
 
 def _follower(row: list[Node], uses: Uses) -> Node | None:
@@ -48,7 +48,7 @@ def prepare_weights(graph: Graph) -> None:
         elif (
             node.primitive is product
             and node.args[1].buffer in constants
-            and (faster := by_constant(*node.args))
+            and (faster := matmul_by_constant(*node.args))
         ):
             replaced[node] = graph.rewritten(node.results[0], faster)
     graph.nodes = [kept for node in graph.nodes for kept in replaced.get(node, [node])]

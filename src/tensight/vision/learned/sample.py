@@ -23,7 +23,7 @@ class ImageToMap(NamedTuple):
 
 
 def _inverse_length(squares: k.Var) -> k.Value:
-    return 1.0 / k.sqrt(k.maximum(k.subgroup.total(squares.get()), _LEAST_SQUARED_LENGTH))
+    return 1.0 / k.sqrt(k.maximum(k.subgroup.sum(squares.get()), _LEAST_SQUARED_LENGTH))
 
 
 def _blend(
@@ -48,11 +48,14 @@ def _blend(
         return [most.get() for most in largest]
 
     def scaled(channel: k.Value) -> list[k.Value]:
-        return [k.pinned(value * factor) for value, factor in zip(vectors(channel), factors, strict=True)]
+        return [
+            k.optimization_barrier(value * factor)
+            for value, factor in zip(vectors(channel), factors, strict=True)
+        ]
 
     # A user's map may have any magnitude. A vector whose squares could overflow or vanish is measured again, scaled.
     squares = [k.var(0.0) for _ in taps]
-    factors = [unit_for(k.subgroup.greatest(most)) for most in measure(vectors)]
+    factors = [unit_for(k.subgroup.max(most)) for most in measure(vectors)]
     factors = [
         k.where((each > 1 / _SAFE_MAGNITUDE) & (each < _SAFE_MAGNITUDE), 1.0, each) for each in factors
     ]

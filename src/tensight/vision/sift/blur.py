@@ -124,7 +124,7 @@ def _load_column(
 ) -> list[k.Value]:
     """`count` pixels down from (`x`, `top`), reflected at the edges."""
     values = [k.var(0.0) for _ in range(count)]
-    with k.if_(k.every((x >= 0) & (x < source.width)) & (top >= 0) & (top + count <= source.height)):
+    with k.if_(k.all_lanes((x >= 0) & (x < source.width)) & (top >= 0) & (top + count <= source.height)):
         at = top * source.row_stride + x * column_stride
         for value in values:
             value.set(source.pixels[at])
@@ -175,7 +175,7 @@ def _gaussian_blurs(
     for y in k.loop(subgroup, k.minimum(rows - top * scale, tile.rows), subgroups):
         for first in k.loop(0, valid_width, target.lanes * per_thread):
             x = first + lane * per_thread
-            with k.if_(k.every(x < valid_width)):
+            with k.if_(k.all_lanes(x < valid_width)):
                 start, out = y * tile.span + x + halo, (top * scale + y) * pitch + (left + x) * scale
                 for layer, each in enumerate(filters):
                     margin = round_up(each.radius, per_thread)

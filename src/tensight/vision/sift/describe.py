@@ -102,9 +102,9 @@ def _sift_normalise_descriptors(
             )
             for bin_ in bins
         ]
-        limit = _BIN_LIMIT * k.sqrt(k.subgroup.total(k.add_up(value * value for value in sums)))
+        limit = _BIN_LIMIT * k.sqrt(k.subgroup.sum(k.add_up(value * value for value in sums)))
         sums = [k.minimum(value, limit) for value in sums]
-        inverse = 1.0 / k.maximum(k.subgroup.total(k.add_up(sums)), 1e-30)
+        inverse = 1.0 / k.maximum(k.subgroup.sum(k.add_up(sums)), 1e-30)
         for bin_, value in zip(bins, sums, strict=True):
             descriptors[keypoint * DESCRIPTOR_WIDTH + bin_] = k.sqrt(value * inverse)
 

@@ -83,7 +83,7 @@ def _sift_orientation_series(
         with k.if_(patch.score > 0.0):
             series = [*_harmonics(patch), *[k.constant(0, k.f32)] * _TERMS]
             for first in range(0, 1 + 2 * _HARMONICS, lanes):
-                out[extremum * _TERMS + first + lane] = k.subgroup.totals(series[first : first + lanes])
+                out[extremum * _TERMS + first + lane] = k.subgroup.sums(series[first : first + lanes])
 
 
 @k.kernel(block=(32, 1), padded=True)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous, copy
-from tensight.algorithms.radix_select import largest
+from tensight.algorithms.radix_select import radix_select
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty, from_host, limits
 from tensight.graph import fetched, primitive
@@ -50,7 +50,9 @@ def _sift_batch(
     )
     oriented = orient(batch, counts[:1], counts[1:2])
     selected = (
-        None if limit is None else largest(oriented.scores, counts[1:2], min(limit, max_extrema), counts[2:])
+        None
+        if limit is None
+        else radix_select(oriented.scores, counts[1:2], min(limit, max_extrema), counts[2:])
     )
     # The counts are copied, since a fetched array may lie in host memory and the kernels read them often.
     return describe(batch, oriented, selected, counts[-1:], max_features), fetched(copy(counts))

@@ -39,7 +39,7 @@ def _ldexp(x: k.Value, exponent: k.Value) -> k.Value:
     _, _, bias = format_of(x)
     for _ in range(3):
         step = k.clamp(exponent, 1 - bias, bias)
-        x, exponent = k.pinned(x * power_of_two(step, x)), exponent - step
+        x, exponent = k.optimization_barrier(x * power_of_two(step, x)), exponent - step
     return x
 
 
@@ -47,7 +47,7 @@ def _normalised(row: Sequence[k.Value]) -> tuple[list[k.Value], k.Value]:
     """A query or a key divided by a power of two, and that power's exponent."""
     integer, mantissa, bias = format_of(row[0])
     fields = [(x.bits(integer) >> mantissa).to(k.i32) & 2 * bias + 1 for x in row]
-    exponent = k.subgroup.greatest(reduce(k.maximum, fields)) - (bias + _NORMAL_EXPONENT)
+    exponent = k.subgroup.max(reduce(k.maximum, fields)) - (bias + _NORMAL_EXPONENT)
     return [_ldexp(x, -exponent) for x in row], exponent
 
 
@@ -87,7 +87,9 @@ class _SubgroupQuery:
                 correction = softmax.rescale()
                 for variable in (*parts, added, block_correction):
                     variable.set(variable * correction)
-                weights = [k.pinned(weight * factor) for weight in softmax.exponentiate(scores, added)]
+                weights = [
+                    k.optimization_barrier(weight * factor) for weight in softmax.exponentiate(scores, added)
+                ]
                 for part, column in zip(parts, zip(*values, strict=True), strict=True):
                     terms = zip(scores, weights, column, strict=True)
                     part.set(
@@ -103,7 +105,7 @@ class _SubgroupQuery:
         return softmax.update_max([])
 
     def _plain_scores(self, keys: list[list[k.Value]], start: k.Value) -> list[k.Value]:
-        product = k.subgroup.totals([k.add_up(map(k.Value.__mul__, self._query, key)) for key in keys])
+        product = k.subgroup.sums([k.add_up(map(k.Value.__mul__, self._query, key)) for key in keys])
         score = self._queries.masked(product, self._row, start + (self._lane & len(keys) - 1))
         return k.subgroup.from_first_lanes(score, len(keys))
 
@@ -122,7 +124,7 @@ class _SubgroupQuery:
 
         def score(keys: list[list[k.Value]], number: k.Value) -> list[k.Value]:
             key, exponent = _normalised(keys[0])
-            product = k.subgroup.total(k.add_up(map(k.Value.__mul__, query, key))) * queries.scale
+            product = k.subgroup.sum(k.add_up(map(k.Value.__mul__, query, key))) * queries.scale
             attends, bias = queries.attends(self._row, number)
             # Work on a quarter of the score, so that no mask brings a score that has overflowed back within range.
             quarter = _ldexp(
@@ -151,7 +153,7 @@ class _SubgroupQuery:
         self._average(group, self._plain_scores, 1)
         needs_scaling = _any([queries.sizes.exponent != 0, *(~k.is_finite(x) for x in self._results)])
         # A NaN in any lane's part of the query rules out the second attempt, because no scaling would remove it.
-        with k.if_(k.subgroup.greatest(k.where(self.has_nan(), 2, needs_scaling.to(k.i32))) == 1):
+        with k.if_(k.subgroup.max(k.where(self.has_nan(), 2, needs_scaling.to(k.i32))) == 1):
             self._without_overflow()
         for number, result in enumerate(self._results):
             with k.if_((channel := number * lanes + self._lane) < queries.config.value_head):

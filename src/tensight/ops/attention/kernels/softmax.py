@@ -127,14 +127,14 @@ class OnlineSoftmax:
     def rescale(self) -> k.Value:
         """Make the total relative to the new maximum. Returns the factor that does the same to the caller's sums."""
         self._offset = k.where(is_minus_infinity(self._max), 0.0, self._max)
-        correction = k.decay(self._previous_max - self._offset)
+        correction = k.fast_exp(self._previous_max - self._offset)
         self.total.set(self.total * correction)
         self._previous_max.set(self._max)
         return correction
 
     def exponentiate(self, scores: Sequence[k.Value], total: k.Var | None = None) -> list[k.Value]:
         """The scores' weights. They are added to `self.total`, or to a partial `total` that the caller adds later."""
-        weights = [k.decay(score - self._offset) for score in scores]
+        weights = [k.fast_exp(score - self._offset) for score in scores]
         total = self.total if total is None else total
         total.set(total + k.add_up(weights))
         return weights

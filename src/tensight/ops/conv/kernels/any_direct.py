@@ -139,7 +139,7 @@ def _store(
                 with k.if_(top + row < out.height):
                     store(row, column)
 
-        with k.if_(k.every(left + column < out.width)):
+        with k.if_(k.all_lanes(left + column < out.width)):
             store_column()
         if not k.target().is_gpu and not tile.lanes_on_channels:
             with k.else_(), k.if_(left + column < out.width):
@@ -225,7 +225,7 @@ def _direct(
         starts = [x.start(image, *end) for end in ends]
         low = k.minimum(*starts) + left * tile.column_strides[0]
         high = k.maximum(*starts) + stop * tile.column_strides[0]
-        with k.if_(k.every((low >= x_range[0]) & (high + tile.outputs <= x_range[1]))):
+        with k.if_(k.all_lanes((low >= x_range[0]) & (high + tile.outputs <= x_range[1]))):
             add_all("zeroed")
         with k.else_():
             add_all("masked", tile.section if is_long else (1, 1))
@@ -238,7 +238,7 @@ def _direct(
             thread_stride = tile.columns * stencil.stride[1]
             start, stop = start - across % 32 * thread_stride, stop + (31 - across % 32) * thread_stride
         bottom = top + stencil.extent(0, tile.rows)
-        with k.if_(k.every((top >= 0) & (bottom <= x.height) & (start >= 0) & (stop <= x.width))):
+        with k.if_(k.all_lanes((top >= 0) & (bottom <= x.height) & (start >= 0) & (stop <= x.width))):
             add_all("none")
         with k.else_():
             add_at_border(stop, bottom)

@@ -190,7 +190,7 @@ def _winograd(
             )
             for i, j in product(range(4), repeat=2):
                 patch.data[start + i * pitch * lanes + j * lanes + lane] = lines[i][j]
-            is_finite = k.every(k.is_finite(k.add_up(k.add_up(line) for line in lines)))
+            is_finite = k.all_lanes(k.is_finite(k.add_up(k.add_up(line) for line in lines)))
             with k.if_(~is_finite | (flags[tile] != 0)):
                 whole = input_region(task)
                 source = whole._replace(top=whole.top + row, left=whole.left + column)

@@ -61,10 +61,10 @@ def _winograd_channel_shares(
                 least.set(k.where(share < least, share, least))
                 greatest.set(k.where(share > greatest, share, greatest))
                 dense.set(k.minimum(dense, norms[at + width]))
-    shares, most = shares.shifted(group * _shares_size(padded)), k.subgroup.greatest(greatest)
-    shares[channel], shares[padded + channel] = k.minimum(k.subgroup.least(least), most), most
+    shares, most = shares.shifted(group * _shares_size(padded)), k.subgroup.max(greatest)
+    shares[channel], shares[padded + channel] = k.minimum(k.subgroup.min(least), most), most
     with k.if_(channel == 0):
-        shares[2 * padded] = k.subgroup.least(dense)
+        shares[2 * padded] = k.subgroup.min(dense)
 
 
 def _shares_size(padded: Any) -> Any:
@@ -168,7 +168,7 @@ class TileBounds(NamedTuple):
         for column in k.loop(0, region.columns, lanes):
             across = steps_outside(region.left + column + lane, x.width) - 1
             for row in k.loop(0, region.rows):
-                terms = k.subgroup.totals(
+                terms = k.subgroup.sums(
                     [self.scratch[self._at(row, column + n) + lane] for n in range(lanes)]
                 )
                 is_harmless = (across + steps_outside(region.top + row, x.height)).bits(k.u32) < harmless
@@ -186,9 +186,9 @@ class TileBounds(NamedTuple):
             terms = [scratch[self._terms_at(row + i, column + j) + lane].bits(k.i32) for i in range(6)]
             peaks.append(k.where(lane < 6 - j, k.maximum(*terms), _IGNORED))
             lows += [k.where(lane < 6 - j, k.minimum(*(v.bits(k.u32) for v in terms)).bits(k.i32), _IGNORED)]
-        peak = k.subgroup.greatest(k.maximum(*peaks)).bits(k.f32)
+        peak = k.subgroup.max(k.maximum(*peaks)).bits(k.f32)
         needed = (peak * (k.sqrt(depth.to(k.f32)) * (_AMPLIFICATION * 2.0**-24 / _TOLERANCE))).bits(k.u32)
-        flagged = k.var(~k.every(k.minimum(*(low.bits(k.u32) for low in lows), needed) == needed))
+        flagged = k.var(~k.all_lanes(k.minimum(*(low.bits(k.u32) for low in lows), needed) == needed))
         with k.if_(flagged & self._is_dense):
             # After a ReLU, a pixel of few channels is often all zeros. Each window that holds it also holds the
             # pixel to its left or the one to its right, so for a dense filter it counts as the lesser of those.

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tensight.algorithms.split_float_triton import (
-    FLOOR,
+    UNDERFLOW_ERROR,
     activate,
     inverse_scale,
     scale_for,
@@ -18,9 +18,9 @@ from tensight.algorithms.split_float_triton import (
 )
 
 # An image's largest sum must be 2^22 times what underflow in the split can do to it.
-_LEAST_PEAK_SUM = tl.constexpr(FLOOR.value * 2.0**22)
-# The split is off by at most FLOOR, which is 2^-15 of this. A smaller element, unless it is zero, underflows.
-_UNDERFLOW = tl.constexpr(FLOOR.value * 2.0**15)
+_LEAST_PEAK_SUM = tl.constexpr(UNDERFLOW_ERROR.value * 2.0**22)
+# The split is off by at most UNDERFLOW_ERROR, which is 2^-15 of this. A smaller element, unless it is zero, underflows.
+_UNDERFLOW = tl.constexpr(UNDERFLOW_ERROR.value * 2.0**15)
 # Ordinary data has isolated values near zero. More than one in this many, such as one row or one column of a
 # program's results, means that a whole region of the image is small.
 _RARE = tl.constexpr(256)

@@ -65,7 +65,7 @@ class _LocalVector(NamedTuple):
 
     def swap(self, other: "_LocalVector", condition: k.Value, start: k.Operand, stop: k.Operand) -> None:
         """Swap in the lanes where `condition` holds. The loop is skipped if it holds in none."""
-        with k.if_(~k.every(~condition)):
+        with k.if_(~k.all_lanes(~condition)):
             for at in k.loop(start, stop):
                 own, theirs = self.get(at), other.get(at)
                 self.put(at, k.where(condition, theirs, own))
@@ -168,7 +168,7 @@ def _orthogonalise(
 ) -> k.Value:
     """Rotate pairs of columns until their first `height` entries are orthogonal. Returns whether that failed."""
     active, sweeps = k.var(finite), k.var(0)
-    with k.while_(lambda: ~k.every(~active) & (sweeps < MOST_SWEEPS)):
+    with k.while_(lambda: ~k.all_lanes(~active) & (sweeps < MOST_SWEEPS)):
         sweep_flags = k.var(0)
         for first in k.loop(0, width):
             for second in k.loop(first + 1, width):
@@ -180,7 +180,7 @@ def _orthogonalise(
                 rotation, flags = jacobi_rotation(aa, bb, ab, noise, active)
                 sweep_flags.set(sweep_flags | flags)
                 # The loop is empty if no lane rotates this pair.
-                for at in k.loop(0, k.where(k.every(rotation.sin == 0.0), 0, columns.pitch)):
+                for at in k.loop(0, k.where(k.all_lanes(rotation.sin == 0.0), 0, columns.pitch)):
                     for column, entry in zip((a, b), rotation.apply(a.get(at), b.get(at)), strict=True):
                         column.put(at, entry)
         active.set(needs_another_sweep(sweep_flags))

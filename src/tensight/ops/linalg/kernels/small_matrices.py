@@ -100,7 +100,7 @@ def _orthogonalise(
 
     def any_active() -> k.Value:
         # Shuffles need the whole warp to stay in the loop.
-        return k.subgroup.greatest(active.to(k.i32)) != 0 if two_lanes else ~k.every(~active)
+        return k.subgroup.max(active.to(k.i32)) != 0 if two_lanes else ~k.all_lanes(~active)
 
     with k.while_(lambda: any_active() & (sweeps < MOST_SWEEPS)):
         sweep_flags = k.var(0)

@@ -44,7 +44,7 @@ def _matmul_dots(
         add(full_length + lane, lane < depth - full_length)
     for row in range(height):
         if (first_lane := row * width % lanes) == 0:
-            totals = k.subgroup.totals([total.get() for total in sums[row * width :][:lanes]])
+            totals = k.subgroup.sums([total.get() for total in sums[row * width :][:lanes]])
         column: k.Value = lane - first_lane
         with k.if_((lane >= first_lane) & (column < k.minimum(width, n - left)) & (top + row < m)):
             out[bases[0] + (top + row) * row_strides[0] + left + column] = totals

@@ -90,7 +90,7 @@ class _OutputStrip:
                     a_row.load(along_a, term < axes.depth) * b_column.load(along_b, term < axes.depth)
                 )
             total.set(total + k.add_up(products))
-        return k.subgroup.total(total.get())
+        return k.subgroup.sum(total.get())
 
 
 @k.kernel(subgroup=True)
@@ -127,7 +127,7 @@ def _matmul_float32_fallback(
 
         def more() -> k.Value:
             lowest = k.popcount((pending & -pending) - 1)
-            chosen.set(k.subgroup.least(k.where(pending != 0, lowest * lanes + lane, 32 * lanes).to(k.i32)))
+            chosen.set(k.subgroup.min(k.where(pending != 0, lowest * lanes + lane, 32 * lanes).to(k.i32)))
             return chosen < 32 * lanes
 
         with k.while_(more):

@@ -45,7 +45,7 @@ def measure_descriptors(sides: tuple[DescriptorRows, ...], header: k.Ref, *, wid
             length = lengths(partial(_elements, rows, members), width, any_scale=rows.data.dtype == k.f32)
             with k.if_((lane < len(members)) & (first + lane < rows.size)):
                 rows.lengths[first + lane] = length
-            greatest = k.subgroup.greatest(k.where(k.is_finite(length), length.bits(k.i32), 0))
+            greatest = k.subgroup.max(k.where(k.is_finite(length), length.bits(k.i32), 0))
             with k.subgroup.once():
                 header.atomic("max", 0, greatest)
 
@@ -138,7 +138,7 @@ def _encode_row(
             else:
                 block, within = slot // config.block, slot % config.block
                 codes.words[(block * config.words + word) * config.block + within] = value
-    half_square = k.where(usable, k.subgroup.total(square.get()) * 0.5, INVALID_SCORE)
+    half_square = k.where(usable, k.subgroup.sum(square.get()) * 0.5, INVALID_SCORE)
     with k.subgroup.once():
         codes.half_squares[slot] = half_square
 

@@ -44,7 +44,7 @@ def lengths(
                     part.set(part + scaled * scaled)
             for total, part in zip(sums, parts, strict=True):
                 total.set(total + part)
-        return k.subgroup.totals([total.get() for total in sums])
+        return k.subgroup.sums([total.get() for total in sums])
 
     if not any_scale:
         return k.sqrt(sum_of_squares(1))
@@ -56,7 +56,7 @@ def lengths(
         length.set(k.where(is_served, k.sqrt(square) * undo, length))
         rescale = k.where(k.is_finite(square), k.where(square < 1e-30, _RESCALE, 0.0), 1 / _RESCALE)
         wanted.set(k.where(is_served, k.where(scale == 1.0, rescale, 0.0), wanted))
-        scale.set(k.subgroup.greatest(wanted.get()))
+        scale.set(k.subgroup.max(wanted.get()))
     return length.get()
 
 
@@ -79,7 +79,7 @@ def distances(
             query_element = elements(queries, query, column, exists)
             for count, row in zip(counts, rows, strict=True):
                 count.set(count + k.popcount((query_element ^ elements(targets, row, column, exists)) & 255))
-        return k.subgroup.totals([count.get() for count in counts]).to(k.f32)
+        return k.subgroup.sums([count.get() for count in counts]).to(k.f32)
 
     def differences(column: k.Value, exists: k.Value | None) -> list[k.Value]:
         query_element = elements(queries, query, column, exists)

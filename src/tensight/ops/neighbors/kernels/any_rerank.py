@@ -97,7 +97,7 @@ class _SortedNeighbours:
         self.worst = k.var(self._last())
 
     def _last(self) -> k.Value:
-        return k.subgroup.greatest(k.where(self._is_used, self._distance, 0.0))
+        return k.subgroup.max(k.where(self._is_used, self._distance, 0.0))
 
     def insert(self, distance: k.Value, index: k.Value, possible: k.Value) -> None:
         """Insert the targets of the lanes where `possible` holds, nearest first. Lanes may hold duplicates."""
@@ -105,14 +105,14 @@ class _SortedNeighbours:
         pending, nearest = k.var(k.where(possible, distance.bits(k.i32), _NONE)), k.var(0, k.i32)
 
         def more() -> k.Value:
-            nearest.set(k.subgroup.least(pending.get()))  # distances order as their bits do
+            nearest.set(k.subgroup.min(pending.get()))  # distances order as their bits do
             return nearest <= self.worst.bits(k.i32)
 
         with k.while_(more):
-            new, new_index = nearest.bits(k.f32), k.subgroup.least(k.where(pending == nearest, index, _NONE))
+            new, new_index = nearest.bits(k.f32), k.subgroup.min(k.where(pending == nearest, index, _NONE))
             pending.set(k.where(index == new_index, _NONE, pending))
-            lower = k.subgroup.from_below(self._distance.get())
-            lower_index = k.subgroup.from_below(self._index.get())
+            lower = k.subgroup.shuffle_up(self._distance.get())
+            lower_index = k.subgroup.shuffle_up(self._index.get())
             moves = _precedes(new, new_index, self._distance, self._index)
             shifts = (self._lane > 0) & _precedes(new, new_index, lower, lower_index)
             self._distance.set(k.where(shifts, lower, k.where(moves, new, self._distance)))
@@ -132,7 +132,7 @@ def _next_key(keys: k.Ref, start: k.Value, count: k.Value, after: k.Operand) -> 
     for first in k.loop(0, count, k.target().lanes):
         key = keys.load(start + first + lane, first + lane < count)
         least.set(k.minimum(least, k.where((first + lane < count) & (key > after), key, _NONE)))
-    return k.subgroup.least(least.get())
+    return k.subgroup.min(least.get())
 
 
 def _candidates(
@@ -156,14 +156,14 @@ def _candidates(
         for key in reversed(ranked[:-1]):
             packed = packed << STEP_BITS | key & step_mask
         packed = k.where(passing > 0, packed, _NONE)
-        current = k.var(k.subgroup.least(packed))
+        current = k.var(k.subgroup.min(packed))
         with k.while_(lambda: current != _NONE):  # noqa: B023 (traced at once)
             head = current >> (KEYS_PER_BUCKET - 1) * STEP_BITS
             overflowed = head & 3 == KEYS_PER_BUCKET
             for iteration in k.loop(0, k.where(overflowed, buckets.steps, head & 3)):
                 listed = current >> (iteration & 1) * STEP_BITS & step_mask
                 yield first + (head >> 2), k.where(overflowed, iteration, listed)
-            current.set(k.subgroup.least(k.where(packed > current, packed, _NONE)))
+            current.set(k.subgroup.min(k.where(packed > current, packed, _NONE)))
 
 
 @k.kernel(subgroup=True)

@@ -211,7 +211,7 @@ class _TileEmitter:
             store()
             return
         # With a single branch, LLVM would sink the arithmetic into it and spill every load.
-        with k.if_(k.every(on_grid)):
+        with k.if_(k.all_lanes(on_grid)):
             store()
         with k.else_():
             store(on_grid)
@@ -235,7 +235,7 @@ def _compute_vector(emitter: _TileEmitter) -> None:
     """Compute a CPU's vector of tiles. Where their loads would leave the array, compute each output in a loop."""
     reduction, dims, place = emitter.reduction, emitter.tile.axes, emitter.place
     on_grid = k.position()[0] < (reduction.inner if emitter.has_channels else reduction.axes[-1].outputs)
-    with k.if_(k.every(emitter.stays_in_array())):
+    with k.if_(k.all_lanes(emitter.stays_in_array())):
         emitter.compute(on_grid)
     with k.else_():
         # Only the first and last few vectors of the array come here.
@@ -273,7 +273,7 @@ def pool_tiles(
     # Masking the padding is a third of a wide window's work, so vectors that meet none skip it.
     unpadded = tile._replace(axes=(*tile.axes[:-1], row._replace(before=0, inside=row.span)))
     loaded = round_up(row.span, tile.load_width)
-    with k.if_(k.every((start >= 0) & (start + loaded <= axes[-1].length))):
+    with k.if_(k.all_lanes((start >= 0) & (start + loaded <= axes[-1].length))):
         _TileEmitter(reduction, unpadded, place).compute(k.position()[0] < axes[-1].outputs)
     with k.else_():
         _compute_vector(emitter)

@@ -103,7 +103,7 @@ class PoolReduction:
     def start(self, value: k.Value, at: k.Value, pixel: Callable[[], k.Value]) -> Partial:
         """One element's `Partial`: `at` is its offset in the source, and `pixel()` its index in the pooled axes."""
         if self._scale != 1:
-            return Partial(k.pinned(value * self._scale))
+            return Partial(k.optimization_barrier(value * self._scale))
         if self.uses_ordered_bits:
             return Partial(_ordered_bits(value.bits(k.i32)) - _NEGATIVE_NANS)
         if self.arrays.indices is None:

@@ -8,7 +8,7 @@ from tensight import kernel as k
 from tensight.algorithms import axis_slices
 from tensight.algorithms.rounding import round_up
 from tensight.array import Array, empty, limits, operands
-from tensight.array.typing import ArrayLike, ArrayT, Numbers
+from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.reduction.normalization import multi_pass, one_pass
 from tensight.ops.reduction.normalization.stages import Normalization
@@ -42,7 +42,7 @@ def _normalized(
 
 
 @operation
-def softmax(x: ArrayT | Numbers, axis: int = -1) -> ArrayT:
+def softmax(x: ArrayT | HostData, axis: int = -1) -> ArrayT:
     """exp(x), scaled to sum to 1 along an axis. The greatest value is subtracted first, so exp cannot overflow.
 
     Args:
@@ -60,7 +60,7 @@ def softmax(x: ArrayT | Numbers, axis: int = -1) -> ArrayT:
 
 
 @operation
-def normalize(x: ArrayT | Numbers, axis: int = -1) -> ArrayT:
+def normalize(x: ArrayT | HostData, axis: int = -1) -> ArrayT:
     """Scale vectors to Euclidean length 1, whatever their magnitude. A vector of zeros stays zero.
 
     Args:
@@ -80,7 +80,7 @@ def normalize(x: ArrayT | Numbers, axis: int = -1) -> ArrayT:
 
 @operation
 def layer_norm(
-    x: ArrayT | Numbers,
+    x: ArrayT | HostData,
     weight: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     *,

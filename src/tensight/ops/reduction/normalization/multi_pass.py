@@ -39,7 +39,7 @@ class _StageReducer(NamedTuple):
     def state(self) -> tuple[k.DType, ...]:
         return (k.register_type(self.norm.dtype),) * len(self.stage.statistics)
 
-    def nothing(self) -> State:
+    def identity(self) -> State:
         return list(map(k.constant, self.stage.identity, self.state))
 
     def start(self, values: Sequence[k.Value], index: k.Value) -> State:

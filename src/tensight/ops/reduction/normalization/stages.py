@@ -76,33 +76,43 @@ def _layer_norm_stages(dtype: k.DType, eps: float, length_bits: int) -> list[Nor
 
     def rough_mean_and_unit(length: k.Value, total: k.Value, largest: k.Value) -> State:
         unit = unit_for(k.maximum(largest, root_eps))
-        return [k.pinned(total * unit) * k.pinned(headroom / length.to(total.dtype)), unit]
+        return [
+            k.optimization_barrier(total * unit) * k.optimization_barrier(headroom / length.to(total.dtype)),
+            unit,
+        ]
 
     def mean_and_scale(
         length: k.Value, total: k.Value, squares: k.Value, _: k.Value, unit: k.Operand = 1
     ) -> State:
-        inverse_length = k.pinned(1.0 / length.to(total.dtype))
-        mean = k.pinned(total * inverse_length)
+        inverse_length = k.optimization_barrier(1.0 / length.to(total.dtype))
+        mean = k.optimization_barrier(total * inverse_length)
         # The remainder of that division makes a constant slice 0, and keeps a nearly constant one accurate.
-        rest = k.pinned(k.fma(-mean, length, total))
-        deviations = k.pinned(k.fma(-mean, total, squares)) - mean * rest
+        rest = k.optimization_barrier(k.fma(-mean, length, total))
+        deviations = k.optimization_barrier(k.fma(-mean, total, squares)) - mean * rest
         variance = k.maximum(deviations, squares * float(limits.eps)) * inverse_length
         if eps:
-            scaled = k.pinned(k.constant(root_eps, total.dtype) * unit)
+            scaled = k.optimization_barrier(k.constant(root_eps, total.dtype) * unit)
             variance += k.maximum(scaled * scaled, float(limits.tiny))
         return [k.fma(rest, inverse_length, mean), 1.0 / k.sqrt(variance)]
 
     if dtype == k.f16:  # float32 holds all its sums and squares, so it needs no scaling
-        first = NormStage([_SUM], lambda length, total: [total / length], lambda x, mean: k.pinned(x - mean))
-    else:  # a NaN may spoil the greatest magnitude, since it spoils the mean anyway
-        statistics = [Statistic(True, lambda x: k.pinned(x * (1 / headroom))), Statistic(False, abs)]
         first = NormStage(
-            statistics, rough_mean_and_unit, lambda x, mean, unit: k.pinned(k.fma(x, unit, -mean))
+            [_SUM], lambda length, total: [total / length], lambda x, mean: k.optimization_barrier(x - mean)
+        )
+    else:  # a NaN may spoil the greatest magnitude, since it spoils the mean anyway
+        statistics = [
+            Statistic(True, lambda x: k.optimization_barrier(x * (1 / headroom))),
+            Statistic(False, abs),
+        ]
+        first = NormStage(
+            statistics,
+            rough_mean_and_unit,
+            lambda x, mean, unit: k.optimization_barrier(k.fma(x, unit, -mean)),
         )
     second = NormStage(
         [_SUM, _SUM_OF_SQUARES],
         mean_and_scale,
-        lambda x, mean, scale: k.pinned(x - mean) * scale,
+        lambda x, mean, scale: k.optimization_barrier(x - mean) * scale,
         uses_previous=True,
     )
     return [first, second]
@@ -120,7 +130,7 @@ class Normalization(NamedTuple):
     def stages(self) -> list[NormStage]:
         times = k.Value.__mul__
         if self.name == "softmax":
-            exp = k.decay if self.dtype.itemsize == 2 else k.exp
+            exp = k.fast_exp if self.dtype.itemsize == 2 else k.exp
             return [
                 NormStage([_greatest(lambda x: x)], lambda _, top: [top], lambda x, top: exp(x - top)),
                 NormStage([_SUM], lambda _, total: [1.0 / total], times),
@@ -128,7 +138,9 @@ class Normalization(NamedTuple):
         if self.name == "normalize":
             return [
                 NormStage(
-                    [_greatest(abs)], lambda _, top: [unit_for(top)], lambda x, unit: k.pinned(x * unit)
+                    [_greatest(abs)],
+                    lambda _, top: [unit_for(top)],
+                    lambda x, unit: k.optimization_barrier(x * unit),
                 ),
                 NormStage([_SUM_OF_SQUARES], _inverse_norm, times),
             ]
