@@ -165,9 +165,11 @@ def test_a_library_whose_import_is_blocked_is_passed_over(monkeypatch):
 
 def test_a_python_whose_objects_are_laid_out_otherwise_gets_addresses_from_numpy(monkeypatch):
     host = np.arange(5.0)[2:]
-    assert device_module._address_reader() is device_module._peek_address
+    assert device_module._address_reader() is device_module._address_from_header
     monkeypatch.setattr(device_module, "_HEADER_BYTES", device_module._HEADER_BYTES + 8)
-    assert device_module._address_reader()(host) == host.ctypes.data != device_module._peek_address(host)
+    assert (
+        device_module._address_reader()(host) == host.ctypes.data != device_module._address_from_header(host)
+    )
 
 
 def test_a_pytorch_without_its_private_functions_is_called_publicly(cupy):

@@ -61,6 +61,8 @@ def test_eps_keeps_its_meaning_at_every_scale(eps, length, device):
     x[3], x[4] = 1e30, -3e38  # beside these, eps vanishes
     expected = standardised(x.astype(float), eps)
     errors = np.abs(along(ts.layer_norm, x, 1, device, eps=eps) - expected)
+    if device == "webgpu":  # it may round a subnormal result to zero
+        errors[np.abs(expected) < np.finfo(np.float32).tiny] = 0
     assert (errors.max(1) <= 1e-6 * np.abs(expected).max(1)).all()
 
 

@@ -81,8 +81,11 @@ def sum_type(dtype: k.DType) -> k.DType:
 def reduce_taps(taps: Taps, read: Callable[[Any], list[k.Value]]) -> list[k.Value]:
     """Reduce over the taps. `read(position)` gives a list of elements, and each entry is reduced separately."""
 
-    def accumulate(totals: Sequence[k.Value] | None, tap: Tap) -> list[k.Value]:
-        values, weight = read(tap.position), tap.weight
+    def load(tap: Tap) -> tuple[list[k.Value], Any]:
+        return read(tap.position), tap.weight
+
+    def accumulate(totals: Sequence[k.Value] | None, loaded: tuple[list[k.Value], Any]) -> list[k.Value]:
+        values, weight = loaded
         if weight is None:
             return values if totals is None else list(map(k.maximum_or_nan, totals, values))
         # A NaN or an infinity under a weight of zero must not reach the sum.
@@ -93,10 +96,11 @@ def reduce_taps(taps: Taps, read: Callable[[Any], list[k.Value]]) -> list[k.Valu
         return [k.fma(value, weight, total) for value, total in zip(values, totals, strict=True)]
 
     if not isinstance(taps, LoopedTaps):
-        return reduce(accumulate, taps[1:], accumulate(None, taps[0]))
-    totals = [k.var(term) for term in accumulate(None, taps.tap(0))]
+        first, *others = map(load, taps)  # all before any arithmetic, so that they are in flight together
+        return reduce(accumulate, others, accumulate(None, first))
+    totals = [k.var(term) for term in accumulate(None, load(taps.tap(0)))]
     for number in k.loop(1, taps.tap_count):
-        for total, value in zip(totals, accumulate(totals, taps.tap(number)), strict=True):
+        for total, value in zip(totals, accumulate(totals, load(taps.tap(number))), strict=True):
             total.set(value)
     return [total.get() for total in totals]
 

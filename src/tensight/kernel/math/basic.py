@@ -54,11 +54,12 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
 def optimization_barrier(value: Value) -> Value:
     """The same float, behind an optimisation barrier, because WebGPU's compilers reassociate float arithmetic.
 
-    The barrier is an xor with a zero that the compiler cannot see. Other targets need none.
+    The barrier is an or with a zero that the compiler cannot see; two xors in a row would cancel. Other targets need
+    none.
     """
     if tracing.get().target.kind != "webgpu":
         return value
-    return (value.bits(i64 if value.dtype == f64 else i32) ^ emit("unknown_zero", i32)).bits(value.dtype)
+    return (value.bits(i64 if value.dtype == f64 else i32) | emit("unknown_zero", i32)).bits(value.dtype)
 
 
 def unfused(kind: Literal["add", "sub", "mul"], a: Value, b: Value) -> Value:

@@ -14,7 +14,7 @@ import numpy as np
 
 from tensight import locks
 from tensight.kernel.control import if_, target, var, while_
-from tensight.kernel.ir import DType, f64, i32, i64
+from tensight.kernel.ir import DType, f32, f64, i32, i64
 from tensight.kernel.math.basic import (
     clamp,
     constant,
@@ -248,6 +248,19 @@ def sinh(x: Value) -> Value:
         square, [1 / math.factorial(2 * n + 3) for n in series_terms(x, 5, 8)]
     )
     return where((abs(x) < 1.0) | is_nan(x), small, copysign(half - 0.25 / half, x))
+
+
+def divide(a: Value, b: Value) -> Value:
+    """a / b, right over the whole range and for exact quotients, which WebGPU's own float32 division is not."""
+    if target().kind != "webgpu" or a.dtype != f32:
+        return a / b
+    # It multiplies by the reciprocal, which past 2^126 is subnormal and is taken for zero.
+    scale = where(abs(b) > 2.0**126, 0.25, constant(1, f32))
+    a, b = optimization_barrier(a * scale), optimization_barrier(b * scale)
+    # It may also be a few ulps off, even for 6 / 3. One step on the residual corrects that.
+    quotient = optimization_barrier(a / b)
+    better = quotient + optimization_barrier(fma(-quotient, b, a)) / b
+    return where(is_finite(better) & (quotient != 0.0), better, quotient)
 
 
 def hypot(x: Value, y: Value) -> Value:

@@ -22,6 +22,7 @@ from tensight.kernel.math.basic import (
 )
 from tensight.kernel.math.elementary import (
     copysign,
+    divide,
     format_of,
     is_negative,
     native_on_cuda,
@@ -119,7 +120,9 @@ def tan(x: Value) -> Value:
 @native_on_cuda("atan2")
 def arctan2(y: Value, x: Value) -> Value:
     low, high = minimum(abs(x), abs(y)), maximum(abs(x), abs(y))
-    slope = where(high == 0.0, 0.0, where(is_finite(low), where(is_finite(high), low / high, 0.0), 1.0))
+    slope = where(
+        high == 0.0, 0.0, where(is_finite(low), where(is_finite(high), divide(low, high), 0.0), 1.0)
+    )
     steep = slope > math.tan(math.pi / 8)
     slope = where(steep, (slope - 1.0) / (slope + 1.0), slope)
     angle = slope * polynomial(slope * slope, [(-1) ** n / (2 * n + 1) for n in series_terms(x, 9, 20)])

@@ -32,16 +32,6 @@ _equal, _less = comparison(operator.eq), comparison(operator.lt)
 _negative = _wrapping(operator.neg)
 
 
-def _divide(a: k.Value, b: k.Value) -> k.Value:
-    quotient = a / b
-    if k.target().kind != "webgpu" or a.dtype != k.f32:
-        return quotient
-    # WebGPU's division may be a few ulps off, even for 6 / 3. One step on the residual corrects that.
-    quotient = k.optimization_barrier(quotient)
-    better = quotient + k.optimization_barrier(k.fma(-quotient, b, a)) / b
-    return k.where(k.is_finite(better) & (quotient != 0.0), better, quotient)
-
-
 def _truncated_quotient(a: k.Value, b: k.Value) -> k.Value:
     """C's integer division. The CPU has no vector form of it, but float64's is exact for integers that it holds."""
     if k.target().is_gpu:
@@ -57,7 +47,7 @@ def _divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
     """As Python's `divmod`: the remainder has the divisor's sign."""
     if is_float(a):
         rest = elementary.fmod(a, b)
-        whole = k.rint((a - rest) / b)
+        whole = k.rint(elementary.divide(a - rest, b))
     else:
         safe = k.where((b == 0) | (b == -1), 1, b)  # both would trap
         whole = _truncated_quotient(a, safe)
@@ -129,7 +119,7 @@ RULES: dict[str, Rule] = {
     "add": _wrapping(operator.add),
     "subtract": _wrapping(operator.sub),
     "multiply": _wrapping(operator.mul),
-    "divide": _divide,
+    "divide": elementary.divide,
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
     "power": _power,
@@ -138,7 +128,9 @@ RULES: dict[str, Rule] = {
     "absolute": lambda x: abs(x) if is_float(x) else k.where(x < 0, _negative(x), x),
     "sign": lambda x: k.where(is_nan(x), x, (x > 0).to(x.dtype) - (x < 0).to(x.dtype)),
     "square": _wrapping(lambda x: x * x),
-    "reciprocal": lambda x: _divide(k.constant(1, x.dtype), x) if is_float(x) else k.where(abs(x) == 1, x, 0),
+    "reciprocal": lambda x: (
+        elementary.divide(k.constant(1, x.dtype), x) if is_float(x) else k.where(abs(x) == 1, x, 0)
+    ),
     "maximum": k.maximum_or_nan,
     "minimum": _minimum,
     "equal": _equal,
