@@ -79,6 +79,7 @@ def test_kernels_compile_for_other_processors(processor):
     assert all(code.startswith(b"\x7fELF") for code in device.built)
 
 
+@pytest.mark.exhaustive
 def test_triton_s_coarse_search_finds_the_neighbours_in_the_interpreter(nvrtc):
     program = f"""
         import numpy as np

@@ -113,6 +113,7 @@ def test_a_cluster_that_fails_is_reported_in_a_line(photos, out, workers, meanwh
     assert out.exists() == bool(workers)
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_stops_our_own_cluster_quietly(photos, out):
     assert failure(INTERRUPTED, photos, out) == (130, "tensight: stopped; run the same command to continue")
 

@@ -24,6 +24,7 @@ def shifts(out, first, second):
     return points[first][matches[:, 0], :2] - points[second][matches[:, 1], :2]
 
 
+@pytest.mark.sweep("webgpu")
 def test_overlapping_photos_are_matched_where_they_overlap(device, photos, out):
     view(12).save(photos / "far.png")
     Image.new("L", (1, 1)).save(photos / "dot.png")
@@ -211,6 +212,7 @@ def test_photos_without_a_focal_length_share_a_camera_only_in_a_folder_of_one_si
 
 
 @pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.sweep("webgpu")
 def test_blank_photos_alone_match_nothing(device, tmp_path, out, count):
     for number in range(count):
         Image.new("L", (50, 1 + 30 * number)).save(tmp_path / f"{number}.png")

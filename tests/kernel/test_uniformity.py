@@ -68,6 +68,7 @@ class Traced(CompileOnly):
         self.built.append(kernel.trace(variant, self.target))
 
 
+@pytest.mark.exhaustive
 def test_every_kernel_has_uniform_barriers_and_fits_the_guaranteed_workgroup_memory():
     device, with_barriers = Traced(), 0
     for stop in STOPS.values():

@@ -448,6 +448,7 @@ def test_kernels_compile_for_arm():
     assert all(code.startswith(b"\x7fELF") for code in device.built)
 
 
+@pytest.mark.exhaustive
 def test_triton_s_kernels_convolve_in_the_interpreter():
     pytest.importorskip("triton")
     program = f"""
@@ -464,6 +465,7 @@ def test_triton_s_kernels_convolve_in_the_interpreter():
     assert int(processes.run(program, TRITON_INTERPRET="1")) > 2
 
 
+@pytest.mark.exhaustive
 def test_consecutive_layers_on_tensor_cores_may_change_dtype():
     pytest.importorskip("triton")
     program = f"""

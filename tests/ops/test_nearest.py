@@ -91,6 +91,7 @@ def test_k_past_the_ranks_that_the_coarse_search_bounds(device):
     check_nearest(device, descriptors(rng, 3, 128, "f4"), descriptors(rng, 290, 128, "f4"), 300)
 
 
+@pytest.mark.sweep("webgpu")
 def test_wide_descriptors(device):
     rng = np.random.default_rng(6)
     check_nearest(device, descriptors(rng, 3, 40_001, "u1"), descriptors(rng, 70, 40_001, "u1"), 2)
@@ -132,6 +133,7 @@ def test_descriptors_that_differ_in_the_fifth_digit(device):
 
 
 @pytest.mark.parametrize(("metric", "width"), [("l2", 128), ("cosine", 256)])
+@pytest.mark.sweep("webgpu")
 def test_nan_and_infinity_match_nothing_and_disturb_nothing(every_path, metric, width):
     rng = np.random.default_rng(8)
     a, b = descriptors(rng, 40, width, "f4"), descriptors(rng, 90, width, "f4")

@@ -1,7 +1,12 @@
 """`compile(f)` gives what `f` gives, on every device, or raises."""
 
+import collections
+import copy
+import dataclasses
 import functools
 import math
+import pickle
+import types
 
 import numpy as np
 import pytest
@@ -251,3 +256,88 @@ def test_a_float_that_the_function_stored_keeps_its_value():
     ts.compile(lambda x, rate: stored.append(rate * 2) or x + 1)(ones("cpu"), 1.5)
     assert ts.compile(lambda x, other: x * stored[0] + other)(ones("cpu", 1), 10.0).item() == 13
     assert ts.add(ones("cpu", 1), stored[0]).item() == 4
+
+
+class Scaler:
+    def __init__(self):
+        self.gain, self.run = 1.0, ts.compile(self.apply)
+
+    def apply(self, x):
+        return x * self.gain
+
+
+class Inheriting(Scaler):
+    def apply(self, x):
+        return super().apply(x) + 0
+
+
+def test_an_attribute_is_followed_through_super_a_default_and_another_module_s_helper():
+    helpers, owner, x = types.ModuleType("helpers"), Inheriting(), np.float32([1])
+    exec("def scale(x, config): return x * config.gain", vars(helpers))
+    scale = helpers.scale
+    calls = [
+        owner.run,
+        ts.compile(lambda x, config=owner: x * config.gain),
+        ts.compile(lambda x: scale(x, owner)),
+        ts.compile(lambda x: helpers.scale(x, owner)),
+    ]
+    for owner.gain in (1.0, 5.0):
+        assert [call(x)[0] for call in calls] == [owner.gain] * 4
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_an_object_runs_its_own_compiled_method(copied, monkeypatch):
+    monkeypatch.setitem(__import__("sys").modules, __name__, types.SimpleNamespace(**globals()))
+    original = Scaler()
+    original.run(np.float32([1]))
+    (twin := copied(original)).gain = 5.0
+    assert (twin.run(np.float32([1]))[0], original.run(np.float32([1]))[0]) == (5, 1)
+
+
+def test_dataclasses_slices_and_default_dicts():
+    @dataclasses.dataclass
+    class Settings:
+        gain: float
+
+        @ts.compile
+        def apply(self, x, part):
+            return collections.defaultdict(list, scaled=x[part] * self.gain)
+
+    x = np.int32([1, 2])
+    for gain in (1, 2, 3):  # a new object may get the address of the last
+        assert Settings(gain).apply(x, slice(1))["scaled"].tolist() == [gain]
+    frozen, scale = (
+        dataclasses.make_dataclass("Frozen", ["gain"], frozen=True),
+        ts.compile(lambda x, s: x * s.gain),
+    )
+    assert [scale(x, frozen(gain)).dtype for gain in (1, 1.0)] == ["int32", "float64"]
+    with pytest.raises(TypeError, match="returned arrays in a Settings"):
+        ts.compile(Settings)(x)
+    with pytest.raises(TypeError, match="type set can change unseen"):
+        scale(x, {1})
+
+
+def test_what_pytorch_computes_from_a_held_tensor_follows_it(torch):
+    mean, variance, calls, x = torch.zeros(1), torch.ones(1), torch.zeros(1), torch.ones(1)
+    standardise = ts.compile(lambda x: (x - mean[None][0]) / torch.sqrt(variance))
+    assert standardise(x) == 1
+    mean.fill_(5)
+    with counting() as counts:
+        assert standardise(x) == -4
+    assert not counts.plans
+    variance.fill_(4)
+    assert standardise(x) == -2
+    mean.data = torch.full((1,), 9.0)
+    assert standardise(x) == -4
+    counted = ts.compile(lambda x: x + calls.add_(1))
+    assert [counted(x).item() for _ in range(3)] == [2, 3, 4]
+
+
+def test_a_held_tensor_never_loses_its_gradient_silently(torch):
+    weight, x = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2)
+    product = ts.compile(lambda x: ts.matmul(x, weight))
+    with torch.no_grad():
+        assert product(x).sum() == 8
+    for call in (product, ts.compile(lambda x: ts.max_pool2d(weight[None], 1) + x)):
+        with pytest.raises(RuntimeError, match="a tensor requires one"):
+            call(x)

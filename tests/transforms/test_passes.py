@@ -132,6 +132,7 @@ def test_batch_norm_activations_and_a_residual_join_a_convolution(device, name, 
     check_residual(device, name, layout, dtype)
 
 
+@pytest.mark.exhaustive
 def test_a_residual_joins_the_tensor_core_kernel_in_triton_s_interpreter():
     pytest.importorskip("triton")
     program = f"""
@@ -199,6 +200,7 @@ def test_a_dense_layer_with_its_activation_and_residual_is_one_node(device):
     assert error(ts.compile(layer)(ts.asarray(x, device=device)), expected) < 1e-6
 
 
+@pytest.mark.sweep("webgpu")
 def test_resnet_as_plain_functions_launches_nothing_for_its_norms_activations_and_residuals(device):
     small, x = resnet.seeded(8, (2, 1)), normal((1, 3, 32, 32))
     network, given = partial(resnet.plain, small), ts.asarray(x, device=device)
@@ -217,3 +219,13 @@ def test_resnet_50_is_one_launch_for_each_convolution():
     launches = ts.explain(partial(resnet.plain, resnet.seeded()), normal((1, 3, 224, 224))).launches
     assert sum(name in ("direct", "patches", "pointwise", "winograd") for name in launches) == 53
     assert len(launches) <= 53 + 5  # pooling, the mean and the classifier
+
+
+@pytest.mark.parametrize(("weight", "scales"), [(400, [200, 1]), (1e-3, [1, 2e-5]), (1e-4, [1 / 255] * 2)])
+def test_a_scale_is_not_folded_into_weights_that_it_would_take_out_of_range(weight, scales):
+    x, weights = np.full((2, 4), 0.001 if weight > 1 else 5000, "f2"), np.full((4, 2), weight, "f2")
+
+    def scaled(x):
+        return ts.matmul(x, weights) * np.float16(scales)
+
+    np.testing.assert_allclose(ts.compile(scaled)(x), scaled(x), rtol=2e-3)

@@ -91,6 +91,7 @@ def test_the_kernels_compile_as_cuda():
     assert names == {f"ransac_{stage}" for stage in stages}
 
 
+@pytest.mark.exhaustive
 def test_the_kernels_compile_for_arm():
     built = kernels_built(CompileForProcessor(Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")))
     assert len(set(built)) == 9

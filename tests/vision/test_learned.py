@@ -54,6 +54,7 @@ def alike(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["superpoint", "alike"])
+@pytest.mark.sweep("webgpu")
 def test_seeded_weights_agree_with_float64(device, name, request):
     folder = request.getfixturevalue(name)
     expected = getattr(extractors, name)(load_file(folder / "model.safetensors"), PHOTO)

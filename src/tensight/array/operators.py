@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from tensight.array.recording import recording
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 operations: dict[str, Callable[..., Any]] = {}
@@ -62,6 +64,10 @@ class Operators:
 
 
 def missing(name: str) -> TypeError:
+    if recording.get() is not None:
+        return TypeError(
+            f"tensight has no {name}; call it outside the compiled function, or use other operations"
+        )
     return TypeError(
         f"tensight has no {name}; to run NumPy's on the host, convert with numpy.asarray(x) first"
     )

@@ -1,7 +1,7 @@
 """What happens to an operation that is called: it runs at once, has its launches recorded, or joins a graph."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -20,7 +20,8 @@ class NotRecordable(RuntimeError):
             *message
             or [
                 "an array's values cannot be read on the host while its launches are being recorded, as they are "
-                "in ts.compile; return the array, or use an operation's padded or _ex form"
+                "in ts.compile; return the array, or use a form that does not wait, such as "
+                'ts.take(mode="clip") for indexing, ts.where for a mask, match_padded or inv_ex'
             ]
         )
 
@@ -47,6 +48,9 @@ class Trace(ABC):
     def moved(self, array: Any, device: Device) -> Any:
         """An `Array` that stands for `array` on another device."""
         raise NotRecordable
+
+    def watch(self, read: Callable[[], Any], value: Any) -> None:  # noqa: B027 (a pass's trace has no state to watch)
+        """The function must be traced again once `read()` no longer gives this value."""
 
     def can_replace(self, array: Any) -> bool:
         """Whether it is the whole of an array that the traced function made."""

@@ -3,8 +3,12 @@
 Wrapping the caller's arrays, checking them and choosing kernels cost more than a small kernel does. So all of that
 runs once for each layout and each set of options. A later call reads a key and its arrays' addresses, and goes
 straight to the launches.
+
+A call's *handles* are its arrays' addresses, followed by its floats if the function takes those at run time. A float is
+*pinned* if the plan turns out to depend on its value, which then joins the key.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast, overload
@@ -36,12 +40,32 @@ def guard_of_option(cls: type) -> Guard:
     return kind_of(cls).guard or plain_guard(cls) or REFUSED
 
 
+def _record_key(x: Any) -> Any:
+    """A dataclass. A frozen one goes by its fields, whose types count too. Any other is a place that holds state."""
+    if type(x).__hash__ is None:
+        return id(x)  # the plan keeps it alive
+    return x, *[type(getattr(x, field.name)) for field in dataclasses.fields(x)]
+
+
+def _unhashable(x: Any) -> Hashable:
+    raise TypeError(
+        f"an argument of type {type(x).__name__} can change unseen, so no plan can be kept for it"
+    )
+
+
 def guard_of_hashable(cls: type) -> Guard:
-    """For a function whose arguments are all arrays or hashable."""
+    """For a function that takes arrays and any other values."""
     if cls is LongSequence:
         return item_by_item(guard_of_hashable)
-    is_array = hasattr(cls, "shape") and hasattr(cls, "dtype")
-    return kind_of(cls).guard or plain_guard(cls) or (REFUSED if is_array else Guard("{x}"))
+    if found := kind_of(cls).guard or plain_guard(cls):
+        return found
+    if hasattr(cls, "shape") and hasattr(cls, "dtype"):
+        return REFUSED
+    if cls is slice:
+        return Guard("{x}.start, {x}.stop, {x}.step")
+    if dataclasses.is_dataclass(cls) or cls.__hash__ is None:
+        return Guard("{x}_using({x})", using=_record_key if dataclasses.is_dataclass(cls) else _unhashable)
+    return Guard("{x}")
 
 
 def _keep(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
@@ -94,7 +118,7 @@ def dispatcher(
                 made = planner(call, stale)
             finally:
                 planning.reset(token)
-            if call.pins:  # floats end the list of handles
+            if call.pins:  # floats end the list of handles, so their places count from the end
                 calls.pop(key, None)
                 _keep(pins, key, tuple(sorted({*pins.get(key, ()), *(n - call.floats for n in call.pins)})))
         _keep(calls, with_pins(key, handles), made)

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -52,8 +53,8 @@ class Tracer(Trace):
     def __init__(self, device: Device) -> None:
         self.device, self.graph, self.is_over = device, Graph(device), False
         self.feeds: list[Array] = []
-        """Tensors on the host that the function holds. Each call uploads them, as the graph's last inputs."""
-        self.watched: list[Any] = []
+        """Tensors on the host that a function on a GPU holds. Each call uploads them, as the graph's last inputs."""
+        self.watched: list[tuple[Callable[[], Any], Any]] = []
         """What the function reads of Python's state; see `transforms.state`."""
         self.from_arguments: set[Buffer] = set()
         self._varying: set[Buffer] = set()  # those, and what depends on a held array
@@ -125,6 +126,9 @@ class Tracer(Trace):
         )
         fed.read_only = True  # a change would be lost
         return fed
+
+    def watch(self, read: Callable[[], Any], value: Any) -> None:
+        self.watched.append((read, value))
 
     def can_replace(self, array: Array) -> bool:
         return array.fills_buffer and not self.graph.is_external(self.values(array).buffer)

@@ -60,7 +60,7 @@ class Layer:
     def _parameter(self, name: str, given: ArrayLike, shape: tuple[int | str, ...]) -> NDArray[Any]:
         """An immutable copy on the host, which must have `shape`. A string in that stands for any length."""
         with recording_into(None):  # a layer may be made on first use, inside a compiled function
-            host = np.asarray(asarray(given))
+            host = np.asarray(asarray(given.detach() if hasattr(given, "detach") else given))
         if host.ndim != len(shape) or any(
             type(n) is int and n != m for n, m in zip(shape, host.shape, strict=True)
         ):

@@ -5,14 +5,19 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+from tensight.array.recording import recording
+
 Backward = Callable[[Any, Sequence[Any], Sequence[bool]], Sequence[Any]]
 """(gradient of the result, the inputs, which of them need one) -> a gradient or None for each input."""
 
 
 def needs_gradient(*inputs: Any) -> bool:
-    """Whether PyTorch is recording gradients, and one of the inputs is a tensor that requires them."""
+    """Whether PyTorch is recording gradients, and one of the inputs is a tensor that requires them.
+
+    Under `compile` no gradient could be carried, so this is false, and the operation then refuses the tensor.
+    """
     for x in inputs:
-        if getattr(x, "requires_grad", False) and sys.modules.get("torch"):
+        if getattr(x, "requires_grad", False) and sys.modules.get("torch") and recording.get() is None:
             return bool(sys.modules["torch"].is_grad_enabled())
     return False
 

@@ -2,12 +2,17 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import is_dataclass
 from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from tensight import locks
 from tensight.algorithms.copy import copy
 from tensight.array import Array, from_host, operands
 from tensight.array.guards import Guard
@@ -56,7 +61,23 @@ def _call(function: Callable[..., Any], arguments: Arguments) -> Any:
         buffer = tracer.values(array).buffer
         return array if buffer in made and buffer not in given else copy(array)
 
+    tree_flatten(result, lambda x: is_dataclass(x) and not isinstance(x, type), records := list[Any]())
+    for holder in records:
+        if any(x.buffer.handle is None for x in arrays_in(getattr(holder, "__dict__", None))):
+            raise TypeError(
+                f"compile: the function returned arrays in a {type(holder).__name__}; return them alone, or in "
+                "tuples, named tuples, lists and dicts"
+            )
     return tree_map(fresh, is_any_array, result)
+
+
+def _watching_torch(tracer: Tracer) -> AbstractContextManager[Any]:
+    if not hasattr(sys.modules.get("torch"), "overrides"):
+        return nullcontext()
+    mode: AbstractContextManager[Any] = locks.imported("tensight.array.interop.torch_reads").WatchedReads(
+        tracer
+    )
+    return mode
 
 
 class Traced(NamedTuple):
@@ -72,7 +93,7 @@ def trace(
     """`treedef` is that of the arguments and the options."""
     tracer = Tracer(device)
     try:
-        with recording_into(tracer):
+        with recording_into(tracer), _watching_torch(tracer):
             inputs = iter([tracer.add_input(x) for x in arrays])
             result = tracer.values(_call(function, tree_unflatten(treedef, inputs)))
             del inputs
@@ -116,9 +137,13 @@ def _plan(
     graph.result = (graph.result, written) if lists_writes else graph.result
     run = call.through(record(partial(lower, graph), graph.inputs, call.device, call.floats))
     state, feeds, device, kind, count = tracer.watched, tracer.feeds, call.device, call.kind, len(call.arrays)
-    # What the function kept is state that its next call may read, so that call is traced too. If that one also
-    # keeps something, it does so at every call, and nothing depends on it.
+    # A function that kept an array, as lazy set-up does, may read it at its next call. So this plan is provisional:
+    # it runs once, and the next call is traced too. If that one also keeps something, every call does, and its plan
+    # stays.
     is_provisional = keeps_arrays and not getattr(stale, "is_provisional", False)
+    # The key has only the identity of an argument such as a dataclass, which must not be reused while the plan lives.
+    tree_flatten(call.treedef, lambda x: is_dataclass(x) and type(x).__hash__ is None, kept := list[Any]())
+    state += [(partial(id, x), id(x)) for x in kept]
     if not (state or feeds or written or is_provisional):
         return run
     has_run = False
@@ -167,7 +192,17 @@ def compiled(
     guard_of: Callable[[type], Guard],
     around: Callable[..., Any] = operator.call,
 ) -> Callable[..., Any]:
-    """`guard_of` says which arguments have a cached call. `around` is given the general path, and all other calls."""
+    """What `compile` and `fuse` share. A call of the result takes one of three ways:
+
+    - Its arrays are of one library and on one device: a plan cache serves it directly.
+    - They must first be gathered on one device: `on_host_too` does that, and uses a second plan cache, `on_arrays`.
+    - Another function is being traced: `nested` adds this one's work to that graph.
+
+    Args:
+        function: The user's.
+        guard_of: Says which types of argument may take the first way.
+        around: Called with `on_host_too` and the arguments, so that it can convert them first.
+    """
 
     def nested(*args: Any, **options: Any) -> Any:
         arguments = tree_map(lambda x: operands("compile", x).arrays[0], is_any_array, (args, options))
@@ -191,11 +226,35 @@ def compiled(
     on_arrays = dispatcher(
         "compile", partial(_plan, with_device, True), _refuse, nested, guard_of_hashable, True
     )
-    call = dispatcher(
+    return dispatcher(
         "compile", partial(_plan, function, False), partial(around, on_host_too), nested, guard_of, True
     )
-    vars(functools.update_wrapper(call, function))["is_compiled"] = True
-    return call
+
+
+class Compiled(functools.partial[Any]):
+    """What `compile` and `fuse` return. It is a `partial` only because Python calls one quickly."""
+
+    def __new__(
+        cls, dispatch: Callable[..., Any], transform: Callable[..., Any], function: Any
+    ) -> "Compiled":
+        self = functools.update_wrapper(super().__new__(cls, dispatch), function, updated=())
+        vars(self)["_made_by"] = transform, (function,)
+        return cast(Compiled, self)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """By name if it is a decorated function. Otherwise a copy compiles a copy of the function."""
+        name = vars(self).get("__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else vars(self)["_made_by"]
+
+    def __repr__(self) -> str:
+        transform, (function,) = vars(self)["_made_by"]
+        return f"{getattr(transform, 'func', transform).__name__}({function!r})"
 
 
 def compile(function: Function) -> Function:
@@ -206,8 +265,8 @@ def compile(function: Function) -> Function:
     `explain` shows the outcome.
 
     Args:
-        function: Takes and returns arrays, alone or in tuples, lists and dicts. Inside it they are `Array`s. Its
-            other arguments must be hashable. A new value of one traces it again, except for a float that is only
+        function: Takes and returns arrays, alone or in tuples, lists and dicts. Inside it they are `Array`s. A
+            new value of any other argument traces it again, except for a float that is only
             used in elementwise arithmetic. It must not read an array's values on the host, and its Python side
             effects happen only while it is traced.
 
@@ -221,7 +280,7 @@ def compile(function: Function) -> Function:
     array([[-1., -2.],
            [ 1.,  2.]], dtype=float32)
     """
-    return cast(Function, compiled(function, guard_of_hashable))
+    return cast(Function, Compiled(compiled(function, guard_of_hashable), compile, function))
 
 
 def _refuse(*args: Any, **options: Any) -> Any:

@@ -12,7 +12,7 @@ from tensight.graph.nodes import Node, arrays_in, layout_of
 from tensight.graph.plans import is_array
 from tensight.graph.tracing import Tracer
 from tensight.ops.elementwise.expression import elementwise, specs_for
-from tensight.transforms.compile import Arguments, call_watched, compiled
+from tensight.transforms.compile import Arguments, Compiled, call_watched, compiled
 from tensight.transforms.passes.fusion import Map, as_map, merged
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -79,6 +79,10 @@ def fuse(function: Function) -> Function:
                 "fuse: the function cannot read or branch on an element's value, and may only use elementwise "
                 "operations; use ts.where"
             ) from error
+        if isinstance(result, dict):
+            raise TypeError(
+                "fuse: the function must return one array or a tuple of them; for a dict, use ts.compile"
+            )
         wanted = tracer.values(
             [operands(name, x).arrays[0] for x in (result if isinstance(result, tuple) else [result])]
         )
@@ -93,4 +97,4 @@ def fuse(function: Function) -> Function:
         (args, options), restore = _as_operands(name, args, options)
         return tree_map(restore, is_array, general(*args, **options))
 
-    return cast(Function, compiled(fused, guard_of_option, converting))
+    return cast(Function, Compiled(compiled(fused, guard_of_option, converting), fuse, function))

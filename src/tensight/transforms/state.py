@@ -1,12 +1,14 @@
 """The Python state that a traced function reads, so that a change to it is seen.
 
 That is what its own code names: its globals and closure variables, the attributes of those and of its arguments, and
-the same for the functions and methods of its own module that it names. Anything deeper is read once.
+the same for the functions and methods that it names, unless they are another installed library's. Anything deeper is
+read once.
 """
 
 import dis
 import functools
 import inspect
+import sysconfig
 from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ from tensight.array import Array
 
 _MISSING = object()
 _PLAIN = (int, float, complex, str, bytes, bool, type(None), np.generic)
+_INSTALLED = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 
 
 class Watched(NamedTuple):
@@ -26,12 +29,14 @@ class Watched(NamedTuple):
 
 def _is_equal(a: Any, b: Any) -> bool:
     """Numbers and strings count by value, so that computing one again is no change. Anything else, by identity."""
+    if type(a) is int and type(b) is int:
+        return a == b
     if type(a) is tuple and type(b) is tuple:
         return len(a) == len(b) and all(map(_is_equal, a, b))
     return a is b or (type(a) is type(b) and isinstance(a, _PLAIN) and repr(a) == repr(b))
 
 
-def is_unchanged(state: Iterable[Watched]) -> bool:
+def is_unchanged(state: Iterable[tuple[Callable[[], Any], Any]]) -> bool:
     for read, value in state:  # noqa: SIM110 (a generator would double the cost of this, at every call)
         if (now := read()) is not value and not _is_equal(now, value):
             return False
@@ -60,9 +65,16 @@ def _contents(cell: Any) -> Any:
 
 def _is_ours(value: Any) -> bool:
     """The library's own objects do not change, and a compiled function watches for itself when it is called."""
-    is_compiled = getattr(value, "__dict__", {}).get("is_compiled") is True
     module = value.__globals__.get("__name__") if isinstance(value, FunctionType) else type(value).__module__
-    return is_compiled or str(module).startswith("tensight.")
+    return str(module).startswith("tensight.")
+
+
+def _is_followed(function: FunctionType, module: dict[str, Any] | None) -> bool:
+    """Whether a function that code in `module` names is the user's: of the same package, or not of an installed one."""
+    own, other = (
+        str(names.get("__name__")).partition(".")[0] for names in (function.__globals__, module or {})
+    )
+    return module is None or own == other or not function.__code__.co_filename.startswith(_INSTALLED)
 
 
 def _is_stored(owner: Any, name: str) -> bool:
@@ -101,6 +113,8 @@ class State:
         return value
 
     def _add_callable(self, function: Any) -> None:
+        if _is_ours(function):
+            return
         if isinstance(function, functools.partial):
             self._add_callable(function.func)
             for argument in (*function.args, *function.keywords.values()):
@@ -110,7 +124,7 @@ class State:
             self._add(function.__self__, None)
         elif isinstance(function, FunctionType):
             self._add_function(function)
-        elif callable(function) and not _is_ours(function):
+        elif callable(function):
             self._objects[id(function)] = function
             self._attributes.add("__call__")
 
@@ -125,13 +139,15 @@ class State:
             self._add(self._watch((id(module), name), functools.partial(module.get, name, _MISSING)), module)
         for cell in function.__closure__ or ():
             self._add(self._watch(id(cell), functools.partial(_contents, cell)), module)
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            self._add(default, module)
         if "__wrapped__" in vars(function):  # it has a decorator
             self._add_callable(vars(function)["__wrapped__"])
 
     def _add(self, value: Any, module: dict[str, Any] | None) -> None:
-        """A function that is found through a name is followed only within the `module` of that name."""
+        """`module` holds the globals of the code that names the value, if code does."""
         if isinstance(value, FunctionType):
-            if module is None or value.__globals__ is module:
+            if _is_followed(value, module):
                 self._add_function(value)
         elif isinstance(value, MethodType | functools.partial):
             self._add_callable(value)
@@ -142,6 +158,8 @@ class State:
     def _add_attribute(self, owner: Any, name: str) -> None:
         # Only stored values are read: a property or a `__getattr__` could do anything.
         found = inspect.getattr_static(owner, name, _MISSING)
+        if isinstance(owner, ModuleType) and isinstance(found, FunctionType):
+            self._add(found, {})
         if isinstance(owner, ModuleType) and not isinstance(found, (*_PLAIN, tuple, Array, np.ndarray)):
             return
         if _is_stored(owner, name) or inspect.ismemberdescriptor(found):
@@ -155,5 +173,8 @@ class State:
             self._add_callable(found.__func__)
         elif isinstance(found, FunctionType):
             self._add_function(found)
+            for base in type(owner).__mro__[1:]:  # which `super()` may reach
+                if isinstance(inherited := vars(base).get(name), FunctionType):
+                    self._add(inherited, found.__globals__)
         elif found is not _MISSING and not hasattr(type(found), "__get__"):  # a class's attribute
             self._watch((id(owner), name), functools.partial(getattr, owner, name, _MISSING))

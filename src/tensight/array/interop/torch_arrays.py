@@ -9,6 +9,7 @@ from tensight.array.core import Array
 from tensight.array.dtypes import NAMES, named
 from tensight.array.guards import Guard
 from tensight.array.interop.kinds import Restorer, Viewer, host_result
+from tensight.array.recording import Trace, recording
 from tensight.backends import Allocator, ArraySpec, Buffer, Device, get_device
 
 _OURS = {getattr(torch, name): named(name) for name in NAMES if name != "bfloat16"}
@@ -69,12 +70,19 @@ def _device(place: Any) -> Device:
     )
 
 
+def _held_state(tensor: Any) -> int:
+    """Its address, which `tensor.data = other` changes; or -1 if a call would now lose its gradient."""
+    return -1 if tensor.requires_grad and torch.is_grad_enabled() else int(tensor.data_ptr())
+
+
 def wrap(tensor: Any, operation: str) -> Array:
     if tensor.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
             f"{operation}: this has no gradient, but a tensor requires one; pass tensor.detach(), or call it "
             "under torch.no_grad()"
         )
+    if isinstance(trace := recording.get(), Trace):  # then the function holds it
+        trace.watch(partial(_held_state, tensor), _held_state(tensor))
     dtype = named("bfloat16") if tensor.dtype is torch.bfloat16 else _OURS.get(tensor.dtype)
     if dtype is None:
         raise TypeError(f"{operation}: dtype {tensor.dtype} is not supported")

@@ -25,8 +25,7 @@ from tensight.ops.pool.lower import pooled
 from tensight.transforms.passes.fusion import Map, as_map
 
 _HALVING = check_window("max_pool2d", 2, 2, 2)
-# Past these, a scale could take weights out of their dtype's range, where the unscaled result stays within it.
-_WIDEST_HALF_SCALE, _WIDEST_SCALE = 2.0**8, 2.0**40
+_CLEAR_OF_UNDERFLOW = 8  # times the least normal number
 
 
 class _Link(NamedTuple):
@@ -129,11 +128,23 @@ class _Site(NamedTuple):
             else:
                 shift = shift + number if link.rule == "add" else shift - number
             held = shift.astype(k.register_type(self.result.dtype))
-        widest = _WIDEST_HALF_SCALE if self.result.dtype == k.f16 else _WIDEST_SCALE
-        if not (np.isfinite(held).all() and (scale is None or 1 / widest <= abs(scale).max() <= widest)):
+        if not np.isfinite(held).all() or (is_scale and not self.can_scale_weights(scale, constants)):
             return None
         bias = None if is_scale and bias is None else host_constant(held, self.result.device)
         return self._replace(epilogue=self.epilogue._replace(bias=bias), scale=scale)
+
+    def can_scale_weights(self, scale: Any, constants: Constants) -> bool:
+        """Whether each channel's largest weight stays finite, and far enough from underflow to keep its bits."""
+        dtype, ndim = self.result.dtype, self.weight.ndim
+        limits = np.finfo(dtype if dtype == k.f16 else k.register_type(dtype))
+        others = tuple(range(1, ndim) if self.is_convolution else range(ndim - 1))
+        with np.errstate(all="ignore"):
+            largest = np.abs(constants.reader(self.weight)()).max(others, initial=0).astype(np.float64)
+            scaled = largest * np.abs(scale)
+        keeps_digits = (scaled >= np.minimum(largest, _CLEAR_OF_UNDERFLOW * float(limits.tiny))) | (
+            scale == 0
+        )
+        return bool((keeps_digits & (scaled <= float(limits.max) / 2)).all())
 
     @property
     def has_own_filters(self) -> bool:
@@ -187,10 +198,12 @@ class _Site(NamedTuple):
         views, (target,) = [x for x in part.arrays if x.buffer is self.result.buffer], part.results
         if len(views) > 1 or not views[0].fills_buffer or layout_of(views[0]) != layout_of(target):
             return None
-        site: _Site | None = self
-        for link in _links(part, views[0]):
-            site = link and site and site.with_link(link, views[0], constants)
-        return site and site._replace(result=target.restrided(self.result.shape, self.result.strides))
+        site = self
+        for link in _links(part, views[0]):  # a node moves whole, or not at all
+            if link is None or (longer := site.with_link(link, views[0], constants)) is None:
+                return None
+            site = longer
+        return site._replace(result=target.restrided(self.result.shape, self.result.strides))
 
     def finished(self, constants: Constants) -> Node:
         weight, scale = self.weight, self.scale
