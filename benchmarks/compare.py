@@ -1,6 +1,7 @@
 """Times each row in this checkout and in another, side by side: `python -m benchmarks.compare OTHER/src`.
 
-Each checkout has its own process, and they take turns, so that a change in the machine's speed reaches both.
+Each checkout has its own process, and they take turns, so that a change in the machine's speed reaches both. A row's
+ratio is the median over those pairs of turns.
 """
 
 import argparse
@@ -11,12 +12,13 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache, lru_cache
 from importlib import import_module
 from pathlib import Path
+from statistics import median
 
 from benchmarks.ops import NAMES
 from benchmarks.row import CannotRunError, Contestant, Row
 
 _MOST_RATIO = 1.05
-_ROUNDS, _MOST_ROUNDS = 2, 6  # a row that looks slower is timed again, to tell noise from a loss
+_ROUNDS, _MOST_ROUNDS = 3, 21  # a row that looks slower is timed again, to tell noise from a loss
 
 
 def _use(source: Path) -> None:
@@ -66,7 +68,7 @@ def main() -> int:
     parser.add_argument("--device", required=True)
     parser.add_argument("--op", choices=NAMES, nargs="+", default=NAMES, metavar="NAME")
     parser.add_argument("--rows", nargs="+", default=[""], metavar="SUBSTRING")
-    parser.add_argument("--seconds", type=float, default=0.1, help="for each turn")
+    parser.add_argument("--seconds", type=float, default=0.03, help="for each turn")
     parser.add_argument(
         "--compile", type=int, metavar="N", help="only fill the cache, in N processes for each"
     )
@@ -93,14 +95,15 @@ def main() -> int:
             ).strip():
                 print(f"{'not timed':>31}  {row[0]}: {row[2]}: {failure[:160]}", flush=True)
                 continue
-            best = [float("inf")] * 2
-            for done in range(1, _MOST_ROUNDS + 1):
-                times = [side.submit(_time, *row, args.seconds).result() for side in (other, ours)]
-                best = list(map(min, best, times))
-                if done >= _ROUNDS and best[1] <= _MOST_RATIO * best[0]:
+            turns: list[list[float]] = []
+            while len(turns) < _MOST_ROUNDS:
+                turns.append([side.submit(_time, *row, args.seconds).result() for side in (other, ours)])
+                ratio = median(new / old for old, new in turns)
+                if len(turns) >= _ROUNDS and ratio <= _MOST_RATIO:
                     break
-            slower += (ratio := best[1] / best[0]) > _MOST_RATIO
-            print(f"{best[0] * 1e6:12.1f}{best[1] * 1e6:12.1f}{ratio:7.2f}  {row[0]}: {row[2]}", flush=True)
+            old, new = (median(times) * 1e6 for times in zip(*turns, strict=True))
+            slower += ratio > _MOST_RATIO
+            print(f"{old:12.1f}{new:12.1f}{ratio:7.2f}  {row[0]}: {row[2]}", flush=True)
     print(f"{slower} of {len(rows)} rows are more than {_MOST_RATIO - 1:.0%} slower")
     return int(slower > 0)
 

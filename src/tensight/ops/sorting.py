@@ -5,6 +5,7 @@
 3. If there are several segments, a merge sort joins their results in pairs, and keeps only k of each pair.
 """
 
+import math
 import operator
 from typing import Any, Generic, NamedTuple
 
@@ -14,7 +15,7 @@ from tensight import kernel as k
 from tensight.algorithms import axis_slices
 from tensight.algorithms.axis_slices import SliceGroup
 from tensight.algorithms.bitonic_select import INDEX_BITS, SortOrder, bitonic_select
-from tensight.algorithms.copy import contiguous
+from tensight.algorithms.copy import contiguous, copy
 from tensight.algorithms.rounding import power_of_two, round_up
 from tensight.algorithms.threshold_select import max_segment_length, threshold_select
 from tensight.algorithms.views import axis_last
@@ -168,6 +169,34 @@ def _sorted_top(
         launch(_merge_sorted_runs, (runs.length, array.size // length), merged, runs, order=order)
         runs, found = merged, [x.permuted(back) for x in merged[:2]]
     return contiguous(found[0]), contiguous(found[1])
+
+
+@k.kernel()
+def _pad_scores(
+    padded: k.Ref, total: k.Ref, values: k.Ref, length: k.Ref, capacity: k.Value, wanted: k.Value
+) -> None:
+    x, count = k.position()[0], k.minimum(length[0], capacity)
+    padded[x] = k.where(x < count, values.load(x, x < count), -math.inf)
+    with k.if_(x == 0):
+        total[0] = k.minimum(count, wanted)
+
+
+def top_indices(values: Array, length: Array, wanted: int, total: Array) -> Array:
+    """The indices, in ascending order, of the `wanted` largest among the first `length[0]` float32 values.
+
+    Ties go to the lowest index. `total[0]` gets their count, and the rest of the result is padding.
+    """
+    # A power of two, so that all capacities share a few compiled kernels.
+    size, order = power_of_two(values.shape[0]), SortOrder(k.f32, True)
+    scores, wanted = empty((size,), k.f32, values.device), min(wanted, size)
+    launch(_pad_scores, size, scores, total, values, length, values.shape[0], wanted)
+    if size > max_segment_length(scores) < 2 * wanted:  # each pass of threshold select would drop too little
+        _, best = _sorted_top(scores, [], wanted, 0, order)
+        return copy(_sorted_top(best, [], wanted, 0, SortOrder(best.dtype, False))[0], k.i32)
+    scores, indices = threshold_select(scores, [], wanted, order)
+    while scores.shape[0] > wanted:
+        scores, indices = threshold_select(scores, [indices], wanted, order)
+    return indices
 
 
 @operation

@@ -6,10 +6,10 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.algorithms.copy import join, take_rows
-from tensight.algorithms.radix_select import radix_select
 from tensight.array import Array, empty, from_host
 from tensight.backends import Device
 from tensight.graph import primitive
+from tensight.ops.sorting import top_indices
 
 
 class Features(NamedTuple):
@@ -55,5 +55,5 @@ def _merge_features(parts: tuple[Features, ...], limit: int | None) -> Features:
         return features
     count, device = len(features.scores), features.scores.device
     total = from_host(np.array([count], np.int32), device)
-    rows = radix_select(features.scores, total, limit, empty((1,), k.i32, device))[:limit]
+    rows = top_indices(features.scores, total, limit, empty((1,), k.i32, device))[:limit]
     return Features(*(take_rows(field, rows) for field in features))

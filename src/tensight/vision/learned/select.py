@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.algorithms.compact import compact
-from tensight.algorithms.radix_select import radix_select
 from tensight.array import Array, empty, launch
 from tensight.graph import primitive
 from tensight.models.bilinear import FeatureMap, as_feature_map, interpolate
+from tensight.ops.sorting import top_indices
 from tensight.vision.learned.suppress import suppress
 
 
@@ -132,7 +132,7 @@ def strongest_keypoints(
     device, selected, count = scores.device, None, peaks.total
     if capacity < max_peaks:
         count = empty((1,), k.i32, device)
-        selected = radix_select(peaks.scores[:max_peaks], peaks.total, capacity, count)
+        selected = top_indices(peaks.scores[:max_peaks], peaks.total, capacity, count)
     strengths, scales, angles = (empty((capacity,), k.f32, device) for _ in range(3))
     out, source = (
         (empty((capacity, 2), k.f32, device), strengths, scales, angles),

@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous, copy
-from tensight.algorithms.radix_select import radix_select
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty, from_host, limits
 from tensight.graph import fetched, primitive
+from tensight.ops.sorting import top_indices
 from tensight.vision.keypoints import Features, merged, no_features, unpadded
 from tensight.vision.sift import scale_space
 from tensight.vision.sift.describe import DESCRIPTOR_WIDTH, describe
@@ -52,7 +52,7 @@ def _sift_batch(
     selected = (
         None
         if limit is None
-        else radix_select(oriented.scores, counts[1:2], min(limit, max_extrema), counts[2:])
+        else top_indices(oriented.scores, counts[1:2], min(limit, max_extrema), counts[2:])
     )
     # The counts are copied, since a fetched array may lie in host memory and the kernels read them often.
     return describe(batch, oriented, selected, counts[-1:], max_features), fetched(copy(counts))
