@@ -51,7 +51,7 @@ def test_portable_kernels_compile_as_cuda(nvrtc):
     device = CompileForCuda(75, tensor_cores=False)
     search(device)
     extract(device)
-    assert {"coarse_search_tiled_kernel", "blur_kernel", "gather_votes_kernel"} <= {
+    assert {"coarse_search_tiled_kernel", "gaussian_blurs_kernel", "sift_descriptor_histograms_kernel"} <= {
         cubin.name for cubin in device.built
     }
 

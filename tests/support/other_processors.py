@@ -12,6 +12,7 @@ from support.periodic import draw
 from tensight.backends import BufferRange
 from tensight.backends.cpu import compiler
 from tensight.backends.cpu.device import CpuDevice
+from tensight.backends.device import HandleWord
 from tensight.backends.slots import number_bits
 from tensight.kernel import bfloat16
 from tensight.kernel.codegen.llvm import print_llvm
@@ -128,9 +129,10 @@ class EmulatedArm(CpuDevice):
             starts[memory] = len(before) - low
             before += ctypes.string_at(handles[memory] + low, high - low)
         width, height = step.grid
+        given = [handles[x.number] if type(x) is HandleWord else x for x in step.args]
         args = [
             _BASE + starts[x.memory] + x.first if isinstance(x, BufferRange) else number_bits(x)
-            for x in step.args
+            for x in given
         ]
         slots = np.int64([-(-width // self.target.lanes) * height, width, height, *args]).tobytes()
         before[: len(slots)] = slots

@@ -10,6 +10,7 @@ from benchmarks.ops import resnet
 from support import processes, reference
 from support.arrays import check
 from support.counting import counting
+from tensight.backends import get_device
 
 
 def normal(shape, seed=0):
@@ -138,7 +139,8 @@ def test_a_residual_joins_the_tensor_core_kernel_in_triton_s_interpreter():
     program = f"""
         import runpy
         from support.offline import Interpreted
-        from tensight.ops.conv import lower
+        from tensight.backends import get_device
+from tensight.ops.conv import lower
         lower.choose, device = lambda *args, **options: "tensor", Interpreted(90)
         lower.cuda_tensor.gpu_tiled.run = lambda *args: None  # the float32 fallback is for GPUs only
         for layout, dtype in (("channels_first", "f4"), ("channels_last", "f2")):
@@ -217,8 +219,11 @@ def test_resnet_as_plain_functions_launches_nothing_for_its_norms_activations_an
 @pytest.mark.exhaustive
 def test_resnet_50_is_one_launch_for_each_convolution():
     launches = ts.explain(partial(resnet.plain, resnet.seeded()), normal((1, 3, 224, 224))).launches
-    assert sum(name in ("direct", "patches", "pointwise", "winograd") for name in launches) == 53
-    assert len(launches) <= 53 + 5  # pooling, the mean and the classifier
+    convolutions = ("direct", "patches", "pointwise", "winograd")
+    assert sum(name in convolutions for name in launches) == 53
+    assert [name for name in launches[:54] if name not in convolutions] == ["pool_tiles"]
+    # Then come the mean and the classifier, whose sum takes more passes with narrower vectors.
+    assert len(launches) <= 54 + (4 if get_device("cpu").target.lanes == 16 else 5)
 
 
 @pytest.mark.parametrize(("weight", "scales"), [(400, [200, 1]), (1e-3, [1, 2e-5]), (1e-4, [1 / 255] * 2)])
