@@ -50,7 +50,8 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(params=["cpu", "webgpu", "cuda"])
 def device(request):
-    required(request.param)
+    if required(request.param).software and request.node.get_closest_marker("slow_in_software"):
+        pytest.skip("this takes too long on a software adapter, and runs on a GPU")
     return request.param
 
 

@@ -50,6 +50,7 @@ def test_killed_workers_change_nothing(tmp_path, out):
 
 
 @pytest.mark.sweep("webgpu")
+@pytest.mark.slow_in_software
 def test_our_own_cluster_listens_on_loopback_alone_and_gives_the_same_contents(device, photos, out, tmp_path):
     (photos / "bad.jpg").touch()
     ts.collect(photos, tmp_path / "whole", device=device)

@@ -114,6 +114,7 @@ def test_a_tag_that_cannot_be_read_spoils_no_other(photos, out, monkeypatch):
 
 
 @pytest.mark.sweep("webgpu")
+@pytest.mark.slow_in_software
 def test_a_network_sees_a_rotated_photo_upright(device, shared_data, tmp_path, out):
     (photos := tmp_path / "photos").mkdir()
     view(0).save(photos / "a.png")

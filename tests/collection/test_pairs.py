@@ -104,6 +104,7 @@ def test_retrieval_with_the_published_model_pairs_photos_of_one_scene(tmp_path, 
 
 
 @pytest.mark.sweep("webgpu")
+@pytest.mark.slow_in_software
 def test_retrieval_runs_on_each_device(device, photos, out, tmp_path):
     (model := tmp_path / "model").mkdir()
     vit.save(model)

@@ -52,6 +52,7 @@ def test_it_agrees_with_float64_on_every_call(tmp_path, device, family, options,
 
 
 @pytest.mark.exhaustive
+@pytest.mark.slow_in_software
 def test_it_agrees_with_float64_at_vit_base_s_size(tmp_path, device):
     """With seeded weights, for a machine that cannot download the published ones."""
     cat = pytest.importorskip("skimage.data").chelsea()
@@ -165,6 +166,7 @@ def test_only_photos_need_the_preprocessor_s_file(tmp_path):
     ],
 )
 @pytest.mark.exhaustive
+@pytest.mark.slow_in_software
 def test_published_weights_agree_with_transformers(device, name, architecture, processor):
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     cat = pytest.importorskip("skimage.data").chelsea()

@@ -118,6 +118,7 @@ def test_missing_neighbours_are_minus_one_and_infinity(device):
 
 
 @pytest.mark.sweep("webgpu")
+@pytest.mark.slow_in_software
 def test_a_tie_among_very_many_goes_to_the_first_and_the_last_is_still_seen(device):
     b = np.zeros((2**18, 1), np.float32)
     assert nearest(device, b[:1], b) == ([[0]], [[0]])

@@ -139,8 +139,7 @@ def test_a_residual_joins_the_tensor_core_kernel_in_triton_s_interpreter():
     program = f"""
         import runpy
         from support.offline import Interpreted
-        from tensight.backends import get_device
-from tensight.ops.conv import lower
+        from tensight.ops.conv import lower
         lower.choose, device = lambda *args, **options: "tensor", Interpreted(90)
         lower.cuda_tensor.gpu_tiled.run = lambda *args: None  # the float32 fallback is for GPUs only
         for layout, dtype in (("channels_first", "f4"), ("channels_last", "f2")):

@@ -70,6 +70,7 @@ def test_the_reference_for_alike_reproduces_its_authors_output(shared_data, mode
 
 @pytest.mark.sweep(keep=lambda device, model: (device, model) == ("cpu", "alike-t"))
 @pytest.mark.parametrize("model", ["alike-t", "alike-n"])
+@pytest.mark.slow_in_software
 def test_alike_reproduces_its_authors_output(device, shared_data, models, model):
     photo = shared_data / "homography/graf/img1.png"
     found = extract(photo, "alike", weights=models / f"{model}.safetensors", device=device)
