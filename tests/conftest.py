@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from support import exact_memory
+from support import exact_memory, planning
 from support.devices import build_device, required
 
 if os.environ.get("TENSIGHT_TEST_EXACT_MEMORY"):
     exact_memory.switch_on()
+if os.environ.get("TENSIGHT_TEST_SYMBOLIC"):
+    planning.make_every_size_symbolic()
 
 
 def _names_torch(item, parameters):

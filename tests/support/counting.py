@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 from tensight.backends import Program
+from tensight.symbolic import Code
 
 
 @dataclass
@@ -28,7 +29,7 @@ def counting():
             counts.runs += 1
             counts.launches += len(steps)
 
-        program._runs.append(note)
+        program._runs.append(Code.call(note, None) if args[-1] is True else note)
 
     with mock.patch.object(Program, "__init__", counted):
         yield counts

@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.axes import Axis, memory_order, merged
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
@@ -246,14 +247,14 @@ def aligned_width(array: Array, axis: int) -> int:
     if array.strides[axis] != 1:
         return 1
     steps = (stride for n, stride in enumerate(array.strides) if n != axis and array.shape[n] > 1)
-    return math.gcd(16 // array.dtype.itemsize, array.offset, *steps)
+    return symbolic.gcd(16 // array.dtype.itemsize, array.offset, *steps)
 
 
 def suits_one_thread(array: Array, axis: int) -> bool:
     """Whether one thread should read and write a whole slice. On a GPU, many scattered stores waste bandwidth."""
     length = array.shape[axis]
     if array.device.target.is_gpu and innermost_axis(array) == axis:
-        return length <= 4 or length <= min(2 * math.gcd(aligned_width(array, axis), length), SHORT_SLICE)
+        return length <= 4 or length <= min(2 * symbolic.gcd(aligned_width(array, axis), length), SHORT_SLICE)
     return length <= SHORT_SLICE
 
 
@@ -301,7 +302,7 @@ def launch_per_slice(
     def layout(array: Array, lane_stride: int) -> _SliceLayout:
         stride = array.strides[axis]
         if target.is_gpu:
-            access_width = math.gcd(aligned_width(array, axis), group.width)
+            access_width = symbolic.gcd(aligned_width(array, axis), group.width)
             return _SliceLayout(1 if stride == 1 else None, None, access_width)
         if group.threads > 1:
             return _SliceLayout(stride if 0 <= stride <= _MAX_STATIC_STRIDE else None, None, 1)

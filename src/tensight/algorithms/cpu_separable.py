@@ -132,7 +132,7 @@ def can_reduce_transposed(
         and (channels == 1 or 0 < channel_step * channels <= step)
         and extent * step <= _ROW_CAPACITY // 2
         and images.lengths[-1] * step < 2**31
-        and max(map(int.__mul__, outputs, taps)) * channels <= _LARGEST_TABLE
+        and max(count * each for count, each in zip(outputs, taps, strict=True)) * channels <= _LARGEST_TABLE
     )
 
 

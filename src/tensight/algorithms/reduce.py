@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms import axis_slices
 from tensight.algorithms.axes import Axis, merged
 from tensight.algorithms.axis_slices import (
@@ -191,11 +192,11 @@ def _schedule_for_gpu(sources: Sequence[Array], axis: int, inner: int) -> _Reduc
     """Wide loads and neighbouring threads lie along the innermost axis, `inner`, whether or not it is reduced."""
     shape, device = sources[0].shape, sources[0].device
     length, varying = shape[axis], [x for x in sources if x.strides[inner]]
-    widest = math.gcd(*(axis_slices.aligned_width(x, inner) for x in varying)) or 1
+    widest = symbolic.gcd(*(axis_slices.aligned_width(x, inner) for x in varying)) or 1
     if inner == axis:
         width, rows, spacing = min(widest, power_of_two(length) // 4), 1, 1
     else:
-        width, rows = 1, math.gcd(widest, shape[inner], 4)
+        width, rows = 1, symbolic.gcd(widest, shape[inner], 4)
         spacing = min(power_of_two(shape[inner] // rows), k.WARP)
     groups, loads = sources[0].size // (length * rows), ceil_div(length, width)
     unroll, device_threads = 8 if width * rows <= 4 else 4, device.parallelism * k.WARP

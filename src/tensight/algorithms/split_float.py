@@ -10,6 +10,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.axes import Axis, merged, offsets
 from tensight.algorithms.copy import fill
 from tensight.algorithms.map.schedule import map_into
@@ -155,7 +156,7 @@ def split(operand: Array, inner_axes: int, count: int, chunk: int) -> SplitOpera
     if matrix is not None and (stride := matrix.strides[-1]) in (1, 2):
         rows = merged(Axis(size, (step,)) for size, step in zip(outer, matrix.strides, strict=False))
         steps = (axis.strides[0] for axis in rows)
-        width = math.gcd(_VECTOR if stride == 1 else 1, depth, matrix.alignment // 4, *steps)
+        width = symbolic.gcd(_VECTOR if stride == 1 else 1, depth, matrix.alignment // 4, *steps)
         out = SplitOperand(high, low, *(empty(outer, dtype, device) for dtype in dtypes))
         arguments = (out, matrix, tuple(rows or [Axis(1, (0,))]), depth, pitch)
         launch(_split_float32_rows, math.prod(outer), *arguments, stride=stride, width=width)

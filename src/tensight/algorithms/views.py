@@ -1,11 +1,11 @@
 """Reshaping and broadcasting as views, for use inside operations."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
+from tensight import symbolic
 from tensight.algorithms import copy as copying
 from tensight.algorithms.axes import Axis, broadcast_strides, merged
 from tensight.array import Array
@@ -15,7 +15,7 @@ from tensight.array.core import Shape
 def as_shape(shape: Any) -> Shape:
     """A caller's integer, or sequence of integers, as a tuple."""
     is_several = type(shape) is tuple or isinstance(shape, Sequence) or getattr(shape, "ndim", False)
-    return tuple(map(operator.index, shape if is_several else [shape]))
+    return tuple(map(symbolic.index, shape if is_several else [shape]))
 
 
 def reshaped_view(array: Array, shape: Shape) -> Array | None:

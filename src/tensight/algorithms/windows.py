@@ -3,10 +3,10 @@
 Pooling and convolution share these rules. They are PyTorch's, with TensorFlow's and ONNX's `"same"`.
 """
 
-import operator
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from tensight import symbolic
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array
 
@@ -115,7 +115,7 @@ def as_images(operation: str, shape: Sequence[int], dimensions: int, layout: str
 def per_axis(operation: str, name: str, given: Any, count: int, *, least: int = 1) -> tuple[int, ...]:
     """Check an argument that is one integer or `count` of them, and return it as a tuple of `count`."""
     try:
-        numbers = tuple(map(operator.index, given if _is_sequence(given) else [given] * count))
+        numbers = tuple(map(symbolic.index, given if _is_sequence(given) else [given] * count))
     except TypeError:
         raise TypeError(f"{operation}: {name} must be an integer or {count} of them, not {given!r}") from None
     if len(numbers) != count:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tensight import symbolic
 from tensight.array import dlpack
 from tensight.array.dtypes import check_dtype
 from tensight.array.operators import Operators, method, operations
@@ -88,7 +89,7 @@ class Array(Operators):
     @property
     def alignment(self) -> int:
         """The bytes, up to 16, that its first element's address divides by. Every buffer starts on 16."""
-        return math.gcd(self.offset * self.dtype.itemsize, 16)
+        return symbolic.gcd(self.offset * self.dtype.itemsize, 16)
 
     @property
     def remainder(self) -> int:
@@ -183,12 +184,12 @@ class Array(Operators):
             else:
                 size, stride = self.shape[axis], self.strides[axis]
                 if type(item) is slice:
-                    picked = range(size)[item]
-                    shape.append(len(picked))
-                    strides.append(stride * picked.step)
-                    skip += stride * picked.start if picked else 0
+                    start, count, step = _sliced(size, item)
+                    shape.append(count)
+                    strides.append(stride * step)
+                    skip += stride * start if count else 0
                 elif -size <= item < size:
-                    skip += stride * (int(item) % size)
+                    skip += stride * symbolic.index(item) + (stride * size if item < 0 else 0)
                 else:
                     raise IndexError(f"index {item} is out of bounds for axis {axis} of shape {self.shape}")
                 axis += 1
@@ -313,7 +314,28 @@ def _refuse_in_trace() -> None:
 
 
 def _is_basic(item: object) -> bool:
-    return type(item) in (slice, int) or isinstance(item, np.integer)
+    return type(item) in (slice, int, symbolic.Size) or isinstance(item, np.integer)
+
+
+def _sliced(size: int, item: slice) -> tuple[int, int, int]:
+    """The start, count and step of what a slice picks."""
+    if recording.get() is None:
+        picked = range(size)[item]
+        return picked.start, len(picked), picked.step
+    # The same, in arithmetic that leaves a symbolic size symbolic.
+    if not (step := 1 if item.step is None else symbolic.index(item.step)):
+        raise ValueError("slice step cannot be zero")
+    first, last = (0, size) if step > 0 else (size - 1, -1)
+
+    def clamped(given: Any, default: int) -> int:
+        if given is None:
+            return default
+        at = symbolic.index(given) + (size if given < 0 else 0)
+        return min(max(at, min(first, last)), max(first, last))
+
+    start, stop = clamped(item.start, first), clamped(item.stop, last)
+    distance = stop - start if step > 0 else start - stop
+    return start, max((distance + abs(step) - 1) // abs(step), 0), step
 
 
 def _unpickled(host: NDArray[Any], device: str) -> Array:

@@ -4,7 +4,6 @@ This is most of what a small call costs, so it runs as straight-line Python, wri
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -15,37 +14,56 @@ from tensight.array.recording import host_device
 from tensight.array.scalars import FLOAT_TYPES
 from tensight.backends import Device
 
-Found = tuple[Hashable, list[Any]] | None
+Found = tuple[Any, list[Any]] | None
 Read = Callable[[tuple[Any, ...], dict[str, Any]], Found]
 
 _MOST_UNROLLED = 16  # items of a tuple or a list
 _MOST_SIGNATURES = 16
-_numbers = itertools.count()
 
 
 class Guard(NamedTuple):
     """Python source that reads a value of some type. `{x}` is the value, and `{x}_a` and the like are free names."""
 
     key: str
-    """All that a plan depends on."""
+    """All that a plan depends on, but for an array's shape and strides."""
     handle: str = ""
     first: str = ""
     """Statements that come before. They may `return None`, for a value whose call cannot be cached."""
     using: Any = None
     """What `{x}_using` stands for."""
+    strides: str = ""
+    """An array's strides, or "None" if it is always contiguous. Its shape is `{x}.shape`."""
+    strides_in_bytes: bool = False
 
 
 _BY_VALUE = Guard("{x}")
 REFUSED = Guard("None", first="return None")
 """The guard of a type whose calls are never cached."""
 ARRAY_GUARD = Guard(
-    "{x}.dtype, {x}.shape, {x}.strides, {x}_r, id({x}_b.device)",
+    "{x}.dtype, {x}_r, id({x}_b.device)",
     "{x}_h",
     "{x}_b = {x}.buffer\n"
     "{x}_r, {x}_h = {x}.offset, {x}_b.handle or {x}.handle\n"
     "if {x}_r: {x}_h = {x}.handle + -({x}_r := {x}.remainder) * {x}.dtype.itemsize",
+    strides="{x}.strides",
 )
 """The guard of an `Array`."""
+
+
+class Signature:
+    """The first item of a key, which stands for the arguments' types and says what the other items are.
+
+    Next come the key's `size_count` sizes: the shape and the strides of each array, and then each int.
+    """
+
+    __slots__ = ("family", "has_long_sequence", "size_count", "strides_in_bytes")
+    family: Callable[[Any], Hashable]
+    """From a key, all but its sizes."""
+    has_long_sequence: bool
+    """The sizes within one are not among the `size_count`."""
+    size_count: int
+    strides_in_bytes: list[bool]
+    """For each array."""
 
 
 class LongSequence:
@@ -99,7 +117,10 @@ class _ReaderSource:
         self.names: dict[str, Any] = {"host_device": host_device.get}
         self.checks: list[str] = []
         self.first: list[str] = []
-        self.keys = [str(next(_numbers))]
+        self.layouts: list[tuple[str, Guard]] = []
+        self.integers: list[str] = []
+        self.has_long_sequence = False
+        self.keys: list[str] = []
         self.handles: list[str] = []
         self.floats: list[str] = []
 
@@ -109,6 +130,7 @@ class _ReaderSource:
     def _leaf(self, x: str, guard: Guard) -> None:
         self.names[f"{x}_using"] = guard.using
         self.first += guard.first.format(x=x).splitlines()
+        self.layouts += [(x, guard)] * bool(guard.strides)
         self.keys.append(guard.key.format(x=x))
         self.handles += filter(None, [guard.handle.format(x=x)])
 
@@ -118,6 +140,8 @@ class _ReaderSource:
         self._pass_on_if(f"type({x}) is not {x}_type")
         if takes_floats and signature in FLOAT_TYPES:
             self.floats.append(x)
+        elif signature is int:
+            self.integers.append(x)
         elif not is_branch:
             self._leaf(x, self._guard_of(signature))
         elif signature[2] is not None:
@@ -125,6 +149,7 @@ class _ReaderSource:
         else:
             self._pass_on_if(f"len({x}) <= {_MOST_UNROLLED}")
             self._leaf(x, self._guard_of(LongSequence))
+            self.has_long_sequence = True
 
     def items(
         self, x: str, keys: tuple[Any, ...] | None, signatures: tuple[Any, ...], takes_floats: bool
@@ -148,7 +173,17 @@ def _generated(
     source = _ReaderSource(guard_of)
     source.items("args", None, args, takes_floats)
     source.items("options", options[1], options[2], takes_floats)
-    result = f"return ({', '.join(source.keys)},), [{', '.join(source.handles + source.floats)}]"
+    layouts = [text.format(x=x) for x, guard in source.layouts for text in ("{x}.shape", guard.strides)]
+    source.names["signature"] = signature = Signature()
+    signature.size_count, signature.has_long_sequence = (
+        len(layouts + source.integers),
+        source.has_long_sequence,
+    )
+    signature.strides_in_bytes = [guard.strides_in_bytes for _, guard in source.layouts]
+    ranks = "".join(f"len(key[{item}]), " for item in range(1, len(layouts), 2))
+    signature.family = eval(f"lambda key: (key[0], {ranks}key[{1 + signature.size_count}:])")
+    key = ", ".join(["signature", *layouts, *source.integers, *source.keys])
+    result = f"return ({key},), [{', '.join(source.handles + source.floats)}]"
     body = "".join(f"  {line}\n" for line in (*source.checks, *source.first, result))
     exec(f"def before(otherwise):\n def read(args, options):\n{body} return read", source.names)
     before: Callable[[Read], Read] = source.names["before"]

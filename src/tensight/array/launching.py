@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from tensight import symbolic
 from tensight.array.core import Array, compact_strides
 from tensight.array.recording import Recording, recording
 from tensight.backends import ArraySpec, Buffer, Device, LibraryCall, Program, RuntimeWord, Step, TritonKernel
@@ -37,7 +38,9 @@ def _flatten(args: tuple[Any, ...], flat: list[Any]) -> tuple[Any, ...]:
             if type(arg) is Array:
                 forms.append(arg.dtype)
             else:
-                forms.append(float if isinstance(arg, float) else _PASSED_AS.get(type(arg), type(arg)))
+                forms.append(
+                    float if isinstance(arg, float) else _PASSED_AS.get(arg.__class__, arg.__class__)
+                )
     return tuple(forms)
 
 
@@ -53,8 +56,10 @@ def launch(
     `grid` is a width, or a width and a height; for a subgroup kernel, the number of subgroups. `work` is a heavy
     launch's multiply-adds, by which WebGPU keeps each submission within the device's `launch_limit`.
     """
+    if _is_dry():
+        return
     flat: list[Any] = []
-    forms, reach = _flatten(args, flat), 0
+    forms, is_wide = _flatten(args, flat), False
     if isinstance(kernel, TritonKernel):
         forms = tuple(
             (form, arg.alignment) if type(arg) is Array else form
@@ -69,18 +74,19 @@ def launch(
                     f"an array of shape {arg.shape} spans {span:,} bytes, but a kernel on {device} can bind "
                     f"{device.binding_limit:,} (max-storage-buffer-binding-size)"
                 )
-            reach = max(reach, span // arg.dtype.itemsize)
-        elif not isinstance(arg, float | Word | RuntimeWord) and abs(arg) > reach:
-            reach = abs(arg)
+            is_wide = is_wide or span > _INT32_REACH * arg.dtype.itemsize
+        elif not isinstance(arg, float | Word | RuntimeWord) and not -_INT32_REACH <= arg <= _INT32_REACH:
+            is_wide = True
     if isinstance(grid, int):
         grid = (
             (kernel.lanes(device.target), grid)
             if isinstance(kernel, Kernel) and kernel.subgroup
             else (grid, 1)
         )
-    if 0 in grid or _is_dry():
+    if 0 in grid:
         return
-    variant = Variant(forms, tuple(constants.items()), i64 if max(reach, *grid) > _INT32_REACH else i32)
+    is_wide = is_wide or grid[0] > _INT32_REACH or grid[1] > _INT32_REACH
+    variant = Variant(forms, symbolic.concrete(tuple(constants.items())), i64 if is_wide else i32)
     code = device.code(kernel, variant)
     if isinstance(kernel, TritonKernel):
         size = device.scratch_bytes(code) * math.prod(grid)

@@ -5,14 +5,16 @@ import operator
 import struct
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tensight import symbolic
 from tensight.array.recording import recording
 from tensight.array.trees import tree_map
 from tensight.backends import RuntimeWord
-from tensight.kernel import DType, f16, f32, f64, is_float
+from tensight.kernel import DType, Word, bfloat16, f16, f32, f64, is_float
 
 Evaluate = Callable[[Sequence[Any]], Any]
 """From a call's floats to a number."""
@@ -22,7 +24,7 @@ FLOAT_TYPES = (float, np.float16, np.float32, np.float64)
 planning: ContextVar[set[int] | None] = ContextVar("planning", default=None)
 """For the call that is being planned, the numbers of the floats whose values the plan depends on."""
 
-_HALF, _SINGLE, _DOUBLE, _WORD, _WORDS = map(struct.Struct, ("<e", "<f", "<d", "<i", "<ii"))
+_HALF, _SINGLE, _DOUBLE, _LONG, _WORD, _WORDS = map(struct.Struct, ("<e", "<f", "<d", "<q", "<i", "<ii"))
 
 
 class Scalar:
@@ -131,33 +133,57 @@ def _rounded_bytes(layout: struct.Struct, number: Any) -> bytes:
         return layout.pack(math.copysign(math.inf, number))
 
 
+def _single(number: Any) -> int:
+    return _WORD.unpack(_rounded_bytes(_SINGLE, number))[0]  # type: ignore[no-any-return]
+
+
+def _half(number: Any) -> int:
+    return _single(_HALF.unpack(_rounded_bytes(_HALF, number))[0])
+
+
+def _bfloat(number: Any) -> int:
+    return _single(bfloat16().type(number))
+
+
+def _part(layout: struct.Struct, part: int, number: Any) -> int:
+    return _WORDS.unpack(layout.pack(number))[part]  # type: ignore[no-any-return]
+
+
+def _converters(dtype: DType) -> list[Callable[[Any], int]]:
+    """Functions that give a number's bits as a kernel holds it. Half precision is rounded, and then widened."""
+    if dtype.itemsize == 8:
+        return [partial(_part, _DOUBLE if dtype == f64 else _LONG, part) for part in (0, 1)]
+    return [_single if dtype == f32 else _half if dtype == f16 else _bfloat if is_float(dtype) else int]
+
+
 class RuntimeNumber:
-    """A `Scalar` as an operand of a kernel, converted to a float dtype."""
+    """An operand of a kernel that each call computes anew, from its floats or from its sizes, in some dtype."""
 
-    __slots__ = ("_evaluate", "dtype")
+    __slots__ = ("_source", "dtype")
 
-    def __init__(self, evaluate: Evaluate, dtype: DType) -> None:
-        self._evaluate, self.dtype = evaluate, dtype
+    def __init__(self, source: Evaluate | symbolic.Size | symbolic.Real, dtype: DType) -> None:
+        self._source, self.dtype = source, dtype
 
     def __repr__(self) -> str:
         return "scalar"
 
-    def words(self) -> tuple[RuntimeWord, ...]:
-        """Its bits as a kernel holds it: half precision is rounded, and then widened to float32."""
-        evaluate, dtype, to_word = self._evaluate, self.dtype, _WORD.unpack
+    def words(self) -> tuple[RuntimeWord | Word, ...]:
+        source, converters = self._source, _converters(self.dtype)
+        if callable(source):
+            return tuple(RuntimeWord(partial(_converted, convert, source)) for convert in converters)
+        return tuple(symbolic.typed(Word, symbolic.computed(convert, source)) for convert in converters)
 
-        def single(floats: Sequence[Any]) -> Any:
-            return to_word(_rounded_bytes(_SINGLE, evaluate(floats)))[0]
 
-        def half(floats: Sequence[Any]) -> Any:
-            return to_word(_SINGLE.pack(*_HALF.unpack(_rounded_bytes(_HALF, evaluate(floats)))))[0]
+def _converted(convert: Callable[[Any], int], evaluate: Evaluate, floats: Sequence[Any]) -> int:
+    return convert(evaluate(floats))
 
-        def bfloat(floats: Sequence[Any]) -> Any:
-            return to_word(_SINGLE.pack(dtype.type(evaluate(floats))))[0]
 
-        def part_of_double(part: int) -> RuntimeWord:
-            return RuntimeWord(lambda floats: _WORDS.unpack(_DOUBLE.pack(evaluate(floats)))[part])
-
-        if dtype == f64:
-            return part_of_double(0), part_of_double(1)
-        return (RuntimeWord(single if dtype == f32 else half if dtype == f16 else bfloat),)
+def size_as_operand(x: Any, dtype: DType | None) -> RuntimeNumber | None:
+    """None unless x is a symbolic size, or is made from some, and the dtype surely holds it."""
+    if (
+        not symbolic.is_symbolic(x)
+        or (dtype := np.dtype(x.__class__) if dtype is None else dtype).kind == "b"
+    ):
+        return None
+    is_held = is_float(dtype) or (isinstance(x, int) and np.iinfo(dtype).min <= x <= np.iinfo(dtype).max)
+    return RuntimeNumber(x, dtype) if is_held else None

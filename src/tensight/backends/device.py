@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tensight import symbolic
 from tensight.kernel import DType, Kernel, Target, Variant
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -91,18 +92,15 @@ class TritonKernel(NamedTuple):
     name: str
 
 
-_HINTS = [type(f"Hint{divisor}", (int,), {"divisor": divisor}) for divisor in (1, 4, 8, 16)]
+_HINTS: list[type[int]] = [type(f"Hint{divisor}", (int,), {"divisor": divisor}) for divisor in (1, 4, 8, 16)]
 
 
 def hint(number: int) -> int:
     """Mark an integer argument, so that a Triton kernel is specialised on its being 1 or dividing by 4, 8 or 16."""
-    kinds = (
-        [_HINTS[0]]
-        if number == 1
-        else [kind for n, kind in enumerate(_HINTS) if n and number % (2 << n) == 0]
-    )
-    hinted: int = kinds[-1](number) if kinds else number
-    return hinted
+    if number == 1:
+        return symbolic.typed(_HINTS[0], 1)
+    divisor = symbolic.gcd(number, 16)
+    return number if divisor < 4 else symbolic.typed(_HINTS[divisor.bit_length() - 2], number)
 
 
 class StridedLayout(NamedTuple):
@@ -124,7 +122,10 @@ class ArraySpec(NamedTuple):
 
 
 Allocator: TypeAlias = tuple[Callable[[], Any], Callable[[Any], Any]]
-"""A function that returns the owner of fresh memory, and one that finds that memory's handle."""
+"""A function that returns the owner of fresh memory, and one that finds that memory's handle.
+
+The first holds sizes only as the arguments of a `partial`, where a symbolic plan can print them.
+"""
 
 
 class LibraryCall(NamedTuple):
@@ -318,6 +319,10 @@ class Device(ABC):
     @abstractmethod
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[Any]], None]:
         """A function that runs the steps in order, given the handles that their `BufferRange`s index."""
+
+    def prepare_symbolic(self, steps: Sequence[Step], handles: list[symbolic.Code]) -> symbolic.Code:
+        """`prepare` for steps that hold symbolic sizes: the call that runs them, given the names of the handles."""
+        return symbolic.Code("{}({})({})", self.prepare, list(steps), handles)
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -1,10 +1,11 @@
 """Recorded launches, made ready to run again on other buffers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
+from tensight import symbolic
 from tensight.backends.device import (
     Allocator,
     Buffer,
@@ -15,6 +16,7 @@ from tensight.backends.device import (
     RuntimeWord,
     Step,
 )
+from tensight.backends.slots import symbolic_slots
 
 _SCRATCH_ALIGNMENT = 256
 
@@ -32,6 +34,7 @@ class Program:
         outputs: Placeholders, which each run allocates.
         read: An output that the caller downloads at once, and does not keep.
         floats: How many floats each run is given, from which it computes the steps' `RuntimeWord`s.
+        is_symbolic: Whether the steps may hold symbolic sizes. It is then not `run`, but printed by `print_run`.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class Program:
         outputs: Sequence[Buffer],
         read: Buffer | None = None,
         floats: int = 0,
+        is_symbolic: bool = False,
     ) -> None:
         self.device, self.is_empty, self.outputs = device, not steps, len(outputs)
         lifetimes: dict[Buffer, tuple[int, int]] = {}  # the first and last step to use each buffer
@@ -53,12 +57,12 @@ class Program:
         self._floats, self._words = floats, [word.evaluate for word in words]
         self._constants = [buffer for buffer in lifetimes if buffer.handle is not None]
         named = {*inputs, *outputs, *self._constants}
-        scratch, sizes = place_scratch(
+        scratch, allocations = place_scratch(
             {x: lifetime for x, lifetime in lifetimes.items() if x not in named}, device.addressed
         )
         # Scratch is allocated first, so it gets the same memory at each run even if the caller keeps the results.
         # WebGPU's cached bind groups then mostly stay valid.
-        fresh = [*(Buffer(device, size) for size in sizes), *outputs]
+        fresh = [*(Buffer(device, size) for size in allocations), *outputs]
         order: list[Any] = [*inputs, *words, *self._constants, *fresh]
         # For each buffer, the index of its handle in a run and its offset from that handle.
         places = {buffer: (slot, 0) for slot, buffer in enumerate(order)}
@@ -76,12 +80,23 @@ class Program:
             return BufferRange(slot, arg.first + start, arg.low + start, arg.high + start)
 
         steps = [Step(code, grid, list(map(placed, args)), work) for code, grid, args, work in steps]
-        self._runs: list[Callable[[list[Any]], None]] = []
+        # The names of a printed run's handles, and of the floats that it is given.
+        self._names = [symbolic.Code(f"h{number}") for number in range(len(order) if is_symbolic else 0)]
+        self.given = [*self._names[: len(inputs)], *(symbolic.Code(f"f{number}") for number in range(floats))]
+        self._runs: list[Any] = []
         for is_call, group in groupby(steps, lambda step: isinstance(step.code, LibraryCall)):
             batch = list(group)
-            self._runs += (
-                [partial(_call, device, step) for step in batch] if is_call else [device.prepare(batch)]
-            )
+            if not is_symbolic:
+                self._runs += (
+                    [partial(_call, device, step) for step in batch] if is_call else [device.prepare(batch)]
+                )
+            elif is_call:
+                self._runs += [
+                    symbolic.Code.call(device.call, step.code, symbolic_slots(step.args, self._names))
+                    for step in batch
+                ]
+            else:
+                self._runs.append(device.prepare_symbolic(batch, self._names))
 
     def run(self, handles: list[Any]) -> list[Any]:
         """Run once. `handles` holds the inputs' handles and then the floats, and is changed in place.
@@ -109,6 +124,25 @@ class Program:
             run(handles)
         return owners
 
+    def print_run(self, printer: symbolic.Printer) -> tuple[list[symbolic.Code], list[symbolic.Code]]:
+        """Print what `run` does, given the locals `given`. Returns the names of the owners and of the handles."""
+        inputs, owners = len(self.given) - self._floats, list[symbolic.Code]()
+        names = iter(self._names[inputs:])
+        for evaluate in self._words:
+            printer.line("{} = {}", next(names), symbolic.Code.call(evaluate, self.given[inputs:]))
+        for buffer in self._constants:
+            printer.line("{} = {}.handle", next(names), buffer)
+        for take, handle_of, nbytes in self._allocators:
+            owners.append(owner := symbolic.Code(f"o{len(owners)}"))
+            explain = symbolic.Code.call(self.device.translate_error, symbolic.Code("error"), nbytes)
+            printer.line(
+                "try: {} = {}\nexcept Exception as error: {}; raise", owner, symbolic.Code.call(take), explain
+            )
+            printer.line("{} = {}({})", next(names), handle_of, owner)
+        for run in self._runs:
+            printer.line("{}", run)
+        return owners, self._names
+
 
 def _call(device: Device, step: Step, handles: list[Any]) -> None:
     device.call(
@@ -123,24 +157,30 @@ def place_scratch(
 
     Where handles are addresses, one allocation holds them all.
     """
-    bins, sizes = _share_scratch(lifetimes)
-    if not (addressed and sizes):
-        return {buffer: (number, 0) for buffer, number in bins.items()}, sizes
-    starts = [0, *accumulate(-(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for size in sizes)]
+    bins, totals = _share_scratch(lifetimes)
+    if not (addressed and totals):
+        return {buffer: (number, 0) for buffer, number in bins.items()}, totals
+    starts = [0, *accumulate(-(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for size in totals)]
     return {buffer: (0, starts[number]) for buffer, number in bins.items()}, starts[-1:]
 
 
 def _share_scratch(lifetimes: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], list[int]]:
-    """Put buffers that are never in use together into one bin. Returns each one's bin, and the bins' sizes."""
+    """Put buffers that are never in use together into one bin. Returns each one's bin, and the bins' sizes.
+
+    Symbolic buffers are placed by their sizes in the traced call, and a bin is as large as its largest in every call.
+    """
     bins: dict[Buffer, int] = {}
-    sizes: list[int] = []
+    totals: list[int] = []
+    traced: list[int] = []
     busy_until: list[int] = []
     for buffer, (first, last) in lifetimes.items():
-        fitting = [n for n, size in enumerate(sizes) if busy_until[n] < first and size >= buffer.nbytes]
+        nbytes = symbolic.example(buffer.nbytes)
+        fitting = [n for n, size in enumerate(traced) if busy_until[n] < first and size >= nbytes]
         if not fitting:
-            fitting = [len(sizes)]
-            sizes.append(buffer.nbytes)
+            fitting = [len(totals)]
+            totals.append(buffer.nbytes)
+            traced.append(nbytes)
             busy_until.append(last)
-        bins[buffer] = min(fitting, key=sizes.__getitem__)
-        busy_until[bins[buffer]] = last
-    return bins, sizes
+        bins[buffer] = chosen = min(fitting, key=traced.__getitem__)
+        totals[chosen], busy_until[chosen] = symbolic.max(totals[chosen], buffer.nbytes), last
+    return bins, totals

@@ -1,21 +1,27 @@
 """A call that has no plan yet, and the function that later calls like it go through."""
 
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensight.array.core import Array
-from tensight.array.interop.kinds import Kind, Restorer, kind_of
+from tensight.array.interop.kinds import Kind, Restorer, Viewer, converted, kind_of
 from tensight.array.recording import host_device
 from tensight.array.scalars import FLOAT_TYPES, Scalar
 from tensight.array.trees import tree_flatten, tree_unflatten
-from tensight.backends import Device
-from tensight.graph.plans import Fetched, Plan
+from tensight.backends import Device, Program
+from tensight.graph.plans import Fetched, is_array, record, results_of
+from tensight.graph.symbolic_calls import SymbolicCall
+from tensight.symbolic import Code
 
-CachedCall = Callable[[list[Any], tuple[Any, ...], dict[str, Any]], Any]
-"""From a call's handles, arguments and options to its result."""
+CachedCall = Callable[[list[Any], tuple[Any, ...], dict[str, Any], Any], Any]
+"""From a call's handles, arguments, options and key to its result. A symbolic one may return a `Miss` instead."""
+
+STALE: Any = object()
+"""What a cached call returns, before it does anything, if it must be planned again."""
 
 
 def is_guarded_array(x: object) -> object:
@@ -26,8 +32,7 @@ def is_guarded_array(x: object) -> object:
 def _fetcher(like: Array) -> Restorer:
     if not like.device.target.is_gpu:
         return kind_of(np.ndarray).restorer(like)
-    ours = kind_of(Array).restorer(like)
-    return lambda owner, handle: ours(owner, handle).__array__()
+    return partial(converted, Array.__array__, kind_of(Array).restorer(like))
 
 
 class Call(NamedTuple):
@@ -37,46 +42,80 @@ class Call(NamedTuple):
     device: Device
     kind: Kind
     """The library that all the arrays are of."""
-    floats: int
+    floats: list[Any]
     pins: set[int]
     """The floats whose values the plan has turned out to depend on."""
     starts_with_array: bool
+    symbols: SymbolicCall | None = None
 
     def arguments(self, arrays: list[Array]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         arguments: tuple[tuple[Any, ...], dict[str, Any]] = tree_unflatten(self.treedef, iter(arrays))
         return arguments
 
-    def through(self, plan: Plan) -> CachedCall:
-        """Runs the plan, and returns its result in the caller's kind of array."""
+    def with_symbols(self, symbols: SymbolicCall) -> "Call":
+        arrays = symbols.arrays(self.arrays)
+        treedef = tree_flatten(symbols.integers(self.arguments(arrays)), is_array, [])
+        return self._replace(arrays=arrays, treedef=treedef, symbols=symbols)
+
+    def planned(self, function: Callable[[list[Array]], Any], arrays: list[Array]) -> CachedCall:
+        """Record a function of placeholders for `arrays`, to be run with results in the caller's kind of array."""
+        plan = record(function, arrays, self.device, len(self.floats), self.symbols is not None)
+        like, program = tree_unflatten(plan.treedef, iter(plan.arrays)), plan.program
+        is_view = type(like) is Array and plan.sources == [0] and program.is_empty and not like.read_only
+        view = self.kind.viewer(self.arrays[0], like) if is_view and self.starts_with_array else None
+        restore, finish = None, partial(_any_results, self.kind, plan.treedef, plan.views, plan.inputs)
         if plan.is_fresh:
-            return _to_fresh(plan, self.kind)
-        like = tree_unflatten(plan.treedef, iter(plan.arrays))
-        is_view = type(like) is Array and plan.sources == [0] and plan.program.is_empty and not like.read_only
-        if is_view and self.starts_with_array and (view := self.kind.viewer(self.arrays[0], like)):
-            return lambda _, args, __: view(args[0])
-        return _to_any(plan, self.kind)
+            restorers = [_fetcher(x) if type(x) is Fetched else self.kind.restorer(x) for x in plan.arrays]
+            restore = restorers[0] if isinstance(like, Array) else None
+            finish = partial(_fresh_results, plan.treedef, tuple(restorers))
+        if self.symbols is not None:
+            return self._printed(self.symbols, program, view, restore, finish)
+        run, first = program.run, -program.outputs
+        if view:
+            return lambda _, args, __, ___: view(args[0])
+        if restore:
+            return lambda handles, _, __, ___: restore(run(handles)[-1], handles[-1])
+
+        def call(handles: list[Any], args: tuple[Any, ...], options: dict[str, Any], _: Any) -> Any:
+            owners = run(handles)
+            return finish(
+                [*zip(handles[first:], owners[first:], strict=True)] if first else [], args, options
+            )
+
+        return call
+
+    def _printed(
+        self,
+        symbols: SymbolicCall,
+        program: Program,
+        view: Viewer | None,
+        restore: Restorer | None,
+        finish: Any,
+    ) -> CachedCall:
+        first_float = len(program.given) - len(self.floats)
+        printer = symbols.printer(program.given, {first_float + n: self.floats[n] for n in sorted(self.pins)})
+        owners, handles = program.print_run(printer)
+        if view:
+            result = Code.call(view, Code("args[0]"))
+        elif restore:
+            result = Code.call(restore, owners[-1], handles[-1])
+        else:
+            outputs = [(handles[n], owners[n]) for n in range(-program.outputs, 0)]
+            result = Code.call(finish, outputs, Code("args"), Code("options"))
+        printer.line("return {}", result)
+        return printer.function("handles, args, options, key")
 
 
-def _to_fresh(plan: Plan, kind: Kind) -> CachedCall:
-    run, first, treedef = plan.program.run, -plan.program.outputs, plan.treedef
-    restorers = [_fetcher(x) if type(x) is Fetched else kind.restorer(x) for x in plan.arrays]
-    if tree_unflatten(treedef, iter(restorers)) is restorers[0]:
-        restore = restorers[0]
-        return lambda handles, _, __: restore(run(handles)[-1], handles[-1])
-
-    def call(handles: list[Any], *_: Any) -> Any:
-        parts = zip(restorers, run(handles)[first:], handles[first:], strict=True)
-        return tree_unflatten(treedef, (restore(owner, handle) for restore, owner, handle in parts))
-
-    return call
+def _fresh_results(treedef: Any, restorers: tuple[Restorer, ...], outputs: list[Any], *_: Any) -> Any:
+    parts = zip(restorers, outputs, strict=True)
+    return tree_unflatten(treedef, (restore(owner, handle) for restore, (handle, owner) in parts))
 
 
-def _to_any(plan: Plan, kind: Kind) -> CachedCall:
-    def call(handles: list[Any], *arguments: Any) -> Any:
-        results = plan.run(handles, lambda: wrapped_arrays(arguments, kind))
-        return tree_unflatten(plan.treedef, (kind.restore(x) if type(x) is Array else x for x in results))
-
-    return call
+def _any_results(
+    kind: Kind, treedef: Any, views: Any, inputs: int, outputs: list[Any], *arguments: Any
+) -> Any:
+    results = results_of(views, inputs, outputs, lambda: wrapped_arrays(arguments, kind))
+    return tree_unflatten(treedef, (kind.restore(x) if type(x) is Array else x for x in results))
 
 
 def wrapped_arrays(arguments: Any, kind: Kind) -> list[Array]:
@@ -91,14 +130,13 @@ def read_call(
 
     A call without arrays must have its device among its positional arguments.
     """
-    pins, floats = set[int](), 0
+    pins, floats = set[int](), list[Any]()
 
     def at_run_time(x: Any) -> Any:
-        nonlocal floats
         if not (takes_floats and type(x) in FLOAT_TYPES):
             return x
-        floats += 1
-        return Scalar(x, itemgetter(floats - 1), frozenset([floats - 1]), pins)
+        floats.append(x)
+        return Scalar(x, itemgetter(len(floats) - 1), frozenset([len(floats) - 1]), pins)
 
     arguments = tuple(map(at_run_time, args)), {key: at_run_time(x) for key, x in options.items()}
     treedef = tree_flatten(arguments, is_guarded_array, given := list[Any]())

@@ -2,7 +2,7 @@
 
 Wrapping the caller's arrays, checking them and choosing kernels cost more than a small kernel does. So all of that
 runs once for each layout and each set of options. A later call reads a key and its arrays' addresses, and goes
-straight to the launches.
+straight to the launches. Once calls have differed only in their sizes, they get symbolic plans; see `families.py`.
 
 A call's *handles* are its arrays' addresses, followed by its floats if the function takes those at run time. A float is
 *pinned* if the plan turns out to depend on its value, which then joins the key.
@@ -11,7 +11,7 @@ A call's *handles* are its arrays' addresses, followed by its floats if the func
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast, overload
+from typing import Any, Literal, TypeVar, cast, overload
 
 import numpy as np
 
@@ -19,15 +19,14 @@ from tensight.array.guards import REFUSED, Guard, LongSequence, Reader, item_by_
 from tensight.array.interop.kinds import kind_of
 from tensight.array.recording import NotRecordable, recording
 from tensight.array.scalars import pin, planning
-from tensight.graph.calls import CachedCall, Call, read_call
-from tensight.graph.plans import record
+from tensight.graph.calls import STALE, CachedCall, Call, read_call
+from tensight.graph.families import Family
+from tensight.graph.symbolic_calls import SymbolicCall
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Planner = Callable[[Call, CachedCall | None], CachedCall]
 """Makes a cached call. It is also given the one that answered `STALE`, if one did."""
 
-STALE: Any = object()
-"""What a cached call returns, before it does anything, if it must be planned again."""
 PLANS_KEPT = 256
 """For each function. A plan holds no scratch memory."""
 _LONGEST = 64  # items; a longer list of numbers is data, which a plan would keep
@@ -76,10 +75,6 @@ def _keep(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
     table[key] = value
 
 
-def _absent(*_: Any) -> Any:
-    return STALE
-
-
 def dispatcher(
     name: str,
     planner: Planner,
@@ -87,6 +82,7 @@ def dispatcher(
     traced: Callable[..., Any],
     guard_of: Callable[[type], Guard],
     takes_floats: bool = False,
+    symbolic_sizes: Literal["never", "changed", "always"] = "changed",
 ) -> Callable[..., Any]:
     """A function that keeps a cached call for each key.
 
@@ -97,7 +93,9 @@ def dispatcher(
         traced: Called instead while another function is being recorded or traced.
         guard_of: Says what the key holds of each type of argument.
         takes_floats: Whether floats among its arguments are left out of the key, and given to the plan at run time.
+        symbolic_sizes: Which sizes become symbolic.
     """
+    families: dict[Hashable, Family] = {}
     calls: dict[Hashable, CachedCall] = {}
     # For some keys, the places among the handles of the floats that their plans depend on after all.
     pins: dict[Hashable, tuple[int, ...]] = {}
@@ -107,22 +105,41 @@ def dispatcher(
         places = pins.get(key)
         return key if places is None else (key, places, *[np.float64(handles[n]).tobytes() for n in places])
 
-    def plan(key: Hashable, handles: list[Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        stale = find(with_pins(key, handles))
-        if key in pins and stale and (result := stale(handles, args, options)) is not STALE:
+    def by_family(handles: list[Any], args: tuple[Any, ...], options: dict[str, Any], key: Any) -> Any:
+        family = families.get(key[0].family(key))
+        return STALE if family is None else family.run(handles, args, options, key)
+
+    def planned(call: Call, stale: CachedCall | None) -> CachedCall:
+        token = planning.set(call.pins)
+        try:
+            return planner(call, stale)
+        finally:
+            planning.reset(token)
+
+    def family_to_trace(key: Any) -> Family | None:
+        if symbolic_sizes == "never" or key[0].has_long_sequence:
+            return None
+        if (family := families.get(name := key[0].family(key))) is None:
+            _keep(families, name, family := Family(symbolic_sizes == "always"))
+        return family if family.wants_trace(key) else None
+
+    def plan(key: Any, handles: list[Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        given, stale = (handles, args, options, key), find(with_pins(key, handles))
+        if key in pins and stale and (result := stale(*given)) is not STALE:
             return result
-        made: CachedCall = lambda _, args, options: uncached(*args, **options)  # noqa: E731
+        made: CachedCall = lambda _, args, options, __: uncached(*args, **options)  # noqa: E731
         if call := read_call(name, args, options, handles, takes_floats):
-            token = planning.set(call.pins)
-            try:
-                made = planner(call, stale)
-            finally:
-                planning.reset(token)
+            if not stale and (family := family_to_trace(key)):
+                symbols = SymbolicCall(key, family.is_varying)
+                result = family.extended(given, lambda: planned(call.with_symbols(symbols), family.stale))
+                return plan(key, handles, args, options) if result is STALE else result
+            made = planned(call, stale)
             if call.pins:  # floats end the list of handles, so their places count from the end
                 calls.pop(key, None)
-                _keep(pins, key, tuple(sorted({*pins.get(key, ()), *(n - call.floats for n in call.pins)})))
+                places = {*pins.get(key, ()), *(n - len(call.floats) for n in call.pins)}
+                _keep(pins, key, tuple(sorted(places)))
         _keep(calls, with_pins(key, handles), made)
-        return made(handles, args, options)
+        return made(*given)
 
     def dispatch(*args: Any, **options: Any) -> Any:
         if active() is not None:
@@ -130,7 +147,7 @@ def dispatcher(
         if (found := reader.read(args, options)) is None:
             return uncached(*args, **options)
         key, handles = found
-        result = find(key, _absent)(handles, args, options)
+        result = find(key, by_family)(handles, args, options, key)
         return plan(key, handles, args, options) if result is STALE else result
 
     return dispatch
@@ -143,7 +160,7 @@ def recorded(function: Callable[..., Any], call: Call, _: CachedCall | None) -> 
         args, options = call.arguments(arrays)
         return function(*args, **options)
 
-    return call.through(record(on_placeholders, call.arrays, call.device, call.floats))
+    return call.planned(on_placeholders, call.arrays)
 
 
 @overload
@@ -165,7 +182,7 @@ def operation(function: Any = None, /, *, takes_floats: bool = False) -> Any:
         try:
             return recorded(function, call, stale)
         except NotRecordable:  # it reads an array on the host, such as an option that was given as one
-            return lambda _, args, options: function(*args, **options)
+            return lambda _, args, options, __: function(*args, **options)
 
     def with_real_floats(*args: Any, **options: Any) -> Any:
         return function(*pin(args), **pin(options))

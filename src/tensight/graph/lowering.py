@@ -29,7 +29,7 @@ class Constants:
         self._latest: dict[Buffer, Shared] = {}
         """Keeps a node's other results alive until they are asked for too."""
         for node in graph.nodes:
-            if not all(x.buffer in self for x in node.operands) or node.primitive.writes or node.takes_floats:
+            if not all(x.buffer in self for x in node.operands) or node.primitive.writes or node.varies:
                 continue
             size = sum(x.buffer.nbytes for x in node.results)
             is_cheap = size > max(_ALWAYS_KEPT, _MOST_GROWTH * sum(x.nbytes for x in node.operands))

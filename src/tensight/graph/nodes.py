@@ -22,6 +22,7 @@ from tensight.graph.constants import host_constant
 from tensight.graph.plans import is_array
 from tensight.graph.primitives import Primitive
 from tensight.kernel import DType
+from tensight.symbolic import Real, is_symbolic
 
 Renaming = Mapping[Buffer, Buffer]
 
@@ -40,14 +41,19 @@ def renamed(tree: Any, buffers: Renaming) -> Any:
     return tree_map(lambda x: on_buffer(x, buffers.get(x.buffer, x.buffer)), is_array, tree)
 
 
+class Numbers(tuple[Any, ...]):
+    """A part of a key whose sizes may be symbolic. Hashing one would pin it, so only comparing reads them."""
+
+    __slots__ = ()
+
+    def __hash__(self) -> int:
+        return len(self)
+
+
 def layout_of(x: Array) -> Hashable:
     """Equal for two arrays that view their buffers alike."""
-    return (
-        x.dtype,
-        x.shape,
-        x.offset,
-        tuple(step * (size > 1) for size, step in zip(x.shape, x.strides, strict=True)),
-    )
+    strides = (step * (size > 1) for size, step in zip(x.shape, x.strides, strict=True))
+    return x.dtype, Numbers((*x.shape, x.offset, *strides))
 
 
 def is_same_view(a: Array, b: Array) -> bool:
@@ -71,10 +77,14 @@ class Node:
         return self.operands[0].buffer if self.primitive.writes else None
 
     @property
-    def takes_floats(self) -> bool:
-        """Whether it depends on a float that arrives at run time."""
-        tree_flatten(self.args, lambda x: type(x) is RuntimeNumber, found := list[Any]())
-        return bool(found)
+    def varies(self) -> bool:
+        """Whether it depends on a float that arrives at run time, or on a symbolic size."""
+        tree_flatten(
+            (self.args, self.options),
+            lambda x: type(x) is RuntimeNumber or is_symbolic(x),
+            found := list[Any](),
+        )
+        return bool(found) or is_symbolic([(x.shape, x.strides, x.offset) for x in self.operands])
 
     def renamed(self, buffers: Renaming) -> "Node":
         return Node(self.primitive, *renamed((self.args, self.options, self.results), buffers))
@@ -87,6 +97,10 @@ class Node:
                 return name_of(x.buffer), layout_of(x)
             if isinstance(x, tuple | list | dict):
                 return type(x), *map(frozen, x.items() if isinstance(x, dict) else x)
+            if isinstance(x, int):
+                return x.__class__, Numbers((x,))
+            if type(x) is Real:
+                return float, Numbers((x,))
             return type(x), np.asarray(x).tobytes() if isinstance(x, float | np.generic) else x
 
         return self.primitive, frozen(self.args), frozen(self.options)

@@ -3,10 +3,27 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensight.array.core import Array
+from tensight.array.core import Array, Shape
 from tensight.array.recording import Recording, recording, recording_into
 from tensight.array.trees import tree_flatten
 from tensight.backends import ArraySpec, Buffer, Device, Program
+from tensight.kernel import DType
+
+
+class ResultView(NamedTuple):
+    """One array of a plan's result, in a form that a symbolic plan can print."""
+
+    source: int | None
+    """Which of the inputs and then the outputs it views. None for a constant."""
+    buffer: Buffer
+    """The constant, or else a placeholder."""
+    nbytes: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int
+    read_only: bool
+    is_fetched: bool
 
 
 class Plan(NamedTuple):
@@ -16,7 +33,7 @@ class Plan(NamedTuple):
     arrays: list[Array]
     """The result's, as placeholders."""
     sources: list[int | None]
-    """For each of those, which of the inputs and then the outputs it views. None for a constant."""
+    """See `ResultView.source`."""
     inputs: int
 
     @property
@@ -24,25 +41,36 @@ class Plan(NamedTuple):
         """Whether the result's arrays are the program's outputs, one each."""
         return bool(self.arrays) and self.sources == list(range(self.inputs, self.inputs + len(self.arrays)))
 
-    def run(self, handles: list[Any], inputs: Callable[[], list[Array]]) -> list[Any]:
-        """The result's arrays. The `inputs` are asked for only if it views one."""
-        program, count = self.program, self.inputs
-        owners, buffers, results = program.run(handles), dict[Buffer, Buffer](), []
-        given: list[Array] = []
-        for array, source in zip(self.arrays, self.sources, strict=True):
-            buffer, offset, read_only = array.buffer, array.offset, array.read_only
-            if source is not None and source >= count:
-                back = source - count - program.outputs
-                fresh = Buffer(program.device, buffer.nbytes, handles[back], owners[back])
-                buffer = buffers.setdefault(buffer, fresh)
-            elif source is not None:
-                given = given or inputs()
-                whole = given[source]
-                buffer, read_only = whole.buffer, read_only or whole.read_only
-                offset += (whole.offset - whole.remainder) * whole.dtype.itemsize // array.dtype.itemsize
-            result = Array(buffer, array.dtype, array.shape, array.strides, offset, read_only)
-            results.append(result.__array__() if type(array) is Fetched else result)
-        return results
+    @property
+    def views(self) -> tuple[ResultView, ...]:
+        return tuple(
+            ResultView(
+                source, x.buffer, x.buffer.nbytes, x.dtype, x.shape, x.strides, x.offset, x.read_only,
+                type(x) is Fetched,
+            )
+            for x, source in zip(self.arrays, self.sources, strict=True)
+        )  # fmt: skip
+
+
+def results_of(
+    views: tuple[ResultView, ...],
+    inputs: int,
+    outputs: list[tuple[Any, Any]],
+    given: Callable[[], list[Array]],
+) -> list[Any]:
+    """A run's arrays, from the handle and the owner of each output. The inputs are `given` only if it views one."""
+    buffers, results, wholes = dict[Buffer, Buffer](), [], list[Array]()
+    for source, buffer, nbytes, dtype, shape, strides, offset, read_only, is_fetched in views:
+        if source is not None and source >= inputs:
+            buffer = buffers.setdefault(buffer, Buffer(buffer.device, nbytes, *outputs[source - inputs]))
+        elif source is not None:
+            wholes = wholes or given()
+            whole = wholes[source]
+            buffer, read_only = whole.buffer, read_only or whole.read_only
+            offset += (whole.offset - whole.remainder) * whole.dtype.itemsize // dtype.itemsize
+        result = Array(buffer, dtype, shape, strides, offset, read_only)
+        results.append(result.__array__() if is_fetched else result)
+    return results
 
 
 class Fetched(Array):
@@ -64,13 +92,15 @@ def is_array(x: object) -> bool:
 
 def placeholder_for(array: Array) -> Array:
     """An array of the same layout and alignment, without memory."""
-    return Array(
-        Buffer(array.device, array.buffer.nbytes), array.dtype, array.shape, array.strides, array.remainder
-    )
+    return Array(Buffer(array.device, 0), array.dtype, array.shape, array.strides, array.remainder)
 
 
 def record(
-    function: Callable[[list[Array]], Any], arrays: list[Array], device: Device, floats: int = 0
+    function: Callable[[list[Array]], Any],
+    arrays: list[Array],
+    device: Device,
+    floats: int = 0,
+    is_symbolic: bool = False,
 ) -> Plan:
     """The plan of a function of placeholders for `arrays`. Its program is run with so many `floats` too."""
     inputs = list(map(placeholder_for, arrays))
@@ -87,5 +117,5 @@ def record(
     wanted = [x for x in results if type(x) is Fetched]
     is_direct = len(wanted) == 1 and sum(x.buffer is wanted[0].buffer for x in results) == 1
     read = wanted[0].buffer if is_direct and wanted[0].is_contiguous and wanted[0].fills_buffer else None
-    program = Program(device, made.steps, [x.buffer for x in inputs], outputs, read, floats)
+    program = Program(device, made.steps, [x.buffer for x in inputs], outputs, read, floats, is_symbolic)
     return Plan(program, treedef, results, sources, len(inputs))

@@ -97,7 +97,7 @@ class Tracer(Trace):
         result = self.graph.append(primitive, *self.values((args, options)))
         for node in self.graph.nodes[count:]:
             changed = {x.buffer for x in node.results} | ({node.written} if node.written else set())
-            if node.takes_floats or any(x.buffer in self.from_arguments for x in node.operands):
+            if node.varies or any(x.buffer in self.from_arguments for x in node.operands):
                 self.from_arguments |= changed
                 self._varying |= changed
             elif any(x.buffer in self._varying or x.buffer.handle is not None for x in node.operands):

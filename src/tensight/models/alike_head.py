@@ -5,11 +5,11 @@ Both steps are linear, so here each level is projected to its term of the score 
 features are concatenated only at the pixels that descriptors are read from.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.array import Array, empty, launch
 from tensight.graph.primitives import primitive
 from tensight.models.bilinear import CORNERS, FeatureMap, as_feature_map, interpolate
@@ -53,7 +53,7 @@ def _alike_scores(
     """A thread scores one pixel. It is fast because the finest level exists only in registers, a channel at a time."""
     x, y = k.position()
     values = [stem.values[number * stem.channel_stride + y * stem.row_stride + x] for number in range(inputs)]
-    total, per_load = k.var(k.add_up(_upsampled(term, 0, x, y) for term in terms)), math.gcd(inputs, 4)
+    total, per_load = k.var(k.add_up(_upsampled(term, 0, x, y) for term in terms)), symbolic.gcd(inputs, 4)
     for channel in k.loop(0, channels):
         feature = k.constant(0, k.f32)
         for first in range(0, inputs, per_load):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.compact import partial_counts, select_flagged
 from tensight.algorithms.copy import IndexLookup, contiguous, copy, copy_into, fill, gather
 from tensight.algorithms.views import broadcast, reshaped
@@ -84,7 +85,7 @@ def _gathered(
     indices that are out of bounds. The gather clips its indices, so it need not wait for that check.
     """
     try:
-        common = np.broadcast_shapes(*(index.shape for index in indices))
+        common = symbolic.broadcast_shapes(*(index.shape for index in indices))
     except ValueError:
         shapes = " and ".join(str(index.shape) for index in indices)
         raise IndexError(f"indices of shapes {shapes} do not broadcast") from None

@@ -6,12 +6,12 @@
 """
 
 import math
-import operator
 from typing import Any, Generic, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms import axis_slices
 from tensight.algorithms.axis_slices import SliceGroup
 from tensight.algorithms.bitonic_select import INDEX_BITS, SortOrder, bitonic_select
@@ -218,4 +218,4 @@ def top_k(x: ArrayT | HostData, k: int, axis: int = -1, *, largest: bool = True)
     TopK(values=array([9, 9, 5]), indices=array([1, 2, 3]))
     """
     (array,), restore = operands("top_k", x)
-    return TopK(*map(restore, _top_k(array, operator.index(k), operator.index(axis), bool(largest))))
+    return TopK(*map(restore, _top_k(array, symbolic.index(k), symbolic.index(axis), bool(largest))))

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import is_dataclass
 from functools import partial
 from types import MethodType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -21,11 +21,10 @@ from tensight.array.recording import recording, recording_into
 from tensight.array.scalars import is_scalar, pin
 from tensight.array.trees import tree_flatten, tree_map, tree_unflatten
 from tensight.backends import Device
-from tensight.graph.calls import CachedCall, Call, wrapped_arrays
-from tensight.graph.dispatch import STALE, dispatcher, guard_of_hashable
+from tensight.graph.calls import STALE, CachedCall, Call, wrapped_arrays
+from tensight.graph.dispatch import dispatcher, guard_of_hashable
 from tensight.graph.lowering import lower
 from tensight.graph.nodes import Graph, arrays_in
-from tensight.graph.plans import record
 from tensight.graph.tracing import Tracer, as_bytes
 from tensight.ops.indexing import store
 from tensight.transforms.passes import optimise
@@ -135,7 +134,7 @@ def _plan(
     changed = {node.written for node in graph.nodes}
     written = tuple(number for number, x in enumerate(graph.inputs) if x.buffer in changed)
     graph.result = (graph.result, written) if lists_writes else graph.result
-    run = call.through(record(partial(lower, graph), graph.inputs, call.device, call.floats))
+    run = call.planned(partial(lower, graph), graph.inputs)
     state, feeds, device, kind, count = tracer.watched, tracer.feeds, call.device, call.kind, len(call.arrays)
     # A function that kept an array, as lazy set-up does, may read it at its next call. So this plan is provisional:
     # it runs once, and the next call is traced too. If that one also keeps something, every call does, and its plan
@@ -148,7 +147,7 @@ def _plan(
         return run
     has_run = False
 
-    def checked(handles: list[Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def checked(handles: list[Any], args: tuple[Any, ...], options: dict[str, Any], key: Any) -> Any:
         nonlocal has_run
         if has_run and (is_provisional or not is_unchanged(state)):
             return STALE
@@ -159,8 +158,8 @@ def _plan(
                 _check_writable(given[number])
         if feeds:
             uploaded = [from_host(x.library_view(), device, copy=True) for x in feeds]
-            handles[count:count] = [x.handle for x in uploaded]
-        return run(handles, args, options)
+            handles = [*handles[:count], *(x.handle for x in uploaded), *handles[count:]]
+        return run(handles, args, options, key)
 
     checked.is_provisional = is_provisional  # type: ignore[attr-defined]
     return checked
@@ -191,6 +190,7 @@ def compiled(
     function: Callable[..., Any],
     guard_of: Callable[[type], Guard],
     around: Callable[..., Any] = operator.call,
+    symbolic_sizes: Literal["never", "changed", "always"] = "never",
 ) -> Callable[..., Any]:
     """What `compile` and `fuse` share. A call of the result takes one of three ways:
 
@@ -224,10 +224,16 @@ def compiled(
         return tree_map(restore, is_any_array, result) if given else result
 
     on_arrays = dispatcher(
-        "compile", partial(_plan, with_device, True), _refuse, nested, guard_of_hashable, True
+        "compile", partial(_plan, with_device, True), _refuse, nested, guard_of_hashable, True, symbolic_sizes
     )
     return dispatcher(
-        "compile", partial(_plan, function, False), partial(around, on_host_too), nested, guard_of, True
+        "compile",
+        partial(_plan, function, False),
+        partial(around, on_host_too),
+        nested,
+        guard_of,
+        True,
+        symbolic_sizes,
     )
 
 
@@ -235,10 +241,10 @@ class Compiled(functools.partial[Any]):
     """What `compile` and `fuse` return. It is a `partial` only because Python calls one quickly."""
 
     def __new__(
-        cls, dispatch: Callable[..., Any], transform: Callable[..., Any], function: Any
+        cls, dispatch: Callable[..., Any], transform: Callable[..., Any], function: Any, *options: Any
     ) -> "Compiled":
         self = functools.update_wrapper(super().__new__(cls, dispatch), function, updated=())
-        vars(self)["_made_by"] = transform, (function,)
+        vars(self)["_made_by"] = transform, (function, *options)
         return cast(Compiled, self)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -253,11 +259,11 @@ class Compiled(functools.partial[Any]):
         return name if found is self else vars(self)["_made_by"]
 
     def __repr__(self) -> str:
-        transform, (function,) = vars(self)["_made_by"]
+        transform, (function, *_) = vars(self)["_made_by"]
         return f"{getattr(transform, 'func', transform).__name__}({function!r})"
 
 
-def compile(function: Function) -> Function:
+def compile(function: Function, dynamic: bool = False) -> Function:
     """Trace a function once for each layout of its arrays, optimise it, and from then on only launch its kernels.
 
     Elementwise chains become one kernel; bias, batch norm, activations, residuals and pooling join the convolution or
@@ -269,6 +275,7 @@ def compile(function: Function) -> Function:
             new value of any other argument traces it again, except for a float that is only
             used in elementwise arithmetic. It must not read an array's values on the host, and its Python side
             effects happen only while it is traced.
+        dynamic: Trace it on symbolic sizes, so that one trace serves a range of shapes and of integer arguments.
 
     Returns:
         A function that gives what `function` gives, in fresh arrays of the caller's kind, or raises.
@@ -280,7 +287,8 @@ def compile(function: Function) -> Function:
     array([[-1., -2.],
            [ 1.,  2.]], dtype=float32)
     """
-    return cast(Function, Compiled(compiled(function, guard_of_hashable), compile, function))
+    dispatch = compiled(function, guard_of_hashable, symbolic_sizes="always" if dynamic else "never")
+    return cast(Function, Compiled(dispatch, compile, function, dynamic))
 
 
 def _refuse(*args: Any, **options: Any) -> Any:

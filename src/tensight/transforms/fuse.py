@@ -97,4 +97,4 @@ def fuse(function: Function) -> Function:
         (args, options), restore = _as_operands(name, args, options)
         return tree_map(restore, is_array, general(*args, **options))
 
-    return cast(Function, Compiled(compiled(fused, guard_of_option, converting), fuse, function))
+    return cast(Function, Compiled(compiled(fused, guard_of_option, converting, "changed"), fuse, function))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.axes import Axis, broadcast_strides, merged
 from tensight.algorithms.map.kernel import (
     ElementFunction,
@@ -140,7 +141,7 @@ class _MapScheduler(NamedTuple):
         x_size = self.aligned_x_size(axes, starts, block)
         if x.size % x_size and x.size > x_size and elements >= _MIN_FOR_EDGE_LAUNCH[self.device.kind]:
             return self.run_split(given, starts, x, x.size // x_size * x_size)
-        block = block._replace(x_size=math.gcd(x_size, x.size), v_size=math.gcd(block.v_size, v.size))
+        block = block._replace(x_size=symbolic.gcd(x_size, x.size), v_size=symbolic.gcd(block.v_size, v.size))
         # A thread repeats small blocks until it moves 16 bytes. In a large, compute-bound map it takes at least two, so
         # that one block's arithmetic overlaps the other's loads.
         repeats = self.vector_width // (len(block.cells) * block.layers)
@@ -203,9 +204,11 @@ class _MapScheduler(NamedTuple):
                 0 if block.interleaved else self.layers.strides[0],
             ]
             if x == 1 or block.interleaved:
-                x_size = math.gcd(x_size, v, *others)
+                x_size = symbolic.gcd(x_size, v, *others)
             else:
-                x_size = math.gcd(x_size, *others) if (x, v, block.tiled) == (block.v_size, 1, False) else 1
+                x_size = (
+                    symbolic.gcd(x_size, *others) if (x, v, block.tiled) == (block.v_size, 1, False) else 1
+                )
         return x_size
 
     def gathers_along(self, axis: Axis) -> bool:
@@ -262,7 +265,9 @@ class _MapScheduler(NamedTuple):
         elif is_target:
             multiples = (*multiples, *self.layers.strides)
         width = (
-            math.gcd(16 // operand.dtype.itemsize, operand.offset + start, *multiples, *rest) if on_gpu else 1
+            symbolic.gcd(16 // operand.dtype.itemsize, operand.offset + start, *multiples, *rest)
+            if on_gpu
+            else 1
         )
         return layout._replace(kind="array", access_width=width)
 

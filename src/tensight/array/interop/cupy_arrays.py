@@ -1,11 +1,11 @@
 """CuPy's arrays, and through them any other array in CUDA memory."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import cupy
 
-from tensight.array.core import Array, at_address
+from tensight.array.core import Array, Shape, at_address
 from tensight.array.dtypes import check_dtype
 from tensight.array.guards import Guard
 from tensight.array.interop.kinds import Restorer, Viewer
@@ -36,21 +36,28 @@ def wrap(x: Any, operation: str) -> Array:
 
 
 GUARD = Guard(
-    "{x}.dtype, {x}.shape, {x}.strides, {x}_m.device_id, {x}_a & 15",
+    "{x}.dtype, {x}_m.device_id, {x}_a & 15",
     "{x}_a & -16",
     "{x}_m = {x}.data; {x}_a = {x}_m.ptr",
+    strides="{x}.strides",
+    strides_in_bytes=True,
 )
 
 
+def _over(dtype: Any, shape: Shape, strides: Shape | None, memory: Any, handle: Any = None) -> Any:
+    return cupy.ndarray(shape, dtype, memory, strides)
+
+
+def _view(dtype: Any, shape: Shape, strides: Shape, x: Any) -> Any:
+    return cupy.ndarray(shape, dtype, x.data, strides)
+
+
 def direct(like: Array) -> Restorer:
-    dtype, shape, strides = like.layout
-    given = None if like.is_contiguous else strides
-    return lambda owner, _: cupy.ndarray(shape, dtype, owner, given)
+    return partial(_over, like.dtype, like.shape, None if like.is_contiguous else like.layout.strides)
 
 
 def restrider(like: Array) -> Viewer:
-    over = direct(like)
-    return lambda x: over(x.data, None)
+    return partial(_view, *like.layout)
 
 
 def restore(array: Array) -> Any:

@@ -70,7 +70,7 @@ def _located(x: Any) -> tuple[int, int, _Address] | None:
 
 
 GUARD = Guard(
-    "{x}.dtype, {x}.shape, {x}_a[:2]", "{x}_a[2]", "if not ({x}_a := {x}_using({x})): return None", _located
+    "{x}.dtype, {x}_a[:2]", "{x}_a[2]", "if not ({x}_a := {x}_using({x})): return None", _located, "None"
 )
 
 

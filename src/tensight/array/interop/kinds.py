@@ -12,13 +12,15 @@ from numpy.typing import DTypeLike
 
 from tensight import locks
 from tensight.array import dlpack
-from tensight.array.core import Array, from_host
+from tensight.array.core import Array, Shape, from_host
 from tensight.array.dtypes import NAMES, as_dtype, fitted, named
 from tensight.array.guards import ARRAY_GUARD, Guard
 from tensight.array.recording import Trace, host_device, recording
 from tensight.array.scalars import Scalar
 from tensight.array.typing import ArrayLike
 from tensight.backends import Buffer, Device, address_of, get_device
+from tensight.kernel import DType
+from tensight.symbolic import Real, Size
 
 
 @contextmanager
@@ -52,14 +54,34 @@ def default_device() -> Device:
 
 
 Restorer = Callable[[Any, Any], Any]
-"""From the owner and the handle of fresh memory to the caller's kind of array."""
+"""From the owner and the handle of fresh memory to the caller's kind of array.
+
+Like a `Viewer`, it holds sizes only as the arguments of a `partial`, where a symbolic plan can print them.
+"""
 Viewer = Callable[[Any], Any]
 
 
+def _fresh_array(
+    device: Device,
+    nbytes: int,
+    dtype: DType,
+    shape: Shape,
+    strides: Shape,
+    offset: int,
+    owner: Any,
+    handle: Any,
+) -> Array:
+    return Array(Buffer(device, nbytes, handle, owner), dtype, shape, strides, offset)
+
+
 def _as_ours(like: Array) -> Restorer:
-    device, nbytes = like.device, like.buffer.nbytes
-    dtype, shape, strides, offset = like.dtype, like.shape, like.strides, like.offset
-    return lambda owner, handle: Array(Buffer(device, nbytes, handle, owner), dtype, shape, strides, offset)
+    return partial(
+        _fresh_array, like.device, like.buffer.nbytes, like.dtype, like.shape, like.strides, like.offset
+    )
+
+
+def converted(convert: Callable[[Any], Any], restorer: Restorer, owner: Any, handle: Any) -> Any:
+    return convert(restorer(owner, handle))
 
 
 class Kind(NamedTuple):
@@ -80,8 +102,7 @@ class Kind(NamedTuple):
         is_whole = like.buffer.owner == (like.shape, like.strides, like.dtype) and not like.offset
         if is_whole and (direct := self.direct(like)):
             return direct
-        ours, restore = _as_ours(like), self.restore
-        return lambda owner, handle: restore(ours(owner, handle))
+        return partial(converted, self.restore, _as_ours(like))
 
     def viewer(self, given: Array, like: Array) -> Viewer | None:
         """A function that takes the same view of the caller's array as `like` is of the placeholder for `given`."""
@@ -90,17 +111,21 @@ class Kind(NamedTuple):
         return _same if (like.shape, like.strides) == (given.shape, given.strides) else self.restrider(like)
 
 
+def _host_array(view: Callable[..., Any], layout: Any, owner: Any, handle: Any) -> Any:
+    return owner if type(owner) is np.ndarray else view(handle, layout, owner)
+
+
 def host_result(like: Array) -> Restorer:
     """From fresh memory on the CPU to a NumPy array."""
-    view, layout = like.device.view, like.layout
-    return lambda owner, handle: owner if type(owner) is np.ndarray else view(handle, layout, owner)
+    return partial(_host_array, like.device.view, tuple(like.layout))
 
 
-def _numpy_restrider(like: Array) -> Viewer:
-    dtype, shape, strides = like.layout
-    return lambda x: (
-        np.ndarray(shape, dtype, x, 0, strides) if x.flags.c_contiguous else as_strided(x, shape, strides)
-    )
+def _numpy_view(dtype: DType, shape: Shape, strides: Shape, x: Any) -> Any:
+    return np.ndarray(shape, dtype, x, 0, strides) if x.flags.c_contiguous else as_strided(x, shape, strides)
+
+
+def _array_view(shape: Shape, strides: Shape, x: Array) -> Array:
+    return Array(x.buffer, x.dtype, shape, strides, x.offset, x.read_only)
 
 
 def _same(x: Any, operation: str = "") -> Any:
@@ -132,13 +157,15 @@ _NUMPY = Kind(
     Array.__array__,
     2,
     Guard(
-        "{x}.dtype, {x}.shape, {x}.strides, {x}_a & 15, host_device()",
+        "{x}.dtype, {x}_a & 15, host_device()",
         "{x}_a & -16",
         "{x}_a = {x}_using({x})",
         address_of,
+        "{x}.strides",
+        strides_in_bytes=True,
     ),
     host_result,
-    _numpy_restrider,
+    lambda like: partial(_numpy_view, *like.layout),
 )
 _OURS = Kind(
     _same,
@@ -146,14 +173,14 @@ _OURS = Kind(
     4,
     ARRAY_GUARD,
     _as_ours,
-    lambda like: lambda x: Array(x.buffer, x.dtype, like.shape, like.strides, x.offset, x.read_only),
+    lambda like: partial(_array_view, like.shape, like.strides),
 )
 
 
 def _classify(cls: type) -> Kind:
     if cls is Array:
         return _OURS
-    if issubclass(cls, int | float | np.generic | Scalar):
+    if issubclass(cls, int | float | np.generic | Scalar | Size | Real):
         return _NUMBER
     # A library that was never imported cannot have made the array, so none is imported here.
     for library, name in (("torch", "Tensor"), ("cupy", "ndarray"), ("jax", "Array")):

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from tensight.array.core import Array
+from tensight.array.core import Array, Shape
 from tensight.array.dtypes import NAMES, named
 from tensight.array.guards import Guard
-from tensight.array.interop.kinds import Restorer, Viewer, host_result
+from tensight.array.interop.kinds import Restorer, Viewer, converted, host_result
 from tensight.array.recording import Trace, recording
 from tensight.backends import Allocator, ArraySpec, Buffer, Device, get_device
 
@@ -92,23 +92,28 @@ def wrap(tensor: Any, operation: str) -> Array:
 
 
 GUARD = Guard(
-    "{x}.dtype, {x}.shape, {x}.stride(), {x}.device, {x}_a & 15, host_device()",
+    "{x}.dtype, {x}.device, {x}_a & 15, host_device()",
     "{x}_a & -16",
     "if {x}.requires_grad and {x}_using() or {x}.is_neg(): return None\n{x}_a = {x}.data_ptr()",
     torch.is_grad_enabled,
+    "{x}.stride()",
 )
 
 
+def _owner(owner: Any, handle: Any) -> Any:
+    return owner
+
+
+def _view(shape: Shape, strides: Shape, tensor: Any) -> Any:
+    return tensor.as_strided(shape, strides)
+
+
 def direct(like: Array) -> Restorer:
-    if like.device.kind == "cuda":
-        return lambda owner, _: owner
-    on_host = host_result(like)
-    return lambda owner, handle: _from_numpy(on_host(owner, handle))
+    return _owner if like.device.kind == "cuda" else partial(converted, _from_numpy, host_result(like))
 
 
 def restrider(like: Array) -> Viewer:
-    shape, strides = like.shape, like.strides
-    return lambda tensor: tensor.as_strided(shape, strides)
+    return partial(_view, like.shape, like.strides)
 
 
 def _from_numpy(host: Any) -> Any:

@@ -1,6 +1,7 @@
 """The CPU as a device."""
 
 import ctypes
+import struct
 import sys
 from array import array
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensight import locks
+from tensight import locks, symbolic
 from tensight.backends.cpu.compiler import NativeFunction, host, load
 from tensight.backends.cpu.threads import StepHeader, ThreadPool, thread_count
 from tensight.backends.device import (
@@ -24,7 +25,7 @@ from tensight.backends.device import (
     address_of,
 )
 from tensight.backends.pool import MemoryPool, size_class
-from tensight.backends.slots import append_slots
+from tensight.backends.slots import append_slots, symbolic_slots
 from tensight.kernel import Kernel, Target, Variant
 from tensight.kernel.codegen.llvm import print_llvm
 from tensight.kernel.ir import Op
@@ -95,7 +96,9 @@ class CpuDevice(Device):
 
     def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:
         if like is None or not 0 < nbytes <= _SMALL_RESULT:
-            return partial(self._pool.take, size_class(nbytes)), attrgetter("block.memory.address")
+            return partial(self._pool.take, symbolic.computed(size_class, nbytes)), attrgetter(
+                "block.memory.address"
+            )
         # A small result is a NumPy array from the start, which is quicker to make and to hand over.
         shape, strides, dtype = like
         steps = tuple([stride * dtype.itemsize for stride in strides])
@@ -124,27 +127,33 @@ class CpuDevice(Device):
         }
         return np.asarray(holder) if is_named else np.asarray(holder).view(dtype)
 
-    def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
-        """Builds the table that `threads.py` describes. Each run copies it, and fills in the addresses."""
-        template = array("q")
-        addresses = []
-        total = 0
+    def _table(self, steps: Sequence[Step]) -> tuple[list[Any], int]:
+        """The entries of the table that `threads.py` describes, and how many threads it has work for."""
+        entries: list[Any] = []
+        total, most_parts = 0, min(self.parallelism, _MOST_PARTS)
         for code, (width, height), args, _ in steps:
             vectors = -(-width // code.lanes) * height
             total += vectors * code.work
-            chunks = max(
-                1, min(vectors * code.work // _WORK_PER_CHUNK, _CHUNKS_PER_THREAD * self.parallelism)
+            chunks = symbolic.min(
+                vectors * code.work // _WORK_PER_CHUNK, _CHUNKS_PER_THREAD * self.parallelism
             )
-            parts = min(chunks, self.parallelism, _MOST_PARTS)
-            length = len(StepHeader._fields) + 2 + len(args) + parts  # 2 for the width and the height
-            template.extend(StepHeader(code.native.address, length, vectors, -(-vectors // chunks), parts))
-            addresses += append_slots(template, [width, height, *args])
-            template.extend([0] * parts)
-        template.append(0)
-        if (threads := self._threads) is None:
+            chunks = symbolic.max(chunks, 1)
+            length = len(StepHeader._fields) + 2 + len(args) + most_parts  # 2 for the width and the height
+            chunk, parts = -(-vectors // chunks), symbolic.min(chunks, most_parts)
+            entries += [*StepHeader(code.native.address, length, vectors, chunk, parts), width, height, *args]
+            entries += [0] * most_parts
+        return [*entries, 0], total // _WORK_PER_THREAD
+
+    def _thread_pool(self) -> ThreadPool:
+        if self._threads is None:
             with locks.setup:
-                threads = self._threads = self._threads or ThreadPool()
-        useful_threads = total // _WORK_PER_THREAD
+                self._threads = self._threads or ThreadPool()
+        return self._threads
+
+    def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
+        """Each run copies the table, and fills in the addresses."""
+        (entries, useful_threads), template, threads = self._table(steps), array("q"), self._thread_pool()
+        addresses = append_slots(template, entries)
 
         def run(handles: list[int]) -> None:
             table = template[:]
@@ -153,6 +162,13 @@ class CpuDevice(Device):
             threads.run(table, useful_threads)
 
         return run
+
+    def prepare_symbolic(self, steps: Sequence[Step], handles: list[symbolic.Code]) -> symbolic.Code:
+        entries, useful_threads = self._table(steps)
+        packed = symbolic.Code.call(struct.Struct(f"{len(entries)}q").pack, *symbolic_slots(entries, handles))
+        return symbolic.Code.call(
+            self._thread_pool().run, symbolic.Code.call(array, "q", packed), useful_threads
+        )
 
     def synchronize(self) -> None:
         """The CPU's work is done when a call returns."""

@@ -1,5 +1,6 @@
 """An NVIDIA GPU as a device. Work goes on CuPy's current stream, and memory comes from CuPy's pool."""
 
+import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -10,9 +11,10 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
+from tensight import symbolic
 from tensight.backends.cuda.compiler import TARGET, architecture, build
 from tensight.backends.cuda.driver import INSTALL_TOOLKIT, MAX_DYNAMIC_SHARED_BYTES, Driver, fork_guard
-from tensight.backends.cuda.kernels import CompiledKernel
+from tensight.backends.cuda.kernels import CompiledKernel, grid_and_arguments
 from tensight.backends.cuda.launches import Launcher
 from tensight.backends.cuda.toolchain import find_toolchain
 from tensight.backends.device import (
@@ -28,6 +30,7 @@ from tensight.backends.device import (
     TritonKernel,
     address_of,
 )
+from tensight.backends.slots import symbolic_slots
 from tensight.kernel import Kernel, Variant
 
 Result = TypeVar("Result")
@@ -225,6 +228,22 @@ class CudaDevice(Device):
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[int]], None]:
         return partial(self._in_context, Launcher(self._driver, steps, self.stream).run)
+
+    def prepare_symbolic(self, steps: Sequence[Step], handles: list[symbolic.Code]) -> symbolic.Code:
+        examples = [
+            step._replace(grid=symbolic.example(step.grid), args=symbolic.example(step.args))
+            for step in steps
+        ]
+        launches, launcher = (
+            list(map(grid_and_arguments, steps)),
+            Launcher(self._driver, examples, self.stream),
+        )
+        slots = [slot for _, args in launches for slot in symbolic_slots(args, handles)]
+        grids = tuple(
+            (number, *grid) for number, (grid, _) in enumerate(launches) if symbolic.is_symbolic(grid)
+        )
+        packed = symbolic.Code.call(struct.Struct(f"{len(slots)}q").pack, *slots)
+        return symbolic.Code.call(self._in_context, launcher.run_resized, packed, grids)
 
     def synchronize(self) -> None:
         if self._context and not fork_guard.inherited:

@@ -30,14 +30,24 @@ class Launcher:
                         driver.check(status)
                     return
             self._kernels.fill(handles)
-            if stream != self._stream:
-                self._stream = -1  # no stream, in case an interrupt leaves the configs half updated
-                for config in self._kernels.configs:
-                    config.stream = stream
-                self._stream = stream
-            for call in self._kernels.calls:
-                if status := driver.launch(*call):
-                    driver.check(status)
+            self._launch_each(stream)
+
+    def run_resized(self, slots: bytes, grids: Sequence[tuple[int, int, int]]) -> None:
+        """Run a symbolic plan, whose arguments and grids change at each call. It never becomes a graph."""
+        stream = self._current_stream()
+        with self._lock:
+            self._kernels.replace(slots, grids)
+            self._launch_each(stream)
+
+    def _launch_each(self, stream: int) -> None:
+        if stream != self._stream:
+            self._stream = -1  # no stream, in case an interrupt leaves the configs half updated
+            for config in self._kernels.configs:
+                config.stream = stream
+            self._stream = stream
+        for call in self._kernels.calls:
+            if status := self._driver.launch(*call):
+                self._driver.check(status)
 
     def _is_capturing(self, stream: int) -> bool:
         self._driver.check(self._driver.is_capturing(stream, capturing := c_int()))

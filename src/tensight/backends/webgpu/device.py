@@ -11,6 +11,7 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
+from tensight import symbolic
 from tensight.backends.device import Allocator, ArraySpec, Buffer, Bytes, Device, DeviceError, Step
 from tensight.backends.interrupts import uninterrupted
 from tensight.backends.pool import MemoryPool, size_class
@@ -118,7 +119,7 @@ class WebGpuDevice(Device):
         return MemoryError(f"{super().out_of_memory(nbytes)}{limit}")
 
     def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:
-        size = max(nbytes, min(size_class(nbytes), self.buffer_limit))
+        size = symbolic.max(nbytes, symbolic.min(symbolic.computed(size_class, nbytes), self.buffer_limit))
         return partial(self._pool.take, size), lambda lease: BlockOffset(lease.block)
 
     def upload(self, data: Bytes) -> Buffer:

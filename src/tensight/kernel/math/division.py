@@ -1,7 +1,9 @@
 """Dividing by a size that is known only at launch, with a multiplication and a shift."""
 
+import operator
 from typing import Any, NamedTuple
 
+from tensight import symbolic
 from tensight.kernel.control import target
 from tensight.kernel.ir import Word, i64, u32
 from tensight.kernel.values import Value
@@ -26,7 +28,7 @@ class Divisor(NamedTuple):
 
 def divisor(size: int) -> Divisor:
     """Granlund and Montgomery's method: the factor is 2**shift / size rounded up, which is exact below 2**31."""
-    shift = 31 + (size - 1).bit_length()
-    factor = -(-(1 << shift) // size)
+    shift = 31 + symbolic.computed(int.bit_length, size - 1)
+    factor = -(-symbolic.computed(operator.lshift, 1, shift) // size)
     # The factor's top bit is always set, so as an int32 it is negative.
-    return Divisor(size, Word(factor - (1 << 32)), Word(shift))
+    return Divisor(size, symbolic.typed(Word, factor - (1 << 32)), symbolic.typed(Word, shift))

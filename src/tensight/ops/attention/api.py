@@ -1,13 +1,10 @@
 """`attention` and `multi_head_attention`: their checks, and the choice of kernel."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, cast
 
-import numpy as np
-
-from tensight import kernel
+from tensight import kernel, symbolic
 from tensight.algorithms.copy import copy, fill
 from tensight.algorithms.views import broadcast
 from tensight.array import Array, empty, operands
@@ -81,7 +78,7 @@ def multi_head_attention(
     >>> ts.multi_head_attention(np.ones((1, 2)), np.ones((2, 2)), np.float64([[2, 10], [4, 30]]), num_heads=2)
     array([[ 3., 20.]])
     """
-    heads = operator.index(num_heads)
+    heads = symbolic.index(num_heads)
     return cast(ArrayT, _call("multi_head_attention", (q, k, v), mask, heads, causal, scale))
 
 
@@ -175,7 +172,7 @@ def attend(
             (*x.shape[:-3], q.shape[-3]) if groups > 1 and x.shape[-3:-2] == (groups,) else x.shape[:-2]
             for x in (k, v)
         ]
-        batch = np.broadcast_shapes(q.shape[:-2], *stretched)
+        batch = symbolic.broadcast_shapes(q.shape[:-2], *stretched)
     except ValueError:
         raise ValueError(
             f"{operation}: the batches and heads of shapes {shapes} do not fit together"

@@ -1,10 +1,10 @@
 """An attention call in the form that the kernels take."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tensight import symbolic
 from tensight.algorithms.axes import Axis, merged
 from tensight.algorithms.copy import copy_into
 from tensight.algorithms.rounding import round_up
@@ -43,9 +43,9 @@ def repacked(array: Array, dtype: DType, columns: int) -> Array:
 
     Padding is left uninitialised. Each row is aligned to `gcd(columns, 4)` elements.
     """
-    (unique,), width, alignment = without_repeats(array), array.shape[-1], math.gcd(columns, 4)
+    (unique,), width, alignment = without_repeats(array), array.shape[-1], symbolic.gcd(columns, 4)
     is_aligned = (
-        unique.strides[-1] == 1 and math.gcd(alignment, unique.offset, *unique.strides[:-1]) == alignment
+        unique.strides[-1] == 1 and symbolic.gcd(alignment, unique.offset, *unique.strides[:-1]) == alignment
     )
     if unique.dtype == dtype and is_aligned and not width % columns:
         return array

@@ -1,11 +1,11 @@
 """`ConvProblem`, which every method of convolution is given, and the epilogue that they all end with."""
 
-import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import copy
 from tensight.algorithms.epilogue import activate
 from tensight.array import Array
@@ -170,7 +170,7 @@ def without_gaps(problem: ConvProblem) -> ConvProblem:
     """Slice away the rows that no window reads, and likewise the columns if channels are interleaved."""
     x, (size, stride, dilation), before = problem.x, map(list, problem.stencil), [problem.top, problem.left]
     for axis in range(1 + is_interleaved(x)):
-        step = math.gcd(stride[axis], dilation[axis] if size[axis] > 1 else 0)
+        step = symbolic.gcd(stride[axis], dilation[axis] if size[axis] > 1 else 0)
         if (first := -before[axis] % step) < x.shape[2 + axis]:
             x = x[:, :, :, first::step] if axis else x[:, :, first::step]
             stride[axis], dilation[axis] = stride[axis] // step, max(1, dilation[axis] // step)

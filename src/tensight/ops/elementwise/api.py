@@ -257,8 +257,8 @@ def _clip(x: Any, low: Any, high: Any) -> Array:
     value = builder.symbol(x)
     if value.dtype.kind in "iu":  # as in NumPy, a bound that the dtype cannot reach is no bound
         limits = np.iinfo(value.dtype)
-        low = None if type(low) is int and low < limits.min else low
-        high = None if type(high) is int and high > limits.max else high
+        low = None if low.__class__ is int and low < limits.min else low
+        high = None if high.__class__ is int and high > limits.max else high
     value = value if low is None else builder.apply("maximum", value, low)
     return builder.run(value if high is None else builder.apply("minimum", value, high))
 

@@ -8,7 +8,7 @@ import numpy as np
 from tensight import kernel as k
 from tensight.array import Array
 from tensight.array.dtypes import as_dtype, check_dtype, loop_types, result_type
-from tensight.array.scalars import Scalar
+from tensight.array.scalars import Scalar, size_as_operand
 from tensight.backends import Device
 from tensight.ops.elementwise.expression import Expression, ExpressionStep, Operand, elementwise, specs_for
 
@@ -46,6 +46,9 @@ class ExpressionBuilder:
         if type(x) is Scalar and (late := x.late(np.dtype(x.__class__) if dtype is None else dtype)):
             x = late
             check_dtype(x.dtype, self._device)
+        elif number := size_as_operand(x, dtype):
+            x = number
+            check_dtype(x.dtype, self._device)
         elif type(x) is not Array:
             with np.errstate(over="ignore"):
                 x = np.array(x, dtype)[()]
@@ -71,11 +74,11 @@ class ExpressionBuilder:
             rule = "logical_not"
         elif rule in _COMPARISONS and types[0].kind in "iu":
             # A Python integer is compared as it is, even where the array's dtype could not hold it.
-            magnitude = max(abs(x) if type(x) is int else 0 for x in args)
+            magnitude = max(abs(x) if x.__class__ is int else 0 for x in args)
             types[:2] = [result_type([types[0], k.i32 if magnitude < 2**31 else k.i64], self._device)] * 2
             limits = np.iinfo(types[0])
             for side, x in enumerate(args):
-                if type(x) is int and not limits.min <= x <= limits.max:
+                if x.__class__ is int and not limits.min <= x <= limits.max:
                     beyond = math.inf if x > 0 else -math.inf
                     return self._integers_with_floats(
                         rule, self.symbol(args[1 - side]), beyond, is_swapped=side == 0

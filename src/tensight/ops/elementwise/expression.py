@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.axes import memory_order
 from tensight.algorithms.map.schedule import map_into
 from tensight.algorithms.predicates import truth
@@ -112,7 +113,7 @@ def specs_for(operation: str, arrays: list[Array], dtypes: Sequence[k.DType]) ->
     """A result's layout for each dtype: the shape that the arrays broadcast to, in their order in memory."""
     shapes = [x.shape for x in arrays]
     try:
-        shape = np.broadcast_shapes(*shapes)
+        shape = symbolic.broadcast_shapes(*shapes)
     except ValueError:
         raise ValueError(f"{operation}: shapes {' and '.join(map(str, shapes))} do not broadcast") from None
     order = memory_order(shape, arrays)

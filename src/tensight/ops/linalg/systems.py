@@ -4,9 +4,8 @@ import math
 from types import ModuleType
 from typing import Generic, NamedTuple
 
-import numpy as np
-
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import fill
 from tensight.algorithms.views import broadcast
 from tensight.array import Array, call_library, empty, limits
@@ -79,7 +78,7 @@ def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution[Arra
     is_vector = b is not None and b.ndim == 1
     if b is not None:
         b = converted(b.restrided((size, 1), (*b.strides, 1)) if is_vector else b, dtype)
-        batch = np.broadcast_shapes(batch, b.shape[:-2])
+        batch = symbolic.broadcast_shapes(batch, b.shape[:-2])
         a, b = (broadcast("solve", side, (*batch, *side.shape[-2:])) for side in (a, b))
     columns = size if b is None else b.shape[-1]
     x, failed = empty((*batch, size, columns), dtype, a.device), empty(batch, k.bool_, a.device)

@@ -2,9 +2,8 @@
 
 from typing import Any, Literal, cast
 
-import numpy as np
-
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.epilogue import Epilogue, apply_epilogue, check_activation
 from tensight.algorithms.views import broadcast
@@ -38,7 +37,7 @@ def product(a: Array, b: Array, epilogue: Epilogue) -> Array:
     if not k.is_float(dtype):
         raise TypeError(f"matmul: a bias, activation or residual needs floats, not {dtype}")
     try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        batch = symbolic.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
         raise ValueError(f"matmul: the batches of shapes {a.shape} and {b.shape} do not broadcast") from None
     shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))

@@ -1,12 +1,12 @@
 """`nearest`: each descriptor's k nearest neighbours in another set."""
 
 import math
-import operator
 from typing import Generic, NamedTuple, get_args
 
 import numpy as np
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.array import Array, empty, launch, operands
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
@@ -51,7 +51,7 @@ def nearest(a: ArrayT | HostData, b: ArrayLike, k: int = 1, *, metric: Metric = 
     """
     (queries, targets), restore = operands("nearest", a, b)
     check_descriptors("nearest", queries, targets, metric)
-    if operator.index(k) < 1:
+    if symbolic.index(k) < 1:
         raise ValueError(f"nearest: k must be at least 1, not {k}")
     return Nearest(*map(restore, _nearest(queries, targets, int(k), metric)))
 

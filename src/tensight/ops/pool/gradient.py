@@ -104,7 +104,7 @@ def _pool_backward(
         target = empty((batch, *lengths[pooled_axes], inner), dtype, device)
         counts = tuple(map(_most_windows, axes[pooled_axes]))
         limits.check_iterations(
-            device, math.prod(counts), f"{operation}: the gradient for kernel_size {window.size}"
+            device, math.prod(counts), lambda: f"{operation}: the gradient for kernel_size {window.size}"
         )
         found = None if indices is None else contiguous(indices).restrided(shape)
         for parts in bindable_batches(target, values.restrided(shape), found):

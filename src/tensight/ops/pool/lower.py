@@ -140,7 +140,7 @@ def _checked_axes(
                     f"{operation}: padding {window.padding!r} leaves a window of size {window.size} and "
                     f"dilation {window.dilation} with no element of an input of shape {images.shape}"
                 )
-        limits.check_iterations(device, axis.size, f"{operation}: kernel_size {window.size}")
+        limits.check_iterations(device, axis.size, lambda: f"{operation}: kernel_size {window.size}")
     return axes
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms import ordering
 from tensight.algorithms.copy import fill
 from tensight.algorithms.predicates import truth
@@ -285,7 +286,7 @@ def argmax(x: ArrayT | HostData, axis: int | None = None, *, keepdims: bool = Fa
     >>> ts.argmax([[1, 5, 5], [4, 2, 2]], axis=1)
     array([1, 0])
     """
-    return _reduce("argmax", x, None if axis is None else operator.index(axis), keepdims)
+    return _reduce("argmax", x, None if axis is None else symbolic.index(axis), keepdims)
 
 
 @registered
@@ -304,7 +305,7 @@ def argmin(x: ArrayT | HostData, axis: int | None = None, *, keepdims: bool = Fa
     >>> ts.argmin([[1, 5, 5], [4, 2, 2]], axis=1)
     array([0, 1])
     """
-    return _reduce("argmin", x, None if axis is None else operator.index(axis), keepdims)
+    return _reduce("argmin", x, None if axis is None else symbolic.index(axis), keepdims)
 
 
 @registered

@@ -1,7 +1,6 @@
 """`cumsum`. A long axis is cut into segments, each of which starts from the sum of those before it."""
 
 import itertools
-import math
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -9,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms import axis_slices
 from tensight.algorithms.axis_slices import SliceGroup, SliceIteration, SliceThread
 from tensight.algorithms.rounding import ceil_div, power_of_two
@@ -55,7 +55,7 @@ def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> 
     elif not target.is_gpu:
         group, unroll = SliceGroup(target.lanes if is_innermost else 1), 1
     elif is_innermost:
-        width = math.gcd(
+        width = symbolic.gcd(
             axis_slices.aligned_width(source, axis), axis_slices.aligned_width(result, axis), length
         )
         unroll = 2 if width > 1 else 4

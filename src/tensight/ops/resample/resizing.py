@@ -67,7 +67,7 @@ def _table(
     x: Array, length: int, outputs: int, mode: Interpolation, align_corners: bool, antialias: bool
 ) -> TapTable:
     positions, weights = _axis_taps(length, outputs, mode, align_corners, antialias)
-    subject = f"resize: antialiasing {length} pixels down to {outputs}"
+    subject = lambda: f"resize: antialiasing {length} pixels down to {outputs}"  # noqa: E731
     limits.check_iterations(x.device, 8 * len(positions), subject, "; resize in two steps")
     return TapTable(np.clip(positions, 0, length - 1), weights)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.image_batches import GridDivisors, flat_index, thread_grid, thread_position
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.algorithms.taps import LoopedTaps, Tap, Taps, reduce_taps, saturate
@@ -181,7 +182,7 @@ def _choose_schedule(target: Array, source: Array, channels_last: bool) -> _Chan
     if not is_gpu:
         return _ChannelSchedule("lanes")
     runs = (16 // source.dtype.itemsize, *(a.alignment // a.dtype.itemsize for a in (source, target)))
-    return _ChannelSchedule("vector", math.gcd(channels, source.strides[0], *source.strides[2:], *runs))
+    return _ChannelSchedule("vector", symbolic.gcd(channels, source.strides[0], *source.strides[2:], *runs))
 
 
 def resample(

@@ -1,7 +1,6 @@
 """New arrays. Each is made on `device`: by default that of `ts.on`, or else the CPU."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import fill
 from tensight.algorithms.map.schedule import IndexRamp, map_into
 from tensight.algorithms.views import as_shape
@@ -28,7 +28,7 @@ def _device(device: str | Device | None) -> Device:
 
 def _as_number(given: Any) -> Any:
     """A 0-d array as a scalar, since the key of a cached plan cannot hold an array."""
-    return given if type(given) in (int, float) else np.asarray(given)[()]
+    return given if given.__class__ in (int, float) else np.asarray(given)[()]
 
 
 def _dtype(given: Any, usual: Any, device: Device) -> k.DType:
@@ -246,5 +246,5 @@ def eye(
     [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
     """
     return _eye(
-        operator.index(n), operator.index(n if m is None else m), operator.index(k), dtype, _device(device)
+        symbolic.index(n), symbolic.index(n if m is None else m), symbolic.index(k), dtype, _device(device)
     )

@@ -1,11 +1,11 @@
 """`concatenate` and `stack`."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, cast, overload
 
 from numpy.lib.array_utils import normalize_axis_index
 
+from tensight import symbolic
 from tensight.algorithms.copy import join
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, operands
@@ -81,4 +81,4 @@ def stack(arrays: Sequence[ArrayLike], axis: int = 0) -> AnyArray:
     array([[1, 3],
            [2, 4]])
     """
-    return _join("stack", arrays, operator.index(axis))
+    return _join("stack", arrays, symbolic.index(axis))

@@ -7,6 +7,7 @@ from typing import cast
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tensight import symbolic
 from tensight.algorithms import copy as copying
 from tensight.algorithms.views import as_shape, broadcast, reshaped
 from tensight.array import Array, operands
@@ -17,7 +18,7 @@ from tensight.graph import operation
 
 def reduced_axes(operation: str, array: Array, axis: int | Sequence[int]) -> tuple[int, ...]:
     """The axes that a reduction or `squeeze` removes. As in NumPy, a lone 0 or -1 names none of a 0-d array's."""
-    if not array.ndim and not isinstance(axis, Sequence) and operator.index(axis) in (0, -1):
+    if not array.ndim and not isinstance(axis, Sequence) and symbolic.index(axis) in (0, -1):
         return ()
     return normalize_axis_tuple(axis, array.ndim, operation)
 

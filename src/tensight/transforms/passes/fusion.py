@@ -9,7 +9,7 @@ from tensight.algorithms.copy import copy
 from tensight.array import Array
 from tensight.backends import ArraySpec
 from tensight.graph.lowering import Constants
-from tensight.graph.nodes import Graph, Node, Uses, is_same_view, layout_of
+from tensight.graph.nodes import Graph, Node, Numbers, Uses, is_same_view, layout_of
 from tensight.ops.elementwise.expression import Expression, ExpressionStep, Operand, conversion, elementwise
 
 # A larger kernel takes long to compile, and a GPU's block of it no longer fits the registers.
@@ -39,10 +39,11 @@ class Map(NamedTuple):
             return self
         if view.dtype != result.dtype or view.offset or not view.size:
             return None
-        own = {
-            (size, step): n for n, (size, step) in enumerate(zip(result.shape, result.strides, strict=True))
-        }
-        axes = [own.get(axis) if axis[0] > 1 else None for axis in zip(view.shape, view.strides, strict=True)]
+        own = {Numbers(axis): n for n, axis in enumerate(zip(result.shape, result.strides, strict=True))}
+        axes = [
+            own.get(Numbers(axis)) if axis[0] > 1 else None
+            for axis in zip(view.shape, view.strides, strict=True)
+        ]
         long = [n for n, size in enumerate(result.shape) if size > 1]
         is_permuted = sorted(n for n in axes if n is not None) == long and view.size == result.size
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.algorithms.views import broadcast
 from tensight.array import Array, empty, launch
@@ -114,7 +115,7 @@ def _suits_tma(array: Array, width: int) -> bool:
     steps = (
         stride * itemsize for size, stride in zip(array.shape[:-1], array.strides, strict=False) if size > 1
     )
-    is_aligned = math.gcd(16, array.alignment, *steps) == 16 and array.strides[-2] > 0
+    is_aligned = symbolic.gcd(16, array.alignment, *steps) == 16 and array.strides[-2] > 0
     return (
         array.device.tensor_cores == 90
         and itemsize == 2

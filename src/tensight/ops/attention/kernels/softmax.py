@@ -158,7 +158,9 @@ def launch_all(
     `launch` takes a number of blocks and then the kernel's arguments. `iterations` counts those of one thread's loops.
     """
     out: Array = problem.out
-    limits.check_iterations(out.device, iterations, f"attention: a list of {num_keys} keys of this size")
+    limits.check_iterations(
+        out.device, iterations, lambda: f"attention: a list of {num_keys} keys of this size"
+    )
     (scale, exponent), num_queries = split_scale(scale), out.shape[-2]
     high, block_work = float(k.f32.type(scale)), config.block * num_keys * (config.head + config.value_head)
     most = limits.most_per_launch(out.device, work=block_work)

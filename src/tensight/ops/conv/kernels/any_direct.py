@@ -272,7 +272,7 @@ def run(problem: ConvProblem, weights: Array) -> None:
         return
     tile, stencil = choose_tile(problem), problem.stencil
     iterations = [size // most + 2 for size, most in zip(stencil.size, tile.section, strict=True)]
-    subject = f"conv2d: a {stencil.size} filter of {tile.channels} channels"
+    subject = lambda: f"conv2d: a {stencil.size} filter of {tile.channels} channels"  # noqa: E731
     limits.check_iterations(device, tile.channels * iterations[0] * iterations[1], subject)
     across = ceil_div(problem.unpooled_size[1], tile.columns)
     down = ceil_div(problem.unpooled_size[0], tile.rows) * len(problem.x)

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import contiguous, zero_counters
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty, launch
@@ -164,7 +165,7 @@ def _choose_tile(problem: ConvProblem, depth: int) -> _ConvTile:
     is_split = problem.out.dtype == k.f32
     pool_size = problem.epilogue.pool_size
     block_n = _narrow_panel(problem.outputs, problem.out.dtype)
-    block_k = math.gcd(
+    block_k = symbolic.gcd(
         32 if is_split else 64, depth, _padded_channels(problem.channels) if problem.channels > 16 else 0
     )
     if problem.out.dtype == k.f64:

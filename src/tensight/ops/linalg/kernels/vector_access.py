@@ -1,15 +1,15 @@
 """Loading and storing consecutive elements by the widest vector accesses that their alignment allows."""
 
-import math
 from collections.abc import Sequence
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.ops.linalg.batches import VECTOR_BYTES
 
 
 def vector_width(memory: k.Ref, count: int, aligned: bool) -> int:
     """The elements per access for `count` consecutive ones. `aligned` says whether the array starts on a vector."""
-    return math.gcd(count, VECTOR_BYTES // memory.dtype.itemsize) if aligned else 1
+    return symbolic.gcd(count, VECTOR_BYTES // memory.dtype.itemsize) if aligned else 1
 
 
 def load_consecutive(

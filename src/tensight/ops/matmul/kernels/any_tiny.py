@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.epilogue import accumulator_type
 from tensight.algorithms.rounding import ceil_div
@@ -96,7 +97,7 @@ def _load_width(array: Array, axes: int) -> int:
     if not array[(0,) * (array.ndim - axes)].is_contiguous:
         return 0
     steps = (stride for size, stride in zip(array.shape[:-axes], array.strides, strict=False) if size > 1)
-    return math.gcd(math.prod(array.shape[-axes:]), array.alignment // array.dtype.itemsize, *steps)
+    return symbolic.gcd(math.prod(array.shape[-axes:]), array.alignment // array.dtype.itemsize, *steps)
 
 
 @k.kernel(subgroup=True)
@@ -163,7 +164,7 @@ def multiply(problem: MatmulProblem) -> Array:
     (count, m, n, depth), (a, b) = problem.sizes, problem.flat()
     b, out, target = b.mT, empty(problem.shape, a.dtype, a.device), a.device.target
     if target.is_gpu:
-        vectors = (math.gcd(n, out.alignment // out.dtype.itemsize), _load_width(a, 1), _load_width(b, 2))
+        vectors = (symbolic.gcd(n, out.alignment // out.dtype.itemsize), _load_width(a, 1), _load_width(b, 2))
         operands = (_StridedMatrices(x, *x.strides) for x in (a, b))
         launch(
             _matmul_tiny_by_rows,

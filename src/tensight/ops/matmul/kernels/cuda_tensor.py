@@ -9,6 +9,7 @@ import math
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.axes import Axis
 from tensight.algorithms.epilogue import Epilogue, accumulator_type, apply_epilogue
 from tensight.algorithms.reduce import reduce_axes
@@ -83,13 +84,13 @@ def _is_aligned(problem: MatmulProblem) -> bool:
     steps = (
         step for x in (a, b) for size, step in zip(x.shape, x.strides, strict=True) if size > 1 and step > 2
     )
-    return math.gcd(16, a.alignment, b.alignment, *(step * itemsize for step in (n, *steps))) == 16
+    return symbolic.gcd(16, a.alignment, b.alignment, *(step * itemsize for step in (n, *steps))) == 16
 
 
 def _allows_vector_loads(array: Array) -> bool:
     """Whether rows of half precision can be loaded 16 bytes at a time."""
     (count, _, depth), (step, pitch, stride) = array.shape, array.strides
-    return stride == 1 and math.gcd(8, array.alignment // 2, depth, pitch, step * (count > 1)) == 8
+    return stride == 1 and symbolic.gcd(8, array.alignment // 2, depth, pitch, step * (count > 1)) == 8
 
 
 def _prepared(problem: MatmulProblem) -> MatmulProblem:

@@ -3,6 +3,7 @@
 import math
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.axes import offsets
 from tensight.algorithms.epilogue import accumulator_type
 from tensight.algorithms.rounding import ceil_div
@@ -68,7 +69,7 @@ def suits(problem: MatmulProblem) -> bool:
 def multiply(problem: MatmulProblem, dtype: k.DType) -> Array:
     problem = problem.with_one_inner_axis()
     axes, out = problem.gemm_axes(), empty(problem.shape, dtype, problem.a.device)
-    vector = math.gcd(axes.columns.size, 4 if dtype.itemsize <= 4 else 2)
+    vector = symbolic.gcd(axes.columns.size, 4 if dtype.itemsize <= 4 else 2)
     width = max(vector, 2)
     across, down = ceil_div(axes.columns.size, width), ceil_div(axes.rows.size, _HEIGHT)
     threads = math.prod(axis.size for axis in axes.outer) * down * across

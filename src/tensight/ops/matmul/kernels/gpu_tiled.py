@@ -1,8 +1,7 @@
 """The general product kernel for any GPU and dtype, built on `algorithms.tiles`."""
 
-import math
-
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import copy_into
 from tensight.algorithms.epilogue import Epilogue, accumulator_type, store_with_epilogue
 from tensight.algorithms.rounding import ceil_div, round_up
@@ -75,7 +74,7 @@ def _vector_aligned(array: Array) -> Array:
     steps = [stride for size, stride in zip(array.shape[:2], array.strides, strict=False) if size > 1]
     if (
         array.strides[2] == 1
-        and math.gcd(VECTOR, length, array.offset, *steps) == VECTOR
+        and symbolic.gcd(VECTOR, length, array.offset, *steps) == VECTOR
         and limits.can_bind(array)
     ):
         return array

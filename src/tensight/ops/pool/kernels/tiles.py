@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensight import symbolic
 from tensight.algorithms.rounding import power_of_two
 from tensight.algorithms.windows import WindowAxis
 from tensight.ops.pool.kernels.reduction import PassArrays
@@ -124,13 +125,13 @@ def choose_tile(arrays: PassArrays, axes: Sequence[WindowAxis], has_channels: bo
         window_bytes = math.prod(axis.size for axis in axes) * source.dtype.itemsize
         budget = budget._replace(fewest=1 if window_bytes >= _ENOUGH_BYTES else 2)
     if arrays.indices is not None:
-        widest = math.gcd(widest, arrays.indices.alignment // arrays.indices.dtype.itemsize)
+        widest = symbolic.gcd(widest, arrays.indices.alignment // arrays.indices.dtype.itemsize)
 
     def tile(fixed: dict[int, int], width: int) -> tuple[TileAxis, ...]:
         return tuple(map(_tile_axis, axes, _tile_outputs(axes, fixed, width, budget, capacity)))
 
     if has_channels:
-        width = math.gcd(widest, source.shape[-1], *source.strides[:-1])
+        width = symbolic.gcd(widest, source.shape[-1], *source.strides[:-1])
         if len(axes) == 3 and not is_gpu:  # more rows than this would evict each other from the cache
             return PoolTile(tile({0: 1, 1: 1}, 1), 1, 1)
         if len(axes) == 3 and row.stride > 1 and width * source.dtype.itemsize == 16:
@@ -143,7 +144,7 @@ def choose_tile(arrays: PassArrays, axes: Sequence[WindowAxis], has_channels: bo
         # With wide loads, neighbouring threads would read farther apart, and wait longer.
         return PoolTile(tile({last: 1}, 1), 1, 1)
     # A thread's columns are what its loads step over, divided by the stride.
-    most = _MOST_STORES * math.gcd(widest, row.outputs) * math.gcd(widest, row.stride)
-    width = math.gcd(widest, most, row.length, *source.strides[:-2])
-    columns = min(row.outputs, max(2, width // math.gcd(width, row.stride)))
-    return PoolTile(tile({last: columns}, 1), width, math.gcd(widest, row.outputs, columns))
+    most = _MOST_STORES * symbolic.gcd(widest, row.outputs) * symbolic.gcd(widest, row.stride)
+    width = symbolic.gcd(widest, most, row.length, *source.strides[:-2])
+    columns = min(row.outputs, max(2, width // symbolic.gcd(width, row.stride)))
+    return PoolTile(tile({last: columns}, 1), width, symbolic.gcd(widest, row.outputs, columns))

@@ -1,11 +1,11 @@
 """Normalising in one launch: a thread group keeps its slice in registers, or on the CPU's stack, between stages."""
 
-import math
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms import axis_slices
 from tensight.algorithms.axis_slices import SliceGroup, SliceIteration, SliceThread, State
 from tensight.algorithms.rounding import ceil_div, power_of_two
@@ -111,7 +111,7 @@ def schedule(source: Array, axis: int) -> OnePassSchedule | None:
             return OnePassSchedule(group, ceil_div(length, group.threads))
         fits = length <= group.threads * _max_cpu_iterations(dtype, target)
         return OnePassSchedule(group, None) if fits else None
-    width = math.gcd(axis_slices.aligned_width(source, axis), length)
+    width = symbolic.gcd(axis_slices.aligned_width(source, axis), length)
     # The loads that cover a slice, and the most of them that one thread can hold.
     loads, most = power_of_two(length // width), _REGISTER_BYTES // dtype.itemsize // width
     if is_innermost:

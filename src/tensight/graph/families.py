@@ -1,0 +1,109 @@
+"""The symbolic plans of calls that differ only in their sizes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensight.graph.calls import STALE, CachedCall
+from tensight.graph.symbolic_calls import Place, numbers_in
+from tensight.symbolic import Miss
+
+EXACT_PLANS_FIRST = 2
+"""A family's first sizes are planned exactly, which is quicker, in case it has no more."""
+_REPEATS = (
+    8  # a size that recurs so often gets an exact plan, which is a little faster and can become a CUDA graph
+)
+_MOST_COUNTED = 256  # sizes whose calls are counted, after which the counts start again
+_MOST_BRANCHES = 512
+# Tracing costs a few exact plans, so it stops while a family's traces serve too few calls each, as when its planner
+# pins a size.
+_FREE_TRACES, _CALLS_PER_TRACE = 24, 3
+
+
+class _Branch(NamedTuple):
+    """A plan, and for each way in which its guards can fail, the branch to try next."""
+
+    call: CachedCall
+    others: dict[Miss, "_Branch"]
+
+
+class Family:
+    """Its plans form a decision tree. It takes no lock: a race at worst traces a plan twice."""
+
+    def __init__(self, is_dynamic: bool) -> None:
+        """If it `is_dynamic`, every size is symbolic from the first call. Otherwise only those that have changed are."""
+        self._is_dynamic, self._varying = is_dynamic, set[Place]()
+        self._last: dict[Place, int] = {}
+        self._counts: dict[int, int] = {}
+        self._exact_plans = self._traces = self._served = 0
+        self.stale: CachedCall | None = None
+        """The plan that last answered `STALE`."""
+        self._forget()
+
+    def _forget(self) -> None:
+        self._root = _Branch(lambda *_: Miss(), {})
+        self._first: _Branch | None = None
+        self._plans: list[CachedCall] = []
+        self._branches = 0
+
+    def run(self, handles: list[Any], args: tuple[Any, ...], options: dict[str, Any], key: Any) -> Any:
+        """The call's result, or `STALE` if no plan serves it or it deserves an exact one."""
+        counts, code = self._counts, hash(key)
+        if (count := counts.get(code, 0)) >= _REPEATS:
+            return STALE
+        if not count and len(counts) >= _MOST_COUNTED:
+            counts.clear()
+        counts[code], branch = count + 1, self._first
+        while branch is not None:
+            result = branch[0](handles, args, options, key)
+            if type(result) is not Miss:
+                self._served += 1
+                return self._outdated(branch[0]) if result is STALE else result
+            branch = branch[1].get(result)
+        return STALE
+
+    def _outdated(self, call: CachedCall) -> Any:
+        self.stale = call
+        self._forget()
+        return STALE
+
+    def wants_trace(self, key: Any) -> bool:
+        """Note a call that no plan served. Returns whether it should get a symbolic plan, rather than an exact one."""
+        numbers = dict(numbers_in(key))
+        self._varying |= {place for place, number in self._last.items() if numbers.get(place) != number}
+        self._last = numbers
+        if self._counts.get(hash(key), 0) >= _REPEATS:
+            del self._counts[hash(key)]
+            return False
+        self._exact_plans += 1
+        is_due = self._is_dynamic or (self._exact_plans > EXACT_PLANS_FIRST and bool(self._varying))
+        return is_due and self._traces < _FREE_TRACES + self._served // _CALLS_PER_TRACE
+
+    def is_varying(self, place: Place) -> bool:
+        return self._is_dynamic or place in self._varying
+
+    def extended(self, call: tuple[Any, ...], trace: Callable[[], CachedCall]) -> Any:
+        """Add a branch for a call that the tree does not serve, and return the call's result.
+
+        A plan that is elsewhere in the tree may serve it. Otherwise `trace` makes one.
+        """
+        if self._branches >= _MOST_BRANCHES:
+            self._forget()
+        leaf, way, tried = self._root, Miss(), set[CachedCall]()
+        while (branch := leaf.others.get(way)) is not None:
+            tried.add(branch.call)
+            if type(result := branch.call(*call)) is not Miss:  # another thread has added it
+                return self._outdated(branch.call) if result is STALE else result
+            leaf, way = branch, result
+        for plan in [plan for plan in self._plans if plan not in tried]:
+            if type(result := plan(*call)) is not Miss:
+                break
+        else:
+            self._plans.append(plan := trace())
+            self._traces += 1
+            if type(result := plan(*call)) is Miss:
+                raise AssertionError(f"a symbolic plan refused the call that it was made for: {result}")
+        if result is STALE:
+            return self._outdated(plan)
+        leaf.others[way], self._branches = _Branch(plan, {}), self._branches + 1
+        self._first = self._root.others.get(Miss())
+        return result
