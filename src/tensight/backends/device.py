@@ -37,6 +37,12 @@ def _address_reader() -> Callable[[NDArray[Any]], int]:
 
 address_of = _address_reader()
 
+compile_listeners: list[Callable[[int], None]] = []
+"""Each is called with the number of kernels still compiling whenever that changes, and with 0 at the end.
+
+The calls come from the thread that waits for the kernels. A kernel that is found in the disk cache counts for a moment.
+"""
+
 
 class DeviceError(RuntimeError):
     """A device is missing or has failed. The message says why, and what to install if that would help.
