@@ -57,9 +57,8 @@ class PlanOnly(Device):
         data[:] = self.fill
 
     def view(self, handle, layout, owner=None, read_only=False):
-        return np.broadcast_to(
-            np.full(layout.dtype.itemsize, self.fill, np.uint8).view(layout.dtype)[0], layout.shape
-        )
+        dtype, shape, _ = layout
+        return np.broadcast_to(np.full(dtype.itemsize, self.fill, np.uint8).view(dtype)[0], shape)
 
     def call(self, call, handles):
         self.launches.append((getattr(call.function, "__name__", type(call.function).__name__), call.layouts))
