@@ -24,6 +24,7 @@ from tensight.backends.device import (
     TritonKernel,
     address_of,
     hint,
+    hints,
 )
 from tensight.backends.program import Program
 
@@ -45,6 +46,7 @@ __all__ = [
     "devices",
     "get_device",
     "hint",
+    "hints",
     "survey",
     "synchronize",
 ]  # fmt: skip

@@ -1,10 +1,12 @@
 """What every device offers: memory, compiling, and running a list of launches."""
 
+import operator
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import c_size_t
+from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -107,6 +109,19 @@ def hint(number: int) -> int:
         return symbolic.typed(_HINTS[0], 1)
     divisor = symbolic.gcd(number, 16)
     return number if divisor < 4 else symbolic.typed(_HINTS[divisor.bit_length() - 2], number)
+
+
+def hints(dtype: DType, *numbers: int) -> list[int]:
+    """`hint` for integers that allow vector accesses to an array of `dtype` only together, such as its strides.
+
+    Those that are not 1 are marked with the divisor that they share, up to a vector's length. That makes few variants.
+    """
+    most = max(16 // dtype.itemsize, 4)
+    rests = [number % most for number in numbers if number != 1]
+    # Their bits are joined, so that a symbolic plan has one guard for them all.
+    bits = reduce(operator.or_, rests, 0)
+    kind = next((_HINTS[n] for n in (3, 2, 1) if 2 << n <= most and not bits % (2 << n)), int)
+    return [symbolic.typed(_HINTS[0] if number == 1 else kind, number) for number in numbers]
 
 
 class StridedLayout(NamedTuple):
