@@ -1,4 +1,4 @@
-"""Devices that only plan, for counting traces and variants over many sizes, and comparing symbolic plans with exact ones."""
+"""Devices that only plan: for counting traces and variants, and comparing symbolic plans with exact ones."""
 
 import sys
 from collections import Counter

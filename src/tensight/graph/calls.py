@@ -47,6 +47,8 @@ class Call(NamedTuple):
     """The floats whose values the plan has turned out to depend on."""
     starts_with_array: bool
     symbols: SymbolicCall | None = None
+    is_exact: bool = False
+    """Whether the plan is to be for these sizes alone, although the function is traced on `symbols`."""
 
     def arguments(self, arrays: list[Array]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         arguments: tuple[tuple[Any, ...], dict[str, Any]] = tree_unflatten(self.treedef, iter(arrays))

@@ -93,7 +93,7 @@ def dispatcher(
         traced: Called instead while another function is being recorded or traced.
         guard_of: Says what the key holds of each type of argument.
         takes_floats: Whether floats among its arguments are left out of the key, and given to the plan at run time.
-        symbolic_sizes: Which sizes become symbolic.
+        symbolic_sizes: Which sizes become symbolic. With "always", the planner must heed `Call.is_exact`.
     """
     families: dict[Hashable, Family] = {}
     calls: dict[Hashable, CachedCall] = {}
@@ -133,6 +133,9 @@ def dispatcher(
                 symbols = SymbolicCall(key, family.is_varying)
                 result = family.extended(given, lambda: planned(call.with_symbols(symbols), family.stale))
                 return plan(key, handles, args, options) if result is STALE else result
+            if symbolic_sizes == "always" and not key[0].has_long_sequence:
+                # On plain sizes the passes could fold more, which would change the bits once a size recurs.
+                call = call.with_symbols(SymbolicCall(key, lambda _: True))._replace(is_exact=True)
             made = planned(call, stale)
             if call.pins:  # floats end the list of handles, so their places count from the end
                 calls.pop(key, None)

@@ -9,10 +9,10 @@ from tensight.symbolic import Miss
 
 EXACT_PLANS_FIRST = 2
 """A family's first sizes are planned exactly, which is quicker, in case it has no more."""
-_REPEATS = (
-    8  # a size that recurs so often gets an exact plan, which is a little faster and can become a CUDA graph
-)
-_MOST_COUNTED = 256  # sizes whose calls are counted, after which the counts start again
+# A size that recurs gets an exact plan, which is a little faster and can become a CUDA graph. Counting takes time, so
+# only one call in a few is counted.
+_SAMPLING, _REPEATS = 3, 4
+_MOST_COUNTED = 128  # sizes, after which the counts start again
 _MOST_BRANCHES = 512
 # Tracing costs a few exact plans, so it stops while a family's traces serve too few calls each, as when its planner
 # pins a size.
@@ -30,11 +30,11 @@ class Family:
     """Its plans form a decision tree. It takes no lock: a race at worst traces a plan twice."""
 
     def __init__(self, is_dynamic: bool) -> None:
-        """If it `is_dynamic`, every size is symbolic from the first call. Otherwise only those that have changed are."""
+        """If it `is_dynamic`, every size is symbolic from the first call. Otherwise only those that changed are."""
         self._is_dynamic, self._varying = is_dynamic, set[Place]()
         self._last: dict[Place, int] = {}
         self._counts: dict[int, int] = {}
-        self._exact_plans = self._traces = self._served = 0
+        self._calls = self._misses = self._traces = 0
         self.stale: CachedCall | None = None
         """The plan that last answered `STALE`."""
         self._forget()
@@ -47,19 +47,22 @@ class Family:
 
     def run(self, handles: list[Any], args: tuple[Any, ...], options: dict[str, Any], key: Any) -> Any:
         """The call's result, or `STALE` if no plan serves it or it deserves an exact one."""
-        counts, code = self._counts, hash(key)
-        if (count := counts.get(code, 0)) >= _REPEATS:
+        self._calls = calls = self._calls + 1
+        if not calls % _SAMPLING and self._recurs(key):
             return STALE
-        if not count and len(counts) >= _MOST_COUNTED:
-            counts.clear()
-        counts[code], branch = count + 1, self._first
+        branch = self._first
         while branch is not None:
-            result = branch[0](handles, args, options, key)
-            if type(result) is not Miss:
-                self._served += 1
-                return self._outdated(branch[0]) if result is STALE else result
-            branch = branch[1].get(result)
+            call, others = branch
+            if type(result := call(handles, args, options, key)) is not Miss:
+                return self._outdated(call) if result is STALE else result
+            branch = others.get(result)
         return STALE
+
+    def _recurs(self, key: Any) -> bool:
+        if len(counts := self._counts) >= _MOST_COUNTED:
+            counts.clear()
+        count = counts[hash(key)] = counts.get(hash(key), 0) + 1
+        return count >= _REPEATS
 
     def _outdated(self, call: CachedCall) -> Any:
         self.stale = call
@@ -72,11 +75,11 @@ class Family:
         self._varying |= {place for place, number in self._last.items() if numbers.get(place) != number}
         self._last = numbers
         if self._counts.get(hash(key), 0) >= _REPEATS:
-            del self._counts[hash(key)]
+            self._counts.pop(hash(key), None)
             return False
-        self._exact_plans += 1
-        is_due = self._is_dynamic or (self._exact_plans > EXACT_PLANS_FIRST and bool(self._varying))
-        return is_due and self._traces < _FREE_TRACES + self._served // _CALLS_PER_TRACE
+        self._misses += 1
+        is_due = self._is_dynamic or (self._misses > EXACT_PLANS_FIRST and bool(self._varying))
+        return is_due and self._traces < _FREE_TRACES + (self._calls - self._misses) // _CALLS_PER_TRACE
 
     def is_varying(self, place: Place) -> bool:
         return self._is_dynamic or place in self._varying

@@ -22,7 +22,7 @@ from tensight.graph.constants import host_constant
 from tensight.graph.plans import is_array
 from tensight.graph.primitives import Primitive
 from tensight.kernel import DType
-from tensight.symbolic import Real, is_symbolic
+from tensight.symbolic import Real, example, is_symbolic
 
 Renaming = Mapping[Buffer, Buffer]
 
@@ -151,6 +151,22 @@ class Graph(Trace):
         if not (new.fills_buffer and old.fills_buffer and new.nbytes == old.nbytes):
             raise AssertionError(f"a pass replaced {old.layout} by {new.layout}")
         return [node.renamed({new.buffer: old.buffer}) for node in part.nodes]
+
+    def make_exact(self) -> None:
+        """Replace each symbolic size by its value in the traced call."""
+
+        def exact(x: Any) -> Any:
+            if type(x) is RuntimeNumber:
+                return x.exact()
+            if not isinstance(x, Array):
+                return example(x)
+            if x.buffer.handle is None:
+                x.buffer.nbytes, x.buffer.owner = example((x.buffer.nbytes, x.buffer.owner))
+            return Array(x.buffer, x.dtype, *example((x.shape, x.strides, x.offset)), x.read_only)
+
+        parts = [(node.args, node.options, node.results) for node in self.nodes]
+        parts, self.inputs, self.result = tree_map(exact, lambda _: True, (parts, self.inputs, self.result))
+        self.nodes = [Node(node.primitive, *part) for node, part in zip(self.nodes, parts, strict=True)]
 
     @property
     def outputs(self) -> set[Buffer]:

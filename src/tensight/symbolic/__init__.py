@@ -11,7 +11,7 @@ only this one value passes. It is always correct, but a planner that pins a size
 |---|---|
 | `len(array)` | `array.shape[0]` |
 | `math.gcd`, `np.prod`, `np.broadcast_shapes` | `symbolic.gcd`, `math.prod`, `symbolic.broadcast_shapes` |
-| `min` and `max`, which split the range in two | `symbolic.min` and `symbolic.max`, where the result is only an argument |
+| `min` and `max`, which split the range in two | `symbolic.min` and `symbolic.max`, for a run-time argument |
 | A search, or any long calculation of one number | `symbolic.computed(function, ...)` |
 """
 

@@ -217,7 +217,7 @@ def _polynomial_of(x: Any) -> Polynomial:
 
 
 def _divided(trace: SizeTrace, a: Any, divisor: int) -> tuple[Any, Any]:
-    """The quotient and the remainder by a positive constant. The part of `a` that divides exactly stays a polynomial."""
+    """The quotient and the remainder by a positive constant. The part of `a` that it divides stays a polynomial."""
     p, (quotient, remainder) = a.polynomial, divmod(a.value, divisor)
     if not (rest := {term: n for term, n in p.items() if term and n % divisor}):
         return _size(

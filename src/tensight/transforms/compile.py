@@ -131,6 +131,10 @@ def _plan(
 ) -> CachedCall:
     """With `lists_writes`, the result comes with the numbers of the arrays that were changed in place."""
     tracer, graph, keeps_arrays = _trace_call(function, call)
+    if call.symbols is not None and call.is_exact:
+        graph.make_exact()
+        call.symbols.trace.is_over = True
+        call = call._replace(symbols=None, arrays=graph.inputs[: len(call.arrays)])
     changed = {node.written for node in graph.nodes}
     written = tuple(number for number, x in enumerate(graph.inputs) if x.buffer in changed)
     graph.result = (graph.result, written) if lists_writes else graph.result
