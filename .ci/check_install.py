@@ -42,7 +42,11 @@ def check_contents(wheel: Path) -> None:
     """Every source file must be there as text, since Triton compiles from it."""
     _, version, *tags = wheel.stem.split("-")
     assert tags == ["py3", "none", "any"], wheel.name
-    sources = {path.relative_to(ROOT / "src").as_posix() for path in (ROOT / "src").rglob("*.py")}
+    sources = {
+        path.relative_to(ROOT / "src").as_posix()
+        for path in (ROOT / "src").rglob("*.py*")
+        if path.suffix != ".pyc"
+    }
     facts = f"tensight-{version}.dist-info/"
     extras = {
         facts + name for name in ("METADATA", "RECORD", "WHEEL", "entry_points.txt", "licenses/LICENSE")

@@ -9,6 +9,7 @@ import pytest
 
 from support import exact_memory, planning
 from support.devices import build_device, required
+from tensight.backends import builds
 
 if os.environ.get("TENSIGHT_TEST_EXACT_MEMORY"):
     exact_memory.switch_on()
@@ -48,6 +49,13 @@ def pytest_runtest_makereport(item):
     if report.skipped and "import 'torch'" in str(report.longrepr) and not item.get_closest_marker("torch"):
         report.outcome, report.longrepr = "failed", "This test needs PyTorch: give it the `torch` fixture."
     return report
+
+
+@pytest.fixture(autouse=True)
+def _no_fingerprints_while_patched(request):
+    """A fingerprint knows the package by its files, so the cache would mistake a patched kernel for the real one."""
+    if "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setattr(builds, "fingerprint", lambda *_: None)
 
 
 @pytest.fixture(params=["cpu", "webgpu", "cuda"])

@@ -87,8 +87,6 @@ def test_the_table_of_dtypes_is_true(device, monkeypatch):
         "softmax": ts.softmax,
     }
     planning = required(device)
-    monkeypatch.setattr(planning, "code", lambda *_: None)
-    monkeypatch.setattr(planning, "scratch_bytes", lambda _: 0)
     table = (ROOT / "docs" / "api.md").read_text("utf-8").partition("| Operations |")[2]
     header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
     assert len(rows) > 10

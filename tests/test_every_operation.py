@@ -103,7 +103,7 @@ def test_every_public_operation_has_a_case():
     public = {*ts.__all__, *(f"linalg.{name}" for name in ts.linalg.__all__)}
     found = {name: attrgetter(name)(ts) for name in public}
     functions = {name for name, value in found.items() if callable(value) and not inspect.isclass(value)}
-    assert functions - CASES.keys() == {"collect", "devices", "explain", "on", "synchronize"}
+    assert functions - CASES.keys() == {"collect", "devices", "empty_cache", "explain", "on", "synchronize"}
 
 
 @pytest.mark.parametrize("name", sorted(CASES))

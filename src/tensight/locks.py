@@ -6,12 +6,18 @@ A forked child has only the thread that called `fork`, so a lock that another th
 
 import os
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 _registered: list[Any] = []
 _taken_for_fork: list[Any] = []
+_entrance = threading.RLock()
+_under_way: list[Any] = []
+"""A lock for each call of `delaying_fork`, which that call holds."""
 
 
 def held_across_fork(lock: Any = None) -> AbstractContextManager[object]:
@@ -25,7 +31,25 @@ def held_across_fork(lock: Any = None) -> AbstractContextManager[object]:
     return held
 
 
+def delaying_fork(action: Callable[[], Result]) -> Result:
+    """Call `action`, which `fork` waits for. Many threads may do so at once, but none that holds a registered lock."""
+    own = threading.RLock()
+    try:
+        with own:
+            with _entrance:
+                _under_way.append(own)
+            return action()
+    finally:
+        if own in _under_way:
+            _under_way.remove(own)
+
+
 def _before_fork() -> None:
+    _entrance.acquire()
+    _taken_for_fork.append(_entrance)
+    for lock in _under_way[:]:
+        with lock:
+            pass
     for lock in _registered:  # the list may grow while this waits
         lock.acquire()
         _taken_for_fork.append(lock)

@@ -6,6 +6,7 @@ nothing before then. No new module may take one of these names, since the stub w
 """
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -38,14 +39,6 @@ _LAYER_PARTS = {
 }
 """Private classes inside pickled layers, as (module, name): what they were, and what takes their place."""
 
-_STILL_PACKAGES = {
-    "tensight.ops.linalg.singular": ("svd", "svd_ex"),
-    "tensight.ops.linalg.systems": ("det", "inv", "inv_ex", "solve", "solve_ex"),
-    "tensight.ops.matmul": ("matmul",),
-    "tensight.ops.pool": ("avg_pool2d", "avg_pool3d", "global_avg_pool", "max_pool2d", "max_pool3d"),
-}
-"""Old module names that are in use today, with the public functions that those modules defined."""
-
 
 def _find(old_module: str, package: str | None, name: str) -> Any:
     if (old_module, name) in _LAYER_PARTS:
@@ -57,8 +50,12 @@ def _find(old_module: str, package: str | None, name: str) -> Any:
     raise AttributeError(f"module {old_module!r} has no attribute {name!r}")
 
 
+def forwarding(module: str, package: str, *names: str) -> Callable[[str], Any]:
+    """The `__getattr__` of a module that is in use today, and that used to define these public names of a package."""
+    return lambda name: _find(module, package if name in names else None, name)
+
+
 def register_modules() -> None:
-    """Call this once `tensight` has its public functions."""
     packages: dict[str, str | None] = {module: None for module, _ in _LAYER_PARTS}
     packages |= {
         f"tensight.{old}": package for package, olds in _PUBLIC_NAMES_MOVED_TO.items() for old in olds
@@ -66,7 +63,3 @@ def register_modules() -> None:
     for name, package in packages.items():
         sys.modules[name] = stub = ModuleType(name, "A name from release 0.1.0; see `tensight.old_pickles`.")
         vars(stub)["__getattr__"] = partial(_find, name, package)
-    for name, functions in _STILL_PACKAGES.items():
-        public = sys.modules["tensight.ops.linalg" if "linalg" in name else "tensight"]
-        for function in functions:
-            vars(sys.modules[name]).setdefault(function, getattr(public, function))

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+IMPORTED_AT = time.time_ns()
 INTERRUPTED = 130
 """The exit status by which shells report SIGINT."""
 

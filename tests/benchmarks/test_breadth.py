@@ -6,7 +6,7 @@ import tensight as ts
 from benchmarks import chart, page
 from benchmarks.breadth import ranking
 
-NOT_OPERATIONS = {"devices", "on", "synchronize", "asarray", "abs", "explain"}
+NOT_OPERATIONS = {"devices", "on", "synchronize", "asarray", "abs", "explain", "empty_cache"}
 VIEWS = {"transpose", "squeeze", "expand_dims", "broadcast_to", "positive"}
 TIMED_THROUGH_ANOTHER = {"match_padded", "collect", "inv_ex", "solve_ex", "svd_ex"}
 

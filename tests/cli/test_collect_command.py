@@ -68,8 +68,8 @@ def test_a_wrong_command_line_is_refused(command, wrong):
 
 
 def test_the_command_has_the_function_s_defaults():
-    options, arguments = (
-        inspect.signature(function).parameters for function in (commands.collect, ts.collect)
-    )
+    options = commands.collect.make_context("collect", ["photos", "-o", "out"]).params
+    arguments = inspect.signature(ts.collect).parameters
     assert options.keys() ^ arguments.keys() == {"as_json", "progress"}
-    assert all(options[name].default == arguments[name].default for name in options.keys() & arguments.keys())
+    optional = (options.keys() & arguments.keys()) - {"folder", "output"}
+    assert all(options[name] == arguments[name].default for name in optional)

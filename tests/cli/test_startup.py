@@ -35,7 +35,7 @@ def interrupted(folder, module, *arguments):
     return done.returncode, done.stderr
 
 
-@pytest.mark.parametrize("module", ["numpy", "typer", "llvmlite"])
+@pytest.mark.parametrize("module", ["numpy", "click", "llvmlite"])
 def test_the_command_stops_without_a_traceback(tmp_path, module):
     (tmp_path / "tensight").write_text(SCRIPT)
     for command in (["-m", "tensight"], [str(tmp_path / "tensight")]):
@@ -48,4 +48,6 @@ def test_ctrl_c_in_a_finalizer_is_not_lost(tmp_path):
 
 
 def test_another_program_gets_its_keyboard_interrupt(tmp_path):
-    assert "KeyboardInterrupt" in interrupted(tmp_path, "numpy", "-c", "import tensight", "tensight")[1]
+    assert (
+        "KeyboardInterrupt" in interrupted(tmp_path, "numpy", "-c", "from tensight import add", "tensight")[1]
+    )

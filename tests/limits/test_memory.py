@@ -44,7 +44,9 @@ def test_memory_is_flat_over_100_000_calls_on_a_gpu(name, monkeypatch, tmp_path)
         pytest.skip("a software adapter would take too long")
     # With nearly all kernels cached, a compiler would first be loaded late, and take tens of megabytes.
     monkeypatch.setenv("TENSIGHT_CACHE_DIR", str(tmp_path))
-    check_flat(name, 100_000, 64)
+    check_flat(
+        name, 100_000, 16
+    )  # only a size that recurs gets an exact plan, so more would not fill in time
 
 
 def test_no_cache_keeps_an_operand_or_a_result():

@@ -194,4 +194,4 @@ def test_kernels_compile_as_cuda():
     device = CompileForCuda(80)
     run(device, ts.resize, images(8, "uint8"), 5, antialias=True, layout="channels_last")
     run(device, ts.grid_sample, images(3), images(3)[..., :2], mode="bicubic", padding_mode="reflection")
-    assert {cubin.name for cubin in device.built} == {"resample_kernel"}
+    assert {cubin.name for cubin in device.built} == {"fill_tap_tables_kernel", "resample_kernel"}

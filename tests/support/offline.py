@@ -1,16 +1,22 @@
 """Devices for testing without the hardware: they only compile their kernels, or run Triton's in its interpreter."""
 
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 
 import numpy as np
 
-from tensight.backends import BufferRange, TritonKernel
+from tensight.backends import BufferRange, Device, TritonKernel
 from tensight.backends.cpu import compiler as llvm
 from tensight.backends.cpu.device import CpuDevice
 from tensight.backends.cuda import compiler as cuda
 from tensight.backends.cuda import triton
 from tensight.kernel.codegen.llvm import print_llvm
+
+
+def _zeroed(take):
+    lease = take()
+    lease.block.memory.storage.fill(0)
+    return lease
 
 
 class CompileOnly(CpuDevice):
@@ -23,18 +29,14 @@ class CompileOnly(CpuDevice):
     def prepare(self, steps):
         return lambda handles: None
 
+    prepare_symbolic = Device.prepare_symbolic
+
     def call(self, call, handles):
         pass
 
     def allocator(self, nbytes, like=None):
         take, handle_of = super().allocator(nbytes)
-
-        def zeroed():
-            lease = take()
-            lease.block.memory.storage.fill(0)
-            return lease
-
-        return zeroed, handle_of
+        return partial(_zeroed, take), handle_of
 
 
 class CompileForCuda(CompileOnly):
@@ -44,7 +46,8 @@ class CompileForCuda(CompileOnly):
         self.tensor_cores = capability if tensor_cores else 0
 
     def compile(self, kernel, variant):
-        self.built.append(cuda.build(kernel, variant, self.capability))
+        self.built.append(cubin := cuda.build(kernel, variant, self.capability))
+        return cubin
 
 
 class CompileForProcessor(CompileOnly):
@@ -53,7 +56,8 @@ class CompileForProcessor(CompileOnly):
         self.processor = processor
 
     def compile(self, kernel, variant):
-        self.built.append(llvm.build(print_llvm(kernel.trace(variant, self.target)), self.processor))
+        self.built.append(image := llvm.build(print_llvm(kernel.trace(variant, self.target)), self.processor))
+        return image
 
 
 @cache
@@ -92,6 +96,8 @@ class Interpreted(CpuDevice):
             self._interpreter(s) if type(s.code) is tuple else CpuDevice.prepare(self, [s]) for s in steps
         ]
         return lambda handles: [run(handles) for run in runs]
+
+    prepare_symbolic = Device.prepare_symbolic
 
     def _interpreter(self, step):
         import triton.language as tl

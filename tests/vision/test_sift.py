@@ -145,9 +145,9 @@ def test_overflowing_a_capacity_loses_nothing(device, monkeypatch):
 @pytest.mark.exhaustive
 def test_the_capacity_for_very_many_features_fits_a_binding(minimal_webgpu):
     expected, image = extract(PHOTO, minimal_webgpu), ts.asarray(PHOTO, device=minimal_webgpu)
-    (tiles,) = pipeline.batches(301, 250, minimal_webgpu.binding_limit)
+    (batch,) = pipeline.batches(301, 250, minimal_webgpu.binding_limit)
     options = {"max_extrema": 1 << 15, "max_features": 1 << 15, "limit": None, "contrast": pipeline.CONTRAST}
-    padded, counts = pipeline._sift_batch(image, None, None, tiles=tiles, **options)
+    padded, counts = pipeline._sift_batch(image, None, None, batch=batch, **options)
     np.testing.assert_allclose(np.asarray(padded.descriptors[: counts[-1]]), expected.descriptors, atol=1e-3)
 
 

@@ -28,6 +28,7 @@ SHORT_SLICE = 16
 MAX_SERIAL_ADDITIONS = 64
 """The most terms that a thread adds to an accumulator one after another. The limit keeps sums accurate."""
 MIN_WORKGROUP = 128
+_LONG_SLICE = 512
 _MAX_STATIC_STRIDE = 16  # the CPU compiles in strides of up to this, and then shuffles instead of gathering
 _PREFETCH_BYTES = 16 << 10  # how far ahead a CPU vector prefetches along its slice
 
@@ -242,19 +243,24 @@ def in_memory_order(array: Array, axis: int) -> tuple[Array, int, list[int]]:
     return contiguous(moved) if wastes_lanes or innermost_axis(moved) != last else moved, axis, back
 
 
-def aligned_width(array: Array, axis: int) -> int:
-    """The most neighbours along an axis that a GPU can move in one aligned access, in every slice."""
+def aligned_width(array: Array, axis: int, dividing: int = 0) -> int:
+    """The neighbours along an axis that a GPU moves in one aligned access, in every slice. It divides `dividing`."""
     if array.strides[axis] != 1:
         return 1
-    steps = (stride for n, stride in enumerate(array.strides) if n != axis and array.shape[n] > 1)
-    return symbolic.gcd(16 // array.dtype.itemsize, array.offset, *steps)
+    size, steps = (
+        array.dtype.itemsize,
+        (x for n, x in enumerate(array.strides) if n != axis and array.shape[n] > 1),
+    )
+    width = symbolic.gcd(16 // size, array.offset, dividing, *steps)
+    # Along a long axis, 8 bytes at a time gain too little over 4 to be worth another variant.
+    return width // 2 if width > 1 and width * size == 8 and array.shape[axis] >= _LONG_SLICE else width
 
 
 def suits_one_thread(array: Array, axis: int) -> bool:
     """Whether one thread should read and write a whole slice. On a GPU, many scattered stores waste bandwidth."""
     length = array.shape[axis]
     if array.device.target.is_gpu and innermost_axis(array) == axis:
-        return length <= 4 or length <= min(2 * symbolic.gcd(aligned_width(array, axis), length), SHORT_SLICE)
+        return length <= SHORT_SLICE and length <= max(4, 2 * aligned_width(array, axis, length))
     return length <= SHORT_SLICE
 
 
@@ -302,7 +308,7 @@ def launch_per_slice(
     def layout(array: Array, lane_stride: int) -> _SliceLayout:
         stride = array.strides[axis]
         if target.is_gpu:
-            access_width = symbolic.gcd(aligned_width(array, axis), group.width)
+            access_width = symbolic.gcd(aligned_width(array, axis), group.width) if group.width > 1 else 1
             return _SliceLayout(1 if stride == 1 else None, None, access_width)
         if group.threads > 1:
             return _SliceLayout(stride if 0 <= stride <= _MAX_STATIC_STRIDE else None, None, 1)

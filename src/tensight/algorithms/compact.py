@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import as_bits
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty, launch
@@ -147,11 +148,11 @@ def _count_segments(
 ) -> tuple[Array, _SegmentedLists]:
     """The first launch: cut the lists into segments, and count the outputs of each."""
     step, subgroups = unroll * device.target.lanes, min(8 * device.parallelism, _MAX_SUBGROUPS)
-    iterations = ceil_div(max(size, 1), step) * list_count
-    segment_length = step * min(ceil_div(iterations, subgroups), _MAX_ITERATIONS)
-    lists = _SegmentedLists(size, lengths, segment_length, ceil_div(max(size, 1), segment_length))
+    iterations = ceil_div(symbolic.max(size, 1), step) * list_count
+    segment_length = step * symbolic.min(ceil_div(iterations, subgroups), _MAX_ITERATIONS)
+    lists = _SegmentedLists(size, lengths, segment_length, ceil_div(symbolic.max(size, 1), segment_length))
     counts = empty((list_count * lists.segments,), k.i32, device)
-    launch(_compact_count, len(counts), counts, sources, lists, count_outputs=count_outputs, unroll=unroll)
+    launch(_compact_count, counts.size, counts, sources, lists, count_outputs=count_outputs, unroll=unroll)
     return counts, lists
 
 
@@ -169,7 +170,7 @@ def select_flagged(flags: Array, values: Array | None) -> tuple[Array, Array]:
     out = empty((flags.size,), k.i32 if values is None else values.dtype, device)
     bits, total = None if values is None else as_bits(values), empty((1,), k.i32, device)
     counts, lists = _count_segments(flags.size, is_set, flags, device, unroll=unroll)
-    launch(_compact_flagged, len(counts), counts, flags, lists, bits, as_bits(out), total, unroll=unroll)
+    launch(_compact_flagged, counts.size, counts, flags, lists, bits, as_bits(out), total, unroll=unroll)
     return out, total
 
 
@@ -189,10 +190,10 @@ def compact(
 
     With several totals there are as many lists, and the indices and slots of list n start at `n * size`.
     """
-    counts, lists = _count_segments(size, count_outputs, sources, total.device, len(total), lengths)
+    counts, lists = _count_segments(size, count_outputs, sources, total.device, total.size, lengths)
     launch(
         _compact_emit,
-        len(counts),
+        counts.size,
         counts,
         sources,
         lists,
@@ -216,4 +217,4 @@ def find_indices(
     keep: CountOutputs, sources: Any, indices: Array, total: Array, lengths: Array | None = None
 ) -> None:
     """Write into `indices` those below its length that `keep` is true for. The other arguments are `compact`'s."""
-    compact(len(indices) // len(total), keep, sources, _emit_index, indices, total, lengths)
+    compact(indices.size // total.size, keep, sources, _emit_index, indices, total, lengths)

@@ -10,6 +10,7 @@ from tensight import kernel as k
 from tensight.algorithms.map.schedule import IndexRamp, LookupTable, map_into
 from tensight.algorithms.predicates import truth
 from tensight.array import Array, empty, limits
+from tensight.array.scalars import integer_operand
 from tensight.graph import primitive
 
 # The arrays that one launch concatenates. A WebGPU kernel may bind only eight, and one is the target.
@@ -110,18 +111,18 @@ def gather(
         indices: Pairs of an index array, which broadcasts to `target`, and the axis of `source` that it indexes.
         lookup: Says what a negative index means.
     """
-    integer = np.int64 if source.span_bytes >= 2**31 else np.int32
+    integer = k.i64 if source.span_bytes >= 2**31 else k.i32
     indexing = [
         part
         for index, axis in indices
-        for part in (index, integer(source.shape[axis]), integer(source.strides[axis]))
+        for part in (index, *(integer_operand(x[axis], integer) for x in (source.shape, source.strides)))
     ]
     map_into([as_bits(target)], lookup, [LookupTable(as_bits(source)), IndexRamp(tuple(strides)), *indexing])
 
 
 def take_rows(source: Array, rows: Array) -> Array:
     """`source[rows]`, for rows that are known to exist."""
-    target = empty((len(rows), *source.shape[1:]), source.dtype, source.device)
+    target = empty((rows.shape[0], *source.shape[1:]), source.dtype, source.device)
     gather(
         target,
         source,

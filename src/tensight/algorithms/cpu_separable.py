@@ -8,14 +8,22 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.image_batches import unravel_index
 from tensight.algorithms.rounding import ceil_div
-from tensight.algorithms.taps import DeviceTapTable, Taps, TapTable, reduce_taps, saturate, sum_type
+from tensight.algorithms.taps import (
+    AxisTaps,
+    DeviceTapTable,
+    TapRule,
+    Taps,
+    reduce_taps,
+    saturate,
+    sum_type,
+    tap_tables,
+)
 from tensight.algorithms.windows import ImageShape
-from tensight.array import Array, from_host, launch
+from tensight.array import Array, launch
 
 _ROW_CAPACITY = 512  # elements of a row that are transposed at once; they stay in the first-level cache
 _VECTORS_AT_ONCE = 4  # vectors that share the look-up of a tap
@@ -34,8 +42,13 @@ class _RowChunks(NamedTuple):
     """The rows in the whole result."""
     chunk: Any
     """The outputs of a row that one subgroup computes."""
-    spans: Any
-    """Where each chunk's taps start and stop in a row of the source."""
+    length: Any
+    """The pixels in a row of the source."""
+    extent: Any
+    """The pixels that a window spans in a row."""
+    step: Any
+    pixel_span: Any
+    """The elements from a pixel's first channel to one past its last. The next pixel is `step` on."""
 
 
 def _divided(values: list[k.Value], axis: DeviceTapTable, output: k.Value) -> list[k.Value]:
@@ -59,8 +72,10 @@ def _separable_transposed(
     dtype = k.register_type(source.dtype) if columns.table.weights is None else sum_type(source.dtype)
     buffer, results = k.local(_ROW_CAPACITY, dtype), k.local(lanes, dtype)
     top, chunk = unravel_index(subgroup, [ceil_div(columns.outputs, chunks.chunk)])
-    top, start = top * lanes, chunks.spans[2 * chunk]
-    height, width = k.minimum(chunks.rows - top, lanes), chunks.spans[2 * chunk + 1] - start
+    top, stop = top * lanes, k.minimum((chunk + 1) * chunks.chunk, columns.outputs)
+    ends = columns.table.starts[chunk * chunks.chunk], columns.table.starts[stop - 1] + chunks.extent - 1
+    start, last = (k.clamp(end, 0, chunks.length - 1) * chunks.step for end in ends)
+    height, width = k.minimum(chunks.rows - top, lanes), last + chunks.pixel_span - start
 
     def reduce_vertically(row: k.Value) -> None:
         image, plane, *outputs = unravel_index(top + row, [chunks.planes, *(axis.outputs for axis in axes)])
@@ -89,7 +104,6 @@ def _separable_transposed(
         reduce_vertically(row)
     for column in k.loop(0, width, lanes):
         buffer.store_wide(column, k.subgroup.transposed(buffer.load_wide(column, lanes)))
-    stop = k.minimum((chunk + 1) * chunks.chunk, columns.outputs)
     for left in k.loop(chunk * chunks.chunk, stop, lanes):
         for output in k.loop(left, k.minimum(left + lanes, stop)):
             totals = reduce_taps(columns.taps(output), lambda position: [buffer[position - start]])
@@ -103,57 +117,59 @@ def _separable_transposed(
                 target[at] = value
 
 
-def _interleaved_table(columns: TapTable, step: int, channels: int, channel_step: int) -> TapTable:
-    """Expand a table over a row's pixels into one over its elements, for interleaved channels."""
-    positions, *others = (None if part is None else part.repeat(channels, -1) for part in columns)
-    assert positions is not None
-    offsets = np.arange(positions.shape[1]) % channels * channel_step
-    return TapTable(positions.astype(np.int64) * step + offsets, *others)
+def _chunk_outputs(outputs: int, most: int, lanes: int, row_span: int) -> int:
+    """The outputs of a chunk: the whole row if it fits, and otherwise whole vectors of the `most` that do."""
+    return outputs if row_span <= _ROW_CAPACITY or outputs <= most else most - most % lanes or most
 
 
-def _chunk_spans(positions: Any, chunk: int) -> Any:
-    """For each `chunk` of outputs, the lowest position that it reads and one past the highest."""
-    firsts = np.arange(0, positions.shape[1], chunk)
-    ends = np.minimum.reduceat(positions.min(0), firsts), np.maximum.reduceat(positions.max(0), firsts) + 1
-    return np.stack(ends, 1)
-
-
-def can_reduce_transposed(
-    images: ImageShape, x: Array, outputs: Sequence[int], taps: Sequence[int], extent: int
-) -> bool:
-    """Whether `reduce_transposed` can read `x` and would keep its lanes busy. A window spans up to `extent` columns."""
+def can_reduce_transposed(images: ImageShape, x: Array, axes: Sequence[AxisTaps]) -> bool:
+    """Whether `reduce_transposed` can read `x` and would keep its lanes busy."""
     _, channel_step, *_, step = images.view(x).strides
     channels = images.channels if images.channels_last else 1
-    rows = images.batch * images.channels // channels * math.prod(outputs[:-1])
+    rows = images.batch * images.channels // channels * math.prod(axis.outputs for axis in axes[:-1])
     return (
         not x.device.target.is_gpu
         and rows >= _FEWEST_ROWS
         and 0 < step <= 4 * channels
         and (channels == 1 or 0 < channel_step * channels <= step)
-        and extent * step <= _ROW_CAPACITY // 2
+        and axes[-1].extent * step <= _ROW_CAPACITY // 2
         and images.lengths[-1] * step < 2**31
-        and max(count * each for count, each in zip(outputs, taps, strict=True)) * channels <= _LARGEST_TABLE
+        and all(axis.outputs * axis.taps * channels <= _LARGEST_TABLE for axis in axes)
     )
 
 
-def reduce_transposed(target: Array, images: ImageShape, x: Array, tables: Sequence[TapTable]) -> None:
-    """Fill a contiguous `target` from `x`, which has the shape of `images`, given a table for each spatial axis."""
+def reduce_transposed(
+    target: Array,
+    images: ImageShape,
+    x: Array,
+    rule: TapRule,
+    axes: Sequence[AxisTaps],
+    row_advance: tuple[int, int],
+) -> None:
+    """Fill a contiguous `target` from `x`, which has the shape of `images`, given the taps along each spatial axis.
+
+    `row_advance` is a numerator and a denominator: the pixels by which a row's windows advance, before rounding.
+    """
     *strides, step = images.view(x).strides
     channels, lanes = images.channels if images.channels_last else 1, x.device.target.lanes
-    columns = _interleaved_table(tables[-1], step, channels, strides[1])
-    outputs = chunk = columns.positions.shape[1]
-    while (widest := int(np.diff(spans := _chunk_spans(columns.positions, chunk)).max())) > _ROW_CAPACITY:
-        chunk = max(1, chunk * _ROW_CAPACITY // widest)
-        chunk -= chunk % lanes if chunk > lanes else 0
-    rows, spans = target.size // outputs, from_host(spans.astype(np.int32), x.device, copy=True)
-    chunks = _RowChunks(images.channels // channels, tuple(strides), rows, chunk, spans)
-    axes = tuple(table.upload_for(x) for table in tables[:-1])
-    launch(
-        _separable_transposed,
-        ceil_div(rows, lanes) * len(spans),
-        target,
-        x,
-        axes,
-        columns.upload_for(x),
-        chunks,
+    row, channel_step = axes[-1], strides[1] if channels > 1 else 0
+    *tables, columns = tap_tables(
+        x, rule, [*axes[:-1], row._replace(channels=channels, steps=(step, channel_step))]
     )
+    # The windows after a chunk's first may advance by the pixels that it leaves free.
+    later_windows = (_ROW_CAPACITY // step - row.extent) * row_advance[1] // symbolic.max(row_advance[0], 1)
+    chunk = symbolic.computed(
+        _chunk_outputs,
+        columns.outputs,
+        later_windows * channels + 1,
+        lanes,
+        images.lengths[-1] * step,
+        least=1,
+    )
+    rows = images.batch * images.channels // channels * math.prod(axis.outputs for axis in axes[:-1])
+    chunks = _RowChunks(
+        images.channels // channels, tuple(strides), rows, chunk, images.lengths[-1], row.extent, step,
+        (channels - 1) * channel_step + 1,
+    )  # fmt: skip
+    subgroups = ceil_div(rows, lanes) * ceil_div(columns.outputs, chunk)
+    launch(_separable_transposed, subgroups, target, x, tuple(tables), columns, chunks)

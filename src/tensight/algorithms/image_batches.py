@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
+from tensight.algorithms.rounding import runs
 from tensight.algorithms.views import reshaped_view
 from tensight.array import Array, limits
 from tensight.backends import Device
@@ -19,7 +20,7 @@ def with_dense_rows(x: Array, shape: Sequence[int], *, any_stride: bool = False)
     view = reshaped_view(x, tuple(shape))
     if view is not None and limits.can_bind(x):
         steps = [stride for size, stride in zip(view.shape, view.strides, strict=True) if size > 1]
-        if any_stride or not steps or steps[-1] == min(steps) == 1:
+        if any_stride or not steps or (steps[-1] == 1 and all(step > 0 for step in steps)):
             return view
     return contiguous(x).restrided(shape)
 
@@ -36,9 +37,13 @@ def bindable_batches(*arrays: Array | None) -> Iterator[list[Any]]:
     Each must be contiguous, or come from `with_dense_rows`.
     """
     given = [array for array in arrays if array is not None]
-    step = limits.most_per_launch(given[0].device, nbytes=max(array.nbytes // len(array) for array in given))
-    for first in range(0, len(given[0]), step):
-        yield [None if array is None else array[first : first + step] for array in arrays]
+    device, count = given[0].device, given[0].shape[0]
+    if all(limits.fits_launch(device, nbytes=array.nbytes) for array in given):
+        yield list(arrays)
+        return
+    step = limits.most_per_launch(device, nbytes=max(array.nbytes // count for array in given))
+    for first, size in runs(count, step):
+        yield [None if array is None else array[first : first + size] for array in arrays]
 
 
 def flat_index(sizes: Sequence[Any], positions: Sequence[Any], leading: Any = None) -> Any:

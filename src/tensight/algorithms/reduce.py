@@ -29,6 +29,7 @@ from tensight.array import Array, empty, limits
 _LONG_ROW = 256  # elements; the CPU reduces an innermost axis this long before the other axes
 _FEW_ITERATIONS = 8  # of a GPU's unrolled loop; so many take less time than another launch
 _MAX_GROUP_THREADS = 256
+_SMALL_ON_CPU, _SMALL_ON_GPU = 1 << 8, 1 << 17  # elements
 
 
 class Reducer(Protocol):
@@ -89,7 +90,7 @@ class _ReducePass(NamedTuple):
     unroll: int
     """The iterations that are loaded before any is merged."""
     has_remainder: bool
-    """Whether the group's `width` does not divide the slice's length."""
+    """Whether the group's `width` may not divide the slice's length."""
 
 
 def _reduce_segment(thread: SliceThread, first_index: k.Value, config: _ReducePass) -> list[State]:
@@ -184,7 +185,8 @@ def _schedule_for_cpu(sources: Sequence[Array], axis: int, inner: int) -> _Reduc
         return _ReduceSchedule(SliceGroup(), unroll, length if length <= 64 else 16)
     step = unroll * device.target.lanes
     # About eight segments for each core.
-    iterations = min(max(ceil_div(sources[0].size, 8 * device.parallelism * step), 8), MAX_SERIAL_ADDITIONS)
+    iterations = symbolic.max(ceil_div(sources[0].size, 8 * device.parallelism * step), 8)
+    iterations = symbolic.min(iterations, MAX_SERIAL_ADDITIONS)
     return _ReduceSchedule(SliceGroup(device.target.lanes), unroll, iterations * step)
 
 
@@ -194,24 +196,39 @@ def _schedule_for_gpu(sources: Sequence[Array], axis: int, inner: int) -> _Reduc
     length, varying = shape[axis], [x for x in sources if x.strides[inner]]
     widest = symbolic.gcd(*(axis_slices.aligned_width(x, inner) for x in varying)) or 1
     if inner == axis:
-        width, rows, spacing = min(widest, power_of_two(length) // 4), 1, 1
+        width, rows, spacing = min(widest, power_of_two(min(length, 64)) // 4), 1, 1
     else:
         width, rows = 1, symbolic.gcd(widest, shape[inner], 4)
-        spacing = min(power_of_two(shape[inner] // rows), k.WARP)
+        spacing = power_of_two(min(shape[inner] // rows, k.WARP))
     groups, loads = sources[0].size // (length * rows), ceil_div(length, width)
     unroll, device_threads = 8 if width * rows <= 4 else 4, device.parallelism * k.WARP
     # Enough threads to keep the device busy, and for a warp's loads to coalesce.
-    threads = max(
-        axis_slices.threads_to_fill(device, groups), power_of_two(loads // (4 * unroll)) * (inner == axis)
+    wanted = symbolic.max(
+        ceil_div(device_threads, groups), loads // (4 * unroll) * (inner == axis), 8 // spacing
     )
-    threads = min(max(threads, 8 // spacing), power_of_two(loads) // 2 or 1, _MAX_GROUP_THREADS // spacing)
+    threads = power_of_two(symbolic.min(wanted, ceil_div(loads, 2), _MAX_GROUP_THREADS // spacing))
     iterations = ceil_div(loads, threads * unroll)
     # If whole slices leave over half of the device idle, they are cut into enough segments to fill it twice.
     should_split = iterations > _FEW_ITERATIONS and groups * threads < device_threads // 2
     segments = ceil_div(2 * device_threads, groups * threads) if should_split else 1
-    segment_length = min(ceil_div(iterations, segments), MAX_SERIAL_ADDITIONS) * unroll * threads * width
-    unroll = min(unroll, power_of_two(ceil_div(loads, threads)))
+    segment_length = (
+        symbolic.min(ceil_div(iterations, segments), MAX_SERIAL_ADDITIONS) * unroll * threads * width
+    )
+    unroll = power_of_two(symbolic.min(unroll, ceil_div(loads, threads)))
     return _ReduceSchedule(SliceGroup(threads, width, spacing), unroll, segment_length, rows)
+
+
+def _schedule_if_small(source: Array, axis: int) -> _ReduceSchedule | None:
+    """A small pass along the innermost axis takes no time, so all its lengths share a kernel or two."""
+    length, device = source.shape[axis], source.device
+    if not device.target.is_gpu:
+        is_small = length <= SHORT_SLICE and source.size <= _SMALL_ON_CPU
+        return _ReduceSchedule(SliceGroup(), 1, length) if is_small else None
+    if source.size > _SMALL_ON_GPU:
+        return None
+    threads = k.WARP if length <= 8 * k.WARP else _MAX_GROUP_THREADS
+    is_small = length <= 8 * threads and source.size // length * threads <= device.parallelism * k.WARP
+    return _ReduceSchedule(SliceGroup(threads), 8, length) if is_small else None
 
 
 def _reduce_once(
@@ -229,7 +246,9 @@ def _reduce_once(
     length, inner = shape[axis], max(n for n, size in enumerate(shape) if size > 1 or n == axis)
     # A GPU reads elements that lie far apart, such as a diagonal's, faster with several threads.
     is_spread = device.target.is_gpu and length >= 8 and abs(sources[0].strides[axis]) > 8
-    if length <= SHORT_SLICE and inner == axis and not is_spread:
+    if inner == axis and (shared := _schedule_if_small(sources[0], axis)):
+        schedule = shared
+    elif length <= SHORT_SLICE and inner == axis and not is_spread:
         schedule = _ReduceSchedule(SliceGroup(width=length), 1, length)
     else:
         schedule = (_schedule_for_gpu if device.target.is_gpu else _schedule_for_cpu)(sources, axis, inner)
@@ -246,7 +265,7 @@ def _reduce_once(
         row_strides=tuple(int(x.strides[inner] != 0) for x in sources),
         rows_per_thread=schedule.rows_per_thread,
         unroll=schedule.unroll,
-        has_remainder=length % schedule.group.width != 0,
+        has_remainder=schedule.group.width > 1 and (length > _LONG_ROW or length % schedule.group.width != 0),
     )
     axis_slices.launch_per_slice(
         _reduce_slices, schedule.group, [*sources, *targets], axis,

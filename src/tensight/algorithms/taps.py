@@ -4,15 +4,16 @@ A tap is one input element that an output reads. All resampling is built on this
 pooling.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensight import kernel as k
-from tensight.array import Array, from_host
+from tensight import symbolic
+from tensight.array import Array, empty, launch
+from tensight.array.recording import Recording, recording, recording_into
 
 _MOST_UNROLLED = 4
 _MOST_UNROLLED_ON_GPU = 12  # in a loop, each tap would wait for its position and then for its pixel
@@ -35,24 +36,48 @@ class LoopedTaps(NamedTuple):
 Taps: TypeAlias = Sequence[Tap] | LoopedTaps
 
 
+class OutputTaps(NamedTuple):
+    """In a kernel, what a `TapRule` says of one output."""
+
+    start: k.Value
+    """Where its window starts, perhaps outside the axis. Each tap is in the window, or at the axis's nearest end."""
+    tap: Callable[[k.Operand], Tap]
+    divisor: k.Value | None = None
+    """What its sum is divided by."""
+
+
+class TapRule(NamedTuple):
+    """How taps are worked out. It is compiled into the kernel that fills their tables."""
+
+    function: Callable[..., OutputTaps]
+    """Takes an axis's `rule_args`, an output's number, and then the `options`."""
+    options: tuple[Hashable, ...]
+    has_weights: bool
+    has_divisors: bool = False
+
+
+class AxisTaps(NamedTuple):
+    """The sizes of one axis's table."""
+
+    outputs: Any
+    taps: Any
+    extent: Any
+    """The input elements that a window spans."""
+    rule_args: Any
+    channels: Any = 1
+    """With more than one, the table is for a row of interleaved channels, and has an entry for each of each output."""
+    steps: tuple[Any, Any] = (1, 0)
+    """What a tap's pixel and its channel are multiplied by, to make the table's position."""
+
+
 class TapTable(NamedTuple):
-    """The taps of each output along an axis. On the host it holds NumPy's arrays, of shape (taps, outputs)."""
+    """The taps of each output along an axis. Positions and weights have shape (taps, outputs)."""
 
     positions: Any
-    weights: Any = None
-    divisors: Any = None
-    """What each output's sum is divided by, or None."""
-
-    def upload_for(self, x: Array) -> "DeviceTapTable":
-        """The table on the device of `x`, with its weights in the precision that `x` is summed in."""
-
-        def upload(host: NDArray[Any] | None, dtype: k.DType) -> Array | None:
-            return None if host is None else from_host(host.astype(dtype, order="C"), x.device, copy=True)
-
-        taps, outputs = self.positions.shape
-        arrays = map(upload, self, (k.i32, sum_type(x.dtype), sum_type(x.dtype)))
-        most = _MOST_UNROLLED_ON_GPU if x.device.target.is_gpu else _MOST_UNROLLED
-        return DeviceTapTable(TapTable(*arrays), outputs, (None,) * taps if taps <= most else taps)
+    weights: Any
+    divisors: Any
+    starts: Any
+    """Like `divisors`, those of `OutputTaps`."""
 
 
 class DeviceTapTable(NamedTuple):
@@ -64,7 +89,7 @@ class DeviceTapTable(NamedTuple):
     """An integer; or for a few taps a tuple of so many Nones, whose length is compiled in, so that they unroll."""
 
     def taps(self, output: k.Value) -> Taps:
-        positions, weights, _ = self.table
+        positions, weights, *_ = self.table
 
         def tap(number: k.Operand) -> Tap:
             at = output + self.outputs * number
@@ -76,6 +101,53 @@ class DeviceTapTable(NamedTuple):
 
 def sum_type(dtype: k.DType) -> k.DType:
     return k.f64 if dtype == k.f64 else k.f32
+
+
+@k.kernel()
+def fill_tap_tables(tables: tuple[TapTable, ...], axes: tuple[AxisTaps, ...], *, rule: TapRule) -> None:
+    """A thread works out one output's taps along each axis."""
+    entry = k.position()[0]
+    for table, axis in zip(tables, axes, strict=True):
+        entries = axis.outputs * axis.channels
+        with k.if_(entry < entries):
+            output = entry // axis.channels
+            found = rule.function(axis.rule_args, output, *rule.options)
+            offset, table.starts[entry] = (entry - output * axis.channels) * axis.steps[1], found.start
+            if found.divisor is not None:
+                table.divisors[entry] = found.divisor
+            for number in k.loop(0, axis.taps):
+                position, weight = found.tap(number)
+                table.positions[number * entries + entry] = position * axis.steps[0] + offset
+                if rule.has_weights:
+                    table.weights[number * entries + entry] = weight
+
+
+def tap_tables(x: Array, rule: TapRule, axes: Sequence[AxisTaps]) -> list[DeviceTapTable]:
+    """A table for each axis, on the device of `x`, with its weights in the precision that `x` is summed in.
+
+    A plan for one size fills them once, as it is made. A symbolic plan fills them in each call, with the same kernel.
+    """
+    device, context, precision = x.device, recording.get(), sum_type(x.dtype)
+    is_folded = type(context) is Recording and not context.is_dry and not symbolic.is_symbolic(tuple(axes))
+    entries = [axis.outputs * axis.channels for axis in axes]
+    with recording_into(None if is_folded else context):
+        tables = tuple(
+            TapTable(
+                empty((axis.taps, count), k.i32, device),
+                empty((axis.taps, count), precision, device) if rule.has_weights else None,
+                empty((count,), precision, device) if rule.has_divisors else None,
+                empty((count,), k.i32, device),
+            )
+            for axis, count in zip(axes, entries, strict=True)
+        )
+        launch(fill_tap_tables, symbolic.max(*entries), tables, tuple(axes), rule=rule)
+    if is_folded and device.target.kind == "cuda":
+        device.synchronize()  # the plan may run on another stream
+    most = _MOST_UNROLLED_ON_GPU if device.target.is_gpu else _MOST_UNROLLED
+    return [
+        DeviceTapTable(table, count, (None,) * axis.taps if axis.taps <= most else axis.taps)
+        for table, axis, count in zip(tables, axes, entries, strict=True)
+    ]
 
 
 def reduce_taps(taps: Taps, read: Callable[[Any], list[k.Value]]) -> list[k.Value]:

@@ -11,7 +11,7 @@ from tensight import kernel as k
 from tensight.algorithms import axis_slices, ordering
 from tensight.algorithms.axis_slices import SliceGroup, SliceIteration, SliceThread
 from tensight.algorithms.bitonic_select import SortOrder, store_selected
-from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
+from tensight.algorithms.rounding import ceil_div, power_of_two, round_up, round_up_coarsely
 from tensight.array import Array, empty
 
 _SEGMENT_BYTES = {"cpu": 128 << 10, "cuda": 128 << 10, "webgpu": 64 << 10}  # of the keys that one group holds
@@ -121,7 +121,7 @@ def threshold_select(
         # Groups end their bisection at different times, so one that needs barriers must have a workgroup to itself.
         is_one_warp = threads <= k.WARP and device.kind == "cuda"
         threads = k.WARP if is_one_warp else max(threads, axis_slices.MIN_WORKGROUP)
-        iterations = round_up(ceil_div(segment_length, threads), _ITERATIONS_MULTIPLE)
+        iterations = round_up_coarsely(round_up(ceil_div(segment_length, threads), _ITERATIONS_MULTIPLE))
     kept = length // segment_length * wanted + min(length % segment_length, wanted)
     values, indices = (empty((*batch, kept), dtype, device) for dtype in (source.dtype, k.i32))
     axis_slices.launch_per_slice(

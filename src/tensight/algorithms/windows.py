@@ -37,7 +37,7 @@ class WindowAxis(NamedTuple):
     @property
     def overhang(self) -> int:
         """How far the last window reaches past the last element."""
-        return max(0, (self.outputs - 1) * self.stride - self.before + self.extent - self.length)
+        return symbolic.max(0, (self.outputs - 1) * self.stride - self.before + self.extent - self.length)
 
 
 class Window(NamedTuple):
@@ -64,7 +64,7 @@ class Window(NamedTuple):
         extent = (size - 1) * dilation + 1
         if self.padding == "same":
             outputs = ceil_div(length, stride)
-            total = max(0, (outputs - 1) * stride + extent - length)
+            total = symbolic.max(0, (outputs - 1) * stride + extent - length)
             return WindowAxis(length, size, stride, dilation, total // 2, total - total // 2, outputs)
         before, after = self.padding[number]
         slack = before + length + after - extent

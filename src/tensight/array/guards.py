@@ -183,6 +183,7 @@ def _generated(
     ranks = "".join(f"len(key[{item}]), " for item in range(1, len(layouts), 2))
     signature.family = eval(f"lambda key: (key[0], {ranks}key[{1 + signature.size_count}:])")
     key = ", ".join(["signature", *layouts, *source.integers, *source.keys])
+    key = key.replace(", host_device()", "", max(key.count(", host_device()") - 1, 0))  # once is enough
     result = f"return ({key},), [{', '.join(source.handles + source.floats)}]"
     body = "".join(f"  {line}\n" for line in (*source.checks, *source.first, result))
     exec(f"def before(otherwise):\n def read(args, options):\n{body} return read", source.names)

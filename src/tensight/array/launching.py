@@ -9,6 +9,7 @@ from tensight import symbolic
 from tensight.array.core import Array, compact_strides
 from tensight.array.recording import Recording, recording
 from tensight.backends import ArraySpec, Buffer, Device, LibraryCall, Program, RuntimeWord, Step, TritonKernel
+from tensight.backends.device import Uncompiled
 from tensight.kernel import DType, Kernel, Variant, Word, i32, i64
 
 _INT32_REACH = 2**31 - 2**20  # with room for a kernel to step past the end before it checks
@@ -87,11 +88,7 @@ def launch(
         return
     is_wide = is_wide or grid[0] > _INT32_REACH or grid[1] > _INT32_REACH
     variant = Variant(forms, symbolic.concrete(tuple(constants.items())), i64 if is_wide else i32)
-    code = device.code(kernel, variant)
-    if isinstance(kernel, TritonKernel):
-        size = device.scratch_bytes(code) * math.prod(grid)
-        flat.append(empty((size // 4,), i32, device).byte_range if size else 0)
-    _submit(device, Step(code, grid, flat, work), kernel.name)
+    _submit(device, Step(Uncompiled(kernel, variant), grid, flat, work), kernel.name)
 
 
 @contextmanager
@@ -122,7 +119,7 @@ def _is_dry() -> bool:
 def _submit(device: Device, step: Step, name: str) -> None:
     context = recording.get()
     if type(context) is not Recording:
-        Program(device, [step], [], []).run([])
+        Program(device, [step], [], {}).run([])
     elif device == context.device:
         context.steps.append(step)
         context.names.append(name)

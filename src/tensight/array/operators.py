@@ -1,19 +1,34 @@
 """Python's operators and NumPy's ufuncs for arrays."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from operator import attrgetter
+from typing import Any, cast
 
+from tensight import locks
 from tensight.array.recording import recording
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+_PRIVATE = dict.fromkeys(("pick", "assign", "update"), "tensight.ops.indexing")
+_SYNONYMS = {"amax": "max", "amin": "min"}
+_NOT_AS_IN_NUMPY = frozenset(["resize", "top_k", "arange", "asarray", "eye", "full", "ones", "zeros"])
 
-operations: dict[str, Callable[..., Any]] = {}
-"""The operations that methods and NumPy's protocols lead to, by NumPy's names. The layer above fills it."""
+
+class _Operations(dict[str, Callable[..., Any]]):
+    """The functions that methods and NumPy's protocols lead to. They are in the layers above, and load on first use."""
+
+    def __missing__(self, name: str) -> Callable[..., Any]:
+        home = locks.imported(_PRIVATE.get(name, "tensight"))
+        function = self[name] = attrgetter(_SYNONYMS.get(name, name))(home)
+        return cast(Callable[..., Any], function)
+
+    def of_numpy(self, name: str) -> Callable[..., Any] | None:
+        """Ours in place of the function that NumPy calls this, such as "linalg.inv"; or None."""
+        try:
+            return None if name in _NOT_AS_IN_NUMPY else self[name]
+        except AttributeError:
+            return None
 
 
-def registered(function: Function) -> Function:
-    operations[function.__name__.rstrip("_")] = function
-    return function
+operations = _Operations({name: attrgetter(name) for name in ("shape", "ndim", "size")})
 
 
 def method(name: str) -> Callable[..., Any]:
@@ -51,16 +66,16 @@ class Operators:
     astype, clip = method("astype"), method("clip")
 
     def __array_ufunc__(self, ufunc: Any, kind: str, *inputs: Any, **options: Any) -> Any:
-        if kind != "__call__" or options or ufunc.__name__ not in operations:
+        if kind != "__call__" or options or not (ours := operations.of_numpy(ufunc.__name__)):
             call = ufunc.__name__ if kind == "__call__" else f"{ufunc.__name__}.{kind}"
             raise missing(f"numpy.{call}" + (f" with {', '.join(options)}=" if options else ""))
-        return operations[ufunc.__name__](*inputs)
+        return ours(*inputs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
         name = f"{function.__module__}.{function.__name__}"
-        if name.removeprefix("numpy.") not in operations:
+        if not (ours := operations.of_numpy(name.removeprefix("numpy."))):
             raise missing(name)
-        return operations[name.removeprefix("numpy.")](*args, **options)
+        return ours(*args, **options)
 
 
 def missing(name: str) -> TypeError:

@@ -182,6 +182,11 @@ def _converted(convert: Callable[[Any], int], evaluate: Evaluate, floats: Sequen
     return convert(evaluate(floats))
 
 
+def integer_operand(x: int, dtype: DType) -> np.generic | RuntimeNumber:
+    """A size or a stride, which the dtype must hold, as a source of a map."""
+    return size_as_operand(x, dtype) or dtype.type(x)
+
+
 def size_as_operand(x: Any, dtype: DType | None) -> RuntimeNumber | None:
     """None unless x is a symbolic size, or is made from some, and the dtype surely holds it."""
     if (

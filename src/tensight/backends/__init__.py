@@ -5,8 +5,10 @@ A back end is imported when its devices are first asked for, so `import tensight
 
 import copyreg
 import re
+import sys
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import NamedTuple
 
 from tensight import locks
@@ -44,6 +46,7 @@ __all__ = [
     "TritonKernel",
     "address_of",
     "devices",
+    "empty_cache",
     "get_device",
     "hint",
     "hints",
@@ -52,6 +55,8 @@ __all__ = [
 ]  # fmt: skip
 
 _KINDS = ("cuda", "webgpu", "cpu")
+# Those of Mesa's drivers, NVIDIA's (on Jetson too), WSL's, and the vendors' own for Mali, Adreno, Vivante and PowerVR.
+_GPU_FILES = ("dri/render*", "nvidia*", "nvmap", "dxg", "mali*", "kgsl*", "galcore", "pvr*")
 _found: dict[str, list[Device | str] | str] = {}  # what `_find` gave for each kind
 
 
@@ -120,10 +125,18 @@ def get_device(device: str | Device) -> Device:
     return _named(device)
 
 
+def _may_have_gpu() -> bool:
+    """On Linux, a GPU's driver works through a device file. Looking for one is far quicker than starting wgpu."""
+    return sys.platform != "linux" or any(
+        path for pattern in _GPU_FILES for path in Path("/dev").glob(pattern)
+    )
+
+
 @cache
 def _named(name: str) -> Device:
     if name == "auto":
-        return next(device for kind in _KINDS for device in _usable(kind) if not device.software)
+        kinds = (kind for kind in _KINDS if kind != "webgpu" or _may_have_gpu())
+        return next(device for kind in kinds for device in _usable(kind) if not device.software)
     parts = re.fullmatch(r"(cuda|webgpu|cpu)(?::([0-9]+))?", name)
     if parts is None:
         raise ValueError(f'unknown device {name!r}; use "auto", "cpu", "cuda", "webgpu" or one like "cuda:1"')
@@ -151,3 +164,17 @@ def synchronize() -> None:
     for kind in list(_found):
         for device in _usable(kind):
             device.synchronize()
+
+
+def empty_cache() -> None:
+    """Give back the memory that freed arrays have left in each device's pool, so that other programs can use it.
+
+    On CUDA that is CuPy's pool. Results for PyTorch's tensors come from its pool, which `torch.cuda.empty_cache` frees.
+
+    Example:
+        >>> total = ts.ones((1000, 1000)).sum()
+        >>> ts.empty_cache()
+    """
+    for kind in list(_found):
+        for device in _usable(kind):
+            device.empty_cache()

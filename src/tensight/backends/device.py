@@ -3,7 +3,7 @@
 import operator
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import c_size_t
 from functools import reduce
@@ -13,8 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight import symbolic
+from tensight.backends.builds import Build, Builders
 from tensight.kernel import DType, Kernel, Target, Variant
 
+SMALL_RESULT = 1 << 15
+"""On the CPU, a result of up to so many bytes is allocated by the caller's library, and not from the pool."""
 Bytes: TypeAlias = NDArray[np.uint8]
 
 _pointer_at, _HEADER_BYTES = c_size_t.from_address, object.__basicsize__
@@ -42,8 +45,13 @@ address_of = _address_reader()
 compile_listeners: list[Callable[[int], None]] = []
 """Each is called with the number of kernels still compiling whenever that changes, and with 0 at the end.
 
-The calls come from the thread that waits for the kernels. A kernel that is found in the disk cache counts for a moment.
+The calls come from the thread that waits for the kernels. Kernels that are in the disk cache do not count.
 """
+
+
+def _report_compiling(count: int) -> None:
+    for listener in compile_listeners:
+        listener(count)
 
 
 class DeviceError(RuntimeError):
@@ -172,11 +180,18 @@ class HandleWord(NamedTuple):
     number: int
 
 
+class Uncompiled(NamedTuple):
+    """A step's code as it is recorded. A `Program` compiles all of its steps' together."""
+
+    kernel: Kernel | TritonKernel
+    variant: Variant
+
+
 class Step(NamedTuple):
     """One kernel launch or library call."""
 
     code: Any
-    """What the device compiled, or a `LibraryCall`."""
+    """A `LibraryCall`, or a kernel: `Uncompiled` as recorded, and what the device compiled in the steps it prepares."""
     grid: tuple[int, int]
     args: list[BufferRange | RuntimeWord | HandleWord | int | float]
     work: int = 0
@@ -224,7 +239,7 @@ class Device(ABC):
         self.index = index
         self.physical = self
         """This device; or if this is a view made by `with_stream`, the original. The two compare equal."""
-        self._compiled: dict[tuple[Kernel | TritonKernel, Variant], Any] = {}
+        self._compiled: dict[Hashable, Any] = {}
 
     @property
     def kind(self) -> str:
@@ -248,12 +263,31 @@ class Device(ABC):
     def __repr__(self) -> str:
         return f"<Device {self}: {self.description}>"
 
-    def code(self, kernel: Kernel | TritonKernel, variant: Variant) -> Any:
-        """The compiled kernel. It is compiled on first use, and stays loaded."""
-        code = self._compiled.get((kernel, variant))
-        if code is None:
-            code = self._compiled.setdefault((kernel, variant), self.compile(kernel, variant))
-        return code
+    def codes(self, kernels: Sequence[Uncompiled]) -> list[Any]:
+        """The compiled kernels. Those that are used for the first time are compiled side by side, and stay loaded."""
+        found = list(map(self._compiled.get, kernels))
+        if missing := dict.fromkeys(key for key, code in zip(kernels, found, strict=True) if code is None):
+            self._compile_all(list(missing))
+            return list(map(self._compiled.get, kernels))
+        return found
+
+    def _compile_all(self, kernels: list[Uncompiled]) -> None:
+        builders = Builders()
+        try:
+            for key in kernels:
+                if isinstance(code := self.compile(*key), Build):
+                    builders.add(key, code)
+                    _report_compiling(len(builders.unfinished))
+                else:
+                    self._compiled.setdefault(key, code)
+            for built, code in builders.results():
+                self._compiled.setdefault(built, code)
+                _report_compiling(len(builders.unfinished))
+        except BaseException:
+            _report_compiling(0)
+            raise
+        finally:
+            builders.close()
 
     def allocate(self, nbytes: int, like: ArraySpec | None = None) -> Buffer:
         take, handle_of = self.allocator(nbytes, like)
@@ -322,8 +356,12 @@ class Device(ABC):
         else:
             call.function(*map(self.view, handles, call.layouts))
 
+    def empty_cache(self) -> None:  # noqa: B027 (a device need not have a pool)
+        """Free the memory that is kept for reuse."""
+
     @abstractmethod
-    def compile(self, kernel: Any, variant: Variant) -> Any: ...
+    def compile(self, kernel: Any, variant: Variant) -> Any:
+        """The kernel's code, or a `Build` that makes it, which may run beside others."""
 
     @abstractmethod
     def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:

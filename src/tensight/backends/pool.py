@@ -40,8 +40,8 @@ class Lease(NamedTuple):
 
 def size_class(nbytes: int) -> int:
     """Round a size up, by at most an eighth or 256 bytes, so that similar sizes share blocks."""
-    step = max(256, 1 << max(nbytes.bit_length() - 4, 0))
-    return -(-max(nbytes, 1) // step) * step
+    step = 1 << nbytes.bit_length() - 4 if nbytes >= 4096 else 256
+    return nbytes + -nbytes % step or step
 
 
 class MemoryPool:
@@ -84,6 +84,13 @@ class MemoryPool:
                 self._is_changing = False
             finally:
                 self._lock.release()
+
+    def clear(self) -> None:
+        """Free all that is idle."""
+        with self._lock:
+            self._begin()
+            self._trim(0)
+            self._is_changing = False
 
     def _begin(self) -> None:
         """Start a change: move the returned blocks into `_free`, and repair it if the last change was interrupted."""

@@ -1,6 +1,7 @@
 """Recorded launches, made ready to run again on other buffers."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
@@ -15,6 +16,8 @@ from tensight.backends.device import (
     LibraryCall,
     RuntimeWord,
     Step,
+    TritonKernel,
+    Uncompiled,
 )
 from tensight.backends.slots import symbolic_slots
 
@@ -31,8 +34,7 @@ class Program:
         steps: The launches. A buffer in them that has a handle is a constant. A placeholder, which has none, is
             scratch memory unless it is an input or an output.
         inputs: Placeholders, whose handles each run is given.
-        outputs: Placeholders, which each run allocates.
-        read: An output that the caller downloads at once, and does not keep.
+        outputs: Placeholders, which each run allocates, each with its own allocator or None for the device's.
         floats: How many floats each run is given, from which it computes the steps' `RuntimeWord`s.
         is_symbolic: Whether the steps may hold symbolic sizes. It is then not `run`, but printed by `print_run`.
     """
@@ -42,12 +44,12 @@ class Program:
         device: Device,
         steps: Sequence[Step],
         inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        read: Buffer | None = None,
+        outputs: Mapping[Buffer, Allocator | None],
         floats: int = 0,
         is_symbolic: bool = False,
     ) -> None:
         self.device, self.is_empty, self.outputs = device, not steps, len(outputs)
+        steps = _compiled(device, steps)
         lifetimes: dict[Buffer, tuple[int, int]] = {}  # the first and last step to use each buffer
         for number, step in enumerate(steps):
             for arg in step.args:
@@ -69,7 +71,7 @@ class Program:
         places |= {buffer: (places[fresh[number]][0], start) for buffer, (number, start) in scratch.items()}
 
         def allocator(x: Buffer) -> Allocator:
-            return device.readback_allocator(x.nbytes) if x is read else device.allocator(x.nbytes, x.owner)
+            return outputs.get(x) or device.allocator(x.nbytes, x.owner)
 
         self._allocators = [(*allocator(x), x.nbytes) for x in fresh]
 
@@ -142,6 +144,20 @@ class Program:
         for run in self._runs:
             printer.line("{}", run)
         return owners, self._names
+
+
+def _compiled(device: Device, steps: Sequence[Step]) -> list[Step]:
+    """The steps with their kernels compiled. A Triton kernel gets its scratch memory as a last argument."""
+    codes = iter(device.codes([step.code for step in steps if type(step.code) is Uncompiled]))
+
+    def compiled(step: Step) -> Step:
+        code, args = next(codes), step.args
+        if isinstance(step.code.kernel, TritonKernel):
+            size = device.scratch_bytes(code) * math.prod(step.grid)
+            args = [*args, BufferRange(Buffer(device, size), 0, 0, size) if size else 0]
+        return Step(code, step.grid, args, step.work)
+
+    return [compiled(step) if type(step.code) is Uncompiled else step for step in steps]
 
 
 def _call(device: Device, step: Step, handles: list[Any]) -> None:

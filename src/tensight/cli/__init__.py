@@ -7,9 +7,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-import typer
+import click
 
 from tensight.cli.commands import app
+from tensight.cli.compiling import compiling_shown
 from tensight.startup import INTERRUPTED, interruptible
 
 __all__ = ["main"]
@@ -27,11 +28,18 @@ def main(args: Sequence[str] | None = None) -> int:
         gc.freeze()
         atexit.register(gc.freeze)
     try:
-        with interruptible():
-            return app(args or ["--help"], prog_name="tensight", standalone_mode=False) or 0
+        with (
+            interruptible(),
+            compiling_shown(),
+            app.make_context("tensight", [*args] or ["--help"]) as context,
+        ):
+            app.invoke(context)
+        return 0
+    except click.exceptions.Exit as error:
+        return error.exit_code
     except KeyboardInterrupt:
         return INTERRUPTED
-    except typer.TyperException as error:
+    except click.ClickException as error:
         return _fail(error.format_message(), error.exit_code)
     except MemoryError as error:
         detail = f" ({error})" if str(error) else ""

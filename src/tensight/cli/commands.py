@@ -1,156 +1,114 @@
 """The commands and their options. Each imports what it needs as it runs, to keep the others quick."""
 
-from enum import StrEnum
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 from tensight import __version__
 from tensight.collection.api import MAX_KEYPOINTS
 from tensight.startup import INTERRUPTED
+from tensight.vision.features import ExtractorName
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"tensight {__version__}")
-        raise typer.Exit
+_PATH, _COUNT = click.Path(path_type=Path, readable=False), click.IntRange(min=1)
 
 
-def _check_ratio(ratio: float | None) -> float | None:
+def _option(*names: str, metavar: str, help: str, **settings: Any) -> Callable[[Any], Any]:
+    return click.option(*names, metavar=metavar, help=help, show_default=True, **settings)
+
+
+def _check_ratio(_: click.Context, __: click.Parameter, ratio: float | None) -> float | None:
     if ratio is not None and not 0 < ratio <= 1:
-        raise typer.BadParameter(f"must be above 0 and at most 1, not {ratio:g}")
+        raise click.BadParameter(f"must be above 0 and at most 1, not {ratio:g}")
     return ratio
 
 
-def _check_threshold(threshold: float | None) -> float | None:
+def _check_threshold(_: click.Context, __: click.Parameter, threshold: float | None) -> float | None:
     if threshold is not None and not 0.001 <= threshold <= 1000:
-        raise typer.BadParameter(f"must be from 0.001 to 1000 pixels, not {threshold:g}")
+        raise click.BadParameter(f"must be from 0.001 to 1000 pixels, not {threshold:g}")
     return threshold
 
 
-class ExtractorChoice(StrEnum):
-    SIFT = "sift"
-    SUPERPOINT = "superpoint"
-    ALIKE = "alike"
+_device = _option(
+    "--device",
+    default="auto",
+    metavar="NAME",
+    help="auto, cuda, cuda:1, webgpu or cpu. 'tensight devices' lists them.",
+)
+_plot = _option(
+    "--plot",
+    type=_PATH,
+    metavar="FILE",
+    help="Draw the matches side by side in this PNG, JPEG, WebP or TIFF file.",
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+_extractor = _option(
+    "--extractor", type=click.Choice(["sift", "superpoint", "alike"]), default="sift", metavar="NAME",
+    help="sift, or with --weights, superpoint or alike.",
+)  # fmt: skip
+_weights = _option(
+    "--weights",
+    metavar="SOURCE",
+    help="The extractor's safetensors or .pth file, folder, or Hugging Face hub name.",
+)
+_ratio = _option(
+    "--ratio", type=float, callback=_check_ratio, metavar="R",
+    help="Lowe's ratio: lower keeps fewer, surer matches. The default is 0.8 for sift, otherwise 0.9.",
+)  # fmt: skip
+_seed = _option(
+    "--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seeds the search for the geometry."
+)
 
 
-class CamerasChoice(StrEnum):
-    AUTO = "auto"
-    SINGLE = "single"
-    SEPARATE = "separate"
-
-
-class GeometryChoice(StrEnum):
-    FUNDAMENTAL = "fundamental"
-    HOMOGRAPHY = "homography"
-    NONE = "none"
-
-
-DeviceOption = Annotated[
-    str,
-    typer.Option(metavar="NAME", help="auto, cuda, cuda:1, webgpu or cpu. 'tensight devices' lists them."),
-]
-PlotOption = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Draw the matches side by side in this PNG, JPEG, WebP or TIFF file."),
-]
-
-JsonOption = Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")]
-ExtractorOption = Annotated[
-    ExtractorChoice, typer.Option(metavar="NAME", help="sift, or with --weights, superpoint or alike.")
-]
-WeightsOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="SOURCE", help="The extractor's safetensors or .pth file, folder, or Hugging Face hub name."
-    ),
-]
-RatioOption = Annotated[
-    float | None,
-    typer.Option(
-        callback=_check_ratio,
-        metavar="R",
-        help="Lowe's ratio: lower keeps fewer, surer matches. The default is 0.8 for sift, otherwise 0.9.",
-    ),
-]
-SeedOption = Annotated[int, typer.Option(min=0, metavar="N", help="Seeds the search for the geometry.")]
-
-
-def _check_weights(extractor: ExtractorChoice, weights: str | None) -> None:
-    if (extractor is ExtractorChoice.SIFT) != (weights is None):
+def _check_weights(extractor: ExtractorName, weights: str | None) -> None:
+    if (extractor == "sift") != (weights is None):
         problem = "needs --weights" if weights is None else "takes no --weights"
-        raise typer.BadParameter(f"{extractor.value} {problem}", param_hint="--extractor")
+        raise click.BadParameter(f"{extractor} {problem}", param_hint="--extractor")
 
 
-@app.callback()
-def root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="tensight %(version)s", help="Print the version.")
+def app() -> None:
     """Match photos on CUDA, WebGPU or the CPU."""
 
 
 @app.command()
+@click.argument("first", type=_PATH, metavar="A")
+@click.argument("second", type=_PATH, metavar="B")
+@_device
+@_plot
+@_option("--output", "-o", type=_PATH, metavar="FILE", help="Save the matches in NumPy's .npz format.")
+@_json
+@_extractor
+@_weights
+@_option("--max-keypoints", type=_COUNT, metavar="N", help="Keep only each photo's N strongest keypoints.")
+@_ratio
+@_option(
+    "--geometry", type=click.Choice(["fundamental", "homography", "none"]), default="fundamental", metavar="KIND",
+    help="What to verify the matches against: fundamental for any rigid scene, homography for a plane or a panorama, "
+    "or none.",
+)  # fmt: skip
+@_option(
+    "--threshold", type=float, callback=_check_threshold, metavar="PX",
+    help="An inlier's largest error in pixels. The default is 1, or 3 for a homography.",
+)  # fmt: skip
+@_seed
 def match(
-    first: Annotated[Path, typer.Argument(metavar="A", help="The first photo.")],
-    second: Annotated[Path, typer.Argument(metavar="B", help="The second photo.")],
-    device: DeviceOption = "auto",
-    plot: PlotOption = None,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Save the matches in NumPy's .npz format."),
-    ] = None,
-    as_json: JsonOption = False,
-    extractor: ExtractorOption = ExtractorChoice.SIFT,
-    weights: WeightsOption = None,
-    max_keypoints: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Keep only each photo's N strongest keypoints.")
-    ] = None,
-    ratio: RatioOption = None,
-    geometry: Annotated[
-        GeometryChoice,
-        typer.Option(
-            metavar="KIND",
-            help="What to verify the matches against: fundamental for any rigid scene, homography for a plane "
-            "or a panorama, or none.",
-        ),
-    ] = GeometryChoice.FUNDAMENTAL,
-    threshold: Annotated[
-        float | None,
-        typer.Option(
-            callback=_check_threshold,
-            metavar="PX",
-            help="An inlier's largest error in pixels. The default is 1, or 3 for a homography.",
-        ),
-    ] = None,
-    seed: SeedOption = 0,
-) -> None:
-    """Find the points that two photos have in common, and the geometry that relates them."""
+    first: Path, second: Path, device: str, plot: Path | None, output: Path | None, as_json: bool, geometry: str,
+    **options: Any,
+) -> None:  # fmt: skip
+    """Find the points that photos A and B have in common, and the geometry that relates them."""
     from tensight.cli import files, report
     from tensight.cli.matching import Stopwatch, match_photos
 
-    _check_weights(extractor, weights)
+    _check_weights(options["extractor"], options["weights"])
     files.check_outputs(photos=[first, second], plot=plot, output=output)
     watch = Stopwatch()
     with watch.timing("read"):
         photos = files.read_photo(first), files.read_photo(second)
-    kind = None if geometry is GeometryChoice.NONE else geometry.value
-    result = match_photos(
-        photos,
-        device,
-        watch,
-        extractor=extractor.value,
-        weights=weights,
-        max_keypoints=max_keypoints,
-        ratio=ratio,
-        geometry=kind,
-        threshold=threshold,
-        seed=seed,
-    )
+    kind = None if geometry == "none" else geometry
+    result = match_photos(photos, device, watch, geometry=kind, **options)
     if output is not None:
         files.save_matches(output, result.matches)
     if plot is not None:
@@ -162,82 +120,73 @@ def match(
 
 
 @app.command()
-def collect(
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="The photos, in subfolders too.")],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="OUT", help="The folder for database.db.")
-    ],
-    pairs: Annotated[
-        str,
-        typer.Option(
-            metavar="CHOICE", help="exhaustive, sequential, retrieval, or a file with two names a line."
-        ),
-    ] = "exhaustive",
-    neighbours: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Partners of each photo, for sequential and retrieval.")
-    ] = 20,
-    retrieval_model: Annotated[
-        str,
-        typer.Option(metavar="SOURCE", help="The DINOv2 checkpoint for retrieval: a hub name or a folder."),
-    ] = "facebook/dinov2-small",
-    masks: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Holds a/b.jpg.png for a/b.jpg. Black is left out.")
-    ] = None,
-    max_size: Annotated[
-        int, typer.Option(min=1, metavar="PX", help="Reduce a photo with a longer side to this.")
-    ] = 3200,
-    max_keypoints: Annotated[
-        int,
-        typer.Option(min=1, max=MAX_KEYPOINTS, metavar="N", help="Keep each photo's N strongest keypoints."),
-    ] = 8192,
-    cameras: Annotated[
-        CamerasChoice,
-        typer.Option(
-            metavar="KIND", help="Which photos share a camera: auto, single for all of a size, or separate."
-        ),
-    ] = CamerasChoice.AUTO,
-    extractor: ExtractorOption = ExtractorChoice.SIFT,
-    weights: WeightsOption = None,
-    ratio: RatioOption = None,
-    threshold: Annotated[
-        float,
-        typer.Option(callback=_check_threshold, metavar="PX", help="An inlier's largest error in pixels."),
-    ] = 4.0,
-    seed: SeedOption = 0,
-    device: DeviceOption = "auto",
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run on the Dask cluster of this scheduler.")
-    ] = None,
-    workers: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Start N Dask workers here, each with its own GPU.")
-    ] = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Match a folder of photos into a database for COLMAP. Run it again to continue, or to add photos."""
+@click.argument("folder", type=_PATH)
+@_option("--output", "-o", type=_PATH, required=True, metavar="OUT", help="The folder for database.db.")
+@_option(
+    "--pairs", default="exhaustive", metavar="CHOICE",
+    help="exhaustive, sequential, retrieval, or a file with two names a line.",
+)  # fmt: skip
+@_option(
+    "--neighbours",
+    type=_COUNT,
+    default=20,
+    metavar="N",
+    help="Partners of each photo, for sequential and retrieval.",
+)
+@_option(
+    "--retrieval-model", default="facebook/dinov2-small", metavar="SOURCE",
+    help="The DINOv2 checkpoint for retrieval: a hub name or a folder.",
+)  # fmt: skip
+@_option("--masks", type=_PATH, metavar="FOLDER", help="Holds a/b.jpg.png for a/b.jpg. Black is left out.")
+@_option(
+    "--max-size", type=_COUNT, default=3200, metavar="PX", help="Reduce a photo with a longer side to this."
+)
+@_option(
+    "--max-keypoints", type=click.IntRange(1, MAX_KEYPOINTS), default=8192, metavar="N",
+    help="Keep each photo's N strongest keypoints.",
+)  # fmt: skip
+@_option(
+    "--cameras", type=click.Choice(["auto", "single", "separate"]), default="auto", metavar="KIND",
+    help="Which photos share a camera: auto, single for all of a size, or separate.",
+)  # fmt: skip
+@_extractor
+@_weights
+@_ratio
+@_option(
+    "--threshold",
+    default=4.0,
+    callback=_check_threshold,
+    metavar="PX",
+    help="An inlier's largest error in pixels.",
+)
+@_seed
+@_device
+@_option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster of this scheduler.")
+@_option("--workers", type=_COUNT, metavar="N", help="Start N Dask workers here, each with its own GPU.")
+@_json
+def collect(folder: Path, output: Path, as_json: bool, **options: Any) -> None:
+    """Match the photos under FOLDER into a database for COLMAP. Run it again to continue, or to add photos."""
     from tensight import collection
     from tensight.cli import progress, summary
 
-    _check_weights(extractor, weights)
-    if scheduler is not None and workers is not None:
-        raise typer.BadParameter(
+    _check_weights(options["extractor"], options["weights"])
+    if options["scheduler"] is not None and options["workers"] is not None:
+        raise click.BadParameter(
             "it starts a cluster, so it cannot go with --scheduler", param_hint="--workers"
         )
     try:
         with progress.shown() as report:
-            done = collection.collect(
-                folder, output, pairs=pairs, neighbours=neighbours, retrieval_model=retrieval_model,
-                extractor=extractor.value, weights=weights, masks=masks, max_size=max_size,
-                max_keypoints=max_keypoints, cameras=cameras.value, ratio=ratio, threshold=threshold,
-                seed=seed, device=device, scheduler=scheduler, workers=workers, progress=report,
-            )  # fmt: skip
+            done = collection.collect(folder, output, progress=report, **options)
     except KeyboardInterrupt:
-        typer.echo("tensight: stopped; run the same command to continue", err=True)
-        raise typer.Exit(INTERRUPTED) from None
+        click.echo("tensight: stopped; run the same command to continue", err=True)
+        raise click.exceptions.Exit(INTERRUPTED) from None
     print(summary.as_json(done) if as_json else summary.as_text(done))
 
 
 @app.command()
-def demo(device: DeviceOption = "auto", plot: PlotOption = None) -> None:
+@_device
+@_plot
+def demo(device: str, plot: Path | None) -> None:
     """Match a sample stereo pair and check the result against its true disparity."""
     from tensight.cli import files, report, stereo
     from tensight.cli.matching import Stopwatch, match_photos

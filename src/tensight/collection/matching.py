@@ -80,11 +80,11 @@ def _match_and_verify(
     first, second = (empty(matches.indices.shape, k.f32, points.device) for _ in range(2))
     launch(
         _gather_matched_points,
-        (sets.capacity, len(first)),
+        (sets.capacity, first.shape[0]),
         (first, second),
         matches,
         sets,
-        len(first),
+        first.shape[0],
         points,
     )
     options = settings.threshold, settings.seed, FUNDAMENTAL.samples

@@ -133,9 +133,9 @@ def find_geometry_padded(
     _check_points(operation, 3, first, second, first.device)
     if sizes and sizes[0].dtype.kind not in "iu":
         raise TypeError(f"{operation}: counts must be integers, not {sizes[0].dtype}")
-    if sizes and sizes[0].shape != (len(first),):
+    if sizes and sizes[0].shape != (first.shape[0],):
         raise ValueError(
-            f"{operation}: counts must have shape ({len(first)},) for points of shape {first.shape}, "
+            f"{operation}: counts must have shape ({first.shape[0]},) for points of shape {first.shape}, "
             f"not {sizes[0].shape}"
         )
     result = search(first, second, sizes[0] if sizes else None, model, *options, 0)

@@ -1,5 +1,6 @@
 """RANSAC's inner loop: draw minimal samples, solve each for a hypothesis, score it, and keep the best."""
 
+from collections.abc import Iterator
 from functools import reduce
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -68,13 +69,20 @@ class _SamplePool(NamedTuple):
 
 def _draw_sample(table: MatchTable, pool: _SamplePool, seed: k.Value, size: int) -> list[k.Value]:
     """Random matches' indices. A match of less than full weight is seldom right, so it is drawn again, a few times."""
-    sample = [k.var(pool.draw(seed + n)) for n in range(size)]
+    sample = k.local(size, pool.size.dtype)
+
+    def each_match() -> Iterator[k.Value]:
+        """Unrolled on a GPU, to keep the sample in registers. On the CPU a loop is as fast, and compiles sooner."""
+        return (k.constant(n, k.i32) for n in range(size)) if k.target().is_gpu else k.loop(0, size)
+
+    for n in each_match():
+        sample[n] = pool.draw(seed + n.to(k.u32))
     with k.if_(table.has_repeats):
         for attempt in k.loop(1, _REDRAWS + 1):
-            for n, index in enumerate(sample):
-                other = pool.draw(seed + attempt.to(k.u32) * size + n)
-                index.set(k.where(table.weight(index) < 1.0, other, index))
-    return [index.get() for index in sample]
+            for n in each_match():
+                other, index = pool.draw(seed + attempt.to(k.u32) * size + n.to(k.u32)), sample[n]
+                sample[n] = k.where(table.weight(index) < 1.0, other, index)
+    return sample.load_wide(0, size)
 
 
 def _minimal_hypothesis(

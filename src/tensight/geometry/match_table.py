@@ -40,7 +40,8 @@ _FARTHEST_POINT = 8.0
 
 def column_length_for(capacity: int) -> int:
     """With padding for the threads of a `workgroup_loop` that run past the end, and for their windows."""
-    return int(round_up(capacity, GPU_WORKGROUP_SIZE)) + DUPLICATE_WINDOW
+    rounded: int = round_up(capacity, GPU_WORKGROUP_SIZE)
+    return rounded + DUPLICATE_WINDOW
 
 
 def table_length(column_length: Length) -> Length:

@@ -13,8 +13,9 @@ read from the device. A pair's arithmetic depends on its own matches and count a
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import contiguous, copy
-from tensight.algorithms.rounding import round_up
+from tensight.algorithms.rounding import round_up, runs
 from tensight.array import Array, empty, launch, limits
 from tensight.backends import Device
 from tensight.geometry.candidates import (
@@ -106,9 +107,9 @@ def search(
     blocks = max(sampling.samples for sampling in rounds) // BLOCK_SAMPLES
     nbytes = 4 * (length + column_length + 9 * blocks)  # a pair's table, pool and hypotheses
     fit_launch = limits.most_per_launch(device, nbytes=nbytes, work=blocks * BLOCK_SAMPLES * _WORK_PER_SAMPLE)
-    chunk_size = min(max(1, _SCRATCH_BYTES // nbytes), fit_launch)
-    for first in range(0, pairs, chunk_size):
-        chunk, size = slice(first, first + chunk_size), min(chunk_size, pairs - first)
+    chunk_size = symbolic.min(symbolic.max(1, _SCRATCH_BYTES // nbytes), fit_launch)
+    for first, size in runs(pairs, chunk_size):
+        chunk = slice(first, first + size)
         tables = MatchTables(empty((size, length), k.f32, device), column_length, threshold)
         best_keys = empty((size, slots), k.i32, device)
         hypotheses = Hypotheses(empty((size, blocks, 9), k.f32, device), best_keys, blocks)

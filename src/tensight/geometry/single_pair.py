@@ -1,7 +1,8 @@
 """One pair's search, as a batch of one whose capacity is a power of two.
 
-Planning a search takes longer than running it, and this way a new count or seed needs no new plan. Both travel with
-the points in one float32 array, the packed input: the bits of the count and of the seed, then each image's points.
+A search is about ten short launches. This way a new count or seed reuses an exact plan, which CUDA replays as one
+graph; a symbolic plan would launch them one by one. Both travel with the points in one float32 array, the packed input:
+the bits of the count and of the seed, then each image's points.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight import kernel as k
-from tensight.algorithms.copy import as_bits, join
+from tensight.algorithms.copy import as_bits
 from tensight.algorithms.rounding import power_of_two
 from tensight.array import Array, empty, from_host, launch
 from tensight.backends import Device
@@ -30,8 +31,15 @@ def _capacity(count: int, device: Device) -> int:
 def _search_packed(
     packed: Array, model: GeometricModel, threshold: float, max_samples: int, exact_count: int
 ) -> PaddedGeometry[Array]:
-    header, points = as_bits(packed), packed.restrided((2, 1, len(packed) // 4, 2), skip=_HEADER)
+    header, points = as_bits(packed), packed.restrided((2, 1, packed.size // 4, 2), skip=_HEADER)
     return search(points[0], points[1], header[:1], model, threshold, header[1:2], max_samples, exact_count)
+
+
+@k.kernel()
+def _ransac_pack_output(packed: k.Ref, matrix: k.Ref, inliers: k.Ref) -> None:
+    at, _ = k.position()
+    is_matrix = at < _MATRIX_BYTES
+    packed[at] = matrix.load(at, is_matrix) | inliers.load(at - _MATRIX_BYTES, ~is_matrix)
 
 
 @primitive
@@ -39,7 +47,9 @@ def _search_to_host(packed: Array, *settings: Any) -> Any:
     """The bytes of the matrix and then of the inliers, in one NumPy array."""
     result = _search_packed(packed, *settings)
     matrix = Array(result.models.buffer, np.dtype(np.uint8), (_MATRIX_BYTES,), (1,))
-    return fetched(join([matrix, as_bits(result.inliers[0])]))
+    out = empty((_MATRIX_BYTES + result.inliers.size,), matrix.dtype, packed.device)
+    launch(_ransac_pack_output, out.size, out, matrix, as_bits(result.inliers))
+    return fetched(out)
 
 
 def search_host_points(
@@ -57,7 +67,7 @@ def search_host_points(
     rows = packed[_HEADER:].reshape(2, capacity, 2)
     rows[0, :count], rows[1, :count] = points0, points1
     settings = model, options.threshold, options.max_samples, exact_count
-    result = np.asarray(_search_to_host(from_host(packed, device), *settings))
+    result = np.ascontiguousarray(_search_to_host(from_host(packed, device), *settings))
     matrix = np.ndarray((3, 3), np.float32, result)
     inliers = np.ndarray(count, np.bool_, result, _MATRIX_BYTES)
     return matrix if np.count_nonzero(matrix) else None, inliers
@@ -77,7 +87,7 @@ def _ransac_pack_input(
 
 @primitive
 def _pack_input(points0: Array, points1: Array, seed: int) -> Array:
-    count, capacity = len(points0), _capacity(len(points0), points0.device)
+    count, capacity = points0.shape[0], _capacity(points0.shape[0], points0.device)
     packed = empty((_HEADER + 4 * capacity,), k.f32, points0.device)
     points = tuple(as_bits(contiguous_as(each, k.f32)) for each in (points0, points1))
     launch(_ransac_pack_input, 2 * capacity, as_bits(packed), points, count, seed, capacity)

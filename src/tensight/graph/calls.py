@@ -61,7 +61,14 @@ class Call(NamedTuple):
 
     def planned(self, function: Callable[[list[Array]], Any], arrays: list[Array]) -> CachedCall:
         """Record a function of placeholders for `arrays`, to be run with results in the caller's kind of array."""
-        plan = record(function, arrays, self.device, len(self.floats), self.symbols is not None)
+        plan = record(
+            function,
+            arrays,
+            self.device,
+            len(self.floats),
+            self.kind.result_allocator,
+            self.symbols is not None,
+        )
         like, program = tree_unflatten(plan.treedef, iter(plan.arrays)), plan.program
         is_view = type(like) is Array and plan.sources == [0] and program.is_empty and not like.read_only
         view = self.kind.viewer(self.arrays[0], like) if is_view and self.starts_with_array else None

@@ -9,8 +9,8 @@ A call's *handles* are its arrays' addresses, followed by its floats if the func
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable
+from functools import partial, wraps
 from typing import Any, Literal, TypeVar, cast, overload
 
 import numpy as np
@@ -28,7 +28,7 @@ Planner = Callable[[Call, CachedCall | None], CachedCall]
 """Makes a cached call. It is also given the one that answered `STALE`, if one did."""
 
 PLANS_KEPT = 256
-"""For each function. A plan holds no scratch memory."""
+"""For each function, and for each of its families. A plan holds no scratch memory."""
 _LONGEST = 64  # items; a longer list of numbers is data, which a plan would keep
 
 
@@ -105,10 +105,6 @@ def dispatcher(
         places = pins.get(key)
         return key if places is None else (key, places, *[np.float64(handles[n]).tobytes() for n in places])
 
-    def by_family(handles: list[Any], args: tuple[Any, ...], options: dict[str, Any], key: Any) -> Any:
-        family = families.get(key[0].family(key))
-        return STALE if family is None else family.run(handles, args, options, key)
-
     def planned(call: Call, stale: CachedCall | None) -> CachedCall:
         token = planning.set(call.pins)
         try:
@@ -120,7 +116,7 @@ def dispatcher(
         if symbolic_sizes == "never" or key[0].has_long_sequence:
             return None
         if (family := families.get(name := key[0].family(key))) is None:
-            _keep(families, name, family := Family(symbolic_sizes == "always"))
+            _keep(families, name, family := Family(symbolic_sizes == "always", PLANS_KEPT))
         return family if family.wants_trace(key) else None
 
     def plan(key: Any, handles: list[Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -130,8 +126,8 @@ def dispatcher(
         made: CachedCall = lambda _, args, options, __: uncached(*args, **options)  # noqa: E731
         if call := read_call(name, args, options, handles, takes_floats):
             if not stale and (family := family_to_trace(key)):
-                symbols = SymbolicCall(key, family.is_varying)
-                result = family.extended(given, lambda: planned(call.with_symbols(symbols), family.stale))
+                with_symbols = partial(call.with_symbols, SymbolicCall(key, family.is_varying))
+                result = family.extended(given, lambda: planned(with_symbols(), family.stale))
                 return plan(key, handles, args, options) if result is STALE else result
             if symbolic_sizes == "always" and not key[0].has_long_sequence:
                 # On plain sizes the passes could fold more, which would change the bits once a size recurs.
@@ -149,8 +145,13 @@ def dispatcher(
             return traced(*args, **options)
         if (found := reader.read(args, options)) is None:
             return uncached(*args, **options)
+        key: Any
         key, handles = found
-        result = find(key, by_family)(handles, args, options, key)
+        if cached := find(key):
+            result = cached(handles, args, options, key)
+        else:
+            family = families.get(key[0].family(key))
+            result = STALE if family is None else family.run(handles, args, options, key)
         return plan(key, handles, args, options) if result is STALE else result
 
     return dispatch
@@ -179,7 +180,7 @@ def operation(function: Any = None, /, *, takes_floats: bool = False) -> Any:
     `Scalar` for each float argument, and a new value needs no new plan.
     """
     if function is None:
-        return functools.partial(operation, takes_floats=takes_floats)
+        return partial(operation, takes_floats=takes_floats)
 
     def planner(call: Call, stale: CachedCall | None) -> CachedCall:
         try:
@@ -192,4 +193,4 @@ def operation(function: Any = None, /, *, takes_floats: bool = False) -> Any:
 
     traced = function if takes_floats else with_real_floats
     dispatch = dispatcher(function.__name__, planner, function, traced, guard_of_option, takes_floats)
-    return cast(Any, functools.wraps(function)(dispatch))
+    return cast(Any, wraps(function)(dispatch))

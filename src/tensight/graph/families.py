@@ -11,9 +11,9 @@ EXACT_PLANS_FIRST = 2
 """A family's first sizes are planned exactly, which is quicker, in case it has no more."""
 # A size that recurs gets an exact plan, which is a little faster and can become a CUDA graph. Counting takes time, so
 # only one call in a few is counted.
-_SAMPLING, _REPEATS = 3, 4
+_SAMPLING, _REPEATS = 7, 3
 _MOST_COUNTED = 128  # sizes, after which the counts start again
-_MOST_BRANCHES = 512
+_BRANCHES_PER_PLAN = 2
 # Tracing costs a few exact plans, so it stops while a family's traces serve too few calls each, as when its planner
 # pins a size.
 _FREE_TRACES, _CALLS_PER_TRACE = 24, 3
@@ -29,8 +29,12 @@ class _Branch(NamedTuple):
 class Family:
     """Its plans form a decision tree. It takes no lock: a race at worst traces a plan twice."""
 
-    def __init__(self, is_dynamic: bool) -> None:
-        """If it `is_dynamic`, every size is symbolic from the first call. Otherwise only those that changed are."""
+    def __init__(self, is_dynamic: bool, most_plans: int) -> None:
+        """If it `is_dynamic`, every size is symbolic from the first call. Otherwise only those that changed are.
+
+        Once it has `most_plans`, it starts afresh.
+        """
+        self._most_plans = most_plans
         self._is_dynamic, self._varying = is_dynamic, set[Place]()
         self._last: dict[Place, int] = {}
         self._counts: dict[int, int] = {}
@@ -89,7 +93,7 @@ class Family:
 
         A plan that is elsewhere in the tree may serve it. Otherwise `trace` makes one.
         """
-        if self._branches >= _MOST_BRANCHES:
+        if len(self._plans) >= self._most_plans or self._branches >= _BRANCHES_PER_PLAN * self._most_plans:
             self._forget()
         leaf, way, tried = self._root, Miss(), set[CachedCall]()
         while (branch := leaf.others.get(way)) is not None:

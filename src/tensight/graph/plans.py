@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tensight.array.core import Array, Shape
 from tensight.array.recording import Recording, recording, recording_into
 from tensight.array.trees import tree_flatten
-from tensight.backends import ArraySpec, Buffer, Device, Program
+from tensight.backends import Allocator, ArraySpec, Buffer, Device, Program
 from tensight.kernel import DType
 
 
@@ -100,6 +100,7 @@ def record(
     arrays: list[Array],
     device: Device,
     floats: int = 0,
+    result_allocator: Callable[[Buffer], Allocator | None] = lambda result: None,
     is_symbolic: bool = False,
 ) -> Plan:
     """The plan of a function of placeholders for `arrays`. Its program is run with so many `floats` too."""
@@ -117,5 +118,8 @@ def record(
     wanted = [x for x in results if type(x) is Fetched]
     is_direct = len(wanted) == 1 and sum(x.buffer is wanted[0].buffer for x in results) == 1
     read = wanted[0].buffer if is_direct and wanted[0].is_contiguous and wanted[0].fills_buffer else None
-    program = Program(device, made.steps, [x.buffer for x in inputs], outputs, read, floats, is_symbolic)
+    allocators = {
+        x: device.readback_allocator(x.nbytes) if x is read else result_allocator(x) for x in outputs
+    }
+    program = Program(device, made.steps, [x.buffer for x in inputs], allocators, floats, is_symbolic)
     return Plan(program, treedef, results, sources, len(inputs))

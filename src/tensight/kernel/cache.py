@@ -9,6 +9,8 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 SIZE_LIMIT = 256 << 20
+_MOST_ENTRIES = 1 << 16
+_SCANS_PER_FILL = 64
 _DIGEST_SIZE = 32  # an entry starts with the SHA-256 of its content, which reveals damage
 
 
@@ -16,21 +18,43 @@ def folder() -> Path:
     return Path(os.environ.get("TENSIGHT_CACHE_DIR") or user_cache_path("tensight")) / "kernels"
 
 
-def cached(key: Iterable[str], build: Callable[[], bytes]) -> bytes:
-    """The result of `build()`, from the cache if it is there. `key` must hold everything that the result depends on."""
-    path = folder() / (hashlib.sha256("\0".join(key).encode()).hexdigest() + ".kernel")
+def name_of(key: Iterable[str]) -> str:
+    """An entry's name. `key` must hold everything that its content depends on."""
+    return hashlib.sha256("\0".join(key).encode()).hexdigest()
+
+
+def read(name: str) -> bytes | None:
+    path = folder() / f"{name}.kernel"
     with suppress(OSError):
         entry = path.read_bytes()
         digest, content = entry[:_DIGEST_SIZE], entry[_DIGEST_SIZE:]
         if hashlib.sha256(content).digest() == digest:
             with suppress(OSError):
-                path.touch()  # eviction goes by last use
+                os.utime(path)  # eviction goes by last use
             return content
-    content = build()
+    return None
+
+
+def write(name: str, content: bytes) -> None:
+    path = folder() / f"{name}.kernel"
     with suppress(OSError):
         _write(path, hashlib.sha256(content).digest() + content)
-        _evict(path.parent)
+        # Reading a full folder takes longer than a compile. The name is as good as a random number, so this reads it
+        # once for so many bytes on average, however many processes write them.
+        if int(name, 16) % (SIZE_LIMIT // _SCANS_PER_FILL) < _footprint(len(content)):
+            _evict(path.parent)
+
+
+def cached(key: Iterable[str], build: Callable[[], bytes]) -> bytes:
+    """The result of `build()`, from the cache if it is there. `key` must hold everything that the result depends on."""
+    if (content := read(name := name_of(key))) is None:
+        write(name, content := build())
     return content
+
+
+def _footprint(size: int) -> int:
+    """Even the smallest file takes a block of the disk."""
+    return max(size, SIZE_LIMIT // _MOST_ENTRIES)
 
 
 def _write(path: Path, entry: bytes) -> None:
@@ -51,6 +75,6 @@ def _evict(directory: Path) -> None:
     ]
     size = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-        size += status.st_size
+        size += _footprint(status.st_size)
         if size > SIZE_LIMIT:
             Path(path).unlink(missing_ok=True)

@@ -121,10 +121,10 @@ def corner_features(stem: Array, levels: Sequence[Array], to_finest: Array, poin
     `to_finest` is the transpose of `score_map`'s: (inputs, channels).
     """
     inputs, channels = to_finest.shape
-    out = empty((CORNERS * len(points), (1 + len(levels)) * channels), k.f32, stem.device)
+    out = empty((CORNERS * points.shape[0], (1 + len(levels)) * channels), k.f32, stem.device)
     coarse = tuple(_coarse_map(level, stem) for level in levels)
     launch(
-        _alike_corner_features, (channels, len(out)), out, points, as_feature_map(stem), coarse, to_finest,
+        _alike_corner_features, (channels, out.shape[0]), out, points, as_feature_map(stem), coarse, to_finest,
         channels, inputs=inputs,
     )  # fmt: skip
     return out

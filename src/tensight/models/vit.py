@@ -14,6 +14,7 @@ from tensight.array.typing import AnyArray, ArrayT, HostData
 from tensight.backends import Device, get_device
 from tensight.models.vit_checkpoint import EncoderBlock, LayerNormWeights, ViTCheckpoint, read_checkpoint
 from tensight.models.vit_preprocessing import Preprocessing
+from tensight.nn.base import compile_network
 from tensight.nn.weights import load_weights
 from tensight.ops.attention import multi_head_attention
 from tensight.ops.elementwise.api import gelu
@@ -22,7 +23,6 @@ from tensight.ops.reduction.normalization import layer_norm
 from tensight.ops.resample import resize
 from tensight.ops.shape.joining import concatenate
 from tensight.ops.shape.views import broadcast_to
-from tensight.transforms.compile import compile
 
 _Images: TypeAlias = Image.Image | AnyArray | Sequence[Image.Image | AnyArray]
 
@@ -54,7 +54,7 @@ class ViT:
         self.patch_size, self.labels = checkpoint.patch_size, checkpoint.labels
         self.dtype, self.device = dtype, device
         self._checkpoint, self._preprocessing = checkpoint, preprocessing
-        self._compiled = compile(self._run)
+        self._compiled = compile_network(self._run)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Compiled functions cannot be pickled, so a copy compiles its own."""
@@ -159,14 +159,14 @@ class ViT:
                 concatenate([class_token, mean(patches, 1)], 1) if model.family == "dinov2" else class_token
             )
             logits = model.classifier.apply(pooled)
-        results = (class_token, patches.reshape(len(x), rows, columns, -1), logits)
+        results = (class_token, patches.reshape(x.shape[0], rows, columns, -1), logits)
         return ViTOutput(
             *(None if y is None else (y if pixels.ndim == 4 else y[0]).astype("float32") for y in results)
         )
 
     def _embed(self, pixels: Array, rows: int, columns: int) -> Any:
         """The class token and the patches' tokens. Patches do not overlap, so their convolution is one matmul."""
-        model, side, count = self._checkpoint, self.patch_size, len(pixels)
+        model, side, count = self._checkpoint, self.patch_size, pixels.shape[0]
         whole = asarray(pixels[..., : rows * side, : columns * side], self.dtype)
         patches = whole.reshape(count, 3, rows, side, columns, side).transpose(0, 2, 4, 1, 3, 5)
         positions = asarray(model.positions)

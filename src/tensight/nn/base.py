@@ -14,9 +14,18 @@ from tensight.array import Array, asarray
 from tensight.array.recording import recording_into
 from tensight.array.typing import ArrayLike, ArrayT
 from tensight.graph.constants import immutable
-from tensight.transforms.compile import compile
+from tensight.graph.dispatch import guard_of_hashable
+from tensight.transforms.compile import Function, compiled
 
 _OBSOLETE_ATTRIBUTES = ("_activation", "_ending", "_packed", "_split")  # in pickles from release 0.1.0
+
+
+def compile_network(function: Function) -> Function:
+    """`compile`, with symbolic sizes once its calls have differed in size.
+
+    Unlike `dynamic=True`, it leaves a network that sees one size its exact plan, which is quicker to make and to run.
+    """
+    return cast(Function, compiled(function, guard_of_hashable, symbolic_sizes="changed"))
 
 
 def as_floats(x: Array) -> Array:
@@ -45,7 +54,7 @@ class Layer:
         """Run it where `x` is, in the dtype of `x`, and return the same kind of array. Integers become float32."""
         if self._compiled is None:
             # Compile a copy: a reference cycle would keep the weights on the device after the layer is dropped.
-            self._compiled = compile(partial(_apply_to_floats, copy.copy(self)))
+            self._compiled = compile_network(partial(_apply_to_floats, copy.copy(self)))
         return cast("Callable[..., ArrayT]", self._compiled)(x, layout)
 
     def __getstate__(self) -> dict[str, Any]:

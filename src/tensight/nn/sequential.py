@@ -9,7 +9,7 @@ import numpy as np
 from tensight.algorithms.windows import Layout
 from tensight.array import Array
 from tensight.array.typing import ArrayT, HostData
-from tensight.nn.base import Layer, as_floats, check_layout
+from tensight.nn.base import Layer, as_floats, check_layout, compile_network
 from tensight.transforms.compile import call_watched, compile
 
 LayerLike: TypeAlias = Callable[[Array], Any]
@@ -20,6 +20,7 @@ class _NamedLayer(NamedTuple):
     name: str
     """For error messages, such as "layer 2.0 (Conv2d)"."""
     function: Callable[[Array], Array]
+    is_built_in: bool = False
 
 
 def _flattened(layers: Iterable[Any], layout: Layout, prefix: str = "") -> Iterator[_NamedLayer]:
@@ -29,7 +30,7 @@ def _flattened(layers: Iterable[Any], layout: Layout, prefix: str = "") -> Itera
         if isinstance(layer, Sequential) and layer.layout == layout:
             yield from _flattened(layer.layers, layout, f"{prefix}{number}.")
         elif isinstance(layer, Layer):
-            yield _NamedLayer(name, partial(layer.apply, layout=layout))
+            yield _NamedLayer(name, partial(layer.apply, layout=layout), True)
         elif callable(layer) and not isinstance(layer, type):
             yield _NamedLayer(name, layer)
         else:
@@ -40,7 +41,7 @@ def _flattened(layers: Iterable[Any], layout: Layout, prefix: str = "") -> Itera
 
 def _apply(layers: list[_NamedLayer], x: Array) -> Array:
     x = as_floats(x)
-    for name, function in layers:
+    for name, function, _ in layers:
         try:
             x = call_watched(function, ((x,), {}))
         except ValueError as error:
@@ -52,7 +53,8 @@ class Sequential:
     """A network whose layers run in order, on an image or a batch of them.
 
     It runs where its input is, in the input's dtype, and returns the same kind of array. Integers are taken as
-    float32, unscaled. It may be called inside `compile`.
+    float32, unscaled. It may be called inside `compile`. A network of layers soon serves new sizes of input without
+    planning again; for one that holds functions, `compile(network, dynamic=True)` does that.
 
     Args:
         layers: Layers, other `Sequential`s, or functions of one `Array`; or one list of these.
@@ -70,8 +72,11 @@ class Sequential:
             tuple(layers[0]) if len(layers) == 1 and isinstance(layers[0], list | tuple) else layers
         )
         self.layout: Layout = layout
+        layers_in_order = list(_flattened(self.layers, layout))
+        # A user's function may keep a shape that it sees, so it is given symbolic sizes only if the user asks.
+        transform = compile_network if all(layer.is_built_in for layer in layers_in_order) else compile
         # The compiled function does not refer to `self`, so dropping the network frees its device memory at once.
-        self._run: Callable[[Any], Any] = compile(partial(_apply, list(_flattened(self.layers, layout))))
+        self._run: Callable[[Any], Any] = transform(partial(_apply, layers_in_order))
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.layers, self.layout

@@ -14,7 +14,7 @@ from tensight.algorithms.compact import partial_counts, select_flagged
 from tensight.algorithms.copy import IndexLookup, contiguous, copy, copy_into, fill, gather
 from tensight.algorithms.views import broadcast, reshaped
 from tensight.array import Array, empty, from_host, operands
-from tensight.array.operators import operations, registered
+from tensight.array.operators import operations
 from tensight.array.recording import Trace, recording
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.backends import ArraySpec
@@ -129,7 +129,6 @@ def _take(x: Any, indices: Any, axis: int | None, mode: str) -> tuple[Any, ...]:
     return restore(result), *out_of_bounds
 
 
-@registered
 def take(
     x: ArrayT | HostData,
     indices: ArrayLike,
@@ -179,12 +178,10 @@ def _masked(mask: Array, array: Array | None) -> Array:
     padded, total = _selected(mask, array)
     count = total.item()
     if array is not None and count < mask.size // _MOST_PADDING:
-        # Copy to less memory. Its size is a power of two, so that few counts need a plan of their own.
-        padded = copy(padded.restrided((1 << count.bit_length(),)))
+        return copy(padded.restrided((count,)))  # to less memory
     return padded.restrided((count,), (1,))
 
 
-@registered
 def pick(array: Array, given: tuple[Any, ...]) -> Array:
     """`array[given]`, where some entry is an array or a list: NumPy's advanced indexing."""
     items = [_as_index(item, array) for item in given]
@@ -234,7 +231,7 @@ def store(target: Array, value: Array | np.generic, overlapping: bool) -> None:
     """Write `value` into `target`. If they may be `overlapping`, the value is copied first."""
     if not isinstance(value, Array):
         return fill(target, value)
-    while value.ndim > target.ndim and len(value) == 1:
+    while value.ndim > target.ndim and value.shape[0] == 1:
         value = value[0]
     return copy_into(target, broadcast("assignment", copy(value) if overlapping else value, target.shape))
 
@@ -249,7 +246,6 @@ def _may_overlap(a: Array, b: Array) -> bool:
     return bool(a_low < b_high and b_low < a_high)
 
 
-@registered
 def assign(array: Array, index: Any, value: Any) -> None:
     """`array[index] = value`, for a view, or for one mask and a number."""
     items = index if type(index) is tuple else (index,)
@@ -292,7 +288,6 @@ def assign(array: Array, index: Any, value: Any) -> None:
         store(target, value, type(value) is Array and _may_overlap(target, value))
 
 
-@registered
 def update(array: Array, name: str, other: Any) -> Array:
     """`array += other` and the like."""
     result = operations[name](array, other)

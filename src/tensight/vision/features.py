@@ -4,15 +4,17 @@ import os
 from collections.abc import Callable
 from functools import lru_cache
 from numbers import Integral
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from tensight import locks
 from tensight.array import Array, asarray
 from tensight.backends import Device, get_device
 from tensight.vision.image import ImageLike, as_mask, as_pixels
 from tensight.vision.keypoints import Features
-from tensight.vision.learned.dense import DenseExtractor, MapFunction
 from tensight.vision.sift.pipeline import sift
+
+if TYPE_CHECKING:  # at run time it is imported when needed, since it brings in all of `compile`
+    from tensight.vision.learned.dense import DenseExtractor, MapFunction
 
 __all__ = [
     "Extractor",
@@ -25,13 +27,18 @@ __all__ = [
 ]
 
 ExtractorName: TypeAlias = Literal["sift", "superpoint", "alike"]
-Extractor: TypeAlias = ExtractorName | MapFunction | DenseExtractor
+Extractor: TypeAlias = "ExtractorName | MapFunction | DenseExtractor"
 
 _RATIOS = {"sift": 0.8, "superpoint": 0.9, "alike": 0.9}
 _FUNCTION_RATIO = 0.9
 
-# A bare function's extractor is kept, so that its cached plans are too.
-_with_default_rules = lru_cache(maxsize=4)(DenseExtractor)
+
+@lru_cache(maxsize=4)
+def _with_default_rules(function: "MapFunction") -> "DenseExtractor":
+    """A bare function's extractor is kept, so that its cached plans are too."""
+    from tensight.vision.learned.dense import DenseExtractor
+
+    return DenseExtractor(function)
 
 
 def _check_name(name: str) -> None:
@@ -39,7 +46,7 @@ def _check_name(name: str) -> None:
         raise ValueError(f'extract: unknown extractor {name!r}; there are "sift", "superpoint" and "alike"')
 
 
-def default_ratio(extractor: str | Extractor) -> float:
+def default_ratio(extractor: "str | Extractor") -> float:
     """Lowe's ratio for matching an extractor's descriptors."""
     if not isinstance(extractor, str):
         return _FUNCTION_RATIO
@@ -55,7 +62,7 @@ def check_limit(operation: str, max_keypoints: object) -> None:
 
 
 def prepare_extractor(
-    extractor: str | Extractor, weights: str | os.PathLike[str] | None
+    extractor: "str | Extractor", weights: str | os.PathLike[str] | None
 ) -> Callable[[Array, Array | None, int | None], Features]:
     """Check an extractor and load its weights. Returns a function of an image, a mask and a keypoint limit."""
     if isinstance(extractor, str):
@@ -68,6 +75,9 @@ def prepare_extractor(
         if weights is not None:
             raise ValueError('extract: "sift" takes no weights')
         return sift
+    with locks.setup:
+        from tensight.vision.learned.dense import DenseExtractor
+
     if not (callable(extractor) or isinstance(extractor, DenseExtractor)):
         raise TypeError(f"extract: extractor must be a name or a function, not {type(extractor).__name__}")
     if weights is not None:

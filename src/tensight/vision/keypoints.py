@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from tensight import kernel as k
 from tensight.algorithms.copy import join, take_rows
-from tensight.array import Array, empty, from_host
+from tensight.array import Array, empty, launch
 from tensight.backends import Device
 from tensight.graph import primitive
 from tensight.ops.sorting import top_indices
@@ -33,7 +31,7 @@ def no_features(width: int, device: Device) -> Features:
 
 def unpadded(padded: Features, count: int) -> Features:
     """Views of the first `count` features, or all of them if there are no more."""
-    if count >= len(padded.scores):
+    if count >= padded.scores.shape[0]:
         return padded
     return Features(*(field.restrided((count, *field.shape[1:]), field.strides) for field in padded))
 
@@ -48,12 +46,18 @@ def merged(parts: list[Features], limit: int | None) -> Features:
     )
 
 
+@k.kernel()
+def _store_count(total: k.Ref, count: k.Value) -> None:
+    total[0] = count
+
+
 @primitive
 def _merge_features(parts: tuple[Features, ...], limit: int | None) -> Features:
     features = Features(*map(join, zip(*parts, strict=True)))
     if limit is None:
         return features
-    count, device = len(features.scores), features.scores.device
-    total = from_host(np.array([count], np.int32), device)
+    count, device = features.scores.shape[0], features.scores.device
+    total = empty((1,), k.i32, device)
+    launch(_store_count, 1, total, count)
     rows = top_indices(features.scores, total, limit, empty((1,), k.i32, device))[:limit]
     return Features(*(take_rows(field, rows) for field in features))

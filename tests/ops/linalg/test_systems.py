@@ -6,7 +6,7 @@ from scipy.linalg import get_lapack_funcs  # unlike NumPy, it keeps float32 in f
 
 import tensight as ts
 from tensight.backends import get_device
-from tensight.ops.linalg import LinAlgError
+from tensight.linalg import LinAlgError
 from tensight.ops.linalg.kernels import cpu_blocked_lu, gpu_blocked_lu
 
 SIZES = [

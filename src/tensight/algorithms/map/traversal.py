@@ -17,6 +17,7 @@ Corner: TypeAlias = list[k.Value]
 
 # About the trip count that the CPU device assumes for two nested loops, when it decides how many cores to use.
 _PANEL_VECTORS = 150
+_MOST_PANELS = 1 << 30  # in a row, which would take a terabyte
 
 
 class ElementBlock(NamedTuple):
@@ -137,6 +138,10 @@ def plan_traversal(
     On the CPU it counts subgroups of `lanes` instead, and there must be three axes or more.
     """
     x, v, *rest = sizes
+    if not (target.is_gpu or block.tiled) and rest == [1]:
+        # A single row's panels need no arithmetic on its length, which a symbolic plan would repeat at each call.
+        width = _PANEL_VECTORS * lanes
+        return PanelTraversal((k.divisor(_MOST_PANELS), k.divisor(1)), x, 1, width, 1), ceil_div(x, width)
     if not (target.is_gpu or block.tiled):
         vectors, panels_across = _equal_parts(ceil_div(x, lanes), _PANEL_VECTORS)
         rows, panels_down = _equal_parts(rest[0], _PANEL_VECTORS // vectors)

@@ -18,7 +18,7 @@ from tensight.array.guards import ARRAY_GUARD, Guard
 from tensight.array.recording import Trace, host_device, recording
 from tensight.array.scalars import Scalar
 from tensight.array.typing import ArrayLike
-from tensight.backends import Buffer, Device, address_of, get_device
+from tensight.backends import Allocator, Buffer, Device, address_of, get_device
 from tensight.kernel import DType
 from tensight.symbolic import Real, Size
 
@@ -97,6 +97,8 @@ class Kind(NamedTuple):
     """Quicker than `restore`, for memory that was allocated in the form of `like`."""
     restrider: Callable[[Array], Viewer | None] = lambda like: None
     """Gives one of its arrays the shape and the strides of `like`."""
+    result_allocator: Callable[[Buffer], Allocator | None] = lambda result: None
+    """For a plan's output, in place of the device's allocator."""
 
     def restorer(self, like: Array) -> Restorer:
         is_whole = like.buffer.owner == (like.shape, like.strides, like.dtype) and not like.offset
@@ -111,13 +113,14 @@ class Kind(NamedTuple):
         return _same if (like.shape, like.strides) == (given.shape, given.strides) else self.restrider(like)
 
 
-def _host_array(view: Callable[..., Any], layout: Any, owner: Any, handle: Any) -> Any:
-    return owner if type(owner) is np.ndarray else view(handle, layout, owner)
+def _host_array(convert: Any, view: Callable[..., Any], layout: Any, owner: Any, handle: Any) -> Any:
+    array = owner if type(owner) is np.ndarray else view(handle, layout, owner)
+    return array if convert is None else convert(array)
 
 
-def host_result(like: Array) -> Restorer:
-    """From fresh memory on the CPU to a NumPy array."""
-    return partial(_host_array, like.device.view, tuple(like.layout))
+def host_result(like: Array, convert: Callable[[Any], Any] | None = None) -> Restorer:
+    """From fresh memory on the CPU to a NumPy array, or to what `convert` makes of one."""
+    return partial(_host_array, convert, like.device.view, tuple(like.layout))
 
 
 def _numpy_view(dtype: DType, shape: Shape, strides: Shape, x: Any) -> Any:
@@ -188,7 +191,8 @@ def _classify(cls: type) -> Kind:
         # The entry may be None, which blocks the import, or a module that another thread is still loading.
         if is_jax_tracer or issubclass(cls, getattr(sys.modules.get(library), name, ())):
             module = locks.imported(f"tensight.array.interop.{library}_arrays")
-            return Kind(module.wrap, module.restore, 3, module.GUARD, module.direct, module.restrider)
+            kind = Kind(module.wrap, module.restore, 3, module.GUARD, module.direct, module.restrider)
+            return kind._replace(result_allocator=module.result_allocator) if library == "torch" else kind
     if not issubclass(cls, np.ndarray) and (
         hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__")
     ):

@@ -8,9 +8,10 @@ import torch
 from tensight.array.core import Array, Shape
 from tensight.array.dtypes import NAMES, named
 from tensight.array.guards import Guard
-from tensight.array.interop.kinds import Restorer, Viewer, converted, host_result
+from tensight.array.interop.kinds import Restorer, Viewer, host_result
 from tensight.array.recording import Trace, recording
 from tensight.backends import Allocator, ArraySpec, Buffer, Device, get_device
+from tensight.backends.device import SMALL_RESULT
 
 _OURS = {getattr(torch, name): named(name) for name in NAMES if name != "bfloat16"}
 
@@ -108,8 +109,19 @@ def _view(shape: Shape, strides: Shape, tensor: Any) -> Any:
     return tensor.as_strided(shape, strides)
 
 
+def result_allocator(result: Buffer) -> Allocator | None:
+    """On the CPU, a small result is a tensor from the start, which is quicker than converting a NumPy array."""
+    quick = _private("_C._dynamo.guards._empty_strided_cpu")
+    if not (quick and result.device.kind == "cpu" and result.owner and 0 < result.nbytes <= SMALL_RESULT):
+        return None
+    shape, strides, dtype = result.owner
+    return partial(quick, shape, strides, getattr(torch, dtype.name)), torch.Tensor.data_ptr
+
+
 def direct(like: Array) -> Restorer:
-    return _owner if like.device.kind == "cuda" else partial(converted, _from_numpy, host_result(like))
+    if like.device.kind == "cuda" or result_allocator(like.buffer):
+        return _owner
+    return host_result(like, _from_numpy if like.dtype.kind == "V" else torch.from_numpy)
 
 
 def restrider(like: Array) -> Viewer:

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensight import locks, symbolic
-from tensight.backends.cpu.compiler import NativeFunction, host, load
-from tensight.backends.cpu.threads import StepHeader, ThreadPool, thread_count
+from tensight.backends.builds import Build, Compiler, thread_count
+from tensight.backends.cpu.compiler import NativeFunction, build, host, link, version
+from tensight.backends.cpu.threads import StepHeader, ThreadPool
 from tensight.backends.device import (
+    SMALL_RESULT,
     Allocator,
     ArraySpec,
     Buffer,
@@ -28,11 +30,10 @@ from tensight.backends.pool import MemoryPool, size_class
 from tensight.backends.slots import append_slots, symbolic_slots
 from tensight.kernel import Kernel, Target, Variant
 from tensight.kernel.codegen.llvm import print_llvm
-from tensight.kernel.ir import Op
+from tensight.kernel.ir import Function, Op
 
 _CACHE_LINE = 64
 _IDLE_LIMIT = 1 << 30  # bytes of freed memory that the pool keeps
-_SMALL_RESULT = 1 << 15  # bytes
 # Work is estimated as the number of IR statements that run; about 10,000 take a microsecond.
 _WORK_PER_CHUNK = 40_000
 _WORK_PER_THREAD = 100_000
@@ -71,6 +72,10 @@ def _estimated_work(block: list[Op]) -> int:
     )
 
 
+def _printed(function: Function) -> tuple[str, list[Any]]:
+    return print_llvm(function), [_estimated_work(function.body), function.target.lanes]
+
+
 def _create(size: int) -> _HostMemory:
     storage = np.empty(min(size + _CACHE_LINE, sys.maxsize), np.uint8)
     return _HostMemory(-(-storage.ctypes.data // _CACHE_LINE) * _CACHE_LINE, storage)
@@ -87,15 +92,15 @@ class CpuDevice(Device):
         self._pool = MemoryPool(_create, lambda memory: None, _IDLE_LIMIT)
         self._threads: ThreadPool | None = None
 
-    def compile(self, kernel: Kernel, variant: Variant) -> _CompiledKernel:
-        function = kernel.trace(variant, self.target)
-        lanes = function.target.lanes
-        return _CompiledKernel(
-            load(print_llvm(function)), _estimated_work(function.body) * lanes // self.target.lanes, lanes
-        )
+    def compile(self, kernel: Kernel, variant: Variant) -> _CompiledKernel | Build:
+        compiler = Compiler(_printed, partial(build, processor=host()), version())
+        return compiler.start(kernel, variant, self.target, self._load)
+
+    def _load(self, image: bytes, work: int, lanes: int) -> _CompiledKernel:
+        return _CompiledKernel(link(image), work * lanes // self.target.lanes, lanes)
 
     def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:
-        if like is None or not 0 < nbytes <= _SMALL_RESULT:
+        if like is None or not 0 < nbytes <= SMALL_RESULT:
             return partial(self._pool.take, symbolic.computed(size_class, nbytes)), attrgetter(
                 "block.memory.address"
             )
@@ -130,19 +135,20 @@ class CpuDevice(Device):
     def _table(self, steps: Sequence[Step]) -> tuple[list[Any], int]:
         """The entries of the table that `threads.py` describes, and how many threads it has work for."""
         entries: list[Any] = []
-        total, most_parts = 0, min(self.parallelism, _MOST_PARTS)
-        for code, (width, height), args, _ in steps:
-            vectors = -(-width // code.lanes) * height
-            total += vectors * code.work
+        counts = [-(-width // code.lanes) * height for code, (width, height), *_ in steps]
+        total = sum(vectors * step.code.work for vectors, step in zip(counts, steps, strict=True))
+        is_shared = total >= 2 * _WORK_PER_THREAD
+        most_parts = min(self.parallelism, _MOST_PARTS) if is_shared else 0
+        for vectors, (code, (width, height), args, _) in zip(counts, steps, strict=True):
             chunks = symbolic.min(
                 vectors * code.work // _WORK_PER_CHUNK, _CHUNKS_PER_THREAD * self.parallelism
             )
-            chunks = symbolic.max(chunks, 1)
+            chunks = symbolic.max(chunks, 1) if is_shared else 1
             length = len(StepHeader._fields) + 2 + len(args) + most_parts  # 2 for the width and the height
             chunk, parts = -(-vectors // chunks), symbolic.min(chunks, most_parts)
             entries += [*StepHeader(code.native.address, length, vectors, chunk, parts), width, height, *args]
             entries += [0] * most_parts
-        return [*entries, 0], total // _WORK_PER_THREAD
+        return [*entries, 0], total // _WORK_PER_THREAD if is_shared else 1
 
     def _thread_pool(self) -> ThreadPool:
         if self._threads is None:
@@ -166,9 +172,14 @@ class CpuDevice(Device):
     def prepare_symbolic(self, steps: Sequence[Step], handles: list[symbolic.Code]) -> symbolic.Code:
         entries, useful_threads = self._table(steps)
         packed = symbolic.Code.call(struct.Struct(f"{len(entries)}q").pack, *symbolic_slots(entries, handles))
+        if type(useful_threads) is int and useful_threads == 1:
+            return symbolic.Code.call(self._thread_pool().run_alone, packed)
         return symbolic.Code.call(
             self._thread_pool().run, symbolic.Code.call(array, "q", packed), useful_threads
         )
+
+    def empty_cache(self) -> None:
+        self._pool.clear()
 
     def synchronize(self) -> None:
         """The CPU's work is done when a call returns."""

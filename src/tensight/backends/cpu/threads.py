@@ -19,6 +19,7 @@ from collections import deque
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from tensight.backends.builds import thread_count
 from tensight.backends.cpu.compiler import load
 from tensight.backends.interrupts import uninterrupted
 
@@ -44,6 +45,28 @@ class StepHeader(NamedTuple):
 
 
 _RUNNER = """
+; Runs the whole of each step on this thread. It only reads the table.
+define void @run_alone(ptr %table) nounwind {
+entry:
+  br label %step
+step:
+  %header = phi ptr [%table, %entry], [%following, %work]
+  %function = load ptr, ptr %header
+  %over = icmp eq ptr %function, null
+  br i1 %over, label %exit, label %work
+work:
+  %length.slot = getelementptr i64, ptr %header, i64 1
+  %vectors.slot = getelementptr i64, ptr %header, i64 2
+  %arguments = getelementptr i64, ptr %header, i64 6
+  %length = load i64, ptr %length.slot
+  %vectors = load i64, ptr %vectors.slot
+  %following = getelementptr i64, ptr %header, i64 %length
+  call void %function(ptr %arguments, i64 0, i64 %vectors)
+  br label %step
+exit:
+  ret void
+}
+
 ; Takes part in each step of a table. %thread says which part of a step to start on.
 define void @run(ptr %table, ptr %yield, i64 %thread) nounwind {
 entry:
@@ -154,13 +177,6 @@ declare i64 @llvm.smin.i64(i64, i64)
 """
 
 
-def thread_count() -> int:
-    """The processors that this process may use, or OMP_NUM_THREADS if that is fewer."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return min(count, int(asked)) if asked.isdecimal() and int(asked) > 0 else count
-
-
 class ThreadPool:
     """Workers start when first needed, and sleep once calls stop, so they do not slow another library's threads."""
 
@@ -168,7 +184,8 @@ class ThreadPool:
         self._native = load(_RUNNER)
         address, number = ctypes.c_void_p, ctypes.c_int64
         find = self._native.engine.get_function_address
-        self._run_alone = ctypes.CFUNCTYPE(None, address, address, number)(self._native.address)
+        self.run_alone = ctypes.CFUNCTYPE(None, address)(find("run_alone"))
+        """Runs a table, given as bytes or by its address, on the calling thread."""
         self._publish_and_run = ctypes.CFUNCTYPE(number, address, address, address)(find("publish_and_run"))
         self._run_published = ctypes.CFUNCTYPE(None, number, number, address, address)(find("run_published"))
         if sys.platform == "win32":
@@ -229,7 +246,7 @@ class ThreadPool:
             or self._thread_limit < 2
             or (useful_threads < _WORTH_WAITING and self._caller_lock.locked())
         ):
-            self._run_alone(table.buffer_info()[0], self._yield, 0)
+            self.run_alone(table.buffer_info()[0])
             return
         with self._caller_lock:
             self._tables_in_use.append(table)

@@ -59,17 +59,27 @@ class Matrices(NamedTuple):
     """The stride from one matrix to the next, in elements."""
 
 
+@cache
+def _arguments_of(dtype: DType) -> tuple[int, int, Any, Any]:
+    """cuBLAS's codes for the data and for the arithmetic, and pointers to a one and a zero."""
+    number, compute = (c_double, _COMPUTE_F64) if dtype == f64 else (c_float, _COMPUTE_F32)
+    return _TYPES[dtype.name], compute, byref(number(1)), byref(number(0))
+
+
 class Gemm:
-    """A batched `out = a @ b` of (count, m, k) and (count, k, n) into a contiguous result. Call it with addresses."""
+    """A batched `out = a @ b` of (count, m, k) and (count, k, n) into a contiguous result. Call it with addresses.
+
+    A symbolic plan makes one at each call, so that must be cheap too.
+    """
+
+    __slots__ = ("_a", "_b", "_head", "_tail", "_zero")
 
     def __init__(self, dtype: DType, sizes: tuple[int, ...], a: Matrices, b: Matrices) -> None:
         count, m, n, k = sizes
-        number, compute = (c_double, _COMPUTE_F64) if dtype == f64 else (c_float, _COMPUTE_F32)
-        kind = _TYPES[dtype.name]
+        kind, compute, one, self._zero = _arguments_of(dtype)
         # cuBLAS is column-major, so it is asked for the transpose: b^T a^T.
-        self._head = (int(b.transposed), int(a.transposed), n, m, k, byref(number(1)))
-        self._a, self._b = ((kind, x.pitch, c_longlong(x.step)) for x in (a, b))
-        self._zero = byref(number(0))
+        self._head = (int(b.transposed), int(a.transposed), n, m, k, one)
+        self._a, self._b = (kind, a.pitch, c_longlong(a.step)), (kind, b.pitch, c_longlong(b.step))
         self._tail = (kind, n, c_longlong(m * n), count, compute, _ANY_ALGORITHM)
 
     def __call__(self, device: Device, out: int, a: int, b: int) -> None:

@@ -1,14 +1,15 @@
 """Builds cubins from our kernels and from Triton's. Neither needs a GPU."""
 
-from collections.abc import Sequence
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
 
+from tensight.backends.builds import Build, Code, Compiler, finished
 from tensight.backends.cuda import triton
 from tensight.backends.device import DeviceError, TritonKernel
 from tensight.kernel import Kernel, Target, Variant
-from tensight.kernel.cache import cached
 from tensight.kernel.codegen.cuda import print_cuda
+from tensight.kernel.ir import Function
 
 TARGET = Target("cuda", 32)
 _OLDEST_IN_CUDA_12 = 50  # sm_50
@@ -49,17 +50,31 @@ def build(
     kernel: Kernel | TritonKernel, variant: Variant, capability: int, cuda_major: int | None = None
 ) -> Cubin:
     """`capability` is 90 for sm_90. `cuda_major` is that of the driver that must load the result, if any."""
+    return finished(start(kernel, variant, capability, cuda_major, lambda cubin: cubin))
+
+
+def start(
+    kernel: Kernel | TritonKernel,
+    variant: Variant,
+    capability: int,
+    cuda_major: int | None,
+    load: Callable[[Cubin], Code],
+) -> Code | Build:
+    """`load` of what `build` returns, if the disk cache has that, and otherwise a `Build` that gives the same."""
     if isinstance(kernel, TritonKernel):
-        image, header = triton.build(kernel, variant, capability, cuda_major)
-        return Cubin(image, *header)
+        return triton.start(kernel, variant, capability, cuda_major, lambda *fields: load(Cubin(*fields)))
     from cupy.cuda import nvrtc
 
-    function = kernel.trace(variant, TARGET)
-    source, arch = print_cuda(function), architecture(capability)
-    image = cached([source, arch, str(nvrtc.getVersion())], lambda: _nvrtc(source, arch))
-    return Cubin(
-        image, f"{function.name}_kernel", function.block[0] * function.block[1], block=function.block
-    )
+    def loaded(image: bytes, name: str, width: int, height: int) -> Code:
+        return load(Cubin(image, f"{name}_kernel", width * height, block=(width, height)))
+
+    arch = architecture(capability)
+    compiler = Compiler(_printed, partial(_nvrtc, arch=arch), (arch, str(nvrtc.getVersion())))
+    return compiler.start(kernel, variant, TARGET, loaded)
+
+
+def _printed(function: Function) -> tuple[str, list[Any]]:
+    return print_cuda(function), [function.name, *function.block]
 
 
 def _nvrtc(source: str, arch: str) -> bytes:

@@ -8,11 +8,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from ctypes import c_int, c_void_p, memmove
 from functools import partial
+from importlib import import_module
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from tensight import symbolic
-from tensight.backends.cuda.compiler import TARGET, architecture, build
+from tensight.backends.builds import Build
+from tensight.backends.cuda.compiler import TARGET, Cubin, architecture, start
 from tensight.backends.cuda.driver import INSTALL_TOOLKIT, MAX_DYNAMIC_SHARED_BYTES, Driver, fork_guard
 from tensight.backends.cuda.kernels import CompiledKernel, grid_and_arguments
 from tensight.backends.cuda.launches import Launcher
@@ -30,6 +32,7 @@ from tensight.backends.device import (
     TritonKernel,
     address_of,
 )
+from tensight.backends.pool import size_class
 from tensight.backends.slots import symbolic_slots
 from tensight.kernel import Kernel, Variant
 
@@ -159,8 +162,10 @@ class CudaDevice(Device):
     def _finish_stream(self) -> None:
         self._in_context(self._runtime.streamSynchronize, self.stream())
 
-    def compile(self, kernel: Kernel | TritonKernel, variant: Variant) -> CompiledKernel:
-        cubin = build(kernel, variant, self.capability, self._driver.cuda_major)
+    def compile(self, kernel: Kernel | TritonKernel, variant: Variant) -> CompiledKernel | Build:
+        return start(kernel, variant, self.capability, self._driver.cuda_major, self._load)
+
+    def _load(self, cubin: Cubin) -> CompiledKernel:
         driver, module, function = self._driver, c_void_p(), c_void_p()
         driver.check(self._in_context(driver.load_module, module, cubin.image))
         driver.check(self._in_context(driver.get_function, function, module, cubin.name.encode()))
@@ -173,7 +178,8 @@ class CudaDevice(Device):
         return code.cubin.scratch_bytes
 
     def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:
-        take = partial(self._cuda.alloc, nbytes or 1)
+        # CuPy's pool cuts small blocks from large ones, but would keep a block of each size in a growing series.
+        take = partial(self._cuda.alloc, symbolic.computed(size_class, nbytes))
         return take if self._is_only_gpu else partial(self._in_context, take), attrgetter("ptr")
 
     def translate_error(self, error: Exception, nbytes: int) -> None:
@@ -244,6 +250,10 @@ class CudaDevice(Device):
         )
         packed = symbolic.Code.call(struct.Struct(f"{len(slots)}q").pack, *slots)
         return symbolic.Code.call(self._in_context, launcher.run_resized, packed, grids)
+
+    def empty_cache(self) -> None:
+        if self._context and not fork_guard.inherited:
+            self._in_context(import_module("cupy").get_default_memory_pool().free_all_blocks)
 
     def synchronize(self) -> None:
         if self._context and not fork_guard.inherited:

@@ -134,6 +134,10 @@ class WebGpuDevice(Device):
         dispatches, queue = self._access.run(lambda: (DispatchSequence(self._gpu, steps), self._queue))
         return partial(self._access.run, dispatches.run, queue)
 
+    def empty_cache(self) -> None:
+        self._pool.clear()
+        self.synchronize()  # a buffer is destroyed once the work that uses it is done
+
     def synchronize(self) -> None:
         if "_queue" in vars(self) and self._queue.busy and not fork_guard.inherited:
             # A read, because that is also what notices a lost device.

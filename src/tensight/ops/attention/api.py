@@ -154,7 +154,7 @@ def attend(
 ) -> Array:
     """The primitive of `attention`, or with `heads` of `multi_head_attention`. `operation` names it in errors."""
     _check(operation, heads, q, k, v)
-    device, shapes = q.device, f"{q.shape}, {k.shape} and {v.shape}"
+    device, given = q.device, (q.shape, k.shape, v.shape)
     dtype = result_type([q.dtype, k.dtype, v.dtype], device)
     if not kernel.is_float(dtype) or not (
         mask is None or mask.dtype == kernel.bool_ or kernel.is_float(mask.dtype)
@@ -175,7 +175,7 @@ def attend(
         batch = symbolic.broadcast_shapes(q.shape[:-2], *stretched)
     except ValueError:
         raise ValueError(
-            f"{operation}: the batches and heads of shapes {shapes} do not fit together"
+            f"{operation}: the batches and heads of shapes {given[0]}, {given[1]} and {given[2]} do not fit together"
         ) from None
     (num_queries, head), (num_keys, value_head) = q.shape[-2:], v.shape[-2:]
     if mask is not None:

@@ -78,7 +78,7 @@ def launch_views(arrays: Sequence[Array | None]) -> Iterator[list[Any]]:
 def _bindable(views: list[Any]) -> Iterator[list[Any]]:
     """Halve the batch until the device can bind each view."""
     shape = views[0].shape[:BATCH_AXES]
-    if max(shape) == 1 or limits.can_bind(*views):
+    if limits.can_bind(*views) or max(shape) == 1:
         yield views
         return
     axis = next(number for number, size in enumerate(shape) if size > 1)

@@ -67,11 +67,15 @@ def _conv2d(
     groups: int, layout: Layout,
 ) -> Array:  # fmt: skip
     """Check the arrays against each other and against the options, and call the primitive."""
-    bias, shapes = epilogue.bias, f"x has shape {x.shape} and weight {weight.shape}"
+    bias, given = epilogue.bias, (x.shape, weight.shape)
+
+    def shapes() -> str:
+        return f"x has shape {given[0]} and weight {given[1]}"
+
     if (x.ndim == 2) != (weight.ndim == 2) or weight.ndim not in (2, 4):
         raise ValueError(
             "conv2d: weight must have shape (outputs, channels / groups, height, width), or be 2D when x is; "
-            f"but {shapes}"
+            f"but {shapes()}"
         )
     is_plain_image = x.ndim == 2
     if is_plain_image:
@@ -81,13 +85,13 @@ def _conv2d(
     images = as_images("conv2d", x.shape, 2, layout)
     window = check_window("conv2d", 2, weight.shape[2:], stride, padding, dilation)
     window.over("conv2d", images.lengths)  # raises if no window fits
-    outputs = len(weight)
+    outputs = weight.shape[0]
     if outputs % groups:
         raise ValueError(f"conv2d: groups must divide the {outputs} outputs, not {groups}")
     if images.channels != weight.shape[1] * groups:
         raise ValueError(
             f"conv2d: with groups={groups}, weight takes {weight.shape[1] * groups} channels, but x has "
-            f"{images.channels} in layout {layout!r}; {shapes}"
+            f"{images.channels} in layout {layout!r}; {shapes()}"
         )
     if bias is not None and bias.shape != (outputs,) and not (is_plain_image and bias.shape == ()):
         raise ValueError(f"conv2d: bias must have shape ({outputs},), not {bias.shape}")

@@ -44,7 +44,8 @@ def _for_gpu(device: Device, layer: _ConvShape, following: Method | None, is_con
     outputs, terms = layer.outputs, layer.channels * layer.taps
     # The other methods need more launches, unless the weights are packed only once. And "small" is the faster
     # where several outputs share its loads.
-    most_products = _FEW_PRODUCTS * device.parallelism * (0.5 if is_constant else 2.5 if outputs >= 4 else 1)
+    share = 0.5 if is_constant else 2.5 if outputs >= 4 else 1
+    most_products = int(_FEW_PRODUCTS * device.parallelism * share)
     fits = layer.window.size[1] <= gpu_small.MOST_COLUMNS and terms <= gpu_small.MOST_TERMS
     if fits and layer.pixels * layer.groups * outputs * terms <= most_products:
         return "small"
@@ -60,20 +61,20 @@ def _for_cpu(device: Device, layer: _ConvShape, epilogue: ConvEpilogue) -> Metho
     images, window, dtype, groups, channels, outputs, taps, height, width = layer
     is_3x3 = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
     # Winograd's weights are four times as large, which a few tiles do not repay.
-    has_many_tiles = min(channels, outputs) >= 6 and min(height, width) >= 4 and layer.pixels >= 256
+    has_many_tiles = min(channels, outputs) >= 6 and height >= 4 and width >= 4 and layer.pixels >= 256
     if is_3x3 and has_many_tiles and dtype != k.f64:
         return "winograd"
     # The direct kernel's vectors mostly follow rows. The wider the stride, the longer a row must be to suit it.
-    row_vectors, is_planar = width / device.target.lanes / window.stride[1] ** 2, not images.channels_last
+    vector, is_planar = device.target.lanes * window.stride[1] ** 2, not images.channels_last
     if channels == outputs == 1:
-        suits = row_vectors >= 0.75 if is_planar else taps <= 9 and window.dilation == (1, 1)
-        return "direct" if suits or groups <= 4 else "patches"
+        suits = 4 * width >= 3 * vector if is_planar else taps <= 9 and window.dilation == (1, 1)
+        return "direct" if groups <= 4 or suits else "patches"
     # The direct kernel has to copy many interleaved channels to planes and back, so it wins less often on those.
     if is_planar or (groups > 1 and channels <= 2):
-        most_outputs = 8 if row_vectors >= 1 else 4
+        most_outputs = 8 if width >= vector else 4
     else:
         most_outputs = 3 if groups > 1 and channels >= 4 else 4
-    if outputs <= most_outputs or (layer.is_shallow and is_planar and row_vectors >= 3):
+    if outputs <= most_outputs or (layer.is_shallow and is_planar and width >= 3 * vector):
         return "direct"
     is_matmul = taps == groups == 1 and window.padding in ("same", ((0, 0), (0, 0))) and not epilogue.pool
     suits = 1 < channels <= cpu_pointwise.MOST_CHANNELS and width >= cpu_pointwise.FEWEST_COLUMNS

@@ -80,7 +80,7 @@ def pack(weight: Array, bias: Array | None, method: Method, dtype: k.DType, grou
     if bias is not None and not (bias.is_contiguous and bias.dtype in (dtype, k.register_type(dtype))):
         bias = copy(bias, k.register_type(dtype))
     return PackedFilters(
-        method, dtype, len(weight), groups, pack_weights(weight, method, dtype, groups), bias
+        method, dtype, weight.shape[0], groups, pack_weights(weight, method, dtype, groups), bias
     )
 
 
@@ -125,14 +125,22 @@ def convolve_layers(x: Array, layout: str, layers: Sequence[ConvLayer]) -> Array
     epilogues = [ConvEpilogue(e.activation, e.pool is not None, e.last_activation) for _, e, *_ in layers]
     images = [as_images("conv2d", x.shape, 2, layout)]
     for layer, epilogue in zip(layers, epilogues, strict=True):
-        images.append(_result_shape(images[-1], layer.window, len(layer.weight), epilogue))
+        images.append(_result_shape(images[-1], layer.window, layer.weight.shape[0], epilogue))
     planned: list[Convolution] = []
     # From the last layer back, since a layer's best method depends on that of the next.
     for layer, epilogue, source in reversed(list(zip(layers, epilogues, images, strict=False))):
         weight, given, window, groups, dtype, is_constant = layer
         following = planned[0].filters.method if planned and given.residual is None else None
         method = choose(
-            x.device, dtype, source, window, len(weight), groups, epilogue, following, is_constant=is_constant
+            x.device,
+            dtype,
+            source,
+            window,
+            weight.shape[0],
+            groups,
+            epilogue,
+            following,
+            is_constant=is_constant,
         )
         filters = pack(weight, given.bias, method, dtype, groups)
         planned.insert(0, Convolution(filters, window, epilogue, given.residual))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from tensight import symbolic
 from tensight.algorithms.copy import copy_into
 from tensight.array import Array, empty, limits
 from tensight.ops.conv.problem import ConvProblem
@@ -28,9 +29,9 @@ def _bindable(images: Array) -> Array:
 def _pieces(problem: ConvProblem) -> Iterator[ConvProblem]:
     """Halve the batch, and then the result's rows, until each piece is small enough for one launch."""
     x, out, device = problem.x, problem.out, problem.x.device
-    fits = limits.fits_launch(device, nbytes=max(x.nbytes, out.nbytes), work=problem.work)
-    if len(x) > 1 and not (fits and limits.can_bind(x, out)):
-        for half in (slice(len(x) // 2), slice(len(x) // 2, None)):
+    fits = limits.fits_launch(device, nbytes=symbolic.max(x.nbytes, out.nbytes), work=problem.work)
+    if not (fits and limits.can_bind(x, out)) and x.shape[0] > 1:
+        for half in (slice(x.shape[0] // 2), slice(x.shape[0] // 2, None)):
             yield from _pieces(problem.sliced(half)._replace(x=x[half]))
     elif fits or out.shape[2] == 1:
         yield problem

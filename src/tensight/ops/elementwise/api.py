@@ -8,7 +8,6 @@ from numpy.typing import DTypeLike
 
 from tensight.array import Array, operands
 from tensight.array.dtypes import named
-from tensight.array.operators import registered
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.backends import Device
 from tensight.graph import operation
@@ -68,7 +67,7 @@ def _as_operation(function: Callable[..., Any], name: str, **text: str) -> Any:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = _DOCSTRING.format(name=name, **text)
     # Some exponents have kernels of their own, so the plan of a power depends on the number anyway.
-    return registered(operation(takes_floats=name != "power")(function))
+    return operation(takes_floats=name != "power")(function)
 
 
 def _unary(name: str, meaning: str, example: str, result: str) -> UnaryFunction:
@@ -147,6 +146,7 @@ copysign = _binary(
 negative = _unary("negative", "The negation `-x`.", "[1, -2]", "[-1,  2]")
 positive = _unary("positive", "`+x`, which is a copy.", "[1, -2]", "[ 1, -2]")
 absolute = _unary("absolute", "The absolute value.", "[1, -2]", "[1, 2]")
+abs = absolute
 sign = _unary("sign", "-1, 0 or 1, by the sign of `x`. NaN stays NaN.", "[-5, 0, 3]", "[-1,  0,  1]")
 square = _unary("square", "The square `x * x`.", "[2, -3]", "[4, 9]")
 reciprocal = _unary(
@@ -184,7 +184,6 @@ logical_not = _unary("logical_not", "Whether `x` is zero.", "[0, 2]", "[ True, F
 invert = _unary("invert", "The bitwise `~x` of integers, or the logical not of bools.", "[0, 5]", "[-1, -6]")
 
 
-@registered
 @operation(takes_floats=True)
 def where(condition: ArrayT | HostData, x: ArrayLike, y: ArrayLike, /) -> ArrayT:
     """Choose each element from one of two arrays.
@@ -263,7 +262,6 @@ def _clip(x: Any, low: Any, high: Any) -> Array:
     return builder.run(value if high is None else builder.apply("minimum", value, high))
 
 
-@registered
 @operation(takes_floats=True)
 def clip(x: ArrayT | HostData, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> ArrayT:
     """Limit each element to a range. NaN stays NaN.
@@ -290,7 +288,6 @@ def _converted(x: Array, dtype: Any) -> Array:
     return builder.run(builder.astype(x, dtype))
 
 
-@registered
 @operation
 def astype(x: ArrayT | HostData, dtype: DTypeLike, /) -> ArrayT:
     """Convert to another dtype. A float becomes an integer by truncation, and must fit it.

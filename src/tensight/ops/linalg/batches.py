@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tensight import kernel as k
 from tensight.algorithms.axes import Axis, merged
 from tensight.algorithms.copy import contiguous, copy
+from tensight.algorithms.rounding import runs
 from tensight.array import Array, limits
 from tensight.array.launching import sharing_work
 
@@ -66,10 +67,11 @@ def launch_chunks(stack: Array, matrix_bytes: int, matrix_work: int) -> Iterator
     `matrix_work` counts multiply-adds. It is shared among the launches that the caller makes for a slice.
     """
     step = limits.most_per_launch(stack.device, nbytes=matrix_bytes, work=matrix_work)
-    step -= step % VECTOR_BYTES if step > VECTOR_BYTES else 0  # keeps every chunk as aligned as the first
-    for start in range(0, len(stack), step):
-        with sharing_work(min(step, len(stack) - start) * matrix_work):
-            yield slice(start, start + step)
+    if stack.shape[0] > step > VECTOR_BYTES:
+        step -= step % VECTOR_BYTES  # keeps every chunk as aligned as the first
+    for start, count in runs(stack.shape[0], step):
+        with sharing_work(count * matrix_work):
+            yield slice(start, start + count)
 
 
 def is_aligned(*arrays: Array | None) -> bool:

@@ -4,6 +4,7 @@ import math
 from typing import Any, Generic, NamedTuple
 
 from tensight import kernel as k
+from tensight import old_pickles
 from tensight.algorithms.copy import contiguous, copy_into, fill
 from tensight.array import Array, call_library, empty, limits
 from tensight.array.typing import ArrayT
@@ -75,10 +76,13 @@ def singular_factors(a: Array, dtype: k.DType, full: bool, compute_uv: bool) -> 
     elif not has_kernels(a, dtype, full):
         call_library(library.svd, a, failed, values, *factors)
     else:
-        stack = stacked_in_either_order(a) if any_per_lane.fits_svd(a, full) else stacked(a)
+        is_per_lane = any_per_lane.fits_svd(a, full)
+        stack, run = (
+            (stacked_in_either_order(a), any_per_lane.svd) if is_per_lane else (stacked(a), _launch_svd)
+        )
         work = _WORK_PER_CUBE * height * width * short
         for chunk in launch_chunks(stack, _matrix_bytes(a, dtype, full), work):
-            _launch_svd(stack[chunk], out.sliced(chunk), full)
+            run(stack[chunk], out.sliced(chunk), full)
     return out
 
 
@@ -111,3 +115,6 @@ def _launch_svd(a: Array, out: SVDOutputs, full: bool) -> None:
         jacobi(a, inner)
         if out.u is not None and inner.u is not None:
             orthonormalise(inner.u, out.u)
+
+
+__getattr__ = old_pickles.forwarding(__name__, "tensight.linalg", "svd", "svd_ex")

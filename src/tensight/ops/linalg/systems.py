@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Generic, NamedTuple
 
 from tensight import kernel as k
-from tensight import symbolic
+from tensight import old_pickles, symbolic
 from tensight.algorithms.copy import fill
 from tensight.algorithms.views import broadcast
 from tensight.array import Array, call_library, empty, limits
@@ -111,3 +111,6 @@ def determinants(a: Array, dtype: k.DType) -> tuple[Array]:
         for chunk in launch_chunks(stack, _matrix_bytes(a, dtype, 0), 4 * a.shape[-1] ** 3):
             kernels.det(stack[chunk], stacked(out, 0)[chunk])
     return (out,)
+
+
+__getattr__ = old_pickles.forwarding(__name__, "tensight.linalg", "det", "inv", "inv_ex", "solve", "solve_ex")

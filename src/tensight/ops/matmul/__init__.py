@@ -17,3 +17,7 @@ two operands (`problem.MatmulProblem`). `lower` gives each of those to the kerne
 Throughout, a problem is `count` products of an m x depth matrix with a depth x n one, and a "term" is one index along
 the summed axis. `constant` prepares an operand that does not change between calls.
 """
+
+from tensight import old_pickles
+
+__getattr__ = old_pickles.forwarding(__name__, "tensight", "matmul")

@@ -9,7 +9,6 @@ from tensight.algorithms.epilogue import Epilogue, apply_epilogue, check_activat
 from tensight.algorithms.views import broadcast
 from tensight.array import Array, operands
 from tensight.array.dtypes import result_type
-from tensight.array.operators import registered
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.matmul.contraction import Equation, differentiable, evaluate
@@ -60,7 +59,6 @@ def _without_epilogue(a: Any, b: Any) -> Any:
     return restore(product(arrays[0], arrays[1], Epilogue()))
 
 
-@registered
 @operation
 def matmul(
     a: ArrayT | HostData,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.epilogue import Epilogue
 from tensight.algorithms.split_float import SplitOperand
@@ -58,7 +59,11 @@ def matmul_by_constant(a: Array, b: Array, epilogue: Epilogue) -> Callable[[], A
 
     residual = epilogue.residual
     residual_suits = residual is None or (residual.dtype == a.dtype and residual.alignment == 16)
-    if a.device.kind == "cpu" and residual_suits and min(a.size // len(b), *b.shape) >= _LEAST_FOR_PACKING:
+    if (
+        a.device.kind == "cpu"
+        and residual_suits
+        and symbolic.min(math.prod(a.shape[:-1]), *b.shape) >= _LEAST_FOR_PACKING
+    ):
         return partial(run, partial(_as_convolution, a, b))
     if cuda_split.wins_with_presplit(MatmulProblem(a, b.T, 0, 1)):
         return lambda: run(partial(product_by_split, a, b, split_weights(b)))

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
-from tensight import locks
+from tensight import locks, symbolic
 from tensight.algorithms.axes import Axis, merged
 from tensight.algorithms.copy import copy, copy_into, fill
 from tensight.algorithms.epilogue import Epilogue, apply_epilogue
@@ -72,14 +73,17 @@ def _contract_pair(
     if epilogue.is_empty and output and output[-1] in a.labels and output[-1] not in b.labels:
         a, b = b, a  # so that the result comes out in the order asked for
 
-    def in_order(labels: set[int], operand: _LabelledArray) -> list[int]:
-        """The labels in the output's order if all are in the output, and otherwise in the operand's memory order."""
-        return sorted(
-            labels, key=output.index if labels <= set(output) else lambda label: -abs(operand.stride(label))
-        )
+    def in_order(labels: set[int], *operands: _LabelledArray) -> list[int]:
+        """The labels in the output's order if all are in the output, or else in the largest operand's memory order."""
+        if labels <= set(output):
+            return sorted(labels, key=output.index)
+        if len(labels) == 1:
+            return list(labels)
+        largest = max(operands, key=lambda operand: operand.array.size)
+        return sorted(labels, key=lambda label: -abs(largest.stride(label)))
 
-    common, larger = set(a.labels) & set(b.labels), max(a, b, key=lambda operand: operand.array.size)
-    batch, inner = in_order(common & needed, larger), in_order(common - needed, larger)
+    common = set(a.labels) & set(b.labels)
+    batch, inner = in_order(common & needed, a, b), in_order(common - needed, a, b)
     rows, columns = in_order(set(a.labels) - common, a), in_order(set(b.labels) - common, b)
     problem = MatmulProblem(
         a.ordered(batch + rows + inner), b.ordered(batch + columns + inner), len(batch), len(inner)
@@ -87,18 +91,32 @@ def _contract_pair(
     return _LabelledArray(lower.multiply(problem, epilogue), (*batch, *rows, *columns))
 
 
+def _size_class(size: int) -> int:
+    """The size, rounded down to three significant bits."""
+    shift = max(size.bit_length() - 3, 0)
+    return size >> shift << shift
+
+
+@lru_cache(4096)
+def _search_order(equation: Equation, shapes: tuple[tuple[int, ...], ...]) -> int:
+    """The cheapest order as one number, which a symbolic plan can guard. Each step has a bit for each operand."""
+    opt_einsum = locks.imported("opt_einsum")
+    *inputs, result = (
+        "".join(map(opt_einsum.get_symbol, labels)) for labels in (*equation.inputs, equation.output)
+    )
+    path = opt_einsum.contract_path(f"{','.join(inputs)}->{result}", *shapes, shapes=True, optimize="auto")[0]
+    return sum(1 << step * len(shapes) + number for step, chosen in enumerate(path) for number in chosen)
+
+
 def _pairwise_order(factors: list[_LabelledArray], output: Labels) -> list[tuple[int, ...]]:
     """The operands to multiply at each step, as in `numpy.einsum_path`: each result joins the end of the list."""
     if len(factors) <= 2:
         return [(0, 1)] * (len(factors) - 1)
-    opt_einsum = locks.imported("opt_einsum")
-    *inputs, result = (
-        "".join(map(opt_einsum.get_symbol, labels)) for labels in (*(x.labels for x in factors), output)
-    )
-    shapes = (operand.array.shape for operand in factors)
-    return list(
-        opt_einsum.contract_path(f"{','.join(inputs)}->{result}", *shapes, shapes=True, optimize="auto")[0]
-    )
+    count, equation = len(factors), Equation(tuple(x.labels for x in factors), output)
+    shapes = tuple(tuple(symbolic.computed(_size_class, size) for size in x.array.shape) for x in factors)
+    code = int(symbolic.computed(_search_order, equation, shapes))
+    steps = (code >> shift for shift in range(0, code.bit_length(), count))
+    return [tuple(number for number in range(count) if step >> number & 1) for step in steps]
 
 
 def _evaluate(
@@ -108,7 +126,7 @@ def _evaluate(
     device, dtype = factors[0].array.device, factors[0].array.dtype
     summed = [label for label in dict.fromkeys(n for x in factors for n in x.labels) if label not in output]
     shape, count = [sizes[label] for label in output], math.prod(sizes[label] for label in summed)
-    is_small = count <= any_small.MOST_TERMS and count * math.prod(shape) <= any_small.MOST_WORK[device.kind]
+    is_small = count * math.prod(shape) <= any_small.MOST_WORK[device.kind] and count <= any_small.MOST_TERMS
     if not count or 0 in shape or (is_small and 1 < len(factors) <= any_small.MOST_OPERANDS):
         result = empty(shape, dtype, device)
         if count and result.size:

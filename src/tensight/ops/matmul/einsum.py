@@ -8,7 +8,6 @@ from typing import Any, cast
 
 from tensight.algorithms.epilogue import Epilogue
 from tensight.array import Array, operands
-from tensight.array.operators import registered
 from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.matmul.contraction import Equation, Labels, differentiable, evaluate
@@ -61,7 +60,6 @@ def _forward(equation: str, *given: Any) -> Any:
     return restore(_einsum(equation, *arrays))
 
 
-@registered
 @operation
 def einsum(
     equation: str, *arrays: ArrayT | HostData, optimize: bool | str | Sequence[object] = True

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import join
 from tensight.algorithms.epilogue import Epilogue, accumulator_type, apply_epilogue
 from tensight.algorithms.reduce import reduce_axes
@@ -55,7 +56,7 @@ def _split_k(problem: MatmulProblem, length: int) -> Array:
     if depth % length:
         a, b = (x[..., full_parts * length :] for x in flat)
         parts = join([parts, _with_our_kernel(MatmulProblem(a, b, 1, 1), Epilogue(), sum_dtype)[None]])
-    total = reduced("sum", parts.restrided((len(parts), count * m * n)), 0, False, sum_dtype)
+    total = reduced("sum", parts.restrided((parts.shape[0], count * m * n)), 0, False, sum_dtype)
     return total.restrided(problem.shape)
 
 
@@ -80,12 +81,16 @@ def _with_our_kernel(problem: MatmulProblem, epilogue: Epilogue, dtype: k.DType)
 
 def _library_wins(problem: MatmulProblem) -> bool:
     device, dtype = problem.a.device, problem.a.dtype
-    if not k.is_float(dtype) or max(problem.sizes) >= 2**31:  # BLAS takes its sizes in 32 bits
+    if not k.is_float(dtype) or symbolic.max(*problem.sizes) >= 2**31:  # BLAS takes its sizes in 32 bits
         return False
     if device.kind == "cpu":
         # With AVX-512 our kernel is as fast as the best BLAS. Elsewhere BLAS may use hardware that we do not, such as
         # Apple's matrix unit.
-        return device.target.lanes < 16 and dtype.itemsize >= 4 and min(problem.sizes[1:]) >= _LEAST_FOR_BLAS
+        return (
+            device.target.lanes < 16
+            and dtype.itemsize >= 4
+            and symbolic.min(*problem.sizes[1:]) >= _LEAST_FOR_BLAS
+        )
     return device.kind == "cuda"
 
 
@@ -98,17 +103,17 @@ def _split_k_parts(problem: MatmulProblem) -> int:
     else:
         subgroups = count * ceil_div(m, cpu_panels.FEWEST_ROWS) * ceil_div(n, 64)
         to_fill_device = cpu_panels.subgroups_wanted(problem) // subgroups
-    return int(max(ceil_div(depth, LONGEST_SUM), min(to_fill_device, depth // _SHORTEST_PART)))
+    return symbolic.max(ceil_div(depth, LONGEST_SUM), symbolic.min(to_fill_device, depth // _SHORTEST_PART))
 
 
 def multiply(problem: MatmulProblem, epilogue: Epilogue) -> Array:
     """Compute a product of non-empty operands of one dtype. The result may be a permuted view."""
     (_, m, n, depth), device, dtype = problem.sizes, problem.a.device, problem.a.dtype
-    if not problem.inner_axes and (min(m, n) == 1 or (device.target.is_gpu and not any_tiny.suits(problem))):
+    if not problem.inner_axes and (1 in (m, n) or (device.target.is_gpu and not any_tiny.suits(problem))):
         return apply_epilogue(apply("multiply", *_broadcastable(problem)), epilogue, dtype)
     if any_tiny.suits(problem):
         return apply_epilogue(any_tiny.multiply(problem), epilogue, dtype)
-    if min(m, n) == 1 or (m * n <= 16 and depth > 256 and device.target.is_gpu):
+    if 1 in (m, n) or (device.target.is_gpu and m * n <= 16 and depth > 256):
         return apply_epilogue(_as_reduction(problem, epilogue.before(dtype)), epilogue, dtype)
     if not (_thin_kernel(problem) or cuda_split.wins(problem)):
         if cuda_tensor.wins(problem, epilogue):

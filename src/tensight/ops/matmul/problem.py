@@ -69,9 +69,9 @@ class MatmulProblem(NamedTuple):
     @property
     def is_bindable(self) -> bool:
         """Whether one launch can take the operands, or copies of them, and the result."""
-        spans = (max(x.span_bytes, x.nbytes) for x in (self.a, self.b))
+        sizes = (nbytes for x in (self.a, self.b) for nbytes in (x.span_bytes, x.nbytes))
         result = math.prod(self.shape) * accumulator_type(self.a.dtype).itemsize
-        return limits.fits_launch(self.a.device, nbytes=max(*spans, result))
+        return all(limits.fits_launch(self.a.device, nbytes=nbytes) for nbytes in (*sizes, result))
 
     def flat(self) -> tuple[Array, Array]:
         """The operands as (count, m, depth) and (count, n, depth), copied only if their strides allow no view."""

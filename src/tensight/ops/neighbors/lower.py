@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.compact import find_indices, is_set
 from tensight.algorithms.copy import copy, copy_into, zero_counters
-from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
+from tensight.algorithms.rounding import ceil_div, power_of_two, round_up, runs
 from tensight.algorithms.tiles import VECTOR, WorkgroupTiling, launch_tiles
 from tensight.array import Array, empty, launch, limits
 from tensight.backends import Device, TritonKernel
@@ -91,7 +92,7 @@ class SetPairs(NamedTuple):
 
 def pairs_at_once(capacity: int, width: int) -> int:
     """How many pairs of sets fill the scratch memory of one launch."""
-    return max(1, _SCRATCH_BYTES // (4 * max(width, KEYS_PER_BUCKET * _FEWEST_BUCKETS) * capacity))
+    return symbolic.max(1, _SCRATCH_BYTES // (4 * max(width, KEYS_PER_BUCKET * _FEWEST_BUCKETS) * capacity))
 
 
 class NeighbourSearch:
@@ -106,7 +107,7 @@ class NeighbourSearch:
     ) -> None:
         dtype = a.dtype if a.dtype == b.dtype or metric == "hamming" else k.f32
         self._device = device = a.device
-        self._config = config = _choose_config(device, metric, dtype, a.shape[1])
+        self._config = config = _choose_config(device, metric, dtype, int(a.shape[1]))
         self.pairs = pairs = 1 if sets is None else sets.spans.shape[1]
         # The header has the greatest length and five lists: each pair's count from `flagged`, and the rows of `spans`.
         self._header = zero_counters(1 + 5 * pairs + spare, a)
@@ -115,8 +116,8 @@ class NeighbourSearch:
         for side in (a,) if a is b else (a, b):
             if side.dtype != dtype or (side.strides[1] != 1 and side.shape[1] > 1):
                 side = copy(side, dtype)
-            lengths = empty((len(side),), k.f32, device) if config.byte_offset is None else None
-            sides.append(DescriptorRows(side, side.strides[0], len(side), lengths))
+            lengths = empty((side.shape[0],), k.f32, device) if config.byte_offset is None else None
+            sides.append(DescriptorRows(side, side.strides[0], side.shape[0], lengths))
         if config.byte_offset is None:
             subgroups = sum(ceil_div(side.size, GROUP) for side in sides)
             launch(any_codes.measure_descriptors, subgroups, tuple(sides), self._header, width=config.width)
@@ -132,7 +133,7 @@ class NeighbourSearch:
         """Select each pair's rows whose flag is set. A pair has at most `most` of them."""
         selected = empty(flags.shape, k.i32, self._device)
         find_indices(is_set, flags, selected, self._header[1 : 1 + self.pairs])
-        return rows._replace(size=min(rows.size, most), sizes=1, selected=selected)
+        return rows._replace(size=symbolic.min(rows.size, most), sizes=1, selected=selected)
 
     def _normalised(self, rows: DescriptorRows) -> DescriptorRows:
         units = empty(rows.data.shape, k.f32, self._device)
@@ -153,23 +154,26 @@ class NeighbourSearch:
         To bound scratch memory, the queries are taken a batch at a time, and the targets a panel at a time.
         """
         device, config = self._device, self._config
-        count = len(queries.data) if queries.firsts is None else self.pairs * queries.size
+        count = queries.data.shape[0] if queries.firsts is None else self.pairs * queries.size
         distances, indices = (empty((count, wanted), dtype, device) for dtype in (k.f32, k.i32))
         buckets = self._choose_buckets(self.pairs * queries.size, targets.size, wanted)
         panel = buckets.total * buckets.steps * GROUP
-        most = min(self._most_rows, _SCRATCH_BYTES // (4 * KEYS_PER_BUCKET * buckets.total * self.pairs))
         row_work = panel * config.words * self.pairs
-        most = min(most, limits.most_per_launch(device, work=row_work * config.block) * config.block)
-        batch = round_up(ceil_div(queries.size, ceil_div(queries.size, max(most, 1))), config.block)
-        for start in range(0, queries.size, batch):
-            query_codes = self._encode(queries, start, min(batch, queries.size - start), batch)
+        most = symbolic.min(
+            self._most_rows,
+            _SCRATCH_BYTES // (4 * KEYS_PER_BUCKET * buckets.total * self.pairs),
+            limits.most_per_launch(device, work=row_work * config.block) * config.block,
+        )
+        batches = 1 if queries.size <= most else ceil_div(queries.size, symbolic.max(most, 1))
+        batch = round_up(ceil_div(queries.size, batches), config.block)
+        for start, height in runs(queries.size, batch):
+            query_codes = self._encode(queries, start, height, batch)
             # The rerank holds one neighbour in each lane, so more neighbours than lanes take several rounds.
             for first in range(0, wanted, device.target.lanes):
-                for column in range(0, targets.size, panel):
+                for column, width in runs(targets.size, panel):
                     if first == 0 or panel < targets.size:
-                        size = min(panel, targets.size - column)
                         target_codes = self._encode(
-                            targets, column, size, round_up(panel, config.block), True
+                            targets, column, width, round_up(panel, config.block), True
                         )
                         keys = self._coarse_search(
                             queries, targets, query_codes, target_codes, buckets, batch * row_work
@@ -191,7 +195,8 @@ class NeighbourSearch:
 
     def _extent(self, codes: EncodedRows) -> int:
         """The number of encoded rows up to the end of the last pair's."""
-        return int((self.pairs - 1) * codes.capacity + codes.size)
+        extent: int = (self.pairs - 1) * codes.capacity + codes.size
+        return extent
 
     def _choose_buckets(self, queries: int, targets: int, wanted: int) -> Buckets:
         """Enough buckets to fill the device and to hold the neighbours, each as long as the limits allow."""
@@ -202,17 +207,20 @@ class NeighbourSearch:
         else:
             to_fill_device = ceil_div(8 * device.parallelism, blocks)
         for_neighbours = wanted * (_BUCKETS_PER_NEIGHBOUR if device.target.is_gpu else 2)
-        buckets = min(
-            max(_FEWEST_BUCKETS, to_fill_device * config.tile_groups, for_neighbours), _MOST_BUCKETS
+        buckets = symbolic.min(
+            symbolic.max(_FEWEST_BUCKETS, to_fill_device * config.tile_groups, for_neighbours), _MOST_BUCKETS
         )
         # At worst the rerank's subgroup searches a whole panel, and loops twice over each group's width.
         per_group = 2 * config.width // device.target.lanes + 2 * GROUP
         groups = limits.most_per_launch(device, iterations=per_group) * 2 // 3
-        tiles = max(1, min(ceil_div(targets, tile), self._most_rows // tile, groups // config.tile_groups))
-        splits = min(ceil_div(buckets, config.tile_groups), tiles)
+        tiles = symbolic.max(
+            1, symbolic.min(ceil_div(targets, tile), self._most_rows // tile, groups // config.tile_groups)
+        )
+        splits = symbolic.min(ceil_div(buckets, config.tile_groups), tiles)
         per_tile = portable_tiling(device).iterations(config.words) + 1
         longest = min(1 << STEP_BITS, limits.most_per_launch(device, iterations=per_tile))
-        panels = ceil_div(targets, tile * min(tiles, splits * longest))
+        widest = tile * symbolic.min(tiles, splits * longest)
+        panels = 1 if targets <= widest else ceil_div(targets, widest)
         steps = ceil_div(targets, panels * splits * tile)
         return Buckets(ceil_div(targets, panels * steps * tile) * config.tile_groups, steps)
 
@@ -247,7 +255,7 @@ class NeighbourSearch:
     ) -> Array:
         """The keys, of shape (queries, `KEYS_PER_BUCKET`, buckets), with each bucket's best first."""
         config, blocks = self._config, ceil_div(self._extent(query_codes), self._config.block)
-        keys = empty((len(query_codes.half_squares), KEYS_PER_BUCKET, buckets.total), k.i32, self._device)
+        keys = empty((query_codes.half_squares.size, KEYS_PER_BUCKET, buckets.total), k.i32, self._device)
         splits = buckets.total // config.tile_groups
         if config.code != "float16":
             rows = tuple(DescriptorRows(None, 0, 0, sizes=side.sizes) for side in (queries, targets))

@@ -8,6 +8,7 @@ import numpy as np
 from tensight import kernel as k
 from tensight.algorithms.compact import compact
 from tensight.algorithms.copy import zero_counters
+from tensight.algorithms.rounding import runs
 from tensight.array import Array, empty, launch, operands
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
@@ -174,9 +175,9 @@ def _to_float32(number: float, toward: float) -> float:
 def _match(
     a: Array, b: Array, metric: Metric, max_distance: float, ratio: float | None, mutual: bool
 ) -> PaddedMatches[Array]:
-    device = a.device
-    pairs, distances = empty((len(a), 2), k.i32, device), empty((len(a),), k.f32, device)
-    if not (len(a) and len(b)):
+    device, count = a.device, a.shape[0]
+    pairs, distances = empty((count, 2), k.i32, device), empty((count,), k.f32, device)
+    if not (count and b.shape[0]):
         return PaddedMatches(pairs, distances, zero_counters(1, a))
     out = PaddedMatches(pairs, distances, empty((1,), k.i32, device))
     _match_into(out, a, b, None, metric, max_distance, ratio, mutual)
@@ -192,9 +193,8 @@ def match_sets(descriptors: Array, sets: SetPairs, ratio: float) -> PaddedMatche
         empty((pairs, sets.capacity), k.f32, device),
         empty((pairs,), k.i32, device),
     )
-    together = pairs_at_once(sets.capacity, descriptors.shape[1])
-    for first in range(0, pairs, together):
-        some = slice(first, first + together)
+    for first, size in runs(pairs, pairs_at_once(sets.capacity, descriptors.shape[1])):
+        some = slice(first, first + size)
         part = PaddedMatches(*(field[some] for field in out))
         part_sets = sets._replace(spans=sets.spans[:, some])
         _match_into(part, descriptors, descriptors, part_sets, "l2", math.inf, ratio, mutual=True)
@@ -213,7 +213,9 @@ def _match_into(
 ) -> None:
     max_distance, ratio = _to_float32(max_distance, math.inf), ratio and _to_float32(ratio, 0)
     capacity, query_counts = (None, None) if sets is None else (sets.capacity, sets.spans[1])
-    search = NeighbourSearch(a, b, metric, sets, spare=len(out.size) * (capacity or len(b)) if mutual else 0)
+    search = NeighbourSearch(
+        a, b, metric, sets, spare=out.size.size * (capacity or b.shape[0]) if mutual else 0
+    )
     queries, targets = search.a, search.b
     cutoff = Cutoff(math.inf if ratio is None else ratio, max_distance)
     tests = _MatchTests(

@@ -67,7 +67,7 @@ def check_descriptors(operation: str, a: Array, b: Array, metric: str) -> None:
         )
     if not 1 <= a.shape[1] <= MAX_WIDTH:
         raise ValueError(f"{operation}: the width must be from 1 to {MAX_WIDTH}, not {a.shape[1]}")
-    if max(a.shape[0], b.shape[0]) >= 2**31:
+    if a.shape[0] >= 2**31 or b.shape[0] >= 2**31:
         raise ValueError(f"{operation}: indices are int32, so {a.shape} and {b.shape} have too many rows")
     for name, array in (("a", a), ("b", b)):
         if metric == "hamming" and (array.dtype.itemsize != 1 or array.dtype not in _DTYPES):
@@ -91,9 +91,9 @@ def _mark_missing(distances: k.Ref, indices: k.Ref) -> None:
 
 @primitive
 def _nearest(a: Array, b: Array, wanted: int, metric: Metric) -> tuple[Array, Array]:
-    if len(a) and len(b):
+    if a.shape[0] and b.shape[0]:
         search = NeighbourSearch(a, b, metric)
         return search.run(search.a, search.b, wanted)
-    distances, indices = (empty((len(a), wanted), dtype, a.device) for dtype in (k.f32, k.i32))
+    distances, indices = (empty((a.shape[0], wanted), dtype, a.device) for dtype in (k.f32, k.i32))
     launch(_mark_missing, distances.size, distances, indices)
     return distances, indices

@@ -1,7 +1,7 @@
 """The public functions of maximum and average pooling."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, Literal, overload
 
 from tensight.algorithms.windows import Layout, Padding, PerAxis, Window, as_images, check_window
@@ -13,16 +13,9 @@ from tensight.ops.pool.gradient import global_gradient, pool_gradient
 from tensight.ops.pool.kernels.reduction import PoolKind
 from tensight.ops.pool.lower import global_mean, pooled, pooled_with_indices
 
-# Checking the arguments takes longer than launching the kernel.
-_cached_window = lru_cache(256, typed=True)(check_window)
-
 
 def _window(operation: str, dimensions: int, size: PerAxis, stride: PerAxis | None, *others: Any) -> Window:
-    arguments: tuple[Any, ...] = (operation, dimensions, size, size if stride is None else stride, *others)
-    try:
-        return _cached_window(*arguments)
-    except TypeError:  # a list has no hash
-        return check_window(*arguments)
+    return check_window(operation, dimensions, size, size if stride is None else stride, *others)
 
 
 def _pool(

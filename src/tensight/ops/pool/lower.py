@@ -9,20 +9,27 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import copy
 from tensight.algorithms.cpu_separable import can_reduce_transposed, reduce_transposed
 from tensight.algorithms.image_batches import bindable_batches, index_range, thread_grid, with_dense_rows
 from tensight.algorithms.rounding import ceil_div
-from tensight.algorithms.taps import TapTable
+from tensight.algorithms.taps import AxisTaps, OutputTaps, Tap, TapRule
 from tensight.algorithms.windows import ImageShape, Window, WindowAxis, as_images
 from tensight.array import Array, empty, launch, limits
 from tensight.backends import Device
 from tensight.graph import primitive
 from tensight.ops.pool.kernels.any_forward import pool_long_windows, pool_tiles
-from tensight.ops.pool.kernels.reduction import PassArrays, PassSizes, PoolKind, window_start
+from tensight.ops.pool.kernels.reduction import (
+    PassArrays,
+    PassSizes,
+    PoolKind,
+    is_inside,
+    nearest_inside,
+    tap_count,
+    window_start,
+)
 from tensight.ops.pool.kernels.tiles import WIDEST_VECTOR_STRIDE, choose_tile
 from tensight.ops.reduction.api import reduced
 
@@ -54,10 +61,10 @@ def _run_pass(kind: PoolKind, arrays: PassArrays, axes: Sequence[WindowAxis], ca
         tile_outputs = [tile_axis.outputs for tile_axis in tile.axes] if tile else [1]
         counts = map(ceil_div, (axis.outputs for axis in axes), tile_outputs)
         groups = [inner // (tile.load_width if tile else 1)] * has_channels
-        grid, divisors = thread_grid(device, [len(part.source), *counts, *groups])
+        grid, divisors = thread_grid(device, [part.source.shape[0], *counts, *groups])
         source_end = index_range(part.source)[1]
         sizes = PassSizes(
-            divisors, inner if has_channels else None, strides, source_end, len(part.source), carried_span
+            divisors, inner if has_channels else None, strides, source_end, part.source.shape[0], carried_span
         )
         if tile:
             launch(pool_tiles, grid, part, tuple(axes), sizes, kind=kind, tile=tile)
@@ -113,17 +120,15 @@ def _prefers_transposed(axes: Sequence[WindowAxis], channels: int, lanes: int) -
     return row.stride > WIDEST_VECTOR_STRIDE or (3 * row.outputs <= lanes and not overlaps)
 
 
-def _table(kind: PoolKind, axis: WindowAxis) -> TapTable:
-    """The taps along one axis, for `reduce_transposed`. For a mean, padding gets a weight of zero."""
-    positions = window_start(axis, np.arange(axis.outputs)) + axis.dilation * np.arange(axis.size)[:, None]
-    is_inside = (positions >= 0) & (positions < axis.length)
-    # In place of padding, a window reads its first tap inside the input again.
-    clamped = np.where(is_inside, positions, positions[is_inside.argmax(0), np.arange(axis.outputs)])
-    if kind == "max":
-        return TapTable(clamped)
-    return TapTable(
-        clamped, is_inside, (is_inside if kind == "mean" else positions < axis.length + axis.after).sum(0)
-    )
+def _window_taps(axis: WindowAxis, output: k.Value, kind: PoolKind) -> OutputTaps:
+    """In a kernel, one window's taps, for `reduce_transposed`. For a mean, padding gets a weight of zero."""
+    start = window_start(axis, output)
+
+    def tap(number: k.Operand) -> Tap:
+        position = start + axis.dilation * number
+        return Tap(nearest_inside(axis, position), is_inside(axis, position).to(k.f32))
+
+    return OutputTaps(start, tap, None if kind == "max" else tap_count(kind, axis, output))
 
 
 def _checked_axes(
@@ -135,7 +140,7 @@ def _checked_axes(
         # Unless taps can step over the whole input, only the windows at the ends can miss it.
         outputs = range(axis.outputs) if axis.dilation > axis.length else (0, axis.outputs - 1)
         for start in (output * axis.stride - axis.before for output in outputs):
-            if max(start, start % axis.dilation) >= min(axis.length, start + axis.extent):
+            if symbolic.max(start, start % axis.dilation) >= symbolic.min(axis.length, start + axis.extent):
                 raise ValueError(
                     f"{operation}: padding {window.padding!r} leaves a window of size {window.size} and "
                     f"dilation {window.dilation} with no element of an input of shape {images.shape}"
@@ -173,10 +178,16 @@ def _pool(
             return back(values), None if indices is None else back(indices)
     channels = images.channels if images.channels_last else 1
     if not with_indices and _prefers_transposed(axes, channels, device.target.lanes):
-        outputs, taps = zip(*((axis.outputs, axis.size) for axis in axes), strict=True)
-        if can_reduce_transposed(images, x, outputs, taps, axes[-1].extent):
+        taps = [AxisTaps(axis.outputs, axis.size, axis.extent, axis) for axis in axes]
+        if can_reduce_transposed(images, x, taps):
+            rule = TapRule(_window_taps, (kind,), has_weights=kind != "max", has_divisors=kind != "max")
             reduce_transposed(
-                target := empty(shape, x.dtype, device), images, x, [_table(kind, axis) for axis in axes]
+                target := empty(shape, x.dtype, device),
+                images,
+                x,
+                rule,
+                taps,
+                row_advance=(axes[-1].stride, 1),
             )
             return target, None
     planes = images.batch * images.channels // channels

@@ -18,7 +18,6 @@ from tensight.algorithms.reduce import Reducer, State, reduce_axes
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, empty, operands
 from tensight.array.dtypes import as_dtype, fitted
-from tensight.array.operators import operations, registered
 from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.shape.views import reduced_axes
@@ -186,7 +185,6 @@ def _reduce(kind: str, x: ArrayT | HostData, axis: Axes, keepdims: bool, dtype: 
     )
 
 
-@registered
 @operation
 def sum(
     x: ArrayT | HostData, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
@@ -209,7 +207,6 @@ def sum(
     return _reduce("sum", x, axis, keepdims, dtype)
 
 
-@registered
 @operation
 def mean(
     x: ArrayT | HostData, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
@@ -232,7 +229,6 @@ def mean(
     return _reduce("mean", x, axis, keepdims, dtype)
 
 
-@registered
 @operation
 def max(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
     """The greatest value along some axes.
@@ -251,7 +247,6 @@ def max(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> A
     return _reduce("max", x, axis, keepdims)
 
 
-@registered
 @operation
 def min(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
     """The least value along some axes.
@@ -270,7 +265,6 @@ def min(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> A
     return _reduce("min", x, axis, keepdims)
 
 
-@registered
 @operation
 def argmax(x: ArrayT | HostData, axis: int | None = None, *, keepdims: bool = False) -> ArrayT:
     """The index of the greatest value along an axis. Ties go to the lowest index, and a NaN wins over any number.
@@ -289,7 +283,6 @@ def argmax(x: ArrayT | HostData, axis: int | None = None, *, keepdims: bool = Fa
     return _reduce("argmax", x, None if axis is None else symbolic.index(axis), keepdims)
 
 
-@registered
 @operation
 def argmin(x: ArrayT | HostData, axis: int | None = None, *, keepdims: bool = False) -> ArrayT:
     """The index of the least value along an axis. Ties go to the lowest index, and a NaN wins over any number.
@@ -308,7 +301,6 @@ def argmin(x: ArrayT | HostData, axis: int | None = None, *, keepdims: bool = Fa
     return _reduce("argmin", x, None if axis is None else symbolic.index(axis), keepdims)
 
 
-@registered
 @operation
 def any(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
     """Whether some element along some axes is nonzero. NaN is.
@@ -327,7 +319,6 @@ def any(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> A
     return _reduce("any", x, axis, keepdims)
 
 
-@registered
 @operation
 def all(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
     """Whether every element along some axes is nonzero. NaN is.
@@ -344,6 +335,3 @@ def all(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> A
     array([ True, False])
     """
     return _reduce("all", x, axis, keepdims)
-
-
-operations.update(amax=max, amin=min)

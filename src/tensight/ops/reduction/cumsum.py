@@ -8,13 +8,11 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from tensight import kernel as k
-from tensight import symbolic
 from tensight.algorithms import axis_slices
 from tensight.algorithms.axis_slices import SliceGroup, SliceIteration, SliceThread
 from tensight.algorithms.rounding import ceil_div, power_of_two
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, empty, operands
-from tensight.array.operators import registered
 from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.reduction.api import reduced, sum_type
@@ -55,9 +53,7 @@ def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> 
     elif not target.is_gpu:
         group, unroll = SliceGroup(target.lanes if is_innermost else 1), 1
     elif is_innermost:
-        width = symbolic.gcd(
-            axis_slices.aligned_width(source, axis), axis_slices.aligned_width(result, axis), length
-        )
+        width = min(axis_slices.aligned_width(array, axis, length) for array in (source, result))
         unroll = 2 if width > 1 else 4
         group = SliceGroup(min(power_of_two(length // width) // unroll or 1, k.WARP), width)
     else:  # if there are too few adjacent slices to fill a warp, it gives several threads to each
@@ -92,7 +88,6 @@ def _cumsum(array: Array, axis: int | None, dtype: Any) -> Array:
     return _scanned(source, axis, accumulator, result_type).permuted(back)
 
 
-@registered
 @operation
 def cumsum(x: ArrayT | HostData, axis: int | None = None, dtype: DTypeLike | None = None) -> ArrayT:
     """Running sums along an axis.

@@ -1,6 +1,8 @@
-"""The interpolation filters. Each works on NumPy arrays and on a kernel's values alike."""
+"""The interpolation filters. They work on a kernel's values."""
 
 from typing import Any, Literal, TypeAlias
+
+from tensight import kernel as k
 
 Interpolation: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
 
@@ -20,6 +22,23 @@ def cubic_near(distance: Any, slope: float) -> Any:
 def cubic_far(distance: Any, slope: float) -> Any:
     """Keys's cubic, for distances from 1 to 2."""
     return slope * (distance - 1) * (distance - 2) * (distance - 2)
+
+
+def weight_at(mode: Interpolation, distance: k.Value, unit: k.Value, slope: float, dtype: k.DType) -> k.Value:
+    """The filter at `distance / unit`, which are integers.
+
+    It is factored at its roots, and the distances to them are exact. So a small weight keeps its relative accuracy, and
+    a zero is exactly so: 1e-16 of a pixel of 1e20 would ruin an output.
+    """
+
+    def from_root(root: int) -> k.Value:
+        return (distance - root * unit).to(dtype) / unit.to(dtype)
+
+    if mode == "bilinear":
+        return k.where(distance == 0, 1, k.maximum(-from_root(1), 0))
+    near = from_root(1) * (((slope + 2) * from_root(0) - 1) * from_root(0) - 1)
+    far = k.where(distance < 2 * unit, slope * from_root(1) * from_root(2) * from_root(2), 0)
+    return k.where(distance == 0, 1, k.where(distance < unit, near, far))
 
 
 def weights(mode: Interpolation, fraction: Any) -> list[Any]:

@@ -1,16 +1,14 @@
-"""`resize`. The host works out each axis's taps once, in float64, so that large images lose no accuracy."""
+"""`resize`. A kernel tabulates each axis's taps, from positions in exact integers, so large images lose no accuracy."""
 
-import math
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import copy
 from tensight.algorithms.cpu_separable import can_reduce_transposed, reduce_transposed
 from tensight.algorithms.image_batches import bindable_batches, with_dense_rows
-from tensight.algorithms.taps import DeviceTapTable, Tap, TapTable, sum_type
+from tensight.algorithms.rounding import ceil_div
+from tensight.algorithms.taps import AxisTaps, DeviceTapTable, OutputTaps, Tap, TapRule, sum_type, tap_tables
 from tensight.algorithms.windows import Layout, PerAxis, as_images, per_axis
 from tensight.array import Array, empty, limits, operands
 from tensight.array.typing import ArrayT, HostData
@@ -36,40 +34,83 @@ def _locate(tables: Any, lengths: Any, pixel: k.Value, row: k.Value, column: k.V
     return Footprint(rows, columns)
 
 
-def _axis_taps(
-    length: int, outputs: int, mode: Interpolation, align_corners: bool, antialias: bool
-) -> tuple[NDArray[Any], NDArray[Any] | None]:
-    """The positions and weights along one axis, each of shape (taps, outputs). Positions may be outside the image."""
-    steps = np.arange(outputs)
-    # `spacing` and `exact_centres` are integers, in 1 / `unit` of an input pixel, so that they are exact.
-    spacing, unit = (length - 1, max(outputs - 1, 1)) if align_corners else (2 * length, 2 * outputs)
-    exact_centres = steps * spacing + (0 if align_corners else length - outputs)
-    centres = exact_centres / unit
+class _AxisScale(NamedTuple):
+    """Output i is centred `(i * spacing + offset) / unit` input pixels past the centre of the first."""
+
+    length: Any
+    spacing: Any
+    offset: Any
+    unit: Any
+    taps: Any
+
+
+def _centre(axis: _AxisScale, output: k.Value) -> tuple[k.Value, k.Value]:
+    """An output's centre as a whole pixel, and the rest in 1 / `unit` of a pixel. Both are exact."""
+    offset = axis.offset + axis.unit  # a pixel more, so that nothing negative is divided
+    if k.target().kind != "webgpu":
+        exact = output.to(k.i64) * axis.spacing + offset
+        quotient = exact // axis.unit
+        return (quotient - 1).to(output.dtype), (exact - quotient * axis.unit).to(output.dtype)
+    # Without 64-bit integers, multiply a bit at a time, and carry whole pixels out of the rest as it grows.
+    whole, rest = k.var(0, k.i32), k.var(0, k.i32)
+
+    def add(pixels: k.Value, units: k.Value) -> None:
+        carries = units >= axis.unit - rest
+        whole.set(whole + pixels + carries.to(k.i32))
+        rest.set(rest + k.where(carries, units - axis.unit, units))
+
+    for done in k.loop(0, 31):
+        add(whole.get(), rest.get())
+        term = (output >> 30 - done & 1) * axis.spacing
+        add(term // axis.unit, term % axis.unit)
+    add(offset // axis.unit - 1, offset % axis.unit)
+    return whole.get(), rest.get()
+
+
+def _output_taps(
+    axis: _AxisScale, output: k.Value, mode: Interpolation, antialias: bool, precision: k.DType
+) -> OutputTaps:
+    """In a kernel, one output's taps along an axis. Weights are worked out in `precision`."""
+    whole, rest = _centre(axis, output)
     if mode == "nearest":
-        return np.floor(centres + 0.5)[None], None
-    if not antialias:
-        whole = np.floor(centres)
-        positions = whole + np.arange(TAPS[mode])[:, None] - (TAPS[mode] // 2 - 1)
-        return positions, np.stack(filters.weights(mode, centres - whole))
-    stretch = max(spacing, unit)
-    radius = TAPS[mode] / 2 * stretch / unit
-    first = np.maximum(np.floor(centres - radius) + 1, 0)
-    positions = first + np.arange(min(length, math.ceil(2 * radius)))[:, None]
-    # Where the filter is zero, the weight must be exactly so: 1e-16 of a pixel of 1e20 would ruin the output.
-    distances = np.minimum(np.abs(positions * unit - exact_centres) / stretch, TAPS[mode] / 2)
-    near, far = (cubic(distances, filters.SMOOTH_CUBIC) for cubic in (filters.cubic_near, filters.cubic_far))
-    weights = 1 - distances if mode == "bilinear" else np.where(distances < 1, near, far)
-    weights = weights * (positions < length)
-    return positions, weights / weights.sum(axis=0)
+        nearest = k.clamp(whole + (rest >= axis.unit - rest).to(whole.dtype), 0, axis.length - 1)
+        return OutputTaps(nearest, lambda _: Tap(nearest))
+    # The filter reaches `TAPS[mode] / 2` times this far, in 1 / `unit` of a pixel.
+    stretch = k.maximum(axis.spacing, axis.unit) if antialias else axis.unit
+    start = whole + 1 - ceil_div(TAPS[mode] // 2 * stretch - rest, axis.unit)
+    start = k.maximum(start, 0) if antialias else start
+
+    def weight(position: k.Value) -> k.Value:
+        distance = abs((position - whole) * axis.unit - rest)
+        slope = filters.SMOOTH_CUBIC if antialias else filters.SHARP_CUBIC
+        value = filters.weight_at(mode, distance, stretch, slope, precision)
+        return k.where(position < axis.length, value, 0) if antialias else value
+
+    total = k.var(0.0, precision)
+    if antialias:
+        for number in k.loop(0, axis.taps):
+            total.set(total + weight(start + number))
+
+    def tap(number: k.Operand) -> Tap:
+        value = weight(start + number)
+        return Tap(k.clamp(start + number, 0, axis.length - 1), value / total if antialias else value)
+
+    return OutputTaps(start, tap)
 
 
-def _table(
+def _axis_taps(
     x: Array, length: int, outputs: int, mode: Interpolation, align_corners: bool, antialias: bool
-) -> TapTable:
-    positions, weights = _axis_taps(length, outputs, mode, align_corners, antialias)
+) -> AxisTaps:
+    if align_corners:
+        spacing, offset, unit = length - 1, 0, symbolic.max(outputs - 1, 1)
+    else:
+        spacing, offset, unit = 2 * length, length - outputs, 2 * outputs
+    taps = TAPS[mode]
+    if antialias:
+        taps = symbolic.min(length, ceil_div(taps * symbolic.max(spacing, unit), unit))
     subject = lambda: f"resize: antialiasing {length} pixels down to {outputs}"  # noqa: E731
-    limits.check_iterations(x.device, 8 * len(positions), subject, "; resize in two steps")
-    return TapTable(np.clip(positions, 0, length - 1), weights)
+    limits.check_iterations(x.device, 8 * taps, subject, "; resize in two steps")
+    return AxisTaps(outputs, taps, taps, _AxisScale(length, spacing, offset, unit, taps))
 
 
 def _resize_pass(
@@ -112,23 +153,27 @@ def resized(
     shape = images._replace(lengths=size).shape
     if x.size == 0:
         return empty(shape, x.dtype, x.device)
-    tables = [
-        _table(x, length, outputs, mode, align_corners, antialias)
+    precision = sum_type(x.dtype) if x.device.kind == "webgpu" else k.f64  # an adapter may have no float64
+    rule = TapRule(_output_taps, (mode, antialias, precision), has_weights=mode != "nearest")
+    axes = [
+        _axis_taps(x, length, outputs, mode, align_corners, antialias)
         for length, outputs in zip(images.lengths, size, strict=True)
     ]
-    channels, taps = images.channels if images.channels_last else 1, [len(t.positions) for t in tables]
+    channels, taps = images.channels if images.channels_last else 1, [axis.taps for axis in axes]
     is_dense = (
-        channels <= _MOST_TRANSPOSED_CHANNELS
+        not x.device.target.is_gpu
+        and channels <= _MOST_TRANSPOSED_CHANNELS
         and images.lengths[1] <= size[1] * taps[1] * _MOST_COLUMNS_PER_TAP
     )
-    if is_dense and can_reduce_transposed(images, x, size, taps, taps[1]):
+    if is_dense and can_reduce_transposed(images, x, axes):
         if antialias and images.view(x).strides[3] >= 2 * channels:
             x = copy(x)  # the gaps between the pixels would be filtered too
-        reduce_transposed(target := empty(shape, x.dtype, x.device), images, x, tables)
+        target, scale = empty(shape, x.dtype, x.device), axes[1].rule_args
+        reduce_transposed(target, images, x, rule, axes, row_advance=(scale.spacing, scale.unit))
         return target
     planes = images.batch * images.channels // channels
     source = with_dense_rows(x, (planes, *images.lengths, channels), any_stride=channels == 1)
-    rows, columns = (table.upload_for(x) for table in tables)
+    rows, columns = tap_tables(x, rule, axes)
     most = _MOST_JOINT_TAPS if channels <= FEW_CHANNELS else _MOST_JOINT_TAPS_IN_VECTORS
     if not antialias or (x.device.target.is_gpu and taps[0] * taps[1] <= most):
         return _resize_pass(source, (rows, columns), x.dtype).restrided(shape)

@@ -200,7 +200,7 @@ def resample(
     schedule, planes = _choose_schedule(target, source, channels_last), _MOST_PLANES
     if device.target.is_gpu and schedule.kind == "planes":
         # A thread does its planes one after the other, so it takes several only if the GPU is full.
-        planes = min(planes, ceil_div(target.size, 64 * device.parallelism))
+        planes = symbolic.min(planes, ceil_div(target.size, 64 * device.parallelism))
     if schedule.kind == "vector":
         shape = (batch, *lengths, channels // schedule.width)
     elif schedule.kind == "lanes":

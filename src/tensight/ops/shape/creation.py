@@ -16,7 +16,7 @@ from tensight.array import Array, empty, operands
 from tensight.array.core import Shape
 from tensight.array.dtypes import as_dtype, fitted
 from tensight.array.interop.kinds import default_device
-from tensight.array.operators import registered
+from tensight.array.scalars import size_as_operand
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.backends import Device, get_device
 from tensight.graph import operation, primitive
@@ -110,7 +110,6 @@ def ones(
     return full(shape, 1.0, dtype, device=device)
 
 
-@registered
 @operation
 def full_like(x: ArrayT | HostData, fill_value: ArrayLike, dtype: DTypeLike | None = None) -> ArrayT:
     """A new array filled with one number, like another.
@@ -131,7 +130,6 @@ def full_like(x: ArrayT | HostData, fill_value: ArrayLike, dtype: DTypeLike | No
     return cast(ArrayT, restore(filled))
 
 
-@registered
 @operation
 def zeros_like(x: ArrayT | HostData, dtype: DTypeLike | None = None) -> ArrayT:
     """A new array of zeros, like another.
@@ -149,7 +147,6 @@ def zeros_like(x: ArrayT | HostData, dtype: DTypeLike | None = None) -> ArrayT:
     return full_like(x, 0, dtype)
 
 
-@registered
 @operation
 def ones_like(x: ArrayT | HostData, dtype: DTypeLike | None = None) -> ArrayT:
     """A new array of ones, like another.
@@ -174,12 +171,15 @@ def _progression(position: k.Value, start: k.Value, step: k.Value) -> list[k.Val
 @primitive
 def _arange(given: tuple[float, ...], dtype: Any, device: Device) -> Array:
     start, stop, step = given
-    if step == 0 or not math.isfinite((stop - start) / step):
-        raise ValueError(f"arange: cannot go from {start} to {stop} in steps of {step}")
     is_integer = all(isinstance(number, int | np.integer) for number in given)
-    count = max(0, int(-((start - stop) // step)) if is_integer else math.ceil((stop - start) / step))
+    if step == 0 or not (is_integer or abs((stop - start) / step) < math.inf):
+        raise ValueError(f"arange: cannot go from {start} to {stop} in steps of {step}")
+    count = max(
+        0, symbolic.index(-((start - stop) // step)) if is_integer else math.ceil((stop - start) / step)
+    )
     working = fitted(k.i64 if is_integer else k.f64, device)
-    first, stride, _ = np.array([start, step, stop], working)  # raises if the integers do not fit
+    # NumPy raises if an integer does not fit.
+    first, stride, _ = (size_as_operand(x, working) or np.array([x], working)[0] for x in (start, step, stop))
     array = empty((count,), _dtype(dtype, working, device), device)
     map_into([array], _progression, [IndexRamp((1,)), first, stride])
     return array

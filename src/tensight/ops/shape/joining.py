@@ -10,7 +10,6 @@ from tensight.algorithms.copy import join
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, operands
 from tensight.array.dtypes import result_type
-from tensight.array.operators import registered
 from tensight.array.typing import AnyArray, ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
 
@@ -22,8 +21,10 @@ def _joined(operation: str, arrays: tuple[Array, ...], axis: int | None) -> Arra
     shapes = [array.shape for array in arrays]
     stacking = operation == "stack"
     axis = normalize_axis_index(axis, arrays[0].ndim + stacking, operation)
-    others = {shape if stacking else (len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
-    if len(others) > 1:
+    first, *others = (
+        shape if stacking else (len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes
+    )
+    if any(other != first for other in others):
         raise ValueError(
             f"{operation}: shapes {', '.join(map(str, dict.fromkeys(shapes)))} do not fit together"
         )
@@ -43,7 +44,6 @@ def _join(operation: str, given: Sequence[ArrayLike], axis: int | None) -> AnyAr
 def concatenate(arrays: Sequence[ArrayT | HostData], axis: int | None = 0) -> ArrayT: ...
 @overload
 def concatenate(arrays: Sequence[ArrayLike], axis: int | None = 0) -> Any: ...  # type: ignore[overload-cannot-match]
-@registered
 @operation
 def concatenate(arrays: Sequence[ArrayLike], axis: int | None = 0) -> AnyArray:
     """Join arrays along an axis that they have.
@@ -65,7 +65,6 @@ def concatenate(arrays: Sequence[ArrayLike], axis: int | None = 0) -> AnyArray:
 def stack(arrays: Sequence[ArrayT | HostData], axis: int = 0) -> ArrayT: ...
 @overload
 def stack(arrays: Sequence[ArrayLike], axis: int = 0) -> Any: ...  # type: ignore[overload-cannot-match]
-@registered
 @operation
 def stack(arrays: Sequence[ArrayLike], axis: int = 0) -> AnyArray:
     """Join arrays along a new axis.

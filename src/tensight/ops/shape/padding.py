@@ -11,7 +11,7 @@ from tensight import kernel as k
 from tensight.algorithms.copy import as_bits, copy_into, fill
 from tensight.algorithms.map.schedule import IndexRamp, LookupTable, MapSource, map_into
 from tensight.array import Array, empty, limits, operands
-from tensight.array.operators import registered
+from tensight.array.scalars import integer_operand
 from tensight.array.typing import AnyArray, ArrayT, HostData
 from tensight.graph import operation, primitive
 
@@ -121,14 +121,15 @@ def _pad_in_one_pass(padded: Array, array: Array, widths: _Widths, mode: str, va
         sources += [
             IndexRamp(tuple(step * (other == axis) for other in range(array.ndim))) for step in (1, stride)
         ]
-        sources += map(np.int32, (start, start + size, before * stride, -start * stride, after * stride))
+        numbers = start, start + size, before * stride, -start * stride, after * stride
+        sources += (integer_operand(number, k.i32) for number in numbers)
     map_into([bits], _PadFunction(mode), sources)
 
 
 def _extend(view: Array, start: int, size: int, mode: str) -> None:
     """Fill the end of the first axis of `view` from its `size` entries at `start`, by copies within it."""
     stop = start + size
-    while stop < len(view):
+    while stop < view.shape[0]:
         # What is filled repeats with a period, so each copy can be as long as all before it.
         if mode == "edge" or size == 1:
             source = view[stop - 1 : stop]
@@ -136,11 +137,8 @@ def _extend(view: Array, start: int, size: int, mode: str) -> None:
             source = view[start:stop]
         else:
             source = view[start : stop - (mode == "reflect")][::-1]
-        count = (
-            len(view) - stop
-            if len(source) == size == 1 or mode == "edge"
-            else min(len(source), len(view) - stop)
-        )
+        left = view.shape[0] - stop
+        count = left if size == 1 or mode == "edge" else min(source.shape[0], left)
         copy_into(view[stop : stop + count], source[:count])
         stop += count
 
@@ -167,7 +165,6 @@ def _padded(array: Array, widths: _Widths, mode: str, value: Any) -> Array:
     return padded
 
 
-@registered
 @operation
 def pad(
     x: ArrayT | HostData,
@@ -204,7 +201,7 @@ def pad(
         raise ValueError(
             f"pad: {pad_width} is not a (before, after) of integers for shape {array.shape}"
         ) from None
-    if widths.min(initial=0) < 0 or (mode != "constant" and widths[np.equal(array.shape, 0)].any()):
+    if widths.min(initial=0) < 0 or (mode != "constant" and widths[[not size for size in array.shape]].any()):
         raise ValueError(f"pad: cannot pad shape {array.shape} by {pad_width} in mode {mode!r}")
     value = np.array(constant_values, array.dtype)[()]
     return cast(ArrayT, restore(_padded(array, tuple(map(tuple, widths.tolist())), mode, value)))

@@ -1,7 +1,6 @@
 """Views that change an array's shape, and the copies that make one contiguous."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import cast
 
@@ -11,7 +10,6 @@ from tensight import symbolic
 from tensight.algorithms import copy as copying
 from tensight.algorithms.views import as_shape, broadcast, reshaped
 from tensight.array import Array, operands
-from tensight.array.operators import operations, registered
 from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation
 
@@ -23,7 +21,6 @@ def reduced_axes(operation: str, array: Array, axis: int | Sequence[int]) -> tup
     return normalize_axis_tuple(axis, array.ndim, operation)
 
 
-@registered
 @operation
 def transpose(x: ArrayT | HostData, axes: Sequence[int] | None = None) -> ArrayT:
     """Permute the axes.
@@ -45,7 +42,6 @@ def transpose(x: ArrayT | HostData, axes: Sequence[int] | None = None) -> ArrayT
     return cast(ArrayT, restore(array.permuted(order)))
 
 
-@registered
 @operation
 def reshape(x: ArrayT | HostData, shape: int | Sequence[int]) -> ArrayT:
     """The same elements, in row-major order, in another shape.
@@ -70,7 +66,6 @@ def reshape(x: ArrayT | HostData, shape: int | Sequence[int]) -> ArrayT:
     return cast(ArrayT, restore(reshaped(array, sizes)))
 
 
-@registered
 @operation
 def squeeze(x: ArrayT | HostData, axis: int | Sequence[int] | None = None) -> ArrayT:
     """Remove axes of size 1.
@@ -95,7 +90,6 @@ def squeeze(x: ArrayT | HostData, axis: int | Sequence[int] | None = None) -> Ar
     )
 
 
-@registered
 @operation
 def expand_dims(x: ArrayT | HostData, axis: int | Sequence[int]) -> ArrayT:
     """Insert axes of size 1.
@@ -118,7 +112,6 @@ def expand_dims(x: ArrayT | HostData, axis: int | Sequence[int]) -> ArrayT:
     )
 
 
-@registered
 def broadcast_to(x: ArrayT | HostData, shape: int | Sequence[int]) -> ArrayT:
     """Repeat an array to a shape, without copying it.
 
@@ -139,7 +132,6 @@ def broadcast_to(x: ArrayT | HostData, shape: int | Sequence[int]) -> ArrayT:
     return cast(ArrayT, restore(view))
 
 
-@registered
 @operation
 def ascontiguousarray(x: ArrayT | HostData) -> ArrayT:
     """The same values, laid out in row-major order.
@@ -157,7 +149,6 @@ def ascontiguousarray(x: ArrayT | HostData) -> ArrayT:
     return cast(ArrayT, restore(copying.contiguous(array)))
 
 
-@registered
 @operation
 def copy(x: ArrayT | HostData) -> ArrayT:
     """Copy an array, on its device.
@@ -176,6 +167,3 @@ def copy(x: ArrayT | HostData) -> ArrayT:
     """
     (array,), restore = operands("copy", x)
     return cast(ArrayT, restore(copying.copy(array)))
-
-
-operations.update({name: operator.attrgetter(name) for name in ("shape", "ndim", "size")})

@@ -19,7 +19,7 @@ _LARGEST_RADIUS = 16  # the suppression kernel is unrolled over its window
 
 
 def _without_leading_ones(array: Array, ndim: int) -> Array:
-    while array.ndim > ndim and len(array) == 1:
+    while array.ndim > ndim and array.shape[0] == 1:
         array = array[0]
     return array
 

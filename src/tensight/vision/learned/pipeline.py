@@ -7,19 +7,10 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from tensight.algorithms.copy import contiguous
-from tensight.algorithms.rounding import round_up
 from tensight.array import Array
-from tensight.transforms.compile import compile
+from tensight.nn.base import compile_network
 from tensight.vision.keypoints import Features, unpadded
 from tensight.vision.learned.select import KeypointRules, Peaks, find_peaks, strongest_keypoints
-
-_SMALLEST_CAPACITY = 256
-
-
-def _capacity_for(count: int) -> int:
-    """One of few sizes, so that similar photos share a cached plan. A large count grows by a quarter at most."""
-    step = max(_SMALLEST_CAPACITY, 1 << max(count.bit_length() - 3, 0))
-    return int(round_up(count, step))
 
 
 class LearnedExtractor(ABC):
@@ -28,8 +19,8 @@ class LearnedExtractor(ABC):
     def __init__(self, rules: KeypointRules) -> None:
         self.rules = rules
         # The instance owns its plans, so that they and the weights that they hold are freed with it.
-        self._compiled_detect = compile(self._detect)
-        self._compiled_describe = compile(self._select_and_describe)
+        self._compiled_detect = compile_network(self._detect)
+        self._compiled_describe = compile_network(self._select_and_describe)
 
     def __getstate__(self) -> dict[str, Any]:
         """Compiled functions cannot be pickled, so a copy compiles its own."""
@@ -67,7 +58,7 @@ class LearnedExtractor(ABC):
         """The features of an (H, W) or (H, W, C) image, or the `limit` strongest, row by row."""
         scores, maps, peaks = self.detect(image, None if mask is None else contiguous(mask))
         count = peaks.total.item()
-        max_peaks = min(_capacity_for(max(count, 1)), scores.size)
+        max_peaks = max(count, 1)
         capacity = min(max_peaks, limit or self.rules.default_limit or max_peaks)
         padded = self._compiled_describe(scores, maps, peaks, max_peaks=max_peaks, capacity=capacity)
         return unpadded(padded, count)

@@ -94,15 +94,15 @@ def _descriptors_from_corners(out: k.Ref, width: k.Value, points: k.Ref, vectors
 @primitive
 def sample_map(descriptors: Array, points: Array, to_map: ImageToMap) -> Array:
     """Unit descriptors at (n, 2) points from a (C, h, w) map, whose pixels are each normalised first."""
-    width = len(descriptors)
-    out = empty((len(points), width), k.f32, points.device)
-    launch(_descriptors_from_map, len(points), out, width, points, as_feature_map(descriptors), to_map)
+    width = descriptors.shape[0]
+    out = empty((points.shape[0], width), k.f32, points.device)
+    launch(_descriptors_from_map, points.shape[0], out, width, points, as_feature_map(descriptors), to_map)
     return out
 
 
 @primitive
 def sample_corners(vectors: Array, points: Array) -> Array:
     """As `sample_map`, given only the four pixels around each point, row by row, as a contiguous (4 n, C)."""
-    out = empty((len(points), vectors.shape[1]), k.f32, points.device)
-    launch(_descriptors_from_corners, len(points), out, vectors.shape[1], points, vectors)
+    out = empty((points.shape[0], vectors.shape[1]), k.f32, points.device)
+    launch(_descriptors_from_corners, points.shape[0], out, vectors.shape[1], points, vectors)
     return out

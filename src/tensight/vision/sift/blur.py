@@ -1,6 +1,6 @@
 """Several Gaussian blurs of one image in one kernel. They are separable, so they cost far less than `conv2d` would."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,8 +131,19 @@ def _load_column(
             at = at + source.row_stride
     with k.else_():
         pixels = source.pixels.shifted(_mirror(x, source.width) * column_stride)
+
+        def mirrored(row: k.Operand) -> k.Value:
+            value: k.Value = pixels[_mirror(top + row, source.height) * source.row_stride]
+            return value
+
+        read: Callable[[int], k.Value] = mirrored
+        if not k.target().is_gpu:  # so many gathers, unrolled, would double the kernel's compile time
+            column = k.local(count, k.f32)
+            for each in k.loop(0, count):
+                column[each] = mirrored(each)
+            read = column.load
         for row, value in enumerate(values):
-            value.set(pixels[_mirror(top + row, source.height) * source.row_stride])
+            value.set(read(row))
     return [value.get() for value in values]
 
 
@@ -207,7 +218,12 @@ def blur_into(layers: Array, source: Array, filters: tuple[BlurFilter, ...], lef
     skipped_rows, skipped_columns = max(top - halo, 0), max(left - halo, 0)
     needed = source[skipped_rows : top + rows // scale + halo, skipped_columns : left + pitch // scale + halo]
     blur_source = _BlurSource(
-        needed, needed.strides[0], needed.shape[1], len(needed), left - skipped_columns, top - skipped_rows
+        needed,
+        needed.strides[0],
+        needed.shape[1],
+        needed.shape[0],
+        left - skipped_columns,
+        top - skipped_rows,
     )
     tiles = ceil_div(pitch, width * scale) * ceil_div(rows, tile.rows)
     kernel, grid = (

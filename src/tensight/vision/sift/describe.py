@@ -1,6 +1,7 @@
 """Descriptors: histograms of gradient direction in 4 x 4 cells around each keypoint."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
@@ -38,9 +39,31 @@ class _KeypointList(NamedTuple):
         return KeypointPatch(batch, self.extrema[at]), self.angles[at]
 
 
-def _votes(dx: k.Value, dy: k.Value) -> list[k.Value]:
+def _polar_gradients(
+    patch: KeypointPatch, centre: Sequence[k.Value], step: Sequence[k.Value], cos: k.Value, sin: k.Value
+) -> Iterator[Sequence[k.Value]]:
+    """For each sample of a row, the gradient's magnitude and its direction in turns from the keypoint's own."""
+
+    def sample(offset: Sequence[k.Value]) -> list[k.Value]:
+        dx, dy = patch.gradient(centre[0] + offset[0], centre[1] + offset[1])
+        dx, dy = dx * cos + dy * sin, dy * cos - dx * sin
+        return [k.sqrt(dx * dx + dy * dy), k.atan2(dy, dx)]
+
+    if k.target().is_gpu:  # unrolled, so that they stay in registers
+        return (sample([(column - (_SIDE - 1) / 2) * each for each in step]) for column in range(_SIDE))
+    samples = k.local(
+        2 * _SIDE, k.f32
+    )  # a loop is as fast on the CPU, and compiles in two thirds of the time
+    for column in k.loop(0, _SIDE):
+        u = column.to(k.f32) - (_SIDE - 1) / 2
+        # Offsets are rounded by themselves, so that they are symmetric about the centre on every processor.
+        samples.store_wide(2 * column, sample([k.unfused("mul", u, each) for each in step]))
+    return (samples.load_wide(2 * column, 2) for column in range(_SIDE))
+
+
+def _votes(magnitude: k.Value, turns: k.Value) -> list[k.Value]:
     """A gradient's vote for each direction: its magnitude, split linearly between the two nearest."""
-    magnitude, position = k.sqrt(dx * dx + dy * dy), k.atan2(dy, dx) * _DIRECTIONS
+    position = turns * _DIRECTIONS
     gaps = [abs(position - direction) for direction in range(_DIRECTIONS)]
     gaps[0] = k.minimum(position, _DIRECTIONS - position)
     return [k.maximum(magnitude - magnitude * gap, 0.0) for gap in gaps]
@@ -67,10 +90,8 @@ def _sift_descriptor_histograms(
             v = band * _SAMPLES_PER_CELL + within - (_SIDE - 1) / 2
             x, y = patch.x - v * across, patch.y + v * along
             row_votes: list[k.Operand] = [0] * (_CELLS * _DIRECTIONS)
-            for column in range(_SIDE):
-                u = column - (_SIDE - 1) / 2
-                dx, dy = patch.gradient(x + u * along, y + u * across)
-                votes = _votes(dx * cos + dy * sin, dy * cos - dx * sin)
+            for column, gradient in enumerate(_polar_gradients(patch, (x, y), (along, across), cos, sin)):
+                u, votes = column - (_SIDE - 1) / 2, _votes(*gradient)
                 for cell in range(_CELLS):
                     overlap = 1 - abs(u / _SAMPLES_PER_CELL - cell + (_CELLS - 1) / 2)
                     cell_weight = overlap * math.exp(_FALLOFF * u * u)
@@ -90,10 +111,18 @@ def _sift_descriptor_histograms(
 
 @k.kernel(subgroup=True)
 def _sift_normalise_descriptors(
-    descriptors: k.Ref, partials: k.Ref, keypoints: _KeypointList, *, per_keypoint: int
+    descriptors: k.Ref,
+    partials: k.Ref,
+    keypoints: _KeypointList,
+    counts: k.Ref,
+    copied: k.Ref,
+    *,
+    per_keypoint: int,
 ) -> None:
     """A subgroup adds a keypoint's partial descriptors, clips large bins, and takes RootSIFT's L1 norm and root."""
     lane, keypoint = k.position()
+    with k.if_((keypoint == 0) & (lane < (2 if keypoints.selected is None else 3))):
+        copied[lane] = counts[lane]
     with k.if_(keypoints.exists(keypoint)):
         bins = [first + lane for first in range(0, DESCRIPTOR_WIDTH, k.target().lanes)]
         sums = [
@@ -124,10 +153,18 @@ def _sift_write_keypoints(
 
 
 def describe(
-    batch: DetectedBatch, oriented: OrientedKeypoints, selected: Array | None, count: Array, capacity: int
+    batch: DetectedBatch,
+    oriented: OrientedKeypoints,
+    selected: Array | None,
+    counts: Array,
+    copied: Array,
+    capacity: int,
 ) -> Features:
-    """The features of the first `count[0]` keypoints, or of that many from `selected`, padded to `capacity`."""
-    device, parts = count.device, _THREADS_PER_BAND[count.device.kind]
+    """The features of the first `counts[-1]` keypoints, or of that many from `selected`, padded to `capacity`.
+
+    There are two `counts`, or three with `selected`. A kernel here copies them into `copied`, which saves a launch.
+    """
+    device, parts, count = counts.device, _THREADS_PER_BAND[counts.device.kind], counts[-1:]
     nbytes = capacity * 2 * parts * DESCRIPTOR_WIDTH * 4
     if nbytes > _MAX_PARTIALS_BYTES or not limits.fits_launch(device, nbytes=nbytes):
         parts = 1  # so many keypoints give enough threads by themselves
@@ -138,6 +175,15 @@ def describe(
     launch(
         _sift_descriptor_histograms, (capacity * parts, _CELLS + 1), partials, keypoints, batch, parts=parts
     )
-    launch(_sift_normalise_descriptors, capacity, descriptors, partials, keypoints, per_keypoint=2 * parts)
+    launch(
+        _sift_normalise_descriptors,
+        capacity,
+        descriptors,
+        partials,
+        keypoints,
+        counts,
+        copied,
+        per_keypoint=2 * parts,
+    )
     launch(_sift_write_keypoints, capacity, points, attributes, keypoints, batch)
     return Features(points, attributes[0], descriptors, attributes[1], attributes[2])

@@ -242,7 +242,7 @@ def detect(
     per_thread = _COLUMNS_PER_THREAD[device.kind]
     launch(
         _sift_flag_extrema,
-        (_WORDS_PER_GROUP // per_thread, len(bitmask) // _WORDS_PER_GROUP),
+        (_WORDS_PER_GROUP // per_thread, bitmask.size // _WORDS_PER_GROUP),
         bitmask,
         pyramid,
         table,
@@ -251,7 +251,7 @@ def detect(
         per_thread=per_thread,
     )
     candidates = empty((capacity,), k.i32, device)
-    compact(len(bitmask), _count_flags, bitmask, _emit_flags, (candidates, capacity), total)
+    compact(bitmask.size, _count_flags, bitmask, _emit_flags, (candidates, capacity), total)
     extrema = empty((capacity, len(Extremum._fields)), k.f32, device)
     masking = None if mask is None else (mask, mask.shape[1])
     launch(

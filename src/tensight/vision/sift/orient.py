@@ -8,6 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.compact import compact
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty, launch
@@ -136,10 +137,12 @@ def _emit_peaks(
 
 def orient(batch: DetectedBatch, count: Array, total: Array) -> OrientedKeypoints:
     """The directions of the first `count[0]` extrema. `total[0]` gets their number, which may exceed the capacity."""
-    device, capacity = count.device, len(batch.extrema)
+    device, capacity = count.device, batch.extrema.shape[0]
     series, peaks = empty((capacity, _TERMS), k.f32, device), empty((capacity, _ROW), k.i32, device)
     # Only enough to keep the device busy: with one for each slot, most would start only to find their slot empty.
-    subgroups = min(capacity, max(4 * device.parallelism, ceil_div(capacity, _MAX_PER_SUBGROUP)))
+    subgroups = symbolic.min(
+        capacity, symbolic.max(4 * device.parallelism, ceil_div(capacity, _MAX_PER_SUBGROUP))
+    )
     launch(_sift_orientation_series, subgroups, series, count, capacity, subgroups, batch)
     launch(_sift_orientation_peaks, capacity, peaks, series, count, capacity, batch.extrema)
     extrema, angles, scores = (empty((capacity,), dtype, device) for dtype in (k.i32, k.f32, k.f32))

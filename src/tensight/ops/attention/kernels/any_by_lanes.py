@@ -1,8 +1,9 @@
 """Attention in which each lane has its own queries, and all read the same key. It suits CPUs, and float64 on GPUs."""
 
-from functools import partial
+from functools import cache, partial
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.array import launch
 from tensight.ops.attention.kernels.gpu_few_keys import recompute_flagged
@@ -16,7 +17,7 @@ from tensight.ops.attention.kernels.softmax import (
 from tensight.ops.attention.problem import AttentionProblem, repacked
 
 _KEY_BLOCK = 64  # keys between two updates of the softmax
-_GROUP = 8  # keys, or channels, whose sums a lane holds in registers
+_MOST_IN_GROUP = 8
 
 
 class _LaneQueries(QueryBlock):
@@ -28,6 +29,9 @@ class _LaneQueries(QueryBlock):
             self.first + first + k.position()[0] for first in range(0, config.block, k.target().lanes)
         ]
         self.rows = list(map(self.row, self.numbers))
+        has_few_registers = k.target().lanes == 8 and len(self.rows) > 1  # x86 has 16 without AVX-512
+        self.group = _MOST_IN_GROUP // 2 if has_few_registers else _MOST_IN_GROUP
+        """The keys, or the channels, whose sums a lane holds in registers for each of its queries."""
 
     def all_rows(self, number: int) -> list[k.Value]:
         """Every lane's `rows[number]`."""
@@ -36,8 +40,8 @@ class _LaneQueries(QueryBlock):
 
 
 def _prefetch(queries: _LaneQueries, name: str, first: k.Value, size: int) -> None:
-    """Prefetch `_GROUP` rows of keys or values. In a short sequence, they are not yet in the cache."""
-    for row in k.loop(first, first + _GROUP):
+    """Prefetch a group's rows of keys or values. In a short sequence, they are not yet in the cache."""
+    for row in k.loop(first, first + queries.group):
         for channel in range(0, size, 64 // queries.dtype.itemsize):
             getattr(queries.arrays, name).prefetch(queries.at(name, row, channel))
 
@@ -49,14 +53,14 @@ def _score(
     weights: list[k.Ref],
     softmaxes: list[OnlineSoftmax],
 ) -> k.Value:
-    """Store a block of keys' scores in `weights`. Returns their number, rounded up to a multiple of `_GROUP`."""
-    count: k.Value = round_up(k.minimum(queries.visible_keys - start, _KEY_BLOCK), _GROUP)
-    for group in k.loop(0, count, _GROUP):
-        keys = [start + group + number for number in range(_GROUP)]
+    """Store a block of keys' scores in `weights`. Returns their number, rounded up to whole groups."""
+    count: k.Value = round_up(k.minimum(queries.visible_keys - start, _KEY_BLOCK), queries.group)
+    for group in k.loop(0, count, queries.group):
+        keys = [start + group + number for number in range(queries.group)]
         key_offsets = [queries.at("keys", k.minimum(key, queries.sizes.keys - 1), 0) for key in keys]
         if not k.target().is_gpu:
             with k.if_(queries.first == 0):
-                _prefetch(queries, "keys", start + group + _GROUP, queries.config.head)
+                _prefetch(queries, "keys", start + group + queries.group, queries.config.head)
                 _prefetch(queries, "values", start + group, queries.config.value_head)
         products = [[k.var(0, queries.dtype) for _ in keys] for _ in heads]
         for channel in k.loop(0, queries.config.head):
@@ -76,11 +80,11 @@ def _score(
     return count
 
 
-def _exponentiate(softmax: OnlineSoftmax, scores: k.Ref, count: k.Value) -> k.Value:
+def _exponentiate(softmax: OnlineSoftmax, scores: k.Ref, count: k.Value, group: int) -> k.Value:
     """Turn a block's scores into weights. Returns the factor for earlier sums."""
     correction, added = softmax.rescale(), k.var(0, scores.dtype)
-    for first in k.loop(0, count, _GROUP):
-        scores.store_wide(first, softmax.exponentiate(scores.load_wide(first, _GROUP), added))
+    for first in k.loop(0, count, group):
+        scores.store_wide(first, softmax.exponentiate(scores.load_wide(first, group), added))
     softmax.total.set(softmax.total + added)
     return correction
 
@@ -89,10 +93,12 @@ def _add_values(
     queries: _LaneQueries, start: k.Value, weights: list[k.Ref], sums: list[k.Ref], corrections: list[k.Value]
 ) -> None:
     """Rescale the sums by `corrections`, and add a block's weighted values to them."""
-    for channel in k.loop(0, queries.config.value_head, _GROUP):
-        parts = [[k.var(0, queries.dtype) for _ in range(_GROUP)] for _ in sums]
+    for channel in k.loop(0, queries.config.value_head, queries.group):
+        parts = [[k.var(0, queries.dtype) for _ in range(queries.group)] for _ in sums]
         for key in k.loop(0, k.minimum(queries.visible_keys - start, _KEY_BLOCK)):
-            values = queries.arrays.values.load_wide(queries.at("values", start + key, channel), _GROUP)
+            values = queries.arrays.values.load_wide(
+                queries.at("values", start + key, channel), queries.group
+            )
             for row_parts, weight in zip(parts, [row[key] for row in weights], strict=True):
                 for part, value in zip(row_parts, values, strict=True):
                     part.set(part + weight * value)
@@ -138,7 +144,7 @@ def _attention_by_lanes(arrays: AttentionProblem, sizes: AttentionSizes, *, conf
     queries = _LaneQueries(arrays, sizes, config)
     wanted = [number < sizes.queries for number in queries.numbers]
     with k.if_(queries.first < sizes.queries):
-        unit = max(_GROUP, 1 if k.target().is_gpu else k.target().lanes)
+        unit = max(queries.group, 1 if k.target().is_gpu else k.target().lanes)
         head_capacity, value_capacity = (round_up(size, unit) for size in (config.head, config.value_head))
         heads, sums, weights = (
             [k.local(size, queries.dtype) for _ in wanted]
@@ -152,7 +158,7 @@ def _attention_by_lanes(arrays: AttentionProblem, sizes: AttentionSizes, *, conf
         for start in k.loop(0, queries.visible_keys, _KEY_BLOCK):
             count = _score(queries, heads, start, weights, softmaxes)
             corrections = [
-                _exponentiate(softmax, scores, count)
+                _exponentiate(softmax, scores, count, queries.group)
                 for softmax, scores in zip(softmaxes, weights, strict=True)
             ]
             _add_values(queries, start, weights, sums, corrections)
@@ -173,22 +179,26 @@ def _attention_by_lanes(arrays: AttentionProblem, sizes: AttentionSizes, *, conf
                 recompute_flagged(queries, queries.first + slot * k.target().lanes, flags >> slot & 1 != 0)
 
 
+@cache
+def _cheapest_per_lane(most: int, vectors: int) -> int:
+    return min(range(most, 0, -1), key=lambda per_lane: ceil_div(vectors, per_lane) * (per_lane + 0.25))
+
+
 def _queries_per_lane(target: k.Target, dtype: k.DType, count: int) -> int:
     """More queries in a lane need fewer loads for each product, but leave more lanes idle in the last block."""
-    # Each query takes eight registers, and x86 has 16 without AVX-512.
-    most = 1 if target.is_gpu or target.lanes == 8 or dtype == k.f64 else 3
-    return min(
-        range(most, 0, -1), key=lambda per_lane: ceil_div(count, per_lane * target.lanes) * (per_lane + 0.25)
-    )
+    most = 1 if target.is_gpu or dtype == k.f64 else 2 if target.lanes == 8 else 3
+    if most == 1 or count > 16 * target.lanes:  # the last block then hardly counts
+        return most
+    return int(symbolic.computed(_cheapest_per_lane, most, ceil_div(count, target.lanes)))
 
 
 def attend(problem: AttentionProblem, scale: float, causal: bool) -> None:
     target, dtype = problem.out.device.target, k.register_type(problem.out.dtype)
     (num_queries, head), (num_keys, value_head) = problem.queries.shape[-2:], problem.values.shape[-2:]
     problem = problem._replace(
-        keys=repacked(problem.keys, dtype, 1), values=repacked(problem.values, dtype, _GROUP)
+        keys=repacked(problem.keys, dtype, 1), values=repacked(problem.values, dtype, _MOST_IN_GROUP)
     )
     per_lane = _queries_per_lane(target, dtype, num_queries)
-    iterations = (num_keys + _KEY_BLOCK) * (head // _GROUP + ceil_div(value_head, _GROUP) + 2)
+    iterations = (num_keys + _KEY_BLOCK) * (head // _MOST_IN_GROUP + ceil_div(value_head, _MOST_IN_GROUP) + 2)
     config = AttentionConfig(head, value_head, per_lane * target.lanes, causal)
     launch_all(partial(launch, _attention_by_lanes), problem, num_keys, scale, config, iterations)

@@ -1,7 +1,6 @@
 """Attention on NVIDIA's tensor cores: its tiles, and the launches."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
@@ -9,7 +8,7 @@ from tensight import symbolic
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.algorithms.views import broadcast
 from tensight.array import Array, empty, launch
-from tensight.backends import Device, TritonKernel, hint
+from tensight.backends import Device, TritonKernel, hint, hints
 from tensight.ops.attention.problem import BATCH_AXES, AttentionProblem, launch_views, without_repeats
 
 _MODULE = "tensight.ops.attention.kernels.cuda_tensor_triton"
@@ -37,7 +36,7 @@ def _padded_width(head: int, queries: int, keys: int) -> int:
     Short sequences keep to one power. For a single float32 tile in two pieces, the assembler that comes with Triton 3.6
     (ptxas 12.8) loses the shared-memory address of the second piece's values on sm_90.
     """
-    pieces = 2 if min(queries, keys) > 64 else 1
+    pieces = 2 if queries > 64 and keys > 64 else 1
     return next(width for width in range(16, 257, 16) if width >= head and width.bit_count() <= pieces)
 
 
@@ -56,8 +55,8 @@ def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, 
         tile = AttentionTile(128 if round_up(queries, 128) == round_up(queries, 64) else 64, 32, 4, 3)
     else:
         tile = AttentionTile(64, 64, 4, 3)
-    query_block = min(tile.query_block, _block_size(queries))
-    key_block = min(tile.key_block, _block_size(keys))
+    query_block = _block_size(min(tile.query_block, queries))
+    key_block = _block_size(min(tile.key_block, keys))
     return AttentionTile(
         query_block,
         key_block,
@@ -71,15 +70,27 @@ def _batch(views: list[Any]) -> tuple[int, ...]:
     return math.prod(views[0].shape[:BATCH_AXES]), *views[0].shape[1:BATCH_AXES]
 
 
-def _array_arguments(views: list[Any], axes: tuple[int, ...]) -> Iterator[Any]:
-    """Each array, followed by its strides along the batch axes and along as many more as `axes` gives for it.
+def _with_strides(view: Array | None, more: int) -> list[Any]:
+    """The array, followed by its strides along the batch axes and along `more` others.
 
     An axis of size 1 gets a stride of 0, which suits every alignment hint.
     """
-    for view, more in zip(views, axes, strict=True):
-        yield view
-        for axis in range(BATCH_AXES + more):
-            yield None if view is None else hint(view.strides[axis] if view.shape[axis] > 1 else 0)
+    axes = range(BATCH_AXES + more)
+    if view is None:
+        return [None, *(None for _ in axes)]
+    return [view, *(view.strides[axis] if view.shape[axis] > 1 else 0 for axis in axes)]
+
+
+def _for_vectors(view: Array | None, more: int) -> list[Any]:
+    """`_with_strides`, with alignment hints. They would only multiply the variants if it is read element by element."""
+    _, *strides = arguments = _with_strides(view, more)
+    return arguments if view is None else [view, *hints(view.dtype, *strides)]
+
+
+def _mask_arguments(mask: Array | None) -> list[Any]:
+    """The number of keys has no known divisor, so the mask has no vector loads. Only a stride of 1 is compiled in."""
+    *arguments, pitch, stride = _with_strides(mask, 2)
+    return [*arguments, *(hint(1) if step == 1 else step for step in (pitch, stride))]
 
 
 def _split(keys: Array, values: Array, key_block: int, sizes: dict[str, int]) -> list[Array]:
@@ -99,7 +110,10 @@ def _split(keys: Array, values: Array, key_block: int, sizes: dict[str, int]) ->
         launch(
             _SPLIT,
             heads * tiles,
-            *_array_arguments(views, (1, 1, 0, 0)),
+            *_for_vectors(views[0], 1),
+            *_for_vectors(views[1], 1),
+            *_for_vectors(views[2], 0),
+            *_with_strides(views[3], 0),
             *inner_sizes,
             num_keys,
             key_block=key_block,
@@ -115,13 +129,13 @@ def _suits_tma(array: Array, width: int) -> bool:
     steps = (
         stride * itemsize for size, stride in zip(array.shape[:-1], array.strides, strict=False) if size > 1
     )
-    is_aligned = symbolic.gcd(16, array.alignment, *steps) == 16 and array.strides[-2] > 0
     return (
         array.device.tensor_cores == 90
         and itemsize == 2
         and width == 128
         and 512 <= num_keys < 2**31
-        and is_aligned
+        and symbolic.gcd(16, array.alignment, *steps) == 16
+        and array.strides[-2] > 0
     )
 
 
@@ -147,8 +161,10 @@ def attend(problem: AttentionProblem, scale: float, causal: bool) -> None:
     constants["use_tma"] = all(map(_suits_tma, (problem.keys, problem.values), (width, value_width)))
     for views in launch_views([*problem, *halves]):
         heads, *inner_sizes = _batch(views)
+        *tensors, mask, flags, presplit, maxima = views
         launch(
-            _ATTEND, heads * blocks, *_array_arguments(views, (1, 1, 1, 1, 2, 0, 0, 0)),
+            _ATTEND, heads * blocks, *(x for view in tensors for x in _for_vectors(view, 1)),
+            *_mask_arguments(mask), *_with_strides(flags, 0), *_for_vectors(presplit, 0), *_with_strides(maxima, 0),
             *inner_sizes, num_queries, num_keys, abs(scale),
             causal=causal, additive=problem.mask is not None and problem.mask.dtype != k.bool_,
             is_split=is_split, sign=(scale > 0) - (scale < 0),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.algorithms.axes import Axis, offsets
-from tensight.algorithms.rounding import ceil_div
+from tensight.algorithms.rounding import ceil_div, runs
 from tensight.array import Array, limits
 from tensight.kernel.math.elementary import format_of
 from tensight.ops.attention.problem import BATCH_AXES, AttentionProblem, launch_views
@@ -171,9 +171,8 @@ def launch_all(
         )
         strides = tuple(view.strides[-2:] for view in present)
         blocks = math.prod(views[0].shape[:BATCH_AXES]) * ceil_div(num_queries, config.block)
-        for first in range(0, blocks, most):
+        for first, launched in runs(blocks, most):
             sizes = AttentionSizes(
                 num_queries, num_keys, batch, strides, (high, scale - high), exponent, first
             )
-            launched = min(most, blocks - first)
             launch(launched, AttentionProblem(*views), sizes, config=config, work=launched * block_work)

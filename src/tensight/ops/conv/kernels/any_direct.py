@@ -249,7 +249,7 @@ def _direct(
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
-    return (to_panels(weight, k.register_type(dtype), 1, max(1, len(weight))),)
+    return (to_panels(weight, k.register_type(dtype), 1, max(1, weight.shape[0])),)
 
 
 def run(problem: ConvProblem, weights: Array) -> None:
@@ -275,7 +275,7 @@ def run(problem: ConvProblem, weights: Array) -> None:
     subject = lambda: f"conv2d: a {stencil.size} filter of {tile.channels} channels"  # noqa: E731
     limits.check_iterations(device, tile.channels * iterations[0] * iterations[1], subject)
     across = ceil_div(problem.unpooled_size[1], tile.columns)
-    down = ceil_div(problem.unpooled_size[0], tile.rows) * len(problem.x)
+    down = ceil_div(problem.unpooled_size[0], tile.rows) * problem.x.shape[0]
     blocks = problem.out.shape[1] // tile.outputs
     gpu, grid = device.target.is_gpu, (across, down * blocks)
     if tile.lanes_on_channels:

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.array import Array, from_host, launch
 from tensight.ops.conv.kernels import cpu_staging
@@ -23,6 +25,7 @@ from tensight.ops.conv.kernels.packing import to_panels
 from tensight.ops.conv.problem import (
     ConvEpilogue,
     ConvProblem,
+    Stencil,
     StridedImages,
     as_one_row,
     is_interleaved,
@@ -39,8 +42,9 @@ _MOST_TAPS_AT_ONCE = 7  # taps of a filter's row
 @k.kernel(subgroup=True)
 def _patches(
     out: StridedImages, x: StridedImages, weights: k.Ref, bias: k.Ref | None, tasks: TaskGrid,
-    patch: SubgroupScratch, sums: SubgroupScratch, run_starts: SubgroupScratch, offsets: k.Ref,
-    depth: k.Value, plane: tuple[k.Value, k.Value], axes: tuple[tuple[k.Value, k.Value, k.Value], ...], *,
+    patch: SubgroupScratch, sums: SubgroupScratch, run_starts: SubgroupScratch, term_offsets: SubgroupScratch,
+    places: k.Ref, depth: k.Value, plane: tuple[k.Value, k.Value],
+    axes: tuple[tuple[k.Value, k.Value, k.Value], ...], *,
     width: int, stride: int, raw_rows: tuple[int, int] | None, last_width: int, taps: tuple[int, ...],
     depthwise: bool, interleaved: tuple[bool, bool], epilogue: ConvEpilogue,
 ) -> None:  # fmt: skip
@@ -48,9 +52,10 @@ def _patches(
 
     It is fast because the patch and the panel's rows stay cached while the next task is prefetched. The stencil is
     data, so one compiled kernel serves many: `run_starts` says where each run of pixels begins in the patch, and
-    `offsets` where each of the sum's `depth` terms lies from there.
+    `term_offsets` where each of the sum's `depth` terms lies from there.
 
     Args:
+        places: From `_term_places`.
         plane: The rows of one plane of the patch, and the vectors in each row.
         axes: For each axis: the stride, the window's extent, and the padding before.
         raw_rows: If rows are copied unchanged, the stride of their pixels and a group's channels.
@@ -70,6 +75,10 @@ def _patches(
         uses.setdefault(in_run * stride + taps[tap], []).append((in_run, tap))
     # With pairs of bfloat16, the first half of the channels is paired with the second.
     packed_channels = ceil_div(tasks.channels, 2) if weights.dtype == k.i32 else None
+    offsets = term_offsets.data.shifted(term_offsets.start)
+    for term in k.loop(0, depth, lanes):
+        vector, down, in_row = (places[3 * term + part * lanes + lane] for part in range(3))
+        offsets[term + lane] = vector * plane_size + down * (plane[1] * lanes) + in_row
 
     def input_region(task: ConvTask) -> ImageRegion:
         (top, rows), (left, columns) = (
@@ -151,27 +160,45 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     if weight.shape[:2] == (groups, 1):  # depthwise: a vector of channels stands for a group
         packed = to_panels(weight, held, 1, device.target.lanes)
         return (packed.restrided((packed.shape[1], 1, *packed.shape[2:])),)
-    width = panel_width(len(weight) // groups, held, device)
+    width = panel_width(weight.shape[0] // groups, held, device)
     return (to_panels(weight, operand_type(dtype, device), groups, width),)
+
+
+def _task_columns(height: int, width: int, cached: int, multiple: int) -> int:
+    """A task's columns, if the cache holds so many of the image's whole height."""
+    columns = ceil_div(width, ceil_div(width, max(48, min(_MOST_PIXELS // height, cached))))
+    rounded: int = round_up(columns, multiple if columns < width else 1)
+    return rounded
+
+
+def _task_rows(height: int, columns: int, most_pixels: int, cached_rows: int) -> int:
+    """A task's rows. It keeps 96 pixels or two rows, even if they overflow the cache."""
+    rows = min(height, max(1, most_pixels // columns), max(cached_rows, 2, 96 // columns))
+    evened: int = ceil_div(height, ceil_div(height, rows))
+    return evened
 
 
 def _task_size(problem: ConvProblem, pixel_bytes: int, run: int) -> tuple[int, int]:
     """The rows and columns of a task: as many as the cache holds, and then evened out over the image."""
-    height, width = problem.unpooled_size
-    pool_size = problem.epilogue.pool_size
-    lanes = problem.x.device.target.lanes
-    cached = _PATCH_BYTES // (pixel_bytes * problem.stencil.extent(0, height) * problem.stencil.stride[1])
-    columns = ceil_div(width, ceil_div(width, max(48, min(_MOST_PIXELS // height, cached))))
-    if columns < width:
-        columns = round_up(columns, math.lcm(pool_size, run) if is_interleaved(problem.out) else lanes)
+    (height, width), stencil, pool_size = problem.unpooled_size, problem.stencil, problem.epilogue.pool_size
+    multiple = math.lcm(pool_size, run) if is_interleaved(problem.out) else problem.x.device.target.lanes
+    cached = _PATCH_BYTES // (pixel_bytes * stencil.extent(0, height) * stencil.stride[1])
+    columns = symbolic.computed(_task_columns, height, width, cached, multiple, least=1)
     # A depthwise layer does so little with a pixel that copying the border counts, so its tasks are larger.
     most = _MOST_PIXELS * (3 if problem.channels == problem.outputs == 1 else 1)
-    rows = min(height, max(1, most // columns))
-    while rows > 2 and rows * columns > 96:
-        if problem.stencil.extent(0, rows) * problem.stencil.extent(1, columns) * pixel_bytes <= _PATCH_BYTES:
-            break
-        rows -= 1
-    return round_up(ceil_div(height, ceil_div(height, rows)), pool_size), columns
+    patch_rows = _PATCH_BYTES // (pixel_bytes * stencil.extent(1, columns))
+    cached_rows = (patch_rows - stencil.extent(0, 1)) // stencil.stride[0] + 1
+    rows = symbolic.computed(_task_rows, height, columns, most, cached_rows, least=1)
+    return round_up(rows, pool_size), columns
+
+
+def _term_places(stencil: Stencil, channels: int, spacing: int, lanes: int) -> NDArray[np.int32]:
+    """Where each term of the sum lies in the patch: its plane, row and offset in the row, by vectors of terms."""
+    channel, down, across = np.indices((channels, *stencil.size)).reshape(3, -1)
+    places = np.zeros((3, round_up(len(channel), lanes)), np.int32)
+    in_row = across * stencil.dilation[1] * spacing + channel % lanes
+    places[:, : len(channel)] = channel // lanes, down * stencil.dilation[0], in_row
+    return np.ascontiguousarray(places.reshape(3, -1, lanes).swapaxes(0, 1))
 
 
 def _raw_rows(problem: ConvProblem) -> tuple[int, int] | None:
@@ -187,7 +214,7 @@ def _raw_rows(problem: ConvProblem) -> tuple[int, int] | None:
 def run(problem: ConvProblem, weights: Array) -> None:
     problem = as_one_row(without_gaps(problem))
     device = problem.x.device
-    stencil = problem.stencil
+    stencil = symbolic.concrete(problem.stencil)
     dtype = weights.dtype
     packed_channels, *_, width = weights.shape[2:]
     lanes, depthwise = device.target.lanes, problem.channels == problem.outputs == 1
@@ -204,12 +231,10 @@ def run(problem: ConvProblem, weights: Array) -> None:
     # An odd number of vectors keeps the rows of a window from all falling in one set of the cache.
     plane = (
         stencil.extent(0, rows),
-        ceil_div(round_up(stencil.extent(1, pitch), lanes) * spacing, lanes) + 1 | 1,
+        round_up(ceil_div(stencil.extent(1, pitch), lanes) * spacing, 2) + 1,
     )
     pixels = round_up(rows * pitch, height)
-    channel, down, across = np.indices((packed_channels, *stencil.size)).reshape(3, -1)
-    line = channel // lanes * plane[0] + down * stencil.dilation[0]
-    offsets = line * plane[1] * lanes + across * stencil.dilation[1] * spacing + channel % lanes
+    depth = packed_channels * stencil.taps
     # With one vector of outputs, loads would bound the speed. A row of taps then goes together, and shares them.
     taps_at_once = stencil.size[1] if width == lanes and stencil.size[1] <= _MOST_TAPS_AT_ONCE else 1
     taps = tuple(tap * stencil.dilation[1] for tap in range(taps_at_once))
@@ -220,7 +245,8 @@ def run(problem: ConvProblem, weights: Array) -> None:
         cpu_staging.scratch(tasks, plane[0] * plane[1] * round_up(packed_channels, lanes), dtype, device),
         cpu_staging.scratch(tasks, (pixels + 2 * lanes) * width, k.register_type(problem.out.dtype), device),
         cpu_staging.scratch(tasks, round_up(pixels + height, lanes), k.i32, device),
-        from_host(offsets.astype(np.int32), device), len(offsets), plane,
+        cpu_staging.scratch(tasks, round_up(depth, lanes), k.i32, device),
+        from_host(_term_places(stencil, packed_channels, spacing, lanes), device), depth, plane,
         tuple((stencil.stride[axis], stencil.extent(axis, 1), padding[axis]) for axis in (0, 1)), width=width,
         stride=stencil.stride[1], raw_rows=raw_rows, taps=taps, depthwise=depthwise,
         last_width=round_up((outputs - 1) % width + 1, lanes),

@@ -110,7 +110,7 @@ def _pointwise(
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     accumulator, device = k.register_type(dtype), weight.device
-    width = panel_width(len(weight), accumulator, device)
+    width = panel_width(weight.shape[0], accumulator, device)
     return (to_panels(weight, operand_type(dtype, device), 1, width, adjacent_pairs=True),)
 
 

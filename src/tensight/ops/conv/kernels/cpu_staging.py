@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty
 from tensight.backends import Device
@@ -87,10 +88,10 @@ def plan_tasks(
     """Divide the work into rectangles of this size. The first two axes of `weights` are groups and panels."""
     groups, panels = weights.shape[:2]
     down, across = ceil_div(problem.unpooled_size[0], rows), ceil_div(problem.unpooled_size[1], columns)
-    threads, count = problem.x.device.parallelism, len(problem.x) * groups * down * across
+    threads, count = problem.x.device.parallelism, problem.x.shape[0] * groups * down * across
     panels_per_task = ceil_div(panels, ceil_div(2 * threads, count))
     panel_splits = ceil_div(panels, panels_per_task)
-    subgroups = min(count * panel_splits, _SUBGROUPS_PER_THREAD * threads)
+    subgroups = symbolic.min(count * panel_splits, _SUBGROUPS_PER_THREAD * threads)
     return TaskGrid(
         rows,
         columns,

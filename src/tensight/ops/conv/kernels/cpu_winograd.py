@@ -5,10 +5,14 @@ weights, as a matrix product over the channels; and transform the sums back. See
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, lru_cache, partial
 from itertools import chain, product
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty, launch
 from tensight.ops.conv.kernels import cpu_staging
@@ -225,7 +229,7 @@ def _winograd(
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
-    panels = to_panels(weight, k.f32, groups, panel_width(len(weight) // groups, k.f32, weight.device))
+    panels = to_panels(weight, k.f32, groups, panel_width(weight.shape[0] // groups, k.f32, weight.device))
     _, count, channels, _, _, width = panels.shape
     weights = empty((groups, count, _POINTS, channels, width), panels.dtype, weight.device)
     magnitudes = empty((groups, count, channels, 2, width), panels.dtype, weight.device)
@@ -241,25 +245,42 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     return weights, panels, channel_shares(magnitudes)
 
 
+@lru_cache(64)
+def _task_costs(height: int, channels: int, run: int) -> NDArray[np.int64]:
+    """The cost of one task, by its tiles down and across: its blocks, reading the weights, and copying pixels.
+
+    Pixels are copied in multiples of `run`. Where that is a vector, each row of them costs extra.
+    """
+    down, across = np.indices((_MOST_TILES + 1, _MOST_TILES + 1))
+    extra = 32 if run > 1 else 0
+    copied = sum((4 * down + halo) * (round_up(4 * across + halo, run) + extra) for halo in (2, 0))
+    return np.where(down * across > 0, 2 * channels * (round_up(down * across, height) + 2) + copied, 0)
+
+
+@cache
+def _task_shapes(most: int) -> tuple[NDArray[np.int64], ...]:
+    """The tiles down, and those across, of every task that has up to `most`."""
+    down, across = np.indices((most, most)) + 1
+    return down[down * across <= most], across[down * across <= most]
+
+
+@lru_cache(4096)
+def _cheapest_task(tall: int, wide: int, most: int, height: int, channels: int, run: int) -> int:
+    """The best shape of task for `tall` by `wide` tiles, as a row-major index into a square of `_MOST_TILES`."""
+    costs, (down, across) = _task_costs(height, channels, run), _task_shapes(most)
+    (rows, last_down), (columns, last_across) = np.divmod(tall, down), np.divmod(wide, across)
+    whole_row, last_row = (columns * costs[n, across] + costs[n, last_across] for n in (down, last_down))
+    best = (rows * whole_row + last_row).argmin()
+    return (int(down[best]) - 1) * _MOST_TILES + int(across[best]) - 1
+
+
 def _task_tiles(problem: ConvProblem, height: int) -> tuple[int, int]:
     """The tiles down and across a task that waste the least on partial blocks, borders and reading weights."""
-    lanes, (tall, wide) = problem.x.device.target.lanes, (ceil_div(size, 4) for size in problem.unpooled_size)
-    # Where a row's pixels are neighbours they move by whole vectors, and each short run of them costs extra.
-    run, extra = (1, 0) if is_interleaved(problem.x) else (lanes, 32)
-    most = min(_MOST_TILES, max(12, len(problem.x) * tall * wide // problem.x.device.parallelism))
-
-    def pieces(length: int, size: int) -> list[tuple[int, int]]:
-        return [(size, length // size), (length % size, int(length % size > 0))]
-
-    def cost(shape: tuple[int, int]) -> float:
-        total = 0.0
-        for (down, rows), (across, columns) in product(pieces(tall, shape[0]), pieces(wide, shape[1])):
-            copied = sum((4 * down + halo) * (round_up(4 * across + halo, run) + extra) for halo in (2, 0))
-            total += rows * columns * (round_up(down * across, height) + 2 + copied * 0.5 / problem.channels)
-        return total
-
-    shapes = product(range(1, min(tall, most) + 1), range(1, min(wide, most) + 1))
-    return min((shape for shape in shapes if shape[0] * shape[1] <= most), key=cost)
+    device, (tall, wide) = problem.x.device, (ceil_div(size, 4) for size in problem.unpooled_size)
+    run = 1 if is_interleaved(problem.x) else device.target.lanes
+    most = symbolic.min(_MOST_TILES, symbolic.max(12, problem.x.shape[0] * tall * wide // device.parallelism))
+    shape = symbolic.computed(_cheapest_task, tall, wide, most, height, problem.channels, run, least=0)
+    return shape // _MOST_TILES + 1, shape % _MOST_TILES + 1
 
 
 def run(problem: ConvProblem, weights: Array, panels: Array, shares: Array) -> None:
@@ -274,7 +295,7 @@ def run(problem: ConvProblem, weights: Array, panels: Array, shares: Array) -> N
     sizes = (
         (4 * down + 2) * pitch * lanes,
         _POINTS * _point_stride(depth, lanes) * ceil_div(problem.channels, depth),
-        max(_POINTS * _point_stride(width, lanes), scratch_size(4 * down + 2, pitch, lanes)),
+        symbolic.max(_POINTS * _point_stride(width, lanes), scratch_size(4 * down + 2, pitch, lanes)),
     )
     launch(
         _winograd, tasks.subgroups, problem.kernel_out, strided_images(problem.x), weights, panels, shares,

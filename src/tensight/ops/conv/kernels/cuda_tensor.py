@@ -10,6 +10,7 @@ the split might show, as happens away from an outlier that set the scale.
 
 import math
 from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
@@ -17,7 +18,7 @@ from tensight import symbolic
 from tensight.algorithms.copy import contiguous, zero_counters
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty, launch
-from tensight.backends import Device, TritonKernel, hint
+from tensight.backends import Device, TritonKernel, hint, hints
 from tensight.ops.conv.kernels import gpu_tiled
 from tensight.ops.conv.problem import ConvProblem, as_one_row, is_interleaved, without_gaps
 from tensight.ops.reduction.api import reduced
@@ -30,6 +31,8 @@ _PEAK_BLOCK, _STAGE_BLOCK = 16384, 4096  # elements for each program
 # A chained float32 result is scaled by a bound on its size. Longer sums loosen that bound, and longer sums in the next
 # layer tolerate less looseness. Past this product of the two lengths, trained networks come close to the fallback.
 _MOST_CHAINED_TERMS = 1200**2
+_LARGE_SIDE = 96  # from here on, a box of 8 x 16 pixels wastes under a tenth of an average image
+_LONG_SUM = 512  # channels
 _FIELDS = 4  # int32 in an image's statistics, which cuda_tensor_triton.py describes; the first is its status
 
 PackedProblem = tuple[ConvProblem, Sequence[Array]]
@@ -83,7 +86,7 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     For float32 that is their high halves. Their low halves follow, then their statistics, the maximum of each
     statistic, and last the fallback's weights.
     """
-    outputs, channels, taps = len(weight) // groups, weight.shape[1], weight.shape[2] * weight.shape[3]
+    outputs, channels, taps = weight.shape[0] // groups, weight.shape[1], weight.shape[2] * weight.shape[3]
     rows, padded = round_up(outputs, _narrow_panel(outputs, dtype)), _padded_channels(channels)
     depth = round_up(taps * padded, 16 if taps * padded <= 48 else 32)
     high, low = _empty_halves((groups * rows, depth), dtype, weight)
@@ -98,6 +101,18 @@ def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     return high, low, filter_stats, max_stats, *gpu_tiled.pack(weight, dtype, groups)
 
 
+def _stride_hints(images: Array, strides: Sequence[int], width: int) -> list[int]:
+    """Hint the `width` and `strides` of images only so far as it widens accesses, which takes all of them at once."""
+    if strides[3] == 1 and not is_interleaved(images):
+        return hints(images.dtype, width, *strides)
+    return [width, *hints(images.dtype, *strides)]
+
+
+def _unit_hints(strides: Sequence[int]) -> list[int]:
+    """Hint only which stride is 1, which is enough for neighbouring threads to access neighbouring elements."""
+    return [hint(1) if stride == 1 else stride for stride in strides]
+
+
 def _input_boxes(
     x: Array, groups: int, padded: int, chunk: int, size: int
 ) -> tuple[int, list[int], dict[str, int]]:
@@ -109,21 +124,25 @@ def _input_boxes(
     if height == 1 or strides[2] == width * strides[3]:
         height, width, strides = 1, height * width, (*strides[:2], 0, strides[3])
     across = size // chunk
-    while height > 1 and across > 16 and round_up(width, across) > 1.25 * width:
+    while height > 1 and across > 16 and 4 * round_up(width, across) > 5 * width:
         across //= 2
     down = size // (chunk * across)
     count = images * ceil_div(height, down) * ceil_div(width, across) * groups * ceil_div(padded, chunk)
     sides = {"down": down, "across": across, "chunk": chunk}
-    return count, [height, *map(hint, (width, strides[0] * (images > 1), *strides[1:]))], sides
+    return count, [height, *_stride_hints(x, (strides[0] * (images > 1), *strides[1:]), width)], sides
 
 
 def _find_peaks(x: Array, image_stats: Array) -> None:
     """Put each image's largest magnitude into its statistics."""
     if (x.permuted((0, 2, 3, 1)) if is_interleaved(x) else x).is_contiguous:
-        x = x.restrided((len(x), 1, 1, x.size // len(x)))
+        x = x.restrided((x.shape[0], 1, 1, x.size // x.shape[0]))
     # A box takes several channels if they are interleaved, or if one would not fill it.
-    plane = power_of_two(x.shape[2]) * max(power_of_two(x.shape[3]), 16)
-    chunk = min(64 if is_interleaved(x) else max(_PEAK_BLOCK // plane, 1), power_of_two(x.shape[1]))
+    chunk = power_of_two(x.shape[1])
+    if is_interleaved(x):
+        chunk = min(chunk, 64)
+    elif chunk > 1:
+        plane = power_of_two(x.shape[2]) * max(power_of_two(x.shape[3]), 16)
+        chunk = min(chunk, max(_PEAK_BLOCK // plane, 1))
     count, (height, width, *strides), sides = _input_boxes(x, 1, x.shape[1], chunk, _PEAK_BLOCK)
     launch(
         _FIND_PEAKS, count, image_stats, x, height, width, hint(x.shape[1]), *strides, **sides, num_warps=8
@@ -135,7 +154,7 @@ def _stage(problem: ConvProblem, image_stats: Array | None) -> Halves:
     x, padded = problem.x, _padded_channels(problem.channels)
     if image_stats is not None:
         _find_peaks(x, image_stats)
-    halves = _empty_halves((len(x), *x.shape[2:], problem.groups, padded), problem.out.dtype, x)
+    halves = _empty_halves((x.shape[0], *x.shape[2:], problem.groups, padded), problem.out.dtype, x)
     count, (height, width, *strides), sides = _input_boxes(
         x, problem.groups, padded, min(64, padded & -padded), _STAGE_BLOCK
     )
@@ -152,12 +171,22 @@ def _reads_in_place(problem: ConvProblem) -> bool:
     if x.dtype != problem.out.dtype or x.dtype == k.f32:
         return False
     if not is_interleaved(x):
-        return problem.stencil.stride[1] == 1 and (problem.stencil.taps == 1 or x.dtype == k.f64)
+        # Loads from planes are not pipelined, so a small layer would wait for each step of a long sum.
+        is_pointwise = problem.stencil.taps == 1 and (
+            problem.channels < _LONG_SUM or _fills_waves(problem, 1)
+        )
+        return problem.stencil.stride[1] == 1 and (is_pointwise or x.dtype == k.f64)
     run = min(16 // x.dtype.itemsize, _padded_channels(problem.channels))
     is_aligned = x.alignment == 16 and not any(
         n % run for n in (problem.channels, x.strides[0], *x.strides[2:])
     )
     return is_aligned or problem.stencil.taps == 1 or x.dtype == k.f64
+
+
+def _fills_waves(problem: ConvProblem, waves: int) -> bool:
+    """Whether a layer has so many waves of tiles of 128 x 64 sums. A wave is two for each multiprocessor."""
+    sums = problem.out.size * problem.epilogue.pool_size**2
+    return sums >= waves * (128 * 64 * problem.out.device.parallelism // 16)
 
 
 def _choose_tile(problem: ConvProblem, depth: int) -> _ConvTile:
@@ -170,34 +199,54 @@ def _choose_tile(problem: ConvProblem, depth: int) -> _ConvTile:
     )
     if problem.out.dtype == k.f64:
         return _ConvTile((64 if block_n > 32 else 128) // pool_size, block_n, 16)
-    # The tiles of 128 x 64 sums that the layer has, over two for each multiprocessor.
-    waves = problem.out.size * pool_size**2 / (128 * 64 * problem.out.device.parallelism // 16)
-    if waves < 1:
+    if not _fills_waves(problem, 1):
         return _ConvTile(64, block_n, block_k)
     if round_up(problem.outputs, block_n) % 128 or (is_split and pool_size == 2):
-        is_heavy = problem.outputs > 128 and problem.stencil.taps > 1 and waves >= 4
+        is_heavy = problem.outputs > 128 and problem.stencil.taps > 1 and _fills_waves(problem, 4)
         if is_heavy and not is_split and (pool_size, block_k) == (1, 32):
             return _ConvTile(256, block_n, block_k, 8, 4)  # more pixels share each load of the weights
         return _ConvTile(128 // pool_size, block_n, block_k)
     return _ConvTile(64 if is_split else 128 // pool_size, 128, block_k)
 
 
+def _box_count(sizes: Sequence[int], pixels: int, down: int, across: int) -> int:
+    count: int = math.prod(map(ceil_div, sizes, (pixels // (down * across), down, across)))
+    return count
+
+
+@cache
+def _boxes(pixels: int, narrowest: int, widest: int) -> list[tuple[int, int]]:
+    """The rows and columns that a tile's box may have, the widest first."""
+    powers = [pixels >> level for level in range(pixels.bit_length())]
+    sides = [(down, across) for across in powers for down in powers if down * across <= pixels]
+    return [(down, across) for down, across in sides if narrowest <= across <= widest]
+
+
+@lru_cache(4096)
+def _first_good_box(sizes: tuple[int, ...], pixels: int, narrowest: int, widest: int) -> int:
+    """An index into `_boxes`. A little waste is allowed, so that most images share one compiled kernel."""
+    counts = [_box_count(sizes, pixels, *box) for box in _boxes(pixels, narrowest, widest)]
+    most = 1.07 * min(counts)
+    return next(number for number, count in enumerate(counts) if count <= most)
+
+
 def _choose_box(problem: ConvProblem, tile: _ConvTile) -> tuple[int, int, int]:
     """Arrange a tile's pixels as a box. Returns how many boxes cover the batch, and a box's rows and columns.
 
-    If the tile has more pixels than the box, it takes the same box of several images.
+    If the tile has more pixels than the box, it takes the same box of several images. Only small images get a
+    search: the others waste little on their edges whatever the box.
     """
-    sizes = len(problem.x), problem.out.shape[2], problem.unpooled_size[1]
-    powers = [tile.block_m >> level for level in range(tile.block_m.bit_length())]
-    boxes = [
-        (math.prod(map(ceil_div, sizes, (tile.block_m // (down * across), down, across))), down, across)
-        for across in powers
-        for down in powers
-        if down * across <= tile.block_m
-        and problem.epilogue.pool_size <= across <= (32 if sizes[1] > 1 else tile.block_m)
-    ]
-    # Wide boxes come first, and a little waste is allowed, so that most images share one compiled kernel.
-    return next(box for box in boxes if box[0] <= 1.07 * min(boxes)[0])
+    _, height, width = sizes = problem.x.shape[0], problem.out.shape[2], problem.unpooled_size[1]
+    pixels = tile.block_m
+    if height == 1 and width >= 15 * pixels:
+        down, across = 1, pixels
+    elif width >= _LARGE_SIDE and height * problem.epilogue.pool_size >= _LARGE_SIDE:
+        across = 32 if width >= 4 * _LARGE_SIDE else 16
+        down = pixels // across
+    else:
+        limits = pixels, problem.epilogue.pool_size, 32 if height > 1 else pixels
+        down, across = _boxes(*limits)[symbolic.computed(_first_good_box, sizes, *limits)]
+    return _box_count(sizes, pixels, down, across), down, across
 
 
 def _convolve(
@@ -216,19 +265,28 @@ def _convolve(
     high, low, filter_stats, max_stats, *_ = *weights, None, None, None
     assert high is not None
     target: Halves = out, None
-    stored_outputs, strides = problem.outputs, out.strides
+    stored_outputs, written = problem.outputs, out
     if is_chained:
         stored_outputs = _padded_channels(problem.outputs)
-        target = _empty_halves((len(out), *out.shape[2:], stored_outputs), out.dtype, out)
-        strides = target[0].permuted((0, 3, 1, 2)).strides
-    in_place = [None] * 5 if x else map(hint, (problem.channels, *problem.x.strides))
+        target = _empty_halves((out.shape[0], *out.shape[2:], stored_outputs), out.dtype, out)
+        written = target[0].permuted((0, 3, 1, 2))
+    # A small layer with a long sum spends its time waiting on the sum's steps, and gains nothing from wide stores.
+    if is_interleaved(written) or stencil.taps == 1 or _fills_waves(problem, 1):
+        width, *strides = _stride_hints(written, written.strides, out.shape[3])
+    else:
+        width, strides = out.shape[3], _unit_hints(written.strides)
+    in_place: Sequence[int | None] = [None] * 5
+    if x is None and is_interleaved(problem.x):
+        in_place = hints(problem.x.dtype, problem.channels, *problem.x.strides)
+    elif x is None:  # the padding is known only at run time, so no load along a row is known to be aligned
+        in_place = hint(problem.channels), *_unit_hints(problem.x.strides)
     tile = _choose_tile(problem, high.shape[1])
     blocks, down, across = _choose_box(problem, tile)
     launch(
-        _CONVOLVE, blocks * len(high) // tile.block_n, *target, *(x or (problem.x, None)), high, low,
-        filter_stats, max_stats, problem.bias, problem.residual, *image_stats, len(out), *problem.x.shape[2:],
-        out.shape[2], *map(hint, (out.shape[3], problem.groups, problem.outputs)), hint(stored_outputs),
-        problem.top, problem.left, *map(hint, strides), *in_place,
+        _CONVOLVE, blocks * high.shape[0] // tile.block_n, *target, *(x or (problem.x, None)), high, low,
+        filter_stats, max_stats, problem.bias, problem.residual, *image_stats, out.shape[0], *problem.x.shape[2:],
+        out.shape[2], width, *map(hint, (problem.groups, problem.outputs, stored_outputs)),
+        problem.top, problem.left, *strides, *in_place,
         channels=_padded_channels(problem.channels), depth=high.shape[1], filter_height=stencil.size[0],
         filter_width=stencil.size[1], stride_y=stencil.stride[0], stride_x=stencil.stride[1],
         dilation_y=stencil.dilation[0], dilation_x=stencil.dilation[1],
@@ -245,8 +303,10 @@ def _run_chain(layers: Sequence[PackedProblem]) -> None:
     first, count = layers[0][0], len(layers) + 1
     image_stats: list[Any] = [None] * count
     if first.out.dtype == k.f32:
-        counters = zero_counters(count * len(first.x) * _FIELDS, first.x)
-        image_stats = [counters.restrided((count, len(first.x), _FIELDS))[number] for number in range(count)]
+        counters = zero_counters(count * first.x.shape[0] * _FIELDS, first.x)
+        image_stats = [
+            counters.restrided((count, first.x.shape[0], _FIELDS))[number] for number in range(count)
+        ]
     x = None if _reads_in_place(first) else _stage(first, image_stats[0])
     for number, (problem, weights) in enumerate(layers):
         x = _convolve(problem, x, weights, image_stats[number : number + 2], number + 1 < len(layers))

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, launch
 from tensight.ops.conv.kernels.packing import to_panels
@@ -62,6 +63,8 @@ class _ImageStatuses(NamedTuple):
     stride: Any
     tiles: Any
     workgroups: Any
+    window_stride: Any
+    """The stencil's stride, which is not compiled in, so that more of a network's layers share a fallback."""
 
     def fails(self, image: k.Value) -> Any:
         return self.data[image * self.stride] != 1
@@ -206,7 +209,7 @@ def _tiled_conv(
     if statuses is None:
         multiply(k.position()[1])
         return
-    area = out.height * out.width
+    area, stencil = out.height * out.width, stencil._replace(stride=statuses.window_stride)
 
     def any_fails(first: k.Operand, stop: k.Value) -> k.Var:
         found = k.var(False, k.bool_)
@@ -223,7 +226,7 @@ def _tiled_conv(
 
 
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
-    width = 32 if len(weight) // groups <= 32 or dtype == k.f64 else 64
+    width = 32 if weight.shape[0] // groups <= 32 or dtype == k.f64 else 64
     return (to_panels(weight, k.register_type(dtype), groups, width, channel_multiple=4),)
 
 
@@ -238,10 +241,12 @@ def run(problem: ConvProblem, weights: Array, statuses: Array | None = None) -> 
     config = _TiledConfig(weights.shape[-1], (is_interleaved(x), is_interleaved(out)), wide, blocked)
     pixels = out.size // out.shape[1]
     tiles = ceil_div(pixels * problem.epilogue.pool_size**2, _PIXELS) * problem.groups * weights.shape[1]
+    workgroups, stencil, fallback = tiles, problem.stencil, None
+    if statuses is not None:
+        fallback = _ImageStatuses(statuses, statuses.strides[0], tiles, _FALLBACK_WORKGROUPS, stencil.stride)
+        workgroups, stencil = symbolic.min(tiles, _FALLBACK_WORKGROUPS), stencil._replace(stride=())
     launch(
-        _tiled_conv, (_THREADS, tiles if statuses is None else min(tiles, _FALLBACK_WORKGROUPS)),
-        problem.kernel_out, strided_images(x), weights, problem.bias,
-        None if statuses is None else _ImageStatuses(statuses, statuses.strides[0], tiles, _FALLBACK_WORKGROUPS),
+        _tiled_conv, (_THREADS, workgroups), problem.kernel_out, strided_images(x), weights, problem.bias, fallback,
         _ConvSizes(problem.top, problem.left, problem.channels, problem.outputs, problem.groups, pixels),
-        stencil=problem.stencil, config=config, epilogue=problem.epilogue, work=problem.work,
+        stencil=stencil, config=config, epilogue=problem.epilogue, work=problem.work,
     )  # fmt: skip

@@ -46,7 +46,7 @@ def to_panels(
     int32, each element holds the bfloat16 of two channels: neighbours if `adjacent_pairs`, and otherwise one from
     each half.
     """
-    outputs, channels, *size = len(weight) // groups, *weight.shape[1:]
+    outputs, channels, *size = weight.shape[0] // groups, *weight.shape[1:]
     packed_channels = ceil_div(channels, 2) if dtype == k.i32 else round_up(channels, channel_multiple)
     shape = (groups, ceil_div(outputs, width), packed_channels, *size, width)
     if width == 1 and packed_channels == channels and weight.is_contiguous and weight.dtype == dtype:

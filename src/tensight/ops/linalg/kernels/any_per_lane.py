@@ -4,9 +4,11 @@ This is fast because each matrix is read once, factorised in registers with no d
 Lanes exchange nothing while they factorise, unless a matrix is so large that CUDA splits it between two.
 """
 
+import math
 from itertools import chain
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import contiguous
 from tensight.array import Array, launch
 from tensight.ops.linalg.batches import SVDOutputs, is_aligned
@@ -16,15 +18,19 @@ from tensight.ops.linalg.kernels.matrix_io import MatrixIO, launch_per_lane
 # Past these a matrix no longer fits a GPU's registers, and on the CPU loops do nearly as well and compile sooner.
 _MOST_SVD_ENTRIES = 81
 _MOST_SYSTEM_BYTES = 512
+_LONGEST_SINGLE_SVD, _FEW_MATRICES = 9, 8
 # A right-hand side that is wider than this, and than the matrix, gets a lane for each column.
 _FEW_COLUMNS = 4
 _REGISTER_BYTES = 800  # what a CUDA thread can hold and still have registers to compute with
 
 
 def fits_svd(a: Array, full: bool) -> bool:
-    *_, height, width = a.shape
-    entries = max(height, width) ** 2 if full else height * width
-    return entries <= _MOST_SVD_ENTRIES
+    """Each shape has its own kernel. That does not pay for a few long matrices, whose length is a count of points."""
+    *batch, height, width = a.shape
+    long = symbolic.max(height, width)
+    if long > _LONGEST_SINGLE_SVD and math.prod(batch) < _FEW_MATRICES:
+        return False
+    return (long * long if full else height * width) <= _MOST_SVD_ENTRIES
 
 
 def fits_system(size: int, dtype: k.DType) -> bool:

@@ -237,7 +237,7 @@ def _blocked_lu_substitute(
 def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
     workspace = _factorise(a, x.shape[-1])
     rhs_panels = workspace.panels - workspace.matrix_panels
-    launch(_blocked_lu_substitute, len(a) * rhs_panels, workspace, b, x, failed, x.shape[-1])
+    launch(_blocked_lu_substitute, a.shape[0] * rhs_panels, workspace, b, x, failed, x.shape[-1])
 
 
 @k.kernel(subgroup=True)
@@ -251,4 +251,4 @@ def _blocked_lu_det(workspace: _LUWorkspace, out: k.Ref) -> None:
 
 
 def det(a: Array, out: Array) -> None:
-    launch(_blocked_lu_det, len(a), _factorise(a, 0), out)
+    launch(_blocked_lu_det, a.shape[0], _factorise(a, 0), out)

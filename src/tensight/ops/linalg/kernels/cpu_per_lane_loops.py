@@ -32,7 +32,9 @@ def fits_system(count: int, matrix_bytes: int) -> bool:
 
 def fits_svd(count: int, matrix_bytes: int) -> bool:
     """The smaller the matrices, the fewer it takes to beat LAPACK."""
-    return count >= min(_FEWEST_MATRICES, matrix_bytes / _BREAK_EVEN_BYTES) and matrix_bytes <= _MOST_BYTES
+    return matrix_bytes <= _MOST_BYTES and (
+        count >= _FEWEST_MATRICES or count * _BREAK_EVEN_BYTES >= matrix_bytes
+    )
 
 
 def _local_array(dtype: k.DType, matrices: int = 1) -> k.Ref:

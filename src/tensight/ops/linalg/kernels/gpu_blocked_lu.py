@@ -300,4 +300,4 @@ def _blocked_lu_det(workspace: _LUWorkspace, out: k.Ref, panels: k.Value) -> Non
 
 def det(a: Array, out: Array) -> None:
     workspace, layout = _factorise(a)
-    launch(_blocked_lu_det, len(a), workspace, out, workspace.padded_size // layout.width)
+    launch(_blocked_lu_det, a.shape[0], workspace, out, workspace.padded_size // layout.width)

@@ -153,7 +153,7 @@ def _register_lu_solve(
 
 def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
     layout, rhs = _group_layout(a), None if b is None else StridedStack(b, b.strides)
-    subgroups = ceil_div(len(a) * layout.threads, k.WARP)
+    subgroups = ceil_div(a.shape[0] * layout.threads, k.WARP)
     launch(_register_lu_solve, subgroups, StridedStack(a, a.strides), rhs, x, failed, *x.shape, layout=layout)
 
 

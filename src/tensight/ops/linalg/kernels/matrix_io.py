@@ -23,7 +23,7 @@ def launch_per_lane(kernel: k.Kernel, a: Array, *args: Any, **constants: Any) ->
 
     With the constant `two_lanes`, a GPU gives each matrix two lanes.
     """
-    target, count = a.device.target, len(a)
+    target, count = a.device.target, a.shape[0]
     if target.is_gpu:
         kernel = kernel.with_workgroup(_WORKGROUP_SIZE)
         grid = count * (2 if constants.get("two_lanes") else 1)

@@ -3,6 +3,7 @@
 import math
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.axes import offsets
 from tensight.algorithms.epilogue import accumulator_type
 from tensight.algorithms.rounding import ceil_div, power_of_two
@@ -59,14 +60,18 @@ def suits(problem: MatmulProblem) -> bool:
     ):
         return False
     # On the CPU, reducing across the lanes must cost less than the lanes that `cpu_panels` would leave idle.
-    is_thin = max(m, n) <= 8 if target.is_gpu else n < target.lanes and min(m, 16) * n <= 2 * depth
+    is_thin = (
+        symbolic.max(m, n) <= 8
+        if target.is_gpu
+        else n < target.lanes and symbolic.min(m, 16) * n <= 2 * depth
+    )
     return is_thin and 16 <= depth <= SUM_BLOCK * target.lanes
 
 
 def multiply(problem: MatmulProblem, dtype: k.DType) -> Array:
     axes, out = problem.gemm_axes(), empty(problem.shape, dtype, problem.a.device)
     m, n = axes.rows.size, axes.columns.size
-    height, width = (min(power_of_two(size), _TILE_SIDE) for size in (m, n))
+    height, width = (power_of_two(min(_TILE_SIDE, size)) for size in (m, n))
     subgroups = math.prod(axis.size for axis in axes.outer) * ceil_div(m, height) * ceil_div(n, width)
     launch(
         _matmul_dots,

@@ -152,11 +152,11 @@ def suits(problem: MatmulProblem) -> bool:
     if m * n == 1 or not problem.is_bindable:
         return False
     if device.target.is_gpu:
-        return count * m >= _FEWEST_THREADS and max(n, depth) <= _LARGEST[device.kind]
+        return symbolic.max(n, depth) <= _LARGEST[device.kind] and count * m >= _FEWEST_THREADS
     return (
-        count >= _FEWEST_THREADS
+        m * n * depth <= _MOST_PRODUCTS
         and m * n + (m + n) * depth <= _MOST_ELEMENTS
-        and m * n * depth <= _MOST_PRODUCTS
+        and count >= _FEWEST_THREADS
     )
 
 

@@ -1,9 +1,11 @@
 """The CPU's general product kernel, in the manner of BLAS. It reads operands of any dtype through their strides."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.axes import offsets
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.epilogue import accumulator_type
@@ -149,15 +151,17 @@ def _is_in_pairs(a: Array) -> bool:
     return k.is_bfloat16(a.dtype) and a.device.target.bfloat_dot
 
 
+@lru_cache(1024)
+def _panel_vectors(most: int, row_vectors: int) -> int:
+    """The widest panel of those that waste little on the last one."""
+    return min(range(most, 0, -1), key=lambda vectors: ceil_div(row_vectors, vectors) * (vectors + 0.5))
+
+
 def _choose_tile(a: Array, axes: GemmAxes) -> _MicroTile:
     _, rows, columns, inner = axes
     target, size = a.device.target, accumulator_type(a.dtype).itemsize
     registers = (12 if target.lanes == 8 else 24) * 4 // size  # for sums; x86 has 16 without AVX-512
-    row_vectors = ceil_div(columns.size, target.lanes)
-    # Choose the widest tile of those that waste little on the last panel.
-    vectors = min(
-        range(registers // 6, 0, -1), key=lambda vectors: ceil_div(row_vectors, vectors) * (vectors + 0.5)
-    )
+    vectors = int(symbolic.computed(_panel_vectors, registers // 6, ceil_div(columns.size, target.lanes)))
     steps = {"columns": columns.strides[2], "inner": inner.strides[2]}
     b_contiguous_axis = next((axis for step in SMALL_STRIDES for axis in steps if steps[axis] == step), None)
     height = 4 if rows.size <= 4 else 6 if rows.size <= 6 else min(8, registers // vectors)
@@ -175,7 +179,7 @@ def _with_long_columns(problem: MatmulProblem) -> MatmulProblem:
 
 
 def subgroups_wanted(problem: MatmulProblem) -> int:
-    return min(4 * problem.a.device.parallelism, math.prod(problem.sizes) // _LEAST_SUBGROUP_WORK)
+    return symbolic.min(4 * problem.a.device.parallelism, math.prod(problem.sizes) // _LEAST_SUBGROUP_WORK)
 
 
 def multiply(problem: MatmulProblem, dtype: k.DType) -> Array:
@@ -186,7 +190,9 @@ def multiply(problem: MatmulProblem, dtype: k.DType) -> Array:
     tile, m = _choose_tile(problem.a, axes), axes.rows.size
     across = ceil_div(axes.columns.size, tile.vectors * device.target.lanes)
     panels = math.prod(axis.size for axis in axes.outer) * across
-    down = max(ceil_div(m, _MOST_ROWS), min(subgroups_wanted(problem) // panels, m // FEWEST_ROWS))
+    down = symbolic.max(
+        ceil_div(m, _MOST_ROWS), symbolic.min(subgroups_wanted(problem) // panels, m // FEWEST_ROWS)
+    )
     rows_each = round_up(ceil_div(m, down), tile.rows)
     launch(
         _matmul_panels, panels * ceil_div(m, rows_each), out, problem.a, problem.b, axes, rows_each, tile=tile

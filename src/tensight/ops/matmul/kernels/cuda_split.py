@@ -8,11 +8,12 @@ little to underflow. The kernel bounds that error for each output, and flags tho
 from typing import Any
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.epilogue import Epilogue
 from tensight.algorithms.rounding import ceil_div
 from tensight.algorithms.split_float import SplitOperand, split
 from tensight.array import Array, empty, launch
-from tensight.backends import TritonKernel, hint
+from tensight.backends import TritonKernel, hint, hints
 from tensight.ops.matmul.kernels import cuda_fallback
 from tensight.ops.matmul.kernels.cuda_tensor import FAST_FLOAT16_CARDS, MatmulTile, is_large
 from tensight.ops.matmul.problem import LONGEST_SUM, MatmulProblem
@@ -24,7 +25,7 @@ _WIDEST_CHUNK = 64  # a multiple of every tile's `chunk`, so that a presplit ope
 def choose_tile(problem: MatmulProblem) -> MatmulTile:
     (count, m, n, depth), device = problem.sizes, problem.a.device
     is_hopper = device.tensor_cores == 90
-    if min(m, n) <= 64 or count * ceil_div(m, 128) * ceil_div(n, 128) < device.parallelism // 48:
+    if symbolic.min(m, n) <= 64 or count * ceil_div(m, 128) * ceil_div(n, 128) < device.parallelism // 48:
         return MatmulTile(64, 64, 64, 4, 3) if is_hopper and depth >= 256 else MatmulTile(64, 64, 32, 4, 4)
     return MatmulTile(128, 128, 64 if is_hopper else 32, 8, 3)
 
@@ -56,7 +57,7 @@ def multiply(problem: MatmulProblem, epilogue: Epilogue, split_b: SplitOperand |
     constants: dict[str, Any] = tile._asdict()
     launch(
         _KERNEL, tiles, out, flag_counts, *a, *b, epilogue.bias, epilogue.residual,
-        m, hint(n), hint(a.high.shape[2]), activation=epilogue.activation, **constants,
+        m, *hints(k.f32, n), hint(a.high.shape[2]), activation=epilogue.activation, **constants,
     )  # fmt: skip
     cuda_fallback.recompute_flagged(
         out, problem, epilogue, cuda_fallback.FlaggedOutputs(flag_counts, tile.height)

@@ -15,7 +15,7 @@ from tensight.algorithms.epilogue import Epilogue, accumulator_type, apply_epilo
 from tensight.algorithms.reduce import reduce_axes
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty, launch
-from tensight.backends import TritonKernel, hint
+from tensight.backends import TritonKernel, hints
 from tensight.ops.matmul.problem import LONGEST_SUM, MatmulProblem, padded
 from tensight.ops.reduction.api import Total
 
@@ -51,31 +51,40 @@ def wins(problem: MatmulProblem, epilogue: Epilogue) -> bool:
         return False
     tile = choose_tile(problem)
     work = count * math.prod(map(round_up, (m, n, depth), tile[:3]))
-    return work < _MOST_FULL_PRECISION_WORK or max(m, n) <= 32 or (min(m, n) <= 32 and depth <= 64)
+    return (
+        work < _MOST_FULL_PRECISION_WORK
+        or symbolic.max(m, n) <= 32
+        or (symbolic.min(m, n) <= 32 and depth <= 64)
+    )
+
+
+def _dot_side(size: int, most: int) -> int:
+    """The least side of a Triton dot that holds `size`, or else `most`."""
+    return most if size > most // 2 else 16 if size <= 16 else power_of_two(size)
 
 
 def choose_tile(problem: MatmulProblem) -> MatmulTile:
     (count, m, n, depth), device, size = problem.sizes, problem.a.device, problem.a.dtype.itemsize
-    height, width = (min(max(16, power_of_two(side)), _LONGEST_SIDES[size]) for side in (m, n))
+    height, width = (_dot_side(side, _LONGEST_SIDES[size]) for side in (m, n))
     # Shrink the tile until there are about two programs for every three multiprocessors.
     wanted = ceil_div(device.parallelism // 48, count * ceil_div(depth, 2048))
     while (
         max(height, width) > (32 if size == 2 else 16) and ceil_div(m, height) * ceil_div(n, width) < wanted
     ):
         height, width = (height // 2, width) if height > width else (height, width // 2)
-    chunk = min(max(16, power_of_two(depth)), 32 if size > 2 else 64 if max(height, width) > 32 else 128)
+    chunk = _dot_side(depth, 32 if size > 2 else 64 if max(height, width) > 32 else 128)
     # Each warp splits a float32 for itself, so more of them only repeat the work.
     work = height * width if size == 4 else max(height * width, (height + width) * chunk * size // 4)
     warps = 8 if work > 8192 else min(4, power_of_two(work // 512))
     # Triton pipelines wide tiles of float32 in an order that makes the banks of shared memory conflict.
-    is_pipelined = depth > chunk and (size != 4 or max(height, width) == 16)
+    is_pipelined = (size != 4 or max(height, width) == 16) and depth > chunk
     return MatmulTile(height, width, chunk, warps, 3 if is_pipelined else 1)
 
 
 def is_large(problem: MatmulProblem, least_work: int = 1 << 29) -> bool:
     """Whether the product pays for splitting or copying its operands, which moves each of them several times."""
     count, m, n, depth = problem.sizes
-    return count * m * n * depth >= least_work and depth >= 64 and m * n >= 96 * (m + n)
+    return depth >= 64 and count * m * n * depth >= least_work and m * n >= 96 * (m + n)
 
 
 def _is_aligned(problem: MatmulProblem) -> bool:
@@ -84,13 +93,13 @@ def _is_aligned(problem: MatmulProblem) -> bool:
     steps = (
         step for x in (a, b) for size, step in zip(x.shape, x.strides, strict=True) if size > 1 and step > 2
     )
-    return symbolic.gcd(16, a.alignment, b.alignment, *(step * itemsize for step in (n, *steps))) == 16
+    return a.alignment == b.alignment == 16 and not any(step * itemsize % 16 for step in (n, *steps))
 
 
 def _allows_vector_loads(array: Array) -> bool:
     """Whether rows of half precision can be loaded 16 bytes at a time."""
     (count, _, depth), (step, pitch, stride) = array.shape, array.strides
-    return stride == 1 and symbolic.gcd(8, array.alignment // 2, depth, pitch, step * (count > 1)) == 8
+    return stride == 1 and array.alignment == 16 and not (depth % 8 or pitch % 8 or (step % 8 and count > 1))
 
 
 def _prepared(problem: MatmulProblem) -> MatmulProblem:
@@ -114,26 +123,28 @@ def _prepared(problem: MatmulProblem) -> MatmulProblem:
     return MatmulProblem(a, b, 1, 1)
 
 
-def _axis_arguments(axes: list[Axis], *operands: int) -> list[int | None]:
-    """The kernel's arguments for a group of one or two axes.
+def _operand_arguments(
+    dtype: k.DType, number: int, batch: list[Axis], side: list[Axis], inner: Axis
+) -> list[int | None]:
+    """An operand's outer and inner strides in the batch, the same in its rows or columns, and its stride in the sum.
 
-    They are the inner axis's size, and then each operand's outer and inner strides. With one axis, the size and the
-    outer strides are None.
+    A group that has one axis has None for its outer stride.
     """
-    outer, inner = axes[0] if len(axes) == 2 else None, axes[-1]
-    strides = (None if axis is None else hint(axis.strides[n]) for n in operands for axis in (outer, inner))
-    return [None if outer is None else hint(inner.size), *strides]
+    axes = [*[None][len(batch) - 1 :], *batch, *[None][len(side) - 1 :], *side, inner]
+    strides = iter(hints(dtype, *(axis.strides[number] for axis in axes if axis is not None)))
+    return [None if axis is None else next(strides) for axis in axes]
 
 
 def _split_k_length(problem: MatmulProblem, tile: MatmulTile, tiles: int) -> int:
     """The terms in each part of the sum, which is split if it is too long or if the tiles cannot fill the device."""
     depth, to_fill_device = problem.sizes[3], problem.a.device.parallelism // (2 * tile.num_warps * tiles)
     parts = (
-        min(to_fill_device, depth // (4 * tile.chunk))
+        symbolic.min(to_fill_device, depth // (4 * tile.chunk))
         if depth > 16 * tile.chunk and to_fill_device >= 4
         else 1
     )
-    return int(round_up(ceil_div(depth, max(parts, ceil_div(depth, LONGEST_SUM))), tile.chunk))
+    length: int = round_up(ceil_div(depth, symbolic.max(parts, ceil_div(depth, LONGEST_SUM))), tile.chunk)
+    return length
 
 
 def multiply(problem: MatmulProblem, epilogue: Epilogue, dtype: k.DType) -> Array:
@@ -149,11 +160,18 @@ def multiply(problem: MatmulProblem, epilogue: Epilogue, dtype: k.DType) -> Arra
         for n, axes in enumerate((rows, columns))
     )
     constants: dict[str, Any] = tile._asdict()
+    given = problem.a.dtype
+
+    def marked(size: int) -> int:
+        """A size needs a hint only if vectors run along its axis."""
+        return hints(given, size)[0]
+
     launch(
         _KERNEL, parts * tiles, out, problem.a, problem.b, fused.bias, fused.residual,
-        count, m if a_k_major else hint(m), hint(n), hint(depth), hint(part_length),
-        *_axis_arguments(batch, 0, 1), *_axis_arguments(rows, 0), *_axis_arguments(columns, 1),
-        *map(hint, inner.strides),
+        count, m if a_k_major else marked(m), marked(n),
+        *(map(marked, (depth, part_length)) if a_k_major or b_k_major else (depth, part_length)),
+        *(marked(axes[1].size) if len(axes) == 2 else None for axes in (batch, rows, columns)),
+        *_operand_arguments(given, 0, batch, rows, inner), *_operand_arguments(given, 1, batch, columns, inner),
         a_k_major=a_k_major, b_k_major=b_k_major, activation=fused.activation, **constants,
     )  # fmt: skip
     if parts == 1:

@@ -138,14 +138,15 @@ def _float32_product(a, b):
 
 @triton.jit
 def matmul_tensor_cores(
-    out, a, b, bias, residual, count, m, n, depth, part_length,
-    batch_size, a_outer_step, a_step, b_outer_step, b_step,
-    row_size, a_outer_pitch, a_pitch, column_size, b_outer_pitch, b_pitch, a_stride, b_stride,
+    out, a, b, bias, residual, count, m, n, depth, part_length, batch_size, row_size, column_size,
+    a_outer_step, a_step, a_outer_pitch, a_pitch, a_stride,
+    b_outer_step, b_step, b_outer_pitch, b_pitch, b_stride,
     a_k_major: tl.constexpr, b_k_major: tl.constexpr, activation: tl.constexpr,
     height: tl.constexpr, width: tl.constexpr, chunk: tl.constexpr,
 ):  # fmt: skip
-    """The product of operands that are read in place, through the strides that `_axis_arguments` gives.
+    """The product of operands that are read in place, through the strides that `_operand_arguments` gives.
 
+    Where the batch, the rows or the columns span two axes, their `_size` is that of the inner one, and otherwise None.
     Each `part_length` terms of the sum give `count` matrices of their own, which the caller adds up.
     """
     matrix, tile_row, tile_column = _locate_tile(m, n, height, width)

@@ -62,8 +62,8 @@ def suits(problem: MatmulProblem) -> bool:
     if not device.target.is_gpu or not problem.is_bindable:
         return False
     if depth <= 8:
-        return min(m, n) <= 64
-    return depth <= 64 and m <= 8 and (n <= 8 or problem.b.strides[-1 - problem.inner_axes] == 1)
+        return symbolic.min(m, n) <= 64
+    return m <= 8 and depth <= 64 and (n <= 8 or problem.b.strides[-1 - problem.inner_axes] == 1)
 
 
 def multiply(problem: MatmulProblem, dtype: k.DType) -> Array:

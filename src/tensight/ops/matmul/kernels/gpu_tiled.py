@@ -55,9 +55,9 @@ def choose_tiling(problem: MatmulProblem) -> WorkgroupTiling:
     """Larger tiles need fewer loads, but only pay while there are enough of them to fill the device."""
     (count, m, n, _), device = problem.sizes, problem.a.device
     chunk = 64 // accumulator_type(problem.a.dtype).itemsize
-    if min(m, n) <= 32:
+    if symbolic.min(m, n) <= 32:
         return WorkgroupTiling(8, 8, 4, 4, chunk)
-    if min(m, n) <= 64 or count * m * n < 512 * device.parallelism or chunk < 16:
+    if symbolic.min(m, n) <= 64 or count * m * n < 512 * device.parallelism or chunk < 16:
         return WorkgroupTiling(16, 16, 4, 4, chunk)
     # NVIDIA's cards give a thread 255 registers, and some others half as many.
     has_many_registers = device.kind == "cuda" or "NVIDIA" in device.description
@@ -74,7 +74,7 @@ def _vector_aligned(array: Array) -> Array:
     steps = [stride for size, stride in zip(array.shape[:2], array.strides, strict=False) if size > 1]
     if (
         array.strides[2] == 1
-        and symbolic.gcd(VECTOR, length, array.offset, *steps) == VECTOR
+        and not any(number % VECTOR for number in (length, array.offset, *steps))
         and limits.can_bind(array)
     ):
         return array
@@ -88,7 +88,7 @@ def _launch(out: Array, a: Array, b: Array, epilogue: Epilogue, tiling: Workgrou
     (count, m, n), depth, device = out.shape, a.shape[2], out.device
     a_bytes, b_bytes = (count * round_up(size, VECTOR) * depth * a.dtype.itemsize for size in (m, n))
     work = out.size * depth if out.size > 1 else 0  # a single result cannot be halved
-    if not limits.fits_launch(device, nbytes=max(out.span_bytes, a_bytes, b_bytes), work=work):
+    if not limits.fits_launch(device, nbytes=symbolic.max(out.span_bytes, a_bytes, b_bytes), work=work):
         axis = 0 if count > 1 else 1 if m > 1 and limits.fits_launch(device, nbytes=b_bytes) else 2
         middle = out.shape[axis] // 2 // 16 * 16 or out.shape[axis] // 2
         for half in (slice(middle), slice(middle, None)):

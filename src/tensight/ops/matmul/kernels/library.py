@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tensight import symbolic
 from tensight.algorithms.copy import copy
 from tensight.algorithms.views import reshaped, reshaped_view
 from tensight.array import Array, call_library, empty
@@ -49,7 +50,8 @@ def _multiply(a: Array, b: Array) -> Array:
     if a.device.kind == "cpu":
         call_library(_on_host, out, a, b)
     else:
-        call_library(Gemm(a.dtype, (*out.shape, a.shape[2]), a_layout, b_layout), out, a, b, by_address=True)
+        gemm = symbolic.deferred(Gemm, a.dtype, (*out.shape, a.shape[2]), a_layout, b_layout)
+        call_library(gemm, out, a, b, by_address=True)
     return out
 
 
@@ -64,7 +66,7 @@ def _as_batch(array: Array, outer: tuple[int, ...], depth: int, other: Array) ->
     if batch is None:
         return None
     shared = reshaped(other, (other.size // depth, depth))
-    return batch, shared.restrided((len(batch), *shared.shape), (0, *shared.strides))
+    return batch, shared.restrided((batch.shape[0], *shared.shape), (0, *shared.strides))
 
 
 def multiply(problem: MatmulProblem) -> Array:

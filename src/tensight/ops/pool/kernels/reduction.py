@@ -62,7 +62,7 @@ def is_inside(axis: WindowAxis, position: k.Value) -> k.Value:
 def nearest_inside(axis: WindowAxis, position: k.Value, *, low: bool = True, high: bool = True) -> k.Value:
     """The closest tap of the same window that is not padding. Reading that again changes no maximum."""
     last, step = axis.length - 1, axis.dilation
-    if step == 1:
+    if type(step) is int and step == 1:
         position = k.maximum(position, 0) if low else position
         return k.minimum(position, last) if high else position
     position = position + round_up(k.maximum(-position, 0), step)

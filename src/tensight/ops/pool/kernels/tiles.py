@@ -16,6 +16,9 @@ _FEWEST_OUTPUTS = 4  # enough to pay for working out a thread's position
 _ENOUGH_BYTES = 32  # on a GPU, reading so many pays for it too
 # The fewest tiles (on a CPU, vectors of them) for each subgroup that the device runs at once.
 _THREADS_PER_SUBGROUP = 16
+# Up to so many input elements for each subgroup that a GPU runs at once, a launch is too short for a few more bounds
+# tests to show.
+_FEW_ELEMENTS = 2048
 _MOST_STORES = 4  # in a tile's row on a GPU; each more scatters a warp's stores further
 
 
@@ -30,7 +33,7 @@ class TileAxis(NamedTuple):
     inside: int
     """Offsets from `before` up to this one are never padding, in any tile."""
     ragged: bool
-    """Whether the last tile reaches past the last output."""
+    """Whether the last tile may reach past the last output."""
 
     @property
     def span(self) -> int:
@@ -67,12 +70,28 @@ def _budget(is_gpu: bool, axes: int, has_channels: bool, with_indices: bool) -> 
     return _TileBudget(4, 16 if has_channels else 32, 384)
 
 
-def _tile_axis(axis: WindowAxis, outputs: int) -> TileAxis:
-    ragged = axis.outputs % outputs != 0
-    least_span = axis.extent + (0 if ragged else (outputs - 1) * axis.stride)
-    return TileAxis(
-        outputs, axis.size, axis.stride, axis.dilation, axis.before, least_span - axis.overhang, ragged
-    )
+def _tile_axes(axes: Sequence[WindowAxis], counts: Sequence[int], is_small: bool) -> tuple[TileAxis, ...]:
+    """A tile with so many outputs along each axis.
+
+    It is always correct to test more taps and outputs than need it, and lets more sizes share a kernel. So only a
+    large array that the tiles fit exactly has the tests for its far padding left out.
+    """
+    ragged = [
+        count > 1 and (is_small or axis.outputs % count != 0)
+        for axis, count in zip(axes, counts, strict=True)
+    ]
+    fits = not (is_small or any(ragged)) and not sum(axis.overhang for axis in axes if axis.after)
+
+    def tile_axis(axis: WindowAxis, count: int, is_ragged: bool) -> TileAxis:
+        overhang = 0 if fits else axis.after
+        if axis.overhang > overhang:  # with ceil_mode
+            overhang = min(axis.after + axis.stride, axis.extent) - 1
+        least_span = axis.extent + (0 if is_ragged else (count - 1) * axis.stride)
+        return TileAxis(
+            count, axis.size, axis.stride, axis.dilation, axis.before, least_span - overhang, is_ragged
+        )
+
+    return tuple(map(tile_axis, axes, counts, ragged))
 
 
 def _elements_read(axes: Sequence[WindowAxis], counts: Sequence[int]) -> int:
@@ -119,7 +138,9 @@ def choose_tile(arrays: PassArrays, axes: Sequence[WindowAxis], has_channels: bo
     )
     # A GPU moves 16 bytes at a time where they are aligned.
     widest = min(array.alignment // array.dtype.itemsize for array in (source, target)) if is_gpu else 1
-    widest = min(widest, power_of_two(capacity + 1) // 2 or 1)
+    while widest > 1 and widest > capacity:
+        widest //= 2
+    is_small = is_gpu and source.size <= _FEW_ELEMENTS * device.parallelism
     is_disjoint = is_gpu and row.size > 2 and all(axis.size <= axis.stride for axis in axes)
     if is_disjoint:
         window_bytes = math.prod(axis.size for axis in axes) * source.dtype.itemsize
@@ -128,7 +149,7 @@ def choose_tile(arrays: PassArrays, axes: Sequence[WindowAxis], has_channels: bo
         widest = symbolic.gcd(widest, arrays.indices.alignment // arrays.indices.dtype.itemsize)
 
     def tile(fixed: dict[int, int], width: int) -> tuple[TileAxis, ...]:
-        return tuple(map(_tile_axis, axes, _tile_outputs(axes, fixed, width, budget, capacity)))
+        return _tile_axes(axes, _tile_outputs(axes, fixed, width, budget, capacity), is_small)
 
     if has_channels:
         width = symbolic.gcd(widest, source.shape[-1], *source.strides[:-1])
@@ -143,6 +164,8 @@ def choose_tile(arrays: PassArrays, axes: Sequence[WindowAxis], has_channels: bo
     if is_disjoint or capacity <= 1:
         # With wide loads, neighbouring threads would read farther apart, and wait longer.
         return PoolTile(tile({last: 1}, 1), 1, 1)
+    if is_small and row.length % widest:
+        widest = 1  # narrower vectors would gain too little for the kernels that they add
     # A thread's columns are what its loads step over, divided by the stride.
     most = _MOST_STORES * symbolic.gcd(widest, row.outputs) * symbolic.gcd(widest, row.stride)
     width = symbolic.gcd(widest, most, row.length, *source.strides[:-2])

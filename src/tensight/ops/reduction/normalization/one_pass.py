@@ -5,10 +5,9 @@ from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from tensight import kernel as k
-from tensight import symbolic
 from tensight.algorithms import axis_slices
 from tensight.algorithms.axis_slices import SliceGroup, SliceIteration, SliceThread, State
-from tensight.algorithms.rounding import ceil_div, power_of_two
+from tensight.algorithms.rounding import ceil_div, power_of_two, round_up_coarsely
 from tensight.array import Array
 from tensight.ops.reduction.normalization.stages import Normalization, NormStage, affine
 
@@ -111,7 +110,7 @@ def schedule(source: Array, axis: int) -> OnePassSchedule | None:
             return OnePassSchedule(group, ceil_div(length, group.threads))
         fits = length <= group.threads * _max_cpu_iterations(dtype, target)
         return OnePassSchedule(group, None) if fits else None
-    width = symbolic.gcd(axis_slices.aligned_width(source, axis), length)
+    width = axis_slices.aligned_width(source, axis, length)
     # The loads that cover a slice, and the most of them that one thread can hold.
     loads, most = power_of_two(length // width), _REGISTER_BYTES // dtype.itemsize // width
     if is_innermost:
@@ -126,7 +125,11 @@ def schedule(source: Array, axis: int) -> OnePassSchedule | None:
         spacing = max(_PREFERRED_WORKGROUP // threads, _SECTOR_BYTES // source.dtype.itemsize)
         spacing = min(spacing, power_of_two(axis_slices.adjacent_slices(source, axis)), k.WARP)
     group = SliceGroup(min(threads, _MAX_WORKGROUP[target.kind] // spacing), width, spacing)
-    return OnePassSchedule(group, ceil_div(length, group.step)) if loads <= group.threads * most else None
+    return (
+        OnePassSchedule(group, round_up_coarsely(ceil_div(length, group.step)))
+        if loads <= group.threads * most
+        else None
+    )
 
 
 def run(

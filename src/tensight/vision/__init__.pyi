@@ -1,0 +1,13 @@
+from .drawing import draw_matches as draw_matches
+from .features import Features as Features
+from .features import extract as extract
+from .image import read_image as read_image
+from .learned.dense import DenseExtractor as DenseExtractor
+from .matching import ImageMatches as ImageMatches
+from .matching import match_features as match_features
+from .matching import match_images as match_images
+from .two_views import Geometry as Geometry
+from .two_views import PaddedGeometry as PaddedGeometry
+from .two_views import find_fundamental as find_fundamental
+from .two_views import find_geometry_padded as find_geometry_padded
+from .two_views import find_homography as find_homography
