@@ -34,7 +34,7 @@ def _processes(source: Path, count: int = 1) -> ProcessPoolExecutor:
 @cache
 def _rows(op: str, device: str) -> dict[str, Row]:
     rows = import_module(f"benchmarks.ops.{op}").rows(import_module("tensight.backends").get_device(device))
-    return {row.name: row for row in rows if row.unit == "seconds"}
+    return {row.name: row for row in rows if row.unit == "seconds" and not row.times_itself}
 
 
 def _names(op: str, device: str) -> list[str]:

@@ -25,7 +25,7 @@ def native_device(device: Device) -> str | None:
 
 def hardware(device: Device) -> str:
     host = f"{_processor()}, {core_count()} cores"
-    return host if device.kind == "cpu" else f"{device.description}; host: {host}"
+    return f"{host} ({device.description})" if device.kind == "cpu" else f"{device.description}; host: {host}"
 
 
 def versions() -> dict[str, str]:

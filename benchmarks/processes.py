@@ -30,6 +30,12 @@ def with_peak_bytes(script: str) -> tuple[str, int]:
     return printed, 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
+def empty_caches() -> dict[str, str]:
+    """An environment in which neither tensight, Triton, CuPy nor the driver has compiled anything."""
+    names = "TENSIGHT_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"
+    return {name: str(scratch_folder()) for name in names}
+
+
 def scratch_folder() -> Path:
     folder = tempfile.mkdtemp(prefix="tensight-benchmark-")
     atexit.register(shutil.rmtree, folder)

@@ -67,7 +67,7 @@ class Target:
 class Row:
     """One line of a table. `build` makes the inputs, so a row that is filtered out costs nothing.
 
-    A row in seconds is timed. In any other unit, each call returns its own figure.
+    A row in seconds is timed, unless it `times_itself`. Then, as in any other unit, a call returns its own figure.
     """
 
     name: str
@@ -75,6 +75,7 @@ class Row:
     work: Work | None = None
     target: Target | None = None
     unit: Unit = "seconds"
+    times_itself: bool = False
 
 
 def require(condition: object, problem: str) -> None:

@@ -3,13 +3,18 @@
 import time
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
+from dataclasses import replace
+from importlib import import_module
+from io import StringIO
 from pathlib import Path
 
-from benchmarks import machine, report, results
+from benchmarks import machine, report, results, timing
 from benchmarks.limits import Limits, measure_limits
 from benchmarks.results import Result, Score
-from benchmarks.row import CannotRunError, Contestant, Device, Row, Unit, Work, WrongResultError
+from benchmarks.row import CannotRunError, Contestant, Device, Row, Work, WrongResultError
 from benchmarks.timing import median_seconds
+from tensight.backends import get_device
 
 
 def run(op: str, rows: Iterable[Row], device: Device, *, peers: bool, folder: Path | None) -> list[Result]:
@@ -33,12 +38,22 @@ def run(op: str, rows: Iterable[Row], device: Device, *, peers: bool, folder: Pa
     return finished
 
 
+def run_quietly(op: str, name: str, device_name: str, seconds: float) -> tuple[str, list[Result]]:
+    """Runs one row without its peers, in a worker process. Returns what it would have printed, and its result."""
+    timing.TIMING_SECONDS, device = seconds, get_device(device_name)
+    rows = [row for row in import_module(f"benchmarks.ops.{op}").rows(device) if row.name == name]
+    with redirect_stdout(StringIO()) as printed:
+        finished = run(op, [replace(row, work=None) for row in rows], device, peers=False, folder=None)
+    return printed.getvalue(), finished
+
+
 def _score_row(row: Row, device: Device, with_peers: bool) -> tuple[Score, list[Score]]:
+    timed = row.unit == "seconds" and not row.times_itself
     try:
         contest = row.build()
         answer = contest.ours.call()
         remark = contest.ours.check(answer)
-        value = median_seconds(contest.ours.call, device.synchronize) if row.unit == "seconds" else answer
+        value = median_seconds(contest.ours.call, device.synchronize) if timed else answer
     except CannotRunError:
         raise
     except Exception as error:
@@ -46,10 +61,10 @@ def _score_row(row: Row, device: Device, with_peers: bool) -> tuple[Score, list[
         return Score("tensight", None, f"FAILED: {_one_line(error)}"), []
     peers = contest.peers if with_peers else {}
     ours = Score("tensight", float(value), remark or "")
-    return ours, [_score_peer(name, build, row.unit) for name, build in peers.items()]
+    return ours, [_score_peer(name, build, timed) for name, build in peers.items()]
 
 
-def _score_peer(name: str, build: Callable[[], Contestant], unit: Unit) -> Score:
+def _score_peer(name: str, build: Callable[[], Contestant], timed: bool) -> Score:
     try:
         peer = build()
         answer = peer.call()
@@ -57,7 +72,7 @@ def _score_peer(name: str, build: Callable[[], Contestant], unit: Unit) -> Score
             remark = peer.check(answer)
         except WrongResultError as error:
             remark = f"inexact: {error}"  # It still counts: leaving it out would flatter us.
-        value = median_seconds(peer.call, lambda: None) if unit == "seconds" else answer
+        value = median_seconds(peer.call, lambda: None) if timed else answer
     except ModuleNotFoundError as error:
         return Score(name, None, f"not run: {error.name} is not installed")
     except Exception as error:

@@ -1,9 +1,10 @@
 """Wall-clock timing."""
 
+import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -26,27 +27,46 @@ def repeated(call: Callable[[], Any], times: int) -> Callable[[], Any]:
     return call if times == 1 else lambda: deque((call() for _ in range(times)), maxlen=1)[0]
 
 
+def _seconds(call: Callable[[], object], synchronize: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    result = call()
+    synchronize()
+    elapsed = time.perf_counter() - start
+    del result  # Held until here, so that no output is freed while the device still writes it.
+    return elapsed
+
+
+def seconds_of_each(
+    calls: Iterable[Callable[[], object]],
+    synchronize: Callable[[], object],
+    budget: float = math.inf,
+    threaded: bool = False,
+) -> list[float]:
+    """Times each call once, until the budget is spent. A call that compiles counts towards it as the quickest does."""
+    if threaded:
+        _wait_for_idle_threads()
+    synchronize()  # for whatever made the operands
+    times, quickest = [], math.inf
+    for call in calls:
+        times.append(_seconds(call, synchronize))
+        quickest = min(quickest, times[-1])
+        if quickest * len(times) > budget * (1 if len(times) >= FEWEST_CALLS else 10 * SLOW):
+            break
+    return times
+
+
 def median_seconds(
     call: Callable[[], object], synchronize: Callable[[], object], threaded: bool = True
 ) -> float:
     """The median time of a warm call, each one waited for. `threaded` if the host's thread pools are in use."""
-
-    def once() -> float:
-        start = time.perf_counter()
-        result = call()
-        synchronize()
-        elapsed = time.perf_counter() - start
-        del result  # Held until here, so that no output is freed while the device still writes it.
-        return elapsed
-
     if threaded:
         _wait_for_idle_threads()
     total = 0.0
     while total < TIMING_SECONDS / 6:
-        total += once()
+        total += _seconds(call, synchronize)
     times, total = [], 0.0
     while total < (TIMING_SECONDS if len(times) >= FEWEST_CALLS else SLOW * TIMING_SECONDS):
-        times.append(once())
+        times.append(_seconds(call, synchronize))
         total += times[-1]
     return statistics.median(times)
 

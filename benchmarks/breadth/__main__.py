@@ -21,6 +21,10 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--seed", type=int, default=0, help="another one gives other shapes")
     parser.add_argument("--all-peers", action="store_true", help="time NumPy or CuPy too")
+    parser.add_argument(
+        "--new-sizes", action="store_true", help="also with a size not seen before at every call"
+    )
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="only every Nth row")
     parser.add_argument("--seconds", type=float, default=0.02, help="to time each contestant for")
     parser.add_argument("--check", type=int, metavar="N", help="only check and compile, in N processes")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write a file for the device here")
@@ -31,8 +35,15 @@ def main(argv: list[str] | None = None) -> int:
         for operation in operations().values()
         for number in range(operation.rows)
         if not args.only or {operation.name, operation.family, f"{operation.name}:{number}"} & set(args.only)
-    ]
-    run = partial(measure, seed=args.seed, device=args.device, all_peers=args.all_peers, timed=not args.check)
+    ][:: args.every]
+    run = partial(
+        measure,
+        seed=args.seed,
+        device=args.device,
+        all_peers=args.all_peers,
+        timed=not args.check,
+        with_new_sizes=args.new_sizes,
+    )
     rows = []
     with ProcessPoolExecutor(args.check or 1, multiprocessing.get_context("spawn")) as pool:
         # The last families compile longest, so they start first.

@@ -97,7 +97,10 @@ def _compile(d: Draw) -> Case:
     def centre(x):
         return (x - x.mean(0)) * 2
 
-    return Case([_along(d, FLOATS)[0]], ts.compile(centre), centre, "", lambda _, x: centre(x), slack=2)
+    return Case(
+        [_along(d, FLOATS)[0]], ts.compile(centre), centre, "", lambda _, x: centre(x), slack=2,
+        dynamic=ts.compile(centre, dynamic=True),
+    )  # fmt: skip
 
 
 def _reduction(name: str, dtypes: tuple[str, ...], d: Draw) -> Case:
@@ -191,18 +194,20 @@ def _made(name: str, d: Draw) -> Case:
     args = {"arange": (d.elements,), "eye": (side,), "full": (d.shape(2), 3)}.get(name, (d.shape(2),))
     dtype = d.turn(("float32", "int32", "float64", "int64"))
     ours, theirs, kind = getattr(ts, name), getattr(torch, name), getattr(torch, dtype)
+    has_shape, rest = isinstance(args[0], tuple), args[1:]
     return Case(
         [Operand((1,), dtype)],
-        lambda x: ours(*args, dtype=dtype, device=d.device),
-        lambda x: theirs(*args, dtype=kind, device=x.device),
+        lambda x, *sides: ours(sides if has_shape else sides[0], *rest, dtype=dtype, device=d.device),
+        lambda x, *sides: theirs(sides if has_shape else sides[0], *rest, dtype=kind, device=x.device),
         ", ".join(map(str, args)),
+        sides=args[0] if has_shape else args,
     )
 
 
 def _row_function(name: str, d: Draw) -> Case:
     x, axis = _along(d, FLOATS)
     if name == "layer_norm":
-        affine = [Operand(x.shape[-1:], x.dtype)] * 2
+        x, affine = x.varying(*range(len(x.shape) - 1)), [Operand(x.shape[-1:], x.dtype).varying()] * 2
         return Case(
             [x, *affine], ts.layer_norm, lambda x, w, b: functional.layer_norm(x, w.shape, w, b), slack=4
         )

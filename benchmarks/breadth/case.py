@@ -27,6 +27,14 @@ class Operand(NamedTuple):
     """How it is a view of compact memory: its last two axes swapped, or its last axis cropped or stepped."""
     values: tuple[float, float] | str = "normal"
     """Or a range, or "dominant" for matrices that are far from singular."""
+    data_axes: tuple[int, ...] | None = None
+    """Those whose length depends on the data, unlike channels or a window. By default, all."""
+
+    def axes_that_vary(self) -> Sequence[int]:
+        return range(len(self.shape)) if self.data_axes is None else self.data_axes
+
+    def varying(self, *axes: int) -> "Operand":
+        return self._replace(data_axes=axes)
 
     def __str__(self) -> str:
         layout = "" if self.layout == "compact" else f" {self.layout}"
@@ -47,6 +55,10 @@ class Case:
     """The part of a result that has one right value."""
     slack: float = 1
     """Times the usual tolerance, where PyTorch rounds more or the problem is ill-conditioned."""
+    sides: tuple[int, ...] = ()
+    """Sizes that the functions take as numbers, after the operands."""
+    dynamic: Callable[..., Any] | None = None
+    """Stands in for `ours` where every call has a new size."""
 
 
 class Draw:

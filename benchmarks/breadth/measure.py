@@ -1,15 +1,18 @@
 """Listing the rows, and measuring one."""
 
+import statistics
+from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from benchmarks.breadth import arrays, operands, photos, products, windows
-from benchmarks.breadth.case import Draw, Operation
+from benchmarks import timing
+from benchmarks.breadth import arrays, new_sizes, operands, photos, products, windows
+from benchmarks.breadth.case import Case, Draw, Operation
 from benchmarks.breadth.ranking import Measured
-from benchmarks.timing import device_wait, median_seconds
+from benchmarks.timing import device_wait, median_seconds, seconds_of_each
 
 torch.backends.cudnn.allow_tf32 = False
 
@@ -19,7 +22,9 @@ def operations() -> dict[str, Operation]:
     return {each.name: each for module in (arrays, windows, products, photos) for each in module.operations()}
 
 
-def measure(which: tuple[str, int], seed: int, device: str, all_peers: bool, timed: bool) -> Measured:
+def measure(
+    which: tuple[str, int], seed: int, device: str, all_peers: bool, timed: bool, with_new_sizes: bool = False
+) -> Measured:
     """Unless it is `timed`, each contestant runs once, which checks ours and fills the kernel caches."""
     operation, number = operations()[which[0]], which[1]
     draw = Draw(seed, operation.name, number, device)
@@ -41,7 +46,7 @@ def measure(which: tuple[str, int], seed: int, device: str, all_peers: bool, tim
 
     def given(library: str) -> list[Any]:
         whole = (operands.converted(data, library, device) for data in memory)
-        return list(map(operands.viewed, whole, case.operands))
+        return [*map(operands.viewed, whole, case.operands), *case.sides]
 
     calls = {"tensight": partial(case.ours, *given(interface))}
     if case.torch:
@@ -65,6 +70,39 @@ def measure(which: tuple[str, int], seed: int, device: str, all_peers: bool, tim
                     row.seconds[name] = median_seconds(call, wait, threaded=draw.native == "cpu")
                 elif name == "CuPy":
                     call()
+        if with_new_sizes and case.torch:
+            _measure_new_sizes(row, case, draw, timed)
     except Exception as error:
         row.failure = " ".join(f"{type(error).__name__}: {error}".split())[:160]
     return row
+
+
+def _measure_new_sizes(row: Measured, case: Case, draw: Draw, timed: bool) -> None:
+    sizes = new_sizes.draw(case, draw.rng)
+    if not sizes:
+        return
+    largest = new_sizes.largest(sizes)
+    memory = [operands.memory(new_sizes.resized(x, largest), draw.native).view(-1) for x in case.operands]
+
+    def calls(function: Callable[..., Any], library: str) -> list[Callable[[], Any]]:
+        vectors = [operands.converted(data, library, draw.device) for data in memory]
+        return [
+            partial(
+                function,
+                *map(operands.from_start, vectors, (new_sizes.resized(x, size) for x in case.operands)),
+                *(size.get(side, side) for side in case.sides),
+            )
+            for size in sizes
+        ]
+
+    ours, theirs = calls(case.dynamic or case.ours, row.interface), calls(case.torch, "PyTorch")
+    warm, budget, threaded = len(sizes) // 3, timing.TIMING_SECONDS, draw.native == "cpu"
+    wait = device_wait(draw.device)
+    with torch.inference_mode():
+        first = seconds_of_each(ours[:warm] if timed else ours, wait)
+        if timed:
+            median = statistics.median(seconds_of_each(ours[warm:], wait, budget, threaded))
+            row.compiling = max(0, sum(first) - warm * median)
+            peer = seconds_of_each(theirs[warm:], device_wait(draw.native), budget, threaded)
+            row.new_sizes = {"tensight": median, "PyTorch": statistics.median(peer)}
+        operands.compare(case, ours[warm](), theirs[warm]())

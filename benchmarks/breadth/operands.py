@@ -1,5 +1,6 @@
 """Making a case's arrays for each library, and comparing results."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,16 @@ INTERFACES = {
 _ROUNDING = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 5e-6, torch.float64: 1e-12}
 
 
+def _memory_shape(operand: Operand) -> tuple[int, ...]:
+    *outer, last = operand.shape
+    if operand.layout == "transposed":
+        return (*outer[:-1], last, outer[-1])
+    return (*outer, {"cropped": last + 3, "stepped": 2 * last}.get(operand.layout, last))
+
+
 def memory(operand: Operand, device: str) -> torch.Tensor:
     """What the operand is a view of."""
-    *outer, last = shape = operand.shape
-    dtype, values = getattr(torch, operand.dtype), operand.values
-    if operand.layout == "transposed":
-        shape = (*outer[:-1], last, outer[-1])
-    shape = {"cropped": (*outer, last + 3), "stepped": (*outer, 2 * last)}.get(operand.layout, shape)
+    shape, dtype, values = _memory_shape(operand), getattr(torch, operand.dtype), operand.values
     if dtype == torch.bool:
         return torch.rand(shape, device=device) < 0.5
     if not dtype.is_floating_point:
@@ -31,7 +35,7 @@ def memory(operand: Operand, device: str) -> torch.Tensor:
     data = torch.empty(shape, device=device)
     data = data.normal_() if isinstance(values, str) else data.uniform_(*values)
     if values == "dominant":
-        data *= 0.3 / last**0.5
+        data *= 0.3 / operand.shape[-1] ** 0.5
         viewed(data, operand).diagonal(0, -2, -1).add_(1)
     return data.to(dtype)
 
@@ -44,6 +48,12 @@ def viewed(data: Any, operand: Operand) -> Any:
         if operand.layout == "compact"
         else data[..., slice(1, -2) if operand.layout == "cropped" else slice(0, None, 2)]
     )
+
+
+def from_start(vector: Any, operand: Operand) -> Any:
+    """The operand as a view of the start of any library's vector."""
+    shape = _memory_shape(operand)
+    return viewed(vector[: math.prod(shape)].reshape(shape), operand)
 
 
 def converted(data: torch.Tensor, interface: str, device: str) -> Any:

@@ -10,17 +10,9 @@ import tensight as ts
 from benchmarks.breadth.case import Case, Draw, Operation
 from benchmarks.ops.geometry_scenes import scene
 from benchmarks.ops.photos import mosaic
+from benchmarks.ops.startup import OPENCV_MATCH
 from benchmarks.processes import python, scratch_folder
 from benchmarks.row import require
-
-_OPENCV_MATCH = """
-import sys, cv2, numpy as np
-sift = cv2.SIFT_create(4000)
-(a, first), (b, second) = (sift.detectAndCompute(cv2.imread(path, 0), None) for path in sys.argv[1:])
-good = [m for m, n in cv2.BFMatcher().knnMatch(first, second, 2) if m.distance < 0.8 * n.distance]
-points = np.float32([[a[m.queryIdx].pt, b[m.trainIdx].pt] for m in good])
-cv2.findFundamentalMat(points[:, 0], points[:, 1], cv2.USAC_MAGSAC, 1.0)
-"""
 
 
 def _photo(d: Draw) -> np.ndarray:
@@ -65,7 +57,7 @@ def _command(d: Draw) -> Case:
     for path, crop in zip(paths, (photo[9:, 13:], photo[:-9, :-13]), strict=True):
         cv2.imwrite(path, crop)
     ours = partial(python, "-m", "tensight", "match", *paths, "--max-keypoints", "4000", "--device", d.device)
-    return Case([], ours, None, str(photo.shape), opencv=partial(python, "-c", _OPENCV_MATCH, *paths))
+    return Case([], ours, None, str(photo.shape), opencv=partial(python, "-c", OPENCV_MATCH, *paths))
 
 
 def operations() -> Iterator[Operation]:

@@ -37,6 +37,8 @@ def _matmul(d: Draw) -> Case:
         "small": ((d.elements // few**2, few, few),) * 2,
     }[kind]
     operands = [d.operand(a, dtype), d.operand(b, dtype)]
+    if kind in ("layer", "points", "small"):
+        operands = [operands[0].varying(0), operands[1].varying(*[0] * (kind == "small"))]
     return Case(operands, ts.matmul, torch.matmul, kind, lambda xp, a, b: xp.matmul(a, b), slack=4)
 
 
@@ -66,7 +68,7 @@ def _attention(joined: bool, d: Draw) -> Case:
     keys = tokens if causal else d.pick(tokens, tokens, d.between(tokens / 3 + 1, tokens * 2))
     attend = partial(functional.scaled_dot_product_attention, is_causal=causal)
     if not joined:
-        operands = [Operand((batch, heads, count, head), dtype) for count in (tokens, keys, keys)]
+        operands = [Operand((batch, heads, count, head), dtype).varying(2) for count in (tokens, keys, keys)]
         return Case(operands, partial(ts.attention, causal=causal), attend, "causal" * causal, slack=4)
 
     def theirs(*qkv: torch.Tensor) -> torch.Tensor:
@@ -74,7 +76,7 @@ def _attention(joined: bool, d: Draw) -> Case:
             attend(*(x.unflatten(2, (heads, head)).transpose(1, 2) for x in qkv)).transpose(1, 2).flatten(2)
         )
 
-    operands = [Operand((batch, count, heads * head), dtype) for count in (tokens, keys, keys)]
+    operands = [Operand((batch, count, heads * head), dtype).varying(1) for count in (tokens, keys, keys)]
     ours = partial(ts.multi_head_attention, num_heads=heads, causal=causal)
     return Case(operands, ours, theirs, f"{heads} heads{', causal' * causal}", slack=4)
 
@@ -91,7 +93,7 @@ def _system(name: str, d: Draw) -> Case:
     operands = [d.operand((count, order, order), dtype, "dominant")]
     operands += [Operand((count, order, d.pick(1, 1, 3, order)), dtype)] * (name == "solve")
     return Case(
-        operands, getattr(ts.linalg, name), getattr(torch.linalg, name), "",
+        [x.varying(0) for x in operands], getattr(ts.linalg, name), getattr(torch.linalg, name), "",
         lambda xp, *x: getattr(xp.linalg, name)(*x), slack=50,
     )  # fmt: skip
 
@@ -101,7 +103,7 @@ def _svd(d: Draw) -> Case:
     count, order, dtype = _matrices(d, d.elements / (30 if d.device == "cpu" else 100))
     rows = d.pick(order, order, d.between(order, order * 4))
     return Case(
-        [d.operand((max(1, count * order // rows), *d.pick((rows, order), (order, rows))), dtype)],
+        [d.operand((max(1, count * order // rows), *d.pick((rows, order), (order, rows))), dtype).varying(0)],
         partial(ts.linalg.svd, full_matrices=False), partial(torch.linalg.svd, full_matrices=False),
         compared=lambda found: found[1], slack=50,
     )  # fmt: skip
@@ -111,7 +113,7 @@ def _search(matching: bool, d: Draw) -> Case:
     dtype, width = d.turn(("float32", "float32", "float16", "uint8")), d.turn((128, 64, 256, 32, 3, 96, 384))
     counts = d.shape(2, d.elements * 8, least=9)
     operands = [Operand((count, width), dtype, d.turn(("compact",) * 4 + ("cropped",))) for count in counts]
-    wanted = d.turn((1, 2, 2, 8))
+    operands, wanted = [x.varying(0) for x in operands], d.turn((1, 2, 2, 8))
 
     def nearest(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return torch.cdist(a.float(), b.float()).topk(wanted, largest=False)

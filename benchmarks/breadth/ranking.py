@@ -24,17 +24,28 @@ class Measured:
     arguments: str
     seconds: dict[str, float] = field(default_factory=dict)
     failure: str = ""
+    new_sizes: dict[str, float] = field(default_factory=dict)
+    """Like `seconds`, where every call has a size not seen before."""
+    compiling: float = 0
+    """The seconds spent compiling or loading kernels for new sizes, before those were timed."""
 
     def __str__(self) -> str:
         times = ", ".join(f"{name} {figure(value, 'seconds')}" for name, value in self.seconds.items())
         outcome = (
             f"FAILED {self.failure}" if self.failure else f"{self.to_best:.2f}x: {times}" if times else "ok"
         )
+        if self.new_sizes and not self.failure:
+            ours, compiling = figure(self.new_sizes["tensight"], "seconds"), figure(self.compiling, "seconds")
+            outcome += f"; new sizes {self.new_to_torch:.2f}x: {ours}, after {compiling}"
         return f"{self.operation}:{self.number} [{self.arguments}] {self.interface} -> {outcome}"
 
     @property
     def to_torch(self) -> float:
         return self.seconds["PyTorch"] / self.seconds["tensight"]
+
+    @property
+    def new_to_torch(self) -> float:
+        return self.new_sizes["PyTorch"] / self.new_sizes["tensight"]
 
     @property
     def to_best(self) -> float:
@@ -52,7 +63,7 @@ def save(path: Path, setup: str, rows: Sequence[Measured]) -> None:
     """A line that says where they were measured, and then a line a row."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lines = [
-        asdict(row) | {"seconds": {k: float(f"{v:.3g}") for k, v in row.seconds.items()}} for row in rows
+        json.loads(json.dumps(asdict(row)), parse_float=lambda x: float(f"{float(x):.3g}")) for row in rows
     ]
     path.write_text("".join(json.dumps(line) + "\n" for line in [setup, *lines]))
 
@@ -71,6 +82,28 @@ def _grouped(rows: Iterable[Measured], key: Callable[[Measured], str]) -> dict[s
     for row in rows:
         groups[key(row)].append(row)
     return groups
+
+
+def _new_sizes_summary(rows: Sequence[Measured], worst: int) -> Iterator[str]:
+    def means(group: Sequence[Measured]) -> tuple[str, ...]:
+        repeats, new = _mean(group), statistics.geometric_mean(row.new_to_torch for row in group)
+        return f"{repeats:.2f}", f"{new:.2f}", f"{new / repeats:.2f}"
+
+    repeats, new, ratio = means(rows)
+    yield (
+        f"With a size not seen before at every call, the geometric mean of {len(rows)} rows is **{new} times eager "
+        f"PyTorch**. That is {ratio} of the same rows' {repeats} with repeats. Compiling or loading kernels for the "
+        f"new sizes took {figure(sum(row.compiling for row in rows), 'seconds')} besides."
+    )
+    groups = _grouped(rows, lambda row: row.family) | _grouped(rows, lambda row: f"all, {row.size}")
+    groups |= _grouped(rows, lambda row: f"all, through {row.interface}")
+    header = "Times PyTorch", "Rows", "Repeats", "New sizes", "Ratio"
+    yield table([header, *((name, str(len(group)), *means(group)) for name, group in groups.items())])
+    lines = [("Most slowed by new sizes", "Arguments", "Through", "Repeats", "New sizes")]
+    for row in sorted(rows, key=lambda row: row.new_to_torch / row.to_torch)[:worst]:
+        times = (figure(each["tensight"], "seconds") for each in (row.seconds, row.new_sizes))
+        lines.append((row.operation, row.arguments, row.interface, *times))
+    yield table(lines)
 
 
 def summary(rows: Sequence[Measured], worst: int = 10) -> Iterator[str]:
@@ -110,3 +143,5 @@ def summary(rows: Sequence[Measured], worst: int = 10) -> Iterator[str]:
         )
     if lines[1:]:
         yield table(lines)
+    if resized := [row for row in beside if row.new_sizes]:
+        yield from _new_sizes_summary(resized, worst)

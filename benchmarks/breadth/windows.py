@@ -21,7 +21,9 @@ def _images(
     batch = d.between(1, min(32, elements / channels / 2000))
     sides = d.shape(axes, elements / channels / batch, least)
     shape = (batch, channels, *sides) if layout == "channels_first" else (batch, *sides, channels)
-    return Operand(shape, dtype, d.turn(("compact",) * 4 + ("cropped",))), layout
+    first = 2 if layout == "channels_first" else 1
+    x = Operand(shape, dtype, d.turn(("compact",) * 4 + ("cropped",)))
+    return x.varying(*range(first, first + axes)), layout
 
 
 def _in_layout(layout: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,7 +84,11 @@ def _conv(d: Draw) -> Case:
     x, layout = _images(d, dtype, channels=inputs, elements=d.elements * min(1, inputs / outputs))
     options = {"stride": stride, "padding": size // 2 * dilation, "dilation": dilation, "groups": groups}
     return Case(
-        [x, Operand((outputs, inputs // groups, size, size), dtype), Operand((outputs,), dtype)],
+        [
+            x,
+            Operand((outputs, inputs // groups, size, size), dtype).varying(),
+            Operand((outputs,), dtype).varying(),
+        ],
         partial(ts.conv2d, layout=layout, **options),
         _in_layout(layout, partial(functional.conv2d, **options)),
         f"{kind} s{stride} d{dilation} g{groups}, {layout}",
@@ -118,7 +124,10 @@ def _grid_sample(d: Draw) -> Case:
     points = d.pick((1, max(1, sides[0] * sides[1] // 20)), sides)
     options = {"mode": mode, "padding_mode": outside, "align_corners": False}
     return Case(
-        [x._replace(values=(100, 140)), Operand((x.shape[0], *points, 2), x.dtype, values=(-0.9, 0.9))],
+        [
+            x._replace(values=(100, 140)),
+            Operand((x.shape[0], *points, 2), x.dtype, values=(-0.9, 0.9)).varying(1, 2),
+        ],
         partial(ts.grid_sample, layout=layout, **options),
         _in_layout(layout, partial(functional.grid_sample, **options)),
         f"{mode} {outside}, {layout}",

@@ -111,34 +111,35 @@ def _on_torch(x: np.ndarray, native: str, dtype: str) -> Callable[[], Any]:
     import torch
 
     torch.backends.cudnn.allow_tf32 = False
-    weights, images = _converted(
-        (seeded(), x), lambda array: torch.from_numpy(array.astype(dtype)).to(native)
-    )
-    return partial(plain, weights, images, torch.conv2d, torch.max_pool2d, torch.relu)
+    weights, batch = _converted((seeded(), x), lambda array: torch.from_numpy(array.astype(dtype)).to(native))
+    return partial(plain, weights, batch, torch.conv2d, torch.max_pool2d, torch.relu)
+
+
+def images(batch: int) -> np.ndarray:
+    """The first is the same in every batch."""
+    return np.random.default_rng(1).standard_normal((batch, 3, 224, 224), np.float32)
+
+
+def check(dtype: str, found: Any) -> str:
+    expected = _on_torch(images(1), "cpu", "float64")().numpy()
+    error = np.linalg.norm(np.asarray(found)[:1] - expected) / np.linalg.norm(expected)
+    require(error <= (1e-2 if dtype == "float16" else 1e-5), f"relative error {error:.1e}")
+    return f"relative error {error:.1e}"
 
 
 def _contest(is_plain: bool, batch: int, dtype: str, device: Device) -> Contest:
-    x, native = (
-        np.random.default_rng(1).standard_normal((batch, 3, 224, 224), np.float32),
-        native_device(device),
-    )
-
-    def check(found: Any) -> str:
-        expected = _on_torch(x[:1], "cpu", "float64")().numpy()
-        error = np.linalg.norm(np.asarray(found)[:1] - expected) / np.linalg.norm(expected)
-        require(error <= (1e-2 if dtype == "float16" else 1e-5), f"relative error {error:.1e}")
-        return f"relative error {error:.1e}"
+    x, native = images(batch), native_device(device)
 
     def peer() -> Contestant:
         run = _on_torch(x, native, dtype)
-        return Contestant(lambda: (run(), device_wait(native)())[0], lambda found: check(found.cpu()))
+        return Contestant(lambda: (run(), device_wait(native)())[0], lambda found: check(dtype, found.cpu()))
 
     if is_plain:
         network = partial(plain, _converted(seeded(), lambda array: array.astype(dtype)))
     else:
         network = _layered(seeded())
     ours = partial(ts.compile(network), ts.asarray(x, dtype, device=str(device)))
-    return Contest(Contestant(ours, check), {"PyTorch": peer} if native else {})
+    return Contest(Contestant(ours, partial(check, dtype)), {"PyTorch": peer} if native else {})
 
 
 def rows(device: Device) -> Iterator[Row]:

@@ -1,5 +1,6 @@
-"""Rows for start-up time and peak memory, each in a new process. Times include starting Python."""
+"""Rows for start-up time and peak memory, each in a new process. The commands' times include starting Python."""
 
+import statistics
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -7,25 +8,38 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.ops import photos
+from benchmarks.ops.quality import data_folder
 from benchmarks.processes import python, scratch_folder, with_peak_bytes
 from benchmarks.row import Contest, Contestant, Device, Row, Target
 
 OUR_SIFT = "import tensight as ts; ts.vision.extract(image, device='cpu')"
 OPENCV_SIFT = "import cv2; cv2.SIFT_create().detectAndCompute(image, None)"
+OPENCV_MATCH = """
+import sys, cv2, numpy as np
+sift = cv2.SIFT_create(4000)
+(a, first), (b, second) = (sift.detectAndCompute(cv2.imread(path, 0), None) for path in sys.argv[1:])
+good = [m for m, n in cv2.BFMatcher().knnMatch(first, second, 2) if m.distance < 0.8 * n.distance]
+points = np.float32([[a[m.queryIdx].pt, b[m.trainIdx].pt] for m in good])
+cv2.findFundamentalMat(points[:, 0], points[:, 1], cv2.USAC_MAGSAC, 1.0)
+"""
+IMPORT = (
+    "import time, numpy; start = time.perf_counter(); import tensight; print(time.perf_counter() - start)"
+)
 
 
 def rows(device: Device) -> Iterator[Row]:
     if device.kind != "cpu":
         return
-    yield Row("`import tensight`", _import, target=Target(0.4, 0.2, absolute=True))
-    command = "`tensight match`, two 741x500 photos"
-    yield Row(f"{command}, empty kernel cache", _cold_match, target=Target(10, 3, absolute=True))
-    yield Row(f"{command}, warm kernel cache", _warm_match, target=Target(1.5, 0.6, absolute=True))
+    name = "`import tensight`, beyond NumPy's own import"
+    yield Row(name, _import, target=Target(0.06, 0.02, absolute=True), times_itself=True)
+    command = "`tensight match`, two 1024x682 photos"
+    yield Row(f"{command}, empty kernel cache", _cold_match, target=Target(2.5, 1.5, absolute=True))
+    yield Row(f"{command}, warm kernel cache", _warm_match, target=Target(1, 2))
     yield Row("peak memory of SIFT, 6000x4000", _peak_memory, target=Target(1, 4), unit="bytes")
 
 
 def _import() -> Contest:
-    return Contest(Contestant(partial(python, "-c", "import tensight")))
+    return Contest(Contestant(lambda: statistics.median(float(python("-c", IMPORT)) for _ in range(5))))
 
 
 def _cold_match() -> Contest:
@@ -33,12 +47,17 @@ def _cold_match() -> Contest:
 
 
 def _warm_match() -> Contest:
-    return Contest(Contestant(partial(_match, scratch_folder())))  # The warm-up calls fill the cache.
+    peers = {"OpenCV": lambda: Contestant(partial(python, "-c", OPENCV_MATCH, *_pair()))}
+    return Contest(Contestant(partial(_match, scratch_folder())), peers)  # The warm-up calls fill the cache.
+
+
+def _pair() -> list[str]:
+    return [str(path) for path in sorted((data_folder("fountain") / "images").iterdir())[:2]]
 
 
 def _match(cache: Path) -> str:
-    pair = [str(photos.sample_path(f"motorcycle_{side}.png")) for side in ("left", "right")]
-    return python("-m", "tensight", "match", *pair, "--device", "cpu", TENSIGHT_CACHE_DIR=str(cache))
+    options = "--max-keypoints", "4000", "--device", "cpu"
+    return python("-m", "tensight", "match", *_pair(), *options, TENSIGHT_CACHE_DIR=str(cache))
 
 
 def _peak_memory() -> Contest:

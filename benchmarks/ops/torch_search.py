@@ -28,6 +28,11 @@ def match_call(
     return call
 
 
+def eager_match(a: Tensor, b: Tensor, ratio: float | None) -> Tensor:
+    pairs, keep = _eager_candidates(a, b, ratio)
+    return pairs[keep]
+
+
 def nearest_call(a: np.ndarray, b: np.ndarray, k: int, device: str) -> Callable[[], tuple[Tensor, Tensor]]:
     upload = _uploader(a, b, device, transfers=False)
 
