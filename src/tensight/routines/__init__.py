@@ -1,0 +1,1 @@
+"""NumPy's functions that are a few lines over other operations. Each is traced and fused, as under `compile`."""

@@ -1,0 +1,36 @@
+"""What a routine is written with."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, cast
+
+from tensight.array import Array, operands
+from tensight.array.docstrings import Function
+from tensight.array.recording import NotRecordable
+from tensight.array.typing import ArrayLike, ArrayT, HostData
+from tensight.graph.calls import CachedCall, Call
+from tensight.graph.dispatch import dispatcher, guard_of_option
+from tensight.graph.lowering import lower
+from tensight.transforms.compile import trace
+
+
+def arrays(
+    name: str, first: ArrayT | HostData, *others: ArrayLike
+) -> tuple[list[Array], Callable[[Array], ArrayT]]:
+    """`operands`, with types: the arguments as `Array`s on one device, and the way back to the caller's library."""
+    return operands(name, first, *others)
+
+
+def routine(function: Function) -> Function:
+    """`operation`, for a function whose primitives should be fused. It must return new arrays, not views or `out`."""
+
+    def planner(call: Call, _: CachedCall | None) -> CachedCall:
+        try:
+            _, graph, _ = trace(function, call.treedef, call.arrays, call.device)
+        except NotRecordable:  # it reads an array on the host, as for the size of its result
+            return lambda _, args, options, __: function(*args, **options)
+        return call.planned(partial(lower, graph), graph.inputs)
+
+    return cast(
+        Any, wraps(function)(dispatcher(function.__name__, planner, function, function, guard_of_option))
+    )
