@@ -20,7 +20,10 @@ def _twos_complement(bits: k.Value) -> k.Value:
 def to_key(value: k.Value, *, reverse: bool = False) -> k.Value:
     """A number's key. `reverse` gives the least number the greatest key, and NaN still stays above all."""
     integer = key_type(value.dtype)
-    key = _twos_complement(value.bits(integer)) if value.dtype.kind == "f" else value.to(integer)
+    if value.dtype.kind == "u":
+        key = value.bits(integer) ^ ~greatest(integer)
+    else:
+        key = _twos_complement(value.bits(integer)) if value.dtype.kind == "f" else value.to(integer)
     key = ~key if reverse else key
     return k.where(k.is_nan(value), greatest(integer), key) if value.dtype.kind == "f" else key
 
@@ -28,6 +31,8 @@ def to_key(value: k.Value, *, reverse: bool = False) -> k.Value:
 def from_key(key: k.Value, dtype: k.DType, *, reverse: bool = False) -> k.Value:
     """The inverse of `to_key`, except that a zero loses its sign and a NaN its payload."""
     plain = ~key if reverse else key
+    if dtype in (k.u32, k.u64):
+        return (plain ^ ~greatest(key.dtype)).bits(dtype)
     if not k.is_float(dtype):
         return plain
     bits = k.where(plain < 0, -plain | ~greatest(key.dtype), plain)

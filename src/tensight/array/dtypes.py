@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensight.backends import Device
-from tensight.kernel import DType, bfloat16, f16, f32, i32, is_bfloat16, is_float
+from tensight.kernel import DType, bfloat16, f16, f32, i32, is_bfloat16, is_float, u32
 
 NAMES = [
     "bool",
@@ -15,7 +15,9 @@ NAMES = [
     "int16",
     "uint16",
     "int32",
+    "uint32",
     "int64",
+    "uint64",
     "float16",
     "bfloat16",
     "float32",
@@ -47,7 +49,7 @@ def as_dtype(given: Any, device: Device) -> DType:
 def fitted(dtype: Any, device: Device) -> DType:
     """A dtype that NumPy's rules chose: itself, or its 32-bit form on a device that lacks it."""
     chosen: DType = np.dtype(dtype)
-    return chosen if device.supports(chosen) else f32 if is_float(chosen) else i32
+    return chosen if device.supports(chosen) else {"f": f32, "u": u32}.get(chosen.kind, i32)
 
 
 def _as_numpy(types: Sequence[Any]) -> tuple[list[Any], DType]:

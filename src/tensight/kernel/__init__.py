@@ -28,6 +28,7 @@ from tensight.kernel.ir import (
     is_float,
     register_type,
     u32,
+    u64,
 )
 from tensight.kernel.math.basic import (
     add_up,
@@ -121,6 +122,7 @@ __all__ = [
     "target",
     "tree_reduce",
     "u32",
+    "u64",
     "unfused",
     "var",
     "where",

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from tensight.kernel.ir import COMPARISONS, DType, Memory, Op, Target, bool_, f32, i32, i64, u32
+from tensight.kernel.ir import COMPARISONS, DType, Memory, Op, Target, bool_, f32, i32
 
 Operand: TypeAlias = "Value | int | float"
 
@@ -68,15 +68,16 @@ def type_of(*operands: Operand) -> DType:
         return bool_ if all(isinstance(operand, bool) for operand in operands) else tracing.get().index_type
     if len(types) > 1:
         types.discard(bool_)
-    if len(types) > 1 and i64 not in types:
-        raise TypeError("a kernel mixes int32 and uint32; convert one with .to()")
-    return i64 if i64 in types else types.pop()
+    widest = [dtype for dtype in types if dtype.itemsize == 8] or list(types)
+    if len(widest) > 1:
+        raise TypeError(f"a kernel mixes {' and '.join(sorted(map(str, widest)))}; convert one with .to()")
+    return widest[0]
 
 
 def convert(operand: Operand, dtype: DType) -> Op:
     if not isinstance(operand, Value):
         number = {"f": float, "b": bool}.get(dtype.kind, int)(operand)
-        return Op("const", dtype, attr=number % 2**32 if dtype == u32 else number)
+        return Op("const", dtype, attr=number % 256**dtype.itemsize if dtype.kind == "u" else number)
     if operand.dtype == dtype:
         return operand.op
     return (operand != 0).op if dtype == bool_ else emit("cast", dtype, operand.op).op
@@ -190,7 +191,7 @@ class Value:
         return combine("neg", self) if self.dtype.kind == "f" else 0 - self
 
     def __abs__(self) -> "Value":
-        if self.dtype == u32:
+        if self.dtype.kind == "u":
             return Value(self.op)
         return combine("abs", self) if self.dtype.kind == "f" else combine("max", self, -self)
 

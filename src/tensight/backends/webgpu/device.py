@@ -30,7 +30,7 @@ GUARANTEED_LIMITS = {
 }
 """What every adapter offers. Kernels stay within these, but use larger buffers where there are any."""
 
-_FEATURES = {"float64": "shader-f64", "int64": "shader-int64"}
+_FEATURES = {"float64": "shader-f64", "int64": "shader-int64", "uint64": "shader-int64"}
 _BACKENDS = ("Metal", "Vulkan", "D3D12")
 _BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _IDLE_LIMIT = 1 << 30  # bytes of freed memory that the pool keeps
@@ -47,7 +47,7 @@ class WebGpuDevice(Device):
     def __init__(self, index: int, adapter: Any, limits: Mapping[str, int] | None = None) -> None:
         super().__init__(index)
         self.adapter, self._limits = adapter, dict(limits or {})
-        self._features = [name for name in _FEATURES.values() if name in adapter.features and not limits]
+        self._features = [] if limits else sorted({*_FEATURES.values()} & {*adapter.features})
         granted = adapter.limits | self._limits
         self.buffer_limit = granted["max-buffer-size"] // ALIGNMENT * ALIGNMENT
         # A binding is indexed in 32 bits, and is larger than its array: its start and its size are both rounded.

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from tensight.kernel.codegen.c_like import COMMON_SPELLINGS, CLikePrinter
-from tensight.kernel.ir import Access, DType, Function, Memory, Op, f16, f32, f64
+from tensight.kernel.ir import Access, DType, Function, Memory, Op, f16, f32, f64, u64
 
 _PRELUDE = """\
 template <class T, int N> struct alignas(sizeof(T) * N) Wide { T part[N]; };
@@ -40,7 +40,7 @@ class _CudaPrinter(CLikePrinter):
     types: ClassVar[Mapping[str, str]] = {
         "bool": "bool", "int8": "signed char", "uint8": "unsigned char", "int16": "short",
         "uint16": "unsigned short", "int32": "int", "uint32": "unsigned", "int64": "long long",
-        "float16": "unsigned short", "float32": "float", "float64": "double",
+        "uint64": "unsigned long long", "float16": "unsigned short", "float32": "float", "float64": "double",
     }  # fmt: skip
     spellings: ClassVar[Mapping[str, str]] = COMMON_SPELLINGS | {
         "let": "const {type} {0} = {1};",
@@ -80,7 +80,7 @@ class _CudaPrinter(CLikePrinter):
             return f"__uint_as_float({np.float32(number).view(np.uint32):#x}u)"
         if dtype == f64:
             return f"__longlong_as_double({np.float64(number).view(np.int64)}ll)"
-        return f"(({self.type(dtype)}){int(number)}ll)"
+        return f"(({self.type(dtype)}){int(number)}{'ull' if dtype == u64 else 'll'})"
 
     def _wide(self, access: Access) -> str:
         return f"Wide<{'int' if access.packed else self.type(access.memory.dtype)}, {access.width}>"

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensight.kernel.codegen.c_like import COMMON_SPELLINGS, CLikePrinter
 from tensight.kernel.codegen.uniformity import has_barrier, unproven_tests
-from tensight.kernel.ir import Access, DType, Function, Memory, Op, bool_, f16, f32, i32, i64, walk
+from tensight.kernel.ir import Access, DType, Function, Memory, Op, bool_, f16, f32, i32, i64, u64, walk
 
 _PRELUDE = """\
 // Never written. It keeps infinities out of constant expressions, where they are errors.
@@ -37,7 +37,8 @@ fn to_half(value: f32) -> u32 {
 
 class _WgslPrinter(CLikePrinter):
     types: ClassVar[Mapping[str, str]] = {
-        "bool": "bool", "int32": "i32", "uint32": "u32", "int64": "i64", "float32": "f32", "float64": "f64",
+        "bool": "bool", "int32": "i32", "uint32": "u32", "int64": "i64", "uint64": "u64",
+        "float32": "f32", "float64": "f64",
     }  # fmt: skip
     spellings: ClassVar[Mapping[str, str]] = COMMON_SPELLINGS | {
         "let": "let {0}: {type} = {1};",
@@ -120,6 +121,8 @@ class _WgslPrinter(CLikePrinter):
             return str(number).lower()
         if not math.isfinite(number):
             return f"{self.type(dtype)}(bitcast<f32>({np.float32(number).view(np.uint32):#x}u | opaque_zero))"
+        if dtype == u64:  # a literal without a suffix must fit int64
+            return f"{number}lu"
         if dtype == i64:  # no literal is the least int64
             return f"i64({number + 1} - 1)" if number < 0 else f"i64({number})"
         return f"{self.type(dtype)}({float(np.float32(number)) if dtype == f32 else number!r})"
