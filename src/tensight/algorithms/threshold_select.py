@@ -105,6 +105,18 @@ def max_segment_length(source: Array) -> int:
     return _SEGMENT_BYTES[source.device.kind] // ordering.key_type(source.dtype).itemsize
 
 
+def _group_shape(source: Array, segment_length: int) -> tuple[int, int | None]:
+    """The threads that hold a segment's keys, and on a GPU how many each holds."""
+    if not source.device.target.is_gpu:
+        return source.device.target.lanes, None
+    key_bytes = segment_length * ordering.key_type(source.dtype).itemsize
+    threads = power_of_two(ceil_div(key_bytes, _THREAD_BYTES))
+    # Groups end their bisection at different times, so one that needs barriers must have a workgroup to itself.
+    is_one_warp = threads <= k.WARP and source.device.kind == "cuda"
+    threads = k.WARP if is_one_warp else max(threads, axis_slices.MIN_WORKGROUP)
+    return threads, round_up_coarsely(round_up(ceil_div(segment_length, threads), _ITERATIONS_MULTIPLE))
+
+
 def threshold_select(
     source: Array, origins: list[Array], wanted: int, order: SortOrder
 ) -> tuple[Array, Array]:
@@ -114,14 +126,7 @@ def threshold_select(
     """
     (*batch, length), device = source.shape, source.device
     segment_length = ceil_div(length, ceil_div(length, max_segment_length(source)))
-    threads, iterations = device.target.lanes, None
-    if device.target.is_gpu:
-        key_bytes = segment_length * ordering.key_type(source.dtype).itemsize
-        threads = power_of_two(ceil_div(key_bytes, _THREAD_BYTES))
-        # Groups end their bisection at different times, so one that needs barriers must have a workgroup to itself.
-        is_one_warp = threads <= k.WARP and device.kind == "cuda"
-        threads = k.WARP if is_one_warp else max(threads, axis_slices.MIN_WORKGROUP)
-        iterations = round_up_coarsely(round_up(ceil_div(segment_length, threads), _ITERATIONS_MULTIPLE))
+    threads, iterations = _group_shape(source, segment_length)
     kept = length // segment_length * wanted + min(length % segment_length, wanted)
     values, indices = (empty((*batch, kept), dtype, device) for dtype in (source.dtype, k.i32))
     axis_slices.launch_per_slice(
@@ -129,3 +134,35 @@ def threshold_select(
         segment_length=segment_length, order=order, iterations=iterations,
     )  # fmt: skip
     return values, indices
+
+
+def _select_rank(thread: SliceThread, *, order: SortOrder, iterations: int | None) -> None:
+    """The kernel. Its arrays are the source, the rank, and the values at that rank and at the next."""
+    keys, top = _SegmentKeys(thread, order, iterations), ordering.greatest(ordering.key_type(order.dtype))
+    length = (thread.stop - thread.start).to(k.i32)
+    wanted = k.minimum(thread.arrays[1][thread.offset(1, thread.start)] + 1, length)
+    threshold = keys.threshold(wanted)
+    own = [k.var(top, threshold.dtype), k.var(~top, threshold.dtype), k.var(0, k.i32)]
+    for key, _ in keys.each():
+        own[0].set(k.where(key >= threshold, k.minimum(own[0], key), own[0]))
+        own[1].set(k.where(key < threshold, k.maximum(own[1], key), own[1]))
+        own[2].set(own[2] + (key >= threshold).to(k.i32))
+    last_in, first_out, reached = thread.reduce(
+        lambda a, b: [k.minimum(a[0], b[0]), k.maximum(a[1], b[1]), a[2] + b[2]], [each.get() for each in own]
+    )
+    following = k.where((reached > wanted) | (wanted == length), last_in, first_out)
+    with k.if_((thread.rank == 0) & (length > 0)):
+        for number, key in ((2, last_in), (3, following)):
+            thread.store(number, SliceIteration(None, thread.start, None), [order.value(key)])
+
+
+def select_ranks(rows: Array, ranks: Array) -> tuple[Array, Array]:
+    """The values at each row's ranks in ascending order, and at the next ranks. A row must be one segment."""
+    lower, upper = (empty(ranks.shape, rows.dtype, rows.device) for _ in range(2))
+    source = rows.restrided((*ranks.shape, rows.shape[1]), (rows.strides[0], 0, rows.strides[1]))
+    threads, iterations = _group_shape(rows, rows.shape[1])
+    axis_slices.launch_per_slice(
+        _select_rank, SliceGroup(threads), [source, *(x[..., None] for x in (ranks, lower, upper))], 2,
+        segment_length=rows.shape[1], order=SortOrder(rows.dtype, False), iterations=iterations,
+    )  # fmt: skip
+    return lower, upper

@@ -128,8 +128,8 @@ def _top_k(array: Array, wanted: int, axis: int, largest: bool) -> tuple[Array, 
         source = rows if abs(rows.strides[-1]) <= 2 else contiguous(rows)
         rows, *origins = threshold_select(source, origins, wanted, order)
     if not origins:
-        return _sorted_top(array, [], wanted, axis, order)
-    values, indices = _sorted_top(rows, origins, wanted, array.ndim - 1, order)
+        return sorted_top(array, [], wanted, axis, order)
+    values, indices = sorted_top(rows, origins, wanted, array.ndim - 1, order)
     return contiguous(values.permuted(back)), contiguous(indices.permuted(back))
 
 
@@ -138,7 +138,7 @@ def _suits_threshold_select(rows: Array, wanted: int) -> bool:
     return is_long and _SMALL_K[rows.dtype.itemsize] < wanted <= max_segment_length(rows) // 4
 
 
-def _sorted_top(
+def sorted_top(
     array: Array, origins: list[Array], wanted: int, axis: int, order: SortOrder
 ) -> tuple[Array, Array]:
     """Stages 2 and 3. `origins` is empty, or holds the original indices of the elements that stage 1 kept."""
@@ -191,8 +191,8 @@ def top_indices(values: Array, length: Array, wanted: int, total: Array) -> Arra
     scores, wanted = empty((size,), k.f32, values.device), min(wanted, size)
     launch(_pad_scores, size, scores, total, values, length, values.shape[0], wanted)
     if size > max_segment_length(scores) < 2 * wanted:  # each pass of threshold select would drop too little
-        _, best = _sorted_top(scores, [], wanted, 0, order)
-        return copy(_sorted_top(best, [], wanted, 0, SortOrder(best.dtype, False))[0], k.i32)
+        _, best = sorted_top(scores, [], wanted, 0, order)
+        return copy(sorted_top(best, [], wanted, 0, SortOrder(best.dtype, False))[0], k.i32)
     scores, indices = threshold_select(scores, [], wanted, order)
     while scores.shape[0] > wanted:
         scores, indices = threshold_select(scores, [indices], wanted, order)
