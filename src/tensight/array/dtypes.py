@@ -72,7 +72,24 @@ def result_type(types: Sequence[Any], device: Device) -> DType:
     return half if dtype == f16 else fitted(dtype, device)
 
 
-def loop_types(ufunc: np.ufunc, types: Sequence[Any], device: Device) -> list[DType]:
-    """The dtypes that NumPy would convert a ufunc's inputs to, and then that of its result."""
-    known, half = _as_numpy(types)
-    return [half if dtype == f16 else fitted(dtype, device) for dtype in ufunc.resolve_dtypes((*known, None))]
+def loop_types(
+    ufunc: np.ufunc,
+    types: Sequence[Any],
+    device: Device,
+    result: DType | None = None,
+    casting: Any = "same_kind",
+) -> list[DType]:
+    """The dtypes that NumPy would convert a ufunc's inputs to, and then that of its result, which may be given."""
+    (*known, wanted), half = _as_numpy([*types, result])
+    if result is not None and result.itemsize == 2 and is_float(result):
+        wanted, half = f16, result
+    found = ufunc.resolve_dtypes((*known, None), signature=(*[None] * len(known), wanted), casting=casting)
+    return [half if dtype == f16 else fitted(dtype, device) for dtype in found]
+
+
+def check_holds(operation: str, given: Sequence[Any], promoted: Sequence[DType], device: Device) -> None:
+    """Refuse to promote uint32 to int32, which `fitted` puts in the place of int64."""
+    if any(isinstance(a, np.dtype) and a == u32 and b == i32 for a, b in zip(given, promoted, strict=True)):
+        raise TypeError(
+            f"{operation}: {device} has no int64 to hold both uint32 and signed integers; convert one with astype"
+        )

@@ -25,6 +25,7 @@ planning: ContextVar[set[int] | None] = ContextVar("planning", default=None)
 """For the call that is being planned, the numbers of the floats whose values the plan depends on."""
 
 _HALF, _SINGLE, _DOUBLE, _LONG, _WORD, _WORDS = map(struct.Struct, ("<e", "<f", "<d", "<q", "<i", "<ii"))
+_UNSIGNED = struct.Struct("<Q")
 
 
 class Scalar:
@@ -151,6 +152,8 @@ def _part(layout: struct.Struct, part: int, number: Any) -> int:
 
 def _converters(dtype: DType) -> list[Callable[[Any], int]]:
     """Functions that give a number's bits as a kernel holds it. Half precision is rounded, and then widened."""
+    if dtype.kind == "u" and dtype.itemsize >= 4:
+        return [partial(_part, _UNSIGNED, part) for part in range(dtype.itemsize // 4)]
     if dtype.itemsize == 8:
         return [partial(_part, _DOUBLE if dtype == f64 else _LONG, part) for part in (0, 1)]
     return [_single if dtype == f32 else _half if dtype == f16 else _bfloat if is_float(dtype) else int]

@@ -1,22 +1,26 @@
 """Builds an expression from NumPy's functions, with NumPy's rules for dtypes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensight import kernel as k
+from tensight.algorithms.map.schedule import map_into
 from tensight.array import Array
-from tensight.array.dtypes import as_dtype, check_dtype, loop_types, result_type
+from tensight.array.dtypes import as_dtype, check_dtype, check_holds, fitted, loop_types, result_type
 from tensight.array.scalars import Scalar, size_as_operand
 from tensight.backends import Device
 from tensight.ops.elementwise.expression import Expression, ExpressionStep, Operand, elementwise, specs_for
 
 _COMPARISONS = frozenset(["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"])
-_CANCELLING = _COMPARISONS | {"add", "subtract", "remainder", "floor_divide"}
+_DIVISIONS = ("remainder", "floor_divide", "fmod")
+_CANCELLING = _COMPARISONS | {"add", "subtract", *_DIVISIONS}
 """The rules whose result can change altogether if an operand is rounded."""
 _SIMPLE_POWERS = {2: "square", 0.5: "sqrt", -1: "reciprocal"}
-_ACTIVATIONS = ("gelu", "sigmoid", "silu")
+_TYPED_AS = {"gelu": "exp", "sigmoid": "exp", "silu": "exp", "isposinf": "isinf", "isneginf": "isinf"}
+"""For rules that are no ufuncs, the ufunc whose dtypes they have."""
 
 
 class Symbol(NamedTuple):
@@ -25,6 +29,15 @@ class Symbol(NamedTuple):
     number: int
     """That of the step that gives it."""
     dtype: k.DType
+
+
+def type_of(x: Any) -> Any:
+    """The dtype of a symbol, an array or a NumPy scalar; `int` or `float` for Python's numbers, which adapt."""
+    return k.bool_ if type(x) is bool else x.__class__ if x.__class__ in (int, float) else x.dtype
+
+
+def device_of(args: Sequence[Any]) -> Device:
+    return next(arg.device for arg in args if type(arg) is Array)
 
 
 class ExpressionBuilder:
@@ -59,23 +72,15 @@ class ExpressionBuilder:
     def apply(self, rule: str, *given: Any) -> Symbol:
         """Add one of NumPy's functions, by name, of symbols, arrays and numbers."""
         args: list[Any] = [x if isinstance(x, int | float | np.generic) else self.symbol(x) for x in given]
-        kinds = [
-            k.bool_ if type(x) is bool else x.__class__ if x.__class__ in (int, float) else x.dtype
-            for x in args
-        ]
-        try:
-            types = self._types(rule, kinds)
-        except TypeError as error:
-            names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
-            raise TypeError(f"{rule}: not defined for {names}") from error
+        kinds = list(map(type_of, args))
+        types = self._checked_types(rule, kinds)
         if rule in _CANCELLING and (side := self._rounded_integer(args, types[0])) is not None:
             return self._integers_with_floats(rule, args[side], args[1 - side], is_swapped=side == 1)
         if rule == "invert" and types[0] == k.bool_:
             rule = "logical_not"
         elif rule in _COMPARISONS and types[0].kind in "iu":
             # A Python integer is compared as it is, even where the array's dtype could not hold it.
-            magnitude = max(abs(x) if x.__class__ is int else 0 for x in args)
-            types[:2] = [result_type([types[0], k.i32 if magnitude < 2**31 else k.i64], self._device)] * 2
+            types[:2] = self._compared_as(args, types[0])
             limits = np.iinfo(types[0])
             for side, x in enumerate(args):
                 if x.__class__ is int and not limits.min <= x <= limits.max:
@@ -88,13 +93,38 @@ class ExpressionBuilder:
                 raise ValueError("power: integers cannot be raised to a negative integer power")
             if args[1] in _SIMPLE_POWERS and k.is_float(types[0]):
                 rule, args, types = _SIMPLE_POWERS[args[1]], args[:1], types[1:]
+        if rule not in _COMPARISONS:
+            check_holds(self._operation, kinds, types[:-1], self._device)
         numbers = [self.symbol(x, dtype).number for x, dtype in zip(args, types, strict=False)]
         return self._add(ExpressionStep(rule, tuple(numbers), tuple(types)))
+
+    def apply_as(self, rule: str, dtype: Any, casting: str, *given: Any) -> Symbol:
+        """`apply`, with a ufunc's `dtype=` and `casting=`: the arguments are first converted to suit that result."""
+        dtype = None if dtype is None else as_dtype(dtype, self._device)
+        types = self._checked_types(rule, list(map(type_of, given)), dtype, casting)
+        if dtype is None or dtype == k.bool_ == self._checked_types(rule, list(map(type_of, given)))[-1]:
+            return self.apply(rule, *given)
+        args = [self.astype(self.symbol(x, to), to) for x, to in zip(given, types, strict=False)]
+        return self.apply(rule, *args)
+
+    def _compared_as(self, args: list[Any], first: k.DType) -> list[k.DType]:
+        """The types in which two integers are compared exactly. They differ if no one type holds both."""
+        kinds = [type_of(x) for x in args]
+        dtypes = [kind for kind in kinds if isinstance(kind, np.dtype)]
+        is_wide = any(dtype.itemsize == 8 for dtype in dtypes)
+        if any(dtype in (k.u32, k.u64) for dtype in dtypes):
+            signed, unsigned = (
+                fitted(t, self._device) for t in ((k.i64, k.u64) if is_wide else (k.i32, k.u32))
+            )
+            return [signed if isinstance(kind, np.dtype) and kind.kind == "i" else unsigned for kind in kinds]
+        magnitude = max(abs(x) if x.__class__ is int else 0 for x in args)
+        return [result_type([first, k.i32 if magnitude < 2**31 else k.i64], self._device)] * 2
 
     def _rounded_integer(self, args: list[Any], common: k.DType) -> int | None:
         """The position of an integer array that would be computed in float32 where NumPy uses float64, if any."""
         for side, (x, other) in enumerate((args, args[::-1])):
-            if common == k.f32 and type(x) is Symbol and x.dtype.kind in "iub":
+            is_mixed = type(other) is not Symbol or k.is_float(other.dtype)
+            if common == k.f32 and type(x) is Symbol and x.dtype.kind in "iub" and is_mixed:
                 return side if x.dtype.itemsize >= 4 or isinstance(other, float) else None
         return None
 
@@ -104,9 +134,9 @@ class ExpressionBuilder:
         The float is split into a whole part, which is subtracted from the integers as an integer, and the rest.
         `is_swapped` says that the integers are the rule's second argument.
         """
-        dtype = k.i64 if integer.dtype == k.i64 else k.i32
+        dtype = integer.dtype if integer.dtype.itemsize >= 4 else k.i32
         limits, is_array = np.iinfo(dtype), type(other) is Symbol
-        if rule in ("remainder", "floor_divide"):
+        if rule in _DIVISIONS:
             if integer.dtype.itemsize < 4:  # float32 holds these
                 pair = [self.astype(integer, k.f32), other]
             elif not is_array and not is_swapped and float(other).is_integer() and 0 < other < limits.max:
@@ -139,13 +169,28 @@ class ExpressionBuilder:
             return difference
         return self.apply(rule, 0.0, difference) if is_swapped else self.apply(rule, difference, 0.0)
 
-    def _types(self, rule: str, kinds: list[Any]) -> list[k.DType]:
+    def _checked_types(
+        self, rule: str, kinds: list[Any], dtype: k.DType | None = None, casting: str = "same_kind"
+    ) -> list[k.DType]:
+        try:
+            return self._types(rule, kinds, dtype, casting)
+        except TypeError as error:
+            names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
+            result = "" if dtype is None else f" with dtype={dtype}"
+            cast = "" if dtype is None and casting == "same_kind" else f" under casting={casting!r}"
+            raise TypeError(f"{rule}: not defined for {names}{result}{cast}") from error
+
+    def _types(self, rule: str, kinds: list[Any], dtype: k.DType | None, casting: str) -> list[k.DType]:
         """The dtypes that a rule's arguments are converted to, and then that of its result."""
         if rule == "where":
             return [result_type(kinds[:1], self._device), *[result_type(kinds[1:], self._device)] * 3]
-        if rule.startswith("logical"):
+        if rule == "imag":
+            return kinds * 2
+        if rule == "sinc":
+            return [result_type([*kinds, float], self._device) if dtype is None else dtype] * 2
+        if rule.startswith("logical") and (dtype is None or dtype == k.bool_):
             return [*(result_type([kind], self._device) for kind in kinds), k.bool_]
-        return loop_types(np.exp if rule in _ACTIVATIONS else getattr(np, rule), kinds, self._device)
+        return loop_types(getattr(np, _TYPED_AS.get(rule, rule)), kinds, self._device, dtype, casting)
 
     def astype(self, x: Any, dtype: Any) -> Symbol:
         symbol = self.symbol(x)
@@ -153,7 +198,18 @@ class ExpressionBuilder:
             ExpressionStep("astype", (symbol.number,), (symbol.dtype, as_dtype(dtype, self._device)))
         )
 
+    def _expression(self, results: Sequence[Symbol]) -> Expression:
+        return Expression(tuple(self._steps), tuple(result.number for result in results))
+
     def run(self, result: Symbol) -> Array:
         """Compute a symbol into a new array, by one `elementwise` primitive."""
-        specs = specs_for(self._operation, [x for x in self._sources if type(x) is Array], [result.dtype])
-        return elementwise(Expression(tuple(self._steps), (result.number,)), tuple(self._sources), specs)[0]
+        return self.run_all([result])[0]
+
+    def run_all(self, results: Sequence[Symbol]) -> tuple[Array, ...]:
+        arrays = [x for x in self._sources if type(x) is Array]
+        specs = specs_for(self._operation, arrays, [result.dtype for result in results])
+        return elementwise(self._expression(results), tuple(self._sources), specs)
+
+    def run_into(self, target: Array, result: Symbol) -> None:
+        """Compute a symbol straight into an array that no source overlaps. It is no primitive, so not for traces."""
+        map_into([target], self._expression([self.astype(result, target.dtype)]), tuple(self._sources))

@@ -65,7 +65,8 @@ class Expression(NamedTuple):
             if rule == "gelu" and is_half and self._is_only_stored(len(values)):
                 rule = "half_gelu"
             computed = [k.i32 if dtype == k.bool_ else k.register_type(dtype) for dtype in types]
-            value = RULES[rule](*(values[arg].to(dtype) for arg, dtype in zip(args, computed, strict=True)))
+            given = [values[arg].to(dtype) for arg, dtype in zip(args, computed, strict=True)]
+            value = RULES[rule](*given, result) if rule == "nextafter" else RULES[rule](*given)
             # Half-precision results are rounded only when stored, or asked to be.
             values.append(value.to(k.f32) if is_half and rule not in _ROUNDING else convert(value, result))
         return [values[number] for number in self.results]

@@ -7,10 +7,12 @@ import math
 import operator
 from functools import partial
 
+import numpy as np
+
 from tensight import kernel as k
 from tensight.algorithms.epilogue import ACTIVATIONS, gelu
 from tensight.algorithms.predicates import Rule, comparison, is_float, is_nan, truth
-from tensight.kernel.math import elementary, trigonometry
+from tensight.kernel.math import composed, elementary, narrow, trigonometry
 
 
 def _is_finite(x: k.Value) -> k.Value:
@@ -28,7 +30,24 @@ def _wrapping(operation: Rule) -> Rule:
     return rule
 
 
-_equal, _less = comparison(operator.eq), comparison(operator.lt)
+def _comparison(operation: Rule) -> Rule:
+    """`comparison`, also of a signed integer and an unsigned one of its size, which no type holds both of."""
+
+    def rule(a: k.Value, b: k.Value) -> k.Value:
+        if a.dtype == b.dtype:
+            return comparison(operation)(a, b)
+        if a.dtype.kind == "u":
+            return k.where(b < 0, operation(0, -1), operation(a, b.bits(a.dtype)))
+        return k.where(a < 0, operation(-1, 0), operation(a.bits(b.dtype), b))
+
+    return rule
+
+
+def _is_infinite(x: k.Value) -> k.Value:
+    return ~_is_finite(x) & ~is_nan(x)
+
+
+_equal = _comparison(operator.eq)
 _negative = _wrapping(operator.neg)
 
 
@@ -37,10 +56,18 @@ def _truncated_quotient(a: k.Value, b: k.Value) -> k.Value:
     if k.target().is_gpu:
         return a // b
     quotient = k.var((a.to(k.f64) / b).to(a.dtype))
-    if a.dtype == k.i64:
-        with k.if_((a < -(2**52)) | (a > 2**52)):
+    if a.dtype.itemsize == 8:
+        with k.if_((a > 2**52) | (a.dtype == k.i64 and a < -(2**52))):
             quotient.set(a // b)
     return quotient.get()
+
+
+def _truncated_divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
+    """C's quotient and remainder of integers, except that both are 0 for a divisor of 0."""
+    negates = b == -1 if b.dtype.kind == "i" else k.constant(False, k.bool_)
+    safe = k.where((b == 0) | negates, 1, b)  # both would trap
+    whole = _truncated_quotient(a, safe)
+    return k.where(b == 0, 0, k.where(negates, _negative(a), whole)), a - whole * safe
 
 
 def _divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
@@ -49,9 +76,7 @@ def _divmod(a: k.Value, b: k.Value) -> tuple[k.Value, k.Value]:
         rest = elementary.fmod(a, b)
         whole = k.rint(elementary.divide(a - rest, b))
     else:
-        safe = k.where((b == 0) | (b == -1), 1, b)  # both would trap
-        whole = _truncated_quotient(a, safe)
-        rest, whole = a - whole * safe, k.where(b == 0, 0, k.where(b == -1, _negative(a), whole))
+        whole, rest = _truncated_divmod(a, b)
     borrow = (rest != 0) & ((rest < 0) ^ (b < 0)) & ~is_nan(rest)
     whole, rest = k.where(borrow, whole - 1, whole), k.where(borrow, rest + b, rest)
     if not is_float(a):
@@ -79,6 +104,29 @@ def _minimum(a: k.Value, b: k.Value) -> k.Value:
     return -k.maximum_or_nan(-a, -b) if is_float(a) else k.minimum(a, b)
 
 
+def _ignoring_nan(extreme: Rule) -> Rule:
+    return lambda a, b: k.where(is_nan(a), b, k.where(is_nan(b), a, extreme(a, b)))
+
+
+def _bitwise_count(x: k.Value) -> k.Value:
+    size = RULES["absolute"](x)
+    words = [size] if size.dtype.itemsize == 4 else [size, size >> 32]
+    return k.add_up(k.popcount(word.to(k.i32)) for word in words)
+
+
+def _next_after(a: k.Value, b: k.Value, dtype: k.DType) -> k.Value:
+    """The neighbour of `a` toward `b` among the floats of `dtype`. It works on bits, as a GPU may flush subnormals."""
+    integer, _, _ = elementary.format_of(a)
+    is_half, magnitude = dtype.itemsize == 2, (1 << 8 * dtype.itemsize - 1) - 1
+    start, end = (narrow.to_bits(x, dtype) << 16 >> 16 if is_half else x.bits(integer) for x in (a, b))
+    size, end_size = start & magnitude, end & magnitude
+    grows = (start ^ end >= 0) & (end_size > size)
+    moved = k.where(size == 0, end & ~magnitude | 1, k.where(grows, start + 1, start - 1))
+    bits = k.where((start == end) | (size | end_size == 0), end, moved)
+    result = narrow.from_bits(bits, dtype) if is_half else bits.bits(dtype)
+    return k.where(is_nan(a) | is_nan(b), math.nan, result)
+
+
 def _rint(x: k.Value) -> k.Value:
     if k.target().kind != "webgpu" or x.dtype != k.f64:
         return k.rint(x)
@@ -96,22 +144,22 @@ def _rounding(operation: Rule) -> Rule:
 
 def _whole_part(like: k.Value, x: k.Value) -> k.Value:
     """A float32 truncated to the integer type of `like`, or the nearest end of that type's range."""
-    limit = 1 << 8 * like.dtype.itemsize - 1
-    fits = k.is_finite(x) & (abs(x) < float(limit))
-    end = k.constant(limit - 1, like.dtype)
+    limits = np.iinfo(like.dtype)
+    fits = k.is_finite(x) & (x > float(limits.min)) & (x < float(limits.max + 1))
+    end = k.constant(limits.max, like.dtype)
     return k.where(fits, k.where(fits, x, 0.0).to(like.dtype), k.where(elementary.is_negative(x), ~end, end))
 
 
 def _rest_part(whole: k.Value, x: k.Value) -> k.Value:
     """What `_whole_part` left of `x`. The greatest integer rounds up by 1 on its way to float32."""
-    return k.optimization_barrier(x - whole.to(k.f32)) + (
-        whole == (1 << 8 * whole.dtype.itemsize - 1) - 1
-    ).to(k.f32)
+    return k.optimization_barrier(x - whole.to(k.f32)) + (whole == np.iinfo(whole.dtype).max).to(k.f32)
 
 
 def _difference(x: k.Value, whole: k.Value, rest: k.Value) -> k.Value:
     """x - (whole + rest) in float32, with the exact sign: integers that could cancel are subtracted as integers."""
     exact = RULES["subtract"](x, whole).to(k.f32)
+    if x.dtype.kind == "u":
+        exact = k.where(x < whole, -(whole - x).to(k.f32), exact)
     return k.optimization_barrier(k.where((x < 0) ^ (whole < 0), x.to(k.f32) - whole.to(k.f32), exact)) - rest
 
 
@@ -122,10 +170,18 @@ RULES: dict[str, Rule] = {
     "divide": elementary.divide,
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
+    "fmod": lambda a, b: elementary.fmod(a, b) if is_float(a) else _truncated_divmod(a, b)[1],
     "power": _power,
     "negative": _negative,
     "positive": lambda x: x,
     "absolute": lambda x: abs(x) if is_float(x) else k.where(x < 0, _negative(x), x),
+    "fabs": abs,
+    "conjugate": lambda x: x,
+    "imag": lambda x: k.constant(0, x.dtype),
+    "signbit": elementary.is_negative,
+    "heaviside": lambda x, at_zero: k.where(is_nan(x), x, k.where(x == 0.0, at_zero, (x > 0.0).to(x.dtype))),
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "rad2deg": lambda x: x * (180 / math.pi),
     "sign": lambda x: k.where(is_nan(x), x, (x > 0).to(x.dtype) - (x < 0).to(x.dtype)),
     "square": _wrapping(lambda x: x * x),
     "reciprocal": lambda x: (
@@ -133,12 +189,14 @@ RULES: dict[str, Rule] = {
     ),
     "maximum": k.maximum_or_nan,
     "minimum": _minimum,
+    "fmax": _ignoring_nan(k.maximum),
+    "fmin": _ignoring_nan(k.minimum),
     "equal": _equal,
     "not_equal": lambda a, b: ~_equal(a, b),
-    "less": _less,
-    "less_equal": comparison(operator.le),
-    "greater": comparison(operator.gt),
-    "greater_equal": comparison(operator.ge),
+    "less": _comparison(operator.lt),
+    "less_equal": _comparison(operator.le),
+    "greater": _comparison(operator.gt),
+    "greater_equal": _comparison(operator.ge),
     "logical_and": lambda a, b: truth(a) & truth(b),
     "logical_or": lambda a, b: truth(a) | truth(b),
     "logical_xor": lambda a, b: truth(a) ^ truth(b),
@@ -147,17 +205,21 @@ RULES: dict[str, Rule] = {
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
     "invert": operator.invert,
+    "bitwise_count": _bitwise_count,
     "left_shift": lambda a, b: _shift(a, b, left=True),
     "right_shift": lambda a, b: _shift(a, b, left=False),
     "isnan": is_nan,
     "isfinite": _is_finite,
-    "isinf": lambda x: ~_is_finite(x) & ~is_nan(x),
+    "isinf": _is_infinite,
+    "isposinf": lambda x: _is_infinite(x) & (x > 0),
+    "isneginf": lambda x: _is_infinite(x) & (x < 0),
     "floor": _rounding(k.floor),
     "ceil": _rounding(lambda x: -k.floor(-x)),
     "trunc": _rounding(lambda x: elementary.copysign(k.floor(abs(x)), x)),
     "rint": _rint,
     "sqrt": lambda x: k.where(x < 0.0, math.nan, k.sqrt(x)),
     "copysign": elementary.copysign,
+    "nextafter": _next_after,  # it takes the dtype too
     "where": lambda condition, a, b: k.where(truth(condition), a, b),
     "astype": lambda x: x,
     # For `ExpressionBuilder`, where integers meet floats on a device without float64.
@@ -178,10 +240,23 @@ RULES: dict[str, Rule] = {
 }
 _ELEMENTARY = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sinh", "cosh", "tanh", "hypot")
 _TRIGONOMETRIC = ("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2")
+_COMPOSED = ("arcsinh", "arccosh", "arctanh", "cbrt", "logaddexp", "sinc")
+RULES |= {name: getattr(composed, name) for name in _COMPOSED}
 RULES |= {name: getattr(elementary, name) for name in _ELEMENTARY}
 RULES |= {name: getattr(trigonometry, name) for name in _TRIGONOMETRIC}
 
 COMPUTE_BOUND = frozenset(
-    [*_ELEMENTARY, *_TRIGONOMETRIC, "power", "gelu", "sigmoid", "silu", "floor_divide", "remainder"]
+    [
+        *_ELEMENTARY,
+        *_TRIGONOMETRIC,
+        *_COMPOSED,
+        "power",
+        "gelu",
+        "sigmoid",
+        "silu",
+        "floor_divide",
+        "remainder",
+        "fmod",
+    ]
 )
 """The rules that take dozens of instructions."""

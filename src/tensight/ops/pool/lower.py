@@ -161,7 +161,7 @@ def _pool(
     """The pooled array; and `with_indices`, the position of each maximum in its plane or volume."""
     images, device = as_images(operation, x.shape, len(window.size), layout), x.device
     register = k.register_type(x.dtype)
-    if register.kind not in ("fi" if kind == "max" else "f"):
+    if register.kind not in ("fiu" if kind == "max" else "f"):
         wanted = "floats or integers" if kind == "max" else "floats"
         raise TypeError(f"{operation}: x must hold {wanted}, not {x.dtype}")
     axes = _checked_axes(operation, window, images, device)
