@@ -1,4 +1,5 @@
 """Linear algebra, which users find in `tensight.linalg`.
 
-`api` checks the arguments. The kernels are chosen in `singular` for the SVD, and in `systems` for the rest.
+`api` checks the arguments. The kernels are chosen in `singular` for the SVD, in `systems` for what uses an LU, and
+in `factors` for `eigh`, `qr` and `cholesky`.
 """

@@ -1,4 +1,4 @@
-"""The public functions of `ts.linalg`, and their checks."""
+"""The public functions of the SVD and of linear systems, and their checks."""
 
 from collections.abc import Callable
 from typing import Any, Literal, overload
@@ -10,9 +10,11 @@ from tensight.array import Array, operands
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation
 from tensight.ops.linalg import singular, systems
+from tensight.array.docstrings import as_in_numpy
+from tensight.ops.linalg.arguments import check_matrices, needs_host, run, working_dtype
 from tensight.ops.linalg.failures import raise_if_failed, restore_with_mask
 from tensight.ops.linalg.singular import FlaggedSVD, SVDResult
-from tensight.ops.linalg.systems import FlaggedSolution
+from tensight.ops.linalg.systems import FlaggedSolution, SlogdetResult
 
 
 @overload
@@ -53,9 +55,15 @@ def svd(
     >>> ts.linalg.svd([[0.0, 2.0], [3.0, 0.0]]).S
     array([3., 2.])
     """
-    results, count = _svd("svd", a, bool(full_matrices), bool(compute_uv)), 3 if compute_uv else 1
-    raise_if_failed("svd", "is not finite, or did not converge", *results[count:])
-    return SVDResult._make(results[:count]) if compute_uv else results[0]
+    results = checked_svd("svd", a, bool(full_matrices), bool(compute_uv))
+    return SVDResult._make(results) if compute_uv else results[0]
+
+
+def checked_svd(name: str, a: Any, full_matrices: bool, compute_uv: bool) -> tuple[Any, ...]:
+    """U, S and Vh, or S alone, for an operation that raises in its own name if a matrix fails."""
+    results, count = flagged_svd(name, a, full_matrices, compute_uv, True), 3 if compute_uv else 1
+    raise_if_failed(name, "is not finite, or did not converge", *results[count:], flagged="svd_ex")
+    return results[:count]
 
 
 def svd_ex(
@@ -72,7 +80,7 @@ def svd_ex(
     >>> ts.linalg.svd_ex([[[1.0]], [[float("inf")]]]).failed
     array([False,  True])
     """
-    results = _svd("svd_ex", a, bool(full_matrices), bool(compute_uv))
+    results = flagged_svd("svd_ex", a, bool(full_matrices), bool(compute_uv), False)
     return FlaggedSVD(*results) if compute_uv else FlaggedSVD(None, results[0], None, results[1])
 
 
@@ -162,19 +170,42 @@ def det(a: ArrayT | HostData) -> ArrayT:
     >>> ts.linalg.det([[[1.0, 2.0], [4.0, 4.0]]])
     array([-4.])
     """
-    result: ArrayT = _det(a)
+    result: ArrayT = _det("det", a)[0]
     return result
 
 
+@as_in_numpy
+def slogdet(a: ArrayT | HostData) -> SlogdetResult[ArrayT]:
+    """The sign of each determinant and the logarithm of its magnitude, which is right even where `det` overflows.
+
+    >>> ts.linalg.slogdet([[[0.0, 1e200], [1e200, 0.0]]])
+    SlogdetResult(sign=array([-1.]), logabsdet=array([921.0340372]))
+    """
+    return SlogdetResult(*_det("slogdet", a))
+
+
+@as_in_numpy
+def svdvals(x: ArrayT | HostData, /) -> ArrayT:
+    """The singular values of each matrix, descending. It raises as `svd` does.
+
+    >>> ts.linalg.svdvals([[0.0, 2.0], [3.0, 0.0]])
+    array([3., 2.])
+    """
+    values: ArrayT = checked_svd("svdvals", x, False, False)[0]
+    return values
+
+
 @operation
-def _svd(name: str, given: Any, full_matrices: bool, compute_uv: bool) -> tuple[Any, ...]:
-    """U, S, Vh and the failure mask; without `compute_uv`, S and the mask. For `svd`, see `restore_with_mask`."""
+def flagged_svd(
+    name: str, given: Any, full_matrices: bool, compute_uv: bool, raises: bool
+) -> tuple[Any, ...]:
+    """U, S, Vh and the failure mask; without `compute_uv`, S and the mask. For `raises`, see `restore_with_mask`."""
     (a,), restore = operands(name, given)
-    _check_matrices(name, a, square=False)
-    dtype, full = _working_dtype(name, a=a), compute_uv and full_matrices
-    on_host = a.device.kind == "webgpu" and a.size > 0 and not singular.has_kernels(a, dtype, full)
-    results = _run(singular.singular_factors, on_host, a, dtype, full, compute_uv)
-    return restore_with_mask(results, restore, raises=name == "svd")
+    check_matrices(name, a, square=False)
+    dtype, full = working_dtype(name, a=a), compute_uv and full_matrices
+    on_host = needs_host(a, singular.has_kernels, dtype, full)
+    results = run(singular.singular_factors, on_host, a, dtype, full, compute_uv)
+    return restore_with_mask(results, restore, raises)
 
 
 @operation
@@ -182,42 +213,25 @@ def _solve(name: str, *given: Any) -> tuple[Any, ...]:
     """The result and the failure mask, given `a` alone or `a` and `b`. See `restore_with_mask`."""
     arrays, restore = operands(name, *given)
     a, b = arrays[0], arrays[1] if arrays[1:] else None
-    _check_matrices(name, a, square=True)
+    check_matrices(name, a, square=True)
     if b is None:
-        dtype = _working_dtype(name, a=a)
+        dtype = working_dtype(name, a=a)
     else:
-        dtype = _working_dtype(name, a=a, b=b)
+        dtype = working_dtype(name, a=a, b=b)
         _check_right_hand_side(name, a, b)
     columns = 0 if b is None or b.ndim == 1 else b.shape[-1]
-    on_host = a.device.kind == "webgpu" and a.size > 0 and not systems.choose_kernels(a, dtype, columns)
-    results = _run(systems.solutions, on_host, a, b, dtype)
+    on_host = needs_host(a, systems.choose_kernels, dtype, columns)
+    results = run(systems.solutions, on_host, a, b, dtype)
     return restore_with_mask(results, restore, raises=not name.endswith("_ex"))
 
 
 @operation
-def _det(given: Any) -> Any:
-    (a,), restore = operands("det", given)
-    _check_matrices("det", a, square=True)
-    dtype = _working_dtype("det", a=a)
-    on_host = a.device.kind == "webgpu" and a.size > 0 and not systems.choose_kernels(a, dtype, 0)
-    return restore(_run(systems.determinants, on_host, a, dtype)[0])
-
-
-def _run(primitive: Callable[..., Any], on_host: bool, *args: Any) -> list[Array]:
-    """Call a primitive, and return those of its results that are not None.
-
-    `on_host` copies the arguments to the CPU and the results back. WebGPU needs that for matrices that no kernel
-    takes, because it has no library like cuSOLVER.
-    """
-    results = primitive(*(arg.to("cpu") if on_host and isinstance(arg, Array) else arg for arg in args))
-    return [result.to(args[0].device) if on_host else result for result in results if result is not None]
-
-
-def _check_matrices(name: str, a: Array, *, square: bool) -> None:
-    if a.ndim < 2:
-        raise LinAlgError(f"{name}: a must have at least two dimensions, but has shape {a.shape}")
-    if square and a.shape[-1] != a.shape[-2]:
-        raise LinAlgError(f"{name}: a must be square in its last two dimensions, but has shape {a.shape}")
+def _det(name: str, given: Any) -> tuple[Any, ...]:
+    (a,), restore = operands(name, given)
+    check_matrices(name, a, square=True)
+    dtype = working_dtype(name, a=a)
+    on_host = needs_host(a, systems.choose_kernels, dtype, 0)
+    return tuple(map(restore, run(systems.determinants, on_host, a, dtype, name == "slogdet")))
 
 
 def _check_right_hand_side(name: str, a: Array, b: Array) -> None:
@@ -229,20 +243,3 @@ def _check_right_hand_side(name: str, a: Array, b: Array) -> None:
         )
     if any(m != n and 1 not in (m, n) for m, n in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)):
         raise ValueError(f"{name}: the leading axes of a {a.shape} and b {b.shape} do not broadcast")
-
-
-def _working_dtype(name: str, **arrays: Array) -> k.DType:
-    """float32 if every array is, and otherwise float64, as in NumPy."""
-    dtype = k.f32
-    for argument, array in arrays.items():
-        if array.dtype == k.f32:
-            continue
-        if k.is_float(array.dtype) and array.dtype != k.f64:
-            raise TypeError(f"{name}: {argument} is {array.dtype}; convert it to float32 or float64")
-        if not array.device.supports(k.f64):
-            raise TypeError(
-                f"{name}: {argument} is {array.dtype} and needs float64, which {array.device} lacks; "
-                "convert it to float32"
-            )
-        dtype = k.f64
-    return dtype

@@ -55,8 +55,11 @@ def _on_host(mask: Any) -> Any:
     return mask if type(mask) is np.ndarray else asarray(mask).__array__()
 
 
-def raise_if_failed(operation: str, problem: str, *masks: Any) -> None:
-    """Raise an error that names the first failed matrix. `masks` are the mask and, if it has one, its summary."""
+def raise_if_failed(operation: str, problem: str, *masks: Any, flagged: str = "") -> None:
+    """Raise an error that names the first failed matrix. `masks` are the mask and, if it has one, its summary.
+
+    `flagged` names the function that returns the mask instead, if that is not the operation's own `_ex` form.
+    """
     if not np.count_nonzero(_on_host(masks[-1])):
         return
     failed = _on_host(masks[0])
@@ -67,5 +70,5 @@ def raise_if_failed(operation: str, problem: str, *masks: Any) -> None:
     others = f" (and {len(indices) - 1} more)" if indices[1:] else ""
     raise LinAlgError(
         f"{operation}: the matrix at index {index} {problem}{others}; "
-        f"{operation}_ex returns the others and a mask"
+        f"{flagged or operation + '_ex'} returns the others and a mask"
     )

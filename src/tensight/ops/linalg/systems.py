@@ -30,11 +30,18 @@ from tensight.ops.linalg.kernels import (
 
 
 class FlaggedSolution(NamedTuple, Generic[ArrayT]):
-    """The result of `inv_ex` or `solve_ex`."""
+    """The result of `inv_ex`, `solve_ex` or `cholesky_ex`."""
 
     result: ArrayT
     failed: ArrayT
-    """For each matrix, whether it is singular, so that its result means nothing."""
+    """For each matrix, whether it is singular (for `cholesky_ex`, not positive definite), so that its result means nothing."""
+
+
+class SlogdetResult(NamedTuple, Generic[ArrayT]):
+    """The result of `slogdet`: the determinant is `sign * exp(logabsdet)`."""
+
+    sign: ArrayT
+    logabsdet: ArrayT
 
 
 def _matrix_bytes(a: Array, dtype: k.DType, columns: int) -> int:
@@ -100,17 +107,19 @@ def solutions(a: Array, b: Array | None, dtype: k.DType) -> FlaggedSolution[Arra
 
 
 @primitive
-def determinants(a: Array, dtype: k.DType) -> tuple[Array]:
-    a, out = converted(a, dtype), empty(a.shape[:-2], dtype, a.device)
+def determinants(a: Array, dtype: k.DType, logarithms: bool) -> tuple[Array, ...]:
+    """The determinants; or with `logarithms`, their signs and the logarithms of their magnitudes."""
+    a, out = converted(a, dtype), tuple(empty(a.shape[:-2], dtype, a.device) for _ in range(1 + logarithms))
     if not a.size:
-        fill(out, 1)
+        for array, value in zip(out, (1, 0), strict=False):
+            fill(array, value)
     elif (kernels := choose_kernels(a, dtype, 0)) is None:
-        call_library(library.det, a, out)
+        call_library(library.det, a, *out)
     else:
         stack = _stack_for(kernels, a)
         for chunk in launch_chunks(stack, _matrix_bytes(a, dtype, 0), 4 * a.shape[-1] ** 3):
-            kernels.det(stack[chunk], stacked(out, 0)[chunk])
-    return (out,)
+            kernels.det(stack[chunk], *(stacked(array, 0)[chunk] for array in out))
+    return out
 
 
 __getattr__ = old_pickles.forwarding(__name__, "tensight.linalg", "det", "inv", "inv_ex", "solve", "solve_ex")

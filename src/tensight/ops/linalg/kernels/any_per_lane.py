@@ -12,12 +12,13 @@ from tensight import symbolic
 from tensight.algorithms.copy import contiguous
 from tensight.array import Array, launch
 from tensight.ops.linalg.batches import SVDOutputs, is_aligned
-from tensight.ops.linalg.kernels import small_matrices
+from tensight.ops.linalg.kernels import small_factors, small_matrices
 from tensight.ops.linalg.kernels.matrix_io import MatrixIO, launch_per_lane
 
 # Past these a matrix no longer fits a GPU's registers, and on the CPU loops do nearly as well and compile sooner.
 _MOST_SVD_ENTRIES = 81
 _MOST_SYSTEM_BYTES = 512
+_MOST_EIGH_BYTES = 288
 _LONGEST_SINGLE_SVD, _FEW_MATRICES = 9, 8
 # A right-hand side that is wider than this, and than the matrix, gets a lane for each column.
 _FEW_COLUMNS = 4
@@ -35,6 +36,10 @@ def fits_svd(a: Array, full: bool) -> bool:
 
 def fits_system(size: int, dtype: k.DType) -> bool:
     return size * size * dtype.itemsize <= _MOST_SYSTEM_BYTES
+
+
+def fits_eigh(size: int, dtype: k.DType) -> bool:
+    return size * size * dtype.itemsize <= _MOST_EIGH_BYTES
 
 
 def _needs_two_lanes(a: Array, entries: int) -> bool:
@@ -151,12 +156,69 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
 
 @k.kernel(subgroup=True)
 def _det_per_lane(
-    count: k.Value, a: k.Ref, out: k.Ref, *, size: int, aligned: bool, column_major: bool
+    count: k.Value, a: k.Ref, out: k.Ref, logs: k.Ref | None, *, size: int, aligned: bool, column_major: bool
 ) -> None:
     io = MatrixIO(count, size * size, aligned)
-    io.store_scalar(out, small_matrices.det(_load(io, a, size, size, column_major)))
+    for target, value in small_matrices.det(_load(io, a, size, size, column_major)).outputs(out, logs):
+        io.store_scalar(target, value)
 
 
-def det(a: Array, out: Array) -> None:
+def det(a: Array, out: Array, logs: Array | None = None) -> None:
     size, column_major = a.shape[1], not a.is_contiguous
-    launch_per_lane(_det_per_lane, a, out, size=size, aligned=is_aligned(a), column_major=column_major)
+    launch_per_lane(_det_per_lane, a, out, logs, size=size, aligned=is_aligned(a), column_major=column_major)
+
+
+@k.kernel(subgroup=True)
+def _eigh_per_lane(
+    count: k.Value,
+    a: k.Ref,
+    values: k.Ref,
+    vectors: k.Ref | None,
+    failed: k.Ref,
+    *,
+    size: int,
+    aligned: bool,
+    upper: bool,
+) -> None:
+    io = MatrixIO(count, size * size, aligned)
+    result = small_factors.eigh(_load(io, a, size, size, upper), vectors=vectors is not None)
+    if vectors is not None:
+        io.store(vectors, list(chain(*result.vectors)))
+    io.store(values, result.values)
+    io.store_scalar(failed, result.failed)
+
+
+def eigh(a: Array, values: Array, vectors: Array | None, failed: Array, upper: bool) -> None:
+    aligned = is_aligned(a, values, vectors)
+    launch_per_lane(_eigh_per_lane, a, values, vectors, failed, size=a.shape[1], aligned=aligned, upper=upper)
+
+
+@k.kernel(subgroup=True)
+def _qr_per_lane(
+    count: k.Value, a: k.Ref, q: k.Ref | None, r: k.Ref, *, height: int, width: int, inner: int, aligned: bool
+) -> None:
+    io = MatrixIO(count, height * max(width, inner), aligned)
+    for out, factor in zip((q, r), small_factors.qr(_load(io, a, height, width), inner), strict=True):
+        if out is not None:
+            io.store(out, list(chain(*factor)))
+
+
+def qr(a: Array, q: Array | None, r: Array) -> None:
+    _, height, width = a.shape
+    aligned = is_aligned(a, q, r)
+    launch_per_lane(_qr_per_lane, a, q, r, height=height, width=width, inner=r.shape[1], aligned=aligned)
+
+
+@k.kernel(subgroup=True)
+def _cholesky_per_lane(
+    count: k.Value, a: k.Ref, out: k.Ref, failed: k.Ref, *, size: int, aligned: bool, upper: bool
+) -> None:
+    io = MatrixIO(count, size * size, aligned)
+    lower, has_failed = small_factors.cholesky(_load(io, a, size, size, upper))
+    io.store(out, list(chain(*(small_matrices.transposed(lower) if upper else lower))))
+    io.store_scalar(failed, has_failed)
+
+
+def cholesky(a: Array, out: Array, failed: Array, upper: bool) -> None:
+    aligned = is_aligned(a, out)
+    launch_per_lane(_cholesky_per_lane, a, out, failed, size=a.shape[1], aligned=aligned, upper=upper)

@@ -241,14 +241,15 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
 
 
 @k.kernel(subgroup=True)
-def _blocked_lu_det(workspace: _LUWorkspace, out: k.Ref) -> None:
+def _blocked_lu_det(workspace: _LUWorkspace, out: k.Ref, logs: k.Ref | None) -> None:
     matrix, product = _PanelMatrix(workspace, k.position()[1]), ScaledProduct(out.dtype)
     for row in k.loop(0, workspace.size):
         pivot = matrix.diagonal(row)
         product.multiply(k.where(matrix.pivots[row] == row, pivot, -pivot))
         product.renormalise()
-    out[k.position()[1]] = product.result()
+    for target, value in product.outputs(out, logs):
+        target[k.position()[1]] = value
 
 
-def det(a: Array, out: Array) -> None:
-    launch(_blocked_lu_det, a.shape[0], _factorise(a, 0), out)
+def det(a: Array, out: Array, logs: Array | None = None) -> None:
+    launch(_blocked_lu_det, a.shape[0], _factorise(a, 0), out, logs)

@@ -19,7 +19,7 @@ from tensight.ops.linalg.kernels.orthogonal import (
 )
 from tensight.ops.linalg.kernels.scaling import ScaledProduct, magnitude_bits, scale_for
 
-_MOST_BYTES = 16 << 10  # of one matrix; a thread's stack holds three for each lane
+MOST_BYTES = 16 << 10  # of one matrix; a thread's stack holds three for each lane
 _MOST_VALUES = 64  # the singular values of the largest square float32 matrix of that size
 _FEWEST_MATRICES = 8  # with fewer, too many lanes idle
 # For matrices of n times this many bytes, one vector of SVDs takes as long as LAPACK does for n matrices.
@@ -27,19 +27,19 @@ _BREAK_EVEN_BYTES = 900
 
 
 def fits_system(count: int, matrix_bytes: int) -> bool:
-    return count >= _FEWEST_MATRICES and matrix_bytes <= _MOST_BYTES
+    return count >= _FEWEST_MATRICES and matrix_bytes <= MOST_BYTES
 
 
 def fits_svd(count: int, matrix_bytes: int) -> bool:
     """The smaller the matrices, the fewer it takes to beat LAPACK."""
-    return matrix_bytes <= _MOST_BYTES and (
+    return matrix_bytes <= MOST_BYTES and (
         count >= _FEWEST_MATRICES or count * _BREAK_EVEN_BYTES >= matrix_bytes
     )
 
 
 def _local_array(dtype: k.DType, matrices: int = 1) -> k.Ref:
     """Capacity for so many of the largest matrices, and the spare vector that `MatrixIO.load_into` needs."""
-    return k.local(matrices * _MOST_BYTES // dtype.itemsize + k.target().lanes, dtype)
+    return k.local(matrices * MOST_BYTES // dtype.itemsize + k.target().lanes, dtype)
 
 
 class _LocalVector(NamedTuple):
@@ -152,17 +152,19 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
 
 
 @k.kernel(subgroup=True)
-def _det_per_lane_loops(count: k.Value, a: k.Ref, out: k.Ref, size: k.Value) -> None:
+def _det_per_lane_loops(count: k.Value, a: k.Ref, out: k.Ref, logs: k.Ref | None, size: k.Value) -> None:
     io, rows, product = MatrixIO(count), _LocalVectors(_local_array(a.dtype), size), ScaledProduct(a.dtype)
     io.load_into(a, size * size, rows.memory)
     odd = _eliminate(rows, size, None, size)
     for step in k.loop(0, size):
         product.multiply(rows(step).get(step))
-    io.store_scalar(out, k.where(odd, -product.result(), product.result()))
+    product.multiply(k.where(odd, -1.0, k.constant(1, a.dtype)))
+    for target, value in product.outputs(out, logs):
+        io.store_scalar(target, value)
 
 
-def det(a: Array, out: Array) -> None:
-    launch_per_lane(_det_per_lane_loops, a, out, a.shape[1])
+def det(a: Array, out: Array, logs: Array | None = None) -> None:
+    launch_per_lane(_det_per_lane_loops, a, out, logs, a.shape[1])
 
 
 def _orthogonalise(

@@ -286,7 +286,7 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
 
 
 @k.kernel(subgroup=True)
-def _blocked_lu_det(workspace: _LUWorkspace, out: k.Ref, panels: k.Value) -> None:
+def _blocked_lu_det(workspace: _LUWorkspace, out: k.Ref, logs: k.Ref | None, panels: k.Value) -> None:
     """A subgroup multiplies a matrix's pivots."""
     (lane, batch), product, height = k.position(), ScaledProduct(out.dtype), workspace.padded_size
     for row in k.loop(lane, height, k.WARP):
@@ -295,9 +295,10 @@ def _blocked_lu_det(workspace: _LUWorkspace, out: k.Ref, panels: k.Value) -> Non
         product.multiply(with_parity_sign(pivot, tag))
     product.reduce_over_lanes(k.WARP)
     with k.subgroup.once():
-        out[batch] = product.result()
+        for target, value in product.outputs(out, logs):
+            target[batch] = value
 
 
-def det(a: Array, out: Array) -> None:
+def det(a: Array, out: Array, logs: Array | None = None) -> None:
     workspace, layout = _factorise(a)
-    launch(_blocked_lu_det, a.shape[0], workspace, out, workspace.padded_size // layout.width)
+    launch(_blocked_lu_det, a.shape[0], workspace, out, logs, workspace.padded_size // layout.width)

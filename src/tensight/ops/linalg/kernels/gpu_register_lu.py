@@ -159,17 +159,18 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
 
 @k.kernel(subgroup=True)
 def _register_lu_det(
-    a: StridedStack, out: k.Ref, count: k.Value, size: k.Value, *, layout: _GroupLayout
+    a: StridedStack, out: k.Ref, logs: k.Ref | None, count: k.Value, size: k.Value, *, layout: _GroupLayout
 ) -> None:
     lu, product = _GroupLU(a, count, size, layout), ScaledProduct(out.dtype)
     for in_range, tag, pivot in zip(lu.own.in_range, lu.own.tags, lu.pivots, strict=True):
         product.multiply(k.where(in_range, with_parity_sign(pivot, tag), 1.0))
     product.reduce_over_lanes(layout.threads)
     with k.if_(lu.is_leader):
-        out[lu.batch] = product.result()
+        for target, value in product.outputs(out, logs):
+            target[lu.batch] = value
 
 
-def det(a: Array, out: Array) -> None:
+def det(a: Array, out: Array, logs: Array | None = None) -> None:
     (count, size, _), layout = a.shape, _group_layout(a)
     subgroups = ceil_div(count * layout.threads, k.WARP)
-    launch(_register_lu_det, subgroups, StridedStack(a, a.strides), out, count, size, layout=layout)
+    launch(_register_lu_det, subgroups, StridedStack(a, a.strides), out, logs, count, size, layout=layout)

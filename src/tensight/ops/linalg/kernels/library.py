@@ -1,6 +1,7 @@
 """Large matrices, by LAPACK or cuSOLVER. These functions take NumPy or CuPy arrays and fill the results."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -91,6 +92,59 @@ def solve(a: Any, x: Any, failed: Any, b: Any = None) -> None:
         _fill_outputs(lambda *stacks: (function(*stacks),), failed, inputs, [x])
 
 
-def det(a: Any, out: Any) -> None:
+def det(a: Any, out: Any, logs: Any = None) -> None:
     with np.errstate(all="ignore"):
-        out[...] = array_module(a).linalg.det(a)
+        if logs is None:
+            out[...] = array_module(a).linalg.det(a)
+        else:
+            out[...], logs[...] = array_module(a).linalg.slogdet(a)
+
+
+def _scaled(a: Any, largest: Any) -> tuple[Any, Any]:
+    """`a` over the powers of two of `largest`, and their exponents. cuSOLVER does not scale as LAPACK does."""
+    exponents = array_module(a).frexp(largest)[1]
+    return array_module(a).ldexp(a, -exponents), exponents
+
+
+def eigh(a: Any, failed: Any, values: Any, *vectors: Any) -> None:
+    """Reads the lower triangles. `vectors` is the output for the eigenvectors, or nothing."""
+    xp = array_module(a)
+
+    def decompose(stack: Any) -> Any:
+        if xp is np:
+            return np.linalg.eigh(stack) if vectors else (np.linalg.eigvalsh(stack),)
+        largest = abs(stack).max(axis=-1, keepdims=True).max(axis=-2, keepdims=True)
+        stack, exponents = _scaled(stack.astype(np.float64), largest)
+        found, *rest = xp.linalg.eigh(stack) if vectors else (xp.linalg.eigvalsh(stack),)
+        return xp.ldexp(found, exponents[..., 0]), *rest
+
+    failed[...] = ~_is_finite(a := xp.tril(a))
+    a = xp.where(failed[..., None, None], 0, a)
+    is_batched = values.shape[-1] <= _LARGEST_BATCHED_GRAM and failed.size >= _FEWEST_BATCHED
+    with np.errstate(all="ignore"):
+        _fill_outputs(decompose, failed, [a], [values, *vectors], xp is not np and not is_batched)
+
+
+def qr(a: Any, r: Any, q: Any = None) -> None:
+    xp, exponents = array_module(a), None
+    mode = "r" if q is None else "complete" if q.shape[-1] > a.shape[-1] else "reduced"
+    finite = _is_finite(a)[..., None, None]
+    if xp is not np:
+        a, exponents = _scaled(a, abs(a).max(axis=-2, keepdims=True))
+    with np.errstate(all="ignore"):
+        found = xp.linalg.qr(a, mode)
+    upper = found if q is None else found[1]
+    r[...] = xp.where(finite, upper if exponents is None else xp.ldexp(upper, exponents), np.nan)
+    if q is not None:
+        q[...] = xp.where(finite, found[0], np.nan)
+
+
+def cholesky(a: Any, lower: Any, failed: Any) -> None:
+    """Reads the lower triangles."""
+    xp = array_module(a)
+    failed[...] = False
+    if xp is not np:  # which triangle CuPy reads is not documented
+        a = xp.tril(a) + xp.tril(a, -1).swapaxes(-1, -2)
+    with nullcontext() if xp is np else import_module("cupyx").errstate(linalg="raise"):
+        _fill_outputs(lambda stack: (xp.linalg.cholesky(stack),), failed, [a], [lower])
+    failed[...] = failed | ~xp.isfinite(lower.diagonal(0, -2, -1)).all(axis=-1)

@@ -1,7 +1,8 @@
-"""Jacobi rotations and Householder reflections: the arithmetic that the SVD kernels share.
+"""Jacobi rotations and Householder reflections: the arithmetic that the SVD, `eigh` and `qr` share.
 
 One-sided Jacobi rotates pairs of a matrix's columns until all are orthogonal; a sweep visits every pair once. The
 columns' norms are then the singular values, their directions are U, and the product of the rotations is V.
+Two-sided Jacobi rotates both the rows and the columns of a symmetric matrix, until it is diagonal.
 """
 
 import math
@@ -69,11 +70,28 @@ def jacobi_rotation(
 
     Also returns its convergence flags, to be or-ed over a sweep for `needs_another_sweep`.
     """
-    eps = epsilon(ab.dtype)
-    # Their ratio is the squared cosine between the columns.
-    aa_bb, ab_squared = (aa + noise) * (bb + noise), ab * ab
+    return _rotation(bb - aa, (aa + noise) * (bb + noise), ab, active)
+
+
+def symmetric_rotation(
+    aa: k.Value, bb: k.Value, ab: k.Value, noise: k.Value, active: k.Value
+) -> tuple[JacobiRotation, k.Value, tuple[k.Value, k.Value]]:
+    """`jacobi_rotation` for the block [[aa, ab], [ab, bb]] of any symmetric matrix. Also returns its new diagonal.
+
+    `noise` is the rounding error of the matrix's largest entry.
+    """
+    rotation, flags = _rotation(bb - aa, (abs(aa) + noise) * (abs(bb) + noise), ab, active)
+    change = rotation.sin / rotation.cos * ab  # rounds less than rotating the block from both sides
+    return rotation, flags, (aa - change, bb + change)
+
+
+def _rotation(
+    difference: k.Value, aa_bb: k.Value, ab: k.Value, active: k.Value
+) -> tuple[JacobiRotation, k.Value]:
+    """`ab * ab / aa_bb` is the squared cosine between the columns."""
+    eps, ab_squared = epsilon(ab.dtype), ab * ab
     rotates = active & (ab_squared > aa_bb * eps**2 + underflow_limit(ab.dtype))
-    gap = (bb - aa) * 0.5
+    gap = difference * 0.5
     square = gap * gap + ab_squared
     # The angle's tangent is ab / adjacent, with the sign of the gap.
     adjacent = abs(gap) + (square * k.rsqrt(square) if k.target().is_gpu else k.sqrt(square))
@@ -114,3 +132,13 @@ def householder(head: k.Value, square: k.Value) -> Householder:
     root = k.sqrt(square)
     norm = k.where(head < 0.0, -root, root)
     return Householder(norm, k.where(square > underflow_limit(head.dtype), 1.0 / (square + norm * head), 0.0))
+
+
+def lapack_householder(head: k.Value, square: k.Value, has_tail: k.Value) -> tuple[Householder, k.Value]:
+    """`householder` with LAPACK's signs, and the entry that it leaves on R's diagonal.
+
+    A vector with only zeros after its head is not reflected. Nor is one so short that its square is inexact.
+    """
+    norm, tau = householder(head, square)
+    reflects = has_tail & (square > underflow_limit(head.dtype) / epsilon(head.dtype))
+    return Householder(norm, k.where(reflects, tau, 0.0)), k.where(reflects, -norm, head)

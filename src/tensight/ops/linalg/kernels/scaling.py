@@ -1,11 +1,13 @@
 """Exact scaling by powers of two, which keeps squares and products in range however large or small the entries."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from tensight import kernel as k
+from tensight.kernel.math.elementary import log
 
 # The largest entry is scaled to about 2 to this power, the most at which fourth powers of column norms stay finite.
 _TARGET_EXPONENT = {k.f32: 22, k.f64: 230}
@@ -60,6 +62,11 @@ class MatrixScale(NamedTuple):
     finite: k.Value
     """Whether every entry is finite."""
 
+    def rounding_error(self) -> k.Value:
+        """About that of the largest entry, once it is scaled."""
+        dtype = self.factor.dtype
+        return k.constant(2.0 ** _TARGET_EXPONENT[dtype] * epsilon(dtype), dtype)
+
 
 def scale_for(max_bits: k.Value, dtype: k.DType) -> MatrixScale:
     """The scale of a matrix, given its `max_magnitude_bits`."""
@@ -97,7 +104,17 @@ class ScaledProduct:
         self._exponent.set(self._exponent + exponent)
         return factor * _power_of_two(-exponent, factor.dtype)
 
-    def result(self) -> k.Value:
+    def outputs(self, out: k.Ref, logs: k.Ref | None) -> list[tuple[k.Ref, k.Value]]:
+        """What to store in each array: the product; or with `logs`, its sign and the logarithm of its magnitude."""
+        if logs is None:
+            return [(out, self._result())]
+        self.renormalise()
+        mantissa = self._mantissa.get()
+        sign = k.where(k.is_nan(mantissa) | (mantissa == 0.0), abs(mantissa), 1.0)
+        logarithm = k.fma(self._exponent.to(out.dtype), math.log(2), log(abs(mantissa)))
+        return [(out, k.where(mantissa < 0.0, -sign, sign)), (logs, logarithm)]
+
+    def _result(self) -> k.Value:
         """The product. The exponent is applied in two halves, since 2 to the whole of it may be out of range."""
         dtype = self._mantissa.dtype
         first = _clamp_exponent(self._exponent >> 1, dtype)

@@ -25,7 +25,7 @@ from tensight.ops.linalg.kernels.scaling import ScaledProduct, epsilon, max_magn
 Matrix: TypeAlias = list[list[k.Value]]
 MatrixLike: TypeAlias = Sequence[Sequence[k.Value]]
 
-_MOST_UNROLLED_COLUMNS = 4  # with more, a sweep's rounds are a loop
+MOST_UNROLLED_COLUMNS = 4  # with more, a sweep's rounds are a loop
 
 
 def transposed(matrix: MatrixLike) -> Matrix:
@@ -41,6 +41,13 @@ def _swap_if(condition: k.Value, rows: Matrix, first: int, second: int, start: i
     a, b = rows[first], rows[second]
     for at in range(start, len(a)):
         a[at], b[at] = k.where(condition, b[at], a[at]), k.where(condition, a[at], b[at])
+
+
+def sort_descending(rows: Matrix) -> None:
+    """Sort rows in place by their last entries, with an odd-even transposition network."""
+    for step in range(len(rows)):
+        for left in range(step % 2, len(rows) - 1, 2):
+            _swap_if(rows[left][-1] < rows[left + 1][-1], rows, left, left + 1)
 
 
 class SmallSVD(NamedTuple):
@@ -71,11 +78,8 @@ def svd(
         columns = [top + bottom for top, bottom in zip(columns, identity(width, dtype), strict=True)]
     orthogonalise = _orthogonalise_in_two_lanes if two_lanes else _orthogonalise
     columns, unconverged = orthogonalise(columns, height, noise_level(k.add_up(squares)), scale.finite)
-    # Append each column's squared norm, and sort by it with an odd-even transposition network.
     columns = [[*column, dot(column[:height], column[:height])] for column in columns]
-    for step in range(width):
-        for left in range(step % 2, width - 1, 2):
-            _swap_if(columns[left][-1] < columns[left + 1][-1], columns, left, left + 1)
+    sort_descending(columns)
     scaled_u = [column[:height] for column in columns[:height]]
     # A column that cancelled to far below the rounding error of even the shortest one has a singular value of 0.
     zero_below = reduce(k.minimum, squares) * epsilon(dtype) ** 3
@@ -104,7 +108,7 @@ def _orthogonalise(
 
     with k.while_(lambda: any_active() & (sweeps < MOST_SWEEPS)):
         sweep_flags = k.var(0)
-        for _ in range(order.rounds) if len(columns) <= _MOST_UNROLLED_COLUMNS else k.loop(0, order.rounds):
+        for _ in range(order.rounds) if len(columns) <= MOST_UNROLLED_COLUMNS else k.loop(0, order.rounds):
             slots = [[entry.get() for entry in column] for column in variables]
             for first, second in order.pairs:
                 a, b = slots[first][:height], slots[second][:height]
@@ -148,6 +152,14 @@ def _join_halves(half: Sequence[k.Value], count: int) -> list[k.Value]:
     return [k.where(odd, *order) for own, other in both for order in ((other, own), (own, other))][:count]
 
 
+def reflect(vectors: Matrix, v: list[k.Value], tau: k.Value) -> None:
+    """Apply the reflection I - tau * v v' to the last entries of each vector, in place."""
+    for vector in vectors:
+        tail = vector[-len(v) :]
+        along = dot(v, tail) * tau
+        vector[-len(v) :] = [entry - along * part for entry, part in zip(tail, v, strict=True)]
+
+
 def _orthonormal_basis(columns: Matrix, count: int) -> Matrix:
     """`count` orthonormal vectors, the first of which point along `columns`. Those are orthogonal, longest first.
 
@@ -157,12 +169,6 @@ def _orthonormal_basis(columns: Matrix, count: int) -> Matrix:
     height, dtype = len(columns[0]), columns[0][0].dtype
     columns, basis = [list(column) for column in columns], identity(height, dtype)[:count]
     reflectors = []
-
-    def reflect(vectors: Matrix, v: list[k.Value], tau: k.Value) -> None:
-        for vector in vectors:
-            tail = vector[-len(v) :]
-            along = dot(v, tail) * tau
-            vector[-len(v) :] = [entry - along * part for entry, part in zip(tail, v, strict=True)]
 
     # The basis starts as the signs of R's diagonal, so that its vectors point along the columns, not against them.
     for at, column in enumerate(columns):
@@ -233,9 +239,9 @@ def solve(matrix: MatrixLike, rhs: MatrixLike, *, two_lanes: bool = False) -> Sm
     return SmallSolution(x, singular)
 
 
-def det(matrix: MatrixLike) -> k.Value:
+def det(matrix: MatrixLike) -> ScaledProduct:
     upper, odd, _ = lu(matrix)
     product = ScaledProduct(upper[0][0].dtype)
     for at, row in enumerate(upper):
         product.multiply(k.where(odd, -row[at], row[at]) if at == 0 else row[at])
-    return product.result()
+    return product
