@@ -52,9 +52,15 @@ def while_(condition: Callable[[], Value]) -> Iterator[None]:
 
 def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
     """A counted loop that runs on the device: `for i in loop(0, n)`."""
-    counter = var(start, type_of(start, stop, step))
+    trace, counter = tracing.get(), var(start, type_of(start, stop, step))
     with while_(lambda: counter < stop):
-        yield counter.get()
+        try:
+            yield counter.get()
+        except GeneratorExit:
+            # Python left the loop, so the counter would never step. An error raised here would be ignored, so a block
+            # stays open, for which `Kernel.trace` refuses the kernel.
+            trace.open_blocks.append([])
+            raise
         counter.set(counter + step)
 
 

@@ -81,6 +81,11 @@ class Kernel:
             self.function(*map(symbol, variant.arguments), **dict(variant.constants))
         finally:
             tracing.reset(token)
+        if len(trace.open_blocks) > 1:
+            raise TypeError(
+                f"{self.name}: Python's break or return cannot leave a loop that runs on the device; use while_ with "
+                "a var in its condition, or put the rest of the loop's body under if_"
+            )
         block = self.block
         if self.subgroup:
             # Shared memory and barriers span a workgroup, so a subgroup that uses them is alone in its own.
