@@ -22,13 +22,15 @@ from tensight.algorithms.axis_slices import (
     SliceThread,
 )
 from tensight.algorithms.axis_slices import State as State
-from tensight.algorithms.copy import contiguous, join
+from tensight.algorithms.copy import contiguous, join, zero_counters
 from tensight.algorithms.rounding import ceil_div, power_of_two
 from tensight.array import Array, empty, limits
 
 _LONG_ROW = 256  # elements; the CPU reduces an innermost axis this long before the other axes
 _FEW_ITERATIONS = 8  # of a GPU's unrolled loop; so many take less time than another launch
 _MAX_GROUP_THREADS = 256
+# Stopping early costs a launch, and saves nothing while all segments run at once.
+_LEAST_TO_STOP = {"cpu": 1 << 17, "cuda": 1 << 26, "webgpu": 1 << 26}
 _SMALL_ON_CPU, _SMALL_ON_GPU = 1 << 8, 1 << 17  # elements
 
 
@@ -65,6 +67,13 @@ class HasBackup(Protocol):
 
     def restore_backup(self, state: State) -> State:
         """A stored state, with its backup defined."""
+
+
+@runtime_checkable
+class CanStopEarly(Protocol):
+    """A reducer whose result one element can settle. Segments that start after another has done so read nothing."""
+
+    def is_final(self, state: State) -> k.Value: ...
 
 
 class ReduceEpilogue(NamedTuple):
@@ -149,12 +158,23 @@ def _reduce_segment(thread: SliceThread, first_index: k.Value, config: _ReducePa
     return [thread.reduce(reducer.merge, [variable.get() for variable in total]) for total in totals]
 
 
-def _reduce_slices(thread: SliceThread, first_index: k.Value, count: k.Value, *, config: _ReducePass) -> None:
-    """The kernel. Its arrays are the sources and then the targets, which get one element for each segment."""
+def _reduce_slices(
+    thread: SliceThread, first_index: k.Value, count: k.Value, settled: k.Ref | None, *, config: _ReducePass
+) -> None:
+    """The kernel. Its arrays are the sources and then the targets, which get one element for each segment.
+
+    `settled` is the flag of a `CanStopEarly`. A thread that misses another's write to it only does needless work.
+    """
+    stop = thread.stop
+    if settled is not None:
+        thread.stop = k.where(settled[0] != 0, thread.start, stop)
 
     def run(reducer: Reducer) -> list[State]:
         states = _reduce_segment(thread, first_index, config._replace(reducer=reducer))
-        with k.if_((thread.start < thread.stop) & (thread.rank == 0)):
+        with k.if_((thread.start < stop) & (thread.rank == 0)):
+            if settled is not None and isinstance(reducer, CanStopEarly):
+                with k.if_(reducer.is_final(states[0])):
+                    settled[0] = 1
             results = [reducer.finish(state, count) if config.writes_results else state for state in states]
             for n, values in enumerate(zip(*results, strict=True), len(config.row_strides)):
                 thread.arrays[n].store_wide(thread.offset(n, thread.segment), values)
@@ -267,9 +287,12 @@ def _reduce_once(
         unroll=schedule.unroll,
         has_remainder=schedule.group.width > 1 and (length > _LONG_ROW or length % schedule.group.width != 0),
     )
+    stops_early = (
+        isinstance(reducer, CanStopEarly) and sources[0].size == length >= _LEAST_TO_STOP[device.kind]
+    )
     axis_slices.launch_per_slice(
         _reduce_slices, schedule.group, [*sources, *targets], axis,
-        first_index or 0, epilogue.elements if epilogue else 1,
+        first_index or 0, epilogue.elements if epilogue else 1, zero_counters(1, sources[0]) if stops_early else None,
         segment_length=schedule.segment_length, rows_per_thread=schedule.rows_per_thread, config=config,
     )  # fmt: skip
     return targets

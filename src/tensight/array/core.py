@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tensight import symbolic
 from tensight.array import dlpack
-from tensight.array.dtypes import check_dtype
+from tensight.array.dtypes import as_dtype, check_dtype
 from tensight.array.operators import Operators, method, operations
 from tensight.array.recording import NotRecordable, Trace, recording
 from tensight.backends import Buffer, BufferRange, Device, StridedLayout, address_of, get_device
@@ -206,12 +206,52 @@ class Array(Operators):
     __ifloordiv__, __imod__, __ipow__ = map(_in_place, ("floor_divide", "remainder", "power"))
     __iand__, __ior__, __ixor__ = map(_in_place, ("bitwise_and", "bitwise_or", "bitwise_xor"))
     __ilshift__, __irshift__ = map(_in_place, ("left_shift", "right_shift"))
-    sum, mean, max, min, any, all = map(method, ("sum", "mean", "max", "min", "any", "all"))
-    argmax, argmin, cumsum = map(method, ("argmax", "argmin", "cumsum"))
-    squeeze, take, copy = map(method, ("squeeze", "take", "copy"))
+    __imatmul__ = _in_place("matmul")
 
-    def reshape(self, *shape: Any) -> Any:
-        return operations["reshape"](self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return operations["reshape"](self, shape[0] if len(shape) == 1 else shape, **options)
+
+    def flatten(self, order: str = "C") -> Any:
+        return self.reshape(self.size, order=order, copy=True)
+
+    def compress(self, condition: Any, axis: int | None = None) -> Any:
+        return operations["compress"](condition, self, axis)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, **options: Any) -> None:
+        self[...] = operations["sort"](self, operator.index(axis), **options)
+
+    def partition(self, kth: Any, axis: int = -1) -> None:
+        self[...] = operations["partition"](self, kth, operator.index(axis))
+
+    def view(self, dtype: DTypeLike | None = None) -> "Array":
+        """The same memory as another dtype. If that has another size, the last axis must be contiguous."""
+        new = self.dtype if dtype is None else as_dtype(dtype, self.device)
+        shape, strides, old_size, size = self.shape, self.strides, self.dtype.itemsize, new.itemsize
+        if size != old_size:
+            steps = (step for length, step in zip(shape[:-1], strides, strict=False) if length > 1)
+            is_cut = not shape or (strides[-1] != 1 and shape[-1] > 1)
+            if is_cut or any(n * old_size % size for n in (self.offset, shape[-1], *steps)):
+                raise ValueError(
+                    f"view: {self.dtype} of shape {shape} and strides {strides} cannot be seen as {new}"
+                )
+            shape = (*shape[:-1], shape[-1] * old_size // size)
+            strides = (*(step * old_size // size for step in strides[:-1]), 1)
+        return Array(self.buffer, new, shape, strides, self.offset * old_size // size, self.read_only)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def real(self) -> "Array":
+        return self
+
+    @property
+    def imag(self) -> Any:
+        return operations["imag"](self)
 
     def transpose(self, *axes: Any) -> Any:
         return operations["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
@@ -226,6 +266,16 @@ class Array(Operators):
             context.moved(self, device) if isinstance(context, Trace) else from_host(self.__array__(), device)
         )
         return moved
+
+    def to_device(self, device: str | Device, /, *, stream: None = None) -> "Array":
+        """`to`, by the array API standard's name."""
+        if stream is not None:
+            raise ValueError("to_device: it takes no stream; work goes on the current one")
+        return self.to(device)
+
+    def get(self) -> NDArray[Any]:
+        """A copy in NumPy, as in CuPy."""
+        return np.array(self._values()) if self.device.kind == "cpu" else self.__array__()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         device, handle = self.buffer.device, self.handle
@@ -248,14 +298,38 @@ class Array(Operators):
         values: NDArray[Any] = self.__array__() if self.device.target.is_gpu else self.library_view()
         return values
 
-    def item(self) -> Any:
+    def item(self, *index: int) -> Any:
         _refuse_in_trace()
+        if index:
+            return (self.reshape(-1) if len(index) == 1 else self)[index].item()
         if self.size != 1:
             raise ValueError(f"only an array of one element is a scalar, not one of shape {self.shape}")
         return self._values().item()
 
     def tolist(self) -> Any:
         return self._values().tolist()
+
+    def tobytes(self) -> bytes:
+        return self._values().tobytes()
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._values(), spec) if spec else str(self)
+
+    def __str__(self) -> str:
+        is_recorded = self.buffer.handle is None or isinstance(recording.get(), Trace)
+        return repr(self) if is_recorded else str(self._values())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __copy__(self) -> Any:
+        return self.copy()
 
     def __bool__(self) -> bool:
         return bool(self.item())

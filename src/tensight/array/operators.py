@@ -1,38 +1,76 @@
-"""Python's operators and NumPy's ufuncs for arrays."""
+"""Python's operators, NumPy's methods and NumPy's protocols for arrays. All lead to the public functions."""
 
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, cast
 
+import numpy as np
+
 from tensight import locks
 from tensight.array.recording import recording
 
 _PRIVATE = dict.fromkeys(("pick", "assign", "update"), "tensight.ops.indexing")
-_SYNONYMS = {"amax": "max", "amin": "min"}
-_NOT_AS_IN_NUMPY = frozenset(["resize", "top_k", "arange", "asarray", "eye", "full", "ones", "zeros"])
+_NOT_AS_IN_NUMPY = frozenset(["resize", "top_k"])
+_MAKERS = frozenset(["arange", "array", "asarray", "empty", "eye", "full", "identity", "ones", "zeros"])
+"""NumPy calls these with no array, on behalf of the one that it was given as `like`."""
+# NumPy's keywords that ours lack, with the values that change no result.
+_NO_EFFECT = {
+    "out": (None,),
+    "order": (None, "K", "A", "C"),
+    "subok": (True, False),
+    "casting": ("same_kind",),
+}
 
 
 class _Operations(dict[str, Callable[..., Any]]):
     """The functions that methods and NumPy's protocols lead to. They are in the layers above, and load on first use."""
 
     def __missing__(self, name: str) -> Callable[..., Any]:
-        home = locks.imported(_PRIVATE.get(name, "tensight"))
-        function = self[name] = attrgetter(_SYNONYMS.get(name, name))(home)
+        function = self[name] = attrgetter(name)(locks.imported(_PRIVATE.get(name, "tensight")))
         return cast(Callable[..., Any], function)
 
-    def of_numpy(self, name: str) -> Callable[..., Any] | None:
-        """Ours in place of the function that NumPy calls this, such as "linalg.inv"; or None."""
+    def of_numpy(self, name: str) -> Callable[..., Any]:
+        """Ours in place of the function that NumPy calls this, such as "linalg.inv" or "add.at"."""
         try:
-            return None if name in _NOT_AS_IN_NUMPY else self[name]
+            if name not in _NOT_AS_IN_NUMPY:
+                return self[name.removeprefix("lib.stride_tricks.")]
         except AttributeError:
-            return None
+            pass
+        advice = "to run NumPy's on the host, convert with numpy.asarray(x) first"
+        if recording.get() is not None:
+            advice = "call it outside the compiled function, or use other operations"
+        raise TypeError(f"tensight has no numpy.{name}; {advice}")
 
 
 operations = _Operations({name: attrgetter(name) for name in ("shape", "ndim", "size")})
 
 
+def _store(name: str, out: Any, result: Any) -> Any:
+    """Put a result into NumPy's `out`, which may be an array on the host."""
+    if out.shape != result.shape or not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise ValueError(
+            f"{name}: out is {out.dtype} of shape {out.shape}, but the result is {result.dtype} of shape {result.shape}"
+        )
+    out[...] = result
+    return out
+
+
+def _called(name: str, function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    """Call one of our functions with NumPy's keywords."""
+    out = options.pop("out", None)
+    if name not in ("reshape", "ravel"):
+        options = {key: x for key, x in options.items() if key not in _NO_EFFECT or x not in _NO_EFFECT[key]}
+    result = function(*args, **options)
+    return result if out is None else _store(name, out, result)
+
+
 def method(name: str) -> Callable[..., Any]:
-    return lambda *args, **options: operations[name](*args, **options)
+    def call(*args: Any, **options: Any) -> Any:
+        if options and not _NO_EFFECT.keys().isdisjoint(options):
+            return _called(name, operations[name], args, options)
+        return operations[name](*args, **options)
+
+    return call
 
 
 def _pair(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
@@ -52,6 +90,7 @@ class Operators:
     __truediv__, __rtruediv__ = _pair("divide")
     __floordiv__, __rfloordiv__ = _pair("floor_divide")
     __mod__, __rmod__ = _pair("remainder")
+    __divmod__, __rdivmod__ = _pair("divmod")
     __pow__, __rpow__ = _pair("power")
     __matmul__, __rmatmul__ = _pair("matmul")
     __and__, __rand__ = _pair("bitwise_and")
@@ -63,26 +102,45 @@ class Operators:
     __le__, __ge__ = _pair("less_equal")
     __eq__, __ne__ = method("equal"), method("not_equal")
     __neg__, __pos__, __abs__, __invert__ = map(method, ("negative", "positive", "absolute", "invert"))
-    astype, clip = method("astype"), method("clip")
+    astype, clip, round, conj, conjugate = map(method, ("astype", "clip", "round", "conj", "conj"))
+    sum, prod, mean, std, var = map(method, ("sum", "prod", "mean", "std", "var"))
+    max, min, argmax, argmin, any, all = map(method, ("max", "min", "argmax", "argmin", "any", "all"))
+    cumsum, cumprod, dot, trace, diagonal = map(method, ("cumsum", "cumprod", "dot", "trace", "diagonal"))
+    squeeze, swapaxes, ravel, copy, repeat = map(method, ("squeeze", "swapaxes", "ravel", "copy", "repeat"))
+    take, put, nonzero, searchsorted = map(method, ("take", "put", "nonzero", "searchsorted"))
+    argsort, argpartition = map(method, ("argsort", "argpartition"))
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12"):
+            raise ValueError(f"tensight follows the array API standard up to 2025.12, not {api_version!r}")
+        return locks.imported("tensight")
 
     def __array_ufunc__(self, ufunc: Any, kind: str, *inputs: Any, **options: Any) -> Any:
-        if kind != "__call__" or options or not (ours := operations.of_numpy(ufunc.__name__)):
-            call = ufunc.__name__ if kind == "__call__" else f"{ufunc.__name__}.{kind}"
-            raise missing(f"numpy.{call}" + (f" with {', '.join(options)}=" if options else ""))
-        return ours(*inputs)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
-        name = f"{function.__module__}.{function.__name__}"
-        if not (ours := operations.of_numpy(name.removeprefix("numpy."))):
-            raise missing(name)
-        return ours(*args, **options)
-
-
-def missing(name: str) -> TypeError:
-    if recording.get() is not None:
-        return TypeError(
-            f"tensight has no {name}; call it outside the compiled function, or use other operations"
+        function = operations.of_numpy(
+            name := ufunc.__name__ if kind == "__call__" else f"{ufunc.__name__}.{kind}"
         )
-    return TypeError(
-        f"tensight has no {name}; to run NumPy's on the host, convert with numpy.asarray(x) first"
-    )
+        if not options:
+            return function(*inputs)
+        outs = options.pop("out", (None,))
+        if len(outs) > 1:
+            return tuple(
+                x if out is None else _store(name, out, x)
+                for out, x in zip(outs, function(*inputs, **options), strict=True)
+            )
+        if kind == "__call__" and type(outs[0]) is type(self) and name not in ("matmul", "vecdot"):
+            return function(*inputs, out=outs[0], **options)
+        if outs[0] is not None and kind == "__call__" and "where" in options:
+            mask = options.pop("where")
+            return _store(name, outs[0], operations["where"](mask, function(*inputs, **options), outs[0]))
+        return _called(name, function, inputs, options | {"out": outs[0]})
+
+    def __array_function__(self: Any, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
+        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+        if name == "where" and len(args) == 1:
+            name = "nonzero"
+        return _called(
+            name,
+            operations.of_numpy(name),
+            args,
+            {"device": self.device} | options if name in _MAKERS else {**options},
+        )

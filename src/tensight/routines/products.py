@@ -24,7 +24,9 @@ def _contracted(name: str, a: Array, b: Array, a_axes: Any, b_axes: Any) -> Arra
     """The sum of products over pairs of axes. The other axes of `a` come first."""
     a_axes, b_axes = normalize_axis_tuple(a_axes, a.ndim, name), normalize_axis_tuple(b_axes, b.ndim, name)
     if [a.shape[n] for n in a_axes] != [b.shape[n] for n in b_axes]:
-        raise ValueError(f"{name}: axes {a_axes} of shape {a.shape} do not match axes {b_axes} of shape {b.shape}")
+        raise ValueError(
+            f"{name}: axes {a_axes} of shape {a.shape} do not match axes {b_axes} of shape {b.shape}"
+        )
     first, shared = ascii_letters[: a.ndim], dict(zip(b_axes, a_axes, strict=True))
     second = "".join(ascii_letters[shared.get(n, a.ndim + n)] for n in range(b.ndim))
     kept = "".join(label for label in first + second if (first + second).count(label) == 1)
@@ -128,7 +130,12 @@ def kron(a: ArrayT | HostData, b: ArrayLike) -> ArrayT:
 @as_in_numpy
 @routine
 def cross(
-    a: ArrayT | HostData, b: ArrayLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+    a: ArrayT | HostData,
+    b: ArrayLike,
+    axisa: int = -1,
+    axisb: int = -1,
+    axisc: int = -1,
+    axis: int | None = None,
 ) -> ArrayT:
     """The cross products of vectors of three elements.
 

@@ -179,9 +179,7 @@ def diagonal(x: ArrayT | HostData, offset: int = 0, axis1: int = 0, axis2: int =
     return restore(corner.restrided((*sizes, symbolic.min(height, width)), (*strides, down + across)))
 
 
-def sliding_window_view(
-    x: ArrayT | HostData, window_shape: Axes, axis: Axes | None = None
-) -> ArrayT:
+def sliding_window_view(x: ArrayT | HostData, window_shape: Axes, axis: Axes | None = None) -> ArrayT:
     """Every window of an array, as `numpy.lib.stride_tricks.sliding_window_view`.
 
     Args:
@@ -201,7 +199,9 @@ def sliding_window_view(
     for n, side in zip(axes, sides, strict=False):
         shape[n] -= side - 1
     if len(sides) != len(axes) or any(shape[n] < 1 for n in axes) or min(sides, default=0) < 0:
-        raise ValueError(f"sliding_window_view: a window of {sides} does not fit axes {axes} of shape {array.shape}")
+        raise ValueError(
+            f"sliding_window_view: a window of {sides} does not fit axes {axes} of shape {array.shape}"
+        )
     view = array.restrided((*shape, *sides), (*array.strides, *(array.strides[n] for n in axes)))
     view.read_only = True
     return restore(view)

@@ -23,7 +23,8 @@ from tensight.ops.matmul.kernels import (
     library,
 )
 from tensight.ops.matmul.problem import LONGEST_SUM, MatmulProblem
-from tensight.ops.reduction.api import Total, reduced
+from tensight.ops.reduction.api import reduced
+from tensight.ops.reduction.reducers import Total
 
 _SHORTEST_PART = 256  # the fewest terms in each part of a sum that is split to fill the device
 _LEAST_FOR_BLAS = 256  # the least m, n and depth that go to a CPU's BLAS

@@ -1,125 +1,33 @@
-"""`sum`, `mean`, `max`, `min`, `argmax`, `argmin`, `any` and `all`."""
+"""`sum`, `prod`, `mean`, `max`, `min`, `argmax`, `argmin`, `any` and `all`."""
 
-import functools
 import math
-import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms import ordering
 from tensight.algorithms.copy import fill
-from tensight.algorithms.predicates import truth
-from tensight.algorithms.reduce import Reducer, State, reduce_axes
-from tensight.algorithms.views import reshaped
+from tensight.algorithms.reduce import Reducer, reduce_axes
+from tensight.algorithms.views import broadcast, reshaped
 from tensight.array import Array, empty, operands
+from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import as_dtype, fitted
-from tensight.array.typing import ArrayT, HostData
+from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
+from tensight.ops.elementwise import api as elementwise
+from tensight.ops.reduction.reducers import AnyOrAll, Extreme, OverflowSafeMean, Product, Total
 from tensight.ops.shape.views import reduced_axes
 
 Axes = int | Sequence[int] | None
-_EMPTY_RESULTS = {"sum": 0, "mean": math.nan, "any": False, "all": True}
-_HEADROOM = 2.0**64  # more than any array has elements
-
-
-class Total(NamedTuple):
-    """The `Reducer` for the sum or the mean of one array, or of the elementwise product of several."""
-
-    state: tuple[k.DType, ...]
-    averages: bool = False
-
-    def identity(self) -> State:
-        return [k.constant(0, self.state[0])]
-
-    def start(self, values: Sequence[k.Value], index: k.Value) -> State:
-        return [functools.reduce(operator.mul, (value.to(self.state[0]) for value in values))]
-
-    def merge(self, a: State, b: State) -> State:
-        return [a[0] + b[0]]
-
-    def finish(self, state: State, count: k.Value) -> State:
-        return [state[0] / count] if self.averages else state
-
-
-class _OverflowSafeMean(NamedTuple):
-    """The `Reducer` for the mean of floats whose sum may overflow.
-
-    Beside the plain sum, its backup is the sum of the elements divided by `_HEADROOM`, which cannot overflow. The
-    backup alone would not do, since small elements underflow in it.
-    """
-
-    state: tuple[k.DType, ...]
-
-    def without_backup(self) -> Total:
-        return Total(self.state[:1], averages=True)
-
-    def identity(self) -> State:
-        return [k.constant(0, dtype) for dtype in self.state]
-
-    def start(self, values: Sequence[k.Value], index: k.Value) -> State:
-        value = values[0].to(self.state[0])
-        return [value, k.optimization_barrier(value * (1 / _HEADROOM))]
-
-    def restore_backup(self, state: State) -> State:
-        return [state[0], k.where(k.is_finite(state[0]), state[0] * (1 / _HEADROOM), state[1])]
-
-    def merge(self, a: State, b: State) -> State:
-        return [a[0] + b[0], a[1] + b[1]]
-
-    def finish(self, state: State, count: k.Value) -> State:
-        total, scaled = state[0], k.optimization_barrier(state[1] / count)
-        # Rounding must not take the mean of finite numbers past the largest float.
-        limit = float(np.finfo(total.dtype).max) / _HEADROOM
-        scaled = k.where(k.is_finite(scaled), k.clamp(scaled, -limit, limit), scaled)
-        return [k.where(k.is_finite(total), total / count, scaled * _HEADROOM)]
-
-
-class _Extreme(NamedTuple):
-    """The `Reducer` for `max`, `min`, `argmax`, `argmin`, `any` and `all`.
-
-    Its state is the greatest `ordering` key and, for `argmax` and `argmin`, the first index that has it.
-    """
-
-    state: tuple[k.DType, ...]
-    kind: str
-    source: k.DType
-
-    @property
-    def reverse(self) -> bool:
-        return self.kind in ("min", "argmin", "all")
-
-    def identity(self) -> State:
-        key, *index = self.state
-        return [
-            k.constant(~ordering.greatest(key), key),
-            *(k.constant(ordering.greatest(t), t) for t in index),
-        ]
-
-    def start(self, values: Sequence[k.Value], index: k.Value) -> State:
-        key = ordering.to_key(
-            truth(values[0]) if self.kind in ("any", "all") else values[0], reverse=self.reverse
-        )
-        return [key, *(index.to(dtype) for dtype in self.state[1:])]
-
-    def merge(self, a: State, b: State) -> State:
-        if len(a) == 1:
-            return [k.maximum(a[0], b[0])]
-        first = (a[0] > b[0]) | (a[0] == b[0]) & (a[1] < b[1])
-        return [k.where(first, x, y) for x, y in zip(a, b, strict=True)]
-
-    def finish(self, state: State, count: k.Value) -> State:
-        dtype = k.bool_ if self.kind in ("any", "all") else self.source
-        return state[1:] or [ordering.from_key(state[0], dtype, reverse=self.reverse)]
+_EMPTY_RESULTS = {"sum": 0, "prod": 1, "mean": math.nan, "any": False, "all": True}
 
 
 def sum_type(operation: str, array: Array, count: int, dtype: Any) -> k.DType:
-    """The dtype of a sum of `count` elements: NumPy's choice, but int64 for the unsigned types too."""
-    if dtype is not None or k.is_float(array.dtype):
+    """The dtype of a sum of `count` elements: NumPy's choice, but int64 for the narrower unsigned types too."""
+    if dtype is not None or k.is_float(array.dtype) or array.dtype == k.u64:
         return as_dtype(array.dtype if dtype is None else dtype, array.device)
     largest = 1 if array.dtype == k.bool_ else 1 << 8 * array.dtype.itemsize
     if not array.device.supports(k.i64) and count * largest >= 2**31:
@@ -132,10 +40,10 @@ def sum_type(operation: str, array: Array, count: int, dtype: Any) -> k.DType:
 
 def _types(kind: str, array: Array, count: int, dtype: Any) -> tuple[k.DType, tuple[k.DType, ...]]:
     """The dtype of a reduction's result, and those of its accumulators."""
-    if kind in ("sum", "mean"):
+    if kind in ("sum", "prod", "mean"):
         if kind == "mean" and dtype is None and not k.is_float(array.dtype):
             dtype = fitted(k.f64, array.device)
-        result = sum_type(kind, array, count, dtype)
+        result = sum_type(kind, array, 0 if kind == "prod" else count, dtype)
         return result, (k.i32 if result == k.bool_ else k.register_type(result),)
     if kind in ("any", "all"):
         return k.bool_, (k.i32,)
@@ -152,11 +60,16 @@ def _can_overflow(source: k.DType, total: k.DType) -> bool:
     return is_wide and k.is_float(total) and k.register_type(source).itemsize >= total.itemsize
 
 
+def reduced_shape(name: str, array: Array, axis: Axes, keepdims: bool) -> tuple[tuple[int, ...], list[int]]:
+    """The axes that are reduced, and the result's shape."""
+    axes = tuple(range(array.ndim)) if axis is None else reduced_axes(name, array, axis)
+    return axes, [1 if n in axes else size for n, size in enumerate(array.shape) if keepdims or n not in axes]
+
+
 @primitive
 def reduced(kind: str, array: Array, axis: Axes, keepdims: bool = False, dtype: Any = None) -> Array:
     """The reduction that `kind` names, such as "sum" or "argmax"."""
-    axes = tuple(range(array.ndim)) if axis is None else reduced_axes(kind, array, axis)
-    shape = [1 if n in axes else size for n, size in enumerate(array.shape) if keepdims or n not in axes]
+    axes, shape = reduced_shape(kind, array, axis, keepdims)
     count = math.prod(array.shape[n] for n in axes)
     result_type, state = _types(kind, array, count, dtype)
     if not array.size:
@@ -169,25 +82,51 @@ def reduced(kind: str, array: Array, axis: Axes, keepdims: bool = False, dtype: 
     if len(state) == 2 and len(axes) > 1:  # an index counts through the flattened array
         array, axes = reshaped(array, (count,)), (0,)
     reducer: Reducer
-    if kind not in ("sum", "mean"):
-        reducer = _Extreme(state, kind, array.dtype)
+    if kind == "prod":
+        reducer = Product(state)
+    elif kind not in ("sum", "mean"):
+        reducer = (AnyOrAll if kind in ("any", "all") else Extreme)(state, kind, array.dtype)
     elif kind == "mean" and _can_overflow(array.dtype, state[0]):
-        reducer = _OverflowSafeMean(state * 2)
+        reducer = OverflowSafeMean(state * 2)
     else:
         reducer = Total(state, kind == "mean")
     return reduce_axes(reducer, [array], axes, (result_type,))[0].restrided(shape)
 
 
-def _reduce(kind: str, x: ArrayT | HostData, axis: Axes, keepdims: bool, dtype: Any = None) -> ArrayT:
-    (array,), restore = operands(kind, x)
-    return cast(
-        ArrayT, restore(reduced(kind, array, tuple(axis) if type(axis) is list else axis, keepdims, dtype))
-    )
+def _reduce(
+    kind: str, x: ArrayT | HostData, axis: Axes, keepdims: bool, dtype: Any = None, initial: Any = None,
+    where: Any = True,
+) -> ArrayT:  # fmt: skip
+    (array, *masks), restore = operands(kind, x, *[where] * (where is not True))
+    axis, is_extreme = tuple(axis) if type(axis) is list else axis, kind in ("max", "min")
+    if masks:
+        if is_extreme and initial is None:
+            raise ValueError(f"{kind}: with `where`, it needs `initial` too")
+        mask = broadcast(kind, masks[0], array.shape)
+        absent = initial if is_extreme else 0 if kind == "mean" else _EMPTY_RESULTS[kind]
+        array = elementwise.where(mask, array, array.dtype.type(absent))
+    if is_extreme and initial is not None and not array.size:
+        result = reduced("sum", array, axis, keepdims, array.dtype) + array.dtype.type(initial)
+    else:
+        result = reduced(kind, array, axis, keepdims, dtype)
+    if masks and kind == "mean":
+        share = reduced("mean", mask.astype(k.bool_), axis, keepdims, k.register_type(result.dtype))
+        result = (result / share).astype(result.dtype)
+    if initial is not None:
+        rule = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}[kind]
+        result = getattr(elementwise, rule)(result, result.dtype.type(initial))
+    return cast(ArrayT, restore(result))
 
 
 @operation
 def sum(
-    x: ArrayT | HostData, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    x: ArrayT | HostData,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    initial: float | None = None,
+    where: ArrayLike = True,
 ) -> ArrayT:
     """The sum along some axes. It adds by a tree, and half precision in float32, so it is more accurate than NumPy's.
 
@@ -197,6 +136,8 @@ def sum(
         dtype: That of the result. By default floats keep theirs, and integers and bools give int64. A device without
             int64 gives int32 if the sum cannot overflow it, and otherwise raises `TypeError`.
         keepdims: Whether the reduced axes stay, with size 1.
+        initial: A number that takes part too.
+        where: A mask of the elements that count, which broadcasts to `x`.
 
     Returns:
         The sums. That of no elements is 0.
@@ -204,12 +145,31 @@ def sum(
     >>> ts.sum([[1, 2], [3, 4]], axis=1)
     array([3, 7])
     """
-    return _reduce("sum", x, axis, keepdims, dtype)
+    return _reduce("sum", x, axis, keepdims, dtype, initial=initial, where=where)
+
+
+@as_in_numpy
+@operation
+def prod(
+    x: ArrayT | HostData, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False,
+    initial: float | None = None, where: ArrayLike = True,
+) -> ArrayT:  # fmt: skip
+    """The product along some axes, in the dtype that `sum` gives.
+
+    >>> ts.prod([[1, 2], [3, 4]], axis=1)
+    array([ 2, 12])
+    """
+    return _reduce("prod", x, axis, keepdims, dtype, initial, where)
 
 
 @operation
 def mean(
-    x: ArrayT | HostData, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    x: ArrayT | HostData,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike = True,
 ) -> ArrayT:
     """The mean along some axes. It is as accurate as `sum`, and finite for finite floats even where their sum is not.
 
@@ -219,6 +179,7 @@ def mean(
         dtype: That of the result. By default floats keep theirs, and integers and bools give float64, or float32 on a
             device without it.
         keepdims: Whether the reduced axes stay, with size 1.
+        where: A mask of the elements that count, which broadcasts to `x`.
 
     Returns:
         The means. That of no elements is NaN.
@@ -226,17 +187,26 @@ def mean(
     >>> ts.mean([[1, 2], [3, 4]], axis=0)
     array([2., 3.])
     """
-    return _reduce("mean", x, axis, keepdims, dtype)
+    return _reduce("mean", x, axis, keepdims, dtype, where=where)
 
 
 @operation
-def max(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
+def max(
+    x: ArrayT | HostData,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    initial: float | None = None,
+    where: ArrayLike = True,
+) -> ArrayT:
     """The greatest value along some axes.
 
     Args:
         x: An array.
         axis: The axis or axes to reduce; by default all. None of them may be empty.
         keepdims: Whether the reduced axes stay, with size 1.
+        initial: A number that takes part too.
+        where: A mask of the elements that count, which broadcasts to `x`.
 
     Returns:
         An array of the dtype of `x`, which is NaN wherever one of the reduced elements is.
@@ -244,17 +214,26 @@ def max(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> A
     >>> ts.max([[1, 5], [4, 2]], axis=1)
     array([5, 4])
     """
-    return _reduce("max", x, axis, keepdims)
+    return _reduce("max", x, axis, keepdims, initial=initial, where=where)
 
 
 @operation
-def min(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
+def min(
+    x: ArrayT | HostData,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    initial: float | None = None,
+    where: ArrayLike = True,
+) -> ArrayT:
     """The least value along some axes.
 
     Args:
         x: An array.
         axis: The axis or axes to reduce; by default all. None of them may be empty.
         keepdims: Whether the reduced axes stay, with size 1.
+        initial: A number that takes part too.
+        where: A mask of the elements that count, which broadcasts to `x`.
 
     Returns:
         An array of the dtype of `x`, which is NaN wherever one of the reduced elements is.
@@ -262,7 +241,7 @@ def min(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> A
     >>> ts.min([[1, 5], [4, 2]], axis=1)
     array([1, 2])
     """
-    return _reduce("min", x, axis, keepdims)
+    return _reduce("min", x, axis, keepdims, initial=initial, where=where)
 
 
 @operation
@@ -302,13 +281,16 @@ def argmin(x: ArrayT | HostData, axis: int | None = None, *, keepdims: bool = Fa
 
 
 @operation
-def any(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
+def any(
+    x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike = True
+) -> ArrayT:
     """Whether some element along some axes is nonzero. NaN is.
 
     Args:
         x: An array.
         axis: The axis or axes to reduce; by default all.
         keepdims: Whether the reduced axes stay, with size 1.
+        where: A mask of the elements that count, which broadcasts to `x`.
 
     Returns:
         Bools; False where there are no elements.
@@ -316,17 +298,20 @@ def any(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> A
     >>> ts.any([[0, 3], [0, 0]], axis=1)
     array([ True, False])
     """
-    return _reduce("any", x, axis, keepdims)
+    return _reduce("any", x, axis, keepdims, where=where)
 
 
 @operation
-def all(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> ArrayT:
+def all(
+    x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike = True
+) -> ArrayT:
     """Whether every element along some axes is nonzero. NaN is.
 
     Args:
         x: An array.
         axis: The axis or axes to reduce; by default all.
         keepdims: Whether the reduced axes stay, with size 1.
+        where: A mask of the elements that count, which broadcasts to `x`.
 
     Returns:
         Bools; True where there are no elements.
@@ -334,4 +319,7 @@ def all(x: ArrayT | HostData, axis: Axes = None, *, keepdims: bool = False) -> A
     >>> ts.all([[1, 3], [0, 2]], axis=1)
     array([ True, False])
     """
-    return _reduce("all", x, axis, keepdims)
+    return _reduce("all", x, axis, keepdims, where=where)
+
+
+amax, amin = max, min

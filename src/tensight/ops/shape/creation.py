@@ -11,11 +11,14 @@ from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.copy import fill
 from tensight.algorithms.map.schedule import IndexRamp, map_into
-from tensight.algorithms.views import as_shape
-from tensight.array import Array, empty, operands
+from tensight.algorithms.views import as_shape, broadcast
+from tensight.array import Array, asarray, operands
+from tensight.array import empty as allocate
 from tensight.array.core import Shape
+from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import as_dtype, fitted
 from tensight.array.interop.kinds import default_device
+from tensight.array.recording import NotRecordable, recording
 from tensight.array.scalars import size_as_operand
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.backends import Device, get_device
@@ -40,7 +43,7 @@ def _dtype(given: Any, usual: Any, device: Device) -> k.DType:
 def _full(shape: Shape, value: Any, dtype: Any, device: Device) -> Array:
     if min(shape, default=0) < 0:
         raise ValueError(f"full: cannot fill shape {shape}")
-    array = empty(shape, as_dtype(_dtype(dtype, np.asarray(value).dtype, device), device), device)
+    array = allocate(shape, as_dtype(_dtype(dtype, np.asarray(value).dtype, device), device), device)
     fill(array, value)
     return array
 
@@ -66,10 +69,10 @@ def full(
     >>> ts.full((2, 2), 7).tolist()
     [[7, 7], [7, 7]]
     """
-    value = _as_number(fill_value)
-    if type(value) is np.ndarray:
-        raise ValueError(f"full: cannot fill shape {shape} with a value of shape {value.shape}")
-    return _full(as_shape(shape), value, dtype, _device(device))
+    if type(fill_value) is Array or np.ndim(fill_value):
+        values = asarray(fill_value, dtype, device if type(fill_value) is Array else _device(device))
+        return cast(Array, broadcast("full", values, as_shape(shape)).copy())
+    return _full(as_shape(shape), _as_number(fill_value), dtype, _device(device))
 
 
 def zeros(
@@ -111,13 +114,21 @@ def ones(
 
 
 @operation
-def full_like(x: ArrayT | HostData, fill_value: ArrayLike, dtype: DTypeLike | None = None) -> ArrayT:
+def full_like(
+    x: ArrayT | HostData,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: int | Sequence[int] | None = None,
+    device: str | Device | None = None,
+) -> ArrayT:
     """A new array filled with one number, like another.
 
     Args:
         x: The array whose shape and device it has.
         fill_value: A number, or a 0-d array.
         dtype: By default that of `x`.
+        shape, device: Those of the result; by default those of `x`.
 
     Returns:
         A row-major array of the same library as `x`.
@@ -126,17 +137,34 @@ def full_like(x: ArrayT | HostData, fill_value: ArrayLike, dtype: DTypeLike | No
     array([2.5, 2.5, 2.5])
     """
     (array,), restore = operands("full_like", x)
-    filled = full(array.shape, fill_value, array.dtype if dtype is None else dtype, device=array.device)
+    place = array.device if device is None or get_device(device) == array.device else get_device(device)
+    if place != array.device and recording.get() is not None:
+        raise NotRecordable(
+            f"full_like: an array cannot be made on {place} in a function that runs on {array.device}"
+        )
+    filled = full(
+        array.shape if shape is None else shape,
+        fill_value,
+        array.dtype if dtype is None else dtype,
+        device=place,
+    )
     return cast(ArrayT, restore(filled))
 
 
 @operation
-def zeros_like(x: ArrayT | HostData, dtype: DTypeLike | None = None) -> ArrayT:
+def zeros_like(
+    x: ArrayT | HostData,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: int | Sequence[int] | None = None,
+    device: str | Device | None = None,
+) -> ArrayT:
     """A new array of zeros, like another.
 
     Args:
         x: The array whose shape and device it has.
         dtype: By default that of `x`.
+        shape, device: Those of the result; by default those of `x`.
 
     Returns:
         A row-major array of the same library as `x`.
@@ -144,16 +172,23 @@ def zeros_like(x: ArrayT | HostData, dtype: DTypeLike | None = None) -> ArrayT:
     >>> ts.zeros_like(np.array([4, 5, 6]))
     array([0, 0, 0])
     """
-    return full_like(x, 0, dtype)
+    return full_like(x, 0, dtype, shape=shape, device=device)
 
 
 @operation
-def ones_like(x: ArrayT | HostData, dtype: DTypeLike | None = None) -> ArrayT:
+def ones_like(
+    x: ArrayT | HostData,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: int | Sequence[int] | None = None,
+    device: str | Device | None = None,
+) -> ArrayT:
     """A new array of ones, like another.
 
     Args:
         x: The array whose shape and device it has.
         dtype: By default that of `x`.
+        shape, device: Those of the result; by default those of `x`.
 
     Returns:
         A row-major array of the same library as `x`.
@@ -161,7 +196,7 @@ def ones_like(x: ArrayT | HostData, dtype: DTypeLike | None = None) -> ArrayT:
     >>> ts.ones_like(np.array([4, 5, 6]))
     array([1, 1, 1])
     """
-    return full_like(x, 1, dtype)
+    return full_like(x, 1, dtype, shape=shape, device=device)
 
 
 def _progression(position: k.Value, start: k.Value, step: k.Value) -> list[k.Value]:
@@ -180,7 +215,7 @@ def _arange(given: tuple[float, ...], dtype: Any, device: Device) -> Array:
     working = fitted(k.i64 if is_integer else k.f64, device)
     # NumPy raises if an integer does not fit.
     first, stride, _ = (size_as_operand(x, working) or np.array([x], working)[0] for x in (start, step, stop))
-    array = empty((count,), _dtype(dtype, working, device), device)
+    array = allocate((count,), _dtype(dtype, working, device), device)
     map_into([array], _progression, [IndexRamp((1,)), first, stride])
     return array
 
@@ -248,3 +283,31 @@ def eye(
     return _eye(
         symbolic.index(n), symbolic.index(n if m is None else m), symbolic.index(k), dtype, _device(device)
     )
+
+
+@as_in_numpy
+def empty(
+    shape: int | Sequence[int], dtype: DTypeLike | None = None, *, device: str | Device | None = None
+) -> Array:
+    """An `Array` to be filled. It holds zeros, so that even a program that forgets to fill it repeats bit for bit.
+
+    >>> ts.empty((2, 3)).shape
+    (2, 3)
+    """
+    return zeros(shape, dtype, device=device)
+
+
+@as_in_numpy
+def empty_like(
+    x: ArrayT | HostData,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: int | Sequence[int] | None = None,
+    device: str | Device | None = None,
+) -> ArrayT:
+    """`empty`, with the shape, dtype, device and library of `x`.
+
+    >>> ts.empty_like([1, 2]).shape
+    (2,)
+    """
+    return zeros_like(x, dtype, shape=shape, device=device)

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import cast
 
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from tensight import symbolic
 from tensight.algorithms import copy as copying
-from tensight.algorithms.views import as_shape, broadcast, reshaped
+from tensight.algorithms.views import as_shape, broadcast, reshaped, reshaped_view
 from tensight.array import Array, operands
+from tensight.array.dtypes import named
 from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation
 
@@ -43,12 +45,16 @@ def transpose(x: ArrayT | HostData, axes: Sequence[int] | None = None) -> ArrayT
 
 
 @operation
-def reshape(x: ArrayT | HostData, shape: int | Sequence[int]) -> ArrayT:
+def reshape(
+    x: ArrayT | HostData, shape: int | Sequence[int], order: str = "C", *, copy: bool | None = None
+) -> ArrayT:
     """The same elements, in row-major order, in another shape.
 
     Args:
         x: An array.
         shape: The new shape. One size may be -1, and is then worked out.
+        order: "C" to read and place the elements row by row, or "F" column by column.
+        copy: True always copies, and False raises `ValueError` rather than copy.
 
     Returns:
         A view of `x` where its strides allow one, and otherwise a copy.
@@ -63,7 +69,13 @@ def reshape(x: ArrayT | HostData, shape: int | Sequence[int]) -> ArrayT:
         sizes = tuple(array.size // known if size == -1 else size for size in wanted)
     if min(sizes, default=0) < 0 or math.prod(sizes) != array.size:
         raise ValueError(f"reshape: an array of shape {array.shape} does not fit shape {wanted}")
-    return cast(ArrayT, restore(reshaped(array, sizes)))
+    if order not in ("C", "F"):
+        raise ValueError(f'reshape: order must be "C" or "F", not {order!r}')
+    array, sizes = (array, sizes) if order == "C" else (array.T, sizes[::-1])
+    if copy is False and reshaped_view(array, sizes) is None:
+        raise ValueError(f"reshape: this array cannot have shape {wanted} without a copy")
+    result = copying.copy(array, None, sizes) if copy else reshaped(array, sizes)
+    return cast(ArrayT, restore(result if order == "C" else result.T))
 
 
 @operation
@@ -91,7 +103,7 @@ def squeeze(x: ArrayT | HostData, axis: int | Sequence[int] | None = None) -> Ar
 
 
 @operation
-def expand_dims(x: ArrayT | HostData, axis: int | Sequence[int]) -> ArrayT:
+def expand_dims(x: ArrayT | HostData, axis: int | Sequence[int] = 0) -> ArrayT:
     """Insert axes of size 1.
 
     Args:
@@ -133,11 +145,12 @@ def broadcast_to(x: ArrayT | HostData, shape: int | Sequence[int]) -> ArrayT:
 
 
 @operation
-def ascontiguousarray(x: ArrayT | HostData) -> ArrayT:
+def ascontiguousarray(x: ArrayT | HostData, dtype: DTypeLike | None = None) -> ArrayT:
     """The same values, laid out in row-major order.
 
     Args:
         x: An array.
+        dtype: That of the result; by default that of `x`.
 
     Returns:
         An array that shares the memory of `x` if that is row-major already, and otherwise a copy.
@@ -146,7 +159,8 @@ def ascontiguousarray(x: ArrayT | HostData) -> ArrayT:
     True
     """
     (array,), restore = operands("ascontiguousarray", x)
-    return cast(ArrayT, restore(copying.contiguous(array)))
+    is_kept = dtype is None or named(dtype) == array.dtype
+    return cast(ArrayT, restore(copying.contiguous(array if is_kept else array.astype(dtype))))
 
 
 @operation

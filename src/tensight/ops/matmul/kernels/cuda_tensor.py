@@ -17,7 +17,7 @@ from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty, launch
 from tensight.backends import TritonKernel, hints
 from tensight.ops.matmul.problem import LONGEST_SUM, MatmulProblem, padded
-from tensight.ops.reduction.api import Total
+from tensight.ops.reduction.reducers import Total
 
 _KERNEL = TritonKernel("tensight.ops.matmul.kernels.cuda_tensor_triton", "matmul_tensor_cores")
 FAST_FLOAT16_CARDS = (80, 90, 100, 103)
