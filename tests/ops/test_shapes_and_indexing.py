@@ -131,8 +131,8 @@ def test_assignment_that_cannot_be_done_is_refused():
             target[0] = 1
     with pytest.raises(ValueError, match=r"\(2,\) does not broadcast to \(3,\)"):
         array[0] = [1, 2]
-    with pytest.raises(IndexError, match="assignment takes"):
-        array[[0, 1]] = 1
+    with pytest.raises(IndexError, match="out of bounds"):
+        array[[0, 2]] = 1
 
 
 def test_concatenate_and_stack(device):

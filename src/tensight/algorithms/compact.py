@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.copy import as_bits
+from tensight.algorithms.predicates import truth
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty, launch
 from tensight.backends import Device
@@ -129,7 +130,7 @@ def _compact_flagged(
             loaded = [
                 (
                     index.to(k.i32) if values is None else values.load(index, index < end),
-                    flags.load(index, index < end),
+                    truth(flags.load(index, index < end)),
                 )
                 for index in indices
             ]
@@ -161,15 +162,19 @@ def partial_counts(size: int, count_outputs: CountOutputs, sources: Any, device:
     return _count_segments(size, count_outputs, sources, device, unroll=_UNROLL[device.kind])[0]
 
 
+def _is_nonzero(flags: k.Ref, index: k.Value) -> k.Value:
+    return truth(flags[index])
+
+
 def select_flagged(flags: Array, values: Array | None) -> tuple[Array, Array]:
     """The flagged values, or with None their flat indices, padded to the flags' size; and their count.
 
-    Both arrays must be contiguous.
+    Both arrays must be contiguous. A flag of any dtype is set if it is nonzero.
     """
     device, unroll = flags.device, _UNROLL[flags.device.kind]
     out = empty((flags.size,), k.i32 if values is None else values.dtype, device)
     bits, total = None if values is None else as_bits(values), empty((1,), k.i32, device)
-    counts, lists = _count_segments(flags.size, is_set, flags, device, unroll=unroll)
+    counts, lists = _count_segments(flags.size, _is_nonzero, flags, device, unroll=unroll)
     launch(_compact_flagged, counts.size, counts, flags, lists, bits, as_bits(out), total, unroll=unroll)
     return out, total
 

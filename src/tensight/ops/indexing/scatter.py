@@ -1,0 +1,125 @@
+"""The scatter primitive, which serves indexed assignment, `ufunc.at` and sums by label."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tensight import kernel as k
+from tensight.algorithms.copy import as_bits, contiguous, copy, copy_into, fill, take_rows
+from tensight.algorithms.map.schedule import map_into
+from tensight.algorithms.views import broadcast, reshaped, reshaped_view
+from tensight.array import Array, empty
+from tensight.array.scalars import integer_operand
+from tensight.graph import Primitive, primitive
+from tensight.ops.indexing.indices import common_shape
+from tensight.ops.indexing.kernels import any_last, cpu_serial, gpu_atomic
+
+ATOMIC_RULES = ("add", "subtract", "maximum", "minimum")
+"""What a GPU can apply to a row that is named more than once. The CPU can apply any binary rule."""
+_SPARSE = (
+    4  # with more rows than this for each update, accumulators are kept only for the rows that are named
+)
+
+
+class Updates(NamedTuple):
+    rows: Array
+    """Flat indices into the target's first axes. Negative ones count from the end; any out of bounds is skipped."""
+    values: Array | np.generic
+    """A number, or an array with the shape of `rows` and then the target's other axes."""
+    axes: int = 1
+    """How many of the target's axes are indexed."""
+    overlapping: bool = False
+    """Whether the rows or the values may share memory with the target."""
+    is_distinct: bool = False
+    """Whether it is known that no row is named twice."""
+
+
+def _ravel(flat: k.Value, *indexing: k.Value) -> list[k.Value]:
+    for index, size in zip(indexing[::2], indexing[1::2], strict=True):
+        flat = flat * size + k.where(index < 0, index + size, index).to(flat.dtype)
+    return [flat]
+
+
+@primitive
+def raveled(indices: tuple[Array, ...], sizes: tuple[int, ...]) -> Array:
+    """The row-major flat index, from an index for each axis. They must be in bounds."""
+    dtype = k.i32 if math.prod(sizes) < 2**31 else k.i64
+    flat = empty(common_shape(indices), dtype, indices[0].device)
+    pairs = zip(indices, (integer_operand(size, dtype) for size in sizes), strict=True)
+    map_into([flat], _ravel, [dtype.type(0), *(part for pair in pairs for part in pair)])
+    return flat
+
+
+def _in_dtype(values: Array, dtype: k.DType) -> Array:
+    """A converted copy, in which broadcast axes are still broadcast."""
+    own = values[tuple(slice(None if stride else 1) for stride in values.strides)]
+    return broadcast("scatter", copy(own, dtype), values.shape)
+
+
+def _assign(target: Array, rows: Array, values: Array, is_distinct: bool) -> None:
+    target, values = as_bits(target), as_bits(values)
+    if not target.device.target.is_gpu:
+        cpu_serial.apply_in_order(target, rows, values, None)
+    else:  # threads that all store the same value may race
+        is_safe = is_distinct or not values.strides[0]
+        any_last.store_rows(
+            target, rows, values, None if is_safe else any_last.last_updates(rows, target.shape[0])
+        )
+
+
+def _accumulate(target: Array, rows: Array, values: Array, rule: str) -> None:
+    is_sum = rule in ("add", "subtract")
+    if is_sum and target.dtype.kind in "iu":  # sums wrap alike, whatever the sign
+        target, values = as_bits(target), as_bits(values)
+    on_gpu = target.device.target.is_gpu
+    if not on_gpu and not (is_sum and k.is_float(target.dtype) and target.dtype != k.f64):
+        cpu_serial.apply_in_order(target, rows, values, rule)
+    elif target.shape[0] > _SPARSE * rows.size:
+        # Each named row is gathered to the position of its last update, so the cost does not depend on the others.
+        last, gathered = any_last.last_updates(rows, target.shape[0]), take_rows(target, rows)
+        _accumulate(gathered, any_last.positions_of_last(rows, last), values, rule)
+        any_last.store_rows(as_bits(target), rows, as_bits(gathered), last)
+    elif on_gpu:
+        (gpu_atomic.add if is_sum else gpu_atomic.keep_extreme)(target, rows, values, rule)
+    else:  # a float32 sum would stall in a row that gets millions of updates
+        cpu_serial.apply_in_order(sums := copy(target, k.f64), rows, values, rule)
+        copy_into(target, sums)
+
+
+@partial(Primitive, writes=True)
+def scatter(target: Array, updates: Updates, rule: str | None) -> None:
+    """`target[row] = rule(target[row], value)` for each update. Without a rule, a row gets its last value."""
+    rows, values, axes, overlapping, is_distinct = updates
+    bins, width = math.prod(target.shape[:axes]), math.prod(target.shape[axes:])
+    if not (target.size and rows.size):
+        return
+    if rows.size >= 2**31:
+        raise ValueError(f"an index can have up to 2**31 - 1 elements to write by, not shape {rows.shape}")
+    if not isinstance(values, Array):
+        fill(number := empty((), target.dtype, target.device), values)
+        values = number.restrided((rows.size, width), (0, 0))
+    elif overlapping or (values.dtype != target.dtype and not (rule and target.dtype == k.f64)):
+        values = _in_dtype(values, target.dtype)  # the kernels widen to float64 by themselves
+    rows = (copy(rows) if overlapping else contiguous(rows)).restrided((rows.size,))
+    values, view = reshaped(values, (rows.size, width)), reshaped_view(target, (bins, width))
+    matrix = copy(target, None, (bins, width)) if view is None else view
+    if rule is None:
+        _assign(matrix, rows, values, is_distinct)
+    else:
+        _accumulate(matrix, rows, values, rule)
+    if view is None:
+        copy_into(target, matrix.restrided(target.shape))
+
+
+@primitive
+def segment_sum(labels: Array, values: Array | None, segments: int, dtype: k.DType) -> Array:
+    """The sum of the values, or rows of values, that have each label; or without values, each label's count.
+
+    Labels are as `Updates.rows`, so nothing is checked and nothing waits.
+    """
+    shape = (segments, *(() if values is None else values.shape[labels.ndim :]))
+    fill(sums := empty(shape, k.i32 if values is None else dtype, labels.device), 0)
+    scatter(sums, Updates(labels, np.int32(1) if values is None else values), "add")
+    return sums if sums.dtype == dtype else copy(sums, dtype)
