@@ -40,7 +40,8 @@ def differences(name, dtype, device):
             ulps = 400 if name == "power" else 4
             same = np.isclose(*np.float64([found, expected]), ulps * float(limits.eps), flushed, True)
             signed = (expected == 0) & (found == 0)
-            if name in ("maximum", "minimum"):  # of two zeros, NumPy's choice depends on the processor
+            # Of two zeros, NumPy's choice depends on the processor or on the dtype.
+            if name in ("maximum", "minimum", "fmax", "fmin") or (name, dtype) == ("nextafter", "float16"):
                 signed &= args[0] != args[1]
             same &= ~signed | (np.signbit(found) == np.signbit(expected))
         elif name == "reciprocal":  # NumPy's 1 / 0 is whatever the processor makes of infinity
@@ -56,7 +57,9 @@ def test_rounding_keeps_the_sign_of_zero(name, dtype, device):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int8", "uint8", "int32", "int64"])
+@pytest.mark.parametrize(
+    "dtype", ["float16", "float32", "float64", "int8", "uint8", "int32", "int64", "uint32", "uint64"]
+)
 def test_every_function_is_numpy_s_on_special_values(dtype, device):
     need(device, dtype)
     assert {name: found for name in UFUNCS if (found := differences(name, dtype, device))} == {}

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensight.kernel.codegen.c_like import COMMON_SPELLINGS, CLikePrinter
 from tensight.kernel.codegen.uniformity import has_barrier, unproven_tests
-from tensight.kernel.ir import Access, DType, Function, Memory, Op, bool_, f16, f32, i32, i64, u64, walk
+from tensight.kernel.ir import Access, DType, Function, Memory, Op, bool_, f16, f32, i32, i64, u32, u64, walk
 
 _PRELUDE = """\
 // Never written. It keeps infinities out of constant expressions, where they are errors.
@@ -33,6 +33,10 @@ fn to_half(value: f32) -> u32 {
   return half | ((bitcast<u32>(value) >> 16u) & 0x8000u);
 }
 """
+
+
+# wgpu extends an integer by the signedness of the result, not by its own, so these conversions take two steps.
+_WIDENED_FIRST = {(i32, u64): i64, (u32, i64): u64}
 
 
 class _WgslPrinter(CLikePrinter):
@@ -95,6 +99,10 @@ class _WgslPrinter(CLikePrinter):
             self.line("if (in_grid) {")
             super().statement(op)
             self.line("}")
+        elif op.kind == "cast" and (op.args[0].dtype, op.dtype) in _WIDENED_FIRST:
+            self.line(self.spell("var", op.args[0].dtype, f"c{op.number}", self.name(op.args[0])))
+            wide = f"{self.type(_WIDENED_FIRST[op.args[0].dtype, op.dtype])}(c{op.number})"
+            self.line(self.spell("let", op.dtype, self.name(op), self.spell("bitcast", op.dtype, wide)))
         else:
             super().statement(op)
 

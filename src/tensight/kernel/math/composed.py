@@ -4,6 +4,7 @@ import math
 
 from tensight.kernel.ir import f32, i32
 from tensight.kernel.math.basic import (
+    floor,
     fma,
     is_finite,
     is_nan,
@@ -77,7 +78,7 @@ def logaddexp(a: Value, b: Value) -> Value:
 
 def sinc(x: Value) -> Value:
     """sin(pi x) / (pi x). The nearest integer is taken from x exactly, so the zeros are exact."""
-    whole = rint(x)
+    whole = floor(x + 0.5)  # Mesa's `rint` of a large float64 is wrong
     wave = sin(optimization_barrier(x - whole) * math.pi) * (1 / math.pi)
-    result = divide(where(rint(whole * 0.5) * 2.0 == whole, wave, -wave), x)
+    result = divide(where(floor(whole * 0.5) * 2.0 == whole, wave, -wave), x)
     return where(is_finite(x), where(abs(x) < 1e-10, 1.0, result), math.nan)

@@ -81,9 +81,8 @@ class ExpressionBuilder:
         elif rule in _COMPARISONS and types[0].kind in "iu":
             # A Python integer is compared as it is, even where the array's dtype could not hold it.
             types[:2] = self._compared_as(args, types[0])
-            limits = np.iinfo(types[0])
             for side, x in enumerate(args):
-                if x.__class__ is int and not limits.min <= x <= limits.max:
+                if x.__class__ is int and not np.iinfo(types[side]).min <= x <= np.iinfo(types[side]).max:
                     beyond = math.inf if x > 0 else -math.inf
                     return self._integers_with_floats(
                         rule, self.symbol(args[1 - side]), beyond, is_swapped=side == 0
@@ -111,12 +110,13 @@ class ExpressionBuilder:
         """The types in which two integers are compared exactly. They differ if no one type holds both."""
         kinds = [type_of(x) for x in args]
         dtypes = [kind for kind in kinds if isinstance(kind, np.dtype)]
-        is_wide = any(dtype.itemsize == 8 for dtype in dtypes)
-        if any(dtype in (k.u32, k.u64) for dtype in dtypes):
-            signed, unsigned = (
-                fitted(t, self._device) for t in ((k.i64, k.u64) if is_wide else (k.i32, k.u32))
-            )
-            return [signed if isinstance(kind, np.dtype) and kind.kind == "i" else unsigned for kind in kinds]
+        if k.u32 in dtypes or k.u64 in dtypes:
+            unsigned = fitted(k.u64 if any(dtype.itemsize == 8 for dtype in dtypes) else k.u32, self._device)
+            is_signed = [isinstance(kind, np.dtype) and kind.kind == "i" for kind in kinds]
+            return [
+                fitted(k.register_type(kind), self._device) if signed else unsigned
+                for kind, signed in zip(kinds, is_signed, strict=True)
+            ]
         magnitude = max(abs(x) if x.__class__ is int else 0 for x in args)
         return [result_type([first, k.i32 if magnitude < 2**31 else k.i64], self._device)] * 2
 

@@ -31,14 +31,14 @@ def _wrapping(operation: Rule) -> Rule:
 
 
 def _comparison(operation: Rule) -> Rule:
-    """`comparison`, also of a signed integer and an unsigned one of its size, which no type holds both of."""
+    """`comparison`, also of a signed integer and an unsigned one that is at least as wide."""
 
     def rule(a: k.Value, b: k.Value) -> k.Value:
         if a.dtype == b.dtype:
             return comparison(operation)(a, b)
         if a.dtype.kind == "u":
-            return k.where(b < 0, operation(0, -1), operation(a, b.bits(a.dtype)))
-        return k.where(a < 0, operation(-1, 0), operation(a.bits(b.dtype), b))
+            return k.where(b < 0, operation(0, -1), operation(a, b.to(a.dtype)))
+        return k.where(a < 0, operation(-1, 0), operation(a.to(b.dtype), b))
 
     return rule
 
@@ -97,7 +97,9 @@ def _power(a: k.Value, b: k.Value) -> k.Value:
 def _shift(a: k.Value, b: k.Value, *, left: bool) -> k.Value:
     bits = 8 * a.dtype.itemsize
     within = (b >= 0) & (b < bits)
-    return k.where(within, a << (b & bits - 1), 0) if left else a >> k.where(within, b, bits - 1)
+    if left or a.dtype.kind == "u":
+        return k.where(within, a << (b & bits - 1) if left else a >> (b & bits - 1), 0)
+    return a >> k.where(within, b, bits - 1)
 
 
 def _minimum(a: k.Value, b: k.Value) -> k.Value:
@@ -145,7 +147,7 @@ def _rounding(operation: Rule) -> Rule:
 def _whole_part(like: k.Value, x: k.Value) -> k.Value:
     """A float32 truncated to the integer type of `like`, or the nearest end of that type's range."""
     limits = np.iinfo(like.dtype)
-    fits = k.is_finite(x) & (x > float(limits.min)) & (x < float(limits.max + 1))
+    fits = k.is_finite(x) & (x >= float(limits.min)) & (x < float(limits.max + 1))
     end = k.constant(limits.max, like.dtype)
     return k.where(fits, k.where(fits, x, 0.0).to(like.dtype), k.where(elementary.is_negative(x), ~end, end))
 
