@@ -1,6 +1,8 @@
 """Calling a user's kernel: arrays, grids, numbers, the plan cache, aliasing, `compile`, and checked bounds."""
 
+import copy
 import inspect
+import pickle
 from unittest import mock
 
 import numpy as np
@@ -11,6 +13,7 @@ from scipy import ndimage
 import tensight as ts
 from examples import median_filter as example
 from support.counting import counting
+from support.planning import survey
 from tensight import kernel as k
 from tensight import language as tl
 from tensight.backends import builds
@@ -105,6 +108,21 @@ def test_new_sizes_and_numbers_compile_nothing_and_soon_plan_nothing(device):
             same(affine(tl.Output(), x, n + 0.5, n), np.full(x.shape, 2 * n + 0.5, np.float32))
     assert not traced.called
     assert counts.plans <= 4
+
+
+def test_sizes_stay_symbolic_on_cuda():
+    found = survey(
+        "cuda",
+        lambda device, n: affine(tl.Output(), device.array(n, n + 7, 3), 2.0, n),
+        [(n,) for n in range(5, 300, 9)],
+    )
+    assert found.variants == {"affine": 1}
+    assert found.traces <= 2
+
+
+def test_a_kernel_can_be_pickled_and_copied():
+    assert pickle.loads(pickle.dumps(affine)) is affine
+    same(copy.deepcopy(tl.kernel(affine.function))(tl.Output(), IMAGE), IMAGE)
 
 
 def test_options_that_are_equal_but_differ_are_told_apart():
@@ -204,7 +222,9 @@ def test_checked_bounds_name_the_line_and_touch_nothing(device):
     x, line = ts.asarray(IMAGE, device=device), inspect.getsourcelines(shifted.function)[1] + 3
     same(shifted(tl.Output(), x, 0), IMAGE + 1)
     for step, index in ((2, 38), (-3, -3), (10**9, 10**9 + 36)):
-        message = rf"shifted: index {index} .* axis 1 of image, of shape \(7, 37\), .*_kernels.py., line {line}$"
+        message = (
+            rf"shifted: index {index} .* axis 1 of image, of shape \(7, 37\), .*_kernels.py., line {line}$"
+        )
         with pytest.raises(IndexError, match=message):
             shifted(tl.Output(), x, step)
     whole = ts.zeros((7, 37), "float32", device=device)

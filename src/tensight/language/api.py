@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
@@ -53,6 +54,12 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"kernel({self.function!r})"
+
+    def __reduce__(self) -> Any:
+        """By name if it is a decorated function. Otherwise a copy is a new kernel of the same function."""
+        if getattr(sys.modules.get(self.__module__), self._name, None) is self:
+            return self._name
+        return Kernel, (self.function, self._outputs, self._checks_bounds)
 
     def __call__(self, /, *args: Any, grid: int | Sequence[int] | None = None, **options: Any) -> Any:
         """Run it, and return its output or a tuple of its outputs.

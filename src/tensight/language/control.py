@@ -22,7 +22,7 @@ def index(axis: int) -> Value: ...
 
 def index(axis: int | None = None) -> tuple[Value, ...] | Value:
     """This thread's place in the grid, in NumPy's order of axes: `y, x = index()`. With `axis`, just that one."""
-    places = tuple(map(Value, scope().index))
+    places = tuple(map(Value, scope().place))
     return places if axis is None else places[axis]
 
 

@@ -11,7 +11,7 @@ from tensight.algorithms.copy import copy, fill
 from tensight.array import Array, empty
 from tensight.array.core import Shape
 from tensight.array.dtypes import as_dtype
-from tensight.array.scalars import RuntimeNumber, Scalar, size_as_operand
+from tensight.array.scalars import RuntimeNumber, Scalar, pin, size_as_operand
 from tensight.backends import Device
 from tensight.graph.dispatch import dispatcher, guard_of_hashable, recorded
 from tensight.graph.primitives import Primitive
@@ -72,8 +72,11 @@ def _run_time_number(x: Any, floats: k.DType, device: Device) -> np.generic | Ru
         dtype = k.bool_ if type(x) is bool else k.i32 if is_small else as_dtype(k.i64, device)
     else:
         dtype = floats
+    if late := (type(x) is Scalar and x.late(dtype)) or size_as_operand(x, dtype):
+        return late
     with np.errstate(over="ignore"):
-        return (type(x) is Scalar and x.late(dtype)) or size_as_operand(x, dtype) or np.array(x, dtype)[()]
+        number: np.generic = dtype.type(pin(x))
+    return number
 
 
 def _completed(name: str, output: Any, first: Array | None, device: Device) -> Output:
@@ -94,8 +97,8 @@ def _call(
     The kernel gets a copy of each argument that is marked in `copied`. An output's is assigned back afterwards.
     """
     first = next((x for x in given[job.outputs :] if type(x) is Array), None)
-    arguments = [_completed(job.name, x, first, device) if type(x) is Output else x for x in given]
-    arrays = [x for x in arguments if type(x) in (Array, Output)]
+    arguments: list[Any] = [_completed(job.name, x, first, device) if type(x) is Output else x for x in given]
+    arrays: list[Any] = [x for x in arguments if type(x) in (Array, Output)]
     if device.kind == "webgpu" and len(arrays) > (most := _MOST_WEBGPU_ARRAYS - job.checks_bounds):
         raise ValueError(f"{job.name}: on WebGPU this kernel can take {most} arrays, not {len(arrays)}")
     if grid is not None and any(size < 0 for size in grid):
@@ -110,7 +113,7 @@ def _call(
         in_place, job, device, arrays[0].shape if grid is None else grid, tuple(arguments), copied
     )
     for (x, is_copied), new in zip(outputs, made, strict=True):
-        if is_copied:
+        if is_copied and new is not None:
             store(x, new, False)
     return tuple(
         new for (x, _), new in zip(outputs, made, strict=True) if new is not None and type(x) is Output

@@ -4,13 +4,13 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from tensight import kernel as k
-from tensight.backends import Device
 from tensight.language.bounds import BoundsCheck
 
 
 class Scope(NamedTuple):
-    device: Device
-    index: tuple[k.Value, ...]
+    lacking: tuple[k.DType, ...]
+    """The 64-bit types that the device does not have."""
+    place: tuple[k.Value, ...]
     """The thread's place in the grid."""
     float_type: k.DType
     """That of Python's floats, and of a quotient of integers."""

@@ -22,11 +22,24 @@ from tensight.transforms.state import State
 _MOST_CHANNELS = 4  # a last axis this short would leave most of a CPU vector's lanes idle
 
 
-class _ArrayArgument(NamedTuple):
-    data: Any
-    shape: tuple[Any, ...]
-    strides: tuple[Any, ...]
-    """None stands for a stride of 1, which is thereby compiled in."""
+class _Form(NamedTuple):
+    """What is compiled in about an argument."""
+
+    dtype: k.DType
+    strides: tuple[int | None, ...] | None
+    """None for a number, and in place of each stride that is read at run time."""
+
+
+def _form(x: Array | np.generic | RuntimeNumber) -> _Form:
+    """A stride of 1 is compiled in, and on the CPU that of a pixel's few channels, so that loads need no gather."""
+    if not isinstance(x, Array):
+        return _Form(x.dtype, None)
+    strides: list[int | None] = [None] * x.ndim
+    if (unit := next((axis for axis in reversed(range(x.ndim)) if x.strides[axis] == 1), None)) is not None:
+        strides[unit] = 1
+        if unit and not x.device.target.is_gpu and 0 < x.strides[unit - 1] <= _MOST_CHANNELS:
+            strides[unit - 1] = int(x.strides[unit - 1])
+    return _Form(x.dtype, tuple(strides))
 
 
 def _packed(x: Array | np.generic | RuntimeNumber | None) -> Any:
@@ -34,10 +47,7 @@ def _packed(x: Array | np.generic | RuntimeNumber | None) -> Any:
     if x is None:
         return None
     if isinstance(x, Array):
-        unit = next((axis for axis in reversed(range(x.ndim)) if x.strides[axis] == 1), None)
-        return _ArrayArgument(
-            x, x.shape, tuple(None if axis == unit else n for axis, n in enumerate(x.strides))
-        )
+        return x, x.shape, x.strides
     if isinstance(x, RuntimeNumber):
         return x.words()
     return tuple(map(k.Word, np.frombuffer(x.astype(k.i32) if x.dtype == k.bool_ else x, k.i32).tolist()))
@@ -101,10 +111,10 @@ class Specialisation:
             tuple(map(_packed, arguments)),
             tuple(map(k.divisor, others[1:])),
             report,
-            dtypes=tuple(None if x is None else x.dtype for x in arguments),
+            forms=tuple(None if x is None else _form(x) for x in arguments),
             grid_axes=(len(grid), axis),
             floats=float_type(arguments),
-            device=device.physical,
+            lacking=tuple(dtype for dtype in (k.i64, k.u64, k.f64) if not device.supports(dtype)),
         )
 
     def _trace(
@@ -113,21 +123,23 @@ class Specialisation:
         divisors: tuple[k.Divisor, ...],
         report: k.Ref | None,
         *,
-        dtypes: tuple[Any, ...],
+        forms: tuple[Any, ...],
         grid_axes: tuple[int, int | None],
         floats: k.DType,
-        device: Device,
+        lacking: tuple[k.DType, ...],
     ) -> None:
         def unpacked(number: int, x: Any) -> ArrayRef | Value | None:
-            if type(x) is not _ArrayArgument:
-                return None if x is None else Value(_from_words(x, dtypes[number]))
-            strides = [1 if stride is None else stride for stride in x.strides]
-            return ArrayRef(
-                self.parameters[number], x.data, dtypes[number], x.shape, strides, number < self.outputs
-            )
+            if x is None:
+                return None
+            dtype, known = forms[number]
+            if known is None:
+                return Value(_from_words(x, dtype))
+            ref, shape, given = x
+            strides = [fixed or stride for fixed, stride in zip(known, given, strict=True)]
+            return ArrayRef(self.parameters[number], ref, dtype, shape, strides, number < self.outputs)
 
-        bounds = report and BoundsCheck(report, self.sites)
-        token = active.set(Scope(device, _thread_index(divisors, *grid_axes), floats, bounds))
+        bounds = None if report is None else BoundsCheck(report, self.sites)
+        token = active.set(Scope(lacking, _thread_index(divisors, *grid_axes), floats, bounds))
         try:
             result: object = self.function(
                 *(unpacked(*each) for each in enumerate(arguments)), **self.options

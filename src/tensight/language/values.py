@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tensight import kernel as k
-from tensight.array.dtypes import as_dtype
+from tensight.algorithms.predicates import Rule
+from tensight.array.dtypes import NAMES, named
 from tensight.kernel.values import tracing, type_of
 from tensight.language.scope import scope
 from tensight.ops.elementwise.expression import convert
@@ -19,13 +20,13 @@ Number: TypeAlias = "Value | int | float | np.generic"
 
 # The elementwise rules for these wrap around, through casts that would hide from the CPU's printer that an index steps
 # by one across the lanes.
-_INDEX_ARITHMETIC = {
+_INDEX_ARITHMETIC: dict[str, Rule] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "negative": operator.neg,
 }
-_ON_BOOLS = {
+_ON_BOOLS: dict[str, Rule] = {
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
@@ -48,7 +49,9 @@ def dtype_named(dtype: DTypeLike) -> k.DType:
     """Python's `int` and `float` stand for the kernel's own types."""
     if dtype is int or dtype is float:
         return scope().float_type if dtype is float else tracing.get().index_type
-    return as_dtype(dtype, scope().device)
+    if (found := named(dtype)).name not in NAMES or found in scope().lacking:
+        raise TypeError(f"a kernel on this device cannot use {found}")
+    return found
 
 
 def common_type(*operands: k.Operand) -> k.DType:
@@ -140,7 +143,8 @@ class Value:
         if method != "__call__" or options or ufunc.__name__ not in RULES:
             raise TypeError(f"numpy.{ufunc.__name__} cannot be used like this in a kernel")
         # NumPy hands on the scalar of a comparison as a 0-d array.
-        return apply(ufunc.__name__, *(x[()] if isinstance(x, np.ndarray) else x for x in inputs))
+        given: list[Any] = [x.item() if isinstance(x, np.ndarray) and not x.ndim else x for x in inputs]
+        return apply(ufunc.__name__, *given)
 
     def __divmod__(self, other: Number) -> tuple["Value", "Value"]:
         return self // other, self % other
