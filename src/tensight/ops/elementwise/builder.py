@@ -74,6 +74,8 @@ class ExpressionBuilder:
         args: list[Any] = [x if isinstance(x, int | float | np.generic) else self.symbol(x) for x in given]
         kinds = list(map(type_of, args))
         types = self._checked_types(rule, kinds)
+        if rule not in _COMPARISONS:
+            check_holds(self._operation, kinds, types[:-1], self._device)
         if rule in _CANCELLING and (side := self._rounded_integer(args, types[0])) is not None:
             return self._integers_with_floats(rule, args[side], args[1 - side], is_swapped=side == 1)
         if rule == "invert" and types[0] == k.bool_:
@@ -92,8 +94,6 @@ class ExpressionBuilder:
                 raise ValueError("power: integers cannot be raised to a negative integer power")
             if args[1] in _SIMPLE_POWERS and k.is_float(types[0]):
                 rule, args, types = _SIMPLE_POWERS[args[1]], args[:1], types[1:]
-        if rule not in _COMPARISONS:
-            check_holds(self._operation, kinds, types[:-1], self._device)
         numbers = [self.symbol(x, dtype).number for x, dtype in zip(args, types, strict=False)]
         return self._add(ExpressionStep(rule, tuple(numbers), tuple(types)))
 

@@ -40,7 +40,8 @@ def _check_fits(
         pairs = zip(shape[::-1], target.shape[::-1], strict=False)
         if len(shape) > target.ndim or any(size != wanted and size != 1 for size, wanted in pairs):
             raise ValueError(f"{name}: shape {shape} does not broadcast to that of out, {target.shape}")
-    if not np.can_cast(*(k.f16 if k.is_bfloat16(t) else t for t in (dtype, target.dtype)), casting):
+    given, stored_as = (k.f16 if k.is_bfloat16(each) else each for each in (dtype, target.dtype))
+    if not np.can_cast(given, stored_as, casting):
         raise TypeError(
             f"{name}: the result, {dtype}, cannot be stored in {target.dtype} under casting={casting!r}"
         )
