@@ -46,6 +46,12 @@ def test_a_host_array_is_written_wherever_the_work_is_done(device):
     same(out, np.full_like(X, 3))
 
 
+def test_out_may_be_empty_or_have_no_axes():
+    for shape in [(0, 3), ()]:
+        assert ts.add(np.ones(shape, "f4"), 1.0, out=(out := np.zeros(shape, "f4"))) is out
+        same(out, np.full(shape, 2))
+
+
 def test_out_works_under_compile():
     def step(x, y):
         ts.multiply(x, y, out=x, where=y > 0)

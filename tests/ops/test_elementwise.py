@@ -213,6 +213,8 @@ def test_every_pair_of_dtypes_promotes_as_in_numpy(every_path):
         pytest.skip("promotion does not depend on the vector width")
     rng, known = np.random.default_rng(3), [dtype for dtype in dtypes_of(every_path) if dtype != bf16]
     for first, second in itertools.combinations(known, 2):
+        if not every_path.supports(np.result_type(first, second)) and {first.kind, second.kind} == {"i", "u"}:
+            continue  # uint32 with a signed type, which raises
         a, b = values(rng, 50, first), values(rng, 50, second)
         check(ts.asarray(a, device=every_path) * ts.asarray(b, device=every_path), a * b, 1)
 

@@ -14,7 +14,6 @@ def may_overlap(a: Array, b: Array) -> bool:
 
 
 def check_writable(operation: str, array: Array) -> None:
-    if array.read_only or any(
-        size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True)
-    ):
+    repeats = any(size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True))
+    if array.read_only or (repeats and array.size):  # NumPy gives an empty array strides of 0
         raise ValueError(f"{operation}: the array is read-only, or a broadcast view")
