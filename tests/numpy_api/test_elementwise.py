@@ -48,7 +48,8 @@ def test_a_host_array_is_written_wherever_the_work_is_done(device):
 
 def test_out_may_be_empty_or_have_no_axes():
     for shape in [(0, 3), ()]:
-        assert ts.add(np.ones(shape, "f4"), 1.0, out=(out := np.zeros(shape, "f4"))) is out
+        out = np.zeros(shape, "f4")
+        assert ts.add(np.ones(shape, "f4"), 1.0, out=out) is out
         same(out, np.full(shape, 2))
 
 
