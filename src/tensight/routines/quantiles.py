@@ -16,13 +16,17 @@ from tensight.ops.elementwise.api import apply, astype
 from tensight.ops.reduction.api import reduced
 from tensight.ops.shape.creation import full
 from tensight.ops.shape.views import reduced_axes
-from tensight.ops.sorting.lower import order_statistics
+from tensight.ops.sorting.ranks import order_statistics, quantile_ranks
 from tensight.routines.base import arrays, routine
 
 Axes: TypeAlias = int | Sequence[int] | None
 Method: TypeAlias = Literal["linear", "lower", "higher", "nearest", "midpoint"]
 
-_ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "rint"}
+_EXACT_METHODS = ("lower", "higher", "nearest")  # which give one of the values, in its own dtype
+
+
+def _greatest_q(name: str) -> int:
+    return 100 if "percentile" in name else 1
 
 
 def _interpolated(lower: Array, upper: Array, weight: Array) -> Array:
@@ -33,19 +37,14 @@ def _interpolated(lower: Array, upper: Array, weight: Array) -> Array:
     return apply("where", weight == 0, lower, between)
 
 
-def _of_rows(rows: Array, fractions: Array, method: str, skips_nan: bool, dtype: k.DType) -> Array:
+def _of_rows(name: str, rows: Array, q: Array | None, method: str, dtype: k.DType) -> Array:
     """The quantiles of each row, in a row. NaN sorts last, so skipping it only changes the ranks."""
-    is_float, last = k.is_float(rows.dtype), rows.shape[1] - 1
-    if skips_nan and is_float:
-        valid = reduced("sum", ~apply("isnan", rows), 1, True, k.i32)
-        position = fractions * astype(apply("maximum", valid - 1, 0), fractions.dtype)
-    else:
-        position = fractions * last
-    rank = apply(_ROUNDINGS.get(method, "floor"), position)
-    result, upper = order_statistics(rows, apply("minimum", astype(rank, k.i32), last))
-    if method not in _ROUNDINGS:
-        weight = position - rank if method == "linear" else (apply("ceil", position) - rank) * 0.5
-        result = _interpolated(*(astype(x, k.register_type(dtype)) for x in (result, upper, weight)))
+    is_float, skips_nan = k.is_float(rows.dtype), name.startswith("nan")
+    counts = reduced("sum", ~apply("isnan", rows), 1, True, k.i32) if skips_nan and is_float else None
+    ranks, weights = quantile_ranks(rows, counts, q, _greatest_q(name), method)
+    result, upper = order_statistics(rows, ranks)
+    if method not in _EXACT_METHODS:
+        result = _interpolated(*(astype(x, k.register_type(dtype)) for x in (result, upper, weights)))
     if is_float and not skips_nan:
         result = apply("where", apply("isnan", reduced("max", rows, 1, True)), math.nan, result)
     return astype(result, dtype)
@@ -53,23 +52,27 @@ def _of_rows(rows: Array, fractions: Array, method: str, skips_nan: bool, dtype:
 
 @routine
 def _quantiles(
-    name: str, array: Array, q: Array, axis: Axes, method: str, keepdims: bool, is_q_number: bool
+    name: str, array: Array, q: Array | None, axis: Axes, method: str, keepdims: bool, is_q_number: bool
 ) -> Array:
+    """`q` is None for the median, which saves copying it to the device."""
     device, every = array.device, range(array.ndim)
     axes = tuple(every) if axis is None else reduced_axes(name, array, axis)
     kept = [number for number in every if number not in axes]
     shape = [1 if n in axes else array.shape[n] for n in (every if keepdims else kept)]
     count, length = math.prod(shape), math.prod(array.shape[number] for number in axes)
-    dtype, working = array.dtype, fitted(k.f64, device)
-    if method not in _ROUNDINGS or not length:
-        is_float = k.is_float(dtype)
-        dtype = result_type([dtype, float if is_q_number else q.dtype], device) if is_float else working
+    dtype, shape = array.dtype, shape if q is None else [*q.shape, *shape]
+    if method not in _EXACT_METHODS or not length:
+        q_type = float if q is None or is_q_number else q.dtype
+        dtype = result_type([dtype, q_type], device) if k.is_float(dtype) else fitted(k.f64, device)
     if not length or not count:
-        return full((*q.shape, *shape), 0 if length else math.nan, dtype, device=device)
-    fractions = astype(reshaped(q, (1, q.size)), working) / (100 if "percentile" in name else 1)
-    fractions = apply("where", fractions > 0, apply("minimum", fractions, 1), 0)
+        return full(shape, 0 if length else math.nan, dtype, device=device)
     rows = reshaped(array.permuted([*kept, *sorted(axes)]), (count, length))
-    return reshaped(_of_rows(rows, fractions, method, name.startswith("nan"), dtype).T, (*q.shape, *shape))
+    return reshaped(_of_rows(name, rows, q, method, dtype).T, tuple(shape))
+
+
+def _median(name: str, a: ArrayT | HostData, axis: Axes, keepdims: bool) -> ArrayT:
+    (array,), restore = arrays(name, a)
+    return restore(_quantiles(name, array, None, axis, "linear", bool(keepdims), True))
 
 
 def _call(name: str, a: ArrayT | HostData, q: ArrayLike, axis: Axes, method: str, keepdims: bool) -> ArrayT:
@@ -79,13 +82,12 @@ def _call(name: str, a: ArrayT | HostData, q: ArrayLike, axis: Axes, method: str
         )
     if isinstance(q, int | float | Sequence | np.generic | np.ndarray):
         (array,), restore = arrays(name, a)
-        host, most = np.asarray(q), 100 if "percentile" in name else 1
+        host, most = np.asarray(q), _greatest_q(name)
         if not ((host >= 0) & (host <= most)).all():
             raise ValueError(f"{name}: q must be from 0 to {most}, not {q}")
         wanted = from_host(host.astype(fitted(np.result_type(host, 1.0), array.device)), array.device)
     else:
         (array, wanted), restore = arrays(name, a, q)
-    axis = tuple(axis) if isinstance(axis, Sequence) else axis
     return restore(_quantiles(name, array, wanted, axis, method, bool(keepdims), type(q) in (int, float)))
 
 
@@ -98,7 +100,7 @@ def median(
     >>> ts.median([[1, 9, 2], [4, 4, 7]], axis=1)
     array([2., 4.])
     """
-    return _call("median", a, 0.5, axis, "linear", keepdims)
+    return _median("median", a, axis, keepdims)
 
 
 @as_in_numpy
@@ -110,7 +112,7 @@ def nanmedian(
     >>> float(ts.nanmedian([1, float("nan"), 2]))
     1.5
     """
-    return _call("nanmedian", a, 0.5, axis, "linear", keepdims)
+    return _median("nanmedian", a, axis, keepdims)
 
 
 @as_in_numpy

@@ -115,10 +115,6 @@ def _partition(
     length = array.shape[axis]
     if array.size and not all(-length <= rank < length for rank in ranks):
         raise ValueError(f"{name}: kth={kth} is out of bounds for axis {axis} of shape {array.shape}")
-    # Only the CPU's plan depends on the ranks: a GPU sorts.
-    ranks = (
-        () if array.device.target.is_gpu else tuple(sorted({int(r + length if r < 0 else r) for r in ranks}))
-    )
     return restore(partition_along(array, axis, ranks, name == "argpartition"))
 
 

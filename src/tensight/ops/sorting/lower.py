@@ -1,52 +1,57 @@
-"""The primitives that sort and select, and their choice of method.
+"""The primitives that sort and partition, and their choice of method.
 
-Short slices go through a bitonic network in registers. Long ones go to a radix sort on a GPU, and to NumPy on the CPU.
+Short slices are sorted by counting ranks. On the CPU the rest go to NumPy. A GPU sorts those that fit a workgroup by a
+bitonic network, and longer ones by radix.
 """
 
 from functools import partial
 from typing import NamedTuple
 
 from tensight import kernel as k
-from tensight.algorithms import ordering, threshold_select
+from tensight import symbolic
+from tensight.algorithms import ordering
 from tensight.algorithms.bitonic_select import SortOrder
 from tensight.algorithms.copy import IndexLookup, contiguous, copy, gather
 from tensight.algorithms.map.schedule import map_into
-from tensight.algorithms.views import axis_last, broadcast, reshaped
+from tensight.algorithms.views import axis_last, reshaped
 from tensight.array import Array, call_library, empty, launch
 from tensight.array.dtypes import fitted
 from tensight.graph import primitive
-from tensight.ops.sorting.kernels import cpu_numpy
+from tensight.ops.sorting.kernels import any_rank, cpu_numpy
 from tensight.ops.sorting.kernels.gpu_radix import radix_sort
 from tensight.ops.sorting.topk import sorted_top
 
-_MAX_NETWORK_LENGTH = {"cpu": 32, "cuda": 4096, "webgpu": 512}
-_MIN_NETWORK_SIZE = 2048  # on the CPU, NumPy sorts fewer elements in no time, with no kernel to compile
-_MAX_MERGED_SIZE = 1 << 16  # on CUDA, a network and merges take fewer launches than a radix sort
-_MIN_THRESHOLD_LENGTH = 256  # on a GPU, from which counting finds a rank sooner than sorting
-_MAX_THRESHOLD_RANKS = 4
+_MAX_RANKED_LENGTH = {"cpu": 32, "cuda": 32, "webgpu": 128}
+_MIN_RANKED_SLICES = 128  # on the CPU, NumPy sorts fewer in no time, with no kernel to compile
+_MAX_RANKED_PAIRS = {
+    "cuda": 1 << 27,
+    "webgpu": 1 << 23,
+}  # one launch compares so many sooner than any sort ends
+_MAX_NETWORK_LENGTH = {"cuda": 4096, "webgpu": 512}
 
 
-def _suits_network(array: Array, axis: int) -> bool:
-    is_short, kind = array.shape[axis] <= _MAX_NETWORK_LENGTH[array.device.kind], array.device.kind
-    if kind == "cpu":
-        return is_short and array.size >= _MIN_NETWORK_SIZE
-    return is_short or (kind == "cuda" and array.size <= _MAX_MERGED_SIZE)
+def _suits_rank_sort(array: Array, axis: int, gives_indices: bool = False) -> bool:
+    length, kind = array.shape[axis], array.device.kind
+    if kind != "cpu":
+        return length <= _MAX_RANKED_LENGTH[kind] or array.size * length <= _MAX_RANKED_PAIRS[kind]
+    most = any_rank.MAX_CPU_LENGTH if gives_indices else _MAX_RANKED_LENGTH[kind]  # NumPy's argsort is slower
+    return length <= most and array.size >= _MIN_RANKED_SLICES * length
 
 
-def _suits_numpy(array: Array, axis: int) -> bool:
-    return array.device.kind == "cpu" and array.size > 0 and not _suits_network(array, axis)
+def suits_numpy(array: Array, axis: int) -> bool:
+    return array.device.kind == "cpu" and array.size > 0 and not _suits_rank_sort(array, axis)
 
 
 def _as_matrix(array: Array) -> Array:
     return reshaped(array, (array.size // array.shape[-1], array.shape[-1]))
 
 
-def _numpy_copy(array: Array) -> Array:
+def numpy_copy(array: Array) -> Array:
     """A contiguous matrix for NumPy to reorder. It sorts half precision slowly or wrongly, so that is widened."""
     return _as_matrix(copy(array, k.register_type(array.dtype) if k.is_float(array.dtype) else None))
 
 
-def _converted(array: Array, dtype: k.DType) -> Array:
+def converted(array: Array, dtype: k.DType) -> Array:
     return contiguous(array) if array.dtype == dtype else copy(array, dtype)
 
 
@@ -66,8 +71,14 @@ def sort_along(array: Array, axis: int, descending: bool = False, gives_indices:
         raise ValueError(f"sort: axis {axis} of shape {array.shape} is too long for 32-bit indices")
     if not array.size:
         return empty(array.shape, dtype, device)
-    if _suits_network(array, axis):
-        return sorted_top(array, [], length, axis, SortOrder(array.dtype, descending))[gives_indices]
+    order = SortOrder(array.dtype, descending)
+    if _suits_rank_sort(array, axis, gives_indices):
+        any_rank.rank_sort(
+            out := empty(array.shape, dtype, device), contiguous(array), axis, order, gives_indices
+        )
+        return out
+    if device.target.is_gpu and length <= _MAX_NETWORK_LENGTH[device.kind]:
+        return sorted_top(array, [], length, axis, order)[gives_indices]
     moved, back = axis_last("sort", array, axis)
     if device.target.is_gpu:
         rows = radix_sort(_as_matrix(contiguous(moved)), descending, gives_indices)
@@ -78,24 +89,25 @@ def sort_along(array: Array, axis: int, descending: bool = False, gives_indices:
             cpu_numpy.argsort, rows := _as_matrix(empty(moved.shape, dtype, device)), _as_matrix(keys)
         )
     else:
-        call_library(cpu_numpy.sort, rows := _numpy_copy(moved))
-        rows = rows[:, ::-1] if descending else rows
-    return _converted(reshaped(rows, moved.shape).permuted(back), dtype)
+        step = -1 if descending else 1  # reversed before and after, so that equal values keep their order
+        call_library(cpu_numpy.sort, rows := numpy_copy(moved[..., ::step]))
+        rows = rows[:, ::step]
+    return converted(reshaped(rows, moved.shape).permuted(back), dtype)
 
 
 @primitive
 def partition_along(array: Array, axis: int, ranks: tuple[int, ...], gives_indices: bool) -> Array:
-    """As `sort_along`, but only the elements at `ranks`, which ascend, need be in their places."""
-    if not _suits_numpy(array, axis) or not ranks:
+    """As `sort_along`, but only the elements at `ranks` need be in their places."""
+    if not suits_numpy(array, axis) or not ranks:
         return sort_along(array, axis, False, gives_indices)
     moved, back = axis_last("partition", array, axis)
-    rows = values = _numpy_copy(moved)
+    rows = values = numpy_copy(moved)
     if gives_indices:
         rows = empty(values.shape, k.i64, array.device)
-        call_library(partial(cpu_numpy.argpartition, ranks=ranks), rows, values)
+        call_library(symbolic.deferred(partial, cpu_numpy.argpartition, ranks), rows, values)
     else:
-        call_library(partial(cpu_numpy.partition, ranks=ranks), rows)
-    return _converted(reshaped(rows, moved.shape).permuted(back), k.i64 if gives_indices else array.dtype)
+        call_library(symbolic.deferred(partial, cpu_numpy.partition, ranks), rows)
+    return converted(reshaped(rows, moved.shape).permuted(back), k.i64 if gives_indices else array.dtype)
 
 
 @primitive
@@ -105,28 +117,6 @@ def gather_along(array: Array, indices: Array, axis: int) -> Array:
     strides = [0 if number == axis else stride for number, stride in enumerate(array.strides)]
     gather(taken, array, strides, [(indices, axis)], IndexLookup(from_end=False))
     return taken
-
-
-@primitive
-def order_statistics(rows: Array, ranks: Array) -> tuple[Array, Array]:
-    """The values that each row would have, if it were sorted, at its int32 `ranks` and just after them.
-
-    `ranks` broadcasts to one row for each of `rows`. After the last rank, the value is the last again.
-    """
-    (count, length), device = rows.shape, rows.device
-    ranks = broadcast("quantile", ranks, (count, ranks.shape[1]))
-    if not ranks.size:
-        return empty(ranks.shape, rows.dtype, device), empty(ranks.shape, rows.dtype, device)
-    is_mid_length = _MIN_THRESHOLD_LENGTH <= length <= threshold_select.max_segment_length(rows)
-    if device.target.is_gpu and is_mid_length and ranks.shape[1] <= _MAX_THRESHOLD_RANKS:
-        return threshold_select.select_ranks(contiguous(rows), ranks)
-    if _suits_numpy(rows, 1):
-        call_library(cpu_numpy.partition_at_pairs, ordered := _numpy_copy(rows), ranks)
-    else:
-        ordered = sort_along(rows, 1)
-    next_ones = ordered[:, 1:] if length > 1 else ordered
-    lower, upper = (_converted(gather_along(each, ranks, 1), rows.dtype) for each in (ordered, next_ones))
-    return lower, upper
 
 
 @k.kernel()

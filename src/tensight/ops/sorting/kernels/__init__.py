@@ -1,1 +1,1 @@
-"""The sorts of long rows. Short ones share the bitonic network of `top_k`."""
+"""The sorts of short and of long slices. Those between share the bitonic network of `top_k`."""

@@ -1,19 +1,42 @@
-"""Sorting and selecting in long rows with NumPy's vectorised quicksort. Each function writes its first argument."""
+"""Sorting and selecting in long rows with NumPy's vectorised quicksort."""
 
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensight.backends.builds import thread_count
+
 _FEW_KEYS = 1024  # for so few, NumPy's stable sort is quicker than packing words
 _MAX_PARTITIONS = 6  # for more ranks than this, one sort is quicker
+_BLOCK_SIZE = 1 << 17  # elements: worth a thread, and few enough to stay in its cache between passes
 
 
-def sort(rows: NDArray[Any]) -> None:
+def _by_blocks(function: Callable[..., None], *matrices: NDArray[Any]) -> None:
+    """Call a function on blocks of rows, from several threads. NumPy releases the GIL while it sorts."""
+    count, length = matrices[0].shape
+    starts = range(0, count, step := -(-_BLOCK_SIZE // length))
+    if len(starts) == 1:
+        function(*matrices)
+        return
+    with ThreadPoolExecutor(thread_count()) as pool:
+        list(pool.map(lambda start: function(*(x[start : start + step] for x in matrices)), starts))
+
+
+def _sort(rows: NDArray[Any]) -> None:
+    """A stable sort. Only the signs of zeros can show that quicksort is not one, so they are put back in order."""
+    zeros = None
+    if rows.dtype.kind == "f" and rows.view(f"i{rows.itemsize}").min() == -(1 << 8 * rows.itemsize - 1):
+        zeros = rows[rows == 0]
     rows.sort(kind="stable" if rows.itemsize == 1 else None)  # for bytes, that is a counting sort
+    if zeros is not None:
+        rows[rows == 0] = zeros
 
 
-def argsort(order: NDArray[Any], keys: NDArray[Any]) -> None:
+def _argsort(order: NDArray[Any], keys: NDArray[Any]) -> None:
     """A stable argsort of signed integers, by sorting 64-bit words that hold a key above its index."""
     if keys.size <= _FEW_KEYS:
         order[...] = keys.argsort(kind="stable")
@@ -40,20 +63,28 @@ def argsort(order: NDArray[Any], keys: NDArray[Any]) -> None:
         order.put(places, tied[np.lexsort((keys[row, tied], row))])
 
 
-def partition(rows: NDArray[Any], ranks: tuple[int, ...]) -> None:
-    """`ranks` ascend. They are taken one at a time, since NumPy vectorises only that."""
+def _partition(ranks: Sequence[int], rows: NDArray[Any]) -> None:
+    """The ranks are taken one at a time, since NumPy vectorises only that."""
+    ranks = sorted({rank % rows.shape[1] for rank in ranks})
     if len(ranks) > _MAX_PARTITIONS or rows.itemsize == 1:
-        sort(rows)
+        _sort(rows)
         return
     for start, rank in zip((0, *(rank + 1 for rank in ranks)), ranks, strict=False):
         rows[:, start:].partition(rank - start)
 
 
-def argpartition(order: NDArray[Any], rows: NDArray[Any], ranks: tuple[int, ...]) -> None:
-    order[...] = rows.argpartition(ranks)
+sort, argsort = partial(_by_blocks, _sort), partial(_by_blocks, _argsort)
+
+
+def partition(ranks: Sequence[int], rows: NDArray[Any]) -> None:
+    _by_blocks(partial(_partition, ranks), rows)
+
+
+def argpartition(ranks: Sequence[int], order: NDArray[Any], rows: NDArray[Any]) -> None:
+    _by_blocks(lambda out, block: np.copyto(out, block.argpartition(ranks)), order, rows)
 
 
 def partition_at_pairs(rows: NDArray[Any], ranks: NDArray[Any]) -> None:
     """Put in place each rank that any row wants, and the one after it."""
-    wanted = np.flatnonzero(np.bincount(ranks.ravel())).tolist()
-    partition(rows, tuple(sorted({*wanted, *(min(rank + 1, rows.shape[1] - 1) for rank in wanted)})))
+    wanted = np.unique(ranks if ranks.strides[0] else ranks[0]).tolist()
+    partition([*wanted, *(min(rank + 1, rows.shape[1] - 1) for rank in wanted)], rows)

@@ -31,7 +31,8 @@ class _RadixPass(NamedTuple):
         key = SortOrder(dtype, True).short_key(value)
         if dtype.kind not in "ub" or dtype.itemsize >= 4:  # the key is signed, and negative ones come first
             key = key ^ -(1 << _DIGIT_BITS * _passes(dtype) - 1)
-        return (key >> self.shift).to(k.i32) & _DIGITS - 1 ^ self.flip.to(k.i32)
+        digit: k.Value = ((key >> self.shift).to(k.i32) & _DIGITS - 1) ^ self.flip.to(k.i32)
+        return digit
 
 
 def _passes(dtype: k.DType) -> int:
