@@ -58,12 +58,24 @@ def _count_or_zero(count_outputs: CountOutputs, sources: Any, index: k.Value, en
 
 @k.kernel(subgroup=True)
 def _compact_count(
-    counts: k.Ref, sources: Any, lists: _SegmentedLists, *, count_outputs: CountOutputs, unroll: int
+    counts: k.Ref,
+    sources: Any,
+    lists: _SegmentedLists,
+    *,
+    count_outputs: CountOutputs,
+    unroll: int,
+    peeled: bool,
 ) -> None:
     total = k.var(0, k.i32)
     for indices, end in _segment_loop(lists, unroll):
         for index in indices:
-            if unroll == 1:
+            if peeled:  # masked loads are slow on a CPU without AVX-512
+                count: k.Value = (own := k.var(0, k.i32))
+                with k.if_(k.all_lanes(index < end)):
+                    own.set(count_outputs(sources, index))
+                with k.else_():
+                    own.set(_count_or_zero(count_outputs, sources, index, end))
+            elif unroll == 1:
                 count = _count_or_zero(count_outputs, sources, index, end)
             else:  # without a branch, so that the loads overlap
                 count = k.where(index < end, count_outputs(sources, k.minimum(index, end - 1)).to(k.i32), 0)
@@ -145,21 +157,34 @@ def _count_segments(
     device: Device,
     list_count: int = 1,
     lengths: Array | None = None,
-    unroll: int = 1,
+    is_light: bool = False,
 ) -> tuple[Array, _SegmentedLists]:
-    """The first launch: cut the lists into segments, and count the outputs of each."""
+    """The first launch: cut the lists into segments, and count the outputs of each.
+
+    `is_light` says that counting is little more than a load, so the kernel may hold several copies of it.
+    """
+    unroll, peeled = _UNROLL[device.kind] if is_light else 1, is_light and not device.target.is_gpu
     step, subgroups = unroll * device.target.lanes, min(8 * device.parallelism, _MAX_SUBGROUPS)
     iterations = ceil_div(symbolic.max(size, 1), step) * list_count
     segment_length = step * symbolic.min(ceil_div(iterations, subgroups), _MAX_ITERATIONS)
     lists = _SegmentedLists(size, lengths, segment_length, ceil_div(symbolic.max(size, 1), segment_length))
     counts = empty((list_count * lists.segments,), k.i32, device)
-    launch(_compact_count, counts.size, counts, sources, lists, count_outputs=count_outputs, unroll=unroll)
+    launch(
+        _compact_count,
+        counts.size,
+        counts,
+        sources,
+        lists,
+        count_outputs=count_outputs,
+        unroll=unroll,
+        peeled=peeled,
+    )
     return counts, lists
 
 
 def partial_counts(size: int, count_outputs: CountOutputs, sources: Any, device: Device) -> Array:
     """A few numbers that add up to the count of all the elements' outputs, in one launch."""
-    return _count_segments(size, count_outputs, sources, device, unroll=_UNROLL[device.kind])[0]
+    return _count_segments(size, count_outputs, sources, device, is_light=True)[0]
 
 
 def _is_nonzero(flags: k.Ref, index: k.Value) -> k.Value:
@@ -174,7 +199,7 @@ def select_flagged(flags: Array, values: Array | None) -> tuple[Array, Array]:
     device, unroll = flags.device, _UNROLL[flags.device.kind]
     out = empty((flags.size,), k.i32 if values is None else values.dtype, device)
     bits, total = None if values is None else as_bits(values), empty((1,), k.i32, device)
-    counts, lists = _count_segments(flags.size, _is_nonzero, flags, device, unroll=unroll)
+    counts, lists = _count_segments(flags.size, _is_nonzero, flags, device, is_light=True)
     launch(_compact_flagged, counts.size, counts, flags, lists, bits, as_bits(out), total, unroll=unroll)
     return out, total
 

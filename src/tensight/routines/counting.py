@@ -27,6 +27,7 @@ from tensight.ops.shape.joining import concatenate
 
 Range = Sequence[float] | None
 _MOST_BINS = 2**31 - 2
+_BYTES = 256
 
 
 @operation
@@ -55,6 +56,8 @@ def _check_weights(name: str, weights: Array | None, shape: tuple[int, ...]) -> 
 def bincount(x: ArrayT | HostData, /, weights: ArrayLike | None = None, minlength: int = 0) -> ArrayT:
     """How often each non-negative integer occurs, or the sum of its weights. It waits for the greatest.
 
+    For uint8 with a `minlength` of 256 or more it does not wait, and so works under `compile`.
+
     >>> ts.bincount([0, 2, 2], minlength=4)
     array([1, 0, 2, 0])
     """
@@ -67,13 +70,17 @@ def bincount(x: ArrayT | HostData, /, weights: ArrayLike | None = None, minlengt
         raise ValueError(f"bincount: minlength cannot be negative, as {minlength} is")
     _check_weights("bincount", amounts, labels.shape)
     labels = copy(labels, k.i32) if labels.dtype.kind not in "iu" else as_index(labels, labels)
-    # Unsigned values cannot pass a length that covers their dtype, as 256 does for an image, so nothing need wait.
-    if labels.size and not (labels.dtype.kind == "u" and length > np.iinfo(labels.dtype).max):
+    dtype = fitted(k.i64 if amounts is None else k.f64, labels.device)
+    if labels.dtype == np.uint8 and (length >= _BYTES or amounts is None):  # no pass need find the greatest
+        counts = segment_sum(labels, amounts, max(length, _BYTES), dtype)
+        if length < _BYTES:
+            counts = counts[: max(length, int(np.flatnonzero(np.asarray(counts)).max(initial=-1)) + 1)]
+        return cast(ArrayT, restore(counts))
+    if labels.size:
         least, greatest = _extremes(labels).tolist()
         if least < 0:
             raise ValueError(f"bincount: values cannot be negative, as {least} is")
         length = max(length, greatest + 1)
-    dtype = fitted(k.i64 if amounts is None else k.f64, labels.device)
     return cast(ArrayT, restore(segment_sum(labels, amounts, length, dtype)))
 
 

@@ -220,5 +220,5 @@ def repeat(a: ArrayT | HostData, repeats: ArrayLike, axis: int | None = None) ->
     if ends is None:
         return restore(take(array, np.repeat(np.arange(size), counts.astype(np.intp)), axis))
     # The source of each result is the number of runs that end at or before it.
-    sources = cumsum(segment_sum(ends, None, int(total), k.i32), dtype=k.i32)
+    sources = cumsum(segment_sum(ends, None, int(cast(Any, total)), k.i32), dtype=k.i32)
     return restore(take(array, sources, axis, mode="clip"))

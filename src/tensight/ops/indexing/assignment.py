@@ -108,8 +108,8 @@ def updates_for(operation: str, selection: Selection, value: Any) -> tuple[Array
             indices.append(checked(entry, view, axis, "raise"))
     rows = indices[0] if len(indices) == 1 else raveled(tuple(indices), tuple(sizes))
     target = view.permuted([*axes, *(n for n in range(view.ndim) if n not in axes)])
-    if type(value) is Array:
-        kept, end = target.shape[len(axes) :], place + rows.ndim
+    kept, end = target.shape[len(axes) :], place + rows.ndim
+    if type(value) is Array and (place or value.shape != (*rows.shape, *kept)):
         value = broadcast_value(operation, value, (*kept[:place], *rows.shape, *kept[place:]))
         value = value.permuted([*range(place, end), *range(place), *range(end, value.ndim)])
     is_distinct = all(entry.dtype.kind == "b" for entry in entries.values())

@@ -1,5 +1,7 @@
 """From flat indices to coordinates, and from values to the bins of a histogram."""
 
+import math
+
 from tensight import kernel as k
 from tensight.algorithms.map.schedule import LookupTable, map_into
 from tensight.algorithms.predicates import is_nan
@@ -8,29 +10,32 @@ from tensight.array.core import Shape
 from tensight.array.dtypes import fitted
 from tensight.array.scalars import integer_operand
 from tensight.graph import primitive
-from tensight.ops.elementwise.rules import RULES
 
 _OUTSIDE = 2**31 - 1
 
 
 def _unravel(flat: k.Value, *sizes: k.Value) -> list[k.Value]:
-    coordinates = []
+    coordinates, flat = [], flat.to(sizes[0].dtype) if sizes else flat
     for size in reversed(sizes):
         whole = (
-            flat // size if k.target().is_gpu else RULES["floor_divide"](flat, size)
-        )  # which has a vector form
+            flat // size if k.target().is_gpu else (flat.to(k.f64) / size).to(flat.dtype)
+        )  # which is exact
         coordinates.append(flat - whole * size)
         flat = whole
     return [flat, *reversed(coordinates)]
 
 
 @primitive
-def unraveled(flat: Array, shape: Shape) -> Array:
-    """The coordinates of a vector of int32 indices, with a row for each axis."""
+def _unraveled(flat: Array, shape: Shape) -> Array:
     coordinates = empty((len(shape), flat.size), fitted(k.i64, flat.device), flat.device)
-    sizes = [integer_operand(size, k.i32) for size in shape[1:]]
+    sizes = [integer_operand(size, k.i32 if math.prod(shape) < 2**31 else k.i64) for size in shape[1:]]
     map_into([coordinates], _unravel, [flat, *sizes], layered=True)
     return coordinates
+
+
+def unraveled(flat: Array, shape: Shape) -> Array:
+    """The coordinates of a vector of flat indices, with a row for each axis. It may be a view of them."""
+    return flat[None] if len(shape) == 1 and flat.dtype == k.i64 else _unraveled(flat, shape)
 
 
 def _find_bin(value: k.Value, edges: k.Ref, bins: k.Value, outer: k.Value) -> list[k.Value]:

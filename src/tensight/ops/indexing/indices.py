@@ -44,7 +44,10 @@ def as_index(item: Any, array: Array) -> Any:
     Indices on the host stay NumPy arrays if the device is a GPU or a recording is being made. Their bounds can then be
     checked without waiting for the device or reading a placeholder.
     """
-    if is_host_data(item):
+    index: Any
+    if type(item) is Array and item.device is array.device:
+        index = item
+    elif is_host_data(item):
         index = np.asarray(item, None if hasattr(item, "dtype") or np.asarray(item).size else int)
         if array.device.kind == "cpu" and index.dtype in (k.bool_, k.i32, k.i64) and recording.get() is None:
             return from_host(index, array.device)
@@ -95,7 +98,7 @@ def on_device(index: Any, array: Array, axis: int, mode: str) -> tuple[Array, bo
 
 def _is_out_of_bounds(sources: tuple[k.Ref, k.Value], at: k.Value) -> k.Value:
     index, size = sources[0][at], sources[1]
-    return (index < -size) | (index >= size)
+    return (index ^ index >> 8 * index.dtype.itemsize - 1) >= size  # a negative index i becomes -i - 1
 
 
 @primitive
@@ -133,7 +136,11 @@ def _selected(mask: Array, array: Array | None) -> tuple[Array, Any]:
 
 
 def masked(mask: Array, array: Array | None) -> Array:
-    """The elements where a mask of the same shape is nonzero, or without an array their flat indices, as int32."""
+    """The elements where a mask of the same shape is nonzero, or without an array their flat indices."""
+    if array is None and not mask.device.target.is_gpu and recording.get() is None:
+        # NumPy is at the limit for bools: it skips runs of zeros, and has no branch where they are rare.
+        flags = mask if mask.dtype == k.bool_ and mask.is_contiguous else copy(mask, k.bool_)
+        return from_host(flags.library_view().reshape(-1).nonzero()[0], mask.device)
     padded, total = _selected(mask, array)
     count = total.item()
     if array is not None and count < mask.size // _MOST_PADDING:
@@ -163,6 +170,8 @@ def axes_used(entry: Any) -> int:
 
 def select(array: Array, given: tuple[Any, ...]) -> Selection:
     items = [item if is_basic(item) else as_index(item, array) for item in given]
+    if len(items) == 1 and not is_basic(items[0]) and items[0].dtype.kind != "b" and array.ndim:
+        return Selection(array, {0: items[0]}, 0)  # the commonest, quickly
     counts = [
         item is not None and item is not Ellipsis if is_basic(item) else axes_used(item) for item in items
     ]

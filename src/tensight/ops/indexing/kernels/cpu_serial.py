@@ -6,6 +6,7 @@ from tensight.ops.elementwise.rules import RULES
 from tensight.ops.indexing.kernels.problem import Matrix, Rows, as_matrix
 
 _UNROLLED_WIDTH = 4  # a point or a colour
+_BLOCK = 8  # updates of single elements whose indices are checked together
 
 
 @k.kernel(subgroup=True)
@@ -19,8 +20,13 @@ def _scatter_in_order(
     width: int | None,
     is_dense: bool,
 ) -> None:
-    """All lanes take the same update. They share its columns if it `is_dense`, and otherwise the code is scalar."""
-    if is_dense:
+    """All lanes take the same update. They share its columns if it is wide and dense; otherwise the code is scalar.
+
+    `is_dense` says that the rows of both are contiguous or, for a width of 1, that the target is.
+    """
+    if is_dense and width == 1:
+        target = target._replace(row_stride=1)
+    elif is_dense:
         target, values = target._replace(column_stride=1), values._replace(column_stride=1)
 
     def apply(row: k.Value, update: k.Value, column: k.Operand) -> None:
@@ -30,24 +36,42 @@ def _scatter_in_order(
             value = RULES[rule](target.data[at].to(dtype), value.to(dtype))
         target.data[at] = value
 
-    lane, lanes = k.position()[0], k.target().lanes
-    for update in k.loop(0, count):
-        with rows.named_by(update) as row:
-            if not is_dense:
-                for column in range(width) if width else k.loop(0, rows.width):
-                    apply(row, update, column)
-                continue
-            whole = rows.width & -lanes
-            for first in k.loop(0, whole, lanes):
-                apply(row, update, first + lane)
-            with k.if_(whole < rows.width), k.if_(whole + lane < rows.width):
-                apply(row, update, whole + lane)
+    def apply_each(start: k.Operand, stop: k.Value) -> None:
+        lane, lanes = k.position()[0], k.target().lanes
+        for update in k.loop(start, stop):
+            with rows.named_by(update) as row:
+                if width or not is_dense:
+                    for column in range(width) if width else k.loop(0, rows.width):
+                        apply(row, update, column)
+                    continue
+                whole = rows.width & -lanes
+                for first in k.loop(0, whole, lanes):
+                    apply(row, update, first + lane)
+                with k.if_(whole < rows.width), k.if_(whole + lane < rows.width):
+                    apply(row, update, whole + lane)
+
+    if width != 1:
+        return apply_each(0, count)
+    for start in k.loop(0, count, _BLOCK):
+        # One vector tests a block's indices. If none is negative or too large, an update is only a load and a store.
+        is_plain = k.var(False)
+        with k.if_(start + max(_BLOCK, k.target().lanes) <= count):
+            is_plain.set(True)
+            for first in range(0, _BLOCK, k.target().lanes):
+                index = rows.indices[start + first + k.position()[0]]
+                is_plain.set(is_plain & k.all_lanes((index >= 0) & (index < rows.height)))
+        with k.if_(is_plain):
+            for update in (start + n for n in range(_BLOCK)):
+                apply(rows.indices[update], update, 0)
+        with k.else_():
+            apply_each(start, k.minimum(start + _BLOCK, count))
+    return None
 
 
 def apply_in_order(target: Array, rows: Array, values: Array, rule: str | None) -> None:
-    count, width = target.shape
-    is_narrow = width <= _UNROLLED_WIDTH
+    height, width = target.shape
+    is_dense = target.strides[0] == 1 if width == 1 else target.strides[1] == values.strides[1] == 1
     launch(
-        _scatter_in_order, 1, as_matrix(target), Rows(rows, count, width), as_matrix(values), rows.size, rule=rule,
-        width=width if is_narrow else None, is_dense=not is_narrow and target.strides[1] == values.strides[1] == 1,
+        _scatter_in_order, 1, as_matrix(target), Rows(rows, height, width), as_matrix(values), rows.size, rule=rule,
+        width=width if width <= _UNROLLED_WIDTH else None, is_dense=is_dense,
     )  # fmt: skip

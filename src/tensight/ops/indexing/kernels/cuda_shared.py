@@ -28,7 +28,7 @@ def _scatter_shared(
         sums[at] = 0
     k.barrier()
     start, own = k.position()[0] // threads * share, sums.shifted(thread % copies)
-    for first in k.loop(start + thread, k.minimum(start + share, count), _UNROLL * threads):
+    for first in k.loop(start + thread, start + k.minimum(share, count - start), _UNROLL * threads):
         places = [first + n * threads for n in range(_UNROLL)]
         elements = [rows.split(k.minimum(at, count - 1)) for at in places]
         loaded = [(rows.indices[update], column, values.read(update, column)) for update, column in elements]
