@@ -1,16 +1,12 @@
 """The public functions of the SVD and of linear systems, and their checks."""
 
-from collections.abc import Callable
 from typing import Any, Literal, overload
 
-from numpy.linalg import LinAlgError
-
-from tensight import kernel as k
 from tensight.array import Array, operands
+from tensight.array.docstrings import as_in_numpy
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation
 from tensight.ops.linalg import singular, systems
-from tensight.array.docstrings import as_in_numpy
 from tensight.ops.linalg.arguments import check_matrices, needs_host, run, working_dtype
 from tensight.ops.linalg.failures import raise_if_failed, restore_with_mask
 from tensight.ops.linalg.singular import FlaggedSVD, SVDResult

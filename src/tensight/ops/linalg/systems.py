@@ -34,7 +34,7 @@ class FlaggedSolution(NamedTuple, Generic[ArrayT]):
 
     result: ArrayT
     failed: ArrayT
-    """For each matrix, whether it is singular (for `cholesky_ex`, not positive definite), so that its result means nothing."""
+    """For each matrix, whether it is singular (or not positive definite), so that its result means nothing."""
 
 
 class SlogdetResult(NamedTuple, Generic[ArrayT]):

@@ -36,6 +36,15 @@ def _scale_and_mirror(group: MatrixGroup, matrix: GroupMatrix) -> MatrixScale:
     return scale
 
 
+def _packed(matrix: GroupMatrix) -> GroupMatrix:
+    """On the CPU, pack a symmetric matrix in place. That halves the arithmetic, and keeps it in the cache."""
+    packed = matrix._replace(is_packed=True)
+    for row in k.loop(0, matrix.height):
+        for column in k.loop(0, row + 1):
+            packed.put(row, column, matrix.get(row, column))
+    return packed
+
+
 def _diagonalise(
     group: MatrixGroup, matrix: GroupMatrix, basis: GroupMatrix | None, noise: k.Value
 ) -> k.Value:
@@ -71,6 +80,10 @@ def _diagonalise(
                         x, y = rotation.apply(rows.get(p, at), rows.get(q, at))
                         rows.put(p, at, x)
                         rows.put(q, at, y)
+                if matrix.is_packed:  # its columns are its rows
+                    for entry in (p, p, new_p), (q, q, new_q), (p, q, 0.0):
+                        matrix.put(*entry)
+                    continue
                 group.barrier()
                 for at in k.loop(first, size, sharing):
                     x, y = rotation.apply(matrix.get(at, p), matrix.get(at, q))
@@ -104,10 +117,11 @@ def _eigh_per_group(
     group = MatrixGroup(count, a.dtype, capacity)
     matrix, basis = group.load(a, size, size), None if vectors is None else _identity(group, size, size)
     scale = _scale_and_mirror(group, matrix.transposed_if(upper != 0))
-    group.store_scalar(failed, _diagonalise(group, matrix, basis, scale.rounding_error()) | ~scale.finite)
+    symmetric = matrix if k.target().is_gpu else _packed(matrix)
+    group.store_scalar(failed, _diagonalise(group, symmetric, basis, scale.rounding_error) | ~scale.finite)
     diagonal, ascending = group.vector(), group.vector()
     for at in group.each(0, size):
-        diagonal[at] = matrix.get(at, at)
+        diagonal[at] = symmetric.get(at, at)
     for at in group.each(0, size):
         own, rank = diagonal[at], k.var(0, size.dtype)
         for other in k.loop(0, size):

@@ -140,11 +140,9 @@ def qr(a: Any, r: Any, q: Any = None) -> None:
 
 
 def cholesky(a: Any, lower: Any, failed: Any) -> None:
-    """Reads the lower triangles."""
+    """Reads the lower triangles. CuPy raises for a failed matrix only if it is told to, and then waits."""
     xp = array_module(a)
     failed[...] = False
-    if xp is not np:  # which triangle CuPy reads is not documented
-        a = xp.tril(a) + xp.tril(a, -1).swapaxes(-1, -2)
     with nullcontext() if xp is np else import_module("cupyx").errstate(linalg="raise"):
         _fill_outputs(lambda stack: (xp.linalg.cholesky(stack),), failed, [a], [lower])
     failed[...] = failed | ~xp.isfinite(lower.diagonal(0, -2, -1)).all(axis=-1)

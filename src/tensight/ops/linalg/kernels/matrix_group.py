@@ -21,15 +21,15 @@ _VECTORS = 4  # that a kernel may have beside its matrices, counting what a redu
 _USUAL_SIDES = 16, 32  # a smaller capacity lets more workgroups share a multiprocessor
 
 
-def capacity_for(a: Array, dtype: k.DType, width: int, matrices: int) -> int | None:
-    """The entries to set aside for each of so many matrices, as tall as those of `a`; None if they do not fit."""
+def capacity_for(a: Array, dtype: k.DType, height: int, width: int, matrices: int) -> int | None:
+    """The entries to set aside for each of a group's matrices, for a batch like `a`; None if they do not fit."""
     if width > LONGEST_VECTOR:
         return None
     if not a.device.target.is_gpu:
-        fits = cpu_per_lane_loops.fits_svd(math.prod(a.shape[:-2]), a.shape[-2] * width * dtype.itemsize)
+        fits = cpu_per_lane_loops.fits_svd(math.prod(a.shape[:-2]), height * width * dtype.itemsize)
         return cpu_per_lane_loops.MOST_BYTES // dtype.itemsize if fits else None
     most = (SHARED_BYTES[a.device.kind] // dtype.itemsize - _VECTORS * LONGEST_VECTOR) // matrices
-    entries = a.shape[-2] * (width // 2 * 2 + 1)
+    entries = height * (width // 2 * 2 + 1)
     capacities = (min(capacity, most) for capacity in (*(side * (side + 1) for side in _USUAL_SIDES), most))
     return next((capacity for capacity in capacities if entries <= capacity), None)
 
@@ -49,12 +49,20 @@ class GroupMatrix(NamedTuple):
     height: k.Value
     width: k.Value
     strides: tuple[k.Operand, k.Operand]
+    is_packed: bool = False
+    """Whether it is symmetric, and only the rows of its lower triangle are stored, end to end."""
+
+    def _index(self, row: k.Value, column: k.Value) -> k.Value:
+        if self.is_packed:
+            longer = k.maximum(row, column)
+            return (longer * (longer + 1) >> 1) + k.minimum(row, column)
+        return row * self.strides[0] + column * self.strides[1]
 
     def get(self, row: k.Value, column: k.Value) -> k.Value:
-        return self.memory[row * self.strides[0] + column * self.strides[1]]
+        return self.memory[self._index(row, column)]
 
     def put(self, row: k.Value, column: k.Value, value: k.Operand) -> None:
-        self.memory[row * self.strides[0] + column * self.strides[1]] = value
+        self.memory[self._index(row, column)] = value
 
     def transposed_if(self, condition: k.Value) -> "GroupMatrix":
         """A view of a square matrix."""

@@ -61,18 +61,16 @@ class MatrixScale(NamedTuple):
     inverse: k.Value
     finite: k.Value
     """Whether every entry is finite."""
-
-    def rounding_error(self) -> k.Value:
-        """About that of the largest entry, once it is scaled."""
-        dtype = self.factor.dtype
-        return k.constant(2.0 ** _TARGET_EXPONENT[dtype] * epsilon(dtype), dtype)
+    rounding_error: k.Value
+    """About that of the largest entry, once it is scaled."""
 
 
 def scale_for(max_bits: k.Value, dtype: k.DType) -> MatrixScale:
     """The scale of a matrix, given its `max_magnitude_bits`."""
     exponent = _exponent(max_bits, dtype)
     shift = _clamp_exponent(_TARGET_EXPONENT[dtype] - exponent, dtype)
-    return MatrixScale(_power_of_two(shift, dtype), _power_of_two(-shift, dtype), exponent <= _bias(dtype))
+    factor, inverse, largest = (_power_of_two(power, dtype) for power in (shift, -shift, exponent + shift))
+    return MatrixScale(factor, inverse, exponent <= _bias(dtype), largest * epsilon(dtype))
 
 
 class ScaledProduct:

@@ -55,7 +55,7 @@ def eigh(matrix: MatrixLike, *, vectors: bool = True) -> SmallEigh:
             ]
             for p, q in order.pairs:
                 block = rows[p][p], rows[q][q], rows[p][q]
-                rotation, flags, diagonal = symmetric_rotation(*block, scale.rounding_error(), active)
+                rotation, flags, diagonal = symmetric_rotation(*block, scale.rounding_error, active)
                 sweep_flags.set(sweep_flags | flags)
                 rows[p], rows[q] = transposed(list(map(rotation.apply, rows[p], rows[q])))
                 (rows[p][p], rows[q][q]), zero = diagonal, k.constant(0, dtype)
