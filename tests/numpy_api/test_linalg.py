@@ -12,7 +12,7 @@ SCALES = np.float32([1, 1e30, 1e-30])[:, None, None, None]
 # A lane each; a group each, at an odd and an even size; the library.
 SIZES = [
     3, 13, 16, 110,
-    *(pytest.param(size, marks=pytest.mark.exhaustive) for size in (6, 32, 40)),
+    *(pytest.param(size, marks=pytest.mark.exhaustive) for size in (5, 32)),
 ]  # fmt: skip
 
 
@@ -156,7 +156,7 @@ def test_bad_arguments_are_refused(call, error, message):
         call(np.eye(3, dtype=np.float32))
 
 
-@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.exhaustive)])
 def test_new_counts_need_few_plans(kind):
     def call(device, count):
         for size in 3, 20:

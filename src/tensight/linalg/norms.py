@@ -44,7 +44,8 @@ def _vector_norm(name: str, x: Array, order: Order, axes: tuple[int, ...], keepd
     if order in (0, 1):
         return reduced("sum", sizes if order else sizes != 0, axes, keepdims, dtype)
     total = reduced("sum", astype(sizes, k.register_type(dtype)) ** float(order), axes, keepdims)
-    return astype(total ** (1 / float(order)), dtype)
+    root: Array = total ** (1 / float(order))
+    return astype(root, dtype)
 
 
 def _singular_values(name: str, a: Array) -> Array:

@@ -20,6 +20,8 @@ Launcher = Callable[..., None]
 
 _EIGH_WORK_PER_CUBE = 64  # multiply-adds: about ten Jacobi sweeps of six
 _TALLEST_PER_GROUP = 128
+# Of a matrix, without and with eigenvectors. Past these LAPACK beats Jacobi, which does far more arithmetic.
+_MOST_CPU_JACOBI_BYTES = 3 << 10, 10 << 10
 
 
 class EighResult(NamedTuple, Generic[ArrayT]):
@@ -53,6 +55,11 @@ def eigh_launcher(a: Array, dtype: k.DType, vectors: bool) -> Launcher | None:
     """What launches our kernel for these matrices, or None if they go to LAPACK or cuSOLVER."""
     if any_per_lane.fits_eigh(a.shape[-1], dtype):
         return any_per_lane.eigh
+    if (
+        not a.device.target.is_gpu
+        and a.shape[-2] * a.shape[-1] * dtype.itemsize > _MOST_CPU_JACOBI_BYTES[vectors]
+    ):
+        return None
     return _per_group(any_per_group.eigh, capacity_for(a, dtype, a.shape[-2], a.shape[-1], 1 + vectors))
 
 

@@ -45,6 +45,18 @@ def _packed(matrix: GroupMatrix) -> GroupMatrix:
     return packed
 
 
+def _share_of_pair(group: MatrixGroup, size: k.Value) -> tuple[k.Value, k.Value]:
+    """On a GPU, the range of entries that this thread rotates in its pair of rows. A spare thread's is empty.
+
+    A pair's threads in one warp take ranges half a row apart, which avoids bank conflicts.
+    """
+    pairs = size // 2
+    sharing, rank = k.constant(group.threads, size.dtype) // pairs, group.thread // pairs
+    length = (size + sharing - 1) // sharing
+    start = k.where(rank < sharing, (rank // 2 + rank % 2 * ((sharing + 1) // 2)) * length, size)
+    return start, k.minimum(start + length, size)
+
+
 def _diagonalise(
     group: MatrixGroup, matrix: GroupMatrix, basis: GroupMatrix | None, noise: k.Value
 ) -> k.Value:
@@ -54,9 +66,7 @@ def _diagonalise(
     """
     size, is_gpu = matrix.height, k.target().is_gpu
     rounds, pairs = size - 1 + size % 2, size // 2
-    # The threads of a pair take alternate entries. Those left over start past the end.
-    sharing = k.constant(group.threads, pairs.dtype) // pairs if is_gpu else 1
-    first = k.where(group.thread // pairs < sharing, group.thread // pairs, size) if is_gpu else 0
+    start, stop = _share_of_pair(group, size) if is_gpu else (0, size)
     own_pair = group.thread % pairs if is_gpu else None
 
     def round_pairs(number: k.Value) -> Iterator[tuple[k.Value, k.Value]]:
@@ -66,6 +76,7 @@ def _diagonalise(
             p, q = number + distance, k.where(distance == 0, rounds, number - distance)
             yield k.where(p >= rounds, p - rounds, p), k.where(q < 0, q + rounds, q)
 
+    both = [matrix] if basis is None else [matrix, basis]
     active, sweeps = k.var(True), k.var(0)
     with k.while_(lambda: ~k.all_lanes(~active) & (sweeps < MOST_SWEEPS)):
         sweep_flags = k.var(0)
@@ -75,9 +86,9 @@ def _diagonalise(
                 rotation, flags, (new_p, new_q) = symmetric_rotation(*block, noise, active)
                 sweep_flags.set(sweep_flags | flags)
                 group.barrier()
-                for at in k.loop(first, size, sharing):
-                    for rows in [matrix] if basis is None else [matrix, basis]:
-                        x, y = rotation.apply(rows.get(p, at), rows.get(q, at))
+                for at in k.loop(start, stop):
+                    rotated = [rotation.apply(rows.get(p, at), rows.get(q, at)) for rows in both]
+                    for rows, (x, y) in zip(both, rotated, strict=True):
                         rows.put(p, at, x)
                         rows.put(q, at, y)
                 if matrix.is_packed:  # its columns are its rows
@@ -85,7 +96,7 @@ def _diagonalise(
                         matrix.put(*entry)
                     continue
                 group.barrier()
-                for at in k.loop(first, size, sharing):
+                for at in k.loop(start, stop):
                     x, y = rotation.apply(matrix.get(at, p), matrix.get(at, q))
                     matrix.put(at, p, k.where(at == p, new_p, k.where(at == q, 0.0, x)))
                     matrix.put(at, q, k.where(at == q, new_q, k.where(at == p, 0.0, y)))

@@ -76,7 +76,7 @@ class MatrixGroup:
     def __init__(self, count: k.Value, dtype: k.DType, capacity: int) -> None:
         self._dtype, self._capacity = dtype, capacity
         self._io = None if k.target().is_gpu else MatrixIO(count)
-        self.thread: k.Operand = 0 if self._io else k.workgroup.index()
+        self.thread = k.constant(0, k.i32) if self._io else k.workgroup.index()
         self.threads = 1 if self._io else k.workgroup.size()
 
     def _memory(self, entries: int) -> k.Ref:
