@@ -10,7 +10,7 @@ from numpy.linalg import LinAlgError
 from tensight.array import Array, asarray
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.typing import ArrayLike, ArrayT, HostData
-from tensight.ops.elementwise.api import astype, where
+from tensight.ops.elementwise.api import where
 from tensight.ops.linalg.api import checked_svd, flagged_svd
 from tensight.ops.linalg.arguments import check_matrices, working_dtype
 from tensight.ops.linalg.batches import converted
@@ -40,7 +40,7 @@ def _rounding_cutoff(a: Array, values: Array) -> float:
 def _is_kept(values: Array, cutoff: ArrayLike, relative: bool = True) -> Array:
     """Whether each singular value is above a cutoff: a number, or one for each matrix."""
     if not isinstance(cutoff, int | float):
-        cutoff = astype(asarray(cutoff, device=values.device), values.dtype)[..., None]
+        cutoff = asarray(cutoff, values.dtype, device=values.device)[..., None]
     kept: Array = values > (values[..., :1] * cutoff if relative else cutoff)
     return kept
 
