@@ -12,6 +12,7 @@ import pytest
 import tensight as ts
 from support import reference
 from support.neighbours import all_distances
+from support.numpy_cases import all_cases
 from support.products import reference_attention
 
 _rng = np.random.default_rng(0)
@@ -24,6 +25,17 @@ IMAGES, FILTERS, VOLUMES, GRID = (
 )
 
 
+# `numpy_api` runs these, on every device too.
+ELSEWHERE = {attrgetter(case.name)(ts) for case in all_cases()}
+UFUNCS = [
+    name
+    for name in ts.__all__
+    if isinstance(getattr(np, name, None), np.ufunc)
+    and (function := getattr(ts, name)) not in ELSEWHERE
+    and function.__name__ == name
+]
+
+
 def _ufunc_arguments(name):
     whole = name.startswith(("bitwise", "logical", "invert")) or name.endswith(("shift", "equal"))
     floats = (X, Y) if name.startswith(("arc", "log", "sqrt", "power")) else (8 * X - 4, Y)
@@ -32,7 +44,7 @@ def _ufunc_arguments(name):
 
 # The arguments of each operation that NumPy has under the same name.
 AS_IN_NUMPY = {
-    **{name: _ufunc_arguments(name) for name in ts.__all__ if isinstance(getattr(np, name, None), np.ufunc)},
+    **{name: _ufunc_arguments(name) for name in UFUNCS},
     **dict.fromkeys(["argmax", "argmin", "cumsum", "expand_dims", "max", "mean", "min", "sum"], (X, 1)),
     **dict.fromkeys(["asarray", "ascontiguousarray", "copy", "ones_like", "transpose", "zeros_like"], (X,)),
     **dict.fromkeys(["isfinite", "isinf", "isnan"], (np.float32([1, np.inf, np.nan]),)),
@@ -91,6 +103,8 @@ OTHERS = {
     "normalize": (lambda f: f(X), reference.normalize(X)),
     "resize": (lambda f: f(IMAGES, (9, 5)), reference.resize(IMAGES, (9, 5))),
     "softmax": (lambda f: f(X), reference.softmax(X)),
+    "linalg.eigh_ex": (lambda f: f(SQUARE)[0], np.linalg.eigvalsh(SQUARE)),
+    "linalg.cholesky_ex": (lambda f: f(SQUARE)[0], np.linalg.cholesky(SQUARE)),
     "top_k": (lambda f: f(X, 2).values, -np.sort(-X)[:, :2]),
 }
 
@@ -103,7 +117,10 @@ def test_every_public_operation_has_a_case():
     public = {*ts.__all__, *(f"linalg.{name}" for name in ts.linalg.__all__)}
     found = {name: attrgetter(name)(ts) for name in public}
     functions = {name for name, value in found.items() if callable(value) and not inspect.isclass(value)}
-    assert functions - CASES.keys() == {"collect", "devices", "empty_cache", "explain", "on", "synchronize"}
+    covered = ELSEWHERE | {found[name] for name in CASES}
+    assert {name for name in functions if found[name] not in covered} == {
+        "collect", "devices", "empty_cache", "explain", "on", "synchronize",
+    }  # fmt: skip
 
 
 @pytest.mark.parametrize("name", sorted(CASES))

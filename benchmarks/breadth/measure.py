@@ -9,7 +9,19 @@ from typing import Any
 import torch
 
 from benchmarks import timing
-from benchmarks.breadth import arrays, new_sizes, operands, photos, products, windows
+from benchmarks.breadth import (
+    arrays,
+    elementwise,
+    everyday,
+    linalg,
+    new_sizes,
+    operands,
+    photos,
+    products,
+    scatter,
+    sorting,
+    windows,
+)
 from benchmarks.breadth.case import Case, Draw, Operation
 from benchmarks.breadth.ranking import Measured
 from benchmarks.timing import device_wait, median_seconds, seconds_of_each
@@ -19,7 +31,8 @@ torch.backends.cudnn.allow_tf32 = False
 
 @cache
 def operations() -> dict[str, Operation]:
-    return {each.name: each for module in (arrays, windows, products, photos) for each in module.operations()}
+    modules = arrays, elementwise, everyday, sorting, scatter, windows, products, linalg, photos
+    return {each.name: each for module in modules for each in module.operations()}
 
 
 def measure(

@@ -1,3 +1,4 @@
+import inspect
 from pathlib import Path
 
 import pytest
@@ -6,9 +7,26 @@ import tensight as ts
 from benchmarks import chart, page
 from benchmarks.breadth import ranking
 
-NOT_OPERATIONS = {"devices", "on", "synchronize", "asarray", "abs", "explain", "empty_cache"}
-VIEWS = {"transpose", "squeeze", "expand_dims", "broadcast_to", "positive"}
-TIMED_THROUGH_ANOTHER = {"match_padded", "collect", "inv_ex", "solve_ex", "svd_ex"}
+NOT_OPERATIONS = """
+    devices on synchronize asarray explain array asnumpy from_dlpack empty_cache can_cast finfo iinfo isdtype
+    result_type broadcast_shapes
+"""
+VIEWS = """
+    transpose squeeze expand_dims broadcast_to positive array_split atleast_1d atleast_2d atleast_3d broadcast_arrays
+    diagonal dsplit flip fliplr flipud hsplit ix_ matrix_transpose moveaxis ravel real rot90 sliding_window_view split
+    swapaxes unstack vsplit
+"""
+# Each is a few calls of functions that have rows, or another rule for the elementwise kernel.
+TIMED_THROUGH_ANOTHER = """
+    match_padded collect inv_ex solve_ex svd_ex cholesky_ex eigh_ex allclose append argpartition argwhere array_equal
+    average bitwise_count cbrt column_stack compress cond conjugate convolve copyto corrcoef correlate cumulative_prod
+    cumulative_sum deg2rad delete diag digitize divmod dstack empty empty_like extract fabs fill_diagonal flatnonzero
+    fmin heaviside histogram2d histogramdd identity imag indices inner insert interp intersect1d isin isneginf isposinf
+    kron lexsort linspace logspace lstsq matrix_norm matrix_power matrix_rank meshgrid multi_dot nanargmax nanargmin
+    nanmax nanmedian nanmin nanpercentile nanprod nanquantile nanstd nanvar partition percentile polyval put
+    put_along_axis putmask rad2deg ravel_multi_index setdiff1d signbit svdvals take_along_axis tensordot trace triu
+    union1d unique_all unique_counts unique_inverse unique_values unravel_index vdot vector_norm vstack
+"""
 
 
 @pytest.fixture
@@ -21,10 +39,10 @@ def test_every_public_operation_has_rows(measure):
         name
         for module in (ts, ts.linalg)
         for name in module.__all__
-        if callable(getattr(module, name)) and name.islower()
+        if inspect.isroutine(function := getattr(module, name)) and function.__name__ == name
     }
     covered = {name.removeprefix("linalg.") for name in measure.operations()}
-    assert public - covered == NOT_OPERATIONS | VIEWS | TIMED_THROUGH_ANOTHER
+    assert public - covered == set(f"{NOT_OPERATIONS} {VIEWS} {TIMED_THROUGH_ANOTHER}".split())
 
 
 def test_a_wrong_answer_is_a_failure_and_is_not_timed(measure, monkeypatch):

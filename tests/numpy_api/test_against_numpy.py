@@ -61,7 +61,11 @@ def test_on_a_device(device, case):
 @pytest.mark.parametrize("case", CASES)
 def test_on_numpy_s_arrays_and_through_numpy_s_function(case):
     found = check(case, attrgetter(case.name)(ts), np.asarray)
-    if any(isinstance(x, np.ndarray) for x in case.args) and case.name not in ("full", "linspace"):
+    if any(isinstance(x, np.ndarray) for x in case.args) and case.name not in (
+        "full",
+        "linspace",
+        "from_dlpack",
+    ):
         assert not any(isinstance(x, ts.Array) for x in (found if isinstance(found, tuple) else [found]))
     if case.reference is None:
         check(case, attrgetter(case.name)(np), ts.asarray)

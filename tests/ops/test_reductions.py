@@ -13,7 +13,7 @@ def compare(kind, array, host, **options):
     found = getattr(ts, kind)(array, **options)
     exact = getattr(np, kind)(host.astype(float) if is_float(host.dtype) else host, **options)
     dtype = host.dtype if is_float(host.dtype) and exact.dtype == float else exact.dtype
-    dtype = np.dtype(np.int64) if dtype == np.uint64 else dtype
+    dtype = np.dtype(np.int64) if dtype == np.uint64 != host.dtype else dtype
     if kind not in ("sum", "mean", "cumsum") or not is_float(dtype):
         return check(found, exact.astype(dtype))
     assert found.shape == exact.shape

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from tensight.kernel.ir import Access, DType, Memory, Op, bool_, f16, i32, is_bfloat16, register_type
+from tensight.kernel.ir import Access, DType, Memory, Op, bool_, f16, i32, is_bfloat16, register_type, u64
 from tensight.kernel.math import narrow
 from tensight.kernel.values import Operand, Value, convert, emit, tracing
 
@@ -115,8 +115,12 @@ class Ref:
             emit("prefetch", bool_, self._index(index), attr=Access(self.memory))
 
     def atomic(self, operation: Literal["add", "max"], index: Operand, value: Operand) -> None:
-        """Update an int32 element that other threads update too. Integer results do not depend on order."""
-        if self.dtype != i32 or self.memory.space != "argument":
+        """Update an int32 element that other threads update too. Integer results do not depend on order.
+
+        CUDA can also add to uint64, and in shared memory.
+        """
+        is_on_cuda = operation == "add" and tracing.get().target.kind == "cuda" and self.dtype in (i32, u64)
+        if (self.dtype != i32 or self.memory.space != "argument") and not is_on_cuda:
             raise TypeError(f"atomics need an int32 argument, not {self.memory.space} {self.dtype}")
         self.memory.atomic = True
         self._write(f"atomic_{operation}", Access(self.memory), index, [value])

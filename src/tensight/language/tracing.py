@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensight import kernel as k
-from tensight.algorithms.map.kernel import _from_words
+from tensight.algorithms.map.kernel import from_words
 from tensight.array import Array, launch
 from tensight.array.core import Shape
 from tensight.array.scalars import RuntimeNumber
@@ -133,7 +133,7 @@ class Specialisation:
                 return None
             dtype, known = forms[number]
             if known is None:
-                return Value(_from_words(x, dtype))
+                return Value(from_words(x, dtype))
             ref, shape, given = x
             strides = [fixed or stride for fixed, stride in zip(known, given, strict=True)]
             return ArrayRef(self.parameters[number], ref, dtype, shape, strides, number < self.outputs)

@@ -47,7 +47,7 @@ def sort(
 ) -> ArrayT:
     """A sorted copy. NaN counts as the greatest value, so it comes last, or first if `descending`.
 
-    Every `kind` gives the same result. -0.0 equals 0.0, and on the CPU the two may change places.
+    Every `kind` gives the same result. -0.0 equals 0.0.
 
     >>> ts.sort([3, 1, 2])
     array([1, 2, 3])

@@ -15,13 +15,13 @@ from tensight.array.dtypes import result_type
 from tensight.array.interop.kinds import kind_of
 from tensight.array.recording import Trace, recording
 from tensight.array.typing import AnyArray, ArrayLike
+from tensight.array.writing import check_writable
 from tensight.ops.elementwise.api import apply
 from tensight.ops.indexing.assignment import (
     as_value,
     assign,
     broadcast_value,
     check_kind,
-    check_writable,
     flat_updates,
     updates_for,
 )

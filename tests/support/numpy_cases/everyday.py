@@ -130,7 +130,19 @@ def _sequences(image, matrix, vector):
     yield Case("polyval", vector[:3], matrix)
 
 
+def _dtypes(image, matrix, vector):
+    yield Case("asnumpy", matrix).given(reference=np.asarray)
+    yield Case("from_dlpack", matrix).given(reference=np.asarray)
+    yield Case("result_type", matrix, "int16", 3).given(compared=str)
+    yield Case("can_cast", "uint8", "int8")
+    yield Case("isdtype", np.uint8, ("bool", "integral"))
+    yield from (
+        Case(name, dtype).given(compared=lambda x: x.max)
+        for name, dtype in (("finfo", "f2"), ("iinfo", "i2"))
+    )
+
+
 def cases(rng):
     arrays = [rng.standard_normal(shape, np.float32) for shape in ((4, 6, 3), (4, 6), (6,))]
-    for area in (_views, _stacking, _grids, _products, _statistics, _sequences):
+    for area in (_views, _stacking, _grids, _products, _statistics, _sequences, _dtypes):
         yield from area(*arrays)

@@ -61,7 +61,7 @@ def _offset(operand: MapOperand, layout: MapLayout, corner: Corner, u: k.Operand
     return offset + (strides[0] * u + strides[1] * v)
 
 
-def _from_words(words: Sequence[k.Value], dtype: k.DType) -> k.Value:
+def from_words(words: Sequence[k.Value], dtype: k.DType) -> k.Value:
     if len(words) == 2:
         return (words[1].to(k.i64) << 32 | words[0].to(k.i64) & 0xFFFFFFFF).bits(dtype)
     return words[0].bits(k.f32) if k.is_float(dtype) else words[0].to(k.register_type(dtype))
@@ -69,7 +69,7 @@ def _from_words(words: Sequence[k.Value], dtype: k.DType) -> k.Value:
 
 def _load(operand: MapOperand, layout: MapLayout, corner: Corner, block: ElementBlock) -> _Cells:
     if layout.dtype is not None and layout.kind == "number":
-        return dict.fromkeys(block.cells, _from_words(operand.data, layout.dtype))
+        return dict.fromkeys(block.cells, from_words(operand.data, layout.dtype))
     if layout.kind == "table":
         return dict.fromkeys(block.cells, operand.data)
     if layout.kind == "ramp":

@@ -213,13 +213,36 @@ def _from_python(x: Any, device: Device) -> Array:
     return from_host(host, device)
 
 
-def asarray(x: ArrayLike, dtype: DTypeLike | None = None, device: str | Device | None = None) -> Array:
+def _is_shared(array: Array, x: Any, kind: Kind) -> bool:
+    if kind.rank > _NUMPY.rank:
+        given: Array = kind.wrap(x, "asarray")
+        return (array.dtype, array.device) == (given.dtype, given.device)
+    is_on_host = kind.rank == _NUMPY.rank and array.device.kind == "cpu"
+    return is_on_host and (not array.size or np.may_share_memory(array.library_view(), x))
+
+
+def _uploaded(host: Any, device: Device) -> Array:
+    """A NumPy array beside one of ours on a GPU. Like a list, it takes a dtype that the device has, if that holds it."""
+    narrow = host.astype(fitted(host.dtype, device), copy=False)
+    return from_host(
+        narrow if narrow is host or host.dtype.kind == "f" or (narrow == host).all() else host, device
+    )
+
+
+def asarray(
+    x: ArrayLike,
+    dtype: DTypeLike | None = None,
+    device: str | Device | None = None,
+    *,
+    copy: bool | None = None,
+) -> Array:
     """`x` as an `Array`, sharing its memory where neither the dtype nor the device changes.
 
     Args:
         x: An `Array`; a NumPy, PyTorch, CuPy, JAX or other DLPack array; or nested lists.
         dtype: The dtype to convert to.
         device: "auto", "cpu", "cuda", "webgpu", a name such as "cuda:1", or None for where `x` is.
+        copy: True always copies, and False raises `ValueError` rather than copy.
 
     Returns:
         The array. It is read-only if it shares memory that is.
@@ -228,6 +251,13 @@ def asarray(x: ArrayLike, dtype: DTypeLike | None = None, device: str | Device |
     Array([[1., 2.]], shape=(1, 2), dtype=float32, device='cpu')
     """
     kind, active = kind_of(type(x)), recording.get()
+    if copy is not None:
+        result = asarray(x, dtype, device)
+        if not (copy or _is_shared(result, x, kind)):
+            raise ValueError(
+                f"asarray: this {type(x).__name__} cannot be {result.dtype} on {result.device} without a copy"
+            )
+        return result.copy() if copy else result
     if kind.rank > _NUMPY.rank:
         array: Array = kind.wrap(x, "asarray")
         if device is None or get_device(device) == array.device:
@@ -277,8 +307,11 @@ def _gathered(
 ) -> Operands:
     """The general case: host data may move, and one GPU may be seen through two libraries."""
     active, moves = recording.get(), recording.get() is not None or host_device.get() is not None
+    gpu = next((x.device for x in given if type(x) is Array and x.device.target.is_gpu), None)
     for number, (x, array) in enumerate(zip(given, arrays, strict=True)):
-        if moves and type(array) is Array and type(x) is not Array and array.device.kind == "cpu":
+        if gpu and active is None and isinstance(x, np.ndarray):
+            arrays[number] = _uploaded(array.library_view(), gpu)
+        elif moves and type(array) is Array and type(x) is not Array and array.device.kind == "cpu":
             arrays[number] = array.to(default_device())
             if active is None and restore is not _same and array.device != default_device():
                 restore = partial(_restore_on_host, restore)

@@ -14,6 +14,7 @@ from tensight.array.core import Shape
 from tensight.array.dtypes import fitted
 from tensight.array.operators import operations
 from tensight.array.recording import Trace, recording
+from tensight.array.writing import check_writable, may_overlap
 from tensight.backends import ArraySpec
 from tensight.graph import Primitive
 from tensight.ops.elementwise.api import apply
@@ -47,23 +48,6 @@ def store(target: Array, value: Array | np.generic, overlapping: bool) -> None:
     )
 
 
-def _may_overlap(a: Array, b: Array) -> bool:
-    if a.buffer.handle is None or b.buffer.handle is None:
-        # In a recording, an array that it allocates overlaps no other, but any two of its inputs may share memory.
-        return a.buffer is b.buffer or not any(x.buffer.handle is None and x.buffer.owner for x in (a, b))
-    if not a.device.addressed:
-        return a.buffer is b.buffer
-    (a_low, a_high), (b_low, b_high) = ([x.buffer.handle + edge for edge in x.byte_range[2:]] for x in (a, b))
-    return bool(a_low < b_high and b_low < a_high)
-
-
-def check_writable(operation: str, array: Array) -> None:
-    if array.read_only or any(
-        size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True)
-    ):
-        raise ValueError(f"{operation}: the array is read-only, or a broadcast view")
-
-
 def check_kind(operation: str, result: k.DType, stored: k.DType) -> None:
     """A result may be narrowed, but not to a lower kind: bool is 0, an integer 1 and a float 2."""
     kinds = [2 if k.is_float(dtype) else dtype != k.bool_ for dtype in (result, stored)]
@@ -80,7 +64,7 @@ def as_value(operation: str, array: Array, value: Any, dtype: k.DType | None = N
 
 
 def _shares_memory(target: Array, *sources: Any) -> bool:
-    return any(type(x) is Array and _may_overlap(target, x) for x in sources)
+    return any(type(x) is Array and may_overlap(target, x) for x in sources)
 
 
 def flat_updates(array: Array, index: Any, value: Any, mode: str) -> Updates:

@@ -8,7 +8,7 @@ from tensight.algorithms.copy import contiguous
 from tensight.algorithms.epilogue import Epilogue, apply_epilogue, check_activation
 from tensight.algorithms.views import broadcast
 from tensight.array import Array, operands
-from tensight.array.dtypes import result_type
+from tensight.array.dtypes import check_holds, result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.matmul.contraction import Equation, differentiable, evaluate
@@ -33,6 +33,7 @@ def product(a: Array, b: Array, epilogue: Epilogue) -> Array:
     if epilogue.is_empty:
         return contiguous(evaluate("matmul", (a, b), equation, epilogue))
     dtype = result_type([a.dtype, b.dtype], a.device)
+    check_holds("matmul", [a.dtype, b.dtype], [dtype] * 2, a.device)
     if not k.is_float(dtype):
         raise TypeError(f"matmul: a bias, activation or residual needs floats, not {dtype}")
     try:

@@ -10,7 +10,7 @@ from tensight.algorithms.axes import Axis, merged
 from tensight.algorithms.copy import copy, copy_into, fill
 from tensight.algorithms.epilogue import Epilogue, apply_epilogue
 from tensight.array import Array, empty, operands
-from tensight.array.dtypes import result_type
+from tensight.array.dtypes import check_holds, result_type
 from tensight.graph import primitive
 from tensight.ops.gradients import needs_gradient, with_gradient
 from tensight.ops.matmul import lower
@@ -171,7 +171,8 @@ def evaluate(operation: str, arrays: Sequence[Array], equation: Equation, epilog
     The result may be a permuted view, or a view of a single operand.
     """
     sizes = _sizes(operation, arrays, equation)
-    dtype = result_type([x.dtype for x in arrays], arrays[0].device)
+    dtype = result_type(dtypes := [x.dtype for x in arrays], arrays[0].device)
+    check_holds("einsum", dtypes, [dtype] * len(dtypes), arrays[0].device)
     factors = [
         _labelled(x if x.dtype == dtype else copy(x, dtype), labels)
         for x, labels in zip(arrays, equation.inputs, strict=True)

@@ -212,7 +212,8 @@ def _arange(given: tuple[float, ...], dtype: Any, device: Device) -> Array:
     count = max(
         0, symbolic.index(-((start - stop) // step)) if is_integer else math.ceil((stop - start) / step)
     )
-    working = fitted(k.i64 if is_integer else k.f64, device)
+    is_unsigned = is_integer and dtype is not None and as_dtype(dtype, device).kind == "u" and min(given) >= 0
+    working = fitted(k.u64 if is_unsigned else k.i64 if is_integer else k.f64, device)
     # NumPy raises if an integer does not fit.
     first, stride, _ = (size_as_operand(x, working) or np.array([x], working)[0] for x in (start, step, stop))
     array = allocate((count,), _dtype(dtype, working, device), device)

@@ -9,7 +9,7 @@ from tensight import symbolic
 from tensight.algorithms.copy import join
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, operands
-from tensight.array.dtypes import result_type
+from tensight.array.dtypes import check_holds, result_type
 from tensight.array.typing import AnyArray, ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
 
@@ -29,7 +29,9 @@ def _joined(operation: str, arrays: tuple[Array, ...], axis: int | None) -> Arra
             f"{operation}: shapes {', '.join(map(str, dict.fromkeys(shapes)))} do not fit together"
         )
     parts = [array[(*[slice(None)] * axis, None)] for array in arrays] if stacking else arrays
-    return join(parts, axis, result_type([array.dtype for array in arrays], arrays[0].device))
+    dtypes, device = [array.dtype for array in arrays], arrays[0].device
+    check_holds(operation, dtypes, [dtype := result_type(dtypes, device)] * len(dtypes), device)
+    return join(parts, axis, dtype)
 
 
 def _join(operation: str, given: Sequence[ArrayLike], axis: int | None) -> AnyArray:

@@ -4,18 +4,11 @@ from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, launch
-from tensight.kernel.ir import Access
 from tensight.ops.indexing.kernels.problem import Matrix, Rows
 
 SHARED_WORDS = 8192
 _THREADS = 512
 _UNROLL = 8  # indices that a thread loads before it needs one
-
-
-def atomic_add(memory: k.Ref, index: k.Operand, value: k.Value) -> None:
-    """`Ref.atomic`, also for what only CUDA has: shared memory, and uint64."""
-    memory.memory.atomic = True
-    memory._write("atomic_add", Access(memory.memory), index, [value])
 
 
 @k.kernel(block=(_THREADS, 1), padded=True)
@@ -34,7 +27,7 @@ def _scatter_shared(
         loaded = [(rows.indices[update], column, values.read(update, column)) for update, column in elements]
         for at, (index, column, value) in zip(places, loaded, strict=True):
             with k.if_(at < count), rows.at(index) as row:
-                atomic_add(own, rows.cell(row, column) * copies, value)
+                own.atomic("add", rows.cell(row, column) * copies, value)
     k.barrier()
     for cell in k.loop(thread, cells, threads):
         total = k.var(0, k.i32)

@@ -89,7 +89,7 @@ def _scatter_digits(
                 down, up = k.clamp(low, 0, 8 * integer.dtype.itemsize - 1), k.clamp(-low, 0, sums.bits)
                 digit = ((integer >> down & mask >> up) << up).to(word)
                 with k.if_(digit != 0):
-                    cuda_shared.atomic_add(words, place * sums.cells, k.where(is_negative, -digit, digit))
+                    words.atomic("add", place * sums.cells, k.where(is_negative, -digit, digit))
 
         if peaks is not None:
             (is_negative, exponent, significand), peak = _fields(value), peaks[cell]
@@ -100,7 +100,7 @@ def _scatter_digits(
         elif dtype.itemsize > word.itemsize:
             add_digits(value, sums.digits * sums.bits, k.constant(False, k.bool_))
         else:
-            cuda_shared.atomic_add(words, 0, value)
+            words.atomic("add", 0, value)
 
 
 def _float_total(sums: _Digits, cell: k.Value, peak: k.Value, dtype: k.DType) -> k.Value:
