@@ -17,6 +17,7 @@ from tensight.array.interop.kinds import default_device
 from tensight.array.recording import recording
 from tensight.array.typing import ArrayLike
 from tensight.backends import Device, get_device
+from tensight.ops.elementwise.api import log
 from tensight.ops.indexing import take
 from tensight.ops.shape.creation import arange
 from tensight.random.threefry import Distribution, drawn
@@ -113,8 +114,10 @@ class Generator:
     def permutation(self, x: int | ArrayLike, axis: int = 0) -> Array:
         """The integers below `x` in random order, or a copy of an array that is shuffled along an axis."""
         array = (
-            asarray(x, device=self.device) if np.ndim(x) else arange(operator.index(x), device=self.device)
-        )  # type: ignore[arg-type]
+            arange(int(x), device=self.device)
+            if isinstance(x, int | np.integer)
+            else asarray(x, device=self.device)
+        )
         # Equal keys keep their order, so one round would favour the order that was there.
         first, second = (
             argsort(self._draw("integers", array.shape[axis], k.u32, _WORD - 1)) for _ in range(2)
@@ -134,7 +137,7 @@ class Generator:
         axis: int = 0,
     ) -> Array:
         """Samples of an array along an axis, or of the integers below `a`. `p` holds each one's weight."""
-        array = asarray(a, device=self.device) if np.ndim(a) else None
+        array = None if isinstance(a, int | np.integer) else asarray(a, device=self.device)
         count = operator.index(a) if array is None else array.shape[axis]  # type: ignore[arg-type]
         shape = () if size is None else as_shape(size)
         weights = None if p is None else asarray(p, fitted(k.f64, self.device), self.device)
@@ -151,7 +154,7 @@ class Generator:
             totals = weights.cumsum()
             chosen = searchsorted(totals / totals[-1], self.random(shape), side="right")
         else:  # those whose exponential waiting times are shortest
-            chosen = argsort(-np.log(self.random(count)) / weights)
+            chosen = argsort(asarray(-log(self.random(count)) / weights))
         chosen = chosen if replace else chosen[: math.prod(shape)].reshape(shape)
         return chosen if array is None else take(array, chosen, axis, mode="clip")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, cast
+from typing import cast
 
 from tensight.array import Array, operands
 from tensight.array.docstrings import Function
@@ -26,11 +26,10 @@ def routine(function: Function) -> Function:
 
     def planner(call: Call, _: CachedCall | None) -> CachedCall:
         try:
-            _, graph, _ = trace(function, call.treedef, call.arrays, call.device)
+            graph = trace(function, call.treedef, call.arrays, call.device).graph
         except NotRecordable:  # it reads an array on the host, as for the size of its result
             return lambda _, args, options, __: function(*args, **options)
         return call.planned(partial(lower, graph), graph.inputs)
 
-    return cast(
-        Any, wraps(function)(dispatcher(function.__name__, planner, function, function, guard_of_option))
-    )
+    dispatch = dispatcher(function.__name__, planner, function, function, guard_of_option)
+    return cast(Function, wraps(function)(dispatch))

@@ -26,7 +26,7 @@ Place = str | Device | None
 @routine
 def _interpolated(steps: Array, start: Any, stop: Any, divisions: int, endpoint: bool) -> Array:
     steps = steps[(..., *[None] * max(getattr(x, "ndim", 0) for x in (start, stop)))]
-    values = steps * ((stop - start) / max(divisions, 1)) + start
+    values: Array = steps * ((stop - start) / max(divisions, 1)) + start
     return where(steps == divisions, stop, values) if endpoint and divisions > 0 else values
 
 
@@ -50,7 +50,8 @@ def linspace(
     device = device or next((x.device for x in (start, stop) if type(x) is Array), None)
     steps = arange(0.0, num, device=device)
     ends = [asarray(x, device=steps.device) for x in (start, stop)]
-    values = _interpolated(steps, *(x.astype(steps.dtype) for x in ends), num - endpoint, endpoint)
+    first, last = (x.astype(steps.dtype) for x in ends)
+    values = _interpolated(steps, first, last, num - endpoint, endpoint)
     given = [x.dtype for x, own in zip(ends, (start, stop), strict=True) if hasattr(own, "dtype")]
     if dtype is None and given and all(x == kernel.f32 for x in given):
         dtype = kernel.f32

@@ -202,7 +202,7 @@ def trapezoid(y: ArrayT | HostData, x: ArrayLike | None = None, dx: float = 1.0,
     >>> float(ts.trapezoid([0, 2, 2]))
     3.0
     """
-    (values, *places), restore = arrays("trapezoid", y, *[x] * (x is not None))
+    (values, *places), restore = arrays("trapezoid", y, *([] if x is None else [x]))
     values = moveaxis(values, axis, -1)
     widths = diff(moveaxis(places[0], axis if places[0].ndim > 1 else 0, -1)) if places else dx
     return restore(sum(widths * (values[..., 1:] + values[..., :-1]) / 2.0, -1))

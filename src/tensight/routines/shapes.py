@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
@@ -123,14 +123,14 @@ def ravel(x: ArrayT | HostData, order: str = "C") -> ArrayT:
     return restore(ascontiguousarray(reshape(array, (array.size,), order)))
 
 
-def _with_rank(name: str, given: tuple[Any, ...], indices: tuple[Any, ...]) -> Any:
+def _with_rank(name: str, given: tuple[ArrayT | HostData, ...], indices: tuple[Any, ...]) -> ArrayT:
     """Each array indexed by the entry for its rank, if there is one. A single array is returned alone."""
 
     def expanded(x: Any) -> Any:
         (array,), restore = arrays(name, x)
         return restore(array[indices[array.ndim]] if array.ndim < len(indices) else array)
 
-    return expanded(*given) if len(given) == 1 else tuple(map(expanded, given))
+    return cast(ArrayT, expanded(*given) if len(given) == 1 else tuple(map(expanded, given)))
 
 
 @as_in_numpy
@@ -222,7 +222,7 @@ def unstack(x: ArrayT | HostData, /, *, axis: int = 0) -> tuple[ArrayT, ...]:
 def _pieces(name: str, x: ArrayT | HostData, cuts: Any, axis: int) -> list[ArrayT]:
     (array,), restore = arrays(name, x)
     size = array.shape[axis := normalize_axis_index(axis, array.ndim, name)]
-    if isinstance(cuts, Sequence) or getattr(cuts, "ndim", 0):
+    if isinstance(cuts, Sequence) or getattr(cuts, "ndim", False):
         edges = [0, *(cuts.tolist() if hasattr(cuts, "tolist") else cuts), size]
     elif (count := int(cuts)) < 1 or (name != "array_split" and size % count):
         raise ValueError(f"{name}: axis {axis} of shape {array.shape} cannot be cut into {count} equal parts")

@@ -238,7 +238,7 @@ def corrcoef(
     >>> ts.corrcoef([0, 1, 2], [4, 2, 0]).tolist()
     [[1.0, -1.0], [-1.0, 1.0]]
     """
-    found, restore = arrays("corrcoef", x, *[y] * (y is not None))
+    found, restore = arrays("corrcoef", x, *([] if y is None else [y]))
     covariance = _covariance(found, rowvar, 1, dtype)
     deviations = sqrt(diagonal(covariance))
     return restore(squeeze(clip(covariance / deviations[:, None] / deviations, -1, 1)))

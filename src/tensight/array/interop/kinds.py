@@ -222,7 +222,7 @@ def _is_shared(array: Array, x: Any, kind: Kind) -> bool:
 
 
 def _uploaded(host: Any, device: Device) -> Array:
-    """A NumPy array beside one of ours on a GPU. Like a list, it takes a dtype that the device has, if that holds it."""
+    """A NumPy array beside one of ours on a GPU. Like a list, it takes a dtype of the device's, if that holds it."""
     narrow = host.astype(fitted(host.dtype, device), copy=False)
     return from_host(
         narrow if narrow is host or host.dtype.kind == "f" or (narrow == host).all() else host, device

@@ -69,7 +69,7 @@ def full(
     >>> ts.full((2, 2), 7).tolist()
     [[7, 7], [7, 7]]
     """
-    if type(fill_value) is Array or np.ndim(fill_value):
+    if type(fill_value) is Array or np.ndim(cast(Any, fill_value)):
         values = asarray(fill_value, dtype, device if type(fill_value) is Array else _device(device))
         return cast(Array, broadcast("full", values, as_shape(shape)).copy())
     return _full(as_shape(shape), _as_number(fill_value), dtype, _device(device))
