@@ -4,6 +4,7 @@ These need nothing optional. An operation's options and kernel paths are tested 
 """
 
 import inspect
+from functools import partial
 from operator import attrgetter
 
 import numpy as np
@@ -106,6 +107,21 @@ OTHERS = {
     "linalg.eigh_ex": (lambda f: f(SQUARE)[0], np.linalg.eigvalsh(SQUARE)),
     "linalg.cholesky_ex": (lambda f: f(SQUARE)[0], np.linalg.cholesky(SQUARE)),
     "top_k": (lambda f: f(X, 2).values, -np.sort(-X)[:, :2]),
+}
+
+WRITING = {
+    "copyto": (Y[0],), "fill_diagonal": (7,), "put": ([1, 5], 7), "put_along_axis": (WHOLE[0, :, :1], 7, 1),
+    "putmask": (X > 0.5, 7),
+}  # fmt: skip
+
+
+def _written(function, args):
+    function(target := X.copy(), *args)
+    return target
+
+
+OTHERS |= {
+    name: (partial(_written, args=args), _written(getattr(np, name), args)) for name, args in WRITING.items()
 }
 
 CASES = OTHERS | {

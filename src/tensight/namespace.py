@@ -2,7 +2,7 @@
 
 import builtins
 from math import e, inf, nan, pi
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy import bool, float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
@@ -14,7 +14,7 @@ from tensight.array import Array, asarray, dtypes
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import NAMES, fitted, named
 from tensight.array.interop.kinds import default_device
-from tensight.array.typing import AnyArray, ArrayLike
+from tensight.array.typing import Any, ArrayLike
 from tensight.backends import Device, devices, get_device
 
 __all__ = [
@@ -77,7 +77,12 @@ def result_type(*given: DTypeLike | ArrayLike) -> np.dtype[Any]:
 
 
 @as_in_numpy
-def can_cast(source: DTypeLike | AnyArray, to: DTypeLike, /, casting: Any = "safe") -> builtins.bool:
+def can_cast(
+    source: DTypeLike | AnyArray,
+    to: DTypeLike,
+    /,
+    casting: Literal["no", "equiv", "safe", "same_kind", "unsafe"] = "safe",
+) -> builtins.bool:
     """Whether one dtype converts to another without loss, or by NumPy's other rules.
 
     >>> ts.can_cast(ts.uint8, ts.int16)

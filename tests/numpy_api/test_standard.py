@@ -62,8 +62,10 @@ def _required(name):
 
 
 ON_ARRAYS = [name for name in FUNCTIONS if _required(name) in (["x"], ["x1", "x2"]) and "empty" not in name]
-# These have their own tests, on matrices that suit them.
-ON_ARRAYS = [name for name in ON_ARRAYS if not name.startswith("linalg.") and name != "from_dlpack"]
+# These have their own tests, on arguments that suit them.
+ON_ARRAYS = [
+    name for name in ON_ARRAYS if not name.startswith("linalg.") and name not in ("from_dlpack", "imag")
+]
 
 
 @pytest.mark.exhaustive
@@ -81,7 +83,7 @@ def test_a_function_of_arrays_gives_the_reference_s_results(device, name):
             found = getattr(ts, name)(*(ts.asarray(x, device=device) for x in given))
             pairs = zip(found, expected, strict=True) if isinstance(expected, tuple) else [(found, expected)]
             for ours, theirs in (map(np.asarray, (a, np.from_dlpack(b))) for a, b in pairs):
-                is_unsigned_sum = theirs.dtype == np.uint64 != dtype  # documented to be int64
+                is_unsigned_sum = theirs.dtype == np.uint64 and dtype != "uint64"  # documented to be int64
                 assert ours.dtype == (np.int64 if is_unsigned_sum else theirs.dtype)
                 ours, theirs = (np.sort(x) if name == "unique_values" else x for x in (ours, theirs))
                 np.testing.assert_allclose(ours.astype(float), theirs.astype(float), 2e-6, 1e-7, strict=True)
