@@ -14,7 +14,7 @@ from tensight.array import Array, asarray, dtypes
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import NAMES, fitted, named
 from tensight.array.interop.kinds import default_device
-from tensight.array.typing import Any, ArrayLike
+from tensight.array.typing import AnyArray, ArrayLike
 from tensight.backends import Device, devices, get_device
 
 __all__ = [

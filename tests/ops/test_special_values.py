@@ -37,6 +37,8 @@ def differences(name, dtype, device):
         if expected.dtype.kind == "f":
             limits = np.finfo(expected.dtype)
             flushed = limits.tiny if device == "webgpu" else limits.smallest_subnormal
+            if name == "logaddexp":  # near a result of 0 its two terms cancel, in NumPy too
+                flushed = float(limits.eps)
             ulps = 400 if name == "power" else 4
             same = np.isclose(*np.float64([found, expected]), ulps * float(limits.eps), flushed, True)
             signed = (expected == 0) & (found == 0)
