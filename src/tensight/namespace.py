@@ -72,7 +72,7 @@ def result_type(*given: DTypeLike | ArrayLike) -> np.dtype[Any]:
     numbers = {builtins.bool: k.bool_, int: int, float: float}
     device = next((x.device for x in given if type(x) is Array), None) or default_device()
     return dtypes.result_type(
-        [numbers[type(x)] if type(x) in numbers else _dtype_of(x) for x in given], device
+        [numbers[x.__class__] if x.__class__ in numbers else _dtype_of(x) for x in given], device
     )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import types
 
 import numpy as np
 import pytest
@@ -136,7 +137,7 @@ def test_a_dynamic_function_over_many_sizes(kind):
 def test_a_dynamic_function_branches_on_sizes_and_follows_its_state():
     state = type("State", (), {"gain": 2.0})()
 
-    @functools.partial(ts.compile, dynamic=True)
+    @ts.compile(dynamic=True)
     def scaled(x, limit):
         return x * state.gain if x.shape[0] > 6 and is_high(limit) else -x
 
@@ -171,3 +172,24 @@ def test_a_dynamic_function_keeps_its_bits_when_a_size_recurs_and_gets_an_exact_
         results = [function(x) for _ in range(30)]
     assert made.traces == 1 <= made.exact_plans
     assert len({(np.asarray(y).tobytes(), type(y.shape[0]), count) for y, count in results}) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, k: ts.percentile(x, k),
+        lambda x, k: ts.quantile(x, 1 / x.shape[0]),
+        lambda x, k: x + (1 if type(k) is int and type(x[1:].shape[0]) is int else 2),
+        lambda x, k: x.astype(ts.result_type(x, x.shape[0])),
+        lambda x, k: (
+            x.sum(),
+            slice(0, x.shape[0]),
+            types.SimpleNamespace(shape=x.shape, rows=x.shape[0] + k),
+        ),
+    ],
+)
+def test_a_symbolic_number_acts_as_a_real_one(function):
+    dynamic = ts.compile(function, dynamic=True)
+    for size in (4, 7, 9):
+        x = np.arange(size, dtype="f4")
+        assert repr(dynamic(ts.asarray(x), size * 3)) == repr(function(ts.asarray(x), size * 3))

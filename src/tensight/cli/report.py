@@ -26,7 +26,6 @@ def as_text(result: TimedMatch, plot: Path | None, output: Path | None, accuracy
     rows += section("Geometry", _describe_geometry(result)) + section("Accuracy", accuracy)
     steps = ", ".join(f"{step} {duration(seconds)}" for step, seconds in result.seconds.items())
     rows.append(("Time", f"{duration(sum(result.seconds.values()))}: {steps}"))
-    rows.append(("", "The first run on a device includes compiling its kernels."))
     rows += [("Saved", str(path)) for path in (output, plot) if path is not None]
     return as_table(rows)
 

@@ -46,6 +46,10 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> Any:
     """Users find the models here, but they are built from this package, so it loads them only when asked."""
     if name not in ("ViT", "ViTOutput"):

@@ -74,7 +74,7 @@ class Generator:
         if broadcast_shapes(values.shape, *shapes) != values.shape:
             raise ValueError(f"{distribution}: parameters of shapes {shapes} do not fit size {size}")
         first, second = (
-            x if type(x) in (int, float) else asarray(x, values.dtype, self.device) for x in given
+            x if x.__class__ in (int, float) else asarray(x, values.dtype, self.device) for x in given
         )
         return asarray(values * (second - first if distribution == "uniform" else second) + first)
 

@@ -88,7 +88,7 @@ def _call(name: str, a: ArrayT | HostData, q: ArrayLike, axis: Axes, method: str
         wanted = from_host(host.astype(fitted(np.result_type(host, 1.0), array.device)), array.device)
     else:
         (array, wanted), restore = arrays(name, a, q)
-    return restore(_quantiles(name, array, wanted, axis, method, bool(keepdims), type(q) in (int, float)))
+    return restore(_quantiles(name, array, wanted, axis, method, bool(keepdims), q.__class__ in (int, float)))
 
 
 @as_in_numpy

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import is_dataclass
 from functools import partial
 from types import MethodType
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast, overload
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from tensight.graph.lowering import lower
 from tensight.graph.nodes import Graph, arrays_in
 from tensight.graph.tracing import Tracer, as_bytes
 from tensight.ops.indexing import store
+from tensight.symbolic import concrete, is_symbolic
 from tensight.transforms.passes import optimise
 from tensight.transforms.state import State, is_unchanged
 
@@ -43,8 +44,25 @@ def call_watched(function: Callable[..., Any], arguments: Arguments) -> Any:
     tree_flatten(arguments, lambda x: not is_scalar(x), leaves := list[Any]())
     state = State(function, leaves)
     cast(Tracer, recording.get()).watched.extend(state.watched)
-    args, options = pin(arguments) if "type" in state.names else arguments  # `type(x)` would show a `Scalar`
-    return function(*args, **options)
+    if "type" in state.names:  # `type(x)` would show a `Scalar` or a `Size`
+        arguments = tree_map(_with_real_sizes, lambda _: True, pin(arguments))
+    return function(*arguments[0], **arguments[1])
+
+
+def _with_real_sizes(x: Any) -> Any:
+    if type(x) is not Array:
+        return concrete(x)
+    return Array(x.buffer, x.dtype, *concrete((x.shape, x.strides, x.offset)), x.read_only)
+
+
+def _returnable(x: Any) -> Any:
+    """A plan computes the sizes in its result's tuples, lists and dicts. Those in any other object must be real."""
+    if type(x) is slice:
+        return slice(*concrete((x.start, x.stop, x.step)))
+    for name, value in list(getattr(x, "__dict__", {}).items()):
+        if is_symbolic(value):
+            vars(x)[name] = concrete(value)
+    return x
 
 
 def _call(function: Callable[..., Any], arguments: Arguments) -> Any:
@@ -67,7 +85,7 @@ def _call(function: Callable[..., Any], arguments: Arguments) -> Any:
                 f"compile: the function returned arrays in a {type(holder).__name__}; return them alone, or in "
                 "tuples, named tuples, lists and dicts"
             )
-    return tree_map(fresh, is_any_array, result)
+    return tree_map(lambda x: fresh(x) if is_any_array(x) else _returnable(x), lambda _: True, result)
 
 
 def _watching_torch(tracer: Tracer) -> AbstractContextManager[Any]:
@@ -267,7 +285,11 @@ class Compiled(functools.partial[Any]):
         return f"{getattr(transform, 'func', transform).__name__}({function!r})"
 
 
-def compile(function: Function, dynamic: bool = False) -> Function:
+@overload
+def compile(function: Function, dynamic: bool = False) -> Function: ...
+@overload
+def compile(*, dynamic: bool = False) -> Callable[[Function], Function]: ...
+def compile(function: Any = None, dynamic: bool = False) -> Any:
     """Trace a function once for each layout of its arrays, optimise it, and from then on only launch its kernels.
 
     Elementwise chains become one kernel; bias, batch norm, activations, residuals and pooling join the convolution or
@@ -278,7 +300,7 @@ def compile(function: Function, dynamic: bool = False) -> Function:
         function: Takes and returns arrays, alone or in tuples, lists and dicts. Inside it they are `Array`s. A
             new value of any other argument traces it again, except for a float that is only
             used in elementwise arithmetic. It must not read an array's values on the host, and its Python side
-            effects happen only while it is traced.
+            effects happen only while it is traced. Without it, the result is a decorator.
         dynamic: Trace it on symbolic sizes, so that one trace serves a range of shapes and of integer arguments.
 
     Returns:
@@ -291,8 +313,10 @@ def compile(function: Function, dynamic: bool = False) -> Function:
     array([[-1., -2.],
            [ 1.,  2.]], dtype=float32)
     """
+    if function is None:
+        return partial(compile, dynamic=dynamic)
     dispatch = compiled(function, guard_of_hashable, symbolic_sizes="always" if dynamic else "never")
-    return cast(Function, Compiled(dispatch, compile, function, dynamic))
+    return Compiled(dispatch, compile, function, dynamic)
 
 
 def _refuse(*args: Any, **options: Any) -> Any:
