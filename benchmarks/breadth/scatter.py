@@ -50,7 +50,7 @@ def _add_at(d: Draw) -> Case:
 
     operands = [
         Operand((bins, *row), "float32", data_axes=()),
-        Operand((count,), "int64", values=(0, bins - 1)),
+        Operand((count,), "int64", values=(0, bins)),
         Operand((count, *row), "float32", data_axes=(0,)),
     ]
     return Case(operands, ours, lambda sums, *updates: sums.index_add(0, *updates), "", numpy_like, slack=100)

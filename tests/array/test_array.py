@@ -65,7 +65,7 @@ def test_a_result_outlives_later_calls():
 def test_arrays_on_different_devices_are_refused_by_name(minimal_webgpu):
     host = np.ones((3, 4), np.float32)
     with pytest.raises(ValueError, match=r"nearest: .* webgpu:0 and cpu"):
-        ts.nearest(ts.asarray(host, device=minimal_webgpu), host)
+        ts.nearest(ts.asarray(host, device=minimal_webgpu), ts.asarray(host))
 
 
 def test_a_dtype_that_is_missing_is_refused_not_narrowed(minimal_webgpu):

@@ -68,6 +68,8 @@ x.flatten(), x.T.ravel(), x.reshape(2, -1, order="F"), x.swapaxes(0, 1), x.diago
 x.std(), x.var(0), x.prod(1), x.round(1), x.real, x.imag, x.repeat(2, 0), x.compress([True, False, True], 0)
 x.view("int32"), x.view("uint8")[:, 3::4], x.tobytes(), (x > 0).nonzero(), np.where(x > 0), x.argsort(0), divmod(x, 2)
 x.sort(0), x, x.fill(3), x
+(first := x[0, 0]), (row := list(x[1])), x.fill(0), first, row, x[0, 0, ...].fill(1), x
+np.sum((x > 0).astype("u1"), 1, out=np.zeros_like(x[:, 0], "u1")), np.quantile(x[0].astype("f8"), 0.3, method="nearest")
 np.add(x, 1, out=x) is x, np.sum(x, 0, out=x[0]), x.max(1, out=x[:, 0]), np.matmul(x[:, :4], x[:, :4], out=x[:, 2:]), x
 np.add.reduce(x), np.maximum.reduce(x, axis=1), np.add.accumulate(x), np.subtract.outer(x[0], x[1])
 np.add.at(x, ([0, 0], [1, 1]), 1), np.multiply(x, 2, out=x, where=x > 0), np.add(host, x, out=host.copy())
@@ -99,6 +101,7 @@ def test_numpy_s_idioms(device, line):
         (lambda x: np.resize(x, 2), "no numpy.resize"),
         (lambda x: np.add.reduceat(x, [0]), "no numpy.add.reduceat"),
         (lambda x: np.std(x, mean=x), "mean"),
+        (lambda x: setattr(x, "shape", (9,)), "shape cannot be set"),
         (lambda x: x.byteswap(), "byteswap"),
         (lambda x: np.sum(x, out=x), r"out is float64 of shape \(3,\)"),
     ],

@@ -4,7 +4,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -13,7 +13,7 @@ from tensight import symbolic
 from tensight.array import dlpack
 from tensight.array.dtypes import as_dtype, check_dtype
 from tensight.array.operators import Operators, method, operations
-from tensight.array.recording import NotRecordable, Trace, recording
+from tensight.array.recording import NotRecordable, Recording, Trace, recording
 from tensight.backends import Buffer, BufferRange, Device, StridedLayout, address_of, get_device
 from tensight.kernel import DType
 
@@ -32,29 +32,52 @@ def _in_place(name: str) -> Callable[["Array", Any], "Array"]:
     return lambda self, other: operations["update"](self, name, other)
 
 
-class Array(Operators):
+class _Fields(Operators):
+    """An `Array` while it is being made, whose fields can be set at full speed."""
+
+    __slots__ = ("buffer", "dtype", "offset", "read_only", "shape", "strides")
+    buffer: Buffer
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int
+    read_only: bool
+
+
+class Array(_Fields):
     """An n-dimensional array on a device. Make one with `asarray`; `numpy.asarray` brings it back.
 
     `strides` and `offset` count elements.
     """
 
-    __slots__ = ("buffer", "dtype", "offset", "read_only", "shape", "strides")
+    __slots__ = ()
 
-    def __init__(
-        self,
+    def __new__(
+        cls,
         buffer: Buffer,
         dtype: DType,
         shape: Shape,
         strides: Shape,
         offset: int = 0,
         read_only: bool = False,
-    ) -> None:
+    ) -> Self:
+        self: Any = _Fields()
         self.buffer = buffer
         self.dtype = dtype
         self.shape = shape
         self.strides = strides
         self.offset = offset
         self.read_only = read_only
+        self.__class__ = cls
+        return self  # type: ignore[no-any-return]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """NumPy programs may assign to `shape` or `dtype`, after which a kernel would read past the array's end."""
+        if name != "read_only":
+            raise AttributeError(
+                f"an Array's {name} cannot be set; reshape, view and astype give another array"
+            )
+        object.__setattr__(self, name, value)
 
     @property
     def device(self) -> Device:
@@ -159,10 +182,16 @@ class Array(Operators):
         return self.shape[0]
 
     def __iter__(self) -> Iterator["Array"]:
-        return map(self.__getitem__, range(len(self)))
+        source = (
+            self.copy() if len(self) and self.ndim == 1 else self
+        )  # one copy, and not one for each element
+        return (source[number, ...] for number in range(len(self)))
 
     def __getitem__(self, index: Any) -> "Array":
-        """As in NumPy: a view by integers, slices, None and `...`; a copy by integer arrays and masks."""
+        """As in NumPy: a view by integers, slices, None and `...`; a copy by integer arrays and masks.
+
+        One element is a copy too, as NumPy's scalar is, except in a planner.
+        """
         items = index if type(index) is tuple else (index,)
         shape, strides, skip, axis = list[int](), list[int](), 0, 0
         for number, item in enumerate(items):
@@ -197,7 +226,9 @@ class Array(Operators):
             shape += self.shape[axis:]
             strides += self.strides[axis:]
             skip += self.offset
-            return Array(self.buffer, self.dtype, tuple(shape), tuple(strides), skip, self.read_only)
+            view = Array(self.buffer, self.dtype, tuple(shape), tuple(strides), skip, self.read_only)
+            is_element = not shape and len(items) == axis > 0 and Ellipsis not in items
+            return view.copy() if is_element and type(recording.get()) is not Recording else view
         picks: Array = operations["pick"](self, items)
         return picks
 

@@ -47,7 +47,10 @@ operations = _Operations({name: attrgetter(name) for name in ("shape", "ndim", "
 
 def _store(name: str, out: Any, result: Any) -> Any:
     """Put a result into NumPy's `out`, which may be an array on the host."""
-    if out.shape != result.shape or not np.can_cast(result.dtype, out.dtype, "same_kind"):
+    are_integers = (
+        result.dtype.kind in "iu" and out.dtype.kind in "iu"
+    )  # our sums of unsigned integers are signed
+    if out.shape != result.shape or not (are_integers or np.can_cast(result.dtype, out.dtype, "same_kind")):
         raise ValueError(
             f"{name}: out is {out.dtype} of shape {out.shape}, but the result is {result.dtype} of shape {result.shape}"
         )

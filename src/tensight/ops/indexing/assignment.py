@@ -27,6 +27,7 @@ from tensight.ops.indexing.indices import (
     is_basic,
     is_host_data,
     select,
+    view_of,
 )
 from tensight.ops.indexing.scatter import Updates, raveled, scatter
 
@@ -124,7 +125,7 @@ def assign(array: Array, index: Any, value: Any) -> None:
     check_writable("assignment", array)
     value = as_value("assignment", array, value)
     if all(map(is_basic, items)):
-        target = array[items]
+        target = view_of(array, items)
     elif (blended := _blended(selection := select(array, items), value)) is not None:
         target, value = selection.view, blended
     else:

@@ -168,6 +168,11 @@ def axes_used(entry: Any) -> int:
     return int(entry.ndim) if entry.dtype.kind == "b" else 1
 
 
+def view_of(array: Array, items: tuple[Any, ...]) -> Array:
+    """`array[items]` for basic items, as a view even if it is one element."""
+    return array[items if Ellipsis in items else (*items, ...)]
+
+
 def select(array: Array, given: tuple[Any, ...]) -> Selection:
     items = [item if is_basic(item) else as_index(item, array) for item in given]
     if len(items) == 1 and not is_basic(items[0]) and items[0].dtype.kind != "b" and array.ndim:
@@ -189,7 +194,7 @@ def select(array: Array, given: tuple[Any, ...]) -> Selection:
             entries[axis] = item if count else item[None]
             basic += [slice(None)] * count or [None]
             axis += count or 1
-    view = array[tuple(basic)]
+    view = view_of(array, tuple(basic))
     for axis, entry in entries.items():
         if entry.dtype.kind == "b" and entry.shape != view.shape[axis : axis + entry.ndim]:
             raise IndexError(f"a mask of shape {entry.shape} does not match its axes of shape {array.shape}")

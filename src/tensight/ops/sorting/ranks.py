@@ -11,6 +11,7 @@ from tensight.array import Array, call_library, empty
 from tensight.array.dtypes import fitted
 from tensight.array.scalars import integer_operand
 from tensight.graph import primitive
+from tensight.ops.elementwise.rules import RULES
 from tensight.ops.sorting.kernels import cpu_numpy
 from tensight.ops.sorting.lower import converted, gather_along, numpy_copy, sort_along, suits_numpy
 
@@ -30,7 +31,7 @@ class _RankOfQuantile(NamedTuple):
         position = k.unfused("mul", fraction, last.to(self.dtype))
         below = k.floor(position)
         above = -k.floor(-position)
-        rank = {"higher": above, "nearest": k.rint(position)}.get(self.method, below)
+        rank = {"higher": above, "nearest": RULES["rint"](position)}.get(self.method, below)
         weight = (above - below) * 0.5 if self.method == "midpoint" else position - below
         return [k.minimum(rank.to(k.i32), last), weight]
 
