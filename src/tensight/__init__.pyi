@@ -210,6 +210,8 @@ from .ops.shape.views import squeeze as squeeze
 from .ops.shape.views import transpose as transpose
 from .ops.sorting import TopK as TopK
 from .ops.sorting import top_k as top_k
+from .routines.bits import packbits as packbits
+from .routines.bits import unpackbits as unpackbits
 from .routines.counting import bincount as bincount
 from .routines.counting import histogram as histogram
 from .routines.counting import histogram2d as histogram2d
@@ -227,6 +229,8 @@ from .routines.grids import ravel_multi_index as ravel_multi_index
 from .routines.grids import tril as tril
 from .routines.grids import triu as triu
 from .routines.grids import unravel_index as unravel_index
+from .routines.polynomials import polyfit as polyfit
+from .routines.polynomials import polyval as polyval
 from .routines.products import cross as cross
 from .routines.products import dot as dot
 from .routines.products import inner as inner
@@ -254,6 +258,7 @@ from .routines.selection import put as put
 from .routines.selection import put_along_axis as put_along_axis
 from .routines.selection import putmask as putmask
 from .routines.selection import repeat as repeat
+from .routines.selection import select as select
 from .routines.selection import take_along_axis as take_along_axis
 from .routines.sequences import convolve as convolve
 from .routines.sequences import correlate as correlate
@@ -263,8 +268,9 @@ from .routines.sequences import cumulative_sum as cumulative_sum
 from .routines.sequences import diff as diff
 from .routines.sequences import gradient as gradient
 from .routines.sequences import interp as interp
-from .routines.sequences import polyval as polyval
+from .routines.sequences import nancumsum as nancumsum
 from .routines.sequences import trapezoid as trapezoid
+from .routines.sequences import unwrap as unwrap
 from .routines.sets import intersect1d as intersect1d
 from .routines.sets import isin as isin
 from .routines.sets import setdiff1d as setdiff1d
@@ -304,6 +310,7 @@ from .routines.sorting import partition as partition
 from .routines.sorting import searchsorted as searchsorted
 from .routines.sorting import sort as sort
 from .routines.stacking import append as append
+from .routines.stacking import block as block
 from .routines.stacking import column_stack as column_stack
 from .routines.stacking import concat as concat
 from .routines.stacking import dstack as dstack

@@ -73,6 +73,7 @@ np.sum((x > 0).astype("u1"), 1, out=np.zeros_like(x[:, 0], "u1")), np.quantile(x
 np.add(x, 1, out=x) is x, np.sum(x, 0, out=x[0]), x.max(1, out=x[:, 0]), np.matmul(x[:, :4], x[:, :4], out=x[:, 2:]), x
 np.add.reduce(x), np.maximum.reduce(x, axis=1), np.add.accumulate(x), np.subtract.outer(x[0], x[1])
 np.add.at(x, ([0, 0], [1, 1]), 1), np.multiply(x, 2, out=x, where=x > 0), np.add(host, x, out=host.copy())
+np.maximum.accumulate(x, 1), np.iscomplexobj(x), np.copyto(h := host.copy(), x), np.add.at(h, x.argmax(1) % 4, x), h
 x + host, host[:, :4] @ x, np.where(host > 0, x, 0), np.concatenate([x, host]), np.copy(x, order="C")
 np.zeros(3, "f4", like=x), np.arange(3, like=x), np.shape(x), np.ndim(x), np.array([x[0, 0], x.sum()])
 """

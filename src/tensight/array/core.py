@@ -182,9 +182,8 @@ class Array(_Fields):
         return self.shape[0]
 
     def __iter__(self) -> Iterator["Array"]:
-        source = (
-            self.copy() if len(self) and self.ndim == 1 else self
-        )  # one copy, and not one for each element
+        # Elements are copies, and one copy serves them all.
+        source = self.copy() if len(self) and self.ndim == 1 else self
         return (source[number, ...] for number in range(len(self)))
 
     def __getitem__(self, index: Any) -> "Array":

@@ -8,11 +8,13 @@ import numpy as np
 
 from tensight import locks
 from tensight.array.recording import recording
+from tensight.array.trees import tree_map
 
 _PRIVATE = dict.fromkeys(("pick", "assign", "update"), "tensight.ops.indexing")
 _NOT_AS_IN_NUMPY = frozenset(["resize", "top_k"])
 _MAKERS = frozenset(["arange", "array", "asarray", "empty", "eye", "full", "identity", "ones", "zeros"])
 """NumPy calls these with no array, on behalf of the one that it was given as `like`."""
+_WRITERS = frozenset(["copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"])
 # NumPy's keywords that ours lack, with the values that change no result.
 _NO_EFFECT = {
     "out": (None,),
@@ -43,13 +45,19 @@ class _Operations(dict[str, Callable[..., Any]]):
 
 
 operations = _Operations({name: attrgetter(name) for name in ("shape", "ndim", "size")})
+operations |= {"iscomplexobj": lambda _: False, "isrealobj": lambda _: True}
+
+
+def _on_host(function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    """NumPy's own function, for one that writes into a NumPy array and is given values or indices of ours."""
+    args, options = tree_map(np.asarray, lambda x: isinstance(x, Operators), (args, options))
+    return function(*args, **options)
 
 
 def _store(name: str, out: Any, result: Any) -> Any:
     """Put a result into NumPy's `out`, which may be an array on the host."""
-    are_integers = (
-        result.dtype.kind in "iu" and out.dtype.kind in "iu"
-    )  # our sums of unsigned integers are signed
+    # Our sums of unsigned integers are signed.
+    are_integers = result.dtype.kind in "iu" and out.dtype.kind in "iu"
     if out.shape != result.shape or not (are_integers or np.can_cast(result.dtype, out.dtype, "same_kind")):
         raise ValueError(
             f"{name}: out is {out.dtype} of shape {out.shape}, but the result is {result.dtype} of shape {result.shape}"
@@ -119,6 +127,8 @@ class Operators:
         return locks.imported("tensight")
 
     def __array_ufunc__(self, ufunc: Any, kind: str, *inputs: Any, **options: Any) -> Any:
+        if kind == "at" and isinstance(inputs[0], np.ndarray):
+            return _on_host(ufunc.at, inputs, options)
         function = operations.of_numpy(
             name := ufunc.__name__ if kind == "__call__" else f"{ufunc.__name__}.{kind}"
         )
@@ -139,6 +149,8 @@ class Operators:
 
     def __array_function__(self: Any, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+        if name in _WRITERS and args and isinstance(args[0], np.ndarray):
+            return _on_host(function, args, options)
         if name == "where" and len(args) == 1:
             name = "nonzero"
         return _called(

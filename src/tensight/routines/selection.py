@@ -1,6 +1,6 @@
 """Finding, taking, dropping and repeating elements. The functions that write in place come from `writing.py`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -10,12 +10,13 @@ from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.copy import copy
 from tensight.algorithms.views import reshaped
-from tensight.array import Array, operands
+from tensight.array import Array, asarray, operands
 from tensight.array.docstrings import as_in_numpy
-from tensight.array.dtypes import fitted
+from tensight.array.dtypes import fitted, result_type
 from tensight.array.recording import Trace, recording
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import fetched, operation
+from tensight.ops.elementwise.api import apply
 from tensight.ops.indexing.assignment import assign
 from tensight.ops.indexing.coordinates import unraveled
 from tensight.ops.indexing.indices import (
@@ -34,12 +35,12 @@ from tensight.ops.indexing.scatter import segment_sum
 from tensight.ops.reduction.api import reduced
 from tensight.ops.reduction.cumsum import cumsum
 from tensight.ops.shape.creation import full
-from tensight.routines.base import arrays
+from tensight.routines.base import arrays, routine
 from tensight.routines.writing import copyto, fill_diagonal, put, put_along_axis, putmask, ufunc_at
 
 __all__ = [
     "argwhere", "compress", "copyto", "delete", "extract", "fill_diagonal", "flatnonzero", "nonzero", "put",
-    "put_along_axis", "putmask", "repeat", "take_along_axis", "ufunc_at",
+    "put_along_axis", "putmask", "repeat", "select", "take_along_axis", "ufunc_at",
 ]  # fmt: skip
 
 
@@ -83,6 +84,31 @@ def argwhere(a: ArrayT | HostData) -> ArrayT:
     """
     (array,), restore = arrays("argwhere", a)
     return restore(unraveled(masked(array, None), array.shape or (1,))[: array.ndim].T)
+
+
+@as_in_numpy
+@routine
+def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0) -> Any:
+    """For each element, the choice of the first condition that is true, or else the default.
+
+    >>> x = np.arange(4)
+    >>> ts.select([x < 1, x < 3], [-1, x * 10], 7)
+    array([-1, 10, 20,  7])
+    """
+    if not condlist or len(condlist) != len(choicelist):
+        raise ValueError(
+            f"select: needs a choice for each condition, not {len(choicelist)} for {len(condlist)}"
+        )
+    (*given, result), restore = operands("select", *condlist, *choicelist, default, numbers=True)
+    conditions, choices = given[: len(condlist)], given[len(condlist) :]
+    if any(getattr(x, "dtype", type(x)) != np.bool_ and type(x) is not bool for x in conditions):
+        raise TypeError("select: the conditions must be bools")
+    device = next(x.device for x in (*given, result) if type(x) is Array)
+    dtype = result_type([getattr(x, "dtype", x.__class__) for x in (*choices, result)], device)
+    result = asarray(result, dtype, device)
+    for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
+        result = apply("where", condition, choice, result)
+    return restore(result)
 
 
 @operation

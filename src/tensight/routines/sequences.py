@@ -1,6 +1,8 @@
 """Work along an axis: running products, differences, interpolation and 1-D filters."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -14,11 +16,11 @@ from tensight.array.dtypes import fitted, result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation
 from tensight.ops.conv import conv2d
-from tensight.ops.elementwise.api import isnan, multiply, where
+from tensight.ops.elementwise.api import apply, isnan, multiply, where
 from tensight.ops.indexing import take
 from tensight.ops.reduction.api import Axes, sum, sum_type
 from tensight.ops.reduction.cumsum import cumsum
-from tensight.ops.shape.creation import full, zeros_like
+from tensight.ops.shape.creation import full
 from tensight.ops.shape.joining import concatenate
 from tensight.ops.shape.views import copy, reshape
 from tensight.routines.base import arrays, routine
@@ -109,6 +111,25 @@ def cumulative_prod(
 
 @as_in_numpy
 @routine
+def nancumsum(x: ArrayT | HostData, axis: int | None = None, dtype: DTypeLike | None = None) -> ArrayT:
+    """`cumsum`, with NaN taken as 0.
+
+    >>> ts.nancumsum([1, np.nan, 2])
+    array([1., 1., 3.])
+    """
+    (array,), restore = arrays("nancumsum", x)
+    return restore(cumsum(where(isnan(array), 0, array) if k.is_float(array.dtype) else array, axis, dtype))
+
+
+@operation
+def ufunc_accumulate(x: ArrayT | HostData, axis: int, *, name: str) -> ArrayT:
+    """`numpy.maximum.accumulate` and the like, for an associative rule that keeps the dtype."""
+    (array,), restore = arrays(f"{name}.accumulate", x)
+    return restore(accumulated(partial(apply, name), array, normalize_axis_index(axis, array.ndim, name)))
+
+
+@as_in_numpy
+@routine
 def diff(
     x: ArrayT | HostData,
     n: int = 1,
@@ -134,6 +155,28 @@ def diff(
         later, earlier = along(array, axis, slice(1, None)), along(array, axis, slice(-1))
         array = later != earlier if array.dtype == k.bool_ else later - earlier
     return restore(array if n else copy(array))  # type: ignore[return-value]
+
+
+@as_in_numpy
+@routine
+def unwrap(
+    p: ArrayT | HostData, discont: float | None = None, axis: int = -1, *, period: float = math.tau
+) -> ArrayT:
+    """Angles or phases with each jump of more than `discont`, or half a period, shortened by whole periods.
+
+    >>> ts.unwrap([350.0, 10.0, 30.0], period=360)
+    array([350., 370., 390.])
+    """
+    (array,), restore = arrays("unwrap", p)
+    steps, axis = diff(array, axis=axis), normalize_axis_index(axis, array.ndim, "unwrap")
+    is_whole = not k.is_float(array.dtype) and isinstance(period, int)
+    half = period // 2 if is_whole else period / 2
+    wrapped = (steps + half) % period - half
+    if not (is_whole and period % 2):  # a step of exactly half a period keeps its sign
+        wrapped = where((wrapped == -half) & (steps > 0), half, wrapped)
+    turns = where(abs(steps) < (period / 2 if discont is None else discont), 0, wrapped - steps)
+    later = along(array, axis, slice(1, None)) + cumsum(turns, axis, turns.dtype)
+    return restore(concatenate([along(array, axis, slice(1)).astype(later.dtype), later], axis))
 
 
 def _derivative(array: Array, axis: int, spacing: Any, edge_order: int) -> Array:
@@ -275,18 +318,3 @@ def convolve(a: ArrayT | HostData, v: ArrayLike, mode: Mode = "full") -> ArrayT:
     found, restore = arrays("convolve", a, v)
     longer, shorter = sorted(map(atleast_1d, found), key=lambda array: -array.size)
     return restore(_correlated("convolve", longer, shorter[::-1], mode, is_reversed=False))
-
-
-@as_in_numpy
-@routine
-def polyval(p: ArrayT | HostData, x: ArrayLike) -> ArrayT:
-    """A polynomial's values, given its coefficients from the highest power down.
-
-    >>> ts.polyval([2, 0, 1], [3])
-    array([19])
-    """
-    (coefficients, at), restore = arrays("polyval", p, x)
-    result = zeros_like(at)
-    for coefficient in coefficients:
-        result = result * at + coefficient
-    return restore(result)

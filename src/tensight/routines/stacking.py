@@ -74,6 +74,42 @@ def column_stack(given: Sequence[ArrayT | HostData]) -> ArrayT:
 
 
 @as_in_numpy
+@operation
+def block(given: list[Any]) -> Any:
+    """Join nested lists of arrays: the innermost along the last axis, the next along the one before, and so on.
+
+    >>> ts.block([[np.eye(2), np.ones((2, 1))], [np.zeros(2), 1]]).tolist()
+    [[1.0, 0.0, 1.0], [0.0, 1.0, 1.0], [0.0, 0.0, 1.0]]
+    """
+    depths, leaves = set[int](), list[Any]()
+
+    def visit(item: Any, depth: int) -> None:
+        if isinstance(item, tuple) or (isinstance(item, list) and not item):
+            raise ValueError("block: takes nested lists, of which none is empty, and no tuples")
+        if isinstance(item, list):
+            for part in item:
+                visit(part, depth + 1)
+        else:
+            depths.add(depth)
+            leaves.append(item)
+
+    visit(given, 0)
+    if len(depths) > 1:
+        raise ValueError(
+            f"block: the arrays must be nested equally deep, not {min(depths)} and {max(depths)} deep"
+        )
+    found, restore = arrays("block", *leaves)
+    ndim, parts = max(*depths, *(x.ndim for x in found)), iter(found)
+
+    def joined(item: Any, depth: int) -> Array:
+        if depth:
+            return concatenate([joined(part, depth - 1) for part in item], -depth)
+        return (leaf := next(parts))[(None,) * (ndim - leaf.ndim)]
+
+    return restore(joined(given, *depths) if isinstance(given, list) else copy(found[0]))
+
+
+@as_in_numpy
 def append(x: ArrayT | HostData, values: ArrayLike, axis: int | None = None) -> ArrayT:
     """`concatenate` of two arrays, which by default are flattened.
 

@@ -128,6 +128,24 @@ def _sequences(image, matrix, vector):
         yield Case("correlate", vector[:4], vector, mode)
     yield Case("correlate", vector, vector[:4], "same")
     yield Case("polyval", vector[:3], matrix)
+    yield Case("polyfit", vector.astype("f8"), matrix.T, 2, w=abs(vector).astype("f8")).given(
+        tolerance=64, is_sweep=True
+    )
+    yield Case("nancumsum", np.where(matrix > 1, np.nan, matrix), 1)
+    yield Case("unwrap", 3 * matrix)
+    yield Case("unwrap", np.int32([0, 3, 1, 5, 2]), period=4).given(is_sweep=True)
+
+
+def _bits_and_blocks(image, matrix, vector):
+    codes = (matrix * 100).astype("i4").astype("u1")
+    yield Case("packbits", image > 0)
+    yield Case("packbits", codes, 0, "little").given(is_sweep=True)
+    yield Case("unpackbits", codes, 0, -3)
+    yield Case("unpackbits", codes[0], count=50, bitorder="little").given(is_sweep=True)
+    yield Case("select", [matrix > 1, vector > 0], [-1, matrix], 0.5)
+    yield Case("select", [vector > 0], [2]).given(is_sweep=True)
+    yield Case("block", [[matrix, matrix[:, :1]], [vector, np.float32(1)]])
+    yield Case("concatenate", [codes, matrix], 1, dtype="f2")
 
 
 def _dtypes(image, matrix, vector):
@@ -144,5 +162,5 @@ def _dtypes(image, matrix, vector):
 
 def cases(rng):
     arrays = [rng.standard_normal(shape, np.float32) for shape in ((4, 6, 3), (4, 6), (6,))]
-    for area in (_views, _stacking, _grids, _products, _statistics, _sequences, _dtypes):
+    for area in (_views, _stacking, _grids, _products, _statistics, _sequences, _bits_and_blocks, _dtypes):
         yield from area(*arrays)

@@ -22,6 +22,8 @@ _REDUCTIONS = {
     },
     "accumulate": {"add": "cumsum", "multiply": "cumprod"},
 }  # fmt: skip
+_SCANNED = ("maximum", "minimum", "fmax", "fmin", "bitwise_and", "bitwise_or", "bitwise_xor")
+"""These have `accumulate` too, though no function of its own."""
 
 _DOCSTRING = """{meaning}
 
@@ -74,8 +76,12 @@ def _reduction(
     **options: Any,
 ) -> Any:
     """A ufunc's `reduce` or `accumulate`."""
+    if method == "accumulate" and name in _SCANNED:
+        running = locks.imported("tensight.routines.sequences").ufunc_accumulate(array, axis, name=name)
+        running = running if dtype is None else operations["astype"](running, dtype)
+        return stored(f"{name}.{method}", running, out, "unsafe")
     if name not in (known := _REDUCTIONS[method]):
-        raise TypeError(f"tensight has no {name}.{method}; only {', '.join(known)} have that method")
+        raise TypeError(f"tensight has no {name}.{method}")
     takes_dtype = name in ("add", "multiply")
     options |= {"dtype": dtype} if takes_dtype and dtype is not None else {}
     options |= {"keepdims": keepdims} if keepdims else {}
