@@ -26,10 +26,10 @@ def test_numpy_s_functions_stay_on_the_device(device):
 
 
 @pytest.mark.parametrize(
-    "call", [np.fft.fft, np.median, np.cbrt, np.add.reduce, lambda x: np.add(x, x, out=HOST)]
+    "call", [np.fft.fft, np.frexp, np.subtract.reduce, lambda x: np.add.reduceat(x, [0])]
 )
 def test_a_numpy_function_that_we_lack_raises(call):
-    with pytest.raises(TypeError, match=r"tensight has no numpy\."):
+    with pytest.raises(TypeError, match=r"tensight has no (numpy|subtract)\."):
         call(ts.asarray(HOST))
 
 

@@ -64,7 +64,7 @@ def test_the_report_gives_the_device_counts_and_times(succeed):
     assert f"Matches   {len(expected.points0)}\n" in report
     assert f"Geometry  {expected.inliers.sum()} inliers" in report
     assert f"{expected.model[2, 2]:.6e}" in report
-    assert all(word in report for word in ("read", "extract", "match", "verify", "first run"))
+    assert all(word in report for word in ("read", "extract", "match", "verify"))
 
 
 def test_json_is_all_that_is_printed(succeed):

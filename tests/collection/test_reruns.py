@@ -304,6 +304,7 @@ STOPPED = """
     from tensight.collection import colmap, run, writer
     writer.COMMIT_SECONDS, run._BLOCK_SIDE = 0, 2
     write, calls = colmap.{function}, []
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
     def write_and_stop(db, *args):
         db.execute("PRAGMA cache_size = 0")  # so that what is not committed reaches the file

@@ -28,6 +28,26 @@ def arrays(device):
     x.sum(), ts.cumsum(x), ts.softmax(x), ts.top_k(x, 70), x[x > 0], ts.sin(x), ts.arange(9, device=device)
 
 
+def sorting(device):
+    x = _on(device, 70_001)
+    (
+        ts.sort(x),
+        ts.argsort(x[:603].reshape(3, -1)),
+        ts.sort(x[:6003].reshape(-1, 3)),
+        ts.searchsorted(x, x[:99]),
+    )
+    labels = (x * 40).astype("i4") % 37
+    ts.add.at(_on(device, 37), labels, x), ts.maximum.at(_on(device, 37, 3), labels[:99], 1)
+    x[labels] = x[::-1]
+
+
+def factorisations(device):
+    for shape in (5, 3, 3), (9, 13, 13):
+        a = _on(device, *shape)
+        ts.linalg.eigh_ex(a), ts.linalg.qr(a), ts.linalg.cholesky_ex(a)
+    ts.linalg.qr(_on(device, 2, 1031, 5))
+
+
 def products(device):
     a = _on(device, 1031, 517)
     ts.matmul(a, a.T, bias=a[:, 0], activation="gelu"), a[:37, :41] @ a[:41, :43]
@@ -71,7 +91,7 @@ def large_systems(device):
     kernels.solve(a, _on(device, 2, 67, 3), x, failed), kernels.det(a, _on(device, 2))
     ts.linalg.inv_ex(a[0, :33, :33])
     if device.kind == "cuda":
-        cuda_cusolver.solve(a[0, :5, :5], None, _on(device, 5, 5), failed[0])
+        cuda_cusolver.solve(a[0, :5, :5], None, _on(device, 5, 5), failed[0, ...])
     ts.linalg.inv(_on(device, 33_001, 1, 1))
 
 
@@ -135,6 +155,8 @@ STOPS = {case.name: _case(case) for case in CASES} | {
     stop.__name__: stop
     for stop in (
         arrays,
+        sorting,
+        factorisations,
         products,
         other_products,
         attention,

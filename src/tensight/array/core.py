@@ -13,7 +13,7 @@ from tensight import symbolic
 from tensight.array import dlpack
 from tensight.array.dtypes import as_dtype, check_dtype
 from tensight.array.operators import Operators, method, operations
-from tensight.array.recording import NotRecordable, Recording, Trace, recording
+from tensight.array.recording import NotRecordable, Trace, recording
 from tensight.backends import Buffer, BufferRange, Device, StridedLayout, address_of, get_device
 from tensight.kernel import DType
 
@@ -189,7 +189,7 @@ class Array(_Fields):
     def __getitem__(self, index: Any) -> "Array":
         """As in NumPy: a view by integers, slices, None and `...`; a copy by integer arrays and masks.
 
-        One element is a copy too, as NumPy's scalar is, except in a planner.
+        One element is a copy too, as NumPy's scalar is; `x[0, ...]` is a view of it.
         """
         items = index if type(index) is tuple else (index,)
         shape, strides, skip, axis = list[int](), list[int](), 0, 0
@@ -227,7 +227,7 @@ class Array(_Fields):
             skip += self.offset
             view = Array(self.buffer, self.dtype, tuple(shape), tuple(strides), skip, self.read_only)
             is_element = not shape and len(items) == axis > 0 and Ellipsis not in items
-            return view.copy() if is_element and type(recording.get()) is not Recording else view
+            return view.copy() if is_element else view
         picks: Array = operations["pick"](self, items)
         return picks
 

@@ -289,7 +289,7 @@ class Compiled(functools.partial[Any]):
 def compile(function: Function, dynamic: bool = False) -> Function: ...
 @overload
 def compile(*, dynamic: bool = False) -> Callable[[Function], Function]: ...
-def compile(function: Any = None, dynamic: bool = False) -> Any:
+def compile(function: Function | None = None, dynamic: bool = False) -> Callable[..., Any]:
     """Trace a function once for each layout of its arrays, optimise it, and from then on only launch its kernels.
 
     Elementwise chains become one kernel; bias, batch norm, activations, residuals and pooling join the convolution or

@@ -78,7 +78,7 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
     for index in np.ndindex(failed.shape):
         factors, own_b = copy(transposed(a[index])), None if b is None else b[index]
         strides = () if own_b is None else own_b.strides
-        call_library(_factorise, factors, pivots, failed[index])
+        call_library(_factorise, factors, pivots, failed[(*index, ...)])
         launch(_pivots_to_permutation, size, pivots, permutation, size)
         launch(_permute_rows, (size, columns), own_b, permutation, rhs, size, strides)
         call_library(_substitute, factors, rhs)
