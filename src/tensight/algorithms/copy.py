@@ -72,7 +72,7 @@ def join(arrays: Sequence[Array], axis: int = 0, dtype: k.DType | None = None) -
         for batch in (parts[at : at + most] for at in range(0, len(parts), most)):
             layers = joined.restrided((len(batch), *part_shape), (step, *joined.strides), start)
             if len(batch) == 1:
-                copy_into(layers[0], batch[0])
+                copy_into(layers[0, ...], batch[0])
             else:
                 map_into([as_bits(layers)], _unchanged, list(map(as_bits, batch)), layered=True)
             start += len(batch) * step

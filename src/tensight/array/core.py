@@ -331,7 +331,7 @@ class Array(_Fields):
     def item(self, *index: int) -> Any:
         _refuse_in_trace()
         if index:
-            return (self.reshape(-1) if len(index) == 1 else self)[index].item()
+            return (self.reshape(-1) if len(index) == 1 else self)[(*index, ...)].item()
         if self.size != 1:
             raise ValueError(f"only an array of one element is a scalar, not one of shape {self.shape}")
         return self._values().item()

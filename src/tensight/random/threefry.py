@@ -74,5 +74,7 @@ def drawn(
     """`key` is two int32, and `draw` numbers the call. Integers are below `span`, whose bits are given as an int32."""
     result = empty(shape, dtype, key.device)
     numbers = (integer_operand(number, k.i32) for number in (draw, span))
-    map_into([result], _Draw(distribution, dtype), [IndexRamp(result.strides), key[0], key[1], *numbers])
+    map_into(
+        [result], _Draw(distribution, dtype), [IndexRamp(result.strides), key[0, ...], key[1, ...], *numbers]
+    )
     return result

@@ -147,7 +147,9 @@ def cross(
     u, v = moveaxis(x, axisa, 0), moveaxis(y, axisb, 0)
     if u.shape[0] != 3 or v.shape[0] != 3:
         raise ValueError(f"cross: the vectors of shapes {x.shape} and {y.shape} must have three elements")
-    return restore(stack([u[n - 2] * v[n - 1] - u[n - 1] * v[n - 2] for n in range(3)], axisc))
+    return restore(
+        stack([u[n - 2, ...] * v[n - 1, ...] - u[n - 1, ...] * v[n - 2, ...] for n in range(3)], axisc)
+    )
 
 
 @as_in_numpy

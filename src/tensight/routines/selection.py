@@ -14,7 +14,7 @@ from tensight.array import Array, asarray, operands
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import fitted, result_type
 from tensight.array.recording import Trace, recording
-from tensight.array.typing import ArrayLike, ArrayT, HostData
+from tensight.array.typing import AnyArray, ArrayLike, ArrayT, HostData
 from tensight.graph import fetched, operation
 from tensight.ops.elementwise.api import apply
 from tensight.ops.indexing.assignment import assign
@@ -88,7 +88,9 @@ def argwhere(a: ArrayT | HostData) -> ArrayT:
 
 @as_in_numpy
 @routine
-def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0) -> Any:
+def select(
+    condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0
+) -> AnyArray:
     """For each element, the choice of the first condition that is true, or else the default.
 
     >>> x = np.arange(4)
@@ -108,7 +110,7 @@ def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], defau
     result = asarray(result, dtype, device)
     for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
         result = apply("where", condition, choice, result)
-    return restore(result)
+    return cast(AnyArray, restore(result))
 
 
 @operation
@@ -214,7 +216,7 @@ def _repeat_all(x: Any, count: int, axis: int | None) -> Any:
 @operation
 def _run_ends(counts: Array) -> tuple[Array, Any, Any]:
     ends = cumsum(counts, dtype=fitted(k.i64, counts.device))
-    return ends, fetched(copy(ends[-1])), fetched(reduced("min", counts, None))
+    return ends, fetched(ends[-1]), fetched(reduced("min", counts, None))
 
 
 @as_in_numpy

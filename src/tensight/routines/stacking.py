@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from tensight.algorithms.views import as_shape, broadcast
 from tensight.array import Array
 from tensight.array.docstrings import as_in_numpy
-from tensight.array.typing import ArrayLike, ArrayT, HostData
+from tensight.array.typing import AnyArray, ArrayLike, ArrayT, HostData
 from tensight.graph import operation
 from tensight.ops.shape.joining import concatenate
 from tensight.ops.shape.views import copy, reshape
@@ -75,7 +75,7 @@ def column_stack(given: Sequence[ArrayT | HostData]) -> ArrayT:
 
 @as_in_numpy
 @operation
-def block(given: list[Any]) -> Any:
+def block(given: list[Any] | ArrayLike) -> AnyArray:
     """Join nested lists of arrays: the innermost along the last axis, the next along the one before, and so on.
 
     >>> ts.block([[np.eye(2), np.ones((2, 1))], [np.zeros(2), 1]]).tolist()
@@ -106,7 +106,7 @@ def block(given: list[Any]) -> Any:
             return concatenate([joined(part, depth - 1) for part in item], -depth)
         return (leaf := next(parts))[(None,) * (ndim - leaf.ndim)]
 
-    return restore(joined(given, *depths) if isinstance(given, list) else copy(found[0]))
+    return cast(AnyArray, restore(joined(given, *depths) if isinstance(given, list) else copy(found[0])))
 
 
 @as_in_numpy

@@ -76,7 +76,7 @@ def map_into(
     if not targets[0].size:
         return
     layers = Axis(targets[0].shape[0], targets[0].strides[:1]) if layered else Axis(1, (0,))
-    operands: list[MapSource] = [*([targets[0][0]] if layered else targets), *sources]
+    operands: list[MapSource] = [*([targets[0][0, ...]] if layered else targets), *sources]
     shape = targets[0].shape[layered:]
     strides = [_strides(x, len(shape)) for x in operands]
     axes = [Axis(size, steps) for size, steps in zip(shape, zip(*strides, strict=True), strict=True)]

@@ -57,9 +57,9 @@ def concatenate(
     arrays: Sequence[ArrayT | HostData], axis: int | None = 0, *, dtype: DTypeLike | None = None
 ) -> ArrayT: ...
 @overload
-def concatenate(
+def concatenate(  # type: ignore[overload-cannot-match]
     arrays: Sequence[ArrayLike], axis: int | None = 0, *, dtype: DTypeLike | None = None
-) -> Any: ...  # type: ignore[overload-cannot-match]
+) -> Any: ...
 @operation
 def concatenate(
     arrays: Sequence[ArrayLike], axis: int | None = 0, *, dtype: DTypeLike | None = None
