@@ -202,3 +202,13 @@ def test_new_sizes_need_few_traces(kind):
 def test_the_kernels_compile_for_cuda():
     pytest.importorskip("cupy")
     _scatters(CompileForCuda(90), 5000, 10)
+
+
+@pytest.mark.parametrize(("count", "bins", "row"), [(70_001, 5000, ()), (270_003, 7, ()), (90_001, 7, (3,))])
+@pytest.mark.parametrize("dtype", ["f4", "u1"])
+def test_the_cpu_s_threads_share_a_long_sum(count, bins, row, dtype):
+    rng = np.random.default_rng(0)
+    index, values = rng.integers(1 - bins, 0, count), rng.integers(0, 9, (count, *row)).astype(dtype)
+    found, expected = (np.full((bins, *row), -0.0).astype(dtype) for _ in range(2))
+    ts.subtract.at(found, index, values), np.subtract.at(expected, index, values)
+    assert found.tobytes() == expected.tobytes()

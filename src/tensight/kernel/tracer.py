@@ -40,6 +40,7 @@ class Kernel:
     subgroup: bool
     padded: bool
     vectors: float = 1
+    is_long: bool = False
 
     @property
     def name(self) -> str:
@@ -106,7 +107,12 @@ class Kernel:
 
 
 def kernel(
-    *, block: tuple[int, int] = (128, 1), subgroup: bool = False, padded: bool = False, vectors: float = 1
+    *,
+    block: tuple[int, int] = (128, 1),
+    subgroup: bool = False,
+    padded: bool = False,
+    vectors: float = 1,
+    is_long: bool = False,
 ) -> Callable[[Callable[..., None]], Kernel]:
     """Make a function a kernel.
 
@@ -117,5 +123,6 @@ def kernel(
             then needs no second, masked copy of it.
         vectors: On AVX-512, a factor on the number of lanes. More than 1 fills registers with narrow elements, and
             overlaps long chains of dependent arithmetic. With 0.5, a vector of 64-bit elements is one register.
+        is_long: Its loops are so long that even a few subgroups should be shared between the CPU's threads.
     """
-    return lambda function: Kernel(function, block, subgroup, padded, vectors)
+    return lambda function: Kernel(function, block, subgroup, padded, vectors, is_long)

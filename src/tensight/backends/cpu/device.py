@@ -94,10 +94,11 @@ class CpuDevice(Device):
 
     def compile(self, kernel: Kernel, variant: Variant) -> _CompiledKernel | Build:
         compiler = Compiler(_printed, partial(build, processor=host()), version())
-        return compiler.start(kernel, variant, self.target, self._load)
+        return compiler.start(kernel, variant, self.target, partial(self._load, kernel.is_long))
 
-    def _load(self, image: bytes, work: int, lanes: int) -> _CompiledKernel:
-        return _CompiledKernel(link(image), work * lanes // self.target.lanes, lanes)
+    def _load(self, is_long: bool, image: bytes, work: int, lanes: int) -> _CompiledKernel:
+        work = max(work * lanes // self.target.lanes, _WORK_PER_THREAD if is_long else 0)
+        return _CompiledKernel(link(image), work, lanes)
 
     def allocator(self, nbytes: int, like: ArraySpec | None = None) -> Allocator:
         if like is None or not 0 < nbytes <= SMALL_RESULT:

@@ -18,9 +18,10 @@ from tensight.ops.indexing.kernels import any_last, cpu_serial, gpu_atomic
 
 ATOMIC_RULES = ("add", "subtract", "maximum", "minimum")
 """What a GPU can apply to a row that is named more than once. The CPU can apply any binary rule."""
-_SPARSE = (
-    4  # with more rows than this for each update, accumulators are kept only for the rows that are named
-)
+# With more rows than this for each update, accumulators are kept only for the rows that are named.
+_SPARSE = 4
+_GAP = 64  # rows between two threads' sums, which must not share a cache line
+_MIN_PART = 1 << 15  # elements to add, which are worth a thread
 
 
 class Updates(NamedTuple):
@@ -61,7 +62,7 @@ def _in_dtype(values: Array, dtype: k.DType) -> Array:
 def _assign(target: Array, rows: Array, values: Array, is_distinct: bool) -> None:
     target, values = as_bits(target), as_bits(values)
     if not target.device.target.is_gpu:
-        cpu_serial.apply_in_order(target, rows, values, None)
+        cpu_serial.apply_in_order(target[None], rows, values, None)
     else:  # threads that all store the same value may race
         is_safe = is_distinct or not values.strides[0]
         any_last.store_rows(
@@ -69,13 +70,34 @@ def _assign(target: Array, rows: Array, values: Array, is_distinct: bool) -> Non
         )
 
 
+def _parts(target: Array, rows: Array) -> int:
+    """How many threads may add to a CPU's target. The sizes alone decide, so that every machine gives the same bits."""
+    height, width = target.shape
+    return next((n for n in (8, 2) if rows.size >= 4 * n * height and rows.size * width >= n * _MIN_PART), 1)
+
+
+def _total(*sums: k.Value) -> list[k.Value]:
+    return [k.tree_reduce(k.Value.__add__, sums)]
+
+
+def _add_in_parts(target: Array, rows: Array, values: Array, rule: str, parts: int) -> None:
+    """Floats are added in float64, since a float32 sum would stall in a row that gets millions of updates."""
+    (height, width), dtype = target.shape, k.f64 if k.is_float(target.dtype) else target.dtype
+    sums = empty((parts, height + _GAP, width), dtype, target.device)[:, :height]
+    copy_into(sums[0], target)
+    fill(sums[1:], -0.0)  # adding that changes nothing, not even the sign of a zero
+    cpu_serial.apply_in_order(sums, rows, values, rule)
+    map_into([target], _total, [sums[n] for n in range(parts)])
+
+
 def _accumulate(target: Array, rows: Array, values: Array, rule: str) -> None:
     is_sum = rule in ("add", "subtract")
     if is_sum and target.dtype.kind in "iu":  # sums wrap alike, whatever the sign
         target, values = as_bits(target), as_bits(values)
     on_gpu = target.device.target.is_gpu
-    if not on_gpu and not (is_sum and k.is_float(target.dtype) and target.dtype != k.f64):
-        cpu_serial.apply_in_order(target, rows, values, rule)
+    parts = _parts(target, rows) if is_sum and not on_gpu else 1
+    if not on_gpu and parts == 1 and not (is_sum and k.is_float(target.dtype) and target.dtype != k.f64):
+        cpu_serial.apply_in_order(target[None], rows, values, rule)
     elif target.shape[0] > _SPARSE * rows.size:
         # Each named row is gathered to the position of its last update, so the cost does not depend on the others.
         last, gathered = any_last.last_updates(rows, target.shape[0]), take_rows(target, rows)
@@ -83,9 +105,8 @@ def _accumulate(target: Array, rows: Array, values: Array, rule: str) -> None:
         any_last.store_rows(as_bits(target), rows, as_bits(gathered), last)
     elif on_gpu:
         (gpu_atomic.add if is_sum else gpu_atomic.keep_extreme)(target, rows, values, rule)
-    else:  # a float32 sum would stall in a row that gets millions of updates
-        cpu_serial.apply_in_order(sums := copy(target, k.f64), rows, values, rule)
-        copy_into(target, sums)
+    else:
+        _add_in_parts(target, rows, values, rule, parts)
 
 
 @partial(Primitive, writes=True)

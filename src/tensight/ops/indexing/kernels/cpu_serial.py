@@ -1,6 +1,7 @@
 """The CPU applies updates one after another, as NumPy does, so duplicates need no care and no atomics."""
 
 from tensight import kernel as k
+from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, launch
 from tensight.ops.elementwise.rules import RULES
 from tensight.ops.indexing.kernels.problem import Matrix, Rows, as_matrix
@@ -9,12 +10,14 @@ _UNROLLED_WIDTH = 4  # a point or a colour
 _BLOCK = 8  # updates of single elements whose indices are checked together
 
 
-@k.kernel(subgroup=True)
+@k.kernel(subgroup=True, is_long=True)
 def _scatter_in_order(
     target: Matrix,
     rows: Rows,
     values: Matrix,
     count: k.Value,
+    share: k.Value,
+    spacing: k.Value,
     *,
     rule: str | None,
     width: int | None,
@@ -23,7 +26,11 @@ def _scatter_in_order(
     """All lanes take the same update. They share its columns if it is wide and dense; otherwise the code is scalar.
 
     `is_dense` says that the rows of both are contiguous or, for a width of 1, that the target is.
+    Each subgroup applies its `share` of the updates to its own target. Those are `spacing` elements apart.
     """
+    part = k.position()[1]
+    target = target._replace(data=target.data.shifted(part * spacing))
+    begin, end = part * share, k.minimum(count - part * share, share) + part * share
     if is_dense and width == 1:
         target = target._replace(row_stride=1)
     elif is_dense:
@@ -51,11 +58,11 @@ def _scatter_in_order(
                     apply(row, update, whole + lane)
 
     if width != 1:
-        return apply_each(0, count)
-    for start in k.loop(0, count, _BLOCK):
+        return apply_each(begin, end)
+    for start in k.loop(begin, end, _BLOCK):
         # One vector tests a block's indices. If none is negative or too large, an update is only a load and a store.
         is_plain = k.var(False)
-        with k.if_(start + max(_BLOCK, k.target().lanes) <= count):
+        with k.if_(start + max(_BLOCK, k.target().lanes) <= end):
             is_plain.set(True)
             for first in range(0, _BLOCK, k.target().lanes):
                 index = rows.indices[start + first + k.position()[0]]
@@ -64,14 +71,16 @@ def _scatter_in_order(
             for update in (start + n for n in range(_BLOCK)):
                 apply(rows.indices[update], update, 0)
         with k.else_():
-            apply_each(start, k.minimum(start + _BLOCK, count))
+            apply_each(start, k.minimum(start + _BLOCK, end))
     return None
 
 
-def apply_in_order(target: Array, rows: Array, values: Array, rule: str | None) -> None:
-    height, width = target.shape
-    is_dense = target.strides[0] == 1 if width == 1 else target.strides[1] == values.strides[1] == 1
+def apply_in_order(targets: Array, rows: Array, values: Array, rule: str | None) -> None:
+    """`targets` is a stack of matrices, each of which gets its own run of the updates."""
+    (parts, height, width), (spacing, *strides) = targets.shape, targets.strides
+    is_dense = strides[0] == 1 if width == 1 else strides[1] == values.strides[1] == 1
     launch(
-        _scatter_in_order, 1, as_matrix(target), Rows(rows, height, width), as_matrix(values), rows.size, rule=rule,
-        width=width if width <= _UNROLLED_WIDTH else None, is_dense=is_dense,
+        _scatter_in_order, parts, Matrix(targets, *strides), Rows(rows, height, width), as_matrix(values), rows.size,
+        ceil_div(rows.size, parts), spacing, rule=rule, width=width if width <= _UNROLLED_WIDTH else None,
+        is_dense=is_dense,
     )  # fmt: skip
