@@ -76,9 +76,7 @@ def _choose_config(device: Device, metric: Metric, dtype: k.DType, width: int) -
     if target.is_gpu:
         tiling = portable_tiling(device)
         return SearchConfig(metric, width, offset, code, words, tiling.height, tiling.threads_across, VECTOR)
-    # Queries in a lane, each of which takes a group's worth of registers. x86 has 16 without AVX-512.
-    per_lane = 1 if target.pair_dot and target.lanes == 8 else 2
-    return SearchConfig(metric, width, offset, code, words, per_lane * target.lanes, 1, GROUP)
+    return SearchConfig(metric, width, offset, code, words, 2 * target.lanes, 1, GROUP)
 
 
 class SetPairs(NamedTuple):

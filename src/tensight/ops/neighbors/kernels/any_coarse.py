@@ -102,15 +102,19 @@ def coarse_search_by_lanes(
     )
     queries, targets = encoded[0].words.shifted(scan.first * words), encoded[1].words
     thread_queries = [first + lane for first in range(0, block, k.target().lanes)]
+    # Without AVX-512, x86 has 16 registers, which hold the sums of half a group.
+    at_once = GROUP // 2 if k.target().pair_dot and k.target().lanes == 8 else GROUP
 
     def multiply(group: k.Value) -> Accumulators:
         totals = [[k.var(start.get()) for _ in range(GROUP)] for start in starts]
-        for base in k.loop(0, words * block, UNROLL * block):
-            for word in range(0, UNROLL * block, block):
-                query_words = [queries[base + word + query] for query in thread_queries]
-                for member, b in enumerate([targets[group + base + (word + at)] for at in range(GROUP)]):
-                    for sums, a in zip(totals, query_words, strict=True):
-                        sums[member].set(_add_product(sums[member].get(), a, b, config))
+        for first in range(0, GROUP, at_once):
+            for base in k.loop(0, words * block, UNROLL * block):
+                for word in range(0, UNROLL * block, block):
+                    query_words = [queries[base + word + query] for query in thread_queries]
+                    for member in range(first, first + at_once):
+                        b = targets[group + base + (word + member)]
+                        for sums, a in zip(totals, query_words, strict=True):
+                            sums[member].set(_add_product(sums[member].get(), a, b, config))
         return totals
 
     with k.if_(scan.is_live):
