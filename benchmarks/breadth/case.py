@@ -26,7 +26,7 @@ class Operand(NamedTuple):
     layout: str = "compact"
     """How it is a view of compact memory: its last two axes swapped, or its last axis cropped or stepped."""
     values: tuple[float, float] | str = "normal"
-    """Or a range, or "dominant" for matrices that are far from singular."""
+    """Or a range, "dominant" for matrices that are far from singular, or "definite" if either triangle must be."""
     data_axes: tuple[int, ...] | None = None
     """Those whose length depends on the data, unlike channels or a window. By default, all."""
 

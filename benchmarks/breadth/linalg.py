@@ -14,11 +14,11 @@ _COMPARED = {"eigh": lambda found: found[0], "qr": lambda found: found[1], "slog
 
 
 def _of_matrices(name: str, d: Draw) -> Case:
-    # Fewer for those that PyTorch takes a matrix at a time. Either triangle of a dominant matrix is definite.
+    # Fewer for those that PyTorch takes a matrix at a time.
     share = 3 if name in ("cholesky", "slogdet") else 30 if d.device == "cpu" else 300
     count, order, dtype = _matrices(d, d.elements / share)
     return Case(
-        [d.operand((count, order, order), dtype, "dominant").varying(0)],
+        [d.operand((count, order, order), dtype, "definite" if name == "cholesky" else "dominant").varying(0)],
         getattr(ts.linalg, name), getattr(torch.linalg, name),
         compared=_COMPARED.get(name, lambda found: found), slack=50,
     )  # fmt: skip

@@ -34,8 +34,8 @@ def memory(operand: Operand, device: str) -> torch.Tensor:
         return torch.randint(*((0, 120) if values == "normal" else values), shape, device=device).to(dtype)
     data = torch.empty(shape, device=device)
     data = data.normal_() if isinstance(values, str) else data.uniform_(*values)
-    if values == "dominant":
-        data *= 0.3 / operand.shape[-1] ** 0.5
+    if values in ("dominant", "definite"):
+        data *= (0.3 if values == "dominant" else 0.08) / operand.shape[-1] ** 0.5
         viewed(data, operand).diagonal(0, -2, -1).add_(1)
     return data.to(dtype)
 

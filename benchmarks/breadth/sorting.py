@@ -36,6 +36,7 @@ def _median(d: Draw) -> Case:
     """The length is odd, since PyTorch does not average the two in the middle."""
     x, axis = _slices(d, ("float32", "float32", "float64"))
     x = x._replace(shape=tuple(size | (number == axis) for number, size in enumerate(x.shape)))
+    x = x.varying(*(number for number in range(len(x.shape)) if number != axis))
     return Case(
         [x], lambda x: ts.median(x, axis), lambda x: x.median() if x.ndim == 1 else x.median(axis)[0],
         str(axis), lambda xp, x: xp.median(x, axis),
@@ -46,7 +47,7 @@ def _unique(d: Draw) -> Case:
     x = d.operand(d.shape(1), d.turn(("int32", "int64")), (0, d.between(10, d.elements)))
     return Case(
         [x], lambda x: ts.unique(x, return_counts=True), lambda x: torch.unique(x, return_counts=True),
-        "return_counts", lambda xp, x: xp.unique(x, return_counts=True),
+        "return_counts", lambda xp, x: xp.unique(x, return_counts=True), compared=lambda found: found[1],
     )  # fmt: skip
 
 
