@@ -28,9 +28,10 @@ def rewrite(page: Path, folder: Path) -> None:
 
 def _breadth_blocks(path: Path) -> Iterator[str]:
     setup, rows = ranking.load(path)
-    yield f"### Breadth on `{path.stem.replace('-', ':')}`"
+    device, _, has_new_sizes = path.stem.partition(".")
+    yield f"### Breadth on `{device.replace('-', ':')}`" + (", with new sizes" if has_new_sizes else "")
     yield setup
-    yield from ranking.summary(rows)
+    yield from (ranking.new_sizes_summary if has_new_sizes else ranking.summary)(rows)
 
 
 def _device_blocks(device: str, results: list[Result]) -> Iterator[str]:

@@ -50,7 +50,8 @@ def seconds_of_each(
     for call in calls:
         times.append(_seconds(call, synchronize))
         quickest = min(quickest, times[-1])
-        if quickest * len(times) > budget * (1 if len(times) >= FEWEST_CALLS else 10 * SLOW):
+        is_spent = quickest * len(times) > budget * (1 if len(times) >= FEWEST_CALLS else 10 * SLOW)
+        if is_spent and len(times) >= 3:  # a median of fewer could be the one call that was traced
             break
     return times
 

@@ -55,7 +55,8 @@ def main(argv: list[str] | None = None) -> int:
         device = get_device(args.device)
         versions = ", ".join(f"{name} {number}" for name, number in machine.versions().items())
         setup = f"{machine.hardware(device)}. Seed {args.seed}; {versions}."
-        ranking.save(args.save / f"{str(device).replace(':', '-')}.jsonl", setup, rows)
+        name = str(device).replace(":", "-") + (".new-sizes" if args.new_sizes else "")
+        ranking.save(args.save / f"{name}.jsonl", setup, rows)
     print("", *ranking.summary(rows), f"{len(rows)} rows", sep="\n\n")
     return int(not rows or any(row.failure for row in rows))
 

@@ -84,7 +84,11 @@ def _grouped(rows: Iterable[Measured], key: Callable[[Measured], str]) -> dict[s
     return groups
 
 
-def _new_sizes_summary(rows: Sequence[Measured], worst: int) -> Iterator[str]:
+def new_sizes_summary(measured: Sequence[Measured], worst: int = 5) -> Iterator[str]:
+    rows = [row for row in measured if row.new_sizes and not row.failure]
+    if not rows:
+        return
+
     def means(group: Sequence[Measured]) -> tuple[str, ...]:
         repeats, new = _mean(group), statistics.geometric_mean(row.new_to_torch for row in group)
         return f"{repeats:.2f}", f"{new:.2f}", f"{new / repeats:.2f}"
@@ -143,5 +147,4 @@ def summary(rows: Sequence[Measured], worst: int = 10) -> Iterator[str]:
         )
     if lines[1:]:
         yield table(lines)
-    if resized := [row for row in beside if row.new_sizes]:
-        yield from _new_sizes_summary(resized, worst)
+    yield from new_sizes_summary(rows, worst)

@@ -5,7 +5,7 @@ import pytest
 
 import tensight as ts
 from support.offline import CompileForCuda
-from support.planning import KINDS, survey
+from support.planning import KINDS, census, survey
 from tensight.array import empty
 
 nn, linalg = ts.nn, ts.linalg
@@ -50,6 +50,11 @@ ON_COUNTS = {
     "homogeneous": lambda new, n, m: ts.concatenate([new(n, 2), ts.ones_like(new(n, 1))], 1),
     "stack": lambda new, n, m: ts.stack([new(n), new(n)], 1),
     "zeros": lambda new, n, m: ts.zeros((n, 3), "float32", device=new().device),
+    "full": lambda new, n, m: ts.full(n, m, device=new().device),
+    "sort": lambda new, n, m: ts.sort(new(n)),
+    "median": lambda new, n, m: ts.median(new(n, 3), 0),
+    "add.at": lambda new, n, m: ts.add.at(new(m, 3), new(n, dtype="int32"), new(n, 3)),
+    "std": lambda new, n, m: ts.std(new(n, 3), 0),
     "arange": lambda new, n, m: ts.arange(n, dtype="int32", device=new().device),
     "eye": lambda new, n, m: ts.eye(n, dtype="float32", device=new().device),
     "sum of rows": lambda new, n, m: ts.sum(new(n, 128), 1),
@@ -119,6 +124,7 @@ CALLS = ON_COUNTS | ON_SIDES
 LIMITS = {
     "transposed copy": (20, 9),
     "antialias": (20, 12),
+    "add.at": (20, 10),
     "network": (64, 8),
     "sift": (24, 6),
     "top_k of rows": (24, 6),
@@ -161,3 +167,12 @@ def test_the_offline_cuda_compiler_is_asked_for_few_kernels(name, most):
     for size in sizes_for("cuda", name, 200):
         CALLS[name](lambda *shape: empty(shape, np.dtype("float32"), device), *size)
     assert 0 < len(device.built) <= most
+
+
+def test_sizes_that_become_numbers_need_few_plans():
+    with census() as made:
+        for n in range(300, 400):
+            assert ts.full(2, n, "float16").tolist() == [n, n]
+            assert ts.unique(np.arange(n) // 200, return_counts=True)[1].tolist() == [200, n - 200]
+            assert linalg.lstsq(np.ones((n, 1)), np.full(n, 2.0)).x == pytest.approx(2)
+    assert made.traces + made.exact_plans < 60, made.pins

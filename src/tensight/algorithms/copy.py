@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.map.schedule import IndexRamp, LookupTable, map_into
 from tensight.algorithms.predicates import truth
 from tensight.array import Array, empty, limits
-from tensight.array.scalars import integer_operand
+from tensight.array.scalars import integer_operand, size_as_operand
 from tensight.graph import primitive
 
 # The arrays that one launch concatenates. A WebGPU kernel may bind only eight, and one is the target.
@@ -38,9 +39,17 @@ def copy_into(target: Array, source: Array) -> None:
     map_into([target], _as_bool if target.dtype == k.bool_ else _unchanged, [source])
 
 
+def _bits_of(value: Any, dtype: k.DType, bits: k.DType) -> int:
+    return int(np.array([value], dtype).view(bits)[0])
+
+
 def fill(target: Array, value: Any) -> None:
     bits = as_bits(target)
-    map_into([bits], _unchanged, [np.array([value], target.dtype).view(bits.dtype)[0]])
+    if size_as_operand(value, target.dtype):
+        number = symbolic.computed(_bits_of, value, target.dtype, bits.dtype)
+    else:
+        number = _bits_of(symbolic.concrete(value), target.dtype, bits.dtype)
+    map_into([bits], _unchanged, [integer_operand(number, bits.dtype)])
 
 
 @primitive

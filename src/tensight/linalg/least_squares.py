@@ -98,8 +98,13 @@ def matrix_rank(
 
 
 @routine
-def _solve_by_svd(a: Array, b: Array, u: Array, values: Array, vh: Array, cutoff: float) -> tuple[Array, ...]:
+def _solve_by_svd(
+    a: Array, b: Array, u: Array, values: Array, vh: Array, cutoff: float | None
+) -> tuple[Array, ...]:
     """The solution, the residuals' sums of squares, and the rank."""
+    if cutoff is None:  # found here, so that a new number of rows needs no new plan
+        cutoff = _rounding_cutoff(a, values)
+        cutoff = cutoff if cutoff < 1 else float(np.finfo(values.dtype).eps)
     kept = _is_kept(values, cutoff)
     x = vh.mT @ where(kept[:, None], (u.mT @ b) / values[:, None], 0)
     errors = b - a @ x
@@ -125,9 +130,9 @@ def lstsq(a: ArrayT | HostData, b: ArrayLike, rcond: float | None = None) -> Lst
     dtype, (height, width) = working_dtype("lstsq", a=matrix, b=rhs), matrix.shape
     matrix, columns = converted(matrix, dtype), converted(rhs if rhs.ndim == 2 else rhs[:, None], dtype)
     u, values, vh = checked_svd("lstsq", matrix, False, True)
-    if rcond is None:
-        rcond = _rounding_cutoff(matrix, values)
-    cutoff = float(rcond if 0 <= rcond < 1 else np.finfo(dtype).eps)  # as in LAPACK
+    cutoff = (
+        rcond if rcond is None else float(rcond if 0 <= rcond < 1 else np.finfo(dtype).eps)
+    )  # as in LAPACK
     x, residuals, rank = _solve_by_svd(matrix, columns, u, values, vh, cutoff)
     if height <= width or int(rank) < width:
         residuals = zeros(0, dtype, device=matrix.device)

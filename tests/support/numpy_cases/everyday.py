@@ -128,7 +128,7 @@ def _sequences(image, matrix, vector):
         yield Case("correlate", vector[:4], vector, mode)
     yield Case("correlate", vector, vector[:4], "same")
     yield Case("polyval", vector[:3], matrix)
-    yield Case("polyfit", vector.astype("f8"), matrix.T, 2, w=abs(vector).astype("f8")).given(
+    yield Case("polyfit", vector.astype("f8"), matrix.T.astype("f8"), 2, w=abs(vector).astype("f8")).given(
         tolerance=64, is_sweep=True
     )
     yield Case("nancumsum", np.where(matrix > 1, np.nan, matrix), 1)

@@ -43,7 +43,8 @@ def _dtype(given: Any, usual: Any, device: Device) -> k.DType:
 def _full(shape: Shape, value: Any, dtype: Any, device: Device) -> Array:
     if min(shape, default=0) < 0:
         raise ValueError(f"full: cannot fill shape {shape}")
-    array = allocate(shape, as_dtype(_dtype(dtype, np.asarray(value).dtype, device), device), device)
+    usual = np.dtype(value.__class__) if symbolic.is_symbolic(value) else np.asarray(value).dtype
+    array = allocate(shape, as_dtype(_dtype(dtype, usual, device), device), device)
     fill(array, value)
     return array
 
@@ -69,7 +70,9 @@ def full(
     >>> ts.full((2, 2), 7).tolist()
     [[7, 7], [7, 7]]
     """
-    if type(fill_value) is Array or np.ndim(cast(Any, fill_value)):
+    if type(fill_value) is Array or (
+        not isinstance(fill_value, int | float) and np.ndim(cast(Any, fill_value))
+    ):
         values = asarray(fill_value, dtype, device if type(fill_value) is Array else _device(device))
         return cast(Array, broadcast("full", values, as_shape(shape)).copy())
     return _full(as_shape(shape), _as_number(fill_value), dtype, _device(device))
