@@ -9,6 +9,9 @@ from .array import array as array
 from .array import asarray as asarray
 from .array import on as on
 from .array.conversion import from_dlpack as from_dlpack
+from .autodiff.api import grad as grad
+from .autodiff.api import value_and_grad as value_and_grad
+from .autodiff.api import vjp as vjp
 from .backends import Device as Device
 from .backends import DeviceError as DeviceError
 from .backends import devices as devices
@@ -153,6 +156,7 @@ from .ops.elementwise.api import tanh as tanh
 from .ops.elementwise.api import true_divide as true_divide
 from .ops.elementwise.api import trunc as trunc
 from .ops.elementwise.api import where as where
+from .ops.identity import stop_gradient as stop_gradient
 from .ops.indexing import take as take
 from .ops.matmul.api import matmul as matmul
 from .ops.matmul.einsum import einsum as einsum
@@ -333,6 +337,7 @@ from .routines.statistics import nanmin as nanmin
 from .routines.statistics import nanprod as nanprod
 from .routines.statistics import nansum as nansum
 from .routines.statistics import ptp as ptp
+from .routines.transposed_convolution import conv_transpose2d as conv_transpose2d
 from .transforms.compile import compile as compile
 from .transforms.explain import Explanation as Explanation
 from .transforms.explain import explain as explain

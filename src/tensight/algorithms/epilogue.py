@@ -18,10 +18,14 @@ def _sigmoid(x: k.Value) -> k.Value:
     return k.where(x < 0.0, small, 1.0) / (1.0 + small)
 
 
+def normal_cdf(x: k.Value, rough: bool = False) -> k.Value:
+    tail = elementary.gaussian_tail(x, rough)
+    return k.where(x < 0.0, tail, 1.0 - tail)
+
+
 def gelu(x: k.Value, rough: bool = False) -> k.Value:
     """The exact form. `rough` allows a relative error of 1e-4, for a result that goes straight into half precision."""
-    tail = elementary.gaussian_tail(x, rough)
-    return x * k.where(x < 0.0, tail, 1.0 - tail)
+    return x * normal_cdf(x, rough)
 
 
 ACTIVATIONS: dict[str, Callable[[k.Value], k.Value]] = {

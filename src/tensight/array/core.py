@@ -13,7 +13,7 @@ from tensight import symbolic
 from tensight.array import dlpack
 from tensight.array.dtypes import as_dtype, check_dtype
 from tensight.array.operators import Operators, method, operations
-from tensight.array.recording import NotRecordable, Trace, recording
+from tensight.array.recording import NotRecordable, Trace, recording, recording_into
 from tensight.backends import Buffer, BufferRange, Device, StridedLayout, address_of, get_device
 from tensight.kernel import DType
 
@@ -308,12 +308,15 @@ class Array(_Fields):
         return np.array(self._values()) if self.device.kind == "cpu" else self.__array__()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if (context := recording.get()) is not None and isinstance(context, Trace):
+            known = context.evaluated(self)
+            with recording_into(None):
+                return np.array(known, dtype)
         device, handle = self.buffer.device, self.handle
         if device.target.kind == "cpu":
             if not copy:
                 self.buffer.pin()
             return np.asarray(self.library_view(), dtype=dtype, copy=copy)
-        _refuse_in_trace()
         if copy is False:
             raise ValueError(f"an array on {device} cannot become a NumPy array without a copy")
         if not self.is_contiguous:
@@ -325,11 +328,11 @@ class Array(_Fields):
 
     def _values(self) -> NDArray[Any]:
         """For reading at once, which need not pin the memory."""
-        values: NDArray[Any] = self.__array__() if self.device.target.is_gpu else self.library_view()
+        is_direct = not self.device.target.is_gpu and recording.get() is None
+        values: NDArray[Any] = self.library_view() if is_direct else self.__array__()
         return values
 
     def item(self, *index: int) -> Any:
-        _refuse_in_trace()
         if index:
             return (self.reshape(-1) if len(index) == 1 else self)[(*index, ...)].item()
         if self.size != 1:

@@ -34,6 +34,8 @@ class Guard(NamedTuple):
     strides: str = ""
     """An array's strides, or "None" if it is always contiguous. Its shape is `{x}.shape`."""
     strides_in_bytes: bool = False
+    once: str = ""
+    """A statement like `first`, which a call needs for only one value of the type."""
 
 
 _BY_VALUE = Guard("{x}")
@@ -117,6 +119,7 @@ class _ReaderSource:
         self.names: dict[str, Any] = {"host_device": host_device.get}
         self.checks: list[str] = []
         self.first: list[str] = []
+        self._said: set[str] = set()
         self.layouts: list[tuple[str, Guard]] = []
         self.integers: list[str] = []
         self.has_long_sequence = False
@@ -129,6 +132,8 @@ class _ReaderSource:
 
     def _leaf(self, x: str, guard: Guard) -> None:
         self.names[f"{x}_using"] = guard.using
+        self.first += [guard.once.format(x=x)] * (bool(guard.once) and guard.once not in self._said)
+        self._said.add(guard.once)
         self.first += guard.first.format(x=x).splitlines()
         self.layouts += [(x, guard)] * bool(guard.strides)
         self.keys.append(guard.key.format(x=x))

@@ -26,6 +26,14 @@ class NotRecordable(RuntimeError):
         )
 
 
+class NeedsGradient(RuntimeError):
+    """A PyTorch tensor that requires a gradient was about to be used as plain memory."""
+
+    def __init__(self, message: str, tensor: Any = None) -> None:
+        super().__init__(message)
+        self.tensor = tensor
+
+
 class Recording:
     """Collects launches. If it `is_dry`, it drops them uncompiled, and only the results' shapes are of use."""
 
@@ -52,6 +60,14 @@ class Trace(ABC):
     def watch(self, read: Callable[[], Any], value: Any) -> None:  # noqa: B027 (a pass's trace has no state to watch)
         """The function must be traced again once `read()` no longer gives this value."""
 
+    def evaluated(self, array: Any) -> Any:
+        """A real array with the values of a traced one."""
+        raise NotRecordable
+
+    def defers(self, flags: Any) -> bool:
+        """Whether the trace takes over the check that none of these flags is set, so that nothing need read them now."""
+        return False
+
     def can_replace(self, array: Any) -> bool:
         """Whether it is the whole of an array that the traced function made."""
         return False
@@ -65,6 +81,11 @@ recording: ContextVar[Recording | Trace | None] = ContextVar("recording", defaul
 
 host_device: ContextVar[Device | None] = ContextVar("host_device", default=None)
 """Where `ts.on` has host arrays computed."""
+
+
+def is_deferred(flags: Any) -> bool:
+    """See `Trace.defers`."""
+    return (context := recording.get()) is not None and isinstance(context, Trace) and context.defers(flags)
 
 
 @contextmanager

@@ -9,18 +9,23 @@ A call's *handles* are its arrays' addresses, followed by its floats if the func
 """
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Hashable
 from functools import partial, wraps
 from typing import Any, Literal, TypeVar, cast, overload
 
 import numpy as np
 
+from tensight.array.core import Array
 from tensight.array.guards import REFUSED, Guard, LongSequence, Reader, item_by_item, plain_guard
 from tensight.array.interop.kinds import kind_of
-from tensight.array.recording import NotRecordable, recording
+from tensight.array.recording import NeedsGradient, NotRecordable, recording
 from tensight.array.scalars import pin, planning
+from tensight.array.trees import tree_map
+from tensight.graph.autograd import is_grad_enabled, make_traceable, needs_torch, through_torch
 from tensight.graph.calls import STALE, CachedCall, Call, read_call
 from tensight.graph.families import Family
+from tensight.graph.plans import is_array
 from tensight.graph.symbolic_calls import SymbolicCall
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -83,6 +88,7 @@ def dispatcher(
     guard_of: Callable[[type], Guard],
     takes_floats: bool = False,
     symbolic_sizes: Literal["never", "changed", "always"] = "changed",
+    gradients: Literal["none", "arguments", "held"] = "none",
 ) -> Callable[..., Any]:
     """A function that keeps a cached call for each key.
 
@@ -94,6 +100,7 @@ def dispatcher(
         guard_of: Says what the key holds of each type of argument.
         takes_floats: Whether floats among its arguments are left out of the key, and given to the plan at run time.
         symbolic_sizes: Which sizes become symbolic. With "always", the planner must heed `Call.is_exact`.
+        gradients: Which of PyTorch's tensors get gradients. "held" adds those that a user's function holds.
     """
     families: dict[Hashable, Family] = {}
     calls: dict[Hashable, CachedCall] = {}
@@ -140,11 +147,32 @@ def dispatcher(
         _keep(calls, with_pins(key, handles), made)
         return made(*given)
 
+    def with_parameters(_: Any, args: tuple[Any, ...], options: dict[str, Any], __: Any) -> Any:
+        return through_torch(itself(), args, options, True) if is_grad_enabled() else STALE
+
+    def planned_call(key: Any, handles: list[Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        try:
+            return plan(key, handles, args, options)
+        except NeedsGradient:
+            if gradients != "held":
+                raise
+        _keep(calls, key, with_parameters)
+        return with_parameters(handles, args, options, key)
+
+    def refused(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if gradients == "none" or not needs_torch(args, options):
+            try:
+                return uncached(*args, **options)
+            except NeedsGradient:
+                if gradients != "held":
+                    raise
+        return through_torch(itself(), args, options, gradients == "held")
+
     def dispatch(*args: Any, **options: Any) -> Any:
         if active() is not None:
             return traced(*args, **options)
         if (found := reader.read(args, options)) is None:
-            return uncached(*args, **options)
+            return refused(args, options)
         key: Any
         key, handles = found
         if cached := find(key):
@@ -152,8 +180,11 @@ def dispatcher(
         else:
             family = families.get(key[0].family(key))
             result = STALE if family is None else family.run(handles, args, options, key)
-        return plan(key, handles, args, options) if result is STALE else result
+        return planned_call(key, handles, args, options) if result is STALE else result
 
+    itself: Any = weakref.ref(dispatch)  # a reference cycle would keep the plans' constants on the device
+    if gradients != "none":
+        make_traceable(dispatch)
     return dispatch
 
 
@@ -167,24 +198,38 @@ def recorded(function: Callable[..., Any], call: Call, _: CachedCall | None) -> 
     return call.planned(on_placeholders, call.arrays)
 
 
+def _in_memory_order(function: Callable[..., Any], axes: int, /, *args: Any, **options: Any) -> Any:
+    """If images have their channels first in shape but last in memory, so do the results, as in PyTorch."""
+    x, last = args[0] if args else None, (0, *range(2, axes + 2), 1)
+    is_batch = type(x) is Array and x.ndim == axes + 2 and options.get("layout") in (None, "channels_first")
+    if not (x is not None and is_batch and x.permuted(last).is_contiguous and not x.is_contiguous):
+        return function(*args, **options)
+    result = function(x.permuted(last), *args[1:], **options | {"layout": "channels_last"})
+    return tree_map(lambda y: y.permuted((0, -1, *range(1, axes + 1))), is_array, result)
+
+
 @overload
 def operation(function: Function, /) -> Function: ...
 @overload
-def operation(*, takes_floats: bool) -> Callable[[Function], Function]: ...
+def operation(*, takes_floats: bool = False, image_axes: int = 0) -> Callable[[Function], Function]: ...
 
 
-def operation(function: Any = None, /, *, takes_floats: bool = False) -> Any:
+def operation(function: Any = None, /, *, takes_floats: bool = False, image_axes: int = 0) -> Any:
     """Cache the plans of a function that takes any library's arrays, checks them, and calls primitives.
 
     Under `compile` it is an ordinary function, whose primitives join the graph. With `takes_floats`, it gets a
-    `Scalar` for each float argument, and a new value needs no new plan.
+    `Scalar` for each float argument, and a new value needs no new plan. With `image_axes`, it maps images of so many
+    spatial axes to images, and takes a `layout`.
     """
     if function is None:
-        return partial(operation, takes_floats=takes_floats)
+        return partial(operation, takes_floats=takes_floats, image_axes=image_axes)
 
     def planner(call: Call, stale: CachedCall | None) -> CachedCall:
         try:
-            return recorded(function, call, stale)
+            keeps_order = image_axes and call.kind.keeps_channels_last
+            return recorded(
+                partial(_in_memory_order, function, image_axes) if keeps_order else function, call, stale
+            )
         except NotRecordable:  # it reads an array on the host, such as an option that was given as one
             return lambda _, args, options, __: function(*args, **options)
 
@@ -192,5 +237,7 @@ def operation(function: Any = None, /, *, takes_floats: bool = False) -> Any:
         return function(*pin(args), **pin(options))
 
     traced = function if takes_floats else with_real_floats
-    dispatch = dispatcher(function.__name__, planner, function, traced, guard_of_option, takes_floats)
+    dispatch = dispatcher(
+        function.__name__, planner, function, traced, guard_of_option, takes_floats, gradients="arguments"
+    )
     return cast(Any, wraps(function)(dispatch))

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensight.array.core import Array
-from tensight.array.recording import Trace, recording_into
+from tensight.array.core import Array, from_host
+from tensight.array.recording import Trace, recording, recording_into
 from tensight.array.scalars import RuntimeNumber, pin
 from tensight.array.trees import tree_flatten, tree_map
 from tensight.backends import Buffer, Device
@@ -108,7 +108,14 @@ class Node:
     def run(self, buffers: Renaming) -> list[Buffer]:
         """Bind it again, on other memory. Returns the buffers of its results."""
         args, options = renamed((self.args, self.options), buffers)
-        return [x.buffer for x in _new_results(self.primitive(*args, **options), arrays_in((args, options)))]
+        result = self.primitive(*args, **options)
+        if recording.get() is None:  # then what it fetched is on the host
+            result = tree_map(
+                lambda x: from_host(x, self.results[0].device, copy=True),
+                lambda x: type(x) is np.ndarray,
+                result,
+            )
+        return [x.buffer for x in _new_results(result, arrays_in((args, options)))]
 
 
 def _new_results(result: Any, operands: list[Array]) -> list[Array]:

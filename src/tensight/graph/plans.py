@@ -81,8 +81,8 @@ class Fetched(Array):
 
 def fetched(array: Array) -> Any:
     """A count or a few flags, in NumPy. A recorded function may return one of these, but cannot read it."""
-    if type(recording.get()) is not Recording:
-        return array.__array__()
+    if type(context := recording.get()) is not Recording:
+        return array.__array__() if context is None else array
     return Fetched(array.buffer, array.dtype, array.shape, array.strides, array.offset)
 
 

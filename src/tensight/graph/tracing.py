@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from tensight.array.core import Array, compact_strides, from_host
 from tensight.array.dtypes import check_dtype
+from tensight.array.operators import operations
 from tensight.array.recording import NotRecordable, Trace, recording_into
 from tensight.array.trees import tree_map
 from tensight.backends import Buffer, Device
 from tensight.graph.constants import HostConstant, host_constant, lazy_constant
 from tensight.graph.lowering import live_nodes, lower
-from tensight.graph.nodes import Graph, on_buffer
+from tensight.graph.nodes import Graph, arrays_in, on_buffer
 from tensight.graph.plans import is_array, placeholder_for
 from tensight.graph.primitives import Primitive
 from tensight.kernel import DType
@@ -56,6 +57,12 @@ class Tracer(Trace):
         """Tensors on the host that a function on a GPU holds. Each call uploads them, as the graph's last inputs."""
         self.watched: list[tuple[Callable[[], Any], Any]] = []
         """What the function reads of Python's state; see `transforms.state`."""
+        self.variables: list[list[Buffer]] = []
+        """What is being differentiated, for each nested `grad`."""
+        self.checks: list[Array] | None = None
+        """If it is a list, it collects the flags of the checks that are left until the graph has run."""
+        self.evaluator: Callable[[Array], Array] | None = None
+        """If there is one, the function may read values on the host."""
         self.from_arguments: set[Buffer] = set()
         self._varying: set[Buffer] = set()  # those, and what depends on a held array
         self._placeholders: weakref.WeakValueDictionary[Buffer, Placeholder] = weakref.WeakValueDictionary()
@@ -93,6 +100,9 @@ class Tracer(Trace):
         return visible
 
     def append(self, primitive: Primitive[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if primitive.writes and self.variables:
+            for target in arrays_in(args[0]):
+                self._keep_old_values(target)
         count = len(self.graph.nodes)
         result = self.graph.append(primitive, *self.values((args, options)))
         for node in self.graph.nodes[count:]:
@@ -103,6 +113,27 @@ class Tracer(Trace):
             elif any(x.buffer in self._varying or x.buffer.handle is not None for x in node.operands):
                 self._varying |= changed
         return self.visible(result)
+
+    def _keep_old_values(self, target: Array) -> None:
+        """Move an array to a copy before it is written, since a backward pass needs what earlier nodes read."""
+        value = self.values(target).buffer
+        if self.graph.is_external(value):
+            raise ValueError(
+                "a function that is differentiated cannot change an array that it holds, or an argument that is not "
+                "differentiated; change a copy"
+            )
+        whole = Array(target.buffer, target.dtype, (value.nbytes // target.dtype.itemsize,), (1,))
+        self.replace(target, operations["copy"](whole))
+
+    def evaluated(self, array: Array) -> Array:
+        if self.evaluator is None:
+            raise NotRecordable
+        return self.evaluator(self.values(array))
+
+    def defers(self, flags: Any) -> bool:
+        if self.checks is not None:
+            self.checks.append(flags)
+        return self.checks is not None
 
     def constant(self, host: NDArray[Any], device: Device, dtype: DType | None = None) -> Any:
         return self.visible(host_constant(host, device, dtype))

@@ -10,6 +10,7 @@ from numpy.linalg import LinAlgError
 from tensight.array import Array, asarray
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.typing import ArrayLike, ArrayT, HostData
+from tensight.graph import differentiable
 from tensight.ops.elementwise.api import where
 from tensight.ops.linalg.api import checked_svd, flagged_svd
 from tensight.ops.linalg.arguments import check_matrices, working_dtype
@@ -73,6 +74,7 @@ def pinv(
 
 
 @as_in_numpy
+@differentiable
 def matrix_rank(
     A: ArrayT | HostData,
     tol: ArrayLike | None = None,
@@ -112,6 +114,7 @@ def _solve_by_svd(
 
 
 @as_in_numpy
+@differentiable
 def lstsq(a: ArrayT | HostData, b: ArrayLike, rcond: float | None = None) -> LstsqResult[ArrayT]:
     """The shortest `x` that minimises the norm of `a @ x - b`, for one matrix `a`.
 

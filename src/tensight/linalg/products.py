@@ -12,7 +12,7 @@ from tensight.algorithms.copy import copy
 from tensight.array import Array
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.typing import ArrayLike, ArrayT, HostData
-from tensight.graph import operation
+from tensight.graph import differentiable, operation
 from tensight.ops.linalg.api import inv
 from tensight.ops.linalg.arguments import check_matrices
 from tensight.ops.shape.creation import eye
@@ -21,6 +21,7 @@ from tensight.routines import base, products, shapes
 
 
 @as_in_numpy
+@differentiable
 def matrix_power(a: ArrayT | HostData, n: int) -> ArrayT:
     """Each matrix to a whole power, by repeated squaring. A negative power inverts first, and raises as `inv` does.
 
@@ -81,6 +82,7 @@ def multi_dot(arrays: Sequence[ArrayT | HostData]) -> ArrayT:
 
 
 @as_in_numpy
+@differentiable
 def diagonal(x: ArrayT | HostData, /, *, offset: int = 0) -> ArrayT:
     """A view of a diagonal of each matrix in the last two axes.
 
@@ -91,6 +93,7 @@ def diagonal(x: ArrayT | HostData, /, *, offset: int = 0) -> ArrayT:
 
 
 @as_in_numpy
+@differentiable
 def trace(x: ArrayT | HostData, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> ArrayT:
     """The sum of a diagonal of each matrix in the last two axes.
 
@@ -115,6 +118,7 @@ def outer(x1: ArrayT | HostData, x2: ArrayLike, /) -> ArrayT:
 
 
 @as_in_numpy
+@differentiable
 def cross(x1: ArrayT | HostData, x2: ArrayLike, /, *, axis: int = -1) -> ArrayT:
     """The cross products of vectors of three elements along an axis.
 

@@ -31,5 +31,7 @@ def routine(function: Function) -> Function:
             return lambda _, args, options, __: function(*args, **options)
         return call.planned(partial(lower, graph), graph.inputs)
 
-    dispatch = dispatcher(function.__name__, planner, function, function, guard_of_option)
+    dispatch = dispatcher(
+        function.__name__, planner, function, function, guard_of_option, gradients="arguments"
+    )
     return cast(Function, wraps(function)(dispatch))

@@ -17,7 +17,7 @@ from tensight.array.dtypes import fitted, result_type
 from tensight.array.interop.kinds import asarray
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.backends import Device
-from tensight.graph import fetched, operation
+from tensight.graph import differentiable, fetched, operation
 from tensight.ops.elementwise.api import apply
 from tensight.ops.indexing.coordinates import binned
 from tensight.ops.indexing.indices import as_index, is_host_data
@@ -53,6 +53,7 @@ def _check_weights(name: str, weights: Array | None, shape: tuple[int, ...]) -> 
 
 
 @as_in_numpy
+@differentiable
 def bincount(x: ArrayT | HostData, /, weights: ArrayLike | None = None, minlength: int = 0) -> ArrayT:
     """How often each non-negative integer occurs, or the sum of its weights. It waits for the greatest.
 

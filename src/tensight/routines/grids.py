@@ -13,6 +13,7 @@ from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import as_dtype, fitted
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.backends import Device
+from tensight.graph import differentiable
 from tensight.ops.elementwise.api import floor, power, where
 from tensight.ops.shape.creation import arange, eye, zeros
 from tensight.ops.shape.joining import stack
@@ -93,6 +94,7 @@ def _crossed(vectors: Sequence[Array], axes: Sequence[int], sparse: bool) -> lis
 
 
 @as_in_numpy
+@differentiable
 def meshgrid(
     *given: ArrayT | HostData, copy: bool = True, sparse: bool = False, indexing: Literal["xy", "ij"] = "xy"
 ) -> tuple[ArrayT, ...]:
@@ -192,6 +194,7 @@ def triu(x: ArrayT | HostData, k: int = 0) -> ArrayT:
 
 
 @as_in_numpy
+@differentiable
 def diag(x: ArrayT | HostData, k: int = 0) -> ArrayT:
     """The matrix that has a vector on its `k`th diagonal, or a copy of a matrix's diagonal.
 

@@ -7,6 +7,7 @@ from tensight.array import asarray
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import fitted, result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
+from tensight.graph import differentiable
 from tensight.linalg import lstsq
 from tensight.ops.elementwise.api import sqrt, where
 from tensight.ops.shape.creation import zeros_like
@@ -30,6 +31,7 @@ def polyval(p: ArrayT | HostData, x: ArrayLike) -> ArrayT:
 
 
 @as_in_numpy
+@differentiable
 def polyfit(
     x: ArrayT | HostData, y: ArrayLike, deg: int, rcond: float | None = None, *, w: ArrayLike | None = None
 ) -> ArrayT:

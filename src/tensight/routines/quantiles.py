@@ -12,6 +12,7 @@ from tensight.array import Array, from_host
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import fitted, result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
+from tensight.graph import differentiable
 from tensight.ops.elementwise.api import apply, astype
 from tensight.ops.reduction.api import reduced
 from tensight.ops.shape.creation import full
@@ -92,6 +93,7 @@ def _call(name: str, a: ArrayT | HostData, q: ArrayLike, axis: Axes, method: str
 
 
 @as_in_numpy
+@differentiable
 def median(
     a: ArrayT | HostData, axis: Axes = None, *, overwrite_input: bool = False, keepdims: bool = False
 ) -> ArrayT:
@@ -104,6 +106,7 @@ def median(
 
 
 @as_in_numpy
+@differentiable
 def nanmedian(
     a: ArrayT | HostData, axis: Axes = None, *, overwrite_input: bool = False, keepdims: bool = False
 ) -> ArrayT:
@@ -116,6 +119,7 @@ def nanmedian(
 
 
 @as_in_numpy
+@differentiable
 def quantile(
     a: ArrayT | HostData,
     q: ArrayLike,
@@ -136,6 +140,7 @@ def quantile(
 
 
 @as_in_numpy
+@differentiable
 def nanquantile(
     a: ArrayT | HostData,
     q: ArrayLike,
@@ -154,6 +159,7 @@ def nanquantile(
 
 
 @as_in_numpy
+@differentiable
 def percentile(
     a: ArrayT | HostData,
     q: ArrayLike,
@@ -172,6 +178,7 @@ def percentile(
 
 
 @as_in_numpy
+@differentiable
 def nanpercentile(
     a: ArrayT | HostData,
     q: ArrayLike,

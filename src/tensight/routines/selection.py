@@ -15,7 +15,7 @@ from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import fitted, result_type
 from tensight.array.recording import Trace, recording
 from tensight.array.typing import AnyArray, ArrayLike, ArrayT, HostData
-from tensight.graph import fetched, operation
+from tensight.graph import differentiable, fetched, operation
 from tensight.ops.elementwise.api import apply
 from tensight.ops.indexing.assignment import assign
 from tensight.ops.indexing.coordinates import unraveled
@@ -52,6 +52,7 @@ def _along(name: str, x: ArrayT | HostData, axis: int | None) -> tuple[Array, in
 
 
 @as_in_numpy
+@differentiable
 def nonzero(a: ArrayT | HostData) -> tuple[ArrayT, ...]:
     """The indices of the nonzero elements, as an array for each axis. It waits for their count.
 
@@ -65,6 +66,7 @@ def nonzero(a: ArrayT | HostData) -> tuple[ArrayT, ...]:
 
 
 @as_in_numpy
+@differentiable
 def flatnonzero(a: ArrayT | HostData) -> ArrayT:
     """The indices of the nonzero elements in the flattened array. It waits for their count.
 
@@ -76,6 +78,7 @@ def flatnonzero(a: ArrayT | HostData) -> ArrayT:
 
 
 @as_in_numpy
+@differentiable
 def argwhere(a: ArrayT | HostData) -> ArrayT:
     """The indices of the nonzero elements, as a row for each element. It waits for their count.
 
@@ -123,6 +126,7 @@ def _take_along(arr: Any, indices: Any, axis: int | None, mode: str) -> tuple[An
 
 
 @as_in_numpy
+@differentiable
 def take_along_axis(
     arr: ArrayT | HostData,
     indices: ArrayLike,
@@ -164,6 +168,7 @@ def _compressed(name: str, condition: Any, x: Any, axis: int | None, any_shape: 
 
 
 @as_in_numpy
+@differentiable
 def compress(condition: ArrayLike, a: ArrayT | HostData, axis: int | None = None) -> ArrayT:
     """The slices along an axis for which a condition is true. It waits for their count.
 
@@ -174,6 +179,7 @@ def compress(condition: ArrayLike, a: ArrayT | HostData, axis: int | None = None
 
 
 @as_in_numpy
+@differentiable
 def extract(condition: ArrayLike, arr: ArrayT | HostData) -> ArrayT:
     """The elements for which a condition is true, after flattening both. It waits for their count.
 
@@ -184,6 +190,7 @@ def extract(condition: ArrayLike, arr: ArrayT | HostData) -> ArrayT:
 
 
 @as_in_numpy
+@differentiable
 def delete(arr: ArrayT | HostData, obj: ArrayLike | slice, axis: int | None = None) -> ArrayT:
     """A copy without the slices along an axis that an index names.
 
@@ -220,6 +227,7 @@ def _run_ends(counts: Array) -> tuple[Array, Any, Any]:
 
 
 @as_in_numpy
+@differentiable
 def repeat(a: ArrayT | HostData, repeats: ArrayLike, axis: int | None = None) -> ArrayT:
     """Repeat each slice along an axis, by one count or by a count for each. It waits for counts that are on a GPU.
 

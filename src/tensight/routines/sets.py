@@ -10,6 +10,7 @@ from tensight.array import Array
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
+from tensight.graph import differentiable
 from tensight.ops.elementwise.api import apply
 from tensight.ops.indexing import take
 from tensight.ops.reduction.api import reduced
@@ -80,6 +81,7 @@ def _run_lengths(starts: Array, total: int) -> Array:
 
 
 @as_in_numpy
+@differentiable
 def unique(
     ar: ArrayT | HostData,
     return_index: bool = False,

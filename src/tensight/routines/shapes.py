@@ -11,7 +11,7 @@ from tensight.algorithms.views import as_shape, broadcast
 from tensight.array import Array
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.typing import ArrayLike, ArrayT, HostData
-from tensight.graph import operation
+from tensight.graph import differentiable, operation
 from tensight.ops.shape.views import ascontiguousarray, reshape, transpose
 from tensight.routines.base import arrays
 
@@ -54,6 +54,7 @@ def swapaxes(x: ArrayT | HostData, axis1: int, axis2: int) -> ArrayT:
 
 
 @as_in_numpy
+@differentiable
 def matrix_transpose(x: ArrayT | HostData, /) -> ArrayT:
     """A view with the last two axes exchanged.
 
@@ -78,6 +79,7 @@ def flip(x: ArrayT | HostData, axis: Axes | None = None) -> ArrayT:
 
 
 @as_in_numpy
+@differentiable
 def flipud(x: ArrayT | HostData) -> ArrayT:
     """`flip` of the first axis: an image upside down.
 
@@ -88,6 +90,7 @@ def flipud(x: ArrayT | HostData) -> ArrayT:
 
 
 @as_in_numpy
+@differentiable
 def fliplr(x: ArrayT | HostData) -> ArrayT:
     """`flip` of the second axis: an image mirrored.
 
@@ -134,6 +137,7 @@ def _with_rank(name: str, given: tuple[ArrayT | HostData, ...], indices: tuple[A
 
 
 @as_in_numpy
+@differentiable
 def atleast_1d(*given: ArrayT | HostData) -> ArrayT:
     """A view with at least one axis, or a tuple of those.
 
@@ -144,6 +148,7 @@ def atleast_1d(*given: ArrayT | HostData) -> ArrayT:
 
 
 @as_in_numpy
+@differentiable
 def atleast_2d(*given: ArrayT | HostData) -> ArrayT:
     """A view with at least two axes, or a tuple of those.
 
@@ -154,6 +159,7 @@ def atleast_2d(*given: ArrayT | HostData) -> ArrayT:
 
 
 @as_in_numpy
+@differentiable
 def atleast_3d(*given: ArrayT | HostData) -> ArrayT:
     """A view with at least three axes, or a tuple of those. A grey image gets one channel.
 
@@ -179,6 +185,7 @@ def diagonal(x: ArrayT | HostData, offset: int = 0, axis1: int = 0, axis2: int =
     return restore(corner.restrided((*sizes, symbolic.min(height, width)), (*strides, down + across)))
 
 
+@differentiable
 def sliding_window_view(x: ArrayT | HostData, window_shape: Axes, axis: Axes | None = None) -> ArrayT:
     """Every window of an array, as `numpy.lib.stride_tricks.sliding_window_view`.
 
@@ -208,6 +215,7 @@ def sliding_window_view(x: ArrayT | HostData, window_shape: Axes, axis: Axes | N
 
 
 @as_in_numpy
+@differentiable
 def unstack(x: ArrayT | HostData, /, *, axis: int = 0) -> tuple[ArrayT, ...]:
     """A view for each index of an axis.
 
@@ -232,6 +240,7 @@ def _pieces(name: str, x: ArrayT | HostData, cuts: Any, axis: int) -> list[Array
 
 
 @as_in_numpy
+@differentiable
 def split(x: ArrayT | HostData, indices_or_sections: ArrayLike, axis: int = 0) -> list[ArrayT]:
     """Views of equal parts of an axis, or of those between some indices.
 
@@ -242,6 +251,7 @@ def split(x: ArrayT | HostData, indices_or_sections: ArrayLike, axis: int = 0) -
 
 
 @as_in_numpy
+@differentiable
 def array_split(x: ArrayT | HostData, indices_or_sections: ArrayLike, axis: int = 0) -> list[ArrayT]:
     """`split`, whose parts may differ in size by 1.
 
@@ -252,6 +262,7 @@ def array_split(x: ArrayT | HostData, indices_or_sections: ArrayLike, axis: int 
 
 
 @as_in_numpy
+@differentiable
 def vsplit(x: ArrayT | HostData, indices_or_sections: ArrayLike) -> list[ArrayT]:
     """`split` of the first axis.
 
@@ -262,6 +273,7 @@ def vsplit(x: ArrayT | HostData, indices_or_sections: ArrayLike) -> list[ArrayT]
 
 
 @as_in_numpy
+@differentiable
 def hsplit(x: ArrayT | HostData, indices_or_sections: ArrayLike) -> list[ArrayT]:
     """`split` of the second axis, or of the only one.
 
@@ -272,6 +284,7 @@ def hsplit(x: ArrayT | HostData, indices_or_sections: ArrayLike) -> list[ArrayT]
 
 
 @as_in_numpy
+@differentiable
 def dsplit(x: ArrayT | HostData, indices_or_sections: ArrayLike) -> list[ArrayT]:
     """`split` of the third axis, such as an image's channels.
 
@@ -292,6 +305,7 @@ def broadcast_shapes(*shapes: Axes) -> tuple[int, ...]:
 
 
 @as_in_numpy
+@differentiable
 def broadcast_arrays(*given: ArrayT | HostData) -> tuple[ArrayT, ...]:
     """Views of some arrays, all of their common shape.
 

@@ -12,7 +12,7 @@ from tensight.array import Array
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.recording import NotRecordable
 from tensight.array.typing import ArrayLike, ArrayT, HostData
-from tensight.graph import operation
+from tensight.graph import differentiable, operation
 from tensight.ops.indexing import take
 from tensight.ops.sorting.lower import gather_along, partition_along, sort_along
 from tensight.ops.sorting.search import binary_search
@@ -147,6 +147,7 @@ def argpartition(
 
 
 @as_in_numpy
+@differentiable
 def searchsorted(
     a: ArrayT | HostData,
     v: ArrayLike,
@@ -174,6 +175,7 @@ def searchsorted(
 
 
 @as_in_numpy
+@differentiable
 def digitize(x: ArrayT | HostData, bins: ArrayLike, right: bool = False) -> ArrayT:
     """The number of the bin that each value is in.
 

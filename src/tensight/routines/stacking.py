@@ -10,7 +10,7 @@ from tensight.algorithms.views import as_shape, broadcast
 from tensight.array import Array
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.typing import AnyArray, ArrayLike, ArrayT, HostData
-from tensight.graph import operation
+from tensight.graph import differentiable, operation
 from tensight.ops.shape.joining import concatenate
 from tensight.ops.shape.views import copy, reshape
 from tensight.routines.base import arrays
@@ -110,6 +110,7 @@ def block(given: list[Any] | ArrayLike) -> AnyArray:
 
 
 @as_in_numpy
+@differentiable
 def append(x: ArrayT | HostData, values: ArrayLike, axis: int | None = None) -> ArrayT:
     """`concatenate` of two arrays, which by default are flattened.
 

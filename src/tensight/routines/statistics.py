@@ -10,6 +10,7 @@ from tensight.array import Array, asarray
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import fitted, result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
+from tensight.graph import differentiable
 from tensight.ops.elementwise.api import clip, isclose, isnan, sqrt, where
 from tensight.ops.reduction import api as reduction
 from tensight.ops.reduction.api import Axes
@@ -132,6 +133,7 @@ def _nan_index(kind: str, x: ArrayT | HostData, axis: int | None, keepdims: bool
 
 
 @as_in_numpy
+@differentiable
 def nanargmax(x: ArrayT | HostData, axis: int | None = None, *, keepdims: bool = False) -> ArrayT:
     """`argmax` of the elements that are not NaN. It waits for the device, to raise if there are none.
 
@@ -142,6 +144,7 @@ def nanargmax(x: ArrayT | HostData, axis: int | None = None, *, keepdims: bool =
 
 
 @as_in_numpy
+@differentiable
 def nanargmin(x: ArrayT | HostData, axis: int | None = None, *, keepdims: bool = False) -> ArrayT:
     """`argmin` of the elements that are not NaN. It waits for the device, to raise if there are none.
 
@@ -245,6 +248,7 @@ def corrcoef(
 
 
 @as_in_numpy
+@differentiable
 def allclose(
     a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> bool:
@@ -257,6 +261,7 @@ def allclose(
 
 
 @as_in_numpy
+@differentiable
 def array_equal(a: ArrayLike, b: ArrayLike, equal_nan: bool = False) -> bool:
     """Whether two arrays have the same shape and elements, as a Python bool.
 

@@ -213,6 +213,7 @@ def compiled(
     guard_of: Callable[[type], Guard],
     around: Callable[..., Any] = operator.call,
     symbolic_sizes: Literal["never", "changed", "always"] = "never",
+    carries_gradients: bool = True,
 ) -> Callable[..., Any]:
     """What `compile` and `fuse` share. A call of the result takes one of three ways:
 
@@ -224,6 +225,7 @@ def compiled(
         function: The user's.
         guard_of: Says which types of argument may take the first way.
         around: Called with `on_host_too` and the arguments, so that it can convert them first.
+        carries_gradients: Whether PyTorch's tensors get gradients.
     """
 
     def nested(*args: Any, **options: Any) -> Any:
@@ -256,6 +258,7 @@ def compiled(
         guard_of,
         True,
         symbolic_sizes,
+        "held" if carries_gradients else "none",
     )
 
 

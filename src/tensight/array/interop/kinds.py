@@ -14,7 +14,7 @@ from tensight import locks
 from tensight.array import dlpack
 from tensight.array.core import Array, Shape, from_host
 from tensight.array.dtypes import NAMES, as_dtype, fitted, named
-from tensight.array.guards import ARRAY_GUARD, Guard
+from tensight.array.guards import ARRAY_GUARD, REFUSED, Guard
 from tensight.array.recording import Trace, host_device, recording
 from tensight.array.scalars import Scalar
 from tensight.array.typing import ArrayLike
@@ -99,6 +99,8 @@ class Kind(NamedTuple):
     """Gives one of its arrays the shape and the strides of `like`."""
     result_allocator: Callable[[Buffer], Allocator | None] = lambda result: None
     """For a plan's output, in place of the device's allocator."""
+    keeps_channels_last: bool = False
+    """Whether its users expect a result to keep the order in memory of an image's axes."""
 
     def restorer(self, like: Array) -> Restorer:
         is_whole = like.buffer.owner == (like.shape, like.strides, like.dtype) and not like.offset
@@ -192,7 +194,12 @@ def _classify(cls: type) -> Kind:
         if is_jax_tracer or issubclass(cls, getattr(sys.modules.get(library), name, ())):
             module = locks.imported(f"tensight.array.interop.{library}_arrays")
             kind = Kind(module.wrap, module.restore, 3, module.GUARD, module.direct, module.restrider)
-            return kind._replace(result_allocator=module.result_allocator) if library == "torch" else kind
+            if library != "torch":
+                return kind
+            guard = REFUSED if module.is_stand_in(cls) else module.GUARD
+            return kind._replace(
+                guard=guard, result_allocator=module.result_allocator, keeps_channels_last=True
+            )
     if not issubclass(cls, np.ndarray) and (
         hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__")
     ):

@@ -1,15 +1,17 @@
 """PyTorch's tensors. On CUDA they bring PyTorch's current stream and its allocator with them."""
 
+from contextvars import ContextVar
 from functools import cache, partial, reduce
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from tensight.array.core import Array, Shape
 from tensight.array.dtypes import NAMES, named
 from tensight.array.guards import Guard
 from tensight.array.interop.kinds import Restorer, Viewer, host_result
-from tensight.array.recording import Trace, recording
+from tensight.array.recording import NeedsGradient, Trace, recording
 from tensight.backends import Allocator, ArraySpec, Buffer, Device, get_device
 from tensight.backends.device import SMALL_RESULT
 
@@ -71,33 +73,76 @@ def _device(place: Any) -> Device:
     )
 
 
-def _held_state(tensor: Any) -> int:
+held_parameters: ContextVar[dict[int, Array] | None] = ContextVar("held_parameters", default=None)
+"""While a function is traced for autograd: by their ids, what stands for the tensors that it holds."""
+READ_ONLY = "_tensight_read_only"
+"""An attribute for tensors that must not be written, because autograd would not see it."""
+
+_is_wrapper = _private("_C._functorch.is_functorch_wrapped_tensor") or (lambda _: False)
+is_autocast_on = _private("_C._is_any_autocast_enabled") or torch.is_autocast_enabled
+
+
+def is_stand_in(cls: type) -> bool:
+    """Whether it is a type of tensor that PyTorch's compiler traces with, which has no memory."""
+    return cls.__module__.startswith("torch._subclasses")
+
+
+def is_transformed(tensor: Any) -> bool:
+    """Whether it has a tangent in forward mode, or is inside a transform of `torch.func`."""
+    return _is_wrapper(tensor) or (
+        forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
+def needs_gradient(tensor: Any) -> bool:
+    return bool(tensor.requires_grad and torch.is_grad_enabled())
+
+
+def is_special(tensor: Any) -> bool:
+    """Whether a call on it must go through PyTorch."""
+    return needs_gradient(tensor) or is_transformed(tensor) or is_stand_in(type(tensor)) or is_autocast_on()
+
+
+def _held_state(tensor: Any, is_for_autograd: bool) -> int:
     """Its address, which `tensor.data = other` changes; or -1 if a call would now lose its gradient."""
-    return -1 if tensor.requires_grad and torch.is_grad_enabled() else int(tensor.data_ptr())
+    is_lost = tensor.requires_grad if is_for_autograd else needs_gradient(tensor)
+    return -1 if is_lost or is_transformed(tensor) else int(tensor.data_ptr())
 
 
 def wrap(tensor: Any, operation: str) -> Array:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError(
+    trace, held = recording.get(), held_parameters.get()
+    if held and isinstance(trace, Trace) and id(tensor) in held:
+        return held[id(tensor)]
+    if needs_gradient(tensor):
+        raise NeedsGradient(
             f"{operation}: this has no gradient, but a tensor requires one; pass tensor.detach(), or call it "
-            "under torch.no_grad()"
+            "under torch.no_grad()",
+            tensor,
         )
-    if isinstance(trace := recording.get(), Trace):  # then the function holds it
-        trace.watch(partial(_held_state, tensor), _held_state(tensor))
+    if is_transformed(tensor) or is_stand_in(type(tensor)):
+        raise RuntimeError(
+            f"{operation}: this does not work in forward mode, or under torch.func or torch.export"
+        )
+    if isinstance(trace, Trace):  # then the function holds it
+        trace.watch(read := partial(_held_state, tensor, held is not None), read())
     dtype = named("bfloat16") if tensor.dtype is torch.bfloat16 else _OURS.get(tensor.dtype)
     if dtype is None:
         raise TypeError(f"{operation}: dtype {tensor.dtype} is not supported")
     tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
     buffer, offset = _Storage(_device(tensor.device), tensor), (tensor.data_ptr() & 15) // dtype.itemsize
-    return Array(buffer, dtype, tuple(tensor.shape), tensor.stride(), offset)
+    return Array(buffer, dtype, tuple(tensor.shape), tensor.stride(), offset, hasattr(tensor, READ_ONLY))
 
 
+# The tensors of `torch.func` have no address, and raise when they are asked for it.
 GUARD = Guard(
     "{x}.dtype, {x}.device, {x}_a & 15, host_device()",
     "{x}_a & -16",
-    "if {x}.requires_grad and {x}_using() or {x}.is_neg(): return None\n{x}_a = {x}.data_ptr()",
-    torch.is_grad_enabled,
+    "if {x}.requires_grad and {x}_using[0]() or {x}.is_neg(): return None\n"
+    "try: {x}_a = {x}.data_ptr()\n"
+    "except RuntimeError: return None",
+    (torch.is_grad_enabled, is_autocast_on, forward_ad),
     "{x}.stride()",
+    once="if {x}_using[1]() or {x}_using[2]._current_level >= 0: return None",
 )
 
 

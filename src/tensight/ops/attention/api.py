@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any, cast
 
+import numpy as np
+
 from tensight import kernel, symbolic
 from tensight.algorithms.copy import copy, fill
 from tensight.algorithms.views import broadcast
 from tensight.array import Array, empty, operands
 from tensight.array.dtypes import result_type
-from tensight.array.typing import ArrayLike, ArrayT, HostData
+from tensight.array.typing import AnyArray, ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.attention.kernels import any_by_lanes, cuda_tensor, gpu_few_keys, gpu_tiled
 from tensight.ops.attention.kernels.softmax import split_scale
@@ -26,7 +28,7 @@ def attention(
     *,
     mask: ArrayLike | None = None,
     causal: bool = False,
-    scale: float | None = None,
+    scale: float | AnyArray | None = None,
 ) -> ArrayT:
     """softmax(q k^T * scale + mask) v, in memory that is linear in the number of tokens.
 
@@ -39,7 +41,7 @@ def attention(
         v: (..., key_heads, keys, value_size).
         mask: Broadcasts to (..., heads, queries, keys). True attends; floats are added to the scores.
         causal: Query i attends only to keys 0 to i.
-        scale: By default, one over the square root of the head size.
+        scale: By default, one over the square root of the head size. It may be a 0-d array.
 
     Returns:
         An array of shape (..., heads, queries, value_size).
@@ -59,7 +61,7 @@ def multi_head_attention(
     *,
     mask: ArrayLike | None = None,
     causal: bool = False,
-    scale: float | None = None,
+    scale: float | AnyArray | None = None,
 ) -> ArrayT:
     """`attention` on (..., tokens, hidden) arrays, whose last axis is split among the heads without a copy.
 
@@ -70,7 +72,7 @@ def multi_head_attention(
         num_heads: It must divide both hidden sizes, into heads of at most 256 channels.
         mask: Broadcasts to (..., num_heads, queries, keys). True attends; floats are added to the scores.
         causal: Query i attends only to keys 0 to i.
-        scale: By default, one over the square root of the head size.
+        scale: By default, one over the square root of the head size. It may be a 0-d array.
 
     Returns:
         An array of shape (..., queries, value_hidden), with the heads side by side.
@@ -83,13 +85,20 @@ def multi_head_attention(
 
 
 def _call(
-    operation: str, given: tuple[Any, ...], mask: Any, heads: int | None, causal: bool, scale: float | None
+    operation: str, given: tuple[Any, ...], mask: Any, heads: int | None, causal: bool, scale: Any
 ) -> Any:
     arrays, restore = operands(operation, *given) if mask is None else operands(operation, *given, mask)
+    if getattr(scale, "shape", None) == () and not isinstance(scale, np.generic | np.ndarray):
+        # It may be learned, so it stays on the device.
+        factor = operands(operation, arrays[0], scale).arrays[1]
+        arrays[0], scale = (
+            (arrays[0] * factor).astype(result_type([arrays[0].dtype, float], factor.device)),
+            1.0,
+        )
     return restore(attend(operation, heads, bool(causal), None if scale is None else float(scale), *arrays))
 
 
-def _as_heads(array: Array, heads: int) -> Array:
+def as_heads(array: Array, heads: int) -> Array:
     """View (..., tokens, hidden) as (..., heads, tokens, head size)."""
     *batch, tokens, hidden = array.shape
     *outer, pitch, stride = array.strides
@@ -112,7 +121,12 @@ def _check(operation: str, heads: int | None, q: Array, k: Array, v: Array) -> N
         refuse(f"a head's size must be from 1 to {MAX_HEAD}")
 
 
-def _grouped(array: Array, groups: int, size: int) -> Array:
+def group_count(q: Array, k: Array) -> int:
+    """Into how many groups the heads fall that share a key head."""
+    return k.shape[-3] if min(q.ndim, k.ndim) > 2 and k.shape[-3] and q.shape[-3] % k.shape[-3] == 0 else 1
+
+
+def grouped(array: Array, groups: int, size: int) -> Array:
     """View the axis of heads as (groups, size), for grouped-query attention. Key heads get a size of 1."""
     if array.ndim < 3:
         return array
@@ -165,8 +179,8 @@ def attend(
         for x in (q, k, v)
     )
     if heads is not None:
-        q, k, v = (_as_heads(x, heads) for x in (q, k, v))
-    groups = k.shape[-3] if min(q.ndim, k.ndim) > 2 and k.shape[-3] and q.shape[-3] % k.shape[-3] == 0 else 1
+        q, k, v = (as_heads(x, heads) for x in (q, k, v))
+    groups = group_count(q, k)
     try:
         stretched = [
             (*x.shape[:-3], q.shape[-3]) if groups > 1 and x.shape[-3:-2] == (groups,) else x.shape[:-2]
@@ -201,9 +215,9 @@ def attend(
     )
     needs_fallback = can_flag and (mask is not None or causal or dtype != kernel.f16)
     flags = empty((*batch, num_queries, 1), kernel.i32, device) if needs_fallback else None
-    arrays = [result if heads is None else _as_heads(result, heads), q, k, v, mask, flags]
+    arrays = [result if heads is None else as_heads(result, heads), q, k, v, mask, flags]
     if groups > 1:
-        arrays = [None if x is None else _grouped(x, groups, batch[-1] // groups) for x in arrays]
+        arrays = [None if x is None else grouped(x, groups, batch[-1] // groups) for x in arrays]
         batch = (*batch[:-1], groups, batch[-1] // groups)
     problem = AttentionProblem(
         *(None if x is None else broadcast(operation, x, (*batch, *x.shape[-2:])) for x in arrays)

@@ -12,7 +12,7 @@ from tensight.graph import operation
 from tensight.ops.conv.lower import convolution
 
 
-@operation
+@operation(image_axes=2)
 def conv2d(
     x: ArrayT | HostData,
     weight: ArrayLike,

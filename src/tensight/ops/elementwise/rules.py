@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from tensight import kernel as k
-from tensight.algorithms.epilogue import ACTIVATIONS, gelu
+from tensight.algorithms.epilogue import ACTIVATIONS, gelu, normal_cdf
 from tensight.algorithms.predicates import Rule, comparison, is_float, is_nan, truth
 from tensight.kernel.math import composed, elementary, narrow, trigonometry
 
@@ -237,6 +237,7 @@ RULES: dict[str, Rule] = {
     "sigmoid": ACTIVATIONS["sigmoid"],
     "silu": ACTIVATIONS["silu"],
     "gelu": gelu,
+    "normal_cdf": normal_cdf,  # for the gradient of gelu
     # Less accurate, for a result that is at once rounded to half precision.
     "half_gelu": lambda x: gelu(x, rough=True),
 }
@@ -254,6 +255,7 @@ COMPUTE_BOUND = frozenset(
         *_COMPOSED,
         "power",
         "gelu",
+        "normal_cdf",
         "sigmoid",
         "silu",
         "floor_divide",

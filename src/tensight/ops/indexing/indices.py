@@ -12,7 +12,7 @@ from tensight.algorithms.copy import contiguous, copy
 from tensight.array import Array, from_host, operands
 from tensight.array.core import Shape
 from tensight.array.dtypes import fitted
-from tensight.array.recording import recording
+from tensight.array.recording import is_deferred, recording
 from tensight.graph import fetched, primitive
 from tensight.ops.elementwise.api import apply
 
@@ -108,7 +108,7 @@ def count_out_of_bounds(index: Array, size: int) -> Any:
 
 
 def has_any(counts: Any) -> bool:
-    return bool(np.count_nonzero(np.asarray(counts)))
+    return not is_deferred(counts) and bool(np.count_nonzero(np.asarray(counts)))
 
 
 def checked(index: Any, array: Array, axis: int, mode: str) -> Array:

@@ -12,7 +12,7 @@ from tensight.algorithms.copy import IndexLookup, gather
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, empty, operands
 from tensight.array.typing import ArrayLike, ArrayT, HostData
-from tensight.graph import operation, primitive
+from tensight.graph import differentiable, operation, primitive
 from tensight.ops.indexing.indices import (
     as_index,
     check_bounds,
@@ -73,6 +73,7 @@ def _take(x: Any, indices: Any, axis: int | None, mode: str) -> tuple[Any, ...]:
     return restore(result), *out_of_bounds
 
 
+@differentiable
 def take(
     x: ArrayT | HostData,
     indices: ArrayLike,

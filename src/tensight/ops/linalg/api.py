@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 from tensight.array import Array, operands
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.typing import ArrayLike, ArrayT, HostData
-from tensight.graph import operation
+from tensight.graph import differentiable, operation
 from tensight.ops.linalg import singular, systems
 from tensight.ops.linalg.arguments import check_matrices, needs_host, run, working_dtype
 from tensight.ops.linalg.failures import raise_if_failed, restore_with_mask
@@ -30,6 +30,7 @@ def svd(
 ) -> SVDResult[ArrayT] | ArrayT: ...
 
 
+@differentiable
 def svd(
     a: ArrayT | HostData, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> SVDResult[ArrayT] | ArrayT:
@@ -62,6 +63,7 @@ def checked_svd(name: str, a: Any, full_matrices: bool, compute_uv: bool) -> tup
     return results[:count]
 
 
+@differentiable
 def svd_ex(
     a: ArrayT | HostData, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> FlaggedSVD[ArrayT]:
@@ -80,6 +82,7 @@ def svd_ex(
     return FlaggedSVD(*results) if compute_uv else FlaggedSVD(None, results[0], None, results[1])
 
 
+@differentiable
 def inv(a: ArrayT | HostData) -> ArrayT:
     """The inverse of each matrix in `a`, by LU with partial pivoting.
 
@@ -102,6 +105,7 @@ def inv(a: ArrayT | HostData) -> ArrayT:
     return result
 
 
+@differentiable
 def inv_ex(a: ArrayT | HostData) -> FlaggedSolution[ArrayT]:
     """`inv` with a mask in place of the error. It does not wait for the device, so it works under `ts.compile`.
 
@@ -117,6 +121,7 @@ def inv_ex(a: ArrayT | HostData) -> FlaggedSolution[ArrayT]:
     return FlaggedSolution(*_solve("inv_ex", a))
 
 
+@differentiable
 def solve(a: ArrayT | HostData, b: ArrayLike) -> ArrayT:
     """Solve `a @ x == b` by LU with partial pivoting, as `numpy.linalg.solve` does.
 
@@ -139,6 +144,7 @@ def solve(a: ArrayT | HostData, b: ArrayLike) -> ArrayT:
     return result
 
 
+@differentiable
 def solve_ex(a: ArrayT | HostData, b: ArrayLike) -> FlaggedSolution[ArrayT]:
     """`solve` with a mask in place of the error. It does not wait for the device, so it works under `ts.compile`.
 
@@ -154,6 +160,7 @@ def solve_ex(a: ArrayT | HostData, b: ArrayLike) -> FlaggedSolution[ArrayT]:
     return FlaggedSolution(*_solve("solve_ex", a, b))
 
 
+@differentiable
 def det(a: ArrayT | HostData) -> ArrayT:
     """The determinant of each matrix in `a`, by LU with partial pivoting.
 
@@ -171,6 +178,7 @@ def det(a: ArrayT | HostData) -> ArrayT:
 
 
 @as_in_numpy
+@differentiable
 def slogdet(a: ArrayT | HostData) -> SlogdetResult[ArrayT]:
     """The sign of each determinant and the logarithm of its magnitude, which is right even where `det` overflows.
 
@@ -181,6 +189,7 @@ def slogdet(a: ArrayT | HostData) -> SlogdetResult[ArrayT]:
 
 
 @as_in_numpy
+@differentiable
 def svdvals(x: ArrayT | HostData, /) -> ArrayT:
     """The singular values of each matrix, descending. It raises as `svd` does.
 

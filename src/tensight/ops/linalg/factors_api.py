@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 from tensight.array import operands
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.typing import ArrayT, HostData
-from tensight.graph import operation
+from tensight.graph import differentiable, operation
 from tensight.ops.linalg import factors
 from tensight.ops.linalg.arguments import check_matrices, needs_host, run, working_dtype
 from tensight.ops.linalg.factors import EighResult, FlaggedEigh, QRResult
@@ -16,6 +16,7 @@ _NOT_CONVERGED = "is not finite, or did not converge"
 
 
 @as_in_numpy
+@differentiable
 def eigh(a: ArrayT | HostData, UPLO: str = "L") -> EighResult[ArrayT]:
     """The ascending eigenvalues and the eigenvectors of each symmetric matrix, of which one triangle is read.
 
@@ -29,6 +30,7 @@ def eigh(a: ArrayT | HostData, UPLO: str = "L") -> EighResult[ArrayT]:
     return EighResult(values, vectors)
 
 
+@differentiable
 def eigh_ex(a: ArrayT | HostData, UPLO: str = "L") -> FlaggedEigh[ArrayT]:
     """`eigh` with a mask in place of the error. It does not wait for the device, so it works under `ts.compile`.
 
@@ -45,6 +47,7 @@ def eigh_ex(a: ArrayT | HostData, UPLO: str = "L") -> FlaggedEigh[ArrayT]:
 
 
 @as_in_numpy
+@differentiable
 def eigvalsh(a: ArrayT | HostData, UPLO: str = "L") -> ArrayT:
     """The eigenvalues alone of `eigh`. It raises as that does.
 
@@ -64,6 +67,7 @@ def qr(a: ArrayT | HostData, mode: Literal["r"]) -> ArrayT: ...
 
 
 @as_in_numpy
+@differentiable
 def qr(a: ArrayT | HostData, mode: str = "reduced") -> QRResult[ArrayT] | ArrayT:
     """Each matrix as an orthonormal Q times an upper triangular R, with LAPACK's signs.
 
@@ -78,6 +82,7 @@ def qr(a: ArrayT | HostData, mode: str = "reduced") -> QRResult[ArrayT] | ArrayT
 
 
 @as_in_numpy
+@differentiable
 def cholesky(a: ArrayT | HostData, /, *, upper: bool = False) -> ArrayT:
     """The lower triangular L with `L @ L.mT == a`, or with `upper` its transpose. Only that triangle is read.
 
@@ -94,6 +99,7 @@ def cholesky(a: ArrayT | HostData, /, *, upper: bool = False) -> ArrayT:
     return result
 
 
+@differentiable
 def cholesky_ex(a: ArrayT | HostData, /, *, upper: bool = False) -> FlaggedSolution[ArrayT]:
     """`cholesky` with a mask in place of the error, so that it works under `ts.compile`.
 

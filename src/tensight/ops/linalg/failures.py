@@ -12,6 +12,7 @@ from numpy.linalg import LinAlgError
 
 from tensight import kernel as k
 from tensight.array import Array, asarray, empty, launch, limits
+from tensight.array.recording import Trace, is_deferred, recording
 from tensight.graph import fetched
 
 _SUMMARY_LENGTH = 1024
@@ -47,7 +48,7 @@ def restore_with_mask(results: list[Array], restore: Callable[[Array], Any], rai
     """
     if not raises:
         return tuple(map(restore, results))
-    *on_device, last = *results, *_summary(results[-1])
+    *on_device, last = *results, *([] if isinstance(recording.get(), Trace) else _summary(results[-1]))
     return *map(restore, on_device), fetched(last)
 
 
@@ -60,7 +61,7 @@ def raise_if_failed(operation: str, problem: str, *masks: Any, flagged: str = ""
 
     `flagged` names the function that returns the mask instead, if that is not the operation's own `_ex` form.
     """
-    if not np.count_nonzero(_on_host(masks[-1])):
+    if is_deferred(masks[-1]) or not np.count_nonzero(_on_host(masks[-1])):
         return
     failed = _on_host(masks[0])
     indices = np.argwhere(failed).tolist()

@@ -11,13 +11,13 @@ from tensight.array import Array, operands
 from tensight.array.dtypes import check_holds, result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
-from tensight.ops.matmul.contraction import Equation, differentiable, evaluate
+from tensight.ops.matmul.contraction import Equation, evaluate
 
 # Axis labels. Batch axes are labelled from 0 up, last axis first, so that they line up as in broadcasting.
 _ROW, _COLUMN, _INNER = -1, -2, -3
 
 
-def _equation(a: Array, b: Array) -> Equation:
+def equation_of(a: Array, b: Array) -> Equation:
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"matmul: shapes {a.shape} and {b.shape} do not have one inner size")
     a_batch, b_batch = (tuple(range(x.ndim - 2))[::-1] for x in (a, b))
@@ -29,7 +29,7 @@ def _equation(a: Array, b: Array) -> Equation:
 @primitive
 def product(a: Array, b: Array, epilogue: Epilogue) -> Array:
     """The primitive of `matmul`. The result is contiguous."""
-    equation, bias, residual = _equation(a, b), epilogue.bias, epilogue.residual
+    equation, bias, residual = equation_of(a, b), epilogue.bias, epilogue.residual
     if epilogue.is_empty:
         return contiguous(evaluate("matmul", (a, b), equation, epilogue))
     dtype = result_type([a.dtype, b.dtype], a.device)
@@ -55,11 +55,6 @@ def product(a: Array, b: Array, epilogue: Epilogue) -> Array:
     return apply_epilogue(evaluate("matmul", (a, b), equation, Epilogue()), epilogue, dtype)
 
 
-def _without_epilogue(a: Any, b: Any) -> Any:
-    arrays, restore = operands("matmul", a, b)
-    return restore(product(arrays[0], arrays[1], Epilogue()))
-
-
 @operation
 def matmul(
     a: ArrayT | HostData,
@@ -72,8 +67,8 @@ def matmul(
 ) -> ArrayT:
     """The matrix product, as `numpy.matmul`; with the options, `activation(a @ b + bias) + residual`.
 
-    float32 keeps float32's accuracy on any data, also on tensor cores, and half precision is summed in float32. Without
-    the options, it carries gradients for PyTorch tensors. With them, the product must be of floats.
+    float32 keeps float32's accuracy on any data, also on tensor cores, and half precision is summed in float32. With
+    the options, the product must be of floats.
 
     Args:
         a: (..., m, k), or a vector.
@@ -88,13 +83,9 @@ def matmul(
     >>> ts.matmul(np.float32([[1, -2]]), np.float32([[3, 1], [1, 1]]), activation="relu")
     array([[1., 0.]], dtype=float32)
     """
-    if bias is None and residual is None and activation is None:
-        return cast(ArrayT, differentiable("matmul", _without_epilogue, _equation, (a, b)))
     check_activation("matmul", activation)
     given = (a, b, bias, residual)
-    arrays, restore = operands(
-        "matmul with a bias, activation or residual", *(x for x in given if x is not None)
-    )
+    arrays, restore = operands("matmul", *(x for x in given if x is not None))
     wrapped: list[Any] = [None if x is None else arrays.pop(0) for x in given]
     return cast(
         ArrayT, restore(product(wrapped[0], wrapped[1], Epilogue(wrapped[2], wrapped[3], activation)))

@@ -3,16 +3,14 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tensight import locks, symbolic
 from tensight.algorithms.axes import Axis, merged
-from tensight.algorithms.copy import copy, copy_into, fill
+from tensight.algorithms.copy import copy, fill
 from tensight.algorithms.epilogue import Epilogue, apply_epilogue
-from tensight.array import Array, empty, operands
+from tensight.array import Array, empty
 from tensight.array.dtypes import check_holds, result_type
-from tensight.graph import primitive
-from tensight.ops.gradients import needs_gradient, with_gradient
 from tensight.ops.matmul import lower
 from tensight.ops.matmul.kernels import any_small
 from tensight.ops.matmul.problem import MatmulProblem
@@ -46,7 +44,7 @@ class _LabelledArray(NamedTuple):
         return self.array.restrided(sizes, [self.stride(label) for label in labels])
 
 
-def _labelled(array: Array, labels: Labels) -> _LabelledArray:
+def labelled(array: Array, labels: Labels) -> _LabelledArray:
     """Drop axes of size 1, and merge those that share a label into a diagonal, whose stride is the sum of theirs."""
     axes: dict[int, tuple[int, int]] = {}
     for label, size, stride in zip(labels, array.shape, array.strides, strict=True):
@@ -174,49 +172,10 @@ def evaluate(operation: str, arrays: Sequence[Array], equation: Equation, epilog
     dtype = result_type(dtypes := [x.dtype for x in arrays], arrays[0].device)
     check_holds("einsum", dtypes, [dtype] * len(dtypes), arrays[0].device)
     factors = [
-        _labelled(x if x.dtype == dtype else copy(x, dtype), labels)
+        labelled(x if x.dtype == dtype else copy(x, dtype), labels)
         for x, labels in zip(arrays, equation.inputs, strict=True)
     ]
     result = _evaluate(
         factors, tuple(label for label in equation.output if sizes[label] != 1), sizes, epilogue
     )
     return result.broadcast_to(equation.output, [sizes[label] for label in equation.output])
-
-
-@primitive
-def _gradient(gradient: Array, arrays: tuple[Array, ...], equation: Equation, number: int) -> Array:
-    """The gradient of operand `number`, given the result's.
-
-    A contraction is linear in each operand, so this is the contraction of the other operands with the result's
-    gradient.
-    """
-    sizes, operand = _sizes("gradient", arrays, equation), arrays[number]
-    result = empty(operand.shape, operand.dtype, operand.device)
-    target = _labelled(result, equation.inputs[number])
-    if target.array.size < result.size:  # the operand is read on a diagonal, and the rest has no gradient
-        fill(result, 0)
-    pairs = [*zip(arrays, equation.inputs, strict=True), (gradient, equation.output)]
-    others = [
-        _labelled(x if x.dtype == gradient.dtype else copy(x, gradient.dtype), labels)
-        for x, labels in pairs[:number] + pairs[number + 1 :]
-    ]
-    known = tuple(label for label in target.labels if any(label in other.labels for other in others))
-    contracted = _evaluate(others, known, sizes, Epilogue())
-    copy_into(target.array, contracted.broadcast_to(target.labels, target.array.shape))
-    return result
-
-
-def differentiable(operation: str, forward: Any, describe: Any, given: Sequence[Any]) -> Any:
-    """`forward(*given)`, with gradients if a PyTorch tensor needs them. `describe(*arrays)` gives the equation."""
-    if not needs_gradient(*given):
-        return forward(*given)
-
-    def backward(gradient: Any, inputs: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
-        (result_gradient, *arrays), restore = operands(operation, gradient, *inputs)
-        equation = describe(*arrays)
-        return [
-            restore(_gradient(result_gradient, tuple(arrays), equation, n)) if need else None
-            for n, need in enumerate(needs)
-        ]
-
-    return with_gradient(forward, backward, *given)

@@ -3,14 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from tensight.algorithms.epilogue import Epilogue
 from tensight.array import Array, operands
 from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation, primitive
-from tensight.ops.matmul.contraction import Equation, Labels, differentiable, evaluate
+from tensight.ops.matmul.contraction import Equation, Labels, evaluate
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
@@ -51,13 +50,9 @@ def _parse(equation: str, *arrays: Array) -> Equation:
 
 
 @primitive
-def _einsum(equation: str, *arrays: Array) -> Array:
-    return evaluate(f"einsum {equation!r}", arrays, _parse(equation, *arrays), Epilogue())
-
-
-def _forward(equation: str, *given: Any) -> Any:
-    arrays, restore = operands("einsum", *given)
-    return restore(_einsum(equation, *arrays))
+def contracted(name: str, equation: Equation, *arrays: Array) -> Array:
+    """The primitive of `einsum`. `name` opens its errors."""
+    return evaluate(name, arrays, equation, Epilogue())
 
 
 @operation
@@ -66,7 +61,7 @@ def einsum(
 ) -> ArrayT:
     """A sum of products over labelled axes, as `numpy.einsum` with a string.
 
-    It is as accurate as `matmul`, and carries gradients for PyTorch tensors.
+    It is as accurate as `matmul`.
 
     Args:
         equation: Such as "bij,bjk->bik". It may have an implicit output, an ellipsis and repeated labels.
@@ -81,5 +76,5 @@ def einsum(
     """
     if not isinstance(equation, str) or not arrays:
         raise TypeError("einsum: takes an equation as a string, and then its operands")
-    forward, describe = partial(_forward, equation), partial(_parse, equation)
-    return cast(ArrayT, differentiable("einsum", forward, describe, arrays))
+    found, restore = operands("einsum", *arrays)
+    return cast(ArrayT, restore(contracted(f"einsum {equation!r}", _parse(equation, *found), *found)))

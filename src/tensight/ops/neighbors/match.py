@@ -11,7 +11,7 @@ from tensight.algorithms.copy import zero_counters
 from tensight.algorithms.rounding import runs
 from tensight.array import Array, empty, launch, operands
 from tensight.array.typing import ArrayLike, ArrayT, HostData
-from tensight.graph import operation, primitive
+from tensight.graph import differentiable, operation, primitive
 from tensight.ops.neighbors.kernels.any_rerank import Cutoff
 from tensight.ops.neighbors.lower import NeighbourSearch, SetPairs, pairs_at_once
 from tensight.ops.neighbors.nearest import check_descriptors
@@ -36,6 +36,7 @@ class PaddedMatches(NamedTuple, Generic[ArrayT]):
     """int32, (1,): the number of matches, on the device."""
 
 
+@differentiable
 def match(
     a: ArrayT | HostData,
     b: ArrayLike,

@@ -1,15 +1,11 @@
 """The public functions of maximum and average pooling."""
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any, Literal, overload
 
-from tensight.algorithms.windows import Layout, Padding, PerAxis, Window, as_images, check_window
+from tensight.algorithms.windows import Layout, Padding, PerAxis, Window, check_window
 from tensight.array import operands
 from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation
-from tensight.ops.gradients import needs_gradient, with_gradient
-from tensight.ops.pool.gradient import global_gradient, pool_gradient
 from tensight.ops.pool.kernels.reduction import PoolKind
 from tensight.ops.pool.lower import global_mean, pooled, pooled_with_indices
 
@@ -21,14 +17,6 @@ def _window(operation: str, dimensions: int, size: PerAxis, stride: PerAxis | No
 def _pool(
     operation: str, x: Any, window: Window, kind: PoolKind, layout: str, with_indices: bool = False
 ) -> Any:
-    """Pool any library's array. A PyTorch tensor that requires a gradient enters PyTorch's graph."""
-    if needs_gradient(x):
-
-        def backward(gradient: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
-            arrays, restore = operands(operation, gradient, *inputs)
-            return [restore(pool_gradient(operation, arrays[0], arrays[1], window, kind, layout))]
-
-        return with_gradient(lambda x: _pool(operation, x, window, kind, layout, with_indices), backward, x)
     (array,), restore = operands(operation, x)
     if with_indices:
         results = pooled_with_indices(array, window=window, layout=layout, operation=operation)
@@ -54,7 +42,7 @@ def max_pool2d(
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...  # fmt: skip
 
 
-@operation
+@operation(image_axes=2)
 def max_pool2d(
     x: ArrayT | HostData,
     kernel_size: PerAxis,
@@ -112,7 +100,7 @@ def max_pool3d(
 ) -> ArrayT | tuple[ArrayT, ArrayT]: ...  # fmt: skip
 
 
-@operation
+@operation(image_axes=3)
 def max_pool3d(
     x: ArrayT | HostData,
     kernel_size: PerAxis,
@@ -145,7 +133,7 @@ def max_pool3d(
     return result
 
 
-@operation
+@operation(image_axes=2)
 def avg_pool2d(
     x: ArrayT | HostData,
     kernel_size: PerAxis,
@@ -177,7 +165,7 @@ def avg_pool2d(
     return result
 
 
-@operation
+@operation(image_axes=3)
 def avg_pool3d(
     x: ArrayT | HostData,
     kernel_size: PerAxis,
@@ -229,16 +217,6 @@ def global_avg_pool(
     """
     if dimensions not in (1, 2, 3):
         raise ValueError(f"global_avg_pool: dimensions must be 1, 2 or 3, not {dimensions!r}")
-    if needs_gradient(x):
-
-        def backward(gradient: Any, inputs: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
-            (out_gradient, array), restore = operands("global_avg_pool", gradient, *inputs)
-            images = as_images("global_avg_pool", array.shape, dimensions, layout)
-            return [restore(global_gradient(out_gradient, images))]
-
-        forward = partial(global_avg_pool, dimensions=dimensions, keepdims=keepdims, layout=layout)
-        result: ArrayT = with_gradient(forward, backward, x)
-    else:
-        (array,), restore = operands("global_avg_pool", x)
-        result = restore(global_mean(array, dimensions, bool(keepdims), layout))
+    (array,), restore = operands("global_avg_pool", x)
+    result: ArrayT = restore(global_mean(array, dimensions, bool(keepdims), layout))
     return result

@@ -14,11 +14,10 @@ from tensight.algorithms.image_batches import (
     unravel_index,
 )
 from tensight.algorithms.rounding import ceil_div
-from tensight.algorithms.windows import ImageShape, Window, WindowAxis, as_images, check_window
+from tensight.algorithms.windows import ImageShape, Window, WindowAxis
 from tensight.array import Array, empty, launch, limits
 from tensight.graph import primitive
 from tensight.ops.pool.kernels.reduction import PoolKind, all_of, tap_count
-from tensight.ops.pool.lower import pooled_with_indices
 
 _MOST_UNROLLED = 9  # windows that may hold one element; with more, a mean takes a pass for each axis
 
@@ -81,7 +80,7 @@ def _gather_pool_gradient(
 
 
 @primitive
-def _pool_backward(
+def pool_backward(
     operation: str, gradient: Array, indices: Array | None, images: ImageShape, window: Window, kind: PoolKind
 ) -> Array:
     """The gradient of an input shaped as `images`. For a maximum, `indices` are those of the forward pass."""
@@ -116,23 +115,3 @@ def _pool_backward(
             )  # fmt: skip
         values = target
     return values.restrided(images.shape)
-
-
-def pool_gradient(
-    operation: str, gradient: Array, x: Array, window: Window, kind: PoolKind, layout: str
-) -> Array:
-    """The gradient of `x`, given that of its pooled values.
-
-    The maxima are found again here, which spares the forward pass the time and the memory of their indices.
-    """
-    indices = None
-    if kind == "max":
-        _, indices = pooled_with_indices(x, window=window, layout=layout, operation=operation)
-    images = as_images(operation, x.shape, len(window.size), layout)
-    return _pool_backward(operation, gradient, indices, images, window, kind)
-
-
-def global_gradient(gradient: Array, images: ImageShape) -> Array:
-    """The gradient of a global mean, which is an average pool with one window."""
-    window = check_window("global_avg_pool", len(images.lengths), images.lengths, images.lengths)
-    return _pool_backward("global_avg_pool", gradient, None, images, window, "mean")

@@ -12,6 +12,7 @@ from tensight.algorithms.taps import AxisTaps, DeviceTapTable, OutputTaps, Tap, 
 from tensight.algorithms.windows import Layout, PerAxis, as_images, per_axis
 from tensight.array import Array, empty, limits, operands
 from tensight.array.typing import ArrayT, HostData
+from tensight.backends import Device
 from tensight.graph import operation, primitive
 from tensight.ops.resample import filters
 from tensight.ops.resample.filters import TAPS, Interpolation
@@ -113,6 +114,28 @@ def _axis_taps(
     return AxisTaps(outputs, taps, taps, _AxisScale(length, spacing, offset, unit, taps))
 
 
+def _tap_rule(x: Array, mode: Interpolation, antialias: bool) -> TapRule:
+    precision = sum_type(x.dtype) if x.device.kind == "webgpu" else k.f64  # an adapter may have no float64
+    return TapRule(_output_taps, (mode, antialias, precision), has_weights=mode != "nearest")
+
+
+@primitive
+def resize_taps(
+    device: Device,
+    dtype: k.DType,
+    length: int,
+    outputs: int,
+    mode: Interpolation,
+    align_corners: bool,
+    antialias: bool,
+) -> tuple[Array, Array | None]:
+    """The positions and weights that `resized` uses along an axis, of shape (taps, outputs). "nearest" has no weights."""
+    like = empty((0,), dtype, device)
+    axis = _axis_taps(like, length, outputs, mode, align_corners, antialias)
+    positions, weights, *_ = tap_tables(like, _tap_rule(like, mode, antialias), [axis])[0].table
+    return copy(positions), None if weights is None else copy(weights)
+
+
 def _resize_pass(
     source: Array, tables: tuple[DeviceTapTable | None, DeviceTapTable | None], dtype: k.DType
 ) -> Array:
@@ -153,8 +176,7 @@ def resized(
     shape = images._replace(lengths=size).shape
     if x.size == 0:
         return empty(shape, x.dtype, x.device)
-    precision = sum_type(x.dtype) if x.device.kind == "webgpu" else k.f64  # an adapter may have no float64
-    rule = TapRule(_output_taps, (mode, antialias, precision), has_weights=mode != "nearest")
+    rule = _tap_rule(x, mode, antialias)
     axes = [
         _axis_taps(x, length, outputs, mode, align_corners, antialias)
         for length, outputs in zip(images.lengths, size, strict=True)
@@ -182,7 +204,7 @@ def resized(
     return _resize_pass(_resize_pass(source, first, sum_type(x.dtype)), second, x.dtype).restrided(shape)
 
 
-@operation
+@operation(image_axes=2)
 def resize(
     x: ArrayT | HostData,
     size: PerAxis,

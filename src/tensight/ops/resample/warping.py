@@ -17,22 +17,25 @@ from tensight.ops.resample.sampling import FEW_CHANNELS, Footprint, check_mode, 
 
 PaddingMode: TypeAlias = Literal["zeros", "border", "reflection"]
 
-_LARGEST_COORDINATE = 2.0**30  # past this a coordinate would not fit an index
+LARGEST_COORDINATE = 2.0**30  # past this a coordinate would not fit an index
 _MANY_OUTPUTS = 64  # for each subgroup that a GPU runs at once
 
 
-def _in_pixels(coordinate: k.Value, length: k.Value, align_corners: bool) -> k.Value:
+def in_pixels(coordinate: Any, length: Any, align_corners: bool) -> Any:
     """A grid's coordinate, which runs from -1 to 1, as a position at which the first pixel's centre is 0."""
     return (coordinate + 1) * (0.5 * (length - 1)) if align_corners else ((coordinate + 1) * length - 1) * 0.5
 
 
-def _move_inside(at: k.Value, length: k.Value, padding_mode: PaddingMode, align_corners: bool) -> k.Value:
-    """A coordinate, in pixels, moved into the image: by reflection if that is the mode, and otherwise by clamping."""
+def move_inside(at: Any, length: Any, padding_mode: PaddingMode, align_corners: bool, on: Any = k) -> Any:
+    """A coordinate, in pixels, moved into the image: by reflection if that is the mode, and otherwise by clamping.
+
+    `on` has the `maximum`, `rint` and `clamp` for its kind of value.
+    """
     if padding_mode == "reflection":
-        edge, span = (0.0, k.maximum(length - 1, 1)) if align_corners else (-0.5, length)
+        edge, span = (0.0, on.maximum(length - 1, 1)) if align_corners else (-0.5, length)
         distance = abs(at - edge)
-        at = abs(distance - 2 * span * k.rint(distance * (0.5 / span))) + edge
-    return k.clamp(at, 0, length - 1)
+        at = abs(distance - 2 * span * on.rint(distance * (0.5 / span))) + edge
+    return on.clamp(at, 0, length - 1)
 
 
 def _locate(
@@ -52,11 +55,11 @@ def _locate(
 
     def axis_taps(coordinate: k.Value, pixels: k.Value, count: k.Value | None = None) -> Taps:
         length = pixels.to(precision)
-        coordinate = k.clamp(k.where(is_undefined, 0, coordinate), -_LARGEST_COORDINATE, _LARGEST_COORDINATE)
-        at = _in_pixels(coordinate, length, align_corners)
+        coordinate = k.clamp(k.where(is_undefined, 0, coordinate), -LARGEST_COORDINATE, LARGEST_COORDINATE)
+        at = in_pixels(coordinate, length, align_corners)
         # As in PyTorch, "bicubic" moves each tap into the image, and the other modes move the point.
         if padding_mode != "zeros" and mode != "bicubic":
-            at = _move_inside(at, length, padding_mode, align_corners)
+            at = move_inside(at, length, padding_mode, align_corners)
         whole = k.rint(at) if mode == "nearest" else k.floor(at)
         weights: list[Any] = [None] if mode == "nearest" else filters.weights(mode, at - whole)
 
@@ -67,7 +70,7 @@ def _locate(
                     weight = k.where(step == number, other, weight)
                 step = step.to(precision)
             position = whole + (step - (TAPS[mode] - 1) // 2)
-            inside = _move_inside(
+            inside = move_inside(
                 position, length, padding_mode if mode == "bicubic" else "border", align_corners
             )
             if padding_mode == "zeros" and weight is None:
@@ -120,7 +123,7 @@ def grid_sampled(
     return target
 
 
-@operation
+@operation(image_axes=2)
 def grid_sample(
     x: ArrayT | HostData,
     grid: ArrayLike,

@@ -13,7 +13,7 @@ from tensight.algorithms.views import as_shape, broadcast, reshaped, reshaped_vi
 from tensight.array import Array, operands
 from tensight.array.dtypes import named
 from tensight.array.typing import ArrayT, HostData
-from tensight.graph import operation
+from tensight.graph import differentiable, operation
 
 
 def reduced_axes(operation: str, array: Array, axis: int | Sequence[int]) -> tuple[int, ...]:
@@ -124,6 +124,7 @@ def expand_dims(x: ArrayT | HostData, axis: int | Sequence[int] = 0) -> ArrayT:
     )
 
 
+@differentiable
 def broadcast_to(x: ArrayT | HostData, shape: int | Sequence[int]) -> ArrayT:
     """Repeat an array to a shape, without copying it.
 

@@ -5,7 +5,8 @@ from collections.abc import Hashable
 from tensight.algorithms.copy import copy
 from tensight.backends import Buffer
 from tensight.graph.constants import HostConstant
-from tensight.graph.nodes import Graph, Node, Uses
+from tensight.graph.nodes import Graph, Node, Uses, layout_of
+from tensight.ops.identity import identity
 
 
 def _name_of(buffer: Buffer) -> Hashable:
@@ -13,6 +14,8 @@ def _name_of(buffer: Buffer) -> Hashable:
 
 
 def _is_plain_copy(node: Node) -> bool:
+    if node.primitive is identity:
+        return layout_of(node.operands[0]) == layout_of(node.results[0])
     if node.primitive is not copy:
         return False
     source, result = node.operands[0], node.results[0]

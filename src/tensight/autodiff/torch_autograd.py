@@ -1,0 +1,254 @@
+"""A call as one node of PyTorch's autograd graph.
+
+Its forward pass is the ordinary call. Its backward pass is another function of ours, which traces the call and applies
+the rules. That one enters PyTorch's graph in the same way, which gives derivatives of any order.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+import tensight as ts
+from tensight import kernel as k
+from tensight.array import Array
+from tensight.array.interop import torch_arrays
+from tensight.array.interop.torch_arrays import (
+    READ_ONLY,
+    held_parameters,
+    is_stand_in,
+    is_transformed,
+    needs_gradient,
+)
+from tensight.array.recording import NeedsGradient
+from tensight.array.trees import tree_flatten, tree_unflatten
+from tensight.autodiff import torch_autocast, torch_library
+from tensight.autodiff.backward import Tape
+from tensight.autodiff.running import runnable
+from tensight.graph.autograd import differentiable
+from tensight.graph.nodes import arrays_in
+from tensight.transforms.compile import is_any_array
+
+Function = Callable[..., Any]
+
+
+def _derived(function: Function, name: str, make: Callable[[], Any]) -> Any:
+    """Something that is made once for each function, and lives as long as that does."""
+    kept = vars(function).setdefault("_for_autograd", {})
+    return kept[name] if name in kept else kept.setdefault(name, make())
+
+
+def _variables(needs: tuple[bool, ...], arguments: Any) -> tuple[Tape, Any]:
+    """Within a trace: a tape of the arrays that are marked in `needs`, and the arguments with its variables in place."""
+    treedef = tree_flatten(arguments, is_any_array, given := list[Array]())
+    tape = Tape([x for x, is_needed in zip(given, needs, strict=True) if is_needed])
+    variables = iter(tape.variables)
+    return tape, tree_unflatten(
+        treedef, (next(variables) if need else x for x, need in zip(given, needs, strict=True))
+    )
+
+
+def _pull_back(function: Function, context: tuple[Any, ...], /, *args: Any, **options: Any) -> list[Array]:
+    """Within a trace. The context has which arrays need a gradient; and for each result its own, and its value, or None."""
+    needs, gradients, values = context
+    tape, (args, options) = _variables(needs, (args, options))
+    results = arrays_in(tape.run(partial(function, *args, **options)))
+    seeds, known = (
+        [pair for pair in zip(results, each, strict=True) if pair[1] is not None]
+        for each in (gradients, values)
+    )
+    return tape.gradients(seeds, known)
+
+
+def _push_forward(
+    function: Function, tangents: tuple[Any, ...], /, *args: Any, **options: Any
+) -> list[Array | None]:
+    """Within a trace. The backward pass is linear, and its own backward pass takes tangents forward."""
+    tape, (args, options) = _variables(tuple(x is not None for x in tangents), (args, options))
+    results = arrays_in(tape.run(partial(function, *args, **options)))
+    floats = [x for x in results if k.is_float(x.dtype)]
+    linear = Tape([ts.zeros_like(x) for x in floats])
+    pulled = linear.run(tape.gradients, list(zip(floats, linear.variables, strict=True)))
+    found = iter(linear.gradients(zip(pulled, (x for x in tangents if x is not None), strict=True)))
+    return [next(found) if k.is_float(x.dtype) else None for x in results]
+
+
+def _transformed(function: Function, transform: Function) -> Function:
+    """The forward pass has made the checks already. A user's function may keep a size, so its own are not symbolic."""
+    sizes: Any = "never" if hasattr(function, "is_users") else "changed"
+
+    def make() -> Function:
+        made = differentiable(runnable(partial(transform, function), sizes, is_checked=False))
+        vars(made).update({"is_users": True} if sizes == "never" else {})
+        return made
+
+    found: Function = _derived(function, transform.__name__, make)
+    return found
+
+
+class _Call:
+    """A call without its arrays. It learns the structure of its result as it runs."""
+
+    def __init__(self, function: Function, treedef: Any) -> None:
+        self.function, self.treedef, self.structure = function, treedef, None
+
+    def arguments(self, arrays: Any) -> tuple[Any, Any]:
+        return tree_unflatten(self.treedef, iter(arrays))  # type: ignore[no-any-return]
+
+    def run(self, arrays: Any) -> tuple[Any, ...]:
+        args, options = self.arguments(arrays)
+        self.structure = tree_flatten(self.function(*args, **options), is_any_array, results := list[Any]())
+        return tuple(map(_as_tensor, results))
+
+
+def _plain(x: Any) -> Any:
+    if torch.is_tensor(x):
+        setattr(x := x.detach(), READ_ONLY, True)
+    return x
+
+
+def _own(result: Any, storages: list[Any]) -> Any:
+    """Autograd forbids changing in place a view that a function of ours made, so none is returned."""
+    storage = result.untyped_storage()
+    is_shared = any(storage is each for each in storages)
+    storages.append(storage)
+    return result.clone() if is_shared else result.detach() if result._is_view() else result
+
+
+def _forward(call: _Call, *arrays: Any) -> tuple[Any, ...]:
+    storages = [x.untyped_storage() for x in arrays if torch.is_tensor(x)]
+    return tuple(_own(x, storages) for x in call.run(map(_plain, arrays)))
+
+
+def _setup(context: Any, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> None:
+    context.call, *arrays = inputs
+    context.others = [None if torch.is_tensor(x) else x for x in arrays]
+    context.save_for_backward(*(tensors := [x if torch.is_tensor(x) else None for x in arrays]))
+    context.save_for_forward(*tensors)
+    context.mark_non_differentiable(*(x for x in results if not x.is_floating_point()))
+    context.set_materialize_grads(False)
+    context.results = [None] * len(results)
+
+
+class _Result(NamedTuple):
+    """A result that is kept for the backward pass, which computes it again if the caller has changed it since."""
+
+    tensor: Any
+    version: int
+
+
+def _saved(context: Any) -> tuple[Any, Any]:
+    pairs = zip(context.saved_tensors, context.others, strict=True)
+    return context.call.arguments(other if x is None else x for x, other in pairs)  # type: ignore[no-any-return]
+
+
+def _backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
+    needs, (args, options) = context.needs_input_grad[1:], _saved(context)
+    kept, context.results = context.results, [None] * len(gradients)
+    # For a higher derivative, the results must be seen to depend on the arguments.
+    is_last = not torch.is_grad_enabled() and torch.autograd.forward_ad._current_level < 0
+    values = tuple(x.tensor if is_last and x and x.tensor._version == x.version else None for x in kept)
+    pull_back = _transformed(context.call.function, _pull_back)
+    found = iter(pull_back((needs, gradients, values), *args, **options))
+    return None, *(_as_tensor(next(found)) if need else None for need in needs)
+
+
+def _as_tensor(x: Any) -> Any:
+    return x if x is None or torch.is_tensor(x) else torch_arrays.restore(ts.asarray(x))
+
+
+def _jvp(context: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+    args, options = _saved(context)
+    return tuple(
+        map(_as_tensor, _transformed(context.call.function, _push_forward)(tangents, *args, **options))
+    )
+
+
+class _Node(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, *inputs: Any) -> tuple[Any, ...]:
+        _setup(context, inputs, results := _forward(*inputs))
+        if not any(is_stand_in(type(x)) for x in results):
+            context.results = [_Result(x.detach(), x._version) for x in results]
+        return results
+
+    backward, jvp = staticmethod(_backward), staticmethod(_jvp)
+
+
+class _TransformedNode(torch.autograd.Function):  # type: ignore[misc]
+    """The form that `torch.func` needs, which takes longer to apply."""
+
+    forward, setup_context = staticmethod(_forward), staticmethod(_setup)
+    backward, jvp = staticmethod(_backward), staticmethod(_jvp)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], call: _Call, *arrays: Any) -> tuple[Any, ...]:
+        """One call for each item of the batch."""
+        if not info.batch_size:
+            raise ValueError("vmap: tensight cannot map over an empty batch")
+        items = [
+            call.run(
+                x if axis is None else x.select(axis, item) for x, axis in zip(arrays, axes[1:], strict=True)
+            )
+            for item in range(info.batch_size)
+        ]
+        return tuple(map(torch.stack, zip(*items, strict=True))), (0,) * len(items[0])
+
+
+def _apply(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    call = _Call(function, tree_flatten((args, options), is_any_array, arrays := list[Any]()))
+    node = _TransformedNode if torch._C._are_functorch_transforms_active() else _Node
+    results = node.apply(call, *arrays)
+    return tree_unflatten(call.structure, iter(results))
+
+
+def _with_parameters(
+    function: Function, names: str, parameters: list[Array], /, *args: Any, **options: Any
+) -> Any:
+    """Within a trace: a user's function, with arguments in place of the tensors that it holds, whose ids are `names`."""
+    token = held_parameters.set(dict(zip(map(int, names.split()), parameters, strict=True)))
+    try:
+        with torch.enable_grad():  # so that any other tensor that needs a gradient shows itself
+            return function(*args, **options)
+    finally:
+        held_parameters.reset(token)
+
+
+def _apply_users(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The tensors that the function holds are found one by one, each as it stops a trace."""
+
+    def make() -> Function:
+        made = differentiable(runnable(partial(_with_parameters, function)))
+        vars(made)["is_users"] = True
+        return made
+
+    explicit = _derived(function, "explicit", make)
+    held: weakref.WeakValueDictionary[int, Any] = _derived(function, "held", weakref.WeakValueDictionary)
+    while True:
+        parameters = dict(held)
+        try:
+            return _apply(
+                explicit, (" ".join(map(str, parameters)), list(parameters.values()), *args), options
+            )
+        except NeedsGradient as error:
+            if error.tensor is None or id(error.tensor) in parameters:
+                raise
+            if not error.tensor.is_leaf:
+                raise RuntimeError(
+                    "compile: the function uses a tensor that PyTorch computed from a parameter, whose gradient would "
+                    "be lost; pass it as an argument, or compute it with tensight, as in ts.transpose(weight)"
+                ) from None
+            held[id(error.tensor)] = error.tensor
+
+
+def call(function: Function, args: tuple[Any, ...], options: dict[str, Any], is_users: bool) -> Any:
+    """See `graph.autograd.through_torch`."""
+    if torch_arrays.is_autocast_on():
+        return torch_autocast.call(function, args, options)
+    tree_flatten((args, options), torch.is_tensor, tensors := list[Any]())
+    is_traced = any(is_stand_in(type(x)) for x in tensors)
+    if is_traced and not any(needs_gradient(x) or is_transformed(x) for x in tensors):
+        return torch_library.in_graph(function, args, options)
+    return (_apply_users if is_users else _apply)(function, args, options)
