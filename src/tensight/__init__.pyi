@@ -214,6 +214,8 @@ from .ops.shape.views import squeeze as squeeze
 from .ops.shape.views import transpose as transpose
 from .ops.sorting import TopK as TopK
 from .ops.sorting import top_k as top_k
+from .polynomials import polyfit as polyfit
+from .polynomials import polyval as polyval
 from .routines.bits import packbits as packbits
 from .routines.bits import unpackbits as unpackbits
 from .routines.counting import bincount as bincount
@@ -233,8 +235,6 @@ from .routines.grids import ravel_multi_index as ravel_multi_index
 from .routines.grids import tril as tril
 from .routines.grids import triu as triu
 from .routines.grids import unravel_index as unravel_index
-from .routines.polynomials import polyfit as polyfit
-from .routines.polynomials import polyval as polyval
 from .routines.products import cross as cross
 from .routines.products import dot as dot
 from .routines.products import inner as inner

@@ -32,7 +32,7 @@ def check_slope(function, arrays, device):
     return gradient
 
 
-# A shader takes long to compile, so a software adapter gets only the float32 programs of test_grad.py.
+# Shaders take long to compile, so a software adapter gets only the float32 programs of test_grad.py.
 @pytest.mark.slow_in_software
 @pytest.mark.parametrize("name", CASES)
 def test_the_gradient_is_the_slope(device, name):

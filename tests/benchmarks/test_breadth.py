@@ -26,7 +26,8 @@ TIMED_THROUGH_ANOTHER = """
     nanmax nanmedian nanmin nanpercentile nanprod nanquantile nanstd nanvar partition percentile polyval put
     put_along_axis putmask rad2deg ravel_multi_index setdiff1d signbit svdvals take_along_axis tensordot trace triu
     union1d unique_all unique_counts unique_inverse unique_values unravel_index vdot vector_norm vstack
-    block nancumsum packbits polyfit select unpackbits unwrap
+    block nancumsum packbits polyfit select unpackbits unwrap conv_transpose2d polar stop_gradient grad value_and_grad
+    vjp
 """
 
 

@@ -28,7 +28,8 @@ MASK[1] = False
 
 UNARY = """
     negative positive absolute fabs square reciprocal sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin
-    arccos arctan sinh cosh tanh arcsinh arctanh sinc deg2rad rad2deg sigmoid silu gelu floor ceil trunc rint sign conjugate
+    arccos arctan sinh cosh tanh arcsinh arctanh sinc deg2rad rad2deg sigmoid silu gelu floor ceil trunc rint sign
+    conjugate
 """.split()  # noqa: SIM905
 BINARY = """
     add subtract multiply divide remainder fmod floor_divide power maximum minimum fmax fmin copysign hypot arctan2

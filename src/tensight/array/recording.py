@@ -65,7 +65,7 @@ class Trace(ABC):
         raise NotRecordable
 
     def defers(self, flags: Any) -> bool:
-        """Whether the trace takes over the check that none of these flags is set, so that nothing need read them now."""
+        """Whether the trace takes over the check that none of these flags is set, so that none need be read now."""
         return False
 
     def can_replace(self, array: Any) -> bool:

@@ -74,7 +74,7 @@ def _traced_on_values(function: Callable[..., Any], /, *args: Any, **options: An
 
 def _with_failures(function: Callable[..., Any], is_checked: bool, /, *args: Any, **options: Any) -> Any:
     """Its result, and whether any index was out of bounds or any matrix failed, which it does not stop to ask."""
-    cast(Tracer, recording.get()).checks = checks = []
+    cast(Tracer, recording.get()).checks = checks = list[Array]()
     result = function(*args, **options)
     flags = [x.any() for x in arrays_in(checks)] if is_checked else []
     checks.clear()  # or the function would seem to keep them

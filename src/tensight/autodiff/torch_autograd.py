@@ -41,7 +41,7 @@ def _derived(function: Function, name: str, make: Callable[[], Any]) -> Any:
 
 
 def _variables(needs: tuple[bool, ...], arguments: Any) -> tuple[Tape, Any]:
-    """Within a trace: a tape of the arrays that are marked in `needs`, and the arguments with its variables in place."""
+    """Within a trace: a tape of the arrays that `needs` marks, and the arguments with its variables in place."""
     treedef = tree_flatten(arguments, is_any_array, given := list[Array]())
     tape = Tape([x for x, is_needed in zip(given, needs, strict=True) if is_needed])
     variables = iter(tape.variables)
@@ -51,7 +51,7 @@ def _variables(needs: tuple[bool, ...], arguments: Any) -> tuple[Tape, Any]:
 
 
 def _pull_back(function: Function, context: tuple[Any, ...], /, *args: Any, **options: Any) -> list[Array]:
-    """Within a trace. The context has which arrays need a gradient; and for each result its own, and its value, or None."""
+    """Within a trace. The context marks the arrays that need a gradient, and has the results' gradients and values."""
     needs, gradients, values = context
     tape, (args, options) = _variables(needs, (args, options))
     results = arrays_in(tape.run(partial(function, *args, **options)))
@@ -207,7 +207,7 @@ def _apply(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -
 def _with_parameters(
     function: Function, names: str, parameters: list[Array], /, *args: Any, **options: Any
 ) -> Any:
-    """Within a trace: a user's function, with arguments in place of the tensors that it holds, whose ids are `names`."""
+    """Within a trace: a user's function, with arguments for the tensors that it holds, whose ids are `names`."""
     token = held_parameters.set(dict(zip(map(int, names.split()), parameters, strict=True)))
     try:
         with torch.enable_grad():  # so that any other tensor that needs a gradient shows itself

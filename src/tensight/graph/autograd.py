@@ -14,33 +14,29 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 functions: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
 """By a number, which unlike a function can be an argument in PyTorch's graphs."""
-_numbers = itertools.count()
+_numbers, _module = itertools.count(), functools.cache(locks.imported)
 _LONGEST = 64  # items; a longer list that starts with a number is data
 
 
-def _has_special(items: Any, tensor_type: type, is_special: Callable[[Any], bool]) -> bool:
+def _has_special(items: Any, tensor_type: type) -> bool:
     for x in items:
         if isinstance(x, tensor_type):
-            if is_special(x):
+            if _module("tensight.array.interop.torch_arrays").is_special(x):
                 return True
         elif isinstance(x, dict):
-            if _has_special(x.values(), tensor_type, is_special):
+            if _has_special(x.values(), tensor_type):
                 return True
         elif isinstance(x, tuple | list):
             is_data = len(x) > _LONGEST and isinstance(x[0], int | float)
-            if not is_data and _has_special(x, tensor_type, is_special):
+            if not is_data and _has_special(x, tensor_type):
                 return True
     return False
-
-
-def _is_special(tensor: Any) -> bool:
-    return bool(locks.imported("tensight.array.interop.torch_arrays").is_special(tensor))
 
 
 def needs_torch(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
     """Whether an argument is a tensor whose memory is not all that counts, as when it requires a gradient."""
     tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
-    return tensor_type is not None and _has_special((*args, *options.values()), tensor_type, _is_special)
+    return tensor_type is not None and _has_special((*args, *options.values()), tensor_type)
 
 
 def is_grad_enabled() -> bool:
@@ -51,7 +47,7 @@ def through_torch(
     function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], is_users: bool
 ) -> Any:
     """A function that `is_users` may hold tensors, which then get gradients too."""
-    return locks.imported("tensight.autodiff.torch_autograd").call(function, args, options, is_users)
+    return _module("tensight.autodiff.torch_autograd").call(function, args, options, is_users)
 
 
 def make_traceable(function: Callable[..., Any]) -> None:

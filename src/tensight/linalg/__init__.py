@@ -16,9 +16,9 @@ from tensight.routines.products import tensordot, vecdot
 from tensight.routines.shapes import matrix_transpose
 
 __all__ = [
-    "EighResult", "FlaggedEigh", "FlaggedSVD", "FlaggedSolution", "LinAlgError", "LstsqResult", "PolarResult", "QRResult",
-    "SVDResult", "SlogdetResult", "cholesky", "cholesky_ex", "cond", "cross", "det", "diagonal", "eigh", "eigh_ex",
-    "eigvalsh", "inv", "inv_ex", "lstsq", "matmul", "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose",
-    "multi_dot", "norm", "outer", "pinv", "polar", "qr", "slogdet", "solve", "solve_ex", "svd", "svd_ex", "svdvals",
-    "tensordot", "trace", "vecdot", "vector_norm",
+    "EighResult", "FlaggedEigh", "FlaggedSVD", "FlaggedSolution", "LinAlgError", "LstsqResult", "PolarResult",
+    "QRResult", "SVDResult", "SlogdetResult", "cholesky", "cholesky_ex", "cond", "cross", "det", "diagonal", "eigh",
+    "eigh_ex", "eigvalsh", "inv", "inv_ex", "lstsq", "matmul", "matrix_norm", "matrix_power", "matrix_rank",
+    "matrix_transpose", "multi_dot", "norm", "outer", "pinv", "polar", "qr", "slogdet", "solve", "solve_ex", "svd",
+    "svd_ex", "svdvals", "tensordot", "trace", "vecdot", "vector_norm",
 ]  # fmt: skip

@@ -1,7 +1,7 @@
 """Attention. Its weights are computed again for a block of queries at a time, so memory is linear in the tokens."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import tensight as ts
 from tensight import kernel as k
@@ -28,7 +28,7 @@ def _weights(scores: Array, mask: Array | None, first_causal: int | None) -> Arr
         queries, keys = (ts.arange(size, dtype=k.i32, device=scores.device) for size in scores.shape[-2:])
         scores = ts.where(keys <= queries[:, None] + first_causal, scores, -math.inf)
     attends = ts.any(scores != -math.inf, -1, keepdims=True)
-    return ts.where(attends, ts.softmax(ts.where(attends, scores, 0)), 0)
+    return cast(Array, ts.where(attends, ts.softmax(ts.where(attends, scores, 0)), 0))
 
 
 @rule("attend")
@@ -42,7 +42,7 @@ def _attend(
         g, y, q, keys, v = (as_heads(x, heads) for x in (g, y, q, keys, v))
     if mask is not None:
         mask = broadcast(operation, mask, (*g.shape[:-1], keys.shape[-2]))
-    if (groups := group_count(q, keys)) > 1:
+    if 1 < (groups := group_count(q, keys)) < g.shape[-3]:
         size = g.shape[-3] // groups
         g, y, q, keys, v = (grouped(x, groups, size) for x in (g, y, q, keys, v))
         mask = None if mask is None else grouped(mask, groups, size)

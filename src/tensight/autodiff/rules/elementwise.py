@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from tensight import kernel as k
 from tensight.array import Array
@@ -86,7 +86,7 @@ def _sinc(g: _Term, y: _Term, x: _Term) -> _Term:
 
 
 def _density(x: _Term) -> _Term:
-    return (x.square() * -0.5).exp() * (2 * math.pi) ** -0.5
+    return cast(_Term, (x.square() * -0.5).exp() * (2 * math.pi) ** -0.5)
 
 
 def _nonzero(x: _Term) -> _Term:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import tensight as ts
 from tensight import kernel as k
@@ -69,7 +69,7 @@ def _rows(matrix: Array, rows: Array) -> Array:
     """Negative rows count from the end, and any out of bounds gives zeros, as `scatter` skips it."""
     rows, height = rows.astype(fitted(k.i64, rows.device)), matrix.shape[0]
     is_inside = ((rows >= -height) & (rows < height))[(..., *[None] * (matrix.ndim - 1))]
-    return ts.where(is_inside, ts.take(matrix, rows, 0, mode="wrap"), 0)
+    return cast(Array, ts.where(is_inside, ts.take(matrix, rows, 0, mode="wrap"), 0))
 
 
 @rule("segment_sum")

@@ -91,7 +91,8 @@ def _singular_factors(
         (y[:3], g[:3]) if compute_uv else (ts.linalg.svd_ex(a, False)[:3], (None, g[0], None))
     )
     if a.shape[-2] < a.shape[-1]:
-        a, u, vh, to_u, to_vh = (x if x is None else x.mT for x in (a, vh, u, to_vh, to_u))
+        a, u, vh = a.mT, vh.mT, u.mT
+        to_u, to_vh = (x if x is None else x.mT for x in (to_vh, to_u))
     size = values.shape[-1]
     inner: Any = None if to_values is None else ts.where(_identity(vh), to_values[..., None], 0)
     if to_u is not None or to_vh is not None:

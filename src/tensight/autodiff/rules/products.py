@@ -1,6 +1,7 @@
 """Contractions, and the epilogue that products and convolutions share."""
 
 from collections.abc import Callable
+from typing import cast
 
 import tensight as ts
 from tensight.algorithms.epilogue import Epilogue
@@ -40,7 +41,7 @@ def before_activation(
     if (name := epilogue.activation) is None:
         return g
     if name == "relu":
-        return ts.where((y if epilogue.residual is None else sums()) > 0, g, 0)
+        return cast(Array, ts.where((y if epilogue.residual is None else sums()) > 0, g, 0))
     tape = Tape([sums()])
     return tape.gradients([(tape.run(getattr(ts, name), *tape.variables), g)])[0]
 

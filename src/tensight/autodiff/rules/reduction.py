@@ -1,7 +1,7 @@
 """Reductions, running sums and the norms. Half precision is worked on in float32."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import tensight as ts
 from tensight import kernel as k
@@ -12,7 +12,7 @@ from tensight.ops.reduction.api import Axes, reduced_shape
 
 
 def widened(x: Array) -> Array:
-    return x if x.dtype == (dtype := k.register_type(x.dtype)) else x.astype(dtype)  # type: ignore[no-any-return]
+    return x if x.dtype == (dtype := k.register_type(x.dtype)) else x.astype(dtype)
 
 
 def _kept(x: Array, axis: Axes, *results: Array) -> tuple[Any, ...]:
@@ -23,7 +23,7 @@ def _kept(x: Array, axis: Axes, *results: Array) -> tuple[Any, ...]:
 
 def _over(numerator: Array, length: Array) -> Array:
     """The quotient, or 0 where a length is 0. The divisor is safe too, or the second derivative would be NaN."""
-    return ts.where(length == 0, 0, numerator / ts.where(length == 0, 1, length))
+    return cast(Array, ts.where(length == 0, 0, numerator / ts.where(length == 0, 1, length)))
 
 
 def _products_of_others(x: Array, axes: tuple[int, ...]) -> Array:
@@ -111,18 +111,15 @@ def _normalized(
         length = ts.linalg.vector_norm(values, axis=axis, keepdims=True)
         backward.add(x, _over(g - y * ts.sum(g * y, axis, keepdims=True), length))
     else:
-        standard, spread = (
-            ts.layer_norm(values, eps=eps, axis=axis),
-            (..., *[None] * (x.ndim - 1 - axis % x.ndim)),
-        )
+        # The deviation comes by way of a length, since the variance could overflow.
+        centred = values - ts.mean(values, axis, keepdims=True)
+        length = ts.linalg.vector_norm(centred, axis=axis, keepdims=True)
+        inverse = 1 / ts.hypot(length / x.shape[axis] ** 0.5, math.sqrt(eps))
+        standard, spread = centred * inverse, (..., *[None] * (x.ndim - 1 - axis % x.ndim))
         if bias is not None:
             backward.add(bias[spread], g)
         if weight is not None:
             backward.add(weight[spread], g * standard)
             g = g * weight[spread]
         level, slope = (ts.mean(term, axis, keepdims=True) for term in (g, g * standard))
-        # By way of a length, since the variance could overflow.
-        centred = values - ts.mean(values, axis, keepdims=True)
-        length = ts.linalg.vector_norm(centred, axis=axis, keepdims=True)
-        deviation = ts.hypot(length / x.shape[axis] ** 0.5, math.sqrt(eps))
-        backward.add(x, (g - level - standard * slope) / deviation)
+        backward.add(x, (g - level - standard * slope) * inverse)

@@ -1,8 +1,9 @@
 """Resampling. Each output's gradient goes to its taps through `segment_sum`, whose bits repeat."""
 
-import math
+import functools
+from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import tensight as ts
 from tensight import kernel as k
@@ -14,6 +15,7 @@ from tensight.autodiff.rules.reduction import widened
 from tensight.ops.indexing.scatter import segment_sum
 from tensight.ops.resample import filters
 from tensight.ops.resample.resizing import resize_taps
+from tensight.ops.resample.sampling import FEW_CHANNELS
 from tensight.ops.resample.warping import LARGEST_COORDINATE, in_pixels, move_inside
 
 
@@ -34,7 +36,7 @@ def _resized(
 
 def _clamp(x: Array, low: Any, high: Any) -> Array:
     """Unlike that of `clip`, its gradient is 0 at the bounds, as PyTorch's is at an image's border."""
-    return ts.where(x <= low, low, ts.where(x >= high, high, x))
+    return cast(Array, ts.where(x <= low, low, ts.where(x >= high, high, x)))
 
 
 _ON_ARRAYS = SimpleNamespace(maximum=symbolic.max, rint=ts.rint, clamp=_clamp)
@@ -42,21 +44,22 @@ _ON_ARRAYS = SimpleNamespace(maximum=symbolic.max, rint=ts.rint, clamp=_clamp)
 
 def _axis_taps(
     coordinate: Array, length: int, mode: Any, padding_mode: Any, align_corners: bool
-) -> tuple[Array, Any]:
-    """For each point, along a new last axis: the positions of its taps, and their weights."""
+) -> Iterator[tuple[Array, Array]]:
+    """Each tap's position and weight, for every point."""
     at = in_pixels(_clamp(coordinate, -LARGEST_COORDINATE, LARGEST_COORDINATE), length, align_corners)
     if padding_mode != "zeros" and mode != "bicubic":
         at = move_inside(at, length, padding_mode, align_corners, _ON_ARRAYS)
-    whole, taps = ts.stop_gradient(ts.rint(at) if mode == "nearest" else ts.floor(at)), filters.TAPS[mode]
-    positions = whole[..., None] + (ts.arange(taps, dtype=at.dtype, device=at.device) - (taps - 1) // 2)
-    inside = move_inside(
-        positions, length, padding_mode if mode == "bicubic" else "border", align_corners, _ON_ARRAYS
-    )
-    weights = (
-        ts.ones_like(positions) if mode == "nearest" else ts.stack(filters.weights(mode, at - whole), -1)
-    )
-    weights = ts.where(inside == positions, weights, 0) if padding_mode == "zeros" else weights
-    return ts.minimum(inside.astype(k.i32), length - 1), weights
+    whole = ts.rint(at) if mode == "nearest" else ts.floor(at)
+    weights = [at.dtype.type(1)] if mode == "nearest" else filters.weights(mode, at - whole)
+    for step, weight in enumerate(weights, -((len(weights) - 1) // 2)):
+        position = whole + step
+        inside = move_inside(
+            position, length, padding_mode if mode == "bicubic" else "border", align_corners, _ON_ARRAYS
+        )
+        yield (
+            ts.minimum(inside.astype(k.i32), length - 1),
+            ts.where(inside == position, weight, 0) if padding_mode == "zeros" else weight,
+        )
 
 
 @rule("grid_sampled")
@@ -64,29 +67,50 @@ def _grid_sampled(
     backward: Backward, g: Array, y: Array, x: Array, grid: Array, mode: Any, padding_mode: Any, align_corners: bool,
     layout: str,
 ) -> None:  # fmt: skip
+    if not g.size:
+        return
     images = as_images("grid_sample", x.shape, 2, layout)
-    (height, width), count = images.lengths, math.prod(grid.shape[-3:-1])
+    (height, width), batch, channels = images.lengths, images.batch, images.channels
+    first_row = ts.arange(batch, dtype=k.i32 if x.size < 2**31 else k.i64, device=x.device)[:, None] * height
 
-    def sampled(x: Array, grid: Array) -> Array:
-        """What the kernel computes, as (batch, points, channels). A point without a position gives 0, not NaN."""
-        points = grid.astype(k.f64 if k.f64 in (x.dtype, grid.dtype) else k.f32).reshape(
-            images.batch, count, 2
+    def taps(grid: Array) -> tuple[Array, Array]:
+        """Their pixels' numbers and weights, as (taps, batch, points). A point without a position has no weight."""
+        points = grid.astype(k.f64 if k.f64 in (x.dtype, grid.dtype) else k.f32, copy=False).reshape(
+            batch, -1, 2
         )
-        is_lost = ~ts.isfinite(points) if padding_mode == "reflection" else ts.isnan(points)
-        is_lost = is_lost[..., :1] | is_lost[..., 1:]
-        points = ts.where(is_lost, 0, points)
-        (rows, down), (columns, across) = (
-            _axis_taps(points[..., axis], length, mode, padding_mode, align_corners)
-            for axis, length in ((1, height), (0, width))
+        across, down = ts.unstack(points, axis=-1)
+        is_lost = (
+            ~(ts.isfinite(across) & ts.isfinite(down))
+            if padding_mode == "reflection"
+            else ts.isnan(across) | ts.isnan(down)
         )
-        pixels = ts.moveaxis(widened(images.view(x)), 1, -1).reshape(
-            images.batch * height * width, images.channels
+        rows, columns = (
+            list(_axis_taps(ts.where(is_lost, 0, coordinate), length, mode, padding_mode, align_corners))
+            for coordinate, length in ((down, height), (across, width))
         )
-        first = ts.arange(images.batch, dtype=k.i32 if x.size < 2**31 else k.i64, device=x.device) * height
-        places = (first[:, None, None, None] + rows[..., None]) * width + columns[..., None, :]
-        weights = ts.where(is_lost[..., None], 0, down[..., None] * across[..., None, :])
-        return ts.sum(ts.take(pixels, places, 0, mode="clip") * weights[..., None], (2, 3))
+        pairs = [
+            ((first_row + i) * width + j, ts.where(is_lost, 0, a * b)) for i, a in rows for j, b in columns
+        ]
+        return ts.stack([place for place, _ in pairs]), ts.stack([weight for _, weight in pairs])
 
-    if g.size:
-        by_point = ts.moveaxis(images._replace(lengths=grid.shape[-3:-1]).view(g), 1, -1)
-        backward.through(sampled, by_point.reshape(images.batch, count, images.channels), x, grid)
+    # Many channels go last, so that a pixel is a row. Few stay in planes, along which a kernel's vectors then lie.
+    is_planar, (places, weights) = channels <= FEW_CHANNELS, taps(grid)
+    g = widened(images._replace(lengths=grid.shape[-3:-1]).view(g)).reshape(batch, channels, -1).mT
+    g = g if is_planar else ts.ascontiguousarray(g)
+    pixels = ts.moveaxis(images.view(x), 1, -1)
+    if backward.wants(x):
+        terms = (
+            ts.moveaxis(weights[None] * ts.moveaxis(g, -1, 0)[:, None], 0, -1)
+            if is_planar
+            else weights[..., None] * g
+        )
+        backward.add(
+            pixels, segment_sum(places, terms, batch * height * width, terms.dtype).reshape(pixels.shape)
+        )
+    if backward.wants(grid) and mode != "nearest":
+        values = ts.take(pixels.reshape(-1, channels), places, 0, mode="clip")
+        if is_planar:
+            to_weights = functools.reduce(ts.add, (values[..., n] * g[..., n] for n in range(channels)))
+        else:
+            to_weights = ts.vecdot(values.astype(g.dtype, copy=False), g)
+        backward.through(lambda grid: taps(grid)[1], to_weights, grid)

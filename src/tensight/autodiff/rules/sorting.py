@@ -1,6 +1,6 @@
 """Sorting and selecting pass each gradient to the element that was chosen; of equal ones, as a stable sort would."""
 
-from typing import Any
+from typing import Any, cast
 
 import tensight as ts
 from tensight import kernel as k
@@ -57,7 +57,7 @@ def _nearest(backward: Backward, g: Array, y: Array, a: Array, b: Array, count: 
         pairs = a.astype(k.f32)[:, None], ts.take(b.astype(k.f32), indices, 0, mode="clip")
         first, second = (ts.where(is_found, x, 0) for x in pairs)
         if metric == "l2":
-            return ts.linalg.vector_norm(first - second, axis=-1)
+            return cast(Array, ts.linalg.vector_norm(first - second, axis=-1))
         return 1 - ts.sum(ts.normalize(first) * ts.normalize(second), -1)  # type: ignore[no-any-return]
 
     if b.shape[0]:

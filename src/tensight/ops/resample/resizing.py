@@ -129,7 +129,7 @@ def resize_taps(
     align_corners: bool,
     antialias: bool,
 ) -> tuple[Array, Array | None]:
-    """The positions and weights that `resized` uses along an axis, of shape (taps, outputs). "nearest" has no weights."""
+    """The positions and weights of `resized` along an axis, as (taps, outputs). "nearest" has no weights."""
     like = empty((0,), dtype, device)
     axis = _axis_taps(like, length, outputs, mode, align_corners, antialias)
     positions, weights, *_ = tap_tables(like, _tap_rule(like, mode, antialias), [axis])[0].table
