@@ -93,9 +93,9 @@ def test_bfloat16_tensors(torch, place):
 
 def test_a_gradient_is_never_dropped_silently(torch, place):
     tensor = torch.ones(3, device=place, requires_grad=True)
-    for call in (ts.exp, ts.asarray, ts.transpose, ts.compile(ts.sum)):
-        with pytest.raises(RuntimeError, match="has no gradient"):
-            call(tensor)
+    assert all(call(tensor).requires_grad for call in (ts.exp, ts.transpose, ts.compile(ts.sum)))
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        ts.asarray(tensor)
     with torch.no_grad():
         assert ts.sum(tensor).item() == 3
 

@@ -77,7 +77,7 @@ def test_a_hessian():
 
 def test_a_compiled_function_gives_the_parameters_that_it_holds_their_gradients(place):
     layer, x = torch.nn.Linear(3, 2, device=place), torch.randn(4, 3, device=place)
-    function = ts.compile(lambda x: ts.tanh(ts.matmul(x, ts.transpose(layer.weight)) + layer.bias))
+    function = ts.compile(lambda x: ts.tanh(ts.matmul(x, layer.weight.T) + layer.bias))
     for needs, frozen in ((False, False), (True, True), (False, False)):
         layer.bias.requires_grad_(not frozen)
         wanted = [each for each in (*layer.parameters(), x.requires_grad_(needs)) if each.requires_grad]
@@ -88,7 +88,7 @@ def test_a_compiled_function_gives_the_parameters_that_it_holds_their_gradients(
     layer.weight = torch.nn.Parameter(layer.weight * 3)
     close(*(torch.autograd.grad(y.sum(), layer.weight) for y in (function(x), layer(x).tanh())))
     with pytest.raises(RuntimeError, match="computed from a parameter"):
-        ts.compile(lambda x: ts.matmul(x, layer.weight.T))(x)
+        ts.compile(lambda x: ts.matmul(x, layer.weight.T * 2))(x)
 
 
 def test_our_arrays_beside_a_parameter():

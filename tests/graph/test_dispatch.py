@@ -68,8 +68,7 @@ def test_a_tensor_that_starts_to_require_a_gradient_is_noticed():
     torch = pytest.importorskip("torch")
     tensor = torch.ones(3)
     assert [ts.sum(tensor).item() for _ in range(3)] == [3] * 3
-    with pytest.raises(RuntimeError, match="has no gradient"):
-        ts.sum(tensor.requires_grad_())
+    assert ts.sum(tensor.requires_grad_()).requires_grad
 
 
 @pytest.mark.parametrize("count", [1, 16, 17, 64, 65])

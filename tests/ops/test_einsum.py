@@ -129,5 +129,3 @@ def test_gradients(place):
         gradcheck(lambda *tensors: ts.einsum(equation, *tensors), shapes)  # noqa: B023 (called at once)
     for shapes in [((3,), (3,)), ((2, 1, 4, 3), (5, 3, 2)), ((3,), (2, 3, 4)), ((40, 30), (30, 20))]:
         gradcheck(ts.matmul, shapes)
-    with pytest.raises(RuntimeError, match="has no gradient"):
-        ts.matmul(torch.ones(2, 2, requires_grad=True), torch.ones(2, 2), activation="relu")

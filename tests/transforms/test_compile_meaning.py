@@ -338,6 +338,6 @@ def test_a_held_tensor_never_loses_its_gradient_silently(torch):
     product = ts.compile(lambda x: ts.matmul(x, weight))
     with torch.no_grad():
         assert product(x).sum() == 8
-    for call in (product, ts.compile(lambda x: ts.max_pool2d(weight[None], 1) + x)):
-        with pytest.raises(RuntimeError, match="a tensor requires one"):
-            call(x)
+    assert torch.autograd.grad(product(x).sum(), weight)[0].tolist() == [[2, 2], [2, 2]]
+    pooled = ts.compile(lambda x: ts.max_pool2d(weight[None, 1:], 1) + x)
+    assert torch.autograd.grad(pooled(x).sum(), weight)[0].tolist() == [[0, 0], [2, 2]]

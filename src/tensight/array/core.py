@@ -336,6 +336,7 @@ class Array(_Fields):
         if index:
             return (self.reshape(-1) if len(index) == 1 else self)[(*index, ...)].item()
         if self.size != 1:
+            _refuse_in_trace()
             raise ValueError(f"only an array of one element is a scalar, not one of shape {self.shape}")
         return self._values().item()
 

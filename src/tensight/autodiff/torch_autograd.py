@@ -238,7 +238,7 @@ def _apply_users(function: Function, args: tuple[Any, ...], options: dict[str, A
             if not error.tensor.is_leaf:
                 raise RuntimeError(
                     "compile: the function uses a tensor that PyTorch computed from a parameter, whose gradient would "
-                    "be lost; pass it as an argument, or compute it with tensight, as in ts.transpose(weight)"
+                    "be lost; pass it as an argument, or compute it with tensight, as in ts.multiply(weight, 2)"
                 ) from None
             held[id(error.tensor)] = error.tensor
 

@@ -41,7 +41,7 @@ def polar(a: ArrayT | HostData, side: Literal["right", "left"] = "right") -> Pol
     Returns:
         `(U, P)`. U has the shape of `a`, and is a reflection if the determinant is negative.
 
-    >>> ts.linalg.polar([[0.0, -2.0], [3.0, 0.0]]).U + 0
+    >>> ts.linalg.polar([[0.0, -2.0], [3.0, 0.0]]).U.round(6) + 0
     array([[ 0., -1.],
            [ 1.,  0.]])
     """

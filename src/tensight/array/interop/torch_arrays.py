@@ -109,10 +109,21 @@ def _held_state(tensor: Any, is_for_autograd: bool) -> int:
     return -1 if is_lost or is_transformed(tensor) else int(tensor.data_ptr())
 
 
+def _parameter_of(tensor: Any) -> Any:
+    """The contiguous tensor that it is a differentiable view of, as `weight.T` is of `weight`; or else itself."""
+    base = tensor._base if tensor.grad_fn is not None else None
+    is_plain = base is not None and base.is_leaf and base.is_contiguous() and base.dtype == tensor.dtype
+    return base if is_plain and base.requires_grad and not tensor.is_neg() else tensor
+
+
 def wrap(tensor: Any, operation: str) -> Array:
     trace, held = recording.get(), held_parameters.get()
-    if held and isinstance(trace, Trace) and id(tensor) in held:
-        return held[id(tensor)]
+    if held is not None and isinstance(trace, Trace):
+        whole = _parameter_of(tensor)
+        if (found := held.get(id(whole))) is not None:
+            skip = tensor.storage_offset() - whole.storage_offset()
+            return found if whole is tensor else found.restrided(tuple(tensor.shape), tensor.stride(), skip)
+        tensor = whole
     if needs_gradient(tensor):
         raise NeedsGradient(
             f"{operation}: this has no gradient, but a tensor requires one; pass tensor.detach(), or call it "

@@ -7,8 +7,8 @@ import tensight as ts
 from tensight.algorithms.windows import ImageShape, Window, as_images
 from tensight.array import Array
 from tensight.autodiff.backward import Backward, rule
-from tensight.ops.pool.gradient import pool_backward
-from tensight.ops.pool.lower import pooled, pooled_with_indices
+from tensight.ops.pool.gradient import pool_gradient
+from tensight.ops.pool.lower import pooled
 
 
 @rule("pooled", "pooled_with_indices")
@@ -23,14 +23,7 @@ def _pooled(
     operation: str,
     kind: Any = "max",
 ) -> None:
-    """The maxima are found again, which spares the forward pass the time and the memory of their indices."""
-    indices = (
-        pooled_with_indices(x, window=window, layout=layout, operation=operation)[1]
-        if kind == "max"
-        else None
-    )
-    images = as_images(operation, x.shape, len(window.size), layout)
-    backward.add(x, pool_backward(operation, g, indices, images, window, kind))
+    backward.add(x, pool_gradient(operation, g, x, window, kind, layout))
 
 
 @rule("pool_backward")

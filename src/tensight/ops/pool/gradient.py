@@ -14,10 +14,11 @@ from tensight.algorithms.image_batches import (
     unravel_index,
 )
 from tensight.algorithms.rounding import ceil_div
-from tensight.algorithms.windows import ImageShape, Window, WindowAxis
+from tensight.algorithms.windows import ImageShape, Window, WindowAxis, as_images
 from tensight.array import Array, empty, launch, limits
 from tensight.graph import primitive
 from tensight.ops.pool.kernels.reduction import PoolKind, all_of, tap_count
+from tensight.ops.pool.lower import pooled_with_indices
 
 _MOST_UNROLLED = 9  # windows that may hold one element; with more, a mean takes a pass for each axis
 
@@ -115,3 +116,17 @@ def pool_backward(
             )  # fmt: skip
         values = target
     return values.restrided(images.shape)
+
+
+def pool_gradient(
+    operation: str, gradient: Array, x: Array, window: Window, kind: PoolKind, layout: str
+) -> Array:
+    """The gradient of `x`, given that of its pooled values.
+
+    The maxima are found again here, which spares the forward pass the time and the memory of their indices.
+    """
+    indices = None
+    if kind == "max":
+        _, indices = pooled_with_indices(x, window=window, layout=layout, operation=operation)
+    images = as_images(operation, x.shape, len(window.size), layout)
+    return pool_backward(operation, gradient, indices, images, window, kind)
