@@ -111,9 +111,9 @@ def _held_state(tensor: Any, is_for_autograd: bool) -> int:
 
 def _parameter_of(tensor: Any) -> Any:
     """The contiguous tensor that it is a differentiable view of, as `weight.T` is of `weight`; or else itself."""
-    base = tensor._base if tensor.grad_fn is not None else None
-    is_plain = base is not None and base.is_leaf and base.is_contiguous() and base.dtype == tensor.dtype
-    return base if is_plain and base.requires_grad and not tensor.is_neg() else tensor
+    base: Any = tensor._base if tensor.grad_fn is not None else None
+    is_plain = base is not None and base.is_leaf and base.requires_grad and base.is_contiguous()
+    return base if is_plain and base.dtype == tensor.dtype and not tensor.is_neg() else tensor
 
 
 def wrap(tensor: Any, operation: str) -> Array:
