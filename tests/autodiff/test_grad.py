@@ -54,6 +54,26 @@ def test_vjp_keeps_the_arguments_as_they_were():
         pull_back({"square": X[:1], "order": X})
 
 
+def test_vjp_keeps_the_function_as_it_was():
+    pull_backs, layer = [], lambda x: x * weight
+    for weight in (X, ts.asarray(2 * X)):  # noqa: B007 (the function reads it)
+        pull_backs.append(ts.vjp(layer, X)[1])
+    weight[...] = 0
+    assert [each(np.ones(3, "f4"))[0].tolist() for each in pull_backs] == [X.tolist(), (2 * X).tolist()]
+
+
+def test_vjp_takes_masks_and_raises_an_operation_s_own_error():
+    assert ts.vjp(lambda x: x[x > 0], X)[1](np.float32([5, 6]))[0].tolist() == [5, 0, 6]
+    with pytest.raises(np.linalg.LinAlgError):
+        ts.vjp(ts.linalg.inv, np.zeros((2, 2)))
+    assert ts.compile(lambda x: ts.vjp(ts.square, x)[1](x))(X)[0].tolist() == (2 * X * X).tolist()
+
+
+def test_a_grouped_convolution_of_one_pixel():
+    found = ts.grad(lambda x: ts.conv2d(x, np.ones((6, 3, 3, 3)), stride=2, padding=1, groups=2).sum())
+    assert (found(np.ones((2, 6, 2, 2))) == 3).all()
+
+
 def test_a_change_in_place_leaves_the_caller_s_array():
     def loss(x):
         y = x * x

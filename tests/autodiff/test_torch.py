@@ -91,6 +91,90 @@ def test_a_compiled_function_gives_the_parameters_that_it_holds_their_gradients(
         ts.compile(lambda x: ts.matmul(x, layer.weight.T * 2))(x)
 
 
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList([torch.nn.Linear(2, 1, bias=False)])
+        torch.nn.init.constant_(self.layers[0].weight, 2)
+
+    @ts.compile
+    def forward(self, x):
+        return x * self.layers[0].weight[0] * (3 if self.training else 1)
+
+
+def test_the_backward_pass_is_of_the_function_as_it_was():
+    x, model, scale = parameter(2), Scaled(), 0
+    scaled, noisy = ts.compile(lambda x: x * scale), ts.compile(lambda x: x * torch.rand(2))
+    total = model(x)
+    for scale in (1.0, 2.0):  # noqa: B007 (the function reads it)
+        total = total + scaled(x)
+    model.eval()
+    assert torch.autograd.grad(total.sum(), x)[0].tolist() == [9, 9]
+    close(torch.autograd.grad((y := noisy(x)).sum(), x)[0], y / x)
+
+
+def test_only_the_parameters_in_use_get_gradients():
+    x, first, second, other = torch.ones(2), Scaled(), Scaled(), parameter(1, 2)
+    first(x), second(x).sum().backward()
+    assert first.layers[0].weight.grad is None
+    replaced = lambda weight: torch.func.functional_call(first, {"layers.0.weight": weight}, (x,)).sum()  # noqa: E731
+    replaced(other).backward()
+    assert other.grad.tolist() == torch.func.grad(replaced)(other).tolist() == [[3, 3]]
+    assert first.layers[0].weight.grad is None
+
+
+def test_a_parameter_that_is_unfrozen_gets_its_gradient():
+    weight, x = torch.eye(2), parameter(2)
+    function = ts.compile(lambda x: x @ weight.T)
+    function(x)
+    weight.requires_grad_()
+    close(torch.autograd.grad(function(x).sum(), weight)[0], x.expand(2, 2))
+
+
+def test_a_call_without_gradients_does_not_hide_what_pytorch_computed():
+    weight = parameter(2)
+    function = ts.compile(lambda x: x * weight.exp())
+    with torch.no_grad():
+        function(torch.ones(2))
+    with pytest.raises(RuntimeError, match="computed from a parameter"):
+        function(torch.ones(2))
+
+
+def test_no_grad_holds_inside_a_compiled_function():
+    @ts.compile
+    def function(x):
+        with torch.no_grad():
+            square = x * x
+        return x + square
+
+    assert torch.autograd.grad(function(x := parameter(2)).sum(), x)[0].tolist() == [1, 1]
+
+
+def test_a_later_change_to_an_operand_is_harmless_or_raises():
+    x, host, tensor = parameter(2), np.float32([2, 2]), torch.full((2,), 2.0)
+    held = ts.asarray(host)
+    results = (
+        ts.multiply(x, host),
+        ts.compile(lambda x: x * held)(x),
+        ts.compile(lambda x: x * tensor)(x),
+        x * tensor,
+    )
+    host[:] = 9
+    ts.add(tensor, 1, out=tensor)
+    assert [torch.autograd.grad(y.sum(), x)[0].tolist() for y in results[:2]] == [[2, 2]] * 2
+    for y in results[2:]:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
+def test_transforms_that_hide_a_tensor_s_memory():
+    x = torch.ones(3)
+    ts.sin(x), ts.sin(x)
+    close(torch.func.linearize(ts.sin, x)[1](x), x.cos())
+    with pytest.raises(RuntimeError, match="unctionalize"):
+        torch.func.functionalize(ts.sin)(x)
+
+
 def test_our_arrays_beside_a_parameter():
     weight, x = parameter(3), np.float32([[1, 2, 3]])
     for result in (ts.asarray(x) @ weight, ts.matmul(x, weight), ts.compile(lambda x: x @ weight)(x)):
@@ -207,6 +291,7 @@ def test_channels_last_is_kept(place):
     grid = torch.rand(2, 3, 3, 2, device=place)
 
     def function(x):
+        x = ts.conv_transpose2d(x, weight[:3], stride=2)
         return ts.grid_sample(ts.resize(ts.max_pool2d(ts.conv2d(x, weight, padding=1), 2), 4), grid)
 
     found, expected = function(x.contiguous(memory_format=torch.channels_last)), function(x)

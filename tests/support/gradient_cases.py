@@ -173,10 +173,17 @@ def _linalg():
     yield "svd with a null vector", partial(_svd, full=True), X
     yield "svdvals", linalg.svdvals, X
     yield "polar", linalg.polar, X
+    orthogonal = lambda a, b: (linalg.polar(a).U, linalg.pinv(a), linalg.lstsq(a, b).x)  # noqa: E731
+    yield "equal singular values", orthogonal, np.eye(3), normal(3)
     yield "eigh", lambda a: (*_eigh(a, "L"), linalg.eigvalsh(a, "U")), normal(3, 3)
     yield "cholesky", lambda a: (linalg.cholesky(a), linalg.cholesky(a, upper=True)), definite(3, 3)
     yield "qr", lambda a, b: (*linalg.qr(a), *linalg.qr(b), linalg.qr(a, "r")), POINTS, X
-    yield "lstsq", lambda a, b: (linalg.lstsq(a, b).x, linalg.pinv(a)), POINTS, normal(5)
+    yield (
+        "lstsq",
+        lambda a, b: (linalg.lstsq(a, b).x, linalg.pinv(a), linalg.pinv(a, 1e-3)),
+        POINTS,
+        normal(5),
+    )
 
 
 CASES = {

@@ -1,7 +1,7 @@
 """What happens to an operation that is called: it runs at once, has its launches recorded, or joins a graph."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -29,10 +29,6 @@ class NotRecordable(RuntimeError):
 class NeedsGradient(RuntimeError):
     """A PyTorch tensor that requires a gradient was about to be used as plain memory."""
 
-    def __init__(self, message: str, tensor: Any = None) -> None:
-        super().__init__(message)
-        self.tensor = tensor
-
 
 class Recording:
     """Collects launches. If it `is_dry`, it drops them uncompiled, and only the results' shapes are of use."""
@@ -48,6 +44,12 @@ class Trace(ABC):
     """Collects primitives. The graph layer implements it; arrays need only these parts of it."""
 
     device: Device
+    takes_parameters = False
+    """Whether the tensors that the function holds may need gradients. If so, they must be `entered`."""
+
+    def entered(self, key: Hashable, source: Any, array: Any) -> Any:
+        """What stands for a held tensor, whose layout `array` has."""
+        raise NotImplementedError
 
     @abstractmethod
     def constant(self, host: NDArray[Any], device: Device, dtype: DType | None = None) -> Any:

@@ -17,3 +17,4 @@ def check_writable(operation: str, array: Array) -> None:
     repeats = any(size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True))
     if array.read_only or (repeats and array.size):  # NumPy gives an empty array strides of 0
         raise ValueError(f"{operation}: the array is read-only, or a broadcast view")
+    array.buffer.note_write()

@@ -9,13 +9,15 @@ import numpy as np
 import tensight as ts
 from tensight import kernel as k
 from tensight.array import Array, operands
+from tensight.array.recording import recording
 from tensight.array.trees import tree_flatten, tree_map, tree_unflatten
 from tensight.autodiff.backward import Tape
 from tensight.autodiff.running import runnable
-from tensight.graph.autograd import differentiable
+from tensight.autodiff.snapshots import CheckFailed, Snapshot, snapshot
+from tensight.graph.autograd import differentiable, kept_with
 from tensight.graph.nodes import arrays_in
 from tensight.graph.plans import is_array
-from tensight.transforms.compile import call_watched
+from tensight.transforms.compile import call_watched, is_any_array
 
 Tree: TypeAlias = object
 """An array or a float; or tuples, lists and dicts of them."""
@@ -142,21 +144,42 @@ def value_and_grad(
     return _differentiated("value_and_grad", function, argnums, has_aux)
 
 
-@functools.lru_cache(_PULLBACKS_KEPT)
-def _passes(function: Callable[..., Any], has_aux: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    def traced(primals: tuple[Any, ...]) -> Any:
-        return _traced("vjp", function, list(range(len(primals))), has_aux, primals, {})
+def _with_arrays(tree: Any, like: Any) -> Any:
+    """Copies of its arrays, which the caller may change before a backward pass, and 0-d arrays for its floats."""
+    tree_flatten(like, lambda x: is_any_array(x) and "float" in str(x.dtype), floats := list[Any]())
 
-    # The forward pass also copies the arguments, since the caller may change them before the backward pass.
-    forward = runnable(lambda *primals: (*traced(primals)[:2], primals))
-    backward = runnable(lambda gradient, *primals: traced(primals)[2](gradient), is_checked=False)
-    return differentiable(forward, is_users=True), differentiable(backward, is_users=True)
+    def converted(x: Any) -> Any:
+        if not isinstance(x, float | np.floating):
+            return ts.copy(x) if is_any_array(x) else x
+        return ts.full_like(floats[0], x, shape=()) if floats else np.asarray(x)
+
+    return tree_map(converted, lambda _: True, tree)
+
+
+def _backward_of(frozen: Snapshot, count: int, has_aux: bool) -> Callable[..., Any]:
+    """The snapshot's backward pass, for its first `count` arrays."""
+
+    def traced(gradient: Any, *arrays: Array) -> Any:
+        return _traced("vjp", frozen.run, list(range(count)), has_aux, arrays, {})[2](gradient)
+
+    return differentiable(runnable(traced, is_checked=False))
+
+
+@functools.lru_cache(_PULLBACKS_KEPT)
+def _checked(function: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+    """The function, with the checks on what it takes and returns. The cache keeps its snapshots."""
+
+    def traced(*primals: Any) -> Any:
+        result, aux, _ = _traced("vjp", function, list(range(len(primals))), has_aux, primals, {})
+        return (result, aux) if has_aux else result
+
+    return traced
 
 
 def vjp(function: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     """A function's result, and the map from a gradient of that to the gradients of its arguments, as `jax.vjp`.
 
-    The map keeps copies of the arguments, and computes again whatever else it needs.
+    The map keeps copies of the arguments and of the arrays that the function holds, and computes the rest again.
 
     Args:
         function: As for `grad`, but it may return any arrays, alone or in tuples, lists and dicts.
@@ -171,10 +194,20 @@ def vjp(function: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> 
     >>> pull_back(np.float32([1, 10]))
     (array([ 2., 60.], dtype=float32),)
     """
-    forward, backward = _passes(function, has_aux)
-    result, aux, kept = forward(*primals)
+    if recording.get() is not None:
+        result, aux, pull_back = _traced("vjp", function, list(range(len(primals))), has_aux, primals, {})
+        return (result, pull_back, aux) if has_aux else (result, pull_back)
+    primals = _with_arrays(primals, primals)
+    frozen, given = snapshot(traced := _checked(function, has_aux), primals, {})
+    arrays, treedef = [*given, *map(ts.copy, frozen.held)], tree_flatten(primals, is_any_array, [])
+    try:
+        result, aux = frozen.run(*arrays) if has_aux else (frozen.run(*arrays), None)
+    except CheckFailed:
+        runnable(traced)(*primals)  # for the operation's own error
+        raise
+    backward = kept_with(frozen.run, "vjp", functools.partial(_backward_of, frozen, len(given), has_aux))
 
-    def pull_back(gradient: Tree) -> Any:
-        return backward(gradient, *kept)
+    def pull_back(gradient: Tree) -> Any:  # type: ignore[no-redef]
+        return tree_unflatten(treedef, iter(backward(_with_arrays(gradient, result), *arrays)))
 
     return (result, pull_back, aux) if has_aux else (result, pull_back)

@@ -21,7 +21,7 @@ from tensight.graph.tracing import Tracer
 from tensight.transforms.compile import compiled, is_any_array, trace
 
 
-class _Evaluator:
+class Evaluator:
     """Gives a trace of real arrays the values that it reads, by running the nodes that those need."""
 
     def __init__(self, tracer: Tracer) -> None:
@@ -63,7 +63,7 @@ def _traced_on_values(function: Callable[..., Any], /, *args: Any, **options: An
 
     def with_values() -> Any:
         tracer = cast(Tracer, recording.get())
-        tracer.evaluator = _Evaluator(tracer)
+        tracer.evaluator = Evaluator(tracer)
         return function(*args, **options)
 
     device = arrays[0].device if given else default_device()

@@ -4,7 +4,6 @@ Its forward pass is the ordinary call. Its backward pass is another function of 
 the rules. That one enters PyTorch's graph in the same way, which gives derivatives of any order.
 """
 
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,27 +16,22 @@ from tensight.array import Array
 from tensight.array.interop import torch_arrays
 from tensight.array.interop.torch_arrays import (
     READ_ONLY,
-    held_parameters,
     is_stand_in,
     is_transformed,
     needs_gradient,
 )
-from tensight.array.recording import NeedsGradient
 from tensight.array.trees import tree_flatten, tree_unflatten
 from tensight.autodiff import torch_autocast, torch_library
 from tensight.autodiff.backward import Tape
 from tensight.autodiff.running import runnable
-from tensight.graph.autograd import differentiable
+from tensight.autodiff.snapshots import snapshot
+from tensight.graph.autograd import differentiable, kept_with
 from tensight.graph.nodes import arrays_in
 from tensight.transforms.compile import is_any_array
 
 Function = Callable[..., Any]
 
-
-def _derived(function: Function, name: str, make: Callable[[], Any]) -> Any:
-    """Something that is made once for each function, and lives as long as that does."""
-    kept = vars(function).setdefault("_for_autograd", {})
-    return kept[name] if name in kept else kept.setdefault(name, make())
+_saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 
 
 def _variables(needs: tuple[bool, ...], arguments: Any) -> tuple[Tape, Any]:
@@ -76,15 +70,17 @@ def _push_forward(
 
 
 def _transformed(function: Function, transform: Function) -> Function:
-    """The forward pass has made the checks already. A user's function may keep a size, so its own are not symbolic."""
-    sizes: Any = "never" if hasattr(function, "is_users") else "changed"
+    """The forward pass has made the checks already."""
 
     def make() -> Function:
-        made = differentiable(runnable(partial(transform, function), sizes, is_checked=False))
-        vars(made).update({"is_users": True} if sizes == "never" else {})
+        is_exact = hasattr(function, "has_exact_sizes")
+        made = differentiable(
+            runnable(partial(transform, function), "never" if is_exact else "changed", is_checked=False)
+        )
+        vars(made).update({"has_exact_sizes": True} if is_exact else {})
         return made
 
-    found: Function = _derived(function, transform.__name__, make)
+    found: Function = kept_with(function, transform.__name__, make)
     return found
 
 
@@ -170,7 +166,8 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, *inputs: Any) -> tuple[Any, ...]:
         _setup(context, inputs, results := _forward(*inputs))
-        if not any(is_stand_in(type(x)) for x in results):
+        # Checkpointing and offloading save memory through hooks, which what is kept here would escape.
+        if not (any(is_stand_in(type(x)) for x in results) or _saving_hooks(False)):
             context.results = [_Result(x.detach(), x._version) for x in results]
         return results
 
@@ -200,47 +197,9 @@ class _TransformedNode(torch.autograd.Function):  # type: ignore[misc]
 def _apply(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     call = _Call(function, tree_flatten((args, options), is_any_array, arrays := list[Any]()))
     node = _TransformedNode if torch._C._are_functorch_transforms_active() else _Node
-    results = node.apply(call, *arrays)
+    # Autograd notices a later change only in a tensor.
+    results = node.apply(call, *(x if torch.is_tensor(x) else x.copy() for x in arrays))
     return tree_unflatten(call.structure, iter(results))
-
-
-def _with_parameters(
-    function: Function, names: str, parameters: list[Array], /, *args: Any, **options: Any
-) -> Any:
-    """Within a trace: a user's function, with arguments for the tensors that it holds, whose ids are `names`."""
-    token = held_parameters.set(dict(zip(map(int, names.split()), parameters, strict=True)))
-    try:
-        with torch.enable_grad():  # so that any other tensor that needs a gradient shows itself
-            return function(*args, **options)
-    finally:
-        held_parameters.reset(token)
-
-
-def _apply_users(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """The tensors that the function holds are found one by one, each as it stops a trace."""
-
-    def make() -> Function:
-        made = differentiable(runnable(partial(_with_parameters, function)))
-        vars(made)["is_users"] = True
-        return made
-
-    explicit = _derived(function, "explicit", make)
-    held: weakref.WeakValueDictionary[int, Any] = _derived(function, "held", weakref.WeakValueDictionary)
-    while True:
-        parameters = dict(held)
-        try:
-            return _apply(
-                explicit, (" ".join(map(str, parameters)), list(parameters.values()), *args), options
-            )
-        except NeedsGradient as error:
-            if error.tensor is None or id(error.tensor) in parameters:
-                raise
-            if not error.tensor.is_leaf:
-                raise RuntimeError(
-                    "compile: the function uses a tensor that PyTorch computed from a parameter, whose gradient would "
-                    "be lost; pass it as an argument, or compute it with tensight, as in ts.multiply(weight, 2)"
-                ) from None
-            held[id(error.tensor)] = error.tensor
 
 
 def call(function: Function, args: tuple[Any, ...], options: dict[str, Any], is_users: bool) -> Any:
@@ -248,7 +207,12 @@ def call(function: Function, args: tuple[Any, ...], options: dict[str, Any], is_
     if torch_arrays.is_autocast_on():
         return torch_autocast.call(function, args, options)
     tree_flatten((args, options), torch.is_tensor, tensors := list[Any]())
-    is_traced = any(is_stand_in(type(x)) for x in tensors)
+    is_traced = any(is_stand_in(type(x)) for x in tensors) or torch_arrays.is_being_traced()
     if is_traced and not any(needs_gradient(x) or is_transformed(x) for x in tensors):
         return torch_library.in_graph(function, args, options)
-    return (_apply_users if is_users else _apply)(function, args, options)
+    if not is_users:
+        return _apply(function, args, options)
+    frozen, given = snapshot(function, args, options)
+    if is_traced and any(map(torch.is_tensor, frozen.held)):
+        raise torch_library.graph_break()
+    return _apply(frozen.run, (*given, *frozen.held), {})

@@ -12,10 +12,9 @@ import torch
 from torch._subclasses.fake_tensor import DynamicOutputShapeException
 
 from tensight.array import Array
-from tensight.array.dtypes import named
+from tensight.array.interop.torch_arrays import described
 from tensight.array.recording import NeedsGradient, NotRecordable, recording_into
 from tensight.array.trees import tree_flatten, tree_map, tree_unflatten
-from tensight.backends import Buffer, get_device
 from tensight.graph import differentiable, operation
 from tensight.graph.autograd import functions
 from tensight.graph.plans import is_array
@@ -42,6 +41,12 @@ def _named(name: str) -> _Call:
     return _calls[name]
 
 
+def graph_break() -> Exception:
+    """An error on which `torch.compile` ends its graph, and makes the call as usual."""
+    error: Exception = DynamicOutputShapeException(torch.ops.tensight.call.default)
+    return error
+
+
 def _memory_format(tensors: list[Any], ndim: int) -> Any:
     """The operator and its shape rule must agree on strides, so both go by this."""
     is_last = (
@@ -54,8 +59,9 @@ def _memory_format(tensors: list[Any], ndim: int) -> Any:
 
 @torch.library.custom_op("tensight::call", mutates_args=())  # type: ignore[untyped-decorator]
 def _operator(name: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    with torch.no_grad(), torch._C._DisableAutocast():
-        tree_flatten(_named(name)(tensors), torch.is_tensor, results := list[Any]())
+    with torch.no_grad(), torch._C._DisableAutocast(), torch.autograd.forward_ad._set_fwd_grad_enabled(False):
+        call = _named(name)
+        call.structure = tree_flatten(call(tensors), torch.is_tensor, results := list[Any]())
     storages = [x.untyped_storage() for x in tensors]
     for number, x in enumerate(results):
         order = _memory_format(tensors, x.ndim)
@@ -72,13 +78,11 @@ def _operator(name: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 @_operator.register_fake  # type: ignore[untyped-decorator]
 def _shapes(name: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     call, place = _named(name), tensors[0].device
-    tracer = Tracer(device := get_device("cpu" if place.type == "cpu" else str(place)))
+    tracer = Tracer(described(tensors[0]).device)
     tracer.checks = []
 
     def placeholder(x: Any) -> Array:
-        shape, strides = (tuple(map(int, sizes)) for sizes in (x.shape, x.stride()))
-        like = Array(Buffer(device, 0), named(str(x.dtype).removeprefix("torch.")), shape, strides)
-        (given := tracer.add_input(like)).read_only = True
+        (given := tracer.add_input(described(x))).read_only = True
         return given
 
     try:
@@ -86,11 +90,8 @@ def _shapes(name: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
             call.structure = tree_flatten(
                 call(list(map(placeholder, tensors))), is_array, results := list[Array]()
             )
-    except (
-        NotRecordable,
-        NeedsGradient,
-    ) as error:  # this makes `torch.compile` end its graph, and call us as usual
-        raise DynamicOutputShapeException(torch.ops.tensight.call.default) from error
+    except (NotRecordable, NeedsGradient) as error:
+        raise graph_break() from error
     return [
         torch.empty(
             x.shape,

@@ -80,6 +80,9 @@ class Buffer:
         self.owner = owner
         """What keeps the memory from being reused. For a placeholder, the `ArraySpec` of its array."""
 
+    def note_write(self) -> None:
+        """Tell the library that owns it that it is about to change."""
+
     def pin(self) -> None:
         """Called before its address goes to another library, which could not follow if the memory moved."""
 

@@ -50,6 +50,14 @@ def through_torch(
     return _module("tensight.autodiff.torch_autograd").call(function, args, options, is_users)
 
 
+def kept_with(function: Callable[..., Any], name: str, make: Callable[[], Any]) -> Any:
+    """Something that is made once for each function, and lives as long as that does."""
+    owner, kept = vars(function).get("_kept", (None, None))
+    if owner != id(function):  # `functools.wraps` copies a function's attributes to its wrapper
+        vars(function)["_kept"] = id(function), (kept := {})
+    return kept[name] if name in kept else kept.setdefault(name, make())
+
+
 def make_traceable(function: Callable[..., Any]) -> None:
     """Tell `torch.compile` to put a call of the function in its graph, and not to look inside."""
     functions[number := next(_numbers)] = function

@@ -72,7 +72,7 @@ def guard_of_hashable(cls: type) -> Guard:
     return Guard("{x}")
 
 
-def _keep(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+def keep(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
     """It takes no lock, which a fork could copy while it is held: each step is atomic by itself."""
     table.pop(key, None)
     for old in list(table)[: max(0, len(table) + 1 - PLANS_KEPT)]:
@@ -123,7 +123,7 @@ def dispatcher(
         if symbolic_sizes == "never" or key[0].has_long_sequence:
             return None
         if (family := families.get(name := key[0].family(key))) is None:
-            _keep(families, name, family := Family(symbolic_sizes == "always", PLANS_KEPT))
+            keep(families, name, family := Family(symbolic_sizes == "always", PLANS_KEPT))
         return family if family.wants_trace(key) else None
 
     def plan(key: Any, handles: list[Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -143,8 +143,8 @@ def dispatcher(
             if call.pins:  # floats end the list of handles, so their places count from the end
                 calls.pop(key, None)
                 places = {*pins.get(key, ()), *(n - len(call.floats) for n in call.pins)}
-                _keep(pins, key, tuple(sorted(places)))
-        _keep(calls, with_pins(key, handles), made)
+                keep(pins, key, tuple(sorted(places)))
+        keep(calls, with_pins(key, handles), made)
         return made(*given)
 
     def with_parameters(_: Any, args: tuple[Any, ...], options: dict[str, Any], __: Any) -> Any:
@@ -156,7 +156,7 @@ def dispatcher(
         except NeedsGradient:
             if gradients != "held":
                 raise
-        _keep(calls, key, with_parameters)
+        keep(calls, key, with_parameters)
         return with_parameters(handles, args, options, key)
 
     def refused(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -198,7 +198,7 @@ def recorded(function: Callable[..., Any], call: Call, _: CachedCall | None) -> 
     return call.planned(on_placeholders, call.arrays)
 
 
-def _in_memory_order(function: Callable[..., Any], axes: int, /, *args: Any, **options: Any) -> Any:
+def in_memory_order(function: Callable[..., Any], axes: int, /, *args: Any, **options: Any) -> Any:
     """If images have their channels first in shape but last in memory, so do the results, as in PyTorch."""
     x, last = args[0] if args else None, (0, *range(2, axes + 2), 1)
     is_batch = type(x) is Array and x.ndim == axes + 2 and options.get("layout") in (None, "channels_first")
@@ -228,7 +228,7 @@ def operation(function: Any = None, /, *, takes_floats: bool = False, image_axes
         try:
             keeps_order = image_axes and call.kind.keeps_channels_last
             return recorded(
-                partial(_in_memory_order, function, image_axes) if keeps_order else function, call, stale
+                partial(in_memory_order, function, image_axes) if keeps_order else function, call, stale
             )
         except NotRecordable:  # it reads an array on the host, such as an option that was given as one
             return lambda _, args, options, __: function(*args, **options)

@@ -12,6 +12,7 @@ from tensight.array.docstrings import as_in_numpy
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import differentiable
 from tensight.ops.elementwise.api import where
+from tensight.ops.identity import with_rule
 from tensight.ops.linalg.api import checked_svd, flagged_svd
 from tensight.ops.linalg.arguments import check_matrices, working_dtype
 from tensight.ops.linalg.batches import converted
@@ -67,10 +68,12 @@ def pinv(
     if rcond is not None and rtol is not ...:
         raise ValueError("pinv: give rcond or rtol, not both")
     u, values, vh, failed = flagged_svd("pinv", matrices, False, True, False)
+    is_exact = rcond is None and (rtol is ... or rtol is None)  # then only rounding is cut off
     if rcond is None:
         rcond = _PINV_CUTOFF if rtol is ... else _rounding_cutoff(matrices, values) if rtol is None else rtol
     inverses = where(failed[..., None], math.nan, where(_is_kept(values, rcond), 1 / values, 0))
-    return restore((vh.mT * inverses[..., None, :]) @ u.mT)
+    result = (vh.mT * inverses[..., None, :]) @ u.mT
+    return restore(with_rule("pinv", result, matrices) if is_exact else result)
 
 
 @as_in_numpy
@@ -104,11 +107,12 @@ def _solve_by_svd(
     a: Array, b: Array, u: Array, values: Array, vh: Array, cutoff: float | None
 ) -> tuple[Array, ...]:
     """The solution, the residuals' sums of squares, and the rank."""
-    if cutoff is None:  # found here, so that a new number of rows needs no new plan
+    if is_exact := cutoff is None:  # found here, so that a new number of rows needs no new plan
         cutoff = _rounding_cutoff(a, values)
         cutoff = cutoff if cutoff < 1 else float(np.finfo(values.dtype).eps)
     kept = _is_kept(values, cutoff)
     x = vh.mT @ where(kept[:, None], (u.mT @ b) / values[:, None], 0)
+    x = with_rule("lstsq", x, a, b) if is_exact else x
     errors = b - a @ x
     return x, reduced("sum", errors * errors, 0), reduced("sum", kept, None, False, np.dtype(np.int32))
 

@@ -4,6 +4,7 @@ from typing import cast
 
 from tensight.algorithms.copy import copy_into
 from tensight.array import Array, empty, operands
+from tensight.array.recording import recording
 from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.elementwise.expression import specs_for
@@ -15,6 +16,16 @@ def identity(x: Array, stops_gradient: bool = False) -> Array:
     ((shape, strides, dtype),) = specs_for("identity", [x], [x.dtype])
     copy_into(result := empty(shape, dtype, x.device).restrided(shape, strides), x)
     return result
+
+
+@primitive
+def marked(x: Array, rule: str, inputs: tuple[Array, ...]) -> Array:
+    return identity(x)
+
+
+def with_rule(rule: str, x: Array, *inputs: Array) -> Array:
+    """`x`, whose gradient goes straight to `inputs` by the rule of this name, and not through what computed it."""
+    return marked(x, rule, inputs) if getattr(recording.get(), "variables", None) else x
 
 
 @operation

@@ -9,7 +9,7 @@ from tensight.array.docstrings import Function
 from tensight.array.recording import NotRecordable
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph.calls import CachedCall, Call
-from tensight.graph.dispatch import dispatcher, guard_of_option
+from tensight.graph.dispatch import dispatcher, guard_of_option, in_memory_order
 from tensight.graph.lowering import lower
 from tensight.transforms.compile import trace
 
@@ -21,12 +21,14 @@ def arrays(
     return operands(name, first, *others)
 
 
-def routine(function: Function) -> Function:
+def routine(function: Function, image_axes: int = 0) -> Function:
     """`operation`, for a function whose primitives should be fused. It must return new arrays, not views or `out`."""
 
     def planner(call: Call, _: CachedCall | None) -> CachedCall:
         try:
-            graph = trace(function, call.treedef, call.arrays, call.device).graph
+            keeps_order = image_axes and call.kind.keeps_channels_last
+            traced = partial(in_memory_order, function, image_axes) if keeps_order else function
+            graph = trace(traced, call.treedef, call.arrays, call.device).graph
         except NotRecordable:  # it reads an array on the host, as for the size of its result
             return lambda _, args, options, __: function(*args, **options)
         return call.planned(partial(lower, graph), graph.inputs)

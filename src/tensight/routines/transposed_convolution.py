@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tensight import kernel as k
@@ -73,7 +74,7 @@ def transposed_convolution(
     return result[(..., slice(axes[0].length), slice(axes[1].length), *channel)]  # type: ignore[no-any-return]
 
 
-@routine
+@partial(routine, image_axes=2)
 def conv_transpose2d(
     x: ArrayT | HostData,
     weight: ArrayLike,

@@ -88,7 +88,7 @@ def _call(function: Callable[..., Any], arguments: Arguments) -> Any:
     return tree_map(lambda x: fresh(x) if is_any_array(x) else _returnable(x), lambda _: True, result)
 
 
-def _watching_torch(tracer: Tracer) -> AbstractContextManager[Any]:
+def watching_torch(tracer: Tracer) -> AbstractContextManager[Any]:
     if not hasattr(sys.modules.get("torch"), "overrides"):
         return nullcontext()
     mode: AbstractContextManager[Any] = locks.imported("tensight.array.interop.torch_reads").WatchedReads(
@@ -110,7 +110,7 @@ def trace(
     """`treedef` is that of the arguments and the options."""
     tracer = Tracer(device)
     try:
-        with recording_into(tracer), _watching_torch(tracer):
+        with recording_into(tracer), watching_torch(tracer):
             inputs = iter([tracer.add_input(x) for x in arrays])
             result = tracer.values(_call(function, tree_unflatten(treedef, inputs)))
             del inputs
@@ -142,6 +142,7 @@ def _trace_call(function: Callable[..., Any], call: Call) -> Traced:
 def _check_writable(array: Array) -> None:
     if array.read_only:
         raise ValueError("compile: the function writes into an argument that is read-only")
+    array.buffer.note_write()
 
 
 def _plan(

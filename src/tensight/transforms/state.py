@@ -8,6 +8,7 @@ read once.
 import dis
 import functools
 import inspect
+import sys
 import sysconfig
 from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -77,12 +78,17 @@ def _is_followed(function: FunctionType, module: dict[str, Any] | None) -> bool:
     return module is None or own == other or not function.__code__.co_filename.startswith(_INSTALLED)
 
 
+def _is_torch_module(value: Any) -> bool:
+    """Their parameters are watched however deep they are, since a replaced one would silently get no gradient."""
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
 def _is_stored(owner: Any, name: str) -> bool:
     """Whether an object keeps an attribute: as its own, as a PyTorch module does, or as an item that reads as one."""
     own = {} if isinstance(owner, type) else getattr(owner, "__dict__", {})
     if not hasattr(type(owner), "__getattr__"):
         return name in own
-    tables = own, own.get("_parameters"), own.get("_buffers"), owner
+    tables = own, own.get("_parameters"), own.get("_buffers"), own.get("_modules"), owner
     return any(isinstance(table, dict) and name in table for table in tables)
 
 
@@ -153,6 +159,8 @@ class State:
             self._add_callable(value)
         elif not (value is _MISSING or isinstance(value, (*_PLAIN, Array, np.ndarray)) or _is_ours(value)):
             self._objects[id(value)] = value
+            if _is_torch_module(value) and hasattr(type(value), "__getitem__"):  # such as a `ModuleList`
+                self._attributes |= {*value._modules, *value._parameters}
             self._attributes |= {"__call__"} if callable(value) and not isinstance(value, type) else set()
 
     def _add_attribute(self, owner: Any, name: str) -> None:
@@ -166,6 +174,8 @@ class State:
             value = self._watch((id(owner), name), functools.partial(getattr, owner, name, _MISSING))
             if isinstance(value, FunctionType | MethodType | functools.partial):
                 self._add_callable(value)
+            elif _is_torch_module(value):
+                self._add(value, None)
             return
         if isinstance(found, property | functools.cached_property):
             self._add_callable(found.fget if isinstance(found, property) else found.func)

@@ -1,12 +1,12 @@
 """PyTorch's tensors. On CUDA they bring PyTorch's current stream and its allocator with them."""
 
-from contextvars import ContextVar
 from functools import cache, partial, reduce
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from tensight import locks
 from tensight.array.core import Array, Shape
 from tensight.array.dtypes import NAMES, named
 from tensight.array.guards import Guard
@@ -36,6 +36,9 @@ class _Storage(Buffer):
         if self._storage.nbytes() < self._end:
             raise RuntimeError("this array shares a PyTorch tensor's storage, which has since been shrunk")
         return self._storage.data_ptr() + self._start
+
+    def note_write(self) -> None:
+        torch.autograd.graph.increment_version(self.owner)  # so that a backward pass that kept it raises
 
     def pin(self) -> None:
         if self.device.kind == "cpu":  # PyTorch refuses to resize a storage that NumPy has seen
@@ -73,11 +76,13 @@ def _device(place: Any) -> Device:
     )
 
 
-held_parameters: ContextVar[dict[int, Array] | None] = ContextVar("held_parameters", default=None)
-"""While a function is traced for autograd: by their ids, what stands for the tensors that it holds."""
 READ_ONLY = "_tensight_read_only"
 """An attribute for tensors that must not be written, because autograd would not see it."""
 
+COMPUTED = "_tensight_computed"
+"""An attribute for tensors that need a gradient, and that PyTorch computed while a function was traced."""
+
+_modes_in_use = _private("_C._len_torch_dispatch_stack") or (lambda: 0)
 _is_wrapper = _private("_C._functorch.is_functorch_wrapped_tensor") or (lambda _: False)
 is_autocast_on = _private("_C._is_any_autocast_enabled") or torch.is_autocast_enabled
 
@@ -90,7 +95,9 @@ def is_stand_in(cls: type) -> bool:
 def is_transformed(tensor: Any) -> bool:
     """Whether it has a tangent in forward mode, or is inside a transform of `torch.func`."""
     return _is_wrapper(tensor) or (
-        forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+        forward_ad._current_level >= 0
+        and forward_ad._is_fwd_grad_enabled()
+        and forward_ad.unpack_dual(tensor).tangent is not None
     )
 
 
@@ -98,62 +105,98 @@ def needs_gradient(tensor: Any) -> bool:
     return bool(tensor.requires_grad and torch.is_grad_enabled())
 
 
+def is_being_traced() -> bool:
+    """Whether `make_fx` is recording PyTorch's operators, as for `linearize`."""
+    return (
+        bool(_modes_in_use())
+        and locks.imported("torch.fx.experimental.proxy_tensor").get_proxy_mode() is not None
+    )
+
+
 def is_special(tensor: Any) -> bool:
     """Whether a call on it must go through PyTorch."""
-    return needs_gradient(tensor) or is_transformed(tensor) or is_stand_in(type(tensor)) or is_autocast_on()
+    is_traced = is_stand_in(type(tensor)) or is_being_traced()
+    return needs_gradient(tensor) or is_transformed(tensor) or is_traced or is_autocast_on()
 
 
-def _held_state(tensor: Any, is_for_autograd: bool) -> int:
+def _held_state(tensor: Any) -> int:
     """Its address, which `tensor.data = other` changes; or -1 if a call would now lose its gradient."""
-    is_lost = tensor.requires_grad if is_for_autograd else needs_gradient(tensor)
-    return -1 if is_lost or is_transformed(tensor) else int(tensor.data_ptr())
+    return -1 if needs_gradient(tensor) or is_transformed(tensor) else int(tensor.data_ptr())
 
 
-def _parameter_of(tensor: Any) -> Any:
-    """The contiguous tensor that it is a differentiable view of, as `weight.T` is of `weight`; or else itself."""
-    base: Any = tensor._base if tensor.grad_fn is not None else None
-    is_plain = base is not None and base.is_leaf and base.requires_grad and base.is_contiguous()
-    return base if is_plain and base.dtype == tensor.dtype and not tensor.is_neg() else tensor
+def _layout(tensor: Any) -> str:
+    return repr((tensor.shape, tensor.stride(), tensor.dtype, tensor.device))
 
 
-def wrap(tensor: Any, operation: str) -> Array:
-    trace, held = recording.get(), held_parameters.get()
-    if held is not None and isinstance(trace, Trace):
-        whole = _parameter_of(tensor)
-        if (found := held.get(id(whole))) is not None:
-            skip = tensor.storage_offset() - whole.storage_offset()
-            return found if whole is tensor else found.restrided(tuple(tensor.shape), tensor.stride(), skip)
-        tensor = whole
-    if needs_gradient(tensor):
-        raise NeedsGradient(
-            f"{operation}: this has no gradient, but a tensor requires one; pass tensor.detach(), or call it "
-            "under torch.no_grad()",
-            tensor,
-        )
-    if is_transformed(tensor) or is_stand_in(type(tensor)):
-        raise RuntimeError(
-            f"{operation}: this does not work in forward mode, or under torch.func or torch.export"
-        )
-    if isinstance(trace, Trace):  # then the function holds it
-        trace.watch(read := partial(_held_state, tensor, held is not None), read())
+def _dtype_of(tensor: Any, operation: str) -> Any:
     dtype = named("bfloat16") if tensor.dtype is torch.bfloat16 else _OURS.get(tensor.dtype)
     if dtype is None:
         raise TypeError(f"{operation}: dtype {tensor.dtype} is not supported")
+    return dtype
+
+
+def _memory_of(tensor: Any, operation: str) -> Array:
+    dtype, is_read_only = _dtype_of(tensor, operation), hasattr(tensor, READ_ONLY)
     tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
     buffer, offset = _Storage(_device(tensor.device), tensor), (tensor.data_ptr() & 15) // dtype.itemsize
-    return Array(buffer, dtype, tuple(tensor.shape), tensor.stride(), offset, hasattr(tensor, READ_ONLY))
+    return Array(buffer, dtype, tuple(tensor.shape), tensor.stride(), offset, is_read_only)
 
 
-# The tensors of `torch.func` have no address, and raise when they are asked for it.
+def described(tensor: Any, operation: str = "compile") -> Array:
+    """An `Array` of its layout, whatever it needs. That has no memory if the tensor has none."""
+    if not (is_transformed(tensor) or is_stand_in(type(tensor))):
+        return _memory_of(tensor, operation)
+    shape, strides = (tuple(map(int, sizes)) for sizes in (tensor.shape, tensor.stride()))
+    return Array(Buffer(_device(tensor.device), 0), _dtype_of(tensor, operation), shape, strides)
+
+
+def _entered(trace: Trace, tensor: Any, operation: str) -> Array:
+    """A held tensor, in a trace that gives it a gradient. A view such as `weight.T` enters as one of `weight`."""
+    base: Any = tensor._base if tensor.grad_fn is not None else None
+    is_plain = (
+        base is not None and base.is_contiguous() and base.dtype == tensor.dtype and not tensor.is_neg()
+    )
+    whole = base if is_plain and base.requires_grad else tensor
+    if hasattr(whole, COMPUTED) or hasattr(base, COMPUTED):
+        raise RuntimeError(
+            "compile: the function uses a tensor that PyTorch computed from a parameter, whose gradient would be "
+            "lost; pass it as an argument, or compute it with tensight, as in ts.multiply(weight, 2)"
+        )
+    trace.watch(read := partial(_layout, whole), read())
+    if tensor._base is not None:  # a view of a frozen parameter does not lead back to it if that is unfrozen
+        trace.watch(partial(getattr, tensor._base, "requires_grad"), tensor._base.requires_grad)
+    found: Array = trace.entered(id(whole), whole, described(whole, operation))
+    skip = tensor.storage_offset() - whole.storage_offset()
+    return found if whole is tensor else found.restrided(tuple(tensor.shape), tensor.stride(), skip)
+
+
+def wrap(tensor: Any, operation: str) -> Array:
+    trace = recording.get()
+    if isinstance(trace, Trace) and trace.takes_parameters:
+        return _entered(trace, tensor, operation)
+    if needs_gradient(tensor) or is_transformed(tensor) or is_stand_in(type(tensor)):
+        raise NeedsGradient(
+            f"{operation}: this has no gradient, but a tensor requires one; pass tensor.detach(), or call it "
+            "under torch.no_grad()"
+            if needs_gradient(tensor)
+            else f"{operation}: this does not work in forward mode, or under torch.func or torch.export"
+        )
+    if isinstance(trace, Trace):  # then the function holds it
+        trace.watch(partial(_held_state, tensor), _held_state(tensor))
+    return _memory_of(tensor, operation)
+
+
+# The tensors of `torch.func` have no address. Some raise when they are asked for it, and others give 0.
 GUARD = Guard(
     "{x}.dtype, {x}.device, {x}_a & 15, host_device()",
     "{x}_a & -16",
     "if {x}.requires_grad and {x}_using[0]() or {x}.is_neg(): return None\n"
     "try: {x}_a = {x}.data_ptr()\n"
-    "except RuntimeError: return None",
-    (torch.is_grad_enabled, is_autocast_on, forward_ad),
+    "except RuntimeError: return None\n"
+    "if not {x}_a and {x}.numel(): return None",
+    (torch.is_grad_enabled, is_autocast_on, forward_ad, _modes_in_use),
     "{x}.stride()",
-    once="if {x}_using[1]() or {x}_using[2]._current_level >= 0: return None",
+    once="if {x}_using[1]() or {x}_using[2]._current_level >= 0 or {x}_using[3](): return None",
 )
 
 

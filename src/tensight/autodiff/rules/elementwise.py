@@ -75,7 +75,7 @@ class _Term:
 
 def _share(g: _Term, wins: _Term, a: _Term, b: _Term) -> _Term:
     """Of a maximum or a minimum. Equal arguments get half each."""
-    return wins.where(g, a.equal(b).where(g * 0.5, 0))
+    return wins.where(g, a.isnan().where(g, a.equal(b).where(g * 0.5, 0)))
 
 
 def _sinc(g: _Term, y: _Term, x: _Term) -> _Term:
@@ -116,8 +116,8 @@ DERIVATIVES: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda g, y, x: -g * y * y,
     "sqrt": lambda g, y, x: g / (y + y),
     "cbrt": lambda g, y, x: g / (3 * y * y),
-    "maximum": lambda g, y, a, b: (_share(g, a.greater(b), a, b), _share(g, b.greater(a), a, b)),
-    "minimum": lambda g, y, a, b: (_share(g, a.less(b), a, b), _share(g, b.less(a), a, b)),
+    "maximum": lambda g, y, a, b: (_share(g, a.greater(b), a, b), _share(g, b.greater(a), b, a)),
+    "minimum": lambda g, y, a, b: (_share(g, a.less(b), a, b), _share(g, b.less(a), b, a)),
     **dict.fromkeys(("fmax", "fmin"), lambda g, y, a, b: (y.equal(a).where(g, 0), y.equal(a).where(0, g))),
     "copysign": lambda g, y, a, b: (g * a.sign() * y.sign(), None),
     "nextafter": lambda g, y, a, b: (g, None),

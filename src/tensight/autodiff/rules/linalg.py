@@ -6,6 +6,7 @@ from typing import Any
 import tensight as ts
 from tensight.array import Array
 from tensight.autodiff.backward import Backward, rule
+from tensight.ops.identity import with_rule
 
 
 def _solved(a: Array, b: Array | None = None) -> Array:
@@ -106,16 +107,50 @@ def _singular_factors(
         backward.add(a, _outside_span(u, to_u, values, vh))
 
 
-@rule("orthogonal_factor")
-def _orthogonal_factor(
-    backward: Backward, g: Array, y: Array, a: Array, u: Array, values: Array, vh: Array
-) -> None:
+def _turn(stretch: Array, g: Array) -> Array:
+    """The skew matrix x for which `stretch @ x + x @ stretch == g - g.mT`. `stretch` is symmetric and semidefinite."""
+    values, v, _ = ts.linalg.eigh_ex(stretch)
+    inner = v.mT @ g @ v
+    return with_rule("turn", v @ _over_sums(inner - inner.mT, values) @ v.mT, stretch, g)
+
+
+def _turn_rule(backward: Backward, g: Array, x: Array, stretch: Array, given: Array) -> None:
+    backward.add(given, found := _turn(stretch, g))
+    backward.add(stretch, (found @ x + x @ found) / 2)
+
+
+def _polar_rule(backward: Backward, g: Array, u: Array, a: Array) -> None:
     if a.shape[-2] < a.shape[-1]:
-        a, g, u, vh = a.mT, g.mT, vh.mT, u.mT
-    inner = u.mT @ (to_u := g @ vh.mT)
-    backward.add(a, u @ _over_sums(inner - inner.mT, values) @ vh)
+        a, g, u = a.mT, g.mT, u.mT
+    stretch, inner = u.mT @ a.astype(u.dtype, copy=False), u.mT @ g
+    backward.add(a, u @ _turn(stretch, inner))
     if a.shape[-2] > a.shape[-1]:
-        backward.add(a, _outside_span(u, to_u, values, vh))
+        backward.add(a, _solved(stretch, (g - u @ inner).mT).mT)
+
+
+def _pinv_rule(backward: Backward, g: Array, x: Array, a: Array) -> None:
+    """Golub and Pereyra's, for a matrix whose rank does not change. It forms no square of the longer side."""
+    if a.shape[-2] < a.shape[-1]:
+        a, g, x = a.mT, g.mT, x.mT
+    matrix = a.astype(x.dtype, copy=False)
+    left, right = g.mT @ (x @ x.mT), x.mT @ (x @ g.mT)
+    backward.add(a, left - matrix @ (x @ left) + right - right @ (x @ matrix) - x.mT @ (g @ x.mT))
+
+
+def _lstsq_rule(backward: Backward, g: Array, x: Array, a: Array, b: Array) -> None:
+    backward.through(lambda a, b: ts.linalg.pinv(a, rtol=None) @ b, g, a, b)
+
+
+@rule("marked")
+def _marked(backward: Backward, g: Array, y: Array, x: Array, name: str, inputs: tuple[Array, ...]) -> None:
+    """These are smooth where singular values repeat, although the vectors that they are computed from are not."""
+    rules: dict[str, Any] = {
+        "turn": _turn_rule,
+        "polar": _polar_rule,
+        "pinv": _pinv_rule,
+        "lstsq": _lstsq_rule,
+    }
+    rules[name](backward, g, y, *inputs)
 
 
 @rule("eigen_factors", several=True)

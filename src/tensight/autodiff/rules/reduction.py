@@ -95,8 +95,10 @@ def _spread(
 def _euclidean_norms(
     backward: Backward, g: Array, y: Array, x: Array, axes: tuple[int, ...], *args: Any
 ) -> None:
-    _, g, y = _kept(x, axes, g, y)
-    backward.add(x, g * _over(widened(x), y))
+    values = widened(x)
+    # A norm in half precision may have overflowed.
+    _, g, y = _kept(x, axes, g, y if values is x else ts.linalg.vector_norm(values, axis=axes))
+    backward.add(x, g * _over(values, y))
 
 
 @rule("normalized")

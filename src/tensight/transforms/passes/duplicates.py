@@ -6,7 +6,7 @@ from tensight.algorithms.copy import copy
 from tensight.backends import Buffer
 from tensight.graph.constants import HostConstant
 from tensight.graph.nodes import Graph, Node, Uses, layout_of
-from tensight.ops.identity import identity
+from tensight.ops.identity import identity, marked
 
 
 def _name_of(buffer: Buffer) -> Hashable:
@@ -14,7 +14,7 @@ def _name_of(buffer: Buffer) -> Hashable:
 
 
 def _is_plain_copy(node: Node) -> bool:
-    if node.primitive is identity:
+    if node.primitive in (identity, marked):
         return layout_of(node.operands[0]) == layout_of(node.results[0])
     if node.primitive is not copy:
         return False
@@ -29,7 +29,7 @@ def remove_duplicates(graph: Graph) -> None:
         if node.primitive.writes or uses.is_written([*node.operands, *node.results]):
             same = None
         elif _is_plain_copy(node):
-            same = node.operands
+            same = node.operands[:1]
         else:
             first = earlier.setdefault(node.key(_name_of), node)
             same = None if first is node else first.results

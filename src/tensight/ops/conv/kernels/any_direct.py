@@ -266,6 +266,7 @@ def run(problem: ConvProblem, weights: Array) -> None:
         and not device.target.is_gpu
         and is_interleaved(problem.out)
         and problem.out.shape[1] > FEW_CHANNELS
+        and problem.out.shape[2] * problem.out.shape[3] > 1  # a single pixel is interleaved in any layout
     ):
         run(planar := problem.writing_to(empty(problem.out.shape, problem.out.dtype, device)), weights)
         copy_into(problem.out, planar.out)
