@@ -5,19 +5,8 @@ from typing import Any
 
 import torch
 
+from tensight.array.interop.autocast import NARROWED, WIDENED
 from tensight.array.trees import tree_map
-
-_NARROWED = frozenset(["attention", "conv2d", "conv_transpose2d", "einsum", "matmul", "multi_head_attention"])
-_WIDENED = {
-    "cuda": frozenset(
-        """arccos arcsin cosh cumprod cumsum exp expm1 grid_sample layer_norm log log10 log1p log2 norm normalize power
-        prod reciprocal resize sinh softmax sum tan vector_norm""".split()  # noqa: SIM905
-    ),
-    "cpu": frozenset(
-        """avg_pool3d cholesky cond eigh eigvalsh grid_sample inv lstsq matrix_rank max_pool3d nanquantile pinv prod qr
-        quantile solve svd svdvals trace""".split()  # noqa: SIM905
-    ),
-}
 
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -30,9 +19,9 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str,
             return x
         return (
             x.to(torch.get_autocast_dtype(kind))
-            if name in _NARROWED
+            if name in NARROWED
             else x.float()
-            if name in _WIDENED.get(kind, ())
+            if name in WIDENED.get(kind, ())
             else x
         )
 

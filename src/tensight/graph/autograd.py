@@ -18,25 +18,27 @@ _numbers, _module = itertools.count(), functools.cache(locks.imported)
 _LONGEST = 64  # items; a longer list that starts with a number is data
 
 
-def _has_special(items: Any, tensor_type: type) -> bool:
-    for x in items:
-        if isinstance(x, tensor_type):
-            if _module("tensight.array.interop.torch_arrays").is_special(x):
-                return True
-        elif isinstance(x, dict):
-            if _has_special(x.values(), tensor_type):
-                return True
-        elif isinstance(x, tuple | list):
-            is_data = len(x) > _LONGEST and isinstance(x[0], int | float)
-            if not is_data and _has_special(x, tensor_type):
-                return True
+def _any_special(items: Any) -> bool:
+    is_data = len(items) > _LONGEST and isinstance(items[0], int | float)
+    for x in () if is_data else items:  # noqa: SIM110 (a generator would double the cost of this, at every call)
+        if (test := _test_for(type(x))) is not None and test(x):
+            return True
     return False
+
+
+@functools.cache
+def _test_for(cls: type) -> Callable[[Any], bool] | None:
+    if issubclass(cls, dict):
+        return lambda x: _any_special(tuple(x.values()))
+    if issubclass(cls, tuple | list):
+        return _any_special
+    is_tensor = issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return _module("tensight.array.interop.torch_arrays").is_special if is_tensor else None
 
 
 def needs_torch(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
     """Whether an argument is a tensor whose memory is not all that counts, as when it requires a gradient."""
-    tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
-    return tensor_type is not None and _has_special((*args, *options.values()), tensor_type)
+    return "torch" in sys.modules and _any_special((*args, *options.values()) if options else args)
 
 
 def is_grad_enabled() -> bool:

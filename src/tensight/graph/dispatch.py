@@ -18,6 +18,7 @@ import numpy as np
 
 from tensight.array.core import Array
 from tensight.array.guards import REFUSED, Guard, LongSequence, Reader, item_by_item, plain_guard
+from tensight.array.interop import autocast
 from tensight.array.interop.kinds import kind_of
 from tensight.array.recording import NeedsGradient, NotRecordable, recording
 from tensight.array.scalars import pin, planning
@@ -42,6 +43,10 @@ def guard_of_option(cls: type) -> Guard:
     if cls is LongSequence:
         return item_by_item(guard_of_option, _LONGEST)
     return kind_of(cls).guard or plain_guard(cls) or REFUSED
+
+
+def _guard_under_autocast(cls: type) -> Guard:
+    return kind_of(cls).autocast_guard or guard_of_option(cls)
 
 
 def _record_key(x: Any) -> Any:
@@ -106,6 +111,7 @@ def dispatcher(
     calls: dict[Hashable, CachedCall] = {}
     # For some keys, the places among the handles of the floats that their plans depend on after all.
     pins: dict[Hashable, tuple[int, ...]] = {}
+    guard_of = _guard_under_autocast if name in autocast.FOLLOWERS else guard_of
     reader, active, find = Reader(guard_of, takes_floats), recording.get, calls.get
 
     def with_pins(key: Hashable, handles: list[Any]) -> Hashable:

@@ -99,6 +99,8 @@ class Kind(NamedTuple):
     """Gives one of its arrays the shape and the strides of `like`."""
     result_allocator: Callable[[Buffer], Allocator | None] = lambda result: None
     """For a plan's output, in place of the device's allocator."""
+    autocast_guard: Guard | None = None
+    """In place of `guard`, for an operation that follows `torch.autocast`."""
     keeps_channels_last: bool = False
     """Whether its users expect a result to keep the order in memory of an image's axes."""
 
@@ -196,9 +198,12 @@ def _classify(cls: type) -> Kind:
             kind = Kind(module.wrap, module.restore, 3, module.GUARD, module.direct, module.restrider)
             if library != "torch":
                 return kind
-            guard = REFUSED if module.is_stand_in(cls) else module.GUARD
+            if module.is_stand_in(cls):
+                return kind._replace(guard=REFUSED)
             return kind._replace(
-                guard=guard, result_allocator=module.result_allocator, keeps_channels_last=True
+                result_allocator=module.result_allocator,
+                autocast_guard=module.AUTOCAST_GUARD,
+                keeps_channels_last=True,
             )
     if not issubclass(cls, np.ndarray) and (
         hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 
 from tensight import locks
 from tensight.array.core import Array, Shape
@@ -82,7 +83,6 @@ READ_ONLY = "_tensight_read_only"
 COMPUTED = "_tensight_computed"
 """An attribute for tensors that need a gradient, and that PyTorch computed while a function was traced."""
 
-_modes_in_use = _private("_C._len_torch_dispatch_stack") or (lambda: 0)
 _is_wrapper = _private("_C._functorch.is_functorch_wrapped_tensor") or (lambda _: False)
 is_autocast_on = _private("_C._is_any_autocast_enabled") or torch.is_autocast_enabled
 
@@ -108,7 +108,7 @@ def needs_gradient(tensor: Any) -> bool:
 def is_being_traced() -> bool:
     """Whether `make_fx` is recording PyTorch's operators, as for `linearize`."""
     return (
-        bool(_modes_in_use())
+        _python_dispatch._is_in_torch_dispatch_mode
         and locks.imported("torch.fx.experimental.proxy_tensor").get_proxy_mode() is not None
     )
 
@@ -194,10 +194,13 @@ GUARD = Guard(
     "try: {x}_a = {x}.data_ptr()\n"
     "except RuntimeError: return None\n"
     "if not {x}_a and {x}.numel(): return None",
-    (torch.is_grad_enabled, is_autocast_on, forward_ad, _modes_in_use),
+    (torch.is_grad_enabled, is_autocast_on, forward_ad, _python_dispatch),
     "{x}.stride()",
-    once="if {x}_using[1]() or {x}_using[2]._current_level >= 0 or {x}_using[3](): return None",
+    once="if {x}_using[2]._current_level >= 0 or {x}_using[3]._is_in_torch_dispatch_mode: return None",
 )
+
+AUTOCAST_GUARD = GUARD._replace(once=GUARD.once.replace("if ", "if {x}_using[1]() or ", 1))
+"""Asking takes a tenth of a microsecond, so only the operations that follow autocast do."""
 
 
 def _owner(owner: Any, handle: Any) -> Any:
