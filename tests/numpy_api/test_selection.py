@@ -132,6 +132,21 @@ def test_sums_are_accurate_in_each_bin_and_repeat(device, dtype):
     assert results[0].tobytes() == results[1].tobytes()
 
 
+@pytest.mark.slow_in_software
+@pytest.mark.parametrize("spread", [0, 3, 15])
+def test_sums_of_rows_of_mixed_sizes(device, spread):
+    rng = np.random.default_rng(2)
+    labels, values = (
+        rng.integers(0, 9000, 40_001),
+        rng.normal(size=(40_001, 3)) * (rng.random((40_001, 1)) < 0.9),
+    )
+    values = (values * np.exp(spread * rng.normal(size=values.shape))).astype("f4")
+    ufunc_at("add", sums := ts.zeros((9000, 3), "f4", device=device), labels, values)
+    np.add.at(expected := np.zeros((9000, 3)), labels, values)
+    np.add.at(magnitudes := np.zeros((9000, 3)), labels, abs(values))
+    assert (abs(np.asarray(sums) - expected) <= 2e-7 * abs(expected) + 1e-10 * magnitudes).all()
+
+
 @pytest.mark.sweep(keep=lambda dtype: dtype == "u1")
 @pytest.mark.parametrize("dtype", ["u1", "i4"])
 def test_counts_of_many_values(device, dtype):
@@ -201,7 +216,7 @@ def test_new_sizes_need_few_traces(kind):
 @pytest.mark.exhaustive
 def test_the_kernels_compile_for_cuda():
     pytest.importorskip("cupy")
-    _scatters(CompileForCuda(90), 5000, 10)
+    _scatters(CompileForCuda(90), 70_000, 10)
 
 
 @pytest.mark.parametrize(("count", "bins", "row"), [(70_001, 5000, ()), (270_003, 7, ()), (90_001, 7, (3,))])

@@ -72,15 +72,17 @@ class Backward:
             gradient = gradient if gradient.dtype == x.dtype else gradient.astype(x.dtype)
             self._pending[view.buffer].append(Contribution(view, broadcast("gradient", gradient, shape)))
 
-    def through(self, function: Callable[..., Array], gradient: Array, *inputs: Any) -> None:
-        """For a primitive that equals `function(*inputs)`: differentiate that."""
+    def through(self, function: Callable[..., Any], gradient: Array | list[Any], *inputs: Any) -> None:
+        """For a primitive that equals `function(*inputs)`: differentiate that. A list is as in `rule(several=True)`."""
         needed = [self.wants(x) for x in inputs]
         tape = Tape([x for x, is_needed in zip(inputs, needed, strict=True) if is_needed])
         variables = iter(tape.variables)
         result = tape.run(
             function, *(next(variables) if need else x for x, need in zip(inputs, needed, strict=True))
         )
-        for x, found in zip(filter(self.wants, inputs), tape.gradients([(result, gradient)]), strict=True):
+        pairs = zip(result, gradient, strict=True) if isinstance(gradient, list) else [(result, gradient)]
+        seeds = [pair for pair in pairs if pair[1] is not None]
+        for x, found in zip(filter(self.wants, inputs), tape.gradients(seeds), strict=True):
             self.add(x, found)
 
     def take(self, value: Array) -> Array | None:

@@ -1,6 +1,7 @@
 """Attention. Its weights are computed again for a block of queries at a time, so memory is linear in the tokens."""
 
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 import tensight as ts
@@ -11,6 +12,7 @@ from tensight.array import Array
 from tensight.autodiff.backward import Backward, rule
 from tensight.autodiff.rules.reduction import widened
 from tensight.ops.attention.api import as_heads, group_count, grouped
+from tensight.ops.attention.kernels import cuda_backward
 
 _BLOCK = 512  # queries
 
@@ -31,6 +33,31 @@ def _weights(scores: Array, mask: Array | None, first_causal: int | None) -> Arr
     return cast(Array, ts.where(attends, ts.softmax(ts.where(attends, scores, 0)), 0))
 
 
+def _gradients(
+    g: Array, y: Array, q: Array, keys: Array, v: Array, scale: float, mask: Any = None, causal: bool = False,
+    add_to_mask: Callable[[Any, Array], None] = lambda part, gradient: None,
+) -> list[Array]:  # fmt: skip
+    """Those of `q`, `keys` and `v`."""
+    g = widened(g)
+    q, keys, v = (x.astype(g.dtype, copy=False) for x in (q, keys, v))
+    is_masked = causal or mask is not None
+    # What is masked out may be NaN, and must not reach a sum through its weight of 0.
+    finite_q, finite_keys = (ts.where(ts.isfinite(x), x, 0) if is_masked else x for x in (q, keys))
+    means, to_q, totals = ts.sum(g * y, -1, keepdims=True), list[Array](), list[Array]()
+    for first, count in runs(q.shape[-2], _BLOCK):
+        block = (..., slice(first, first + count), slice(None))
+        own_mask = None if mask is None else mask[block]
+        weights = _weights((q[block] * scale) @ keys.mT, own_mask, first if causal else None)
+        weights = weights.astype(g.dtype, copy=False)
+        to_scores = weights * (g[block] @ v.mT - means[block])
+        to_scores = ts.where(weights == 0, 0, to_scores) if is_masked else to_scores
+        add_to_mask(own_mask, to_scores)
+        to_q.append(to_scores @ finite_keys)
+        terms = [to_scores.mT @ finite_q[block], weights.mT @ g[block]]  # for the keys, and for the values
+        totals = [a + b for a, b in zip(totals, terms, strict=True)] if totals else terms
+    return [(ts.concatenate(to_q, -2) if to_q[1:] else to_q[0]) * scale, totals[0] * scale, totals[1]]
+
+
 @rule("attend")
 def _attend(
     backward: Backward, g: Array, y: Array, operation: str, heads: int | None, causal: bool, scale: float | None,
@@ -46,23 +73,18 @@ def _attend(
         size = g.shape[-3] // groups
         g, y, q, keys, v = (grouped(x, groups, size) for x in (g, y, q, keys, v))
         mask = None if mask is None else grouped(mask, groups, size)
-    scale, g = q.shape[-1] ** -0.5 if scale is None else scale, widened(g)
-    wide_q, wide_keys, wide_v = (x.astype(g.dtype, copy=False) for x in (q, keys, v))
-    is_masked = causal or mask is not None
-    # What is masked out may be NaN, and must not reach a sum through its weight of 0.
-    finite_q, finite_keys = (ts.where(ts.isfinite(x), x, 0) if is_masked else x for x in (wide_q, wide_keys))
-    means, to_q, totals = ts.sum(g * y, -1, keepdims=True), list[Array](), list[Array]()
-    for first, count in runs(q.shape[-2], _BLOCK):
-        block = (..., slice(first, first + count), slice(None))
-        own_mask = None if mask is None else mask[block]
-        weights = _weights((wide_q[block] * scale) @ wide_keys.mT, own_mask, first if causal else None)
-        weights = weights.astype(g.dtype, copy=False)
-        to_scores = weights * (g[block] @ wide_v.mT - means[block])
-        to_scores = ts.where(weights == 0, 0, to_scores) if is_masked else to_scores
-        backward.add(own_mask, to_scores)
-        to_q.append(to_scores @ finite_keys)
-        terms = [to_scores.mT @ finite_q[block], weights.mT @ g[block]]  # for the keys, and for the values
-        totals = [a + b for a, b in zip(totals, terms, strict=True)] if totals else terms
-    backward.add(q, (ts.concatenate(to_q, -2) if to_q[1:] else to_q[0]) * scale)
-    backward.add(keys, totals[0] * scale)
-    backward.add(v, totals[1])
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    found = (
+        cuda_backward.attention_gradients(g, y, q, keys, v, scale)
+        if mask is None and not causal and cuda_backward.suits(q, keys, v, scale)
+        else _gradients(g, y, q, keys, v, scale, mask, causal, backward.add)
+    )
+    for x, gradient in zip((q, keys, v), found, strict=True):
+        backward.add(x, gradient)
+
+
+@rule("attention_gradients", several=True)
+def _attention_gradients(
+    backward: Backward, gradients: list[Any], results: list[Array], *operands: Any
+) -> None:
+    backward.through(_gradients, gradients, *operands)

@@ -1,5 +1,7 @@
 """Convolution: the images' gradient is a transposed convolution, and the filters' a product with the windows."""
 
+from typing import Any
+
 import tensight as ts
 from tensight import kernel as k
 from tensight.algorithms.epilogue import Epilogue
@@ -7,15 +9,16 @@ from tensight.algorithms.windows import Layout, Window, as_images
 from tensight.array import Array
 from tensight.autodiff.backward import Backward, rule
 from tensight.autodiff.rules.products import before_activation
+from tensight.ops.conv.kernels import cuda_filter_gradient
 from tensight.ops.conv.lower import convolution
 from tensight.routines.transposed_convolution import transposed_convolution
 
 
-def _filter_gradient(g: Array, x: Array, weight: Array, window: Window, groups: int) -> Array:
+def _filter_gradient(g: Array, x: Array, window: Window, groups: int) -> Array:
     """`g` and `x` have shape (batch, channels, height, width)."""
     rows, columns = axes = window.over("conv2d", x.shape[2:])
     x = ts.pad(x, ((0, 0), (0, 0), *((axis.before, axis.overhang) for axis in axes)))
-    (batch, channel, down, across), channels = x.strides, weight.shape[1]
+    (batch, channel, down, across), channels = x.strides, x.shape[1] // groups
     windows = x.restrided(
         (x.shape[0], groups, channels, *window.size, *g.shape[2:]),
         (
@@ -24,7 +27,12 @@ def _filter_gradient(g: Array, x: Array, weight: Array, window: Window, groups: 
         ),
     )  # fmt: skip
     by_group = g.reshape(g.shape[0], groups, g.shape[1] // groups, *g.shape[2:])
-    return ts.einsum("bgoyx,bgcijyx->gocij", by_group, windows).reshape(weight.shape)  # type: ignore[no-any-return]
+    return ts.einsum("bgoyx,bgcijyx->gocij", by_group, windows).reshape(-1, channels, *window.size)  # type: ignore[no-any-return]
+
+
+@rule("filter_gradient")
+def _filter_gradient_kernel(backward: Backward, g: Array, y: Array, *operands: Any) -> None:
+    backward.through(_filter_gradient, g, *operands)
 
 
 @rule("convolution")
@@ -44,11 +52,10 @@ def _convolution(
     if backward.wants(epilogue.bias):
         backward.add(epilogue.bias[:, None, None], results.view(g))
     if backward.wants(weight):
+        has_kernel = cuda_filter_gradient.suits(g, weight, groups)
+        function = cuda_filter_gradient.filter_gradient if has_kernel else _filter_gradient
         backward.add(
-            weight,
-            _filter_gradient(
-                results.view(g), images.view(x).astype(dtype, copy=False), weight, window, groups
-            ),
+            weight, function(results.view(g), images.view(x).astype(dtype, copy=False), window, groups)
         )
     if backward.wants(x):
         backward.add(

@@ -14,7 +14,7 @@ from tensight.array import Array, empty
 from tensight.array.scalars import integer_operand
 from tensight.graph import Primitive, primitive
 from tensight.ops.indexing.indices import common_shape
-from tensight.ops.indexing.kernels import any_last, cpu_serial, gpu_atomic
+from tensight.ops.indexing.kernels import any_last, cpu_serial, gpu_extremes, gpu_sums
 
 ATOMIC_RULES = ("add", "subtract", "maximum", "minimum")
 """What a GPU can apply to a row that is named more than once. The CPU can apply any binary rule."""
@@ -104,7 +104,7 @@ def _accumulate(target: Array, rows: Array, values: Array, rule: str) -> None:
         _accumulate(gathered, any_last.positions_of_last(rows, last), values, rule)
         any_last.store_rows(as_bits(target), rows, as_bits(gathered), last)
     elif on_gpu:
-        (gpu_atomic.add if is_sum else gpu_atomic.keep_extreme)(target, rows, values, rule)
+        (gpu_sums.add if is_sum else gpu_extremes.keep_extreme)(target, rows, values, rule)
     else:
         _add_in_parts(target, rows, values, rule, parts)
 

@@ -25,7 +25,7 @@ class AttentionTile(NamedTuple):
     num_stages: int
 
 
-def _block_size(size: int) -> int:
+def block_size(size: int) -> int:
     """The least side of a Triton dot that holds `size`."""
     return max(16, power_of_two(size))
 
@@ -55,17 +55,17 @@ def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, 
         tile = AttentionTile(128 if round_up(queries, 128) == round_up(queries, 64) else 64, 32, 4, 3)
     else:
         tile = AttentionTile(64, 64, 4, 3)
-    query_block = _block_size(min(tile.query_block, queries))
-    key_block = _block_size(min(tile.key_block, keys))
+    query_block = block_size(min(tile.query_block, queries))
+    key_block = block_size(min(tile.key_block, keys))
     return AttentionTile(
         query_block,
         key_block,
-        min(tile.num_warps, max(1, query_block * max(_block_size(head), 64) // 1024)),
+        min(tile.num_warps, max(1, query_block * max(block_size(head), 64) // 1024)),
         tile.num_stages if keys > key_block else 1,
     )
 
 
-def _batch(views: list[Any]) -> tuple[int, ...]:
+def batch_sizes(views: list[Any]) -> tuple[int, ...]:
     """The number of heads in all, and the sizes of the two inner batch axes."""
     return math.prod(views[0].shape[:BATCH_AXES]), *views[0].shape[1:BATCH_AXES]
 
@@ -81,7 +81,7 @@ def _with_strides(view: Array | None, more: int) -> list[Any]:
     return [view, *(view.strides[axis] if view.shape[axis] > 1 else 0 for axis in axes)]
 
 
-def _for_vectors(view: Array | None, more: int) -> list[Any]:
+def for_vectors(view: Array | None, more: int) -> list[Any]:
     """`_with_strides`, with alignment hints. They would only multiply the variants if it is read element by element."""
     _, *strides = arguments = _with_strides(view, more)
     return arguments if view is None else [view, *hints(view.dtype, *strides)]
@@ -106,13 +106,13 @@ def _split(keys: Array, values: Array, key_block: int, sizes: dict[str, int]) ->
         empty((*keys.shape[:-2], tiles, n), dtype, keys.device) for n, dtype in ((halves, k.f16), (2, k.f32))
     ]
     for views in launch_views([keys, values, *results]):
-        heads, *inner_sizes = _batch(views)
+        heads, *inner_sizes = batch_sizes(views)
         launch(
             _SPLIT,
             heads * tiles,
-            *_for_vectors(views[0], 1),
-            *_for_vectors(views[1], 1),
-            *_for_vectors(views[2], 0),
+            *for_vectors(views[0], 1),
+            *for_vectors(views[1], 1),
+            *for_vectors(views[2], 0),
             *_with_strides(views[3], 0),
             *inner_sizes,
             num_keys,
@@ -160,11 +160,11 @@ def attend(problem: AttentionProblem, scale: float, causal: bool) -> None:
     constants: dict[str, Any] = tile._asdict() | sizes
     constants["use_tma"] = all(map(_suits_tma, (problem.keys, problem.values), (width, value_width)))
     for views in launch_views([*problem, *halves]):
-        heads, *inner_sizes = _batch(views)
+        heads, *inner_sizes = batch_sizes(views)
         *tensors, mask, flags, presplit, maxima = views
         launch(
-            _ATTEND, heads * blocks, *(x for view in tensors for x in _for_vectors(view, 1)),
-            *_mask_arguments(mask), *_with_strides(flags, 0), *_for_vectors(presplit, 0), *_with_strides(maxima, 0),
+            _ATTEND, heads * blocks, *(x for view in tensors for x in for_vectors(view, 1)),
+            *_mask_arguments(mask), *_with_strides(flags, 0), *for_vectors(presplit, 0), *_with_strides(maxima, 0),
             *inner_sizes, num_queries, num_keys, abs(scale),
             causal=causal, additive=problem.mask is not None and problem.mask.dtype != k.bool_,
             is_split=is_split, sign=(scale > 0) - (scale < 0),

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from tensight.algorithms.split_float_triton import inverse_scale, scale_for, split, triple_product
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 _MINUS_INFINITY = tl.constexpr(float("-inf"))
 _WEIGHT_SCALE = tl.constexpr(2.0**14)  # brings weights, which are at most 1, to the top of float16's range
 # A split loses 2^-39 of the largest element that shares its scale. That starts to show where the largest possible term
@@ -25,7 +25,7 @@ _HUGE_SCORE = tl.constexpr(2.0**24)  # from here on, consecutive float32s differ
 
 
 @triton.jit
-def _batch_index(number, middle, inner):
+def batch_index(number, middle, inner):
     return number // (middle * inner), number // inner % middle, number % inner
 
 
@@ -84,7 +84,7 @@ def split_keys_and_values(
 ):  # fmt: skip
     """A program splits one tile of keys, and the same tile of values, into `presplit` and `maxima`."""
     tiles = tl.cdiv(num_keys, key_block)
-    i, j, n = _batch_index(tl.program_id(0) // tiles, middle, inner)
+    i, j, n = batch_index(tl.program_id(0) // tiles, middle, inner)
     number = tl.program_id(0) % tiles
     rows = number * key_block + tl.arange(0, key_block)
     key_tile = _load_rows(keys + i * k0 + j * k1 + n * k2, key_pitch, rows, num_keys, head, width, False)
@@ -153,7 +153,7 @@ def attention_tensor_cores(
     outside the tensor cores anyway. `flags` gets 1 for each query that the fallback must recompute.
     """
     blocks = tl.cdiv(num_queries, query_block)
-    i, j, n = _batch_index(tl.program_id(0) // blocks, middle, inner)
+    i, j, n = batch_index(tl.program_id(0) // blocks, middle, inner)
     # The last blocks go first, because under a causal mask they take longest.
     first = (blocks - 1 - tl.program_id(0) % blocks) * query_block
     rows = first + tl.arange(0, query_block)
@@ -181,7 +181,7 @@ def attention_tensor_cores(
         maxima += i * t0 + j * t1 + n * t2
         next_key_max, next_value_max = tl.load(maxima), tl.load(maxima + 1)
     # Scores are multiplied by log2(e), for exp2: here, or after the mask if one is added to them.
-    factor = (scale if sign != 0 else 1.0) * (1.0 if additive else _LOG2_E)
+    factor = (scale if sign != 0 else 1.0) * (1.0 if additive else LOG2_E)
     # The next power of two above the factor.
     exact_factor = ((tl.cast(factor, tl.float32).to(tl.int32, bitcast=True) >> 23) + 1 << 23).to(
         tl.float32, bitcast=True
@@ -263,9 +263,9 @@ def attention_tensor_cores(
             new_max = tl.maximum(running_max, tile_max * row_factor)
             offset = tl.where(new_max == _MINUS_INFINITY, 0.0, new_max)
             weights = tl.exp2(
-                (scores * row_factor[:, None] - offset[:, None]) * (_LOG2_E if additive else 1.0)
+                (scores * row_factor[:, None] - offset[:, None]) * (LOG2_E if additive else 1.0)
             )
-            correction = tl.exp2((running_max - offset) * (_LOG2_E if additive else 1.0))
+            correction = tl.exp2((running_max - offset) * (LOG2_E if additive else 1.0))
             running_max, total = new_max, total * correction + tl.sum(weights, 1)
             if is_split:
                 if presplit is None:

@@ -1,11 +1,13 @@
-"""What a scatter kernel is given, and how a thread finds its update."""
+"""What a scatter kernel is given, how a thread finds its update, and what the atomic kernels share."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
-from tensight.array import Array
+from tensight.algorithms.copy import fill
+from tensight.array import Array, empty
+from tensight.ops.elementwise.rules import RULES
 
 
 class Matrix(NamedTuple):
@@ -54,3 +56,19 @@ class Rows(NamedTuple):
 
 def rows_of(target: Array, indices: Array) -> Rows:
     return Rows(indices, target.shape[0], None if target.shape[1] == 1 else target.shape[1])
+
+
+def filled(shape: tuple[int, ...], value: int, like: Array, dtype: k.DType = k.i32) -> Array:
+    fill(array := empty(shape, dtype, like.device), value)
+    return array
+
+
+def raise_to(peaks: k.Ref, cell: k.Value, value: k.Value) -> None:
+    """Few updates raise a maximum, and a load is cheaper than an atomic."""
+    with k.if_(peaks[cell] < value):
+        peaks.atomic("max", cell, value)
+
+
+def combine(target: Matrix, rows: Rows, cell: k.Value, value: k.Value, rule: str) -> None:
+    at = target.at(*rows.split(cell))
+    target.data[at] = RULES[rule](target.data[at].to(value.dtype), value)

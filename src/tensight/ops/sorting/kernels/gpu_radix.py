@@ -59,8 +59,8 @@ def _lanes_with_digit(digit: k.Value) -> k.Value:
     return found.get()
 
 
-class _RankedTile:
-    """A workgroup's elements, each with its rank among those of its warp that have the same digit.
+class _RadixTile:
+    """A workgroup's elements, and a counter for each warp and digit.
 
     A warp holds a contiguous part of the tile. Past the row's end, elements take the last digit, and so come last.
     """
@@ -78,23 +78,40 @@ class _RankedTile:
         for at in self.own_counters:
             self.counters[at] = 0
         k.barrier()
-        self.ranks: list[tuple[k.Value, k.Value]] = []
-        """For each element, where its counter is, and its rank."""
-        for at, value in zip(self.indices, self.values, strict=True):
-            digit = k.where(at < source.length, source.digit(value), _DIGITS - 1)
-            counter = warp * _DIGITS + digit
+        self._lane, self._first_counter = lane, warp * _DIGITS
+        self._digits = [
+            k.where(at < source.length, source.digit(value), _DIGITS - 1)
+            for at, value in zip(self.indices, self.values, strict=True)
+        ]
+
+    def count(self) -> None:
+        """Fill the counters. WebGPU has no atomics in shared memory here, so it counts by ranking."""
+        if k.target().kind != "cuda":
+            self.rank()
+            return
+        for digit in self._digits:
+            self.counters.atomic("add", self._first_counter + digit, 1)
+        k.barrier()
+
+    def rank(self) -> list[tuple[k.Value, k.Value]]:
+        """Fill the counters. Returns each element's counter, and its rank among the elements that share that."""
+        ranks = []
+        for digit in self._digits:
+            counter = self._first_counter + digit
             before = self.counters[counter]
             same = _lanes_with_digit(digit)
-            below = k.popcount(same & ~(k.constant(-1, k.i32) << lane))
+            below = k.popcount(same & ~(k.constant(-1, k.i32) << self._lane))
             with k.if_(below == 0):
                 self.counters[counter] = before + k.popcount(same)
             k.barrier()
-            self.ranks.append((counter, before + below))
+            ranks.append((counter, before + below))
+        return ranks
 
 
 @k.kernel(block=(_THREADS, 1), padded=True)
 def _radix_count(counts: k.Ref, source: _RadixPass, *, per_thread: int) -> None:
-    tile = _RankedTile(source, per_thread)
+    tile = _RadixTile(source, per_thread)
+    tile.count()
     counts[tile.count_at] = k.add_up(tile.counters[at] for at in tile.own_counters)
 
 
@@ -109,7 +126,8 @@ def _radix_scatter(
     per_thread: int,
 ) -> None:
     """`ends` is the inclusive scan of the counts. `origins` is the last pass's `indices`, or None in the first."""
-    tile, size = _RankedTile(source, per_thread), per_thread * _THREADS
+    tile, size = _RadixTile(source, per_thread), per_thread * _THREADS
+    ranks = tile.rank()
     counts = [tile.counters[at] for at in tile.own_counters]
     before, _ = k.workgroup.scan(k.add_up(counts))
     for at, count in zip(tile.own_counters, counts, strict=True):
@@ -117,7 +135,7 @@ def _radix_scatter(
     offsets = k.shared(_DIGITS, k.i32)  # by digit, from a place in the sorted tile to that in the row
     offsets[tile.thread] = ends[tile.count_at] - before
     k.barrier()
-    places = [tile.counters[counter] + rank for counter, rank in tile.ranks]
+    places = [tile.counters[counter] + rank for counter, rank in ranks]
     k.barrier()
     sorted_values = k.shared(size, k.register_type(source.values.dtype))
     for place, value in zip(places, tile.values, strict=True):
