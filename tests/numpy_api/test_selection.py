@@ -70,6 +70,8 @@ def test_an_index_out_of_bounds_changes_nothing(device):
                 write(index, 1)
     with pytest.raises(ValueError, match=r"\(3,\) does not broadcast to \(2,\)"):
         x[[0, 1]] = [1, 2, 3]
+    with pytest.raises(IndexError, match="index 4 is out of bounds"):  # so many are checked as they are added
+        ufunc_at("add", x, ts.asarray([0, 1, 4, -1, 2], device=device), 1)
     assert not np.asarray(x).any()
 
 

@@ -3,37 +3,45 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 _HOLE = object()
 
 
-class _Branch(NamedTuple):
-    kind: Any
-    keys: tuple[Any, ...] | None
-    items: tuple[Any, ...]
+_CONTAINERS = tuple, list, dict
+
+
+class _Branch(tuple[Any, Any, tuple[Any, ...]]):
+    """A container's type, a dict's keys or else None, and its items. A named tuple would take longer to make."""
 
 
 def tree_flatten(tree: Any, is_wanted: Callable[[Any], object], taken: list[Any]) -> Any:
     """Moves the wanted leaves to `taken`, and returns the treedef: the structure and the other leaves."""
-    if isinstance(tree, tuple | list | dict):
-        keys, items = (tuple(tree), tree.values()) if isinstance(tree, dict) else (None, tree)
-        kind = partial(type(tree), tree.default_factory) if isinstance(tree, defaultdict) else type(tree)
-        return _Branch(kind, keys, tuple([tree_flatten(item, is_wanted, taken) for item in items]))
-    if not is_wanted(tree):
-        return tree
-    taken.append(tree)
-    return _HOLE
+    if not isinstance(tree, _CONTAINERS):
+        if not is_wanted(tree):
+            return tree
+        taken.append(tree)
+        return _HOLE
+    kind, keys, items = cast(Any, type(tree)), None, []
+    if isinstance(tree, dict):
+        kind = partial(kind, tree.default_factory) if isinstance(tree, defaultdict) else kind
+        keys, tree = tuple(tree), tree.values()
+    for item in tree:
+        items.append(tree_flatten(item, is_wanted, taken))
+    return _Branch((kind, keys, tuple(items)))
 
 
 def tree_unflatten(treedef: Any, leaves: Iterator[Any]) -> Any:
     if type(treedef) is not _Branch:
         return next(leaves) if treedef is _HOLE else treedef
     kind, keys, parts = treedef
-    items = [next(leaves) if part is _HOLE else tree_unflatten(part, leaves) for part in parts]
+    items = [
+        next(leaves) if part is _HOLE else tree_unflatten(part, leaves) if type(part) is _Branch else part
+        for part in parts
+    ]
     if keys is not None:
         return kind(zip(keys, items, strict=True))
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    return kind(items) if kind is tuple or not hasattr(kind, "_fields") else kind(*items)
 
 
 def tree_map(function: Callable[[Any], Any], is_wanted: Callable[[Any], object], tree: Any) -> Any:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 import tensight as ts
 from tensight import kernel as k
@@ -94,13 +95,13 @@ class _Call:
         return tree_unflatten(self.treedef, iter(arrays))  # type: ignore[no-any-return]
 
     def run(self, arrays: Any) -> tuple[Any, ...]:
-        args, options = self.arguments(arrays)
-        self.structure = tree_flatten(self.function(*args, **options), is_any_array, results := list[Any]())
+        (args, options), results = self.arguments(arrays), list[Any]()
+        self.structure = tree_flatten(self.function(*args, **options), _is_array, results)
         return tuple(map(_as_tensor, results))
 
 
 def _plain(x: Any) -> Any:
-    if torch.is_tensor(x):
+    if isinstance(x, Tensor):
         setattr(x := x.detach(), READ_ONLY, True)
     return x
 
@@ -108,22 +109,22 @@ def _plain(x: Any) -> Any:
 def _own(result: Any, storages: list[Any]) -> Any:
     """Autograd forbids changing in place a view that a function of ours made, so none is returned."""
     storage = result.untyped_storage()
-    is_shared = any(storage is each for each in storages)
+    is_shared = id(storage) in map(id, storages)
     storages.append(storage)
     return result.clone() if is_shared else result.detach() if result._is_view() else result
 
 
 def _forward(call: _Call, *arrays: Any) -> tuple[Any, ...]:
-    storages = [x.untyped_storage() for x in arrays if torch.is_tensor(x)]
+    storages = [x.untyped_storage() for x in arrays if isinstance(x, Tensor)]
     return tuple(_own(x, storages) for x in call.run(map(_plain, arrays)))
 
 
 def _setup(context: Any, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> None:
     context.call, *arrays = inputs
-    context.others = [None if torch.is_tensor(x) else x for x in arrays]
-    context.save_for_backward(*(tensors := [x if torch.is_tensor(x) else None for x in arrays]))
+    context.others = [None if isinstance(x, Tensor) else x for x in arrays]
+    context.save_for_backward(*(tensors := [x if isinstance(x, Tensor) else None for x in arrays]))
     context.save_for_forward(*tensors)
-    context.mark_non_differentiable(*(x for x in results if not x.is_floating_point()))
+    context.mark_non_differentiable(*[x for x in results if not x.is_floating_point()])
     context.set_materialize_grads(False)
     context.results = [None] * len(results)
 
@@ -152,7 +153,7 @@ def _backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
 
 
 def _as_tensor(x: Any) -> Any:
-    return x if x is None or torch.is_tensor(x) else torch_arrays.restore(ts.asarray(x))
+    return x if x is None or isinstance(x, Tensor) else torch_arrays.restore(ts.asarray(x))
 
 
 def _jvp(context: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
@@ -167,7 +168,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     def forward(context: Any, *inputs: Any) -> tuple[Any, ...]:
         _setup(context, inputs, results := _forward(*inputs))
         # Checkpointing and offloading save memory through hooks, which what is kept here would escape.
-        if not (any(is_stand_in(type(x)) for x in results) or _saving_hooks(False)):
+        if not (any(map(is_stand_in, map(type, results))) or _saving_hooks(False)):
             context.results = [_Result(x.detach(), x._version) for x in results]
         return results
 
@@ -194,11 +195,14 @@ class _TransformedNode(torch.autograd.Function):  # type: ignore[misc]
         return tuple(map(torch.stack, zip(*items, strict=True))), (0,) * len(items[0])
 
 
-def _apply(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    call = _Call(function, tree_flatten((args, options), is_any_array, arrays := list[Any]()))
+def _is_array(x: Any) -> bool:
+    return isinstance(x, Tensor) or is_any_array(x)
+
+
+def _apply(call: _Call, arrays: list[Any]) -> Any:
     node = _TransformedNode if torch._C._are_functorch_transforms_active() else _Node
     # Autograd notices a later change only in a tensor.
-    results = node.apply(call, *(x if torch.is_tensor(x) else x.copy() for x in arrays))
+    results = node.apply(call, *[x if isinstance(x, Tensor) else x.copy() for x in arrays])
     return tree_unflatten(call.structure, iter(results))
 
 
@@ -206,13 +210,16 @@ def call(function: Function, args: tuple[Any, ...], options: dict[str, Any], is_
     """See `graph.autograd.through_torch`."""
     if torch_arrays.is_autocast_on():
         return torch_autocast.call(function, args, options)
-    tree_flatten((args, options), torch.is_tensor, tensors := list[Any]())
-    is_traced = any(is_stand_in(type(x)) for x in tensors) or torch_arrays.is_being_traced()
+    arrays: list[Any]
+    treedef = tree_flatten((args, options), _is_array, arrays := [])
+    tensors = [x for x in arrays if isinstance(x, Tensor)]
+    is_traced = any(map(is_stand_in, map(type, tensors))) or torch_arrays.is_being_traced()
     if is_traced and not any(needs_gradient(x) or is_transformed(x) for x in tensors):
         return torch_library.in_graph(function, args, options)
     if not is_users:
-        return _apply(function, args, options)
+        return _apply(_Call(function, treedef), arrays)
     frozen, given = snapshot(function, args, options)
     if is_traced and any(map(torch.is_tensor, frozen.held)):
         raise torch_library.graph_break()
-    return _apply(frozen.run, (*given, *frozen.held), {})
+    treedef = tree_flatten(((*given, *frozen.held), {}), _is_array, arrays := [])
+    return _apply(_Call(frozen.run, treedef), arrays)

@@ -18,6 +18,7 @@ from tensight.array.typing import AnyArray, ArrayLike
 from tensight.array.writing import check_writable
 from tensight.ops.elementwise.api import apply
 from tensight.ops.indexing.assignment import (
+    accumulate,
     as_value,
     assign,
     broadcast_value,
@@ -109,10 +110,12 @@ def ufunc_at(name: str, array: AnyArray, index: Any, values: ArrayLike | None = 
     selection = select(target, index if type(index) is tuple else (index,))
     if not selection.entries:  # a view names each element once
         selection = select(selection.view, (True,))
-    view, updates = updates_for(operation, selection, as_value(operation, target, values))
+    value = as_value(operation, target, values)
     if rule in ATOMIC_RULES or not target.device.target.is_gpu:
-        scatter(view, updates, rule)
-    elif view.size and updates.rows.size:
+        accumulate(operation, selection, value, rule)
+        return
+    view, updates = updates_for(operation, selection, value)
+    if view.size and updates.rows.size:
         _combine_by_sorting(view, updates, rule)
 
 

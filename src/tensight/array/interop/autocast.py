@@ -3,7 +3,7 @@
 NARROWED = frozenset(["attention", "conv2d", "conv_transpose2d", "einsum", "matmul", "multi_head_attention"])
 WIDENED = {
     "cuda": frozenset(
-        """arccos arcsin cosh cumprod cumsum exp expm1 grid_sample layer_norm log log10 log1p log2 norm normalize power
+        """arccos arcsin cosh cumprod cumsum exp expm1 layer_norm log log10 log1p log2 norm normalize power
         prod reciprocal resize sinh softmax sum tan vector_norm""".split()  # noqa: SIM905
     ),
     "cpu": frozenset(
@@ -11,4 +11,6 @@ WIDENED = {
         quantile solve svd svdvals trace""".split()  # noqa: SIM905
     ),
 }
-FOLLOWERS = NARROWED.union(*WIDENED.values())
+PROMOTED = {"cuda": frozenset(["grid_sample"])}
+"""These are widened only if an operand is float32."""
+FOLLOWERS = NARROWED.union(*WIDENED.values(), *PROMOTED.values())

@@ -88,7 +88,7 @@ def _store(backward: Backward, g: Array, y: Array, target: Array, value: Any, ov
 def _scatter(
     backward: Backward, g: Array, y: Array, target: Array, updates: Updates, combine: str | None
 ) -> None:
-    rows, values, axes, _, is_distinct = updates
+    rows, values, axes, _, is_distinct, *_ = updates
     if combine not in (None, "add", "subtract"):
         raise NotImplementedError(f"{combine}.at has no gradient; only add.at and subtract.at have one")
     if not (g.size and rows.size):

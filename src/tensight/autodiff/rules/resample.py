@@ -1,22 +1,16 @@
 """Resampling. Each output's gradient goes to its taps through `segment_sum`, whose bits repeat."""
 
-import functools
-from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import tensight as ts
-from tensight import kernel as k
-from tensight import symbolic
 from tensight.algorithms.windows import as_images
 from tensight.array import Array
 from tensight.autodiff.backward import Backward, rule
 from tensight.autodiff.rules.reduction import widened
 from tensight.ops.indexing.scatter import segment_sum
-from tensight.ops.resample import filters
 from tensight.ops.resample.resizing import resize_taps
-from tensight.ops.resample.sampling import FEW_CHANNELS
-from tensight.ops.resample.warping import LARGEST_COORDINATE, in_pixels, move_inside
+from tensight.ops.resample.warping import grid_sampled
+from tensight.ops.resample.warping_gradients import Sampling, grid_gradient, image_gradient
 
 
 @rule("resized")
@@ -34,83 +28,47 @@ def _resized(
     backward.add(x, g)
 
 
-def _clamp(x: Array, low: Any, high: Any) -> Array:
-    """Unlike that of `clip`, its gradient is 0 at the bounds, as PyTorch's is at an image's border."""
-    return cast(Array, ts.where(x <= low, low, ts.where(x >= high, high, x)))
+def _sampled(x: Array, grid: Array, sampling: Sampling) -> Array:
+    mode, padding_mode, align_corners, orders = sampling
+    return grid_sampled(x, grid, mode, padding_mode, align_corners, "channels_first", orders)
 
 
-_ON_ARRAYS = SimpleNamespace(maximum=symbolic.max, rint=ts.rint, clamp=_clamp)
-
-
-def _axis_taps(
-    coordinate: Array, length: int, mode: Any, padding_mode: Any, align_corners: bool
-) -> Iterator[tuple[Array, Array]]:
-    """Each tap's position and weight, for every point."""
-    at = in_pixels(_clamp(coordinate, -LARGEST_COORDINATE, LARGEST_COORDINATE), length, align_corners)
-    if padding_mode != "zeros" and mode != "bicubic":
-        at = move_inside(at, length, padding_mode, align_corners, _ON_ARRAYS)
-    whole = ts.rint(at) if mode == "nearest" else ts.floor(at)
-    weights = [at.dtype.type(1)] if mode == "nearest" else filters.weights(mode, at - whole)
-    for step, weight in enumerate(weights, -((len(weights) - 1) // 2)):
-        position = whole + step
-        inside = move_inside(
-            position, length, padding_mode if mode == "bicubic" else "border", align_corners, _ON_ARRAYS
-        )
-        yield (
-            ts.minimum(inside.astype(k.i32), length - 1),
-            ts.where(inside == position, weight, 0) if padding_mode == "zeros" else weight,
-        )
+def _add_to_grid(backward: Backward, g: Array, x: Array, grid: Array, sampling: Sampling) -> None:
+    if backward.wants(grid) and sampling.mode != "nearest":
+        backward.add(grid, grid_gradient(g, x, grid, sampling))
 
 
 @rule("grid_sampled")
 def _grid_sampled(
     backward: Backward, g: Array, y: Array, x: Array, grid: Array, mode: Any, padding_mode: Any, align_corners: bool,
-    layout: str,
+    layout: str, orders: Any = (0, 0),
 ) -> None:  # fmt: skip
     if not g.size:
         return
-    images = as_images("grid_sample", x.shape, 2, layout)
-    (height, width), batch, channels = images.lengths, images.batch, images.channels
-    first_row = ts.arange(batch, dtype=k.i32 if x.size < 2**31 else k.i64, device=x.device)[:, None] * height
-
-    def taps(grid: Array) -> tuple[Array, Array]:
-        """Their pixels' numbers and weights, as (taps, batch, points). A point without a position has no weight."""
-        points = grid.astype(k.f64 if k.f64 in (x.dtype, grid.dtype) else k.f32, copy=False).reshape(
-            batch, -1, 2
-        )
-        across, down = ts.unstack(points, axis=-1)
-        is_lost = (
-            ~(ts.isfinite(across) & ts.isfinite(down))
-            if padding_mode == "reflection"
-            else ts.isnan(across) | ts.isnan(down)
-        )
-        rows, columns = (
-            list(_axis_taps(ts.where(is_lost, 0, coordinate), length, mode, padding_mode, align_corners))
-            for coordinate, length in ((down, height), (across, width))
-        )
-        pairs = [
-            ((first_row + i) * width + j, ts.where(is_lost, 0, a * b)) for i, a in rows for j, b in columns
-        ]
-        return ts.stack([place for place, _ in pairs]), ts.stack([weight for _, weight in pairs])
-
-    # Many channels go last, so that a pixel is a row. Few stay in planes, along which a kernel's vectors then lie.
-    is_planar, (places, weights) = channels <= FEW_CHANNELS, taps(grid)
-    g = widened(images._replace(lengths=grid.shape[-3:-1]).view(g)).reshape(batch, channels, -1).mT
-    g = g if is_planar else ts.ascontiguousarray(g)
-    pixels = ts.moveaxis(images.view(x), 1, -1)
+    images, sampling = (
+        as_images("grid_sample", x.shape, 2, layout),
+        Sampling(mode, padding_mode, align_corners, orders),
+    )
+    g, x = images._replace(lengths=grid.shape[-3:-1]).view(g), images.view(x)
+    grid = grid if images.batched else grid[None]
     if backward.wants(x):
-        terms = (
-            ts.moveaxis(weights[None] * ts.moveaxis(g, -1, 0)[:, None], 0, -1)
-            if is_planar
-            else weights[..., None] * g
-        )
-        backward.add(
-            pixels, segment_sum(places, terms, batch * height * width, terms.dtype).reshape(pixels.shape)
-        )
-    if backward.wants(grid) and mode != "nearest":
-        values = ts.take(pixels.reshape(-1, channels), places, 0, mode="clip")
-        if is_planar:
-            to_weights = functools.reduce(ts.add, (values[..., n] * g[..., n] for n in range(channels)))
-        else:
-            to_weights = ts.vecdot(values.astype(g.dtype, copy=False), g)
-        backward.through(lambda grid: taps(grid)[1], to_weights, grid)
+        backward.add(x, image_gradient(g, grid, images.lengths, sampling))
+    _add_to_grid(backward, g, x, grid, sampling)
+
+
+@rule("image_gradient")
+def _image_gradient(
+    backward: Backward, x: Array, y: Array, g: Array, grid: Array, _: Any, sampling: Sampling
+) -> None:
+    """It is the transpose of sampling, so its own gradient `x` has the place of the images."""
+    backward.add(g, _sampled(x, grid, sampling))
+    _add_to_grid(backward, g, x, grid, sampling)
+
+
+@rule("grid_gradient")
+def _grid_gradient(backward: Backward, gradient: Array, y: Array, *operands: Any) -> None:
+    def by_sampling(g: Array, x: Array, grid: Array, sampling: Sampling) -> Array:
+        x = x.astype(g.dtype, copy=False)
+        return ts.stack([ts.sum(g * _sampled(x, grid, sampling.along(axis)), 1) for axis in (0, 1)], -1)
+
+    backward.through(by_sampling, gradient, *operands)

@@ -22,14 +22,16 @@ from tensight.ops.elementwise.expression import conversion, elementwise
 from tensight.ops.indexing.indices import (
     Selection,
     axes_used,
+    check_bounds,
     checked,
     flat_indices,
+    has_any,
     is_basic,
     is_host_data,
     select,
     view_of,
 )
-from tensight.ops.indexing.scatter import Updates, raveled, scatter
+from tensight.ops.indexing.scatter import Updates, add_and_check, can_check_afterwards, raveled, scatter
 
 
 def broadcast_value(operation: str, value: Array, shape: Shape) -> Array:
@@ -79,8 +81,10 @@ def flat_updates(array: Array, index: Any, value: Any, mode: str) -> Updates:
     return Updates(rows, value, array.ndim, _shares_memory(array, rows, value))
 
 
-def updates_for(operation: str, selection: Selection, value: Any) -> tuple[Array, Updates]:
-    """The arguments of `scatter`. It raises if an index is out of bounds, so it waits for any that are on a GPU."""
+def updates_for(
+    operation: str, selection: Selection, value: Any, is_checked: bool = True
+) -> tuple[Array, Updates]:
+    """The arguments of `scatter`. If it `is_checked`, it raises for an index out of bounds, and so waits for a GPU."""
     view, entries, place = selection
     indices, sizes, axes = list[Array](), list[int](), list[int]()
     for axis, entry in entries.items():
@@ -90,7 +94,7 @@ def updates_for(operation: str, selection: Selection, value: Any) -> tuple[Array
         if entry.dtype.kind == "b":
             indices.append(checked(flat_indices(entry), view.restrided(sizes[-1:], (0,)), 0, "clip"))
         else:
-            indices.append(checked(entry, view, axis, "raise"))
+            indices.append(checked(entry, view, axis, "raise") if is_checked else entry)
     rows = indices[0] if len(indices) == 1 else raveled(tuple(indices), tuple(sizes))
     target = view.permuted([*axes, *(n for n in range(view.ndim) if n not in axes)])
     kept, end = target.shape[len(axes) :], place + rows.ndim
@@ -99,6 +103,20 @@ def updates_for(operation: str, selection: Selection, value: Any) -> tuple[Array
         value = value.permuted([*range(place, end), *range(place), *range(end, value.ndim)])
     is_distinct = all(entry.dtype.kind == "b" for entry in entries.values())
     return target, Updates(rows, value, len(axes), _shares_memory(target, rows, value), is_distinct)
+
+
+def accumulate(operation: str, selection: Selection, value: Any, rule: str) -> None:
+    """`ufunc.at`. An index that is out of bounds raises, and leaves the array as it was."""
+    (axis, index), *others = selection.entries.items()
+    is_plain = not others and type(index) is Array and index.dtype != k.bool_ and recording.get() is None
+    if not (is_plain and can_check_afterwards(selection.view, index, rule)):
+        return scatter(*updates_for(operation, selection, value), rule)
+    target, updates = updates_for(operation, selection, value, is_checked=False)
+    before, missed = add_and_check(target, updates, rule)
+    if has_any(missed):
+        store(target, before, False)
+        check_bounds(index, selection.view, axis)
+    return None
 
 
 def _blended(selection: Selection, value: Any) -> Array | None:

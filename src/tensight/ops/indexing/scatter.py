@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from tensight.algorithms.map.schedule import map_into
 from tensight.algorithms.views import broadcast, reshaped, reshaped_view
 from tensight.array import Array, empty
 from tensight.array.scalars import integer_operand
-from tensight.graph import Primitive, primitive
+from tensight.graph import Primitive, fetched, primitive
 from tensight.ops.indexing.indices import common_shape
 from tensight.ops.indexing.kernels import any_last, cpu_serial, gpu_extremes, gpu_sums
 
@@ -35,6 +35,10 @@ class Updates(NamedTuple):
     """Whether the rows or the values may share memory with the target."""
     is_distinct: bool = False
     """Whether it is known that no row is named twice."""
+    missed: Array | None = None
+    """For `add_and_check`."""
+    batch: int = 1
+    """The updates come in so many equal runs, no two of which name the same row."""
 
 
 def _ravel(flat: k.Value, *indexing: k.Value) -> list[k.Value]:
@@ -80,22 +84,26 @@ def _total(*sums: k.Value) -> list[k.Value]:
     return [k.tree_reduce(k.Value.__add__, sums)]
 
 
-def _add_in_parts(target: Array, rows: Array, values: Array, rule: str, parts: int) -> None:
+def _add_in_parts(target: Array, rows: Array, values: Array, rule: str, parts: int, batch: int) -> None:
     """Floats are added in float64, since a float32 sum would stall in a row that gets millions of updates."""
     (height, width), dtype = target.shape, k.f64 if k.is_float(target.dtype) else target.dtype
     sums = empty((parts, height + _GAP, width), dtype, target.device)[:, :height]
     copy_into(sums[0], target)
     fill(sums[1:], -0.0)  # adding that changes nothing, not even the sign of a zero
-    cpu_serial.apply_in_order(sums, rows, values, rule)
+    cpu_serial.apply_in_order(
+        sums if batch == 1 else broadcast("scatter", sums, (batch, height, width)), rows, values, rule
+    )
     map_into([target], _total, [sums[n] for n in range(parts)])
 
 
-def _accumulate(target: Array, rows: Array, values: Array, rule: str) -> None:
+def _accumulate(
+    target: Array, rows: Array, values: Array, rule: str, missed: Array | None = None, batch: int = 1
+) -> None:
     is_sum = rule in ("add", "subtract")
     if is_sum and target.dtype.kind in "iu":  # sums wrap alike, whatever the sign
         target, values = as_bits(target), as_bits(values)
     on_gpu = target.device.target.is_gpu
-    parts = _parts(target, rows) if is_sum and not on_gpu else 1
+    parts = _parts(target, rows) if is_sum and not on_gpu and batch == 1 else 1
     if not on_gpu and parts == 1 and not (is_sum and k.is_float(target.dtype) and target.dtype != k.f64):
         cpu_serial.apply_in_order(target[None], rows, values, rule)
     elif target.shape[0] > _SPARSE * rows.size:
@@ -103,16 +111,18 @@ def _accumulate(target: Array, rows: Array, values: Array, rule: str) -> None:
         last, gathered = any_last.last_updates(rows, target.shape[0]), take_rows(target, rows)
         _accumulate(gathered, any_last.positions_of_last(rows, last), values, rule)
         any_last.store_rows(as_bits(target), rows, as_bits(gathered), last)
+    elif on_gpu and is_sum:
+        gpu_sums.add(target, rows, values, rule, missed)
     elif on_gpu:
-        (gpu_sums.add if is_sum else gpu_extremes.keep_extreme)(target, rows, values, rule)
+        gpu_extremes.keep_extreme(target, rows, values, rule)
     else:
-        _add_in_parts(target, rows, values, rule, parts)
+        _add_in_parts(target, rows, values, rule, parts, batch)
 
 
 @partial(Primitive, writes=True)
 def scatter(target: Array, updates: Updates, rule: str | None) -> None:
     """`target[row] = rule(target[row], value)` for each update. Without a rule, a row gets its last value."""
-    rows, values, axes, overlapping, is_distinct = updates
+    rows, values, axes, overlapping, is_distinct, missed, batch = updates
     bins, width = math.prod(target.shape[:axes]), math.prod(target.shape[axes:])
     if not (target.size and rows.size):
         return
@@ -129,18 +139,32 @@ def scatter(target: Array, updates: Updates, rule: str | None) -> None:
     if rule is None:
         _assign(matrix, rows, values, is_distinct)
     else:
-        _accumulate(matrix, rows, values, rule)
+        _accumulate(matrix, rows, values, rule, missed, batch)
     if view is None:
         copy_into(target, matrix.restrided(target.shape))
 
 
+def can_check_afterwards(target: Array, rows: Array, rule: str) -> bool:
+    """Whether a copy of the target, to go back to, costs less than a pass over the indices and a wait."""
+    return target.device.target.is_gpu and rule in ("add", "subtract") and 0 < target.size <= rows.size
+
+
+@partial(Primitive, writes=True)
+def add_and_check(target: Array, updates: Updates, rule: str) -> tuple[Array, Any]:
+    """`scatter`. Returns the target as it was, and on the host whether any index was out of bounds."""
+    fill(missed := empty((1,), k.i32, target.device), 0)
+    before = copy(target)
+    scatter(target, updates._replace(missed=missed), rule)
+    return before, fetched(missed)
+
+
 @primitive
-def segment_sum(labels: Array, values: Array | None, segments: int, dtype: k.DType) -> Array:
+def segment_sum(labels: Array, values: Array | None, segments: int, dtype: k.DType, batch: int = 1) -> Array:
     """The sum of the values, or rows of values, that have each label; or without values, each label's count.
 
-    Labels are as `Updates.rows`, so nothing is checked and nothing waits.
+    Labels are as `Updates.rows`, so nothing is checked and nothing waits. `batch` too is as in `Updates`.
     """
     shape = (segments, *(() if values is None else values.shape[labels.ndim :]))
     fill(sums := empty(shape, k.i32 if values is None else dtype, labels.device), 0)
-    scatter(sums, Updates(labels, np.int32(1) if values is None else values), "add")
+    scatter(sums, Updates(labels, np.int32(1) if values is None else values, batch=batch), "add")
     return sums if sums.dtype == dtype else copy(sums, dtype)

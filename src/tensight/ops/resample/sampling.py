@@ -73,16 +73,25 @@ def check_mode(operation: str, mode: str, dtype: k.DType) -> None:
         raise TypeError(f'{operation}: x of {dtype} needs mode="nearest"; convert it to floats for {mode!r}')
 
 
-def _reduce_planes_in_pairs(
-    columns: Sequence[Tap], source: k.Ref, start: k.Value, width: k.Value
-) -> list[k.Value]:
-    """Sum along a row with one load for each two taps, which must lie on the same pixel or on neighbours."""
-    taps = []
+def load_in_pairs(columns: Sequence[Tap], source: k.Ref, start: k.Value, width: k.Value) -> list[k.Value]:
+    """A row's elements, with one load for each two taps, which must lie on the same pixel or on neighbours."""
+    values = []
     for pair in zip(columns[::2], columns[1::2], strict=True):
         first = k.minimum(pair[0].position, pair[1].position, width - 2)
         left, right = source.load_wide(start + first, 2)
-        taps += [Tap(k.where(tap.position == first, left, right), tap.weight) for tap in pair]
-    return reduce_taps(taps, lambda value: [value])
+        values += [k.where(tap.position == first, left, right) for tap in pair]
+    return values
+
+
+def weighted_sum(taps: Sequence[Tap], values: Sequence[k.Value]) -> k.Value:
+    """`reduce_taps` for elements that have been loaded."""
+    return reduce_taps([Tap(x, tap.weight) for tap, x in zip(taps, values, strict=True)], lambda x: [x])[0]
+
+
+def suits_pairs(images: Array) -> bool:
+    """Whether to load these (batch, channels, height, width) as planes `in_pairs`."""
+    is_gathered = not images.device.target.is_gpu and images.dtype.itemsize == 4
+    return is_gathered and images.shape[3] > 1 and images.strides[3] == 1
 
 
 def _broadcast_lane(part: Any, lane: k.Value) -> Any:
@@ -150,7 +159,7 @@ def _resample(
         def reduce_row(y: k.Value) -> list[k.Value]:
             start, columns = first + y * sizes.strides[2], footprint.columns
             if planar and schedule.in_pairs and not isinstance(columns, LoopedTaps) and len(columns) % 2 == 0:
-                return _reduce_planes_in_pairs(columns, source, start, sizes.source[1])
+                return [weighted_sum(columns, load_in_pairs(columns, source, start, sizes.source[1]))]
             return reduce_taps(columns, lambda x: load(start + x * sizes.strides[3]))
 
         values = [footprint.finish(total, target.dtype) for total in reduce_taps(footprint.rows, reduce_row)]
@@ -174,11 +183,10 @@ def _resample(
 def _choose_schedule(target: Array, source: Array, channels_last: bool) -> _ChannelSchedule:
     """Choose the schedule for arrays of shape (batch, channels, height, width), in any layout."""
     is_gpu, channels = source.device.target.is_gpu, source.shape[1]
-    gathers = not is_gpu and source.dtype.itemsize == 4
     if not channels_last or channels == 1:
-        return _ChannelSchedule("planes", 1, gathers and source.shape[3] > 1 and source.strides[3] == 1)
+        return _ChannelSchedule("planes", 1, suits_pairs(source))
     if channels <= (FEW_CHANNELS if is_gpu else 8):
-        return _ChannelSchedule("pixel", channels, gathers)
+        return _ChannelSchedule("pixel", channels, not is_gpu and source.dtype.itemsize == 4)
     if not is_gpu:
         return _ChannelSchedule("lanes")
     runs = (16 // source.dtype.itemsize, *(a.alignment // a.dtype.itemsize for a in (source, target)))

@@ -1,7 +1,10 @@
 """`grid_sample`. The kernel works out each output's taps from its point of the grid."""
 
+import functools
 import math
 from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
@@ -16,31 +19,45 @@ from tensight.ops.resample.filters import TAPS, Interpolation
 from tensight.ops.resample.sampling import FEW_CHANNELS, Footprint, check_mode, resample
 
 PaddingMode: TypeAlias = Literal["zeros", "border", "reflection"]
+Orders: TypeAlias = tuple[int, int]
+"""How many times the interpolation is differentiated by the grid's x, and by its y."""
 
-LARGEST_COORDINATE = 2.0**30  # past this a coordinate would not fit an index
+_LARGEST_COORDINATE = 2.0**30  # past this a coordinate would not fit an index
 _MANY_OUTPUTS = 64  # for each subgroup that a GPU runs at once
 
 
-def in_pixels(coordinate: Any, length: Any, align_corners: bool) -> Any:
-    """A grid's coordinate, which runs from -1 to 1, as a position at which the first pixel's centre is 0."""
-    return (coordinate + 1) * (0.5 * (length - 1)) if align_corners else ((coordinate + 1) * length - 1) * 0.5
+def precision_of(x: Array, grid: Array) -> k.DType:
+    return k.f64 if k.f64 in (x.dtype, grid.dtype) else k.f32
 
 
-def move_inside(at: Any, length: Any, padding_mode: PaddingMode, align_corners: bool, on: Any = k) -> Any:
+def _derivatives(mode: Interpolation, fraction: k.Value, order: int) -> list[Any]:
+    """Those of `filters.weights`, which are polynomials."""
+    polynomials = filters.weights(mode, np.polynomial.Polynomial([0, 1]))
+    return [
+        functools.reduce(lambda total, term: total * fraction + term, each.deriv(order).coef[::-1].tolist())
+        for each in polynomials
+    ]
+
+
+def _move_inside(
+    at: Any, length: Any, padding_mode: PaddingMode, align_corners: bool
+) -> tuple[k.Value, k.Value]:
     """A coordinate, in pixels, moved into the image: by reflection if that is the mode, and otherwise by clamping.
 
-    `on` has the `maximum`, `rint` and `clamp` for its kind of value.
+    Also returns the slope of that move. It is 0 on the border itself, as in PyTorch.
     """
+    slope = k.constant(1, at.dtype)
     if padding_mode == "reflection":
-        edge, span = (0.0, on.maximum(length - 1, 1)) if align_corners else (-0.5, length)
+        edge, span = (0.0, k.maximum(length - 1, 1)) if align_corners else (-0.5, length)
         distance = abs(at - edge)
-        at = abs(distance - 2 * span * on.rint(distance * (0.5 / span))) + edge
-    return on.clamp(at, 0, length - 1)
+        folded = distance - 2 * span * k.rint(distance * (0.5 / span))
+        at, slope = abs(folded) + edge, k.where((at < edge) == (folded < 0), slope, -slope)
+    return k.clamp(at, 0, length - 1), k.where((at > 0) & (at < length - 1), slope, 0)
 
 
-def _locate(
-    args: tuple[k.Ref, k.Value | None], lengths: Any, pixel: k.Value, row: k.Value, column: k.Value,
-    mode: Interpolation, padding_mode: PaddingMode, align_corners: bool, precision: k.DType,
+def locate_point(
+    args: tuple[k.Ref, k.Value | None], lengths: Any, pixel: k.Value, row: Any, column: Any,
+    mode: Interpolation, padding_mode: PaddingMode, align_corners: bool, precision: k.DType, orders: Orders,
 ) -> Footprint:  # fmt: skip
     """The taps around one point of the grid.
 
@@ -53,15 +70,24 @@ def _locate(
     )
     is_inside = []  # for "nearest" with zeros outside: whether the tap is in the image, along each axis
 
-    def axis_taps(coordinate: k.Value, pixels: k.Value, count: k.Value | None = None) -> Taps:
+    def axis_taps(given: k.Value, pixels: k.Value, order: int, count: k.Value | None = None) -> Taps:
         length = pixels.to(precision)
-        coordinate = k.clamp(k.where(is_undefined, 0, coordinate), -LARGEST_COORDINATE, LARGEST_COORDINATE)
-        at = in_pixels(coordinate, length, align_corners)
+        coordinate = k.clamp(k.where(is_undefined, 0, given), -_LARGEST_COORDINATE, _LARGEST_COORDINATE)
+        # The grid runs from -1 to 1. In pixels, the first one's centre is 0.
+        at = (
+            (coordinate + 1) * (0.5 * (length - 1))
+            if align_corners
+            else ((coordinate + 1) * length - 1) * 0.5
+        )
+        slope = k.where(is_undefined | (coordinate != given), 0, 0.5 * (length - int(align_corners)))
         # As in PyTorch, "bicubic" moves each tap into the image, and the other modes move the point.
         if padding_mode != "zeros" and mode != "bicubic":
-            at = move_inside(at, length, padding_mode, align_corners)
+            at, sign = _move_inside(at, length, padding_mode, align_corners)
+            slope = slope * sign
         whole = k.rint(at) if mode == "nearest" else k.floor(at)
         weights: list[Any] = [None] if mode == "nearest" else filters.weights(mode, at - whole)
+        if order:
+            weights = [math.prod([slope] * order) * each for each in _derivatives(mode, at - whole, order)]
 
         def tap(step: Any) -> Tap:
             weight = weights[step if type(step) is int else 0]
@@ -70,7 +96,7 @@ def _locate(
                     weight = k.where(step == number, other, weight)
                 step = step.to(precision)
             position = whole + (step - (TAPS[mode] - 1) // 2)
-            inside = move_inside(
+            inside, _ = _move_inside(
                 position, length, padding_mode if mode == "bicubic" else "border", align_corners
             )
             if padding_mode == "zeros" and weight is None:
@@ -81,15 +107,21 @@ def _locate(
 
         return list(map(tap, range(TAPS[mode]))) if count is None else LoopedTaps(count, tap)
 
-    rows, columns = axis_taps(y, lengths[0], looped_rows), axis_taps(x, lengths[1])
-    return Footprint(rows, columns, ~(is_inside[0] & is_inside[1]) if is_inside else None, is_undefined)
+    rows, columns = axis_taps(y, lengths[0], orders[1], looped_rows), axis_taps(x, lengths[1], orders[0])
+    return Footprint(
+        rows,
+        columns,
+        ~(is_inside[0] & is_inside[1]) if is_inside else None,
+        None if any(orders) else is_undefined,
+    )
 
 
 @primitive
 def grid_sampled(
-    x: Array, grid: Array, mode: Interpolation, padding_mode: PaddingMode, align_corners: bool, layout: str
-) -> Array:
-    """The primitive behind `grid_sample`."""
+    x: Array, grid: Array, mode: Interpolation, padding_mode: PaddingMode, align_corners: bool, layout: str,
+    orders: Orders = (0, 0),
+) -> Array:  # fmt: skip
+    """The primitive behind `grid_sample`, or with `orders` a derivative of it."""
     images = as_images("grid_sample", x.shape, 2, layout)
     check_mode("grid_sample", mode, x.dtype)
     if padding_mode not in ("zeros", "border", "reflection"):
@@ -107,7 +139,7 @@ def grid_sampled(
         raise ValueError(f"grid_sample: x of shape {x.shape} has no pixels to sample")
     target = empty(images._replace(lengths=grid.shape[-3:-1]).shape, x.dtype, x.device)
     if target.size:
-        options = (mode, padding_mode, align_corners, k.f64 if k.f64 in (x.dtype, grid.dtype) else k.f32)
+        options = (mode, padding_mode, align_corners, precision_of(x, grid), orders)
         # The grid is flattened to one row, so that a narrow grid fills a CPU's vectors.
         row = images._replace(lengths=(1, math.prod(grid.shape[-3:-1])), batched=True)
         is_planar = not images.channels_last or images.channels == 1
@@ -119,7 +151,9 @@ def grid_sampled(
         is_narrow = is_planar or images.channels <= FEW_CHANNELS
         looped_rows = TAPS[mode] if mode == "bicubic" and fills_gpu and is_narrow else None
         for target_part, source_part, points in bindable_batches(target.restrided(row.shape), source, given):
-            resample(target_part, source_part, images.channels_last, _locate, (points, looped_rows), *options)
+            resample(
+                target_part, source_part, images.channels_last, locate_point, (points, looped_rows), *options
+            )
     return target
 
 

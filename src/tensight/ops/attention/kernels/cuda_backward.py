@@ -45,8 +45,12 @@ def suits(q: Array, keys: Array, v: Array, scale: float) -> bool:
 
 
 def _choose_tile(device: Device, width: int, terms: int, for_keys: bool) -> _Tile:
+    if device.tensor_cores == 90 and width <= 64:
+        return (
+            _Tile(128, 64, 8, 2) if terms > 1 else _Tile(64, 128, 4, 2) if for_keys else _Tile(64, 64, 4, 3)
+        )
     if terms == 1:
-        return _Tile(64, 64 if width <= 64 else 32, 4, 3 if device.tensor_cores == 90 else 2)
+        return _Tile(64, 64 if width <= 64 else 32, 4, 2)
     return _Tile(64, 32, 4, 2) if width <= 64 else _Tile(64, 16, 4, 1)
 
 

@@ -38,8 +38,11 @@ def suits(g: Array, weight: Array, groups: int) -> bool:
     )
 
 
-def _choose_tile(device: Device, outputs: int, terms: int) -> MatmulTile:
-    return MatmulTile(128, 64, 32 if terms > 1 else 64, 4, 3)
+def _choose_tile(device: Device, outputs: int) -> tuple[MatmulTile, int]:
+    """Also how many programs the device runs at once."""
+    if device.tensor_cores == 90 and outputs > 64:
+        return MatmulTile(128, 128, 64, 8, 2), device.parallelism // 32
+    return MatmulTile(64, 64, 64, 4, 2), device.parallelism // 16
 
 
 def _pixel_rows(x: Array, groups: int, padding: Sequence[tuple[int, int]]) -> Array:
@@ -71,9 +74,9 @@ def filter_gradient(g: Array, x: Array, window: Window, groups: int) -> Array:
     (terms, _, height, width, _, channels), outputs = images.shape, gradients.shape[-1]
     corners = empty(gradients.shape[1:4], k.i32 if images.size < 2**31 else k.i64, device)
     map_into([corners], _itself, [IndexRamp((height * width, down.stride * width, across.stride))])
-    tile, taps = _choose_tile(device, outputs, terms), down.size * across.size
+    (tile, programs), taps = _choose_tile(device, outputs), down.size * across.size
     tiles = groups * ceil_div(taps * channels, tile.height) * ceil_div(outputs, tile.width)
-    wanted = symbolic.max(device.parallelism // 16 // tiles, ceil_div(corners.size, _LONGEST_PART))
+    wanted = symbolic.max(programs // tiles, ceil_div(corners.size, _LONGEST_PART))
     part_length = round_up(ceil_div(corners.size, wanted), tile.chunk)
     parts = ceil_div(corners.size, part_length)
     out = empty((parts, groups, outputs, down.size, across.size, channels), k.f32, device)

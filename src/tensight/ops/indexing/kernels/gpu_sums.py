@@ -210,11 +210,11 @@ def _add_typical_first(sums: _Digits, peaks: Array, rows: Rows, values: Array) -
     return unit
 
 
-def add(target: Array, indices: Array, values: Array, rule: str) -> None:
+def add(target: Array, indices: Array, values: Array, rule: str, missed: Array | None = None) -> None:
     """Add or subtract. Integers must have been through `as_bits`."""
     dtype, is_cuda = k.register_type(target.dtype), target.device.kind == "cuda"
     word = k.i64 if is_cuda and dtype != k.i32 else k.i32  # one of 64 bits holds all the digits of a float32
-    rows, given = rows_of(target, indices), as_matrix(values)
+    rows, given = rows_of(target, indices, missed), as_matrix(values)
     bits, digits = symbolic.computed(_digit_bits, 8 * word.itemsize, indices.size), 1
     if k.is_float(dtype) or dtype.itemsize > word.itemsize:
         if bits < 1:

@@ -34,6 +34,8 @@ class Rows(NamedTuple):
     """How many rows the target has."""
     width: Any = None
     """Of a row. None for 1, which spares a division."""
+    missed: Any = None
+    """If given, it is set to 1 by an index that is out of bounds."""
 
     def named_by(self, update: k.Value) -> AbstractContextManager[k.Value]:
         return self.at(self.indices[update])
@@ -44,6 +46,9 @@ class Rows(NamedTuple):
         row = k.where(index < 0, index + self.height, index)
         with k.if_((row >= 0) & (row < self.height)):
             yield row.to(self.height.dtype)
+        if self.missed is not None:
+            with k.else_():
+                self.missed[0] = 1
 
     def split(self, flat: k.Value) -> tuple[k.Value, k.Operand]:
         """The row and the column of an element."""
@@ -54,8 +59,8 @@ class Rows(NamedTuple):
         return row if self.width is None else row * self.width + column
 
 
-def rows_of(target: Array, indices: Array) -> Rows:
-    return Rows(indices, target.shape[0], None if target.shape[1] == 1 else target.shape[1])
+def rows_of(target: Array, indices: Array, missed: Array | None = None) -> Rows:
+    return Rows(indices, target.shape[0], None if target.shape[1] == 1 else target.shape[1], missed)
 
 
 def filled(shape: tuple[int, ...], value: int, like: Array, dtype: k.DType = k.i32) -> Array:
