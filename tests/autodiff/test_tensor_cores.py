@@ -80,7 +80,7 @@ def test_kernels_compile_and_fit_the_card(capability, dtype):
     pytest.importorskip("triton")
     from tensight.algorithms.windows import Window
     from tensight.ops.attention.kernels.cuda_backward import attention_gradients
-    from tensight.ops.conv.kernels.cuda_filter_gradient import filter_gradient
+    from tensight.ops.matmul.kernels.cuda_filter_gradient import filter_gradient
 
     x = ts.asarray(np.zeros((1, 128, 128, 128), dtype), device=(device := CompileForCuda(capability)))
     attention_gradients(x, x, x, x, x, 1.0), filter_gradient(x, x, Window((1, 1), (1, 1), (1, 1), "same"), 1)

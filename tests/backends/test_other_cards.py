@@ -69,6 +69,7 @@ def test_a_gpu_that_cannot_work_says_why_and_auto_passes_it_over(survey, machine
         ({"cards": [86], "triton": "3.10.0"}, "Triton 3.10.0 is untested"),
         ({"cards": [86], "assemblers": {}}, "no ptxas for sm_86"),
         ({"cards": [90], "assemblers": {"ptxas": "13.0.88"}, **CUDA_12}, "needs a driver for CUDA 13"),
+        ({"cards": [90], "assemblers": {"ptxas": "12.8.93"}}, "ptxas 12.8.93 is unsafe for sm_90"),
     ],
 )
 def test_where_only_tensor_cores_cannot_work_the_portable_kernels_run(survey, machine, reason):
@@ -80,7 +81,12 @@ def test_where_only_tensor_cores_cannot_work_the_portable_kernels_run(survey, ma
 
 @needs_scripts
 @pytest.mark.parametrize(
-    "machine", [{"triton": "3.6.0"}, {"triton": "3.7.0+git9b1c2d3"}, {"triton": "3.9.0", **CUDA_12}]
+    "machine",
+    [
+        {"triton": "3.6.0", "assemblers": {"ptxas": "12.8.93", "ptxas-blackwell": "12.9.86"}},
+        {"triton": "3.7.0+git9b1c2d3"},
+        {"triton": "3.9.0", **CUDA_12},
+    ],
 )
 def test_a_tested_triton_is_used_under_any_name_and_is_found_without_importing_it(survey, machine):
     assert survey(cards=[90], **machine) == ["cuda:0", 90, [["cuda:0", True, "Card, sm_90"]]]

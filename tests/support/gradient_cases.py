@@ -154,7 +154,7 @@ def _images():
     for options in ({"mode": "nearest"}, {"align_corners": True}, {"mode": "bicubic", "antialias": True}):
         yield f"resize {options}", partial(ts.resize, size=(3, 8), **options), IMAGES[0]
     for mode, outside in (("bilinear", "zeros"), ("bilinear", "reflection"), ("bicubic", "border")):
-        call = partial(ts.grid_sample, mode=mode, padding_mode=outside)
+        call = partial(ts.grid_sample, mode=mode, padding_mode=outside, align_corners=outside == "reflection")
         yield f"grid_sample {mode} {outside}", call, IMAGES[:, :2], normal(2, 2, 3, 2)
 
 

@@ -1,8 +1,8 @@
 """Finds a wrong instruction sequence that NVIDIA's assembler 12.8 can emit for Hopper's `wgmma`.
 
 A tile in shared memory is named by a 64-bit descriptor, which is a 32-bit address plus a constant. The assembler
-sometimes drops the two moves that widen the address. The addition then takes both halves from one register, whose
-contents are left over from elsewhere.
+sometimes drops the two moves that widen the address. The addition then reads registers whose contents are left over
+from elsewhere.
 """
 
 import re
@@ -23,15 +23,15 @@ def disassemble(cubin):
 
 
 def broken_descriptors(listing):
-    """The instructions that finish a 64-bit addition with the register that held its low half."""
-    broken, low_halves = [], {}
+    """The instructions that add a descriptor's constant high half to a register that was not set to zero."""
+    broken, zeros = [], {"URZ"}
     for name, text in _INSTRUCTION.findall(listing):
         result, *operands = text.split(", ")
-        if name == "UIADD3" and operands[0].startswith("UP") and operands[1] != "URZ":
-            low_halves[operands[0]] = operands[1]
-        elif name == "UIADD3.X" and low_halves.pop(operands[-2], None) == operands[0]:
+        is_high_half = name == "UIADD3.X" and re.fullmatch(r"-?0x[0-9a-f]{8}", operands[1])
+        if is_high_half and operands[0] not in zeros:
             broken.append(f"{name} {text}")
         if re.fullmatch(r"UR\d+", result):
-            written = {result, f"UR{int(result[2:]) + 1}"} if ".64" in name or "WIDE" in name else {result}
-            low_halves = {carry: low for carry, low in low_halves.items() if low not in written}
+            is_zero = name == "UMOV" and operands[0] in zeros
+            zeros -= {result, f"UR{int(result[2:]) + 1}"} if ".64" in name or "WIDE" in name else {result}
+            zeros |= {result} if is_zero else set()
     return broken

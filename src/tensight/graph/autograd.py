@@ -26,14 +26,16 @@ def _any_special(items: Any) -> bool:
     return False
 
 
-@functools.cache
-def _test_for(cls: type) -> Callable[[Any], bool] | None:
+def _find_test(cls: type) -> Callable[[Any], bool] | None:
     if issubclass(cls, dict):
         return lambda x: _any_special(tuple(x.values()))
     if issubclass(cls, tuple | list):
         return _any_special
     is_tensor = issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ()))
     return _module("tensight.array.interop.torch_arrays").is_special if is_tensor else None
+
+
+_test_for: Callable[[type], Callable[[Any], bool] | None] = functools.cache(_find_test)
 
 
 def needs_torch(args: tuple[Any, ...], options: dict[str, Any]) -> bool:

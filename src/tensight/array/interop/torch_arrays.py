@@ -87,7 +87,6 @@ _is_wrapper = _private("_C._functorch.is_functorch_wrapped_tensor") or (lambda _
 is_autocast_on = _private("_C._is_any_autocast_enabled") or torch.is_autocast_enabled
 
 
-@cache
 def is_stand_in(cls: type) -> bool:
     """Whether it is a type of tensor that PyTorch's compiler traces with, which has no memory."""
     return cls.__module__.startswith("torch._subclasses")

@@ -9,8 +9,8 @@ from tensight.algorithms.windows import Layout, Window, as_images
 from tensight.array import Array
 from tensight.autodiff.backward import Backward, rule
 from tensight.autodiff.rules.products import before_activation
-from tensight.ops.conv.kernels import cuda_filter_gradient
 from tensight.ops.conv.lower import convolution
+from tensight.ops.matmul.kernels import cuda_filter_gradient
 from tensight.routines.transposed_convolution import transposed_convolution
 
 

@@ -1,6 +1,6 @@
 """Resampling. Each output's gradient goes to its taps through `segment_sum`, whose bits repeat."""
 
-from typing import Any
+from typing import Any, cast
 
 import tensight as ts
 from tensight.algorithms.windows import as_images
@@ -68,7 +68,7 @@ def _image_gradient(
 @rule("grid_gradient")
 def _grid_gradient(backward: Backward, gradient: Array, y: Array, *operands: Any) -> None:
     def by_sampling(g: Array, x: Array, grid: Array, sampling: Sampling) -> Array:
-        x = x.astype(g.dtype, copy=False)
-        return ts.stack([ts.sum(g * _sampled(x, grid, sampling.along(axis)), 1) for axis in (0, 1)], -1)
+        slopes = (_sampled(x.astype(g.dtype, copy=False), grid, sampling.along(axis)) for axis in (0, 1))
+        return cast(Array, ts.stack([ts.sum(g * slope, 1) for slope in slopes], -1))
 
     backward.through(by_sampling, gradient, *operands)

@@ -58,10 +58,16 @@ def find_toolchain(capability: int, cuda_major: int | None) -> Toolchain:
     reason = f"Triton has no ptxas for sm_{capability}; set TRITON_PTXAS_PATH to one"
     for path in _assemblers(folder, capability >= (_HOPPER if release >= (3, 9) else _BLACKWELL)):
         if assembler_version := _version_of(path, capability):
-            major = int(assembler_version.partition(".")[0])
-            if cuda_major is None or major <= cuda_major:
+            major, minor, _ = map(int, assembler_version.split("."))
+            # 12.8 can drop the shared-memory address of a wgmma's tile, which gives wrong results on some runs.
+            if capability == _HOPPER and (major, minor) < (12, 9):
+                reason = (
+                    f"ptxas {assembler_version} is unsafe for sm_90; set TRITON_PTXAS_PATH to 12.9 or later"
+                )
+            elif cuda_major is None or major <= cuda_major:
                 return Toolchain(build, path, assembler_version)
-            reason = f"Triton's ptxas needs a driver for CUDA {major}; update the driver"
+            else:
+                reason = f"Triton's ptxas needs a driver for CUDA {major}; update the driver"
     raise DeviceError(reason)
 
 

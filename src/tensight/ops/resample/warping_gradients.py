@@ -14,6 +14,7 @@ import numpy as np
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.map.schedule import map_into
+from tensight.algorithms.taps import Tap
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, empty, launch
 from tensight.graph import primitive
@@ -52,8 +53,12 @@ def _grid_taps(
         grid, lengths, point := image * points + number, weights.dtype
     )
     places, products = [], []
-    for row, column in itertools.product(rows, columns):  # type: ignore[call-overload]
-        weight = k.constant(1, weights.dtype) if row.weight is None else row.weight * column.weight
+    for row, column in itertools.product(cast(list[Tap], rows), cast(list[Tap], columns)):
+        weight = (
+            k.constant(1, weights.dtype)
+            if row.weight is None or column.weight is None
+            else row.weight * column.weight
+        )
         is_unused = functools.reduce(operator.or_, [x for x in reasons if x is not None], weight == 0)
         place = (image.to(pixels.dtype) * lengths[0] + row.position) * lengths[1] + column.position
         places.append(k.where(is_unused, np.iinfo(pixels.dtype).max, place))
@@ -113,7 +118,7 @@ def _grid_gradient(
             else [plane[start + column.position * strides[3]] for column in columns]
             for start in (row.position * strides[2] for row in rows)
         ]
-        for total, (rows, columns, *_) in zip(totals, footprints, strict=True):
+        for total, (rows, columns, *_) in zip(totals, cast(Any, footprints), strict=True):
             total.set(total + weighted_sum(rows, [weighted_sum(columns, values) for values in block]) * own)
     out.store_wide((image * points + number) * 2, totals)
 

@@ -30,18 +30,13 @@ def block_size(size: int) -> int:
     return max(16, power_of_two(size))
 
 
-def _padded_width(head: int, queries: int, keys: int) -> int:
-    """The least multiple of 16 that holds a head, and is the sum of at most two powers of two.
-
-    Short sequences keep to one power. For a single float32 tile in two pieces, the assembler that comes with Triton 3.6
-    (ptxas 12.8) loses the shared-memory address of the second piece's values on sm_90.
-    """
-    pieces = 2 if queries > 64 and keys > 64 else 1
-    return next(width for width in range(16, 257, 16) if width >= head and width.bit_count() <= pieces)
+def _padded_width(head: int) -> int:
+    """The least multiple of 16 that holds a head, and is the sum of at most two powers of two."""
+    return next(width for width in range(16, 257, 16) if width >= head and width.bit_count() <= 2)
 
 
 def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, split: bool) -> AttentionTile:
-    row_bytes = _padded_width(head, queries, keys) * (4 if split else 2)
+    row_bytes = _padded_width(head) * (4 if split else 2)
     # Hopper has 227 KiB of shared memory, and other cards 99 or more.
     row_bytes *= 1 if device.tensor_cores == 90 else 2
     if row_bytes > 512:
@@ -151,7 +146,7 @@ def attend(problem: AttentionProblem, scale: float, causal: bool) -> None:
         max(head, value_head),
         is_split,
     )
-    width, value_width = (_padded_width(size, num_queries, num_keys) for size in (head, value_head))
+    width, value_width = _padded_width(head), _padded_width(value_head)
     sizes = {"head": head, "width": width, "value_head": value_head, "value_width": value_width}
     blocks = ceil_div(num_queries, tile.query_block)
     # Where several blocks of queries read each tile, it is split once, beforehand.

@@ -22,7 +22,7 @@ from tensight.ops.matmul.kernels.cuda_tensor import FAST_FLOAT16_CARDS, MatmulTi
 from tensight.ops.reduction.reducers import Total
 
 _KERNEL = TritonKernel(
-    "tensight.ops.conv.kernels.cuda_filter_gradient_triton", "filter_gradient_tensor_cores"
+    "tensight.ops.matmul.kernels.cuda_filter_gradient_triton", "filter_gradient_tensor_cores"
 )
 _VECTOR = 8  # elements in 16 bytes, to which a group's channels are padded
 _LEAST_WORK = 1 << 26  # multiply-adds that pay for the copies
