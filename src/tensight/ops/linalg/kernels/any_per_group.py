@@ -4,6 +4,7 @@ This is fast because one launch does everything, and a matrix is read and writte
 """
 
 import math
+from collections.abc import Iterator
 from operator import or_
 
 from tensight import kernel as k
@@ -45,20 +46,16 @@ def _packed(matrix: GroupMatrix) -> GroupMatrix:
     return packed
 
 
-def _round_robin(size: k.Value, number: k.Value, pair: k.Value) -> tuple[k.Value, k.Value]:
-    """A pair of rows in a round. Of an even number of rows, the last meets the one that would sit out."""
-    rounds, distance = size - 1 + (size & 1), pair + (size & 1)
-    p, q = number + distance, k.where(distance == 0, rounds, number - distance)
-    return k.where(p >= rounds, p - rounds, p), k.where(q < 0, q + rounds, q)
+def _share_of_pair(group: MatrixGroup, size: k.Value) -> tuple[k.Value, k.Value]:
+    """On a GPU, the range of entries that this thread rotates in its pair of rows. A spare thread's is empty.
 
-
-def _rotate(
-    matrices: list[GroupMatrix], rotation: JacobiRotation, p: k.Value, q: k.Value, column: k.Value
-) -> None:
-    rotated = [rotation.apply(rows.get(p, column), rows.get(q, column)) for rows in matrices]
-    for rows, (x, y) in zip(matrices, rotated, strict=True):
-        rows.put(p, column, x)
-        rows.put(q, column, y)
+    A pair's threads in one warp take ranges half a row apart, which avoids bank conflicts.
+    """
+    pairs = size // 2
+    sharing, rank = k.constant(group.threads, size.dtype) // pairs, group.thread // pairs
+    length = (size + sharing - 1) // sharing
+    start = k.where(rank < sharing, (rank // 2 + rank % 2 * ((sharing + 1) // 2)) * length, size)
+    return start, k.minimum(start + length, size)
 
 
 def _diagonalise(
@@ -66,51 +63,52 @@ def _diagonalise(
 ) -> k.Value:
     """Two-sided Jacobi, which also rotates the rows of `basis`. Returns whether it failed to converge.
 
-    A round's pairs share no row or column, so a GPU rotates them all at once. Its neighbouring threads take
-    neighbouring entries of a row or a column, which avoids bank conflicts.
+    A round's pairs share no row or column. A GPU rotates them all at once, with a few threads for each.
     """
-    size, both = matrix.height, [matrix] if basis is None else [matrix, basis]
-    active, sweeps, sweep_flags, pairs = k.var(True), k.var(0), k.var(0), size // 2
+    size, is_gpu = matrix.height, k.target().is_gpu
+    rounds, pairs = size - 1 + size % 2, size // 2
+    start, stop = _share_of_pair(group, size) if is_gpu else (0, size)
+    own_pair = group.thread % pairs if is_gpu else None
 
-    def rotation_for(
-        p: k.Value, q: k.Value
-    ) -> tuple[JacobiRotation, list[tuple[k.Value, k.Value, k.Operand]]]:
-        """Also the entries that the pair's own block has after it."""
-        block = matrix.get(p, p), matrix.get(q, q), matrix.get(p, q)
-        rotation, flags, (new_p, new_q) = symmetric_rotation(*block, noise, active)
-        sweep_flags.set(sweep_flags | flags)
-        return rotation, [(p, p, new_p), (q, q, new_q), (p, q, 0.0), (q, p, 0.0)]
+    def round_pairs(number: k.Value) -> Iterator[tuple[k.Value, k.Value]]:
+        """The round robin's. Of an even number of rows, the last meets the one that would sit out."""
+        for pair in k.loop(0, pairs) if own_pair is None else [own_pair]:
+            distance = pair + size % 2
+            p, q = number + distance, k.where(distance == 0, rounds, number - distance)
+            yield k.where(p >= rounds, p - rounds, p), k.where(q < 0, q + rounds, q)
 
-    def cpu_round(number: k.Value) -> None:
-        for pair in k.loop(0, pairs):
-            p, q = _round_robin(size, number, pair)
-            rotation, block = rotation_for(p, q)
-            for column in k.loop(0, size):  # the matrix is packed, so its columns are its rows
-                _rotate(both, rotation, p, q, column)
-            for entry in block:
-                matrix.put(*entry)
+    def rotate(
+        matrices: list[GroupMatrix], rotation: JacobiRotation, p: k.Value, q: k.Value, at: k.Value
+    ) -> None:
+        rotated = [rotation.apply(rows.get(p, at), rows.get(q, at)) for rows in matrices]
+        for rows, (x, y) in zip(matrices, rotated, strict=True):
+            rows.put(p, at, x)
+            rows.put(q, at, y)
 
-    def gpu_round(number: k.Value) -> None:
-        rotations, at_once = group.vector(), k.constant(group.threads, size.dtype) // size
-        first_pair = k.where(group.thread < at_once * size, group.thread // size, pairs)
-        own, block = rotation_for(*_round_robin(size, number, k.minimum(group.thread, pairs - 1)))
-        with k.if_(group.thread < pairs):
-            rotations.store_wide(2 * group.thread, own, aligned=True)
-        group.barrier()
-        for matrices in both, [matrix._replace(strides=matrix.strides[::-1])]:
-            for pair in k.loop(first_pair, pairs, at_once):
-                rotation = JacobiRotation(*rotations.load_wide(2 * pair, 2, aligned=True))
-                _rotate(matrices, rotation, *_round_robin(size, number, pair), group.thread % size)
-            group.barrier()
-        with k.if_(group.thread < pairs):
-            for entry in block:
-                matrix.put(*entry)
-        group.barrier()
-
+    both = [matrix] if basis is None else [matrix, basis]
+    active, sweeps = k.var(True), k.var(0)
     with k.while_(lambda: ~k.all_lanes(~active) & (sweeps < MOST_SWEEPS)):
-        sweep_flags.set(0)
-        for number in k.loop(0, size - 1 + size % 2):
-            (gpu_round if k.target().is_gpu else cpu_round)(number)
+        sweep_flags = k.var(0)
+        for number in k.loop(0, rounds):
+            for p, q in round_pairs(number):
+                block = matrix.get(p, p), matrix.get(q, q), matrix.get(p, q)
+                rotation, flags, (new_p, new_q) = symmetric_rotation(*block, noise, active)
+                sweep_flags.set(sweep_flags | flags)
+                group.barrier()
+                for at in k.loop(start, stop):
+                    rotate(both, rotation, p, q, at)
+                if matrix.is_packed:  # its columns are its rows
+                    for entry in (p, p, new_p), (q, q, new_q), (p, q, 0.0):
+                        matrix.put(*entry)
+                    continue
+                group.barrier()
+                for at in k.loop(start, stop):
+                    rotate([matrix._replace(strides=matrix.strides[::-1])], rotation, p, q, at)
+                for row, other, new in (p, q, new_p), (q, p, new_q):
+                    with k.if_((start <= row) & (row < stop)):  # by the thread that has just rotated them
+                        matrix.put(row, row, new)
+                        matrix.put(row, other, 0.0)
+                group.barrier()
         active.set(active & needs_another_sweep(group.reduce(or_, sweep_flags.get())))
         sweeps.set(sweeps + 1)
     return active.get()
@@ -157,7 +155,7 @@ def _eigh_per_group(
 
 
 def eigh(a: Array, values: Array, vectors: Array | None, failed: Array, upper: bool, capacity: int) -> None:
-    threads = min(power_of_two(2 * math.isqrt(capacity)), MOST_THREADS)  # at least one for each column
+    threads = min(power_of_two(2 * math.isqrt(capacity)), MOST_THREADS)  # about four for each pair of rows
     launch_per_group(
         _eigh_per_group, threads, a, values, vectors, failed, a.shape[1], int(upper), capacity=capacity
     )
