@@ -9,8 +9,12 @@ def may_overlap(a: Array, b: Array) -> bool:
         return a.buffer is b.buffer or not any(x.buffer.handle is None and x.buffer.owner for x in (a, b))
     if not a.device.addressed:
         return a.buffer is b.buffer
-    (a_low, a_high), (b_low, b_high) = ([x.buffer.handle + edge for edge in x.byte_range[2:]] for x in (a, b))
-    return bool(a_low < b_high and b_low < a_high)
+    (a_low, a_high), (b_low, b_high), gap = (
+        a.byte_range[2:],
+        b.byte_range[2:],
+        b.buffer.handle - a.buffer.handle,
+    )
+    return bool(a_low < b_high + gap and b_low + gap < a_high)
 
 
 def check_writable(operation: str, array: Array) -> None:

@@ -86,6 +86,13 @@ def updates_for(
 ) -> tuple[Array, Updates]:
     """The arguments of `scatter`. If it `is_checked`, it raises for an index out of bounds, and so waits for a GPU."""
     view, entries, place = selection
+    rows = entries.get(0)
+    if (
+        not is_checked
+        and rows is not None
+        and getattr(value, "shape", None) == (*rows.shape, *view.shape[1:])
+    ):
+        return view, Updates(rows, value, 1, _shares_memory(view, rows, value))  # the commonest, quickly
     indices, sizes, axes = list[Array](), list[int](), list[int]()
     for axis, entry in entries.items():
         own = range(axis, axis + axes_used(entry))

@@ -13,7 +13,6 @@ from tensight.array import Array
 from tensight.ops.linalg.kernels.matrix_group import MOST_THREADS, GroupMatrix, MatrixGroup, launch_per_group
 from tensight.ops.linalg.kernels.orthogonal import (
     MOST_SWEEPS,
-    JacobiRotation,
     lapack_householder,
     needs_another_sweep,
     symmetric_rotation,
@@ -77,14 +76,6 @@ def _diagonalise(
             p, q = number + distance, k.where(distance == 0, rounds, number - distance)
             yield k.where(p >= rounds, p - rounds, p), k.where(q < 0, q + rounds, q)
 
-    def rotate(
-        matrices: list[GroupMatrix], rotation: JacobiRotation, p: k.Value, q: k.Value, at: k.Value
-    ) -> None:
-        rotated = [rotation.apply(rows.get(p, at), rows.get(q, at)) for rows in matrices]
-        for rows, (x, y) in zip(matrices, rotated, strict=True):
-            rows.put(p, at, x)
-            rows.put(q, at, y)
-
     both = [matrix] if basis is None else [matrix, basis]
     active, sweeps = k.var(True), k.var(0)
     with k.while_(lambda: ~k.all_lanes(~active) & (sweeps < MOST_SWEEPS)):
@@ -96,18 +87,19 @@ def _diagonalise(
                 sweep_flags.set(sweep_flags | flags)
                 group.barrier()
                 for at in k.loop(start, stop):
-                    rotate(both, rotation, p, q, at)
+                    rotated = [rotation.apply(rows.get(p, at), rows.get(q, at)) for rows in both]
+                    for rows, (x, y) in zip(both, rotated, strict=True):
+                        rows.put(p, at, x)
+                        rows.put(q, at, y)
                 if matrix.is_packed:  # its columns are its rows
                     for entry in (p, p, new_p), (q, q, new_q), (p, q, 0.0):
                         matrix.put(*entry)
                     continue
                 group.barrier()
                 for at in k.loop(start, stop):
-                    rotate([matrix._replace(strides=matrix.strides[::-1])], rotation, p, q, at)
-                for row, other, new in (p, q, new_p), (q, p, new_q):
-                    with k.if_((start <= row) & (row < stop)):  # by the thread that has just rotated them
-                        matrix.put(row, row, new)
-                        matrix.put(row, other, 0.0)
+                    x, y = rotation.apply(matrix.get(at, p), matrix.get(at, q))
+                    matrix.put(at, p, k.where(at == p, new_p, k.where(at == q, 0.0, x)))
+                    matrix.put(at, q, k.where(at == q, new_q, k.where(at == p, 0.0, y)))
                 group.barrier()
         active.set(active & needs_another_sweep(group.reduce(or_, sweep_flags.get())))
         sweeps.set(sweeps + 1)
