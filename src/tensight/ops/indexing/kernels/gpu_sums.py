@@ -25,7 +25,7 @@ _GUARD_BITS = 12  # that are kept below the last place of an element's greatest 
 _INFINITY, _MINUS_INFINITY, _NAN = range(4096, 4099)  # in place of an exponent, and above any
 # Atomics on one address run one at a time, so a small target gets several copies of its words.
 _MOST_COPIES = 1024
-_MOST_COPIED_WORDS = 1 << 17
+_MOST_COPIED_WORDS = 1 << 18
 _UPDATES_PER_COPY = 16  # for each row, at least
 _SAMPLE = 256  # updates, from which the typical size is taken
 _SIGNIFICAND_BITS = 24  # of a float32
