@@ -2,8 +2,10 @@
 
 import os
 import struct
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,28 +14,39 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tensight import locks
+from tensight.vision.depth import in_range
 
 MAX_PIXELS = 250_000_000
+FORMAT_NAMES = "JPEG, PNG, TIFF, WebP, AVIF, HEIC, PBM/PGM/PPM or BMP"
+INSTALL_EXTRA = "install tensight's `formats` extra"
 
 # Pillow reads only the header of these on opening, so a huge one is refused before it is decoded.
-_FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP")
+_FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP", "AVIF")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftyphevx", b"ftypmif1", b"ftypmsf1")
+_JPEG_PADDING = bytes(16)
 
-# What Pillow's parsers raise on a damaged file.
+# What the parsers and codecs raise on a damaged file.
 _PARSER_ERRORS = (
     OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, OverflowError, struct.error,
+    RuntimeError, ZeroDivisionError, zlib.error,
 )  # fmt: skip
 
-# ImageOps.exif_transpose also rewrites the metadata, and fails on photos whose other tags are malformed.
-# So this table gives, for each EXIF orientation, the transposition that makes a photo upright.
+# For each EXIF orientation, the anticlockwise quarter turns that make a photo upright, and whether to mirror it then.
 UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
+    1: (0, False),
+    2: (0, True),
+    3: (2, False),
+    4: (2, True),
+    5: (3, True),
+    6: (3, False),
+    7: (1, True),
+    8: (1, False),
 }
+
+
+class NeedsExtraError(OSError):
+    """A file is of a format whose library is not installed."""
 
 
 class _PillowLimit:
@@ -69,79 +82,125 @@ def check_pixel_count(height: int, width: int, name: str) -> None:
         )
 
 
+@contextmanager
+def _decoding(name: str) -> Iterator[None]:
+    """Turn whatever a library raises on a bad file into an `OSError` that names the file."""
+    try:
+        with _pillow_limit.lifted():
+            yield
+    except NeedsExtraError as error:
+        raise OSError(f"{name}: {error}") from None
+    except UnidentifiedImageError:
+        raise OSError(f"{name}: not a readable {FORMAT_NAMES} image") from None
+    except _PARSER_ERRORS as error:
+        raise OSError(f"{name}: the image is truncated or damaged ({error})") from error
+
+
+def _open_heic(file: BinaryIO) -> Image.Image:
+    try:
+        image: Image.Image = locks.imported("pillow_heif").HeifImageFile(file)
+    except ModuleNotFoundError:
+        raise NeedsExtraError(f"to read HEIC, {INSTALL_EXTRA}") from None
+    return image
+
+
+class ImageFile:
+    """The first frame of an open file. Making one reads only the header, and refuses an image that is too large.
+
+    Its `size`, a width and a height, and its pixels are as the file stores them, whatever its `orientation`.
+    """
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._name, start = file, name, file.read(32)
+        file.seek(0)
+        with _decoding(name):
+            self._tiff = (
+                locks.imported("tensight.vision.tiff").deep_tiff(file) if start[:4] in _TIFF_STARTS else None
+            )
+            if self._tiff is not None:
+                self.size, self.bytes_per_pixel = self._tiff.size, self._tiff.bytes_per_pixel
+            else:
+                Image.preinit()  # Registers the common formats, so that opening one does not import every plugin.
+                is_heic = start[4:12] in _HEIC_BRANDS and b"avif" not in start
+                self._image = image = _open_heic(file) if is_heic else Image.open(file, formats=_FORMATS)
+                # Pillow turns a TIFF upright by itself, and then forgets that it was not.
+                self._pillow_turn = self.orientation if image.format == "TIFF" else 1
+                self.size = image.size[::-1] if self._pillow_turn > 4 else image.size
+                self.bytes_per_pixel = 1 if image.mode in ("1", "L") else 4
+        check_pixel_count(self.size[1], self.size[0], name)
+
+    def tags(self, directory: int | None = None) -> dict[int, Any]:
+        """The main EXIF tags, or those of a directory. Ask after `pixels`: a PNG may have them at its end."""
+        found = {}
+        with suppress(*_PARSER_ERRORS):  # Unreadable metadata is ignored, and so is each unreadable tag.
+            exif = self._image.getexif() if self._tiff is None else self._tiff.exif()
+            part = exif if directory is None else exif.get_ifd(directory)
+            for tag in list(part):
+                with suppress(*_PARSER_ERRORS):
+                    found[tag] = part[tag]
+        return found
+
+    @cached_property
+    def orientation(self) -> int:
+        given = self.tags().get(ExifTags.Base.Orientation)
+        return int(given) if given in UPRIGHT else 1
+
+    def draft(self, grey: bool, least_size: tuple[int, int]) -> tuple[float, float]:
+        """Let a JPEG be decoded without its colours, or at a fraction of its size, which is much faster.
+
+        Returns the width and the height that the whole image will then have, which may end within a pixel.
+        """
+        found = self._image.draft("L" if grey else None, least_size) if self._tiff is None else None
+        if found and self._image.mode == "L":
+            self.bytes_per_pixel = 1
+        return found[1][2:] if found else self.size
+
+    def pixels(self) -> NDArray[Any]:
+        """In the form that `decode_image` gives."""
+        if self._tiff is not None:
+            with _decoding(self._name):
+                samples = self._tiff.read()
+            return in_range(samples, self._name, self._tiff.bits, self._tiff.is_negative)
+        image, padding = self._image, iter([_JPEG_PADDING])
+        if image.format in ("JPEG", "MPO"):
+            # libjpeg reads a few bytes ahead, so without these it cannot finish a file that lacks its end marker.
+            vars(image)["load_read"] = lambda count: self._file.read(count) or next(padding, b"")
+        with _decoding(self._name):
+            image.load()
+        turns, is_mirrored = UPRIGHT[self._pillow_turn]
+        pixels = decode_image(image, self._name)
+        return np.rot90(pixels[:, ::-1] if is_mirrored else pixels, -turns)
+
+
 def decode_file(path: str | os.PathLike[str]) -> NDArray[Any]:
     """The first frame of an image file, turned upright, in the form that `decode_image` gives."""
-    name = os.fspath(path)
-    with Path(path).open("rb") as file, opened(file, name) as image:
-        with decoding_errors(name):
-            image.load()  # which turns a TIFF upright, and drops its orientation
-            if (transposition := UPRIGHT.get(orientation(image))) is not None:
-                image = image.transpose(transposition)
-        return decode_image(image, name)
-
-
-@contextmanager
-def opened(file: BinaryIO, name: str) -> Iterator[Image.Image]:
-    """An image whose header has been read and whose size is allowed."""
-    Image.preinit()  # Registers the common formats, so that opening one does not import every plugin.
-    with _pillow_limit.lifted():
-        with decoding_errors(name):
-            image = Image.open(file, formats=_FORMATS)
-        check_pixel_count(image.height, image.width, name)
-        yield image
+    with Path(path).open("rb") as file:
+        pixels = (image := ImageFile(file, os.fspath(path))).pixels()
+        turns, is_mirrored = UPRIGHT[image.orientation]
+    return np.rot90(pixels, turns)[:, :: -1 if is_mirrored else 1]
 
 
 def decode_image(image: Image.Image, name: str) -> NDArray[Any]:
     """uint8, uint16 or float32 pixels: (H, W) grey, or (H, W, C) grey and alpha, RGB, or RGB and alpha."""
     check_pixel_count(image.height, image.width, name)
-    if image.mode == "F" or image.mode.startswith("I"):
-        return _high_depth_grey(image, name)
+    if image.mode == "F" or image.mode.startswith("I"):  # which Pillow's `convert` would clip at 255
+        pixels = in_range(np.asarray(image), name)
+        if pixels.dtype == np.uint16 and "transparency" in image.info:
+            alpha = np.where(pixels == image.info["transparency"], np.uint16(0), np.uint16(65535))
+            return np.stack([pixels, alpha], axis=-1)
+        return pixels
     mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
     if image.has_transparency_data:
         mode += "A"
-    return np.asarray(image if image.mode == mode else image.convert(mode))
+    return _as_array(image if image.mode == mode else image.convert(mode))
 
 
-@contextmanager
-def decoding_errors(name: str) -> Iterator[None]:
-    """Turn whatever Pillow raises on a bad file into an `OSError` that names the file."""
-    try:
-        yield
-    except UnidentifiedImageError:
-        raise OSError(f"{name}: not a readable JPEG, PNG, TIFF, WebP, PGM/PPM or BMP image") from None
-    except _PARSER_ERRORS as error:
-        raise OSError(f"{name}: the image is truncated or damaged ({error})") from error
-
-
-def exif_tags(image: Image.Image, directory: int | None = None) -> dict[int, Any]:
-    """The main EXIF tags, or those of a directory."""
-    found = {}
-    with suppress(*_PARSER_ERRORS):  # Unreadable metadata is ignored, and so is each unreadable tag.
-        exif = image.getexif() if directory is None else image.getexif().get_ifd(directory)
-        for tag in list(exif):
-            with suppress(*_PARSER_ERRORS):
-                found[tag] = exif[tag]
-    return found
-
-
-def orientation(image: Image.Image) -> int:
-    given = exif_tags(image).get(ExifTags.Base.Orientation)
-    return int(given) if given in UPRIGHT else 1
-
-
-def _high_depth_grey(image: Image.Image, name: str) -> NDArray[Any]:
-    """Grey of more than 8 bits, which Pillow's `convert` would clip at 255."""
-    pixels = np.asarray(image)
-    low, high = float(pixels.min(initial=0)), float(pixels.max(initial=1))
-    if not np.isfinite(high - low):
-        raise ValueError(f"{name}: holds NaN or infinity; replace them, for example with numpy.nan_to_num")
-    if image.mode == "F" or low < 0 or high > 65535:
-        # Such pixels have no agreed range. Values in [0, 1] stay as they are; any others are fitted into it.
-        if (low, high) != (0, 1):
-            pixels = (pixels.astype(np.float64) - low) / (high - low)
-        return pixels.astype(np.float32, copy=False)
-    pixels = pixels.astype(np.uint16, copy=False)
-    if "transparency" in image.info:
-        alpha = np.where(pixels == image.info["transparency"], np.uint16(0), np.uint16(65535))
-        return np.stack([pixels, alpha], axis=-1)
+def _as_array(image: Image.Image) -> NDArray[np.uint8]:
+    """`np.asarray` holds the GIL while it copies the pixels twice. For grey, `paste` copies them once without it."""
+    if image.mode != "L" or 0 in image.size:
+        return np.asarray(image)
+    pixels = np.empty(image.size[::-1], np.uint8)
+    target = Image.frombuffer("L", image.size, pixels, "raw", "L", 0, 1)
+    target.readonly = 0
+    target.paste(image)
     return pixels
