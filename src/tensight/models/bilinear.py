@@ -25,7 +25,7 @@ def as_feature_map(array: Array) -> FeatureMap:
     return FeatureMap(array, channel_stride, row_stride, column_stride, array.shape[1], array.shape[2])
 
 
-def _linear_taps(at: k.Value, size: k.Value) -> list[tuple[k.Value, k.Value]]:
+def linear_taps(at: k.Value, size: k.Value) -> list[tuple[k.Value, k.Value]]:
     """The two pixels around a coordinate, which is clamped to the axis, each with its weight."""
     at = k.clamp(at, 0.0, (size - 1).to(k.f32))
     low = at.to(k.i32)
@@ -35,10 +35,10 @@ def _linear_taps(at: k.Value, size: k.Value) -> list[tuple[k.Value, k.Value]]:
 
 def corners(source: FeatureMap, x: k.Value, y: k.Value) -> list[tuple[k.Value, k.Value]]:
     """The offsets of the four pixels around a point, row by row, and their bilinear weights."""
-    columns = _linear_taps(x, source.width)
+    columns = linear_taps(x, source.width)
     return [
         (row * source.row_stride + column * source.column_stride, row_weight * column_weight)
-        for row, row_weight in _linear_taps(y, source.height)
+        for row, row_weight in linear_taps(y, source.height)
         for column, column_weight in columns
     ]
 

@@ -6,7 +6,6 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -106,23 +105,9 @@ def _read_npz(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def _read_pickle(path: Path) -> dict[str, NDArray[Any]]:
-    try:
-        torch = import_module("torch")
-    except ImportError:
-        raise ImportError(f"reading {path} needs PyTorch; install it, or use a safetensors file") from None
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise anything
-        raise ValueError(f"{path} is not a whole PyTorch file of tensors alone") from error
-    if isinstance(saved, dict):  # a training checkpoint keeps the tensors under one of these names
-        saved = next(
-            (saved[key] for key in ("state_dict", "model") if isinstance(saved.get(key), dict)), saved
-        )
-    items = saved.items() if isinstance(saved, dict) else ()
-    tensors = {name: value.detach().float().numpy() for name, value in items if torch.is_tensor(value)}
-    if not tensors:
-        raise ValueError(f"{path} holds no tensors by name")
-    return tensors
+    from tensight.nn.torch_file import read_torch_file
+
+    return read_torch_file(path)
 
 
 def _read(path: Path) -> dict[str, NDArray[Any]]:
@@ -168,8 +153,8 @@ def load_weights(source: WeightsSource) -> Weights:
     """Read a model's tensors. No code in a file is run.
 
     Args:
-        source: A safetensors or .npz file; a PyTorch file (.pth, .pt or .bin), which needs PyTorch; a folder that
-            holds one model; or a name on the Hugging Face hub, such as "timm/resnet18.a1_in1k".
+        source: A safetensors or .npz file; a PyTorch file (.pth, .pt or .bin); a folder that holds one model;
+            or a name on the Hugging Face hub, such as "timm/resnet18.a1_in1k".
 
     Returns:
         `Weights`, which gives each tensor by its name as a float32 NumPy array.

@@ -29,7 +29,7 @@ __all__ = [
 ExtractorName: TypeAlias = Literal["sift", "superpoint", "alike"]
 Extractor: TypeAlias = "ExtractorName | MapFunction | DenseExtractor"
 
-_RATIOS = {"sift": 0.8, "superpoint": 0.9, "alike": 0.9}
+_RATIOS = {"sift": 0.8, "superpoint": 0.9, "alike": 0.9, "aliked": 0.9}
 _FUNCTION_RATIO = 0.9
 
 

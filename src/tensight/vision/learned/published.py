@@ -4,11 +4,13 @@ Each is loaded once for as long as its files stay the same.
 """
 
 import os
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
 from tensight.array import Array
 from tensight.models.alike import STRIDE, Alike
+from tensight.models.aliked import Aliked
 from tensight.models.superpoint import CELL, SuperPoint
 from tensight.nn.weights import Weights, load_weights
 from tensight.vision.keypoints import Features, no_features
@@ -20,6 +22,9 @@ from tensight.vision.planes import as_planes
 _SUPERPOINT_RULES = KeypointRules(radius=4, threshold=0.005, border_before=4, border_after=4)
 _ALIKE_RULES = KeypointRules(
     radius=2, threshold=0.2, border_before=3, border_after=2, temperature=0.1, default_limit=5000
+)
+_ALIKED_RULES = KeypointRules(
+    radius=2, threshold=0.2, border_before=2, border_after=2, temperature=0.1, default_limit=4096, is_strict=True
 )
 
 
@@ -55,7 +60,20 @@ class AlikeExtractor(LearnedExtractor):
         return sample_corners(self._network.corner_descriptors(maps, points), points)
 
 
-_EXTRACTORS: dict[str, type[AlikeExtractor | SuperPointExtractor]] = {
+class AlikedExtractor(LearnedExtractor):
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(_ALIKED_RULES)
+        self._network = Aliked(weights)
+
+    def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
+        return self._network(as_planes(image, 3))
+
+    def describe(self, maps: tuple[Array, ...], points: Array, size: tuple[int, ...]) -> Array:
+        return self._network.describe(maps, points, size)
+
+
+_EXTRACTORS: dict[str, Callable[[Weights], LearnedExtractor]] = {
+    "aliked": AlikedExtractor,
     "superpoint": SuperPointExtractor,
     "alike": AlikeExtractor,
 }

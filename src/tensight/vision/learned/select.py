@@ -27,6 +27,8 @@ class KeypointRules(NamedTuple):
     """Of the soft-argmax that refines a keypoint within `radius`, which the borders must cover. None: no refinement."""
     default_limit: int | None = None
     """The most keypoints, when the caller sets no limit."""
+    is_strict: bool = False
+    """Whether a peak must exceed all else within `radius`, which the borders must cover. Otherwise, see `suppress`."""
 
 
 class Peaks(NamedTuple):
@@ -40,10 +42,15 @@ class Peaks(NamedTuple):
 
 class _PeakInputs(NamedTuple):
     suppressed: Any
-    """The score map after non-maximum suppression."""
+    """The score map after `suppress`, or as it was under strict rules."""
     scores: FeatureMap
     mask: Any
     """None, or the mask and its row stride."""
+
+
+def _window(scores: FeatureMap, pixel: k.Value, radius: int) -> dict[tuple[int, int], k.Value]:
+    shifts = range(-radius, radius + 1)
+    return {(dx, dy): scores.values[pixel + dy * scores.width + dx] for dy in shifts for dx in shifts}
 
 
 def _refined_position(scores: FeatureMap, pixel: k.Value, rules: KeypointRules) -> tuple[k.Value, k.Value]:
@@ -52,8 +59,7 @@ def _refined_position(scores: FeatureMap, pixel: k.Value, rules: KeypointRules) 
     x, y = (pixel - row * scores.width).to(k.f32), row.to(k.f32)
     if rules.temperature is None:
         return x, y
-    shifts = range(-rules.radius, rules.radius + 1)
-    patch = {(dx, dy): scores.values[pixel + dy * scores.width + dx] for dy in shifts for dx in shifts}
+    patch = _window(scores, pixel, rules.radius)
     peak = reduce(k.maximum, patch.values())
     weights = {shift: k.exp((score - peak) / rules.temperature) for shift, score in patch.items()}
     total = k.add_up(weights.values())
@@ -76,10 +82,13 @@ class _IsKeypoint:
             before, after = k.minimum(x, y), k.minimum(scores.width - x, scores.height - y) - 1
             with k.if_((before >= rules.border_before) & (after >= rules.border_after)):
                 count.set(1)
+                if rules.is_strict:
+                    window = _window(scores, pixel, rules.radius)
+                    count.set((window.pop((0, 0)) > reduce(k.maximum, window.values())).to(k.i32))
                 if inputs.mask is not None:
                     mask, row_stride = inputs.mask
                     column, row = (k.rint(at).to(k.i32) for at in _refined_position(scores, pixel, rules))
-                    count.set((mask[row * row_stride + column] != 0).to(k.i32))
+                    count.set(k.where(mask[row * row_stride + column] != 0, count, 0))
         return count.get()
 
 
@@ -93,7 +102,8 @@ def find_peaks(scores: Array, mask: Array | None, rules: KeypointRules) -> Peaks
     size, device = scores.size, scores.device
     peaks = Peaks(empty((size,), k.i32, device), empty((size,), k.f32, device), empty((1,), k.i32, device))
     masking = None if mask is None else (mask, mask.shape[1])
-    inputs = _PeakInputs(suppress(scores, rules.radius), as_feature_map(scores[None]), masking)
+    suppressed = scores if rules.is_strict else suppress(scores, rules.radius)
+    inputs = _PeakInputs(suppressed, as_feature_map(scores[None]), masking)
     compact(size, _IsKeypoint(rules), inputs, _emit_peak, (peaks.pixels, peaks.scores), peaks.total)
     return peaks
 
