@@ -48,7 +48,9 @@ class _NormalisedConv:
         self._filters = weights.tensor(f"{name}.weight", (None, inputs, 3, 3))
         self._plain, self.outputs = Conv2d(self._filters, padding=1), len(self._filters)
         parts = ("running_mean", "running_var", "weight", "bias")
-        self._norm = BatchNorm2d(*(weights.tensor(f"block{block}.bn{number}.{part}", (self.outputs,)) for part in parts))
+        self._norm = BatchNorm2d(
+            *(weights.tensor(f"block{block}.bn{number}.{part}", (self.outputs,)) for part in parts)
+        )
 
     def __call__(self, x: Array) -> Array:
         if self._to_offsets is None:
@@ -99,7 +101,9 @@ class Aliked:
             )
             channels = second.outputs
             to_level = Conv2d(weights.tensor(f"conv{number}.weight", (share, channels, 1, 1)))
-            self._blocks.append(_ResidualBlock(pool, first, second, shortcut, to_level, Conv2d(to_score[number - 1])))
+            self._blocks.append(
+                _ResidualBlock(pool, first, second, shortcut, to_level, Conv2d(to_score[number - 1]))
+            )
         self._score_layers = [
             Conv2d(weights.tensor(f"score_head.{number}.weight", (outputs, inputs, 3, 3)), padding=1)
             for number, inputs, outputs in ((2, 8, 4), (4, 4, 4), (6, 4, 1))
@@ -133,7 +137,9 @@ class Aliked:
             coarse.append(ascontiguousarray(level.transpose(1, 2, 0)))
             term = resize(block.to_score(level), (level.shape[1], stem.shape[2]), align_corners=True)
             terms.append(ascontiguousarray(term))
-        matrices = (asarray(np.ascontiguousarray(each)) for each in (self._to_finest, self._finest_to_score.T))
+        matrices = (
+            asarray(np.ascontiguousarray(each)) for each in (self._to_finest, self._finest_to_score.T)
+        )
         x = score_features(stem, terms, *matrices)
         for layer in self._score_layers[:-1]:
             x = _selu(layer(x))

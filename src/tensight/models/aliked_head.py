@@ -48,14 +48,20 @@ def _aliked_score_features(
     pixel = y * width + x
     taps = [(term, tap) for term in terms for tap in linear_taps(y.to(k.f32) * term.y_scale, term.height)]
     sums = [
-        k.var(k.add_up(term.values[(n * term.height + row) * width + x] * weight for term, (row, weight) in taps))
+        k.var(
+            k.add_up(
+                term.values[(n * term.height + row) * width + x] * weight for term, (row, weight) in taps
+            )
+        )
         for n in range(outputs)
     ]
     values = [stem[number * plane + pixel] for number in range(inputs)]
 
     def row_of(matrix: k.Ref, row: k.Value, length: int) -> list[k.Value]:
         run = symbolic.gcd(length, 4)
-        return [w for at in range(0, length, run) for w in matrix.load_wide(row * length + at, run, aligned=True)]
+        return [
+            w for at in range(0, length, run) for w in matrix.load_wide(row * length + at, run, aligned=True)
+        ]
 
     for channel in k.loop(0, channels):
         weights = row_of(to_finest, channel, inputs)
@@ -116,15 +122,22 @@ class _Pyramid(NamedTuple):
     """For x and for y."""
 
 
-def _unit_features(pyramid: _Pyramid, x: k.Value, y: k.Value, inputs: int, channels: int) -> tuple[list[k.Value], k.Value]:
+def _unit_features(
+    pyramid: _Pyramid, x: k.Value, y: k.Value, inputs: int, channels: int
+) -> tuple[list[k.Value], k.Value]:
     """This lane's channels of each level at a pixel of the padded image, and the inverse of the whole vector's length."""
     lane, lanes = k.position()[0], k.target().lanes
     starts = range(0, channels, lanes)
-    own = [first + lane if first + lanes <= channels else k.minimum(first + lane, channels - 1) for first in starts]
+    own = [
+        first + lane if first + lanes <= channels else k.minimum(first + lane, channels - 1)
+        for first in starts
+    ]
     sums = [k.constant(0, k.f32) for _ in own]
     for number in range(inputs):
         value = pyramid.stem[number * pyramid.plane + y * pyramid.pitch + x]
-        sums = [k.fma(value, pyramid.to_finest[number * channels + c], s) for c, s in zip(own, sums, strict=True)]
+        sums = [
+            k.fma(value, pyramid.to_finest[number * channels + c], s) for c, s in zip(own, sums, strict=True)
+        ]
     features = list(map(_selu, sums))
     for level in pyramid.coarse:
         columns = linear_taps(x.to(k.f32) * level.x_scale, level.width)
@@ -149,7 +162,9 @@ def _aliked_sample_features(
     """A subgroup takes one sample, with its channels across the lanes, so that all its reads are contiguous."""
     (lane, row), lanes = k.position(), k.target().lanes
     point = points.load_wide(2 * (row // samples), 2)
-    places = [(level, first) for level in range(1 + len(pyramid.coarse)) for first in range(0, channels, lanes)]
+    places = [
+        (level, first) for level in range(1 + len(pyramid.coarse)) for first in range(0, channels, lanes)
+    ]
     if moves is None:
         # As in the authors' code, a patch at the far border stops one pixel short of it.
         x, y = (

@@ -24,7 +24,9 @@ _DTYPES: dict[str, Any] = {
     "BFloat16": ml_dtypes.bfloat16, "Half": "<f2", "Float": "<f4", "Double": "<f8",
 }  # fmt: skip
 _STORAGES = {
-    f"{module} {name}Storage": np.dtype(dtype) for name, dtype in _DTYPES.items() for module in ("torch", "torch.cuda")
+    f"{module} {name}Storage": np.dtype(dtype)
+    for name, dtype in _DTYPES.items()
+    for module in ("torch", "torch.cuda")
 }
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
 _MOST_REPEATED = 1 << 16  # elements of a tensor that has more than its storage, as `expand` gives
@@ -68,7 +70,9 @@ def _ordered_dict(items: Any = ()) -> dict[Any, Any]:
 
 
 def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: Any) -> _Tensor:
-    if type(storage) is not _Storage or not all(type(n) is int and n >= 0 for n in (offset, *shape, *strides)):
+    if type(storage) is not _Storage or not all(
+        type(n) is int and n >= 0 for n in (offset, *shape, *strides)
+    ):
         raise ValueError("a tensor has no storage, or no valid shape")
     return _Tensor(storage, offset, tuple(shape), tuple(strides))
 
@@ -151,7 +155,10 @@ def _unpickle(file: IO[bytes], dtypes: dict[str, np.dtype[Any]]) -> Any:
 def _read_archive(file: IO[bytes]) -> tuple[Any, dict[str, bytes]]:
     """The format since PyTorch 1.6: a zip archive, with a member for the pickle and one for each storage."""
     with zipfile.ZipFile(file) as archive:
-        if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in archive.infolist()):
+        if any(
+            member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+            for member in archive.infolist()
+        ):
             raise ValueError("its archive has an unknown compression")
         folder, dtypes = archive.namelist()[0].partition("/")[0], dict[str, np.dtype[Any]]()
         if f"{folder}/byteorder" in archive.namelist() and archive.read(f"{folder}/byteorder") != b"little":
@@ -167,7 +174,8 @@ def _read_old_format(file: IO[bytes]) -> tuple[Any, dict[str, bytes]]:
         raise ValueError("it does not begin as one")
     _version, _system, saved, keys = (_unpickle(file, dtypes) for _ in range(4))
     return saved, {
-        key: file.read(struct.unpack("<Q", file.read(8))[0] * dtypes[key].itemsize) for key in map(_checked_key, keys)
+        key: file.read(struct.unpack("<Q", file.read(8))[0] * dtypes[key].itemsize)
+        for key in map(_checked_key, keys)
     }
 
 
@@ -181,16 +189,22 @@ def _as_array(tensor: _Tensor, storages: dict[str, bytes]) -> NDArray[Any]:
     last = offset + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     if last >= len(values) or math.prod(shape) > max(len(values), _MOST_REPEATED):
         raise ValueError("a tensor is larger than its storage")
-    return np.ndarray(shape, dtype, storages[key], offset * dtype.itemsize, [n * dtype.itemsize for n in strides])
+    return np.ndarray(
+        shape, dtype, storages[key], offset * dtype.itemsize, [n * dtype.itemsize for n in strides]
+    )
 
 
 def read_torch_file(path: Path) -> dict[str, NDArray[Any]]:
     """The tensors of a state dict, or of a training checkpoint that holds one, as read-only arrays."""
     contents = path.read_bytes()
     try:
-        saved, storages = (_read_archive if contents.startswith(b"PK") else _read_old_format)(io.BytesIO(contents))
+        saved, storages = (_read_archive if contents.startswith(b"PK") else _read_old_format)(
+            io.BytesIO(contents)
+        )
         if isinstance(saved, dict):  # a training checkpoint keeps the tensors under one of these names
-            saved = next((saved[key] for key in ("state_dict", "model") if isinstance(saved.get(key), dict)), saved)
+            saved = next(
+                (saved[key] for key in ("state_dict", "model") if isinstance(saved.get(key), dict)), saved
+            )
         items = saved.items() if isinstance(saved, dict) else ()
         tensors = {str(name): _as_array(value, storages) for name, value in items if type(value) is _Tensor}
     except _DAMAGE as error:

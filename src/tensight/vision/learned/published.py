@@ -24,7 +24,13 @@ _ALIKE_RULES = KeypointRules(
     radius=2, threshold=0.2, border_before=3, border_after=2, temperature=0.1, default_limit=5000
 )
 _ALIKED_RULES = KeypointRules(
-    radius=2, threshold=0.2, border_before=2, border_after=2, temperature=0.1, default_limit=4096, is_strict=True
+    radius=2,
+    threshold=0.2,
+    border_before=2,
+    border_after=2,
+    temperature=0.1,
+    default_limit=4096,
+    is_strict=True,
 )
 
 
