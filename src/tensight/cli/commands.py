@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs as it runs, to keep the others quick."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import click
 from tensight import __version__
 from tensight.collection.api import MAX_KEYPOINTS
 from tensight.startup import INTERRUPTED
-from tensight.vision.features import ExtractorName
+from tensight.vision.features import DEFAULTS
 
 _PATH, _COUNT = click.Path(path_type=Path, readable=False), click.IntRange(min=1)
 
@@ -30,6 +31,12 @@ def _check_threshold(_: click.Context, __: click.Parameter, threshold: float | N
     return threshold
 
 
+def _check_contrast(_: click.Context, __: click.Parameter, contrast: float | None) -> float | None:
+    if contrast is not None and not 0 <= contrast < math.inf:
+        raise click.BadParameter(f"must be 0 or more, not {contrast:g}")
+    return contrast
+
+
 _device = _option(
     "--device",
     default="auto",
@@ -44,14 +51,25 @@ _plot = _option(
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 _extractor = _option(
-    "--extractor", type=click.Choice(["sift", "superpoint", "alike"]), default="sift", metavar="NAME",
-    help="sift, or with --weights, superpoint or alike.",
+    "--extractor", type=click.Choice(list(DEFAULTS)), default="sift", metavar="NAME",
+    help="sift; aliked; or with --weights, superpoint or alike.",
 )  # fmt: skip
 _weights = _option(
     "--weights",
     metavar="SOURCE",
-    help="The extractor's safetensors or .pth file, folder, or Hugging Face hub name.",
+    help="The extractor's safetensors or .pth file, folder, or Hugging Face hub name. aliked downloads its own.",
 )
+_matcher = _option(
+    "--matcher", type=click.Choice(["nearest", "lightglue"]), default="nearest", metavar="NAME",
+    help="nearest; or for aliked and superpoint, lightglue, which is slower and matches much harder pairs.",
+)  # fmt: skip
+_matcher_weights = _option(
+    "--matcher-weights", metavar="SOURCE", help="LightGlue's weights, in place of downloading its authors'."
+)
+_contrast = _option(
+    "--contrast", type=float, callback=_check_contrast, metavar="C",
+    help="For sift: a keypoint's least contrast, as a share of the photo's own. Lower finds more. The default is 0.03.",
+)  # fmt: skip
 _ratio = _option(
     "--ratio", type=float, callback=_check_ratio, metavar="R",
     help="Lowe's ratio: lower keeps fewer, surer matches. The default is 0.8 for sift, otherwise 0.9.",
@@ -61,10 +79,21 @@ _seed = _option(
 )
 
 
-def _check_weights(extractor: ExtractorName, weights: str | None) -> None:
-    if (extractor == "sift") != (weights is None):
-        problem = "needs --weights" if weights is None else "takes no --weights"
-        raise click.BadParameter(f"{extractor} {problem}", param_hint="--extractor")
+def _check_methods(options: dict[str, Any]) -> None:
+    """Refuse options that the chosen extractor or matcher has no use for, and those that it lacks."""
+    extractor, matcher = options["extractor"], options["matcher"]
+    unused = {
+        "extractor": "weights" if extractor == "sift" else "contrast",
+        "matcher": "matcher_weights" if matcher == "nearest" else "ratio",
+    }
+    for method, name in unused.items():
+        if options[name] is not None:
+            problem = f"{options[method]} takes no --{name.replace('_', '-')}"
+            raise click.BadParameter(problem, param_hint=f"--{method}")
+    if extractor in ("superpoint", "alike") and options["weights"] is None:
+        raise click.BadParameter(f"{extractor} needs --weights", param_hint="--extractor")
+    if matcher == "lightglue" and extractor not in ("aliked", "superpoint"):
+        raise click.BadParameter("lightglue needs --extractor aliked or superpoint", param_hint="--matcher")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -82,8 +111,20 @@ def app() -> None:
 @_json
 @_extractor
 @_weights
+@_matcher
+@_matcher_weights
 @_option("--max-keypoints", type=_COUNT, metavar="N", help="Keep only each photo's N strongest keypoints.")
+@_option(
+    "--max-size", type=_COUNT, metavar="PX",
+    help="Reduce a photo with a longer side to this. The default is 1600 for aliked, 3200 for the other networks.",
+)  # fmt: skip
+@_contrast
 @_ratio
+@click.option(
+    "--try-turns/--no-try-turns",
+    default=True,
+    help="If a network's features do not match, try B at each quarter turn.",
+)
 @_option(
     "--geometry", type=click.Choice(["fundamental", "homography", "none"]), default="fundamental", metavar="KIND",
     help="What to verify the matches against: fundamental for any rigid scene, homography for a plane or a panorama, "
@@ -102,7 +143,7 @@ def match(
     from tensight.cli import files, report
     from tensight.cli.matching import Stopwatch, match_photos
 
-    _check_weights(options["extractor"], options["weights"])
+    _check_methods(options)
     files.check_outputs(photos=[first, second], plot=plot, output=output)
     watch = Stopwatch()
     with watch.timing("read"):
@@ -139,11 +180,12 @@ def match(
 )  # fmt: skip
 @_option("--masks", type=_PATH, metavar="FOLDER", help="Holds a/b.jpg.png for a/b.jpg. Black is left out.")
 @_option(
-    "--max-size", type=_COUNT, default=3200, metavar="PX", help="Reduce a photo with a longer side to this."
-)
+    "--max-size", type=_COUNT, metavar="PX",
+    help="Reduce a photo with a longer side to this. The default is 3200, or 1600 for aliked.",
+)  # fmt: skip
 @_option(
-    "--max-keypoints", type=click.IntRange(1, MAX_KEYPOINTS), default=8192, metavar="N",
-    help="Keep each photo's N strongest keypoints.",
+    "--max-keypoints", type=click.IntRange(1, MAX_KEYPOINTS), metavar="N",
+    help="Keep each photo's N strongest keypoints. The default is 8192, or 4096 for aliked.",
 )  # fmt: skip
 @_option(
     "--cameras", type=click.Choice(["auto", "single", "separate"]), default="auto", metavar="KIND",
@@ -151,6 +193,9 @@ def match(
 )  # fmt: skip
 @_extractor
 @_weights
+@_matcher
+@_matcher_weights
+@_contrast
 @_ratio
 @_option(
     "--threshold",
@@ -169,7 +214,7 @@ def collect(folder: Path, output: Path, as_json: bool, **options: Any) -> None:
     from tensight import collection
     from tensight.cli import progress, summary
 
-    _check_weights(options["extractor"], options["weights"])
+    _check_methods(options)
     if options["scheduler"] is not None and options["workers"] is not None:
         raise click.BadParameter(
             "it starts a cluster, so it cannot go with --scheduler", param_hint="--workers"

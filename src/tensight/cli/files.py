@@ -42,8 +42,9 @@ def check_outputs(*, photos: Sequence[Path], plot: Path | None, output: Path | N
 
 
 def save_matches(path: Path, matches: ImageMatches) -> None:
-    # Not `model` while it is None, which numpy.load could only read back by unpickling.
-    arrays = {name: value for name, value in matches._asdict().items() if value is not None}
+    # Not those that are None, which numpy.load could only read back by unpickling.
+    fields = matches._asdict() | {"indices": matches.indices, "scores": matches.scores}
+    arrays = {name: value for name, value in fields.items() if value is not None}
     contents = io.BytesIO()  # Given a name, NumPy would add ".npz" to it.
     np.savez(contents, **arrays)
     with _writing(path):

@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from tensight.backends import Device, get_device
 from tensight.geometry.models import MODELS
-from tensight.vision.features import ExtractorName, default_ratio, extract, prepare_extractor
+from tensight.vision.features import ExtractorName, prepare_extractor
 from tensight.vision.image import Pixels
-from tensight.vision.matching import ImageMatches, match_features, verify
+from tensight.vision.matchers import MatcherName, prepare_matcher
+from tensight.vision.matching import ImageMatches, PairPipeline
 
 
 class Photo(NamedTuple):
@@ -30,7 +31,7 @@ class TimedMatch(NamedTuple):
 
 
 class Stopwatch:
-    """The seconds that each named step took, in the order that they ran."""
+    """The seconds that each named step took in all, in the order that they first ran."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
@@ -39,7 +40,7 @@ class Stopwatch:
     def timing(self, step: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.seconds[step] = time.perf_counter() - start
+        self.seconds[step] = self.seconds.get(step, 0) + time.perf_counter() - start
 
 
 def match_photos(
@@ -49,29 +50,31 @@ def match_photos(
     *,
     extractor: ExtractorName = "sift",
     weights: str | None = None,
+    matcher: MatcherName = "nearest",
+    matcher_weights: str | None = None,
     max_keypoints: int | None = None,
+    contrast: float | None = None,
+    max_size: int | None = None,
+    try_turns: bool = True,
     ratio: float | None = None,
     geometry: str | None = "fundamental",
     threshold: float | None = None,
     seed: int = 0,
 ) -> TimedMatch:
-    ratio = default_ratio(extractor) if ratio is None else ratio
-    if weights is not None:
-        with watch.timing("weights"):
-            prepare_extractor(extractor, weights)
+    with nullcontext() if extractor == "sift" else watch.timing("weights"):
+        find = prepare_extractor(extractor, weights, contrast, max_size)
+        match = prepare_matcher("match", extractor, matcher, matcher_weights, ratio or "auto")
     with watch.timing("device"):
         device = get_device(device_name)
-    with watch.timing("extract"):
-        features0, features1 = (
-            extract(photo.pixels, extractor, weights=weights, max_keypoints=max_keypoints, device=device_name)
-            for photo in photos
-        )
-        device.synchronize()  # Otherwise queued work would be timed as matching.
-    with watch.timing("match"):
-        matches = match_features(features0, features1, ratio=ratio, geometry=None)
-    if geometry is None:
-        return TimedMatch(photos, device, matches, None, None, watch.seconds)
-    threshold = MODELS[geometry].threshold if threshold is None else threshold
-    with watch.timing("verify"):
-        matches = verify(matches, geometry, threshold, seed, device)
-    return TimedMatch(photos, device, matches, geometry, threshold, watch.seconds)
+
+    @contextmanager
+    def timing(step: str) -> Iterator[None]:
+        with watch.timing(step):
+            yield
+            device.synchronize()  # Otherwise queued work would be timed as the next step.
+
+    threshold = None if geometry is None else MODELS[geometry].threshold if threshold is None else threshold
+    pipeline = PairPipeline(find, match, max_keypoints, device, geometry, threshold, seed, try_turns, timing)
+    return TimedMatch(
+        photos, device, pipeline([photo.pixels for photo in photos]), geometry, threshold, watch.seconds
+    )

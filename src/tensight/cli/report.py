@@ -22,6 +22,8 @@ def as_text(result: TimedMatch, plot: Path | None, output: Path | None, accuracy
         rows.append(
             (f"Photo {label}", f"{photo.path}, {photo.width}x{photo.height}, {photo.keypoints:,} {noun}")
         )
+    if turns := result.matches.quarter_turns:
+        rows.append(("Turned", f"B matched once it was turned {90 * turns} degrees anticlockwise"))
     rows.append(("Matches", _describe_matches(result)))
     rows += section("Geometry", _describe_geometry(result)) + section("Accuracy", accuracy)
     steps = ", ".join(f"{step} {duration(seconds)}" for step, seconds in result.seconds.items())
@@ -41,6 +43,7 @@ def as_json(result: TimedMatch, plot: Path | None, output: Path | None) -> str:
         "device_description": result.device.description,
         "images": [photo._asdict() for photo in _summarise_photos(result)],
         "matches": len(result.matches.points0),
+        "quarter_turns": result.matches.quarter_turns,
         "geometry": result.geometry,
         "threshold": result.threshold,
         "inliers": None if result.geometry is None else int(result.matches.inliers.sum()),

@@ -9,7 +9,8 @@ from tensight.backends import Device
 from tensight.collection.summary import Progress, Summary
 from tensight.geometry.find import check_options
 from tensight.geometry.models import FUNDAMENTAL
-from tensight.vision.features import ExtractorName, default_ratio
+from tensight.vision.features import DEFAULTS, ExtractorName, default_ratio, prepare_extractor
+from tensight.vision.matchers import MatcherName, prepare_matcher
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 
@@ -25,9 +26,12 @@ def collect(
     retrieval_model: AnyPath = "facebook/dinov2-small",
     extractor: ExtractorName = "sift",
     weights: AnyPath | None = None,
+    matcher: MatcherName = "nearest",
+    matcher_weights: AnyPath | None = None,
     masks: AnyPath | None = None,
-    max_size: int = 3200,
-    max_keypoints: int = 8192,
+    max_size: int | None = None,
+    max_keypoints: int | None = None,
+    contrast: float | None = None,
     cameras: Literal["auto", "single", "separate"] = "auto",
     ratio: float | None = None,
     threshold: float = 4.0,
@@ -47,13 +51,14 @@ def collect(
         pairs: "exhaustive"; "sequential", by name; "retrieval", by appearance; or a file with two names a line.
         neighbours: How many photos each is paired with, for "sequential" and "retrieval".
         retrieval_model: The DINOv2 checkpoint for "retrieval": a hub name or a folder.
-        extractor: "sift", "superpoint" or "alike".
-        weights: For "superpoint" and "alike", as in `ts.vision.extract`.
+        extractor: "sift", "aliked", "superpoint" or "alike".
+        weights, contrast: As in `ts.vision.extract`.
+        matcher, matcher_weights: "nearest" or "lightglue", and its weights, as in `ts.vision.match_images`.
         masks: A folder with a mask for each photo: a/b.jpg.png for a/b.jpg. Black pixels get no keypoints.
-        max_size: A photo with a longer side is reduced to this for extraction.
-        max_keypoints: Keep each photo's strongest.
+        max_size: A photo with a longer side is reduced to this for extraction. None is 3,200, or 1,600 for "aliked".
+        max_keypoints: Keep each photo's strongest. None is 8,192, or 4,096 for "aliked".
         cameras: Which photos share a camera: "auto"; "single", for all of one size; or "separate", for none.
-        ratio: Lowe's ratio; None for the extractor's own.
+        ratio: Lowe's ratio, for "nearest"; None for the extractor's own.
         threshold: An inlier's largest distance from the pair's fundamental matrix, in the photos' own pixels.
         seed: Seeds the search for each geometry.
         device: Where to work. On a cluster, each worker takes its own device of this kind.
@@ -76,8 +81,14 @@ def collect(
     # These import SQLite and more, which `import tensight` should not wait for.
     from tensight.collection.pairs import Pairing
     from tensight.collection.run import CollectionRun, open_runner
-    from tensight.collection.settings import RunConfig, Settings, weights_digest
+    from tensight.collection.settings import RunConfig, Settings
 
+    if not isinstance(extractor, str):
+        raise TypeError(f"collect: extractor must be a name, not {type(extractor).__name__}")
+    if max_size is None:
+        max_size = DEFAULTS.get(extractor, DEFAULTS["sift"]).max_size or 3200
+    if max_keypoints is None:
+        max_keypoints = 4096 if extractor == "aliked" else 8192
     counts = {"neighbours": neighbours, "max_size": max_size, "max_keypoints": max_keypoints}
     for name, count in (counts | ({} if workers is None else {"workers": workers})).items():
         if not (isinstance(count, Integral) and count > 0):
@@ -88,25 +99,29 @@ def collect(
         raise ValueError(f'collect: cameras must be "auto", "single" or "separate", not {cameras!r}')
     if scheduler is not None and workers is not None:
         raise ValueError("collect: give a scheduler to join or workers to start, not both")
-    if not isinstance(extractor, str):
-        raise TypeError(f"collect: extractor must be a name, not {type(extractor).__name__}")
-    ratio = default_ratio(extractor) if ratio is None else ratio
-    if not (isinstance(ratio, Real) and 0 < float(ratio) <= 1):
+    if ratio is not None and not (isinstance(ratio, Real) and 0 < float(ratio) <= 1):
         raise ValueError(f"collect: ratio must be above 0 and at most 1, not {ratio!r}")
     geometry = check_options("collect", FUNDAMENTAL, threshold, seed)
-    source = None if weights is None else os.fspath(weights)
+    prepared = prepare_extractor(extractor, weights, contrast)
+    lightglue = prepare_matcher("collect", extractor, matcher, matcher_weights, ratio).network
+    if lightglue is not None:
+        lightglue.check("collect", prepared.width, max_keypoints)
     settings = Settings(
         extractor=extractor,
-        weights=weights_digest(extractor, source),
+        weights=prepared.digest,
         masks=masks is not None,
         max_size=int(max_size),
         max_keypoints=int(max_keypoints),
-        ratio=float(ratio),
+        ratio=default_ratio(extractor) if ratio is None else float(ratio),
         threshold=geometry.threshold,
         seed=geometry.seed,
+        contrast=None if contrast is None else float(contrast),
+        lightglue=None if lightglue is None else lightglue.digest,
     )
     pairing = Pairing(pairs, int(neighbours), os.fspath(retrieval_model))
-    config = RunConfig(settings, source)
+    config = RunConfig(
+        settings, *(None if path is None else os.fspath(path) for path in (weights, matcher_weights))
+    )
     run = CollectionRun(
         Path(folder), None if masks is None else Path(masks), Path(output), config, pairing, cameras
     )

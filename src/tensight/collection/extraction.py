@@ -15,11 +15,6 @@ from tensight.collection.folder import PhotoBytes
 from tensight.collection.pictures import DecodedPhoto, decode
 from tensight.collection.settings import RunConfig
 from tensight.collection.summary import Skipped
-from tensight.vision.features import prepare_extractor
-from tensight.vision.sift.pipeline import sift
-
-SIFT_CONTRAST = 0.015 / 3
-"""Lower than `extract`'s: a reconstruction gains from faint keypoints, and `max_keypoints` drops any surplus."""
 
 
 class ExtractedPhoto(NamedTuple):
@@ -64,14 +59,9 @@ class ExtractionTask(NamedTuple):
         (digest, photo), settings = prepared, self.config.settings
         image = asarray(photo.pixels, device=device)
         mask = None if photo.mask is None else asarray(photo.mask, device=device)
-        if is_sift := settings.extractor == "sift":
-            found = sift(image, mask, settings.max_keypoints, SIFT_CONTRAST)
-        else:
-            found = prepare_extractor(settings.extractor, self.config.weights)(
-                image, mask, settings.max_keypoints
-            )
+        found = self.config.extractor()(image, mask, settings.max_keypoints)
         quantised = empty(found.descriptors.shape, descriptor_type(settings.extractor), device)
-        map_into([quantised], _as_byte if is_sift else _as_half, [found.descriptors])
+        map_into([quantised], _as_byte if settings.extractor == "sift" else _as_half, [found.descriptors])
         points, scales, angles = map(np.asarray, (found.keypoints, found.scales, found.angles))
         keypoints = photo.to_stored(points[:, 0], points[:, 1], scales, angles)
         yield ExtractedPhoto(digest, photo.camera, keypoints, np.asarray(quantised))

@@ -24,7 +24,7 @@ MIN_INLIERS = 15
 """COLMAP's mapper ignores a pair with fewer."""
 
 # Sizes are rounded to these, so that most blocks share a cached plan.
-_CAPACITY_STEP = 512
+CAPACITY_STEP = 512
 _ROWS_STEP = 16_384
 
 
@@ -37,9 +37,11 @@ class PairBlock(NamedTuple):
     """Ascending."""
     keypoints: Sequence[NDArray[np.float32]]
     descriptors: Sequence[NDArray[Any]]
+    sizes: Sequence[tuple[int, int]]
+    """Each photo's stored width and height."""
 
 
-class _PackedBlock(NamedTuple):
+class PackedBlock(NamedTuple):
     """A block whose photos' features are concatenated."""
 
     pairs: Pairs
@@ -49,7 +51,7 @@ class _PackedBlock(NamedTuple):
     descriptors: NDArray[Any]
 
 
-def _concatenated(parts: Sequence[NDArray[Any]], rows: int) -> NDArray[Any]:
+def concatenated(parts: Sequence[NDArray[Any]], rows: int) -> NDArray[Any]:
     """The parts, which have `rows` in all, concatenated and padded with zero rows."""
     whole = np.zeros(
         (round_up(rows + 1, _ROWS_STEP), max(1, *(part.shape[1] for part in parts))), parts[0].dtype
@@ -94,17 +96,17 @@ def _match_and_verify(
 class MatchingTask(NamedTuple):
     settings: Settings
 
-    def prepare(self, block: PairBlock) -> _PackedBlock:
+    def prepare(self, block: PairBlock) -> PackedBlock:
         sizes = np.array([len(part) for part in block.keypoints])
         firsts, rows = sizes.cumsum() - sizes, int(sizes.sum())
         a, b = np.searchsorted(block.ids, block.pairs.T)
         spans = np.array([firsts[a], sizes[a], firsts[b], sizes[b]], np.int32)
-        points = _concatenated([part[:, :2] for part in block.keypoints], rows)
-        return _PackedBlock(block.pairs, spans, points, _concatenated(block.descriptors, rows))
+        points = concatenated([part[:, :2] for part in block.keypoints], rows)
+        return PackedBlock(block.pairs, spans, points, concatenated(block.descriptors, rows))
 
-    def work(self, packed: _PackedBlock, device: Device) -> Iterator[list[PairRow]]:
+    def work(self, packed: PackedBlock, device: Device) -> Iterator[list[PairRow]]:
         points, descriptors = from_host(packed.points, device), from_host(packed.descriptors, device)
-        capacity = round_up(max(1, int(packed.spans[1::2].max())), _CAPACITY_STEP)
+        capacity = round_up(max(1, int(packed.spans[1::2].max())), CAPACITY_STEP)
         # A GPU needs many pairs to hide the wait for each batch. A CPU should report and save more often.
         is_fast = device.target.is_gpu and not device.software
         batch = min(1024, 5 * pairs_at_once(capacity, descriptors.shape[1])) if is_fast else 16
@@ -113,12 +115,12 @@ class MatchingTask(NamedTuple):
             spans = np.zeros((4, min(batch, power_of_two(len(pairs)))), np.int32)  # padded with empty sets
             spans[:, : len(pairs)] = packed.spans[:, first : first + batch]
             sets = SetPairs(from_host(spans, device), capacity)
-            yield _as_rows(pairs, *_match_and_verify(points, descriptors, sets, self.settings))
+            yield as_rows(pairs, *_match_and_verify(points, descriptors, sets, self.settings))
 
 
-def _as_rows(pairs: Pairs, matches: PaddedMatches[Array], geometry: PaddedGeometry[Array]) -> list[PairRow]:
+def as_rows(pairs: Pairs, matches: PaddedMatches[Any], geometry: PaddedGeometry[Any]) -> list[PairRow]:
     counts = np.asarray(matches.size)
-    used = slice(None), slice(round_up(int(counts.max()) + 1, _CAPACITY_STEP))
+    used = slice(None), slice(round_up(int(counts.max()) + 1, CAPACITY_STEP))
     indices, inliers = np.array(matches.indices[used]), np.asarray(geometry.inliers[used])
     models = np.asarray(geometry.models).astype(np.float64)
     # COLMAP keeps a pair with the lower id first.

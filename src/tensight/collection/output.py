@@ -46,8 +46,11 @@ def open_database(output: Path, settings: Settings, notes: list[str]) -> Iterato
 
 def _backup_path(path: Path, settings: Settings) -> Path:
     """Where a database is backed up. Its name has a digest of the features' settings, then one of all the settings."""
-    features = [value for name, value in settings._asdict().items() if name not in MATCHING_ONLY]
-    digests = (hashlib.sha256(json.dumps(part).encode()).hexdigest()[:8] for part in (features, settings))
+    stored = settings.as_stored()
+    features = [value for name, value in stored.items() if name not in MATCHING_ONLY]
+    digests = (
+        hashlib.sha256(json.dumps(part).encode()).hexdigest()[:8] for part in (features, [*stored.values()])
+    )
     return path.with_suffix(f".{'-'.join(digests)}.db")
 
 

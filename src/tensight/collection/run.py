@@ -13,6 +13,7 @@ from tensight.backends import Device, get_device
 from tensight.collection import folder as files
 from tensight.collection import pairs as pairings
 from tensight.collection.changes import KnownPhoto, compare
+from tensight.collection.colmap import PairRow
 from tensight.collection.extraction import ExtractionTask
 from tensight.collection.folder import FolderEntry, PhotoBytes
 from tensight.collection.matching import MatchingTask
@@ -20,7 +21,7 @@ from tensight.collection.output import database_in, open_database
 from tensight.collection.pairs import Pairing, Pairs
 from tensight.collection.pairs_file import read_pairs
 from tensight.collection.retrieval import GlobalDescriptorTask, NearestPhotosTask
-from tensight.collection.runners import THREADS, TaskRunner, local_runner, prefetched, thread_pool
+from tensight.collection.runners import THREADS, DeviceTask, TaskRunner, local_runner, prefetched, thread_pool
 from tensight.collection.settings import RunConfig, model_digest
 from tensight.collection.store import Store
 from tensight.collection.summary import Progress, Skipped, Summary
@@ -207,7 +208,12 @@ class CollectionRun:
             pairings.all_blocks(count, side) if chosen is None else pairings.blocks_of(chosen, count, side)
         )
         loaded = prefetched(lambda block: writer.submit(store.load_block, ids[block]), blocks, 1)
-        results = self._runner.run(MatchingTask(self._config.settings), filter(None, loaded), 1)
+        task: DeviceTask[list[PairRow]] = MatchingTask(self._config.settings)
+        if self._config.settings.lightglue is not None:
+            from tensight.collection.lightglue import LightGlueTask
+
+            task = LightGlueTask(self._config)
+        results = self._runner.run(task, filter(None, loaded), 1)
         for rows in self._with_progress("match", results, remaining, batched=True):
             writer.enqueue(store.add_pairs, rows)
         return remaining

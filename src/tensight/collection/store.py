@@ -65,7 +65,7 @@ def create(db: sqlite3.Connection, settings: Settings) -> None:
         db.execute(f"CREATE UNIQUE INDEX {index} ON {columns}")
     for index, columns in _INDEXES.items():
         db.execute(f"CREATE INDEX {index} ON {columns}")
-    db.execute("INSERT INTO tensight VALUES (?, ?)", (FORMAT, json.dumps(settings._asdict())))
+    db.execute("INSERT INTO tensight VALUES (?, ?)", (FORMAT, json.dumps(settings.as_stored())))
 
 
 def copy_photos(db: sqlite3.Connection, schema: str) -> None:
@@ -187,7 +187,12 @@ class Store:
             return [colmap.read_matrix(self._db, table, image_id, dtype) for image_id in ids.tolist()]
 
         dtype = descriptor_type(self._settings.extractor)
-        return PairBlock(pairs, ids, read("keypoints", np.float32), read("descriptors", dtype))
+        sizes = self._db.execute(
+            "SELECT json_extract(camera, '$.width'), json_extract(camera, '$.height') FROM tensight_photos "
+            "WHERE image_id IN (SELECT value FROM json_each(?)) ORDER BY image_id",
+            (json.dumps(ids.tolist()),),
+        ).fetchall()
+        return PairBlock(pairs, ids, read("keypoints", np.float32), read("descriptors", dtype), sizes)
 
     def add_pairs(self, rows: Sequence[PairRow]) -> None:
         colmap.add_pairs(self._db, rows)

@@ -53,7 +53,7 @@ class Alike:
                 'extract: "alike" takes the t, s and n models, not ALIKE-l with its two-layer head'
             )
         layers, channels = _convolutions(weights, "block1", 3)
-        self._stem = Sequential(*layers, ReLU())
+        self._stem, self.stem_width = Sequential(*layers, ReLU()), channels
         to_finest = weights.tensor("conv1.weight", (None, channels, 1, 1))[:, :, 0, 0]
         self._blocks = []
         for number, pool in _POOL_BEFORE_BLOCK.items():
@@ -68,6 +68,7 @@ class Alike:
             self._blocks.append(_ResidualBlock(*(Sequential(*part) for part in parts)))
         # The head's last output is the score, and the others are the descriptor.
         head = weights.tensor("convhead2.weight", (None, 4 * len(to_finest), 1, 1))[:, :, 0, 0]
+        self.descriptor_width = len(head) - 1
         self._to_finest, self._to_finest_transposed, self._to_score, self._to_descriptor = (
             np.ascontiguousarray(matrix)
             for matrix in (to_finest, to_finest.T, head[-1].reshape(4, -1), head[:-1].T)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensight import symbolic
 from tensight.array import Array, asarray
 from tensight.models.aliked_head import SELU_ALPHA, SELU_SCALE, Levels, sample_features, score_features
 from tensight.nn import BatchNorm2d, Conv2d, Dense
@@ -15,7 +16,6 @@ from tensight.ops.resample import resize
 from tensight.ops.shape.padding import pad
 from tensight.ops.shape.views import ascontiguousarray
 from tensight.routines.deformable import deform_conv2d
-from tensight import symbolic
 
 STRIDE = 32
 """Of the coarsest level. An image is padded to a multiple of it."""
@@ -86,6 +86,7 @@ class Aliked:
         first = _NormalisedConv(weights, 1, 1, 3)
         self._stem = first, _NormalisedConv(weights, 1, 2, first.outputs)
         channels = self._stem[1].outputs
+        self.stem_width = channels
         self._to_finest = weights.tensor("conv1.weight", (None, channels, 1, 1))[:, :, 0, 0]
         share = len(self._to_finest)
         self.descriptor_width = width = 4 * share

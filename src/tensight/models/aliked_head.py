@@ -125,7 +125,7 @@ class _Pyramid(NamedTuple):
 def _unit_features(
     pyramid: _Pyramid, x: k.Value, y: k.Value, inputs: int, channels: int
 ) -> tuple[list[k.Value], k.Value]:
-    """This lane's channels of each level at a pixel of the padded image, and the inverse of the whole vector's length."""
+    """This lane's channels of each level at a pixel of the padded image, and one over the whole vector's length."""
     lane, lanes = k.position()[0], k.target().lanes
     starts = range(0, channels, lanes)
     own = [

@@ -62,6 +62,8 @@ class SuperPoint:
                 layer, channels = _convolution(weights, name, channels, 3)
                 layers += [layer, ReLU()]
             layers.append(MaxPool2d(2))
+            if not block:
+                self.stem_width = channels
         self._encoder = Sequential(*layers[:-1])
         self._to_logits, _ = _decoder(weights, "keypoint_decoder.conv_score", channels, _CLASSES)
         self._to_descriptors, self.descriptor_width = _decoder(

@@ -8,6 +8,7 @@ only the opcodes that build plain containers, and only the functions that build 
 import io
 import math
 import pickletools
+import re
 import struct
 import zipfile
 import zlib
@@ -91,13 +92,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("torch Size", "torch device", "collections Counter", "_codecs encode"), _first),
     **dict.fromkeys(("__builtin__ set", "builtins set"), _first),
 }
-_DTYPE_NAMES = {
-    f"torch {name}" for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "bfloat16", "float16", "float32", "float64")
-}  # fmt: skip
+_DTYPE_NAME = re.compile(r"torch (bool|u?int\d+|b?float\d+)")
 
 
 def _global(name: str) -> Any:
-    if name in _DTYPE_NAMES:
+    if _DTYPE_NAME.fullmatch(name):
         return name
     if name not in _FUNCTIONS and name not in _STORAGES:
         raise ValueError(f"it refers to {name[:100].replace(' ', '.')!r}")

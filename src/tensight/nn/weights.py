@@ -1,5 +1,6 @@
 """Reading a model's tensors from a file, a folder or the Hugging Face hub."""
 
+import hashlib
 import json
 import os
 import re
@@ -59,6 +60,13 @@ class Weights:
             wanted = str(tuple(shape)).replace("None", "any")
             raise ValueError(f"tensor {name!r} of {self._source} has shape {found.shape}, not {wanted}")
         return found.astype(np.float32, copy=False)
+
+    def digest(self) -> str:
+        """SHA-256 of the names and the float32 values, which is the same whatever the file's place and format."""
+        digest = hashlib.sha256()
+        for name in sorted(self):
+            digest.update(name.encode() + self[name].tobytes())
+        return digest.hexdigest()
 
     def config(self, name: str = "config.json") -> dict[str, Any]:
         """A JSON file that lies beside the tensors."""

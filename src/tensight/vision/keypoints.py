@@ -8,11 +8,10 @@ from tensight.array import Array, empty, launch
 from tensight.backends import Device
 from tensight.graph import primitive
 from tensight.ops.sorting import top_indices
+from tensight.vision.results import WithAttributes
 
 
-class Features(NamedTuple):
-    """An image's features, as float32 arrays on the device that found them."""
-
+class _FeatureArrays(NamedTuple):
     keypoints: Array
     """(n, 2): x and y in the image's pixels, with the first pixel's centre at (0, 0)."""
     scores: Array
@@ -20,9 +19,25 @@ class Features(NamedTuple):
     descriptors: Array
     """(n, width), each of length 1."""
     scales: Array
-    """(n,): the standard deviation, in pixels, of the blur that each was found at. 1 from a network."""
+    """(n,): the standard deviation, in pixels, of the blur that each was found at. From a network, the
+    factor by which the image was reduced, which is most often 1."""
     angles: Array
     """(n,): radians from 0 to 2 pi, turning from the x axis toward the y axis. 0 from a network."""
+
+
+class Features(WithAttributes, _FeatureArrays):  # type: ignore[misc]
+    """An image's features: a named tuple of five float32 arrays, on the device that found them.
+
+    They are `keypoints`, `scores`, `descriptors`, `scales` and `angles`. `extract` also sets the attributes below,
+    which are None in features that are built from arrays. `_replace` keeps or changes them.
+    """
+
+    extractor: str | None = None
+    """The extractor's name, or "function" for your own."""
+    weights: str | None = None
+    """A digest of its weights, if it has any."""
+    image_size: tuple[int, int] | None = None
+    """The image's width and height."""
 
 
 def no_features(width: int, device: Device) -> Features:

@@ -1,24 +1,25 @@
-"""Two photos in, matching points out: read, `extract`, then `match_features`, which ends with `verify`."""
+"""Two photos in, matching points out: read, extract, match, verify."""
 
 import os
-from numbers import Real
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensight.array import on
+from tensight.array import asarray, on
 from tensight.backends import Device
 from tensight.geometry.find import check_options, find_model
 from tensight.geometry.models import MODELS
-from tensight.ops.neighbors.match import match
-from tensight.vision.features import Extractor, Features, check_limit, default_ratio, extract
-from tensight.vision.image import ImageLike, as_mask, as_pixels
+from tensight.vision import turning
+from tensight.vision.features import Extractor, Features, PreparedExtractor, check_limit, prepare_extractor
+from tensight.vision.image import ImageLike, Pixels, as_mask, as_pixels
+from tensight.vision.matchers import MatcherName, PreparedMatcher, Ratio, common_extractor, prepare_matcher
+from tensight.vision.results import WithAttributes
 
 
-class ImageMatches(NamedTuple):
-    """The matches between two images. Points are (x, y), with the first pixel's centre at (0, 0)."""
-
+class _MatchArrays(NamedTuple):
     points0: NDArray[np.float32]
     """(m, 2): each match's position in the first image."""
     points1: NDArray[np.float32]
@@ -35,34 +36,104 @@ class ImageMatches(NamedTuple):
     """(n1, 2): every keypoint of the second."""
 
 
+class ImageMatches(WithAttributes, _MatchArrays):  # type: ignore[misc]
+    """The matches between two images. Points are (x, y), with the first pixel's centre at (0, 0).
+
+    It is a named tuple of `points0`, `points1`, `inliers`, `model`, `distances`, `keypoints0` and `keypoints1`, with
+    the attributes below besides.
+    """
+
+    indices: NDArray[np.int32] | None = None
+    """(m, 2): each match's rows of `keypoints0` and `keypoints1`."""
+    scores: NDArray[np.float32] | None = None
+    """(m,): LightGlue's confidence in each match, from 0.1 to 1. None from the other matcher."""
+    quarter_turns: int = 0
+    """How often the second image was turned anticlockwise to match. Points are in its own pixels all the same."""
+
+
+class PairPipeline(NamedTuple):
+    """The steps of `match_images`, with their options."""
+
+    extractor: PreparedExtractor
+    matcher: PreparedMatcher
+    max_keypoints: int | None
+    device: str | Device
+    geometry: str | None
+    threshold: float | None
+    seed: int
+    try_turns: bool
+    timing: Callable[[str], AbstractContextManager[Any]] = nullcontext
+    """Given each step's name, it gives a context to run the step in."""
+
+    def __call__(
+        self, images: Sequence[Pixels], masks: Sequence[Pixels | None] = (None, None)
+    ) -> ImageMatches:
+        first, second = (self._extracted(image, mask) for image, mask in zip(images, masks, strict=True))
+        best = upright = self._matched(first, second, 0)
+        if not (self.try_turns and self.geometry and self.extractor.name in turning.EXTRACTORS):
+            return upright
+        for turns in turning.ORDER:
+            if turning.is_solved(best.inliers) or not (len(first.scores) and len(second.scores)):
+                break
+            image, mask = (
+                x if x is None else turning.turned(asarray(x), turns) for x in (images[1], masks[1])
+            )
+            found = self._matched(first, self._extracted(image, mask), turns)
+            if turning.is_better(found.inliers, best.inliers, upright.inliers):
+                best = found
+        return best
+
+    def _extracted(self, image: Any, mask: Any) -> Features:
+        with self.timing("extract"):
+            return self.extractor.on(self.device, image, mask, self.max_keypoints)
+
+    def _matched(self, first: Features, second: Features, turns: int) -> ImageMatches:
+        with self.timing("match"):
+            matches = _unverified(first, second, self.matcher, turns)
+        if self.geometry is None:
+            return matches
+        with self.timing("verify"):
+            return verify(matches, self.geometry, self.threshold, self.seed, first.descriptors.device)
+
+
 def match_images(
     image0: ImageLike,
     image1: ImageLike,
     *,
     extractor: Extractor = "sift",
+    matcher: MatcherName = "nearest",
     geometry: Literal["fundamental", "homography"] | None = "fundamental",
     threshold: float | None = None,
     seed: int = 0,
     device: str | Device = "auto",
     weights: str | os.PathLike[str] | None = None,
+    matcher_weights: str | os.PathLike[str] | None = None,
     max_keypoints: int | None = None,
+    contrast: float | None = None,
+    max_size: int | None = None,
     mask0: ImageLike | None = None,
     mask1: ImageLike | None = None,
-    ratio: float | Literal["auto"] | None = "auto",
+    ratio: Ratio = "auto",
     mutual: bool = True,
     max_distance: float | None = None,
+    try_turns: bool = True,
 ) -> ImageMatches:
     """Find the points that two images have in common.
 
     Args:
         image0, image1: Each a path, a Pillow image or an array.
-        extractor, weights, device: As in `extract`.
+        extractor, weights, contrast, max_size, device: As in `extract`.
+        matcher: "nearest" compares descriptors one by one. "lightglue", for the extractors "aliked" and "superpoint",
+            is a network that sees both images' features together, and matches much harder pairs.
+        matcher_weights: LightGlue's, as a file, a folder or a hub name. None downloads its authors'.
         geometry: What the matches are verified against: "fundamental" for any two views of a rigid scene,
             "homography" for a plane or a camera that only rotated, or None to rely on the descriptors alone.
         threshold, seed: As in `find_fundamental` and `find_homography`. The threshold is in pixels.
         max_keypoints: For each image, as in `extract`.
         mask0, mask1: A mask for each image, as in `extract`.
-        ratio, mutual, max_distance: As in `ts.match`. "auto" is the extractor's own ratio.
+        ratio, mutual, max_distance: For "nearest", as in `ts.match`. "auto" is the extractor's own ratio.
+        try_turns: If a published network's features give no clear geometry, try the second image at each quarter
+            turn. A pair with nothing in common then takes up to four times as long.
 
     Returns:
         `ImageMatches`, of NumPy arrays. Images with nothing to match give empty ones. Unrelated photos give a few
@@ -73,29 +144,18 @@ def match_images(
     >>> np.median(found.points0 - found.points1, axis=0).round().tolist()
     [8.0, 0.0]
     """
-    if isinstance(ratio, str) and ratio == "auto":
-        ratio = default_ratio(extractor)
-    _check_options(max_keypoints, ratio, max_distance)
+    check_limit("match_images", max_keypoints)
     _check_geometry("match_images", geometry, threshold, seed)
+    find = prepare_extractor(extractor, weights, contrast, max_size)
+    match = prepare_matcher("match_images", find.name, matcher, matcher_weights, ratio, mutual, max_distance)
     # Both are read first, so that a bad second file is reported before the first has been worked on.
     images = [as_pixels(image0), as_pixels(image1)]
     masks = [
         None if mask is None else as_mask(mask, image.shape)
         for image, mask in zip(images, (mask0, mask1), strict=True)
     ]
-    features0, features1 = (
-        extract(image, extractor, weights=weights, max_keypoints=max_keypoints, mask=mask, device=device)
-        for image, mask in zip(images, masks, strict=True)
-    )
-    return match_features(
-        features0,
-        features1,
-        geometry=geometry,
-        threshold=threshold,
-        seed=seed,
-        ratio=ratio,
-        mutual=mutual,
-        max_distance=max_distance,
+    return PairPipeline(find, match, max_keypoints, device, geometry, threshold, seed, try_turns)(
+        images, masks
     )
 
 
@@ -103,19 +163,21 @@ def match_features(
     features0: Features,
     features1: Features,
     *,
+    matcher: MatcherName = "nearest",
+    matcher_weights: str | os.PathLike[str] | None = None,
     geometry: Literal["fundamental", "homography"] | None = "fundamental",
     threshold: float | None = None,
     seed: int = 0,
-    ratio: float | None = 0.8,
+    ratio: Ratio = "auto",
     mutual: bool = True,
     max_distance: float | None = None,
 ) -> ImageMatches:
     """Match and verify two results of `extract` on their device, and bring the points to the host.
 
     Args:
-        features0, features1: Results of `extract`, from one extractor and on one device.
-        geometry, threshold, seed: As in `match_images`.
-        ratio, mutual, max_distance: As in `ts.match`. The default ratio is SIFT's; 0.9 suits the learned extractors.
+        features0, features1: Results of `extract`, on one device. Those of different extractors, or of different
+            weights, are refused.
+        matcher, matcher_weights, geometry, threshold, seed, ratio, mutual, max_distance: As in `match_images`.
 
     Returns:
         `ImageMatches`, as `match_images` does.
@@ -127,23 +189,25 @@ def match_features(
     ((3, 3), True)
     """
     _check_geometry("match_features", geometry, threshold, seed)
-    pairs = match(
-        features0.descriptors, features1.descriptors, max_distance=max_distance, ratio=ratio, mutual=mutual
+    extractor = common_extractor("match_features", features0, features1)
+    match = prepare_matcher(
+        "match_features", extractor, matcher, matcher_weights, ratio, mutual, max_distance
     )
-    indices = np.asarray(pairs.indices)
-    keypoints0, keypoints1 = np.asarray(features0.keypoints), np.asarray(features1.keypoints)
-    matches = ImageMatches(
-        points0=keypoints0[indices[:, 0]],
-        points1=keypoints1[indices[:, 1]],
-        inliers=np.ones(len(indices), dtype=np.bool_),
-        model=None,
-        distances=np.asarray(pairs.distances),
-        keypoints0=keypoints0,
-        keypoints1=keypoints1,
-    )
+    matches = _unverified(features0, features1, match, 0)
     if geometry is None:
         return matches
     return verify(matches, geometry, threshold, seed, features0.descriptors.device)
+
+
+def _unverified(first: Features, second: Features, matcher: PreparedMatcher, turns: int) -> ImageMatches:
+    """`second` is of an image that was given this many quarter turns."""
+    keypoints = [np.asarray(features.keypoints) for features in (first, second)]
+    indices, distances, scores = matcher((first, second), keypoints)
+    if turns and second.image_size:
+        keypoints[1] = turning.turned_back(keypoints[1], second.image_size, turns)
+    points0, points1 = (points[rows] for points, rows in zip(keypoints, indices.T, strict=True))
+    matches = ImageMatches(points0, points1, np.ones(len(indices), np.bool_), None, distances, *keypoints)
+    return matches._with(indices=indices, scores=scores, quarter_turns=turns)
 
 
 def verify(
@@ -165,11 +229,3 @@ def _check_geometry(operation: str, geometry: object, threshold: object, seed: o
             f'{operation}: geometry must be "fundamental", "homography" or None, not {geometry!r}'
         )
     check_options(operation, MODELS[geometry], threshold, seed)
-
-
-def _check_options(max_keypoints: object, ratio: object, max_distance: object) -> None:
-    check_limit("match_images", max_keypoints)
-    if ratio is not None and not (isinstance(ratio, Real) and 0 < float(ratio) <= 1):
-        raise ValueError(f"match_images: ratio must be above 0 and at most 1, 'auto' or None, not {ratio!r}")
-    if max_distance is not None and not (isinstance(max_distance, Real) and float(max_distance) >= 0):
-        raise ValueError(f"match_images: max_distance must be 0 or more, or None, not {max_distance!r}")

@@ -11,7 +11,7 @@ from tensight.array import Array, empty, launch
 from tensight.graph import primitive
 
 _LUMA = (0.299, 0.587, 0.114)  # of red, green and blue, as in ITU-R BT.601
-_WHITE = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535}
+WHITE = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535}
 
 
 class _InterleavedImage(NamedTuple):
@@ -23,20 +23,25 @@ class _InterleavedImage(NamedTuple):
     height: Any
 
 
+def read_pixel(pixels: k.Ref, at: k.Value, channels: int, planes: int) -> list[k.Value]:
+    """In a kernel: the grey or the RGB of the pixel whose interleaved channels start at `at`."""
+    given = [value.to(k.f32) / WHITE.get(pixels.dtype, 1) for value in pixels.load_wide(at, channels)]
+    # Alpha is composited over mid-grey, as `read_image` does.
+    colour = [0.5 + (value - 0.5) * given[3] for value in given[:3]] if channels == 4 else given
+    if len(colour) == planes:
+        return colour
+    return colour * 3 if planes == 3 else [k.add_up(map(k.Value.__mul__, colour, _LUMA))]
+
+
 @k.kernel(block=(32, 8))
 def _image_to_planes(
     out: k.Ref, pitch: k.Value, plane: k.Value, image: _InterleavedImage, *, channels: int, planes: int
 ) -> None:
     x, y = k.position()
-    white, inside = _WHITE.get(image.pixels.dtype, 1), (x < image.width) & (y < image.height)
+    inside = (x < image.width) & (y < image.height)
 
     def convert() -> None:
-        pixel = image.pixels.load_wide(y * image.row_stride + x * channels, channels)
-        given = [value.to(k.f32) / white for value in pixel]
-        # Alpha is composited over mid-grey, as `read_image` does.
-        colour = [0.5 + (value - 0.5) * given[3] for value in given[:3]] if channels == 4 else given
-        if len(colour) != planes:
-            colour = colour * 3 if planes == 3 else [k.add_up(map(k.Value.__mul__, colour, _LUMA))]
+        colour = read_pixel(image.pixels, y * image.row_stride + x * channels, channels, planes)
         for number, value in enumerate(colour):
             out[number * plane + y * pitch + x] = value
 

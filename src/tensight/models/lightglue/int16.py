@@ -13,6 +13,8 @@ from tensight.array import Array, empty, launch
 from tensight.graph import primitive
 from tensight.kernel.math.basic import polynomial
 
+INPUT_MULTIPLE = 32
+"""A vector's length must be a multiple of this, so that its words fill the widest registers."""
 _LENGTH = 32700.0
 _VECTORS = 2  # of lanes, in a panel
 _ROWS = 4  # that meet a panel in registers
@@ -145,7 +147,7 @@ def _dense_int16(
 
 @primitive
 def dense(x: Array, matrix: Packed, outputs: int, bias: Array | None, residual: Array | None) -> Array:
-    """`x @ matrix.T + bias + residual`, for (rows, inputs) floats. `inputs` is a multiple of 32."""
+    """`x @ matrix.T + bias + residual`, for (rows, inputs) floats."""
     count, out = x.shape[0], empty((x.shape[0], outputs), k.f32, x.device)
     rows, words = _packed(x[None], 1, _ROWS), int(x.shape[1]) // 2
     launch(

@@ -101,7 +101,7 @@ def _run_layer(
 
 
 def _similarities(a: Array, b: Array, in_int16: bool) -> Any:
-    if in_int16:
+    if in_int16 and a.shape[0] == 1:
         return int16.dense(a[0], int16.as_panels(b[0]), b.shape[1], None, None)[None]
     # A bias keeps the product in our own kernel, whose order of summing is the same for any batch. cuBLAS's is not.
     return matmul(

@@ -1,4 +1,4 @@
-"""Runs LightGlue over pairs of photos. After each layer the host reads the tokens' states, and chooses the next rows."""
+"""Runs LightGlue over pairs of photos. After each layer the host reads the tokens' states and chooses the next rows."""
 
 import math
 from collections.abc import Iterator
@@ -49,7 +49,8 @@ def _on_device(checkpoint: Checkpoint, device: Device, arithmetic: Arithmetic) -
 
     def linear(layer: Linear) -> Linear:
         weight, bias = (from_host(np.array(part, dtype, order="C"), device, copy=True) for part in layer)
-        return Linear(int16.as_panels(weight) if arithmetic == "int16" else weight, bias)
+        is_packed = arithmetic == "int16" and weight.shape[1] % int16.INPUT_MULTIPLE == 0
+        return Linear(int16.as_panels(weight) if is_packed else weight, bias)
 
     def block(x: Block) -> Block:
         return Block(
@@ -141,7 +142,7 @@ class LightGlue:
         return found
 
     def _batches(self, counts: NDArray[Any]) -> Iterator[NDArray[np.intp]]:
-        """The pairs whose photos both have keypoints. Those of like size go together, so that there is little padding."""
+        """The pairs whose photos both have keypoints. Those of like size go together, which saves padding."""
         sizes = counts.max(axis=1)
         waiting = np.argsort(-sizes, kind="stable")
         waiting = waiting[counts[waiting].all(axis=1)]

@@ -16,6 +16,13 @@ from tensight.vision.learned.select import KeypointRules, Peaks, find_peaks, str
 class LearnedExtractor(ABC):
     """A network, and the rules that turn its output into features."""
 
+    digest: str | None = None
+    """Of its weights."""
+    bytes_per_pixel = 0
+    """In its largest map, if that is known."""
+    width = 0
+    """Of its descriptors, if that is known."""
+
     def __init__(self, rules: KeypointRules) -> None:
         self.rules = rules
         # The instance owns its plans, so that they and the weights that they hold are freed with it.

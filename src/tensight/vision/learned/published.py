@@ -1,19 +1,15 @@
-"""The published networks as extractors, with their authors' rules for keypoints and descriptors.
+"""The published networks as extractors, with their authors' rules for keypoints and descriptors."""
 
-Each is loaded once for as long as its files stay the same.
-"""
-
-import os
 from collections.abc import Callable
-from functools import lru_cache
-from pathlib import Path
 
 from tensight.array import Array
 from tensight.models.alike import STRIDE, Alike
 from tensight.models.aliked import Aliked
 from tensight.models.superpoint import CELL, SuperPoint
-from tensight.nn.weights import Weights, load_weights
+from tensight.nn.hub import HubFile, fetch
+from tensight.nn.weights import Weights, WeightsSource
 from tensight.vision.keypoints import Features, no_features
+from tensight.vision.learned.loading import loaded
 from tensight.vision.learned.pipeline import LearnedExtractor
 from tensight.vision.learned.sample import ImageToMap, sample_corners, sample_map
 from tensight.vision.learned.select import KeypointRules
@@ -34,14 +30,21 @@ _ALIKED_RULES = KeypointRules(
 )
 
 
-class SuperPointExtractor(LearnedExtractor):
+class _PublishedExtractor(LearnedExtractor):
+    def __init__(self, rules: KeypointRules, weights: Weights, network: SuperPoint | Alike | Aliked) -> None:
+        super().__init__(rules)
+        self.digest, self.width = weights.digest(), network.descriptor_width
+        self.bytes_per_pixel = 4 * network.stem_width
+
+
+class SuperPointExtractor(_PublishedExtractor):
     def __init__(self, weights: Weights) -> None:
-        super().__init__(_SUPERPOINT_RULES)
         self._network = SuperPoint(weights)
+        super().__init__(_SUPERPOINT_RULES, weights, self._network)
 
     def features(self, image: Array, mask: Array | None, limit: int | None) -> Features:
         if min(image.shape[:2]) < CELL:
-            return no_features(self._network.descriptor_width, image.device)
+            return no_features(self.width, image.device)
         return super().features(image, mask, limit)
 
     def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
@@ -54,10 +57,10 @@ class SuperPointExtractor(LearnedExtractor):
         return sample_map(maps[0], points, ImageToMap(x_scale, -3.5 * x_scale, y_scale, -3.5 * y_scale))
 
 
-class AlikeExtractor(LearnedExtractor):
+class AlikeExtractor(_PublishedExtractor):
     def __init__(self, weights: Weights) -> None:
-        super().__init__(_ALIKE_RULES)
         self._network = Alike(weights)
+        super().__init__(_ALIKE_RULES, weights, self._network)
 
     def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
         return self._network(as_planes(image, 3, STRIDE), image.shape[:2])
@@ -66,10 +69,10 @@ class AlikeExtractor(LearnedExtractor):
         return sample_corners(self._network.corner_descriptors(maps, points), points)
 
 
-class AlikedExtractor(LearnedExtractor):
+class AlikedExtractor(_PublishedExtractor):
     def __init__(self, weights: Weights) -> None:
-        super().__init__(_ALIKED_RULES)
         self._network = Aliked(weights)
+        super().__init__(_ALIKED_RULES, weights, self._network)
 
     def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
         return self._network(as_planes(image, 3))
@@ -89,24 +92,20 @@ _WHERE_TO_GET_WEIGHTS = {
 }
 
 
-def _file_stamps(source: str) -> tuple[tuple[int, ...], ...]:
-    """A value that changes when a file, or one in a folder, is written or replaced. It is empty for a hub name."""
-    path = Path(source).expanduser()
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    stats = (file.stat() for file in files if file.is_file())
-    return tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)
+_ALIKED_DIGESTS = {
+    "aliked-t16": None,
+    "aliked-n16": "5be8704840ed662d9d8c561bf7279c222092674e7eb05fd0feab94899e9d82f2",
+    "aliked-n16rot": "ddf3abbf38e86f6a74540d214e1a9712c54b2d8551abc864542199f2347d7332",
+    "aliked-n32": None,
+}
+ALIKED_FILES = {
+    name: HubFile("kornia/aliked", f"{name}.pth", digest) for name, digest in _ALIKED_DIGESTS.items()
+}
 
 
-@lru_cache(maxsize=4)
-def _load(name: str, source: str, stamps: object) -> LearnedExtractor:
-    """`stamps` is only part of the cache's key."""
-    return _EXTRACTORS[name](load_weights(source))
-
-
-def load_extractor(name: str, weights: str | os.PathLike[str] | None) -> LearnedExtractor:
+def load_extractor(name: str, weights: WeightsSource | None) -> LearnedExtractor:
+    if name == "aliked" and (weights is None or (isinstance(weights, str) and weights in ALIKED_FILES)):
+        weights = fetch(ALIKED_FILES[weights or "aliked-n16"], "weights")
     if weights is None:
         raise ValueError(f'extract: "{name}" needs weights: {_WHERE_TO_GET_WEIGHTS[name]}')
-    if not isinstance(weights, str | os.PathLike):
-        raise TypeError(f"extract: weights must be a path or a hub name, not {type(weights).__name__}")
-    source = os.fspath(weights)
-    return _load(name, source, _file_stamps(source))
+    return loaded(_EXTRACTORS[name], weights, "extract: weights")

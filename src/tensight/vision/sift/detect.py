@@ -18,8 +18,6 @@ from tensight.vision.sift.tiles import (
     tile_of_word,
 )
 
-CONTRAST = 0.04 / LEVELS
-"""The default for the least refined difference of Gaussians, with white at 1."""
 _EDGE_RATIO = 10.0  # of the principal curvatures, from which an extremum counts as an edge
 _MAX_FITS = 3
 # A fit has converged if no offset reaches this. It is a little over a half, so that a peak between two samples does
@@ -75,13 +73,15 @@ class _SlidingWindow:
 
 @k.kernel(block=(8, 16), padded=True)
 def _sift_flag_extrema(
-    bitmask: k.Ref, pyramid: k.Ref, table: k.Ref, tile_count: k.Value, contrast: k.Value, *, per_thread: int
+    bitmask: k.Ref, pyramid: k.Ref, table: k.Ref, tile_count: k.Value, contrast: k.Ref, *, per_thread: int
 ) -> None:
     """A thread computes `per_thread` words of the bitmask, by walking down that many neighbouring columns."""
     thread, group = k.position()
     tile = from_table(table, tile_of_word(table, tile_count, group * _WORDS_PER_GROUP))
     first = group * _WORDS_PER_GROUP - tile.first_word
     x, top = first % tile.pitch + thread * per_thread, tile.top + first // tile.pitch * ROWS_PER_WORD
+    # The threshold is lower here, since refinement may raise the contrast that is measured at a sample.
+    threshold = 0.8 * contrast[0]
     columns = [_SlidingWindow() for _ in range(per_thread)]
     words = [k.var(0, k.i32) for _ in range(per_thread)]
     for row in k.loop(-2, ROWS_PER_WORD):
@@ -93,9 +93,8 @@ def _sift_flag_extrema(
                 [pyramid[at - 1], *pyramid.load_wide(at, per_thread, aligned=True), pyramid[at + per_thread]]
             )
         differences = [list(map(k.Value.__sub__, upper, lower)) for lower, upper in pairwise(near)]
-        # The threshold is lower here, since refinement may raise the contrast that is measured at a sample.
         found = [
-            column.advance([pixels[at : at + 3] for pixels in differences], 0.8 * contrast)
+            column.advance([pixels[at : at + 3] for pixels in differences], threshold)
             for at, column in enumerate(columns)
         ]
         with k.if_((row >= 0) & (top + row < tile.bottom)):
@@ -183,7 +182,7 @@ def _sift_refine_extrema(
     table: k.Ref,
     tile_count: k.Value,
     mask: tuple[k.Ref, k.Value] | None,
-    contrast: k.Value,
+    contrast: k.Ref,
 ) -> None:
     """A thread refines one candidate: it fits a quadratic, and moves to the next sample if that is nearer."""
     thread, _ = k.position()
@@ -209,7 +208,7 @@ def _sift_refine_extrema(
             converged = k.maximum(*map(abs, fit.offset)) < _CONVERGED_OFFSET
             usable = k.is_finite(fit.contrast) & ~(fit.is_duplicate & (fits == 0))
             score.set(
-                k.where(converged & usable & (fit.contrast >= contrast) & ~fit.is_edge, fit.contrast, 0.0)
+                k.where(converged & usable & (fit.contrast >= contrast[0]) & ~fit.is_edge, fit.contrast, 0.0)
             )
             fits.set(k.where(converged | ~usable, _MAX_FITS, fits + 1))
             for whole, position, offset in zip(sample, exact, fit.offset, strict=True):
@@ -232,11 +231,14 @@ def detect(
     tiles: Sequence[OctaveTile],
     table: Array,
     mask: Array | None,
-    contrast: float,
+    contrast: Array,
     capacity: int,
     total: Array,
 ) -> Array:
-    """An `Extremum` for each candidate, in a fixed order. `total[0]` gets their count, which may exceed `capacity`."""
+    """An `Extremum` for each candidate, in a fixed order. `total[0]` gets their count, which may exceed `capacity`.
+
+    `contrast[0]` is the least refined difference of Gaussians, with white at 1.
+    """
     device = pyramid.device
     bitmask = empty((tiles[-1].first_word + tiles[-1].words,), k.i32, device)
     per_thread = _COLUMNS_PER_THREAD[device.kind]

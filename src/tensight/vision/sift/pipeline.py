@@ -12,8 +12,9 @@ from tensight.graph import fetched, primitive
 from tensight.ops.sorting import top_indices
 from tensight.vision.keypoints import Features, merged, no_features, unpadded
 from tensight.vision.sift import scale_space
+from tensight.vision.sift.contrast import CONTRAST, least_contrast
 from tensight.vision.sift.describe import DESCRIPTOR_WIDTH, describe
-from tensight.vision.sift.detect import CONTRAST, detect
+from tensight.vision.sift.detect import detect
 from tensight.vision.sift.orient import orient
 from tensight.vision.sift.patch import DetectedBatch
 from tensight.vision.sift.tiles import Batch, as_table, batches
@@ -34,6 +35,7 @@ def _octave_size(source: Array, octave: int) -> tuple[int, int]:
 
 @primitive
 def _sift_batch(
+    image: Array,
     source: Array,
     next_octave: Array | None,
     mask: Array | None,
@@ -47,9 +49,10 @@ def _sift_batch(
     """Padded features, and the counts of extrema, of oriented keypoints and, with a `limit`, of those kept."""
     device, tiles = source.device, batch.tiles(*_octave_size(source, batch.octave))
     counts, table = empty((2 if limit is None else 3,), k.i32, device), as_table(tiles, device)
+    threshold = least_contrast(image, contrast)
     pyramid = scale_space.build(source, tiles, next_octave)
     detected = DetectedBatch(
-        pyramid, table, detect(pyramid, tiles, table, mask, contrast, max_extrema, counts[:1])
+        pyramid, table, detect(pyramid, tiles, table, mask, threshold, max_extrema, counts[:1])
     )
     oriented, selected = orient(detected, counts[:1], counts[1:2]), None
     if limit is not None:
@@ -66,6 +69,7 @@ def _copied(features: Features) -> Features:
 
 def _batch_features(
     batch: Batch,
+    image: Array,
     source: Array,
     next_octave: Array | None,
     mask: Array | None,
@@ -78,6 +82,7 @@ def _batch_features(
     while True:
         max_features = min(max_features, max_extrema, limit or max_features)
         padded, counts = _sift_batch(
+            image,
             source,
             next_octave,
             mask,
@@ -105,7 +110,8 @@ def sift(image: Array, mask: Array | None, limit: int | None, contrast: float = 
     plan = batches(width, height, min(PYRAMID_BYTES[device.kind], limits.most_per_launch(device, nbytes=1)))
     if not plan:
         return no_features(DESCRIPTOR_WIDTH, device)
-    source, mask = contiguous(image), None if mask is None else contiguous(mask)
+    source = image = contiguous(image)
+    mask = None if mask is None else contiguous(mask)
     next_octave, octave = None, -1
     parts: list[Features] = []
     for batch in plan:
@@ -115,7 +121,7 @@ def sift(image: Array, mask: Array | None, limit: int | None, contrast: float = 
             if octave < plan[-1].octave:
                 width, height = _octave_size(source, octave)
                 next_octave = empty((ceil_div(height, 2), ceil_div(width, 2)), k.f32, device)
-        parts.append(_batch_features(batch, source, next_octave, mask, limit, contrast))
+        parts.append(_batch_features(batch, image, source, next_octave, mask, limit, contrast))
         if limit is not None and sum(len(part.scores) for part in parts) > max(limit, _MAX_HELD):
             parts = [merged(parts, limit)]
     return merged(parts, limit)

@@ -1,0 +1,45 @@
+"""Published files of weights, from the Hugging Face hub."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+
+class HubFile(NamedTuple):
+    repository: str
+    name: str
+    sha256: str | None
+    """Of the authors' file. None if it is not pinned."""
+
+
+def _is_intact(path: str, file: HubFile) -> bool:
+    with Path(path).open("rb") as contents:
+        return file.sha256 in (None, hashlib.file_digest(contents, "sha256").hexdigest())
+
+
+@cache
+def fetch(file: HubFile, keyword: str) -> str:
+    """The file's path in the hub's cache. The hub is asked only if no intact copy is there.
+
+    `keyword` is the argument by which a user can pass the file instead.
+    """
+    from huggingface_hub import hf_hub_download, hf_hub_url, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(file.repository, file.name)
+    if isinstance(cached, str) and _is_intact(cached, file):
+        return cached
+    advice = f"pass its path as --{keyword.replace('_', '-')}, or in Python as {keyword}="
+    try:
+        path = str(hf_hub_download(file.repository, file.name, force_download=isinstance(cached, str)))
+    except Exception as error:  # the hub's client also raises those of its HTTP library, which varies
+        raise FileNotFoundError(
+            f"cannot download {file.name} ({type(error).__name__}). Fetch "
+            f"{hf_hub_url(file.repository, file.name)} on another machine, and {advice}"
+        ) from error
+    if not _is_intact(path, file):
+        raise OSError(
+            f"the hub's {file.repository}/{file.name} is not the authors' file, whose SHA-256 is {file.sha256}. "
+            f"Get that file, and {advice}"
+        )
+    return path
