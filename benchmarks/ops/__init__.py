@@ -2,6 +2,6 @@
 
 NAMES = (
     "match", "nearest", "sift", "geometry", "quality", "arrays", "products", "attention", "pool", "conv", "resample",
-    "linalg", "everyday", "gradients", "networks", "resnet", "alike", "vit", "collect", "sizes", "startup",
-    "first_calls",
+    "linalg", "everyday", "gradients", "networks", "resnet", "alike", "aliked", "vit", "collect", "sizes",
+    "startup", "first_calls",
 )  # fmt: skip

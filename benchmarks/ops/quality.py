@@ -45,13 +45,13 @@ def rows(device: Device) -> Iterator[Row]:
     yield Row(
         "correct matches a pair",
         partial(contest, lambda quality: quality.correct_a_pair),
-        target=Target(1000, 1600, absolute=True),
+        target=Target(1700, 2200, absolute=True),
         unit="count",
     )
     yield Row(
         "precision, pooled",
         partial(contest, lambda quality: quality.precision),
-        target=Target(0.9, 0.95, absolute=True),
+        target=Target(0.92, 0.95, absolute=True),
         unit="fraction",
     )
     for pixels, must, goal in (1, 9, 15), (3, 16, 22), (5, 19, 24):

@@ -15,6 +15,7 @@ from benchmarks.row import Contest, Contestant, Device, Row, Target, Work, requi
 STRONGEST = 500
 NEAR_PIXELS = 1.5
 LEAST_FOUND = 0.6
+OPENCV_CONTRAST = 0.04 / 3 * 255
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,10 @@ def rows(device: Device) -> Iterator[Row]:
 def _contest(photo: Photo, device: Device, resident: bool) -> Contest:
     pixels = photo.pixels()
     image = ts.asarray(pixels, device=str(device)) if resident else pixels
-    extract = partial(ts.vision.extract, image, max_keypoints=photo.max_keypoints, device=str(device))
+    contrast = OPENCV_CONTRAST / float(pixels.std())  # so that both do the same work
+    extract = partial(
+        ts.vision.extract, image, max_keypoints=photo.max_keypoints, contrast=contrast, device=str(device)
+    )
 
     def opencv() -> Contestant:
         call = partial(cv2.SIFT_create(photo.max_keypoints or 0).detectAndCompute, pixels, None)

@@ -80,7 +80,8 @@ def test_json_is_all_that_is_printed(succeed):
 def test_the_output_has_exactly_its_name_and_holds_what_the_library_finds(succeed, name):
     succeed(*MATCH, "-o", name, "--ratio", "0.3")
     assert {path.name for path in Path().iterdir()} == {"a.png", "b.png", name}
-    expected = match_images("a.png", "b.png", device="cpu", ratio=0.3)._asdict()
+    found = match_images("a.png", "b.png", device="cpu", ratio=0.3)
+    expected = found._asdict() | {"indices": found.indices}
     with np.load(name) as saved:
         assert set(saved) == set(expected)
         for field in saved:
@@ -224,5 +225,5 @@ def test_a_failure_on_the_device_gets_one_line(fail, monkeypatch, error, line):
     def extract(*args, **options):
         raise error
 
-    monkeypatch.setattr(matching, "extract", extract)
+    monkeypatch.setattr(matching.PairPipeline, "_extracted", extract)
     assert fail(*MATCH) == line

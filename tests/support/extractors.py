@@ -1,4 +1,4 @@
-"""SuperPoint and ALIKE in float64 NumPy, and seeded weights for both.
+"""SuperPoint, ALIKE and ALIKED in float64 NumPy, and seeded weights for each.
 
 Each extractor takes its tensors and an RGB uint8 photo, and gives keypoints, scores and descriptors.
 """
@@ -6,7 +6,17 @@ Each extractor takes its tensors and an RGB uint8 photo, and gives keypoints, sc
 import numpy as np
 from scipy import ndimage
 
-from support.reference import ACTIVATIONS, batch_norm, conv2d, max_pool, normalize, resize, softmax, windows
+from support.reference import (
+    ACTIVATIONS,
+    avg_pool,
+    batch_norm,
+    conv2d,
+    max_pool,
+    normalize,
+    resize,
+    softmax,
+    windows,
+)
 
 relu = ACTIVATIONS["relu"]
 STATISTICS = ("running_mean", "running_var", "weight", "bias")
@@ -49,6 +59,28 @@ def alike_weights():
     return tensors
 
 
+def aliked_weights(samples=16):
+    """With the sizes of ALIKED-t16."""
+    rng, tensors = np.random.default_rng(1), alike_weights()
+    del tensors["convhead2.weight"]
+    biased = {
+        "desc_head.offset_conv.0": (2 * samples, 64, 3, 3),
+        "desc_head.offset_conv.2": (2 * samples, 2 * samples, 1, 1),
+    }
+    for name in ("block3.conv1", "block3.conv2", "block4.conv1", "block4.conv2"):
+        tensors[f"{name}.regular_conv.weight"] = filters = tensors.pop(f"{name}.weight") / 2
+        biased[f"{name}.offset_conv"] = 18, filters.shape[1], 3, 3
+    for name, shape in biased.items():
+        tensors[f"{name}.weight"], tensors[f"{name}.bias"] = (
+            _filters(rng, *shape) / 2,
+            np.float32(rng.normal(0, 1.5, shape[0])),
+        )
+    for number, shape in enumerate([(8, 64, 1, 1), (4, 8, 3, 3), (4, 4, 3, 3), (1, 4, 3, 3)]):
+        tensors[f"score_head.{2 * number}.weight"] = _filters(rng, *shape) / 2
+    tensors["desc_head.sf_conv.weight"] = _filters(rng, 64, 64, 1, 1)
+    return tensors | {"desc_head.agg_weights": _filters(rng, samples, 64, 64)}
+
+
 def _layer(tensors, name, x):
     weight = tensors[f"{name}.weight"]
     return conv2d(x, weight, tensors.get(f"{name}.bias"), padding=weight.shape[-1] // 2)
@@ -69,8 +101,16 @@ def _peaks(scores, radius, threshold, before, after):
 
 
 def _sample(planes, points):
-    """Bilinear, as (points, planes)."""
-    return np.stack([ndimage.map_coordinates(plane, points.T[::-1], order=1) for plane in planes], 1)
+    """Bilinear with zeros outside, as (points, planes)."""
+    return np.stack(
+        [ndimage.map_coordinates(plane, points.T[::-1], order=1, mode="grid-constant") for plane in planes], 1
+    )
+
+
+def _refined(scores, peaks):
+    """Each peak moves to the mean position of its 5 x 5 patch, weighted by a softmax of the scores."""
+    patches = windows(scores[None, None], (5, 5), padding=2)[0, 0, *peaks.T[::-1]].reshape(-1, 25)
+    return peaks + softmax(patches / 0.1) @ (np.argwhere(np.ones((5, 5)))[:, ::-1] - 2)
 
 
 def superpoint(tensors, photo):
@@ -105,8 +145,57 @@ def alike(tensors, photo):
         levels.append(resize(relu(_layer(tensors, f"conv{n}", x)), size, align_corners=True))
     head = _layer(tensors, "convhead2", np.concatenate(levels, 1))[0, :, :height, :width]
     scores = ACTIVATIONS["sigmoid"](head[-1])
-    peaks = _peaks(scores, 2, 0.2, 3, 2)
-    # Each peak moves to the mean position of its 5 x 5 patch, weighted by a softmax of the scores.
-    patches = windows(scores[None, None], (5, 5), padding=2)[0, 0, *peaks.T[::-1]].reshape(-1, 25)
-    points = peaks + softmax(patches / 0.1) @ (np.argwhere(np.ones((5, 5)))[:, ::-1] - 2)
+    points = _refined(scores, _peaks(scores, 2, 0.2, 3, 2))
     return points, _sample([scores], points)[:, 0], normalize(_sample(normalize(head[:-1], 0), points))
+
+
+def _selu(x):
+    return 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(np.minimum(x, 0)))
+
+
+def _deformable(tensors, name, x):
+    size = x.shape[2:]
+    moves = _layer(tensors, f"{name}.offset_conv", x).clip(-max(size) / 4, max(size) / 4).reshape(9, 2, *size)
+    rows_and_columns = moves + np.indices(size) + np.argwhere(np.ones((3, 3)))[..., None, None] - 1
+    taps = _sample(x[0], rows_and_columns.transpose(0, 2, 3, 1).reshape(-1, 2)[:, ::-1]).reshape(
+        3, 3, *size, -1
+    )
+    return np.einsum("ijyxc,ocij->oyx", taps, tensors[f"{name}.regular_conv.weight"])[None]
+
+
+def aliked(tensors, photo):
+    def normed(n, half, x):
+        statistics = (tensors[f"block{n}.bn{half}.{part}"] for part in STATISTICS)
+        return batch_norm((_deformable if n > 2 else _layer)(tensors, f"block{n}.conv{half}", x), *statistics)
+
+    size = np.array(photo.shape[:2])
+    before = -size % 32 // 2
+    x = np.pad(photo / 255, [*zip(before, -size % 32 - before, strict=True), (0, 0)], "edge").transpose(
+        2, 0, 1
+    )[None]
+    padded, crop, levels = x.shape[2:], tuple(map(slice, before, before + size)), []
+    for n, pool in enumerate([1, 2, 4, 4], 1):
+        x = avg_pool(x, (pool, pool))
+        shortcut = _layer(tensors, f"block{n}.downsample", x) if n > 1 else 0
+        x = _selu(normed(n, 2, _selu(normed(n, 1, x))) + shortcut)
+        levels.append(resize(_selu(_layer(tensors, f"conv{n}", x)), padded, align_corners=True))
+    x = features = np.concatenate(levels, 1)
+    for n in 0, 2, 4:
+        x = _selu(_layer(tensors, f"score_head.{n}", x))
+    scores = ACTIVATIONS["sigmoid"](_layer(tensors, "score_head.6", x))[0, 0, *crop]
+    rivals = ndimage.maximum_filter(scores, footprint=np.arange(25).reshape(5, 5) != 12)
+    points = _refined(scores, np.argwhere((scores > np.maximum(rivals, 0.2))[2:-2, 2:-2])[:, ::-1] + 2)
+
+    features, corners = normalize(features[0, :, *crop], 0), (points.astype(int) - 1).clip(0, size[::-1] - 4)
+    hidden = _layer(tensors, "desc_head.offset_conv.0", features[None])[
+        ..., corners[:, 1] + 1, corners[:, 0] + 1
+    ]
+    moves = _layer(tensors, "desc_head.offset_conv.2", _selu(hidden[..., None])).clip(
+        -size.max() / 4, size.max() / 4
+    )
+    positions = moves.reshape(2, -1, len(points)).T + points[:, None]
+    samples = _selu(
+        _sample(features, positions.reshape(-1, 2)) @ tensors["desc_head.sf_conv.weight"][..., 0, 0].T
+    )
+    descriptors = samples.reshape(len(points), -1) @ np.concatenate(tensors["desc_head.agg_weights"])
+    return points, _sample([scores], points)[:, 0], normalize(descriptors)

@@ -1,6 +1,7 @@
-"""ALIKE and SuperPoint against float64 on seeded weights, and against their authors' output and transformers."""
+"""The published extractors against float64 on seeded weights, and against their authors' output and peers."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -13,6 +14,7 @@ import tensight as ts
 from support import extractors
 from support.offline import CompileForCuda
 from tensight.cli import main
+from tensight.vision.reduction import reduced_size
 
 PHOTO = data.astronaut()[60:135, 170:276]
 
@@ -53,7 +55,12 @@ def alike(tmp_path_factory):
     return saved(extractors.alike_weights(), tmp_path_factory.mktemp("alike"))
 
 
-@pytest.mark.parametrize("name", ["superpoint", "alike"])
+@pytest.fixture(scope="module")
+def aliked(tmp_path_factory):
+    return saved(extractors.aliked_weights(), tmp_path_factory.mktemp("aliked"))
+
+
+@pytest.mark.parametrize("name", ["superpoint", "alike", "aliked"])
 @pytest.mark.sweep("webgpu")
 def test_seeded_weights_agree_with_float64(device, name, request):
     folder = request.getfixturevalue(name)
@@ -75,6 +82,91 @@ def test_alike_reproduces_its_authors_output(device, shared_data, models, model)
     photo = shared_data / "homography/graf/img1.png"
     found = extract(photo, "alike", weights=models / f"{model}.safetensors", device=device)
     assert_agree(found, **np.load(models / f"{model}.graf-img1.npz"))
+
+
+@pytest.mark.parametrize("name", ["aliked-t16", "aliked-n16"])
+def test_the_reference_for_aliked_agrees_with_kornia(name, torch, request):
+    tensors = extractors.aliked_weights()
+    if name == "aliked-n16":
+        tensors = ts.nn.load_weights(request.getfixturevalue("models") / f"{name}.pth")
+        tensors = {key: tensors[key].copy() for key in tensors}
+    network = pytest.importorskip("kornia.feature").ALIKED(name).eval()
+    network.load_state_dict({key: torch.from_numpy(value) for key, value in tensors.items()}, strict=False)
+    with torch.no_grad():
+        (expected,) = network(torch.from_numpy(PHOTO).permute(2, 0, 1)[None] / 255)
+    found = ts.vision.Features(*extractors.aliked(tensors, PHOTO), None, None)
+    assert_agree(
+        found, *(x.numpy() for x in (expected.keypoints, expected.keypoint_scores, expected.descriptors))
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow_in_software
+def test_aliked_agrees_with_float64_on_its_authors_weights(device, models):
+    path = models / "aliked-n16.pth"
+    tensors = ts.nn.load_weights(path)
+    expected = extractors.aliked({name: tensors[name] for name in tensors}, PHOTO)
+    assert_agree(extract(PHOTO, "aliked", weights=path, device=device), *expected)
+
+
+def test_a_large_image_is_reduced_and_its_keypoints_are_in_its_own_pixels(alike):
+    large = np.asarray(Image.fromarray(PHOTO).resize((212, 150)))
+    mask = np.arange(212) + np.zeros((150, 1)) < 101
+    small = ts.resize(large, PHOTO.shape[:2], antialias=True, layout="channels_last")
+    expected = extract(small, "alike", weights=alike, device="cpu")
+    found = ts.vision.extract(large, "alike", weights=alike, max_size=106, device="cpu")
+    np.testing.assert_allclose(found.keypoints, 2 * expected.keypoints + 0.5, atol=1e-4)
+    assert (found.image_size, set(found.scales.tolist())) == ((212, 150), {2})
+    masked = extract(large, "alike", weights=alike, max_size=106, mask=mask, device="cpu")
+    assert 90 < masked.keypoints[:, 0].max() < 100.5
+
+
+def test_an_image_is_reduced_until_the_device_can_bind_its_largest_map(minimal_webgpu):
+    image = ts.broadcast_to(ts.zeros(1, "uint8", device=minimal_webgpu), (3000, 4000))
+    height, width = reduced_size(image, 3200, 256)
+    assert 0.8 < height * width * 256 / minimal_webgpu.binding_limit < 1
+    assert width / height == pytest.approx(4 / 3, rel=0.01)
+
+
+def test_features_know_their_extractor_and_a_mismatched_pair_is_refused(alike, tmp_path):
+    other = saved({name: 0.9 * value for name, value in extractors.alike_weights().items()}, tmp_path)
+    first, second = (ts.vision.extract(PHOTO, "alike", weights=each, device="cpu") for each in (alike, other))
+    restored = pickle.loads(pickle.dumps(first._replace(scores=first.scores)))
+    assert (restored.extractor, restored.image_size, len(restored)) == ("alike", (106, 75), 5)
+    with pytest.raises(ValueError, match="different weights"):
+        ts.vision.match_features(first, second)
+    with pytest.raises(ValueError, match='from "alike" and "sift"'):
+        ts.vision.match_features(first, ts.vision.extract(PHOTO, device="cpu"))
+    moved = ts.vision.extract(data.astronaut()[63:138, 175:281], "alike", weights=alike, device="cpu")
+    auto, loose, strict = (
+        ts.vision.match_features(first, moved, geometry=None, ratio=ratio).indices.tolist()
+        for ratio in ("auto", 0.9, 0.8)
+    )
+    assert auto == loose != strict
+
+
+@pytest.mark.parametrize("turns", [1, 2, 3])
+def test_a_turned_photo_is_matched(models, turns):
+    first, second = data.astronaut()[:200, 100:340], np.rot90(data.astronaut()[7:207, 111:351], -turns)
+    options = {
+        "extractor": "alike",
+        "weights": models / "alike-t.safetensors",
+        "geometry": "homography",
+        "device": "cpu",
+    }
+    found = ts.vision.match_images(first, second, mask1=np.ones(second.shape[:2]), **options)
+    assert found.quarter_turns == turns
+    assert (
+        found.inliers.sum()
+        > 5 * ts.vision.match_images(first, second, try_turns=False, **options).inliers.sum() + 50
+    )
+    # Each pixel of this holds its own place in the first photo.
+    origins = np.rot90(np.indices((240, 200)).T + np.array([11, 7]), -turns)
+    columns, rows = np.rint(found.points1).astype(int).T
+    np.testing.assert_allclose(
+        (origins[rows, columns] - found.points0)[found.inliers].mean(axis=0), 0, atol=0.15
+    )
+    np.testing.assert_array_equal(found.keypoints1[found.indices[:, 1]], found.points1)
 
 
 def test_alike_masks_by_the_refined_position(device, alike):

@@ -26,7 +26,9 @@ def baseline(pair):
 
 @pytest.fixture
 def no_device_work(monkeypatch):
-    monkeypatch.setattr(matching, "extract", lambda *args, **options: pytest.fail("reached the device"))
+    monkeypatch.setattr(
+        matching.PreparedExtractor, "on", lambda *args, **options: pytest.fail("reached the device")
+    )
 
 
 def share_correct(matches):

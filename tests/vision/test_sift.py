@@ -147,8 +147,32 @@ def test_the_capacity_for_very_many_features_fits_a_binding(minimal_webgpu):
     expected, image = extract(PHOTO, minimal_webgpu), ts.asarray(PHOTO, device=minimal_webgpu)
     (batch,) = pipeline.batches(301, 250, minimal_webgpu.binding_limit)
     options = {"max_extrema": 1 << 15, "max_features": 1 << 15, "limit": None, "contrast": pipeline.CONTRAST}
-    padded, counts = pipeline._sift_batch(image, None, None, batch=batch, **options)
+    padded, counts = pipeline._sift_batch(image, image, None, None, batch=batch, **options)
     np.testing.assert_allclose(np.asarray(padded.descriptors[: counts[-1]]), expected.descriptors, atol=1e-3)
+
+
+def test_what_is_found_does_not_depend_on_gain_or_offset(device):
+    expected = extract(PHOTO, device)
+    for changed in (PHOTO.astype(np.uint16) * 16, PHOTO.astype(np.uint16) * 4 + 29_000):
+        gaps = np.linalg.norm(expected.keypoints[:, None] - extract(changed, device).keypoints, axis=2)
+        assert min((gaps.min(axis=axis) < 0.05).mean() for axis in (0, 1)) > 0.97
+
+
+def test_a_photo_at_a_tenth_of_its_brightness_keeps_its_inliers():
+    left, right, _ = data.stereo_motorcycle()
+    bright, dark = (
+        ts.vision.match_images(left, np.uint8(np.rint(right * gain)), device="cpu").inliers.sum()
+        for gain in (1.0, 0.1)
+    )
+    assert dark > 0.9 * bright
+
+
+def test_contrast_is_a_share_of_the_image_s_standard_deviation():
+    for contrast in 0.02, 0.1:
+        weakest = extract(PHOTO, "cpu", contrast=contrast).scores.min()
+        assert weakest == pytest.approx(contrast * PHOTO.std() / 255, rel=0.05)
+    with pytest.raises(ValueError, match="contrast must be"):
+        extract(PHOTO, "cpu", contrast=-1)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 500), (7, 7), (100, 100)])

@@ -1,6 +1,7 @@
 """Published files of weights, from the Hugging Face hub."""
 
 import hashlib
+import sys
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -25,11 +26,16 @@ def fetch(file: HubFile, keyword: str) -> str:
     `keyword` is the argument by which a user can pass the file instead.
     """
     from huggingface_hub import hf_hub_download, hf_hub_url, try_to_load_from_cache
+    from huggingface_hub.utils import are_progress_bars_disabled
 
     cached = try_to_load_from_cache(file.repository, file.name)
     if isinstance(cached, str) and _is_intact(cached, file):
         return cached
     advice = f"pass its path as --{keyword.replace('_', '-')}, or in Python as {keyword}="
+    if not are_progress_bars_disabled():  # the hub's own bar shows only on a terminal
+        print(
+            f"downloading {file.repository}/{file.name}, which later runs reuse", file=sys.stderr, flush=True
+        )
     try:
         path = str(hf_hub_download(file.repository, file.name, force_download=isinstance(cached, str)))
     except Exception as error:  # the hub's client also raises those of its HTTP library, which varies
