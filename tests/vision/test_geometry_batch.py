@@ -74,7 +74,7 @@ def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match=r"\(pairs, capacity, 2\), not \(9, 2\)"):
         find_geometry_padded(points[0], points[0])
     with pytest.raises(ValueError, match="geometry must be"):
-        find_geometry_padded(points, points, geometry="affine")
+        find_geometry_padded(points, points, geometry="essential")
 
 
 def kernels_built(device):

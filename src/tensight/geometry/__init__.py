@@ -1,9 +1,5 @@
-"""Homographies and fundamental matrices from matches of which many are wrong, by RANSAC.
+"""Cameras, triangulation, and one RANSAC for matches of which many are wrong.
 
-`find` has the public functions, and `search` the sequence of kernels, which is the place to start reading.
+`find` and `poses` have RANSAC's public functions, and `models` what it fits. `search` has its sequence of kernels, and is
+the place to start reading.
 """
-
-from tensight.geometry.find import Geometry, find_fundamental, find_geometry_padded, find_homography
-from tensight.geometry.verify import PaddedGeometry
-
-__all__ = ["Geometry", "PaddedGeometry", "find_fundamental", "find_geometry_padded", "find_homography"]

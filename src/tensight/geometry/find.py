@@ -1,28 +1,38 @@
-"""The public functions, and their checks."""
+"""The public functions whose model is a 3x3 matrix between two images."""
 
-from numbers import Integral, Real
 from typing import Any, Generic, Literal, NamedTuple
 
-import numpy as np
-
-from tensight.array import operands
-from tensight.array.interop.kinds import default_device
 from tensight.array.typing import ArrayLike, ArrayT, HostData
-from tensight.backends import Device
-from tensight.geometry.match_table import SEED_MODULUS
+from tensight.geometry.fitting import as_batch, check_options, fit_batch, fit_pair
 from tensight.geometry.models import FUNDAMENTAL, HOMOGRAPHY, MODELS, GeometricModel
-from tensight.geometry.search import MOST_SAMPLES, RansacOptions, most_matches, search
-from tensight.geometry.single_pair import search_device_points, search_host_points
+from tensight.geometry.models.affine import AFFINE
 from tensight.geometry.verify import PaddedGeometry
 
+__all__ = [
+    "Geometry",
+    "check_options",
+    "find_affine",
+    "find_fundamental",
+    "find_geometry_padded",
+    "find_homography",
+    "find_model",
+]
 
-class Geometry(NamedTuple, Generic[ArrayT]):
-    """The result of `find_homography` or `find_fundamental`."""
+_MATRIX_MODELS = MODELS | {AFFINE.name: AFFINE}
 
+
+class _GeometryFields(NamedTuple, Generic[ArrayT]):
     model: ArrayT | None
     """float32, (3, 3); or None if the matches are too few, or no matrix fits them better than chance would."""
     inliers: ArrayT
     """bool, (n,): the matches within the threshold of `model`. All false without one."""
+
+
+class Geometry(_GeometryFields[ArrayT]):
+    """The result of `find_homography`, `find_fundamental` or `find_affine`. It unpacks as `(model, inliers)`."""
+
+    planar: bool = False
+    """Whether a fundamental matrix rests on one plane: one homography explains its inliers, so its epipoles are arbitrary."""
 
 
 def find_homography(
@@ -71,7 +81,7 @@ def find_fundamental(
     """The fundamental matrix F, with (x1, y1, 1) F (x0, y0, 1)' = 0, by RANSAC, so many of the matches may be wrong.
 
     It relates any two views of a rigid scene, and has rank 2 and norm 1. A flat scene fits many such matrices,
-    and gets one of them.
+    and gets one of them; the result's `planar` is then true, as it is if the camera only turned.
 
     Args:
         points0, points1: (n, 2), as (x, y). A match that is not finite is an outlier.
@@ -93,91 +103,76 @@ def find_fundamental(
     return find_model("find_fundamental", FUNDAMENTAL, points0, points1, threshold, seed, max_samples)
 
 
+def find_affine(
+    points0: ArrayT | HostData,
+    points1: ArrayLike,
+    *,
+    threshold: float = 3.0,
+    seed: int = 0,
+    max_samples: int = AFFINE.samples,
+) -> Geometry[ArrayT]:
+    """The affine map that takes `points0` to `points1`, by RANSAC, so many of the matches may be wrong.
+
+    Exactly three matches give the map through them, which nothing can verify.
+
+    Args:
+        points0, points1, threshold, seed, max_samples: As in `find_homography`.
+
+    Returns:
+        `(model, inliers)`, as from `find_homography`. The matrix's last row is (0, 0, 1), so `warp` takes it.
+
+    >>> points = np.random.default_rng(0).uniform(0, 500, (50, 2))
+    >>> moved = points @ [[2, 1], [-1, 3]] + [30, 10]
+    >>> moved[:20] = moved[:20][::-1]
+    >>> ts.vision.find_affine(points, moved).model.round().astype(int).tolist()
+    [[2, -1, 30], [1, 3, 10], [0, 0, 1]]
+    """
+    return find_model("find_affine", AFFINE, points0, points1, threshold, seed, max_samples, exact_count=3)
+
+
 def find_geometry_padded(
     points0: ArrayT | HostData,
     points1: ArrayLike,
     counts: ArrayLike | None = None,
     *,
-    geometry: Literal["fundamental", "homography"] = "fundamental",
+    geometry: Literal["fundamental", "homography", "affine"] = "fundamental",
     threshold: float | None = None,
     seed: int = 0,
     max_samples: int | None = None,
 ) -> PaddedGeometry[ArrayT]:
-    """`find_fundamental` or `find_homography` for many pairs of images at once, without waiting for the device.
+    """`find_fundamental`, `find_homography` or `find_affine` for many pairs at once, without waiting for the device.
 
     A pair's result does not depend on the other pairs, on the capacity or on what the padding holds. It is
-    that of the function for one pair, except that four matches are too few for a homography.
+    that of the function for one pair, except that four matches are too few for a homography, and three for an
+    affine map.
 
     Args:
         points0, points1: (pairs, capacity, 2), as (x, y).
         counts: (pairs,) integers: how many of each pair's rows are matches. None for all.
-        geometry: "fundamental" or "homography".
+        geometry: "fundamental", "homography" or "affine".
         threshold, max_samples: As in the function for one pair. None for its default.
         seed: The same matches and seed give the same result on the same device.
 
     Returns:
         `(models, inliers, inlier_counts)`, of shapes (pairs, 3, 3), (pairs, capacity) and (pairs,). All three are
-        zeros for a pair with no model.
+        zeros for a pair with no model. Its attribute `planar`, (pairs,), is as in `find_fundamental`.
 
     >>> points = np.random.default_rng(0).uniform(0, 500, (3, 50, 2))
     >>> ts.vision.find_geometry_padded(points, points + 7, [50, 3, 20], geometry="homography").inlier_counts
     array([50,  0, 20], dtype=int32)
     """
     operation = "find_geometry_padded"
-    if not (isinstance(geometry, str) and geometry in MODELS):
-        raise ValueError(f'{operation}: geometry must be "fundamental" or "homography", not {geometry!r}')
-    model = MODELS[geometry]
+    if not (isinstance(geometry, str) and geometry in _MATRIX_MODELS):
+        raise ValueError(
+            f'{operation}: geometry must be "fundamental", "homography" or "affine", not {geometry!r}'
+        )
+    model = _MATRIX_MODELS[geometry]
     options = check_options(operation, model, threshold, seed, max_samples)
-    given = [] if counts is None else [counts]
-    (first, second, *sizes), restore = operands(operation, *map(_narrowed, (points0, points1, *given)))
-    _check_points(operation, 3, first, second, first.device)
-    if sizes and sizes[0].dtype.kind not in "iu":
-        raise TypeError(f"{operation}: counts must be integers, not {sizes[0].dtype}")
-    if sizes and sizes[0].shape != (first.shape[0],):
-        raise ValueError(
-            f"{operation}: counts must have shape ({first.shape[0]},) for points of shape {first.shape}, "
-            f"not {sizes[0].shape}"
-        )
-    result = search(first, second, sizes[0] if sizes else None, model, *options, 0)
-    return PaddedGeometry(*map(restore, result))
-
-
-def check_options(
-    operation: str, model: GeometricModel, threshold: object, seed: object, max_samples: object = None
-) -> RansacOptions:
-    """Check the options, and return them as the search takes them. None stands for the model's default."""
-    threshold = model.threshold if threshold is None else threshold
-    max_samples = model.samples if max_samples is None else max_samples
-    if not (isinstance(threshold, Real) and 1e-12 <= float(threshold) <= 1e12):
-        raise ValueError(f"{operation}: threshold must be a positive, finite number, not {threshold!r}")
-    if not (isinstance(seed, Integral) and int(seed) >= 0):
-        raise ValueError(f"{operation}: seed must be an integer, 0 or more, not {seed!r}")
-    if not (isinstance(max_samples, Integral) and 1 <= int(max_samples) <= MOST_SAMPLES):
-        raise ValueError(
-            f"{operation}: max_samples must be an integer from 1 to {MOST_SAMPLES:,}, not {max_samples!r}"
-        )
-    return RansacOptions(float(threshold), int(seed) % SEED_MODULUS, int(max_samples))
-
-
-def _narrowed(x: Any) -> Any:
-    """Host data converted to 32 bits, which every device has. A masked array is left for `operands` to refuse."""
-    if not isinstance(x, np.ndarray | list | tuple) or hasattr(x, "mask"):
-        return x
-    x = np.asarray(x)
-    if x.dtype == np.float64:
-        with np.errstate(over="ignore"):
-            return x.astype(np.float32)
-    return x.clip(-(2**31), 2**31 - 1).astype(np.int32) if x.dtype == np.int64 else x
-
-
-def _check_points(operation: str, ndim: int, first: Any, second: Any, device: Device) -> None:
-    if first.ndim != ndim or first.shape[-1] != 2 or first.shape != second.shape:
-        raise ValueError(
-            f"{operation}: points0 and points1 must both be {'(n, 2)' if ndim == 2 else '(pairs, capacity, 2)'}, "
-            f"not {first.shape} and {second.shape}"
-        )
-    if first.shape[-2] > (most := most_matches(device)):
-        raise ValueError(f"{operation}: {device} takes {most:,} matches a pair, not shape {first.shape}")
+    matches = as_batch(operation, model, (points0, points1), counts)
+    *fields, flags = map(matches.restore, fit_batch(model, matches, options))
+    result = PaddedGeometry(*fields)
+    result.planar = flags[:, 1]
+    return result
 
 
 def find_model(
@@ -192,11 +187,10 @@ def find_model(
 ) -> Geometry[Any]:
     """One pair's geometry. If it has exactly `exact_count` matches, a model that fits them all needs no test."""
     options = check_options(operation, model, threshold, seed, max_samples)
-    first, second = _narrowed(points0), _narrowed(points1)
-    if all(type(each) is np.ndarray and each.dtype == np.float32 for each in (first, second)):
-        _check_points(operation, 2, first, second, device := default_device())
-        return Geometry(*search_host_points(first, second, device, model, options, exact_count))
-    (first, second), restore = operands(operation, first, second)
-    _check_points(operation, 2, first, second, first.device)
-    matrix, inliers = search_device_points(first, second, model, options, exact_count)
-    return Geometry(None if matrix is None else restore(matrix), restore(inliers))
+    (matrix, inliers, is_planar, _), matches = fit_pair(
+        operation, model, (points0, points1), options, exact_count
+    )
+    result = Geometry(None if matrix is None else matches.restore(matrix), matches.restore(inliers))
+    if is_planar:
+        result.planar = True
+    return result

@@ -1,4 +1,4 @@
-"""RANSAC's inner loop: draw minimal samples, solve each for a hypothesis, score it, and keep the best."""
+"""RANSAC's inner loop: draw minimal samples, solve each for its hypotheses, score them, and keep the best."""
 
 from collections.abc import Iterator
 from functools import reduce
@@ -17,10 +17,9 @@ from tensight.geometry.candidates import (
 )
 from tensight.geometry.guided_sampling import GuidedPools, solve_plane_and_parallax
 from tensight.geometry.match_table import SUBSET_SIZE, MatchTable, MatchTables
-from tensight.geometry.models import GeometricModel
-from tensight.geometry.vectors import Vector, dot, unit
+from tensight.geometry.models.base import EpipolarModel, GeometricModel, Solution, all_of
+from tensight.geometry.vectors import Vector, assign, choose, dot
 
-_INLIER_POOL_SAMPLES = 256  # what a guided round draws if its pool is the best candidate's inliers
 _REDRAWS = 8
 # Sampling stops once this many all-inlier samples are expected. The chance of none is then e^-7, about 1 in 1,000.
 _ALL_INLIER_SAMPLES = 7.0
@@ -85,32 +84,47 @@ def _draw_sample(table: MatchTable, pool: _SamplePool, seed: k.Value, size: int)
     return sample.load_wide(0, size)
 
 
-def _minimal_hypothesis(
+def _minimal_hypotheses(
     model: GeometricModel, table: MatchTable, pool: _SamplePool, seed: k.Value
-) -> tuple[Vector, k.Value]:
-    """The matrix of a random minimal sample, and whether it is valid."""
+) -> Iterator[Solution]:
+    """The solutions of a random minimal sample.
+
+    If there may be several, the valid ones are listed first. Most are not valid, and all lanes wait for the longest list.
+    """
     sample = _draw_sample(table, pool, seed, model.sample_size)
-    matrix, is_valid = model.solve_minimal([table.match(index) for index in sample])
-    for first, second in combinations(sample, 2):
-        is_valid &= first != second
-    return matrix, is_valid
+    is_distinct = all_of([first != second for first, second in combinations(sample, 2)])
+    solutions = (
+        (parameters, is_valid & is_distinct & k.is_finite(dot(parameters, parameters)))
+        for parameters, is_valid in model.solve_minimal(
+            [table.match(index) for index in sample], table.metric
+        )
+    )
+    if model.most_solutions == 1:
+        yield from solutions
+        return
+    size = model.parameter_count
+    listed, end = k.local(model.most_solutions * size, k.f32), k.var(0, k.i32)
+    for parameters, is_valid in solutions:
+        with k.if_(is_valid):
+            listed.store_wide(end.get(), parameters)
+            end.set(end + size)
+    for start in k.loop(0, end, size):
+        yield listed.load_wide(start, size), k.constant(True, k.bool_)
 
 
-def _parallax_hypothesis(
-    plane: Vector, table: MatchTable, pool: _SamplePool, seed: k.Value
-) -> tuple[Vector, k.Value]:
-    """The matrix of a plane and two random matches off it, and whether it is valid."""
+def _parallax_hypothesis(plane: Vector, table: MatchTable, pool: _SamplePool, seed: k.Value) -> Solution:
+    """The matrix of a plane and two random matches off it."""
     first, second = _draw_sample(table, pool, seed, 2)
-    return solve_plane_and_parallax(plane, table.match(first), table.match(second)), first != second
+    return solve_plane_and_parallax(plane, table.match(first), table.match(second), first != second)
 
 
-def _subset_score(model: GeometricModel, table: MatchTable, matrix: Vector, count: k.Value) -> k.Value:
+def _subset_score(model: GeometricModel, table: MatchTable, parameters: Vector, count: k.Value) -> k.Value:
     """The score on the scoring subset. It only ranks the samples, so a reciprocal within 6% will do."""
     total = k.var(0.0)
     unroll = 16 if k.target().is_gpu else 4  # a GPU waits for memory once in each iteration
     for first in k.loop(0, k.minimum(count, SUBSET_SIZE), unroll):
         for match, weight in [table.subset_match(first + n) for n in range(unroll)]:
-            numerator, denominator = model.squared_error_ratio(matrix, match, table.thresholds)
+            numerator, denominator = model.squared_error_ratio(parameters, match, table.metric)
             # A float's bits are nearly linear in its logarithm, so negating them nearly inverts it.
             reciprocal = (0x7EF311C7 - denominator.bits(k.i32)).bits(k.f32)
             total.set(total + match_score(model, numerator * reciprocal, weight))
@@ -127,62 +141,62 @@ def ransac_hypotheses(
     *,
     model: GeometricModel,
 ) -> None:
-    """A subgroup takes a block of samples, a lane each, and writes the best one's matrix.
+    """A subgroup takes a block of samples, a lane each, and writes their best hypothesis.
 
-    A lane keeps its matrix in registers while all lanes read the same match, so scoring is all arithmetic.
+    A lane keeps its hypothesis in registers while all lanes read the same match, so scoring is all arithmetic.
     Subgroups return at once if the best candidate has so many inliers that their samples are not needed.
     """
     lane, subgroup = k.position()
     blocks, size = sampling.samples // BLOCK_SAMPLES, model.sample_size
     pair, block = subgroup // blocks, subgroup % blocks
-    table, start, is_guided = MatchTable(tables, pair), pair * tables.column_length, sampling.guided != 0
+    table, start, is_guided = (
+        MatchTable(model.kinds, tables, pair),
+        pair * tables.column_length,
+        sampling.guided != 0,
+    )
     # RANSAC's stopping rule, with the best score standing for the number of inliers.
-    inlier_ratio = best_candidate(candidates, pair)[1] / k.maximum(table.count, 1).to(k.f32)
+    inlier_ratio = best_candidate(model, candidates, pair)[1] / k.maximum(table.count, 1).to(k.f32)
     drawn_before = (sampling.drawn + block * BLOCK_SAMPLES).to(k.f32)
     all_inlier_samples = reduce(k.Value.__mul__, [inlier_ratio] * size, drawn_before)
     is_needed = (all_inlier_samples < _ALL_INLIER_SAMPLES) & (table.count >= size)
     pool, scored = _SamplePool(pools, is_guided, start + 1, table.count), table.count
-    if pools is not None:
-        has_plane = pools.planes.load(pair * 10 + 9, is_guided) > 0.0
+    uses_parallax = isinstance(model, EpipolarModel) and model.parallax_samples > 0
+    if pools is not None and isinstance(model, EpipolarModel):
+        has_plane = (pools.planes.load(pair * 10 + 9, is_guided) > 0.0) & uses_parallax
         pool = pool._replace(size=k.where(is_guided, pools.indices.load(start, is_guided), table.count))
         scored = k.where(has_plane, pool.size, table.count)
-        samples_inliers = (pool.size >= size) & (block * BLOCK_SAMPLES < _INLIER_POOL_SAMPLES)
+        samples_inliers = (pool.size >= size) & (block * BLOCK_SAMPLES < model.inlier_samples)
         is_needed = k.where(is_guided, k.where(has_plane, pool.size >= 2, samples_inliers), is_needed)
 
-    def hypothesis(seed: k.Value) -> tuple[Vector, k.Value]:
-        if pools is None:
-            return _minimal_hypothesis(model, table, pool, seed)
+    def solutions(seed: k.Value) -> Iterator[Solution]:
+        if pools is None or not uses_parallax:
+            yield from _minimal_hypotheses(model, table, pool, seed)
+            return
         result = [*(k.var(0.0) for _ in range(9)), k.var(False)]
-
-        def keep(matrix: Vector, is_valid: k.Value) -> None:
-            for variable, value in zip(result, [*matrix, is_valid], strict=True):
-                variable.set(value)
-
         with k.if_(has_plane):
-            keep(*_parallax_hypothesis(pools.planes.load_wide(pair * 10, 9), table, pool, seed))
+            matrix, is_valid = _parallax_hypothesis(pools.planes.load_wide(pair * 10, 9), table, pool, seed)
+            assign(result, [*matrix, is_valid])
         with k.else_():
-            keep(*_minimal_hypothesis(model, table, pool, seed))
-        return result[:9], result[9]
+            for matrix, is_valid in _minimal_hypotheses(model, table, pool, seed):
+                assign(result, [*matrix, is_valid])
+        yield [entry.get() for entry in result[:9]], result[9]
 
     with k.if_(is_needed):
-        best, best_key = [k.var(0.0) for _ in range(9)], k.var(0, k.i32)
+        best, best_key = [k.var(0.0) for _ in range(model.parameter_count)], k.var(0, k.i32)
         for first in k.loop(0, BLOCK_SAMPLES, k.target().lanes):
             number = (first + lane).to(k.i32)
             # `filled` differs between rounds, so no two samples of a search share an id.
             sample_id = (candidates.filled << 24).to(k.u32) + (block * BLOCK_SAMPLES + number).to(k.u32)
-            matrix, is_valid = hypothesis(hash_bits(hash_bits(table.seed) ^ sample_id))
-            square = dot(matrix, matrix)
-            matrix, is_valid = unit(matrix), is_valid & k.is_finite(square) & (square > 1e-30)
-            score = k.where(is_valid, _subset_score(model, table, matrix, scored), 0.0)
-            # The score in 32nds, above the sample's number counted down, so that the first sample wins a tie.
-            key = (score * 32.0).to(k.i32) * BLOCK_SAMPLES + (BLOCK_SAMPLES - 1 - number)
-            for variable, entry in zip(best, matrix, strict=True):
-                variable.set(k.where(key > best_key, entry, variable))
-            best_key.set(k.maximum(key, best_key))
+            for parameters, is_valid in solutions(hash_bits(hash_bits(table.seed) ^ sample_id)):
+                score = k.where(is_valid, _subset_score(model, table, parameters, scored), 0.0)
+                # The score in 32nds, above the sample's number counted down, so that the first sample wins a tie.
+                key = (score * 32.0).to(k.i32) * BLOCK_SAMPLES + (BLOCK_SAMPLES - 1 - number)
+                assign(best, choose(key > best_key, parameters, best))
+                best_key.set(k.maximum(key, best_key))
         winner = k.subgroup.max(best_key.get())
         with k.if_((best_key == winner) & (winner >= BLOCK_SAMPLES)):
             for n, entry in enumerate(best):
-                hypotheses.matrices[(pair * hypotheses.blocks + block) * 9 + n] = entry
+                hypotheses.parameters[(pair * hypotheses.blocks + block) * len(best) + n] = entry
             slot = pair * candidates.slots + candidates.filled + block % CANDIDATES_PER_ROUND
             hypotheses.best_keys.atomic(
                 "max", slot, (winner // BLOCK_SAMPLES << BLOCK_BITS) + block.to(k.i32)

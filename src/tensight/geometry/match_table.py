@@ -2,36 +2,36 @@
 
 A table has three parts:
 
-- The header: the count; each image's centre and scale; the seed; 1 if many matches share a point; and padding that
-  keeps the rest aligned.
-- The scoring subset, on which hypotheses are scored: the first five columns of some matches, one match after another.
-- The columns, one after another and padded with zeros: x and y in each image, the match's weight, and the grid cell
-  of its point in each image.
+- The header: the count; the seed; 1 if many matches share a point; a `_Side` for each side; and padding that keeps the
+  rest aligned.
+- The scoring subset, on which hypotheses are scored: both points and the weight of some matches, one after another.
+- The columns, one after another and padded with zeros: the coordinates of both points, the match's weight, and the
+  cell of its point on each side.
 """
 
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tensight import kernel as k
 from tensight.algorithms.rounding import round_up
-from tensight.geometry.models import PointMatch, SquaredThresholds
-from tensight.geometry.vectors import Vector
+from tensight.geometry.lens import Lens
+from tensight.geometry.points import RAY, Metric, PointKind, PointMatch
+from tensight.geometry.vectors import Vector, accumulate, dot
 from tensight.geometry.workgroups import GPU_WORKGROUP_SIZE, workgroup_loop
 
 Length = TypeVar("Length", int, k.Value)
+Kinds: TypeAlias = tuple[PointKind, PointKind]
 
 SUBSET_SIZE = 256
 """The most matches that a hypothesis is scored on."""
-COLUMNS = 7
 DUPLICATE_WINDOW = 64
 """How many of the matches that follow one are compared with it, to find points that were reported twice."""
 SEED_MODULUS = 2**24 - 3
 """Seeds are kept modulo this prime, so that a float32 holds them."""
 
 _HEADER_LENGTH = 16
-_COLUMNS_START = _HEADER_LENGTH + 5 * SUBSET_SIZE
 _LARGEST_COORDINATE = 1e9
 _GOLDEN_RATIO = 0.6180339887
-_CELL_SIDE = 2.0  # in thresholds; points in one cell count as the same point
 _PROBES = 64  # matches with which all are compared, to find points that many share
 _MOST_HITS = 3  # probes that may share a cell by chance, or as one keypoint's orientations
 # In mean distances from the centre. A point beyond it does not affect the normalisation.
@@ -44,8 +44,38 @@ def column_length_for(capacity: int) -> int:
     return rounded + DUPLICATE_WINDOW
 
 
-def table_length(column_length: Length) -> Length:
-    return _COLUMNS_START + COLUMNS * column_length
+def _width(kinds: Kinds) -> int:
+    """The coordinates of a match."""
+    return kinds[0].width + kinds[1].width
+
+
+def column_count(kinds: Kinds) -> int:
+    return _width(kinds) + 3
+
+
+def _columns_start(kinds: Kinds) -> int:
+    return _HEADER_LENGTH + (_width(kinds) + 1) * SUBSET_SIZE
+
+
+def table_length(kinds: Kinds, column_length: Length) -> Length:
+    return _columns_start(kinds) + column_count(kinds) * column_length
+
+
+def _halves(kinds: Kinds, coordinates: Vector) -> tuple[Vector, Vector]:
+    return coordinates[: kinds[0].width], coordinates[kinds[0].width : _width(kinds)]
+
+
+class _Side(NamedTuple):
+    """What the header says of one side's points."""
+
+    x: k.Value
+    y: k.Value
+    """Like `x`, of their centre."""
+    scale: k.Value
+    """1 over their mean distance from it."""
+    threshold: k.Value
+    """In their coordinates, before any normalisation."""
+    is_fisheye: k.Value
 
 
 class MatchTables(NamedTuple):
@@ -61,58 +91,97 @@ class MatchTables(NamedTuple):
 class MatchTable:
     """One pair's table, inside a kernel."""
 
-    def __init__(self, tables: MatchTables, pair: k.Value) -> None:
-        self._data, start = tables.data, pair * table_length(tables.column_length)
-        self._subset = start + _HEADER_LENGTH
-        self._columns = [start + _COLUMNS_START + tables.column_length * n for n in range(COLUMNS)]
-        self._header = [self._data[start + n] for n in range(_HEADER_LENGTH)]
-        self.count = self._header[0].to(start.dtype)
-        self.seed = self._header[7].to(k.u32)
-        self.has_repeats = self._header[8] > 0.0
-        first, second = (tables.threshold * self._header[at] for at in (3, 6))  # the images' scales
-        self.thresholds = SquaredThresholds(first * first, second * second)
+    def __init__(self, kinds: Kinds, tables: MatchTables, pair: k.Value) -> None:
+        self._data, start = tables.data, pair * table_length(kinds, tables.column_length)
+        self._kinds, self._width, self._subset = kinds, _width(kinds), start + _HEADER_LENGTH
+        self._columns = _column_starts(kinds, start, tables.column_length)
+        header = [self._data[start + n] for n in range(_HEADER_LENGTH)]
+        self.count, self.seed, self.has_repeats = (
+            header[0].to(start.dtype),
+            header[1].to(k.u32),
+            header[2] > 0.0,
+        )
+        self._sides = first, second = _Side(*header[3:8]), _Side(*header[8:13])
+        relative = [side.threshold * side.scale for side in self._sides]
+        own = [relative[n] if kinds[n].is_normalised else self._sides[n].threshold for n in range(2)]
+        squares = [value * value for value in own + relative]
+        self.metric = Metric(
+            squares[0], squares[1], (squares[2], squares[3]), (first.is_fisheye, second.is_fisheye)
+        )
 
     def _read(self, column: int, index: k.Value) -> k.Value:
         value: k.Value = self._data[self._columns[column] + index]
         return value
 
+    def _as_match(self, coordinates: Vector) -> PointMatch:
+        p, q = _halves(self._kinds, coordinates)
+        return PointMatch(self._kinds[0].vector(p), self._kinds[1].vector(q))
+
     def match(self, index: k.Value, partner: k.Value | None = None) -> PointMatch:
-        """A match's two points. With a `partner`, the point in the second image is that match's instead."""
+        """A match's two points. With a `partner`, the second point is that match's instead."""
         other = index if partner is None else partner
-        return PointMatch(
-            [self._read(0, index), self._read(1, index), 1], [self._read(2, other), self._read(3, other), 1]
+        return self._as_match(
+            [self._read(n, index if n < self._kinds[0].width else other) for n in range(self._width)]
         )
 
     def weight(self, index: k.Value) -> k.Value:
         """Usually 1. It is 0 for padding and for a match that is not finite, and small where many share a point."""
-        return self._read(4, index)
+        return self._read(self._width, index)
 
     def usable(self, index: k.Value) -> k.Value:
         return self.weight(index) > 0.0
 
     def subset_match(self, position: k.Value) -> tuple[PointMatch, k.Value]:
         """A match of the scoring subset, and its weight."""
-        x0, y0, x1, y1, weight = self._data.load_wide(self._subset + 5 * position, 5)
-        return PointMatch([x0, y0, 1], [x1, y1, 1]), weight
+        *coordinates, weight = self._data.load_wide(
+            self._subset + (self._width + 1) * position, self._width + 1
+        )
+        return self._as_match(coordinates), weight
 
-    def set_subset_match(self, position: k.Value, match: PointMatch, weight: k.Operand) -> None:
-        self._data.store_wide(self._subset + 5 * position, [*match.p[:2], *match.q[:2], weight])
+    def set_subset_match(self, position: k.Value, index: k.Value | None) -> None:
+        """Put a match in the scoring subset, or for None one of no weight."""
+        row = [0.0 if index is None else self._read(n, index) for n in range(self._width + 1)]
+        self._data.store_wide(self._subset + (self._width + 1) * position, row)
 
     def cells(self, index: k.Value) -> tuple[k.Value, k.Value]:
-        return self._read(5, index), self._read(6, index)
+        return self._read(self._width + 1, index), self._read(self._width + 2, index)
 
-    def transform(self, image: int) -> Vector:
-        """The matrix that normalises an image's points."""
-        x, y, scale = self._header[1 + 3 * image : 4 + 3 * image]
+    def transform(self, side: int) -> Vector:
+        """The matrix that normalises a side's pixels."""
+        x, y, scale, *_ = self._sides[side]
         return [scale, 0.0, -scale * x, 0.0, scale, -scale * y, 0.0, 0.0, 1.0]
 
 
-def _load_match(points: tuple[k.Ref, k.Ref], row: k.Value, mask: k.Value) -> tuple[list[k.Value], k.Value]:
-    """A match's four coordinates as the caller gave them, and whether they can be used. Zeros if not."""
-    raw, usable = [image.load(2 * row + axis, mask) for image in points for axis in range(2)], mask
-    for value in raw:
-        usable = usable & k.is_finite(value) & (abs(value) < _LARGEST_COORDINATE)
-    return [k.where(usable, value, 0.0) for value in raw], usable
+def _column_starts(kinds: Kinds, start: k.Value, column_length: k.Value) -> list[k.Value]:
+    return [start + _columns_start(kinds) + column_length * n for n in range(column_count(kinds))]
+
+
+class _GivenMatches(NamedTuple):
+    """A pair's matches as the search was given them."""
+
+    kinds: Kinds
+    points: tuple[k.Ref, k.Ref]
+    first: k.Value
+    size: k.Value
+    thresholds: Sequence[k.Value]
+    """On each side."""
+
+    def load(self, index: k.Value) -> tuple[list[k.Value], k.Value]:
+        """A match's coordinates, and whether they can be used. Zeros if not."""
+        usable = index < self.size
+        raw = [
+            side.load(kind.width * (self.first + index) + axis, usable)
+            for kind, side in zip(self.kinds, self.points, strict=True)
+            for axis in range(kind.width)
+        ]
+        for value in raw:
+            usable = usable & k.is_finite(value) & (abs(value) < _LARGEST_COORDINATE)
+        return [k.where(usable, value, 0.0) for value in raw], usable
+
+    def cells(self, raw: Vector) -> list[k.Value]:
+        return [
+            self.kinds[n].cell(half, self.thresholds[n]) for n, half in enumerate(_halves(self.kinds, raw))
+        ]
 
 
 def _subsample_index(position: k.Value, size: int, count: k.Value) -> k.Value:
@@ -124,12 +193,6 @@ def _subsample_index(position: k.Value, size: int, count: k.Value) -> k.Value:
     return k.where(count > size, ((phase - k.floor(phase)) * count.to(k.f32)).to(count.dtype), position)
 
 
-def _cells(raw: list[k.Value], threshold: k.Value) -> list[k.Value]:
-    """The grid cell of a match's point in each image, hashed to one whole number."""
-    x0, y0, x1, y1 = (k.floor(value * (1 / _CELL_SIDE / threshold)) for value in raw)
-    return [x0 + 4093.0 * y0, x1 + 4093.0 * y1]
-
-
 class _RepeatedPoints:
     """Finds the points that a large share of the matches have in common, from a subset of them: the probes.
 
@@ -137,16 +200,15 @@ class _RepeatedPoints:
     fits them all and would outscore the true one. So together they get the weight of one match.
     """
 
-    def __init__(
-        self, points: tuple[k.Ref, k.Ref], first: k.Value, count: k.Value, threshold: k.Value
-    ) -> None:
+    def __init__(self, given: _GivenMatches) -> None:
+        count = given.size
         self._probes = k.shared(2 * _PROBES, k.f32)
         self._matches_per_probe = k.maximum(count.to(k.f32) * (1 / _PROBES), 1.0)
         for probe in workgroup_loop(_PROBES):
             index = _subsample_index(probe, _PROBES, count)
-            raw, usable = _load_match(points, first + index, index < count)
+            raw, usable = given.load(index)
             with k.if_(probe < _PROBES):
-                for image, cell in enumerate(_cells(raw, threshold)):
+                for image, cell in enumerate(given.cells(raw)):
                     # Cells are whole numbers, so an unusable probe gets a cell that equals no other.
                     self._probes[image * _PROBES + probe] = k.where(usable, cell, probe.to(k.f32) + 0.5)
         k.barrier()
@@ -175,71 +237,91 @@ class _RepeatedPoints:
         return weight.get()
 
 
+def _centres(given: _GivenMatches, data: k.Ref, columns: list[k.Value]) -> tuple[list[Vector], Vector]:
+    """Each side's centre, and the mean distance from it.
+
+    Each pass leaves out what the one before found far away, so a few wild points cost the rest no precision.
+    """
+    centres = [[k.var(0.0) for _ in range(kind.axes)] for kind in given.kinds]
+    mean_distance, weights = [k.var(_LARGEST_COORDINATE) for _ in range(2)], columns[_width(given.kinds)]
+    for _ in k.loop(0, 4):
+        sums = [k.var(0.0) for _ in range(sum(map(len, centres)) + 3)]  # the offsets, 2 distances and a count
+        for index in workgroup_loop(given.size):
+            offsets = [
+                [data[at + index] - middle for at, middle in zip(starts, centre, strict=False)]
+                for starts, centre in zip(_halves(given.kinds, columns), centres, strict=True)
+            ]
+            distances = [k.sqrt(dot(offset, offset)) for offset in offsets]
+            near0, near1 = (distances[n] <= _FARTHEST_POINT * mean_distance[n] for n in range(2))
+            weight = k.where(near0 & near1, data[weights + index], 0.0)
+            accumulate(sums, [weight * value for value in (*offsets[0], *offsets[1], *distances, 1)])
+        *totals, included = k.workgroup.sums(sums)
+        means = [total / k.maximum(included, 1.0) for total in totals]
+        accumulate(centres[0] + centres[1], means[:-2])
+        for variable, mean, threshold in zip(mean_distance, means[-2:], given.thresholds, strict=True):
+            variable.set(k.maximum(mean, threshold))
+    return list(centres), mean_distance
+
+
 @k.kernel(subgroup=True)
 def ransac_normalise(
     tables: MatchTables,
     points: tuple[k.Ref, k.Ref],
+    lenses: k.Ref | None,
     counts: k.Ref | None,
     capacity: k.Value,
     seed: k.Ref | k.Value,
     best_keys: k.Ref,
     slots: k.Value,
+    *,
+    kinds: Kinds,
 ) -> None:
-    """A workgroup fills a pair's table, with each image's points centred and scaled to a mean distance of 1.
+    """A workgroup fills a pair's table. It also clears the pair's `Hypotheses.best_keys`.
 
-    It also clears the pair's `Hypotheses.best_keys`.
+    `lenses` has two records for each pair, of which those of the sides with rays are read.
     """
     _, pair = k.position()
     data, column_length, threshold = tables
     count = capacity if counts is None else k.clamp(counts[pair], 0, capacity)
-    start = pair * table_length(column_length)
-    columns = [start + _COLUMNS_START + column_length * n for n in range(COLUMNS)]
+    start, width = pair * table_length(kinds, column_length), _width(kinds)
+    columns = _column_starts(kinds, start, column_length)
+    thresholds, is_fisheye = [threshold] * 2, [k.constant(0, k.f32)] * 2
+    for side in range(2):
+        if kinds[side] is RAY and lenses is not None:
+            lens = Lens.load(lenses, 2 * pair + side)
+            thresholds[side], is_fisheye[side] = threshold / lens.focal_length, lens.is_fisheye
+    given = _GivenMatches(kinds, points, pair * capacity, count, thresholds)
     for slot in workgroup_loop(slots):
         with k.if_(slot < slots):
             best_keys[pair * slots + slot] = 0
     for index in workgroup_loop(count):
-        raw, usable = _load_match(points, pair * capacity + index, index < count)
+        raw, usable = given.load(index)
         for at, value in zip(columns, [*raw, usable.to(k.f32)], strict=False):
             data[at + index] = value
-
-    # Each pass leaves out what the one before found far away, so a few wild points cost the rest no precision.
-    centre, mean_distance = [k.var(0.0) for _ in range(4)], [k.var(_LARGEST_COORDINATE) for _ in range(2)]
-    for _ in k.loop(0, 4):
-        sums = [k.var(0.0) for _ in range(7)]  # 4 offsets, 2 distances, and the number of matches
-        for index in workgroup_loop(count):
-            offsets = [data[at + index] - middle for at, middle in zip(columns, centre, strict=False)]
-            distances = [k.sqrt(x * x + y * y) for x, y in (offsets[:2], offsets[2:])]
-            near0, near1 = (distances[n] <= _FARTHEST_POINT * mean_distance[n] for n in range(2))
-            weight = k.where(near0 & near1, data[columns[4] + index], 0.0)
-            terms = [*(weight * value for value in offsets + distances), weight]
-            for total, term in zip(sums, terms, strict=True):
-                total.set(total + term)
-        *totals, included = k.workgroup.sums(sums)
-        means = [total / k.maximum(included, 1.0) for total in totals]
-        for middle, mean in zip(centre, means, strict=False):
-            middle.set(middle + mean)
-        for variable, mean in zip(mean_distance, means[4:], strict=True):
-            variable.set(k.maximum(mean, threshold))
-
-    repeats = _RepeatedPoints(points, pair * capacity, count, threshold)
-    scales = [1.0 / variable for variable in mean_distance]
+    centres, mean_distances = _centres(given, data, columns)
+    repeats, scales = _RepeatedPoints(given), [1.0 / distance for distance in mean_distances]
     with k.subgroup.once():
         seed_value = seed[0] if isinstance(seed, k.Ref) else seed
-        header = [count.to(k.f32), *centre[:2], scales[0], *centre[2:], scales[1], seed_value.to(k.f32)]
-        for at, value in enumerate([*header, repeats.exist.to(k.f32)]):
-            data[start + at] = value
+        header = [count.to(k.f32), seed_value.to(k.f32), repeats.exist.to(k.f32)]
+        for n in range(2):
+            header += _Side(centres[n][0], centres[n][1], scales[n], thresholds[n], is_fisheye[n])
+        for offset, value in enumerate(header):
+            data[start + offset] = value
 
-    def normalised(raw: list[k.Value], usable: k.Value) -> list[k.Value]:
-        return [(value - centre[axis]) * scales[axis // 2] * usable for axis, value in enumerate(raw)]
+    def normalised(raw: Vector, usable: k.Value) -> list[k.Value]:
+        return [
+            (value - centres[n][axis]) * scales[n] * usable if kinds[n].is_normalised else value
+            for n, half in enumerate(_halves(kinds, raw))
+            for axis, value in enumerate(half)
+        ]
 
     for position in workgroup_loop(SUBSET_SIZE):
-        index = _subsample_index(position, SUBSET_SIZE, count)
-        raw, usable = _load_match(points, pair * capacity + index, index < count)
-        weight = repeats.weight(_cells(raw, threshold), usable.to(k.f32))
-        data.store_wide(start + _HEADER_LENGTH + 5 * position, [*normalised(raw, usable.to(k.f32)), weight])
+        raw, usable = given.load(_subsample_index(position, SUBSET_SIZE, count))
+        row = [*normalised(raw, usable.to(k.f32)), repeats.weight(given.cells(raw), usable.to(k.f32))]
+        data.store_wide(start + _HEADER_LENGTH + (width + 1) * position, row)
     for index in workgroup_loop(count):
-        *raw, usable = [data[at + index] for at in columns[:5]]
-        cells = _cells(raw, threshold)
+        *raw, usable = [data[at + index] for at in columns[: width + 1]]
+        cells = given.cells(raw)
         row = [*normalised(raw, usable), repeats.weight(cells, usable), *cells]
         for at, value in zip(columns, row, strict=True):
             data[at + index] = value

@@ -2,10 +2,11 @@
 
 A search is about ten short launches. This way a new count or seed reuses an exact plan, which CUDA replays as one
 graph; a symbolic plan would launch them one by one. Both travel with the points in one float32 array, the packed input:
-the bits of the count and of the seed, then each image's points.
+the bits of the count and of the seed, then each side's points.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,94 +17,137 @@ from tensight.algorithms.rounding import power_of_two
 from tensight.array import Array, empty, from_host, launch
 from tensight.backends import Device
 from tensight.geometry.models import GeometricModel
-from tensight.geometry.search import RansacOptions, contiguous_as, most_matches, search
-from tensight.geometry.verify import PaddedGeometry
+from tensight.geometry.points import WORLD_POINT
+from tensight.geometry.search import RansacOptions, contiguous_as, estimate, most_matches
+from tensight.geometry.verify import Estimates
 from tensight.graph import fetched, primitive
 
 _HEADER = 2  # the count and the seed
-_MATRIX_BYTES = 36
+_FLAGS = 3  # as in `Estimates.flags`
 
 
-def _capacity(count: int, device: Device) -> int:
-    return min(power_of_two(count), most_matches(device))
+class PairEstimate(NamedTuple):
+    model: Any
+    """None if there is none."""
+    inliers: Any
+    is_planar: bool
+    has_only_turned: bool
+
+
+def _capacity(count: int, device: Device, model: GeometricModel) -> int:
+    return min(power_of_two(count), most_matches(device, model))
 
 
 def _search_packed(
-    packed: Array, model: GeometricModel, threshold: float, max_samples: int, exact_count: int
-) -> PaddedGeometry[Array]:
-    header, points = as_bits(packed), packed.restrided((2, 1, packed.size // 4, 2), skip=_HEADER)
-    return search(points[0], points[1], header[:1], model, threshold, header[1:2], max_samples, exact_count)
+    packed: Array,
+    lenses: Array | None,
+    model: GeometricModel,
+    threshold: float,
+    max_samples: int,
+    exact_count: int,
+) -> Estimates:
+    first, second = (kind.width if kind is WORLD_POINT else 2 for kind in model.kinds)
+    header, capacity = as_bits(packed), (packed.size - _HEADER) // (first + second)
+    points0 = packed.restrided((1, capacity, first), skip=_HEADER)
+    points1 = packed.restrided((1, capacity, second), skip=_HEADER + capacity * first)
+    return estimate(
+        points0, points1, header[:1], model, threshold, header[1:2], max_samples, exact_count, lenses
+    )
 
 
 @k.kernel()
-def _ransac_pack_output(packed: k.Ref, matrix: k.Ref, inliers: k.Ref) -> None:
+def _ransac_pack_output(packed: k.Ref, result: k.Ref, size: k.Value, flags: k.Ref, inliers: k.Ref) -> None:
     at, _ = k.position()
-    is_matrix = at < _MATRIX_BYTES
-    packed[at] = matrix.load(at, is_matrix) | inliers.load(at - _MATRIX_BYTES, ~is_matrix)
+    after = at - size
+    flag = flags.load(after, (after >= 0) & (after < _FLAGS))
+    packed[at] = result.load(at, after < 0) | flag | inliers.load(after - _FLAGS, after >= _FLAGS)
 
 
 @primitive
 def _search_to_host(packed: Array, *settings: Any) -> Any:
-    """The bytes of the matrix and then of the inliers, in one NumPy array."""
+    """The bytes of the model, of the flags and of the inliers, in one NumPy array."""
     result = _search_packed(packed, *settings)
-    matrix = Array(result.models.buffer, np.dtype(np.uint8), (_MATRIX_BYTES,), (1,))
-    out = empty((_MATRIX_BYTES + result.inliers.size,), matrix.dtype, packed.device)
-    launch(_ransac_pack_output, out.size, out, matrix, as_bits(result.inliers))
+    model = Array(result.models.buffer, np.dtype(np.uint8), (4 * result.models.size,), (1,))
+    out = empty((model.size + _FLAGS + result.inliers.size,), model.dtype, packed.device)
+    launch(
+        _ransac_pack_output, out.size, out, model, model.size, as_bits(result.flags), as_bits(result.inliers)
+    )
     return fetched(out)
 
 
 def search_host_points(
     points0: NDArray[np.float32],
     points1: NDArray[np.float32],
+    lenses: Array | None,
     device: Device,
     model: GeometricModel,
     options: RansacOptions,
     exact_count: int,
-) -> tuple[NDArray[np.float32] | None, NDArray[np.bool_]]:
-    """The matrix, if there is one, and the inliers, by one upload and one download."""
-    count, capacity = len(points0), _capacity(len(points0), device)
-    packed = np.empty(_HEADER + 4 * capacity, np.float32)
+) -> PairEstimate:
+    """The points go in one upload, and the results come in one download."""
+    count, capacity = len(points0), _capacity(len(points0), device, model)
+    middle = _HEADER + capacity * points0.shape[1]
+    packed = np.empty(middle + capacity * points1.shape[1], np.float32)
     packed[:_HEADER].view(np.int32)[:] = count, options.seed
-    rows = packed[_HEADER:].reshape(2, capacity, 2)
-    rows[0, :count], rows[1, :count] = points0, points1
-    settings = model, options.threshold, options.max_samples, exact_count
+    packed[_HEADER : _HEADER + points0.size], packed[middle : middle + points1.size] = (
+        points0.ravel(),
+        points1.ravel(),
+    )
+    settings = lenses, model, options.threshold, options.max_samples, exact_count
     result = np.ascontiguousarray(_search_to_host(from_host(packed, device), *settings))
-    matrix = np.ndarray((3, 3), np.float32, result)
-    inliers = np.ndarray(count, np.bool_, result, _MATRIX_BYTES)
-    return matrix if np.count_nonzero(matrix) else None, inliers
+    size = 4 * math.prod(model.result_shape)
+    is_found, *flags = np.ndarray(_FLAGS, np.bool_, result, size).tolist()
+    inliers = np.ndarray(count, np.bool_, result, size + _FLAGS)
+    return PairEstimate(
+        np.ndarray(model.result_shape, np.float32, result) if is_found else None, inliers, *flags
+    )
 
 
 @k.kernel()
 def _ransac_pack_input(
-    packed: k.Ref, points: tuple[k.Ref, k.Ref], count: k.Value, seed: k.Value, capacity: k.Value
+    packed: k.Ref,
+    points: tuple[k.Ref, ...],
+    sizes: tuple[k.Value, ...],
+    middle: k.Value,
+    header: tuple[k.Value, ...],
 ) -> None:
     at, _ = k.position()
-    with k.if_(at < 2 * count):
-        for image, source in enumerate(points):
-            packed[_HEADER + image * 2 * capacity + at] = source[at]
+    for source, size, start in zip(points, sizes, (_HEADER, middle), strict=True):
+        with k.if_(at < size):
+            packed[start + at] = source[at]
     with k.if_(at == 0):
-        packed.store_wide(0, [count, seed])
+        packed.store_wide(0, header)
 
 
 @primitive
-def _pack_input(points0: Array, points1: Array, seed: int) -> Array:
-    count, capacity = points0.shape[0], _capacity(points0.shape[0], points0.device)
-    packed = empty((_HEADER + 4 * capacity,), k.f32, points0.device)
+def _pack_input(points0: Array, points1: Array, model: GeometricModel, seed: int) -> Array:
+    count, capacity = points0.shape[0], _capacity(points0.shape[0], points0.device, model)
+    middle = _HEADER + capacity * points0.shape[1]
+    packed = empty((middle + capacity * points1.shape[1],), k.f32, points0.device)
     points = tuple(as_bits(contiguous_as(each, k.f32)) for each in (points0, points1))
-    launch(_ransac_pack_input, 2 * capacity, as_bits(packed), points, count, seed, capacity)
+    grid = capacity * max(points0.shape[1], points1.shape[1])
+    launch(
+        _ransac_pack_input, grid, as_bits(packed), points, (points0.size, points1.size), middle, (count, seed)
+    )
     return packed
 
 
 @primitive
 def _search_on_device(packed: Array, *settings: Any) -> tuple[Array, Array, Any]:
     result = _search_packed(packed, *settings)
-    return result.models[0], result.inliers[0], fetched(result.inlier_counts)
+    return result.models[0], result.inliers[0], fetched(result.flags)
 
 
 def search_device_points(
-    points0: Array, points1: Array, model: GeometricModel, options: RansacOptions, exact_count: int
-) -> tuple[Array | None, Array]:
-    """The matrix, if there is one, and the inliers. Only the number of inliers is downloaded."""
-    settings = model, options.threshold, options.max_samples, exact_count
-    matrix, inliers, count = _search_on_device(_pack_input(points0, points1, options.seed), *settings)
-    return matrix if count.item() else None, inliers.restrided((len(points0),))
+    points0: Array,
+    points1: Array,
+    lenses: Array | None,
+    model: GeometricModel,
+    options: RansacOptions,
+    exact_count: int,
+) -> PairEstimate:
+    """Only the flags are downloaded."""
+    settings = lenses, model, options.threshold, options.max_samples, exact_count
+    result, inliers, flags = _search_on_device(_pack_input(points0, points1, model, options.seed), *settings)
+    is_found, *others = flags.tolist()[0]
+    return PairEstimate(result if is_found else None, inliers.restrided((len(points0),)), *others)

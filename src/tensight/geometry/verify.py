@@ -1,29 +1,21 @@
-"""Deciding whether a matrix has more inliers than chance would give it, and writing the results.
+"""The last kernel of a search: it decides whether the model stands, says what it rests on, and writes the results."""
 
-The test is a contrario: a matrix passes if unrelated matches would seldom give any matrix so many inliers.
-"""
-
-from functools import reduce
 from typing import Any, Generic, NamedTuple
 
 from tensight import kernel as k
 from tensight.array.typing import ArrayT
-from tensight.geometry.candidates import RECORD_LENGTH, CandidateModels, best_candidate
-from tensight.geometry.hypotheses import hash_bits, random_below
-from tensight.geometry.match_table import DUPLICATE_WINDOW, MatchTable, MatchTables
-from tensight.geometry.models import GeometricModel
-from tensight.geometry.vectors import Vector
+from tensight.geometry.candidates import CandidateModels, best_candidate
+from tensight.geometry.chance import is_distinct, is_significant, random_pairings
+from tensight.geometry.degeneracy import Evidence, Explanation, line_of, plane_of, rotation_of
+from tensight.geometry.guided_sampling import GuidedPools
+from tensight.geometry.match_table import MatchTable, MatchTables
+from tensight.geometry.models.base import EpipolarModel, GeometricModel
+from tensight.geometry.points import RAY
+from tensight.geometry.vectors import accumulate, choose
 from tensight.geometry.workgroups import workgroup_loop
-from tensight.kernel.math.elementary import log
-
-_RANDOM_PAIRINGS = 2048
-_FALSE_ALARMS = 0.01  # the most matrices, on average, that may pass for a pair of unrelated images
-_MOST_TRIALS = 1e7  # the number of matrices that the samples and their refinement are taken to try
 
 
-class PaddedGeometry(NamedTuple, Generic[ArrayT]):
-    """The geometry of each pair of a batch."""
-
+class _PaddedFields(NamedTuple, Generic[ArrayT]):
     models: ArrayT
     """float32, (pairs, 3, 3). Zeros for a pair with no model."""
     inliers: ArrayT
@@ -32,95 +24,107 @@ class PaddedGeometry(NamedTuple, Generic[ArrayT]):
     """int32, (pairs,). 0 for a pair with no model, and for no other."""
 
 
-def _is_distinct(table: MatchTable, index: k.Value) -> k.Value:
-    """Whether none of the next matches has a point in the same cell. Detectors report many points twice."""
-    own, distinct = table.cells(index), k.var(table.usable(index))
-    unroll = 32 if k.target().is_gpu else 8  # a GPU waits for memory once in each iteration
-    for first in k.loop(1, DUPLICATE_WINDOW + 1, unroll):
-        for other in [index + (first + n) for n in range(unroll)]:
-            cells = table.cells(other)
-            distinct.set(distinct & ((cells[0] != own[0]) & (cells[1] != own[1]) | (other >= table.count)))
-    return distinct.get()
+class PaddedGeometry(_PaddedFields[ArrayT]):
+    """The geometry of each pair of a batch. It unpacks as `(models, inliers, inlier_counts)`."""
+
+    planar: ArrayT | None = None
+    """bool, (pairs,): as `Geometry.planar`. It is no item of the tuple, so a compiled function must return it apart."""
 
 
-def _random_pairings(model: GeometricModel, table: MatchTable, matrix: Vector) -> list[k.Value]:
-    """Pair points of different matches at random. Returns how many pairings this thread tried, and how many fit.
+class Estimates(NamedTuple):
+    """As `PaddedGeometry`, for any model."""
 
-    Their ratio is the inlier rate by chance. It sees what `chance_inlier_rate` does not: points in clusters or on a
-    line, and matrices that collapse them.
-    """
-    tried, fitted = k.var(0.0), k.var(0.0)
-    unroll = 4 if k.target().is_gpu else 1
-    for first in workgroup_loop(_RANDOM_PAIRINGS // unroll):
-        for trial in range(unroll):
-            bits = hash_bits(first.to(k.u32) * unroll + (trial + 1))
-            index, partner = random_below(bits, table.count), random_below(hash_bits(bits), table.count)
-            counted = ((index != partner) & table.usable(index) & table.usable(partner)).to(k.f32)
-            squared_error = model.squared_error(matrix, table.match(index, partner), table.thresholds)
-            tried.set(tried + counted)
-            fitted.set(fitted + k.where(squared_error <= 1.0, counted, 0.0))
-    return [tried.get(), fitted.get()]
-
-
-def _is_significant(
-    model: GeometricModel, matches: k.Value, inliers: k.Value, chance_rate: k.Value
-) -> k.Value:
-    """Whether the number of trials, times the probability of so many inliers in one, is below `_FALSE_ALARMS`.
-
-    The trials are the possible samples, up to `_MOST_TRIALS`. A sample fits its own matrix, so only the extra inliers
-    count. The probability is Chernoff's bound, exp(-surprise).
-    """
-    size = model.sample_size
-    samples = reduce(k.Value.__mul__, [k.clamp(matches - n, 1.0, 1e4) / (size - n) for n in range(size)])
-    extra, expected = k.maximum(inliers - size, 1e-9), k.maximum((matches - size) * chance_rate, 1e-20)
-    surprise = extra * log(extra / expected) - extra + expected
-    needed = log(k.minimum(samples, _MOST_TRIALS) / _FALSE_ALARMS)
-    return (extra > 1.5 * expected) & (extra >= 1.0) & (surprise > needed)
+    models: Any
+    """(pairs, *result_shape)"""
+    inliers: Any
+    inlier_counts: Any
+    flags: Any
+    """bool, (pairs, 3): whether there is a model, whether it rests on one plane, and whether the camera only turned."""
 
 
 @k.kernel(subgroup=True)
 def ransac_verify(
     tables: MatchTables,
     candidates: CandidateModels,
-    out: PaddedGeometry[Any],
+    pools: GuidedPools | None,
+    out: Estimates,
     capacity: k.Value,
     exact_count: k.Value,
     *,
     model: GeometricModel,
 ) -> None:
-    """A workgroup tests a pair's final matrix. If the pair has `exact_count` matches, all inliers, it needs no test."""
+    """A workgroup tests a pair's final model. If the pair has `exact_count` matches, all inliers, it needs no test."""
     _, pair = k.position()
-    table = MatchTable(tables, pair)
-    best, best_score = best_candidate(candidates, pair)
-    final = (pair * candidates.slots + candidates.filled) * RECORD_LENGTH
-    # If the final refinement lost half the score, it diverged, and the matrix that it started from is used.
-    start = k.where(candidates.records[final + 9] > 0.5 * best_score, final, best)
-    matrix = [candidates.records[start + n] for n in range(9)]
+    table, size = MatchTable(model.kinds, tables, pair), model.parameter_count
+    best, best_score = best_candidate(model, candidates, pair)
+    final = (pair * candidates.slots + candidates.filled) * (size + 1)
+    # If the final refinement lost half the score, it diverged, and the model that it started from is used.
+    start = k.where(candidates.records[final + size] > 0.5 * best_score, final, best)
+    parameters = candidates.records.load_wide(start, size)
 
     def is_inlier(index: k.Value) -> k.Value:
-        return (model.squared_error(matrix, table.match(index), table.thresholds) <= 1.0) & table.usable(
+        return (model.squared_error(parameters, table.match(index), table.metric) <= 1.0) & table.usable(
             index
         )
 
-    inlier_count = k.var(0, k.i32)
+    simpler: dict[str, Explanation] = {}
+    if model.refuses_lines:
+        simpler["line"] = line_of(model, table, parameters, is_inlier)
+    if pools is not None and isinstance(model, EpipolarModel):
+        *homography, flag = pools.planes.load_wide(pair * 10, 10)
+        is_dominant = (flag > 0.0) & (best_score > 0.0)
+        simpler["plane"] = plane_of(model, table, homography, is_dominant)
+        if model.kinds[0] is RAY:
+            simpler["rotation"], rotation = rotation_of(table, homography, is_dominant)
+
+    inlier_count, rests_on = k.var(0, k.i32), {name: k.var(False) for name in ("plane", "rotation")}
     with k.if_(best_score > 0.0):
         sums = [k.var(0.0) for _ in range(3)]
+        evidence_sums = {name: [k.var(0.0) for _ in Evidence._fields] for name in simpler}
         for index in workgroup_loop(table.count):
-            inlier, distinct = is_inlier(index), _is_distinct(table, index)
-            for total, flag in zip(sums, (inlier, distinct, inlier & distinct), strict=True):
-                total.set(total + flag.to(k.f32))
-        sums_and_pairings = [*sums, *_random_pairings(model, table, matrix)]
-        inliers, distinct_matches, distinct_inliers, tried, fitted = k.workgroup.sums(sums_and_pairings)
-        chance_rate = k.maximum(model.chance_inlier_rate(table.thresholds), fitted / k.maximum(tried, 1.0))
-        is_exact = (table.count == exact_count) & (inliers == exact_count)
-        passes = is_exact | _is_significant(model, distinct_matches, distinct_inliers, chance_rate)
-        inlier_count.set(k.where(passes, inliers, 0.0))
+            inlier, distinct = is_inlier(index), is_distinct(table, index)
+            accumulate(sums, [flag.to(k.f32) for flag in (inlier, distinct, inlier & distinct)])
+            for name, explanation in simpler.items():
+                with k.if_(explanation.is_possible):
+                    terms = explanation.evidence(table.match(index), table.usable(index), distinct, inlier)
+                    accumulate(evidence_sums[name], terms)
+        others = [total for each in evidence_sums.values() for total in each]
+        totals = k.workgroup.sums([*sums, *random_pairings(model, table, parameters), *others])
+        inliers, distinct_matches, distinct_inliers, tried, fitted = totals[:5]
+        evidence = {name: Evidence(*totals[5 + 4 * n : 9 + 4 * n]) for n, name in enumerate(simpler)}
+        chance_rate = k.maximum(model.chance_inlier_rate(table.metric), fitted / k.maximum(tried, 1.0))
+        suffices = {
+            name: simpler[name].suffices(evidence[name], distinct_inliers, chance_rate) for name in simpler
+        }
+        # Only a further, distinct match can choose among a sample's several solutions.
+        is_exact = (table.count == exact_count) & (
+            (distinct_inliers if model.most_solutions > 1 else inliers) == exact_count
+        )
+        passes = is_significant(
+            model.sample_size, distinct_matches, distinct_inliers, chance_rate, model.most_solutions
+        )
+        if "line" in simpler:
+            is_exact, passes = is_exact & (evidence["line"].explained < inliers), passes & ~suffices["line"]
+        for name, variable in rests_on.items():
+            variable.set(passes & suffices.get(name, False))
+        if "rotation" in simpler:
+            inliers = k.where(rests_on["rotation"], evidence["rotation"].explained, inliers)
+        inlier_count.set(k.where(is_exact | passes, inliers, 0.0))
+
     for index in workgroup_loop(capacity):
         with k.if_(index < capacity):
-            out.inliers[pair * capacity + index] = (
-                is_inlier(index) & (index < table.count) & (inlier_count > 0)
-            )
+            inlier = is_inlier(index)
+            if "rotation" in simpler:
+                explained = simpler["rotation"].explains(table.match(index)) & table.usable(index)
+                inlier = k.where(rests_on["rotation"], explained, inlier)
+            out.inliers[pair * capacity + index] = inlier & (index < table.count) & (inlier_count > 0)
     with k.subgroup.once():
+        result = model.denormalise(parameters, table.transform(0), table.transform(1))
+        if "rotation" in simpler:
+            result = choose(rests_on["rotation"], [*rotation, 0.0, 0.0, 0.0], result)
+        for n, entry in enumerate(result):
+            out.models[pair * len(result) + n] = k.where(inlier_count > 0, entry, 0.0)
         out.inlier_counts[pair] = inlier_count
-        for n, entry in enumerate(model.denormalise(matrix, table.transform(0), table.transform(1))):
-            out.models[pair * 9 + n] = k.where(inlier_count > 0, entry, 0.0)
+        out.flags.store_wide(
+            3 * pair, [inlier_count > 0, rests_on["plane"] & ~rests_on["rotation"], rests_on["rotation"]]
+        )

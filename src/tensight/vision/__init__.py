@@ -1,4 +1,4 @@
-"""Reading photos, extracting features from them, matching them, and verifying the matches."""
+"""Reading and warping photos, extracting, matching and tracking points, and the geometry of cameras."""
 
 from tensight import lazy
 
