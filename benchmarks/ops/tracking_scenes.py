@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
+from scipy.ndimage import map_coordinates
 from skimage import data
 
 from benchmarks.ops.geometry_scenes import mapped
@@ -31,7 +32,9 @@ def warped(image: np.ndarray, count: int, seed: int = 0, *, shift: float = 12.0,
     rng, (height, width) = np.random.default_rng(seed), image.shape
     corners = np.float32([[0, 0], [width, 0], [width, height], [0, height]])
     matrix = cv2.getPerspectiveTransform(corners, np.float32(corners + rng.normal(0, shift / 2**0.5, 2) + rng.normal(0, shift / 3, (4, 2))))
-    moved = cv2.warpPerspective(np.float32(image), matrix, (width, height), flags=cv2.INTER_LANCZOS4, borderMode=cv2.BORDER_REFLECT)
+    # OpenCV's own interpolation moves detail by as much as the trackers err.
+    sources = mapped(np.linalg.inv(matrix), np.indices(image.shape)[::-1].reshape(2, -1).T)
+    moved = map_coordinates(np.float32(image), sources.T[::-1], order=5, mode="reflect").reshape(image.shape)
     frames = [np.uint8(np.clip(each + rng.normal(0, 1.5, image.shape), 0, 255).round()) for each in (image, gain * moved + bias)]
     points = _corners(frames[0], count)
     truth = mapped(matrix, points)

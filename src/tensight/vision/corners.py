@@ -27,7 +27,7 @@ from tensight.vision.tracking import as_points, together
 _ROWS_PER_THREAD = 8
 _MARGIN = 3  # pixels along the image's edges, whose scores depend on what is outside
 _SMALLEST_CELL = 4
-_LEAST_SCORE = 1e-7  # for white = 1. Less is rounding
+_LEAST_SCORE = 1e-13  # for white = 1. Less is rounding
 _LONGEST_REACH = 24  # cells
 
 

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.algorithms.rounding import ceil_div, power_of_two
-from tensight.geometry.vectors import Vector, accumulate, assign, choose, dot, subtract
+from tensight.geometry.vectors import Vector, accumulate, add, assign, choose, dot, scaled, subtract
 from tensight.vision.pyramid import Level
 
 WINDOWS = range(5, 33)
 """The sides that a window may have. A pyramid's border has room for the largest."""
 
 _MOST_STEPS, _MOST_COARSE_STEPS = 20, 10
-_CONVERGED, _COARSE_CONVERGED = 0.01, 0.1  # a step's length, in the level's pixels
-_LEAST_EIGENVALUE = (
-    1e-7  # of the gradients' covariance, for white = 1. Rounding to 8 bits alone gives about 3e-7
-)
+_CONVERGED, _COARSE_CONVERGED = 0.02, 0.2  # a step's length, in the level's pixels
+_LEAST_EIGENVALUE = 1e-11  # of the gradients' covariance, for white = 1. Less is rounding
 _LEAST_EIGENVALUE_RATIO = 1e-3  # below it, the window shows one straight edge
 _LEAST_CORRELATION = 0.5
+_SCHARR = 10 / 32  # the middle tap of Scharr's filter
+_EASY_MOTION = 1.5  # pixels, which one level is all but sure to follow
 
 
 class TrackedPoints(NamedTuple):
@@ -33,9 +33,9 @@ class TrackedPoints(NamedTuple):
 
 
 class _Window:
-    """How a window's pixels are shared among the lanes.
+    """How a window's pixels are shared among the lanes. A window is placed by its corner, its first pixel.
 
-    A warp that is wider than the window is divided into bands of rows. A narrower vector takes several strips of columns.
+    A warp that is wider than the window is divided into bands of rows. A narrower vector takes strips of columns.
     """
 
     def __init__(self, side: int, pitch: k.Value) -> None:
@@ -50,94 +50,102 @@ class _Window:
     def strips(self) -> Iterator[Any]:
         return iter([0]) if self._strips == 1 else k.loop(0, self._strips)
 
-    def corner(self, centre: Vector) -> Vector:
-        return [value - 0.5 * (self.side - 1) for value in centre]
-
-    def weights(self, strip: Any, level: Level, centres: Sequence[Vector]) -> list[k.Value]:
-        """For each of this lane's rows, 1 if its pixel is in the window, and in the image around every centre."""
-        corners, column = [self.corner(centre) for centre in centres], self._column + strip * self._columns
+    def weights(self, strip: Any, level: Level, corners: Sequence[Vector]) -> list[k.Value]:
+        """For each of this lane's rows, 1 if its pixel is in the window, and in the image from every corner."""
         spans = []
         for axis, length in enumerate((level.width, level.height)):
             low, high = (pick(*(corner[axis] for corner in corners)) for pick in (k.minimum, k.maximum))
-            spans.append((-low, k.minimum(length.to(k.f32) - 1.0 - high, self.side - 1.0)))
-        is_column = (column >= spans[0][0]) & (column <= spans[0][1])
-        rows = [self._row + row for row in range(self.rows)]
-        return [(is_column & (spans[1][0] <= row) & (spans[1][1] >= row)).to(k.f32) for row in rows]
+            last = k.minimum(length - 1 + k.floor(-high).to(k.i32), self.side - 1)
+            spans.append((-k.floor(low).to(k.i32), last))
+        (left, right), (top, bottom) = spans
+        column, top, bottom = self._column + strip * self._columns, top - self._row, bottom - self._row
+        weight = ((column >= left) & (column <= right)).to(k.f32)
+        return [k.where((top <= row) & (bottom >= row), weight, 0.0) for row in range(self.rows)]
 
-    def sample(
-        self, image: k.Ref, strip: Any, level: Level, centre: Vector, margin: int = 0
-    ) -> list[list[k.Value]]:
-        """This lane's rows, interpolated bilinearly. Each has its column, and there is a `margin` on all sides."""
-        corner = self.corner(centre)
-        x, y = (k.floor(value) for value in corner)
-        right, down, index_type = corner[0] - x, corner[1] - y, self._pitch.dtype
-        first = level.index(self._pitch, x.to(index_type) - margin, y.to(index_type) - margin + self._row)
-        first, lines = first + strip * self._columns + self._column, []
-        for row in range(self.rows + 2 * margin + 1):
-            pixels = image.load_wide(first + row * self._pitch, 2 * margin + 2)
-            lines.append([a + right * (b - a) for a, b in zip(pixels, pixels[1:], strict=False)])
-        return [
-            [a + down * (b - a) for a, b in zip(upper, lower, strict=True)]
-            for upper, lower in zip(lines, lines[1:], strict=False)
-        ]
+    def load(self, image: k.Ref, strip: Any, level: Level, corner: Vector, extra: int) -> list[list[k.Value]]:
+        """This lane's rows of its column, from a whole corner, and so many more rows and columns."""
+        x, y = (value.to(self._pitch.dtype) for value in corner)
+        first = level.index(self._pitch, x, y + self._row) + strip * self._columns + self._column
+        return [image.load_wide(first + row * self._pitch, extra + 1) for row in range(self.rows + extra)]
+
+    def middle(self, image: k.Ref, level: Level, corner: Vector) -> k.Value:
+        """One pixel of a window. The others are measured from it, so that a faint window's sums do not cancel."""
+        x, y = (value.to(self._pitch.dtype) + self.side // 2 for value in corner)
+        return image[level.index(self._pitch, x, y)]
+
+    def clamped(self, corner: Vector, level: Level) -> Vector:
+        """Moved until the window's centre is within a pixel of the image."""
+        half, lengths = 0.5 * (self.side - 1), (level.width, level.height)
+        return [k.clamp(x, -1.0 - half, length - half) for x, length in zip(corner, lengths, strict=True)]
 
 
 def _totals(values: Sequence[k.Value]) -> list[k.Value]:
-    """Each value's sum over the subgroup. A GPU shares its shuffles among them."""
-    if not k.target().is_gpu:
-        return [k.subgroup.sum(value) for value in values]
-    padded = [*values, *[k.constant(0, k.f32)] * (power_of_two(len(values)) - len(values))]
-    return k.subgroup.from_first_lanes(k.subgroup.sums(padded), len(values))
+    """Each value's sum over the subgroup. Values that are summed together share their shuffles."""
+    totals, most = [], k.target().lanes
+    for first in range(0, len(values), most):
+        some = list(values[first : first + most])
+        padding = [k.constant(0, k.f32)] * (power_of_two(len(some)) - len(some))
+        totals += k.subgroup.from_first_lanes(k.subgroup.sums(some + padding), len(some))
+    return totals
+
+
+def _cubic_weights(f: k.Value) -> Vector:
+    """Lagrange's, for the pixels at -1, 0, 1 and 2. Bilinear and Catmull-Rom weights both displace fine detail, by up
+    to 0.02 pixels, which would be most of the error.
+    """
+    inner, outer = f * (f - 1.0) * (1 / 6), (f + 1.0) * (f - 2.0) * 0.5
+    return [inner * (2.0 - f), outer * (f - 1.0), -outer * f, inner * (f + 1.0)]
 
 
 class _Template:
-    """A point's window in the first image, at one level: its weights w, and w times its pixels T and its gradients."""
+    """A point's window in the first image, at one level: its weights, and those times its pixels and its gradients."""
 
-    def __init__(self, window: _Window, image: k.Ref, level: Level, start: Vector, guess: Vector) -> None:
+    def __init__(self, window: _Window, image: k.Ref, level: Level, corner: Vector, guess: Vector) -> None:
+        """Its `corner` is a whole pixel, so it needs no interpolation. `guess` is that of the other image's window."""
         self._window, self._level, self._stored = window, level, k.local(4 * window.size, k.f32)
-        # Pixels are measured from one of them, so that the sums of squares of a faint window do not cancel.
-        self._offset = image[level.index(window._pitch, *(value.to(level.top.dtype) for value in start))]
-        sums = [k.var(0.0) for _ in range(10)]
+        offset, sums = window.middle(image, level, corner), [k.var(0.0) for _ in range(10)]
         for strip in window.strips():
-            lines = window.sample(image, strip, level, start, margin=1)
-            slopes = [right - left for left, _, right in lines]
-            means = [(left + right) * (3 / 32) + middle * (10 / 32) for left, middle, right in lines]
-            for row, weight in enumerate(window.weights(strip, level, [start, guess])):  # Scharr's gradients
-                gx = ((slopes[row] + slopes[row + 2]) * (3 / 32) + slopes[row + 1] * (10 / 32)) * weight
-                gy, t = (means[row + 2] - means[row]) * weight, (lines[row + 1][1] - self._offset) * weight
+            lines = window.load(image, strip, level, [x - 1.0 for x in corner], 2)
+            slopes, means = list[k.Value](), list[k.Value]()
+            for row, weight in enumerate(window.weights(strip, level, [corner, guess])):
+                for left, middle, right in lines[len(slopes) : row + 3]:
+                    slopes.append(right - left)
+                    means.append((left + right) * 0.3 + middle)
+                # Scharr's gradients, over `_SCHARR`.
+                gx = ((slopes[row] + slopes[row + 2]) * 0.3 + slopes[row + 1]) * weight
+                gy, t = (means[row + 2] - means[row]) * weight, (lines[row + 1][1] - offset) * weight
                 self._stored.store_wide(4 * (strip * window.rows + row), [weight, t, gx, gy])
                 accumulate(sums, [weight, t, gx, gy, t * t, gx * t, gy * t, gx * gx, gx * gy, gy * gy])
         count, *totals = _totals(sums)
         self._inverse_count = 1.0 / k.maximum(count, 1.0)
-        t, gx, gy, tt, xt, yt, xx, xy, yy = (total * self._inverse_count for total in totals)
-        self._means, self._variance = (t, gx, gy), k.maximum(tt - t * t, 1e-12)
+        t, gx, gy, tt, xt, yt, xx, xy, yy = scaled(totals, self._inverse_count)
+        self._means, self._variance = (t, gx, gy), k.maximum(tt - t * t, 1e-14)
         xt, yt = xt - gx * t, yt - gy * t
-        self._along_template = xt / self._variance, yt / self._variance
-        xx, yy = xx - gx * gx - xt * self._along_template[0], yy - gy * gy - yt * self._along_template[1]
-        xy = xy - gx * gy - xt * self._along_template[1]
+        self._along_template = along = scaled([xt, yt], 1.0 / self._variance)
+        xx, xy, yy = xx - gx * gx - xt * along[0], xy - gx * gy - xt * along[1], yy - gy * gy - yt * along[1]
         trace, determinant = xx + yy, xx * yy - xy * xy
         least = k.maximum(_LEAST_EIGENVALUE, _LEAST_EIGENVALUE_RATIO * trace)
         self.has_texture = (trace > least) & (determinant > least * trace) & (count >= 0.2 * window.side**2)
-        self._inverse = [[yy / determinant, -xy / determinant], [-xy / determinant, xx / determinant]]
+        self._inverse = scaled([yy, -xy, -xy, xx], (-1 / _SCHARR) / determinant)
 
-    def compare(self, image: k.Ref, centre: Vector) -> tuple[Vector, k.Value]:
+    def compare(self, image: k.Ref, corner: Vector) -> tuple[Vector, k.Value]:
         """The step from a window of the second image towards the template, and the correlation of the two."""
-        window, sums = self._window, [k.var(0.0) for _ in range(5)]
-        offset = image[
-            self._level.index(window._pitch, *(value.to(self._level.top.dtype) for value in centre))
-        ]
+        window, sums, whole = self._window, [k.var(0.0) for _ in range(5)], [k.floor(x) for x in corner]
+        across, down = map(_cubic_weights, subtract(corner, whole))
+        offset = window.middle(image, self._level, whole)
         for strip in window.strips():
-            for row, (pixel,) in enumerate(window.sample(image, strip, self._level, centre)):
+            pixels, lines = window.load(image, strip, self._level, [x - 1.0 for x in whole], 3), list[k.Value]()
+            for row in range(window.rows):
+                lines += [dot([*across, 1], [*line, -offset]) for line in pixels[len(lines) : row + 4]]
                 weight, t, gx, gy = self._stored.load_wide(4 * (strip * window.rows + row), 4)
-                j = (pixel - offset) * weight
+                j = dot(down, lines[row:]) * weight
                 accumulate(sums, [j, j * j, j * t, j * gx, j * gy])
-        j, jj, *products = (total * self._inverse_count for total in _totals(sums))
-        jt, jx, jy = (product - j * mean for product, mean in zip(products, self._means, strict=True))
-        inverse_gain = k.sqrt(self._variance / k.maximum(jj - j * j, 1e-12))
-        gradient = [jx - self._along_template[0] * jt, jy - self._along_template[1] * jt]
-        return [
-            -inverse_gain * dot(row, gradient) for row in self._inverse
-        ], jt * inverse_gain / self._variance
+        j, jj, *products = scaled(_totals(sums), self._inverse_count)
+        jt, *gradient = subtract(products, scaled(self._means, j))
+        inverse_gain = k.sqrt(self._variance / k.maximum(jj - j * j, 1e-14))
+        gradient = list(subtract(gradient, scaled(self._along_template, jt)))
+        step = [dot(self._inverse[:2], gradient), dot(self._inverse[2:], gradient)]
+        return scaled(step, inverse_gain), jt * inverse_gain / self._variance
 
 
 def _level(first: Level, number: k.Value) -> Level:
@@ -147,51 +155,31 @@ def _level(first: Level, number: k.Value) -> Level:
     return Level(*(value.get() for value in level))
 
 
-def _clamped(point: Vector, level: Level) -> Vector:
-    """Within a pixel of the image."""
-    return [
-        k.clamp(x, -1.0, size.to(k.f32)) for x, size in zip(point, (level.width, level.height), strict=True)
-    ]
-
-
 def _is_inside(point: Vector, level: Level) -> k.Value:
     x, y = point
     is_finite = k.is_finite(x) & k.is_finite(y)
     return is_finite & (x >= -0.5) & (y >= -0.5) & (x + 0.5 <= level.width) & (y + 0.5 <= level.height)
 
 
-def _follow(
-    images: tuple[k.Ref, k.Ref],
-    window: _Window,
-    base: Level,
-    levels: k.Value,
-    start: Vector,
-    end: list[k.Var],
-) -> k.Value:
-    """Move `end` from a guess to where the window around `start` is in the second image. Returns whether it was found."""
-    is_found = k.var(False)
-    for done in k.loop(0, levels):
-        number = levels - 1 - done
-        level, size = _level(base, number), (k.constant(1, k.i32) << number).to(k.f32)
-        guess = _clamped([x / size for x in end], level)
-        template = _Template(window, images[0], level, [x / size for x in start], guess)
-        at, last = [k.var(x) for x in guess], [k.var(0.0), k.var(0.0)]
-        steps_left = k.var(
-            k.where(template.has_texture, k.where(number == 0, _MOST_STEPS, _MOST_COARSE_STEPS), 0)
-        )
-        tolerance, correlation = k.where(number == 0, _CONVERGED**2, _COARSE_CONVERGED**2), k.var(0.0)
-        with k.while_(lambda: steps_left > 0):  # noqa: B023
-            step, similarity = template.compare(images[1], [x.get() for x in at])
-            # The smoothed gradients understate fine texture's, so a step that turns back has overshot.
-            factor = k.where(dot(step, last) < 0.0, 0.6, 1.0)
-            step = choose(k.is_finite(dot(step, step)), [x * factor for x in step], [0.0, 0.0])
-            assign(at, _clamped([x + change for x, change in zip(at, step, strict=True)], level))
-            assign([*last, correlation], [*step, similarity])
-            steps_left.set(k.where(dot(step, step) < tolerance, 0, steps_left - 1))
-        is_found.set(correlation > _LEAST_CORRELATION)
-        # A level that found nothing like the template leaves the guess for the next.
-        assign(end, choose(is_found, [x * size for x in at], end))
-    return is_found & _is_inside(end, base)
+def _follow_at_level(
+    images: tuple[k.Ref, k.Ref], window: _Window, base: Level, number: k.Value, start: Vector, end: Vector
+) -> tuple[Vector, k.Value]:
+    """Where the window around `start` is in the second image, from the guess `end`; and whether it was found."""
+    level, size = _level(base, number), (k.constant(1, k.i32) << number).to(k.f32)
+    corner = [k.rint(x - 0.5 * (window.side - 1)) for x in scaled(start, 1.0 / size)]
+    guess = window.clamped(add(corner, scaled(subtract(end, start), 1.0 / size)), level)
+    template = _Template(window, images[0], level, corner, guess)
+    at, last, correlation = [k.var(x) for x in guess], [k.var(0.0), k.var(0.0)], k.var(0.0)
+    steps_left = k.var(k.where(template.has_texture, k.where(number == 0, _MOST_STEPS, _MOST_COARSE_STEPS), 0))
+    tolerance = k.where(number == 0, _CONVERGED**2, _COARSE_CONVERGED**2)
+    with k.while_(lambda: steps_left > 0):
+        step, similarity = template.compare(images[1], [x.get() for x in at])
+        # The smoothed gradients understate fine texture's, so a step that turns back has overshot.
+        step = scaled(step, k.where(dot(step, last) < 0.0, 0.7, 1.0))
+        step = choose(k.is_finite(dot(step, step)), step, [0.0, 0.0])
+        assign([*at, *last, correlation], [*window.clamped(add(at, step), level), *step, similarity])
+        steps_left.set(k.where(dot(step, step) < tolerance, 0, steps_left - 1))
+    return add(start, scaled(subtract(at, corner), size)), correlation > _LEAST_CORRELATION
 
 
 @k.kernel(subgroup=True)
@@ -206,20 +194,30 @@ def lucas_kanade(
     *,
     window: int,
 ) -> None:
-    """Forward, it writes `ends` and `valid`. Backward, with the images swapped, it tracks those ends and clears `valid`
-    unless they return to within `max_error` of their starts.
+    """Forward, it writes `ends` and `valid`.
+
+    Backward, with the images swapped, it tracks those ends, and clears `valid` unless they return to within
+    `max_error` of their starts.
     """
     _, number = k.position()
     given, guess = points.starts.load_wide(2 * number, 2), points.guesses.load_wide(2 * number, 2)
     guess = choose(k.is_finite(guess[0]) & k.is_finite(guess[1]), guess, given)
     start, end = [k.var(x) for x in given], [k.var(x) for x in guess]
-    is_valid = k.var(_is_inside(given, base))
+    is_valid, needed = k.var(_is_inside(given, base)), k.var(levels)
     with k.if_(is_backward != 0):
         assign(start, points.ends.load_wide(2 * number, 2))
         assign(end, subtract(start, subtract(guess, given)))
         is_valid.set(points.valid[number])
+        # The way back takes only the levels that a motion of its length needs.
+        distance = k.maximum(*map(abs, subtract(start, guess))) * (4 / _EASY_MOTION)
+        with k.while_(lambda: (needed > 1) & (distance <= k.constant(1, k.i32) << needed)):
+            needed.set(needed - 1)
     with k.if_(is_valid):
-        is_valid.set(_follow(images, _Window(window, pitch), base, levels, [x.get() for x in start], end))
+        for done in k.loop(0, needed):
+            found, is_found = _follow_at_level(images, _Window(window, pitch), base, needed - 1 - done, start, end)
+            assign(end, choose(is_found, found, end))  # a level that found nothing leaves the guess for the next
+            is_valid.set(is_found)
+        is_valid.set(is_valid & _is_inside(end, base))
     with k.subgroup.once():
         miss = subtract(end, given)
         points.valid[number] = is_valid & ((is_backward == 0) | (dot(miss, miss) <= max_error * max_error))
