@@ -34,10 +34,12 @@ from tensight.geometry.vectors import (
 from tensight.geometry.workgroups import workgroup_loop
 
 _EXPLAINED = 2.0  # the most error under the simpler explanation, in thresholds
-_LINE_PASSES = 5
+_NEAR_LINE = 3.0  # the same for a line
+_LISTED = 16  # the inliers among which a line is first looked for
+_LINE_PASSES = 3
 _ROTATION_FIT = RefineSchedule(steps=8, first_scale=20.0, last_scale=3.0, tolerance=0.002)
 
-DEGENERACY_PASSES = _LINE_PASSES + _ROTATION_FIT.steps + 1
+DEGENERACY_PASSES = _LINE_PASSES + _ROTATION_FIT.steps + 2
 """The most passes over the matches that the fits here take."""
 
 
@@ -56,8 +58,6 @@ class Explanation(NamedTuple):
     squared_error: Callable[[PointMatch], k.Value]
     open_matches: int
     """How many matches the freedoms that it leaves open can fit."""
-    is_parallax: bool
-    """Whether its error is a displacement that the model takes for parallax if it is along the epipolar line."""
 
     def explains(self, match: PointMatch) -> k.Value:
         return self.squared_error(match) <= _EXPLAINED**2
@@ -66,10 +66,9 @@ class Explanation(NamedTuple):
         """One match's terms."""
         explained = self.explains(match)
         counts = distinct & ~explained
-        # A displacement of d thresholds, in a random direction, fits with probability asin(sqrt(2) / d) / (pi / 2).
-        nearness = k.rsqrt(self.squared_error(match)) if self.is_parallax else 0.0
-        flags = explained & usable, counts, counts & inlier
-        return Evidence(*(flag.to(k.f32) for flag in flags), k.where(counts, nearness, 0.0))  # type: ignore[call-arg]
+        # A match that misses by d thresholds, in a random direction, fits an open freedom about once in d times.
+        nearness = k.rsqrt(self.squared_error(match))
+        return Evidence((explained & usable).to(k.f32), counts.to(k.f32), (counts & inlier).to(k.f32), k.where(counts, nearness, 0.0))
 
     def suffices(self, evidence: Evidence, distinct_inliers: k.Value, chance_rate: k.Value) -> k.Value:
         rate = k.maximum(evidence.expected / k.maximum(evidence.matches, 1.0), chance_rate)
@@ -80,7 +79,7 @@ class Explanation(NamedTuple):
 def plane_of(
     model: EpipolarModel, table: MatchTable, homography: Vector, is_dominant: k.Value
 ) -> Explanation:
-    return Explanation(is_dominant, partial(squared_parallax, model, table, homography), 2, True)
+    return Explanation(is_dominant, partial(squared_parallax, model, table, homography), 2)
 
 
 def rotation_of(table: MatchTable, homography: Vector, is_dominant: k.Value) -> tuple[Explanation, Vector]:
@@ -90,41 +89,77 @@ def rotation_of(table: MatchTable, homography: Vector, is_dominant: k.Value) -> 
         ROTATION, table, frame(homography[:3], homography[3:6]), is_dominant, _ROTATION_FIT
     )
     return Explanation(
-        score > 0.0, lambda match: ROTATION.squared_error(rotation, match, table.metric), 2, True
+        score > 0.0, lambda match: ROTATION.squared_error(rotation, match, table.metric), 2
     ), rotation
+
+
+def _squared_distance(point: Vector, centre: Vector, direction: Vector, table: MatchTable) -> k.Value:
+    """From a line, in thresholds."""
+    offset = subtract(point, centre)
+    across = subtract_scaled(offset, dot(offset, direction), direction)
+    return dot(across, across) / table.metric.second
+
+
+def _rough_line(
+    table: MatchTable, position: Callable[[k.Value], Vector], is_inlier: Callable[[k.Value], k.Value]
+) -> tuple[Vector, Vector, k.Value]:
+    """Among lines through two of the first inliers, the one that is near most: a point, a direction, and if it is."""
+    listed, count, first = k.shared(3 * _LISTED, k.f32), k.var(0, k.i32), k.var(0, table.count.dtype)
+    with k.while_(lambda: (count < _LISTED) & (first < table.count)):
+        index = first + k.position()[0]
+        inlier = is_inlier(index)
+        before, total = k.workgroup.scan(inlier.to(k.i32))
+        total = total if k.target().is_gpu else k.subgroup.max(total)  # tells the CPU's printer that lanes agree
+        with k.if_(inlier & (count + before < _LISTED)):
+            listed.store_wide(3 * (count + before), position(index))
+        assign([count, first], [k.minimum(count + total, _LISTED), first + k.workgroup.size()])
+    k.barrier()
+
+    def line(number: k.Value) -> tuple[Vector, Vector]:
+        """From one of the listed to the next, or to the one half the list later."""
+        start = number >> 1
+        end = start + k.where(number & 1 == 0, 1, count >> 1)
+        a, b = (listed.load_wide(3 * k.where(n < count, n, n - count), 3) for n in (start, end))
+        return a, unit([x + TINY**0.5 for x in subtract(b, a)])
+
+    best = k.var(0, k.i32)
+    for number in workgroup_loop(2 * count):
+        with k.if_(number < 2 * count):
+            candidate, near = line(number.to(k.i32)), k.var(0, k.i32)
+            for other in k.loop(0, count):
+                is_near = _squared_distance(listed.load_wide(3 * other, 3), *candidate, table) <= _NEAR_LINE**2
+                near.set(near + is_near.to(k.i32))
+            best.set(k.maximum(best, near * (2 * _LISTED) + number.to(k.i32)))
+    (key,) = k.workgroup.reduce(lambda a, b: [k.maximum(a[0], b[0])], [best.get()])
+    most = key // (2 * _LISTED)  # of a few points, three or four are often near a line by chance
+    return *line(key % (2 * _LISTED)), (2 * most > count) & (most >= k.minimum(count - 1, 5))
 
 
 def line_of(
     model: GeometricModel, table: MatchTable, parameters: Vector, is_inlier: Callable[[k.Value], k.Value]
 ) -> Explanation:
-    """The principal axis of the inliers. Each pass leaves out those that were far from the last one's."""
-    centre, direction = [k.var(0.0) for _ in range(3)], [k.var(0.0) for _ in range(3)]
-    bound = k.var(1e30)
+    """If most of the first inliers are near one line, the principal axis of all that are near it."""
 
-    def squared_error(match: PointMatch) -> k.Value:
-        offset = subtract(model.position(parameters, match), centre)
-        across = subtract_scaled(offset, dot(offset, direction), direction)
-        return dot(across, across) / table.metric.second
+    def position(index: k.Value) -> Vector:
+        return model.position(parameters, table.match(index))
 
-    for _ in k.loop(0, _LINE_PASSES):
-        sums = [k.var(0.0) for _ in range(10)]  # a count, and the first and second moments
+    point, along, is_possible = _rough_line(table, position, is_inlier)
+    centre, direction = [k.var(x) for x in point], [k.var(x) for x in along]
+    for _ in k.loop(0, k.where(is_possible, _LINE_PASSES, 0)):
+        sums = [k.var(0.0) for _ in range(7)]  # a count, the offsets, and their covariance times the direction
         for index in workgroup_loop(table.count):
-            match = table.match(index)
-            weight = (is_inlier(index) & (squared_error(match) <= bound)).to(k.f32)
-            offset = scaled(subtract(model.position(parameters, match), centre), weight)
-            accumulate(sums, [weight, *offset, *(offset[a] * offset[b] for a, b in UPPER_TRIANGLE)])
+            is_near = _squared_distance(position(index), centre, direction, table) <= _NEAR_LINE**2
+            weight = (is_inlier(index) & is_near).to(k.f32)
+            offset = scaled(subtract(position(index), centre), weight)
+            accumulate(sums, [weight, *offset, *scaled(offset, dot(offset, direction))])
         count, *totals = k.workgroup.sums(sums)
         moments = scaled(totals, 1.0 / k.maximum(count, 1.0))
-        upper = [moments[3 + n] - moments[a] * moments[b] for n, (a, b) in enumerate(UPPER_TRIANGLE)]
-        trace = k.maximum(upper[0] + upper[3] + upper[5], TINY)
-        covariance = symmetric(scaled(upper, 1.0 / trace))
-        axis = longest(covariance)
-        for _ in range(
-            3
-        ):  # the power method, which is quick where it matters: when the points are near a line
-            axis = [dot(row, axis) + TINY**0.5 for row in covariance]
-        assign(direction, axis := unit(axis))
+        axis = subtract_scaled(moments[3:], dot(moments[:3], direction), moments[:3])  # a step of the power method
+        assign(direction, unit([x + TINY**0.75 for x in axis]))
         accumulate(centre, moments[:3])
-        variance = trace * (1.0 - dot(axis, [dot(row, axis) for row in covariance]))
-        bound.set(k.maximum(3.0 * variance / table.metric.second, _EXPLAINED**2))
-    return Explanation(k.constant(True, k.bool_), squared_error, model.sample_size - 2, False)
+
+    def squared_error(match: PointMatch) -> k.Value:
+        distance = _squared_distance(model.position(parameters, match), centre, direction, table)
+        return distance * (_EXPLAINED / _NEAR_LINE) ** 2
+
+    return Explanation(is_possible, squared_error, model.sample_size - 2)

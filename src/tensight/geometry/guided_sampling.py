@@ -1,9 +1,8 @@
 """Choosing, from the best fundamental matrix or relative pose so far, the matches that a last round of samples is drawn from.
 
 In a mostly flat scene nearly every sample lies on the plane. Its matrix fits the whole plane, so it scores
-well, but its epipole is arbitrary. The cure, known as plane and parallax, is to find the plane, and then the epipole
+well, but its epipole is arbitrary, or for a pose one of two. The cure, known as plane and parallax, is to find the plane, and then the epipole
 from pairs of matches off it. In other scenes the pool is the matrix's inliers, whose samples seldom hold an outlier.
-A relative pose always draws from those, since five points on a plane do give it.
 """
 
 from typing import Any, NamedTuple, cast
@@ -40,13 +39,13 @@ class GuidedPools(NamedTuple):
     indices: Any
     """(pairs, column_length): how many matches the pool has, and then their indices."""
     planes: Any
-    """(pairs, 10): a homography, and 1 if it is a dominant plane's. With parallax, the pool is then the matches off it."""
+    """(pairs, 10): a homography, and 1 if it is a dominant plane's. The pool is then the matches off that plane."""
 
 
 def solve_plane_and_parallax(
     plane: Vector, first: PointMatch, second: PointMatch, is_valid: k.Value
 ) -> Solution:
-    """The fundamental matrix of a plane and two matches off it, whose parallax lines meet at the epipole."""
+    """The epipolar matrix of a plane and two matches off it, whose parallax lines meet at the epipole."""
     lines = [cross(apply(plane, p), q) for p, q in (first, second)]
     return with_unit_norm(cross_columns(cross(*lines), plane), is_valid)
 
@@ -121,15 +120,15 @@ def ransac_guided_pools(
     with k.subgroup.once():
         for n, entry in enumerate([*plane, is_dominant.to(k.f32)]):
             pools.planes[pair * 10 + n] = entry
-    position, by_parallax = k.var(0, k.i32), is_dominant & (model.parallax_samples > 0)
+    position = k.var(0, k.i32)
     for stage in k.loop(0, 2):
         for index in workgroup_loop(table.count):
             off_plane = squared_parallax(model, table, plane, table.match(index)) > _ON_PLANE**2
-            in_pool = k.where(by_parallax, off_plane, _is_loose_inlier(model, table, parameters, index))
+            in_pool = k.where(is_dominant, off_plane, _is_loose_inlier(model, table, parameters, index))
             with k.if_(in_pool & table.usable(index) & (best_score > 0.0)):
                 with k.if_(stage == 1):
                     pools.indices[start + 1 + position] = index
-                    with k.if_(by_parallax & (position < SUBSET_SIZE)):
+                    with k.if_(is_dominant & (position < SUBSET_SIZE)):
                         table.set_subset_match(position, index)
                 position.set(position + 1)
         with k.if_(stage == 0):
@@ -138,5 +137,5 @@ def ransac_guided_pools(
             with k.subgroup.once():
                 pools.indices[start] = size
             for spare in workgroup_loop(SUBSET_SIZE):
-                with k.if_(by_parallax & (spare >= size)):
+                with k.if_(is_dominant & (spare >= size)):
                     table.set_subset_match(spare, None)

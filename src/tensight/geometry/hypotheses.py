@@ -84,38 +84,49 @@ def _draw_sample(table: MatchTable, pool: _SamplePool, seed: k.Value, size: int)
     return sample.load_wide(0, size)
 
 
-def _minimal_hypotheses(
+def _minimal_solutions(
     model: GeometricModel, table: MatchTable, pool: _SamplePool, seed: k.Value
 ) -> Iterator[Solution]:
-    """The solutions of a random minimal sample.
-
-    If there may be several, the valid ones are listed first. Most are not valid, and all lanes wait for the longest list.
-    """
+    """Those of a random minimal sample."""
     sample = _draw_sample(table, pool, seed, model.sample_size)
     is_distinct = all_of([first != second for first, second in combinations(sample, 2)])
-    solutions = (
-        (parameters, is_valid & is_distinct & k.is_finite(dot(parameters, parameters)))
-        for parameters, is_valid in model.solve_minimal(
-            [table.match(index) for index in sample], table.metric
-        )
-    )
-    if model.most_solutions == 1:
-        yield from solutions
-        return
-    size = model.parameter_count
-    listed, end = k.local(model.most_solutions * size, k.f32), k.var(0, k.i32)
-    for parameters, is_valid in solutions:
-        with k.if_(is_valid):
-            listed.store_wide(end.get(), parameters)
-            end.set(end + size)
-    for start in k.loop(0, end, size):
-        yield listed.load_wide(start, size), k.constant(True, k.bool_)
+    for parameters, is_valid in model.solve_minimal([table.match(index) for index in sample], table.metric):
+        yield parameters, is_valid & is_distinct
 
 
-def _parallax_hypothesis(plane: Vector, table: MatchTable, pool: _SamplePool, seed: k.Value) -> Solution:
-    """The matrix of a plane and two random matches off it."""
+def _parallax_solution(
+    model: EpipolarModel, plane: Vector, table: MatchTable, pool: _SamplePool, seed: k.Value
+) -> Solution:
+    """That of a plane and two random matches off it."""
     first, second = _draw_sample(table, pool, seed, 2)
-    return solve_plane_and_parallax(plane, table.match(first), table.match(second), first != second)
+    sample = table.match(first), table.match(second)
+    matrix, is_valid = solve_plane_and_parallax(plane, *sample, first != second)
+    return model.from_epipolar_matrix(matrix, sample), is_valid
+
+
+class _SolutionList:
+    """A lane's valid solutions. Most are not valid, and all lanes wait for the longest list, so they are listed first."""
+
+    def __init__(self, model: GeometricModel) -> None:
+        self._size, self._is_single = model.parameter_count, model.most_solutions == 1
+        self._listed, self._end = k.local(model.most_solutions * self._size, k.f32), k.var(0, k.i32)
+
+    def add(self, parameters: Vector, is_valid: k.Value) -> None:
+        is_valid &= k.is_finite(dot(parameters, parameters))
+        if self._is_single:  # with a constant index and no branch, it stays in registers
+            self._listed.store_wide(0, parameters)
+            self._end.set(is_valid)
+            return
+        with k.if_(is_valid):
+            self._listed.store_wide(self._end.get(), parameters)
+            self._end.set(self._end + self._size)
+
+    def __iter__(self) -> Iterator[Solution]:
+        if self._is_single:
+            yield self._listed.load_wide(0, self._size), self._end > 0
+            return
+        for start in k.loop(0, self._end, self._size):
+            yield self._listed.load_wide(start, self._size), k.constant(True, k.bool_)
 
 
 def _subset_score(model: GeometricModel, table: MatchTable, parameters: Vector, count: k.Value) -> k.Value:
@@ -160,26 +171,28 @@ def ransac_hypotheses(
     all_inlier_samples = reduce(k.Value.__mul__, [inlier_ratio] * size, drawn_before)
     is_needed = (all_inlier_samples < _ALL_INLIER_SAMPLES) & (table.count >= size)
     pool, scored = _SamplePool(pools, is_guided, start + 1, table.count), table.count
-    uses_parallax = isinstance(model, EpipolarModel) and model.parallax_samples > 0
     if pools is not None and isinstance(model, EpipolarModel):
-        has_plane = (pools.planes.load(pair * 10 + 9, is_guided) > 0.0) & uses_parallax
+        has_plane = pools.planes.load(pair * 10 + 9, is_guided) > 0.0
         pool = pool._replace(size=k.where(is_guided, pools.indices.load(start, is_guided), table.count))
         scored = k.where(has_plane, pool.size, table.count)
         samples_inliers = (pool.size >= size) & (block * BLOCK_SAMPLES < model.inlier_samples)
         is_needed = k.where(is_guided, k.where(has_plane, pool.size >= 2, samples_inliers), is_needed)
 
-    def solutions(seed: k.Value) -> Iterator[Solution]:
-        if pools is None or not uses_parallax:
-            yield from _minimal_hypotheses(model, table, pool, seed)
-            return
-        result = [*(k.var(0.0) for _ in range(9)), k.var(False)]
-        with k.if_(has_plane):
-            matrix, is_valid = _parallax_hypothesis(pools.planes.load_wide(pair * 10, 9), table, pool, seed)
-            assign(result, [*matrix, is_valid])
-        with k.else_():
-            for matrix, is_valid in _minimal_hypotheses(model, table, pool, seed):
-                assign(result, [*matrix, is_valid])
-        yield [entry.get() for entry in result[:9]], result[9]
+    def solutions(seed: k.Value) -> _SolutionList:
+        found = _SolutionList(model)
+
+        def add_minimal() -> None:
+            for solution in _minimal_solutions(model, table, pool, seed):
+                found.add(*solution)
+
+        if pools is not None and isinstance(model, EpipolarModel):
+            with k.if_(has_plane):
+                found.add(*_parallax_solution(model, pools.planes.load_wide(pair * 10, 9), table, pool, seed))
+            with k.else_():
+                add_minimal()
+        else:
+            add_minimal()
+        return found
 
     with k.if_(is_needed):
         best, best_key = [k.var(0.0) for _ in range(model.parameter_count)], k.var(0, k.i32)

@@ -62,7 +62,7 @@ def most_matches(device: Device, model: GeometricModel) -> int:
     must fit the device's limit on a thread's iterations.
     """
     by_memory = limits.most_per_launch(device, nbytes=4 * column_count(model.kinds) + 1)
-    passes = model.final.steps + 2 + (DEGENERACY_PASSES if model.refuses_lines else 0)
+    passes = max(model.final.steps, DEGENERACY_PASSES) + 2
     by_loops = limits.most_per_launch(device, iterations=passes) * GPU_WORKGROUP_SIZE
     return min(1 << 24, by_memory, by_loops)
 

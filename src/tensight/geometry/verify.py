@@ -67,9 +67,7 @@ def ransac_verify(
             index
         )
 
-    simpler: dict[str, Explanation] = {}
-    if model.refuses_lines:
-        simpler["line"] = line_of(model, table, parameters, is_inlier)
+    simpler = {"line": line_of(model, table, parameters, is_inlier)}
     if pools is not None and isinstance(model, EpipolarModel):
         *homography, flag = pools.planes.load_wide(pair * 10, 10)
         is_dominant = (flag > 0.0) & (best_score > 0.0)
@@ -103,8 +101,9 @@ def ransac_verify(
         passes = is_significant(
             model.sample_size, distinct_matches, distinct_inliers, chance_rate, model.most_solutions
         )
-        if "line" in simpler:
-            is_exact, passes = is_exact & (evidence["line"].explained < inliers), passes & ~suffices["line"]
+        passes &= ~suffices["line"]
+        if not model.kinds[0].is_normalised:  # a map through given pixels is wanted even if they are nearly in line
+            is_exact &= evidence["line"].explained < inliers
         for name, variable in rests_on.items():
             variable.set(passes & suffices.get(name, False))
         if "rotation" in simpler:

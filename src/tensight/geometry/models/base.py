@@ -64,8 +64,6 @@ class GeometricModel(ABC):
     final = RefineSchedule(steps=12, first_scale=2.0, last_scale=2.0, tolerance=0.002)
     scale_factor: float
     """During refinement, the squared loss scale is this times the weighted mean of the squared errors."""
-    refuses_lines = True
-    """Whether a model is refused if, but for chance, its inliers lie on one line."""
     work_per_sample = 8000
     """Multiply-adds, to solve and to score."""
 
@@ -111,12 +109,16 @@ class EpipolarModel(GeometricModel):
 
     inlier_samples: int
     """What that round draws from the best candidate's inliers."""
-    parallax_samples = 0
-    """What it draws instead from the matches off a dominant plane, if a plane and two such matches give the model."""
+    parallax_samples = 2048
+    """What it draws instead from the matches off a dominant plane."""
 
     @abstractmethod
     def epipolar_matrix(self, parameters: Vector, /) -> Vector:
         """The matrix M with q' M p = 0."""
+
+    @abstractmethod
+    def from_epipolar_matrix(self, matrix: Vector, sample: Sequence[PointMatch], /) -> Vector:
+        """The parameters of such a matrix, which has norm 1 and fits these matches."""
 
     def chance_inlier_rate(self, metric: Metric) -> k.Value:
         """The area of a band along the epipolar line, over the square's."""

@@ -75,9 +75,12 @@ class Fundamental(MatrixModel, EpipolarModel):
     name, sample_size = "fundamental", 7
     threshold, samples = 1.0, 8192
     score_scale, scale_factor = 2.0, 40.0
-    inlier_samples, parallax_samples = 256, 2048
+    inlier_samples = 256
 
     def epipolar_matrix(self, matrix: Vector) -> Vector:
+        return matrix
+
+    def from_epipolar_matrix(self, matrix: Vector, sample: Sequence[PointMatch]) -> Vector:
         return matrix
 
     def solve_matrix(self, sample: Sequence[PointMatch]) -> Solution:

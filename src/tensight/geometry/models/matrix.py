@@ -57,7 +57,6 @@ class MatrixModel(GeometricModel):
     kinds, parameter_count, result_shape = (PIXEL, PIXEL), 9, (3, 3)
     # The 9x9 normal matrix is a sum of Kronecker products of symmetric 3x3s, so 36 sums hold it.
     sum_count = 9 + 36
-    refuses_lines = False
 
     @abstractmethod
     def solve_matrix(self, sample: Sequence[PointMatch]) -> Solution:

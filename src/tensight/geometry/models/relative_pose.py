@@ -70,7 +70,7 @@ def _depths(pose: Vector, match: PointMatch) -> tuple[k.Value, k.Value, Vector]:
 def _squared_error_behind(pose: Vector, match: PointMatch, metric: Metric) -> k.Value:
     """0 for a point in front of both cameras."""
     first, second, parallax = _depths(pose, match)
-    distance = dot(parallax, parallax) / ((metric.first + metric.second) * _BEHIND_TOLERANCE**2)
+    distance = dot(parallax, parallax) * (_BEHIND_TOLERANCE**-2 / (metric.first + metric.second))
     return k.where((first > 0.0) & (second > 0.0), 0.0, distance)
 
 
@@ -109,6 +109,9 @@ class RelativePoseModel(EpipolarModel):
     def epipolar_matrix(self, pose: Vector) -> Vector:
         return cross_columns(pose[9:], pose[:9])
 
+    def from_epipolar_matrix(self, matrix: Vector, sample: Sequence[PointMatch]) -> Vector:
+        return _decompose(matrix, sample)
+
     def solve_minimal(self, sample: Sequence[PointMatch], metric: Metric) -> Iterator[Solution]:
         for matrix in essential_matrices(sample):
             pose = _decompose(matrix, sample)
@@ -121,14 +124,8 @@ class RelativePoseModel(EpipolarModel):
             yield [*rotation, *unit(subtract(sample[2].q, sample[3].q))], is_valid
 
     def squared_error_ratio(self, pose: Vector, match: PointMatch, metric: Metric) -> tuple[k.Value, k.Value]:
-        """Without the test of the depths, which would double the cost of ranking hypotheses."""
         residual, _, variance = _sampson_terms(self.epipolar_matrix(pose), match, metric)
-        return residual * residual, variance
-
-    def squared_error(self, pose: Vector, match: PointMatch, metric: Metric) -> k.Value:
-        return k.maximum(
-            super().squared_error(pose, match, metric), _squared_error_behind(pose, match, metric)
-        )
+        return k.maximum(residual * residual, variance * _squared_error_behind(pose, match, metric)), variance
 
     def linearise(self, pose: Vector, match: PointMatch, metric: Metric) -> LinearisedMatch:
         residual, slopes, variance = _sampson_terms(self.epipolar_matrix(pose), match, metric)
