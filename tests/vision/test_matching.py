@@ -27,7 +27,7 @@ def baseline(pair):
 @pytest.fixture
 def no_device_work(monkeypatch):
     monkeypatch.setattr(
-        matching.PreparedExtractor, "on", lambda *args, **options: pytest.fail("reached the device")
+        matching, "placed", lambda *args, **options: pytest.fail("reached the device")
     )
 
 

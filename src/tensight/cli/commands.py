@@ -125,6 +125,10 @@ def app() -> None:
     default=True,
     help="If a network's features do not match, try B at each quarter turn.",
 )
+@click.option(
+    "--refine/--no-refine", default=None,
+    help="Align each match on the photos, to a fraction of a pixel. The default is to, except for sift.",
+)  # fmt: skip
 @_option(
     "--geometry", type=click.Choice(["fundamental", "homography", "none"]), default="fundamental", metavar="KIND",
     help="What to verify the matches against: fundamental for any rigid scene, homography for a plane or a panorama, "

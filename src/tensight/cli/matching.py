@@ -56,6 +56,7 @@ def match_photos(
     contrast: float | None = None,
     max_size: int | None = None,
     try_turns: bool = True,
+    refine: bool | None = None,
     ratio: float | None = None,
     geometry: str | None = "fundamental",
     threshold: float | None = None,
@@ -74,7 +75,9 @@ def match_photos(
             device.synchronize()  # Otherwise queued work would be timed as the next step.
 
     threshold = None if geometry is None else MODELS[geometry].threshold if threshold is None else threshold
-    pipeline = PairPipeline(find, match, max_keypoints, device, geometry, threshold, seed, try_turns, timing)
+    pipeline = PairPipeline(
+        find, match, max_keypoints, device, geometry, threshold, seed, try_turns, refine, timing
+    )
     return TimedMatch(
         photos, device, pipeline([photo.pixels for photo in photos]), geometry, threshold, watch.seconds
     )

@@ -27,6 +27,7 @@ __all__ = [
     "check_limit",
     "default_ratio",
     "extract",
+    "placed",
     "prepare_extractor",
 ]
 
@@ -47,6 +48,7 @@ DEFAULTS = {
     "alike": _Defaults(0.9, 3200),
 }
 _FUNCTION_DEFAULTS = _Defaults(0.9, None)
+_REDUCTION = "tensight.vision.reduction"  # imported when needed, since SIFT seldom does
 
 
 class PreparedExtractor(NamedTuple):
@@ -60,23 +62,26 @@ class PreparedExtractor(NamedTuple):
     width: int = 0
     """Of a published network's descriptors."""
 
+    def size_for(self, image: Array) -> tuple[int, ...]:
+        """The height and width at which it works on this image."""
+        if not (self.max_size or self.bytes_per_pixel):
+            return image.shape[:2]
+        return tuple(locks.imported(_REDUCTION).reduced_size(image, self.max_size, self.bytes_per_pixel))
+
     def __call__(self, image: Array, mask: Array | None, limit: int | None) -> Features:
-        (height, width), size = image.shape[:2], image.shape[:2]
-        if self.max_size or self.bytes_per_pixel:
-            reduction = locks.imported("tensight.vision.reduction")
-            size = reduction.reduced_size(image, self.max_size, self.bytes_per_pixel)
+        (height, width), size, limit = image.shape[:2], self.size_for(image), limit and int(limit)
         if size == (height, width):
             found = self.find(image, mask, limit)
         else:
-            found = reduction.from_reduced(self.find, image, mask, limit, size)
+            found = locks.imported(_REDUCTION).from_reduced(self.find, image, mask, limit, size)
         return found._with(extractor=self.name, weights=self.digest, image_size=(width, height))
 
-    def on(self, device: str | Device, image: Pixels, mask: Pixels | None, limit: int | None) -> Features:
-        """As a call, after moving the arrays to the device. "auto" is as in `extract`."""
-        pixels: Array = asarray(image)
-        device = pixels.device if device == "auto" and pixels.device.kind != "cpu" else get_device(device)
-        keep = None if mask is None else asarray(mask, device=device)
-        return self(pixels.to(device), keep, None if limit is None else int(limit))
+
+def placed(image: Pixels, mask: Pixels | None, device: str | Device) -> tuple[Array, Array | None]:
+    """An image and its mask on a device. "auto" is as in `extract`."""
+    pixels: Array = asarray(image)
+    device = pixels.device if device == "auto" and pixels.device.kind != "cpu" else get_device(device)
+    return pixels.to(device), None if mask is None else asarray(mask, device=device)
 
 
 @lru_cache(maxsize=4)
@@ -185,4 +190,6 @@ def extract(
     prepared = prepare_extractor(extractor, weights, contrast, max_size)
     check_limit("extract", max_keypoints)
     pixels = as_pixels(image)
-    return prepared.on(device, pixels, None if mask is None else as_mask(mask, pixels.shape), max_keypoints)
+    return prepared(
+        *placed(pixels, None if mask is None else as_mask(mask, pixels.shape), device), max_keypoints
+    )

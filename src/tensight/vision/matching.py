@@ -3,20 +3,30 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensight.array import asarray, on
+from tensight.array import Array, on
 from tensight.backends import Device
 from tensight.geometry.find import check_options, find_model
 from tensight.geometry.models import MODELS
 from tensight.vision import turning
-from tensight.vision.features import Extractor, Features, PreparedExtractor, check_limit, prepare_extractor
+from tensight.vision.alignment import aligned_points
+from tensight.vision.features import (
+    Extractor,
+    Features,
+    PreparedExtractor,
+    check_limit,
+    placed,
+    prepare_extractor,
+)
 from tensight.vision.image import ImageLike, Pixels, as_mask, as_pixels
 from tensight.vision.matchers import MatcherName, PreparedMatcher, Ratio, common_extractor, prepare_matcher
 from tensight.vision.results import WithAttributes
+
+_NETWORKS = ("aliked", "superpoint", "alike")
 
 
 class _MatchArrays(NamedTuple):
@@ -62,34 +72,44 @@ class PairPipeline(NamedTuple):
     threshold: float | None
     seed: int
     try_turns: bool
+    refine: bool | None
     timing: Callable[[str], AbstractContextManager[Any]] = nullcontext
     """Given each step's name, it gives a context to run the step in."""
 
     def __call__(
-        self, images: Sequence[Pixels], masks: Sequence[Pixels | None] = (None, None)
+        self, pixels: Sequence[Pixels], masks: Sequence[Pixels | None] = (None, None)
     ) -> ImageMatches:
-        first, second = (self._extracted(image, mask) for image, mask in zip(images, masks, strict=True))
-        best = upright = self._matched(first, second, 0)
-        if not (self.try_turns and self.geometry and self.extractor.name in turning.EXTRACTORS):
+        with self.timing("extract"):
+            (image0, mask0), (image1, mask1) = (
+                placed(*each, self.device) for each in zip(pixels, masks, strict=True)
+            )
+            first, second = (self._extracted(*each) for each in ((image0, mask0), (image1, mask1)))
+        best = upright = self._matched((image0, image1), first, second, 0)
+        if not (self.try_turns and self.geometry and self.extractor.name in _NETWORKS):
             return upright
         for turns in turning.ORDER:
             if turning.is_solved(best.inliers) or not (len(first.scores) and len(second.scores)):
                 break
-            image, mask = (
-                x if x is None else turning.turned(asarray(x), turns) for x in (images[1], masks[1])
-            )
-            found = self._matched(first, self._extracted(image, mask), turns)
+            with self.timing("extract"):
+                mask = None if mask1 is None else turning.turned(mask1, turns)
+                turned = self._extracted(turning.turned(image1, turns), mask)
+            found = self._matched((image0, image1), first, turned, turns)
             if turning.is_better(found.inliers, best.inliers, upright.inliers):
                 best = found
         return best
 
-    def _extracted(self, image: Any, mask: Any) -> Features:
-        with self.timing("extract"):
-            return self.extractor.on(self.device, image, mask, self.max_keypoints)
+    def _extracted(self, image: Array, mask: Array | None) -> Features:
+        return self.extractor(image, mask, self.max_keypoints)
 
-    def _matched(self, first: Features, second: Features, turns: int) -> ImageMatches:
+    def _matched(
+        self, images: tuple[Array, Array], first: Features, second: Features, turns: int
+    ) -> ImageMatches:
         with self.timing("match"):
             matches = _unverified(first, second, self.matcher, turns)
+            if self.extractor.name in _NETWORKS if self.refine is None else self.refine:
+                matches = _refined(
+                    matches, images, images[0].shape[1] / self.extractor.size_for(images[0])[1]
+                )
         if self.geometry is None:
             return matches
         with self.timing("verify"):
@@ -117,6 +137,7 @@ def match_images(
     mutual: bool = True,
     max_distance: float | None = None,
     try_turns: bool = True,
+    refine: bool | None = None,
 ) -> ImageMatches:
     """Find the points that two images have in common.
 
@@ -134,6 +155,8 @@ def match_images(
         ratio, mutual, max_distance: For "nearest", as in `ts.match`. "auto" is the extractor's own ratio.
         try_turns: If a published network's features give no clear geometry, try the second image at each quarter
             turn. A pair with nothing in common then takes up to four times as long.
+        refine: Move each matched keypoint of the second image, by up to 2 pixels, to where its surroundings best fit
+            its partner's. None does so for the published networks, and not for SIFT or a function.
 
     Returns:
         `ImageMatches`, of NumPy arrays. Images with nothing to match give empty ones. Unrelated photos give a few
@@ -154,7 +177,7 @@ def match_images(
         None if mask is None else as_mask(mask, image.shape)
         for image, mask in zip(images, (mask0, mask1), strict=True)
     ]
-    return PairPipeline(find, match, max_keypoints, device, geometry, threshold, seed, try_turns)(
+    return PairPipeline(find, match, max_keypoints, device, geometry, threshold, seed, try_turns, refine)(
         images, masks
     )
 
@@ -208,6 +231,14 @@ def _unverified(first: Features, second: Features, matcher: PreparedMatcher, tur
     points0, points1 = (points[rows] for points, rows in zip(keypoints, indices.T, strict=True))
     matches = ImageMatches(points0, points1, np.ones(len(indices), np.bool_), None, distances, *keypoints)
     return matches._with(indices=indices, scores=scores, quarter_turns=turns)
+
+
+def _refined(matches: ImageMatches, images: tuple[Array, Array], unit: float) -> ImageMatches:
+    """The keypoints move with the points, so `indices` stays true. One that several matches share stays in place."""
+    rows, keypoints = cast(NDArray[np.int32], matches.indices)[:, 1], matches.keypoints1.copy()
+    is_alone = np.bincount(rows)[rows] == 1
+    keypoints[rows[is_alone]] = aligned_points(images, matches.points0, matches.points1, unit)[is_alone]
+    return matches._replace(points1=keypoints[rows], keypoints1=keypoints)
 
 
 def verify(

@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from tensight.array import Array
 
-EXTRACTORS = ("aliked", "superpoint", "alike")
 ORDER = (1, 3, 2)
 """A camera is held sideways more often than upside down."""
-_ENOUGH_INLIERS = 100
+# The wrong turn of a photo now and then gives a model, with some 15 inliers.
+_FEWEST_INLIERS, _ENOUGH_INLIERS = 25, 40
 _MARGIN = 2  # a turned image must give this many times the upright one's inliers
 
 
@@ -19,7 +19,7 @@ def is_solved(inliers: NDArray[np.bool_]) -> bool:
 
 
 def is_better(inliers: NDArray[np.bool_], best: NDArray[np.bool_], upright: NDArray[np.bool_]) -> bool:
-    return bool(inliers.sum() > max(best.sum(), _MARGIN * upright.sum()))
+    return bool(inliers.sum() > max(_FEWEST_INLIERS, best.sum(), _MARGIN * upright.sum()))
 
 
 def turned(image: Array, turns: int) -> Array:
