@@ -87,11 +87,11 @@ class Aliked:
         self._stem = first, _NormalisedConv(weights, 1, 2, first.outputs)
         channels = self._stem[1].outputs
         self.stem_width = channels
-        self._to_finest = weights.tensor("conv1.weight", (None, channels, 1, 1))[:, :, 0, 0]
-        share = len(self._to_finest)
+        self._to_finest = weights.tensor("conv1.weight", (None, channels, 1, 1))[:, :, 0, 0].T.copy()
+        share = self._to_finest.shape[1]
         self.descriptor_width = width = 4 * share
         to_score = np.split(weights.tensor("score_head.0.weight", (8, width, 1, 1)), 4, axis=1)
-        self._finest_to_score = to_score[0][:, :, 0, 0]
+        self._finest_to_score = to_score[0][:, :, 0, 0].T.copy()
         self._blocks = []
         for number, pool in _POOL_BEFORE_BLOCK.items():
             first = _NormalisedConv(weights, number, 1, channels)
@@ -138,10 +138,7 @@ class Aliked:
             coarse.append(ascontiguousarray(level.transpose(1, 2, 0)))
             term = resize(block.to_score(level), (level.shape[1], stem.shape[2]), align_corners=True)
             terms.append(ascontiguousarray(term))
-        matrices = (
-            asarray(np.ascontiguousarray(each)) for each in (self._to_finest, self._finest_to_score.T)
-        )
-        x = score_features(stem, terms, *matrices)
+        x = score_features(stem, terms, asarray(self._to_finest), asarray(self._finest_to_score))
         for layer in self._score_layers[:-1]:
             x = _selu(layer(x))
         (top, _), (left, _) = margins
@@ -150,7 +147,7 @@ class Aliked:
 
     def describe(self, levels: Levels, points: Array, size: tuple[int, ...]) -> Array:
         """The unit descriptors of (n, 2) points in an image of this height and width."""
-        count, to_finest = points.shape[0], asarray(np.ascontiguousarray(self._to_finest.T))
+        count, to_finest = points.shape[0], asarray(self._to_finest)
         patches = sample_features(levels, to_finest, points, None, size, _PATCH)
         moves = _limited(self._to_moves(_selu(self._from_patch(patches.reshape(count, -1)))), size)
         samples = sample_features(levels, to_finest, points, ascontiguousarray(moves), size, _PATCH)

@@ -41,11 +41,11 @@ class _Term(NamedTuple):
 @k.kernel(block=(32, 8))
 def _aliked_score_features(
     out: k.Ref, stem: k.Ref, width: k.Value, plane: k.Value, terms: tuple[_Term, ...],
-    to_finest: k.Ref, to_score: k.Ref, channels: k.Value, *, inputs: int, outputs: int,
+    to_finest: k.Ref, to_score: k.Ref, *, inputs: int, channels: int, outputs: int,
 ) -> None:  # fmt: skip
-    """A thread takes one pixel. It is fast because the finest level exists only in registers, a channel at a time."""
+    """A thread takes one pixel. It is fast because the finest level exists only in registers, a few channels at a time."""
     x, y = k.position()
-    pixel = y * width + x
+    pixel, group = y * width + x, symbolic.gcd(channels, 8)
     taps = [(term, tap) for term in terms for tap in linear_taps(y.to(k.f32) * term.y_scale, term.height)]
     sums = [
         k.var(
@@ -57,21 +57,18 @@ def _aliked_score_features(
     ]
     values = [stem[number * plane + pixel] for number in range(inputs)]
 
-    def row_of(matrix: k.Ref, row: k.Value, length: int) -> list[k.Value]:
+    def row_of(matrix: k.Ref, start: k.Value, length: int) -> list[k.Value]:
         run = symbolic.gcd(length, 4)
-        return [
-            w for at in range(0, length, run) for w in matrix.load_wide(row * length + at, run, aligned=True)
-        ]
+        return [w for at in range(0, length, run) for w in matrix.load_wide(start + at, run, aligned=True)]
 
-    for channel in k.loop(0, channels):
-        weights = row_of(to_finest, channel, inputs)
-        # Two chains of multiply-adds, so that a CPU does not wait for each result.
-        halves = [value * weight for value, weight in zip(values[:2], weights, strict=False)]
-        for number in range(2, inputs):
-            halves[number % 2] = k.fma(values[number], weights[number], halves[number % 2])
-        feature = _selu(k.add_up(halves))
-        for total, weight in zip(sums, row_of(to_score, channel, outputs), strict=True):
-            total.set(k.fma(feature, weight, total))
+    for first in k.loop(0, channels, group):
+        features = [k.constant(0, k.f32)] * group
+        for number, value in enumerate(values):
+            weights = row_of(to_finest, number * channels + first, group)
+            features = [k.fma(value, weight, x) for weight, x in zip(weights, features, strict=True)]
+        for number, feature in enumerate(list(map(_selu, features))):
+            for total, weight in zip(sums, row_of(to_score, (first + number) * outputs, outputs), strict=True):
+                total.set(k.fma(feature, weight, total))
     for number, total in enumerate(sums):
         out[number * plane + pixel] = _selu(total.get())
 
@@ -83,7 +80,7 @@ def score_features(stem: Array, terms: Sequence[Array], to_finest: Array, to_sco
     Args:
         stem: The first block's output, (inputs, H, W).
         terms: Each coarser level's term, upsampled only along its rows: (outputs, h, W).
-        to_finest: (channels, inputs): the 1x1 convolution that, with a SELU, makes the finest level from `stem`.
+        to_finest: (inputs, channels): the 1x1 convolution that, with a SELU, makes the finest level from `stem`.
         to_score: (channels, outputs): the layer's weights for the finest level.
     """
     (inputs, height, width), (channels, outputs) = stem.shape, to_score.shape
@@ -91,7 +88,7 @@ def score_features(stem: Array, terms: Sequence[Array], to_finest: Array, to_sco
     coarse = tuple(_Term(term, term.shape[1], _to_coarse(term.shape[1], height)) for term in terms)
     launch(
         _aliked_score_features, (width, height), out, stem, width, width * height, coarse, to_finest, to_score,
-        channels, inputs=inputs, outputs=outputs,
+        inputs=inputs, channels=channels, outputs=outputs,
     )  # fmt: skip
     return out
 
@@ -122,8 +119,14 @@ class _Pyramid(NamedTuple):
     """For x and for y."""
 
 
+def _stem_pixels(pyramid: _Pyramid, pixels: list[list[k.Value]], inputs: int) -> list[tuple[k.Value, ...]]:
+    """Each pixel's channels. They are read plane by plane, since the planes evict each other from a CPU's cache."""
+    offsets = [y * pyramid.pitch + x for x, y in pixels]
+    return list(zip(*([pyramid.stem[n * pyramid.plane + at] for at in offsets] for n in range(inputs)), strict=True))
+
+
 def _unit_features(
-    pyramid: _Pyramid, x: k.Value, y: k.Value, inputs: int, channels: int
+    pyramid: _Pyramid, x: k.Value, y: k.Value, stem: Sequence[k.Value], channels: int
 ) -> tuple[list[k.Value], k.Value]:
     """This lane's channels of each level at a pixel of the padded image, and one over the whole vector's length."""
     lane, lanes = k.position()[0], k.target().lanes
@@ -133,8 +136,7 @@ def _unit_features(
         for first in starts
     ]
     sums = [k.constant(0, k.f32) for _ in own]
-    for number in range(inputs):
-        value = pyramid.stem[number * pyramid.plane + y * pyramid.pitch + x]
+    for number, value in enumerate(stem):
         sums = [
             k.fma(value, pyramid.to_finest[number * channels + c], s) for c, s in zip(own, sums, strict=True)
         ]
@@ -154,6 +156,15 @@ def _unit_features(
     return features, 1.0 / k.sqrt(k.maximum(k.subgroup.sum(k.add_up(squares)), 1e-24))
 
 
+def _taps_with_zeros(at: k.Value, axis: _Axis) -> list[tuple[k.Value, k.Value]]:
+    """The two pixels of the padded image around a coordinate, each with its weight, which is 0 outside the image."""
+    taps = []
+    for whole in (k.floor(at), k.floor(at) + 1.0):
+        inside = k.clamp(whole.to(k.i32), 0, axis.length - 1)
+        taps.append((inside + axis.margin, k.where(inside.to(k.f32) == whole, 1.0 - abs(at - whole), 0.0)))
+    return taps
+
+
 @k.kernel(subgroup=True)
 def _aliked_sample_features(
     out: k.Ref, points: k.Ref, moves: k.Ref | None, pyramid: _Pyramid, *,
@@ -171,22 +182,18 @@ def _aliked_sample_features(
             k.maximum(k.minimum(at.to(k.i32) - patch // 2, axis.length - 1 - patch), 0) + step + axis.margin
             for at, axis, step in zip(point, pyramid.axes, (row % patch, row % samples // patch), strict=True)
         )
-        features, scale = _unit_features(pyramid, x, y, inputs, channels)
+        features, scale = _unit_features(pyramid, x, y, _stem_pixels(pyramid, [[x, y]], inputs)[0], channels)
         results = [value * scale for value in features]
     else:
-        moved = [at + move for at, move in zip(point, moves.load_wide(2 * row, 2), strict=True)]
-        totals = [k.var(0.0) for _ in places]
-        for corner in k.loop(0, 4):
-            pixel, weight = [], k.constant(1, k.f32)
-            for at, axis, step in zip(moved, pyramid.axes, (corner & 1, corner >> 1), strict=True):
-                whole = k.floor(at) + step.to(k.f32)
-                inside = k.clamp(whole.to(k.i32), 0, axis.length - 1)
-                weight = k.where(inside.to(k.f32) == whole, weight * (1.0 - abs(at - whole)), 0.0)
-                pixel.append(inside + axis.margin)
-            features, scale = _unit_features(pyramid, pixel[0], pixel[1], inputs, channels)
-            for total, value in zip(totals, features, strict=True):
-                total.set(k.fma(value, weight * scale, total))
-        results = [total.get() for total in totals]
+        across, down = (
+            _taps_with_zeros(at + move, axis)
+            for at, move, axis in zip(point, moves.load_wide(2 * row, 2), pyramid.axes, strict=True)
+        )
+        corners = [([x, y], x_weight * y_weight) for y, y_weight in down for x, x_weight in across]
+        stems, results = _stem_pixels(pyramid, [pixel for pixel, _ in corners], inputs), [k.constant(0, k.f32)] * len(places)
+        for ((x, y), weight), stem in zip(corners, stems, strict=True):
+            features, scale = _unit_features(pyramid, x, y, stem, channels)
+            results = [k.fma(value, weight * scale, total) for value, total in zip(features, results, strict=True)]
     for (level, first), value in zip(places, results, strict=True):
         at = (row * (1 + len(pyramid.coarse)) + level) * channels + first + lane
         if first + lanes <= channels:
@@ -203,7 +210,7 @@ def sample_features(
     """The feature map, each pixel of which has length 1, around each of n points: (n, samples, channels).
 
     Args:
-        to_finest: The transpose of `score_features`'s: (inputs, channels of a level).
+        to_finest: As for `score_features`.
         moves: (n, 2 samples): offsets (x, y) from each point, at which the map is read bilinearly, with zeros outside
             it. None reads the `patch` by `patch` pixels around each point, row by row.
         size: The image's height and width. It lies in the middle of the levels.
