@@ -26,9 +26,7 @@ def baseline(pair):
 
 @pytest.fixture
 def no_device_work(monkeypatch):
-    monkeypatch.setattr(
-        matching, "placed", lambda *args, **options: pytest.fail("reached the device")
-    )
+    monkeypatch.setattr(matching, "placed", lambda *args, **options: pytest.fail("reached the device"))
 
 
 def share_correct(matches):

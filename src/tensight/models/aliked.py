@@ -1,26 +1,30 @@
 """ALIKED's network (Zhao et al. 2023), from weights under its authors' names."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensight import symbolic
 from tensight.array import Array, asarray
 from tensight.models.aliked_head import SELU_ALPHA, SELU_SCALE, Levels, sample_features, score_features
 from tensight.nn import BatchNorm2d, Conv2d, Dense
+from tensight.nn.base import Layer
 from tensight.nn.weights import Weights
 from tensight.ops.elementwise.api import clip, exp, minimum, sigmoid, where
 from tensight.ops.pool.api import avg_pool2d
 from tensight.ops.reduction.normalization import normalize
 from tensight.ops.resample import resize
-from tensight.ops.shape.padding import pad
 from tensight.ops.shape.views import ascontiguousarray
-from tensight.routines.deformable import deform_conv2d
+from tensight.routines.deformable import deformed
 
 STRIDE = 32
-"""Of the coarsest level. An image is padded to a multiple of it."""
+"""Of the coarsest level. An image's height and width must be multiples of it."""
 _POOL_BEFORE_BLOCK = {2: 2, 3: 4, 4: 4}
 _DEFORMABLE_BLOCKS = (3, 4)
+_LAYOUTS: dict[int, Any] = {1: "channels_first", 2: "channels_first", 3: "channels_last", 4: "channels_last"}
+"""Of each block. A deformable one reads whole pixels."""
 _PATCH = 3  # the side of the patch from which a keypoint's sampling offsets are predicted
 
 
@@ -53,62 +57,82 @@ class _NormalisedConv:
         )
 
     def __call__(self, x: Array) -> Array:
+        """`x` has its channels last if the convolution is deformable, and otherwise first."""
         if self._to_offsets is None:
             return self._norm(self._plain(x))
-        offsets = _limited(self._to_offsets(x), x.shape[1:])
-        return self._norm(deform_conv2d(x[None], offsets[None], asarray(self._filters), padding=1)[0])
+        offsets = _limited(self._to_offsets(x, layout="channels_last"), x.shape[:2])
+        x, offsets = (each.transpose(2, 0, 1)[None] for each in (x, offsets))
+        sums = deformed(x, offsets, asarray(self._filters), [(1, 1, 1)] * 2)
+        return self._norm(sums[0].transpose(1, 2, 0), layout="channels_last")
 
 
-class _ResidualBlock(NamedTuple):
-    pool: int
-    first: _NormalisedConv
-    second: _NormalisedConv
-    shortcut: Conv2d
-    to_level: Conv2d
-    """From the block's output to the features that it gives the heads."""
-    to_score: Conv2d
-    """This level's share of the score head's first layer."""
+class _Plain(Layer):
+    """Convolutions in a row, with a SELU between each two, and after the last too if `ends_with_selu`."""
 
-    def __call__(self, x: Array) -> Array:
-        pooled = avg_pool2d(x, self.pool)
-        return _selu(self.second(_selu(self.first(pooled))) + self.shortcut(pooled))
+    def __init__(self, layers: Sequence[Callable[[Array], Array]], ends_with_selu: bool) -> None:
+        self._layers, self._ends_with_selu = layers, ends_with_selu
+
+    def apply(self, x: Array, layout: Any) -> Array:
+        for layer in self._layers[:-1]:
+            x = _selu(layer(x))
+        x = self._layers[-1](x)
+        return ascontiguousarray(_selu(x) if self._ends_with_selu else x)
 
 
-def _margins(size: tuple[int, ...]) -> list[tuple[int, int]]:
-    """The padding before and after the rows, and the columns, that centres an image in whole strides."""
-    return [(-length % STRIDE // 2, (-length % STRIDE + 1) // 2) for length in size]
+class _ResidualBlock(Layer):
+    def __init__(self, weights: Weights, number: int, inputs: int) -> None:
+        self._number, self._first = number, _NormalisedConv(weights, number, 1, inputs)
+        self._second = _NormalisedConv(weights, number, 2, self._first.outputs)
+        self.outputs, name = self._second.outputs, f"block{number}.downsample"
+        filters = weights.tensor(f"{name}.weight", (self.outputs, inputs, 1, 1))
+        self._shortcut = Conv2d(filters, weights.tensor(f"{name}.bias", (self.outputs,)))
+
+    def apply(self, x: Array, layout: Any) -> Array:
+        pooled = avg_pool2d(x, _POOL_BEFORE_BLOCK[self._number], layout=_LAYOUTS[self._number - 1])
+        if _LAYOUTS[self._number - 1] != layout:
+            pooled = ascontiguousarray(pooled.transpose(1, 2, 0))
+        return ascontiguousarray(
+            _selu(self._second(_selu(self._first(pooled))) + self._shortcut(pooled, layout=layout))
+        )
+
+
+class _Level(Layer):
+    """From a block's output to its level (h, w, C), and the level's term of the score head's first layer."""
+
+    def __init__(self, to_level: NDArray[np.float32], to_score: NDArray[np.float32]) -> None:
+        self._to_level, self._to_score = Dense(to_level[:, :, 0, 0]), Dense(to_score[:, :, 0, 0])
+
+    def apply(self, x: Array, layout: Any) -> Any:
+        pixels = ascontiguousarray(x.transpose(1, 2, 0)) if layout == "channels_first" else x
+        level = _selu(self._to_level(pixels))
+        return level, ascontiguousarray(self._to_score(level).transpose(2, 0, 1))
 
 
 class Aliked:
-    """Four blocks, each at a lower resolution than the last. Both heads read one level of features from each."""
+    """Four blocks, each at a lower resolution than the last. Both heads read one level of features from each.
+
+    Each block is compiled alone. A symbolic plan serves only the sizes for which all its kernels are chosen alike, and
+    one of the whole network would serve hardly any but its own.
+    """
 
     def __init__(self, weights: Weights) -> None:
         first = _NormalisedConv(weights, 1, 1, 3)
-        self._stem = first, _NormalisedConv(weights, 1, 2, first.outputs)
-        channels = self._stem[1].outputs
-        self.stem_width = channels
-        self._to_finest = weights.tensor("conv1.weight", (None, channels, 1, 1))[:, :, 0, 0].T.copy()
-        share = self._to_finest.shape[1]
-        self.descriptor_width = width = 4 * share
+        second = _NormalisedConv(weights, 1, 2, first.outputs)
+        self._stem, self.stem_width = _Plain([first, second], True), second.outputs
+        to_finest = weights.tensor("conv1.weight", (None, second.outputs, 1, 1))
+        self.descriptor_width = width = 4 * len(to_finest)
         to_score = np.split(weights.tensor("score_head.0.weight", (8, width, 1, 1)), 4, axis=1)
-        self._finest_to_score = to_score[0][:, :, 0, 0].T.copy()
-        self._blocks = []
-        for number, pool in _POOL_BEFORE_BLOCK.items():
-            first = _NormalisedConv(weights, number, 1, channels)
-            second = _NormalisedConv(weights, number, 2, first.outputs)
-            shortcut = Conv2d(
-                weights.tensor(f"block{number}.downsample.weight", (second.outputs, channels, 1, 1)),
-                weights.tensor(f"block{number}.downsample.bias", (second.outputs,)),
-            )
-            channels = second.outputs
-            to_level = Conv2d(weights.tensor(f"conv{number}.weight", (share, channels, 1, 1)))
-            self._blocks.append(
-                _ResidualBlock(pool, first, second, shortcut, to_level, Conv2d(to_score[number - 1]))
-            )
-        self._score_layers = [
+        self._to_finest, self._finest_to_score = (x[:, :, 0, 0].T.copy() for x in (to_finest, to_score[0]))
+        self._blocks, channels = [], second.outputs
+        for number in _POOL_BEFORE_BLOCK:
+            channels = (block := _ResidualBlock(weights, number, channels)).outputs
+            to_level = weights.tensor(f"conv{number}.weight", (len(to_finest), channels, 1, 1))
+            self._blocks.append((block, _Level(to_level, to_score[number - 1])))
+        score_layers = [
             Conv2d(weights.tensor(f"score_head.{number}.weight", (outputs, inputs, 3, 3)), padding=1)
             for number, inputs, outputs in ((2, 8, 4), (4, 4, 4), (6, 4, 1))
         ]
+        self._score_head = _Plain(score_layers, False)
         self._read_descriptor_head(weights, width)
 
     def _read_descriptor_head(self, weights: Weights, width: int) -> None:
@@ -125,25 +149,24 @@ class Aliked:
         self._per_sample = Dense(weights.tensor("desc_head.sf_conv.weight", (width, width, 1, 1))[:, :, 0, 0])
         self._blend = Dense(blend.reshape(-1, width).T)
 
-    def __call__(self, rgb: Array) -> tuple[Array, Levels]:
-        """The contiguous (H, W) scores of a (3, H, W) image, and the levels for `describe`."""
-        (height, width), margins = rgb.shape[1:], _margins(rgb.shape[1:])
-        x = pad(rgb, [(0, 0), *margins], "edge")
-        for layer in self._stem:
-            x = _selu(layer(x))
-        stem, coarse, terms = ascontiguousarray(x), [], []
-        for block in self._blocks:
-            x = block(x)
-            level = _selu(block.to_level(x))
-            coarse.append(ascontiguousarray(level.transpose(1, 2, 0)))
-            term = resize(block.to_score(level), (level.shape[1], stem.shape[2]), align_corners=True)
-            terms.append(ascontiguousarray(term))
-        x = score_features(stem, terms, asarray(self._to_finest), asarray(self._finest_to_score))
-        for layer in self._score_layers[:-1]:
-            x = _selu(layer(x))
-        (top, _), (left, _) = margins
-        logits = self._score_layers[-1](x)[0, top : top + height, left : left + width]
-        return ascontiguousarray(sigmoid(logits)), (stem, *coarse)
+    def encode(self, rgb: Array) -> tuple[Levels, tuple[Array, ...]]:
+        """The levels of a (3, H, W) image, and the coarser three's terms of the score. Call it outside `compile`."""
+        stem = x = self._stem(rgb)
+        parts = []
+        for number, (block, to_level) in enumerate(self._blocks, start=2):
+            x = block(x, layout=_LAYOUTS[number])
+            parts.append(to_level(x, layout=_LAYOUTS[number]))
+        coarse, terms = zip(*parts, strict=True)
+        return (stem, *coarse), terms
+
+    def scores(self, stem: Array, terms: tuple[Array, ...], size: tuple[int, ...]) -> Array:
+        """The contiguous scores of the middle `size` pixels."""
+        wide = [ascontiguousarray(resize(x, (x.shape[1], stem.shape[2]), align_corners=True)) for x in terms]
+        logits = self._score_head(
+            score_features(stem, wide, asarray(self._to_finest), asarray(self._finest_to_score))
+        )
+        top, left = ((padded - length) // 2 for padded, length in zip(stem.shape[1:], size, strict=True))
+        return ascontiguousarray(sigmoid(logits[0, top : top + size[0], left : left + size[1]]))
 
     def describe(self, levels: Levels, points: Array, size: tuple[int, ...]) -> Array:
         """The unit descriptors of (n, 2) points in an image of this height and width."""

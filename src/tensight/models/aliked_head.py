@@ -67,7 +67,9 @@ def _aliked_score_features(
             weights = row_of(to_finest, number * channels + first, group)
             features = [k.fma(value, weight, x) for weight, x in zip(weights, features, strict=True)]
         for number, feature in enumerate(list(map(_selu, features))):
-            for total, weight in zip(sums, row_of(to_score, (first + number) * outputs, outputs), strict=True):
+            for total, weight in zip(
+                sums, row_of(to_score, (first + number) * outputs, outputs), strict=True
+            ):
                 total.set(k.fma(feature, weight, total))
     for number, total in enumerate(sums):
         out[number * plane + pixel] = _selu(total.get())
@@ -122,7 +124,9 @@ class _Pyramid(NamedTuple):
 def _stem_pixels(pyramid: _Pyramid, pixels: list[list[k.Value]], inputs: int) -> list[tuple[k.Value, ...]]:
     """Each pixel's channels. They are read plane by plane, since the planes evict each other from a CPU's cache."""
     offsets = [y * pyramid.pitch + x for x, y in pixels]
-    return list(zip(*([pyramid.stem[n * pyramid.plane + at] for at in offsets] for n in range(inputs)), strict=True))
+    return list(
+        zip(*([pyramid.stem[n * pyramid.plane + at] for at in offsets] for n in range(inputs)), strict=True)
+    )
 
 
 def _unit_features(
@@ -190,10 +194,15 @@ def _aliked_sample_features(
             for at, move, axis in zip(point, moves.load_wide(2 * row, 2), pyramid.axes, strict=True)
         )
         corners = [([x, y], x_weight * y_weight) for y, y_weight in down for x, x_weight in across]
-        stems, results = _stem_pixels(pyramid, [pixel for pixel, _ in corners], inputs), [k.constant(0, k.f32)] * len(places)
+        stems, results = (
+            _stem_pixels(pyramid, [pixel for pixel, _ in corners], inputs),
+            [k.constant(0, k.f32)] * len(places),
+        )
         for ((x, y), weight), stem in zip(corners, stems, strict=True):
             features, scale = _unit_features(pyramid, x, y, stem, channels)
-            results = [k.fma(value, weight * scale, total) for value, total in zip(features, results, strict=True)]
+            results = [
+                k.fma(value, weight * scale, total) for value, total in zip(features, results, strict=True)
+            ]
     for (level, first), value in zip(places, results, strict=True):
         at = (row * (1 + len(pyramid.coarse)) + level) * channels + first + lane
         if first + lanes <= channels:

@@ -16,18 +16,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-_DTYPES: dict[str, Any] = {
+from tensight.kernel import bfloat16
+
+_DTYPES: dict[str, str] = {
     "Bool": "?", "Byte": "u1", "Char": "i1", "Short": "<i2", "Int": "<i4", "Long": "<i8",
-    "BFloat16": ml_dtypes.bfloat16, "Half": "<f2", "Float": "<f4", "Double": "<f8",
+    "BFloat16": "bfloat16", "Half": "<f2", "Float": "<f4", "Double": "<f8",
 }  # fmt: skip
 _STORAGES = {
-    f"{module} {name}Storage": np.dtype(dtype)
-    for name, dtype in _DTYPES.items()
-    for module in ("torch", "torch.cuda")
+    f"{module} {name}Storage": dtype for name, dtype in _DTYPES.items() for module in ("torch", "torch.cuda")
 }
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
 _MOST_REPEATED = 1 << 16  # elements of a tensor that has more than its storage, as `expand` gives
@@ -98,9 +97,11 @@ _DTYPE_NAME = re.compile(r"torch (bool|u?int\d+|b?float\d+)")
 def _global(name: str) -> Any:
     if _DTYPE_NAME.fullmatch(name):
         return name
-    if name not in _FUNCTIONS and name not in _STORAGES:
+    if name in _STORAGES:
+        return bfloat16() if _STORAGES[name] == "bfloat16" else np.dtype(_STORAGES[name])
+    if name not in _FUNCTIONS:
         raise ValueError(f"it refers to {name[:100].replace(' ', '.')!r}")
-    return _FUNCTIONS[name] if name in _FUNCTIONS else _STORAGES[name]
+    return _FUNCTIONS[name]
 
 
 def _storage(kind: Any, dtype: Any, key: Any, _device: Any, _size: Any, view: Any = None) -> _Storage:

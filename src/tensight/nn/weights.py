@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tensight.kernel import bfloat16
+
 WeightsSource: TypeAlias = str | os.PathLike[str]
 
 _PICKLES = (".pth", ".pt", ".bin")
@@ -80,7 +82,6 @@ class Weights:
 
 
 def _read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
-    import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -93,6 +94,8 @@ def _read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
                         f"tensor {name!r} of {path} has dtype {dtype}, and float8, narrower floats and complex "
                         "numbers are not supported; save the model in float16, bfloat16 or float32"
                     )
+                if dtype == "BF16":
+                    bfloat16()  # teaches NumPy the name, by an import that is too slow for every file
             return {name: file.get_tensor(name) for name in names}
     except SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from None

@@ -35,36 +35,56 @@ def read_pixel(pixels: k.Ref, at: k.Value, channels: int, planes: int) -> list[k
 
 @k.kernel(block=(32, 8))
 def _image_to_planes(
-    out: k.Ref, pitch: k.Value, plane: k.Value, image: _InterleavedImage, *, channels: int, planes: int
-) -> None:
+    out: k.Ref, pitch: k.Value, plane: k.Value, image: _InterleavedImage, margins: tuple[k.Value, k.Value] | None,
+    *, channels: int, planes: int,
+) -> None:  # fmt: skip
+    """With `margins`, the padding on the left and the top, the padding repeats the image's border."""
     x, y = k.position()
-    inside = (x < image.width) & (y < image.height)
+    column, row = (
+        (x, y) if margins is None else (x - margins[0], k.clamp(y - margins[1], 0, image.height - 1))
+    )
+    inside = (column < image.width) & (y < image.height if margins is None else column >= 0)
 
-    def convert() -> None:
-        colour = read_pixel(image.pixels, y * image.row_stride + x * channels, channels, planes)
+    def convert(column: k.Value) -> None:
+        colour = read_pixel(image.pixels, row * image.row_stride + column * channels, channels, planes)
         for number, value in enumerate(colour):
             out[number * plane + y * pitch + x] = value
 
     # The first branch lets the CPU run a whole vector without masks.
     with k.if_(k.all_lanes(inside)):
-        convert()
+        convert(column)
     with k.else_():
-        with k.if_(inside):
-            convert()
-        with k.else_():
-            for number in range(planes):
-                out[number * plane + y * pitch + x] = 0.0
+        if margins is not None:
+            convert(k.clamp(column, 0, image.width - 1))
+        else:
+            with k.if_(inside):
+                convert(column)
+            with k.else_():
+                for number in range(planes):
+                    out[number * plane + y * pitch + x] = 0.0
 
 
 @primitive
-def as_planes(image: Array, planes: int, multiple: int = 1) -> Array:
-    """Grey (1, H, W) or RGB (3, H, W), with zeros to the right and below up to a `multiple` of pixels."""
+def as_planes(image: Array, planes: int, multiple: int = 1, centred: bool = False) -> Array:
+    """Grey (1, H, W) or RGB (3, H, W), padded to a `multiple` of pixels.
+
+    The padding is zeros to the right and below, or if `centred`, repeats the border on all sides.
+    """
     height, width, channels = (*image.shape, 1)[:3]
     rows, pitch = round_up(height, multiple), round_up(width, multiple)
     out = empty((planes, rows, pitch), k.f32, image.device)
     pixels = image if image[0].is_contiguous else contiguous(image)
     source = _InterleavedImage(pixels, pixels.strides[0], width, height)
+    margins = ((pitch - width) // 2, (rows - height) // 2) if centred else None
     launch(
-        _image_to_planes, (pitch, rows), out, pitch, rows * pitch, source, channels=channels, planes=planes
+        _image_to_planes,
+        (pitch, rows),
+        out,
+        pitch,
+        rows * pitch,
+        source,
+        margins,
+        channels=channels,
+        planes=planes,
     )
     return out

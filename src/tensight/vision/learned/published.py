@@ -1,9 +1,11 @@
 """The published networks as extractors, with their authors' rules for keypoints and descriptors."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tensight.array import Array
-from tensight.models.alike import STRIDE, Alike
+from tensight.models import alike, aliked
+from tensight.models.alike import Alike
 from tensight.models.aliked import Aliked
 from tensight.models.superpoint import CELL, SuperPoint
 from tensight.nn.hub import HubFile, fetch
@@ -63,7 +65,7 @@ class AlikeExtractor(_PublishedExtractor):
         super().__init__(_ALIKE_RULES, weights, self._network)
 
     def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
-        return self._network(as_planes(image, 3, STRIDE), image.shape[:2])
+        return self._network(as_planes(image, 3, alike.STRIDE), image.shape[:2])
 
     def describe(self, maps: tuple[Array, ...], points: Array, size: tuple[int, ...]) -> Array:
         return sample_corners(self._network.corner_descriptors(maps, points), points)
@@ -74,8 +76,12 @@ class AlikedExtractor(_PublishedExtractor):
         self._network = Aliked(weights)
         super().__init__(_ALIKED_RULES, weights, self._network)
 
-    def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
-        return self._network(as_planes(image, 3))
+    def encode(self, image: Array) -> tuple[tuple[Array, ...], Any]:
+        levels, terms = self._network.encode(as_planes(image, 3, aliked.STRIDE, centred=True))
+        return levels, (levels[0], terms, image.shape[:2])
+
+    def maps(self, encoded: Any) -> tuple[Array, tuple[Array, ...]]:
+        return self._network.scores(*encoded), ()
 
     def describe(self, maps: tuple[Array, ...], points: Array, size: tuple[int, ...]) -> Array:
         return self._network.describe(maps, points, size)
