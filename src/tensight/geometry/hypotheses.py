@@ -1,4 +1,4 @@
-"""RANSAC's inner loop: draw minimal samples, solve each for its hypotheses, score them, and keep the best."""
+"""RANSAC's inner loop: draw minimal samples, solve each for a hypothesis, score it, and keep the best."""
 
 from collections.abc import Iterator
 from functools import reduce
@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight.algorithms.rounding import ceil_div
 from tensight.geometry.candidates import (
     BLOCK_BITS,
     BLOCK_SAMPLES,
@@ -21,6 +22,7 @@ from tensight.geometry.models.base import EpipolarModel, GeometricModel, Solutio
 from tensight.geometry.vectors import Vector, assign, choose, dot
 
 _REDRAWS = 8
+_CHOOSING_MATCHES = 48  # by which a sample's solutions are compared
 # Sampling stops once this many all-inlier samples are expected. The chance of none is then e^-7, about 1 in 1,000.
 _ALL_INLIER_SAMPLES = 7.0
 
@@ -84,62 +86,56 @@ def _draw_sample(table: MatchTable, pool: _SamplePool, seed: k.Value, size: int)
     return sample.load_wide(0, size)
 
 
-def _minimal_solutions(
-    model: GeometricModel, table: MatchTable, pool: _SamplePool, seed: k.Value
-) -> Iterator[Solution]:
-    """Those of a random minimal sample."""
-    sample = _draw_sample(table, pool, seed, model.sample_size)
-    is_distinct = all_of([first != second for first, second in combinations(sample, 2)])
-    for parameters, is_valid in model.solve_minimal([table.match(index) for index in sample], table.metric):
-        yield parameters, is_valid & is_distinct
-
-
-def _parallax_solution(
+def _parallax_hypothesis(
     model: EpipolarModel, plane: Vector, table: MatchTable, pool: _SamplePool, seed: k.Value
 ) -> Solution:
-    """That of a plane and two random matches off it."""
+    """The model of a plane and two random matches off it."""
     first, second = _draw_sample(table, pool, seed, 2)
     sample = table.match(first), table.match(second)
     matrix, is_valid = solve_plane_and_parallax(plane, *sample, first != second)
     return model.from_epipolar_matrix(matrix, sample), is_valid
 
 
-class _SolutionList:
-    """A lane's valid solutions. Most are not valid, and all lanes wait for the longest list, so they are listed first."""
-
-    def __init__(self, model: GeometricModel) -> None:
-        self._size, self._is_single = model.parameter_count, model.most_solutions == 1
-        self._listed, self._end = k.local(model.most_solutions * self._size, k.f32), k.var(0, k.i32)
-
-    def add(self, parameters: Vector, is_valid: k.Value) -> None:
-        is_valid &= k.is_finite(dot(parameters, parameters))
-        if self._is_single:  # with a constant index and no branch, it stays in registers
-            self._listed.store_wide(0, parameters)
-            self._end.set(is_valid)
-            return
-        with k.if_(is_valid):
-            self._listed.store_wide(self._end.get(), parameters)
-            self._end.set(self._end + self._size)
-
-    def __iter__(self) -> Iterator[Solution]:
-        if self._is_single:
-            yield self._listed.load_wide(0, self._size), self._end > 0
-            return
-        for start in k.loop(0, self._end, self._size):
-            yield self._listed.load_wide(start, self._size), k.constant(True, k.bool_)
+def _score(model: GeometricModel, table: MatchTable, parameters: Vector, position: k.Value) -> k.Value:
+    """That of a match of the scoring subset. It only ranks the samples, so a reciprocal within 6% will do."""
+    match, weight = table.subset_match(position)
+    numerator, denominator = model.squared_error_ratio(parameters, match, table.metric)
+    # A float's bits are nearly linear in its logarithm, so negating them nearly inverts it.
+    reciprocal = (0x7EF311C7 - denominator.bits(k.i32)).bits(k.f32)
+    return match_score(model, numerator * reciprocal, weight)
 
 
 def _subset_score(model: GeometricModel, table: MatchTable, parameters: Vector, count: k.Value) -> k.Value:
-    """The score on the scoring subset. It only ranks the samples, so a reciprocal within 6% will do."""
-    total = k.var(0.0)
-    unroll = 16 if k.target().is_gpu else 4  # a GPU waits for memory once in each iteration
+    total, unroll = k.var(0.0), 4 if model.most_solutions == 1 else 1
+    unroll *= 4 if k.target().is_gpu else 1  # a GPU waits for memory once in each iteration
     for first in k.loop(0, k.minimum(count, SUBSET_SIZE), unroll):
-        for match, weight in [table.subset_match(first + n) for n in range(unroll)]:
-            numerator, denominator = model.squared_error_ratio(parameters, match, table.metric)
-            # A float's bits are nearly linear in its logarithm, so negating them nearly inverts it.
-            reciprocal = (0x7EF311C7 - denominator.bits(k.i32)).bits(k.f32)
-            total.set(total + match_score(model, numerator * reciprocal, weight))
+        for n in range(unroll):
+            total.set(total + _score(model, table, parameters, first + n))
     return total.get()
+
+
+def _minimal_hypothesis(model: GeometricModel, table: MatchTable, pool: _SamplePool, seed: k.Value) -> Solution:
+    """The solution of a random minimal sample. Of several, it is the one that scores best on a few matches."""
+    sample, size = _draw_sample(table, pool, seed, model.sample_size), model.parameter_count
+    is_distinct = all_of([first != second for first, second in combinations(sample, 2)])
+    solutions = model.solve_minimal([table.match(index) for index in sample], table.metric)
+    if model.most_solutions == 1:
+        ((parameters, is_valid),) = solutions
+        return parameters, is_valid & is_distinct
+    # Most solutions are not valid, and all lanes wait for the one with most to score, so the valid are listed first.
+    listed, end = k.local(model.most_solutions * size, k.f32), k.var(0, k.i32)
+    for parameters, is_valid in solutions:
+        with k.if_(is_valid & is_distinct & k.is_finite(dot(parameters, parameters))):
+            listed.store_wide(end.get(), parameters)
+            end.set(end + size)
+    best, best_score = [k.var(0.0) for _ in range(size)], k.var(-1.0)
+    count = k.minimum(table.count, SUBSET_SIZE)
+    for start in k.loop(0, end, size):
+        parameters, score = listed.load_wide(start, size), k.var(0.0)
+        for position in k.loop(0, count, ceil_div(count, _CHOOSING_MATCHES)):
+            score.set(score + _score(model, table, parameters, position))
+        assign([*best, best_score], choose(score > best_score, [*parameters, score], [*best, best_score]))
+    return [entry.get() for entry in best], end > 0
 
 
 @k.kernel(subgroup=True)
@@ -178,21 +174,18 @@ def ransac_hypotheses(
         samples_inliers = (pool.size >= size) & (block * BLOCK_SAMPLES < model.inlier_samples)
         is_needed = k.where(is_guided, k.where(has_plane, pool.size >= 2, samples_inliers), is_needed)
 
-    def solutions(seed: k.Value) -> _SolutionList:
-        found = _SolutionList(model)
-
-        def add_minimal() -> None:
-            for solution in _minimal_solutions(model, table, pool, seed):
-                found.add(*solution)
-
-        if pools is not None and isinstance(model, EpipolarModel):
-            with k.if_(has_plane):
-                found.add(*_parallax_solution(model, pools.planes.load_wide(pair * 10, 9), table, pool, seed))
-            with k.else_():
-                add_minimal()
-        else:
-            add_minimal()
-        return found
+    def hypothesis(seed: k.Value) -> Solution:
+        if pools is None or not isinstance(model, EpipolarModel):
+            return _minimal_hypothesis(model, table, pool, seed)
+        result = [*(k.var(0.0) for _ in range(model.parameter_count)), k.var(False)]
+        with k.if_(has_plane):
+            plane = pools.planes.load_wide(pair * 10, 9)
+            parameters, is_valid = _parallax_hypothesis(model, plane, table, pool, seed)
+            assign(result, [*parameters, is_valid])
+        with k.else_():
+            parameters, is_valid = _minimal_hypothesis(model, table, pool, seed)
+            assign(result, [*parameters, is_valid])
+        return [entry.get() for entry in result[:-1]], result[-1]
 
     with k.if_(is_needed):
         best, best_key = [k.var(0.0) for _ in range(model.parameter_count)], k.var(0, k.i32)
@@ -200,12 +193,13 @@ def ransac_hypotheses(
             number = (first + lane).to(k.i32)
             # `filled` differs between rounds, so no two samples of a search share an id.
             sample_id = (candidates.filled << 24).to(k.u32) + (block * BLOCK_SAMPLES + number).to(k.u32)
-            for parameters, is_valid in solutions(hash_bits(hash_bits(table.seed) ^ sample_id)):
-                score = k.where(is_valid, _subset_score(model, table, parameters, scored), 0.0)
-                # The score in 32nds, above the sample's number counted down, so that the first sample wins a tie.
-                key = (score * 32.0).to(k.i32) * BLOCK_SAMPLES + (BLOCK_SAMPLES - 1 - number)
-                assign(best, choose(key > best_key, parameters, best))
-                best_key.set(k.maximum(key, best_key))
+            parameters, is_valid = hypothesis(hash_bits(hash_bits(table.seed) ^ sample_id))
+            is_valid &= k.is_finite(dot(parameters, parameters))
+            score = k.where(is_valid, _subset_score(model, table, parameters, scored), 0.0)
+            # The score in 32nds, above the sample's number counted down, so that the first sample wins a tie.
+            key = (score * 32.0).to(k.i32) * BLOCK_SAMPLES + (BLOCK_SAMPLES - 1 - number)
+            assign(best, choose(key > best_key, parameters, best))
+            best_key.set(k.maximum(key, best_key))
         winner = k.subgroup.max(best_key.get())
         with k.if_((best_key == winner) & (winner >= BLOCK_SAMPLES)):
             for n, entry in enumerate(best):

@@ -10,6 +10,7 @@ The launches are the same whatever the data, and a round that is not needed retu
 read from the device. A pair's arithmetic depends on its own matches and count alone.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
@@ -55,6 +56,7 @@ class RansacOptions(NamedTuple):
     max_samples: int
 
 
+@cache
 def most_matches(device: Device, model: GeometricModel) -> int:
     """The most matches of one pair.
 
