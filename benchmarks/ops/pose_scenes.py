@@ -31,7 +31,7 @@ def pinhole(points: np.ndarray) -> np.ndarray:
 def pose_scene(
     count: int, share: float, seed: int = 0, *, noise: float = 0.3, flat: float = 0.0, baseline: float = 1.0
 ) -> PoseScene:
-    """Two views of random points, 4 to 10 away. `share` of the matches are right; `flat` of the points are on a plane."""
+    """Two views of random points, 4 to 10 away. `share` of the matches are right, and `flat` on a plane."""
     rng = np.random.default_rng(seed)
     right, on_plane = (rng.permutation(count) < round(part * count) for part in (share, flat))
     world = rng.uniform((-3, -2, 4), (3, 2, 10), (count, 3))

@@ -27,15 +27,22 @@ def _corners(image: np.ndarray, count: int) -> np.ndarray:
     return cv2.goodFeaturesToTrack(image, count, 0.001, 7)[:, 0]
 
 
-def warped(image: np.ndarray, count: int, seed: int = 0, *, shift: float = 12.0, gain: float = 1.0, bias: float = 0.0) -> Motion:
+def warped(
+    image: np.ndarray, count: int, seed: int = 0, *, shift: float = 12.0, gain: float = 1.0, bias: float = 0.0
+) -> Motion:
     """A grey photo and its next frame: each corner of the frame moves by about `shift` pixels, and both have noise."""
     rng, (height, width) = np.random.default_rng(seed), image.shape
     corners = np.float32([[0, 0], [width, 0], [width, height], [0, height]])
-    matrix = cv2.getPerspectiveTransform(corners, np.float32(corners + rng.normal(0, shift / 2**0.5, 2) + rng.normal(0, shift / 3, (4, 2))))
+    matrix = cv2.getPerspectiveTransform(
+        corners, np.float32(corners + rng.normal(0, shift / 2**0.5, 2) + rng.normal(0, shift / 3, (4, 2)))
+    )
     # OpenCV's own interpolation moves detail by as much as the trackers err.
     sources = mapped(np.linalg.inv(matrix), np.indices(image.shape)[::-1].reshape(2, -1).T)
     moved = map_coordinates(np.float32(image), sources.T[::-1], order=5, mode="reflect").reshape(image.shape)
-    frames = [np.uint8(np.clip(each + rng.normal(0, 1.5, image.shape), 0, 255).round()) for each in (image, gain * moved + bias)]
+    frames = [
+        np.uint8(np.clip(each + rng.normal(0, 1.5, image.shape), 0, 255).round())
+        for each in (image, gain * moved + bias)
+    ]
     points = _corners(frames[0], count)
     truth = mapped(matrix, points)
     truth[((truth < 0) | (truth > [width - 1, height - 1])).any(axis=1)] = np.nan
@@ -53,7 +60,9 @@ def stereo(count: int) -> Motion:
     return Motion(*frames, points, truth)
 
 
-def opencv_track(image0: np.ndarray, image1: np.ndarray, points: np.ndarray, max_error: float | None = 1.0) -> tuple:
+def opencv_track(
+    image0: np.ndarray, image1: np.ndarray, points: np.ndarray, max_error: float | None = 1.0
+) -> tuple:
     """OpenCV's Lucas-Kanade with its defaults, and the same forward-backward check as ours."""
     found, valid, _ = cv2.calcOpticalFlowPyrLK(image0, image1, points, None)
     if max_error is None:

@@ -151,6 +151,20 @@ def geometry(device):
     ts.vision.find_homography(points, points + 5), ts.vision.find_fundamental(points, points[::-1])
 
 
+def poses(device):
+    world = _on(device, 53, 3) + 3
+    camera = ts.vision.Camera("OPENCV_FISHEYE", 99, 77, [50, 50, 49, 38, 0.01, 0, 0, 0])
+    views = [camera.project(world), camera.project(world + 0.5)]
+    ts.vision.find_relative_pose(*views, camera, camera, max_samples=32)
+    ts.vision.triangulate(views, [np.eye(3)] * 2, [[0, 0, 0], [0.5] * 3], camera)
+
+
+def tracking(device):
+    photo = ts.asarray(data.astronaut()[60:137, 170:269], device=device)
+    ts.vision.track(photo, photo[::-1], ts.vision.find_corners(photo, 19, avoid=[[5, 5]]))
+    ts.vision.undistort(photo, ts.vision.Camera("RADIAL", 99, 77, [50, 49, 38, -0.1, 0]))
+
+
 STOPS = {case.name: _case(case) for case in CASES} | {
     stop.__name__: stop
     for stop in (
@@ -169,6 +183,8 @@ STOPS = {case.name: _case(case) for case in CASES} | {
         superpoint,
         alike,
         geometry,
+        poses,
+        tracking,
         collection,
     )
 }

@@ -108,8 +108,8 @@ class Camera:
             points: (..., 3), in the camera's frame.
 
         Returns:
-            (..., 2), as (x, y): float64 for float64 points, and otherwise float32. NaN for a point that the lens does not
-            see: behind it, unless it is a fisheye, or so far to the side that its distortion folds back.
+            (..., 2), as (x, y): float64 for float64 points, and otherwise float32. NaN for a point that the lens does
+            not see: behind it, unless it is a fisheye, or so far to the side that its distortion folds back.
         """
         array, lens, restore = self._operands("project", points, 3)
         result: ArrayT = restore(projected(array, lens))

@@ -1,4 +1,4 @@
-"""The test against chance. It is a contrario: a model passes if unrelated matches would seldom give any so many inliers."""
+"""The test against chance, a contrario: a model passes if unrelated matches would seldom give any so many inliers."""
 
 from functools import reduce
 

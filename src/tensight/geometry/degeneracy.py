@@ -17,18 +17,15 @@ from tensight.geometry.models.rotation import ROTATION
 from tensight.geometry.points import TINY, PointMatch
 from tensight.geometry.refine import refined
 from tensight.geometry.vectors import (
-    UPPER_TRIANGLE,
     Vector,
     accumulate,
     assign,
     cofactors,
     dot,
     frame,
-    longest,
     scaled,
     subtract,
     subtract_scaled,
-    symmetric,
     unit,
 )
 from tensight.geometry.workgroups import workgroup_loop
@@ -68,7 +65,12 @@ class Explanation(NamedTuple):
         counts = distinct & ~explained
         # A match that misses by d thresholds, in a random direction, fits an open freedom about once in d times.
         nearness = k.rsqrt(self.squared_error(match))
-        return Evidence((explained & usable).to(k.f32), counts.to(k.f32), (counts & inlier).to(k.f32), k.where(counts, nearness, 0.0))
+        return Evidence(
+            (explained & usable).to(k.f32),
+            counts.to(k.f32),
+            (counts & inlier).to(k.f32),
+            k.where(counts, nearness, 0.0),
+        )
 
     def suffices(self, evidence: Evidence, distinct_inliers: k.Value, chance_rate: k.Value) -> k.Value:
         rate = k.maximum(evidence.expected / k.maximum(evidence.matches, 1.0), chance_rate)
@@ -109,7 +111,9 @@ def _rough_line(
         index = first + k.position()[0]
         inlier = is_inlier(index)
         before, total = k.workgroup.scan(inlier.to(k.i32))
-        total = total if k.target().is_gpu else k.subgroup.max(total)  # tells the CPU's printer that lanes agree
+        total = (
+            total if k.target().is_gpu else k.subgroup.max(total)
+        )  # tells the CPU's printer that lanes agree
         with k.if_(inlier & (count + before < _LISTED)):
             listed.store_wide(3 * (count + before), position(index))
         assign([count, first], [k.minimum(count + total, _LISTED), first + k.workgroup.size()])
@@ -127,7 +131,9 @@ def _rough_line(
         with k.if_(number < 2 * count):
             candidate, near = line(number.to(k.i32)), k.var(0, k.i32)
             for other in k.loop(0, count):
-                is_near = _squared_distance(listed.load_wide(3 * other, 3), *candidate, table) <= _NEAR_LINE**2
+                is_near = (
+                    _squared_distance(listed.load_wide(3 * other, 3), *candidate, table) <= _NEAR_LINE**2
+                )
                 near.set(near + is_near.to(k.i32))
             best.set(k.maximum(best, near * (2 * _LISTED) + number.to(k.i32)))
     (key,) = k.workgroup.reduce(lambda a, b: [k.maximum(a[0], b[0])], [best.get()])
@@ -146,7 +152,9 @@ def line_of(
     point, along, is_possible = _rough_line(table, position, is_inlier)
     centre, direction = [k.var(x) for x in point], [k.var(x) for x in along]
     for _ in k.loop(0, k.where(is_possible, _LINE_PASSES, 0)):
-        sums = [k.var(0.0) for _ in range(7)]  # a count, the offsets, and their covariance times the direction
+        sums = [
+            k.var(0.0) for _ in range(7)
+        ]  # a count, the offsets, and their covariance times the direction
         for index in workgroup_loop(table.count):
             is_near = _squared_distance(position(index), centre, direction, table) <= _NEAR_LINE**2
             weight = (is_inlier(index) & is_near).to(k.f32)
@@ -154,7 +162,9 @@ def line_of(
             accumulate(sums, [weight, *offset, *scaled(offset, dot(offset, direction))])
         count, *totals = k.workgroup.sums(sums)
         moments = scaled(totals, 1.0 / k.maximum(count, 1.0))
-        axis = subtract_scaled(moments[3:], dot(moments[:3], direction), moments[:3])  # a step of the power method
+        axis = subtract_scaled(
+            moments[3:], dot(moments[:3], direction), moments[:3]
+        )  # a step of the power method
         assign(direction, unit([x + TINY**0.75 for x in axis]))
         accumulate(centre, moments[:3])
 

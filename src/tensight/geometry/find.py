@@ -32,7 +32,7 @@ class Geometry(_GeometryFields[ArrayT]):
     """The result of `find_homography`, `find_fundamental` or `find_affine`. It unpacks as `(model, inliers)`."""
 
     planar: bool = False
-    """Whether a fundamental matrix rests on one plane: one homography explains its inliers, so its epipoles are arbitrary."""
+    """Whether a fundamental matrix rests on one plane: a homography explains its inliers, and its epipoles are free."""
 
 
 def find_homography(

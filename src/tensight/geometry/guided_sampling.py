@@ -1,8 +1,9 @@
-"""Choosing, from the best fundamental matrix or relative pose so far, the matches that a last round of samples is drawn from.
+"""Choosing, from the best epipolar model so far, the matches that a last round of samples is drawn from.
 
-In a mostly flat scene nearly every sample lies on the plane. Its matrix fits the whole plane, so it scores
-well, but its epipole is arbitrary, or for a pose one of two. The cure, known as plane and parallax, is to find the plane, and then the epipole
-from pairs of matches off it. In other scenes the pool is the matrix's inliers, whose samples seldom hold an outlier.
+In a mostly flat scene nearly every sample lies on the plane. Its model fits the whole plane, so it scores well, but its
+epipole is arbitrary, or for a pose one of two. The cure, known as plane and parallax, is to find the plane, and then
+the epipole from pairs of matches off it. In other scenes the pool is the model's inliers, whose samples seldom hold an
+outlier.
 """
 
 from typing import Any, NamedTuple, cast

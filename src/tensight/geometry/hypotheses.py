@@ -114,7 +114,9 @@ def _subset_score(model: GeometricModel, table: MatchTable, parameters: Vector, 
     return total.get()
 
 
-def _minimal_hypothesis(model: GeometricModel, table: MatchTable, pool: _SamplePool, seed: k.Value) -> Solution:
+def _minimal_hypothesis(
+    model: GeometricModel, table: MatchTable, pool: _SamplePool, seed: k.Value
+) -> Solution:
     """The solution of a random minimal sample. Of several, it is the one that scores best on a few matches."""
     sample, size = _draw_sample(table, pool, seed, model.sample_size), model.parameter_count
     is_distinct = all_of([first != second for first, second in combinations(sample, 2)])

@@ -85,7 +85,7 @@ def ransac_refine(
 ) -> None:
     """A workgroup refines one model and writes it, with its score, as a candidate. All its steps are one launch.
 
-    Each pair has so many `workgroups`. A single one starts from the best candidate, and several from the round's hypotheses.
+    Each pair has so many `workgroups`. One starts from the best candidate, and several from a round's hypotheses.
     """
     _, group = k.position()
     pair, own, size = group // workgroups, group % workgroups, model.parameter_count

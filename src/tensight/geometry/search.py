@@ -97,8 +97,8 @@ def estimate(
 ) -> Estimates:
     """The model of each pair's matches.
 
-    Points are (pairs, capacity, 2), or (pairs, capacity, 6) for a `WorldPoint`. Where the model takes rays, they are pixels
-    of the `lenses`, which are (pairs, 2, record).
+    Points are (pairs, capacity, 2), or (pairs, capacity, 6) for a `WorldPoint`. Where the model takes rays, they are
+    pixels of the `lenses`, which are (pairs, 2, record).
 
     If a pair has exactly `exact_count` matches and its model fits them all, it is accepted without the test against
     chance. 0 accepts none that way.

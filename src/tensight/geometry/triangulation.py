@@ -193,7 +193,7 @@ def _triangulated(
 
 
 def _about_first_view(rotations: Any, translations: Any) -> tuple[Any, Any]:
-    """For NumPy's arrays or ours: the first view's centre, (..., 1, 3), and the translations with that as the origin."""
+    """The first view's centre, (..., 1, 3), and the translations with that as the origin. NumPy's arrays or ours."""
     origin = -(translations[..., :1, None, :] @ rotations[..., :1, :, :])
     return origin[..., 0, :, :], translations + (rotations @ origin.mT)[..., 0]
 
@@ -226,8 +226,8 @@ def triangulate(
     views = shapes[0][:-2]
     if len(views) not in (1, 2) or shapes[0][-1] != 2 or shapes[1:] != [(*views, 3, 3), (*views, 3)]:
         raise ValueError(
-            "triangulate: points, rotations and translations must be (views, n, 2), (views, 3, 3) and (views, 3), or all "
-            f"have a batch axis before, not {shapes[0]}, {shapes[1]} and {shapes[2]}"
+            "triangulate: points, rotations and translations must be (views, n, 2), (views, 3, 3) and (views, 3), "
+            f"or each in a batch, not {shapes[0]}, {shapes[1]} and {shapes[2]}"
         )
     if views[-1] < 2:
         raise ValueError(f"triangulate: it takes two views or more, not points of shape {shapes[0]}")
@@ -252,10 +252,10 @@ def _stacked(name: str, x: Any) -> Any:
     """A list as one array, of its items' library."""
     if not isinstance(x, list | tuple):
         return x if hasattr(x, "shape") else np.asarray(x)
-    if len(shapes := {tuple(np.shape(item)) for item in x}) > 1:
-        raise ValueError(f"triangulate: the items of {name} must have one shape, not {sorted(shapes)}")
     if any(item is None for item in x):
         raise TypeError(f"triangulate: {name} holds None, as from a pose that was not found")
+    if len(shapes := {tuple(np.shape(item)) for item in x}) > 1:
+        raise ValueError(f"triangulate: the items of {name} must have one shape, not {sorted(shapes)}")
     if all(is_host_data(item) or np.isscalar(item) for item in x):
         return np.asarray(x)
     items, restore = operands("triangulate", *x)

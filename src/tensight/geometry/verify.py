@@ -6,7 +6,7 @@ from tensight import kernel as k
 from tensight.array.typing import ArrayT
 from tensight.geometry.candidates import CandidateModels, best_candidate
 from tensight.geometry.chance import is_distinct, is_significant, random_pairings
-from tensight.geometry.degeneracy import Evidence, Explanation, line_of, plane_of, rotation_of
+from tensight.geometry.degeneracy import Evidence, line_of, plane_of, rotation_of
 from tensight.geometry.guided_sampling import GuidedPools
 from tensight.geometry.match_table import MatchTable, MatchTables
 from tensight.geometry.models.base import EpipolarModel, GeometricModel
@@ -102,7 +102,9 @@ def ransac_verify(
             model.sample_size, distinct_matches, distinct_inliers, chance_rate, model.most_solutions
         )
         passes &= ~suffices["line"]
-        if not model.kinds[0].is_normalised:  # a map through given pixels is wanted even if they are nearly in line
+        if not model.kinds[
+            0
+        ].is_normalised:  # a map through given pixels is wanted even if they are nearly in line
             is_exact &= evidence["line"].explained < inliers
         for name, variable in rests_on.items():
             variable.set(passes & suffices.get(name, False))

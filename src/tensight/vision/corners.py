@@ -42,7 +42,7 @@ class _Grid(NamedTuple):
 
 @k.kernel(block=(32, 4), padded=True)
 def _corner_scores(scores: k.Ref, pixels: k.Ref, pitch: k.Value, image: Level) -> None:
-    """The smaller eigenvalue of Sobel's gradients' covariance over 3x3 pixels. A thread's rows share their gradients."""
+    """The smaller eigenvalue of Sobel's gradients' covariance over 3x3 pixels. A thread's rows share them."""
     x, band = k.position()
     top = band * _ROWS_PER_THREAD
     lines = [
@@ -95,7 +95,7 @@ def _cell_peaks(cells: k.Ref, peaks: k.Ref, width: k.Value, grid: _Grid) -> None
 
 @k.kernel(block=(32, 4))
 def _suppression_radii(out: k.Ref, cells: k.Ref, grid: _Grid, avoid: k.Ref, avoided: k.Value) -> None:
-    """`out` is (cells, 4): each candidate's x, y and score, and its squared distance from a stronger or an avoided point."""
+    """`out` is (cells, 4): each candidate's x, y and score, and its squared distance from a stronger point."""
     column, row = k.position()
     plane, own = grid.rows * grid.columns, row * grid.columns + column
     score, x, y = (cells[own + n * plane] for n in range(3))
@@ -167,8 +167,8 @@ def find_corners(
         avoid: (m, 2) points that are tracked already. New corners fill the gaps between them.
 
     Returns:
-        NumPy's float32 (n, 2), as whole (x, y). Those farthest from any stronger corner come first, so any first few are
-        spread too.
+        NumPy's float32 (n, 2), as whole (x, y). Those farthest from any stronger corner come first, so any first few
+        are spread too.
 
     >>> square = np.pad(np.ones((20, 30)), 10)
     >>> sorted(ts.vision.find_corners(square).tolist())

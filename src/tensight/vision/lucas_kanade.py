@@ -134,7 +134,10 @@ class _Template:
         across, down = map(_cubic_weights, subtract(corner, whole))
         offset = window.middle(image, self._level, whole)
         for strip in window.strips():
-            pixels, lines = window.load(image, strip, self._level, [x - 1.0 for x in whole], 3), list[k.Value]()
+            pixels, lines = (
+                window.load(image, strip, self._level, [x - 1.0 for x in whole], 3),
+                list[k.Value](),
+            )
             for row in range(window.rows):
                 lines += [dot([*across, 1], [*line, -offset]) for line in pixels[len(lines) : row + 4]]
                 weight, t, gx, gy = self._stored.load_wide(4 * (strip * window.rows + row), 4)
@@ -170,7 +173,9 @@ def _follow_at_level(
     guess = window.clamped(add(corner, scaled(subtract(end, start), 1.0 / size)), level)
     template = _Template(window, images[0], level, corner, guess)
     at, last, correlation = [k.var(x) for x in guess], [k.var(0.0), k.var(0.0)], k.var(0.0)
-    steps_left = k.var(k.where(template.has_texture, k.where(number == 0, _MOST_STEPS, _MOST_COARSE_STEPS), 0))
+    steps_left = k.var(
+        k.where(template.has_texture, k.where(number == 0, _MOST_STEPS, _MOST_COARSE_STEPS), 0)
+    )
     tolerance = k.where(number == 0, _CONVERGED**2, _COARSE_CONVERGED**2)
     with k.while_(lambda: steps_left > 0):
         step, similarity = template.compare(images[1], [x.get() for x in at])
@@ -214,8 +219,12 @@ def lucas_kanade(
             needed.set(needed - 1)
     with k.if_(is_valid):
         for done in k.loop(0, needed):
-            found, is_found = _follow_at_level(images, _Window(window, pitch), base, needed - 1 - done, start, end)
-            assign(end, choose(is_found, found, end))  # a level that found nothing leaves the guess for the next
+            found, is_found = _follow_at_level(
+                images, _Window(window, pitch), base, needed - 1 - done, start, end
+            )
+            assign(
+                end, choose(is_found, found, end)
+            )  # a level that found nothing leaves the guess for the next
             is_valid.set(is_found)
         is_valid.set(is_valid & _is_inside(end, base))
     with k.subgroup.once():

@@ -1,7 +1,7 @@
 """The Gaussian pyramid of a grey image, which tracking and the corner detector read.
 
-All its levels are in one float32 array, one below the other. Each has a border of repeated pixels, so that a window near
-the edge needs no clamping. Pixel x of a level is at 2x in the level before.
+All its levels are in one float32 array, one below the other. Each has a border of repeated pixels, so that a window
+near the edge needs no clamping. Pixel x of a level is at 2x in the level before.
 """
 
 from collections.abc import Callable, Iterator
@@ -146,7 +146,7 @@ def as_image(image: ImageLike | Pyramid) -> Array | Pyramid:
 def build_pyramid(
     image: ImageLike, *, levels: int = DEFAULT_LEVELS, device: str | Device | None = None
 ) -> Pyramid:
-    """Prepare a video's frame once, for `track` to use as its second image and then as its first, and for `find_corners`.
+    """Prepare a video's frame once, for `find_corners` and for `track`'s second image and then its first.
 
     Args:
         image: As in `extract`. Colour is converted to grey.

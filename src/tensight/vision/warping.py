@@ -172,7 +172,8 @@ def undistort(
     size = pixels.shape[:2]
     if isinstance(camera, Camera) and size != (camera.height, camera.width):
         raise ValueError(
-            f"undistort: the camera is {camera.width} wide and {camera.height} high, but the image has shape {pixels.shape}"
+            f"undistort: the camera is {camera.width} wide and {camera.height} high, "
+            f"but the image has shape {pixels.shape}"
         )
     if new_camera is None:
         new_camera = camera.matrix if isinstance(camera, Camera) else camera

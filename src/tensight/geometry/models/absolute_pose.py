@@ -65,7 +65,7 @@ def _turned(pose: Vector, point: Vector) -> Vector:
 
 
 class AbsolutePoseModel(LeastSquaresModel):
-    """q is along R (p - anchor) + t, and the parameters are R, t and the anchor. The error is the distance in the image."""
+    """q is along R (p - anchor) + t. The parameters are R, t and the anchor, and the error is in the image."""
 
     name, kinds, sample_size, most_solutions = "absolute pose", (WORLD_POINT, RAY), 3, 4
     parameter_count, freedoms, result_shape = 15, 6, (15,)

@@ -28,7 +28,7 @@ class RefineSchedule(NamedTuple):
     """At most."""
     first_scale: Any
     last_scale: Any
-    """The loss scale follows the errors, but stays below a bound. That starts at `first_scale`, and falls to no less than this."""
+    """The loss scale follows the errors, below a bound. It is `first_scale`, then falls to no less than this."""
     tolerance: Any
     """A step that moves the matches by less than this many thresholds, and barely changes the scale, is the last."""
 

@@ -28,8 +28,8 @@ def real_roots(
 ) -> Iterator[tuple[k.Value, k.Value]]:
     """A loop over the roots, each as a numerator and a denominator, of a function that is built from `evaluate`.
 
-    It looks for a change of sign in each interval, and bisects. A polynomial that is left in factors rounds far less than
-    its expansion and its Sturm chain would. Two roots in one interval are missed, and another sample makes up for it.
+    It looks for a change of sign in each interval, and bisects. A polynomial that is left in factors rounds far less
+    than its expansion and its Sturm chain would. Two roots in one interval are missed; another sample will serve.
     """
     width, starts, count = 2.0 / intervals, k.local(degree, k.f32), k.var(0, k.i32)
     was_negative = k.var(False)
