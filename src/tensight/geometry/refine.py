@@ -13,8 +13,15 @@ from tensight.geometry.candidates import (
 )
 from tensight.geometry.match_table import MatchTable, MatchTables
 from tensight.geometry.models.base import GeometricModel, RefineSchedule
+from tensight.geometry.points import TINY
 from tensight.geometry.vectors import Vector, accumulate, assign, choose, dot
 from tensight.geometry.workgroups import workgroup_loop
+
+
+# The squared mean of the errors' sizes, over their mean square, is 0.64 for a Gaussian and less with heavier tails. From
+# the first of these to the second, Cauchy's scale falls from infinity to an eighth of the loss scale.
+_LIGHT_TAILS, _HEAVY_TAILS = 0.6, 0.54
+_MOST_SHARPNESS = 64.0
 
 
 class _NormalEquations(NamedTuple):
@@ -23,15 +30,16 @@ class _NormalEquations(NamedTuple):
     score: k.Value
     weight: k.Value
     squared_error: k.Value
-    """Weighted."""
+    error: k.Value
+    """Like `squared_error`, weighted. 0 unless the model `follows_tails`."""
     terms: Vector
     """The model's own."""
 
 
 def _accumulate(
-    model: GeometricModel, table: MatchTable, parameters: Vector, scale: k.Value
+    model: GeometricModel, table: MatchTable, parameters: Vector, scale: k.Value, sharpness: k.Value
 ) -> _NormalEquations:
-    sums = [k.var(0.0) for _ in range(3 + model.sum_count)]
+    sums = [k.var(0.0) for _ in range(4 + model.sum_count)]
     inverse_squared_scale = 1.0 / (scale * scale)
     for index in workgroup_loop(table.count):
         match_weight = table.weight(index)
@@ -39,9 +47,15 @@ def _accumulate(
         tukey = tukey_base(squared_error, inverse_squared_scale)
         robust = tukey * tukey * match_weight
         score = match_score(model, squared_error, match_weight)
-        accumulate(sums, [score, robust, robust * k.minimum(squared_error, 1e6), *terms(robust)])
+        bounded, weight, error = k.minimum(squared_error, 1e6), robust, k.constant(0, k.f32)
+        if model.follows_tails:
+            weight, error = (
+                robust / (1.0 + bounded * inverse_squared_scale * sharpness),
+                robust * k.sqrt(bounded),
+            )
+        accumulate(sums, [score, robust, robust * bounded, error, *terms(weight)])
     totals = k.workgroup.sums(sums)
-    return _NormalEquations(totals[0], totals[1], totals[2], totals[3:])
+    return _NormalEquations(totals[0], totals[1], totals[2], totals[3], totals[4:])
 
 
 def refined(
@@ -51,10 +65,11 @@ def refined(
     current = [k.var(entry) for entry in start]
     score, scale, scale_bound = k.var(0.0), k.var(schedule.first_scale), k.var(schedule.first_scale)
     active, steps_left = k.var(is_wanted), k.var(schedule.steps)
+    sharpness = k.var(0.0)
     # After the last step, one more iteration only scores the result.
     with k.while_(active.get):
         parameters = [entry.get() for entry in current]
-        sums = _accumulate(model, table, parameters, scale.get())
+        sums = _accumulate(model, table, parameters, scale.get(), sharpness.get())
         score.set(sums.score)
         active.set((steps_left > 0) & (sums.weight > model.sample_size))
         with k.if_(active):
@@ -65,6 +80,9 @@ def refined(
             next_scale = k.clamp(
                 k.sqrt(model.scale_factor * sums.squared_error / sums.weight), 0.1, scale_bound
             )
+            shape = sums.error * sums.error / k.maximum(sums.squared_error * sums.weight, TINY)
+            heaviness = k.clamp((_LIGHT_TAILS - shape) / (_LIGHT_TAILS - _HEAVY_TAILS), 0.0, 1.0)
+            sharpness.set(_MOST_SHARPNESS * heaviness)
             tolerance = schedule.tolerance
             is_small = abs(decrease) < tolerance * tolerance * sums.weight
             has_converged = is_small & (abs(next_scale - scale) < 10.0 * tolerance * scale)

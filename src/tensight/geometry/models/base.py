@@ -64,6 +64,11 @@ class GeometricModel(ABC):
     final = RefineSchedule(steps=12, first_scale=2.0, last_scale=2.0, tolerance=0.002)
     scale_factor: float
     """During refinement, the squared loss scale is this times the weighted mean of the squared errors."""
+    follows_tails = False
+    """Whether refinement also takes Cauchy's weights, as far as the errors' tails are heavier than a Gaussian's.
+
+    It is for errors of one dimension.
+    """
     work_per_sample = 8000
     """Multiply-adds, to solve and to score."""
 
