@@ -10,6 +10,7 @@ The launches are the same whatever the data, and a round that is not needed retu
 read from the device. A pair's arithmetic depends on its own matches and count alone.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
@@ -55,6 +56,7 @@ class RansacOptions(NamedTuple):
     max_samples: int
 
 
+@cache
 def most_matches(device: Device, model: GeometricModel) -> int:
     """The most matches of one pair.
 
@@ -95,8 +97,8 @@ def estimate(
 ) -> Estimates:
     """The model of each pair's matches.
 
-    Points are (pairs, capacity, 2), or (pairs, capacity, 6) for a `WorldPoint`. Where the model takes rays, they are pixels
-    of the `lenses`, which are (pairs, 2, record).
+    Points are (pairs, capacity, 2), or (pairs, capacity, 6) for a `WorldPoint`. Where the model takes rays, they are
+    pixels of the `lenses`, which are (pairs, 2, record).
 
     If a pair has exactly `exact_count` matches and its model fits them all, it is accepted without the test against
     chance. 0 accepts none that way.
