@@ -28,7 +28,7 @@ import json, sys, tempfile
 import tensight as ts
 for photos in {folders!r}:  # the first loads the kernels
     with tempfile.TemporaryDirectory() as output:
-        done = ts.collect(photos, output, pairs="sequential", **{options!r})
+        done = ts.collect(photos, output, **{options!r})
 pool = sys.modules["cupy"].get_default_memory_pool().total_bytes() if "cuda" in done.device else 0
 print(json.dumps(done._asdict() | dict(database=None, pool=pool)))
 """
@@ -36,7 +36,7 @@ print(json.dumps(done._asdict() | dict(database=None, pool=pool)))
 
 def rows(device: Device) -> Iterator[Row]:
     on_cpu = device.kind == "cpu"
-    target = Target(1.5, 4) if on_cpu else None
+    target = Target(5, 8) if on_cpu else None
     yield Row("`tensight collect`, the fountain's 11 photos", partial(_fountain, device), target=target)
     keypoints, neighbours = (1024, 20) if on_cpu else (4096, 50)
     for count in (100, 1000):
@@ -45,6 +45,18 @@ def rows(device: Device) -> Iterator[Row]:
         target = Target(2000, 10_000, absolute=True) if device.kind == "cuda" else None
         yield Row(f"{name}: pairs a second", partial(_rate, run), target=target, unit="count")
         yield Row(f"{name}: peak host memory", partial(_memory, run), unit="bytes")
+    if device.kind == "cuda":
+        run = cache(partial(_large, str(device), 132, "sequential"))
+        yield Row(
+            "12-megapixel JPEGs: photos a second",
+            partial(_photo_rate, run),
+            None,
+            Target(100, 250, True),
+            "count",
+        )
+        run = cache(partial(_large, str(device), 44, "exhaustive"))
+        name = "44 photos of 8,192 keypoints, each with all: pairs a second"
+        yield Row(name, partial(_rate, run), target=Target(5000, 10_000, absolute=True), unit="count")
 
 
 def _fountain(device: Device) -> Contest:
@@ -74,7 +86,12 @@ def _describe(database: Path) -> str:
 
 
 @cache
-def _photos(count: int) -> Path:
+def _noise(size: tuple[int, int]) -> Image.Image:
+    return Image.effect_noise(size, 40).convert("RGB")
+
+
+@cache
+def _photos(count: int, size: tuple[int, int] = (960, 640)) -> Path:
     """The fountain's photos in turn, each turned and cropped a little, so that nearly every pair overlaps."""
     originals = [Image.open(path).copy() for path in sorted((data_folder("fountain") / "images").iterdir())]
     folder = scratch_folder()
@@ -82,9 +99,10 @@ def _photos(count: int) -> Path:
     def write(number: int) -> None:
         angle, left, top = np.random.default_rng(number).uniform([-5, 0, 0], [5, 64, 42])
         turned = originals[number % len(originals)].rotate(angle, Image.Resampling.BICUBIC)
-        turned.crop((int(left), int(top), int(left) + 960, int(top) + 640)).save(
-            folder / f"{number}.jpg", quality=92
-        )
+        photo = turned.crop((int(left), int(top), int(left) + 960, int(top) + 640))
+        if size != photo.size:  # with a sensor's noise, or the file would be too quick to decode
+            photo = Image.blend(photo.resize(size, Image.Resampling.BILINEAR), _noise(size), 0.1)
+        photo.save(folder / f"{number}.jpg", quality=92)
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(write, range(count)))
@@ -92,11 +110,26 @@ def _photos(count: int) -> Path:
 
 
 def _scaling(device: str, count: int, keypoints: int, neighbours: int) -> dict:
-    options = {"device": device, "max_keypoints": keypoints, "neighbours": neighbours}
+    options = {"device": device, "max_keypoints": keypoints, "pairs": "sequential", "neighbours": neighbours}
     printed, peak = with_peak_bytes(
         SCALING.format(folders=[str(_photos(n)) for n in (20, count)], options=options)
     )
     return json.loads(printed) | {"peak": peak}
+
+
+def _large(device: str, count: int, pairs: str) -> dict:
+    folder = str(_photos(count, (4000, 3000)) if pairs == "sequential" else _photos(count, (1920, 1280)))
+    options = {"device": device, "pairs": pairs, "neighbours": 1}
+    return json.loads(python("-c", SCALING.format(folders=[folder] * 2, options=options)))
+
+
+def _photo_rate(run: Callable[[], dict]) -> Contest:
+    done = run()
+
+    def check(_: float) -> None:
+        require(done["verified"] > done["pairs"] / 2, f"only {done['verified']} pairs were verified")
+
+    return Contest(Contestant(lambda: done["photos"] / done["seconds"]["extract"], check))
 
 
 def _rate(run: Callable[[], dict]) -> Contest:

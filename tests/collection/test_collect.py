@@ -10,7 +10,6 @@ import tensight as ts
 from support import albums
 from support.albums import SIZE, STEP, query, view
 from tensight.collection import run
-from tensight.vision.decoding import UPRIGHT
 
 Tag = ExifTags.Base
 
@@ -120,7 +119,7 @@ def test_a_network_sees_a_rotated_photo_upright(device, shared_data, tmp_path, o
     view(0).save(photos / "a.png")
     exif = Image.Exif()
     exif[Tag.Orientation] = 6
-    view(0).transpose(UPRIGHT[8]).save(photos / "b.png", exif=exif)
+    view(0).transpose(Image.Transpose.ROTATE_90).save(photos / "b.png", exif=exif)
     assert ImageOps.exif_transpose(Image.open(photos / "b.png")).tobytes() == view(0).tobytes()
     weights = shared_data.parent / "models" / "alike-t.safetensors"
     summary = ts.collect(photos, out, extractor="alike", weights=weights, device=device)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from tensight import __version__
-from tensight.collection.api import MAX_KEYPOINTS
+from tensight.collection.api import DEFAULT_MAPPER, MAX_KEYPOINTS
 from tensight.startup import INTERRUPTED
 from tensight.vision.features import DEFAULTS
 
@@ -169,14 +169,14 @@ def match(
 @_option("--output", "-o", type=_PATH, required=True, metavar="OUT", help="The folder for database.db.")
 @_option(
     "--pairs", default="exhaustive", metavar="CHOICE",
-    help="exhaustive, sequential, retrieval, or a file with two names a line.",
+    help="exhaustive, sequential, retrieval, spatial (by GPS), or a file with two names a line.",
 )  # fmt: skip
 @_option(
     "--neighbours",
     type=_COUNT,
     default=20,
     metavar="N",
-    help="Partners of each photo, for sequential and retrieval.",
+    help="Partners of each photo, for sequential, retrieval and spatial.",
 )
 @_option(
     "--retrieval-model", default="facebook/dinov2-small", metavar="SOURCE",
@@ -194,6 +194,17 @@ def match(
 @_option(
     "--cameras", type=click.Choice(["auto", "single", "separate"]), default="auto", metavar="KIND",
     help="Which photos share a camera: auto, single for all of a size, or separate.",
+)  # fmt: skip
+@_option(
+    "--camera-model", default="SIMPLE_RADIAL", metavar="NAME", help="One of COLMAP's, such as OPENCV_FISHEYE."
+)
+@_option("--camera-params", metavar="LIST", help="The model's parameters, with commas, as COLMAP takes them.")
+@click.option(
+    "--map", "maps", is_flag=True, help="Go on to a reconstruction in OUT/sparse. It needs pycolmap."
+)
+@_option(
+    "--mapper", type=click.Choice(["incremental", "global"]), metavar="KIND",
+    help=f"As --map, with COLMAP's incremental or global mapper. The default is {DEFAULT_MAPPER}.",
 )  # fmt: skip
 @_extractor
 @_weights
@@ -213,7 +224,7 @@ def match(
 @_option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster of this scheduler.")
 @_option("--workers", type=_COUNT, metavar="N", help="Start N Dask workers here, each with its own GPU.")
 @_json
-def collect(folder: Path, output: Path, as_json: bool, **options: Any) -> None:
+def collect(folder: Path, output: Path, as_json: bool, maps: bool, mapper: Any, **options: Any) -> None:
     """Match the photos under FOLDER into a database for COLMAP. Run it again to continue, or to add photos."""
     from tensight import collection
     from tensight.cli import progress, summary
@@ -225,7 +236,7 @@ def collect(folder: Path, output: Path, as_json: bool, **options: Any) -> None:
         )
     try:
         with progress.shown() as report:
-            done = collection.collect(folder, output, progress=report, **options)
+            done = collection.collect(folder, output, map=mapper or maps, progress=report, **options)
     except KeyboardInterrupt:
         click.echo("tensight: stopped; run the same command to continue", err=True)
         raise click.exceptions.Exit(INTERRUPTED) from None

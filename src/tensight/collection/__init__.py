@@ -1,6 +1,5 @@
-"""A folder of photos to a COLMAP database."""
+"""A folder of photos to a COLMAP database and a reconstruction."""
 
-from tensight.collection.api import collect
-from tensight.collection.summary import Skipped, Summary
+from tensight import lazy
 
-__all__ = ["Skipped", "Summary", "collect"]
+__getattr__, __dir__, __all__ = lazy.attach(globals())

@@ -1,20 +1,39 @@
 """`collect`, and the checks of its arguments."""
 
 import os
+from collections.abc import Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from tensight.backends import Device
+from tensight.backends import Device, get_device
 from tensight.collection.summary import Progress, Summary
+from tensight.geometry.camera import PARAMETERS, Camera
 from tensight.geometry.find import check_options
 from tensight.geometry.models import FUNDAMENTAL
-from tensight.vision.features import DEFAULTS, ExtractorName, default_ratio, prepare_extractor
+from tensight.vision.features import Extractor, default_ratio, prepare_extractor
 from tensight.vision.matchers import MatcherName, prepare_matcher
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 
 MAX_KEYPOINTS = 65_536
+DEFAULT_MAPPER = "incremental"
+
+
+def _checked_camera(model: str, params: Sequence[float] | str | None) -> tuple[str, tuple[float, ...] | None]:
+    if params is None:
+        if not (isinstance(model, str) and model.upper() in PARAMETERS):
+            raise ValueError(f"collect: camera_model must be one of {', '.join(PARAMETERS)}, not {model!r}")
+        return model.upper(), None
+    try:
+        camera = Camera(
+            model, 1, 1, [float(x) for x in params.split(",")] if isinstance(params, str) else params
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"collect: camera_model and camera_params: {str(error).removeprefix('Camera: ')}"
+        ) from None
+    return camera.model, camera.params
 
 
 def collect(
@@ -24,7 +43,7 @@ def collect(
     pairs: AnyPath = "exhaustive",
     neighbours: int = 20,
     retrieval_model: AnyPath = "facebook/dinov2-small",
-    extractor: ExtractorName = "sift",
+    extractor: Extractor = "sift",
     weights: AnyPath | None = None,
     matcher: MatcherName = "nearest",
     matcher_weights: AnyPath | None = None,
@@ -33,9 +52,12 @@ def collect(
     max_keypoints: int | None = None,
     contrast: float | None = None,
     cameras: Literal["auto", "single", "separate"] = "auto",
+    camera_model: str = "SIMPLE_RADIAL",
+    camera_params: Sequence[float] | str | None = None,
     ratio: float | None = None,
     threshold: float = 4.0,
     seed: int = 0,
+    map: bool | Literal["incremental", "global"] = False,
     device: str | Device = "auto",
     scheduler: str | None = None,
     workers: int | None = None,
@@ -48,19 +70,24 @@ def collect(
     Args:
         folder: The photos, in subfolders too.
         output: The folder for database.db. It is made if it is missing.
-        pairs: "exhaustive"; "sequential", by name; "retrieval", by appearance; or a file with two names a line.
-        neighbours: How many photos each is paired with, for "sequential" and "retrieval".
+        pairs: "exhaustive"; "sequential", by name; "retrieval", by appearance; "spatial", by GPS; or a file
+            with two names a line.
+        neighbours: How many photos each is paired with, for "sequential", "retrieval" and "spatial".
         retrieval_model: The DINOv2 checkpoint for "retrieval": a hub name or a folder.
-        extractor: "sift", "aliked", "superpoint" or "alike".
+        extractor: "sift", "aliked", "superpoint", "alike", or your own, as in `ts.vision.extract`.
         weights, contrast: As in `ts.vision.extract`.
         matcher, matcher_weights: "nearest" or "lightglue", and its weights, as in `ts.vision.match_images`.
         masks: A folder with a mask for each photo: a/b.jpg.png for a/b.jpg. Black pixels get no keypoints.
         max_size: A photo with a longer side is reduced to this for extraction. None is 3,200, or 1,600 for "aliked".
         max_keypoints: Keep each photo's strongest. None is 8,192, or 4,096 for "aliked".
         cameras: Which photos share a camera: "auto"; "single", for all of one size; or "separate", for none.
+        camera_model: One of COLMAP's, as in `ts.vision.Camera`.
+        camera_params: Its parameters, if they are known, as numbers or as text with commas. As in COLMAP, the first
+            pixel's centre is (0.5, 0.5).
         ratio: Lowe's ratio, for "nearest"; None for the extractor's own.
         threshold: An inlier's largest distance from the pair's fundamental matrix, in the photos' own pixels.
-        seed: Seeds the search for each geometry.
+        seed: Seeds the search for each geometry, and the mapper.
+        map: Go on to a reconstruction in `output`/sparse, through pycolmap. It may name the mapper.
         device: Where to work. On a cluster, each worker takes its own device of this kind.
         scheduler: The address of a Dask scheduler to run on.
         workers: Start a Dask cluster with this many workers on this machine.
@@ -81,12 +108,15 @@ def collect(
     # These import SQLite and more, which `import tensight` should not wait for.
     from tensight.collection.pairs import Pairing
     from tensight.collection.run import CollectionRun, open_runner
-    from tensight.collection.settings import RunConfig, Settings
+    from tensight.collection.settings import RunConfig, Settings, function_digest
 
-    if not isinstance(extractor, str):
-        raise TypeError(f"collect: extractor must be a name, not {type(extractor).__name__}")
+    function = None if isinstance(extractor, str) else extractor
+    prepared = prepare_extractor(extractor, weights, contrast)
+    if map not in (False, True, "incremental", "global"):
+        raise ValueError(f'collect: map must be True, False, "incremental" or "global", not {map!r}')
+    model, params = _checked_camera(camera_model, camera_params)
     if max_size is None:
-        max_size = DEFAULTS.get(extractor, DEFAULTS["sift"]).max_size or 3200
+        max_size = prepared.max_size or 3200
     if max_keypoints is None:
         max_keypoints = 4096 if extractor == "aliked" else 8192
     counts = {"neighbours": neighbours, "max_size": max_size, "max_keypoints": max_keypoints}
@@ -102,27 +132,30 @@ def collect(
     if ratio is not None and not (isinstance(ratio, Real) and 0 < float(ratio) <= 1):
         raise ValueError(f"collect: ratio must be above 0 and at most 1, not {ratio!r}")
     geometry = check_options("collect", FUNDAMENTAL, threshold, seed)
-    prepared = prepare_extractor(extractor, weights, contrast)
-    lightglue = prepare_matcher("collect", extractor, matcher, matcher_weights, ratio).network
+    lightglue = prepare_matcher("collect", prepared.name, matcher, matcher_weights, ratio).network
     if lightglue is not None:
         lightglue.check("collect", prepared.width, max_keypoints)
     settings = Settings(
-        extractor=extractor,
-        weights=prepared.digest,
+        extractor=prepared.name,
+        weights=prepared.digest if function is None else function_digest(prepared, get_device(device)),
         masks=masks is not None,
         max_size=int(max_size),
         max_keypoints=int(max_keypoints),
-        ratio=default_ratio(extractor) if ratio is None else float(ratio),
+        ratio=default_ratio(prepared.name) if ratio is None else float(ratio),
         threshold=geometry.threshold,
         seed=geometry.seed,
         contrast=None if contrast is None else float(contrast),
         lightglue=None if lightglue is None else lightglue.digest,
+        camera_model=model,
+        camera_params=params,
     )
     pairing = Pairing(pairs, int(neighbours), os.fspath(retrieval_model))
-    config = RunConfig(
-        settings, *(None if path is None else os.fspath(path) for path in (weights, matcher_weights))
+    first, second = (None if path is None else os.fspath(path) for path in (weights, matcher_weights))
+    config, mapper = (
+        RunConfig(settings, first, second, function),
+        DEFAULT_MAPPER if map is True else map or None,
     )
     run = CollectionRun(
-        Path(folder), None if masks is None else Path(masks), Path(output), config, pairing, cameras
+        Path(folder), None if masks is None else Path(masks), Path(output), config, pairing, cameras, mapper
     )
     return run.execute(open_runner(device, scheduler, workers, config), progress or (lambda *_: None))

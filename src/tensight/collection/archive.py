@@ -5,14 +5,14 @@ An image id stands for one photo's bytes and is never used for others, so an arc
 
 import sqlite3
 
-from tensight.collection import colmap
+from tensight.collection import colmap, priors
 from tensight.collection.colmap import ID_LIMIT, PAIR_TABLES
 
 PHOTO_ARCHIVE = {
     "tensight_shelved_photos": "image_id INTEGER PRIMARY KEY, name TEXT, digest TEXT, camera TEXT, "
     "camera_group TEXT, model INTEGER, width INTEGER, height INTEGER, params BLOB, prior_focal_length INTEGER, "
     "rows INTEGER, keypoint_cols INTEGER, type INTEGER, descriptor_cols INTEGER, keypoints BLOB, descriptors BLOB"
-}
+} | priors.ARCHIVE
 PAIR_ARCHIVES = {f"tensight_shelved_{table}": columns for table, columns in PAIR_TABLES.items()}
 
 BOTH_PRESENT = " AND ".join(f"pair_id {sign} {ID_LIMIT} IN (SELECT image_id FROM images)" for sign in "/%")
@@ -34,7 +34,10 @@ def move_pairs(db: sqlite3.Connection, condition: str, *, to_archive: bool) -> N
 
 
 def archive_photo(db: sqlite3.Connection, image_id: int) -> None:
-    """Move a photo to the archive, or delete it if another program removed its features. The caller moves its pairs."""
+    """Move a photo to the archive, or only its prior if its features were removed. The caller moves its pairs.
+
+    Foreign keys are not enforced, so rows in the user's own tables stay, and refer to the photo again when it is back.
+    """
     db.execute(
         "INSERT INTO tensight_shelved_photos SELECT image_id, name, digest, camera, camera_group, model, width, "
         "height, params, prior_focal_length, k.rows, k.cols, d.type, d.cols, k.data, d.data FROM images "
@@ -42,7 +45,12 @@ def archive_photo(db: sqlite3.Connection, image_id: int) -> None:
         "JOIN descriptors d USING (image_id) WHERE image_id = ?",
         (image_id,),
     )
+    priors.archive(db, image_id)
+    (camera_id,) = db.execute("SELECT camera_id FROM images WHERE image_id = ?", (image_id,)).fetchone()
+    for table in ("tensight_photos", "tensight_signatures"):
+        db.execute(f"DELETE FROM {table} WHERE image_id = ?", (image_id,))
     colmap.remove_image(db, image_id)
+    colmap.remove_camera_if_unused(db, camera_id)
 
 
 def restore_photo(db: sqlite3.Connection, image_id: int, name: str, shared: dict[str, int]) -> None:
@@ -65,3 +73,4 @@ def restore_photo(db: sqlite3.Connection, image_id: int, name: str, shared: dict
     ):
         db.execute(f"INSERT INTO {table} SELECT image_id, {columns} {row}", (image_id,))
     db.execute(f"DELETE {row}", (image_id,))
+    priors.restore(db, image_id)

@@ -17,13 +17,13 @@ from distributed.comm import get_address_host
 
 from tensight.backends import Device, devices, get_device
 from tensight.collection.runners import DeviceTask, Result, TaskRunner
-from tensight.collection.settings import RunConfig
+from tensight.collection.settings import RunConfig, Settings
 
 _WORKER_TIMEOUT = 60  # seconds to wait while the cluster has no worker
 _POLL_SECONDS = 1.0  # seconds between counts of the workers
 _SCHEDULER_LOST = "the scheduler went away; run again to continue"
 
-_check_once = cache(RunConfig.check_this_process)
+_checked: set[Settings] = set()
 
 
 def rank(workers: dict[str, dict[str, Any]], address: str) -> int:
@@ -44,7 +44,9 @@ def _worker_device(name: str) -> Device:
 
 
 def _work(device: str, config: RunConfig, task: DeviceTask[Result], item: Any) -> list[Result]:
-    _check_once(config)
+    if config.settings not in _checked:
+        config.check_this_process()
+        _checked.add(config.settings)
     return list(task.work(task.prepare(item), _worker_device(device)))
 
 

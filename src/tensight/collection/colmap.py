@@ -2,23 +2,27 @@
 
 import sqlite3
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensight.collection.cameras import CameraGuess
+from tensight.collection import priors
+from tensight.geometry.camera import PARAMETERS, Camera
 
-VERSION = 4_02_01_00
-"""The version of COLMAP's schema, which it keeps in SQLite's `user_version`."""
+VERSION = 3900
+"""What COLMAP 3.11 to 3.13 keep in SQLite's `user_version`. COLMAP 4 upgrades such a database when it opens it."""
 ID_LIMIT = 2**31 - 1
 """A pair's id is the lower image id times this, plus the higher."""
 
-# Values of COLMAP's enums: a sensor type, a camera model, descriptor types, and two-view configurations.
+# Values of COLMAP's enums: a sensor type, descriptor types, and camera models.
 _CAMERA_SENSOR = 0
-_SIMPLE_RADIAL = 2
 _SIFT, _OTHER_FEATURES = 0, -1
-_DEGENERATE, _UNCALIBRATED = 1, 3
+CAMERA_MODELS = {
+    "SIMPLE_PINHOLE": 0, "PINHOLE": 1, "SIMPLE_RADIAL": 2, "RADIAL": 3, "OPENCV": 4, "OPENCV_FISHEYE": 5,
+    "FULL_OPENCV": 6, "SIMPLE_RADIAL_FISHEYE": 8, "RADIAL_FISHEYE": 9, "THIN_PRISM_FISHEYE": 10,
+}  # fmt: skip
 
 _AUTO_KEY = "INTEGER PRIMARY KEY AUTOINCREMENT NOT NULL"
 _KEY = "INTEGER PRIMARY KEY NOT NULL"
@@ -32,7 +36,6 @@ _RIG_OF_CAMERA = (
     f"(SELECT rig_id FROM rigs WHERE ref_sensor_id = :camera AND ref_sensor_type = {_CAMERA_SENSOR})"
 )
 _DATA = f"data_id = :image AND sensor_type = {_CAMERA_SENSOR}"
-_PRIOR = f"corr_data_id = :image AND corr_sensor_type = {_CAMERA_SENSOR}"
 
 PHOTO_TABLES = {
     "cameras": f"camera_id {_AUTO_KEY}, model {_INT}, width {_INT}, height {_INT}, params BLOB, "
@@ -44,10 +47,9 @@ PHOTO_TABLES = {
     f"sensor_id {_INT}, sensor_type {_INT}",
     "images": f"image_id {_AUTO_KEY} CHECK (image_id >= 0 AND image_id < {ID_LIMIT}), name TEXT NOT NULL UNIQUE, "
     f"camera_id {_INT} REFERENCES cameras(camera_id)",
-    "pose_priors": f"pose_prior_id {_KEY}, corr_data_id {_INT}, corr_sensor_id {_INT}, corr_sensor_type {_INT}, "
-    f"position BLOB, position_covariance BLOB, gravity BLOB, coordinate_system {_INT}",
+    **priors.TABLE,
     "keypoints": f"{_OF_IMAGE}, {_MATRIX}",
-    "descriptors": f"{_OF_IMAGE}, type {_INT}, {_MATRIX}",
+    "descriptors": f"{_OF_IMAGE}, type {_INT} DEFAULT {_SIFT}, {_MATRIX}",
 }
 PAIR_TABLES = {
     "matches": f"pair_id {_KEY}, {_MATRIX}",
@@ -59,26 +61,57 @@ UNIQUE_INDEXES = {
     "rig_sensor_assignment": "rig_sensors(sensor_id, sensor_type)",
     "frame_sensor_assignment": "frame_data(data_id, sensor_type)",
     "index_name": "images(name)",
-    "pose_prior_data_assignment": "pose_priors(corr_data_id, corr_sensor_id, corr_sensor_type)",
 }
 
 
+class Configuration(IntEnum):
+    """What explains a pair's inliers."""
+
+    DEGENERATE = 1
+    CALIBRATED = 2
+    UNCALIBRATED = 3
+    PLANAR = 4
+    PANORAMIC = 5
+    PLANAR_OR_PANORAMIC = 6
+
+
 class PairRow(NamedTuple):
+    """Matrices are float64, row by row."""
+
     pair_id: int
     matches: bytes
     """Pairs of uint32 keypoint numbers."""
     inliers: bytes
-    fundamental: bytes | None
-    """Nine float64, row by row."""
+    configuration: Configuration
+    fundamental: bytes | None = None
+    essential: bytes | None = None
+    homography: bytes | None = None
+    rotation: bytes | None = None
+    """A quaternion: w, x, y, z."""
+    translation: bytes | None = None
 
 
 def pair_ids(pairs: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.asarray(pairs.min(axis=1) * ID_LIMIT + pairs.max(axis=1))
 
 
-def add_camera(db: sqlite3.Connection, camera: CameraGuess) -> int:
-    parameters = np.array([camera.focal, camera.width / 2, camera.height / 2, 0.0]).tobytes()
-    return add_camera_row(db, (_SIMPLE_RADIAL, camera.width, camera.height, parameters, camera.is_known))
+def camera_row(camera: Camera, is_known: bool) -> tuple[Any, ...]:
+    """The camera is in COLMAP's pixels."""
+    return (
+        CAMERA_MODELS[camera.model],
+        camera.width,
+        camera.height,
+        np.array(camera.params).tobytes(),
+        is_known,
+    )
+
+
+def as_camera(model: int, width: int, height: int, params: bytes, shift: float = 0.0) -> Camera | None:
+    """None for a model that we lack. A `shift` of -0.5 takes COLMAP's principal point to ours."""
+    if (name := next((name for name, number in CAMERA_MODELS.items() if number == model), None)) is None:
+        return None
+    is_centre = np.isin(PARAMETERS[name].split(), ("cx", "cy"))
+    return Camera(name, width, height, np.frombuffer(params) + shift * is_centre)
 
 
 def add_camera_row(db: sqlite3.Connection, row: Sequence[Any]) -> int:
@@ -108,7 +141,8 @@ def add_image(
     kind = _SIFT if descriptors.dtype == np.uint8 else _OTHER_FEATURES
     shape = len(descriptors), descriptors.shape[1] * descriptors.itemsize
     db.execute(
-        "INSERT INTO descriptors VALUES (?, ?, ?, ?, ?)", (image_id, kind, *shape, descriptors.tobytes())
+        "INSERT INTO descriptors (image_id, type, rows, cols, data) VALUES (?, ?, ?, ?, ?)",
+        (image_id, kind, *shape, descriptors.tobytes()),
     )
     return image_id
 
@@ -118,17 +152,17 @@ def set_camera(db: sqlite3.Connection, image_id: int, camera_id: int) -> None:
         "images SET camera_id = :camera WHERE image_id = :image",
         f"frames SET rig_id = {_RIG_OF_CAMERA} WHERE frame_id IN (SELECT frame_id FROM frame_data WHERE {_DATA})",
         f"frame_data SET sensor_id = :camera WHERE {_DATA}",
-        f"pose_priors SET corr_sensor_id = :camera WHERE {_PRIOR}",
     ):
         db.execute(f"UPDATE {change}", {"camera": camera_id, "image": image_id})
+    priors.set_camera(db, image_id, camera_id)
 
 
 def remove_image(db: sqlite3.Connection, image_id: int) -> None:
-    """The caller removes its pairs and its camera."""
+    """The caller removes its pairs, its prior and its camera."""
     for rows in (
         f"frames WHERE frame_id IN (SELECT frame_id FROM frame_data WHERE {_DATA})",
-        f"pose_priors WHERE {_PRIOR}",
-        "images WHERE image_id = :image",
+        f"frame_data WHERE {_DATA}",
+        *(f"{table} WHERE image_id = :image" for table in ("keypoints", "descriptors", "images")),
     ):
         db.execute(f"DELETE FROM {rows}", {"image": image_id})
 
@@ -138,25 +172,29 @@ def has_rigs(db: sqlite3.Connection) -> bool:
     return db.execute("SELECT 1 FROM rig_sensors").fetchone() is not None
 
 
-def remove_unused_cameras(db: sqlite3.Connection) -> None:
-    db.execute("DELETE FROM cameras WHERE camera_id NOT IN (SELECT camera_id FROM images)")
-    db.execute("DELETE FROM rigs WHERE rig_id NOT IN (SELECT rig_id FROM frames)")
+def remove_camera_if_unused(db: sqlite3.Connection, camera_id: int) -> None:
+    if not db.execute("SELECT 1 FROM images WHERE camera_id = ?", (camera_id,)).fetchone():
+        db.execute(f"DELETE FROM rigs WHERE rig_id = {_RIG_OF_CAMERA}", {"camera": camera_id})
+        db.execute("DELETE FROM cameras WHERE camera_id = ?", (camera_id,))
 
 
 def read_matrix(db: sqlite3.Connection, table: str, image_id: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    rows, data = db.execute(f"SELECT rows, data FROM {table} WHERE image_id = ?", (image_id,)).fetchone()
-    return np.frombuffer(data, dtype).reshape(rows, -1) if rows else np.empty((0, 0), dtype)
+    rows, columns, data = db.execute(
+        f"SELECT rows, cols, data FROM {table} WHERE image_id = ?", (image_id,)
+    ).fetchone()
+    # The columns of descriptors are counted in bytes.
+    return np.frombuffer(data or b"", dtype).reshape(
+        rows, columns // (dtype.itemsize if table == "descriptors" else 1)
+    )
 
 
 def add_pairs(db: sqlite3.Connection, rows: Sequence[PairRow]) -> None:
     db.executemany(
-        "REPLACE INTO matches VALUES (?, ?, 2, ?)",
+        "REPLACE INTO matches (pair_id, rows, cols, data) VALUES (?, ?, 2, ?)",
         ((row.pair_id, len(row.matches) // 8, row.matches) for row in rows),
     )
     db.executemany(
-        "INSERT INTO two_view_geometries (pair_id, rows, cols, data, config, F) VALUES (?, ?, 2, ?, ?, ?)",
-        (
-            (pair_id, len(inliers) // 8, inliers, _UNCALIBRATED if matrix else _DEGENERATE, matrix)
-            for pair_id, _, inliers, matrix in rows
-        ),
+        "INSERT INTO two_view_geometries (pair_id, rows, cols, data, config, F, E, H, qvec, tvec) "
+        "VALUES (?, ?, 2, ?, ?, ?, ?, ?, ?, ?)",
+        ((row.pair_id, len(row.inliers) // 8, *row[2:]) for row in rows),
     )

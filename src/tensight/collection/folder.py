@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensight.collection.summary import Skipped
+from tensight.vision.decoding import FORMAT_NAMES
 
 SUFFIXES = (
-    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".pgm", ".ppm", ".pnm",
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".avif", ".heic", ".heif", ".hif",
+    ".bmp", ".pbm", ".pgm", ".ppm", ".pnm",
 )  # fmt: skip
 LARGEST_FILE = 1 << 30
+MAP_OUTPUTS = ("sparse", "points.ply", "reconstruction.png")
 
 
 class FolderEntry(NamedTuple):
@@ -23,6 +26,7 @@ class FolderEntry(NamedTuple):
     """The photo, and its mask if there are masks."""
     stamp: str
     """Changes whenever one of the files is written or replaced."""
+    nbytes: int
 
 
 class PhotoBytes(NamedTuple):
@@ -53,7 +57,7 @@ def scan(folder: Path, masks: Path | None, output: Path) -> tuple[list[FolderEnt
     is_output = output.resolve() == folder.resolve()
     for path in _walk(folder, seen):
         name = path.relative_to(folder).as_posix()
-        if is_output and name.startswith("database."):
+        if is_output and (name.startswith("database.") or name.partition("/")[0] in MAP_OUTPUTS):
             continue
         try:
             entries.append(_entry(path, name, masks))
@@ -79,11 +83,11 @@ def _entry(path: Path, name: str, masks: Path | None) -> FolderEntry:
     if path.is_dir():
         raise ValueError("the folder cannot be read")
     if path.suffix.lower() not in SUFFIXES:
-        raise ValueError("not named as a JPEG, PNG, TIFF, WebP, PGM/PPM or BMP image")
+        raise ValueError(f"not named as a {FORMAT_NAMES} image")
     if name.encode(errors="replace").decode() != name:
         raise ValueError("its name is not valid UTF-8")
     files = [path] if masks is None else [path, _mask_of(masks, name)]
-    return FolderEntry(name, tuple(files), _stamp(files))
+    return FolderEntry(name, tuple(files), _stamp(files), sum(file.stat().st_size for file in files))
 
 
 def _mask_of(masks: Path, name: str) -> Path:

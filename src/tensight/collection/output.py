@@ -36,10 +36,10 @@ def open_database(output: Path, settings: Settings, notes: list[str]) -> Iterato
             stack.enter_context(FileLock(output / ".tensight.lock", blocking=False))
         except Timeout:
             raise RuntimeError(f"another run is writing to {output}; wait for it, or stop it") from None
-        stack.enter_context(_sqlite_errors(path))
+        stack.enter_context(sqlite_errors(path))
         _switch_to_settings(path, settings, notes)
         db = stack.enter_context(closing(_connect(path)))
-        if _settings_of(db, path) is None:
+        if settings_of(db, path) is None:
             _create(db, settings, _with_same_features(path, settings))
         yield db
 
@@ -59,7 +59,7 @@ def _with_same_features(path: Path, settings: Settings) -> Path | None:
     start = _backup_path(path, settings).name.rpartition("-")[0]
     for other in sorted(path.parent.glob(f"{glob.escape(start)}-*.db"), key=os.path.getctime, reverse=True):
         with closing(_connect(other)) as db:
-            if _settings_of(db, other) is not None:
+            if settings_of(db, other) is not None:
                 return other
     return None
 
@@ -68,7 +68,7 @@ def _switch_to_settings(path: Path, settings: Settings, notes: list[str]) -> Non
     """Back up the database at `path` if it has other settings, and restore the backup of these if there is one."""
     if path.exists():
         with closing(_connect(path)) as db:
-            earlier = _settings_of(db, path)
+            earlier = settings_of(db, path)
         if earlier == settings:
             return
         if earlier is not None:
@@ -85,12 +85,12 @@ def _switch_to_settings(path: Path, settings: Settings, notes: list[str]) -> Non
     for suffix in ("-journal", "-wal", "-shm"):
         path.with_name(path.name + suffix).unlink(missing_ok=True)
     if (kept := _backup_path(path, settings)).exists():
-        _check_ours(kept)
+        check_ours(kept)
         kept.replace(path)
         notes.append(f"Restored the earlier results of these settings, from {kept}")
 
 
-def _check_ours(path: Path) -> None:
+def check_ours(path: Path) -> None:
     """Reads the header directly, since SQLite may write to a database just by opening it."""
     with path.open("rb") as file:
         header = file.read(100)
@@ -102,14 +102,11 @@ def _check_ours(path: Path) -> None:
 
 def _connect(path: Path) -> sqlite3.Connection:
     if path.exists():
-        _check_ours(path)
+        check_ours(path)
     db = sqlite3.connect(path, _BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
     try:
         # An exclusive lock keeps COLMAP out meanwhile. Its write-ahead log would write every match twice.
-        db.executescript(
-            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = DELETE; PRAGMA foreign_keys = ON; "
-            "BEGIN EXCLUSIVE"
-        )
+        db.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = DELETE; BEGIN EXCLUSIVE")
         # The id is a new file's first write, so that the file is recognised as ours wherever a run is cut short.
         if db.execute("PRAGMA application_id").fetchone() == (0,):
             db.execute(f"PRAGMA application_id = {store.APPLICATION_ID}")
@@ -120,7 +117,7 @@ def _connect(path: Path) -> sqlite3.Connection:
     return db
 
 
-def _settings_of(db: sqlite3.Connection, path: Path) -> Settings | None:
+def settings_of(db: sqlite3.Connection, path: Path) -> Settings | None:
     """None for a database that holds nothing yet."""
     if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
         return None
@@ -129,7 +126,7 @@ def _settings_of(db: sqlite3.Connection, path: Path) -> Settings | None:
         raise ValueError(
             f"{path} has format {version}, and this tensight reads up to {store.FORMAT}; upgrade it"
         )
-    return Settings(**json.loads(db.execute("SELECT settings FROM tensight").fetchone()[0]))
+    return Settings.from_stored(db.execute("SELECT settings FROM tensight").fetchone()[0])
 
 
 def _create(db: sqlite3.Connection, settings: Settings, same_features: Path | None) -> None:
@@ -145,7 +142,7 @@ def _create(db: sqlite3.Connection, settings: Settings, same_features: Path | No
 
 
 @contextmanager
-def _sqlite_errors(path: Path) -> Iterator[None]:
+def sqlite_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 Pairs: TypeAlias = NDArray[np.int64]
 """(n, 2), the lower number first."""
 
-MODES = ("exhaustive", "sequential", "retrieval")
+MODES = ("exhaustive", "sequential", "retrieval", "spatial")
 
 
 class Pairing(NamedTuple):

@@ -10,25 +10,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import ExifTags
 
-from tensight.collection.cameras import CameraGuess, camera_tags, guess_camera
+from tensight.array import asarray
 from tensight.collection.folder import PhotoBytes
-from tensight.vision.decoding import UPRIGHT, decoding_errors, opened, orientation
-from tensight.vision.image import as_mask, as_pixels
+from tensight.ops.resample import resize
+from tensight.vision.decoding import UPRIGHT, ImageFile
+from tensight.vision.depth import stretched
+from tensight.vision.image import flattened, not_black
 
-# For each EXIF orientation, the anticlockwise quarter turns that make a photo upright. Mirroring is not applied, since
-# no camera could then have taken the stored pixels.
-_QUARTER_TURNS = {3: 2, 4: 2, 5: 3, 6: 3, 7: 1, 8: 1}
+_COPIES = 3  # of its pixels that decoding a photo may hold at once
 
 
 class DecodedPhoto(NamedTuple):
-    """A photo and its mask, reduced and upright."""
+    """A photo and its mask, upright. It is not mirrored, since no camera could then have taken the stored pixels."""
 
     pixels: NDArray[Any]
     mask: NDArray[np.bool_] | None
-    camera: CameraGuess
+    size: tuple[int, int]
+    """The stored width and height."""
+    scale: tuple[float, float]
+    """The stored pixels that one of these spans, across and down the stored photo."""
     quarter_turns: int
+    tags: dict[int, Any]
+    gps_tags: dict[int, Any]
 
     def to_stored(
         self, x: NDArray[Any], y: NDArray[Any], scales: NDArray[Any], angles: NDArray[Any]
@@ -37,7 +42,7 @@ class DecodedPhoto(NamedTuple):
         (height, width), x, y = self.pixels.shape[:2], x + 0.5, y + 0.5
         for _ in range(self.quarter_turns):
             x, y, width, height = height - y, x, height, width
-        across, down = self.camera.width / width, self.camera.height / height
+        across, down = self.scale
         rotated = (angles + self.quarter_turns * math.pi / 2) % math.tau
         return np.stack([x * across, y * down, scales * (across + down) / 2, rotated], 1, dtype=np.float32)
 
@@ -47,38 +52,49 @@ def _reduced_size(width: int, height: int, max_size: int) -> tuple[int, int]:
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
-def decode(source: PhotoBytes, max_size: int, grey: bool) -> DecodedPhoto:
-    """Raises OSError or ValueError for a file that cannot be used."""
-    with opened(io.BytesIO(source.contents[0]), "image") as image:
-        with decoding_errors("image"):
-            exif_orientation, exif, (width, height) = orientation(image), camera_tags(image), image.size
-            # A JPEG decodes much faster without its colours, or at a fraction of its size.
-            draft = image.draft("L" if grey else None, _reduced_size(width, height, max_size))
-            image.load()
-            if image.format == "TIFF" and exif_orientation != 1:  # Pillow has made it upright, so undo that
-                image = image.transpose(UPRIGHT[{6: 8, 8: 6}.get(exif_orientation, exif_orientation)])
-                width, height = image.size
-        pixels = np.asarray(as_pixels(image))
-    size, quarter_turns = _reduced_size(width, height, max_size), _QUARTER_TURNS.get(exif_orientation, 0)
-    if size != (width, height):
-        box = None if draft is None else draft[1]
-        pixels = np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC, box))
-    mask = _mask(source.contents[1], (width, height), size) if source.contents[1:] else None
-    return DecodedPhoto(
-        np.ascontiguousarray(np.rot90(pixels, quarter_turns)),
-        None if mask is None else np.ascontiguousarray(np.rot90(mask, quarter_turns)),
-        guess_camera(exif, width, height),
-        quarter_turns,
+def _opened(source: PhotoBytes, max_size: int, grey: bool) -> tuple[ImageFile, tuple[float, float]]:
+    """Also the size that it will be decoded at. With a mask that is its own."""
+    image = ImageFile(io.BytesIO(source.contents[0]), "image")
+    return image, image.draft(
+        grey, image.size if source.contents[1:] else _reduced_size(*image.size, max_size)
     )
 
 
-def _mask(content: bytes, stored: tuple[int, int], size: tuple[int, int]) -> NDArray[np.bool_]:
-    with opened(io.BytesIO(content), "mask") as image:
-        with decoding_errors("mask"):
-            image.load()
-        keep = np.asarray(as_mask(image, stored[::-1]))
-    if size == stored:
-        return keep
-    # A reduced pixel is kept only if no black one lies under it.
-    black = Image.fromarray(~keep * np.float32(1)).resize(size, Image.Resampling.BILINEAR)
-    return np.asarray(np.asarray(black) == 0)
+def decoding_bytes(source: PhotoBytes, max_size: int, grey: bool) -> int:
+    """About the most memory that `decode` takes, from the header alone."""
+    try:
+        image, (width, height) = _opened(source, max_size, grey)
+    except (OSError, ValueError):  # `decode` will raise it again, at once
+        return 0
+    return sum(map(len, source.contents)) + int(_COPIES * width * height * image.bytes_per_pixel)
+
+
+def decode(source: PhotoBytes, max_size: int, grey: bool) -> DecodedPhoto:
+    """At no less than `max_size`, if it is that large. Raises OSError or ValueError for a file that cannot be used."""
+    image, (width, height) = _opened(source, max_size, grey)
+    pixels, turns, mask = stretched(flattened(image.pixels())), UPRIGHT[image.orientation][0], None
+    if source.contents[1:]:
+        mask = not_black(ImageFile(io.BytesIO(source.contents[1]), "mask").pixels())
+        if mask.shape != pixels.shape[:2]:
+            raise ValueError(
+                f"mask: shape {mask.shape} differs from the image's height and width {pixels.shape[:2]}"
+            )
+    return DecodedPhoto(
+        np.ascontiguousarray(np.rot90(pixels, turns)),
+        None if mask is None else np.ascontiguousarray(np.rot90(mask, turns)),
+        image.size,
+        (image.size[0] / width, image.size[1] / height),
+        turns,
+        image.tags() | image.tags(ExifTags.IFD.Exif),
+        image.tags(ExifTags.IFD.GPSInfo),
+    )
+
+
+def thumbnail(source: PhotoBytes, max_size: int) -> DecodedPhoto:
+    """In colour if it has any, without its mask, and no larger than `max_size`."""
+    photo = decode(source._replace(contents=source.contents[:1]), max_size, grey=False)
+    if (size := _reduced_size(*photo.pixels.shape[:2], max_size)) == photo.pixels.shape[:2]:
+        return photo
+    whole = asarray(np.atleast_3d(photo.pixels), device="cpu")
+    pixels = np.asarray(resize(whole, size, antialias=True, layout="channels_last"))
+    return photo._replace(pixels=pixels.reshape(*size, *photo.pixels.shape[2:]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensight.array import on
 from tensight.backends import Device
 from tensight.collection.folder import PhotoBytes
-from tensight.collection.pictures import decode
+from tensight.collection.pictures import thumbnail
 from tensight.collection.settings import model_digest
 from tensight.collection.summary import Skipped
 from tensight.models.vit import ViT
@@ -35,14 +35,17 @@ class GlobalDescriptorTask(NamedTuple):
     def prepare(self, source: PhotoBytes | Skipped) -> NDArray[np.generic]:
         if isinstance(source, Skipped):
             raise OSError(f"{source.name} can no longer be read: {source.reason}")
-        return decode(source._replace(contents=source.contents[:1]), 2 * _SIDE, grey=False).pixels
+        return thumbnail(source, 2 * _SIDE).pixels
 
     def work(self, pixels: NDArray[np.generic], device: Device) -> Iterator[NDArray[np.float32]]:
         yield _model(self.model, self.digest, device)(pixels, (_SIDE, _SIDE)).class_token
 
 
 class NearestPhotosTask(NamedTuple):
+    """Among rows that stand for photos: their global descriptors, or their positions."""
+
     neighbours: int
+    metric: Literal["cosine", "l2"] = "cosine"
 
     def prepare(self, descriptors: NDArray[np.float32]) -> NDArray[np.float32]:
         return descriptors
@@ -51,5 +54,5 @@ class NearestPhotosTask(NamedTuple):
         """Each photo's nearest photos, which may include itself."""
         with on(device):
             wanted = min(self.neighbours + 1, len(descriptors))
-            indices: NDArray[Any] = nearest(descriptors, descriptors, wanted, metric="cosine").indices
+            indices: NDArray[Any] = nearest(descriptors, descriptors, wanted, metric=self.metric).indices
         yield indices

@@ -1,5 +1,7 @@
 """The stages of a run. Each asks the database what is missing, and does only that."""
 
+import io
+import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -7,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL.ExifTags import IFD
 
 from tensight.algorithms.rounding import ceil_div
 from tensight.backends import Device, get_device
 from tensight.collection import folder as files
+from tensight.collection import mapping
 from tensight.collection import pairs as pairings
+from tensight.collection.cameras import with_focal
 from tensight.collection.changes import KnownPhoto, compare
 from tensight.collection.colmap import PairRow
 from tensight.collection.extraction import ExtractionTask
@@ -20,12 +25,22 @@ from tensight.collection.matching import MatchingTask
 from tensight.collection.output import database_in, open_database
 from tensight.collection.pairs import Pairing, Pairs
 from tensight.collection.pairs_file import read_pairs
+from tensight.collection.priors import gps_position
+from tensight.collection.pycolmap_process import relative_focal
 from tensight.collection.retrieval import GlobalDescriptorTask, NearestPhotosTask
-from tensight.collection.runners import THREADS, DeviceTask, TaskRunner, local_runner, prefetched, thread_pool
+from tensight.collection.runners import (
+    DeviceTask,
+    TaskRunner,
+    local_runner,
+    prefetched,
+    thread_count,
+    thread_pool,
+)
 from tensight.collection.settings import RunConfig, model_digest
 from tensight.collection.store import Store
-from tensight.collection.summary import Progress, Skipped, Summary
+from tensight.collection.summary import MapSummary, Progress, Skipped, Summary
 from tensight.collection.writer import DatabaseWriter
+from tensight.vision.decoding import ImageFile
 
 _BLOCK_BYTES = 96 << 20  # of descriptors, which must fit WebGPU's smallest binding
 _BLOCK_SIDE = 32  # a block's pairs involve at most twice this many photos
@@ -56,9 +71,12 @@ class CollectionRun:
         config: RunConfig,
         pairing: Pairing,
         sharing: str,
+        mapper: str | None,
     ) -> None:
         self._folder, self._output, self._config, self._pairing = folder, output, config, pairing
-        self._sharing = sharing
+        self._sharing, self._mapper = sharing, mapper
+        if mapper is not None:
+            mapping.check(output)
         self._entries, self._skipped = files.scan(folder, masks, output)
         if not self._entries:
             raise self._no_photos()
@@ -81,6 +99,7 @@ class CollectionRun:
             self._readers = stack.enter_context(thread_pool("tensight-read"))
             self._store = Store(db, self._config.settings)
             self._writer = stack.enter_context(DatabaseWriter(db))
+            self._upgrade()
             extracted = self._extract()
             stored = self._writer.call(self._store.photos)
             if not stored:
@@ -88,6 +107,7 @@ class CollectionRun:
             entries = [entry for entry in self._entries if entry.name in stored]
             matched = self._match(entries, [stored[entry.name].image_id for entry in entries])
             totals = self._writer.call(self._store.totals)
+            reconstruction = self._map(db, entries)
         return Summary(
             database=database_in(self._output),
             device=self._runner.description,
@@ -101,7 +121,32 @@ class CollectionRun:
             unmatched=sorted(totals.unmatched, key=files.natural_key),
             notes=self._notes,
             seconds=self._seconds,
-        )
+        )._with(reconstruction=reconstruction)
+
+    def _upgrade(self) -> None:
+        """A photo that was stored in format 1 gets its position, if its file still has the same name."""
+        if self._writer.call(self._store.is_format_1):
+            stored = self._writer.call(self._store.photos)
+            entries = [entry for entry in self._entries if entry.name in stored]
+            sources = self._with_progress("upgrade", self._read(entries), len(entries))
+            positions = {
+                stored[source.name].image_id: position
+                for source in sources
+                if isinstance(source, PhotoBytes) and source.digest() == stored[source.name].digest
+                and (position := gps_position(ImageFile(io.BytesIO(source.contents[0]), "image").tags(IFD.GPSInfo)))
+            }  # fmt: skip
+            self._writer.call(self._store.upgrade, positions)
+
+    def _map(self, db: sqlite3.Connection, entries: Sequence[FolderEntry]) -> MapSummary | None:
+        if self._mapper is None:
+            return None
+        self._writer.flush()  # which leaves the connection to this thread
+        start, seed = time.perf_counter(), self._config.settings.seed
+        job = mapping.MappingJob(db, self._output, self._mapper, seed)
+        if not job.is_done():
+            job.run(entries, self._read, self._progress)
+            self._seconds["map"] = time.perf_counter() - start
+        return job.summary()
 
     def _with_progress(
         self, stage: str, results: Iterable[Any], total: int, batched: bool = False
@@ -119,7 +164,9 @@ class CollectionRun:
         self._seconds[stage] = time.perf_counter() - start
 
     def _read(self, entries: Iterable[FolderEntry]) -> Iterator[PhotoBytes | Skipped]:
-        return prefetched(lambda entry: self._readers.submit(files.read, entry), entries, 4)
+        return prefetched(
+            lambda entry: self._readers.submit(files.read, entry), entries, 4, lambda entry: entry.nbytes
+        )
 
     def _digests(self, entries: Sequence[FolderEntry]) -> dict[FolderEntry, str]:
         """The digests of the entries that can be read."""
@@ -159,11 +206,14 @@ class CollectionRun:
         self._sync_with_folder()
         stored, extracted = self._writer.call(self._store.photos), 0
         new = [entry for entry in self._entries if entry.name not in stored]
-        results = self._runner.run(ExtractionTask(self._config), self._read(new), THREADS)
+        results = self._runner.run(ExtractionTask(self._config), self._read(new), thread_count())
         for entry, result in self._with_progress("extract", zip(new, results, strict=True), len(new)):
             if isinstance(result, Skipped):
                 self._skipped.append(result)
             else:
+                if result.lens is not None and not result.camera.is_known:
+                    focal = relative_focal(*result.lens) * max(result.camera[:2])
+                    result = result._replace(camera=with_focal(result.camera, focal))
                 self._writer.enqueue(self._store.add, entry, result)
                 extracted += 1
         self._writer.enqueue(self._store.share_cameras, self._sharing)
@@ -177,7 +227,7 @@ class CollectionRun:
         results = self._runner.run(
             GlobalDescriptorTask(self._pairing.model, self._model_digest),
             self._read(missing.values()),
-            THREADS,
+            thread_count(),
         )
         for image_id, descriptor in self._with_progress(
             "retrieve", zip(missing, results, strict=True), len(missing)
@@ -188,11 +238,30 @@ class CollectionRun:
         (nearest,) = self._runner.run(NearestPhotosTask(self._pairing.neighbours), [table], 0)
         return pairings.from_partners(nearest)
 
+    def _nearby_pairs(self, ids: Sequence[int]) -> Pairs:
+        """A photo without a position is paired with those before and after it by name."""
+        positions, neighbours = self._writer.call(self._store.positions, ids), self._pairing.neighbours
+        (located,) = np.nonzero(is_located := np.isfinite(positions).all(1))
+        if len(located) < 2:
+            raise ValueError(
+                f"spatial pairs need positions, but {len(located)} of the photos have GPS or a pose prior"
+            )
+        table = (positions[located] - np.median(positions[located], 0)).astype(np.float32)
+        (nearest,) = self._runner.run(NearestPhotosTask(neighbours, "l2"), [table], 0)
+        by_name = pairings.sequential(len(ids), ceil_div(neighbours, 2))
+        if missing := len(ids) - len(located):
+            self._notes.append(f"Photos without a position, which were paired by name: {missing:,}")
+        return pairings.distinct(
+            [*located[pairings.from_partners(nearest)], *by_name[~is_located[by_name].all(1)]]
+        )
+
     def _chosen_pairs(self, entries: Sequence[FolderEntry], ids: Sequence[int]) -> Pairs | None:
         """The pairs to match. None stands for all pairs, which may be too many to list."""
         if self._listed is not None:
             numbers = {entry.name: number for number, entry in enumerate(entries)}
             return pairings.distinct([numbers.get(name, -1) for pair in self._listed for name in pair])
+        if self._pairing.choice == "spatial":
+            return self._nearby_pairs(ids)
         if self._pairing.choice == "sequential":
             return pairings.sequential(len(ids), self._pairing.neighbours)
         return self._retrieved_pairs(entries, ids) if self._pairing.choice == "retrieval" else None

@@ -1,9 +1,14 @@
 """The settings that decide a database's contents."""
 
+import hashlib
+import json
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from tensight.backends import Device
 from tensight.nn.weights import WeightsSource, load_weights
-from tensight.vision.features import PreparedExtractor, prepare_extractor
+from tensight.vision.features import PreparedExtractor, placed, prepare_extractor
 from tensight.vision.matchers import prepare_matcher
 
 if TYPE_CHECKING:
@@ -32,14 +37,25 @@ class Settings(NamedTuple):
     contrast: float | None = None
     lightglue: str | None = None
     """A digest of its weights, or None to match nearest descriptors."""
+    camera_model: str = "SIMPLE_RADIAL"
+    camera_params: tuple[float, ...] | None = None
+    """In COLMAP's pixels."""
+
+    @classmethod
+    def from_stored(cls, text: str) -> "Settings":
+        fields = json.loads(text)
+        return cls(**{name: tuple(value) if type(value) is list else value for name, value in fields.items()})
 
     def as_stored(self) -> dict[str, Any]:
         """The fields that release 0.1.0 lacked are left out while they are unset, so its backups keep their names."""
         return {
             name: value
             for name, value in self._asdict().items()
-            if value is not None or name not in ("contrast", "lightglue")
+            if name == "method" or value != self._field_defaults.get(name, ...)
         }
+
+
+_functions: dict[Settings, Any] = {}
 
 
 class RunConfig(NamedTuple):
@@ -49,11 +65,17 @@ class RunConfig(NamedTuple):
     weights: str | None
     """Where to load the extractor's weights from. Like the next, None for the published ones."""
     matcher_weights: str | None = None
+    function: Any = None
+    """The user's own extractor."""
 
     def extractor(self) -> PreparedExtractor:
-        return prepare_extractor(
-            self.settings.extractor, self.weights, self.settings.contrast, self.settings.max_size
-        )
+        """A worker gets a new copy of the user's function with each task, and keeps the first, with its plans."""
+        settings = self.settings
+        if self.function is not None and settings not in _functions:
+            _functions.clear()
+            _functions[settings] = self.function
+        given = _functions.get(settings, settings.extractor)
+        return prepare_extractor(given, self.weights, settings.contrast, settings.max_size)
 
     def lightglue(self) -> "LightGlueMatcher | None":
         matcher = "nearest" if self.settings.lightglue is None else "lightglue"
@@ -63,7 +85,7 @@ class RunConfig(NamedTuple):
         """Raise unless this process would give the results that the settings stand for."""
         if self.settings.method != METHOD:
             raise RuntimeError("a worker has another version of tensight; install the same one everywhere")
-        if self.extractor().digest != self.settings.weights:
+        if self.function is None and self.extractor().digest != self.settings.weights:
             raise RuntimeError(f"a worker has other weights at {self.weights}; give it the same ones")
         if (network := self.lightglue()) and network.digest != self.settings.lightglue:
             raise RuntimeError(f"a worker has other weights at {self.matcher_weights}; give it the same ones")
@@ -71,3 +93,10 @@ class RunConfig(NamedTuple):
 
 def model_digest(source: WeightsSource) -> str:
     return load_weights(source).digest()
+
+
+def function_digest(extractor: PreparedExtractor, device: Device) -> str:
+    """A function has no name or file that would show a change, so it is known by what it finds in a test image."""
+    blocks = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    found = extractor(*placed(blocks.repeat(8, 0).repeat(8, 1), None, device), None)
+    return hashlib.sha256(b"".join(part.tobytes() for part in found)).hexdigest()

@@ -5,25 +5,26 @@ Both are in one file, so one transaction keeps them in step.
 
 import json
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensight.collection import archive, colmap
+from tensight.collection import archive, colmap, priors
+from tensight.collection.blocks import PairBlock
 from tensight.collection.cameras import CameraGuess, camera_groups
 from tensight.collection.changes import FolderChanges, KnownPhoto
 from tensight.collection.colmap import ID_LIMIT, PAIR_TABLES, PairRow, pair_ids
 from tensight.collection.extraction import ExtractedPhoto, descriptor_type
 from tensight.collection.folder import FolderEntry
-from tensight.collection.matching import PairBlock
 from tensight.collection.pairs import Pairs
 from tensight.collection.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"tsgt")
 
+_CAMERA = "model, width, height, params"
 _OF_IMAGE = "image_id INTEGER PRIMARY KEY REFERENCES images(image_id) ON DELETE CASCADE"
 _RECORDS = {
     "tensight_photos": f"{_OF_IMAGE}, stamp TEXT NOT NULL, digest TEXT NOT NULL, camera TEXT NOT NULL, "
@@ -70,9 +71,16 @@ def create(db: sqlite3.Connection, settings: Settings) -> None:
 
 def copy_photos(db: sqlite3.Connection, schema: str) -> None:
     """Everything but the pairs, from an attached database. Its counters come too, so that no id is used again."""
+    priors.copy_from(db, schema)
+    present = {name for (name,) in db.execute(f"SELECT name FROM {schema}.sqlite_master")}
     for table in (*_PHOTO_TABLES, "sqlite_sequence"):
-        db.execute(f"DELETE FROM main.{table}")
-        db.execute(f"INSERT INTO main.{table} SELECT {archive.columns_of(db, table)} FROM {schema}.{table}")
+        if table in present and table not in priors.TABLE:
+            columns = archive.columns_of(db, table)
+            db.execute(f"DELETE FROM main.{table}")
+            db.execute(f"INSERT INTO main.{table} SELECT {columns} FROM {schema}.{table}")
+    db.execute(
+        f"UPDATE main.tensight SET format = (SELECT format FROM {schema}.tensight)"
+    )  # to be upgraded as it would
 
 
 class Store:
@@ -80,6 +88,23 @@ class Store:
 
     def __init__(self, db: sqlite3.Connection, settings: Settings) -> None:
         self._db, self._settings = db, settings
+
+    def is_format_1(self) -> bool:
+        return bool(self._db.execute("SELECT format = 1 FROM tensight").fetchone()[0])
+
+    def upgrade(self, positions: Mapping[int, priors.Position]) -> None:
+        """From format 1, which had no priors from GPS and no archive for them."""
+        for table, columns in priors.ARCHIVE.items():
+            self._db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
+        for image_id, position in positions.items():
+            priors.add(self._db, image_id, position)
+        self._db.execute("UPDATE tensight SET format = ?", (FORMAT,))
+
+    def positions(self, image_ids: Sequence[int]) -> NDArray[np.float64]:
+        return priors.positions(self._db, image_ids)
+
+    def _camera_row(self, guess: CameraGuess) -> tuple[Any, ...]:
+        return colmap.camera_row(guess.camera(self._settings), guess.is_known)
 
     def photos(self) -> dict[str, StoredPhoto]:
         rows = self._db.execute(
@@ -125,10 +150,12 @@ class Store:
     def add(self, entry: FolderEntry, photo: ExtractedPhoto) -> None:
         """Add a photo. It has a camera of its own until `share_cameras`."""
         self._check_no_rigs()
-        camera_id = colmap.add_camera(self._db, photo.camera)
+        camera_id = colmap.add_camera_row(self._db, self._camera_row(photo.camera))
         image_id = colmap.add_image(self._db, entry.name, camera_id, photo.keypoints, photo.descriptors)
         row = image_id, entry.stamp, photo.digest, json.dumps(photo.camera._asdict())
         self._db.execute("INSERT INTO tensight_photos VALUES (?, ?, ?, ?, NULL)", row)
+        if photo.position is not None:
+            priors.add(self._db, image_id, photo.position)
 
     def share_cameras(self, sharing: str) -> None:
         """A photo whose group stays the same keeps its camera, which the user may have calibrated."""
@@ -144,13 +171,19 @@ class Store:
             if (group := wanted[name]) == earlier:
                 continue
             self._check_no_rigs()
+            guessed, former = self._camera_row(cameras[name]), camera_id
             if group not in shared and earlier is not None:
-                camera_id = colmap.add_camera(db, cameras[name])
+                camera_id = colmap.add_camera_row(db, guessed)
             colmap.set_camera(
                 db, image_id, camera_id if group is None else shared.setdefault(group, camera_id)
             )
             db.execute("UPDATE tensight_photos SET camera_group = ? WHERE image_id = ?", (group, image_id))
-        colmap.remove_unused_cameras(db)
+            # One that the user has edited stays in the table, even if no photo has it now.
+            stored = db.execute(
+                f"SELECT {_CAMERA}, prior_focal_length FROM cameras WHERE camera_id = ?", (former,)
+            )
+            if stored.fetchone() == guessed:
+                colmap.remove_camera_if_unused(db, former)
 
     def global_descriptors(self, model: str) -> dict[int, NDArray[np.float32]]:
         rows = self._db.execute("SELECT image_id, data FROM tensight_signatures WHERE model = ?", (model,))
@@ -187,12 +220,17 @@ class Store:
             return [colmap.read_matrix(self._db, table, image_id, dtype) for image_id in ids.tolist()]
 
         dtype = descriptor_type(self._settings.extractor)
-        sizes = self._db.execute(
-            "SELECT json_extract(camera, '$.width'), json_extract(camera, '$.height') FROM tensight_photos "
+        rows = self._db.execute(
+            f"SELECT json_extract(camera, '$.width'), json_extract(camera, '$.height'), prior_focal_length, {_CAMERA} "
+            "FROM tensight_photos JOIN images USING (image_id) JOIN cameras USING (camera_id) "
             "WHERE image_id IN (SELECT value FROM json_each(?)) ORDER BY image_id",
             (json.dumps(ids.tolist()),),
         ).fetchall()
-        return PairBlock(pairs, ids, read("keypoints", np.float32), read("descriptors", dtype), sizes)
+        known = {camera: colmap.as_camera(*camera) for camera in {row[3:] for row in rows if row[2]}}
+        sizes, cameras = [row[:2] for row in rows], [known[row[3:]] if row[2] else None for row in rows]
+        return PairBlock(
+            pairs, ids, read("keypoints", np.dtype(np.float32)), read("descriptors", dtype), sizes, cameras
+        )
 
     def add_pairs(self, rows: Sequence[PairRow]) -> None:
         colmap.add_pairs(self._db, rows)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from tensight.vision.results import WithAttributes
+
 Progress: TypeAlias = Callable[[str, int, int], object]
 """(stage, done, total), for the work that this run has to do."""
 
@@ -15,9 +17,21 @@ class Skipped(NamedTuple):
     reason: str
 
 
-class Summary(NamedTuple):
-    """What the database holds, and what this run did."""
+class MapSummary(NamedTuple):
+    """The reconstruction's largest model."""
 
+    folder: Path
+    registered: int
+    """How many photos it has."""
+    points: int
+    error: float
+    """The points' mean reprojection error, in pixels."""
+    unregistered: list[str]
+    models: int
+    """More than 1 if the photos fall into groups that could not be joined."""
+
+
+class _SummaryFields(NamedTuple):
     database: Path
     device: str
     """Where the work ran."""
@@ -37,3 +51,10 @@ class Summary(NamedTuple):
     """What had changed since the last run."""
     seconds: dict[str, float]
     """For each stage that had work."""
+
+
+class Summary(WithAttributes, _SummaryFields):  # type: ignore[misc]
+    """What the database holds, and what this run did: a named tuple, with one attribute besides."""
+
+    reconstruction: MapSummary | None = None
+    """With `map`."""

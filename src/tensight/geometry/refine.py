@@ -17,7 +17,6 @@ from tensight.geometry.points import TINY
 from tensight.geometry.vectors import Vector, accumulate, assign, choose, dot
 from tensight.geometry.workgroups import workgroup_loop
 
-
 # The squared mean of the errors' sizes, over their mean square, is 0.64 for a Gaussian and less with heavier tails. From
 # the first of these to the second, Cauchy's scale falls from infinity to an eighth of the loss scale.
 _LIGHT_TAILS, _HEAVY_TAILS = 0.6, 0.54

@@ -10,7 +10,18 @@ from PIL import Image
 from tensight.array import Array
 from tensight.vision.decoding import MAX_PIXELS, check_pixel_count, decode_file, decode_image
 
-__all__ = ["MAX_PIXELS", "CudaArray", "ImageLike", "Pixels", "as_mask", "as_pixels", "read_image"]
+__all__ = [
+    "MAX_PIXELS",
+    "CudaArray",
+    "ImageLike",
+    "Pixels",
+    "as_mask",
+    "as_pixels",
+    "flattened",
+    "not_black",
+    "read_image",
+    "white_of",
+]
 
 
 class CudaArray(Protocol):
@@ -43,7 +54,7 @@ def read_image(path: str | os.PathLike[str]) -> NDArray[np.float32]:
     of their type.
 
     Args:
-        path: A JPEG, PNG, TIFF, WebP, PGM/PPM or BMP file.
+        path: A JPEG, PNG, TIFF, WebP, AVIF, HEIC, PBM/PGM/PPM or BMP file.
 
     Returns:
         float32 in [0, 1]: (H, W) if the image is grey, otherwise (H, W, 3) RGB.
@@ -58,9 +69,9 @@ def read_image(path: str | os.PathLike[str]) -> NDArray[np.float32]:
     >>> image.shape, image[0, 0].tolist()
     ((2, 3, 3), [1.0, 0.0, 0.0])
     """
-    pixels = _flatten_channels(decode_file(path), _BACKGROUND)
+    pixels = flattened(decode_file(path))
     scaled = pixels.astype(np.float32)
-    scaled *= np.float32(1 / _white(pixels))
+    scaled *= np.float32(1 / white_of(pixels))
     return scaled
 
 
@@ -89,7 +100,7 @@ def as_pixels(image: ImageLike) -> Pixels:
         pixels = _host_array(image, "image")
         _check_shape(pixels.shape)
         pixels = _to_pixel_dtype(pixels)
-    return np.ascontiguousarray(_flatten_channels(pixels, _BACKGROUND))
+    return np.ascontiguousarray(flattened(pixels))
 
 
 def as_mask(mask: ImageLike, shape: tuple[int, ...]) -> Pixels:
@@ -107,9 +118,9 @@ def as_mask(mask: ImageLike, shape: tuple[int, ...]) -> Pixels:
     name = "mask"
     if isinstance(mask, str | os.PathLike):
         name = f"mask {os.fspath(mask)}"
-        keep = _not_black(decode_file(mask))
+        keep = not_black(decode_file(mask))
     elif isinstance(mask, Image.Image):
-        keep = _not_black(decode_image(mask, name))
+        keep = not_black(decode_image(mask, name))
     else:
         keep = _host_array(mask, name) != 0
     _check_mask_shape(keep.shape, shape, name)
@@ -180,11 +191,11 @@ def _to_pixel_dtype(pixels: NDArray[Any]) -> NDArray[Any]:
     return pixels.astype(np.float32, copy=False)
 
 
-def _white(pixels: NDArray[Any]) -> int:
+def white_of(pixels: NDArray[Any]) -> int:
     return 1 if pixels.dtype.kind == "f" else int(np.iinfo(pixels.dtype).max)
 
 
-def _flatten_channels(pixels: NDArray[Any], background: float) -> NDArray[Any]:
+def flattened(pixels: NDArray[Any], background: float = _BACKGROUND) -> NDArray[Any]:
     """Reduce 1 to 4 channels to grey or RGB."""
     if pixels.ndim == 3 and pixels.shape[2] in (2, 4):
         pixels = _composite(pixels[..., :-1], pixels[..., -1:], background)
@@ -193,7 +204,7 @@ def _flatten_channels(pixels: NDArray[Any], background: float) -> NDArray[Any]:
 
 def _composite(colour: NDArray[Any], alpha: NDArray[Any], background: float) -> NDArray[Any]:
     """Blend over a flat background, so that colour hidden under transparent pixels gives no features."""
-    white = _white(colour)
+    white = white_of(colour)
     if alpha.min() == white:
         return colour
     result = np.empty(colour.shape, colour.dtype)
@@ -206,6 +217,6 @@ def _composite(colour: NDArray[Any], alpha: NDArray[Any], background: float) -> 
     return result
 
 
-def _not_black(pixels: NDArray[Any]) -> NDArray[Any]:
-    lit: NDArray[Any] = _flatten_channels(pixels, background=0) != 0
+def not_black(pixels: NDArray[Any]) -> NDArray[Any]:
+    lit: NDArray[Any] = flattened(pixels, background=0) != 0
     return lit if lit.ndim == 2 else lit[..., 0] | lit[..., 1] | lit[..., 2]

@@ -1,0 +1,128 @@
+"""From a batch of pairs' matches to their rows, with the geometry that COLMAP's own verifier would store."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensight.algorithms.copy import contiguous
+from tensight.algorithms.rounding import round_up
+from tensight.array import Array, from_host
+from tensight.array.trees import tree_map
+from tensight.collection.blocks import CAPACITY_STEP, PackedBlock
+from tensight.collection.colmap import Configuration, PairRow, pair_ids
+from tensight.collection.overlays import on_overlays
+from tensight.collection.settings import Settings
+from tensight.collection.verification import (
+    MatchLists,
+    PairGeometries,
+    PairPoses,
+    pair_geometries,
+    pair_poses,
+)
+from tensight.geometry.camera import lens_records
+
+MIN_INLIERS = 15
+"""COLMAP's mapper ignores a pair with fewer."""
+
+# COLMAP's shares of the fundamental matrix's inliers: that a pose must have, and that make a plane the explanation.
+_LEAST_FOR_POSE, _MOST_ON_PLANE = 0.95, 0.8
+
+
+def _on_host(tree: Any) -> Any:
+    return tree_map(np.array, lambda x: isinstance(x, Array), tree)
+
+
+def _without_overlays(block: PackedBlock, matches: MatchLists) -> MatchLists | None:
+    """On the host. None if no pair has any."""
+    points, kept = block.points.view(np.complex64)[:, 0], None
+    for pair, (first, length, second, other_length) in enumerate(block.spans.T.tolist()):
+        if (count := matches.counts[pair]) >= MIN_INLIERS:
+            own, keypoints = (
+                matches.indices[pair, :count],
+                [points[first:][:length], points[second:][:other_length]],
+            )
+            if (is_overlay := on_overlays(keypoints, block.sizes[pair], own)) is not None:
+                kept = kept or MatchLists(*map(np.copy, matches))
+                kept.counts[pair] = len(others := own[~is_overlay])
+                kept.indices[pair, : len(others)] = others
+    return kept
+
+
+def _quaternion(rotation: NDArray[np.float64]) -> NDArray[np.float64]:
+    """As (w, x, y, z). The matrix below is 4 q q', so its longest row gives q accurately."""
+    trace, axis = np.trace(rotation), (rotation - rotation.T)[[2, 0, 1], [1, 2, 0]]
+    products = np.empty((4, 4))
+    products[0, 0], products[0, 1:], products[1:, 0] = 1 + trace, axis, axis
+    products[1:, 1:] = rotation + rotation.T + (1 - trace) * np.eye(3)
+    row = products[products.diagonal().argmax()]
+    return np.asarray(row / np.sqrt(row @ row))
+
+
+def _pose_columns(pose: NDArray[np.float64], is_swapped: bool) -> dict[str, NDArray[np.float64]]:
+    rotation, translation = pose[:9].reshape(3, 3), pose[9:]
+    if is_swapped:
+        rotation, translation = rotation.T, -rotation.T @ translation
+    x, y, z = translation.tolist()
+    essential = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]]) @ rotation
+    return {"essential": essential, "rotation": _quaternion(rotation), "translation": translation}
+
+
+def _row(
+    pair_id: int,
+    pair: int,
+    is_swapped: bool,
+    matches: MatchLists,
+    found: PairGeometries,
+    poses: PairPoses | None,
+) -> PairRow:
+    """COLMAP keeps a pair with the lower id first, so if it `is_swapped` everything is reversed."""
+
+    def stored(lists: MatchLists) -> bytes:
+        return bytes(lists.indices[pair, : lists.counts[pair], :: -1 if is_swapped else 1].tobytes())
+
+    inliers, count = found.inliers, found.inliers.counts[pair]
+    is_planar, columns = found.on_plane[pair] > _MOST_ON_PLANE * count, {}
+    configuration = Configuration.PLANAR_OR_PANORAMIC if is_planar else Configuration.UNCALIBRATED
+    if count:
+        columns["fundamental"] = found.fundamental[pair].T if is_swapped else found.fundamental[pair]
+    if found.on_plane[pair]:
+        columns["homography"] = (
+            np.linalg.pinv(found.homography[pair]) if is_swapped else found.homography[pair]
+        )
+    if poses is not None and poses.inliers.counts[pair] >= max(MIN_INLIERS, _LEAST_FOR_POSE * count):
+        inliers, count = poses.inliers, poses.inliers.counts[pair]
+        columns |= _pose_columns(poses.poses[pair].astype(np.float64), is_swapped)
+        is_planar = found.on_plane[pair] > _MOST_ON_PLANE * count
+        configuration = Configuration.PLANAR if is_planar else Configuration.CALIBRATED
+        configuration = Configuration.PANORAMIC if poses.only_turned[pair] else configuration
+    if count < MIN_INLIERS:
+        return PairRow(pair_id, stored(matches), b"", Configuration.DEGENERATE)
+    blobs = {name: matrix.astype(np.float64).tobytes() for name, matrix in columns.items()}
+    return PairRow(pair_id, stored(matches), stored(inliers), configuration, **blobs)
+
+
+def verified_rows(
+    block: PackedBlock, points: Array, matches: MatchLists, settings: Settings
+) -> list[PairRow]:
+    """`points` are the block's, and they and the `matches` are on the device. Those may end with empty pairs."""
+    device, counts, used = points.device, np.array(matches.counts), slice(len(block.pairs))
+    trimmed = contiguous(matches.indices[:, : round_up(int(counts.max()) + 1, CAPACITY_STEP)])
+    matches, given = MatchLists(trimmed, matches.counts), MatchLists(np.array(trimmed), counts)
+    if kept := _without_overlays(block, given):
+        matches, counts = MatchLists(*(from_host(x, device) for x in kept)), kept.counts
+    firsts = np.zeros((len(counts), 2), np.int32)
+    firsts[used] = block.spans[::2].T
+    located, options, poses = (from_host(firsts, device), points), (settings.threshold, settings.seed), None
+    found = pair_geometries(matches, *located, *options)
+    if known := [pair for pair, cameras in enumerate(block.cameras) if None not in cameras]:
+        records = np.array([lens_records("collect", "cameras", block.cameras[pair], (2,)) for pair in known])
+        lenses, posed = np.repeat(records[:1], len(counts), 0), np.zeros_like(counts)
+        lenses[known], posed[known] = records, counts[known]
+        with_cameras = matches._replace(counts=from_host(posed, device))
+        poses = pair_poses(with_cameras, *located, from_host(lenses, device), *options)
+    results, swapped = _on_host((found, poses)), (block.pairs[:, 0] > block.pairs[:, 1]).tolist()
+    return [
+        _row(pair_id, n, swapped[n], given, *results)
+        for n, pair_id in enumerate(pair_ids(block.pairs).tolist())
+    ]
