@@ -70,6 +70,6 @@ def test_a_wrong_command_line_is_refused(command, wrong):
 def test_the_command_has_the_function_s_defaults():
     options = commands.collect.make_context("collect", ["photos", "-o", "out"]).params
     arguments = inspect.signature(ts.collect).parameters
-    assert options.keys() ^ arguments.keys() == {"as_json", "progress"}
+    assert options.keys() ^ arguments.keys() == {"as_json", "progress", "map", "maps", "mapper"}
     optional = (options.keys() & arguments.keys()) - {"folder", "output"}
     assert all(options[name] == arguments[name].default for name in optional)

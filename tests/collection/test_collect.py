@@ -71,12 +71,12 @@ def test_names_are_kept_as_they_are(tmp_path):
 def test_files_that_cannot_be_used_are_skipped_with_the_reason(photos, out):
     (photos / "cut.png").write_bytes((photos / "0.png").read_bytes()[:9000])
     (photos / "empty.jpg").touch()
-    (photos / "phone.HEIC").write_bytes(b"x")
+    (photos / "phone.CR3").write_bytes(b"x")
     (photos / "broken.jpg").symlink_to("nowhere")
     os.mkfifo(photos / "pipe.jpg")
     view(0).save(photos / os.fsdecode(b"\xe9.png"))
     summary = collect(photos, out)
-    reasons = {"cut.png": "truncated", "empty.jpg": "not a readable", "phone.HEIC": "not named as"}
+    reasons = {"cut.png": "truncated", "empty.jpg": "not a readable", "phone.CR3": "not named as"}
     reasons |= {"broken.jpg": "No such file", "pipe.jpg": "regular", "\\udce9.png": "UTF-8"}
     assert dict(summary.skipped).keys() == reasons.keys()
     assert all(reasons[name] in reason for name, reason in summary.skipped)

@@ -69,6 +69,6 @@ def test_colmap_has_our_tables_and_reads_our_rows(photos, out, tmp_path):
     for table in PHOTO_TABLES | PAIR_TABLES:
         sql = f"SELECT name, type, [notnull], pk FROM pragma_table_info('{table}')"
         assert albums.query(out, sql) == albums.query(tmp_path, sql)
-    assert (config, inliers, frames) == (3, albums.pairs(out)["0.png", "1.png"].tolist(), 4)
+    assert (config, inliers, frames) == (6, albums.pairs(out)["0.png", "1.png"].tolist(), 4)
     stored = albums.query(out, "SELECT F FROM two_view_geometries ORDER BY pair_id")[0][0]
     assert np.frombuffer(stored).reshape(3, 3).tolist() == matrix

@@ -23,7 +23,6 @@ from tensight.collection.summary import MapSummary, Progress, Skipped
 
 _SPARSE, _PLY, _PICTURE = MAP_OUTPUTS
 _RECORD, _SCRATCH = ".tensight-map.json", ".tensight-map-"
-_UNREAD = ("descriptors", "matches")  # by the mapper
 
 
 def _digests(folder: Path) -> dict[str, str]:
@@ -58,7 +57,7 @@ class MappingJob:
     def __init__(self, db: sqlite3.Connection, output: Path, mapper: str, seed: int) -> None:
         self._db, self._output, self._options = db, output, (mapper, seed)
         self._ids = dict(db.execute("SELECT name, image_id FROM images"))
-        self._tables = [table for table in colmap.PHOTO_TABLES | colmap.PAIR_TABLES if table not in _UNREAD]
+        self._tables = [table for table in colmap.PHOTO_TABLES | colmap.PAIR_TABLES if table != "descriptors"]
         digest = hashlib.sha256(repr(self._options).encode())
         for table in self._tables:
             for row in db.execute(f"SELECT * FROM {table}"):

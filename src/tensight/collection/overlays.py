@@ -8,44 +8,69 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensight import kernel as k
+from tensight.array import Array, empty, launch
+from tensight.collection.verification import MatchLists, with_points
+from tensight.graph import primitive
+
 _CELLS = 16  # along each side of a photo
-_FEWEST = 8  # stationary matches; fewer cannot mislead a search
+FEWEST = 8
+"""Stationary matches. Fewer cannot mislead a search."""
 _LEAST_TOLERANCE, _TOLERANCE_OF_SIDE = 1.5, 0.001  # pixels
 _MOST_COVERED = 0.25  # of the cells that have keypoints
 _MOST_SPREAD = 0.45  # of the cells that so many keypoints, drawn at random, would fall in
 
-Points = NDArray[np.complex64]
-"""x + iy, with which NumPy gathers and subtracts points several times faster than as rows."""
+
+@k.kernel(subgroup=True)
+def _flag_stationary_matches(
+    flags: k.Ref, totals: k.Ref, points: tuple[k.Ref, k.Ref], counts: k.Ref, sizes: k.Ref, capacity: k.Value
+) -> None:
+    """In photos of different sizes, an overlay keeps its distance from the nearest corner, or is scaled with them."""
+    (lane, pair), total = k.position(), k.var(0, k.i32)
+    own, other = (sizes.load_wide(4 * pair + 2 * side, 2) for side in (0, 1))
+    tolerance = k.maximum(_TOLERANCE_OF_SIDE * k.maximum(*own), _LEAST_TOLERANCE)
+    for first in k.loop(0, counts[pair], k.target().lanes):
+        with k.if_(first + lane < counts[pair]):
+            at = pair * capacity + first + lane
+            p, q = (side.load_wide(2 * at, 2) for side in points)
+            axes = list(zip(p, own, other, strict=True))
+            places = (
+                p,
+                [x + k.where(2 * x > a, b - a, 0.0) for x, a, b in axes],
+                [x * b / a for x, a, b in axes],
+            )
+            distance = k.minimum(*(k.maximum(abs(x - q[0]), abs(y - q[1])) for x, y in places))
+            flags[at] = distance < tolerance
+            total.set(total + (distance < tolerance).to(k.i32))
+    found = k.subgroup.sum(total.get())
+    with k.subgroup.once():
+        totals[pair] = found
 
 
-def _cell_counts(points: Points, size: NDArray[Any]) -> NDArray[np.intp]:
-    x, y = (
-        (part * (_CELLS / side)).astype(np.intp).clip(0, _CELLS - 1)
-        for part, side in zip((points.real, points.imag), size, strict=True)
+@primitive
+def stationary_matches(
+    matches: MatchLists, firsts: Array, points: Array, sizes: Array
+) -> tuple[Array, Array]:
+    """A flag for each match, and each pair's count of them. `sizes` is (pairs, 2, 2): widths and heights, as floats."""
+    *both, counts = with_points(matches, firsts, points)
+    flags, totals = (
+        empty(matches.indices.shape[:2], k.bool_, points.device),
+        empty(counts.shape, k.i32, points.device),
     )
+    launch(_flag_stationary_matches, counts.size, flags, totals, tuple(both), counts, sizes, flags.shape[1])
+    return flags, totals
+
+
+def _cell_counts(points: NDArray[np.float32], size: NDArray[Any]) -> NDArray[np.intp]:
+    x, y = ((points[:, n] * (_CELLS / int(size[n]))).astype(np.intp).clip(0, _CELLS - 1) for n in (0, 1))
     return np.bincount(y * _CELLS + x)
 
 
-def on_overlays(
-    keypoints: list[Points], sizes: NDArray[Any], matches: NDArray[np.int32]
-) -> NDArray[np.bool_] | None:
-    """Which of a pair's matches are on overlays, or None if none is. `sizes` has each photo's width and height."""
-    first, second = (points.take(matches[:, side]) for side, points in enumerate(keypoints))
-    (width, height), (wider, higher) = sizes[0].tolist(), (sizes[1] - sizes[0]).tolist()
-    tolerance = max(_LEAST_TOLERANCE, _TOLERANCE_OF_SIDE * max(width, height))
-    is_still: NDArray[np.bool_] = abs(second - first) < tolerance
-    if (
-        wider or higher
-    ):  # then an overlay keeps its distance from the nearest corner, or is scaled with the photo
-        corner = wider * (first.real > width / 2) + 1j * higher * (first.imag > height / 2)
-        scaled = wider * first.real / width + 1j * higher * first.imag / height
-        is_still |= (abs(second - first - corner) < tolerance) | (abs(second - first - scaled) < tolerance)
-    if (count := np.count_nonzero(is_still)) < _FEWEST:
-        return None
-    covered, shares = (
-        np.count_nonzero(_cell_counts(first[is_still], sizes[0])),
-        _cell_counts(keypoints[0], sizes[0]),
+def is_overlay(keypoints: NDArray[np.float32], size: NDArray[Any], stationary: NDArray[np.int32]) -> bool:
+    """Whether the keypoints of these numbers are confined to a small part of their photo."""
+    covered, counts = (
+        np.count_nonzero(_cell_counts(keypoints[stationary], size)),
+        _cell_counts(keypoints, size),
     )
-    by_chance = (1 - (1 - shares / len(keypoints[0])) ** count).sum()
-    is_confined = covered < _MOST_COVERED * np.count_nonzero(shares) and covered < _MOST_SPREAD * by_chance
-    return is_still if is_confined else None
+    by_chance = (1 - (1 - counts / len(keypoints)) ** len(stationary)).sum()
+    return bool(covered < _MOST_COVERED * np.count_nonzero(counts) and covered < _MOST_SPREAD * by_chance)

@@ -9,9 +9,9 @@ from tensight.algorithms.copy import contiguous
 from tensight.algorithms.rounding import round_up
 from tensight.array import Array, from_host
 from tensight.array.trees import tree_map
+from tensight.collection import overlays
 from tensight.collection.blocks import CAPACITY_STEP, PackedBlock
 from tensight.collection.colmap import Configuration, PairRow, pair_ids
-from tensight.collection.overlays import on_overlays
 from tensight.collection.settings import Settings
 from tensight.collection.verification import (
     MatchLists,
@@ -33,19 +33,18 @@ def _on_host(tree: Any) -> Any:
     return tree_map(np.array, lambda x: isinstance(x, Array), tree)
 
 
-def _without_overlays(block: PackedBlock, matches: MatchLists) -> MatchLists | None:
-    """On the host. None if no pair has any."""
-    points, kept = block.points.view(np.complex64)[:, 0], None
-    for pair, (first, length, second, other_length) in enumerate(block.spans.T.tolist()):
-        if (count := matches.counts[pair]) >= MIN_INLIERS:
-            own, keypoints = (
-                matches.indices[pair, :count],
-                [points[first:][:length], points[second:][:other_length]],
-            )
-            if (is_overlay := on_overlays(keypoints, block.sizes[pair], own)) is not None:
-                kept = kept or MatchLists(*map(np.copy, matches))
-                kept.counts[pair] = len(others := own[~is_overlay])
-                kept.indices[pair, : len(others)] = others
+def _without_overlays(
+    block: PackedBlock, matches: MatchLists, flags: Array, totals: Array
+) -> MatchLists | None:
+    """On the host, given what `stationary_matches` found. None if no pair has an overlay."""
+    suspects, kept = np.flatnonzero(np.asarray(totals) >= overlays.FEWEST), None
+    for pair, own_flags in zip(suspects, np.asarray(flags)[suspects] if len(suspects) else (), strict=True):
+        (first, length), count = block.spans[:2, pair], matches.counts[pair]
+        own, is_still = matches.indices[pair, :count], own_flags[:count]
+        if overlays.is_overlay(block.points[first : first + length], block.sizes[pair, 0], own[is_still, 0]):
+            kept = kept or MatchLists(*map(np.copy, matches))
+            kept.counts[pair] = len(others := own[~is_still])
+            kept.indices[pair, : len(others)] = others
     return kept
 
 
@@ -109,14 +108,16 @@ def verified_rows(
     device, counts, used = points.device, np.array(matches.counts), slice(len(block.pairs))
     trimmed = contiguous(matches.indices[:, : round_up(int(counts.max()) + 1, CAPACITY_STEP)])
     matches, given = MatchLists(trimmed, matches.counts), MatchLists(np.array(trimmed), counts)
-    if kept := _without_overlays(block, given):
-        matches, counts = MatchLists(*(from_host(x, device) for x in kept)), kept.counts
-    firsts = np.zeros((len(counts), 2), np.int32)
-    firsts[used] = block.spans[::2].T
+    firsts, sizes = np.zeros((len(counts), 2), np.int32), np.ones((len(counts), 2, 2), np.float32)
+    firsts[used], sizes[used] = block.spans[::2].T, block.sizes
     located, options, poses = (from_host(firsts, device), points), (settings.threshold, settings.seed), None
+    stationary = overlays.stationary_matches(matches, *located, from_host(sizes, device))
+    if kept := _without_overlays(block, given, *stationary):
+        matches, counts = MatchLists(*(from_host(x, device) for x in kept)), kept.counts
     found = pair_geometries(matches, *located, *options)
-    if known := [pair for pair, cameras in enumerate(block.cameras) if None not in cameras]:
-        records = np.array([lens_records("collect", "cameras", block.cameras[pair], (2,)) for pair in known])
+    if known := [pair for pair, cameras in enumerate(block.cameras) if all(cameras)]:
+        cameras = [camera for pair in known for camera in block.cameras[pair]]
+        records = lens_records("collect", "cameras", cameras, (len(cameras),)).reshape(len(known), 2, -1)
         lenses, posed = np.repeat(records[:1], len(counts), 0), np.zeros_like(counts)
         lenses[known], posed[known] = records, counts[known]
         with_cameras = matches._replace(counts=from_host(posed, device))

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
 from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import IFDRational
 
 _SCRIPT = Path(__file__).with_name("pycolmap_script.py")
 
@@ -42,7 +43,7 @@ def relative_focal(make: str, model: str, millimetres: float) -> float:
         return 0.0
     exif, side = Image.Exif(), 64
     exif.update({ExifTags.Base.Make: make, ExifTags.Base.Model: model})
-    exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.FocalLength] = millimetres
+    exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.FocalLength] = IFDRational(millimetres)
     with TemporaryDirectory() as folder:  # COLMAP looks a camera up only for a file
         Image.new("L", (side, side)).save(path := Path(folder, "photo.jpg"), exif=exif)
         (focal,) = messages("known_focal", path)

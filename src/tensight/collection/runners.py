@@ -15,7 +15,9 @@ _PREFETCH_BYTES = 1 << 30
 
 
 def thread_count() -> int:
-    return min(_MOST_THREADS, get_device("cpu").parallelism)
+    """Of many cores, two are left for the threads that drive the device and the database."""
+    cores = get_device("cpu").parallelism
+    return min(_MOST_THREADS, max(cores - 2, min(cores, 4)))
 
 
 class DeviceTask(Protocol[Result]):

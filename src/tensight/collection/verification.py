@@ -94,7 +94,7 @@ def _prefer_tighter(
         models.store_wide(9 * pair, choose(is_better, matrix, models.load_wide(9 * pair, 9)))
 
 
-def _with_points(matches: MatchLists, firsts: Array, points: Array) -> tuple[Array, Array, Array]:
+def with_points(matches: MatchLists, firsts: Array, points: Array) -> tuple[Array, Array, Array]:
     """The first three arguments of `estimate`."""
     (pairs, capacity, _), device = matches.indices.shape, points.device
     first, second = (empty((pairs, capacity, 2), k.f32, device) for _ in range(2))
@@ -113,16 +113,16 @@ def pair_geometries(
     matches: MatchLists, firsts: Array, points: Array, threshold: float, seed: int
 ) -> PairGeometries:
     """`firsts` is (pairs, 2): the row of `points` at which each photo's keypoints begin."""
-    *both, counts = given = _with_points(matches, firsts, points)
+    *both, counts = given = with_points(matches, firsts, points)
     models, flags, loose_counts, _ = estimate(*given, FUNDAMENTAL, threshold, seed, FUNDAMENTAL.samples, 0)
-    loose = _with_points(_flagged(matches, flags), firsts, points)
+    loose = with_points(_flagged(matches, flags), firsts, points)
     tighter = estimate(*loose, FUNDAMENTAL, _TIGHTER * threshold, seed, _REFIT_SAMPLES, 0).models
     pairs, capacity = flags.shape
     launch(
         _prefer_tighter, pairs, models, flags, loose_counts, tighter, tuple(both), counts, capacity, threshold
     )
     inliers = _flagged(matches, flags)
-    plane = estimate(*_with_points(inliers, firsts, points), HOMOGRAPHY, threshold, seed, _PLANE_SAMPLES, 0)
+    plane = estimate(*with_points(inliers, firsts, points), HOMOGRAPHY, threshold, seed, _PLANE_SAMPLES, 0)
     return PairGeometries(models, inliers, plane.models, plane.inlier_counts)
 
 
@@ -131,6 +131,6 @@ def pair_poses(
     matches: MatchLists, firsts: Array, points: Array, lenses: Array, threshold: float, seed: int
 ) -> PairPoses:
     """It starts from all the matches, since no fundamental matrix fits those of a fisheye lens."""
-    given = _with_points(matches, firsts, points)
+    given = with_points(matches, firsts, points)
     found = estimate(*given, RELATIVE_POSE, threshold, seed, RELATIVE_POSE.samples, 0, lenses)
     return PairPoses(found.models, _flagged(matches, found.inliers), found.flags[:, 2])

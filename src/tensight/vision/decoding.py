@@ -24,7 +24,7 @@ INSTALL_EXTRA = "install tensight's `formats` extra"
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP", "AVIF")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftyphevx", b"ftypmif1", b"ftypmsf1")
-_JPEG_PADDING = bytes(16)
+_JPEG_BLOCK, _JPEG_PADDING = 1 << 22, bytes(16)
 
 # What the parsers and codecs raise on a damaged file.
 _PARSER_ERRORS = (
@@ -162,11 +162,17 @@ class ImageFile:
                 samples = self._tiff.read()
             return in_range(samples, self._name, self._tiff.bits, self._tiff.is_negative)
         image, padding = self._image, iter([_JPEG_PADDING])
+        grey = None
         if image.format in ("JPEG", "MPO"):
             # libjpeg reads a few bytes ahead, so without these it cannot finish a file that lacks its end marker.
-            vars(image)["load_read"] = lambda count: self._file.read(count) or next(padding, b"")
+            vars(image)["load_read"] = lambda _: self._file.read(_JPEG_BLOCK) or next(padding, b"")
+            if image.mode == "L":  # straight into the array, since copying it out would hold the GIL
+                grey = np.empty(image.size[::-1], np.uint8)
+                image.im = Image.frombuffer("L", image.size, grey, "raw", "L", 0, 1).im
         with _decoding(self._name):
             image.load()
+        if grey is not None:
+            return grey
         turns, is_mirrored = UPRIGHT[self._pillow_turn]
         pixels = decode_image(image, self._name)
         return np.rot90(pixels[:, ::-1] if is_mirrored else pixels, -turns)
@@ -192,15 +198,4 @@ def decode_image(image: Image.Image, name: str) -> NDArray[Any]:
     mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
     if image.has_transparency_data:
         mode += "A"
-    return _as_array(image if image.mode == mode else image.convert(mode))
-
-
-def _as_array(image: Image.Image) -> NDArray[np.uint8]:
-    """`np.asarray` holds the GIL while it copies the pixels twice. For grey, `paste` copies them once without it."""
-    if image.mode != "L" or 0 in image.size:
-        return np.asarray(image)
-    pixels = np.empty(image.size[::-1], np.uint8)
-    target = Image.frombuffer("L", image.size, pixels, "raw", "L", 0, 1)
-    target.readonly = 0
-    target.paste(image)
-    return pixels
+    return np.asarray(image if image.mode == mode else image.convert(mode))

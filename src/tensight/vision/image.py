@@ -9,6 +9,7 @@ from PIL import Image
 
 from tensight.array import Array
 from tensight.vision.decoding import MAX_PIXELS, check_pixel_count, decode_file, decode_image
+from tensight.vision.depth import stretched
 
 __all__ = [
     "MAX_PIXELS",
@@ -80,7 +81,8 @@ def as_pixels(image: ImageLike) -> Pixels:
 
     A path, a Pillow image or a host array gives a contiguous NumPy array, (H, W) or (H, W, 3), of uint8,
     uint16 or float32. It may be read-only or share the caller's memory. Only a path is rotated by its EXIF
-    orientation: pixels already in memory are taken as given.
+    orientation: pixels already in memory are taken as given. Deep pixels that use little of their range are
+    `stretched`, except for an array of floats, whose range is its caller's choice.
 
     A `ts.Array` or a CUDA array is returned as it is, so it may also be float16, or have 1 or 4 channels.
     Its values are not looked at, which would mean waiting for the device.
@@ -100,7 +102,9 @@ def as_pixels(image: ImageLike) -> Pixels:
         pixels = _host_array(image, "image")
         _check_shape(pixels.shape)
         pixels = _to_pixel_dtype(pixels)
-    return np.ascontiguousarray(flattened(pixels))
+        if pixels.dtype == np.float32:
+            return np.ascontiguousarray(flattened(pixels))
+    return np.ascontiguousarray(stretched(flattened(pixels)))
 
 
 def as_mask(mask: ImageLike, shape: tuple[int, ...]) -> Pixels:
