@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import subprocess
+import sys
+import textwrap
 from importlib.util import find_spec
 
 import numpy as np
@@ -72,3 +75,49 @@ def test_colmap_has_our_tables_and_reads_our_rows(photos, out, tmp_path):
     assert (config, inliers, frames) == (6, albums.pairs(out)["0.png", "1.png"].tolist(), 4)
     stored = albums.query(out, "SELECT F FROM two_view_geometries ORDER BY pair_id")[0][0]
     assert np.frombuffer(stored).reshape(3, 3).tolist() == matrix
+
+
+READ_PRIOR = """
+    import pycolmap
+    opened = pycolmap.Database if pycolmap.__version__ < "3.13" else pycolmap.Database.open
+    db = opened({database!r})
+    prior = db.read_pose_prior(1) if pycolmap.__version__ < "4" else db.read_all_pose_priors()[0]
+    print(prior.position.tolist(), len(db.read_two_view_geometry(1, 2).inlier_matches) > 100)
+    db.close()
+"""
+
+
+@pytest.mark.parametrize(
+    "version", [None, *(pytest.param(v, marks=pytest.mark.exhaustive) for v in ("3.11.1", "3.13.0"))]
+)
+def test_each_version_reads_the_database_and_a_later_run_continues(version, photos, out, tmp_path):
+    """COLMAP 4 converts the table of priors as it opens the database."""
+    (photos / "0.png").unlink(), albums.with_gps(photos / "0.jpg", 0, 36)
+    ts.collect(photos, out, device="cpu")
+    program = textwrap.dedent(READ_PRIOR.format(database=str(out / "database.db")))
+    if version and sys.version_info >= (3, 13):
+        pytest.skip("the old releases of pycolmap have no wheels for this Python")
+    if version:
+        pip = [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--no-deps",
+            "--no-compile",
+            "--target",
+            tmp_path,
+        ]
+        subprocess.run([*pip, f"pycolmap=={version}"], check=True)
+        program = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{program}"
+    assert processes.run(program) == "[-33.51, -70.25, -12.5] True"
+    before = albums.query(out, "SELECT position, coordinate_system, position_covariance FROM pose_priors")
+    (photos / "0.jpg").rename(tmp_path / "0.jpg"), albums.with_gps(photos / "9.jpg", 2, 0)
+    assert ts.collect(photos, out, device="cpu").extracted == 1
+    (tmp_path / "0.jpg").rename(photos / "0.jpg")
+    for ratio in (None, 0.7):
+        assert ts.collect(photos, out, ratio=ratio, device="cpu").extracted == 0
+        after = albums.query(out, "SELECT position, coordinate_system, position_covariance FROM pose_priors")
+        assert len(after) == 2
+        assert before[0] in after

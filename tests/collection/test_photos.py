@@ -12,28 +12,19 @@ from skimage import data
 
 import tensight as ts
 from support import albums, processes
-from support.albums import query, view
+from support.albums import query, view, with_gps
 from tensight.collection import extraction, runners
 from tensight.collection.cameras import guess_camera
 from tensight.collection.folder import PhotoBytes
 from tensight.collection.pictures import decoding_bytes
 from tensight.collection.settings import Settings
 
-Tag, GPS = ExifTags.Base, ExifTags.GPS
+Tag = ExifTags.Base
 SETTINGS = Settings("sift", None, False, 3200, 8192, 0.8, 4.0, 0)
 
 
 def collect(*args, **options):
     return ts.collect(*args, device="cpu", **options)
-
-
-def with_gps(path, number, seconds):
-    exif = Image.Exif()
-    exif.get_ifd(ExifTags.IFD.GPSInfo).update({
-        GPS.GPSLatitudeRef: "S", GPS.GPSLatitude: (33, 30, seconds), GPS.GPSLongitudeRef: "W",
-        GPS.GPSLongitude: (70, 15, 0), GPS.GPSAltitudeRef: b"\1", GPS.GPSAltitude: 12.5,
-    })  # fmt: skip
-    view(number).save(path, exif=exif)
 
 
 @pytest.mark.parametrize(("gain", "offset", "dtype"), [(16, 0, "u2"), (4, 29000, "u2"), (0.01, 280, "f4")])

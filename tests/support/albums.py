@@ -5,7 +5,8 @@ from contextlib import closing
 from functools import cache
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
+from PIL.ExifTags import GPS
 from skimage import data
 
 LIMIT = 2**31 - 1
@@ -61,3 +62,12 @@ def assert_alike(output, other):
     """The same but for the ids."""
     for read in (keypoints, pairs, lambda folder: pairs(folder, "matches")):
         np.testing.assert_equal(read(output), read(other))
+
+
+def with_gps(path, number, seconds):
+    exif = Image.Exif()
+    exif.get_ifd(ExifTags.IFD.GPSInfo).update({
+        GPS.GPSLatitudeRef: "S", GPS.GPSLatitude: (33, 30, seconds), GPS.GPSLongitudeRef: "W",
+        GPS.GPSLongitude: (70, 15, 0), GPS.GPSAltitudeRef: b"\1", GPS.GPSAltitude: 12.5,
+    })  # fmt: skip
+    view(number).save(path, exif=exif)

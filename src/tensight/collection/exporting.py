@@ -43,7 +43,9 @@ def draw(model: Reconstruction, path: Path) -> None:
     photos = list(model.photos.values())
     centres, middle = np.array([photo.centre for photo in photos]), np.median(model.points, 0)
     distances = np.linalg.norm(model.points - middle, axis=1)
-    near = model.points[distances <= 1.3 * np.quantile(distances, 0.85)]  # a few far points would shrink the rest
+    near = model.points[
+        distances <= 1.3 * np.quantile(distances, 0.85)
+    ]  # a few far points would shrink the rest
     both = np.concatenate([near, centres])
     weights = np.repeat([1 / len(near), 1 / len(centres)], [len(near), len(centres)])
     axes = np.linalg.eigh(np.cov(both.T, aweights=weights, ddof=0))[1][:, ::-1]
