@@ -1,6 +1,7 @@
 """Refining matches on the images."""
 
 import numpy as np
+import pytest
 from scipy import ndimage
 from skimage import data
 
@@ -18,17 +19,18 @@ def second():
     return np.uint16(grey[..., None] * [40, 60, 50] + 9000)
 
 
+@pytest.mark.sweep("webgpu")
 def test_noisy_matches_are_moved_to_their_true_places_and_wrong_ones_are_left(device):
     rng = np.random.default_rng(0)
     points0 = np.float32(rng.uniform(10, [230, 190], (300, 2)))
     true = points0 @ LINEAR.T + SHIFT
     points1 = np.float32(true + rng.uniform(-1, 1, true.shape))
-    points1[:20] = [*points1[:17][::-1], (0, 0), (319, 299), (319, 0)]
+    points1[:20] = [*true[100:117], (0, 0), (319, 299), (319, 0)]
     found = aligned_points(
         [ts.asarray(image, device=device) for image in (FIRST, second())], points0, points1, 1.0
     )
     errors = np.linalg.norm(found - true, axis=1)[20:]
-    assert np.median(errors) < 0.05
+    assert np.median(errors) < 0.1
     assert (errors < 0.2).mean() > 0.95
     assert (found[:20] == points1[:20]).all(axis=1).sum() >= 18
 

@@ -109,6 +109,12 @@ def test_aliked_agrees_with_float64_on_its_authors_weights(device, models):
     assert_agree(extract(PHOTO, "aliked", weights=path, device=device), *expected)
 
 
+def test_aliked_stretches_a_dim_image(aliked):
+    full = np.uint8((PHOTO - PHOTO.min()) / np.ptp(PHOTO) * 255)
+    dim = extract(full.astype(np.uint16) * 16 + 29_000, "aliked", weights=aliked, device="cpu")
+    assert_agree(dim, *extract(full, "aliked", weights=aliked, device="cpu")[:3])
+
+
 def test_a_large_image_is_reduced_and_its_keypoints_are_in_its_own_pixels(alike):
     large = np.asarray(Image.fromarray(PHOTO).resize((212, 150)))
     mask = np.arange(212) + np.zeros((150, 1)) < 101

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -44,7 +45,7 @@ def check_outputs(*, photos: Sequence[Path], plot: Path | None, output: Path | N
 def save_matches(path: Path, matches: ImageMatches) -> None:
     # Not those that are None, which numpy.load could only read back by unpickling.
     fields = matches._asdict() | {"indices": matches.indices, "scores": matches.scores}
-    arrays = {name: value for name, value in fields.items() if value is not None}
+    arrays: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
     contents = io.BytesIO()  # Given a name, NumPy would add ".npz" to it.
     np.savez(contents, **arrays)
     with _writing(path):

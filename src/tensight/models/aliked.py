@@ -12,7 +12,7 @@ from tensight.models.aliked_head import SELU_ALPHA, SELU_SCALE, Levels, sample_f
 from tensight.nn import BatchNorm2d, Conv2d, Dense
 from tensight.nn.base import Layer
 from tensight.nn.weights import Weights
-from tensight.ops.elementwise.api import clip, exp, minimum, sigmoid, where
+from tensight.ops.elementwise.api import clip, exp, maximum, minimum, sigmoid, where
 from tensight.ops.pool.api import avg_pool2d
 from tensight.ops.reduction.normalization import normalize
 from tensight.ops.resample import resize
@@ -25,6 +25,9 @@ _POOL_BEFORE_BLOCK = {2: 2, 3: 4, 4: 4}
 _DEFORMABLE_BLOCKS = (3, 4)
 _LAYOUTS: dict[int, Any] = {1: "channels_first", 2: "channels_first", 3: "channels_last", 4: "channels_last"}
 """Of each block. A deformable one reads whole pixels."""
+# Of the way from black to white: an image that spans less than the first is stretched, as if it spanned the second at
+# least, so that rounding does not become texture.
+_LEAST_RANGE, _FINEST_RANGE = 1 / 4, 1 / 64
 _PATCH = 3  # the side of the patch from which a keypoint's sampling offsets are predicted
 
 
@@ -52,9 +55,10 @@ class _NormalisedConv:
         self._filters = weights.tensor(f"{name}.weight", (None, inputs, 3, 3))
         self._plain, self.outputs = Conv2d(self._filters, padding=1), len(self._filters)
         parts = ("running_mean", "running_var", "weight", "bias")
-        self._norm = BatchNorm2d(
-            *(weights.tensor(f"block{block}.bn{number}.{part}", (self.outputs,)) for part in parts)
+        mean, variance, gain, bias = (
+            weights.tensor(f"block{block}.bn{number}.{part}", (self.outputs,)) for part in parts
         )
+        self._norm = BatchNorm2d(mean, variance, gain, bias)
 
     def __call__(self, x: Array) -> Array:
         """`x` has its channels last if the convolution is deformable, and otherwise first."""
@@ -62,8 +66,8 @@ class _NormalisedConv:
             return self._norm(self._plain(x))
         offsets = _limited(self._to_offsets(x, layout="channels_last"), x.shape[:2])
         x, offsets = (each.transpose(2, 0, 1)[None] for each in (x, offsets))
-        sums = deformed(x, offsets, asarray(self._filters), [(1, 1, 1)] * 2)
-        return self._norm(sums[0].transpose(1, 2, 0), layout="channels_last")
+        sums: Array = deformed(x, offsets, asarray(self._filters), [(1, 1, 1)] * 2)[0].transpose(1, 2, 0)
+        return self._norm(sums, layout="channels_last")
 
 
 class _Plain(Layer):
@@ -77,6 +81,15 @@ class _Plain(Layer):
             x = _selu(layer(x))
         x = self._layers[-1](x)
         return ascontiguousarray(_selu(x) if self._ends_with_selu else x)
+
+
+class _Stem(_Plain):
+    """The first block. The network finds little in a very dim or flat image, so that is first stretched."""
+
+    def apply(self, x: Array, layout: Any) -> Array:
+        low, high = x.min(), x.max()
+        stretched = where(high - low < _LEAST_RANGE, (x - low) / maximum(high - low, _FINEST_RANGE), x)
+        return super().apply(stretched, layout)
 
 
 class _ResidualBlock(Layer):
@@ -118,7 +131,7 @@ class Aliked:
     def __init__(self, weights: Weights) -> None:
         first = _NormalisedConv(weights, 1, 1, 3)
         second = _NormalisedConv(weights, 1, 2, first.outputs)
-        self._stem, self.stem_width = _Plain([first, second], True), second.outputs
+        self._stem, self.stem_width = _Stem([first, second], True), second.outputs
         to_finest = weights.tensor("conv1.weight", (None, second.outputs, 1, 1))
         self.descriptor_width = width = 4 * len(to_finest)
         to_score = np.split(weights.tensor("score_head.0.weight", (8, width, 1, 1)), 4, axis=1)
@@ -166,7 +179,8 @@ class Aliked:
             score_features(stem, wide, asarray(self._to_finest), asarray(self._finest_to_score))
         )
         top, left = ((padded - length) // 2 for padded, length in zip(stem.shape[1:], size, strict=True))
-        return ascontiguousarray(sigmoid(logits[0, top : top + size[0], left : left + size[1]]))
+        scores: Array = sigmoid(logits[0, top : top + size[0], left : left + size[1]])
+        return ascontiguousarray(scores)
 
     def describe(self, levels: Levels, points: Array, size: tuple[int, ...]) -> Array:
         """The unit descriptors of (n, 2) points in an image of this height and width."""

@@ -43,7 +43,7 @@ def _aliked_score_features(
     out: k.Ref, stem: k.Ref, width: k.Value, plane: k.Value, terms: tuple[_Term, ...],
     to_finest: k.Ref, to_score: k.Ref, *, inputs: int, channels: int, outputs: int,
 ) -> None:  # fmt: skip
-    """A thread takes one pixel. It is fast because the finest level exists only in registers, a few channels at a time."""
+    """A thread takes one pixel. It is fast because the finest level exists only in registers."""
     x, y = k.position()
     pixel, group = y * width + x, symbolic.gcd(channels, 8)
     taps = [(term, tap) for term in terms for tap in linear_taps(y.to(k.f32) * term.y_scale, term.height)]
@@ -164,8 +164,8 @@ def _taps_with_zeros(at: k.Value, axis: _Axis) -> list[tuple[k.Value, k.Value]]:
     """The two pixels of the padded image around a coordinate, each with its weight, which is 0 outside the image."""
     taps = []
     for whole in (k.floor(at), k.floor(at) + 1.0):
-        inside = k.clamp(whole.to(k.i32), 0, axis.length - 1)
-        taps.append((inside + axis.margin, k.where(inside.to(k.f32) == whole, 1.0 - abs(at - whole), 0.0)))
+        inside = k.clamp(whole, 0.0, (axis.length - 1).to(k.f32))
+        taps.append((inside.to(k.i32) + axis.margin, k.where(inside == whole, 1.0 - abs(at - whole), 0.0)))
     return taps
 
 

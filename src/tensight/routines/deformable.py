@@ -39,7 +39,8 @@ def _sampling_grid(
     rows, columns = (arange(n, device=device, dtype=dtype).reshape(n, 1, 1, 1) for n in (height, width))
     pixels = pixels + (rows[:, None] * steps[0][0] * down + columns * steps[1][0] * right)
     grid = (2 * pixels + 1) / (down * lengths[0] + right * lengths[1]) - 1
-    return ascontiguousarray(grid).reshape(images, height * width, size[0] * size[1], 2)
+    points: Array = ascontiguousarray(grid).reshape(images, height * width, size[0] * size[1], 2)
+    return points
 
 
 def _check_shapes(
@@ -113,8 +114,9 @@ def deformed(
     sums = matmul(columns[0], matrices[0])[None] if groups == 1 else matmul(columns, matrices)
     if shift is not None:
         sums = sums + shift.astype(dtype).reshape(groups, 1, outputs // groups)
-    result: Array = sums.reshape(groups, batch, pixels, outputs // groups).transpose(1, 0, 3, 2)
-    return result.reshape(batch, outputs, height, width)
+    by_image = sums.reshape(groups, batch, pixels, outputs // groups).transpose(1, 0, 3, 2)
+    result: Array = by_image.reshape(batch, outputs, height, width)
+    return result
 
 
 @partial(routine, image_axes=2)

@@ -16,6 +16,7 @@ from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
 from tensight.array import Array, empty, from_host, launch
 from tensight.graph import primitive
+from tensight.models.bilinear import linear_taps
 from tensight.vision.planes import read_pixel
 
 # Distances are in the pixels that the extractor saw, which are larger than the image's if it was reduced.
@@ -40,15 +41,11 @@ class _Image(NamedTuple):
 
 def _grey(image: _Image, channels: int, x: k.Value, y: k.Value) -> k.Value:
     """Bilinear, with the border repeated."""
-    taps = []
-    for at, side in ((y, image.height), (x, image.width)):
-        low = k.clamp(k.floor(at).to(k.i32), 0, side - 1)
-        fraction = k.clamp(at - low.to(k.f32), 0.0, 1.0)
-        taps.append([(low, 1.0 - fraction), (k.minimum(low + 1, side - 1), fraction)])
+    columns = linear_taps(x, image.width)
     return k.add_up(
         read_pixel(image.pixels, (row * image.width + column) * channels, channels, 1)[0] * (down * across)
-        for row, down in taps[0]
-        for column, across in taps[1]
+        for row, down in linear_taps(y, image.height)
+        for column, across in columns
     )
 
 

@@ -25,7 +25,7 @@ class _FeatureArrays(NamedTuple):
     """(n,): radians from 0 to 2 pi, turning from the x axis toward the y axis. 0 from a network."""
 
 
-class Features(WithAttributes, _FeatureArrays):  # type: ignore[misc]
+class Features(WithAttributes, _FeatureArrays):
     """An image's features: a named tuple of five float32 arrays, on the device that found them.
 
     They are `keypoints`, `scores`, `descriptors`, `scales` and `angles`. `extract` also sets the attributes below,

@@ -46,7 +46,7 @@ class _MatchArrays(NamedTuple):
     """(n1, 2): every keypoint of the second."""
 
 
-class ImageMatches(WithAttributes, _MatchArrays):  # type: ignore[misc]
+class ImageMatches(WithAttributes, _MatchArrays):
     """The matches between two images. Points are (x, y), with the first pixel's centre at (0, 0).
 
     It is a named tuple of `points0`, `points1`, `inliers`, `model`, `distances`, `keypoints0` and `keypoints1`, with

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensight.algorithms.copy import copy
 from tensight.array import Array
 
 ORDER = (1, 3, 2)
@@ -26,7 +27,7 @@ def turned(image: Array, turns: int) -> Array:
     """Anticlockwise, as by `rot90`."""
     for _ in range(turns):
         image = image.swapaxes(0, 1)[::-1]
-    return image.copy()
+    return copy(image)
 
 
 def turned_back(points: NDArray[Any], size: tuple[int, int], turns: int) -> NDArray[np.float32]:

@@ -1,6 +1,6 @@
-"""LightGlue's network, as two compiled functions: one layer, and the assignment.
+"""LightGlue's network, as compiled functions: the embedding, one layer, and the assignment.
 
-The weights are arguments, so that one plan serves every layer. Both functions first gather their tokens by `rows`, of
+The weights are arguments, so that one plan serves every layer. Each function first gathers its tokens by `rows`, of
 shape (pairs, tokens of both photos), which is how points are pruned and pairs leave. A batch is laid out in one of two
 ways. Alone, a pair has exactly its own tokens, and `split` of them are the first photo's. Padded, every photo has the
 same number of rows, those of padding are -1, and `split` is None.
@@ -47,7 +47,7 @@ def _dense(x: Array, layer: Linear, residual: Array | None = None) -> Any:
 def _rotated(x: Array, angles: Array) -> Any:
     """The rotary encoding of (tokens, heads x HEAD), by (tokens, HEAD / 2) angles."""
     halves, angles = x.reshape(x.shape[0], -1, 2, HEAD // 2), angles[:, None, None]
-    signs = asarray(np.float32([[-1], [1]]))
+    signs = asarray(np.array([[-1], [1]], np.float32))
     return (
         (halves * cos(angles) + halves[:, :, ::-1] * (sin(angles) * signs)).astype(x.dtype).reshape(x.shape)
     )
@@ -81,14 +81,16 @@ def _gathered(x: Array, rows: Array) -> Any:
     return take(x, rows.reshape(-1), axis=0, mode="clip")
 
 
-def _embed(keypoints: Tokens, rows: Array, embedding: Linear | None, dtype: str) -> Tokens:
+@compile(dynamic=True)
+def embed(keypoints: Tokens, rows: Array, embedding: Linear | None, dtype: str) -> Tokens:
     """The first tokens, from descriptors."""
     descriptors, positions = (_gathered(part, rows) for part in keypoints)
     x = descriptors.astype(dtype)
     return Tokens(x if embedding is None else _dense(x, embedding), positions)
 
 
-def _run_layer(
+@compile(dynamic=True)
+def run_layer(
     tokens: Tokens, rows: Array, split: int | None, layer: Layer, frequencies: Array, least_settled: float
 ) -> tuple[Tokens, Array, Array]:
     """The new tokens, their logits of having a match, and their states. `least_settled` is a logit too."""
@@ -109,7 +111,8 @@ def _similarities(a: Array, b: Array, in_int16: bool) -> Any:
     )
 
 
-def _assign(
+@compile(dynamic=True)
+def assign(
     x: Array, logits: Array, rows: Array, split: int | None, to_descriptor: Linear
 ) -> tuple[Array, Array, Array]:
     """Each first photo's tokens' best partners and their scores, and each second photo's tokens' best partners."""
@@ -133,6 +136,3 @@ def _assign(
         for table, own in zip(tables, sides, strict=True)
     ]
     return *best_columns(*tables[0], *terms), best_columns(*tables[1], *terms[::-1])[0]
-
-
-embed, run_layer, assign = (compile(function, dynamic=True) for function in (_embed, _run_layer, _assign))

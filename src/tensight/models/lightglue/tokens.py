@@ -68,6 +68,10 @@ class _Scores(NamedTuple):
     counts: Any
 
 
+def _scores(similarities: Array, counts: Array) -> _Scores:
+    return _Scores(similarities, similarities.shape[1], similarities.shape[2], counts)
+
+
 def _scan_row(scores: _Scores, visit: Callable[[k.Value, k.Value, k.Value], None]) -> None:
     """Call `visit` with each column of this lane, its similarity, and whether it exists."""
     (lane, row), lanes = k.position(), k.target().lanes
@@ -121,9 +125,7 @@ def row_terms(similarities: Array, counts: Array, logits: Array) -> Array:
         logits: (sets, rows): of each row's matchability.
     """
     out = empty(logits.shape, k.f32, logits.device)
-    launch(
-        _lightglue_row_terms, out.size, out, _Scores(similarities, *similarities.shape[1:], counts), logits
-    )
+    launch(_lightglue_row_terms, out.size, out, _scores(similarities, counts), logits)
     return out
 
 
@@ -135,7 +137,7 @@ def best_columns(similarities: Array, counts: Array, own: Array, others: Array) 
         _lightglue_best_columns,
         own.size,
         out,
-        _Scores(similarities, *similarities.shape[1:], counts),
+        _scores(similarities, counts),
         own,
         others,
     )

@@ -32,10 +32,10 @@ def _sift_least_contrast(
     origin = k.where(k.is_finite(origin), origin, 0.0)
     for first in k.loop(0, _SAMPLES**2, 4 * threads):
         for value in [grey(first + n * threads + k.workgroup.index()) - origin for n in range(4)]:
-            for total, term in zip(sums, (1.0, value, value * value), strict=True):
-                total.set(total + k.where(k.is_finite(value), term, 0.0))
-    count, total, squares = k.workgroup.sums([each.get() for each in sums])
-    mean, mean_square = (each / k.maximum(count, 1.0) for each in (total, squares))
+            for each, term in zip(sums, (k.constant(1, k.f32), value, value * value), strict=True):
+                each.set(each + k.where(k.is_finite(value), term, 0.0))
+    count, total, squares = k.workgroup.sums(list(map(k.Var.get, sums)))
+    mean, mean_square = total / k.maximum(count, 1.0), squares / k.maximum(count, 1.0)
     deviation = k.sqrt(k.maximum(mean_square - mean * mean, 0.0))
     least = _LEAST_IN_LEVELS / WHITE[pixels.dtype] if pixels.dtype in WHITE else 1e-12
     with k.if_(k.workgroup.index() == 0):
