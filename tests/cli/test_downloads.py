@@ -26,7 +26,7 @@ with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stder
     status = main(["match", {photo!r}, {photo!r}, *flags])
 print(json.dumps([status, out.getvalue(), err.getvalue()]))
 """
-FILES = {"aliked": save(extractors.aliked_weights()), "lightglue": save(lightglue.weights())}
+FILES = {"aliked": save(extractors.aliked_weights()), "lightglue": save(lightglue.weights(128))}
 
 
 class Hub(BaseHTTPRequestHandler):

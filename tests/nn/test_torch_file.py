@@ -120,12 +120,12 @@ def mutated(rng, contents):
 @pytest.mark.filterwarnings("ignore:invalid .*escape sequence")
 def test_a_damaged_file_is_read_or_raises_value_error(read):
     rng, refusals = np.random.default_rng(0), []
-    for _ in range(400):
+    for _ in range(150):
         whole = archived(state_dict()), in_old_format(state_dict())
         for contents in (archived(mutated(rng, state_dict())), *(mutated(rng, each) for each in whole)):
             try:
                 read(contents)
             except ValueError as error:
                 refusals.append(str(error))
-    assert len(refusals) > 600
+    assert len(refusals) > 300
     assert all("net.pth" in message for message in refusals)

@@ -42,13 +42,13 @@ def superpoint_weights():
     return tensors
 
 
-def alike_weights():
-    """With the sizes of ALIKE-t."""
-    rng, sizes = np.random.default_rng(0), [3, 8, 16, 32, 64]
-    tensors = {"convhead2.weight": _filters(rng, 65, 64, 1, 1) / 4}  # or the scores would saturate
+def alike_weights(width=64):
+    """With the sizes of ALIKE-t, or for a `width` of 128 those of ALIKE-n."""
+    rng, sizes = np.random.default_rng(0), [3, width // 8, width // 4, width // 2, width]
+    tensors = {"convhead2.weight": _filters(rng, width + 1, width, 1, 1) / 4}  # or the scores would saturate
     for n in range(1, 5):
         inputs, outputs = sizes[n - 1 : n + 1]
-        tensors[f"conv{n}.weight"] = _filters(rng, 16, outputs, 1, 1)
+        tensors[f"conv{n}.weight"] = _filters(rng, width // 4, outputs, 1, 1)
         if n > 1:
             tensors[f"block{n}.downsample.weight"] = _filters(rng, outputs, inputs, 1, 1) / 2
             tensors[f"block{n}.downsample.bias"] = np.float32(rng.normal(0, 0.1, outputs))
@@ -59,12 +59,12 @@ def alike_weights():
     return tensors
 
 
-def aliked_weights(samples=16):
-    """With the sizes of ALIKED-t16."""
-    rng, tensors = np.random.default_rng(1), alike_weights()
+def aliked_weights(width=128, samples=16):
+    """With the sizes of ALIKED-n16, whose kernels other tests compile too. t16's `width` is 64."""
+    rng, tensors = np.random.default_rng(1), alike_weights(width)
     del tensors["convhead2.weight"]
     biased = {
-        "desc_head.offset_conv.0": (2 * samples, 64, 3, 3),
+        "desc_head.offset_conv.0": (2 * samples, width, 3, 3),
         "desc_head.offset_conv.2": (2 * samples, 2 * samples, 1, 1),
     }
     for name in ("block3.conv1", "block3.conv2", "block4.conv1", "block4.conv2"):
@@ -75,10 +75,10 @@ def aliked_weights(samples=16):
             _filters(rng, *shape) / 2,
             np.float32(rng.normal(0, 1.5, shape[0])),
         )
-    for number, shape in enumerate([(8, 64, 1, 1), (4, 8, 3, 3), (4, 4, 3, 3), (1, 4, 3, 3)]):
+    for number, shape in enumerate([(8, width, 1, 1), (4, 8, 3, 3), (4, 4, 3, 3), (1, 4, 3, 3)]):
         tensors[f"score_head.{2 * number}.weight"] = _filters(rng, *shape) / 2
-    tensors["desc_head.sf_conv.weight"] = _filters(rng, 64, 64, 1, 1)
-    return tensors | {"desc_head.agg_weights": _filters(rng, samples, 64, 64)}
+    tensors["desc_head.sf_conv.weight"] = _filters(rng, width, width, 1, 1)
+    return tensors | {"desc_head.agg_weights": _filters(rng, samples, width, width)}
 
 
 def _layer(tensors, name, x):

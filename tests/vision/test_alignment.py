@@ -19,7 +19,7 @@ def second():
     return np.uint16(grey[..., None] * [40, 60, 50] + 9000)
 
 
-@pytest.mark.sweep("webgpu")
+@pytest.mark.slow_in_software
 def test_noisy_matches_are_moved_to_their_true_places_and_wrong_ones_are_left(device):
     rng = np.random.default_rng(0)
     points0 = np.float32(rng.uniform(10, [230, 190], (300, 2)))

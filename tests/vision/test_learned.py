@@ -12,6 +12,7 @@ from skimage import data
 
 import tensight as ts
 from support import extractors
+from support.devices import required
 from support.offline import CompileForCuda
 from tensight.cli import main
 from tensight.vision.reduction import reduced_size
@@ -86,7 +87,7 @@ def test_alike_reproduces_its_authors_output(device, shared_data, models, model)
 
 @pytest.mark.parametrize("name", ["aliked-t16", "aliked-n16"])
 def test_the_reference_for_aliked_agrees_with_kornia(name, torch, request):
-    tensors = extractors.aliked_weights()
+    tensors = extractors.aliked_weights(64)
     if name == "aliked-n16":
         tensors = ts.nn.load_weights(request.getfixturevalue("models") / f"{name}.pth")
         tensors = {key: tensors[key].copy() for key in tensors}
@@ -107,6 +108,14 @@ def test_aliked_agrees_with_float64_on_its_authors_weights(device, models):
     tensors = ts.nn.load_weights(path)
     expected = extractors.aliked({name: tensors[name] for name in tensors}, PHOTO)
     assert_agree(extract(PHOTO, "aliked", weights=path, device=device), *expected)
+
+
+@pytest.mark.exhaustive
+def test_aliked_on_cuda_takes_narrower_levels_and_more_samples(tmp_path):
+    """As t16 and n32 have. A level is then narrower than a warp. It compiles too much to run without a GPU."""
+    tensors = extractors.aliked_weights(64, 32)
+    found = extract(PHOTO, "aliked", weights=saved(tensors, tmp_path), device=required("cuda"))
+    assert_agree(found, *extractors.aliked(tensors, PHOTO))
 
 
 def test_aliked_stretches_a_dim_image(aliked):

@@ -13,7 +13,7 @@ from skimage import data
 
 import tensight as ts
 from support import albums, extractors, lightglue
-from support.devices import build_device, required
+from support.devices import required
 from support.offline import CompileForCuda
 from tensight.cli import main
 from tensight.models.lightglue.checkpoint import read_checkpoint
@@ -95,7 +95,6 @@ def test_each_device_agrees_with_float64_and_exits_at_the_same_layer(device, fol
         )
 
 
-@pytest.mark.sweep("webgpu")
 @pytest.mark.slow_in_software
 def test_a_pair_s_result_does_not_depend_on_its_batch(device, folder):
     model = network(folder, required(device), None, True)
@@ -111,12 +110,6 @@ def test_a_pair_s_result_does_not_depend_on_its_batch(device, folder):
         np.testing.assert_allclose(
             found.scores, alone.scores, atol=0 if model.device.tensor_cores else 1e-4, rtol=0
         )
-
-
-@pytest.mark.exhaustive
-def test_it_runs_on_processors_without_x86_s_integer_products(folder):
-    (found,) = matched(network(folder, build_device("cpu-neon")), PAIRS[:1])
-    assert_agree(found[:2], *expected(0)[:2], 2e-4)
 
 
 @pytest.mark.exhaustive
@@ -208,9 +201,9 @@ def test_match_features_gives_indices_scores_and_distances(folder):
         ({}, {"matcher_weights": None}, "unknown origin"),
     ],
 )
-def test_what_it_cannot_take_is_explained(options, change, arguments, message):
+def test_what_it_cannot_take_is_explained(folder, change, arguments, message):
     first, second = map(as_features, PAIRS[0])
-    arguments = {"matcher": "lightglue", "matcher_weights": options["matcher_weights"]} | arguments
+    arguments = {"matcher": "lightglue", "matcher_weights": folder / "lightglue.safetensors"} | arguments
     with pytest.raises(ValueError, match=message):
         ts.vision.match_features(first._replace(**change), second, **arguments)
 

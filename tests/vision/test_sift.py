@@ -151,6 +151,7 @@ def test_the_capacity_for_very_many_features_fits_a_binding(minimal_webgpu):
     np.testing.assert_allclose(np.asarray(padded.descriptors[: counts[-1]]), expected.descriptors, atol=1e-3)
 
 
+@pytest.mark.slow_in_software
 def test_what_is_found_does_not_depend_on_gain_or_offset(device):
     expected = extract(PHOTO, device)
     for changed in (PHOTO.astype(np.uint16) * 16, PHOTO.astype(np.uint16) * 4 + 29_000):
