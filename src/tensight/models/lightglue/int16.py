@@ -5,7 +5,6 @@ product of the two lengths, which is no more than float16's. An int32 word holds
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
@@ -115,34 +114,27 @@ def _dense_int16(
 ) -> None:  # fmt: skip
     """A subgroup takes a block of rows through every panel, which stays in the L1 cache meanwhile."""
     (lane, block), lanes = k.position(), k.target().lanes
+
+    def store(product: k.Value, row: k.Value, column: k.Value) -> None:
+        value = product * (matrix.scales[column] * x.scales[row])
+        value, at = value if bias is None else value + bias[column], row * outputs + column
+        out[at] = value if residual is None else value + residual[at]
+
     for left in k.loop(0, outputs, _VECTORS * lanes):
         for top in k.loop(block * _ROW_BLOCK, k.minimum((block + 1) * _ROW_BLOCK, count), _ROWS):
             tile = _tile(matrix.words.shifted(left * words), x.words.shifted(top * words), words, words, 1)
-
-            def store(
-                vectors: Sequence[int],
-                rows: Sequence[int],
-                left: k.Value = left,
-                top: k.Value = top,
-                tile: Any = tile,
-            ) -> None:
-                for n in vectors:
-                    column = left + n * lanes + lane
-                    scale, shift = matrix.scales[column], 0.0 if bias is None else bias[column]
-                    for row in rows:
-                        value, at = (
-                            tile[row][n] * (scale * x.scales[top + row]) + shift,
-                            (top + row) * outputs + column,
-                        )
-                        out[at] = value if residual is None else value + residual[at]
-
+            cells = [
+                (tile[row][n], top + row, left + n * lanes + lane)
+                for row in range(_ROWS)
+                for n in range(_VECTORS)
+            ]
             with k.if_((top + _ROWS <= count) & (left + _VECTORS * lanes <= outputs)):
-                store(range(_VECTORS), range(_ROWS))
+                for cell in cells:
+                    store(*cell)
             with k.else_():
-                for n in range(_VECTORS):
-                    for row in range(_ROWS):
-                        with k.if_((top + row < count) & (left + n * lanes + lane < outputs)):
-                            store([n], [row])
+                for product, row, column in cells:
+                    with k.if_((row < count) & (column < outputs)):
+                        store(product, row, column)
 
 
 @primitive
