@@ -39,6 +39,8 @@ class Layer(NamedTuple):
     to_state: Linear
     """Two logits: that a token's outcome is settled, and that it has a match."""
     to_descriptor: Linear
+    least_settled: Any
+    """(1,): the logit from which a token counts as settled."""
 
 
 class Checkpoint(NamedTuple):
@@ -82,19 +84,23 @@ def _block(weights: Weights, name: str, projections: list[Linear], output: str, 
     )
 
 
-def _layer(weights: Weights, pattern: str, number: int, is_last: bool, width: int) -> Layer:
+def _layer(weights: Weights, pattern: str, number: int, depth: int, width: int) -> Layer:
     within, across = (pattern.format(number=number, kind=kind) for kind in ("self_attn", "cross_attn"))
     joined = _linear(weights, f"{within}.Wqkv", 3 * width, width)
     shared = [_linear(weights, f"{across}.{part}", width, width) for part in ("to_v", "to_qk")]
     matchable = _linear(weights, f"log_assignment.{number}.matchability", 1, width)
     # The last layer has no confidence, and its first logit is never read.
-    settled = matchable if is_last else _linear(weights, f"token_confidence.{number}.token.0", 1, width)
+    settled = (
+        matchable if number == depth - 1 else _linear(weights, f"token_confidence.{number}.token.0", 1, width)
+    )
     final = _linear(weights, f"log_assignment.{number}.final_proj", width, width)
+    confidence = 0.8 + 0.1 * math.exp(-4 * number / depth)
     return Layer(
         _block(weights, within, _self_projections(joined), "out_proj", width),
         _block(weights, across, shared, "to_out", width),
         _stacked(settled, matchable),
         Linear(*(part / math.sqrt(math.sqrt(width)) for part in final)),
+        np.array([math.log(confidence / (1 - confidence))], np.float32),
     )
 
 
@@ -109,5 +115,5 @@ def read_checkpoint(weights: Weights) -> Checkpoint:
     return Checkpoint(
         _linear(weights, "input_proj", width, None) if "input_proj.weight" in weights else None,
         np.ascontiguousarray(frequencies.T),
-        tuple(_layer(weights, pattern, number, number == depth - 1, width) for number in range(depth)),
+        tuple(_layer(weights, pattern, number, depth, width) for number in range(depth)),
     )

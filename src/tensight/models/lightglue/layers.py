@@ -1,12 +1,9 @@
-"""LightGlue's network, as compiled functions: the embedding, one layer, and the assignment.
+"""LightGlue's network, as two compiled functions: one layer, and the assignment.
 
-The weights are arguments, so that one plan serves every layer. Each function first gathers its tokens by `rows`, of
-shape (pairs, tokens of both photos), which is how points are pruned and pairs leave. A batch is laid out in one of two
-ways. Alone, a pair has exactly its own tokens, and `split` of them are the first photo's. Padded, every photo has the
-same number of rows, those of padding are -1, and `split` is None.
+The weights are arguments, so that one plan serves every layer. Both functions first gather their tokens, which is how
+points are pruned and pairs leave.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +12,7 @@ import numpy as np
 from tensight.array import Array, asarray
 from tensight.models.lightglue import int16
 from tensight.models.lightglue.checkpoint import HEAD, Block, Layer, Linear
+from tensight.models.lightglue.rows import Batch, list_rows, mutual_matches, prune
 from tensight.models.lightglue.tokens import best_columns, hidden_layer, row_terms
 from tensight.ops.attention import multi_head_attention
 from tensight.ops.elementwise.api import cos, sin, where
@@ -22,20 +20,25 @@ from tensight.ops.indexing import take
 from tensight.ops.matmul.api import matmul
 from tensight.ops.shape.creation import zeros
 from tensight.ops.shape.joining import concatenate
-from tensight.ops.shape.views import ascontiguousarray
+from tensight.ops.shape.views import ascontiguousarray, broadcast_to
 from tensight.transforms.compile import compile
 
-PRUNED, SETTLED, UNSETTLED = range(3)
-"""A token's state after a layer. It is pruned once it is settled and all but sure to have no match."""
-_LEAST_MATCHABLE = math.log(0.01 / 0.99)
+_MARKER_WIDTH = 16  # the least by which tensor cores can widen a head
+_PADDING_MARKER = -30_000.0
 
 
 class Tokens(NamedTuple):
-    """A row for each keypoint."""
+    """A row for each keypoint. Before the first layer the values are descriptors, and the rest is None."""
 
     values: Array
     positions: Array
     """(n, 2), from -1 to 1 along the photo's longer side."""
+    origins: Any = None
+    """Each one's row among the descriptors."""
+    logits: Any = None
+    """(n, 2): of being settled, and of having a match."""
+    order: Any = None
+    """The rows that `prune` kept."""
 
 
 def _dense(x: Array, layer: Linear, residual: Array | None = None) -> Any:
@@ -53,26 +56,43 @@ def _rotated(x: Array, angles: Array) -> Any:
     )
 
 
-def _attend(qkv: list[Array], rows: Array, split: int | None, is_across: bool, in_int16: bool) -> Any:
-    """Each photo's attention to itself, or to the other of its pair."""
-    heads, order = qkv[0].shape[1] // HEAD, slice(None, None, -1 if is_across else 1)
-    if split is None:
-        q, k, v = (x.reshape(rows.shape[0], 2, -1, x.shape[1]) for x in qkv)
-        mask = (rows >= 0).reshape(rows.shape[0], 2, 1, 1, -1)[:, order]
-        return multi_head_attention(q, k[:, order], v[:, order], heads, mask=mask).reshape(qkv[0].shape)
+def _marked(x: Array, rows: Array) -> Any:
+    """Queries or keys, with a channel added to each head which keeps padding out of attention.
+
+    It adds the same to all the scores between real tokens, and makes those of padding so low that their weights are
+    exactly 0. On tensor cores that is three times as fast as a mask.
+    """
+    heads, first = x.reshape(x.shape[0], -1, HEAD), asarray(np.eye(1, _MARKER_WIDTH, dtype=np.float32))
+    markers = (where(rows.reshape(-1, 1, 1) < 0, _PADDING_MARKER, 1.0) * first).astype(x.dtype)
+    return concatenate([heads, broadcast_to(markers, (*heads.shape[:2], _MARKER_WIDTH))], 2).reshape(
+        x.shape[0], -1
+    )
+
+
+def _attend(qk: Array, v: Array, batch: Batch, rows: Array, is_across: bool, in_int16: bool) -> Any:
+    """Each photo's attention to itself, or to the other of its pair. `qk` has the queries, and any keys after them."""
+    heads, order, split = v.shape[1] // HEAD, slice(None, None, -1 if is_across else 1), batch.sizes[0]
+    qk = _marked(qk, rows) if batch.is_padded else qk
+    q, k = (qk, qk) if is_across else (qk[:, : qk.shape[1] // 2], qk[:, qk.shape[1] // 2 :])
+    if batch.is_padded:
+        q, k, values = (x.reshape(rows.shape[0], 2, split, x.shape[1]) for x in (q, k, v))
+        return multi_head_attention(q, k[:, order], values[:, order], heads, scale=HEAD**-0.5).reshape(
+            v.shape
+        )
     attend: Callable[..., Array] = int16.attention if in_int16 else multi_head_attention
-    q_sides, k_sides, v_sides = ([x[:split], x[split:]] for x in qkv)
+    q_sides, k_sides, v_sides = ([x[:split], x[split:]] for x in (q, k, v))
     sides = zip(q_sides, k_sides[order], v_sides[order], strict=True)
     return concatenate([attend(*side, HEAD if in_int16 else heads) for side in sides])
 
 
-def _block(x: Array, block: Block, angles: Array | None, rows: Array, split: int | None) -> Any:
+def _block(x: Array, block: Block, angles: Array | None, batch: Batch, rows: Array) -> Any:
     """Self-attention with `angles`, and cross-attention without."""
     width, projected = x.shape[1], _dense(x, block.from_token)
     own, v, qk = projected[:, : 2 * width], projected[:, 2 * width : 3 * width], projected[:, 3 * width :]
-    qk = qk if angles is None else _rotated(qk, angles)
     in_int16 = isinstance(block.from_token.weight, int16.Packed)
-    message = _attend([qk[:, :width], qk[:, qk.shape[1] - width :], v], rows, split, angles is None, in_int16)
+    message = _attend(
+        qk if angles is None else _rotated(qk, angles), v, batch, rows, angles is None, in_int16
+    )
     return _dense(hidden_layer(own, _dense(message, block.from_message), block.norm), block.to_token, x)
 
 
@@ -82,24 +102,21 @@ def _gathered(x: Array, rows: Array) -> Any:
 
 
 @compile(dynamic=True)
-def embed(keypoints: Tokens, rows: Array, embedding: Linear | None, dtype: str) -> Tokens:
-    """The first tokens, from descriptors."""
-    descriptors, positions = (_gathered(part, rows) for part in keypoints)
-    x = descriptors.astype(dtype)
-    return Tokens(x if embedding is None else _dense(x, embedding), positions)
-
-
-@compile(dynamic=True)
 def run_layer(
-    tokens: Tokens, rows: Array, split: int | None, layer: Layer, frequencies: Array, least_settled: float
-) -> tuple[Tokens, Array, Array]:
-    """The new tokens, their logits of having a match, and their states. `least_settled` is a logit too."""
-    x, positions = (_gathered(part, rows) for part in tokens)
+    tokens: Tokens, batch: Batch, layer: Layer, frequencies: Array, embedding: Linear | None
+) -> tuple[Tokens, Array]:
+    """The new tokens, and the counts from `prune`. Only the first layer may have an `embedding`."""
+    split, length = batch.sizes[0], sum(batch.sizes)
+    rows = list_rows(batch.spans, tokens.order, split, length)
+    x, positions = _gathered(tokens.values, rows), _gathered(tokens.positions, rows)
+    origins = rows.reshape(-1) if tokens.origins is None else _gathered(tokens.origins, rows)
+    x = x if x.dtype == layer.to_state.bias.dtype else x.astype(layer.to_state.bias.dtype)
+    x = x if embedding is None else _dense(x, embedding)
     angles = positions[:, :1] * frequencies[0] + positions[:, 1:] * frequencies[1]
-    x = _block(_block(x, layer.within, angles, rows, split), layer.across, None, rows, split)
-    settled, matchable = _dense(x, layer.to_state).astype("float32").T
-    states = where(settled < least_settled, UNSETTLED, where(matchable > _LEAST_MATCHABLE, SETTLED, PRUNED))
-    return Tokens(x, positions), ascontiguousarray(matchable), states.astype("uint8")
+    x = _block(_block(x, layer.within, angles, batch, rows), layer.across, None, batch, rows)
+    logits = _dense(x, layer.to_state)
+    order, counts = prune(logits, layer.least_settled, batch.spans, split, length)
+    return Tokens(x, positions, origins, logits, order), counts
 
 
 def _similarities(a: Array, b: Array, in_int16: bool) -> Any:
@@ -112,27 +129,20 @@ def _similarities(a: Array, b: Array, in_int16: bool) -> Any:
 
 
 @compile(dynamic=True)
-def assign(
-    x: Array, logits: Array, rows: Array, split: int | None, to_descriptor: Linear
-) -> tuple[Array, Array, Array]:
-    """Each first photo's tokens' best partners and their scores, and each second photo's tokens' best partners."""
-    descriptors = _dense(_gathered(x, rows), to_descriptor).reshape(*rows.shape, -1)
-    middle = rows.shape[1] // 2 if split is None else split
-    sides, in_int16 = (
-        (slice(None, middle), slice(middle, None)),
-        isinstance(to_descriptor.weight, int16.Packed),
-    )
-    matchable = _gathered(logits, rows).reshape(rows.shape)
-    # The transpose is computed too, so that both directions read along rows.
-    tables = [
-        (
-            _similarities(descriptors[:, own], descriptors[:, other], in_int16),
-            (rows[:, other] >= 0).sum(1, dtype="int32"),
-        )
-        for own, other in (sides, sides[::-1])
-    ]
-    terms = [
-        row_terms(*table, ascontiguousarray(matchable[:, own]))
-        for table, own in zip(tables, sides, strict=True)
-    ]
-    return *best_columns(*tables[0], *terms), best_columns(*tables[1], *terms[::-1])[0]
+def assign(tokens: Tokens, batch: Batch, to_descriptor: Linear) -> Array:
+    """The `mutual_matches` of a layer's tokens, before any were pruned."""
+    split, in_int16 = batch.sizes[0], isinstance(to_descriptor.weight, int16.Packed)
+    rows = list_rows(batch.spans, None, split, sum(batch.sizes))
+    descriptors = _dense(_gathered(tokens.values, rows), to_descriptor).reshape(*rows.shape, -1)
+    matchable = _gathered(tokens.logits[:, 1], rows).reshape(rows.shape)
+    sides, tables, terms = (slice(None, split), slice(split, None)), [], []
+    for own, other in (
+        (0, 1),
+        (1, 0),
+    ):  # the transpose is computed too, so that both directions read along rows
+        similarities = _similarities(descriptors[:, sides[own]], descriptors[:, sides[other]], in_int16)
+        tables.append((similarities, batch.spans[:, other, 1]))
+        terms.append(row_terms(*tables[own], ascontiguousarray(matchable[:, sides[own]])))
+    forward, scores = best_columns(*tables[0], terms[0], terms[1])
+    backward, _ = best_columns(*tables[1], terms[1], terms[0])
+    return mutual_matches(forward, scores, backward, rows, tokens.origins)

@@ -60,22 +60,23 @@ def hidden_layer(first: Array, second: Array, norm: Array) -> Array:
 
 
 class _Scores(NamedTuple):
-    """(sets, rows, columns) similarities, of which each set's first `counts[set]` columns are not padding."""
+    """(sets, rows, columns) similarities, of which each set's first few columns are not padding, as its count says."""
 
     values: Any
     rows: Any
     columns: Any
     counts: Any
+    count_stride: Any
 
 
 def _scores(similarities: Array, counts: Array) -> _Scores:
-    return _Scores(similarities, similarities.shape[1], similarities.shape[2], counts)
+    return _Scores(similarities, similarities.shape[1], similarities.shape[2], counts, counts.strides[0])
 
 
 def _scan_row(scores: _Scores, visit: Callable[[k.Value, k.Value, k.Value], None]) -> None:
     """Call `visit` with each column of this lane, its similarity, and whether it exists."""
     (lane, row), lanes = k.position(), k.target().lanes
-    count = scores.counts[row // scores.rows]
+    count = scores.counts[row // scores.rows * scores.count_stride]
     for first in k.loop(0, count, lanes):
         exists = first + lane < count
         visit(
@@ -120,7 +121,7 @@ def row_terms(similarities: Array, counts: Array, logits: Array) -> Array:
     """Each row's own term of the log assignment: its log matchability, less the log of its softmax's divisor.
 
     Args:
-        similarities: (sets, rows, columns). Like the other arrays, it is contiguous.
+        similarities: (sets, rows, columns). Like `logits`, it is contiguous.
         counts: (sets,): how many of a set's columns are not padding.
         logits: (sets, rows): of each row's matchability.
     """
