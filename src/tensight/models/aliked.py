@@ -188,4 +188,5 @@ class Aliked:
         patches = sample_features(levels, to_finest, points, None, size, _PATCH)
         moves = _limited(self._to_moves(_selu(self._from_patch(patches.reshape(count, -1)))), size)
         samples = sample_features(levels, to_finest, points, ascontiguousarray(moves), size, _PATCH)
-        return ascontiguousarray(normalize(self._blend(_selu(self._per_sample(samples)).reshape(count, -1))))
+        blended: Array = self._blend(_selu(self._per_sample(samples)).reshape(count, -1))
+        return ascontiguousarray(normalize(blended))
