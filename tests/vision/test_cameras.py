@@ -116,11 +116,11 @@ def test_triangulation_keeps_map_coordinates_and_short_baselines(baseline, toler
     assert_allclose(found.points - origin, POINTS, atol=tolerance, rtol=0)
 
 
-def test_points_behind_seen_once_or_without_a_baseline(device):
+def test_points_behind_seen_once_or_without_a_baseline(every_path):
     rotations, translations = [np.eye(3)] * 3, np.array([[0, 0, 0], [-1, 0, 0], [0, 0, 0]])
     pixels = pinhole(np.array([[1, 1, 5], [1, 1, -5], [1, 1, 5], [1, 1, 5]]) + translations[:, None])
     pixels[1:, 2] = pixels[1, 3] = np.nan
-    with ts.on(device):
+    with ts.on(every_path):
         found = triangulate(pixels, rotations, translations, CAMERA)
     assert found.in_front.tolist() == [True, False, False, False]
     assert_allclose(found.points, [[1, 1, 5], [1, 1, -5], [np.nan] * 3, [np.nan] * 3], atol=1e-5)

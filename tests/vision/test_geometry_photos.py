@@ -7,7 +7,8 @@ import pytest
 
 from benchmarks.ops import quality
 from benchmarks.ops.geometry import fountain_errors
-from tensight.vision import extract, match_features
+from benchmarks.ops.pose_scenes import CAMERA
+from tensight.vision import extract, find_fundamental, find_relative_pose, match_features
 
 pytestmark = pytest.mark.usefixtures("shared_data")
 
@@ -38,9 +39,19 @@ def test_fundamental_matrices_agree_with_the_true_cameras_as_well_as_magsac_s():
     assert typical(ours, 5) <= typical(theirs, 5)
 
 
+def test_a_fundamental_matrix_rests_on_a_wall_but_not_on_the_fountain(shared_data):
+    for folder, names, planar in (
+        ("homography/wall", ("img1.png", "img3.png"), True),
+        ("fountain/images", ("0004.jpg", "0005.jpg"), False),
+    ):
+        points = quality.our_matcher("cpu")(*(shared_data / folder / name for name in names))
+        assert find_fundamental(*points).planar is planar
+
+
 @pytest.mark.parametrize("geometry", ["fundamental", "homography"])
 def test_photos_of_different_scenes_give_no_model(shared_data, geometry):
     features = [extract(path, device="cpu") for path in sorted(shared_data.glob("homography/*/img1.png"))]
     assert len(features) > 1
     for pair in combinations(features, 2):
-        assert match_features(*pair, geometry=geometry).model is None
+        assert (found := match_features(*pair, geometry=geometry)).model is None
+        assert find_relative_pose(found.points0, found.points1, CAMERA, CAMERA).rotation is None

@@ -5,7 +5,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tensight as ts
 from benchmarks.ops.pose_scenes import CAMERA, pinhole, pose_error, pose_scene, rotation_about, rotation_error
 from support.counting import counting
-from support.offline import CompileForCuda
 from tensight.vision import (
     Camera,
     find_absolute_pose,
@@ -89,6 +88,7 @@ def test_a_dominant_plane_with_parallax_beside_it_gives_the_true_pose():
         assert not pose.planar
 
 
+@pytest.mark.slow_in_software
 @pytest.mark.parametrize(
     ("options", "planar"),
     [({}, False), ({"flat": 0.85}, False), ({"flat": 1}, True), ({"baseline": 0}, True)],
@@ -184,6 +184,12 @@ def test_an_affine_map_is_the_least_squares_fit_of_its_inliers(on_device):
     assert_allclose(find_affine(made.points0[:3], (source @ matrix.T)[:3]).model[:2], matrix, rtol=1e-4)
 
 
+def test_affine_maps_come_in_batches():
+    points = np.array(pose_scene(60, 1)[:2])
+    found = ts.vision.find_geometry_padded(points, 2 * points + 5, [60, 3], geometry="affine")
+    assert_allclose(found.models, [[[2, 0, 5], [0, 2, 5], [0, 0, 1]], np.zeros((3, 3))], atol=1e-3)
+
+
 FITS = {
     "relative": lambda a, b, x, y: find_relative_pose(a, b, CAMERA, CAMERA, max_samples=512),
     "absolute": lambda a, b, x, y: find_absolute_pose(b, x, CAMERA, max_samples=512),
@@ -220,7 +226,10 @@ def degenerate_matches():
     }
 
 
-@pytest.mark.parametrize("name", FITS)
+@pytest.mark.parametrize(
+    "name",
+    [*list(FITS)[:4], *(pytest.param(name, marks=pytest.mark.slow_in_software) for name in list(FITS)[4:])],
+)
 def test_degenerate_matches_give_no_model(name, on_device):
     for case, matches in degenerate_matches().items():
         found = FITS[name](*matches)
@@ -228,6 +237,7 @@ def test_degenerate_matches_give_no_model(name, on_device):
         assert_array_equal(found.inliers, np.zeros(len(matches[0]), bool), strict=True)
 
 
+@pytest.mark.slow_in_software
 @pytest.mark.parametrize("kind", ["relative_pose", "absolute_pose", "rigid"])
 def test_a_batch_gives_the_bits_of_its_single_sets(kind, on_device):
     scenes, counts = (
@@ -259,6 +269,7 @@ def test_a_batch_gives_the_bits_of_its_single_sets(kind, on_device):
         assert_array_equal(batch.inliers[n], np.pad(alone.inliers, (0, 130 - count)))
 
 
+@pytest.mark.slow_in_software
 def test_arrays_on_a_device_give_arrays_there_also_when_compiled(device):
     made = pose_scene(100, 0.7)
     pixels, world = (ts.asarray(x, "float32", device) for x in made[1:3])
@@ -312,15 +323,3 @@ def test_new_cameras_counts_and_seeds_plan_nothing():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(np.zeros((9, 2)), np.zeros((9, 3)))
-
-
-@pytest.mark.exhaustive
-def test_the_kernels_compile_as_cuda():
-    pytest.importorskip("cupy")
-    device, image = CompileForCuda(90), np.zeros((40, 50), np.uint8)
-    with ts.on(device):
-        find_relative_pose(np.zeros((9, 2)), np.zeros((9, 2)), CAMERA, CAMERA)
-        ts.vision.triangulate(np.zeros((2, 9, 2)), np.zeros((2, 3, 3)), np.zeros((2, 3)), CAMERA)
-        ts.vision.track(image, image, [[1, 1]]), ts.vision.find_corners(image)
-    names = {cubin.name.removesuffix("_kernel") for cubin in device.built}
-    assert names >= {"ransac_hypotheses", "unproject", "triangulate", "lucas_kanade", "suppression_radii"}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -153,26 +153,25 @@ def on_host(operation: str, name: str, x: Any) -> NDArray[np.float64]:
     return array.astype(np.float64)
 
 
+@lru_cache(maxsize=1024)
+def _pinhole_record(operation: str, name: str, matrix: bytes) -> NDArray[np.float64]:
+    fx, skew, cx, zero, fy, cy, *last = entries = np.frombuffer(matrix).tolist()
+    if not (all(map(math.isfinite, entries)) and fx > 0 and fy > 0 and [zero, *last] == [0, 0, 0, 1]):
+        raise ValueError(
+            f"{operation}: {name} must be [[fx, skew, cx], [0, fy, cy], [0, 0, 1]], finite and with positive focal "
+            f"lengths, not {np.reshape(entries, (3, 3)).tolist()}"
+        )
+    return np.array(Lens(fx, fy, cx, cy, skew))
+
+
 def _pinhole_records(operation: str, name: str, given: Any) -> NDArray[np.float64]:
     if not (hasattr(given, "shape") or isinstance(given, list | tuple)):
         raise TypeError(f"{operation}: {name} must be a Camera or a 3x3 matrix, not {type(given).__name__}")
     matrices = on_host(operation, name, given)
     if matrices.shape[-2:] != (3, 3):
         raise ValueError(f"{operation}: {name} must be a Camera or a 3x3 matrix, not shape {matrices.shape}")
-    entries = matrices.reshape(-1, 9)
-    is_valid = (
-        np.isfinite(entries).all(1)
-        & (entries[:, [0, 4]] > 0).all(1)
-        & (entries[:, [3, 6, 7, 8]] == [0, 0, 0, 1]).all(1)
-    )
-    if not is_valid.all():
-        raise ValueError(
-            f"{operation}: {name} must be [[fx, skew, cx], [0, fy, cy], [0, 0, 1]], finite and with positive focal "
-            f"lengths, not {entries[~is_valid][0].reshape(3, 3).tolist()}"
-        )
-    records = np.tile(Lens(0, 0, 0, 0), (len(entries), 1))
-    records[:, :5] = entries[:, [0, 4, 2, 5, 1]]
-    return records.reshape(*matrices.shape[:-2], len(Lens._fields))
+    records = [_pinhole_record(operation, name, entries.tobytes()) for entries in matrices.reshape(-1, 9)]
+    return np.array(records).reshape(*matrices.shape[:-2], len(Lens._fields))
 
 
 def lens_records(operation: str, name: str, cameras: Any, shape: tuple[int, ...] = ()) -> NDArray[np.float32]:

@@ -32,6 +32,8 @@ from tensight.geometry.workgroups import workgroup_loop
 
 _EXPLAINED = 2.0  # the most error under the simpler explanation, in thresholds
 _NEAR_LINE = 3.0  # the same for a line
+# In photos of a plane, the lens and repeated texture put a few matches off it in a way that is not random.
+_OFF_PLANE_SHARE = 0.04
 _LISTED = 16  # the inliers among which a line is first looked for
 _LINE_PASSES = 3
 _ROTATION_FIT = RefineSchedule(steps=8, first_scale=20.0, last_scale=3.0, tolerance=0.002)
@@ -55,6 +57,8 @@ class Explanation(NamedTuple):
     squared_error: Callable[[PointMatch], k.Value]
     open_matches: int
     """How many matches the freedoms that it leaves open can fit."""
+    least_share: float = 0.0
+    """Of the inliers, that must be unexplained to refute it."""
 
     def explains(self, match: PointMatch) -> k.Value:
         return self.squared_error(match) <= _EXPLAINED**2
@@ -75,13 +79,14 @@ class Explanation(NamedTuple):
     def suffices(self, evidence: Evidence, distinct_inliers: k.Value, chance_rate: k.Value) -> k.Value:
         rate = k.maximum(evidence.expected / k.maximum(evidence.matches, 1.0), chance_rate)
         is_refuted = is_significant(self.open_matches, evidence.matches, evidence.inliers, rate)
+        is_refuted &= evidence.inliers >= self.least_share * distinct_inliers
         return self.is_possible & (2.0 * evidence.inliers < distinct_inliers) & ~is_refuted
 
 
 def plane_of(
     model: EpipolarModel, table: MatchTable, homography: Vector, is_dominant: k.Value
 ) -> Explanation:
-    return Explanation(is_dominant, partial(squared_parallax, model, table, homography), 2)
+    return Explanation(is_dominant, partial(squared_parallax, model, table, homography), 2, _OFF_PLANE_SHARE)
 
 
 def rotation_of(table: MatchTable, homography: Vector, is_dominant: k.Value) -> tuple[Explanation, Vector]:

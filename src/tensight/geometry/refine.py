@@ -17,10 +17,9 @@ from tensight.geometry.points import TINY
 from tensight.geometry.vectors import Vector, accumulate, assign, choose, dot
 from tensight.geometry.workgroups import workgroup_loop
 
-
-# The squared mean of the errors' sizes, over their mean square, is 0.64 for a Gaussian and less with heavier tails. From
-# the first of these to the second, Cauchy's scale falls from infinity to an eighth of the loss scale.
-_LIGHT_TAILS, _HEAVY_TAILS = 0.6, 0.54
+# As the errors' shape falls from the first of these below a Gaussian's to the second, Cauchy's scale falls from infinity
+# to an eighth of the loss scale.
+_LIGHT_TAILS, _HEAVY_TAILS = 0.04, 0.1
 _MOST_SHARPNESS = 64.0
 
 
@@ -31,7 +30,7 @@ class _NormalEquations(NamedTuple):
     weight: k.Value
     squared_error: k.Value
     error: k.Value
-    """Like `squared_error`, weighted. 0 unless the model `follows_tails`."""
+    """Like `squared_error`, weighted. 0 unless the model has a `gaussian_shape`."""
     terms: Vector
     """The model's own."""
 
@@ -48,7 +47,7 @@ def _accumulate(
         robust = tukey * tukey * match_weight
         score = match_score(model, squared_error, match_weight)
         bounded, weight, error = k.minimum(squared_error, 1e6), robust, k.constant(0, k.f32)
-        if model.follows_tails:
+        if model.gaussian_shape is not None:
             weight, error = (
                 robust / (1.0 + bounded * inverse_squared_scale * sharpness),
                 robust * k.sqrt(bounded),
@@ -80,9 +79,10 @@ def refined(
             next_scale = k.clamp(
                 k.sqrt(model.scale_factor * sums.squared_error / sums.weight), 0.1, scale_bound
             )
-            shape = sums.error * sums.error / k.maximum(sums.squared_error * sums.weight, TINY)
-            heaviness = k.clamp((_LIGHT_TAILS - shape) / (_LIGHT_TAILS - _HEAVY_TAILS), 0.0, 1.0)
-            sharpness.set(_MOST_SHARPNESS * heaviness)
+            if model.gaussian_shape is not None:
+                shape = sums.error * sums.error / k.maximum(sums.squared_error * sums.weight, TINY)
+                heaviness = (model.gaussian_shape - shape - _LIGHT_TAILS) / (_HEAVY_TAILS - _LIGHT_TAILS)
+                sharpness.set(_MOST_SHARPNESS * k.clamp(heaviness, 0.0, 1.0))
             tolerance = schedule.tolerance
             is_small = abs(decrease) < tolerance * tolerance * sums.weight
             has_converged = is_small & (abs(next_scale - scale) < 10.0 * tolerance * scale)

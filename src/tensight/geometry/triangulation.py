@@ -138,8 +138,8 @@ def _fit(given: _Views) -> tuple[Vector, Vector, k.Value, k.Value]:
 
 
 @k.kernel(padded=True)
-def _triangulate(out: Triangulation[Any], given: _Views) -> None:
-    """A thread takes one point."""
+def _triangulate(points: k.Ref, measures: k.Ref, fronts: k.Ref, total: k.Value, given: _Views) -> None:
+    """A thread takes one point. `measures` has the errors and then the angles, as WebGPU binds only eight arrays."""
     number, scene = k.position()
     with k.if_(number < given.points):
         centre, direction, inverse_depth, has_baseline = _fit(given)
@@ -166,9 +166,9 @@ def _triangulate(out: Triangulation[Any], given: _Views) -> None:
                     chord.set(k.where(other.is_seen, k.maximum(chord, dot(gap, gap)), chord))
         angle = arctan2(k.sqrt(chord), k.sqrt(k.maximum(4.0 - chord, 0.0))) * (360 / math.pi)
         at = scene * given.points + number
-        *position, out.errors[at], out.angles[at] = or_nan([*point, error / count, angle], is_valid)
-        out.points.store_wide(3 * at, position)
-        out.in_front[at] = in_front
+        *position, measures[at], measures[total + at] = or_nan([*point, error / count, angle], is_valid)
+        points.store_wide(3 * at, position)
+        fronts[at] = in_front
 
 
 @primitive
@@ -181,15 +181,13 @@ def _triangulated(
     pixels, rotations, translations = (contiguous_as(x, k.f32) for x in (pixels, rotations, translations))
     lenses = lenses.restrided((scenes * views, lenses.shape[-1]))
     rays = unprojected(pixels.restrided((scenes * views, count, 2)), lenses, False)
-    floats = (empty(each, k.f32, device) for each in ((*shape, 3), shape, shape))
-    out = Triangulation(next(floats), next(floats), next(floats), empty(shape, k.bool_, device))
-    launch(
-        _triangulate,
-        (count, scenes),
-        out,
+    points, measures = empty((*shape, 3), k.f32, device), empty((2, *shape), k.f32, device)
+    in_front, given = (
+        empty(shape, k.bool_, device),
         _Views(pixels, rays, rotations, translations, lenses, views, count),
     )
-    return out
+    launch(_triangulate, (count, scenes), points, measures, in_front, in_front.size, given)
+    return Triangulation(points, measures[0], measures[1], in_front)
 
 
 def _about_first_view(rotations: Any, translations: Any) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """A known camera's pose, from 3D points and the rays to them."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from tensight import kernel as k
@@ -71,6 +72,7 @@ class AbsolutePoseModel(LeastSquaresModel):
     parameter_count, freedoms, result_shape = 15, 6, (15,)
     threshold, samples = 4.0, 16384
     score_scale, scale_factor = 1.5, 60.0
+    gaussian_shape = math.pi / 4
     work_per_sample = 30_000
 
     def solve_minimal(self, sample: Sequence[PointMatch], metric: Metric) -> Iterator[Solution]:

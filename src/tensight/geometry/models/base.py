@@ -64,10 +64,10 @@ class GeometricModel(ABC):
     final = RefineSchedule(steps=12, first_scale=2.0, last_scale=2.0, tolerance=0.002)
     scale_factor: float
     """During refinement, the squared loss scale is this times the weighted mean of the squared errors."""
-    follows_tails = False
-    """Whether refinement also takes Cauchy's weights, as far as the errors' tails are heavier than a Gaussian's.
+    gaussian_shape: float | None = None
+    """For Gaussian noise, the squared mean of the errors over their mean square. Heavier tails give less.
 
-    It is for errors of one dimension.
+    With one, refinement also takes Cauchy's weights, as far as the errors fall short of it.
     """
     work_per_sample = 8000
     """Multiply-adds, to solve and to score."""

@@ -1,5 +1,6 @@
 """The motion between two views from known cameras: a rotation R, and the direction t of the translation."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -104,7 +105,7 @@ class RelativePoseModel(EpipolarModel):
     score_scale, fine_scale, scale_factor = 1.5, 0.3, 40.0
     local = RefineSchedule(steps=6, first_scale=2.0, last_scale=0.3, tolerance=0.02)
     final = RefineSchedule(steps=12, first_scale=0.5, last_scale=2.0, tolerance=0.002)
-    follows_tails = True
+    gaussian_shape = 2 / math.pi
     work_per_sample = 60_000
 
     def epipolar_matrix(self, pose: Vector) -> Vector:
