@@ -29,16 +29,13 @@ def odometry(frames, camera, device="auto"):
         if previous is None:
             poses.append((np.eye(3), np.zeros(3)))
         else:
-            old, new = np.asarray(
-                ts.match(previous.descriptors, features.descriptors, ratio=0.8, mutual=True).indices
-            ).T
+            matches = ts.match(previous.descriptors, features.descriptors, ratio=0.8, mutual=True)
+            old, new = np.asarray(matches.indices).T
             pose = motion = ts.vision.find_relative_pose(pixels[-1, old], points[new], camera, camera)
             if landmarks is not None:
                 pose = ts.vision.find_absolute_pose(points[new], landmarks[old], camera, threshold=2)
             if pose.rotation is None or (landmarks is None and motion.rotation_only):
-                raise SystemExit(
-                    f"lost at frame {len(poses)}: it shares too little with the last, or did not move"
-                )
+                raise SystemExit(f"lost at frame {len(poses)}: it has too few matches, or did not move")
             poses.append((pose.rotation, pose.translation))
             old, new = old[motion.inliers], new[motion.inliers]
             history[:-1, new] = pixels[1 - len(history) :, old]
@@ -55,7 +52,6 @@ if __name__ == "__main__":
         raise SystemExit(__doc__)
     fx, fy, cx, cy = map(float, sys.argv[2:])
     paths = sorted(Path(sys.argv[1]).iterdir())
-    for path, (rotation, translation) in zip(
-        paths, odometry(paths, [[fx, 0, cx], [0, fy, cy], [0, 0, 1]]), strict=True
-    ):
+    poses = odometry(paths, [[fx, 0, cx], [0, fy, cy], [0, 0, 1]])
+    for path, (rotation, translation) in zip(paths, poses, strict=True):
         print(path.name, *(f"{x:9.4f}" for x in -rotation.T @ translation))

@@ -190,6 +190,13 @@ def test_affine_maps_come_in_batches():
     assert_allclose(found.models, [[[2, 0, 5], [0, 2, 5], [0, 0, 1]], np.zeros((3, 3))], atol=1e-3)
 
 
+def test_a_few_points_off_a_line_are_enough():
+    points = np.vstack(
+        [np.linspace((100, 100), (900, 500), 10), [[50, 700], [800, 40], [500, 600], [300, 20]]]
+    )
+    assert find_homography(points, 1.1 * points + 9).inliers.all()
+
+
 FITS = {
     "relative": lambda a, b, x, y: find_relative_pose(a, b, CAMERA, CAMERA, max_samples=512),
     "absolute": lambda a, b, x, y: find_absolute_pose(b, x, CAMERA, max_samples=512),

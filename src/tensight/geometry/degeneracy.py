@@ -59,6 +59,8 @@ class Explanation(NamedTuple):
     """How many matches the freedoms that it leaves open can fit."""
     least_share: float = 0.0
     """Of the inliers, that must be unexplained to refute it."""
+    is_parallax: bool = True
+    """Whether the model takes a miss for parallax, if it is along the epipolar line."""
 
     def explains(self, match: PointMatch) -> k.Value:
         return self.squared_error(match) <= _EXPLAINED**2
@@ -67,8 +69,9 @@ class Explanation(NamedTuple):
         """One match's terms."""
         explained = self.explains(match)
         counts = distinct & ~explained
-        # A match that misses by d thresholds, in a random direction, fits an open freedom about once in d times.
+        # A miss of d thresholds in a random direction is parallax about once in d times. Any small miss may be noise.
         nearness = k.rsqrt(self.squared_error(match))
+        nearness = nearness if self.is_parallax else nearness * nearness
         return Evidence(
             (explained & usable).to(k.f32),
             counts.to(k.f32),
@@ -95,9 +98,11 @@ def rotation_of(table: MatchTable, homography: Vector, is_dominant: k.Value) -> 
     rotation, score = refined(
         ROTATION, table, frame(homography[:3], homography[3:6]), is_dominant, _ROTATION_FIT
     )
-    return Explanation(
-        score > 0.0, lambda match: ROTATION.squared_error(rotation, match, table.metric), 2
-    ), rotation
+
+    def squared_error(match: PointMatch) -> k.Value:
+        return ROTATION.squared_error(rotation, match, table.metric)
+
+    return Explanation(score > 0.0, squared_error, 2), rotation
 
 
 def _squared_distance(point: Vector, centre: Vector, direction: Vector, table: MatchTable) -> k.Value:
@@ -116,9 +121,8 @@ def _rough_line(
         index = first + k.position()[0]
         inlier = is_inlier(index)
         before, total = k.workgroup.scan(inlier.to(k.i32))
-        total = (
-            total if k.target().is_gpu else k.subgroup.max(total)
-        )  # tells the CPU's printer that lanes agree
+        if not k.target().is_gpu:  # so that the printer knows that all lanes agree
+            total = k.subgroup.max(total)
         with k.if_(inlier & (count + before < _LISTED)):
             listed.store_wide(3 * (count + before), position(index))
         assign([count, first], [k.minimum(count + total, _LISTED), first + k.workgroup.size()])
@@ -157,9 +161,7 @@ def line_of(
     point, along, is_possible = _rough_line(table, position, is_inlier)
     centre, direction = [k.var(x) for x in point], [k.var(x) for x in along]
     for _ in k.loop(0, k.where(is_possible, _LINE_PASSES, 0)):
-        sums = [
-            k.var(0.0) for _ in range(7)
-        ]  # a count, the offsets, and their covariance times the direction
+        sums = [k.var(0.0) for _ in range(7)]  # a count, offsets, and second moments times the direction
         for index in workgroup_loop(table.count):
             is_near = _squared_distance(position(index), centre, direction, table) <= _NEAR_LINE**2
             weight = (is_inlier(index) & is_near).to(k.f32)
@@ -167,9 +169,8 @@ def line_of(
             accumulate(sums, [weight, *offset, *scaled(offset, dot(offset, direction))])
         count, *totals = k.workgroup.sums(sums)
         moments = scaled(totals, 1.0 / k.maximum(count, 1.0))
-        axis = subtract_scaled(
-            moments[3:], dot(moments[:3], direction), moments[:3]
-        )  # a step of the power method
+        # A step of the power method.
+        axis = subtract_scaled(moments[3:], dot(moments[:3], direction), moments[:3])
         assign(direction, unit([x + TINY**0.75 for x in axis]))
         accumulate(centre, moments[:3])
 
@@ -177,4 +178,4 @@ def line_of(
         distance = _squared_distance(model.position(parameters, match), centre, direction, table)
         return distance * (_EXPLAINED / _NEAR_LINE) ** 2
 
-    return Explanation(is_possible, squared_error, model.sample_size - 2)
+    return Explanation(is_possible, squared_error, model.sample_size - 2, is_parallax=False)

@@ -17,8 +17,8 @@ from tensight.geometry.points import TINY
 from tensight.geometry.vectors import Vector, accumulate, assign, choose, dot
 from tensight.geometry.workgroups import workgroup_loop
 
-# As the errors' shape falls from the first of these below a Gaussian's to the second, Cauchy's scale falls from infinity
-# to an eighth of the loss scale.
+# As the errors' shape falls from the first of these below a Gaussian's to the second, Cauchy's scale falls from
+# infinity to an eighth of the loss scale.
 _LIGHT_TAILS, _HEAVY_TAILS = 0.04, 0.1
 _MOST_SHARPNESS = 64.0
 

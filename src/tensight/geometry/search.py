@@ -1,6 +1,6 @@
 """RANSAC with local optimisation, for any model and a batch of pairs, as a fixed sequence of launches.
 
-1. `match_table`: normalise each pair's matches.
+1. `normalise`: fill each pair's table of matches.
 2. In each round, `hypotheses` draws minimal samples and scores their solutions, and `refine` optimises the best few.
    For an epipolar model, the last round draws from the matches that `guided_sampling` chooses.
 3. `refine`: optimise the best candidate until it converges.
@@ -34,10 +34,10 @@ from tensight.geometry.match_table import (
     MatchTables,
     column_count,
     column_length_for,
-    ransac_normalise,
     table_length,
 )
 from tensight.geometry.models.base import EpipolarModel, GeometricModel
+from tensight.geometry.normalise import ransac_normalise
 from tensight.geometry.points import RAY
 from tensight.geometry.refine import ransac_refine
 from tensight.geometry.verify import Estimates, PaddedGeometry, ransac_verify
@@ -113,9 +113,8 @@ def estimate(
     rounds, column_length = _rounds(model, max_samples), column_length_for(capacity)
     slots, length = len(rounds) * CANDIDATES_PER_ROUND + 1, table_length(model.kinds, column_length)
     blocks = max(sampling.samples for sampling in rounds) // BLOCK_SAMPLES
-    nbytes = 4 * (
-        length + column_length + model.parameter_count * blocks
-    )  # a pair's table, pool and hypotheses
+    # A pair's table, pool and hypotheses.
+    nbytes = 4 * (length + column_length + model.parameter_count * blocks)
     fit_launch = limits.most_per_launch(
         device, nbytes=nbytes, work=blocks * BLOCK_SAMPLES * model.work_per_sample
     )
@@ -136,20 +135,8 @@ def estimate(
             if kind is RAY and own_lenses is not None:
                 points[side] = unprojected(points[side], own_lenses[:, side], False)
         own_counts = None if counts is None else contiguous_as(counts[chunk], k.i32)
-        launch_workgroups(
-            ransac_normalise,
-            device,
-            size,
-            tables,
-            tuple(points),
-            own_lenses,
-            own_counts,
-            capacity,
-            seed,
-            best_keys,
-            slots,
-            kinds=model.kinds,
-        )
+        given = tuple(points), own_lenses, own_counts, capacity, seed
+        launch_workgroups(ransac_normalise, device, size, tables, *given, best_keys, slots, kinds=model.kinds)
         pools = None
         if rounds[-1].guided:
             pools = GuidedPools(empty((size, column_length), k.i32, device), empty((size, 10), k.f32, device))

@@ -112,7 +112,8 @@ def _ransac_pack_input(
     header: tuple[k.Value, ...],
 ) -> None:
     at, _ = k.position()
-    for source, size, start in zip(points, sizes, (_HEADER, middle), strict=True):
+    starts: list[k.Operand] = [_HEADER, middle]
+    for source, size, start in zip(points, sizes, starts, strict=True):
         with k.if_(at < size):
             packed[start + at] = source[at]
     with k.if_(at == 0):

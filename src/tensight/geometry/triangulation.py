@@ -241,7 +241,8 @@ def triangulate(
     local, *others = _triangulated(pixels, turns, shifts, from_host(lenses, device))
     if isinstance(origin, np.ndarray):
         if isinstance(on_host := restore(local), np.ndarray):
-            return Triangulation(on_host + origin, *map(restore, others))
+            points_in_world: Any = on_host + origin
+            return Triangulation(points_in_world, *map(restore, others))
         origin = from_host(origin.astype(k.f64 if is_double and device.supports(k.f64) else k.f32), device)
     return Triangulation(*map(restore, (local + origin, *others)))
 

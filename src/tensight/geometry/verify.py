@@ -10,7 +10,7 @@ from tensight.geometry.degeneracy import Evidence, line_of, plane_of, rotation_o
 from tensight.geometry.guided_sampling import GuidedPools
 from tensight.geometry.match_table import MatchTable, MatchTables
 from tensight.geometry.models.base import EpipolarModel, GeometricModel
-from tensight.geometry.points import RAY
+from tensight.geometry.points import PIXEL, RAY
 from tensight.geometry.vectors import accumulate, choose
 from tensight.geometry.workgroups import workgroup_loop
 
@@ -63,9 +63,8 @@ def ransac_verify(
     parameters = candidates.records.load_wide(start, size)
 
     def is_inlier(index: k.Value) -> k.Value:
-        return (model.squared_error(parameters, table.match(index), table.metric) <= 1.0) & table.usable(
-            index
-        )
+        squared_error = model.squared_error(parameters, table.match(index), table.metric)
+        return (squared_error <= 1.0) & table.usable(index)
 
     simpler = {"line": line_of(model, table, parameters, is_inlier)}
     if pools is not None and isinstance(model, EpipolarModel):
@@ -95,16 +94,14 @@ def ransac_verify(
             name: simpler[name].suffices(evidence[name], distinct_inliers, chance_rate) for name in simpler
         }
         # Only a further, distinct match can choose among a sample's several solutions.
-        is_exact = (table.count == exact_count) & (
-            (distinct_inliers if model.most_solutions > 1 else inliers) == exact_count
-        )
+        counted = distinct_inliers if model.most_solutions > 1 else inliers
+        is_exact = (table.count == exact_count) & (counted == exact_count)
         passes = is_significant(
             model.sample_size, distinct_matches, distinct_inliers, chance_rate, model.most_solutions
         )
         passes &= ~suffices["line"]
-        if not model.kinds[
-            0
-        ].is_normalised:  # a map through given pixels is wanted even if they are nearly in line
+        # A map through given pixels is wanted even if they are nearly in line.
+        if model.kinds[0] is not PIXEL:
             is_exact &= evidence["line"].explained < inliers
         for name, variable in rests_on.items():
             variable.set(passes & suffices.get(name, False))

@@ -46,7 +46,7 @@ def _corner_scores(scores: k.Ref, pixels: k.Ref, pitch: k.Value, image: Level) -
     x, band = k.position()
     top = band * _ROWS_PER_THREAD
     lines = [
-        pixels.load_wide(image.index(pitch, x - 2, top + row), 5) for row in range(-2, _ROWS_PER_THREAD + 2)
+        pixels.load_wide(image.at(pitch, x - 2, top + row), 5) for row in range(-2, _ROWS_PER_THREAD + 2)
     ]
     slopes = [[line[n + 2] - line[n] for n in range(3)] for line in lines]
     means = [[line[n] + line[n + 2] + 2.0 * line[n + 1] for n in range(3)] for line in lines]

@@ -65,13 +65,13 @@ class _Window:
     def load(self, image: k.Ref, strip: Any, level: Level, corner: Vector, extra: int) -> list[list[k.Value]]:
         """This lane's rows of its column, from a whole corner, and so many more rows and columns."""
         x, y = (value.to(self._pitch.dtype) for value in corner)
-        first = level.index(self._pitch, x, y + self._row) + strip * self._columns + self._column
+        first = level.at(self._pitch, x, y + self._row) + strip * self._columns + self._column
         return [image.load_wide(first + row * self._pitch, extra + 1) for row in range(self.rows + extra)]
 
     def middle(self, image: k.Ref, level: Level, corner: Vector) -> k.Value:
         """One pixel of a window. The others are measured from it, so that a faint window's sums do not cancel."""
         x, y = (value.to(self._pitch.dtype) + self.side // 2 for value in corner)
-        return image[level.index(self._pitch, x, y)]
+        return image[level.at(self._pitch, x, y)]
 
     def clamped(self, corner: Vector, level: Level) -> Vector:
         """Moved until the window's centre is within a pixel of the image."""
@@ -160,8 +160,8 @@ def _level(first: Level, number: k.Value) -> Level:
 
 def _is_inside(point: Vector, level: Level) -> k.Value:
     x, y = point
-    is_finite = k.is_finite(x) & k.is_finite(y)
-    return is_finite & (x >= -0.5) & (y >= -0.5) & (x + 0.5 <= level.width) & (y + 0.5 <= level.height)
+    in_range: k.Value = (x >= -0.5) & (y >= -0.5) & (x + 0.5 <= level.width) & (y + 0.5 <= level.height)
+    return in_range & k.is_finite(x) & k.is_finite(y)
 
 
 def _follow_at_level(
@@ -222,9 +222,8 @@ def lucas_kanade(
             found, is_found = _follow_at_level(
                 images, _Window(window, pitch), base, needed - 1 - done, start, end
             )
-            assign(
-                end, choose(is_found, found, end)
-            )  # a level that found nothing leaves the guess for the next
+            # A level that found nothing leaves the guess for the next.
+            assign(end, choose(is_found, found, end))
             is_valid.set(is_found)
         is_valid.set(is_valid & _is_inside(end, base))
     with k.subgroup.once():

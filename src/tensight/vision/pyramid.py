@@ -42,7 +42,7 @@ class Level(NamedTuple):
     width: Any
     height: Any
 
-    def index(self, pitch: Any, x: Any, y: Any) -> Any:
+    def at(self, pitch: Any, x: Any, y: Any) -> Any:
         return (self.top + BORDER + y) * pitch + BORDER + x
 
     def following(self) -> "Level":
@@ -101,7 +101,7 @@ def _binomial(taps: list[k.Value]) -> k.Value:
 @k.kernel(block=(32, 8))
 def _pyramid_halve(pixels: k.Ref, pitch: k.Value, level: Level, source: Level) -> None:
     def blurred(x: k.Value, y: k.Value) -> k.Value:
-        corner = source.index(pitch, 2 * x - 2, 2 * y - 2)
+        corner = source.at(pitch, 2 * x - 2, 2 * y - 2)
         return _binomial([_binomial(pixels.load_wide(corner + row * pitch, 5)) for row in range(5)])
 
     _fill(pixels, pitch, level, blurred)

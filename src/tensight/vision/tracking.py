@@ -83,9 +83,8 @@ def together(operation: str, *given: Any) -> list[Any]:
                 if isinstance(x, Array)
                 else from_host(x, device)
             )
-    placed = iter(
-        operands(operation, *arrays).arrays
-    )  # which orders the work of different libraries' streams
+    # This also orders the work of different libraries' streams.
+    placed = iter(operands(operation, *arrays).arrays)
     return [
         x if x is None else Pyramid(next(placed), *x[1:]) if isinstance(x, Pyramid) else next(placed)
         for x in given

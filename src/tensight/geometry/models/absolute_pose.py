@@ -50,7 +50,7 @@ def _p3p(points: Sequence[Vector], rays: Sequence[Vector]) -> Iterator[Vector]:
     def resultant(numerator: k.Value, denominator: k.Value) -> k.Value:
         _, (b, c), second = quadratics(numerator * size, denominator)
         slope, gap = second[0] - b, c - second[1]
-        return gap * gap + slope * (b * gap + c * slope)
+        return dot([gap, slope], [gap, b * gap + c * slope])
 
     for numerator, denominator in real_roots(resultant, 4, _INTERVALS):
         v = numerator * size / denominator

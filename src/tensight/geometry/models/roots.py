@@ -37,9 +37,8 @@ def real_roots(
         t = number.to(k.f32) * width - 1.0
         is_negative = polynomial(*_fraction(t)) < 0.0
         with k.if_((is_negative ^ was_negative) & (number > 0) & (count < degree)):
-            starts[count] = k.where(
-                is_negative, t - width, t + 4.0
-            )  # the end that is not negative, and which
+            # The interval's end that is not negative, plus 4 if it is the right one.
+            starts[count] = k.where(is_negative, t - width, t + 4.0)
             count.set(count + 1)
         was_negative.set(is_negative)
     for number in k.loop(0, count):
