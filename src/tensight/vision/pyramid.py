@@ -20,7 +20,7 @@ from tensight.graph import primitive
 from tensight.vision.image import ImageLike, as_pixels
 
 BORDER = 32
-DEFAULT_LEVELS = 5
+DEFAULT_LEVELS = 6
 
 _SHORTEST_SIDE = 12  # of any level but the first
 
