@@ -161,7 +161,8 @@ def poses(device):
 
 def tracking(device):
     photo = ts.asarray(data.astronaut()[60:137, 170:269], device=device)
-    ts.vision.track(photo, photo[::-1], ts.vision.find_corners(photo, 19, avoid=[[5, 5]]))
+    points = _on(device, 19, 2) * 50 + 40
+    ts.vision.track(photo, photo[::-1], points), ts.vision.find_corners(photo, 19, avoid=points)
     ts.vision.undistort(photo, ts.vision.Camera("RADIAL", 99, 77, [50, 49, 38, -0.1, 0]))
 
 

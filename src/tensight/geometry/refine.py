@@ -29,8 +29,9 @@ class _NormalEquations(NamedTuple):
     score: k.Value
     weight: k.Value
     squared_error: k.Value
-    error: k.Value
-    """Like `squared_error`, weighted. 0 unless the model has a `gaussian_shape`."""
+    """Weighted."""
+    error: k.Value | None
+    """Weighted, if the model has a `gaussian_shape`."""
     terms: Vector
     """The model's own."""
 
@@ -38,7 +39,8 @@ class _NormalEquations(NamedTuple):
 def _accumulate(
     model: GeometricModel, table: MatchTable, parameters: Vector, scale: k.Value, sharpness: k.Value
 ) -> _NormalEquations:
-    sums = [k.var(0.0) for _ in range(4 + model.sum_count)]
+    follows_tails = model.gaussian_shape is not None
+    sums = [k.var(0.0) for _ in range(3 + model.sum_count + follows_tails)]
     inverse_squared_scale = 1.0 / (scale * scale)
     for index in workgroup_loop(table.count):
         match_weight = table.weight(index)
@@ -46,15 +48,14 @@ def _accumulate(
         tukey = tukey_base(squared_error, inverse_squared_scale)
         robust = tukey * tukey * match_weight
         score = match_score(model, squared_error, match_weight)
-        bounded, weight, error = k.minimum(squared_error, 1e6), robust, k.constant(0, k.f32)
-        if model.gaussian_shape is not None:
-            weight, error = (
-                robust / (1.0 + bounded * inverse_squared_scale * sharpness),
-                robust * k.sqrt(bounded),
-            )
-        accumulate(sums, [score, robust, robust * bounded, error, *terms(weight)])
+        bounded, weight, error = k.minimum(squared_error, 1e6), robust, []
+        if follows_tails:
+            weight = robust / (1.0 + bounded * inverse_squared_scale * sharpness)
+            error = [robust * k.sqrt(bounded)]
+        accumulate(sums, [score, robust, robust * bounded, *terms(weight), *error])
     totals = k.workgroup.sums(sums)
-    return _NormalEquations(totals[0], totals[1], totals[2], totals[3], totals[4:])
+    last = totals.pop() if follows_tails else None
+    return _NormalEquations(totals[0], totals[1], totals[2], last, totals[3:])
 
 
 def refined(
@@ -79,7 +80,7 @@ def refined(
             next_scale = k.clamp(
                 k.sqrt(model.scale_factor * sums.squared_error / sums.weight), 0.1, scale_bound
             )
-            if model.gaussian_shape is not None:
+            if model.gaussian_shape is not None and sums.error is not None:
                 shape = sums.error * sums.error / k.maximum(sums.squared_error * sums.weight, TINY)
                 heaviness = (model.gaussian_shape - shape - _LIGHT_TAILS) / (_HEAVY_TAILS - _LIGHT_TAILS)
                 sharpness.set(_MOST_SHARPNESS * k.clamp(heaviness, 0.0, 1.0))

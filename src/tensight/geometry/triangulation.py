@@ -233,7 +233,8 @@ def triangulate(
     is_double = str(shifts.dtype).endswith("float64")
     if is_host_data(turns) and is_host_data(shifts):  # on the host, so that the device needs no float64
         origin, shifts = _about_first_view(turns.astype(np.float64), shifts.astype(np.float64))
-        (pixels, turns, shifts), restore = operands("triangulate", *map(narrowed, (pixels, turns, shifts)))
+        (pixels,), restore = operands("triangulate", narrowed(pixels))
+        turns, shifts = (from_host(x.astype(np.float32), pixels.device) for x in (turns, shifts))
     else:
         (pixels, turns, shifts), restore = operands("triangulate", narrowed(pixels), turns, shifts)
         origin, shifts = _about_first_view(turns, shifts)
