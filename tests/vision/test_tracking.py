@@ -88,6 +88,18 @@ def test_pyramids_give_the_bits_of_their_images_and_are_not_built_again(device):
     assert type(track(pyramids[0], motion.image1, motion.points).points) is np.ndarray
 
 
+def test_points_past_webgpu_s_launch_limit_are_tracked_in_parts(minimal_webgpu, monkeypatch):
+    motion = warped(PHOTO, 50)
+    expected = tracked(minimal_webgpu, *motion[:3])
+    monkeypatch.setattr(minimal_webgpu, "launch_limit", 2_000_000)
+    pyramids = [build_pyramid(image, device=minimal_webgpu) for image in motion[:2]]
+    with counting() as counts:
+        found = track(*pyramids, motion.points)
+    assert counts.launches > 2
+    for ours, wanted in zip(found, expected, strict=True):
+        assert_array_equal(ours, wanted)
+
+
 def test_colour_floats_are_tracked_as_their_grey():
     colour = data.astronaut()[:150, 150:350].astype(np.float32) / 255
     grey, points = colour @ np.float32([0.299, 0.587, 0.114]), find_corners(colour, 30)

@@ -8,7 +8,8 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from tensight import kernel as k
-from tensight.array import Array, empty, from_host, launch, operands
+from tensight.algorithms.rounding import runs
+from tensight.array import Array, empty, from_host, launch, limits, operands
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.geometry.operands import is_host_data, narrowed
 from tensight.geometry.search import contiguous_as
@@ -46,15 +47,16 @@ def _tracked(
     count, device, levels = starts.shape[0], starts.device, min(levels, first.levels, second.levels)
     starts = contiguous_as(starts, k.f32)
     out = Tracks(empty((count, 2), k.f32, device), empty((count,), k.bool_, device))
-    points = TrackedPoints(starts, starts if guesses is None else contiguous_as(guesses, k.f32), *out)
+    arrays = starts, starts if guesses is None else contiguous_as(guesses, k.f32), *out
     layout = first.pixels.shape[1], Level(0, first.width, first.height), levels
-    work = count * levels * window * window * _WORK_PER_PIXEL
-    launch(
-        lucas_kanade, count, points, (first.pixels, second.pixels), *layout, 0, 0.0, window=window, work=work
-    )
+    passes = [((first.pixels, second.pixels), 0, 0.0)]
     if max_error is not None:
-        images = second.pixels, first.pixels
-        launch(lucas_kanade, count, points, images, *layout, 1, max_error, window=window, work=work)
+        passes.append(((second.pixels, first.pixels), 1, max_error))
+    work = levels * window * window * _WORK_PER_PIXEL
+    for start, size in runs(count, limits.most_per_launch(device, work=work)):
+        points = TrackedPoints(*(array[start : start + size] for array in arrays))
+        for images, *check in passes:
+            launch(lucas_kanade, size, points, images, *layout, *check, window=window, work=size * work)
     return out
 
 
