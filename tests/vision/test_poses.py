@@ -291,6 +291,19 @@ def test_arrays_on_a_device_give_arrays_there_also_when_compiled(device):
     assert_allclose(np.asarray(batch.translations)[0], np.asarray(pose.translation), atol=1e-5)
 
 
+@pytest.mark.slow_in_software
+@pytest.mark.parametrize("has_float64", [True, False])
+def test_a_batch_keeps_map_coordinates_with_or_without_float64_on_the_device(
+    has_float64, device, monkeypatch
+):
+    made = pose_scene(100, 0.7, noise=0)
+    with ts.on(device) as chosen:
+        if not has_float64:
+            monkeypatch.setattr(chosen, "supports", lambda dtype: dtype.itemsize < 8)
+        found = ts.vision.find_absolute_pose_padded(made.points1[None], made.world[None] + MAP_ORIGIN, CAMERA)
+    assert centre_error(ts.vision.AbsolutePose(*(each[0] for each in found[:3])), made, MAP_ORIGIN) < 1e-4
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
 def test_float64_on_a_device_keeps_map_coordinates(device):
     made = pose_scene(100, 0.7, noise=0)

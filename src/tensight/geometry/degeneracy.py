@@ -109,7 +109,7 @@ def _squared_distance(point: Vector, centre: Vector, direction: Vector, table: M
     """From a line, in thresholds."""
     offset = subtract(point, centre)
     across = subtract_scaled(offset, dot(offset, direction), direction)
-    return dot(across, across) / table.metric.second
+    return dot(across, across) * (1.0 / table.metric.second)
 
 
 def _rough_line(

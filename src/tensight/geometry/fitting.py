@@ -16,6 +16,9 @@ from tensight.geometry.search import MOST_SAMPLES, RansacOptions, estimate, most
 from tensight.geometry.single_pair import PairEstimate, search_device_points, search_host_points
 from tensight.geometry.verify import Estimates
 
+# An abstract class is slow to check, so the usual type comes first.
+_REAL, _INTEGRAL = (float, Real), (int, Integral)
+
 
 def check_options(
     operation: str, model: GeometricModel, threshold: object, seed: object, max_samples: object = None
@@ -23,11 +26,11 @@ def check_options(
     """Check the options, and return them as the search takes them. None stands for the model's default."""
     threshold = model.threshold if threshold is None else threshold
     max_samples = model.samples if max_samples is None else max_samples
-    if not (isinstance(threshold, Real) and 1e-12 <= float(threshold) <= 1e12):
+    if not (isinstance(threshold, _REAL) and 1e-12 <= float(threshold) <= 1e12):
         raise ValueError(f"{operation}: threshold must be a positive, finite number, not {threshold!r}")
-    if not (isinstance(seed, Integral) and int(seed) >= 0):
+    if not (isinstance(seed, _INTEGRAL) and int(seed) >= 0):
         raise ValueError(f"{operation}: seed must be an integer, 0 or more, not {seed!r}")
-    if not (isinstance(max_samples, Integral) and 1 <= int(max_samples) <= MOST_SAMPLES):
+    if not (isinstance(max_samples, _INTEGRAL) and 1 <= int(max_samples) <= MOST_SAMPLES):
         raise ValueError(
             f"{operation}: max_samples must be an integer from 1 to {MOST_SAMPLES:,}, not {max_samples!r}"
         )

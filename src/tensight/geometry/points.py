@@ -35,7 +35,7 @@ class PointKind(ABC):
     width: int
     """The floats that a point takes in the table."""
     axes: int
-    """How many of those, from the first, are its position."""
+    """How many of those, from the first, are its position. The caller gives so many coordinates."""
     is_normalised = False
     """Whether the table has these points centred, at a mean distance of 1."""
 

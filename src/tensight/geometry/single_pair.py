@@ -151,4 +151,4 @@ def search_device_points(
     settings = lenses, model, options.threshold, options.max_samples, exact_count
     result, inliers, flags = _search_on_device(_pack_input(points0, points1, model, options.seed), *settings)
     is_found, *others = flags.tolist()[0]
-    return PairEstimate(result if is_found else None, inliers.restrided((len(points0),)), *others)
+    return PairEstimate(result if is_found else None, inliers.restrided(points0.shape[:1]), *others)
