@@ -160,7 +160,8 @@ def test_a_distorted_camera_is_allowed_for():
         assert pose_error(pose, made.rotation, made.translation) < 1e-3
 
 
-@pytest.mark.parametrize("scale", [pytest.param(1.0, marks=pytest.mark.slow_in_software), 2.5])
+@pytest.mark.slow_in_software
+@pytest.mark.parametrize("scale", [1.0, 2.5])
 def test_a_rigid_motion_or_a_similarity_between_map_coordinates(scale, on_device):
     made = pose_scene(300, 0.3)
     source, target = made.world - MAP_ORIGIN, moved(made, scale) + MAP_ORIGIN
@@ -172,6 +173,7 @@ def test_a_rigid_motion_or_a_similarity_between_map_coordinates(scale, on_device
     assert errors[made.right].mean() < 0.018  # that of the noise is 0.016
 
 
+@pytest.mark.slow_in_software
 def test_an_affine_map_is_the_least_squares_fit_of_its_inliers(on_device):
     made, matrix = pose_scene(300, 0.3), np.array([[1.2, -0.4, 30], [0.3, 0.7, -200]])
     source = np.column_stack([made.points0, np.ones(300)])
@@ -235,7 +237,7 @@ def degenerate_matches():
 
 @pytest.mark.parametrize(
     "name",
-    [*list(FITS)[:4], *(pytest.param(name, marks=pytest.mark.slow_in_software) for name in list(FITS)[4:])],
+    [*list(FITS)[:2], *(pytest.param(name, marks=pytest.mark.slow_in_software) for name in list(FITS)[2:])],
 )
 def test_degenerate_matches_give_no_model(name, on_device):
     for case, matches in degenerate_matches().items():
