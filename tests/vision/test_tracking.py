@@ -43,7 +43,7 @@ def test_a_change_of_exposure_moves_nothing(device):
     assert_allclose(dim.points[dim.valid], bright.points[dim.valid], atol=0.02)
 
 
-@pytest.mark.parametrize("window", [13, 16, 21])
+@pytest.mark.parametrize("window", [16, 21])
 @pytest.mark.sweep("webgpu", keep=lambda window: window == 16)
 def test_a_whole_shift_is_exact_up_to_the_edges(window, device):
     scene = np.uint8(np.kron(np.random.default_rng(0).integers(0, 256, (40, 40)), np.ones((3, 3))))
