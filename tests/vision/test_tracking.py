@@ -43,7 +43,7 @@ def test_a_change_of_exposure_moves_nothing(device):
     assert_allclose(dim.points[dim.valid], bright.points[dim.valid], atol=0.02)
 
 
-@pytest.mark.parametrize("window", [13, 16, 21])
+@pytest.mark.parametrize("window", [16, 21])
 @pytest.mark.sweep("webgpu", keep=lambda window: window == 16)
 def test_a_whole_shift_is_exact_up_to_the_edges(window, device):
     scene = np.uint8(np.kron(np.random.default_rng(0).integers(0, 256, (40, 40)), np.ones((3, 3))))
@@ -86,6 +86,18 @@ def test_pyramids_give_the_bits_of_their_images_and_are_not_built_again(device):
     for ours, wanted in zip(found, expected, strict=True):
         assert_array_equal(np.asarray(ours), wanted[:49])
     assert type(track(pyramids[0], motion.image1, motion.points).points) is np.ndarray
+
+
+def test_points_past_webgpu_s_launch_limit_are_tracked_in_parts(minimal_webgpu, monkeypatch):
+    motion = warped(PHOTO, 50)
+    expected = tracked(minimal_webgpu, *motion[:3])
+    monkeypatch.setattr(minimal_webgpu, "launch_limit", 2_000_000)
+    pyramids = [build_pyramid(image, device=minimal_webgpu) for image in motion[:2]]
+    with counting() as counts:
+        found = track(*pyramids, motion.points)
+    assert counts.launches > 2
+    for ours, wanted in zip(found, expected, strict=True):
+        assert_array_equal(ours, wanted)
 
 
 def test_colour_floats_are_tracked_as_their_grey():

@@ -112,7 +112,8 @@ def _ransac_pack_input(
     header: tuple[k.Value, ...],
 ) -> None:
     at, _ = k.position()
-    for source, size, start in zip(points, sizes, (_HEADER, middle), strict=True):
+    starts: list[k.Operand] = [_HEADER, middle]
+    for source, size, start in zip(points, sizes, starts, strict=True):
         with k.if_(at < size):
             packed[start + at] = source[at]
     with k.if_(at == 0):
@@ -150,4 +151,4 @@ def search_device_points(
     settings = lenses, model, options.threshold, options.max_samples, exact_count
     result, inliers, flags = _search_on_device(_pack_input(points0, points1, model, options.seed), *settings)
     is_found, *others = flags.tolist()[0]
-    return PairEstimate(result if is_found else None, inliers.restrided((len(points0),)), *others)
+    return PairEstimate(result if is_found else None, inliers.restrided(points0.shape[:1]), *others)

@@ -1,5 +1,6 @@
 """A known camera's pose, from 3D points and the rays to them."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from tensight import kernel as k
@@ -49,7 +50,7 @@ def _p3p(points: Sequence[Vector], rays: Sequence[Vector]) -> Iterator[Vector]:
     def resultant(numerator: k.Value, denominator: k.Value) -> k.Value:
         _, (b, c), second = quadratics(numerator * size, denominator)
         slope, gap = second[0] - b, c - second[1]
-        return gap * gap + slope * (b * gap + c * slope)
+        return dot([gap, slope], [gap, b * gap + c * slope])
 
     for numerator, denominator in real_roots(resultant, 4, _INTERVALS):
         v = numerator * size / denominator
@@ -71,6 +72,7 @@ class AbsolutePoseModel(LeastSquaresModel):
     parameter_count, freedoms, result_shape = 15, 6, (15,)
     threshold, samples = 4.0, 16384
     score_scale, scale_factor = 1.5, 60.0
+    gaussian_shape = math.pi / 4
     work_per_sample = 30_000
 
     def solve_minimal(self, sample: Sequence[PointMatch], metric: Metric) -> Iterator[Solution]:
