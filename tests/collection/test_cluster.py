@@ -128,3 +128,23 @@ def test_the_workers_of_each_machine_are_numbered_from_zero():
         "x:1": {"host": "x", "name": 2},
     }
     assert [rank(workers, address) for address in workers] == [0, 0, 1]
+
+
+OWN_EXTRACTOR = """
+    import numpy as np, tensight as ts
+    filters = np.random.default_rng(0).standard_normal((16, 3, 7, 7), np.float32)
+
+    def network(image):
+        return abs((maps := ts.conv2d(image - 0.5, filters, padding=3))[0]), maps
+
+    for out, workers in zip({outs!r}, (None, 1)):
+        ts.collect({photos!r}, out, extractor=network, camera_params="300,120,90,0", device="cpu", workers=workers)
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_cluster_takes_a_function_a_camera_and_gps(photos, out, tmp_path):
+    albums.with_gps(photos / "4.jpg", 4, 0)
+    processes.run(OWN_EXTRACTOR.format(photos=str(photos), outs=[str(out), str(tmp_path / "cluster")]))
+    assert albums.contents(out) == (found := albums.contents(tmp_path / "cluster"))
+    assert len(found["pose_priors"]) == 1

@@ -128,3 +128,12 @@ def test_photos_without_depth_give_no_model_and_keep_their_database(photos, out)
         collect(photos, out)
     assert {path.name for path in out.iterdir()} <= {"database.db", ".tensight.lock"}
     assert collect(photos, out, map=False).seconds == {}
+
+
+@needs_pycolmap
+@pytest.mark.exhaustive
+def test_photos_from_unknown_cameras_suit_the_global_mapper(shared_data, out):
+    """COLMAP's own database gives 1,360 points."""
+    assert (
+        ts.collect(shared_data / "sacre_coeur", out, map="global", device="cpu").reconstruction.points >= 1360
+    )

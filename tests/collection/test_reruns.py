@@ -259,17 +259,19 @@ def test_a_later_format_is_refused(photos, out):
     assert [path.name for path in out.glob("database*")] == ["database.db"]
 
 
-def test_a_database_of_format_1_opens_with_nothing_to_redo(tmp_path, out):
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_database_of_each_format_opens_with_nothing_to_redo(tmp_path, out, number):
     (photos := tmp_path / "photos").mkdir()
     out.mkdir()
-    for number in range(2):
-        y, x = np.mgrid[:64, 3 * number : 64 + 3 * number]
-        (photos / f"{number}.pgm").write_bytes(
+    for n in range(2):
+        y, x = np.mgrid[:64, 3 * n : 64 + 3 * n]
+        (photos / f"{n}.pgm").write_bytes(
             b"P5 64 64 255\n" + np.uint8((x // 5) ** 2 * (y // 5 + 3) ** 3 % 251).tobytes()
         )
     with closing(sqlite3.connect(out / "database.db")) as db:
-        db.executescript(Path(__file__).with_name("format_1.sql").read_text())
+        db.executescript(Path(__file__).with_name(f"format_{number}.sql").read_text())
     before = albums.pairs(out)
+    assert ts.collection.open(out).features("1.pgm", "cpu").descriptors.shape == (24, 128)
     summary = collect(photos, out, max_keypoints=24)
     assert (work(summary), summary.photos, summary.pairs, summary.notes) == ((0, 0), 2, 1, [])
     np.testing.assert_equal(albums.pairs(out), before)

@@ -15,6 +15,7 @@ from tensight.collection import store
 from tensight.collection.settings import MATCHING_ONLY, Settings
 
 _APPLICATION_ID = slice(68, 72)  # of SQLite's header
+_PAGE_BYTES = 65536  # with which large blobs are written twice as fast as with the default
 _BUSY_TIMEOUT = 2.0  # seconds to wait for another program's lock
 
 
@@ -105,6 +106,7 @@ def _connect(path: Path) -> sqlite3.Connection:
         check_ours(path)
     db = sqlite3.connect(path, _BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
     try:
+        db.execute(f"PRAGMA page_size = {_PAGE_BYTES}")  # only a new file heeds it
         # An exclusive lock keeps COLMAP out meanwhile. Its write-ahead log would write every match twice.
         db.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = DELETE; BEGIN EXCLUSIVE")
         # The id is a new file's first write, so that the file is recognised as ours wherever a run is cut short.

@@ -30,7 +30,7 @@ _LEAST_FOR_POSE, _MOST_ON_PLANE = 0.95, 0.8
 
 
 def _on_host(tree: Any) -> Any:
-    return tree_map(np.array, lambda x: isinstance(x, Array), tree)
+    return tree_map(np.asarray, lambda x: isinstance(x, Array), tree)
 
 
 def _without_overlays(
@@ -105,9 +105,9 @@ def verified_rows(
     block: PackedBlock, points: Array, matches: MatchLists, settings: Settings
 ) -> list[PairRow]:
     """`points` are the block's, and they and the `matches` are on the device. Those may end with empty pairs."""
-    device, counts, used = points.device, np.array(matches.counts), slice(len(block.pairs))
+    device, counts, used = points.device, np.asarray(matches.counts), slice(len(block.pairs))
     trimmed = contiguous(matches.indices[:, : round_up(int(counts.max()) + 1, CAPACITY_STEP)])
-    matches, given = MatchLists(trimmed, matches.counts), MatchLists(np.array(trimmed), counts)
+    matches, given = MatchLists(trimmed, matches.counts), MatchLists(np.asarray(trimmed), counts)
     firsts, sizes = np.zeros((len(counts), 2), np.int32), np.ones((len(counts), 2, 2), np.float32)
     firsts[used], sizes[used] = block.spans[::2].T, block.sizes
     located, options, poses = (from_host(firsts, device), points), (settings.threshold, settings.seed), None

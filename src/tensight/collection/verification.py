@@ -13,7 +13,6 @@ from tensight.graph import primitive
 # A matrix that merely has its inliers within the threshold is too loose to give focal lengths. So it is fitted to them
 # again at a fraction of the threshold, and that fit is kept unless it loses many, as it does with a distorting lens.
 _TIGHTER, _LEAST_KEPT = 0.25, 0.75
-_REFIT_SAMPLES = 512
 _PLANE_SAMPLES = 64  # enough, since a plane counts only if it has most of the inliers
 
 
@@ -115,8 +114,9 @@ def pair_geometries(
     """`firsts` is (pairs, 2): the row of `points` at which each photo's keypoints begin."""
     *both, counts = given = with_points(matches, firsts, points)
     models, flags, loose_counts, _ = estimate(*given, FUNDAMENTAL, threshold, seed, FUNDAMENTAL.samples, 0)
-    loose = with_points(_flagged(matches, flags), firsts, points)
-    tighter = estimate(*loose, FUNDAMENTAL, _TIGHTER * threshold, seed, _REFIT_SAMPLES, 0).models
+    # A weak pair may beat chance only at the tighter threshold, so one without a model tries that with all its matches.
+    loose = with_points(_flagged(matches, flags | (loose_counts == 0)[:, None]), firsts, points)
+    tighter = estimate(*loose, FUNDAMENTAL, _TIGHTER * threshold, seed, FUNDAMENTAL.samples, 0).models
     pairs, capacity = flags.shape
     launch(
         _prefer_tighter, pairs, models, flags, loose_counts, tighter, tuple(both), counts, capacity, threshold
