@@ -10,7 +10,6 @@ import tensight as ts
 from support import albums
 from support.albums import SIZE, STEP, query, view
 from tensight.collection import run
-from tensight.vision.decoding import UPRIGHT
 
 Tag = ExifTags.Base
 
@@ -72,12 +71,12 @@ def test_names_are_kept_as_they_are(tmp_path):
 def test_files_that_cannot_be_used_are_skipped_with_the_reason(photos, out):
     (photos / "cut.png").write_bytes((photos / "0.png").read_bytes()[:9000])
     (photos / "empty.jpg").touch()
-    (photos / "phone.HEIC").write_bytes(b"x")
+    (photos / "phone.CR3").write_bytes(b"x")
     (photos / "broken.jpg").symlink_to("nowhere")
     os.mkfifo(photos / "pipe.jpg")
     view(0).save(photos / os.fsdecode(b"\xe9.png"))
     summary = collect(photos, out)
-    reasons = {"cut.png": "truncated", "empty.jpg": "not a readable", "phone.HEIC": "not named as"}
+    reasons = {"cut.png": "truncated", "empty.jpg": "not a readable", "phone.CR3": "not named as"}
     reasons |= {"broken.jpg": "No such file", "pipe.jpg": "regular", "\\udce9.png": "UTF-8"}
     assert dict(summary.skipped).keys() == reasons.keys()
     assert all(reasons[name] in reason for name, reason in summary.skipped)
@@ -120,7 +119,7 @@ def test_a_network_sees_a_rotated_photo_upright(device, shared_data, tmp_path, o
     view(0).save(photos / "a.png")
     exif = Image.Exif()
     exif[Tag.Orientation] = 6
-    view(0).transpose(UPRIGHT[8]).save(photos / "b.png", exif=exif)
+    view(0).transpose(Image.Transpose.ROTATE_90).save(photos / "b.png", exif=exif)
     assert ImageOps.exif_transpose(Image.open(photos / "b.png")).tobytes() == view(0).tobytes()
     weights = shared_data.parent / "models" / "alike-t.safetensors"
     summary = ts.collect(photos, out, extractor="alike", weights=weights, device=device)

@@ -1,17 +1,19 @@
 """Reading a model's tensors from a file, a folder or the Hugging Face hub."""
 
+import hashlib
 import json
 import os
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tensight.kernel import bfloat16
 
 WeightsSource: TypeAlias = str | os.PathLike[str]
 
@@ -61,6 +63,13 @@ class Weights:
             raise ValueError(f"tensor {name!r} of {self._source} has shape {found.shape}, not {wanted}")
         return found.astype(np.float32, copy=False)
 
+    def digest(self) -> str:
+        """SHA-256 of the names and the float32 values, which is the same whatever the file's place and format."""
+        digest = hashlib.sha256()
+        for name in sorted(self):
+            digest.update(name.encode() + self[name].tobytes())
+        return digest.hexdigest()
+
     def config(self, name: str = "config.json") -> dict[str, Any]:
         """A JSON file that lies beside the tensors."""
         path = self._folder / name
@@ -73,7 +82,6 @@ class Weights:
 
 
 def _read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
-    import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -86,6 +94,8 @@ def _read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
                         f"tensor {name!r} of {path} has dtype {dtype}, and float8, narrower floats and complex "
                         "numbers are not supported; save the model in float16, bfloat16 or float32"
                     )
+                if dtype == "BF16":
+                    bfloat16()  # teaches NumPy the name, by an import that is too slow for every file
             return {name: file.get_tensor(name) for name in names}
     except SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
@@ -106,23 +116,9 @@ def _read_npz(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def _read_pickle(path: Path) -> dict[str, NDArray[Any]]:
-    try:
-        torch = import_module("torch")
-    except ImportError:
-        raise ImportError(f"reading {path} needs PyTorch; install it, or use a safetensors file") from None
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise anything
-        raise ValueError(f"{path} is not a whole PyTorch file of tensors alone") from error
-    if isinstance(saved, dict):  # a training checkpoint keeps the tensors under one of these names
-        saved = next(
-            (saved[key] for key in ("state_dict", "model") if isinstance(saved.get(key), dict)), saved
-        )
-    items = saved.items() if isinstance(saved, dict) else ()
-    tensors = {name: value.detach().float().numpy() for name, value in items if torch.is_tensor(value)}
-    if not tensors:
-        raise ValueError(f"{path} holds no tensors by name")
-    return tensors
+    from tensight.nn.torch_file import read_torch_file
+
+    return read_torch_file(path)
 
 
 def _read(path: Path) -> dict[str, NDArray[Any]]:
@@ -168,8 +164,8 @@ def load_weights(source: WeightsSource) -> Weights:
     """Read a model's tensors. No code in a file is run.
 
     Args:
-        source: A safetensors or .npz file; a PyTorch file (.pth, .pt or .bin), which needs PyTorch; a folder that
-            holds one model; or a name on the Hugging Face hub, such as "timm/resnet18.a1_in1k".
+        source: A safetensors or .npz file; a PyTorch file (.pth, .pt or .bin); a folder that holds one model;
+            or a name on the Hugging Face hub, such as "timm/resnet18.a1_in1k".
 
     Returns:
         `Weights`, which gives each tensor by its name as a float32 NumPy array.

@@ -9,8 +9,20 @@ from PIL import Image
 
 from tensight.array import Array
 from tensight.vision.decoding import MAX_PIXELS, check_pixel_count, decode_file, decode_image
+from tensight.vision.depth import stretched
 
-__all__ = ["MAX_PIXELS", "CudaArray", "ImageLike", "Pixels", "as_mask", "as_pixels", "read_image"]
+__all__ = [
+    "MAX_PIXELS",
+    "CudaArray",
+    "ImageLike",
+    "Pixels",
+    "as_mask",
+    "as_pixels",
+    "flattened",
+    "not_black",
+    "read_image",
+    "white_of",
+]
 
 
 class CudaArray(Protocol):
@@ -43,7 +55,7 @@ def read_image(path: str | os.PathLike[str]) -> NDArray[np.float32]:
     of their type.
 
     Args:
-        path: A JPEG, PNG, TIFF, WebP, PGM/PPM or BMP file.
+        path: A JPEG, PNG, TIFF, WebP, AVIF, HEIC, PBM/PGM/PPM or BMP file.
 
     Returns:
         float32 in [0, 1]: (H, W) if the image is grey, otherwise (H, W, 3) RGB.
@@ -58,9 +70,9 @@ def read_image(path: str | os.PathLike[str]) -> NDArray[np.float32]:
     >>> image.shape, image[0, 0].tolist()
     ((2, 3, 3), [1.0, 0.0, 0.0])
     """
-    pixels = _flatten_channels(decode_file(path), _BACKGROUND)
+    pixels = flattened(decode_file(path))
     scaled = pixels.astype(np.float32)
-    scaled *= np.float32(1 / _white(pixels))
+    scaled *= np.float32(1 / white_of(pixels))
     return scaled
 
 
@@ -69,7 +81,8 @@ def as_pixels(image: ImageLike) -> Pixels:
 
     A path, a Pillow image or a host array gives a contiguous NumPy array, (H, W) or (H, W, 3), of uint8,
     uint16 or float32. It may be read-only or share the caller's memory. Only a path is rotated by its EXIF
-    orientation: pixels already in memory are taken as given.
+    orientation: pixels already in memory are taken as given. Deep pixels that use little of their range are
+    `stretched`, except for an array of floats, whose range is its caller's choice.
 
     A `ts.Array` or a CUDA array is returned as it is, so it may also be float16, or have 1 or 4 channels.
     Its values are not looked at, which would mean waiting for the device.
@@ -89,7 +102,9 @@ def as_pixels(image: ImageLike) -> Pixels:
         pixels = _host_array(image, "image")
         _check_shape(pixels.shape)
         pixels = _to_pixel_dtype(pixels)
-    return np.ascontiguousarray(_flatten_channels(pixels, _BACKGROUND))
+        if pixels.dtype == np.float32:
+            return np.ascontiguousarray(flattened(pixels))
+    return np.ascontiguousarray(stretched(flattened(pixels)))
 
 
 def as_mask(mask: ImageLike, shape: tuple[int, ...]) -> Pixels:
@@ -107,9 +122,9 @@ def as_mask(mask: ImageLike, shape: tuple[int, ...]) -> Pixels:
     name = "mask"
     if isinstance(mask, str | os.PathLike):
         name = f"mask {os.fspath(mask)}"
-        keep = _not_black(decode_file(mask))
+        keep = not_black(decode_file(mask))
     elif isinstance(mask, Image.Image):
-        keep = _not_black(decode_image(mask, name))
+        keep = not_black(decode_image(mask, name))
     else:
         keep = _host_array(mask, name) != 0
     _check_mask_shape(keep.shape, shape, name)
@@ -180,11 +195,11 @@ def _to_pixel_dtype(pixels: NDArray[Any]) -> NDArray[Any]:
     return pixels.astype(np.float32, copy=False)
 
 
-def _white(pixels: NDArray[Any]) -> int:
+def white_of(pixels: NDArray[Any]) -> int:
     return 1 if pixels.dtype.kind == "f" else int(np.iinfo(pixels.dtype).max)
 
 
-def _flatten_channels(pixels: NDArray[Any], background: float) -> NDArray[Any]:
+def flattened(pixels: NDArray[Any], background: float = _BACKGROUND) -> NDArray[Any]:
     """Reduce 1 to 4 channels to grey or RGB."""
     if pixels.ndim == 3 and pixels.shape[2] in (2, 4):
         pixels = _composite(pixels[..., :-1], pixels[..., -1:], background)
@@ -193,7 +208,7 @@ def _flatten_channels(pixels: NDArray[Any], background: float) -> NDArray[Any]:
 
 def _composite(colour: NDArray[Any], alpha: NDArray[Any], background: float) -> NDArray[Any]:
     """Blend over a flat background, so that colour hidden under transparent pixels gives no features."""
-    white = _white(colour)
+    white = white_of(colour)
     if alpha.min() == white:
         return colour
     result = np.empty(colour.shape, colour.dtype)
@@ -206,6 +221,6 @@ def _composite(colour: NDArray[Any], alpha: NDArray[Any], background: float) -> 
     return result
 
 
-def _not_black(pixels: NDArray[Any]) -> NDArray[Any]:
-    lit: NDArray[Any] = _flatten_channels(pixels, background=0) != 0
+def not_black(pixels: NDArray[Any]) -> NDArray[Any]:
+    lit: NDArray[Any] = flattened(pixels, background=0) != 0
     return lit if lit.ndim == 2 else lit[..., 0] | lit[..., 1] | lit[..., 2]
