@@ -149,8 +149,8 @@ def test_the_reference_agrees_with_kornia(torch):
 @pytest.mark.slow_in_software
 def test_the_published_weights_agree_with_kornia_on_photos(device, torch, shared_data, published):
     aliked, photos = shared_data.parent / "models/aliked-n16.pth", []
-    for number in 1, 3:
-        with Image.open(shared_data / f"homography/graf/img{number}.png") as photo:
+    for number in 0, 3:
+        with Image.open(shared_data / f"fountain/images/000{number}.jpg") as photo:
             small = photo.reduce(2)
         photos.append(ts.vision.extract(small, "aliked", weights=aliked, max_keypoints=400, device=device))
     found = ts.vision.match_features(*photos, matcher="lightglue", matcher_weights=published, geometry=None)
