@@ -2,6 +2,7 @@ from . import collection as collection
 from . import language as language
 from . import linalg as linalg
 from . import nn as nn
+from . import onnx as onnx
 from . import random as random
 from . import vision as vision
 from .array import Array as Array
@@ -88,6 +89,7 @@ from .ops.elementwise.api import degrees as degrees
 from .ops.elementwise.api import divide as divide
 from .ops.elementwise.api import divmod as divmod
 from .ops.elementwise.api import equal as equal
+from .ops.elementwise.api import erf as erf
 from .ops.elementwise.api import exp as exp
 from .ops.elementwise.api import exp2 as exp2
 from .ops.elementwise.api import expm1 as expm1
@@ -100,6 +102,8 @@ from .ops.elementwise.api import fmod as fmod
 from .ops.elementwise.api import gelu as gelu
 from .ops.elementwise.api import greater as greater
 from .ops.elementwise.api import greater_equal as greater_equal
+from .ops.elementwise.api import hardsigmoid as hardsigmoid
+from .ops.elementwise.api import hardswish as hardswish
 from .ops.elementwise.api import heaviside as heaviside
 from .ops.elementwise.api import hypot as hypot
 from .ops.elementwise.api import imag as imag
@@ -192,6 +196,7 @@ from .ops.reduction.variance import std as std
 from .ops.reduction.variance import var as var
 from .ops.resample import grid_sample as grid_sample
 from .ops.resample import resize as resize
+from .ops.resample.regions import roi_align as roi_align
 from .ops.shape.creation import arange as arange
 from .ops.shape.creation import empty as empty
 from .ops.shape.creation import empty_like as empty_like
@@ -216,12 +221,21 @@ from .ops.sorting import TopK as TopK
 from .ops.sorting import top_k as top_k
 from .polynomials import polyfit as polyfit
 from .polynomials import polyval as polyval
+from .routines.activations import elu as elu
+from .routines.activations import leaky_relu as leaky_relu
+from .routines.activations import log_softmax as log_softmax
+from .routines.activations import mish as mish
+from .routines.activations import relu as relu
+from .routines.activations import softplus as softplus
 from .routines.bits import packbits as packbits
 from .routines.bits import unpackbits as unpackbits
+from .routines.convolutions import conv1d as conv1d
+from .routines.convolutions import conv3d as conv3d
 from .routines.counting import bincount as bincount
 from .routines.counting import histogram as histogram
 from .routines.counting import histogram2d as histogram2d
 from .routines.counting import histogramdd as histogramdd
+from .routines.deformable import deform_conv2d as deform_conv2d
 from .routines.grids import diag as diag
 from .routines.grids import identity as identity
 from .routines.grids import indices as indices
@@ -235,6 +249,13 @@ from .routines.grids import ravel_multi_index as ravel_multi_index
 from .routines.grids import tril as tril
 from .routines.grids import triu as triu
 from .routines.grids import unravel_index as unravel_index
+from .routines.interpolation import interpolate as interpolate
+from .routines.norms import group_norm as group_norm
+from .routines.norms import instance_norm as instance_norm
+from .routines.norms import rms_norm as rms_norm
+from .routines.pixels import affine_grid as affine_grid
+from .routines.pixels import pixel_shuffle as pixel_shuffle
+from .routines.pixels import pixel_unshuffle as pixel_unshuffle
 from .routines.products import cross as cross
 from .routines.products import dot as dot
 from .routines.products import inner as inner
@@ -337,6 +358,7 @@ from .routines.statistics import nanmin as nanmin
 from .routines.statistics import nanprod as nanprod
 from .routines.statistics import nansum as nansum
 from .routines.statistics import ptp as ptp
+from .routines.suppression import nms as nms
 from .routines.transposed_convolution import conv_transpose2d as conv_transpose2d
 from .transforms.compile import compile as compile
 from .transforms.explain import Explanation as Explanation

@@ -28,18 +28,37 @@ def gelu(x: k.Value, rough: bool = False) -> k.Value:
     return x * normal_cdf(x, rough)
 
 
+def _clipped(x: k.Value, most: float) -> k.Value:
+    above = x > most
+    return k.where(above & ~k.is_nan(x) if k.target().kind == "webgpu" else above, most, _relu(x))
+
+
+def _hardsigmoid(x: k.Value) -> k.Value:
+    return _clipped(x + 3.0, 6.0) * (1 / 6)
+
+
 ACTIVATIONS: dict[str, Callable[[k.Value], k.Value]] = {
     "relu": _relu,
     "gelu": gelu,
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "tanh": elementary.tanh,
+    "relu6": lambda x: _clipped(x, 6.0),
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda x: x * _hardsigmoid(x),
 }
+_NAMED_BY_CALLERS = (
+    "relu",
+    "gelu",
+    "sigmoid",
+    "silu",
+    "tanh",
+)  # the passes of `compile` put in the others too
 
 
 def check_activation(operation: str, activation: str | None) -> None:
-    if activation is not None and activation not in ACTIVATIONS:
-        names = ", ".join(map(repr, ACTIVATIONS))
+    if activation is not None and activation not in _NAMED_BY_CALLERS:
+        names = ", ".join(map(repr, _NAMED_BY_CALLERS))
         raise ValueError(f"{operation}: activation must be None or one of {names}, not {activation!r}")
 
 

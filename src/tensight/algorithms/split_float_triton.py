@@ -52,6 +52,11 @@ def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
         x = tl.sigmoid(x)
     elif activation == "silu":
         x = x * tl.sigmoid(x)
+    elif activation == "relu6":
+        x = tl.where(x < 0, 0.0, tl.where(x > 6, 6.0, x))
+    elif activation == "hardsigmoid" or activation == "hardswish":
+        gate = tl.where(x < -3, 0.0, tl.where(x > 3, 1.0, (x + 3) * tl.full((), 1 / 6, x.dtype)))
+        x = x * gate if activation == "hardswish" else gate
     elif activation == "tanh":
         square = x * x
         # Near zero the form with a sigmoid cancels, so use Taylor's series there.

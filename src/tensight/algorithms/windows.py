@@ -112,6 +112,13 @@ def as_images(operation: str, shape: Sequence[int], dimensions: int, layout: str
     return ImageShape(batch, channels, tuple(sizes), last, batched)
 
 
+def plane_as_image(operation: str, x: Array, layout: str) -> Array:
+    """A plain (height, width) plane as an image of one channel, in this layout. Other arrays stay as they are."""
+    if x.ndim != 2:
+        return x
+    return x[..., None] if as_images(operation, (1, 1, 1), 2, layout).channels_last else x[None]
+
+
 def per_axis(operation: str, name: str, given: Any, count: int, *, least: int = 1) -> tuple[int, ...]:
     """Check an argument that is one integer or `count` of them, and return it as a tuple of `count`."""
     try:

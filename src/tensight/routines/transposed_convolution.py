@@ -48,6 +48,15 @@ def transposed_convolution(
 ) -> Array:
     """The gradient of the input of `conv2d` with these windows and this `weight`, if `x` is that of its result."""
     images, (inputs, outputs, *size) = as_images("conv_transpose2d", x.shape, 2, layout), weight.shape
+    is_tiling = all(
+        axis.size == axis.stride > 1 and axis.length == axis.outputs * axis.stride and not axis.before
+        for axis in axes
+    )
+    if is_tiling and groups == 1 and images.channels_last and all(axis.dilation == 1 for axis in axes):
+        # Each input pixel makes its own block of outputs, so one convolution gives all the phases.
+        filters = weight.permuted((2, 3, 1, 0)).reshape(math.prod(size) * outputs, inputs, 1, 1)
+        blocks = conv2d(x, filters, layout=layout).reshape(*x.shape[:-1], *size, outputs).swapaxes(-4, -3)
+        return blocks.reshape(*x.shape[:-3], axes[0].length, axes[1].length, outputs)  # type: ignore[no-any-return]
     filters = weight.reshape(groups, inputs // groups, outputs, *size).swapaxes(1, 2)
     filters, channel = (
         filters.reshape(groups * outputs, inputs // groups, *size),

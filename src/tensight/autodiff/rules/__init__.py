@@ -1,6 +1,7 @@
 """The gradient rules, a module for each family of primitives. Importing them registers them."""
 
 from tensight.autodiff.rules import (
+    activations,
     attention,
     convolution,
     elementwise,
@@ -15,6 +16,6 @@ from tensight.autodiff.rules import (
 )
 
 __all__ = [
-    "attention", "convolution", "elementwise", "indexing", "linalg", "pooling", "products", "reduction", "resample",
-    "shape", "sorting",
+    "activations", "attention", "convolution", "elementwise", "indexing", "linalg", "pooling", "products", "reduction",
+    "resample", "shape", "sorting",
 ]  # fmt: skip

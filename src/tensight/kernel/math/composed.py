@@ -10,6 +10,7 @@ from tensight.kernel.math.basic import (
     is_nan,
     maximum,
     optimization_barrier,
+    polynomial,
     rint,
     sqrt,
     where,
@@ -20,10 +21,12 @@ from tensight.kernel.math.elementary import (
     exp,
     exp2,
     format_of,
+    gaussian_tail,
     log1p,
     log2,
     native_on_cuda,
     power_of_two,
+    series_terms,
     split_exponent,
 )
 from tensight.kernel.math.trigonometry import sin
@@ -82,3 +85,14 @@ def sinc(x: Value) -> Value:
     wave = sin(optimization_barrier(x - whole) * math.pi) * (1 / math.pi)
     result = divide(where(floor(whole * 0.5) * 2.0 == whole, wave, -wave), x)
     return where(is_finite(x), where(abs(x) < 1e-10, 1.0, result), math.nan)
+
+
+@native_on_cuda("erf")
+def erf(x: Value) -> Value:
+    """Near zero the tail's complement would cancel, so Taylor's series takes over."""
+    terms = [
+        2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1))
+        for n in series_terms(x, 10, 18)
+    ]
+    far = copysign(1.0 - 2.0 * gaussian_tail(x * math.sqrt(2)), x)
+    return where(is_nan(x), x, where(abs(x) < 0.875, x * polynomial(x * x, terms), far))

@@ -4,7 +4,10 @@ from tensight.ops.elementwise.compound import around as around
 from tensight.ops.elementwise.compound import astype as astype
 from tensight.ops.elementwise.compound import clip as clip
 from tensight.ops.elementwise.compound import divmod as divmod
+from tensight.ops.elementwise.compound import erf as erf
 from tensight.ops.elementwise.compound import gelu as gelu
+from tensight.ops.elementwise.compound import hardsigmoid as hardsigmoid
+from tensight.ops.elementwise.compound import hardswish as hardswish
 from tensight.ops.elementwise.compound import imag as imag
 from tensight.ops.elementwise.compound import isclose as isclose
 from tensight.ops.elementwise.compound import nan_to_num as nan_to_num

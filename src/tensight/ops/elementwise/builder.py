@@ -19,7 +19,10 @@ _DIVISIONS = ("remainder", "floor_divide", "fmod")
 _CANCELLING = _COMPARISONS | {"add", "subtract", *_DIVISIONS}
 """The rules whose result can change altogether if an operand is rounded."""
 _SIMPLE_POWERS = {2: "square", 0.5: "sqrt", -1: "reciprocal"}
-_TYPED_AS = {"gelu": "exp", "sigmoid": "exp", "silu": "exp", "isposinf": "isinf", "isneginf": "isinf"}
+_TYPED_AS = {
+    **dict.fromkeys(("erf", "gelu", "hardsigmoid", "hardswish", "sigmoid", "silu"), "exp"),
+    **dict.fromkeys(("isposinf", "isneginf"), "isinf"),
+}
 """For rules that are no ufuncs, the ufunc whose dtypes they have."""
 
 

@@ -91,6 +91,54 @@ def silu(x: ArrayT | HostData, /) -> ArrayT:
     return call("silu", x)
 
 
+@operation
+def erf(x: ArrayT | HostData, /) -> ArrayT:
+    """The error function.
+
+    Args:
+        x: An array, or Python numbers.
+
+    Returns:
+        A new array of the shape of `x`. Floats keep their dtype, and other dtypes become floats as for `exp`.
+
+    >>> ts.erf([0.0, 1.0])
+    array([0.        , 0.84270079])
+    """
+    return call("erf", x)
+
+
+@operation
+def hardsigmoid(x: ArrayT | HostData, /) -> ArrayT:
+    """`clip(x / 6 + 0.5, 0, 1)`.
+
+    Args:
+        x: An array, or Python numbers.
+
+    Returns:
+        A new array of the shape of `x`. Floats keep their dtype, and other dtypes become floats as for `exp`.
+
+    >>> ts.hardsigmoid([-4.0, 0.0, 3.0])
+    array([0. , 0.5, 1. ])
+    """
+    return call("hardsigmoid", x)
+
+
+@operation
+def hardswish(x: ArrayT | HostData, /) -> ArrayT:
+    """`x * hardsigmoid(x)`.
+
+    Args:
+        x: An array, or Python numbers.
+
+    Returns:
+        A new array of the shape of `x`. Floats keep their dtype, and other dtypes become floats as for `exp`.
+
+    >>> ts.hardswish([1.5, 4.0])
+    array([1.125, 4.   ])
+    """
+    return call("hardswish", x)
+
+
 @operation(takes_floats=True)
 def _clip(x: Any, low: Any, high: Any) -> Any:
     builder, (x, low, high), restore = _start("clip", x, low, high)

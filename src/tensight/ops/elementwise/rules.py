@@ -236,6 +236,8 @@ RULES: dict[str, Rule] = {
     "unfused_square": lambda x: k.unfused("mul", x, x),
     "sigmoid": ACTIVATIONS["sigmoid"],
     "silu": ACTIVATIONS["silu"],
+    "hardsigmoid": ACTIVATIONS["hardsigmoid"],
+    "hardswish": ACTIVATIONS["hardswish"],
     "gelu": gelu,
     "normal_cdf": normal_cdf,  # for the gradient of gelu
     # Less accurate, for a result that is at once rounded to half precision.
@@ -243,7 +245,7 @@ RULES: dict[str, Rule] = {
 }
 _ELEMENTARY = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sinh", "cosh", "tanh", "hypot")
 _TRIGONOMETRIC = ("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2")
-_COMPOSED = ("arcsinh", "arccosh", "arctanh", "cbrt", "logaddexp", "sinc")
+_COMPOSED = ("arcsinh", "arccosh", "arctanh", "cbrt", "erf", "logaddexp", "sinc")
 RULES |= {name: getattr(composed, name) for name in _COMPOSED}
 RULES |= {name: getattr(elementary, name) for name in _ELEMENTARY}
 RULES |= {name: getattr(trigonometry, name) for name in _TRIGONOMETRIC}

@@ -2,8 +2,8 @@
 
 from typing import Any, Literal, overload
 
-from tensight.algorithms.windows import Layout, Padding, PerAxis, Window, check_window
-from tensight.array import operands
+from tensight.algorithms.windows import Layout, Padding, PerAxis, Window, check_window, plane_as_image
+from tensight.array import Array, operands
 from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation
 from tensight.ops.pool.kernels.reduction import PoolKind
@@ -18,10 +18,18 @@ def _pool(
     operation: str, x: Any, window: Window, kind: PoolKind, layout: str, with_indices: bool = False
 ) -> Any:
     (array,), restore = operands(operation, x)
+    images = plane_as_image(operation, array, layout) if len(window.size) == 2 else array
+
+    def finished(result: Array) -> Any:
+        return restore(
+            result if images is array else result[..., 0] if layout == "channels_last" else result[0]
+        )
+
     if with_indices:
-        results = pooled_with_indices(array, window=window, layout=layout, operation=operation)
-        return tuple(map(restore, results))
-    return restore(pooled(array, window=window, kind=kind, layout=layout, operation=operation))
+        return tuple(
+            map(finished, pooled_with_indices(images, window=window, layout=layout, operation=operation))
+        )
+    return finished(pooled(images, window=window, kind=kind, layout=layout, operation=operation))
 
 
 @overload
@@ -57,7 +65,8 @@ def max_pool2d(
     """The greatest element of each window, or NaN if it holds one. Padding is never the greatest.
 
     Args:
-        x: Floats or integers of shape (channels, height, width), with or without a batch axis before.
+        x: Floats or integers of shape (channels, height, width), with or without a batch axis before. Or a plain
+            (height, width) image.
         kernel_size: The window's side, or its (height, width). `stride` and `dilation` take the same forms.
         stride: The step from one window to the next. By default, `kernel_size`.
         padding: An integer; an integer or a (before, after) pair for each axis; "valid" for none; or "same"
@@ -148,7 +157,8 @@ def avg_pool2d(
     """The mean of each window. Unlike PyTorch's, it leaves padding out of the mean by default.
 
     Args:
-        x: Floats of shape (channels, height, width), with or without a batch axis before.
+        x: Floats of shape (channels, height, width), with or without a batch axis before. Or a plain
+            (height, width) image.
         kernel_size: The window's side, or its (height, width). `stride` and `dilation` take the same forms.
         stride, padding, dilation, ceil_mode: As for `max_pool2d`. The stride is `kernel_size` by default.
         count_include_pad: Count padding in the mean, as zeros.

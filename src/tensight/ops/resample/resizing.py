@@ -9,7 +9,7 @@ from tensight.algorithms.cpu_separable import can_reduce_transposed, reduce_tran
 from tensight.algorithms.image_batches import bindable_batches, with_dense_rows
 from tensight.algorithms.rounding import ceil_div
 from tensight.algorithms.taps import AxisTaps, DeviceTapTable, OutputTaps, Tap, TapRule, sum_type, tap_tables
-from tensight.algorithms.windows import Layout, PerAxis, as_images, per_axis
+from tensight.algorithms.windows import Layout, PerAxis, as_images, per_axis, plane_as_image
 from tensight.array import Array, empty, limits, operands
 from tensight.array.typing import ArrayT, HostData
 from tensight.backends import Device
@@ -217,8 +217,8 @@ def resize(
     """Resize images, as PyTorch's `interpolate` does. The mode "nearest" is its "nearest-exact".
 
     Args:
-        x: Shape (channels, height, width), with or without a batch axis before. Floats; 8- and 16-bit
-            integers, which are rounded and clipped; or any dtype for "nearest".
+        x: Shape (channels, height, width), with or without a batch axis before, or a plain (height, width)
+            image. Floats; 8- and 16-bit integers, which are rounded and clipped; or any dtype for "nearest".
         size: The new (height, width), or one integer for both.
         mode: "nearest", "bilinear" or "bicubic".
         align_corners: Keep the centres of the corner pixels in place, not the images' outer edges.
@@ -233,5 +233,7 @@ def resize(
     """
     (array,), restore = operands("resize", x)
     size = per_axis("resize", "size", size, 2)
-    result: ArrayT = restore(resized(array, size, mode, bool(align_corners), bool(antialias), layout))
+    images = plane_as_image("resize", array, layout)
+    found = resized(images, size, mode, bool(align_corners), bool(antialias), layout)
+    result: ArrayT = restore(found if images is array else found.restrided(size))
     return result

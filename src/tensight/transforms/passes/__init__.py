@@ -5,12 +5,13 @@ from tensight.graph.nodes import Graph
 from tensight.transforms.passes.duplicates import remove_duplicates
 from tensight.transforms.passes.epilogues import fuse_epilogues
 from tensight.transforms.passes.fusion import fuse_elementwise
+from tensight.transforms.passes.patterns import recognise_patterns
 from tensight.transforms.passes.weights import prepare_weights
 
 
 def optimise(graph: Graph) -> None:
     """Constants are folded later, when the graph is lowered."""
     graph.nodes = live_nodes(graph)
-    for run in (remove_duplicates, fuse_epilogues, prepare_weights, fuse_elementwise):
+    for run in (remove_duplicates, recognise_patterns, fuse_epilogues, prepare_weights, fuse_elementwise):
         run(graph)
         graph.nodes = live_nodes(graph)

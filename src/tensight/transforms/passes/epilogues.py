@@ -162,6 +162,10 @@ class _Site(NamedTuple):
             # A ReLU gives the same before a maximum as after it.
             takes = not epilogue.activation and (name == "relu" or not epilogue.pool)
             return self._replace(epilogue=epilogue._replace(activation=name)) if takes else None
+        if rule == "minimum" and isinstance(other, np.generic) and other == 6:
+            last = "activation" if epilogue.residual is None else "last_activation"
+            is_rectified = getattr(epilogue, last) == "relu"
+            return self._replace(epilogue=epilogue._replace(**{last: "relu6"})) if is_rectified else None
         if other is None or rule not in ("add", "subtract", "multiply", "divide") or epilogue.pool:
             return None
         if epilogue.residual is not None:

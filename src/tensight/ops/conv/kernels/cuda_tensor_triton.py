@@ -239,7 +239,7 @@ def _update_stats(
     seen = _atomic_max(out_stats + _STATUS, tl.where(is_valid, (size >= least) | (peak == 0), 2))
     if is_chained:
         found, bound = size * unit + max_bias, peak * max_norm + max_bias
-        if activation == "sigmoid":
+        if activation == "sigmoid" or activation == "hardsigmoid":
             found = tl.full(size.shape, 1, tl.float32)
             bound = found
         elif activation == "tanh":  # like the rest, it never adds to a magnitude

@@ -15,7 +15,7 @@ from tensight.ops.reduction.normalization.stages import Normalization
 
 
 @primitive
-def _normalized(
+def normalized(
     name: str, array: Array, axis: int, weight: Array | None = None, bias: Array | None = None, eps: float = 0
 ) -> Array:
     if not k.is_float(array.dtype):
@@ -56,7 +56,7 @@ def softmax(x: ArrayT | HostData, axis: int = -1) -> ArrayT:
     array([0.5, 0.5, 0. ])
     """
     (array,), restore = operands("softmax", x)
-    return cast(ArrayT, restore(_normalized("softmax", array, axis)))
+    return cast(ArrayT, restore(normalized("softmax", array, axis)))
 
 
 @operation
@@ -75,7 +75,7 @@ def normalize(x: ArrayT | HostData, axis: int = -1) -> ArrayT:
            [0. , 0. ]])
     """
     (array,), restore = operands("normalize", x)
-    return cast(ArrayT, restore(_normalized("normalize", array, axis)))
+    return cast(ArrayT, restore(normalized("normalize", array, axis)))
 
 
 @operation
@@ -116,5 +116,5 @@ def layer_norm(
                 f"layer_norm: {name} of shape {given.shape} does not fit axis {axis} of shape {array.shape}"
             )
     return cast(
-        ArrayT, restore(_normalized("layer_norm", array, axis, parameters[0], parameters[1], float(eps)))
+        ArrayT, restore(normalized("layer_norm", array, axis, parameters[0], parameters[1], float(eps)))
     )

@@ -1,0 +1,245 @@
+"""Running a model's nodes: traced in stages, each of which ends where the host needs values from the device."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import tensight as ts
+from tensight import kernel as k
+from tensight.array import Array
+from tensight.array.recording import recording
+from tensight.backends import Device
+from tensight.onnx import translations as translations  # importing them fills the table
+from tensight.onnx.table import TABLE, Node, Operator
+from tensight.onnx.translations.indexing import out_of_bounds
+from tensight.onnx.values import (
+    MOST_ON_HOST,
+    Numbers,
+    as_numbers,
+    as_python,
+    device_dtype,
+    mapped,
+    moved,
+    narrowed,
+    on_device,
+    on_host,
+    pinned,
+)
+
+JUMP = "If"
+"""A node that goes on at node number `to`, unless it has an input that is true."""
+
+Values = dict[str, Any]
+
+
+class Program(NamedTuple):
+    nodes: list[Node]
+    constants: Mapping[str, NDArray[Any]]
+    inputs: list[str]
+    outputs: list[str]
+
+
+def _static_inputs(node: Node) -> list[str]:
+    places = (0,) if node.operator == JUMP else TABLE[node.operator].static
+    return [name for place, name in enumerate(node.inputs) if name and place in places]
+
+
+def _each(function: Callable[[Any], Any], x: Any) -> Any:
+    return list(map(function, x)) if type(x) is list else None if x is None else function(x)
+
+
+def _on_host(
+    node: Node, entry: Operator, function: Callable[..., Any], inputs: list[Any], data: list[int]
+) -> Any:
+    """`data` has the places of the inputs that are tensors."""
+    if any(type(inputs[place]) is Numbers for place in data):
+        if entry.host == "moves":
+            return moved(function, inputs, data if node.operator == "Concat" else data[:1])
+        if entry.host == "elementwise" and len(data) == len(inputs):
+            return mapped(node.operator, function, inputs)
+    with np.errstate(all="ignore"):
+        return function(*map(pinned, inputs))
+
+
+def _on_device(
+    entry: Operator, function: Callable[..., Any], inputs: list[Any], data: list[int], half: Any
+) -> Any:
+    """`half` is the dtype that the model is converted to, if it is."""
+    tensors = [inputs[place] for place in data]
+    arrays = [x for x in tensors if type(x) is Array]
+    narrows = half is not None and entry.half == "narrows"
+    follows = half is not None and entry.half == "follows" and any(x.dtype == half for x in arrays)
+    rank = max((x.ndim for x in arrays), default=-1)
+
+    def prepared(x: Any) -> Any:
+        if type(x) is Array:
+            if half is not None and entry.half == "widens" and x.dtype == half:
+                return x.astype(k.f32)
+            return x.astype(half) if narrows and x.dtype == k.f32 else x
+        dtype = half if (narrows or follows) and x.dtype == k.f32 else device_dtype(x.dtype)
+        if entry.host == "elementwise" and type(x) is np.ndarray and x.size == 1 and x.ndim <= rank:
+            return narrowed(x, dtype).reshape(())[()]  # as a number, which the passes can see
+        return on_device(x, dtype)
+
+    def finished(x: Any) -> Any:
+        return x.astype(half) if (narrows or follows) and type(x) is Array and x.dtype == k.f32 else x
+
+    result = function(*(_each(prepared, x) if place in data else x for place, x in enumerate(inputs)))
+    return tuple(map(finished, result)) if isinstance(result, tuple) else finished(result)
+
+
+def evaluate(node: Node, inputs: list[Any], half: Any) -> tuple[Any, ...]:
+    """A node's outputs. Its static inputs must be on the host."""
+    entry = TABLE[node.operator]
+    function = partial(entry.function, **node.attributes)
+    if "node" in entry.parameters:
+        function = partial(function, node=node)
+    if "dtypes" in entry.parameters:
+        function = partial(function, dtypes=[x.dtype for x in inputs])
+    data = [place for place, x in enumerate(inputs) if x is not None and place not in entry.static]
+    inputs = [
+        as_python(x) if x is not None and place in entry.static else x for place, x in enumerate(inputs)
+    ]
+    if entry.host == "raw":
+        result = function(*inputs)
+    elif entry.host and all(
+        type(inputs[place]) in (np.ndarray, Numbers) and inputs[place].size <= MOST_ON_HOST for place in data
+    ):
+        result = _on_host(node, entry, function, inputs, data)
+    else:
+        result = _on_device(entry, function, inputs, data, half)
+    results = result if type(result) is tuple else (result,)
+    return tuple(np.asarray(x) if isinstance(x, np.generic) else x for x in results)
+
+
+def _portable(x: Any) -> Any:
+    """A value in a form that a plan can return and take."""
+    return as_numbers(x) if type(x) is not Array and x.size <= MOST_ON_HOST else on_device(x)
+
+
+def _usable(x: Any) -> Any:
+    return on_host(*x) if type(x) is Numbers else x
+
+
+def _described(x: Any) -> str:
+    return (
+        "none"
+        if x is None
+        else f"a sequence of {len(x)}"
+        if type(x) is list
+        else f"{x.dtype} {tuple(x.shape)}"
+    )
+
+
+class Interpreter:
+    def __init__(self, program: Program, half: np.dtype[Any] | None, is_dynamic: bool) -> None:
+        self.program, self._half = program, half
+        self._last_use = {name: number for number, node in enumerate(program.nodes) for name in node.inputs}
+        self._last_use |= dict.fromkeys(program.outputs, len(program.nodes))
+        self._is_dynamic, self._stages = is_dynamic, dict[int, Callable[..., Any]]()
+
+    def _get(self, values: Values, name: str) -> Any:
+        return None if not name else values[name] if name in values else self.program.constants[name]
+
+    def _must_wait(self, node: Node, values: Values) -> bool:
+        if node.operator != JUMP and TABLE[node.operator].waits:
+            return True
+        return any(type(values.get(name)) is Array for name in _static_inputs(node))
+
+    def _step(self, number: int, values: Values) -> int:
+        """Run one node, and return the number of the next."""
+        node = self.program.nodes[number]
+        inputs = [self._get(values, name) for name in node.inputs]
+        try:
+            if node.operator == JUMP:
+                return number + 1 if inputs and pinned(inputs[0]).item() else int(node.attributes["to"])
+            results = evaluate(node, inputs, self._half)
+            if any(node.outputs[len(results) :]):
+                raise ValueError(f"only {len(results)} of its outputs can be computed")
+        except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+            kind = next((kind for kind in (IndexError, TypeError) if isinstance(error, kind)), ValueError)
+            raise kind(f"onnx: {node} failed on {', '.join(map(_described, inputs))}: {error}") from error
+        values.update(zip(node.outputs, results, strict=False))
+        return number + 1
+
+    def trace(self, start: int, given: Values) -> tuple[int, Values, dict[int, list[Array]]]:
+        """Run nodes from `start` until one must wait.
+
+        Returns that node's number, the new values that are still needed, and by node the flags of bad indices.
+        """
+        nodes, values, number = (
+            self.program.nodes,
+            {name: _each(_usable, x) for name, x in given.items()},
+            start,
+        )
+        context: Any = recording.get()
+        context.checks, flags = [], {}  # indices are checked by `out_of_bounds` instead, and made safe
+        while number < len(nodes) and not self._must_wait(nodes[number], values):
+            token = out_of_bounds.set(flags.setdefault(number, []))
+            try:
+                number = self._step(number, values)
+            finally:
+                out_of_bounds.reset(token)
+        made = {
+            name: x
+            for name, x in values.items()
+            if name and name not in given and self._is_live(name, number)
+        }
+        if number == len(nodes):  # a result that is a strided view, or a constant, would surprise the caller
+            made = {name: ts.ascontiguousarray(on_device(x)) for name, x in made.items()}
+        return (
+            number,
+            {name: _each(_portable, x) for name, x in made.items()},
+            {n: x for n, x in flags.items() if x},
+        )
+
+    def _is_live(self, name: str, number: int) -> bool:
+        return self._last_use.get(name, -1) >= number
+
+    def _stage(self, start: int) -> Callable[..., Any]:
+        if start not in self._stages:
+            trace = partial(Interpreter.trace, self, start)
+            self._stages[start] = ts.compile(trace, dynamic=self._is_dynamic or start > 0)
+        return self._stages[start]
+
+    def _wait(self, number: int, values: Values) -> int:
+        """Bring a node's static inputs to the host, and run it now if it cannot be traced."""
+        node = self.program.nodes[number]
+        for name in _static_inputs(node):
+            if type(x := values.get(name)) is Array:
+                values[name] = as_numbers(np.asarray(x))
+        if node.operator == JUMP or not TABLE[node.operator].waits:
+            return number
+        own = {name: _each(_usable, values[name]) for name in node.inputs if name in values}
+        number = self._step(number, own)
+        values.update({name: _each(_portable, own[name]) for name in node.outputs if name})
+        return number
+
+    def run(self, arrays: list[Array], device: Device) -> list[Array]:
+        """The outputs, in new memory. Their dtypes may differ from those that the model declares."""
+        program, number = self.program, 0
+        values: Values = dict(zip(program.inputs, arrays, strict=True))
+        with ts.on(device):
+            while number < len(program.nodes):
+                if self._must_wait(program.nodes[number], values):
+                    number = self._wait(number, values)
+                    continue
+                values = {name: x for name, x in values.items() if self._is_live(name, number)}
+                number, made, flags = self._stage(number)(values)
+                for at, found in flags.items():
+                    if any(found):
+                        raise IndexError(
+                            f"onnx: {program.nodes[at]} was given an index that is out of bounds"
+                        )
+                values |= made
+            results = list[Array]()
+            for name in program.outputs:
+                x = self._get(values, name)
+                is_own = type(x) is Array and not any(
+                    x.buffer is other.buffer for other in (*arrays, *results)
+                )
+                results.append(x if is_own and x.is_contiguous else on_device(_usable(x)).copy())
+        return results

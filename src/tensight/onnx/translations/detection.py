@@ -1,0 +1,50 @@
+"""The operators of detectors."""
+
+from typing import Any
+
+import numpy as np
+
+import tensight as ts
+from tensight import kernel as k
+from tensight.onnx.table import Tensor, operator
+from tensight.onnx.translations.shapes import only
+from tensight.onnx.translations.windows import channels_first, channels_last
+from tensight.onnx.values import device_dtype, on_device
+
+
+@operator("NonMaxSuppression", static="limit iou_threshold score_threshold", half="widens", waits=True)
+def suppress(
+    boxes: Tensor, scores: Tensor, limit: Any = None, iou_threshold: Any = None, score_threshold: Any = None, *,
+    center_point_box: int,
+) -> Tensor:  # fmt: skip
+    if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+        raise ValueError("boxes must have shape (batch, n, 4), and scores (batch, classes, n)")
+    first, second = boxes[..., :2], boxes[..., 2:]
+    if center_point_box:
+        first, second = first - second / 2, first + second / 2
+    corners = ts.concatenate([ts.minimum(first, second), ts.maximum(first, second)], -1)
+    passes = ts.ones_like(scores, bool) if score_threshold is None else scores > only(score_threshold)
+    candidates = np.asarray(ts.argwhere(passes))  # rows of (image, class, box), in that order
+    starts, found = np.flatnonzero(np.diff(candidates[:, :2], axis=0).any(1)) + 1, [candidates[:0]]
+    for group in np.split(candidates, starts) if len(candidates) else ():
+        (image, label, _), own = group[0].tolist(), ts.asarray(group[:, 2], k.i32, boxes.device)
+        kept = ts.nms(
+            ts.take(corners[image], own, 0, mode="clip"), ts.take(scores[image, label], own, mode="clip"),
+            0 if iou_threshold is None else only(iou_threshold), limit=0 if limit is None else max(only(limit), 0),
+        )  # fmt: skip
+        found.append(group[np.asarray(kept)])
+    return ts.asarray(np.concatenate(found), device_dtype(k.i64), boxes.device)
+
+
+@operator("RoiAlign", host="raw")
+def roi_align(
+    x: Tensor, boxes: Tensor, images: Tensor, *, mode: str, output_height: int, output_width: int, sampling_ratio: int,
+    spatial_scale: float, coordinate_transformation_mode: str = "output_half_pixel",
+) -> Tensor:  # fmt: skip
+    dtype = k.register_type(on_device(boxes).dtype)
+    regions = ts.concatenate([on_device(images).astype(dtype)[:, None], on_device(boxes).astype(dtype)], 1)
+    result = ts.roi_align(
+        channels_last(on_device(x)), regions, (output_height, output_width), spatial_scale, sampling_ratio,
+        coordinate_transformation_mode == "half_pixel", mode="max" if mode == "max" else "mean", layout="channels_last",
+    )  # fmt: skip
+    return channels_first(result)
