@@ -18,6 +18,7 @@ from .backends import DeviceError as DeviceError
 from .backends import devices as devices
 from .backends import empty_cache as empty_cache
 from .backends import synchronize as synchronize
+from .backends.precision import precision as precision
 from .collection import collect as collect
 from .namespace import __array_api_version__ as __array_api_version__
 from .namespace import __array_namespace_info__ as __array_namespace_info__

@@ -1,11 +1,16 @@
 """The test cases that ONNX generates for its operators."""
 
+import pkgutil
 import warnings
 from functools import cache
 from importlib import import_module
 from typing import NamedTuple
 
 import pytest
+
+import tensight as ts
+
+_OTHER_MODULES = {"batchnorm", "instancenorm"}  # that are not named as their operators are
 
 
 class Case(NamedTuple):
@@ -43,6 +48,24 @@ def onnx_cases(operator):
                 Case(case.name, attributes, in_order(node.input, inputs), in_order(node.output, outputs))
             )
     return cases
+
+
+@cache
+def backend_cases():
+    """Every case whose operators we claim, as ONNX's own `TestCase`, but for those that spell a function out."""
+    pytest.importorskip("onnx")
+    registry, claimed = import_module("onnx.backend.test.case.node"), set(ts.onnx.operators())
+    names = {name.lower() for name in claimed} | _OTHER_MODULES
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for module in pkgutil.iter_modules(registry.__path__):
+            if module.name.replace("_", "") in names:
+                import_module(f"{registry.__name__}.{module.name}")
+    return [
+        case
+        for case in registry._NodeTestCases
+        if "_expanded" not in case.name and {node.op_type for node in case.model.graph.node} <= claimed
+    ]
 
 
 def onnx_padding(attributes, lengths, sizes):

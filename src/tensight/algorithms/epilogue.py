@@ -84,10 +84,12 @@ class Epilogue(NamedTuple):
     """Only for a convolution with a residual."""
     pool: int | None = None
     """Only for a convolution without a residual: 2, to keep the maximum of each 2x2 square."""
+    is_fast: bool | None = None
+    """True if the sums' operands may be rounded, under `precision("fast")`. It is here to go wherever they do."""
 
     @property
     def is_empty(self) -> bool:
-        return all(part is None for part in self)
+        return all(part is None for part in self[:-1])
 
     def before(self, dtype: k.DType) -> k.DType:
         """The dtype in which to keep a result of `dtype` until this epilogue has been applied to it."""

@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 
 UNDERFLOW_ERROR = tl.constexpr(2.0**-25)
+# The factor on a TF32 split's low part. With it, the low parts' products still overflow no sooner than the whole.
+TF32_LOW_SCALE = tl.constexpr(2.0**9)
 
 
 @triton.jit
@@ -39,6 +41,18 @@ def triple_product(a_high: tl.tensor, a_low: tl.tensor, b_high: tl.tensor, b_low
     Add it to the running sum with `+`, not as a dot's accumulator: tensor cores truncate when they add.
     """
     return tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
+
+
+@triton.jit
+def split_tf32(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A float32 as a high and a low TF32 number. The low one is scaled up, so that it does not underflow."""
+    # Round to 11 bits by adding half of the last one's weight, unless that could give infinity. Adding 0.0 makes a
+    # NaN quiet, which sets a bit among those that are kept.
+    bits = tl.where(
+        tl.abs(x) < 3.4e38, x.to(tl.int32, bitcast=True) + 0x1000, (x + 0.0).to(tl.int32, bitcast=True)
+    )
+    high = (bits & -0x2000).to(tl.float32, bitcast=True)
+    return high, (x - high) * TF32_LOW_SCALE
 
 
 @triton.jit

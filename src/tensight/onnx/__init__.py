@@ -1,6 +1,6 @@
 """Running ONNX models on any device.
 
-`reading` turns a file into a flat list of nodes. `interpreter` traces those through the functions of `translations`, which
+`reading` turns a file into a flat list of nodes. `interpreter` traces those through the `translations` that
 `table` lists, and `model` compiles that trace and checks the caller's arrays.
 """
 

@@ -8,6 +8,7 @@ from tensight.algorithms.windows import Layout, Padding, PerAxis, as_images, che
 from tensight.array import Array, operands
 from tensight.array.dtypes import result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
+from tensight.backends.precision import may_round
 from tensight.graph import operation
 from tensight.ops.conv.lower import convolution
 
@@ -101,5 +102,6 @@ def _conv2d(
         raise TypeError(f"conv2d: x or weight must be floating-point, not {x.dtype} and {weight.dtype}")
     if bias is not None:
         epilogue = epilogue._replace(bias=bias.restrided((outputs,), bias.strides or (0,)))
+    epilogue = epilogue._replace(is_fast=may_round(x.device, dtype))
     out = convolution(x, weight, epilogue, window=window, groups=groups, layout=layout, dtype=dtype)
     return out[0] if is_plain_image else out

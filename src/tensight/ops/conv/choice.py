@@ -10,7 +10,18 @@ from tensight.backends import Device
 from tensight.ops.conv.kernels import cpu_pointwise, cuda_tensor, gpu_small
 from tensight.ops.conv.problem import ConvEpilogue
 
-Method: TypeAlias = Literal["direct", "patches", "pointwise", "winograd", "small", "tiled", "tensor"]
+Method: TypeAlias = Literal[
+    "direct",
+    "patches",
+    "pointwise",
+    "winograd",
+    "small",
+    "tiled",
+    "tensor",
+    "tensor_fast",
+    "in_place",
+    "in_place_fast",
+]
 
 # Up to about this many multiply-adds for each subgroup that a GPU runs at once, a layer takes the "small" method.
 _FEW_PRODUCTS = 4096
@@ -40,8 +51,27 @@ class _ConvShape(NamedTuple):
         return self.channels <= 3 and self.channels * self.taps <= 32
 
 
-def _for_gpu(device: Device, layer: _ConvShape, following: Method | None, is_constant: bool) -> Method:
-    outputs, terms = layer.outputs, layer.channels * layer.taps
+def prefers_in_place(
+    device: Device, dtype: k.DType, pixels: int, channels: int, outputs: int, taps: int, is_fast: bool
+) -> bool:
+    """Whether a dense layer on interleaved channels, with constant weights, is best left to `cuda_in_place`."""
+    if dtype != k.f32 or channels < 16 or channels % 4 or outputs <= 8:
+        return False
+    if not (is_fast or device.tensor_cores in (80, 90, 100, 103)):
+        return False
+    work = pixels * channels * outputs * taps
+    return work <= (1 << 32 if is_fast else 1 << 29) or outputs * taps <= (1024 if is_fast else 256)
+
+
+def _for_gpu(
+    device: Device, layer: _ConvShape, epilogue: ConvEpilogue, following: Method | None, is_constant: bool,
+    is_fast: bool,
+) -> Method:  # fmt: skip
+    outputs, terms, feeds_tensor = (
+        layer.outputs,
+        layer.channels * layer.taps,
+        following in ("tensor", "tensor_fast"),
+    )
     # The other methods need more launches, unless the weights are packed only once. And "small" is the faster
     # where several outputs share its loads.
     share = 0.5 if is_constant else 2.5 if outputs >= 4 else 1
@@ -49,12 +79,19 @@ def _for_gpu(device: Device, layer: _ConvShape, following: Method | None, is_con
     fits = layer.window.size[1] <= gpu_small.MOST_COLUMNS and terms <= gpu_small.MOST_TERMS
     if fits and layer.pixels * layer.groups * outputs * terms <= most_products:
         return "small"
-    if outputs <= 8 or (layer.is_shallow and following != "tensor"):
+    if outputs <= 8 or (layer.is_shallow and not feeds_tensor):
         return "direct"
+    is_dense = is_constant and layer.images.channels_last and layer.groups == 1 and not epilogue.pool
+    if is_dense and prefers_in_place(
+        device, layer.dtype, layer.pixels, layer.channels, outputs, layer.taps, is_fast
+    ):
+        return "in_place_fast" if is_fast else "in_place"
     # Splitting a float32 pixel into two float16 costs as much as some 64 plain multiply-adds with it.
     uses_of_pixel = round_up(outputs, 32) * layer.taps / math.prod(layer.window.stride)
-    split_pays = layer.dtype != k.f32 or uses_of_pixel > 64 or following == "tensor"
-    return "tensor" if cuda_tensor.supports(device, layer.dtype) and split_pays else "tiled"
+    split_pays = layer.dtype != k.f32 or uses_of_pixel > 64 or feeds_tensor
+    if not (cuda_tensor.supports(device, layer.dtype) and split_pays):
+        return "tiled"
+    return "tensor_fast" if is_fast else "tensor"
 
 
 def _for_cpu(device: Device, layer: _ConvShape, epilogue: ConvEpilogue) -> Method:
@@ -87,7 +124,7 @@ def _for_cpu(device: Device, layer: _ConvShape, epilogue: ConvEpilogue) -> Metho
 
 def choose(
     device: Device, dtype: k.DType, images: ImageShape, window: Window, outputs: int, groups: int,
-    epilogue: ConvEpilogue, following: Method | None = None, *, is_constant: bool = False,
+    epilogue: ConvEpilogue, following: Method | None = None, *, is_constant: bool = False, is_fast: bool = False,
 ) -> Method:  # fmt: skip
     """The fastest method for convolving `images` into `outputs` channels.
 
@@ -100,5 +137,5 @@ def choose(
     height, width = (axis.outputs for axis in window.over("conv2d", images.lengths))
     layer = _ConvShape(images, window, dtype, groups, channels, outputs // groups, taps, height, width)
     if device.target.is_gpu:
-        return _for_gpu(device, layer, following, is_constant)
+        return _for_gpu(device, layer, epilogue, following, is_constant, is_fast)
     return _for_cpu(device, layer, epilogue)

@@ -22,6 +22,7 @@ from tensight.ops.conv.kernels import (
     cpu_patches,
     cpu_pointwise,
     cpu_winograd,
+    cuda_in_place,
     cuda_tensor,
     gpu_small,
     gpu_tiled,
@@ -31,7 +32,8 @@ from tensight.ops.conv.splitting import run_in_pieces
 
 _METHODS: dict[Method, ModuleType] = {
     "direct": any_direct, "patches": cpu_patches, "pointwise": cpu_pointwise, "winograd": cpu_winograd,
-    "small": gpu_small, "tiled": gpu_tiled, "tensor": cuda_tensor,
+    "small": gpu_small, "tiled": gpu_tiled, "tensor": cuda_tensor, "tensor_fast": cuda_tensor,
+    "in_place": cuda_in_place, "in_place_fast": cuda_in_place,
 }  # fmt: skip
 
 
@@ -71,6 +73,8 @@ class ConvLayer(NamedTuple):
 
 @primitive
 def pack_weights(weight: Array, method: Method, dtype: k.DType, groups: int) -> tuple[Array, ...]:
+    if method == "in_place_fast":
+        return cuda_in_place.pack(weight, dtype, groups, is_fast=True)
     packed: tuple[Array, ...] = _METHODS[method].pack(weight, dtype, groups)
     return packed
 
@@ -112,8 +116,8 @@ def convolve(x: Array, layout: str, *layers: Convolution) -> Array:
             problems.append((problem, filters))
     for method, consecutive in groupby(problems, lambda pair: pair[1].method):
         with_weights = [(problem, filters.weights) for problem, filters in consecutive]
-        if method == "tensor":
-            cuda_tensor.run_layers(with_weights)
+        if _METHODS[method] is cuda_tensor:
+            cuda_tensor.run_layers(with_weights, is_fast=method == "tensor_fast")
         else:
             for problem, weights in with_weights:
                 run_in_pieces(_METHODS[method].run, problem, weights)
@@ -141,6 +145,7 @@ def convolve_layers(x: Array, layout: str, layers: Sequence[ConvLayer]) -> Array
             epilogue,
             following,
             is_constant=is_constant,
+            is_fast=bool(given.is_fast),
         )
         filters = pack(weight, given.bias, method, dtype, groups)
         planned.insert(0, Convolution(filters, window, epilogue, given.residual))

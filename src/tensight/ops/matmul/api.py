@@ -10,6 +10,7 @@ from tensight.algorithms.views import broadcast
 from tensight.array import Array, operands
 from tensight.array.dtypes import check_holds, result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
+from tensight.backends.precision import may_round
 from tensight.graph import operation, primitive
 from tensight.ops.matmul.contraction import Equation, evaluate
 
@@ -87,6 +88,6 @@ def matmul(
     given = (a, b, bias, residual)
     arrays, restore = operands("matmul", *(x for x in given if x is not None))
     wrapped: list[Any] = [None if x is None else arrays.pop(0) for x in given]
-    return cast(
-        ArrayT, restore(product(wrapped[0], wrapped[1], Epilogue(wrapped[2], wrapped[3], activation)))
-    )
+    is_fast = may_round(wrapped[0].device, wrapped[0].dtype, wrapped[1].dtype)
+    epilogue = Epilogue(wrapped[2], wrapped[3], activation, is_fast=is_fast)
+    return cast(ArrayT, restore(product(wrapped[0], wrapped[1], epilogue)))

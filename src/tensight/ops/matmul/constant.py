@@ -13,6 +13,7 @@ from tensight.algorithms.views import broadcast, reshaped
 from tensight.algorithms.windows import check_window
 from tensight.array import Array
 from tensight.graph import primitive
+from tensight.ops.conv.choice import prefers_in_place
 from tensight.ops.conv.lower import ConvLayer, convolve_layers
 from tensight.ops.matmul.kernels import cuda_split
 from tensight.ops.matmul.problem import MatmulProblem
@@ -23,7 +24,7 @@ _POINTWISE = check_window("matmul", 2, 1)
 
 
 def _as_convolution(a: Array, b: Array, epilogue: Epilogue) -> Array:
-    """The product as the CPU's 1x1 convolution, whose weights can be packed ahead of time."""
+    """The product as a 1x1 convolution, whose weights can be packed ahead of time."""
     (inputs, outputs), count = b.shape, math.prod(a.shape[:-1])
     if epilogue.residual is not None:
         epilogue = epilogue._replace(residual=reshaped(epilogue.residual, (1, count, outputs)))
@@ -65,6 +66,10 @@ def matmul_by_constant(a: Array, b: Array, epilogue: Epilogue) -> Callable[[], A
         and symbolic.min(math.prod(a.shape[:-1]), *b.shape) >= _LEAST_FOR_PACKING
     ):
         return partial(run, partial(_as_convolution, a, b))
-    if cuda_split.wins_with_presplit(MatmulProblem(a, b.T, 0, 1)):
+    count, is_fast = math.prod(a.shape[:-1]), bool(epilogue.is_fast)
+    is_wide = symbolic.min(count, *b.shape) >= _LEAST_FOR_PACKING
+    if residual_suits and is_wide and prefers_in_place(a.device, a.dtype, count, *b.shape, 1, is_fast):
+        return partial(run, partial(_as_convolution, a, b))
+    if cuda_split.wins_with_presplit(MatmulProblem(a, b.T, 0, 1), is_fast):
         return lambda: run(partial(product_by_split, a, b, split_weights(b)))
     return None

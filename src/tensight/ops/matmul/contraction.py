@@ -24,6 +24,8 @@ class Equation(NamedTuple):
 
     inputs: tuple[Labels, ...]
     output: Labels
+    is_fast: bool | None = None
+    """As in `Epilogue`."""
 
 
 class _LabelledArray(NamedTuple):

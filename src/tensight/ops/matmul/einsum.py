@@ -8,6 +8,7 @@ from typing import cast
 from tensight.algorithms.epilogue import Epilogue
 from tensight.array import Array, operands
 from tensight.array.typing import ArrayT, HostData
+from tensight.backends.precision import may_round
 from tensight.graph import operation, primitive
 from tensight.ops.matmul.contraction import Equation, Labels, evaluate
 
@@ -52,7 +53,7 @@ def _parse(equation: str, *arrays: Array) -> Equation:
 @primitive
 def contracted(name: str, equation: Equation, *arrays: Array) -> Array:
     """The primitive of `einsum`. `name` opens its errors."""
-    return evaluate(name, arrays, equation, Epilogue())
+    return evaluate(name, arrays, equation, Epilogue(is_fast=equation.is_fast))
 
 
 @operation
@@ -77,4 +78,5 @@ def einsum(
     if not isinstance(equation, str) or not arrays:
         raise TypeError("einsum: takes an equation as a string, and then its operands")
     found, restore = operands("einsum", *arrays)
-    return cast(ArrayT, restore(contracted(f"einsum {equation!r}", _parse(equation, *found), *found)))
+    parsed = _parse(equation, *found)._replace(is_fast=may_round(found[0].device, *(x.dtype for x in found)))
+    return cast(ArrayT, restore(contracted(f"einsum {equation!r}", parsed, *found)))

@@ -195,9 +195,13 @@ def _attention(terms: Terms, node: Node) -> Replacement | None:
             continue
         (q, q_scale), (keys, key_scale) = (_unscaled(terms, x) for x in first.args[:2])
         is_alike = all(x.ndim == result.ndim and x.dtype == result.dtype for x in (q, keys, v, weights))
-        if is_alike and q.shape[:-2] == result.shape[:-2] and min(sizes := (q.shape[-1], v.shape[-1])) >= 1:
-            if max(sizes) <= MAX_HEAD and not terms.uses.is_written([q, keys, v]):
-                return _attending(terms, node, scale * q_scale * key_scale, [q, keys.mT, v], mask)
+        fits = (
+            is_alike
+            and q.shape[:-2] == result.shape[:-2]
+            and all(1 <= x.shape[-1] <= MAX_HEAD for x in (q, v))
+        )
+        if fits and not terms.uses.is_written([q, keys, v]):
+            return _attending(terms, node, scale * q_scale * key_scale, [q, keys.mT, v], mask)
     return None
 
 

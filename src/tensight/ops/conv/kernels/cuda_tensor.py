@@ -5,7 +5,8 @@ layers are chained: each writes its result already staged for the next, so only 
 
 float32 is scaled, each image and each filter by its own power of two, and split into a high and a low float16.
 `gpu_tiled` then redoes in float32 any image whose results are not finite, or anywhere so small that underflow in
-the split might show, as happens away from an outlier that set the scale.
+the split might show, as happens away from an outlier that set the scale. Under `precision("fast")` the low halves are
+neither written nor read.
 """
 
 import math
@@ -149,7 +150,7 @@ def _find_peaks(x: Array, image_stats: Array) -> None:
     )
 
 
-def _stage(problem: ConvProblem, image_stats: Array | None) -> Halves:
+def _stage(problem: ConvProblem, image_stats: Array | None, is_fast: bool) -> Halves:
     """Copy x to dense images, with their channels last and each group's padded."""
     x, padded = problem.x, _padded_channels(problem.channels)
     if image_stats is not None:
@@ -160,7 +161,7 @@ def _stage(problem: ConvProblem, image_stats: Array | None) -> Halves:
     )
     launch(
         _STAGE, count, *halves, image_stats, x, height, width,
-        *map(hint, (problem.groups, problem.channels, padded)), *strides, **sides, num_warps=4,
+        *map(hint, (problem.groups, problem.channels, padded)), *strides, **sides, is_fast=is_fast, num_warps=4,
     )  # fmt: skip
     return halves
 
@@ -189,9 +190,9 @@ def _fills_waves(problem: ConvProblem, waves: int) -> bool:
     return sums >= waves * (128 * 64 * problem.out.device.parallelism // 16)
 
 
-def _choose_tile(problem: ConvProblem, depth: int) -> _ConvTile:
+def _choose_tile(problem: ConvProblem, depth: int, is_fast: bool) -> _ConvTile:
     """As many sums as the registers hold, where float32 needs two for each; but fewer if the GPU would idle."""
-    is_split = problem.out.dtype == k.f32
+    is_split = problem.out.dtype == k.f32 and not is_fast
     pool_size = problem.epilogue.pool_size
     block_n = _narrow_panel(problem.outputs, problem.out.dtype)
     block_k = symbolic.gcd(
@@ -255,6 +256,7 @@ def _convolve(
     weights: Sequence[Array],
     image_stats: Sequence[Array | None],
     is_chained: bool,
+    is_fast: bool,
 ) -> Halves:
     """Run one layer on a staged `x`, or without one on `problem.x` in place.
 
@@ -280,7 +282,7 @@ def _convolve(
         in_place = hints(problem.x.dtype, problem.channels, *problem.x.strides)
     elif x is None:  # the padding is known only at run time, so no load along a row is known to be aligned
         in_place = hint(problem.channels), *_unit_hints(problem.x.strides)
-    tile = _choose_tile(problem, high.shape[1])
+    tile = _choose_tile(problem, high.shape[1], is_fast)
     blocks, down, across = _choose_box(problem, tile)
     launch(
         _CONVOLVE, blocks * high.shape[0] // tile.block_n, *target, *(x or (problem.x, None)), high, low,
@@ -291,12 +293,12 @@ def _convolve(
         filter_width=stencil.size[1], stride_y=stencil.stride[0], stride_x=stencil.stride[1],
         dilation_y=stencil.dilation[0], dilation_x=stencil.dilation[1],
         activation=problem.epilogue.activation, pool_size=problem.epilogue.pool_size, box_down=down,
-        box_across=across, last_activation=problem.epilogue.last_activation, **tile._asdict(),
+        box_across=across, last_activation=problem.epilogue.last_activation, is_fast=is_fast, **tile._asdict(),
     )  # fmt: skip
     return target
 
 
-def _run_chain(layers: Sequence[PackedProblem]) -> None:
+def _run_chain(layers: Sequence[PackedProblem], is_fast: bool) -> None:
     """Run chained layers. For float32, the fallback then redoes every layer for any image that failed in one."""
     layers = [(without_gaps(layers[0][0]), layers[0][1]), *layers[1:]]
     layers = [(as_one_row(problem), weights) for problem, weights in layers]
@@ -307,9 +309,11 @@ def _run_chain(layers: Sequence[PackedProblem]) -> None:
         image_stats = [
             counters.restrided((count, first.x.shape[0], _FIELDS))[number] for number in range(count)
         ]
-    x = None if _reads_in_place(first) else _stage(first, image_stats[0])
+    x = None if _reads_in_place(first) else _stage(first, image_stats[0], is_fast)
     for number, (problem, weights) in enumerate(layers):
-        x = _convolve(problem, x, weights, image_stats[number : number + 2], number + 1 < len(layers))
+        x = _convolve(
+            problem, x, weights, image_stats[number : number + 2], number + 1 < len(layers), is_fast
+        )
     if first.out.dtype == k.f32:
         for problem, (*_, fallback_weights) in layers:
             gpu_tiled.run(problem, fallback_weights, image_stats[-1][:, 0])
@@ -323,10 +327,10 @@ def _can_chain(problem: ConvProblem, following: ConvProblem) -> bool:
     return is_plain and dtype == following.out.dtype and (dtype != k.f32 or terms <= _MOST_CHAINED_TERMS)
 
 
-def run_layers(layers: Sequence[PackedProblem]) -> None:
+def run_layers(layers: Sequence[PackedProblem], is_fast: bool) -> None:
     """Run layers that each read the result of the one before. Only the last result is sure to be written."""
     first = 0
     for stop in range(1, len(layers) + 1):
         if stop == len(layers) or not _can_chain(layers[stop - 1][0], layers[stop][0]):
-            _run_chain(layers[first:stop])
+            _run_chain(layers[first:stop], is_fast)
             first = stop

@@ -137,7 +137,7 @@ def stage_input(
     high: tl.tensor, low: tl.tensor, image_stats: tl.tensor, x: tl.tensor, height: tl.int32, width: tl.int32,
     groups: tl.int32, channels: tl.int32, padded: tl.int32, image_stride: tl.int32, channel_stride: tl.int32,
     row_stride: tl.int32, column_stride: tl.int32, down: tl.constexpr, across: tl.constexpr,
-    chunk: tl.constexpr,
+    chunk: tl.constexpr, is_fast: tl.constexpr,
 ) -> None:  # fmt: skip
     """Copy images to (images, pixels, groups, padded channels). float32 is scaled and split on the way."""
     # The last images come first: finding the peaks left them in the cache.
@@ -155,7 +155,7 @@ def stage_input(
         is_first = number % (padded // chunk * groups * tl.cdiv(width, across) * tl.cdiv(height, down)) == 0
         tl.store(stats + _SCALED_FOR, peak, is_first)
         tl.store(stats + _STATUS, 1, is_first)
-    _store_halves(high, low, at, values, inside)
+    _store_halves(high, None if is_fast else low, at, values, inside)
 
 
 @triton.jit
@@ -284,7 +284,7 @@ def tensor_conv(
     filter_width: tl.constexpr, stride_y: tl.constexpr, stride_x: tl.constexpr, dilation_y: tl.constexpr,
     dilation_x: tl.constexpr, activation: tl.constexpr, pool_size: tl.constexpr, block_m: tl.constexpr,
     box_down: tl.constexpr, box_across: tl.constexpr, block_n: tl.constexpr, block_k: tl.constexpr,
-    last_activation: tl.constexpr,
+    last_activation: tl.constexpr, is_fast: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program multiplies the windows of a box of pixels by a panel of filters.
 
@@ -328,11 +328,14 @@ def tensor_conv(
         if channels < block_k:
             has_column &= tap < filter_height * filter_width
         high = tl.load(w_high + filters + step * block_k)
-        low = high if w_low is None else tl.load(w_low + filters + step * block_k)
-        upper = _add_product(upper, x_high, x_low, at, has_column & _within(y + down, height), high, low)
+        low = high if w_low is None or is_fast else tl.load(w_low + filters + step * block_k)
+        inside = has_column & _within(y + down, height)
+        upper = _add_product(upper, x_high, None if is_fast else x_low, at, inside, high, low)
         if pool_size == 2:
             inside = has_column & _within(y + (down + stride_y), height)
-            lower = _add_product(lower, x_high, x_low, at + stride_y * x_row, inside, high, low)
+            lower = _add_product(
+                lower, x_high, None if is_fast else x_low, at + stride_y * x_row, inside, high, low
+            )
 
     image, row, column = _box_pixels(
         box, out_height, out_width, block_m // pool_size, box_down, box_across // pool_size
@@ -406,4 +409,4 @@ def tensor_conv(
         is_stored = kept[None, :] & (output < stored_outputs)[:, None]
         results = tl.load(residual + places, is_stored, 0).to(results.dtype) + tl.trans(results)
         results = activate(results, last_activation)
-    _store_halves(out, out_low, places, results, is_stored)
+    _store_halves(out, None if is_fast else out_low, places, results, is_stored)

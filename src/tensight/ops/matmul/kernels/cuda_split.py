@@ -22,23 +22,24 @@ _KERNEL = TritonKernel("tensight.ops.matmul.kernels.cuda_tensor_triton", "matmul
 _WIDEST_CHUNK = 64  # a multiple of every tile's `chunk`, so that a presplit operand suits them all
 
 
-def choose_tile(problem: MatmulProblem) -> MatmulTile:
+def choose_tile(problem: MatmulProblem, is_fast: bool) -> MatmulTile:
     (count, m, n, depth), device = problem.sizes, problem.a.device
     is_hopper = device.tensor_cores == 90
     if symbolic.min(m, n) <= 64 or count * ceil_div(m, 128) * ceil_div(n, 128) < device.parallelism // 48:
         return MatmulTile(64, 64, 64, 4, 3) if is_hopper and depth >= 256 else MatmulTile(64, 64, 32, 4, 4)
-    return MatmulTile(128, 128, 64 if is_hopper else 32, 8, 3)
+    return MatmulTile(128, 128, 64 if is_hopper or is_fast else 32, 4 if is_fast else 8, 3)
 
 
-def wins(problem: MatmulProblem, least_work: int = 1 << 29) -> bool:
+def wins(problem: MatmulProblem, least_work: int = 1 << 29, is_fast: bool = False) -> bool:
     """Whether this is the fastest kernel for the problem. `least_work` is in multiply-adds."""
     a = problem.a
-    return a.dtype == k.f32 and a.device.tensor_cores in FAST_FLOAT16_CARDS and is_large(problem, least_work)
+    suits_card = is_fast or a.device.tensor_cores in FAST_FLOAT16_CARDS
+    return a.dtype == k.f32 and suits_card and is_large(problem, least_work)
 
 
-def wins_with_presplit(problem: MatmulProblem) -> bool:
+def wins_with_presplit(problem: MatmulProblem, is_fast: bool) -> bool:
     """As `wins`, where `b` comes from `presplit`, so that smaller products pay."""
-    return problem.sizes[3] <= LONGEST_SUM and wins(problem, 1 << 27)
+    return problem.sizes[3] <= LONGEST_SUM and wins(problem, 1 << 27, is_fast)
 
 
 def presplit(matrix: Array) -> SplitOperand:
@@ -47,7 +48,8 @@ def presplit(matrix: Array) -> SplitOperand:
 
 
 def multiply(problem: MatmulProblem, epilogue: Epilogue, split_b: SplitOperand | None = None) -> Array:
-    (count, m, n, _), device, tile = problem.sizes, problem.a.device, choose_tile(problem)
+    is_fast, epilogue = bool(epilogue.is_fast), epilogue._replace(is_fast=None)
+    (count, m, n, _), device, tile = problem.sizes, problem.a.device, choose_tile(problem, is_fast)
     if split_b is None:
         a, b = (split(operand, problem.inner_axes, count, tile.chunk) for operand in problem[:2])
     else:
@@ -57,7 +59,7 @@ def multiply(problem: MatmulProblem, epilogue: Epilogue, split_b: SplitOperand |
     constants: dict[str, Any] = tile._asdict()
     launch(
         _KERNEL, tiles, out, flag_counts, *a, *b, epilogue.bias, epilogue.residual,
-        m, *hints(k.f32, n), hint(a.high.shape[2]), activation=epilogue.activation, **constants,
+        m, *hints(k.f32, n), hint(a.high.shape[2]), activation=epilogue.activation, is_fast=is_fast, **constants,
     )  # fmt: skip
     cuda_fallback.recompute_flagged(
         out, problem, epilogue, cuda_fallback.FlaggedOutputs(flag_counts, tile.height)

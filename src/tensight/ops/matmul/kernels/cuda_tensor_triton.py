@@ -7,12 +7,12 @@ Each program computes one tile of a contiguous (count, m, n) result.
 import triton
 import triton.language as tl
 
-from tensight.algorithms.split_float_triton import activate
+from tensight.algorithms.split_float_triton import TF32_LOW_SCALE, activate, split_tf32
 
 # Consecutive programs cover this many rows of tiles, column by column, so that the operands stay in the L2 cache.
 _BAND = tl.constexpr(8)
-# The factor on a TF32 split's low part. With it, the low parts' products still overflow no sooner than the whole.
-_LOW_SCALE = tl.constexpr(2.0**9)
+# Rounding to 11 bits errs far more than the exact product's tolerance, so a fast one tolerates 2e-4.
+_FAST_LENIENCE = tl.constexpr(1 / 64)
 _INFINITY = tl.constexpr(float("inf"))
 
 
@@ -52,11 +52,12 @@ def matmul_split_float32(
     a, a_low, a_inverse_scales, a_underflow, a_norms,
     b, b_low, b_inverse_scales, b_underflow, b_norms,
     bias, residual, m, n, depth,
-    activation: tl.constexpr, height: tl.constexpr, width: tl.constexpr, chunk: tl.constexpr,
+    activation: tl.constexpr, is_fast: tl.constexpr, height: tl.constexpr, width: tl.constexpr, chunk: tl.constexpr,
 ):  # fmt: skip
     """The product of two `SplitOperand`s, each given field by field. `a` is (count, m, depth), `b` (count, n, depth).
 
-    An output that fails the error bound is stored as NaN, and counted in its tile's element of `flag_counts`.
+    An output that fails the error bound is stored as NaN, and counted in its tile's element of `flag_counts`. If
+    it `is_fast`, only the high halves are multiplied.
     """
     matrix, tile_row, tile_column = _locate_tile(m, n, height, width)
     rows, columns = tile_row * height + tl.arange(0, height), tile_column * width + tl.arange(0, width)
@@ -66,18 +67,22 @@ def matmul_split_float32(
     b_descriptors = [_descriptor(halves, matrix * n + n, depth, width, chunk) for halves in (b, b_low)]
     total, small = tl.zeros((height, width), tl.float32), tl.zeros((height, width), tl.float32)
     for first in range(0, depth.to(tl.int32), chunk):
-        a_halves = [x.load([top, first]) for x in a_descriptors]
-        b_halves = [x.load([left, first]).T for x in b_descriptors]
-        # Tensor cores truncate when they add, so only the small terms accumulate in them. Those products run while the
-        # large term is added outside, by an fma because Triton would fuse a plain sum back into the dot.
-        large = tl.dot(a_halves[0], b_halves[0])
-        small = tl.dot(a_halves[0], b_halves[1], tl.dot(a_halves[1], b_halves[0], small))
-        total = tl.fma(large, 1.0, total)
-    total += small
+        if is_fast:
+            total = tl.dot(a_descriptors[0].load([top, first]), b_descriptors[0].load([left, first]).T, total)
+        else:
+            a_halves = [x.load([top, first]) for x in a_descriptors]
+            b_halves = [x.load([left, first]).T for x in b_descriptors]
+            # Tensor cores truncate when they add, so only the small terms accumulate in them. Those products run while
+            # the large term is added outside, by an fma because Triton would fuse a plain sum back into the dot.
+            large = tl.dot(a_halves[0], b_halves[0])
+            small = tl.dot(a_halves[0], b_halves[1], tl.dot(a_halves[1], b_halves[0], small))
+            total = tl.fma(large, 1.0, total)
+    if not is_fast:
+        total += small
     # Underflow in one operand changes an output by at most an element's error times the other operand's L1 norm. The
     # errors come divided by the tolerance. A row that is not finite has a NaN norm, which fails the test.
     bound = tl.load(a_underflow + i) * tl.load(b_norms + j) + tl.load(a_norms + i) * tl.load(b_underflow + j)
-    is_accurate = bound <= tl.abs(total)
+    is_accurate = (bound * _FAST_LENIENCE if is_fast else bound) <= tl.abs(total)
     # NaN serves as the flag because every epilogue passes it on.
     total = (
         tl.where(is_accurate, total, float("nan"))
@@ -115,24 +120,12 @@ def _load(starts, exists, stride, terms, wanted, k_major: tl.constexpr):
 
 
 @triton.jit
-def _split_tf32(x):
-    """A float32 as a high and a low TF32 number. The low one is scaled up, so that it does not underflow."""
-    # Round to 11 bits by adding half of the last one's weight, unless that could give infinity. Adding 0.0 makes a
-    # NaN quiet, which sets a bit among those that are kept.
-    bits = tl.where(
-        tl.abs(x) < 3.4e38, x.to(tl.int32, bitcast=True) + 0x1000, (x + 0.0).to(tl.int32, bitcast=True)
-    )
-    high = (bits & -0x2000).to(tl.float32, bitcast=True)
-    return high, (x - high) * _LOW_SCALE
-
-
-@triton.jit
 def _float32_product(a, b):
-    a_high, a_low = _split_tf32(a)
-    b_high, b_low = _split_tf32(b)
+    a_high, a_low = split_tf32(a)
+    b_high, b_low = split_tf32(b)
     small = tl.dot(a_high, b_low, tl.dot(a_low, b_high, input_precision="tf32"), input_precision="tf32")
     # An infinity's low part is NaN, and the high parts' product is then the whole answer.
-    small = tl.where(tl.abs(small) < _INFINITY, small * (1 / _LOW_SCALE), 0.0)
+    small = tl.where(tl.abs(small) < _INFINITY, small * (1 / TF32_LOW_SCALE), 0.0)
     return tl.dot(a_high, b_high, small, input_precision="tf32")
 
 

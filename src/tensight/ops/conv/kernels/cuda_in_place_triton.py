@@ -1,0 +1,98 @@
+# mypy: allow-untyped-decorators, allow-untyped-calls, allow-untyped-defs, allow-incomplete-defs
+"""The Triton kernels of `cuda_in_place`."""
+
+import triton
+import triton.language as tl
+
+from tensight.algorithms.split_float_triton import TF32_LOW_SCALE, activate, split_tf32
+
+
+@triton.jit
+def split_weights(high, low, weight, count, block: tl.constexpr):
+    """Round to TF32, and unless `low` is None keep the rest there."""
+    at = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
+    upper, lower = split_tf32(tl.load(weight + at, at < count))
+    tl.store(high + at, upper, at < count)
+    if low is not None:
+        tl.store(low + at, lower, at < count)
+
+
+@triton.jit
+def _kept_bits(x, mask: tl.constexpr):
+    return (x.to(tl.int32, bitcast=True) & mask).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def conv_in_place(
+    out, x, w, w_low, bias, residual, pixels, channels, outputs, x_column, x_row, x_image, out_height, out_width,
+    height, width, taps, filter_width, stride_y, stride_x, dilation_y, dilation_x, top, left,
+    activation: tl.constexpr, last_activation: tl.constexpr, block_m: tl.constexpr, block_n: tl.constexpr,
+    block_k: tl.constexpr,
+):  # fmt: skip
+    """A program multiplies the windows of `block_m` pixels by `block_n` filters, each of shape (taps, channels).
+
+    If the layer is a plain matrix product, the arguments from `x_row` on are None.
+    """
+    panels = tl.cdiv(outputs, block_n)
+    pixel = tl.program_id(0) // panels * block_m + tl.arange(0, block_m)
+    output = tl.program_id(0) % panels * block_n + tl.arange(0, block_n)
+    # Spare rows and columns redo the last ones, so that their loads need no mask.
+    own, along, chunks = (
+        tl.minimum(pixel, pixels - 1)[:, None],
+        tl.arange(0, block_k),
+        tl.cdiv(channels, block_k),
+    )
+    if taps is None:
+        windows, steps, depth = x + own * x_column + along[None, :], chunks, channels
+    else:
+        down, across = own // out_width % out_height * stride_y - top, own % out_width * stride_x - left
+        windows = (
+            x + (own // out_width // out_height * x_image + down * x_row + across * x_column) + along[None, :]
+        )
+        steps, depth = taps * chunks, taps * channels
+    filters = tl.minimum(output, outputs - 1)[None, :] * depth + along[:, None]
+    total = tl.zeros((block_m, block_n), tl.float32)
+    small = total
+    for step in range(steps):
+        if taps is None:
+            first = step * block_k
+            term, inside = first, (along < channels - first)[None, :]
+            a = tl.load(windows + first, inside, 0.0)
+        else:
+            tap, first = step // chunks, step % chunks * block_k
+            i, j, term = (
+                tap // filter_width * dilation_y,
+                tap % filter_width * dilation_x,
+                tap * channels + first,
+            )
+            inside = (down + i >= 0) & (down + i < height) & (across + j >= 0) & (across + j < width)
+            inside &= (along < channels - first)[None, :]
+            a = tl.load(windows + (i * x_row + j * x_column + first), inside, 0.0)
+        b = tl.load(w + filters + term, (along < channels - first)[:, None], 0.0)
+        if a.dtype != tl.float32:
+            total = tl.dot(a, b, total)
+        elif w_low is None:
+            # Tensor cores drop a float32's last 13 bits. Adding half of the last that they keep makes that a rounding.
+            total = tl.dot(tl.fma(_kept_bits(a, -0x800000), 2.0**-11, a), b, total, input_precision="tf32")
+        else:
+            b_low = tl.load(w_low + filters + term, (along < channels - first)[:, None], 0.0)
+            a_high = _kept_bits(a, -0x2000)
+            # They also truncate when they add, so only the small terms accumulate in them.
+            large = tl.dot(a_high, b, input_precision="tf32")
+            small = tl.dot(a_high, b_low, small, input_precision="tf32")
+            small = tl.dot((a - a_high) * TF32_LOW_SCALE, b, small, input_precision="tf32")
+            total = tl.fma(large, 1.0, total)
+    if (
+        w_low is not None
+    ):  # an infinity's low part is NaN, and the high parts' product is then the whole answer
+        total += tl.where(tl.abs(small) < float("inf"), small * (1 / TF32_LOW_SCALE), 0.0)
+    if bias is not None:
+        total += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)[None, :]
+    total = activate(total, activation)
+    places, exists = (
+        pixel[:, None] * outputs + output[None, :],
+        (pixel < pixels)[:, None] & (output < outputs)[None, :],
+    )
+    if residual is not None:
+        total = activate(total + tl.load(residual + places, exists, 0.0).to(tl.float32), last_activation)
+    tl.store(out + places, total, exists)
