@@ -14,6 +14,11 @@ def _relu(x: k.Value) -> k.Value:
 
 
 def _sigmoid(x: k.Value) -> k.Value:
+    if (
+        x.dtype == k.f32 and not k.target().is_gpu
+    ):  # a CPU's `minimum` gives its second argument if that is NaN
+        small = elementary.scaled_decay(k.minimum(106.0, abs(x)), 1.0)
+        return k.where(x < 0.0, small, elementary.DECAY_SCALE) / (elementary.DECAY_SCALE + small)
     small = elementary.exp(-abs(x))
     return k.where(x < 0.0, small, 1.0) / (1.0 + small)
 

@@ -7,7 +7,7 @@ use the special-function units.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
 import numpy as np
@@ -156,6 +156,31 @@ def fast_exp(x: Value) -> Value:
     whole = rint(maximum(power, -127.0))
     fraction = polynomial(power - whole, [math.log(2) ** n / math.factorial(n) for n in range(7)])
     return where(power < -126.0, 0.0, fraction * power_of_two(whole, x))
+
+
+DECAY_SCALE = 2.0**32
+
+
+def _interleaved_polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """`polynomial`, with its even and odd terms apart. Half as many steps wait for each other."""
+    square = x * x
+    return fma(polynomial(square, coefficients[1::2]), x, polynomial(square, coefficients[::2]))
+
+
+def scaled_decay(size: Value, rate: float) -> Value:
+    """exp(-rate * size) * `DECAY_SCALE` on a CPU, for a float32 with `rate * size` from 0 to 106, or NaN.
+
+    The scale keeps it a normal number, so its exponent comes from one shift. `rate` must be a power of two.
+    """
+    rounder = (
+        1.5 * 2**23 + 127 + math.log2(DECAY_SCALE)
+    )  # a sum with it has a biased exponent in its last bits
+    shifted = fma(size, -rate / math.log(2), rounder)
+    whole, rest = shifted - rounder, size
+    for piece in split_constant(_LN2, 200, 15, 2):
+        rest = fma(whole, piece / rate, rest)
+    series = _interleaved_polynomial(rest, [(-rate) ** n / math.factorial(n) for n in range(1, 8)])
+    return fma(series, rest, 1.0) * (shifted.bits(i32) << 23).bits(f32)
 
 
 def _expm1(whole: Value, rest: Value) -> Value:
@@ -337,6 +362,9 @@ def gaussian_tail(x: Value, rough: bool = False) -> Value:
     """The chance that a standard normal variable exceeds |x|, with a small relative error: if `rough`, 1e-4."""
     size = minimum(abs(x), _TAIL_END[x.dtype == f64])
     t, square, rate = _reciprocal(0.5 + 0.125 * size), size * size, -0.5 / math.log(2)
+    if x.dtype == f32 and not (target().is_gpu or target().is_avx512 or rough):  # AVX-512 has a quick `ldexp`
+        series = [term / DECAY_SCALE for term in _tail_series(False, False)]
+        return t * _interleaved_polynomial(t - 1.0, series) * scaled_decay(square, 0.5)
     if target().is_gpu:
         bell = exp(-0.5 * square)
     else:  # with a true fma, this reduction is as exact as exp's, and shorter

@@ -7,11 +7,12 @@ from tensight import kernel as k
 from tensight.algorithms.rounding import round_up
 from tensight.algorithms.windows import ImageShape, Window
 from tensight.backends import Device
-from tensight.ops.conv.kernels import cpu_pointwise, cuda_tensor, gpu_small
+from tensight.ops.conv.kernels import cpu_depthwise, cpu_pointwise, cuda_tensor, gpu_small
 from tensight.ops.conv.problem import ConvEpilogue
 
 Method: TypeAlias = Literal[
     "direct",
+    "depthwise",
     "patches",
     "pointwise",
     "winograd",
@@ -94,16 +95,20 @@ def _for_gpu(
     return "tensor_fast" if is_fast else "tensor"
 
 
-def _for_cpu(device: Device, layer: _ConvShape, epilogue: ConvEpilogue) -> Method:
+def _for_cpu(device: Device, layer: _ConvShape, epilogue: ConvEpilogue, is_constant: bool) -> Method:
     images, window, dtype, groups, channels, outputs, taps, height, width = layer
     is_3x3 = (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1))
     # Winograd's weights are four times as large, which a few tiles do not repay.
-    has_many_tiles = min(channels, outputs) >= 6 and height >= 4 and width >= 4 and layer.pixels >= 256
+    fewest = 144 if is_constant else 256
+    has_many_tiles = min(channels, outputs) >= 6 and height >= 4 and width >= 4 and layer.pixels >= fewest
     if is_3x3 and has_many_tiles and dtype != k.f64:
         return "winograd"
     # The direct kernel's vectors mostly follow rows. The wider the stride, the longer a row must be to suit it.
     vector, is_planar = device.target.lanes * window.stride[1] ** 2, not images.channels_last
     if channels == outputs == 1:
+        has_vectors = not is_planar and groups >= device.target.lanes and width >= cpu_depthwise.COLUMNS
+        if has_vectors and max(window.size) <= cpu_depthwise.MOST_TAPS and not epilogue.pool:
+            return "depthwise"
         suits = 4 * width >= 3 * vector if is_planar else taps <= 9 and window.dilation == (1, 1)
         return "direct" if groups <= 4 or suits else "patches"
     # The direct kernel has to copy many interleaved channels to planes and back, so it wins less often on those.
@@ -114,7 +119,7 @@ def _for_cpu(device: Device, layer: _ConvShape, epilogue: ConvEpilogue) -> Metho
     if outputs <= most_outputs or (layer.is_shallow and is_planar and width >= 3 * vector):
         return "direct"
     is_matmul = taps == groups == 1 and window.padding in ("same", ((0, 0), (0, 0))) and not epilogue.pool
-    suits = 1 < channels <= cpu_pointwise.MOST_CHANNELS and width >= cpu_pointwise.FEWEST_COLUMNS
+    suits = channels > 1 and width >= cpu_pointwise.FEWEST_COLUMNS
     if is_matmul and suits and not is_planar and dtype != k.f16:
         return "pointwise"
     if (window.size[0] - 1) * (window.size[1] - 1) * window.dilation[0] * window.dilation[1] > 128 * taps:
@@ -138,4 +143,4 @@ def choose(
     layer = _ConvShape(images, window, dtype, groups, channels, outputs // groups, taps, height, width)
     if device.target.is_gpu:
         return _for_gpu(device, layer, epilogue, following, is_constant, is_fast)
-    return _for_cpu(device, layer, epilogue)
+    return _for_cpu(device, layer, epilogue, is_constant)

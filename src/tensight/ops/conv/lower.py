@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tensight import kernel as k
 from tensight.algorithms.copy import copy
+from tensight.algorithms.dry_runs import wants_only_shapes
 from tensight.algorithms.epilogue import Epilogue
 from tensight.algorithms.windows import ImageShape, Window, as_images
 from tensight.array import Array, empty
@@ -19,6 +20,7 @@ from tensight.graph import primitive
 from tensight.ops.conv.choice import Method, choose
 from tensight.ops.conv.kernels import (
     any_direct,
+    cpu_depthwise,
     cpu_patches,
     cpu_pointwise,
     cpu_winograd,
@@ -33,7 +35,7 @@ from tensight.ops.conv.splitting import run_in_pieces
 _METHODS: dict[Method, ModuleType] = {
     "direct": any_direct, "patches": cpu_patches, "pointwise": cpu_pointwise, "winograd": cpu_winograd,
     "small": gpu_small, "tiled": gpu_tiled, "tensor": cuda_tensor, "tensor_fast": cuda_tensor,
-    "in_place": cuda_in_place, "in_place_fast": cuda_in_place,
+    "depthwise": cpu_depthwise, "in_place": cuda_in_place, "in_place_fast": cuda_in_place,
 }  # fmt: skip
 
 
@@ -112,7 +114,7 @@ def convolve(x: Array, layout: str, *layers: Convolution) -> Array:
             out, source, filters.bias, stencil, top, left, filters.groups, epilogue, residual
         )
         source = out
-        if x.size:
+        if x.size and not wants_only_shapes():
             problems.append((problem, filters))
     for method, consecutive in groupby(problems, lambda pair: pair[1].method):
         with_weights = [(problem, filters.weights) for problem, filters in consecutive]
@@ -157,4 +159,8 @@ def convolution(
     x: Array, weight: Array, epilogue: Epilogue, *, window: Window, groups: int, layout: str, dtype: k.DType
 ) -> Array:
     """One layer, as `conv2d` puts it in a graph. The passes of `ts.compile` add to its epilogue."""
+    if wants_only_shapes():
+        images = as_images("conv2d", x.shape, 2, layout)
+        shape = _result_shape(images, window, weight.shape[0], ConvEpilogue(pool=epilogue.pool is not None)).shape
+        return empty(shape, dtype, x.device)
     return convolve_layers(x, layout, [ConvLayer(weight, epilogue, window, groups, dtype, is_constant=False)])

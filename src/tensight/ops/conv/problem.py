@@ -166,6 +166,13 @@ def is_interleaved(images: Array) -> bool:
     return images.shape[1] > 1 and images.strides[1] == 1
 
 
+def with_interleaved_input(problem: ConvProblem) -> ConvProblem:
+    """The problem with x copied, unless it has interleaved channels and the result's dtype."""
+    if is_interleaved(x := problem.x) and x.dtype == problem.out.dtype:
+        return problem
+    return problem._replace(x=copy(x.permuted((0, 2, 3, 1)), problem.out.dtype).permuted((0, 3, 1, 2)))
+
+
 def without_gaps(problem: ConvProblem) -> ConvProblem:
     """Slice away the rows that no window reads, and likewise the columns if channels are interleaved."""
     x, (size, stride, dilation), before = problem.x, map(list, problem.stencil), [problem.top, problem.left]

@@ -5,9 +5,10 @@ from typing import Any, Literal, cast
 from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.copy import contiguous
+from tensight.algorithms.dry_runs import wants_only_shapes
 from tensight.algorithms.epilogue import Epilogue, apply_epilogue, check_activation
 from tensight.algorithms.views import broadcast
-from tensight.array import Array, operands
+from tensight.array import Array, empty, operands
 from tensight.array.dtypes import check_holds, result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.backends.precision import may_round
@@ -31,6 +32,8 @@ def equation_of(a: Array, b: Array) -> Equation:
 def product(a: Array, b: Array, epilogue: Epilogue) -> Array:
     """The primitive of `matmul`. The result is contiguous."""
     equation, bias, residual = equation_of(a, b), epilogue.bias, epilogue.residual
+    if epilogue.is_empty and wants_only_shapes() and b.ndim == 2 and a.dtype == b.dtype:
+        return empty((*a.shape[:-1], b.shape[1]), a.dtype, a.device)
     if epilogue.is_empty:
         return contiguous(evaluate("matmul", (a, b), equation, epilogue))
     dtype = result_type([a.dtype, b.dtype], a.device)

@@ -12,7 +12,7 @@ from tensight.algorithms.copy import copy
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty, launch
 from tensight.backends import TritonKernel, hints
-from tensight.ops.conv.problem import ConvProblem
+from tensight.ops.conv.problem import ConvProblem, with_interleaved_input
 
 _SPLIT, _CONVOLVE = (
     TritonKernel("tensight.ops.conv.kernels.cuda_in_place_triton", name)
@@ -58,9 +58,7 @@ def choose_tile(problem: ConvProblem, is_split: bool) -> InPlaceTile:
 
 def run(problem: ConvProblem, weights: Array, low: Array | None = None) -> None:
     """The result is contiguous, with its channels last."""
-    x, out, (size, stride, dilation) = problem.x, problem.out, problem.stencil
-    if x.strides[1] != 1 or x.dtype != out.dtype:
-        x = copy(x.permuted((0, 2, 3, 1)), out.dtype).permuted((0, 3, 1, 2))
+    x, out, (size, stride, dilation) = with_interleaved_input(problem).x, problem.out, problem.stencil
     pixels, tile = out.size // problem.outputs, choose_tile(problem, low is not None)
     is_product = (size, stride, problem.top, problem.left) == ((1, 1), (1, 1), 0, 0) and x.shape[
         2:
