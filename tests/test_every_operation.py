@@ -4,6 +4,7 @@ These need nothing optional. An operation's options and kernel paths are tested 
 """
 
 import inspect
+import math
 from functools import partial
 from operator import attrgetter
 
@@ -118,6 +119,46 @@ OTHERS = {
     "top_k": (lambda f: f(X, 2).values, -np.sort(-X)[:, :2]),
 }
 
+WIDE, NO_OFFSETS = 8 * X - 4, np.zeros((1, 18, 4, 6), "f4")
+OTHERS |= {
+    "relu": (lambda f: f(WIDE), np.maximum(WIDE, 0)),
+    "leaky_relu": (lambda f: f(WIDE, 0.25), np.maximum(WIDE, WIDE / 4)),
+    "elu": (lambda f: f(WIDE, 2.0), np.where(WIDE > 0, WIDE, 2 * np.expm1(WIDE))),
+    "softplus": (lambda f: f(WIDE), np.logaddexp(WIDE, 0)),
+    "mish": (lambda f: f(WIDE), WIDE * np.tanh(np.logaddexp(WIDE, 0))),
+    "erf": (lambda f: f(WIDE), np.vectorize(math.erf)(WIDE)),
+    "hardsigmoid": (lambda f: f(2 * WIDE), np.clip(WIDE / 3 + 0.5, 0, 1)),
+    "hardswish": (lambda f: f(WIDE), WIDE * np.clip(WIDE / 6 + 0.5, 0, 1)),
+    "log_softmax": (lambda f: f(X), np.log(reference.softmax(X))),
+    "group_norm": (lambda f: f(X, 1), reference.layer_norm(X)),
+    "instance_norm": (lambda f: f(X[None]), reference.layer_norm(X[None])),
+    "rms_norm": (lambda f: f(X, eps=0), 2 * reference.normalize(X)),
+    "conv1d": (
+        lambda f: f(IMAGES[:, :, 0], FILTERS[:, :, 0]),
+        reference.conv2d(IMAGES[:, :, :1], FILTERS[:, :, :1])[:, :, 0],
+    ),
+    "conv3d": (lambda f: f(IMAGES[None], FILTERS[:, None])[:, :, 0], reference.conv2d(IMAGES, FILTERS)),
+    "deform_conv2d": (lambda f: f(IMAGES, NO_OFFSETS, FILTERS), reference.conv2d(IMAGES, FILTERS)),
+    "pixel_shuffle": (
+        lambda f: f(X.reshape(4, 3, 1), 2),
+        X.reshape(2, 2, 3).transpose(2, 0, 1).reshape(1, 6, 2),
+    ),
+    "pixel_unshuffle": (lambda f: f(X.reshape(1, 6, 2), 2), X.reshape(3, 4).T[..., None]),
+    "interpolate": (lambda f: f(X[None], 6), X[None][..., [0, 0, 1, 2, 2, 3]]),
+    "affine_grid": (
+        lambda f: f(X[None, :2, :3], (1, 1, 1, 2))[0, 0],
+        [[-0.5, 0, 1], [0.5, 0, 1]] @ X[:2, :3].T,
+    ),
+    "roi_align": (
+        lambda f: f(IMAGES, np.float32([[0, 0, 0, 8, 6]]), (3, 4), aligned=True),
+        reference.avg_pool(IMAGES, (2, 2)),
+    ),
+    "nms": (
+        lambda f: f(np.float32([[0, 0, 4, 4], [0, 1, 4, 4], [5, 5, 6, 6]]), np.float32([1, 2, 3]), 0.5),
+        np.array([2, 1]),
+    ),
+}
+
 WRITING = {
     "copyto": (Y[0],), "fill_diagonal": (7,), "put": ([1, 5], 7), "put_along_axis": (WHOLE[0, :, :1], 7, 1),
     "putmask": (X > 0.5, 7),
@@ -144,7 +185,7 @@ def test_every_public_operation_has_a_case():
     functions = {name for name, value in found.items() if callable(value) and not inspect.isclass(value)}
     covered = ELSEWHERE | {found[name] for name in CASES}
     assert {name for name in functions if found[name] not in covered} == {
-        "collect", "devices", "empty_cache", "explain", "on", "synchronize",
+        "collect", "devices", "empty_cache", "explain", "on", "precision", "synchronize",
     }  # fmt: skip
 
 

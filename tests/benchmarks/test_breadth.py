@@ -9,7 +9,7 @@ from benchmarks.breadth import ranking
 
 NOT_OPERATIONS = """
     devices on synchronize asarray explain array asnumpy from_dlpack empty_cache can_cast finfo iinfo isdtype
-    result_type broadcast_shapes
+    result_type broadcast_shapes precision
 """
 VIEWS = """
     transpose squeeze expand_dims broadcast_to positive array_split atleast_1d atleast_2d atleast_3d broadcast_arrays
@@ -27,7 +27,8 @@ TIMED_THROUGH_ANOTHER = """
     put_along_axis putmask rad2deg ravel_multi_index setdiff1d signbit svdvals take_along_axis tensordot trace triu
     union1d unique_all unique_counts unique_inverse unique_values unravel_index vdot vector_norm vstack
     block nancumsum packbits polyfit select unpackbits unwrap conv_transpose2d polar stop_gradient grad value_and_grad
-    vjp
+    vjp affine_grid conv1d conv3d deform_conv2d elu erf group_norm hardsigmoid hardswish instance_norm interpolate
+    leaky_relu log_softmax mish nms pixel_shuffle pixel_unshuffle relu rms_norm softplus
 """
 
 

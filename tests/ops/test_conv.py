@@ -194,6 +194,21 @@ def test_few_interleaved_channels_and_cropped_views_are_read_in_place(layer):
     layer._replace(cropped=True).check("cpu", arrays=(x, weight, bias))
 
 
+DEEP_AND_DEPTHWISE = [
+    Layer((2, 601, 3, 7), 140, **POINTWISE, activation="silu"),
+    Layer((2, 21, 9, 23), 21, **ODD, groups=21, layout=LAST, cropped=True),
+    Layer((1, 32, 2, 7), 32, (5, 5), padding=((6, 2), (2, 2)), groups=32, layout=LAST, dtype="f2"),
+]
+
+
+@pytest.mark.parametrize("layer", DEEP_AND_DEPTHWISE, ids=range(len(DEEP_AND_DEPTHWISE)))
+def test_deep_pointwise_and_depthwise_layers_agree_with_float64(layer):
+    x, weight, bias = layer.draw()
+    x[0, -1, 1, 4], weight[3, 0, 0, 0] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        layer.check("cpu", "pointwise" if layer.groups == 1 else "depthwise", (x, weight, bias))
+
+
 @pytest.mark.parametrize("layer", WINOGRAD, ids=range(len(WINOGRAD)))
 def test_winograd_agrees_with_float64(layer):
     layer.check("cpu", "winograd")

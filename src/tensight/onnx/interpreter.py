@@ -40,6 +40,8 @@ class Program(NamedTuple):
     constants: Mapping[str, NDArray[Any]]
     inputs: list[str]
     outputs: list[str]
+    dtypes: list[np.dtype[Any]]
+    """The outputs'."""
 
 
 def _static_inputs(node: Node) -> list[str]:
@@ -64,6 +66,14 @@ def _on_host(
         return function(*map(pinned, inputs))
 
 
+def _suits_half(x: Any) -> bool:
+    """Whether a constant may be rounded. A size, an epsilon or a large factor is not, but a mask's huge number is."""
+    if type(x) is Numbers or x.size != 1:
+        return type(x) is not Numbers
+    size = abs(x.item())
+    return bool(size == 0 or 2**-14 <= size <= 65504 or size >= 1e9)
+
+
 def _on_device(
     entry: Operator, function: Callable[..., Any], inputs: list[Any], data: list[int], half: Any
 ) -> Any:
@@ -79,7 +89,8 @@ def _on_device(
             if half is not None and entry.half == "widens" and x.dtype == half:
                 return x.astype(k.f32)
             return x.astype(half) if narrows and x.dtype == k.f32 else x
-        dtype = half if (narrows or follows) and x.dtype == k.f32 else device_dtype(x.dtype)
+        is_halved = x.dtype == k.f32 and (narrows or (follows and _suits_half(x)))
+        dtype = half if is_halved else device_dtype(x.dtype)
         if entry.host == "elementwise" and type(x) is np.ndarray and x.size == 1 and x.ndim <= rank:
             return narrowed(x, dtype).reshape(())[()]  # as a number, which the passes can see
         return on_device(x, dtype)
@@ -134,17 +145,18 @@ def _described(x: Any) -> str:
     )
 
 
-class Interpreter:
-    def __init__(self, program: Program, half: np.dtype[Any] | None, is_dynamic: bool) -> None:
+class _Nodes:
+    """A program's nodes as functions of the values that are alive."""
+
+    def __init__(self, program: Program, half: np.dtype[Any] | None) -> None:
         self.program, self._half = program, half
         self._last_use = {name: number for number, node in enumerate(program.nodes) for name in node.inputs}
         self._last_use |= dict.fromkeys(program.outputs, len(program.nodes))
-        self._is_dynamic, self._stages = is_dynamic, dict[int, Callable[..., Any]]()
 
-    def _get(self, values: Values, name: str) -> Any:
+    def get(self, values: Values, name: str) -> Any:
         return None if not name else values[name] if name in values else self.program.constants[name]
 
-    def _must_wait(self, node: Node, values: Values) -> bool:
+    def must_wait(self, node: Node, values: Values) -> bool:
         if node.operator != JUMP and TABLE[node.operator].waits:
             return True
         return any(type(values.get(name)) is Array for name in _static_inputs(node))
@@ -152,14 +164,14 @@ class Interpreter:
     def _step(self, number: int, values: Values) -> int:
         """Run one node, and return the number of the next."""
         node = self.program.nodes[number]
-        inputs = [self._get(values, name) for name in node.inputs]
+        inputs = [self.get(values, name) for name in node.inputs]
         try:
             if node.operator == JUMP:
                 return number + 1 if inputs and pinned(inputs[0]).item() else int(node.attributes["to"])
             results = evaluate(node, inputs, self._half)
             if any(node.outputs[len(results) :]):
                 raise ValueError(f"only {len(results)} of its outputs can be computed")
-        except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             kind = next((kind for kind in (IndexError, TypeError) if isinstance(error, kind)), ValueError)
             raise kind(f"onnx: {node} failed on {', '.join(map(_described, inputs))}: {error}") from error
         values.update(zip(node.outputs, results, strict=False))
@@ -177,35 +189,28 @@ class Interpreter:
         )
         context: Any = recording.get()
         context.checks, flags = [], {}  # indices are checked by `out_of_bounds` instead, and made safe
-        while number < len(nodes) and not self._must_wait(nodes[number], values):
+        while number < len(nodes) and not self.must_wait(nodes[number], values):
             token = out_of_bounds.set(flags.setdefault(number, []))
             try:
                 number = self._step(number, values)
             finally:
                 out_of_bounds.reset(token)
         made = {
-            name: x
-            for name, x in values.items()
-            if name and name not in given and self._is_live(name, number)
+            name: x for name, x in values.items() if name and name not in given and self.is_live(name, number)
         }
-        if number == len(nodes):  # a result that is a strided view, or a constant, would surprise the caller
-            made = {name: ts.ascontiguousarray(on_device(x)) for name, x in made.items()}
+        for name, dtype in zip(self.program.outputs, self.program.dtypes, strict=True):
+            if number == len(nodes) and name in made:
+                made[name] = ts.ascontiguousarray(on_device(made[name]), device_dtype(dtype))
         return (
             number,
             {name: _each(_portable, x) for name, x in made.items()},
             {n: x for n, x in flags.items() if x},
         )
 
-    def _is_live(self, name: str, number: int) -> bool:
+    def is_live(self, name: str, number: int) -> bool:
         return self._last_use.get(name, -1) >= number
 
-    def _stage(self, start: int) -> Callable[..., Any]:
-        if start not in self._stages:
-            trace = partial(Interpreter.trace, self, start)
-            self._stages[start] = ts.compile(trace, dynamic=self._is_dynamic or start > 0)
-        return self._stages[start]
-
-    def _wait(self, number: int, values: Values) -> int:
+    def wait(self, number: int, values: Values) -> int:
         """Bring a node's static inputs to the host, and run it now if it cannot be traced."""
         node = self.program.nodes[number]
         for name in _static_inputs(node):
@@ -218,16 +223,29 @@ class Interpreter:
         values.update({name: _each(_portable, own[name]) for name in node.outputs if name})
         return number
 
+
+class Interpreter:
+    def __init__(self, program: Program, half: np.dtype[Any] | None, is_dynamic: bool) -> None:
+        self._nodes, self._is_dynamic = _Nodes(program, half), is_dynamic
+        self._stages: dict[int, Callable[..., Any]] = {}
+
+    def _stage(self, start: int) -> Callable[..., Any]:
+        """After the first, sizes may come from the data."""
+        if start not in self._stages:
+            trace = partial(_Nodes.trace, self._nodes, start)
+            self._stages[start] = ts.compile(trace, dynamic=self._is_dynamic or start > 0)
+        return self._stages[start]
+
     def run(self, arrays: list[Array], device: Device) -> list[Array]:
         """The outputs, in new memory. Their dtypes may differ from those that the model declares."""
-        program, number = self.program, 0
+        nodes, program, number = self._nodes, self._nodes.program, 0
         values: Values = dict(zip(program.inputs, arrays, strict=True))
         with ts.on(device):
             while number < len(program.nodes):
-                if self._must_wait(program.nodes[number], values):
-                    number = self._wait(number, values)
+                if nodes.must_wait(program.nodes[number], values):
+                    number = nodes.wait(number, values)
                     continue
-                values = {name: x for name, x in values.items() if self._is_live(name, number)}
+                values = {name: x for name, x in values.items() if nodes.is_live(name, number)}
                 number, made, flags = self._stage(number)(values)
                 for at, found in flags.items():
                     if any(found):
@@ -237,7 +255,7 @@ class Interpreter:
                 values |= made
             results = list[Array]()
             for name in program.outputs:
-                x = self._get(values, name)
+                x = nodes.get(values, name)
                 is_own = type(x) is Array and not any(
                     x.buffer is other.buffer for other in (*arrays, *results)
                 )

@@ -73,11 +73,17 @@ class Model:
             raise RuntimeError("onnx: a model compiles itself, and cannot be called under compile or grad")
         token = host_device.set(None)  # the model's own device decides, not `ts.on`
         try:
-            given, restore = operands("onnx", *(self._checked(x, feed[x.name]) for x in self._inputs))
-            home = given[0].device if given else get_device("cpu")
-            device = home if home == self.device else self.device  # `home` may have the caller's stream
+            given = [self._checked(x, feed[x.name]) for x in self._inputs]
+            arrays = [operands("onnx", x).arrays[0] for x in given]
+            # The inputs that are on the model's device, if any are, decide the stream and the results' kind.
+            deciding = [n for n, x in enumerate(arrays) if x.device == self.device] or range(len(arrays))
+            together, restore = operands("onnx", *(given[n] for n in deciding))
+            for number, x in zip(deciding, together, strict=True):
+                arrays[number] = x
+            home = together[0].device if together else get_device("cpu")
+            device = home if home == self.device else self.device
             results = self._interpreter.run(
-                [_converted(x, fitted(x.dtype, device), device) for x in given], device
+                [_converted(x, fitted(x.dtype, device), device) for x in arrays], device
             )
             chosen = map(outputs.index, output_names) if output_names else range(len(outputs))
             return [
@@ -99,10 +105,8 @@ class Model:
                 )
             x = np.asarray(x, dtype)
         (array,), _ = operands("onnx", x)
-        if array.dtype not in (dtype, fitted(dtype, array.device)) and (dtype, array.dtype) != (
-            k.f32,
-            self._half,
-        ):
+        is_converted = self._half is not None and (dtype, array.dtype) == (k.f32, self._half)
+        if array.dtype not in (dtype, fitted(dtype, array.device)) and not is_converted:
             raise TypeError(f"onnx: input {name!r} must be {dtype}, not {array.dtype}")
         if shape is not None and (
             array.ndim != len(shape)

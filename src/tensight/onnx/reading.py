@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import stat
 from collections import ChainMap
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from tensight.onnx.table import NEWEST_OPSET, OLDEST_OPSET, TABLE, ModelError, N
 
 MOST_BYTES = 2**31 - 1  # of the model's own file, which is Protocol Buffers' limit
 MOST_NODES = 100_000  # once functions are expanded
+MOST_GROWTH = 16  # the tensors' bytes over the files'
 DEEPEST_NESTING = 16  # of branches and functions
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision", "softmax_precision")
@@ -52,7 +54,8 @@ class _Scope(NamedTuple):
 
 
 class _Reader:
-    def __init__(self, model: Any, path: Path | None) -> None:
+    def __init__(self, model: Any, path: Path | None, size: int) -> None:
+        self._sizes, self._held = {path: size}, 0  # the bytes of each file, and of the tensors so far
         self._path, self._numbers, self._count = path, itertools.count(), 0
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._external: dict[tuple[Path, int, int], bytes] = {}
@@ -81,23 +84,31 @@ class _Reader:
             info.name, self.dtype(tensor.elem_type), text, shape if tensor.HasField("shape") else None
         )
 
+    def _hold(self, size: int) -> None:
+        """Functions and overlapping ranges could make a small file read as any amount of memory."""
+        self._held += size
+        if self._held > MOST_GROWTH * sum(self._sizes.values()) + (1 << 20):
+            raise ModelError(f"its tensors are over {MOST_GROWTH} times as large as its files")
+
     def _external_bytes(self, tensor: Any, size: int) -> bytes:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), int(entries.get("offset", 0))
         subject = f"tensor {tensor.name!r} has its data in {location!r}"
         if self._path is None:
             raise ModelError(f"{subject}; load the model by its path")
-        file = (self._path.parent / location).resolve()
+        file = Path(os.path.realpath(self._path.parent / location))
         # The Hugging Face cache links both the model and its data into one other folder.
         is_beside_target = self._path.is_symlink() and file.parent == self._path.resolve().parent
         is_inside = file.is_relative_to(self._path.parent.resolve()) or is_beside_target
         if Path(location).is_absolute() or ".." in Path(location).parts or not is_inside:
             raise ModelError(f"{subject}, which is outside the model's folder")
-        if not file.is_file():
+        if not os.path.isfile(file):  # noqa: PTH113 (Path's raises on a name that is too long)
             raise ModelError(f"{subject}, which is not a file in {self._path.parent}")
         if int(entries.get("length", size)) != size or not 0 <= offset <= file.stat().st_size - size:
             raise ModelError(f"{subject}, which does not have its {size:,} bytes at offset {offset:,}")
         if (file, offset, size) not in self._external:
+            self._sizes[file] = file.stat().st_size
+            self._hold(size)
             with file.open("rb") as stream:
                 stream.seek(offset)
                 self._external[file, offset, size] = stream.read(size)
@@ -115,6 +126,7 @@ class _Reader:
             data = self._external_bytes(tensor, size)
         else:
             data = tensor.raw_data or onnx.numpy_helper.to_array(tensor).tobytes()
+            self._hold(len(data))
         if len(data) != size:
             raise ModelError(
                 f"tensor {tensor.name!r} of shape {shape} needs {size:,} bytes, and has {len(data):,}"
@@ -266,10 +278,11 @@ _PLAIN_ATTRIBUTES = [
 ]
 
 
-def _contents(model: Any, path: Path | None) -> Contents:
+def _contents(data: bytes, path: Path | None) -> Contents:
+    model = onnx.load_model_from_string(data)
     if not model.HasField("graph") or not model.graph.output:
         raise ModelError("it holds no graph with outputs")
-    reader, graph = _Reader(model, path), model.graph
+    reader, graph = _Reader(model, path, len(data)), model.graph
     scope = _Scope(ChainMap(), {entry.domain: entry.version for entry in model.opset_import}, {})
     initialized = {tensor.name for tensor in graph.initializer}
     inputs = [reader.declared(info) for info in graph.input if info.name not in initialized]
@@ -279,7 +292,9 @@ def _contents(model: Any, path: Path | None) -> Contents:
         raise ModelError(f"it needs what tensight lacks: {', '.join(sorted(reader.lacking))}")
     if not all(results):
         raise ModelError("an output has no name")
-    return Contents(Program(reader.nodes, reader.constants, names, results), inputs, outputs)
+    return Contents(
+        Program(reader.nodes, reader.constants, names, results, [x.dtype for x in outputs]), inputs, outputs
+    )
 
 
 def read(source: Path | bytes) -> Contents:
@@ -288,7 +303,7 @@ def read(source: Path | bytes) -> Contents:
         if path and (not stat.S_ISREG(path.stat().st_mode) or path.stat().st_size > MOST_BYTES):
             raise ModelError("it must be a file of under 2 GiB; larger weights go in external data")
         data = source.read_bytes() if isinstance(source, Path) else source
-        return _contents(onnx.load_model_from_string(data), path)
+        return _contents(data, path)
     except ModelError as error:
         raise ModelError(f"onnx.load: cannot load {path or 'the model'}: {error}") from None
     except _DAMAGE as error:

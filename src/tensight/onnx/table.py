@@ -26,7 +26,7 @@ class Node(NamedTuple):
     opset: int
 
     def __str__(self) -> str:
-        return f"{self.operator} node {self.name or next(iter(self.outputs), '')!r}"
+        return f"{self.operator} node {self.name or next(iter(self.outputs), '').rpartition('#')[0]!r}"
 
 
 class Operator(NamedTuple):

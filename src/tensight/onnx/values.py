@@ -89,7 +89,8 @@ def on_device(x: Any, dtype: np.dtype[Any] | None = None) -> Any:
         return x
     dtype = device_dtype(x.dtype) if dtype is None else dtype
     if type(x) is Numbers:
-        return ts.stack([ts.full((), item, dtype) for item in x.items]).reshape(x.shape)
+        items = [ts.full((), item, dtype) for item in x.items]
+        return (ts.stack(items) if items[1:] else items[0]).reshape(x.shape)
     context: Any = recording.get()
     if context is not None and x.size > 1 << 12 and x.dtype.kind == "f":
         return context.constant(

@@ -161,6 +161,8 @@ def convolution(
     """One layer, as `conv2d` puts it in a graph. The passes of `ts.compile` add to its epilogue."""
     if wants_only_shapes():
         images = as_images("conv2d", x.shape, 2, layout)
-        shape = _result_shape(images, window, weight.shape[0], ConvEpilogue(pool=epilogue.pool is not None)).shape
+        shape = _result_shape(
+            images, window, weight.shape[0], ConvEpilogue(pool=epilogue.pool is not None)
+        ).shape
         return empty(shape, dtype, x.device)
     return convolve_layers(x, layout, [ConvLayer(weight, epilogue, window, groups, dtype, is_constant=False)])

@@ -15,11 +15,14 @@ from tensight.array import Array
 from tensight.backends import ArraySpec
 from tensight.graph.nodes import Graph, Node, Uses, is_same_view, layout_of
 from tensight.ops.attention.api import MAX_HEAD, attend
+from tensight.ops.conv.lower import convolution
 from tensight.ops.elementwise.expression import Expression, ExpressionStep, elementwise
 from tensight.ops.matmul.api import product
 from tensight.ops.reduction.api import reduced
 from tensight.ops.reduction.normalization.api import normalized
-from tensight.transforms.passes.terms import Affine, Call, Term, Terms, is_near, is_number
+from tensight.transforms.passes.terms import Call, Term, Terms, is_near, is_number
+
+_LONGEST_EPILOGUE = 6  # nodes before an activation: a batch norm's, and a residual
 
 Replacement = tuple[Node, Callable[[], Array]]
 """A node, and what makes its result."""
@@ -27,15 +30,12 @@ Replacement = tuple[Node, Callable[[], Array]]
 
 def _is(terms: Terms, term: Term, x: Term, scale: float, shift: float, dtype: k.DType) -> bool:
     """Whether a term is `x * scale + shift`."""
-    found: Affine | None = Affine(term)
-    for _ in range(4):
-        if found is None:
-            break
-        if terms.is_same(found.term, x):
-            return is_near(found.scale, scale, dtype) and is_near(found.shift, shift, dtype)
-        step = terms.scaled(found.term)
-        found = step and Affine(step.term, found.scale * step.scale, found.shift + found.scale * step.shift)
-    return False
+    return any(
+        terms.is_same(found.term, x)
+        and is_near(found.scale, scale, dtype)
+        and is_near(found.shift, shift, dtype)
+        for found in terms.affine_forms(term)
+    )
 
 
 def _clipped(terms: Terms, term: Term) -> tuple[Term, float] | None:
@@ -69,11 +69,9 @@ def _activations(terms: Terms, result: Array) -> Iterator[tuple[str | None, Term
     if shift:
         return
     if (clip := _clipped(terms, inner)) and is_near(factor * clip[1], 1, dtype):
-        x = clip[0]
-        while step := terms.scaled(x):
-            if _is(terms, clip[0], x := step.term, clip[1] / 6, clip[1] / 2, dtype):
+        for x, scale, offset in terms.affine_forms(clip[0]):
+            if is_near(scale, clip[1] / 6, dtype) and is_near(offset, clip[1] / 2, dtype):
                 yield "hardsigmoid", x
-                break
     pair = terms.args(inner, "multiply")
     for x, gate in (pair, pair[::-1]) if pair else ():
         yield _gated(terms, x, gate, factor, dtype), x
@@ -81,10 +79,26 @@ def _activations(terms: Terms, result: Array) -> Iterator[tuple[str | None, Term
             yield _gated(terms, step.term, gate, factor * step.scale, dtype), step.term
 
 
+def _follows_product(terms: Terms, x: Array) -> bool:
+    """Whether an array comes from a convolution or a product, by way of a few elementwise nodes."""
+    for _ in range(_LONGEST_EPILOGUE):
+        node = terms.uses.producer.get(x.buffer)
+        if node is None or node.primitive is not elementwise:
+            return node is not None and node.primitive in (convolution, product)
+        x = max(node.operands, key=lambda each: each.size)
+    return False
+
+
 def _activation(terms: Terms, node: Node) -> Replacement | None:
+    """Other elementwise chains keep the bits that they have uncompiled, and are one kernel anyway."""
     result = node.results[0]
     for name, x in _activations(terms, result):
-        if name and type(x) is Array and (x.dtype, x.shape) == (result.dtype, result.shape):
+        if (
+            name
+            and type(x) is Array
+            and (x.dtype, x.shape) == (result.dtype, result.shape)
+            and _follows_product(terms, x)
+        ):
             steps = ExpressionStep(None, (), (x.dtype,)), ExpressionStep(name, (0,), (x.dtype,) * 2)
             spec = ArraySpec(result.shape, result.strides, result.dtype)
             return node, lambda: elementwise(Expression(steps, (1,)), (x,), (spec,))[0]  # noqa: B023

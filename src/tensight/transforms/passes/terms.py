@@ -82,7 +82,7 @@ class Terms:
         return a is b or (type(a) is type(b) is Array and is_same_view(a, b))
 
     def scaled(self, term: Term) -> Affine | None:
-        """One step of `affine`."""
+        """One step of `affine_forms`."""
         call = self.opened(term)
         if type(call) is not Call or len(call.args) != 2 or not k.is_float(call.dtype):
             return None
@@ -98,14 +98,16 @@ class Terms:
                 return Affine(x, *forms[call.rule]) if call.rule in forms else None
         return None
 
-    def affine(self, term: Term) -> Affine:
-        """With the arithmetic on numbers that it ends in taken out."""
-        found = Affine(term)
-        for _ in range(_DEEPEST):
-            if (step := self.scaled(found.term)) is None:
-                break
+    def affine_forms(self, term: Term) -> list[Affine]:
+        """The term, and then with more and more of the arithmetic on numbers that it ends in taken out."""
+        forms = [found := Affine(term)]
+        while len(forms) <= _DEEPEST and (step := self.scaled(found.term)):
             found = Affine(step.term, found.scale * step.scale, found.shift + found.scale * step.shift)
-        return found
+            forms.append(found)
+        return forms
+
+    def affine(self, term: Term) -> Affine:
+        return self.affine_forms(term)[-1]
 
 
 def _holds(wide: k.DType, narrow: k.DType) -> bool:

@@ -36,7 +36,7 @@ def _depthwise(
     (lane, number), lanes, (size, stride, dilation) = k.position(), k.target().lanes, stencil
     image, row = number // out.height, number % out.height
     top, extent = row * stride[0] - padding[0], stencil.extent(1, COLUMNS)
-    first_tap = ceil_div(k.maximum(-top, 0), dilation[0])
+    first_tap = k.minimum(ceil_div(k.maximum(-top, 0), dilation[0]), size[0])
     stop_tap = k.minimum(ceil_div(k.maximum(x.height - top, 0), dilation[0]), size[0])
     uses: dict[
         int, list[tuple[int, int]]
@@ -45,12 +45,21 @@ def _depthwise(
         uses.setdefault(column * stride[1] + tap * dilation[1], []).append((column, tap))
 
     def convolve(first: k.Value, left: k.Value, start: k.Operand, is_inside: bool) -> None:
-        channel, totals = start + lane, [k.var(0.0, weights.dtype) for _ in range(COLUMNS)]
+        channel, zero = start + lane, k.var(0.0, weights.dtype)
+
+        def row_weights(tap_row: k.Value) -> list[k.Value]:
+            own = start * stencil.taps + tap_row * (size[1] * lanes) + lane
+            return [weights[own + tap * lanes] for tap in range(size[1])]
+
+        # Rows in the padding are skipped. Their zeros still make NaN of a weight that is not finite.
+        for skipped in k.loop(0, size[0] - (stop_tap - first_tap)):
+            tap_row = k.where(skipped < first_tap, skipped, skipped + (stop_tap - first_tap))
+            zero.set(k.add_up([zero, *(weight * 0.0 for weight in row_weights(tap_row))]))
+        totals = [k.var(zero.get()) for _ in range(COLUMNS)]
         source, target = x.start(image, 0, top) + left * step, out.start(image, 0, row) + first * channels
         for tap_row in k.loop(first_tap, stop_tap):
             at = source + tap_row * dilation[0] * x.row_stride + channel
-            own = start * stencil.taps + tap_row * (size[1] * lanes) + lane
-            taps = [weights[own + tap * lanes] for tap in range(size[1])]
+            taps = row_weights(tap_row)
             for column in sorted(uses):
                 if is_inside:
                     pixel = x.data[at + column * step]

@@ -101,7 +101,11 @@ def _pointwise(
             if own_panels < panels:
                 # The next panels may be in main memory. Each of a band's blocks fetches a share of them.
                 share = ceil_div(burst // per_step * width, _SHARES)
-                at = (panel + own_panels) * panel_size + (start >> per_step - 1) * width + (within & _SHARES - 1) * share
+                at = (
+                    (panel + own_panels) * panel_size
+                    + (start >> per_step - 1) * width
+                    + (within & _SHARES - 1) * share
+                )
                 for ahead in range(0, share, _CACHE_LINE // weights.dtype.itemsize):
                     weights.prefetch(at + ahead)
             for panel_row in k.loop(start >> per_step - 1, k.minimum(start + burst, stop) >> per_step - 1):

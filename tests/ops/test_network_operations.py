@@ -1,0 +1,129 @@
+"""The operations that networks need, against PyTorch or a plain loop. ONNX's cases cover more of their options."""
+
+import math
+
+import numpy as np
+import pytest
+
+import tensight as ts
+
+_rng = np.random.default_rng(0)
+IMAGES, VOLUMES = _rng.standard_normal((2, 4, 6, 10)), _rng.standard_normal((2, 4, 5, 6, 4))
+VECTOR, FILTERS = _rng.standard_normal(4), _rng.standard_normal((4, 2, 2, 3, 1))
+WINDOW = {"stride": 2, "padding": 1, "dilation": 2, "groups": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "options"),
+    [
+        ("conv1d", (IMAGES[:, :, 0], FILTERS[..., 0, 0], VECTOR), WINDOW),
+        ("conv3d", (VOLUMES, FILTERS, VECTOR), WINDOW),
+        ("group_norm", (IMAGES, 2, VECTOR, VECTOR[::-1].copy()), {"eps": 0.1}),
+        ("pixel_shuffle", (IMAGES, 2), {}),
+        ("pixel_unshuffle", (IMAGES, 2), {}),
+        ("interpolate", (IMAGES, (9, 7)), {}),
+        ("interpolate", (IMAGES, None, (1.7, 0.45)), {"mode": "bilinear"}),
+        ("interpolate", (IMAGES, None, 0.45), {"mode": "bicubic", "antialias": True}),
+        ("interpolate", (VOLUMES, None, 1.5), {"mode": "trilinear", "align_corners": True}),
+    ],
+)
+def test_both_layouts_agree_with_pytorch(torch, name, args, options):
+    tensors = [torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in args]
+    expected, function = getattr(torch.nn.functional, name)(*tensors, **options).numpy(), getattr(ts, name)
+    np.testing.assert_allclose(function(*args, **options), expected, 1e-12, 1e-12, strict=True)
+    last = function(np.moveaxis(args[0], 1, -1).copy(), *args[1:], layout="channels_last", **options)
+    np.testing.assert_allclose(np.moveaxis(last, -1, 1), expected, 1e-12, 1e-12, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_erf_is_accurate_everywhere(dtype):
+    x = np.concatenate(
+        [np.linspace(-7, 7, 2001), np.logspace(-30, 0, 200), [np.inf, -np.inf, np.nan]]
+    ).astype(dtype)
+    np.testing.assert_allclose(ts.erf(x), np.vectorize(math.erf)(x.astype("f8")), 4 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("name", ["erf", "hardsigmoid", "hardswish"])
+def test_a_new_rule_s_gradient_is_its_slope(name):
+    x, function = np.float64([-4, -2.5, 0.1, 2.9, 3.5]), getattr(ts, name)
+    slope = (function(x + 1e-6) - function(x - 1e-6)) / 2e-6
+    np.testing.assert_allclose(ts.grad(lambda x: function(x).sum())(x), slope, atol=1e-8)
+
+
+def test_rms_norm_holds_where_squares_overflow():
+    np.testing.assert_allclose(ts.rms_norm(np.float32([[3e30, -3e30], [0, 0]])), [[1, -1], [0, 0]], 1e-6)
+
+
+def suppressed_in_a_loop(boxes, scores, threshold, labels):
+    kept, areas = [], (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    for number in np.argsort(-scores, kind="stable"):
+        sides = np.minimum(boxes[kept, 2:], boxes[number, 2:]) - np.maximum(
+            boxes[kept, :2], boxes[number, :2]
+        )
+        common = np.maximum(sides, 0).prod(1)
+        if not (
+            (common / (areas[kept] + areas[number] - common) > threshold) & (labels[kept] == labels[number])
+        ).any():
+            kept.append(number)
+    return kept
+
+
+@pytest.mark.slow_in_software
+def test_nms_agrees_with_a_loop_across_blocks_labels_and_ties(device):
+    rng = np.random.default_rng(0)
+    corners, scores, labels = (
+        rng.integers(1, 40, (1500, 4)),
+        rng.integers(0, 99, 1500),
+        rng.integers(0, 2, 1500),
+    )
+    boxes, labels = (
+        np.float32(np.hstack([corners[:, :2], corners[:, :2] + corners[:, 2:]])),
+        labels.astype("i4"),
+    )
+    expected, scores = suppressed_in_a_loop(boxes, scores, 0.4321, labels), scores.astype("f4")
+    with ts.on(device):
+        assert ts.nms(boxes, scores, 0.4321, labels=labels).tolist() == expected
+        assert ts.nms(boxes, scores, 0.4321, labels=labels, limit=5).tolist() == expected[:5]
+        assert ts.nms(boxes[:0], scores[:0], 0.5).shape == (0,)
+
+
+def test_roi_align_takes_boxes_that_are_huge_or_lost(device):
+    """A box far larger than the image samples each pixel once, and counts the samples outside as zeros."""
+    x = np.zeros((1, 2, 6, 8), "f4")
+    x[:, :, 2:4, 3:6] = 1
+    boxes = np.float32(
+        [[0, -4000, -4000, 4000, 4000], [1, 0, 0, 4, 4], [0, np.nan, 0, 4, 4], [0, 2, 2, 2, 2]]
+    )
+    with ts.on(device):
+        found = ts.roi_align(x, boxes, 1, aligned=True)[:, 0, 0, 0]
+    np.testing.assert_allclose(found, [6 / 8000**2, np.nan, np.nan, 0], 1e-5)
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_resizing_and_pooling_take_a_plane(layout):
+    plane = IMAGES[0, 0]
+    for function in (ts.resize, ts.max_pool2d, ts.avg_pool2d):
+        np.testing.assert_allclose(
+            function(plane, 2, layout=layout), function(plane[None], 2)[0], strict=True
+        )
+    indices = ts.max_pool2d(plane, 2, return_indices=True, layout=layout)[1]
+    np.testing.assert_array_equal(plane.ravel()[indices], ts.max_pool2d(plane, 2), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ts.conv3d(VOLUMES, FILTERS), "conv3d: weight must have shape"),
+        (lambda: ts.group_norm(IMAGES, 3), "3 groups do not divide the 4 channels"),
+        (lambda: ts.rms_norm(IMAGES, VECTOR), r"must have shape \(10,\)"),
+        (lambda: ts.pixel_shuffle(IMAGES, 3), "does not divide the 4 channels"),
+        (lambda: ts.interpolate(IMAGES), "either size or scale_factor"),
+        (lambda: ts.interpolate(IMAGES, 4, align_corners=True), "neither align_corners"),
+        (lambda: ts.affine_grid(IMAGES[0], (4, 1, 2, 2)), "theta must have shape"),
+        (lambda: ts.nms(IMAGES[0, 0], VECTOR, 0.5), r"shape \(n, 4\)"),
+        (lambda: ts.roi_align(IMAGES, IMAGES[0, 0], 2), r"shape of \(n, 5\)"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
