@@ -5,6 +5,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -135,6 +136,27 @@ def _grid_sample(d: Draw) -> Case:
     )
 
 
+def _roi_align(d: Draw) -> Case:
+    """PyTorch itself has none, so its peer samples the same points and averages them."""
+    channels, count = d.between(4, 64), d.between(2, 50)
+    x = Operand((1, channels, *d.shape(2, d.elements / 8 / channels, 6)), "float32", values=(100, 140))
+    sides, spans = x.shape[:1:-1], d.rng.uniform(0.3, 0.45, (count, 2))
+    boxes = np.float32(np.hstack([np.zeros((count, 1)), (0.5 - spans) * sides, (0.5 + spans) * sides]))
+    maps = torch.tensor(np.float32(2 * spans[:, :, None] * np.eye(2, 3)), device=d.native)
+
+    def peer(x: torch.Tensor) -> torch.Tensor:
+        grid = functional.affine_grid(maps, [count, 1, 14, 14], align_corners=False)
+        samples = functional.grid_sample(
+            x.expand(count, -1, -1, -1), grid, padding_mode="border", align_corners=False
+        )
+        return functional.avg_pool2d(samples, 2)
+
+    def ours(x: Any) -> Any:
+        return ts.roi_align(x, ts.asarray(boxes, device=ts.asarray(x).device), 7, 1.0, 2, True)
+
+    return Case([x.varying()], ours, peer, f"{count} boxes", slack=10)
+
+
 def _network(d: Draw) -> Case:
     dtype, widths = d.turn(FLOATS[:4]), [3, *sorted(d.between(8, 96) for _ in range(3))]
     x, layout = _images(d, dtype, channels=3, elements=d.elements / 8, least=16)
@@ -162,3 +184,4 @@ def operations() -> Iterator[Operation]:
     yield Operation("nn.Sequential", "convolution", 10, _network)
     yield Operation("resize", "resampling", 15, _resize)
     yield Operation("grid_sample", "resampling", 15, _grid_sample)
+    yield Operation("roi_align", "resampling", 2, _roi_align)

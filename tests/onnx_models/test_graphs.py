@@ -98,7 +98,8 @@ def test_a_branch_and_a_size_may_depend_on_the_data(device):
 def test_functions_and_sequences_are_expanded():
     model = load("""g (float[3, 4] x) => (float[3, 4] y, float[3, 2] last) <int64 two = {2}, int64 end = {-1}> {
         leaky = own.Leaky<slope = 0.5>(x)  parts = SplitToSequence<axis = 1>(leaky, two)
-        y = ConcatFromSequence<axis = 1>(parts)  last = SequenceAt(parts, end) }
+        y = ConcatFromSequence<axis = 1>(parts)  right = SequenceAt(parts, end)
+        pair = SequenceConstruct(y, right)  last = SequenceAt(pair, end) }
         <domain: "own", opset_import: ["": 17]> Leaky <slope> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }""")
     y, last = model(X)
     np.testing.assert_array_equal(y, np.maximum(X, X / 2))
@@ -138,6 +139,7 @@ def test_everything_that_is_lacking_is_listed():
     [
         ("{ y = Relu(z) }", "'z' is used before"),
         ("{ y = Relu(x)  y = Relu(x) }", "'y' is defined twice"),
+        ('{ y = BitShift<direction = "UP">(x, x) }', "lacks: BitShift with direction 'UP'"),
         ("{ y = Relu(x, x) }", "damaged.*input size 2"),
         ("{ y = Relu<alpha = 1.0>(x) }", "damaged.*alpha"),
         ("<float[3] w = {1, 2}> { y = Add(x, w) }", "damaged.*size 2"),

@@ -10,7 +10,7 @@ import pytest
 
 import tensight as ts
 
-_OTHER_MODULES = {"batchnorm", "instancenorm"}  # that are not named as their operators are
+_OTHER_MODULES = {"batchnorm", "instancenorm", "rangeop"}  # that are not named as their operators are
 
 
 class Case(NamedTuple):

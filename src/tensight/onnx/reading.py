@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tensight.array.dtypes import NAMES
 from tensight.onnx.interpreter import JUMP, Program
-from tensight.onnx.table import NEWEST_OPSET, OLDEST_OPSET, TABLE, ModelError, Node
+from tensight.onnx.table import NEWEST_OPSET, OLDEST_OPSET, TABLE, ModelError, Node, choices
 
 MOST_BYTES = 2**31 - 1  # of the model's own file, which is Protocol Buffers' limit
 MOST_NODES = 100_000  # once functions are expanded
@@ -238,6 +238,11 @@ class _Reader:
         onnx.checker.check_node(checked, context)
         defaults = {name: x.default_value for name, x in schema.attributes.items() if x.default_value.name}
         attributes = {name: self._attribute(name, x) for name, x in (defaults | given).items()}
+        self.lacking |= {
+            f"{node.op_type} with {name} {attributes[name]!r}"
+            for name, known in choices(node.op_type).items()
+            if name in attributes and attributes[name] not in known.split()
+        }
         unknown = attributes.keys() - set(TABLE[node.op_type].parameters)
         self.lacking |= {f"{node.op_type} with {name}" for name in unknown}
         if node.op_type == "Identity" and inputs[0] in self.constants:

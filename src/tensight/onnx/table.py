@@ -73,6 +73,36 @@ def operator(
     return enter
 
 
+_MODES = {
+    "DepthToSpace": "DCR CRD",
+    "GridSample": "nearest linear cubic bilinear bicubic",
+    "Pad": "constant edge reflect wrap",
+    "Resize": "nearest linear cubic",
+    "RoiAlign": "avg max",
+    "SpaceToDepth": "DCR CRD",
+    "Upsample": "nearest linear bilinear",
+}
+_PLACINGS = (
+    "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric tf_half_pixel_for_nn "
+    "tf_crop_and_resize"
+)
+
+
+def choices(name: str) -> dict[str, str]:
+    """The words that an operator's attributes may be. ONNX's checker takes any."""
+    return {
+        "approximate": "none tanh",
+        "auto_pad": "NOTSET SAME_UPPER SAME_LOWER VALID",
+        "coordinate_transformation_mode": "half_pixel output_half_pixel" if name == "RoiAlign" else _PLACINGS,
+        "direction": "LEFT RIGHT",
+        "keep_aspect_ratio_policy": "stretch not_larger not_smaller",
+        "mode": _MODES.get(name, ""),
+        "nearest_mode": "round_prefer_floor round_prefer_ceil floor ceil",
+        "padding_mode": "zeros border reflection",
+        "reduction": "none add mul max min mean",
+    }
+
+
 def operators() -> list[str]:
     """The operators that a model may use.
 

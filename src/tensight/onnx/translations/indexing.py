@@ -87,10 +87,8 @@ def _scattered(x: Tensor, index: tuple[Tensor, ...], updates: Tensor, reduction:
         result = (
             total / counts.astype(dtype) if k.is_float(dtype) else total // counts.astype(dtype)
         ).astype(result.dtype)
-    elif reduction in _REDUCTIONS:
-        getattr(ts, _REDUCTIONS[reduction]).at(result, index, on_device(updates))
     else:
-        raise ValueError(f"the reduction {reduction!r} is unknown")
+        getattr(ts, _REDUCTIONS[reduction]).at(result, index, on_device(updates))
     return result
 
 
