@@ -56,7 +56,7 @@ def test_the_split_product_and_its_fallback_in_the_interpreter():
         from support.offline import Interpreted
         from support.products import SPREADS, check_float32_product, product, spread
         from tensight.ops.matmul.kernels import cuda_split, cuda_tensor
-        cuda_split.wins = lambda problem, **_: problem.a.dtype == "f4"
+        cuda_split.wins = lambda problem: problem.a.dtype == "f4"
         rng, device = np.random.default_rng(0), Interpreted(90, as_cuda=True)
         for kind in SPREADS:
             check_float32_product(device, spread(rng, (2, 150, 70), kind), spread(rng, (2, 133, 70), kind).mT)

@@ -97,3 +97,12 @@ def test_a_pattern_whose_input_changes_midway_is_left_alone():
 
     assert not any("silu" in node for node in nodes(function))
     check_values(function)
+
+
+def test_on_a_gpu_the_projections_of_an_attention_are_one_product(device):
+    def function(x):
+        q, keys, v = (x @ (WEIGHT * scale) + VECTOR * scale for scale in np.float32([0.1, 0.2, 0.3]))
+        return ts.multi_head_attention(q, keys, v, 2)
+
+    assert len(ts.explain(function, ts.asarray(X, device=device)).nodes) == (4 if device == "cpu" else 2)
+    check_values(function, device)

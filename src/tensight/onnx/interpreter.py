@@ -188,7 +188,8 @@ class _Nodes:
             start,
         )
         context: Any = recording.get()
-        context.checks, flags = [], {}  # indices are checked by `out_of_bounds` instead, and made safe
+        flags: dict[int, list[Array]] = {}
+        context.checks = []  # indices are checked by `out_of_bounds` instead, and made safe
         while number < len(nodes) and not self.must_wait(nodes[number], values):
             token = out_of_bounds.set(flags.setdefault(number, []))
             try:

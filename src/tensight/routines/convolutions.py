@@ -1,14 +1,25 @@
 """Convolution along one axis and along three, by way of `conv2d`."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import tensight as ts
-from tensight.algorithms.windows import Layout, Padding, PerAxis, as_images, check_window, per_axis
+from tensight import symbolic
+from tensight.algorithms.windows import (
+    Layout,
+    Padding,
+    PerAxis,
+    WindowAxis,
+    as_images,
+    check_window,
+    per_axis,
+)
 from tensight.array import Array
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.routines.base import arrays, routine
+from tensight.routines.transposed_convolution import transposed_convolution
 
 
 def _checked(
@@ -109,3 +120,40 @@ def conv3d(
     result = result.reshape(images.batch, deep.outputs, *result.shape[1:])
     result = result if images.channels_last else ts.ascontiguousarray(ts.moveaxis(result, -1, 1))
     return restore(result if images.batched else result[0])
+
+
+def _transposed_volumes(x: Array, weight: Array, axes: Sequence[WindowAxis], groups: int) -> Array:
+    """As an ordinary convolution of `x` with zeros between its elements. Its channels are last."""
+    lengths = [symbolic.max(axis.before + axis.length, (axis.outputs - 1) * axis.stride + 1) for axis in axes]
+    spread = ts.zeros((x.shape[0], *lengths, x.shape[-1]), x.dtype)
+    spread[(slice(None), *(slice(0, (axis.outputs - 1) * axis.stride + 1, axis.stride) for axis in axes))] = x
+    inputs, outputs, *size = weight.shape
+    filters = ts.flip(weight, (2, 3, 4)).reshape(groups, inputs // groups, outputs, *size).swapaxes(1, 2)
+    whole = conv3d(
+        spread, filters.reshape(groups * outputs, inputs // groups, *size), groups=groups, layout="channels_last",
+        padding=[(axis.extent - 1 + symbolic.max(-axis.before, 0), 0) for axis in axes],
+        dilation=[axis.dilation for axis in axes],
+    )  # fmt: skip
+    starts = [symbolic.max(axis.before, 0) for axis in axes]
+    return whole[(slice(None), *(slice(n, n + axis.length) for n, axis in zip(starts, axes, strict=True)))]
+
+
+def transposed_along(x: Array, weight: Array, windows: Sequence[tuple[int, ...]], groups: int) -> Array:
+    """Transposed convolution of a batch with its channels last, along one to three axes.
+
+    `windows` has for each axis the stride, the dilation, the outputs to drop at the start, and the outputs to keep.
+    """
+    axes = [
+        WindowAxis(length, size, stride, dilation, before, 0, count)
+        for (stride, dilation, before, length), size, count in zip(
+            windows, weight.shape[2:], x.shape[1:-1], strict=True
+        )
+    ]
+    if len(axes) == 1:
+        row = WindowAxis(1, 1, 1, 1, 0, 0, 1)
+        return transposed_convolution(x[:, None], weight[:, :, None], [row, *axes], groups, "channels_last")[
+            :, 0
+        ]
+    if len(axes) == 2:
+        return transposed_convolution(x, weight, axes, groups, "channels_last")
+    return _transposed_volumes(x, weight, axes, groups)

@@ -2,15 +2,16 @@
 
 from functools import partial
 
+import numpy as np
+
 from tensight import kernel as k
 from tensight.algorithms.windows import PerAxis, per_axis
-from tensight.array import Array
+from tensight.array import Array, asarray
 from tensight.array.dtypes import result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.ops.matmul.api import matmul
 from tensight.ops.resample import grid_sample
 from tensight.ops.shape.creation import arange, zeros
-from tensight.ops.shape.joining import stack
 from tensight.ops.shape.views import ascontiguousarray
 from tensight.routines.base import arrays, routine
 
@@ -26,16 +27,20 @@ def _sampling_grid(
     """
     batch, channels, height, width = offset.shape
     images = batch * (channels // (2 * size[0] * size[1]))
-    moves = offset.reshape(images, *size, 2, height, width).transpose(3, 0, 4, 5, 1, 2)
-    dtype = k.f64 if offset.dtype == k.f64 else k.f32  # half precision cannot hold a position
-    coordinates = []
-    for axis, (stride, padding, dilation) in enumerate(steps):
-        outputs, taps = (arange(n[axis], device=offset.device, dtype=dtype) for n in ((height, width), size))
-        windows = (outputs * stride - padding).reshape(-1, *[1] * (3 - axis))
-        pixels = moves[axis].astype(dtype) + (windows + (taps * dilation).reshape(-1, *[1] * (1 - axis)))
-        coordinates.append((2 * pixels + 1) / lengths[axis] - 1)
-    grid: Array = stack(coordinates[::-1], -1)
-    return grid.reshape(images, height * width, size[0] * size[1], 2)
+    moves = offset.reshape(images, *size, 2, height, width).transpose(0, 4, 5, 1, 2, 3)[..., ::-1]
+    dtype, device = (
+        k.f64 if offset.dtype == k.f64 else k.f32,
+        offset.device,
+    )  # half precision cannot hold a position
+    taps = np.moveaxis(np.indices(size), 0, -1) * [step[2] for step in steps] - [step[1] for step in steps]
+    pixels = moves.astype(dtype) + asarray(taps[..., ::-1].astype(dtype), device=device)
+    # Unit vectors put each axis's terms in its own place of the last axis, so that one kernel does both.
+    down, right = (asarray(np.array(unit, dtype), device=device) for unit in ([0, 1], [1, 0]))
+    rows, columns = (arange(n, device=device, dtype=dtype).reshape(n, 1, 1, 1) for n in (height, width))
+    pixels = pixels + (rows[:, None] * steps[0][0] * down + columns * steps[1][0] * right)
+    grid = (2 * pixels + 1) / (down * lengths[0] + right * lengths[1]) - 1
+    points: Array = ascontiguousarray(grid).reshape(images, height * width, size[0] * size[1], 2)
+    return points
 
 
 def _check_shapes(
@@ -78,6 +83,40 @@ def _check_shapes(
         raise ValueError(
             f"{_NAME}: mask must have shape {(batch, taps * sets, height, width)}, not {mask.shape}"
         )
+
+
+def deformed(
+    x: Array,
+    moves: Array,
+    filters: Array,
+    steps: list[tuple[int, ...]],
+    shift: Array | None = None,
+    factors: Array | None = None,
+) -> Array:
+    """`deform_conv2d` of checked arrays. With one group of filters, the result is a view of channels-last memory."""
+    dtype = x.dtype
+    (batch, channels, *lengths), (outputs, depth, *size) = x.shape, filters.shape
+    (height, width), taps, groups = moves.shape[2:], size[0] * size[1], channels // depth
+    pixels, sets = height * width, moves.shape[1] // (2 * taps)
+    # With the channels last, a tap's four pixels are found once and read as vectors.
+    images = x.reshape(batch * sets, channels // sets, *lengths).transpose(0, 2, 3, 1)
+    grid = _sampling_grid(
+        moves.astype(k.f64) if dtype == k.f64 else moves, tuple(lengths), tuple(size), steps
+    )
+    columns = grid_sample(ascontiguousarray(images), grid, layout="channels_last")
+    if factors is not None:
+        columns = columns * factors.astype(dtype).reshape(batch * sets, taps, pixels, 1).swapaxes(1, 2)
+    columns = columns.reshape(batch, sets, pixels, taps, channels // sets).transpose(0, 2, 3, 1, 4)
+    columns = columns.reshape(batch * pixels, taps, groups, depth).transpose(2, 0, 1, 3)
+    matrices = filters.reshape(groups, outputs // groups, depth, taps).transpose(0, 3, 2, 1)
+    columns = columns.reshape(groups, batch * pixels, taps * depth)
+    matrices = matrices.reshape(groups, taps * depth, outputs // groups)
+    sums = matmul(columns[0], matrices[0])[None] if groups == 1 else matmul(columns, matrices)
+    if shift is not None:
+        sums = sums + shift.astype(dtype).reshape(groups, 1, outputs // groups)
+    by_image = sums.reshape(groups, batch, pixels, outputs // groups).transpose(1, 0, 3, 2)
+    result: Array = by_image.reshape(batch, outputs, height, width)
+    return result
 
 
 @partial(routine, image_axes=2)
@@ -123,26 +162,8 @@ def deform_conv2d(
     dtype = result_type([x.dtype, filters.dtype], x.device)
     if not k.is_float(dtype):
         raise TypeError(f"{_NAME}: input or weight must be floating-point, not {x.dtype} and {filters.dtype}")
-    (batch, channels, *lengths), (outputs, depth, *size) = x.shape, filters.shape
-    (height, width), taps, groups = moves.shape[2:], size[0] * size[1], channels // depth
-    pixels, sets = height * width, moves.shape[1] // (2 * taps)
-    if not batch:
-        return restore(zeros((0, outputs, height, width), dtype, device=x.device))
-    # With the channels last, a tap's four pixels are found once and read as vectors.
-    images = x.reshape(batch * sets, channels // sets, *lengths).transpose(0, 2, 3, 1)
-    grid = _sampling_grid(
-        moves.astype(k.f64) if dtype == k.f64 else moves, tuple(lengths), tuple(size), steps
+    if not x.shape[0]:
+        return restore(zeros((0, filters.shape[0], *moves.shape[2:]), dtype, device=x.device))
+    return restore(
+        ascontiguousarray(deformed(x.astype(dtype), moves, filters.astype(dtype), steps, shift, factors))
     )
-    columns = grid_sample(ascontiguousarray(images.astype(dtype)), grid, layout="channels_last")
-    if factors is not None:
-        columns = columns * factors.astype(dtype).reshape(batch * sets, taps, pixels, 1).swapaxes(1, 2)
-    columns = columns.reshape(batch, sets, pixels, taps, channels // sets).transpose(0, 2, 3, 1, 4)
-    columns = columns.reshape(batch * pixels, taps, groups, depth).transpose(2, 0, 1, 3)
-    matrices = filters.astype(dtype).reshape(groups, outputs // groups, depth, taps).transpose(0, 3, 2, 1)
-    columns = columns.reshape(groups, batch * pixels, taps * depth)
-    matrices = matrices.reshape(groups, taps * depth, outputs // groups)
-    sums = matmul(columns[0], matrices[0])[None] if groups == 1 else matmul(columns, matrices)
-    if shift is not None:
-        sums = sums + shift.astype(dtype).reshape(groups, 1, outputs // groups)
-    result = sums.reshape(groups, batch, pixels, outputs // groups).transpose(1, 0, 3, 2)
-    return restore(ascontiguousarray(result).reshape(batch, outputs, height, width))

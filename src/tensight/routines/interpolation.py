@@ -80,7 +80,7 @@ def _weights(distance: Array, convention: Convention) -> Any:
     return ts.where(distance <= 1, filters.cubic_near(distance, convention.slope), far)
 
 
-def _along(x: Array, target: ResizedAxis, convention: Convention) -> Array:
+def _along(x: Array, target: ResizedAxis, convention: Convention) -> Any:
     """Resize one axis. Unless the mode is "nearest", `x` has the dtype to sum in."""
     axis, length, dtype = target.axis, x.shape[target.axis], k.f64 if x.dtype == k.f64 else k.f32
     spread = (..., *[None] * (x.ndim - 1 - axis))

@@ -62,7 +62,7 @@ def nms(
     >>> ts.nms([[0.0, 0, 10, 10], [1, 1, 10, 10], [20, 20, 30, 30]], [0.5, 0.9, 0.1], 0.5)
     array([1, 2])
     """
-    given = [ts.stop_gradient(x) for x in (boxes, scores)]
+    given: list[Any] = [ts.stop_gradient(x) for x in (boxes, scores)]
     (corners, ranks, *classes), restore = arrays("nms", *given, *([] if labels is None else [labels]))
     if corners.shape[1:] != (4,) or any(x.shape != corners.shape[:1] for x in (ranks, *classes)):
         shapes = ", ".join(str(x.shape) for x in (corners, ranks, *classes))
@@ -79,7 +79,8 @@ def nms(
     threshold = ts.full((), iou_threshold, corners.dtype, device=device)
 
     def overlaps(rows: Any, columns: Any) -> Any:
-        return _overlaps(corners, groups, *(ts.asarray(x, k.i32, device) for x in (rows, columns)), threshold)
+        down, across = (ts.asarray(x, k.i32, device) for x in (rows, columns))
+        return _overlaps(corners, groups, down, across, threshold)
 
     order = np.asarray(ts.argsort(ranks, descending=True))
     kept = order[:0]
@@ -90,4 +91,5 @@ def nms(
         if len(kept):
             block = block[~np.asarray(ts.any(overlaps(kept, block), 0))]
         kept = np.append(kept, block[_greedy(np.asarray(overlaps(block, block)), most - len(kept))])
-    return restore(ts.asarray(kept, device=device))
+    result: ArrayT = restore(ts.asarray(kept, device=device))
+    return result

@@ -13,7 +13,7 @@ from tensight.array import Array
 from tensight.onnx.table import Tensor, operator
 from tensight.onnx.values import device_dtype
 
-_UFUNCS = {
+_UFUNCS: dict[str, Callable[..., Tensor]] = {
     "Abs": np.absolute, "Acos": np.arccos, "Acosh": np.arccosh, "Add": np.add, "And": np.logical_and, "Asin": np.arcsin,
     "Asinh": np.arcsinh, "Atan": np.arctan, "Atanh": np.arctanh, "BitwiseAnd": np.bitwise_and, "BitwiseNot": np.invert,
     "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor, "Ceil": np.ceil, "Cos": np.cos, "Cosh": np.cosh,

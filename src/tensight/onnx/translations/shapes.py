@@ -196,7 +196,8 @@ def triangle(x: Tensor, k: int = 0, *, upper: int) -> Tensor:
 
 @operator("EyeLike")
 def eye_like(x: Tensor, *, k: int, dtype: Any = None) -> Tensor:
-    return ts.eye(*x.shape, k=k, dtype=x.dtype if dtype is None else device_dtype(dtype))
+    rows, columns = x.shape
+    return ts.eye(rows, columns, k, x.dtype if dtype is None else device_dtype(dtype))
 
 
 @operator("DepthToSpace")

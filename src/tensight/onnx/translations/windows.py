@@ -12,9 +12,8 @@ from typing import Any
 import tensight as ts
 from tensight import kernel as k
 from tensight import symbolic
-from tensight.algorithms.windows import WindowAxis
 from tensight.onnx.table import Node, Tensor, operator
-from tensight.routines.transposed_convolution import transposed_convolution
+from tensight.routines.convolutions import transposed_along
 
 Ints = Sequence[int] | None
 
@@ -58,22 +57,6 @@ def convolution(
     )
 
 
-def _transposed_volumes(x: Tensor, weight: Tensor, axes: Sequence[WindowAxis], groups: int) -> Tensor:
-    """As an ordinary convolution of `x` with zeros between its elements. Its channels are last."""
-    lengths = [symbolic.max(axis.before + axis.length, (axis.outputs - 1) * axis.stride + 1) for axis in axes]
-    spread = ts.zeros((x.shape[0], *lengths, x.shape[-1]), x.dtype)
-    spread[(slice(None), *(slice(0, (axis.outputs - 1) * axis.stride + 1, axis.stride) for axis in axes))] = x
-    inputs, outputs, *size = weight.shape
-    filters = ts.flip(weight, (2, 3, 4)).reshape(groups, inputs // groups, outputs, *size).swapaxes(1, 2)
-    whole = ts.conv3d(
-        spread, filters.reshape(groups * outputs, inputs // groups, *size), groups=groups, layout="channels_last",
-        padding=[(axis.extent - 1 + symbolic.max(-axis.before, 0), 0) for axis in axes],
-        dilation=[axis.dilation for axis in axes],
-    )  # fmt: skip
-    starts = [symbolic.max(axis.before, 0) for axis in axes]
-    return whole[(slice(None), *(slice(n, n + axis.length) for n, axis in zip(starts, axes, strict=True)))]
-
-
 @operator("ConvTranspose", half="narrows")
 def transposed(
     x: Tensor, weight: Tensor, bias: Tensor = None, *, auto_pad: str, group: int, kernel_shape: Ints = None,
@@ -105,17 +88,8 @@ def transposed(
             after = total - before
         if whole - before - after < 1:
             raise ValueError("the padding leaves no output")
-        axes.append(WindowAxis(whole - before - after, size, stride, dilation, before, after, count))
-    x = channels_last(x)
-    if len(axes) == 1:
-        row = WindowAxis(1, 1, 1, 1, 0, 0, 1)
-        result = transposed_convolution(x[:, None], weight[:, :, None], [row, *axes], group, "channels_last")[
-            :, 0
-        ]
-    elif len(axes) == 2:
-        result = transposed_convolution(x, weight, axes, group, "channels_last")
-    else:
-        result = _transposed_volumes(x, weight, axes, group)
+        axes.append((stride, dilation, before, whole - before - after))
+    result = transposed_along(channels_last(x), weight, axes, group)
     return channels_first(result if bias is None else result + bias)
 
 

@@ -68,8 +68,13 @@ def matmul_by_constant(a: Array, b: Array, epilogue: Epilogue) -> Callable[[], A
         return partial(run, partial(_as_convolution, a, b))
     count, is_fast = math.prod(a.shape[:-1]), bool(epilogue.is_fast)
     is_wide = symbolic.min(count, *b.shape) >= _LEAST_FOR_PACKING
-    if residual_suits and is_wide and prefers_in_place(a.device, a.dtype, count, *b.shape, 1, is_fast):
+    if (
+        residual_suits
+        and is_wide
+        and prefers_in_place(a.device, a.dtype, count, b.shape[0], b.shape[1], 1, is_fast)
+    ):
         return partial(run, partial(_as_convolution, a, b))
-    if cuda_split.wins_with_presplit(MatmulProblem(a, b.T, 0, 1), is_fast):
+    problem = MatmulProblem(a, b.T, 0, 1)
+    if cuda_split.wins_with_presplit(problem) or cuda_split.wins_if_fast(problem, epilogue):
         return lambda: run(partial(product_by_split, a, b, split_weights(b)))
     return None

@@ -116,7 +116,7 @@ def multiply(problem: MatmulProblem, epilogue: Epilogue) -> Array:
         return apply_epilogue(any_tiny.multiply(problem), epilogue, dtype)
     if 1 in (m, n) or (device.target.is_gpu and m * n <= 16 and depth > 256):
         return apply_epilogue(_as_reduction(problem, epilogue.before(dtype)), epilogue, dtype)
-    if epilogue.is_fast and depth <= LONGEST_SUM and cuda_split.wins(problem, is_fast=True):
+    if cuda_split.wins_if_fast(problem, epilogue):
         return cuda_split.multiply(problem, epilogue)
     epilogue = epilogue._replace(is_fast=None)
     if not (_thin_kernel(problem) or cuda_split.wins(problem)):

@@ -163,9 +163,10 @@ class _Site(NamedTuple):
             takes = not epilogue.activation and (name == "relu" or not epilogue.pool)
             return self._replace(epilogue=epilogue._replace(activation=name)) if takes else None
         if rule == "minimum" and isinstance(other, np.generic) and other == 6:
-            last = "activation" if epilogue.residual is None else "last_activation"
-            is_rectified = getattr(epilogue, last) == "relu"
-            return self._replace(epilogue=epilogue._replace(**{last: "relu6"})) if is_rectified else None
+            if epilogue.last_activation == "relu":
+                return self._replace(epilogue=epilogue._replace(last_activation="relu6"))
+            is_last = epilogue.activation == "relu" and epilogue.residual is None
+            return self._replace(epilogue=epilogue._replace(activation="relu6")) if is_last else None
         if other is None or rule not in ("add", "subtract", "multiply", "divide") or epilogue.pool:
             return None
         if epilogue.residual is not None:

@@ -65,7 +65,7 @@ def run(problem: ConvProblem, weights: Array, low: Array | None = None) -> None:
     ] == out.shape[2:]
     rest: list[Any]
     if is_product and x.permuted((0, 2, 3, 1)).is_contiguous:
-        channels, x_column, *rest = *hints(x.dtype, problem.channels, problem.channels), *[None] * 14
+        (channels, x_column), rest = hints(x.dtype, problem.channels, problem.channels), [None] * 14
     else:
         steps = (x.strides[axis] * (x.shape[axis] > 1) for axis in (3, 2, 0))
         channels, x_column, *rest = hints(x.dtype, problem.channels, *steps)

@@ -30,16 +30,20 @@ def choose_tile(problem: MatmulProblem, is_fast: bool) -> MatmulTile:
     return MatmulTile(128, 128, 64 if is_hopper or is_fast else 32, 4 if is_fast else 8, 3)
 
 
-def wins(problem: MatmulProblem, least_work: int = 1 << 29, is_fast: bool = False) -> bool:
+def wins(problem: MatmulProblem, least_work: int = 1 << 29) -> bool:
     """Whether this is the fastest kernel for the problem. `least_work` is in multiply-adds."""
     a = problem.a
-    suits_card = is_fast or a.device.tensor_cores in FAST_FLOAT16_CARDS
-    return a.dtype == k.f32 and suits_card and is_large(problem, least_work)
+    return a.dtype == k.f32 and a.device.tensor_cores in FAST_FLOAT16_CARDS and is_large(problem, least_work)
 
 
-def wins_with_presplit(problem: MatmulProblem, is_fast: bool) -> bool:
+def wins_with_presplit(problem: MatmulProblem) -> bool:
     """As `wins`, where `b` comes from `presplit`, so that smaller products pay."""
-    return problem.sizes[3] <= LONGEST_SUM and wins(problem, 1 << 27, is_fast)
+    return problem.sizes[3] <= LONGEST_SUM and wins(problem, 1 << 27)
+
+
+def wins_if_fast(problem: MatmulProblem, epilogue: Epilogue) -> bool:
+    """As `wins`, under `precision("fast")`. A single product pays on every card with tensor cores."""
+    return bool(epilogue.is_fast) and problem.sizes[3] <= LONGEST_SUM and is_large(problem)
 
 
 def presplit(matrix: Array) -> SplitOperand:
