@@ -18,6 +18,7 @@ WINDOW = {"stride": 2, "padding": 1, "dilation": 2, "groups": 2}
     [
         ("conv1d", (IMAGES[:, :, 0], FILTERS[..., 0, 0], VECTOR), WINDOW),
         ("conv3d", (VOLUMES, FILTERS, VECTOR), WINDOW),
+        ("conv_transpose2d", (IMAGES, VOLUMES[0, :, :2, :2, :3], VECTOR[:2]), {"stride": (2, 3)}),
         ("group_norm", (IMAGES, 2, VECTOR, VECTOR[::-1].copy()), {"eps": 0.1}),
         ("pixel_shuffle", (IMAGES, 2), {}),
         ("pixel_unshuffle", (IMAGES, 2), {}),

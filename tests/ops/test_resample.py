@@ -170,7 +170,7 @@ def test_views_and_empty_arrays(device):
     ("call", "error", "words"),
     [
         (lambda x: ts.resize(x, (0, 4)), ValueError, "resize: size must be at least 1"),
-        (lambda x: ts.resize(x[0, 0], 4), ValueError, r"resize: x must have shape .* not \(13, 21\)"),
+        (lambda x: ts.resize(x[0, 0, 0], 4), ValueError, r"resize: x must have shape .* not \(21,\)"),
         (lambda x: ts.resize(x[:, :, :0], 4), ValueError, "no pixels"),
         (lambda x: ts.resize(x, 4, mode="area"), ValueError, "resize: mode"),
         (lambda x: ts.resize(x, 4, mode="nearest", antialias=True), ValueError, "antialias"),

@@ -122,7 +122,9 @@ def conv3d(
     return restore(result if images.batched else result[0])
 
 
-def _transposed_volumes(x: Array, weight: Array, axes: Sequence[WindowAxis], groups: int) -> Array:
+def _transposed_volumes(
+    x: Array, weight: Array, bias: Array | None, axes: Sequence[WindowAxis], groups: int
+) -> Array:
     """As an ordinary convolution of `x` with zeros between its elements. Its channels are last."""
     lengths = [symbolic.max(axis.before + axis.length, (axis.outputs - 1) * axis.stride + 1) for axis in axes]
     spread = ts.zeros((x.shape[0], *lengths, x.shape[-1]), x.dtype)
@@ -130,15 +132,17 @@ def _transposed_volumes(x: Array, weight: Array, axes: Sequence[WindowAxis], gro
     inputs, outputs, *size = weight.shape
     filters = ts.flip(weight, (2, 3, 4)).reshape(groups, inputs // groups, outputs, *size).swapaxes(1, 2)
     whole = conv3d(
-        spread, filters.reshape(groups * outputs, inputs // groups, *size), groups=groups, layout="channels_last",
-        padding=[(axis.extent - 1 + symbolic.max(-axis.before, 0), 0) for axis in axes],
+        spread, filters.reshape(groups * outputs, inputs // groups, *size), bias, groups=groups,
+        layout="channels_last", padding=[(axis.extent - 1 + symbolic.max(-axis.before, 0), 0) for axis in axes],
         dilation=[axis.dilation for axis in axes],
     )  # fmt: skip
     starts = [symbolic.max(axis.before, 0) for axis in axes]
     return whole[(slice(None), *(slice(n, n + axis.length) for n, axis in zip(starts, axes, strict=True)))]
 
 
-def transposed_along(x: Array, weight: Array, windows: Sequence[tuple[int, ...]], groups: int) -> Array:
+def transposed_along(
+    x: Array, weight: Array, bias: Array | None, windows: Sequence[tuple[int, ...]], groups: int
+) -> Array:
     """Transposed convolution of a batch with its channels last, along one to three axes.
 
     `windows` has for each axis the stride, the dilation, the outputs to drop at the start, and the outputs to keep.
@@ -151,9 +155,9 @@ def transposed_along(x: Array, weight: Array, windows: Sequence[tuple[int, ...]]
     ]
     if len(axes) == 1:
         row = WindowAxis(1, 1, 1, 1, 0, 0, 1)
-        return transposed_convolution(x[:, None], weight[:, :, None], [row, *axes], groups, "channels_last")[
-            :, 0
-        ]
+        return transposed_convolution(
+            x[:, None], weight[:, :, None], [row, *axes], groups, "channels_last", bias
+        )[:, 0]
     if len(axes) == 2:
-        return transposed_convolution(x, weight, axes, groups, "channels_last")
-    return _transposed_volumes(x, weight, axes, groups)
+        return transposed_convolution(x, weight, axes, groups, "channels_last", bias)
+    return _transposed_volumes(x, weight, bias, axes, groups)

@@ -44,18 +44,35 @@ def _phase(axis: WindowAxis, first: int) -> _Phase | None:
 
 
 def transposed_convolution(
-    x: Array, weight: Array, axes: Sequence[WindowAxis], groups: int, layout: Layout
+    x: Array,
+    weight: Array,
+    axes: Sequence[WindowAxis],
+    groups: int,
+    layout: Layout,
+    bias: Array | None = None,
 ) -> Array:
-    """The gradient of the input of `conv2d` with these windows and this `weight`, if `x` is that of its result."""
+    """The gradient of the input of `conv2d` with these windows and this `weight`, if `x` is that of its result.
+
+    Any `bias` must have one number for each channel of what it returns.
+    """
     images, (inputs, outputs, *size) = as_images("conv_transpose2d", x.shape, 2, layout), weight.shape
     is_tiling = all(
-        axis.size == axis.stride > 1 and axis.length == axis.outputs * axis.stride and not axis.before
+        axis.size == axis.stride > 1 == axis.dilation
+        and axis.length == axis.outputs * axis.stride
+        and not axis.before
         for axis in axes
     )
-    if is_tiling and groups == 1 and images.channels_last and all(axis.dilation == 1 for axis in axes):
+    if is_tiling and groups == 1 and images.channels_last:
         # Each input pixel makes its own block of outputs, so one convolution gives all the phases.
         filters = weight.permuted((2, 3, 1, 0)).reshape(math.prod(size) * outputs, inputs, 1, 1)
-        blocks = conv2d(x, filters, layout=layout).reshape(*x.shape[:-1], *size, outputs).swapaxes(-4, -3)
+        shifts = (
+            None
+            if bias is None
+            else bias.restrided((math.prod(size), outputs), (0, *bias.strides)).reshape(-1)
+        )
+        blocks = (
+            conv2d(x, filters, shifts, layout=layout).reshape(*x.shape[:-1], *size, outputs).swapaxes(-4, -3)
+        )
         return blocks.reshape(*x.shape[:-3], axes[0].length, axes[1].length, outputs)  # type: ignore[no-any-return]
     filters = weight.reshape(groups, inputs // groups, outputs, *size).swapaxes(1, 2)
     filters, channel = (
@@ -80,7 +97,8 @@ def transposed_convolution(
     lines = [interleaved([convolved(rows, columns) for columns in across], -1) for rows in down]
     whole = part._replace(lengths=tuple(n * axis.stride for n, axis in zip(lengths, axes, strict=True)))
     result = interleaved(lines, -3 if across[1:] else -2).reshape(whole.shape)
-    return result[(..., slice(axes[0].length), slice(axes[1].length), *channel)]  # type: ignore[no-any-return]
+    kept: Array = result[(..., slice(axes[0].length), slice(axes[1].length), *channel)]
+    return kept if bias is None else kept + (bias if images.channels_last else bias[:, None, None])
 
 
 @partial(routine, image_axes=2)
@@ -145,7 +163,5 @@ def conv_transpose2d(
         if length < 1 or not count:
             raise ValueError(f"{name}: padding {padding} leaves no output for x of shape {array.shape}")
         axes.append(WindowAxis(length, size, step, spacing, before, before, count))
-    result = transposed_convolution(array, filters, axes, groups, layout)
-    if shifts:
-        return restore(result + (shifts[0] if images.channels_last else shifts[0][:, None, None]))
+    result = transposed_convolution(array, filters, axes, groups, layout, *shifts)
     return restore(result if result.is_contiguous else result.copy())

@@ -72,6 +72,8 @@ def transposed(
         raise ValueError(
             f"the weights do not fit the input in {group} groups, or a stride or dilation is under 1"
         )
+    if bias is not None and bias.shape != (weight.shape[1] * group,):
+        raise ValueError("the bias must have one number for each output channel")
     for number, (count, size) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
         stride, (before, after), dilation = (
             window[name][number] for name in ("stride", "padding", "dilation")
@@ -89,8 +91,7 @@ def transposed(
         if whole - before - after < 1:
             raise ValueError("the padding leaves no output")
         axes.append((stride, dilation, before, whole - before - after))
-    result = transposed_along(channels_last(x), weight, axes, group)
-    return channels_first(result if bias is None else result + bias)
+    return channels_first(transposed_along(channels_last(x), weight, bias, axes, group))
 
 
 @operator("DeformConv")
