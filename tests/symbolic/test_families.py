@@ -168,9 +168,13 @@ def test_a_table_that_a_dynamic_function_caches_by_size_is_right():
 def test_a_dynamic_function_keeps_its_bits_when_a_size_recurs_and_gets_an_exact_plan(device):
     weights, x = normal(32, 32), ts.asarray(normal(70, 32), device=device)
     function = ts.compile(lambda x: ((x @ weights) / x.shape[0], x.shape[0] * 2), dynamic=True)
+    (holding := ts.compile(lambda x: x @ weights))(
+        x
+    )  # packs the weights, whose own plans must not be counted
     with census() as made:
         results = [function(x) for _ in range(30)]
     assert made.traces == 1 <= made.exact_plans
+    del holding
     assert len({(np.asarray(y).tobytes(), type(y.shape[0]), count) for y, count in results}) == 1
 
 
