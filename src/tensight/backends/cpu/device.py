@@ -137,13 +137,16 @@ class CpuDevice(Device):
         """The entries of the table that `threads.py` describes, and how many threads it has work for."""
         entries: list[Any] = []
         counts = [-(-width // code.lanes) * height for code, (width, height), *_ in steps]
-        total = sum(vectors * step.code.work for vectors, step in zip(counts, steps, strict=True))
+        # The estimate guesses how long loops are. A launch that counts its multiply-adds knows better.
+        works = [
+            symbolic.max(vectors * step.code.work, step.work // self.target.lanes)
+            for vectors, step in zip(counts, steps, strict=True)
+        ]
+        total = sum(works)
         is_shared = total >= 2 * _WORK_PER_THREAD
         most_parts = min(self.parallelism, _MOST_PARTS) if is_shared else 0
-        for vectors, (code, (width, height), args, _) in zip(counts, steps, strict=True):
-            chunks = symbolic.min(
-                vectors * code.work // _WORK_PER_CHUNK, _CHUNKS_PER_THREAD * self.parallelism
-            )
+        for vectors, work, (code, (width, height), args, _) in zip(counts, works, steps, strict=True):
+            chunks = symbolic.min(work // _WORK_PER_CHUNK, _CHUNKS_PER_THREAD * self.parallelism)
             chunks = symbolic.max(chunks, 1) if is_shared else 1
             length = len(StepHeader._fields) + 2 + len(args) + most_parts  # 2 for the width and the height
             chunk, parts = -(-vectors // chunks), symbolic.min(chunks, most_parts)

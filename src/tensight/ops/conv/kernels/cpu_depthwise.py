@@ -100,4 +100,5 @@ def run(problem: ConvProblem, weights: Array) -> None:
         (problem.top, problem.left),
         stencil=symbolic.concrete(problem.stencil), channels=channels, step=problem.x.strides[3],
         epilogue=problem.epilogue,
+        work=problem.work,
     )  # fmt: skip

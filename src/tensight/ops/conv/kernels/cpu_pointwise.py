@@ -174,5 +174,5 @@ def run(problem: ConvProblem, weights: Array) -> None:
         _pointwise, bands * band * ceil_div(panels, own_panels), problem.kernel_out, strided_images(problem.x),
         weights, problem.bias, runs, *map(k.divisor, (ceil_div(columns, length), rows, band)), own_panels=own_panels,
         width=width, channels=problem.channels, outputs=problem.outputs, step=problem.x.strides[3],
-        epilogue=problem.epilogue,
+        epilogue=problem.epilogue, work=problem.work,
     )  # fmt: skip
