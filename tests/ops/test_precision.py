@@ -115,6 +115,17 @@ def test_fast_products_are_within_twice_tf32_s_error_and_leave_exact_ones_alone(
         assert 1e-6 < error(fast, expected) <= bound if has_tensor_cores else np.array_equal(fast, exact)
 
 
+def test_a_large_fast_product_redoes_the_outputs_that_underflow(cupy):
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((2200, 128), "f4"), rng.standard_normal((128, 2100), "f4")
+    a[1500, 0], b[0, 1900:], a[7, 3] = 1e12, 0, np.inf
+    with ts.precision("fast"):
+        found = np.asarray(ts.matmul(*(ts.asarray(x, device="cuda") for x in (a, b))))
+    np.testing.assert_array_equal(found[7], b[3] * np.inf)
+    a, found = np.delete(a, 7, 0).astype("f8"), np.delete(found, 7, 0)
+    assert (abs(found - a @ b) <= 1e-3 * (abs(a) @ abs(b))).all()
+
+
 def test_each_precision_has_its_own_plan():
     traces, x = [], np.ones(3, "f4")
     function = ts.compile(lambda x: (traces.append(None), x + 1)[1])

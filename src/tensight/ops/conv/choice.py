@@ -7,7 +7,7 @@ from tensight import kernel as k
 from tensight.algorithms.rounding import round_up
 from tensight.algorithms.windows import ImageShape, Window
 from tensight.backends import Device
-from tensight.ops.conv.kernels import cpu_depthwise, cpu_pointwise, cuda_tensor, gpu_small
+from tensight.ops.conv.kernels import cpu_depthwise, cpu_pointwise, cuda_in_place, cuda_tensor, gpu_small
 from tensight.ops.conv.problem import ConvEpilogue
 
 Method: TypeAlias = Literal[
@@ -60,8 +60,12 @@ def prefers_in_place(
         return False
     if not (is_fast or device.tensor_cores in (80, 90, 100, 103)):
         return False
-    work = pixels * channels * outputs * taps
-    return work <= (1 << 32 if is_fast else 1 << 29) or outputs * taps <= (1024 if is_fast else 256)
+    # Staging moves each element several times more. That pays only if it then feeds many products.
+    is_light = min(channels, outputs) < 1024 if is_fast else outputs <= 256 or channels <= 192
+    most_work = 1 << 29 if taps == 1 or is_fast else 1 << 28
+    if (taps == 1 and is_light) or pixels * channels * outputs * taps <= most_work:
+        return True
+    return not is_fast and cuda_in_place.has_few_sums(device, pixels, outputs)
 
 
 def _for_gpu(
@@ -111,6 +115,11 @@ def _for_cpu(device: Device, layer: _ConvShape, epilogue: ConvEpilogue, is_const
             return "depthwise"
         suits = 4 * width >= 3 * vector if is_planar else taps <= 9 and window.dilation == (1, 1)
         return "direct" if groups <= 4 or suits else "patches"
+    is_matmul = taps == groups == 1 and window.padding in ("same", ((0, 0), (0, 0))) and not epilogue.pool
+    is_wide = channels > 1 and width >= cpu_pointwise.FEWEST_COLUMNS
+    suits_pointwise = is_matmul and is_wide and not is_planar and dtype != k.f16
+    if suits_pointwise and channels >= 16:
+        return "pointwise"
     # The direct kernel has to copy many interleaved channels to planes and back, so it wins less often on those.
     if is_planar or (groups > 1 and channels <= 2):
         most_outputs = 8 if width >= vector else 4
@@ -118,9 +127,7 @@ def _for_cpu(device: Device, layer: _ConvShape, epilogue: ConvEpilogue, is_const
         most_outputs = 3 if groups > 1 and channels >= 4 else 4
     if outputs <= most_outputs or (layer.is_shallow and is_planar and width >= 3 * vector):
         return "direct"
-    is_matmul = taps == groups == 1 and window.padding in ("same", ((0, 0), (0, 0))) and not epilogue.pool
-    suits = channels > 1 and width >= cpu_pointwise.FEWEST_COLUMNS
-    if is_matmul and suits and not is_planar and dtype != k.f16:
+    if suits_pointwise:
         return "pointwise"
     if (window.size[0] - 1) * (window.size[1] - 1) * window.dilation[0] * window.dilation[1] > 128 * taps:
         return "direct"  # a patch would be mostly the gaps between the taps

@@ -1,4 +1,4 @@
-"""Convolution of interleaved channels on NVIDIA's tensor cores, in one launch that reads its input in place.
+"""Convolution of interleaved float32 channels on NVIDIA's tensor cores, in one launch that reads its input in place.
 
 float32 is multiplied as TF32, which has its range and so needs no scale, no staging and no fallback: in three products
 if it is to be exact, and otherwise in one. Those run at half the rate of `cuda_tensor`'s, so this method is for layers
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight.algorithms.copy import copy
-from tensight.algorithms.rounding import ceil_div
+from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty, launch
-from tensight.backends import TritonKernel, hints
+from tensight.backends import Device, TritonKernel, hints
 from tensight.ops.conv.problem import ConvProblem, with_interleaved_input
 
 _SPLIT, _CONVOLVE = (
@@ -32,10 +32,8 @@ class InPlaceTile(NamedTuple):
 
 
 def pack(weight: Array, dtype: k.DType, groups: int, is_fast: bool = False) -> tuple[Array, ...]:
-    """The filters as (outputs, taps, channels). For float32 that is their high parts, and then any low parts."""
+    """The filters' high parts as (outputs, taps, channels), and then their low parts unless it `is_fast`."""
     matrix = copy(weight.permuted((0, 2, 3, 1)), dtype)
-    if dtype != k.f32:
-        return (matrix,)
     parts = [empty(matrix.shape, dtype, matrix.device) for _ in range(1 if is_fast else 2)]
     low = None if is_fast else parts[1]
     launch(
@@ -44,16 +42,30 @@ def pack(weight: Array, dtype: k.DType, groups: int, is_fast: bool = False) -> t
     return tuple(parts)
 
 
+def has_few_sums(device: Device, pixels: int, outputs: int) -> bool:
+    """Whether a layer is too small to fill the device, so that its time goes on waiting for each step of the sum."""
+    return ceil_div(pixels, 64) * ceil_div(outputs, 16) <= 3 * device.parallelism // 32
+
+
 def choose_tile(problem: ConvProblem, is_split: bool) -> InPlaceTile:
-    pixels, outputs, device = problem.out.size // problem.outputs, problem.outputs, problem.out.device
-    wanted, chunk = device.parallelism // 48, 128 // problem.out.dtype.itemsize
-    if not is_split and outputs > 64 and ceil_div(pixels, 128) * ceil_div(outputs, 128) >= wanted:
-        return InPlaceTile(128, 128, chunk, 8, 3)
-    if outputs > 32 and ceil_div(pixels, 64) * ceil_div(outputs, 64) >= wanted // 2:
-        return InPlaceTile(64, 64, chunk, 4, 3)
-    if ceil_div(pixels, 64) * ceil_div(outputs, 32) >= wanted // 2:
-        return InPlaceTile(64, 32, chunk, 4, 3)
-    return InPlaceTile(32, 32, 2 * chunk, 4, 3)
+    """Small layers get small tiles with long steps, and large ones as many sums as the registers hold."""
+    outputs, channels, device = problem.outputs, problem.channels, problem.out.device
+    pixels, multiprocessors = problem.out.size // outputs, device.parallelism // 32
+    if ceil_div(pixels, 16) * ceil_div(outputs, 32) <= multiprocessors:
+        tile = InPlaceTile(16, 32, 128, 4, 3)
+    elif has_few_sums(device, pixels, outputs):
+        tile = InPlaceTile(64, 16, 64, 4, 4)
+    elif channels <= 16 or (outputs <= 32 and channels < 128):
+        tile = InPlaceTile(64, 32, 16, 4, 2)
+    elif outputs <= 32 or (ceil_div(pixels, 128) * ceil_div(outputs, 64) < multiprocessors and channels > 64):
+        tile = InPlaceTile(64, 32, 64, 4, 4)
+    elif round_up(outputs, 64) % 128 == 0 and (not is_split or channels <= 128):
+        tile = InPlaceTile(64, 128, 32, 4, 3)
+    else:
+        tile = InPlaceTile(128, 64, 32, 8 if is_split else 4, 3)
+    if device.tensor_cores != 90:  # other cards may have only 99 KiB of shared memory
+        tile = tile._replace(num_stages=min(tile.num_stages, 2 if tile.block_k > 64 else 3))
+    return tile._replace(block_k=min(tile.block_k, power_of_two(channels)))
 
 
 def run(problem: ConvProblem, weights: Array, low: Array | None = None) -> None:

@@ -69,9 +69,7 @@ def conv_in_place(
             inside &= (along < channels - first)[None, :]
             a = tl.load(windows + (i * x_row + j * x_column + first), inside, 0.0)
         b = tl.load(w + filters + term, (along < channels - first)[:, None], 0.0)
-        if a.dtype != tl.float32:
-            total = tl.dot(a, b, total)
-        elif w_low is None:
+        if w_low is None:
             # Tensor cores drop a float32's last 13 bits. Adding half of the last that they keep makes that a rounding.
             total = tl.dot(tl.fma(_kept_bits(a, -0x800000), 2.0**-11, a), b, total, input_precision="tf32")
         else:
