@@ -1,6 +1,8 @@
 """ONNX's own cases pass for every operator that we claim, in the dtypes that we have."""
 
+import os
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,7 @@ RANDOM = re.compile(r"test_training_dropout(_default)?(_mask)?")
 ABSOLUTE_TOLERANCES = {"test_basic_deform_conv_with_padding": 1e-6}
 # The operators whose first case `make test` runs. It has one of each family.
 FIRST_CASES = "Add Conv Gather If LayerNormalization MaxPool NonMaxSuppression QuantizeLinear Resize Slice"
-PARTS = 4
+PARTS, SAMPLED = 4, 4
 
 
 def as_array(x):
@@ -67,11 +69,22 @@ def check_all(cases, device):
     return count
 
 
+def sample(cases):
+    """Up to `SAMPLED` of each operator's, evenly spread."""
+    by_operator = defaultdict(list)
+    for case in cases:
+        by_operator[case.model.graph.node[0].op_type].append(case)
+    return [case for own in by_operator.values() for case in own[:: -(-len(own) // SAMPLED)]]
+
+
 @pytest.mark.exhaustive
 @pytest.mark.slow_in_software
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_case_passes(device, part):
+    """On the CPU, whose kernels take a minute to compile, that is a sample unless TENSIGHT_TEST_MODELS is set."""
     cases = [case for case in backend_cases() if case.name != DISPUTED]
+    if device == "cpu" and "TENSIGHT_TEST_MODELS" not in os.environ:
+        cases = sample(cases)
     own = cases[part * len(cases) // PARTS : (part + 1) * len(cases) // PARTS]
     assert check_all(own, device) > len(own) / 2
 

@@ -13,6 +13,9 @@ import tensight as ts
 
 runtime = pytest.importorskip("onnxruntime")
 SET = "ResNet-50 MobileNetV3 EfficientNet-B0 ConvNeXt-T DINOv2-small DETR SegFormer-B0 Depth-Anything-small U-Net"
+on_request = pytest.mark.skipif(
+    "TENSIGHT_TEST_MODELS" not in os.environ, reason="TENSIGHT_TEST_MODELS is not set"
+)
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +37,7 @@ def check(path, device, sizes, scale=1):
             assert np.linalg.norm(found - expected) <= 1e-4 * np.linalg.norm(expected) + floor
 
 
-@pytest.mark.skipif("TENSIGHT_TEST_MODELS" not in os.environ, reason="TENSIGHT_TEST_MODELS is not set")
+@on_request
 @pytest.mark.parametrize("name", SET.split())
 def test_a_model_of_the_set(torch, model_set, device, name, tmp_path):
     sizes = (
@@ -47,8 +50,7 @@ def test_a_model_of_the_set(torch, model_set, device, name, tmp_path):
     )
 
 
-@pytest.mark.exhaustive
-@pytest.mark.slow_in_software
+@on_request
 def test_yunet(device, shared_data):
     check(shared_data.parent / "models" / "yunet.onnx", device, [(96, 128), (128, 96)], 255)
 
@@ -66,6 +68,7 @@ def test_a_small_segformer_from_the_older_exporter(torch, model_set, device, tmp
     check(model_set.export(model, tmp_path / "model.onnx", (32, 40), opset=14), device, [(32, 40), (36, 44)])
 
 
+@pytest.mark.slow_in_software
 def test_a_small_u_net_from_the_newer_exporter(torch, model_set, device, tmp_path):
     pytest.importorskip("onnxscript")
     torch.manual_seed(0)

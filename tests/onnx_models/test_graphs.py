@@ -37,6 +37,14 @@ def test_a_model_is_called_as_a_function_or_as_a_session(device):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(X, X)[0], 2 * X)
 
 
+def test_outputs_are_writable_and_share_no_memory():
+    outputs = load("""g (float[3, 4] x) => (float[3, 4] a, float[12] b, float[3, 4] c, int64[2] shape)
+        <int64[2] shape = {3, 4}, int64[1] flat = {-1}> { a = Neg(x)  b = Reshape(a, flat)  twice = Add(x, x)
+        c = Expand(twice, shape) }""")(X)
+    assert all(x.flags.writeable for x in outputs)
+    assert not np.shares_memory(*outputs[:2])
+
+
 def test_tensors_give_tensors(device, torch):
     total, _ = load(PAIR, device)(*[torch.from_numpy(X)] * 2)
     assert torch.equal(total, torch.from_numpy(2 * X))
@@ -113,12 +121,16 @@ def test_an_index_out_of_bounds_raises(device):
         model(X, [3])
 
 
-def test_a_converted_model_keeps_its_sums_in_float32(device):
+@pytest.mark.parametrize("square", ["Pow(wide, two)", "Mul(wide, wide)"])
+def test_a_converted_model_keeps_its_sums_in_float32(device, square):
     """The squares, and their sum, are past float16's range."""
     graph = """g (float[3, 4] x) => (float[3, 4] y) <float[4, 4] w = {300,0,0,0, 0,300,0,0, 0,0,300,0, 0,0,0,300},
-        float two = {2}, float eps = {1e-12}> { wide = MatMul(x, w)  squares = Pow(wide, two)
+        float two = {2}, float eps = {1e-12}> { wide = MatMul(x, w)  squares = SQUARE
         mean = ReduceMean<axes = [1]>(squares)  shifted = Add(mean, eps)  root = Sqrt(shifted)  y = Div(wide, root) }"""
-    found, expected = load(graph, device, dtype="float16")(X), X / np.sqrt((X * X).mean(1, keepdims=True))
+    found, expected = (
+        load(graph.replace("SQUARE", square), device, dtype="float16")(X),
+        X / np.sqrt((X * X).mean(1, keepdims=True)),
+    )
     assert found.dtype == np.float32
     assert 1e-5 < abs(found - expected).max() < 3e-3
 

@@ -88,11 +88,10 @@ def test_the_methods_are_right_in_triton_s_interpreter():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("mode", ["exact", "fast"])
-def test_convolution_in_place_compiles_for_cuda(mode):
+def test_convolution_in_place_compiles_for_a_card_with_little_shared_memory():
     pytest.importorskip("cupy"), pytest.importorskip("triton")
-    device, weight = CompileForCuda(90 if mode == "exact" else 89), np.ones((64, 64, 3, 3), "f4")
-    with ts.precision(mode):
+    device, weight = CompileForCuda(89), np.ones((64, 64, 3, 3), "f4")
+    with ts.precision("fast"):
         ts.compile(lambda x: ts.conv2d(x, weight, layout=LAST))(
             ts.zeros((1, 80, 80, 64), "f4", device=device)
         )

@@ -105,6 +105,8 @@ def _on_device(
 def evaluate(node: Node, inputs: list[Any], half: Any) -> tuple[Any, ...]:
     """A node's outputs. Its static inputs must be on the host."""
     entry = TABLE[node.operator]
+    if node.operator == "Mul" and node.inputs[0] == node.inputs[1]:  # a square, as in a norm
+        entry = entry._replace(half="widens")
     function = partial(entry.function, **node.attributes)
     if "node" in entry.parameters:
         function = partial(function, node=node)
@@ -260,5 +262,7 @@ class Interpreter:
                 is_own = type(x) is Array and not any(
                     x.buffer is other.buffer for other in (*arrays, *results)
                 )
-                results.append(x if is_own and x.is_contiguous else on_device(_usable(x)).copy())
+                results.append(
+                    x if is_own and x.is_contiguous and not x.read_only else on_device(_usable(x)).copy()
+                )
         return results
