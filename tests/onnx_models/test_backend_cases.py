@@ -12,7 +12,7 @@ import tensight as ts
 from support.devices import required
 from support.onnx_cases import backend_cases
 
-onnx = pytest.importorskip("onnx")
+onnx = pytest.importorskip("onnx", "1.24")
 
 # Its expected values count the taps past the padding, unlike those of ONNX Runtime, PyTorch and ONNX's other cases.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"

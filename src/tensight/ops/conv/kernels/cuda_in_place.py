@@ -44,7 +44,8 @@ def pack(weight: Array, dtype: k.DType, groups: int, is_fast: bool = False) -> t
 
 def has_few_sums(device: Device, pixels: int, outputs: int) -> bool:
     """Whether a layer is too small to fill the device, so that its time goes on waiting for each step of the sum."""
-    return ceil_div(pixels, 64) * ceil_div(outputs, 16) <= 3 * device.parallelism // 32
+    programs: int = ceil_div(pixels, 64) * ceil_div(outputs, 16)
+    return programs <= 3 * device.parallelism // 32
 
 
 def choose_tile(problem: ConvProblem, is_split: bool) -> InPlaceTile:

@@ -31,9 +31,8 @@ class FlaggedOutputs(NamedTuple):
 
     counts: Any
     """For each tile, the number of flagged outputs, or more."""
-    height: Any
-    width: Any
-    """Like `height`, a tile's."""
+    side: Any
+    """The height and width of a tile."""
 
 
 class _OutputStrip:
@@ -108,11 +107,11 @@ def _matmul_float32_fallback(
 ) -> None:
     """A subgroup recomputes its whole strip if the tile has many flagged outputs, and otherwise only the NaNs."""
     strip = _OutputStrip(a, b, axes, lane_columns)
-    (counts, height, width), lanes, lane = flagged, k.target().lanes, k.position()[0]
-    down, across = ceil_div(axes.m, height), ceil_div(axes.n, width)
-    count = counts[(strip.matrix * down + strip.top // height) * across + strip.left // width]
+    side, lanes, lane = flagged.side, k.target().lanes, k.position()[0]
+    down, across = ceil_div(axes.m, side), ceil_div(axes.n, side)
+    count = flagged.counts[(strip.matrix * down + strip.top // side) * across + strip.left // side]
     epilogue = epilogue._replace(activation=activation)
-    with k.if_(count * 128 * 128 >= _MANY_FLAGGED * height * width):
+    with k.if_(count * 128 * 128 >= _MANY_FLAGGED * side * side):
         totals = strip.all_outputs()
         for number in k.loop(0, k.minimum(axes.m - strip.top, _ROWS) * lane_columns):
             row, column = strip.top + number // lane_columns, strip.columns[0] + number % lane_columns * lanes
@@ -144,7 +143,7 @@ def recompute_flagged(
     out: Array, problem: MatmulProblem, epilogue: Epilogue, flagged: FlaggedOutputs
 ) -> None:
     (count, m, n, depth), lanes = problem.sizes, out.device.target.lanes
-    lane_columns = min(flagged.width // lanes, 4)
+    lane_columns = min(flagged.side // lanes, 4)
     axes = _FallbackAxes(m, n, depth, *map(tuple, problem.axis_groups()))
     launch(
         _matmul_float32_fallback, count * ceil_div(m, _ROWS) * ceil_div(n, lane_columns * lanes),

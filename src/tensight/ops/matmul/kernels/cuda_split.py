@@ -27,8 +27,6 @@ def choose_tile(problem: MatmulProblem, is_fast: bool) -> MatmulTile:
     is_hopper = device.tensor_cores == 90
     if symbolic.min(m, n) <= 64 or count * ceil_div(m, 128) * ceil_div(n, 128) < device.parallelism // 48:
         return MatmulTile(64, 64, 64, 4, 3) if is_hopper and depth >= 256 else MatmulTile(64, 64, 32, 4, 4)
-    if is_fast and is_hopper and count * ceil_div(m, 128) * ceil_div(n, 256) >= device.parallelism // 32:
-        return MatmulTile(128, 256, 64, 8, 3)
     return MatmulTile(128, 128, 64 if is_hopper or is_fast else 32, 4 if is_fast else 8, 3)
 
 
@@ -68,6 +66,6 @@ def multiply(problem: MatmulProblem, epilogue: Epilogue, split_b: SplitOperand |
         m, *hints(k.f32, n), hint(a.high.shape[2]), activation=epilogue.activation, is_fast=is_fast, **constants,
     )  # fmt: skip
     cuda_fallback.recompute_flagged(
-        out, problem, epilogue, cuda_fallback.FlaggedOutputs(flag_counts, tile.height, tile.width)
+        out, problem, epilogue, cuda_fallback.FlaggedOutputs(flag_counts, tile.height)
     )
     return out
