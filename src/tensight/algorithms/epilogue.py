@@ -14,6 +14,11 @@ def _relu(x: k.Value) -> k.Value:
 
 
 def _sigmoid(x: k.Value) -> k.Value:
+    if (
+        x.dtype == k.f32 and not k.target().is_gpu
+    ):  # a CPU's `minimum` gives its second argument if that is NaN
+        small = elementary.scaled_decay(k.minimum(106.0, abs(x)), 1.0)
+        return k.where(x < 0.0, small, elementary.DECAY_SCALE) / (elementary.DECAY_SCALE + small)
     small = elementary.exp(-abs(x))
     return k.where(x < 0.0, small, 1.0) / (1.0 + small)
 
@@ -28,18 +33,37 @@ def gelu(x: k.Value, rough: bool = False) -> k.Value:
     return x * normal_cdf(x, rough)
 
 
+def _clipped(x: k.Value, most: float) -> k.Value:
+    above = x > most
+    return k.where(above & ~k.is_nan(x) if k.target().kind == "webgpu" else above, most, _relu(x))
+
+
+def _hardsigmoid(x: k.Value) -> k.Value:
+    return _clipped(x + 3.0, 6.0) * (1 / 6)
+
+
 ACTIVATIONS: dict[str, Callable[[k.Value], k.Value]] = {
     "relu": _relu,
     "gelu": gelu,
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "tanh": elementary.tanh,
+    "relu6": lambda x: _clipped(x, 6.0),
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda x: x * _hardsigmoid(x),
 }
+_NAMED_BY_CALLERS = (
+    "relu",
+    "gelu",
+    "sigmoid",
+    "silu",
+    "tanh",
+)  # the passes of `compile` put in the others too
 
 
 def check_activation(operation: str, activation: str | None) -> None:
-    if activation is not None and activation not in ACTIVATIONS:
-        names = ", ".join(map(repr, ACTIVATIONS))
+    if activation is not None and activation not in _NAMED_BY_CALLERS:
+        names = ", ".join(map(repr, _NAMED_BY_CALLERS))
         raise ValueError(f"{operation}: activation must be None or one of {names}, not {activation!r}")
 
 
@@ -65,10 +89,12 @@ class Epilogue(NamedTuple):
     """Only for a convolution with a residual."""
     pool: int | None = None
     """Only for a convolution without a residual: 2, to keep the maximum of each 2x2 square."""
+    is_fast: bool | None = None
+    """True if the sums' operands may be rounded, under `precision("fast")`. It is here to go wherever they do."""
 
     @property
     def is_empty(self) -> bool:
-        return all(part is None for part in self)
+        return all(part is None for part in self[:-1])
 
     def before(self, dtype: k.DType) -> k.DType:
         """The dtype in which to keep a result of `dtype` until this epilogue has been applied to it."""

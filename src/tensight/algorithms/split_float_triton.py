@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 
 UNDERFLOW_ERROR = tl.constexpr(2.0**-25)
+# The factor on a TF32 split's low part. With it, the low parts' products still overflow no sooner than the whole.
+TF32_LOW_SCALE = tl.constexpr(2.0**9)
 
 
 @triton.jit
@@ -42,6 +44,18 @@ def triple_product(a_high: tl.tensor, a_low: tl.tensor, b_high: tl.tensor, b_low
 
 
 @triton.jit
+def split_tf32(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A float32 as a high and a low TF32 number. The low one is scaled up, so that it does not underflow."""
+    # Round to 11 bits by adding half of the last one's weight, unless that could give infinity. Adding 0.0 makes a
+    # NaN quiet, which sets a bit among those that are kept.
+    bits = tl.where(
+        tl.abs(x) < 3.4e38, x.to(tl.int32, bitcast=True) + 0x1000, (x + 0.0).to(tl.int32, bitcast=True)
+    )
+    high = (bits & -0x2000).to(tl.float32, bitcast=True)
+    return high, (x - high) * TF32_LOW_SCALE
+
+
+@triton.jit
 def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     """The Triton version of `epilogue.activate`."""
     if activation == "relu":
@@ -52,6 +66,11 @@ def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
         x = tl.sigmoid(x)
     elif activation == "silu":
         x = x * tl.sigmoid(x)
+    elif activation == "relu6":
+        x = tl.where(x < 0, 0.0, tl.where(x > 6, 6.0, x))
+    elif activation == "hardsigmoid" or activation == "hardswish":
+        gate = tl.where(x < -3, 0.0, tl.where(x > 3, 1.0, (x + 3) * tl.full((), 1 / 6, x.dtype)))
+        x = x * gate if activation == "hardswish" else gate
     elif activation == "tanh":
         square = x * x
         # Near zero the form with a sigmoid cancels, so use Taylor's series there.

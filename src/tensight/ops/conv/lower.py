@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tensight import kernel as k
 from tensight.algorithms.copy import copy
+from tensight.algorithms.dry_runs import wants_only_shapes
 from tensight.algorithms.epilogue import Epilogue
 from tensight.algorithms.windows import ImageShape, Window, as_images
 from tensight.array import Array, empty
@@ -19,9 +20,11 @@ from tensight.graph import primitive
 from tensight.ops.conv.choice import Method, choose
 from tensight.ops.conv.kernels import (
     any_direct,
+    cpu_depthwise,
     cpu_patches,
     cpu_pointwise,
     cpu_winograd,
+    cuda_in_place,
     cuda_tensor,
     gpu_small,
     gpu_tiled,
@@ -31,7 +34,8 @@ from tensight.ops.conv.splitting import run_in_pieces
 
 _METHODS: dict[Method, ModuleType] = {
     "direct": any_direct, "patches": cpu_patches, "pointwise": cpu_pointwise, "winograd": cpu_winograd,
-    "small": gpu_small, "tiled": gpu_tiled, "tensor": cuda_tensor,
+    "small": gpu_small, "tiled": gpu_tiled, "tensor": cuda_tensor, "tensor_fast": cuda_tensor,
+    "depthwise": cpu_depthwise, "in_place": cuda_in_place, "in_place_fast": cuda_in_place,
 }  # fmt: skip
 
 
@@ -71,6 +75,8 @@ class ConvLayer(NamedTuple):
 
 @primitive
 def pack_weights(weight: Array, method: Method, dtype: k.DType, groups: int) -> tuple[Array, ...]:
+    if method == "in_place_fast":
+        return cuda_in_place.pack(weight, dtype, groups, is_fast=True)
     packed: tuple[Array, ...] = _METHODS[method].pack(weight, dtype, groups)
     return packed
 
@@ -108,12 +114,12 @@ def convolve(x: Array, layout: str, *layers: Convolution) -> Array:
             out, source, filters.bias, stencil, top, left, filters.groups, epilogue, residual
         )
         source = out
-        if x.size:
+        if x.size and not wants_only_shapes():
             problems.append((problem, filters))
     for method, consecutive in groupby(problems, lambda pair: pair[1].method):
         with_weights = [(problem, filters.weights) for problem, filters in consecutive]
-        if method == "tensor":
-            cuda_tensor.run_layers(with_weights)
+        if _METHODS[method] is cuda_tensor:
+            cuda_tensor.run_layers(with_weights, is_fast=method == "tensor_fast")
         else:
             for problem, weights in with_weights:
                 run_in_pieces(_METHODS[method].run, problem, weights)
@@ -141,6 +147,7 @@ def convolve_layers(x: Array, layout: str, layers: Sequence[ConvLayer]) -> Array
             epilogue,
             following,
             is_constant=is_constant,
+            is_fast=bool(given.is_fast),
         )
         filters = pack(weight, given.bias, method, dtype, groups)
         planned.insert(0, Convolution(filters, window, epilogue, given.residual))
@@ -152,4 +159,10 @@ def convolution(
     x: Array, weight: Array, epilogue: Epilogue, *, window: Window, groups: int, layout: str, dtype: k.DType
 ) -> Array:
     """One layer, as `conv2d` puts it in a graph. The passes of `ts.compile` add to its epilogue."""
+    if wants_only_shapes():
+        images = as_images("conv2d", x.shape, 2, layout)
+        shape = _result_shape(
+            images, window, weight.shape[0], ConvEpilogue(pool=epilogue.pool is not None)
+        ).shape
+        return empty(shape, dtype, x.device)
     return convolve_layers(x, layout, [ConvLayer(weight, epilogue, window, groups, dtype, is_constant=False)])

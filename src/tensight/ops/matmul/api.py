@@ -5,11 +5,13 @@ from typing import Any, Literal, cast
 from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.copy import contiguous
+from tensight.algorithms.dry_runs import wants_only_shapes
 from tensight.algorithms.epilogue import Epilogue, apply_epilogue, check_activation
 from tensight.algorithms.views import broadcast
-from tensight.array import Array, operands
+from tensight.array import Array, empty, operands
 from tensight.array.dtypes import check_holds, result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
+from tensight.backends.precision import may_round
 from tensight.graph import operation, primitive
 from tensight.ops.matmul.contraction import Equation, evaluate
 
@@ -30,6 +32,8 @@ def equation_of(a: Array, b: Array) -> Equation:
 def product(a: Array, b: Array, epilogue: Epilogue) -> Array:
     """The primitive of `matmul`. The result is contiguous."""
     equation, bias, residual = equation_of(a, b), epilogue.bias, epilogue.residual
+    if epilogue.is_empty and wants_only_shapes() and b.ndim == 2 and a.dtype == b.dtype:
+        return empty((*a.shape[:-1], b.shape[1]), a.dtype, a.device)
     if epilogue.is_empty:
         return contiguous(evaluate("matmul", (a, b), equation, epilogue))
     dtype = result_type([a.dtype, b.dtype], a.device)
@@ -87,6 +91,6 @@ def matmul(
     given = (a, b, bias, residual)
     arrays, restore = operands("matmul", *(x for x in given if x is not None))
     wrapped: list[Any] = [None if x is None else arrays.pop(0) for x in given]
-    return cast(
-        ArrayT, restore(product(wrapped[0], wrapped[1], Epilogue(wrapped[2], wrapped[3], activation)))
-    )
+    is_fast = may_round(wrapped[0].device, wrapped[0].dtype, wrapped[1].dtype)
+    epilogue = Epilogue(wrapped[2], wrapped[3], activation, is_fast=is_fast)
+    return cast(ArrayT, restore(product(wrapped[0], wrapped[1], epilogue)))

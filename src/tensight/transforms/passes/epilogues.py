@@ -162,6 +162,11 @@ class _Site(NamedTuple):
             # A ReLU gives the same before a maximum as after it.
             takes = not epilogue.activation and (name == "relu" or not epilogue.pool)
             return self._replace(epilogue=epilogue._replace(activation=name)) if takes else None
+        if rule == "minimum" and isinstance(other, np.generic) and other == 6:
+            if epilogue.last_activation == "relu":
+                return self._replace(epilogue=epilogue._replace(last_activation="relu6"))
+            is_last = epilogue.activation == "relu" and epilogue.residual is None
+            return self._replace(epilogue=epilogue._replace(activation="relu6")) if is_last else None
         if other is None or rule not in ("add", "subtract", "multiply", "divide") or epilogue.pool:
             return None
         if epilogue.residual is not None:

@@ -22,12 +22,12 @@ _KERNEL = TritonKernel("tensight.ops.matmul.kernels.cuda_tensor_triton", "matmul
 _WIDEST_CHUNK = 64  # a multiple of every tile's `chunk`, so that a presplit operand suits them all
 
 
-def choose_tile(problem: MatmulProblem) -> MatmulTile:
+def choose_tile(problem: MatmulProblem, is_fast: bool) -> MatmulTile:
     (count, m, n, depth), device = problem.sizes, problem.a.device
     is_hopper = device.tensor_cores == 90
     if symbolic.min(m, n) <= 64 or count * ceil_div(m, 128) * ceil_div(n, 128) < device.parallelism // 48:
         return MatmulTile(64, 64, 64, 4, 3) if is_hopper and depth >= 256 else MatmulTile(64, 64, 32, 4, 4)
-    return MatmulTile(128, 128, 64 if is_hopper else 32, 8, 3)
+    return MatmulTile(128, 128, 64 if is_hopper or is_fast else 32, 4 if is_fast else 8, 3)
 
 
 def wins(problem: MatmulProblem, least_work: int = 1 << 29) -> bool:
@@ -41,13 +41,19 @@ def wins_with_presplit(problem: MatmulProblem) -> bool:
     return problem.sizes[3] <= LONGEST_SUM and wins(problem, 1 << 27)
 
 
+def wins_if_fast(problem: MatmulProblem, epilogue: Epilogue) -> bool:
+    """As `wins`, under `precision("fast")`. A single product pays on every card with tensor cores."""
+    return bool(epilogue.is_fast) and problem.sizes[3] <= LONGEST_SUM and is_large(problem)
+
+
 def presplit(matrix: Array) -> SplitOperand:
     """Split a matrix of shape (rows or columns, depth) once, for any number of products."""
     return split(matrix, 1, 1, _WIDEST_CHUNK)
 
 
 def multiply(problem: MatmulProblem, epilogue: Epilogue, split_b: SplitOperand | None = None) -> Array:
-    (count, m, n, _), device, tile = problem.sizes, problem.a.device, choose_tile(problem)
+    is_fast, epilogue = bool(epilogue.is_fast), epilogue._replace(is_fast=None)
+    (count, m, n, _), device, tile = problem.sizes, problem.a.device, choose_tile(problem, is_fast)
     if split_b is None:
         a, b = (split(operand, problem.inner_axes, count, tile.chunk) for operand in problem[:2])
     else:
@@ -57,7 +63,7 @@ def multiply(problem: MatmulProblem, epilogue: Epilogue, split_b: SplitOperand |
     constants: dict[str, Any] = tile._asdict()
     launch(
         _KERNEL, tiles, out, flag_counts, *a, *b, epilogue.bias, epilogue.residual,
-        m, *hints(k.f32, n), hint(a.high.shape[2]), activation=epilogue.activation, **constants,
+        m, *hints(k.f32, n), hint(a.high.shape[2]), activation=epilogue.activation, is_fast=is_fast, **constants,
     )  # fmt: skip
     cuda_fallback.recompute_flagged(
         out, problem, epilogue, cuda_fallback.FlaggedOutputs(flag_counts, tile.height)
