@@ -9,7 +9,20 @@ from pathlib import Path
 
 from benchmarks.row import Device
 
-LIBRARIES = ("tensight", "numpy", "llvmlite", "wgpu", "cupy", "triton", "torch", "jax", "faiss", "cv2")
+LIBRARIES = (
+    "tensight",
+    "numpy",
+    "llvmlite",
+    "wgpu",
+    "cupy",
+    "triton",
+    "torch",
+    "jax",
+    "faiss",
+    "cv2",
+    "poselib",
+    "kornia",
+)
 
 
 def core_count() -> int:

@@ -35,7 +35,7 @@ def test_a_page_s_example_runs(code):
     exec(code, {"__name__": "example"})
 
 
-MODULES = (ts, ts.collection, ts.linalg, ts.nn, ts.random, ts.vision)
+MODULES = (ts, ts.collection, ts.linalg, ts.nn, ts.onnx, ts.random, ts.vision)
 PUBLIC = {f"{module.__name__}.{name}": getattr(module, name) for module in MODULES for name in module.__all__}
 PUBLIC |= {"tensight.nn.ViT.from_pretrained": ts.nn.ViT.from_pretrained}
 FUNCTIONS = {name: value for name, value in PUBLIC.items() if inspect.isroutine(value)}

@@ -26,7 +26,8 @@ def _extract(d: Draw) -> Case:
 
     def ours() -> None:
         require(
-            len(ts.vision.extract(photo, device=d.device).keypoints) > photo.size / 2000, "too few keypoints"
+            len(ts.vision.extract(photo, contrast=0.06, device=d.device).keypoints) > photo.size / 2000,
+            "too few keypoints",
         )
 
     return Case([], ours, None, str(photo.shape), opencv=lambda: sift.detectAndCompute(photo, None))

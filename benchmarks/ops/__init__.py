@@ -1,7 +1,7 @@
 """The rows. Each module in NAMES has a function `rows(device)` that yields the rows for that device."""
 
 NAMES = (
-    "match", "nearest", "sift", "geometry", "quality", "arrays", "products", "attention", "pool", "conv", "resample",
-    "linalg", "everyday", "gradients", "networks", "resnet", "alike", "aliked", "vit", "collect", "sizes",
-    "startup", "first_calls",
+    "match", "nearest", "sift", "geometry", "poses", "tracking", "quality", "arrays", "products", "attention", "pool",
+    "conv", "resample", "linalg", "everyday", "gradients", "networks", "resnet", "alike", "aliked", "vit",
+    "onnx_models", "collect", "sizes", "startup", "first_calls",
 )  # fmt: skip

@@ -178,7 +178,7 @@ def cases(device: str) -> dict[str, Case]:
         ),
         "sift": _Crops(
             "SIFT of about 850x600", (range(560, 641), range(800, 901)), lambda h, w: [(h, w)],
-            lambda image: ts.vision.extract(image, device=device),
+            lambda image: ts.vision.extract(image, contrast=0.06, device=device),
             lambda cv2, image: cv2.SIFT_create().detectAndCompute(image, None), Target(90, 200), Target(4, 8),
             peer="OpenCV", check=_check_keypoints,
         ),

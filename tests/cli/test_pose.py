@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from skimage import data
 
-from tensight.cli import pose
+from benchmarks.ops.photos import sample_path
+from tensight.cli import main, pose
 from tensight.cli.matching import Photo, Stopwatch, match_photos
 from tensight.vision import Camera
 
@@ -58,3 +59,21 @@ def test_one_camera_serves_both_photos(text, model, params):
 def test_bad_intrinsics_are_named(texts, message):
     with pytest.raises(click.BadParameter, match=message):
         pose.parse(texts)
+
+
+def test_the_match_command_prints_the_pose(capsys):
+    photos = [str(sample_path(f"motorcycle_{side}.png")) for side in ("left", "right")]
+    command = [
+        "match",
+        *photos,
+        "--device",
+        "cpu",
+        "--camera",
+        "995,311.2,254.9",
+        "--camera",
+        "995,342.3,254.9",
+    ]
+    assert main([*command, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["pose"]["translation"][0] < -0.99
+    assert main(command) == 0
+    assert "\nPose  " in capsys.readouterr().out

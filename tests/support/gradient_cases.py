@@ -29,7 +29,7 @@ MASK[1] = False
 UNARY = """
     negative positive absolute fabs square reciprocal sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin
     arccos arctan sinh cosh tanh arcsinh arctanh sinc deg2rad rad2deg sigmoid silu gelu floor ceil trunc rint sign
-    conjugate
+    conjugate erf hardsigmoid hardswish
 """.split()  # noqa: SIM905
 BINARY = """
     add subtract multiply divide remainder fmod floor_divide power maximum minimum fmax fmin copysign hypot arctan2
@@ -72,6 +72,19 @@ def _eigh(a, side):
 
 def _elementwise():
     yield "unary", _each(UNARY), unit(5)
+    yield (
+        "activations",
+        lambda x: [f(x) for f in (ts.relu, ts.leaky_relu, ts.elu, ts.softplus, ts.mish, ts.log_softmax)],
+        normal(5),
+    )
+    yield (
+        "norms",
+        lambda x, w: (ts.group_norm(x, 2, w, w), ts.instance_norm(x, w), ts.rms_norm(x, w, axis=1)),
+        normal(2, 4, 3),
+        normal(4),
+    )
+    yield "conv3d", partial(ts.conv3d, padding=1), normal(1, 1, 2, 3, 2), normal(2, 1, 2, 2, 1)
+    yield "interpolate", partial(ts.interpolate, scale_factor=1.7, mode="bilinear"), normal(1, 1, 3, 2)
     yield "binary", _each(BINARY), 3 * unit(2, 3), unit(3)
     yield (
         "near 1 and 0",

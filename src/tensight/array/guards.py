@@ -13,6 +13,7 @@ import numpy as np
 from tensight.array.recording import host_device
 from tensight.array.scalars import FLOAT_TYPES
 from tensight.backends import Device
+from tensight.backends.precision import is_fast
 
 Found = tuple[Any, list[Any]] | None
 Read = Callable[[tuple[Any, ...], dict[str, Any]], Found]
@@ -116,7 +117,7 @@ class _ReaderSource:
 
     def __init__(self, guard_of: Callable[[type], Guard]) -> None:
         self._guard_of = guard_of
-        self.names: dict[str, Any] = {"host_device": host_device.get}
+        self.names: dict[str, Any] = {"host_device": host_device.get, "is_fast": is_fast.get}
         self.checks: list[str] = []
         self.first: list[str] = []
         self._said: set[str] = set()
@@ -187,7 +188,7 @@ def _generated(
     signature.strides_in_bytes = [guard.strides_in_bytes for _, guard in source.layouts]
     ranks = "".join(f"len(key[{item}]), " for item in range(1, len(layouts), 2))
     signature.family = eval(f"lambda key: (key[0], {ranks}key[{1 + signature.size_count}:])")
-    key = ", ".join(["signature", *layouts, *source.integers, *source.keys])
+    key = ", ".join(["signature", *layouts, *source.integers, *source.keys, "is_fast()"])
     key = key.replace(", host_device()", "", max(key.count(", host_device()") - 1, 0))  # once is enough
     result = f"return ({key},), [{', '.join(source.handles + source.floats)}]"
     body = "".join(f"  {line}\n" for line in (*source.checks, *source.first, result))

@@ -138,16 +138,25 @@ def app() -> None:
     "--threshold", type=float, callback=_check_threshold, metavar="PX",
     help="An inlier's largest error in pixels. The default is 1, or 3 for a homography.",
 )  # fmt: skip
+@click.option(
+    "--camera", "cameras", multiple=True, metavar="INTRINSICS",
+    help="Also print the pose. F, or F,CX,CY, or FX,FY,CX,CY in pixels, or MODEL:PARAMS as in COLMAP. "
+    "Give it twice if the cameras differ.",
+)  # fmt: skip
 @_seed
 def match(
     first: Path, second: Path, device: str, plot: Path | None, output: Path | None, as_json: bool, geometry: str,
-    **options: Any,
+    cameras: tuple[str, ...], **options: Any,
 ) -> None:  # fmt: skip
     """Find the points that photos A and B have in common, and the geometry that relates them."""
     from tensight.cli import files, report
     from tensight.cli.matching import Stopwatch, match_photos
 
     _check_methods(options)
+    if cameras:
+        from tensight.cli import pose
+
+        intrinsics = pose.parse(cameras)
     files.check_outputs(photos=[first, second], plot=plot, output=output)
     watch = Stopwatch()
     with watch.timing("read"):
@@ -161,7 +170,15 @@ def match(
         files.save_plot(
             plot, photos, result.matches.points0, result.matches.points1, inliers, ("inliers", "outliers")
         )
-    print(report.as_json(result, plot, output) if as_json else report.as_text(result, plot, output))
+    summary, lines = None, []
+    if cameras:
+        with watch.timing("pose"):
+            found = pose.estimate(result, intrinsics, options["seed"])
+        summary, lines = pose.summary(found), pose.describe(found)
+    if as_json:
+        print(report.as_json(result, plot, output, summary))
+    else:
+        print(report.as_text(result, plot, output, pose=lines))
 
 
 @app.command()

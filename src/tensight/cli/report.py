@@ -15,7 +15,13 @@ class _PhotoSummary(NamedTuple):
     keypoints: int
 
 
-def as_text(result: TimedMatch, plot: Path | None, output: Path | None, accuracy: Sequence[str] = ()) -> str:
+def as_text(
+    result: TimedMatch,
+    plot: Path | None,
+    output: Path | None,
+    accuracy: Sequence[str] = (),
+    pose: Sequence[str] = (),
+) -> str:
     rows = [("Device", f"{result.device} ({result.device.description})")]
     for label, photo in zip("AB", _summarise_photos(result), strict=True):
         noun = "keypoint" if photo.keypoints == 1 else "keypoints"
@@ -26,6 +32,7 @@ def as_text(result: TimedMatch, plot: Path | None, output: Path | None, accuracy
         rows.append(("Turned", f"B matched once it was turned {90 * turns} degrees anticlockwise"))
     rows.append(("Matches", _describe_matches(result)))
     rows += section("Geometry", _describe_geometry(result)) + section("Accuracy", accuracy)
+    rows += section("Pose", pose)
     steps = ", ".join(f"{step} {duration(seconds)}" for step, seconds in result.seconds.items())
     rows.append(("Time", f"{duration(sum(result.seconds.values()))}: {steps}"))
     rows += [("Saved", str(path)) for path in (output, plot) if path is not None]
@@ -36,7 +43,7 @@ def as_table(rows: Sequence[tuple[str, str]]) -> str:
     return "\n".join(f"{label:<10}{text}" for label, text in rows)
 
 
-def as_json(result: TimedMatch, plot: Path | None, output: Path | None) -> str:
+def as_json(result: TimedMatch, plot: Path | None, output: Path | None, pose: object = None) -> str:
     seconds = {**result.seconds, "total": sum(result.seconds.values())}
     summary = {
         "device": str(result.device),
@@ -48,6 +55,7 @@ def as_json(result: TimedMatch, plot: Path | None, output: Path | None) -> str:
         "threshold": result.threshold,
         "inliers": None if result.geometry is None else int(result.matches.inliers.sum()),
         "model": None if result.matches.model is None else result.matches.model.tolist(),
+        "pose": pose,
         "seconds": {step: round(value, 6) for step, value in seconds.items()},
         "output": None if output is None else str(output),
         "plot": None if plot is None else str(plot),

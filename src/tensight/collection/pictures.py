@@ -47,7 +47,8 @@ class DecodedPhoto(NamedTuple):
         return np.stack([x * across, y * down, scales * (across + down) / 2, rotated], 1, dtype=np.float32)
 
 
-def _reduced_size(width: int, height: int, max_size: int) -> tuple[int, int]:
+def _reduced_size(size: tuple[int, ...], max_size: int) -> tuple[int, int]:
+    width, height = size[:2]
     scale = min(1, max_size / max(width, height))
     return max(1, round(width * scale)), max(1, round(height * scale))
 
@@ -56,7 +57,7 @@ def _opened(source: PhotoBytes, max_size: int, grey: bool) -> tuple[ImageFile, t
     """Also the size that it will be decoded at. With a mask that is its own."""
     image = ImageFile(io.BytesIO(source.contents[0]), "image")
     return image, image.draft(
-        grey, image.size if source.contents[1:] else _reduced_size(*image.size, max_size)
+        grey, image.size if source.contents[1:] else _reduced_size(image.size, max_size)
     )
 
 
@@ -93,7 +94,7 @@ def decode(source: PhotoBytes, max_size: int, grey: bool) -> DecodedPhoto:
 def thumbnail(source: PhotoBytes, max_size: int) -> DecodedPhoto:
     """In colour if it has any, without its mask, and no larger than `max_size`."""
     photo = decode(source._replace(contents=source.contents[:1]), max_size, grey=False)
-    if (size := _reduced_size(*photo.pixels.shape[:2], max_size)) == photo.pixels.shape[:2]:
+    if (size := _reduced_size(photo.pixels.shape, max_size)) == photo.pixels.shape[:2]:
         return photo
     whole = asarray(np.atleast_3d(photo.pixels), device="cpu")
     pixels = np.asarray(resize(whole, size, antialias=True, layout="channels_last"))

@@ -241,7 +241,7 @@ class CollectionRun:
     def _nearby_pairs(self, ids: Sequence[int]) -> Pairs:
         """A photo without a position is paired with those before and after it by name."""
         positions, neighbours = self._writer.call(self._store.positions, ids), self._pairing.neighbours
-        (located,) = np.nonzero(is_located := np.isfinite(positions).all(1))
+        (located,) = np.nonzero(is_located := np.asarray(np.isfinite(positions).all(1)))
         if len(located) < 2:
             raise ValueError(
                 f"spatial pairs need positions, but {len(located)} of the photos have GPS or a pose prior"

@@ -43,8 +43,8 @@ class Settings(NamedTuple):
 
     @classmethod
     def from_stored(cls, text: str) -> "Settings":
-        fields = json.loads(text)
-        return cls(**{name: tuple(value) if type(value) is list else value for name, value in fields.items()})
+        settings = cls(**json.loads(text))
+        return settings._replace(camera_params=settings.camera_params and tuple(settings.camera_params))
 
     def as_stored(self) -> dict[str, Any]:
         """The fields that release 0.1.0 lacked are left out while they are unset, so its backups keep their names."""

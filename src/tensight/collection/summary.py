@@ -53,7 +53,7 @@ class _SummaryFields(NamedTuple):
     """For each stage that had work."""
 
 
-class Summary(WithAttributes, _SummaryFields):  # type: ignore[misc]
+class Summary(WithAttributes, _SummaryFields):
     """What the database holds, and what this run did: a named tuple, with one attribute besides."""
 
     reconstruction: MapSummary | None = None

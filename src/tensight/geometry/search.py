@@ -11,7 +11,7 @@ read from the device. A pair's arithmetic depends on its own matches and count a
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensight import kernel as k
 from tensight import symbolic
@@ -40,7 +40,7 @@ from tensight.geometry.models.base import EpipolarModel, GeometricModel
 from tensight.geometry.normalise import ransac_normalise
 from tensight.geometry.points import RAY
 from tensight.geometry.refine import ransac_refine
-from tensight.geometry.verify import Estimates, PaddedGeometry, ransac_verify
+from tensight.geometry.verify import Estimates, ransac_verify
 from tensight.geometry.workgroups import GPU_WORKGROUP_SIZE, launch_workgroups
 from tensight.graph import primitive
 
@@ -173,22 +173,6 @@ def estimate(
             model=model,
         )
     return out
-
-
-def search(
-    points0: Array,
-    points1: Array,
-    counts: Array | None,
-    model: GeometricModel,
-    threshold: float,
-    seed: Array | int,
-    max_samples: int,
-    exact_count: int,
-) -> PaddedGeometry[Any]:
-    """`estimate`, for a model that is a 3x3 matrix."""
-    return PaddedGeometry(
-        *estimate(points0, points1, counts, model, threshold, seed, max_samples, exact_count)[:3]
-    )
 
 
 def contiguous_as(array: Array, dtype: k.DType) -> Array:

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
 from tensight.algorithms.rounding import round_up
@@ -18,6 +16,7 @@ from tensight.array.interop.kinds import default_device
 from tensight.backends import Device, get_device
 from tensight.graph import primitive
 from tensight.vision.image import ImageLike, as_pixels
+from tensight.vision.planes import read_pixel
 
 BORDER = 32
 DEFAULT_LEVELS = 6
@@ -76,19 +75,12 @@ def _fill(out: k.Ref, pitch: k.Value, level: Level, pixel: Callable[[k.Value, k.
             out[at] = pixel(x, y)
 
 
-def _read_grey(image: k.Ref, at: k.Value, channels: int) -> k.Value:
-    white = np.iinfo(image.dtype).max if image.dtype.kind == "u" else 1
-    given = [value.to(k.f32) * (1 / white) for value in image.load_wide(at, channels)]
-    grey = given[0] if channels == 1 else 0.299 * given[0] + 0.587 * given[1] + 0.114 * given[2]
-    return 0.5 + (grey - 0.5) * given[3] if channels == 4 else grey
-
-
 @k.kernel(block=(32, 8))
 def _pyramid_base(
     out: k.Ref, pitch: k.Value, level: Level, image: k.Ref, stride: k.Value, *, channels: int
 ) -> None:
     def grey(x: k.Value, y: k.Value) -> k.Value:
-        value = _read_grey(image, y * stride + x * channels, channels)
+        (value,) = read_pixel(image, y * stride + x * channels, channels, 1)
         return k.where(k.is_finite(value), value, 0.0)
 
     _fill(out, pitch, level, grey)

@@ -43,7 +43,7 @@ class DeepTiff:
             np.divide(
                 np.minimum(colour, alpha), alpha / opaque, out=colour, where=alpha > 0, casting="unsafe"
             )
-        return samples[..., 0] if samples.shape[2] == 1 else samples
+        return np.asarray(samples[..., 0] if samples.shape[2] == 1 else samples)
 
 
 def _is_right_in_pillow(page: Any) -> bool:
