@@ -78,6 +78,11 @@ def test_the_command_maps_and_a_new_photo_is_localised(fountain, out, shared_dat
     )
     assert found == pytest.approx(expected, abs=0.01)
 
+    (fountain / "3.webp").replace(fountain / "4.webp")
+    collect(fountain, out, map=False)
+    with pytest.raises(ValueError, match="have changed since"):
+        collection.reconstruction()
+
 
 @needs_pycolmap
 @pytest.mark.exhaustive

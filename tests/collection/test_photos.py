@@ -102,6 +102,8 @@ def test_a_sensor_s_resolution_counts_only_with_the_size_as_taken(width, recorde
     tags |= {Tag.DateTimeOriginal: "2020", Tag.DateTime: "2021" if edited else "2020"}
     guess = guess_camera(tags, width, width * 3 // 4, SETTINGS)
     assert (round(guess.focal) if guess.is_known else None) == focal
+    del tags[Tag.DateTimeOriginal], tags[Tag.DateTime]  # and then nothing shows that it was not edited
+    assert guess_camera(tags, width, width * 3 // 4, SETTINGS).is_known == (recorded != width)
 
 
 @pytest.mark.skipif(find_spec("pycolmap") is None, reason="pycolmap is not installed")
@@ -144,10 +146,13 @@ def test_overlays_verify_no_pair_and_spoil_none(device, tmp_path, out):
     }
     for name, pixels in given.items():
         captioned(Image.fromarray(pixels)).save(photos / f"{name}.png")
+    (exif := Image.Exif())[Tag.Orientation] = 6
+    sideways = captioned(Image.fromarray(data.brick()[:450, :400])).transpose(Image.Transpose.ROTATE_90)
+    sideways.save(photos / "d.png", exif=exif)
     ts.collect(photos, out, device=device)
     collection = ts.collection.open(out)
     assert set(collection.pairs()) == {("a0.png", "a1.png"), ("b0.png", "b1.png")}
-    for other in ("b0.png", "c.png"):  # of another size, and of the same
+    for other in ("b0.png", "c.png", "d.png"):  # of another size, of the same, and stored on its side
         assert len(collection.matches("a0.png", other).inliers) > 40
     moved = collection.matches("a0.png", "a1.png")
     assert (np.linalg.norm(moved.points0 - moved.points1, axis=1)[moved.inliers] > 2).all()

@@ -149,3 +149,19 @@ def test_what_the_user_added_outlives_a_photo_s_absence(photos, out):
     after = albums.contents(out)
     assert all(after[table] == before[table] for table in ("pose_priors", "labels"))
     assert query(out, "SELECT camera_id FROM cameras") == [(1,), (4,), (77,)]
+
+
+def test_an_open_collection_follows_later_runs(photos, out):
+    ts.collect(photos, out, max_keypoints=200, device="cpu")
+    collection = ts.collection.open(out)
+    albums.view(4).save(photos / "4.png")
+    query(out, "DELETE FROM cameras")
+    assert ts.collect(photos, out, max_keypoints=200, contrast=0.03, device="cpu").photos == 5
+    assert ("3.png", "4.png") in collection.pairs()
+    assert collection.camera("0.png").width == 240
+    assert [path.name for path in out.glob("*.db")] == ["database.db"]
+    with pytest.raises(ValueError, match=r"principal point.*results are kept in"):
+        ts.collect(photos, out, camera_params="300,900,900,0", device="cpu")
+    ts.collect(photos, out, max_keypoints=100, device="cpu")
+    with pytest.raises(ValueError, match="open it again"):
+        collection.features("0.png")

@@ -115,5 +115,7 @@ def test_narrow_data_is_stretched_whatever_its_hot_pixels(gain, offset, dtype):
     deep[::60, ::60], deep[30::60, ::60] = 65535 if dtype == "u2" else 1, 0
     expected = (grey - grey.min()) / np.ptp(grey)
     assert np.quantile(abs(stretched(deep) / 65535 - expected), 0.99) < 0.03
+    deep[:, :30] = 0  # a border without data
+    assert np.quantile(abs(stretched(deep) / 65535 - expected)[:, 30:], 0.99) < 0.03
     for wide in (grey.astype("u1") // 16, grey.astype("u2") * 257, np.zeros((1, 1), "u2")):
         assert stretched(wide) is wide

@@ -109,6 +109,7 @@ def collect(
     from tensight.collection.pairs import Pairing
     from tensight.collection.run import CollectionRun, open_runner
     from tensight.collection.settings import RunConfig, Settings, function_digest
+    from tensight.vision.sift.contrast import CONTRAST
 
     function = None if isinstance(extractor, str) else extractor
     prepared = prepare_extractor(extractor, weights, contrast)
@@ -144,7 +145,7 @@ def collect(
         ratio=default_ratio(prepared.name) if ratio is None else float(ratio),
         threshold=geometry.threshold,
         seed=geometry.seed,
-        contrast=None if contrast is None else float(contrast),
+        contrast=None if contrast is None or contrast == CONTRAST else float(contrast),
         lightglue=None if lightglue is None else lightglue.digest,
         camera_model=model,
         camera_params=params,

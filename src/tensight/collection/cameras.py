@@ -80,9 +80,10 @@ def _focal_by_sensor(exif: dict[int, Any], longer: int) -> float:
     )
     if density and recorded == longer:
         # An editor that resizes a photo may update the recorded size too, and then the size as taken is lost.
-        is_edited = exif.get(names.DateTime) not in (None, exif.get(names.DateTimeOriginal))
+        taken = exif.get(names.DateTimeOriginal)
+        is_original = taken is not None and exif.get(names.DateTime) == taken
         narrowest = _NARROWEST_WITH_LARGE_PIXELS if density < 1 / _LARGE_PIXEL else _NARROWEST_SENSOR
-        if is_edited or recorded / density < narrowest:
+        if not is_original or recorded / density < narrowest:
             return 0.0
     return _positive(exif.get(names.FocalLength)) * density * longer / recorded
 

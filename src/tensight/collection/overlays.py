@@ -25,7 +25,10 @@ _MOST_SPREAD = 0.45  # of the cells that so many keypoints, drawn at random, wou
 def _flag_stationary_matches(
     flags: k.Ref, totals: k.Ref, points: tuple[k.Ref, k.Ref], counts: k.Ref, sizes: k.Ref, capacity: k.Value
 ) -> None:
-    """In photos of different sizes, an overlay keeps its distance from the nearest corner, or is scaled with them."""
+    """In photos of different sizes, an overlay keeps its distance from the nearest corner, or is scaled with them.
+
+    Either file may store its photo on its side or upside down, so each quarter turn is tried.
+    """
     (lane, pair), total = k.position(), k.var(0, k.i32)
     own, other = (sizes.load_wide(4 * pair + 2 * side, 2) for side in (0, 1))
     tolerance = k.maximum(_TOLERANCE_OF_SIDE * k.maximum(*own), _LEAST_TOLERANCE)
@@ -33,13 +36,14 @@ def _flag_stationary_matches(
         with k.if_(first + lane < counts[pair]):
             at = pair * capacity + first + lane
             p, q = (side.load_wide(2 * at, 2) for side in points)
-            axes = list(zip(p, own, other, strict=True))
-            places = (
-                p,
-                [x + k.where(2 * x > a, b - a, 0.0) for x, a, b in axes],
-                [x * b / a for x, a, b in axes],
-            )
-            distance = k.minimum(*(k.maximum(abs(x - q[0]), abs(y - q[1])) for x, y in places))
+            distances, size = [], own
+            for _ in range(4):
+                axes = list(zip(p, size, other, strict=True))
+                from_corner = [x + k.where(2 * x > a, b - a, 0.0) for x, a, b in axes]
+                for x, y in (p, from_corner, [x * b / a for x, a, b in axes]):
+                    distances.append(k.maximum(abs(x - q[0]), abs(y - q[1])))
+                p, size = [size[1] - p[1], p[0]], size[::-1]
+            distance = k.minimum(*distances)
             flags[at] = distance < tolerance
             total.set(total + (distance < tolerance).to(k.i32))
     found = k.subgroup.sum(total.get())

@@ -33,7 +33,7 @@ class Collection:
     """
 
     names: list[str]
-    """The photos, by their paths from the photo folder."""
+    """The photos, by their paths from the photo folder, as they were when this was opened."""
 
     def __init__(self, output: Path) -> None:
         self._output, self._database = output, database_in(output)
@@ -41,8 +41,8 @@ class Collection:
             settings = settings_of(db, self._database)
             if settings is None:
                 raise ValueError(f"{self._database} holds nothing yet; run collect")
-            self._settings, self._ids = settings, dict(db.execute("SELECT name, image_id FROM images"))
-        self.names = sorted(self._ids, key=natural_key)
+            self._settings = settings
+            self.names = sorted((name for (name,) in db.execute("SELECT name FROM images")), key=natural_key)
 
     def __repr__(self) -> str:
         return f"<Collection of {len(self.names):,} photos in {self._output}>"
@@ -56,16 +56,21 @@ class Collection:
             yield db
 
     def _id(self, name: str) -> int:
-        if name not in self._ids:
+        with self._connected() as db:
+            row = db.execute("SELECT image_id FROM images WHERE name = ?", (name,)).fetchone()
+        if row is None:
             raise KeyError(f"{self._database} has no photo {name!r}")
-        return int(self._ids[name])
+        return int(row[0])
 
     def _stored(self, name: str) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Keypoints with our pixel centres, and descriptors of length 1."""
-        types = {"keypoints": np.dtype(np.float32), "descriptors": descriptor_type(self._settings.extractor)}
+        image_id = self._id(name)
         with self._connected() as db:
-            keypoints, stored = (
-                colmap.read_matrix(db, table, self._id(name), dtype) for table, dtype in types.items()
+            if settings_of(db, self._database) != self._settings:
+                raise ValueError(f"{self._database} was made again with other settings; open it again")
+            keypoints = colmap.read_matrix(db, "keypoints", image_id, np.dtype(np.float32))
+            stored = colmap.read_matrix(
+                db, "descriptors", image_id, descriptor_type(self._settings.extractor)
             )
         descriptors = stored.astype(np.float32)
         descriptors /= np.maximum(
@@ -98,8 +103,8 @@ class Collection:
 
     def pairs(self) -> dict[tuple[str, str], int]:
         """The verified pairs, each with its number of inliers."""
-        names = {image_id: name for name, image_id in self._ids.items()}
         with self._connected() as db:
+            names = dict(db.execute("SELECT image_id, name FROM images"))
             rows = db.execute("SELECT pair_id, rows FROM two_view_geometries WHERE rows > 0").fetchall()
         return {(names[pair_id // ID_LIMIT], names[pair_id % ID_LIMIT]): count for pair_id, count in rows}
 
@@ -128,10 +133,24 @@ class Collection:
         )._with(indices=indices)  # fmt: skip
 
     def reconstruction(self, number: int = 0) -> Reconstruction:
-        """The model in `sparse/number`, from `collect(map=True)` or from COLMAP's own mapper."""
+        """The model in `sparse/number`, from `collect(map=True)` or from COLMAP's own mapper.
+
+        Raises ValueError if the database no longer has the photos and keypoints that it refers to.
+        """
         if not (folder := self._output / "sparse" / str(number)).is_dir():
             raise FileNotFoundError(f"there is no model in {folder}; run collect with --map")
-        return read_model(folder)
+        pixels: dict[str, NDArray[np.float64]] = {}
+        model = read_model(folder, pixels)
+        with self._connected() as db:
+            ids = dict(db.execute("SELECT name, image_id FROM images"))
+            for name, used in pixels.items():
+                if name not in ids or not np.array_equal(
+                    colmap.read_matrix(db, "keypoints", ids[name], np.dtype(np.float32))[:, :2], used
+                ):
+                    raise ValueError(
+                        f"{name} or its keypoints have changed since {folder} was made; run collect with --map again"
+                    )
+        return model
 
 
 def open(output: str | os.PathLike[str]) -> Collection:

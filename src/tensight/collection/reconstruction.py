@@ -72,7 +72,8 @@ def rotation_matrix(w: float, x: float, y: float, z: float) -> NDArray[np.float6
     return np.asarray(np.eye(3) + 2 * (w * cross + cross @ cross))
 
 
-def read_model(folder: Path) -> Reconstruction:
+def read_model(folder: Path, pixels: dict[str, NDArray[np.float64]] | None = None) -> Reconstruction:
+    """It puts each photo's keypoints, as the model has them, into `pixels` if that is given."""
     content, images = (folder / "points3D.bin").read_bytes(), io.BytesIO((folder / "images.bin").read_bytes())
     try:
         points = np.frombuffer(content, np.uint8)[_point_bytes(content)].view(_POINT)[:, 0]
@@ -84,6 +85,8 @@ def read_model(folder: Path) -> Reconstruction:
             name = b"".join(iter(lambda: _unpack(images, "c")[0], b"\0")).decode()
             seen = np.frombuffer(images.read(_unpack(images, "Q")[0] * _OBSERVATION.itemsize), _OBSERVATION)
             indices = rows[np.searchsorted(ids, seen["point"])]
+            if pixels is not None:
+                pixels[name] = seen["pixel"]
             photos[name] = RegisteredPhoto(
                 cameras[camera], rotation_matrix(*pose[:4]), np.array(pose[4:]), indices
             )

@@ -75,6 +75,7 @@ class CollectionRun:
     ) -> None:
         self._folder, self._output, self._config, self._pairing = folder, output, config, pairing
         self._sharing, self._mapper = sharing, mapper
+        self._notes: list[str] = []
         if mapper is not None:
             mapping.check(output)
         self._entries, self._skipped = files.scan(folder, masks, output)
@@ -85,12 +86,11 @@ class CollectionRun:
             names = [entry.name for entry in self._entries] + [name for name, _ in self._skipped]
             self._listed = read_pairs(Path(pairing.choice), names)
         self._model_digest = model_digest(pairing.model) if pairing.choice == "retrieval" else ""
-        self._notes: list[str] = []
         self._seconds: dict[str, float] = {}
 
     def _no_photos(self) -> ValueError:
         example = "".join(f" ({name}: {reason})" for name, reason in self._skipped[-1:])
-        return ValueError(f"{self._folder} has no photo that can be used{example}")
+        return ValueError(". ".join([f"{self._folder} has no photo that can be used{example}", *self._notes]))
 
     def execute(self, runner: AbstractContextManager[TaskRunner], progress: Progress) -> Summary:
         with ExitStack() as stack:

@@ -48,7 +48,7 @@ class StoredPhoto(NamedTuple):
     """None, like the digest, for an image that another program added."""
     digest: str | None
     keypoints: int | None
-    """None if another program removed its features."""
+    """None if another program removed its features or its camera."""
 
 
 class PairTotals(NamedTuple):
@@ -78,9 +78,8 @@ def copy_photos(db: sqlite3.Connection, schema: str) -> None:
             columns = archive.columns_of(db, table)
             db.execute(f"DELETE FROM main.{table}")
             db.execute(f"INSERT INTO main.{table} SELECT {columns} FROM {schema}.{table}")
-    db.execute(
-        f"UPDATE main.tensight SET format = (SELECT format FROM {schema}.tensight)"
-    )  # to be upgraded as it would
+    # Photos that were stored in an earlier format still need its upgrade.
+    db.execute(f"UPDATE main.tensight SET format = (SELECT format FROM {schema}.tensight)")
 
 
 class Store:
@@ -108,9 +107,10 @@ class Store:
 
     def photos(self) -> dict[str, StoredPhoto]:
         rows = self._db.execute(
-            "SELECT name, image_id, stamp, digest, min(keypoints.rows, descriptors.rows) FROM images "
+            "SELECT name, image_id, stamp, digest, "
+            "CASE WHEN model NOT NULL THEN min(keypoints.rows, descriptors.rows) END FROM images "
             "LEFT JOIN tensight_photos USING (image_id) LEFT JOIN keypoints USING (image_id) "
-            "LEFT JOIN descriptors USING (image_id)"
+            "LEFT JOIN descriptors USING (image_id) LEFT JOIN cameras USING (camera_id)"
         )
         return {name: StoredPhoto(*fields) for name, *fields in rows}
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 _SAMPLES = 128  # along each side of the image
 _TAIL = 0.002  # the share of the samples, at each end, that may be hot or dead pixels
 _MARGIN = 0.25  # of the other samples' range, by which real highlights and shadows may lie outside it
-_NARROW = 1 / 8
+_NARROW, _LEAST_DATA = 1 / 8, 1 / 4
 
 
 def in_range(samples: NDArray[Any], name: str, bits: int = 16, is_negative: bool = False) -> NDArray[Any]:
@@ -52,8 +52,11 @@ def stretched(pixels: NDArray[Any]) -> NDArray[Any]:
     samples = np.sort(
         pixels[tuple(slice(None, None, max(1, side // _SAMPLES)) for side in pixels.shape[:2])], None
     )
-    tail = int(_TAIL * len(samples))
-    low, high = float(samples[tail]), float(samples[-1 - tail])
+    # The least or the greatest value may mark missing data, as a border does, however often it occurs.
+    inner = samples[(samples > samples[0]) & (samples < samples[-1])]
+    usual = inner if len(inner) > _LEAST_DATA * len(samples) and inner[0] < inner[-1] else samples
+    tail = int(_TAIL * len(usual))
+    low, high = float(usual[tail]), float(usual[-1 - tail])
     if not 0 < high - low < _NARROW * (65535 if pixels.dtype == np.uint16 else 1):
         return pixels
     margin = _MARGIN * (high - low)
