@@ -15,6 +15,7 @@ import numpy as np
 import tensight as ts
 
 WINDOW = 5  # the frames from which a landmark is triangulated
+SUFFIXES = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".pgm", ".ppm", ".heic", ".avif"}
 
 
 def odometry(frames, camera, device="auto"):
@@ -51,7 +52,12 @@ if __name__ == "__main__":
     if len(sys.argv) != 6:
         raise SystemExit(__doc__)
     fx, fy, cx, cy = map(float, sys.argv[2:])
-    paths = sorted(Path(sys.argv[1]).iterdir())
-    poses = odometry(paths, [[fx, 0, cx], [0, fy, cy], [0, 0, 1]])
-    for path, (rotation, translation) in zip(paths, poses, strict=True):
-        print(path.name, *(f"{x:9.4f}" for x in -rotation.T @ translation))
+    try:
+        paths = sorted(path for path in Path(sys.argv[1]).glob("[!.]*") if path.suffix.lower() in SUFFIXES)
+        if not paths:
+            raise SystemExit(f"no images in {sys.argv[1]}")
+        poses = odometry(paths, [[fx, 0, cx], [0, fy, cy], [0, 0, 1]])
+        for path, (rotation, translation) in zip(paths, poses, strict=True):
+            print(path.name, *(f"{x:9.4f}" for x in -rotation.T @ translation))
+    except (OSError, ValueError) as error:
+        raise SystemExit(error) from None

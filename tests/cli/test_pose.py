@@ -61,6 +61,14 @@ def test_bad_intrinsics_are_named(texts, message):
         pose.parse(texts)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"), [("35", "not millimetres"), ("995,2000,100", "outside photo B, which is 741 x 200")]
+)
+def test_intrinsics_that_cannot_be_the_photo_s_are_refused(text, message):
+    with pytest.raises(click.BadParameter, match=message):
+        estimated(LEFT[:200], LEFT[:200], "995", text)
+
+
 def test_the_match_command_prints_the_pose(capsys):
     photos = [str(sample_path(f"motorcycle_{side}.png")) for side in ("left", "right")]
     command = [

@@ -116,6 +116,20 @@ def test_triangulation_keeps_map_coordinates_and_short_baselines(baseline, toler
     assert_allclose(found.points - origin, POINTS, atol=tolerance, rtol=0)
 
 
+@pytest.mark.parametrize("first", ["zeros", "NaN", "far"])
+def test_a_first_view_that_is_of_no_use_costs_nothing(first, device):
+    pixels, rotations, translations = views(3)
+    origin = np.array([4e6, 5e5, 3e6])
+    translations -= rotations @ origin
+    if first == "far":
+        pixels[0], translations[0] = np.nan, translations[0] + 1e5
+    else:
+        rotations[0] = translations[0] = 0 if first == "zeros" else np.nan
+    with ts.on(device):
+        found = triangulate(pixels, rotations, translations, CAMERA)
+    assert_allclose(found.points - origin, POINTS, atol=1e-4, rtol=0)
+
+
 def test_points_behind_seen_once_or_without_a_baseline(every_path):
     rotations, translations = [np.eye(3)] * 3, np.array([[0, 0, 0], [-1, 0, 0], [0, 0, 0]])
     pixels = pinhole(np.array([[1, 1, 5], [1, 1, -5], [1, 1, 5], [1, 1, 5]]) + translations[:, None])
@@ -138,6 +152,13 @@ def test_a_batch_of_scenes_on_a_device_with_a_camera_for_each_view(device):
     )
     found = triangulate(*given, cameras)
     assert_allclose(np.asarray(found.points), [POINTS[1:]] * 2, atol=1e-3)
+    rotations[3], translations[3] = 2 * rotations[3], 2 * translations[3]
+    given = (
+        ts.asarray(x.reshape(2, 2, *x.shape[1:]), "float32", device)
+        for x in (pixels, rotations, translations)
+    )
+    expected = [POINTS[1:], POINTS[1:] * np.nan]
+    assert_allclose(np.asarray(triangulate(*given, cameras).points), expected, atol=1e-3)
 
 
 def test_bad_views_are_named():
@@ -148,5 +169,8 @@ def test_bad_views_are_named():
         triangulate(pixels[:1], rotations[:1], translations[:1], CAMERA)
     with pytest.raises(ValueError, match="cameras must be one camera, or 2, not 3"):
         triangulate(pixels, rotations, translations, [CAMERA] * 3)
+    for factor in 2, -1:
+        with pytest.raises(ValueError, match=r"rotations\[1\] is not a rotation"):
+            triangulate(pixels, [rotations[0], factor * rotations[1]], translations, CAMERA)
     with pytest.raises(TypeError, match="rotations holds None"):
         triangulate(pixels, [np.eye(3), None], translations, CAMERA)

@@ -130,7 +130,7 @@ def test_an_absolute_pose_loses_nothing_in_map_coordinates(share, flat, on_devic
     assert centre_error(far, made, MAP_ORIGIN) == pytest.approx(centre_error(near, made), abs=2e-5)
 
 
-@pytest.mark.parametrize("unit", [1e-3, 1e4])
+@pytest.mark.parametrize("unit", [1e-3, 1e4, 1e12])
 def test_the_world_s_unit_does_not_matter(unit):
     made = pose_scene(100, 0.6, noise=0)
     pose = find_absolute_pose(made.points1, made.world * unit, CAMERA)
@@ -145,6 +145,24 @@ def test_a_marker_s_four_corners_give_its_pose(on_device):
     for turn in np.eye(3), rotation:
         pose = find_absolute_pose(pinhole(corners @ turn.T + [0.05, 0, 0.8]), corners, CAMERA, max_samples=64)
         assert pose_error(pose, turn, np.array([0.05, 0, 0.8])) < 0.02
+
+
+@pytest.mark.parametrize(("side", "width", "tilt"), [(7, 25, 0), (7, 80, 1.3), (2, 15, 0.4)])
+def test_a_small_exact_target_is_not_taken_for_a_line(side, width, tilt):
+    grid = np.column_stack([np.indices((side, side)).reshape(2, -1).T / (side - 1), np.zeros(side**2)])
+    rotation, shift = rotation_about([tilt, 0, 1e-9]), np.array([0, 0, CAMERA[0, 0] / width])
+    pixels = pinhole(grid @ rotation.T + shift)
+    assert pose_error(find_absolute_pose(pixels, grid, CAMERA), rotation, shift) < 0.5
+    assert find_homography(100 * grid[:, :2], pixels).inliers.all()
+
+
+def test_a_corridor_in_earth_centred_millimetres_is_not_taken_for_a_line():
+    points, rotation = (
+        np.random.default_rng(0).uniform(0, (2e5, 4e3, 4e3), (300, 3)),
+        pose_scene(9, 1).rotation,
+    )
+    found = find_rigid(points + 4e9, points @ rotation.T - 4e9, threshold=1e3, scale=True)
+    assert rotation_error(found.rotation, rotation) < 1e-3
 
 
 def test_a_distorted_camera_is_allowed_for():
@@ -227,6 +245,7 @@ def degenerate_matches():
         "three, repeated": seen(made.world[np.arange(100) % 3]),
         "in line": seen(line),
         "nearly in line": seen(line, 0.3),
+        "nearly in line, a few less so": seen(line, np.where(np.arange(100) % 25, 0.02, 0.8)[:, None]),
         "in line, among outliers": [
             np.concatenate(each) for each in zip(seen(line, 0.3), unrelated, strict=True)
         ],

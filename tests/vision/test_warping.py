@@ -62,6 +62,7 @@ def test_resize_keeps_the_channels_last():
         (lambda: warp(PHOTO, np.eye(4)), r"homography must be \(3, 3\)"),
         (lambda: warp(PHOTO, np.ones((3, 3))), "finite and invertible"),
         (lambda: warp(PHOTO.transpose(2, 0, 1), np.eye(3)), "looks channels-first"),
+        (lambda: warp(PHOTO, np.eye(3), padding_mode="wrap"), "warp: padding_mode must be"),
         (lambda: resize(PHOTO, (0, 5)), r"size must be two positive integers, \(height, width\)"),
         (lambda: resize(PHOTO[None], (5, 5)), "expected one image"),
         (
@@ -73,3 +74,9 @@ def test_resize_keeps_the_channels_last():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "bool"])
+def test_labels_and_masks_are_told_to_use_nearest(dtype):
+    with pytest.raises(TypeError, match=f'warp: .* {dtype} needs mode="nearest"'):
+        warp(PHOTO.astype(dtype), np.eye(3))

@@ -14,6 +14,8 @@ from tensight.geometry.poses import RelativePose, find_relative_pose
 _FORMS = (
     "F, or F,CX,CY, or FX,FY,CX,CY, or a COLMAP model with its parameters, such as SIMPLE_RADIAL:F,CX,CY,K"
 )
+# A side of more focal lengths than this spans over 143 degrees, or for a fisheye about a full turn.
+_WIDEST_VIEW = 6
 
 
 class Intrinsics(NamedTuple):
@@ -52,12 +54,33 @@ def parse(texts: Sequence[str]) -> list[Intrinsics]:
     return found
 
 
+def _check(camera: Camera, name: str) -> None:
+    """Refuse intrinsics that cannot be this photo's: they would give a wrong pose with many inliers."""
+    (fx, _, cx), (_, fy, cy), _ = camera.matrix
+    width, height = camera.width, camera.height
+    photo = f"photo {name}, which is {width} x {height} pixels"
+    if not (-0.5 <= cx <= width and -0.5 <= cy <= height):
+        raise click.BadParameter(
+            f"the principal point ({cx:g}, {cy:g}) is outside {photo}; were the intrinsics made for another size?",
+            param_hint="--camera",
+        )
+    # A fisheye's circle may fill only the shorter side.
+    if (min if "FISHEYE" in camera.model else max)(width / fx, height / fy) > _WIDEST_VIEW:
+        raise click.BadParameter(
+            f"a focal length of {min(fx, fy):g} is too short for {photo}; give it in pixels, not millimetres: "
+            f"the 35 mm equivalent times {max(width, height) / 36:.1f}",
+            param_hint="--camera",
+        )
+
+
 def estimate(result: TimedMatch, intrinsics: Sequence[Intrinsics], seed: int) -> RelativePose:
     """From all the matches, since a homography's inliers, or a wrong matrix's, would bias it."""
     first, second = (
         each.camera(photo.pixels.shape[1], photo.pixels.shape[0])
         for each, photo in zip(intrinsics, result.photos, strict=True)
     )
+    _check(first, "A")
+    _check(second, "B")
     threshold = result.threshold if result.geometry == "fundamental" else None
     points0, points1 = result.matches.points0, result.matches.points1
     with on(result.device):

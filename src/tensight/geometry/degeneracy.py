@@ -31,7 +31,8 @@ from tensight.geometry.vectors import (
 from tensight.geometry.workgroups import workgroup_loop
 
 _EXPLAINED = 2.0  # the most error under the simpler explanation, in thresholds
-_NEAR_LINE = 3.0  # the same for a line
+_NEAR_LINE = 3.0  # the same for a line, if the inliers' errors are as large as the threshold allows
+_NEAREST_LINE = 0.1  # and if they are zero
 # In photos of a plane, the lens and repeated texture put a few matches off it in a way that is not random.
 _OFF_PLANE_SHARE = 0.04
 _LISTED = 16  # the inliers among which a line is first looked for
@@ -150,6 +151,13 @@ def _rough_line(
     return *line(key % (2 * _LISTED)), (2 * most > count) & (most >= k.minimum(count - 1, 5))
 
 
+def _squared_band(model: GeometricModel, squared_errors: k.Value, inliers: k.Value) -> k.Value:
+    """How far from a line, in thresholds, noise may put a point, from the sum over the inliers near it."""
+    spare = k.maximum(inliers - model.sample_size, 1.0)
+    deviations = 4.0 + 26.0 / spare  # a few matches often fit much better than their noise
+    return k.maximum(deviations * deviations * squared_errors / spare, _NEAREST_LINE**2)
+
+
 def line_of(
     model: GeometricModel, table: MatchTable, parameters: Vector, is_inlier: Callable[[k.Value], k.Value]
 ) -> Explanation:
@@ -160,14 +168,22 @@ def line_of(
 
     point, along, is_possible = _rough_line(table, position, is_inlier)
     centre, direction = [k.var(x) for x in point], [k.var(x) for x in along]
+    squared_band = k.var(_NEAR_LINE**2)
     for _ in k.loop(0, k.where(is_possible, _LINE_PASSES, 0)):
-        sums = [k.var(0.0) for _ in range(7)]  # a count, offsets, and second moments times the direction
+        # A count, squared errors, offsets, and second moments times the direction.
+        sums = [k.var(0.0) for _ in range(8)]
         for index in workgroup_loop(table.count):
             is_near = _squared_distance(position(index), centre, direction, table) <= _NEAR_LINE**2
-            weight = (is_inlier(index) & is_near).to(k.f32)
+            is_counted = is_inlier(index) & is_near
+            weight = is_counted.to(k.f32)
+            error = k.where(
+                is_counted, model.squared_error(parameters, table.match(index), table.metric), 0.0
+            )
             offset = scaled(subtract(position(index), centre), weight)
-            accumulate(sums, [weight, *offset, *scaled(offset, dot(offset, direction))])
-        count, *totals = k.workgroup.sums(sums)
+            accumulate(sums, [weight, error, *offset, *scaled(offset, dot(offset, direction))])
+        count, errors, *totals = k.workgroup.sums(sums)
+        if not isinstance(model, EpipolarModel):  # whose errors do not show noise along its lines
+            squared_band.set(_squared_band(model, errors, count))
         moments = scaled(totals, 1.0 / k.maximum(count, 1.0))
         # A step of the power method.
         axis = subtract_scaled(moments[3:], dot(moments[:3], direction), moments[:3])
@@ -175,7 +191,13 @@ def line_of(
         accumulate(centre, moments[:3])
 
     def squared_error(match: PointMatch) -> k.Value:
-        distance = _squared_distance(model.position(parameters, match), centre, direction, table)
-        return distance * (_EXPLAINED / _NEAR_LINE) ** 2
+        point = model.position(parameters, match)
+        # A match that is noisier than the rest has a wider band.
+        band = k.maximum(squared_band, _NEAR_LINE**2 * model.squared_error(parameters, match, table.metric))
+        # A fisheye's errors are angles, which the plane z = 1 stretches by up to a point's squared length.
+        stretch = k.where(table.metric.is_fisheye[1] > 0.0, dot(point, point), 1.0)
+        band *= stretch * stretch
+        band = k.where(band < _NEAR_LINE**2, band, _NEAR_LINE**2)
+        return _squared_distance(point, centre, direction, table) * _EXPLAINED**2 / band
 
     return Explanation(is_possible, squared_error, model.sample_size - 2, is_parallax=False)

@@ -20,7 +20,6 @@ from tensight.geometry.points import RAY
 from tensight.geometry.vectors import Vector, accumulate, dot
 from tensight.geometry.workgroups import workgroup_loop
 
-_LARGEST_COORDINATE = 1e9
 _GOLDEN_RATIO = 0.6180339887
 _PROBES = 64  # matches with which all are compared, to find points that many share
 _MOST_HITS = 3  # probes that may share a cell by chance, or as one keypoint's orientations
@@ -46,8 +45,9 @@ class _GivenMatches(NamedTuple):
             for kind, side in zip(self.kinds, self.points, strict=True)
             for axis in range(kind.width)
         ]
-        for value in raw:
-            usable = usable & k.is_finite(value) & (abs(value) < _LARGEST_COORDINATE)
+        for kind, half in zip(self.kinds, halves(self.kinds, raw), strict=True):
+            for value in half:
+                usable = usable & k.is_finite(value) & (abs(value) < kind.largest)
         return [k.where(usable, value, 0.0) for value in raw], usable
 
     def cells(self, raw: Vector) -> list[k.Value]:
@@ -115,7 +115,7 @@ def _centres(given: _GivenMatches, data: k.Ref, columns: list[k.Value]) -> tuple
     Each pass leaves out what the one before found far away, so a few wild points cost the rest no precision.
     """
     centres = [[k.var(0.0) for _ in range(kind.axes)] for kind in given.kinds]
-    mean_distance, weights = [k.var(_LARGEST_COORDINATE) for _ in range(2)], columns[match_width(given.kinds)]
+    mean_distance, weights = [k.var(kind.largest) for kind in given.kinds], columns[match_width(given.kinds)]
     for _ in k.loop(0, 4):
         sums = [k.var(0.0) for _ in range(sum(map(len, centres)) + 3)]  # the offsets, 2 distances and a count
         for index in workgroup_loop(given.size):

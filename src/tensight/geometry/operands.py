@@ -29,7 +29,7 @@ def narrowed(x: Any) -> Any:
     return x.clip(-(2**31), 2**31 - 1).astype(np.int32) if x.dtype == np.int64 else x
 
 
-def _split(points: Any) -> Any:
+def as_world_points(points: Any) -> Any:
     """NumPy's or our (..., 3) points as the (..., 6) floats of a `WorldPoint`."""
     xp = points.__array_namespace__()
     with np.errstate(over="ignore", invalid="ignore"):
@@ -70,7 +70,7 @@ def _from_host(points: Any, kind: PointKind, keeps_double: bool) -> Any:
         return points  # for `operands` to refuse
     if kind is WORLD_POINT:
         points = points if points.dtype == np.float32 else np.asarray(points, np.float64)
-        return points if keeps_double else _split(points)
+        return points if keeps_double else as_world_points(points)
     if points.dtype == np.float32:
         return points
     with np.errstate(over="ignore"):
@@ -98,5 +98,5 @@ def as_matches(
     for n, kind in enumerate(model.kinds):
         if kind is WORLD_POINT and arrays[n].shape[-1] == 3:
             is_double |= arrays[n].dtype == np.float64
-            arrays[n] = _split(arrays[n])
+            arrays[n] = as_world_points(arrays[n])
     return Matches(arrays, restore, is_host and is_padded, is_double)

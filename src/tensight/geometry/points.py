@@ -36,6 +36,8 @@ class PointKind(ABC):
     """The floats that a point takes in the table."""
     axes: int
     """How many of those, from the first, are its position. The caller gives so many coordinates."""
+    largest = 1e9
+    """A match with a coordinate beyond this is an outlier."""
     is_normalised = False
     """Whether the table has these points centred, at a mean distance of 1."""
 
@@ -102,7 +104,7 @@ class WorldPoint(PointKind):
     wherever the wrong matches lie, and no device needs float64.
     """
 
-    width, axes = 6, 3
+    width, axes, largest = 6, 3, 1e15
 
     def cell(self, stored: Vector, threshold: k.Value) -> k.Value:
         """Only equal points count as one, since a threshold in pixels says nothing of their units."""

@@ -11,8 +11,8 @@ from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.geometry.camera import Cameras, lens_records
 from tensight.geometry.lens import Lens, or_nan, unprojected
 from tensight.geometry.models.base import Residuals, normal_terms, solve_normal_equations
-from tensight.geometry.operands import is_host_data, narrowed
-from tensight.geometry.points import RAY
+from tensight.geometry.operands import as_world_points, is_host_data, narrowed
+from tensight.geometry.points import RAY, WORLD_POINT
 from tensight.geometry.search import contiguous_as
 from tensight.geometry.vectors import (
     Vector,
@@ -21,6 +21,7 @@ from tensight.geometry.vectors import (
     apply,
     assign,
     choose,
+    cofactors,
     cross,
     dot,
     perpendiculars,
@@ -35,7 +36,11 @@ from tensight.kernel.math.trigonometry import arctan2
 from tensight.ops.shape.joining import stack
 
 _STEPS = 4
-_LEAST_BASELINE = 1e-6  # as a share of the translations' length. Less is their rounding
+# As a share of the translations' length, in float32 and in float64. Less is their rounding.
+_LEAST_BASELINES = 1e-6, 1e-12
+_ROTATION_TOLERANCE = (
+    0.01  # of the distance from a matrix to its cofactors, which only a rotation and zeros equal
+)
 
 
 class Triangulation(NamedTuple, Generic[ArrayT]):
@@ -57,10 +62,12 @@ class _Views(NamedTuple):
     rays: Any
     """(scenes, views, n, 3), NaN for a point that is not seen."""
     rotations: Any
-    translations: Any
+    centres: Any
+    """(scenes, views, 6): each a `WorldPoint`."""
     lenses: Any
     views: Any
     points: Any
+    least_baseline: Any
 
 
 class _Sighting(NamedTuple):
@@ -70,12 +77,8 @@ class _Sighting(NamedTuple):
     ray: Vector
     pixel: Vector
     rotation: Vector
-    translation: Vector
+    centre: Vector
     lens: Lens
-
-    @property
-    def centre(self) -> Vector:
-        return scaled(apply(transpose(self.rotation), self.translation), -1.0)
 
 
 def _sighting(given: _Views, view: k.Operand) -> _Sighting:
@@ -83,27 +86,34 @@ def _sighting(given: _Views, view: k.Operand) -> _Sighting:
     image = scene * given.views + view
     at = image * given.points + point
     ray = given.rays.load_wide(3 * at, 3)
+    rotation, centre = given.rotations.load_wide(9 * image, 9), given.centres.load_wide(6 * image, 6)
     return _Sighting(
-        k.is_finite(ray[0]),
+        k.is_finite(ray[0]) & k.is_finite(centre[0]) & (dot(rotation, rotation) > 0.0),
         ray,
         given.pixels.load_wide(2 * at, 2),
-        given.rotations.load_wide(9 * image, 9),
-        given.translations.load_wide(3 * image, 3),
+        rotation,
+        centre,
         Lens.load(given.lenses, image),
     )
 
 
+def _between(seen: _Sighting, centre: Vector) -> Vector:
+    """From a view's centre to another."""
+    return subtract(WORLD_POINT.relative_to(centre, seen.centre), seen.centre[3:])
+
+
 def _fit(given: _Views) -> tuple[Vector, Vector, k.Value, k.Value]:
-    """The point, as centre + direction / inverse_depth from its first view; and whether it has a baseline.
+    """The point, as centre + direction / inverse_depth from the first view that sees it; and whether that is valid.
 
     In these terms the normal equations stay well conditioned in float32 however far the point is, and it can pass
     through infinity to behind the cameras. The first step is linear in the inverse depth. The rest are Gauss-Newton's.
     """
-    centre, direction = [k.var(0.0) for _ in range(3)], [k.var(0.0) for _ in range(3)]
+    centre, direction = [k.var(0.0) for _ in range(6)], [k.var(0.0) for _ in range(3)]
+    are_rotations = k.var(True)
     has_view, has_baseline, slope, offset = k.var(False), k.var(False), k.var(0.0), k.var(0.0)
 
     def baseline(seen: _Sighting) -> Vector:
-        return apply(seen.rotation, subtract(centre, seen.centre))
+        return apply(seen.rotation, _between(seen, centre))
 
     for view in k.loop(0, given.views):
         seen = _sighting(given, view)
@@ -112,7 +122,10 @@ def _fit(given: _Views) -> tuple[Vector, Vector, k.Value, k.Value]:
             assign(direction, choose(has_view, direction, unit(apply(transpose(seen.rotation), seen.ray))))
             has_view.set(True)
             shift = baseline(seen)
-            has_baseline.set(has_baseline | (dot(shift, shift) > _LEAST_BASELINE**2 * dot(centre, centre)))
+            least = scaled(centre[:3], given.least_baseline)
+            has_baseline.set(has_baseline | (dot(shift, shift) > dot(least, least)))
+            gap = subtract(cofactors(seen.rotation), seen.rotation)
+            are_rotations.set(are_rotations & (dot(gap, gap) <= _ROTATION_TOLERANCE**2))
             across = cross(seen.ray, shift)
             parallax = cross(seen.ray, apply(seen.rotation, direction))
             accumulate([slope, offset], [dot(across, across), dot(across, parallax)])
@@ -134,21 +147,24 @@ def _fit(given: _Views) -> tuple[Vector, Vector, k.Value, k.Value]:
         step, _ = solve_normal_equations(sums, 3)
         assign(direction, add(direction, add(scaled(axes[0], step[0]), scaled(axes[1], step[1]))))
         inverse_depth.set(inverse_depth + step[2])
-    return centre, direction, inverse_depth.get(), has_baseline.get()
+    return centre, direction, inverse_depth.get(), has_baseline & are_rotations
 
 
 @k.kernel(padded=True)
 def _triangulate(points: k.Ref, measures: k.Ref, fronts: k.Ref, total: k.Value, given: _Views) -> None:
-    """A thread takes one point. `measures` has the errors and then the angles, as WebGPU binds only eight arrays."""
+    """A thread takes one point, and writes it as a `WorldPoint`.
+
+    `measures` has the errors and then the angles, as WebGPU binds only eight arrays.
+    """
     number, scene = k.position()
     with k.if_(number < given.points):
-        centre, direction, inverse_depth, has_baseline = _fit(given)
-        point = add(centre, scaled(direction, 1.0 / inverse_depth))
-        is_valid = has_baseline & k.is_finite(point[0] + point[1] + point[2])
+        centre, direction, inverse_depth, is_valid = _fit(given)
+        point = [*centre[:3], *add(centre[3:], scaled(direction, 1.0 / inverse_depth))]
+        is_valid &= k.is_finite(point[3] + point[4] + point[5])
 
         def towards(seen: _Sighting) -> Vector:
             """From a camera to the point, in the world's frame, times the inverse depth."""
-            return add(direction, scaled(subtract(centre, seen.centre), inverse_depth))
+            return add(direction, scaled(_between(seen, centre), inverse_depth))
 
         error, count, chord, in_front = k.var(0.0), k.var(0.0), k.var(0.0), k.var(is_valid)
         for view in k.loop(0, given.views):
@@ -167,33 +183,48 @@ def _triangulate(points: k.Ref, measures: k.Ref, fronts: k.Ref, total: k.Value, 
         angle = arctan2(k.sqrt(chord), k.sqrt(k.maximum(4.0 - chord, 0.0))) * (360 / math.pi)
         at = scene * given.points + number
         *position, measures[at], measures[total + at] = or_nan([*point, error / count, angle], is_valid)
-        points.store_wide(3 * at, position)
+        points.store_wide(6 * at, position)
         fronts[at] = in_front
 
 
 @primitive
 def _triangulated(
-    pixels: Array, rotations: Array, translations: Array, lenses: Array
+    pixels: Array, rotations: Array, centres: Array, lenses: Array, least_baseline: float
 ) -> Triangulation[Array]:
     *batch, views, count, _ = pixels.shape
     device, shape, scenes = pixels.device, (*batch, count), math.prod(batch)
     limits.check_iterations(device, views * (views // 2 + _STEPS + 4), lambda: f"triangulate: {views} views")
-    pixels, rotations, translations = (contiguous_as(x, k.f32) for x in (pixels, rotations, translations))
+    pixels, rotations, centres = (contiguous_as(x, k.f32) for x in (pixels, rotations, centres))
     lenses = lenses.restrided((scenes * views, lenses.shape[-1]))
     rays = unprojected(pixels.restrided((scenes * views, count, 2)), lenses, False)
-    points, measures = empty((*shape, 3), k.f32, device), empty((2, *shape), k.f32, device)
+    points, measures = empty((*shape, 6), k.f32, device), empty((2, *shape), k.f32, device)
     in_front, given = (
         empty(shape, k.bool_, device),
-        _Views(pixels, rays, rotations, translations, lenses, views, count),
+        _Views(pixels, rays, rotations, centres, lenses, views, count, least_baseline),
     )
     launch(_triangulate, (count, scenes), points, measures, in_front, in_front.size, given)
     return Triangulation(points, measures[0], measures[1], in_front)
 
 
-def _about_first_view(rotations: Any, translations: Any) -> tuple[Any, Any]:
-    """The first view's centre, (..., 1, 3), and the translations with that as the origin. NumPy's arrays or ours."""
-    origin = -(translations[..., :1, None, :] @ rotations[..., :1, :, :])
-    return origin[..., 0, :, :], translations + (rotations @ origin.mT)[..., 0]
+def _centres(rotations: Any, translations: Any) -> Any:
+    """The views' centres, each a `WorldPoint`. NumPy's arrays or ours."""
+    shifts = translations[..., None]
+    with np.errstate(invalid="ignore"):
+        centres = -(rotations.mT @ shifts)
+        for _ in range(2):  # R' is not quite a rounded R's inverse, and at map coordinates that is metres
+            centres = centres - rotations.mT @ (rotations @ centres + shifts)
+    return as_world_points(centres[..., 0])
+
+
+def _check_rotations(matrices: Any) -> None:
+    """Zeros and NaN pass: they mark a view with no pose."""
+    with np.errstate(invalid="ignore"):
+        gaps = np.cross(matrices[..., [1, 2, 0], :], matrices[..., [2, 0, 1], :]) - matrices
+    if len(wrong := np.argwhere(np.linalg.norm(gaps, axis=(-2, -1)) > _ROTATION_TOLERANCE)):
+        raise ValueError(
+            f"triangulate: rotations{wrong[0].tolist()} is not a rotation (orthonormal, with determinant 1): "
+            f"{matrices[tuple(wrong[0])].round(4).tolist()}"
+        )
 
 
 def triangulate(
@@ -206,7 +237,7 @@ def triangulate(
     Args:
         points: (views, n, 2) pixels, as (x, y); or a list of the views' (n, 2). NaN where a view does not see a point.
         rotations, translations: (views, 3, 3) and (views, 3). A world point x is R x + t in a camera's frame. In
-            float64 they may be in map coordinates.
+            float64 they may be in map coordinates. A view whose pose is zeros or NaN is left out.
         cameras: A `Camera` or a 3x3 matrix K for all views, or one for each.
 
     Returns:
@@ -231,21 +262,24 @@ def triangulate(
         raise ValueError(f"triangulate: it takes two views or more, not points of shape {shapes[0]}")
     lenses = lens_records("triangulate", "cameras", cameras, views)
     is_double = str(shifts.dtype).endswith("float64")
+    least_baseline = _LEAST_BASELINES["float" not in str(shifts.dtype) or is_double]
+    if is_host_data(turns):  # looking at those on a device would mean waiting for it
+        _check_rotations(turns.astype(np.float64))
     if is_host_data(turns) and is_host_data(shifts):  # on the host, so that the device needs no float64
-        origin, shifts = _about_first_view(turns.astype(np.float64), shifts.astype(np.float64))
+        centres = _centres(turns.astype(np.float64), shifts.astype(np.float64))
         (pixels,), restore = operands("triangulate", narrowed(pixels))
-        turns, shifts = (from_host(x.astype(np.float32), pixels.device) for x in (turns, shifts))
+        turns, centres = (from_host(x.astype(np.float32), pixels.device) for x in (turns, centres))
     else:
         (pixels, turns, shifts), restore = operands("triangulate", narrowed(pixels), turns, shifts)
-        origin, shifts = _about_first_view(turns, shifts)
+        centres = _centres(turns, shifts)
     device = pixels.device
-    local, *others = _triangulated(pixels, turns, shifts, from_host(lenses, device))
-    if isinstance(origin, np.ndarray):
-        if isinstance(on_host := restore(local), np.ndarray):
-            points_in_world: Any = on_host + origin
-            return Triangulation(points_in_world, *map(restore, others))
-        origin = from_host(origin.astype(k.f64 if is_double and device.supports(k.f64) else k.f32), device)
-    return Triangulation(*map(restore, (local + origin, *others)))
+    parts, *others = _triangulated(pixels, turns, centres, from_host(lenses, device), least_baseline)
+    if isinstance(on_host := restore(parts), np.ndarray):
+        in_world: Any = on_host[..., :3].astype(np.float64) + on_host[..., 3:]
+    else:
+        parts = parts.astype(k.f64) if is_double and device.supports(k.f64) else parts
+        in_world = restore(parts[..., :3] + parts[..., 3:])
+    return Triangulation(in_world, *map(restore, others))
 
 
 def _stacked(name: str, x: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from tensight.geometry.vectors import Vector, apply, choose, cofactors, transpos
 from tensight.graph import primitive
 from tensight.ops.resample.filters import Interpolation
 from tensight.ops.resample.resizing import resize as resize_planes
+from tensight.ops.resample.sampling import check_mode
 from tensight.ops.resample.warping import PaddingMode, grid_sample
 
 _OUTSIDE = -1e6  # a grid's coordinate for a pixel that has no source
@@ -66,7 +67,8 @@ def _grid(transform: Array, source: _Source, source_size: tuple[int, ...], size:
     return grid
 
 
-def _check_image(operation: str, image: Array) -> None:
+def _check_image(operation: str, image: Array, mode: str) -> None:
+    check_mode(operation, mode, image.dtype)
     if image.ndim not in (2, 3) or 0 in image.shape:
         raise ValueError(
             f"{operation}: expected one image of shape (H, W) or (H, W, channels), not {image.shape}"
@@ -107,7 +109,7 @@ def warp(
     So with `find_homography(points0, points1).model`, it lays the first image over the second.
 
     Args:
-        image: (H, W) or (H, W, channels), of floats or of 8- or 16-bit integers.
+        image: (H, W) or (H, W, channels), of floats or of 8- or 16-bit integers. "nearest" takes any dtype.
         homography: (3, 3).
         size: The result's (height, width). None for the image's own.
         mode, padding_mode: As in `ts.grid_sample`.
@@ -118,6 +120,8 @@ def warp(
     >>> ts.vision.warp(np.uint8([[10, 20, 30]]), [[1, 0, 1], [0, 1, 0], [0, 0, 1]], (1, 4)).tolist()
     [[0, 10, 20, 30]]
     """
+    if padding_mode not in get_args(PaddingMode):
+        raise ValueError(f"warp: padding_mode must be one of {get_args(PaddingMode)}, not {padding_mode!r}")
     if homography is None:
         raise TypeError("warp: homography is None, as from a search that found no model")
     if (shape := tuple(np.shape(homography))) != (3, 3):
@@ -133,7 +137,7 @@ def warp(
         )
     else:
         (pixels, matrix), restore = operands("warp", image, homography)
-    _check_image("warp", pixels)
+    _check_image("warp", pixels, mode)
     grid = _grid(
         matrix,
         _through_homography,
@@ -168,7 +172,7 @@ def undistort(
     [[20, 42, 80, 118, 140]]
     """
     (pixels,), restore = operands("undistort", image)
-    _check_image("undistort", pixels)
+    _check_image("undistort", pixels, mode)
     size = pixels.shape[:2]
     if isinstance(camera, Camera) and size != (camera.height, camera.width):
         raise ValueError(
@@ -204,7 +208,7 @@ def resize(
     (240, 320, 3)
     """
     (pixels,), restore = operands("resize", image)
-    _check_image("resize", pixels)
+    _check_image("resize", pixels, mode)
     options = {"mode": mode, "antialias": antialias and mode != "nearest"}
     result: ArrayT = restore(_with_channels(resize_planes, pixels, _as_size("resize", size), **options))
     return result
