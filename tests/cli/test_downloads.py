@@ -90,12 +90,15 @@ def test_weights_are_downloaded_once_and_a_damaged_copy_again(match, hub, tmp_pa
     }
 
 
-def test_a_file_with_another_digest_is_refused(match, hub):
+def test_a_file_with_another_digest_is_refused(match, hub, tmp_path):
     hub.files["/kornia/lightglue/resolve/main/lightglue.safetensors"] = FILES["aliked"]
     status, _, err = match()
     assert status == 1
     assert "is not the authors' file" in err
     assert "--matcher-weights" in err
+    assert not [
+        path for path in tmp_path.glob("hub/*lightglue/*/**/*") if path.is_file() and path.stat().st_size > 99
+    ]
 
 
 def test_offline_it_says_which_file_to_fetch_and_how_to_pass_it(match, hub):
@@ -103,3 +106,5 @@ def test_offline_it_says_which_file_to_fetch_and_how_to_pass_it(match, hub):
     assert (status, hub.requests) == (1, [])
     assert "/kornia/aliked/resolve/main/aliked.safetensors" in err
     assert "--weights" in err
+    assert "HF_HUB_OFFLINE is set" in err
+    assert "downloading" not in err

@@ -204,6 +204,15 @@ def test_an_output_never_overwrites_a_photo(fail, option, name):
     assert Path(name).read_bytes() == before
 
 
+@pytest.mark.parametrize("option", ["--weights", "--matcher-weights"])
+@pytest.mark.parametrize("source", ["w.pth", "."])
+def test_an_output_never_overwrites_weights(fail, option, source):
+    Path("w.pth").write_text("weights")
+    flags = "--extractor=aliked", "--matcher=lightglue", option, source
+    assert "holds the weights" in fail(*MATCH, *flags, "-o", "w.pth")
+    assert Path("w.pth").read_text() == "weights"
+
+
 def test_an_earlier_output_survives_a_failed_run(fail):
     Path("out.npz").write_text("earlier")
     fail("match", "a.png", "absent.png", "-o", "out.npz")

@@ -61,7 +61,7 @@ def test_bad_intrinsics_are_named(texts, message):
         pose.parse(texts)
 
 
-def test_the_match_command_prints_the_pose(capsys):
+def test_the_match_command_prints_and_saves_the_pose(capsys, tmp_path):
     photos = [str(sample_path(f"motorcycle_{side}.png")) for side in ("left", "right")]
     command = [
         "match",
@@ -73,7 +73,12 @@ def test_the_match_command_prints_the_pose(capsys):
         "--camera",
         "995,342.3,254.9",
     ]
-    assert main([*command, "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["pose"]["translation"][0] < -0.99
+    assert main([*command, "--json", f"-o{tmp_path}/out.npz"]) == 0
+    printed = json.loads(capsys.readouterr().out)["pose"]
+    assert printed["translation"][0] < -0.99
+    with np.load(tmp_path / "out.npz") as saved:
+        for name in "rotation", "translation":
+            assert (saved[name].tolist(), saved[name].dtype) == (printed[name], np.float64)
+        assert saved["pose_inliers"].sum() == printed["inliers"]
     assert main(command) == 0
     assert "\nPose  " in capsys.readouterr().out

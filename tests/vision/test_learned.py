@@ -15,7 +15,10 @@ from support import extractors
 from support.devices import required
 from support.offline import CompileForCuda
 from tensight.cli import main
+from tensight.vision.learned import published
+from tensight.vision.planes import as_planes
 from tensight.vision.reduction import reduced_size
+from tensight.vision.sift.contrast import measure_contrast
 
 PHOTO = data.astronaut()[60:135, 170:276]
 
@@ -118,10 +121,30 @@ def test_aliked_on_cuda_takes_narrower_levels_and_more_samples(tmp_path):
     assert_agree(found, *extractors.aliked(tensors, PHOTO))
 
 
-def test_aliked_stretches_a_dim_image(aliked):
-    full = np.uint8((PHOTO - PHOTO.min()) / np.ptp(PHOTO) * 255)
-    dim = extract(full.astype(np.uint16) * 16 + 29_000, "aliked", weights=aliked, device="cpu")
-    assert_agree(dim, *extract(full, "aliked", weights=aliked, device="cpu")[:3])
+def test_aliked_stretches_a_dim_image_whatever_is_masked_or_stamped_on_it(device):
+    def deviation(image, mask=None):
+        image = ts.asarray(image, device=device)
+        planes = published._stretched(as_planes(image, 1), measure_contrast(image, mask))
+        return np.asarray(planes)[0, 4:, :60].std()
+
+    assert deviation(PHOTO) == pytest.approx((PHOTO[4:, :60] @ [0.299, 0.587, 0.114]).std() / 255)
+    assert [deviation(PHOTO // n) for n in (4, 5)] == pytest.approx([deviation(PHOTO // 16)] * 2, rel=0.03)
+    stamped, half = PHOTO // 16, PHOTO // 16
+    stamped[:4, :30:2], half[:, 60:] = 255, PHOTO[:, 60:]
+    assert deviation(stamped) == pytest.approx(deviation(PHOTO // 16), rel=0.03)
+    mask = ts.asarray(np.indices(PHOTO.shape[:2])[1] < 60, device=device)
+    assert deviation(half, mask) == pytest.approx(0.1, rel=0.05)
+
+
+def test_aliked_finds_the_same_in_dim_images_of_any_gain(aliked):
+    grey = PHOTO.mean(axis=2, keepdims=True).repeat(3, axis=2) / 255
+    dim, dimmer = (np.float32(0.5 + (grey - grey.mean()) / n) for n in (5, 20))
+    assert_agree(
+        extract(dimmer, "aliked", weights=aliked, device="cpu"),
+        *extract(dim, "aliked", weights=aliked, device="cpu")[:3],
+    )
+    with pytest.raises(FileNotFoundError, match="aliked-t16, aliked-n16, aliked-n16rot, aliked-n32"):
+        extract(PHOTO, "aliked", weights="aliked-n64")
 
 
 def test_a_large_image_is_reduced_and_its_keypoints_are_in_its_own_pixels(alike):

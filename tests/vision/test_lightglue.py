@@ -181,6 +181,15 @@ def test_match_features_gives_indices_scores_and_distances(folder):
     )
     np.testing.assert_equal((found.points0, found.points1), (points0, points1))
     np.testing.assert_allclose(found.distances, np.linalg.norm(a - b, axis=1), atol=1e-5)
+    points, size = PAIRS[0][1][0], lightglue.SIZE
+    for turns in 1, 2, 3:  # in NumPy's float64, and of a photo that lies one more turn clockwise each time
+        points, size = np.c_[size[1] - 1.0 - points[:, 1], points[:, 0]], size[::-1]
+        lying = ts.vision.Features(points, None, np.float64(PAIRS[0][1][1]), None, None)
+        lying = lying._replace(image_size=size, quarter_turns=turns)
+        again = ts.vision.match_features(as_features(PAIRS[0][0]), lying, geometry=None, **lightglue_options)
+        np.testing.assert_array_equal(again.indices, found.indices)
+        np.testing.assert_allclose(again.scores, found.scores, atol=1e-3)
+        np.testing.assert_allclose(again.keypoints1, points, atol=1e-3)
     for counts in (0, 5), (1, 1):
         few = (as_features([x[:n] for x in photo]) for photo, n in zip(PAIRS[0], counts, strict=True))
         found = ts.vision.match_features(*few, **lightglue_options)
@@ -194,7 +203,20 @@ def test_match_features_gives_indices_scores_and_distances(folder):
         ({"extractor": "sift"}, {}, 'not for those of "sift"'),
         ({"image_size": None}, {}, "each image's size"),
         ({"descriptors": ts.zeros((70, 32), "float32", device="cpu")}, {}, "descriptors of 64 numbers"),
-        ({"keypoints": np.zeros((20_000, 2), np.float32)}, {}, "at most 16,384 keypoints"),
+        (
+            {"keypoints": np.zeros((20_000, 2)), "descriptors": np.zeros((20_000, 64))},
+            {},
+            "at most 16,384 keypoints",
+        ),
+        ({"keypoints": np.zeros((69, 2))}, {}, "keypoints must be"),
+        (
+            {"keypoints": np.zeros((70, 3))},
+            {"matcher": "nearest", "matcher_weights": None},
+            "keypoints must be",
+        ),
+        ({"image_size": (0, 0)}, {}, "image_size must be"),
+        ({"image_size": (48, 64, 3)}, {}, "image_size must be"),
+        ({"quarter_turns": 0.5}, {}, "quarter_turns must be"),
         ({}, {"ratio": 0.7}, 'are for matcher="nearest"'),
         ({}, {"matcher": "nearest"}, 'are for matcher="lightglue"'),
         ({}, {"matcher": "superglue"}, "matcher must be"),

@@ -168,6 +168,18 @@ def test_a_photo_at_a_tenth_of_its_brightness_keeps_its_inliers():
     assert dark > 0.9 * bright
 
 
+def test_neither_a_timestamp_nor_masked_pixels_set_the_threshold(device):
+    dark, stamped, half = (PHOTO // 8 for _ in range(3))
+    stamped[240:, :90:2], half[:, 150:] = 255, 255
+    mask = np.indices(PHOTO.shape)[1] < 150
+
+    def count(image, **options):
+        return (extract(image, device, **options).keypoints < [130, 220]).all(axis=1).sum()
+
+    assert count(stamped) == pytest.approx(count(dark), rel=0.05)
+    assert count(half, mask=mask) == pytest.approx(count(dark, mask=mask), rel=0.05)
+
+
 def test_contrast_is_a_share_of_the_image_s_standard_deviation():
     for contrast in 0.02, 0.1:
         weakest = extract(PHOTO, "cpu", contrast=contrast).scores.min()

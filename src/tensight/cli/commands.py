@@ -157,24 +157,30 @@ def match(
         from tensight.cli import pose
 
         intrinsics = pose.parse(cameras)
-    files.check_outputs(photos=[first, second], plot=plot, output=output)
+    files.check_outputs(
+        photos=[first, second],
+        plot=plot,
+        output=output,
+        weights=[options["weights"], options["matcher_weights"]],
+    )
     watch = Stopwatch()
     with watch.timing("read"):
         photos = files.read_photo(first), files.read_photo(second)
     kind = None if geometry == "none" else geometry
     result = match_photos(photos, device, watch, geometry=kind, **options)
+    summary, lines, arrays = None, [], {}
+    if cameras:
+        with watch.timing("pose"):
+            found = pose.estimate(result, intrinsics, options["seed"])
+        summary, lines = pose.summary(found), pose.describe(found)
+        arrays = {"rotation": found.rotation, "translation": found.translation, "pose_inliers": found.inliers}
     if output is not None:
-        files.save_matches(output, result.matches)
+        files.save_matches(output, result.matches, arrays)
     if plot is not None:
         inliers = None if kind is None else result.matches.inliers
         files.save_plot(
             plot, photos, result.matches.points0, result.matches.points1, inliers, ("inliers", "outliers")
         )
-    summary, lines = None, []
-    if cameras:
-        with watch.timing("pose"):
-            found = pose.estimate(result, intrinsics, options["seed"])
-        summary, lines = pose.summary(found), pose.describe(found)
     if as_json:
         print(report.as_json(result, plot, output, summary))
     else:

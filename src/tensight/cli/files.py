@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,10 @@ def read_photo(path: Path) -> Photo:
         return Photo(str(path), as_pixels(path))
 
 
-def check_outputs(*, photos: Sequence[Path], plot: Path | None, output: Path | None) -> None:
-    """Refuse, before any work is done, an output that cannot be written or that would destroy a photo."""
+def check_outputs(
+    *, photos: Sequence[Path], plot: Path | None, output: Path | None, weights: Sequence[str | None] = ()
+) -> None:
+    """Refuse, before any work is done, an output that cannot be written or that would destroy an input."""
     if plot is not None and plot.suffix.lower() not in _PLOT_FORMATS:
         raise ValueError(f"cannot write {plot}: a plot's name must end in one of {', '.join(_PLOT_FORMATS)}")
     if plot is not None and output is not None and _same_file(plot, output):
@@ -39,12 +41,14 @@ def check_outputs(*, photos: Sequence[Path], plot: Path | None, output: Path | N
     for path in filter(None, (plot, output)):
         if any(_same_file(path, photo) for photo in photos):
             raise ValueError(f"cannot write {path}: it is one of the photos to match")
+        if any(_same_file(path, file) for source in filter(None, weights) for file in _weights_files(source)):
+            raise ValueError(f"cannot write {path}: it holds the weights to match with")
         _check_writable(path)
 
 
-def save_matches(path: Path, matches: ImageMatches) -> None:
+def save_matches(path: Path, matches: ImageMatches, pose: Mapping[str, Any]) -> None:
     # Not those that are None, which numpy.load could only read back by unpickling.
-    fields = matches._asdict() | {"indices": matches.indices, "scores": matches.scores}
+    fields = matches._asdict() | {"indices": matches.indices, "scores": matches.scores, **pose}
     arrays: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
     contents = io.BytesIO()  # Given a name, NumPy would add ".npz" to it.
     np.savez(contents, **arrays)
@@ -68,6 +72,13 @@ def save_plot(
     options = {"quality": 92} if file_format in ("JPEG", "WEBP") else {"compress_level": 1}
     with _writing(path):
         picture.save(path, file_format, **options)
+
+
+def _weights_files(source: str) -> list[Path]:
+    from tensight.nn.weights import files_in
+
+    path = Path(source).expanduser()
+    return files_in(path, source) if path.is_dir() else [path]
 
 
 def _same_file(a: Path, b: Path) -> bool:

@@ -12,7 +12,7 @@ from tensight.models.aliked_head import SELU_ALPHA, SELU_SCALE, Levels, sample_f
 from tensight.nn import BatchNorm2d, Conv2d, Dense
 from tensight.nn.base import Layer
 from tensight.nn.weights import Weights
-from tensight.ops.elementwise.api import clip, exp, maximum, minimum, sigmoid, where
+from tensight.ops.elementwise.api import clip, exp, minimum, sigmoid, where
 from tensight.ops.pool.api import avg_pool2d
 from tensight.ops.reduction.normalization import normalize
 from tensight.ops.resample import resize
@@ -25,9 +25,6 @@ _POOL_BEFORE_BLOCK = {2: 2, 3: 4, 4: 4}
 _DEFORMABLE_BLOCKS = (3, 4)
 _LAYOUTS: dict[int, Any] = {1: "channels_first", 2: "channels_first", 3: "channels_last", 4: "channels_last"}
 """Of each block. A deformable one reads whole pixels."""
-# Of the way from black to white: an image that spans less than the first is stretched, as if it spanned the second at
-# least, so that rounding does not become texture.
-_LEAST_RANGE, _FINEST_RANGE = 1 / 4, 1 / 64
 _PATCH = 3  # the side of the patch from which a keypoint's sampling offsets are predicted
 
 
@@ -83,15 +80,6 @@ class _Plain(Layer):
         return ascontiguousarray(_selu(x) if self._ends_with_selu else x)
 
 
-class _Stem(_Plain):
-    """The first block. The network finds little in a very dim or flat image, so that is first stretched."""
-
-    def apply(self, x: Array, layout: Any) -> Array:
-        low, high = x.min(), x.max()
-        stretched = where(high - low < _LEAST_RANGE, (x - low) / maximum(high - low, _FINEST_RANGE), x)
-        return super().apply(stretched, layout)
-
-
 class _ResidualBlock(Layer):
     def __init__(self, weights: Weights, number: int, inputs: int) -> None:
         self._number, self._first = number, _NormalisedConv(weights, number, 1, inputs)
@@ -131,7 +119,7 @@ class Aliked:
     def __init__(self, weights: Weights) -> None:
         first = _NormalisedConv(weights, 1, 1, 3)
         second = _NormalisedConv(weights, 1, 2, first.outputs)
-        self._stem, self.stem_width = _Stem([first, second], True), second.outputs
+        self._stem, self.stem_width = _Plain([first, second], True), second.outputs
         to_finest = weights.tensor("conv1.weight", (None, second.outputs, 1, 1))
         self.descriptor_width = width = 4 * len(to_finest)
         to_score = np.split(weights.tensor("score_head.0.weight", (8, width, 1, 1)), 4, axis=1)

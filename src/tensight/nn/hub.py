@@ -14,9 +14,14 @@ class HubFile(NamedTuple):
     """Of the authors' file. None if it is not pinned."""
 
 
-def _is_intact(path: str, file: HubFile) -> bool:
+def _kept_if_intact(path: str, file: HubFile) -> bool:
+    """A copy with another digest is deleted, or the hub's client would give it again."""
     with Path(path).open("rb") as contents:
-        return file.sha256 in (None, hashlib.file_digest(contents, "sha256").hexdigest())
+        if file.sha256 in (None, hashlib.file_digest(contents, "sha256").hexdigest()):
+            return True
+    for each in Path(path).resolve(), Path(path):  # the cache's entry is most often a link to the contents
+        each.unlink(missing_ok=True)
+    return False
 
 
 @cache
@@ -25,25 +30,34 @@ def fetch(file: HubFile, keyword: str) -> str:
 
     `keyword` is the argument by which a user can pass the file instead.
     """
-    from huggingface_hub import hf_hub_download, hf_hub_url, try_to_load_from_cache
+    from huggingface_hub import constants, hf_hub_download, hf_hub_url, try_to_load_from_cache
     from huggingface_hub.utils import are_progress_bars_disabled
 
     cached = try_to_load_from_cache(file.repository, file.name)
-    if isinstance(cached, str) and _is_intact(cached, file):
+    if isinstance(cached, str) and _kept_if_intact(cached, file):
         return cached
     advice = f"pass its path as --{keyword.replace('_', '-')}, or in Python as {keyword}="
-    if not are_progress_bars_disabled():  # the hub's own bar shows only on a terminal
+    # The hub's own bar shows only on a terminal.
+    if not (constants.HF_HUB_OFFLINE or are_progress_bars_disabled()):
         print(
             f"downloading {file.repository}/{file.name}, which later runs reuse", file=sys.stderr, flush=True
         )
     try:
-        path = str(hf_hub_download(file.repository, file.name, force_download=isinstance(cached, str)))
+        path = str(hf_hub_download(file.repository, file.name))
     except Exception as error:  # the hub's client also raises those of its HTTP library, which varies
+        cause = error.__cause__ or error
+        reason = (
+            "HF_HUB_OFFLINE is set"
+            if constants.HF_HUB_OFFLINE
+            else str(cause).partition("\n")[0] or repr(cause)
+        )
+        if isinstance(cached, str):
+            reason += "; the cached copy was damaged"
         raise FileNotFoundError(
-            f"cannot download {file.name} ({type(error).__name__}). Fetch "
+            f"cannot download {file.name} ({reason}). Fetch "
             f"{hf_hub_url(file.repository, file.name)} on another machine, and {advice}"
         ) from error
-    if not _is_intact(path, file):
+    if not _kept_if_intact(path, file):
         raise OSError(
             f"the hub's {file.repository}/{file.name} is not the authors' file, whose SHA-256 is {file.sha256}. "
             f"Get that file, and {advice}"

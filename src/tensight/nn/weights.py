@@ -133,7 +133,7 @@ def _read(path: Path) -> dict[str, NDArray[Any]]:
     return _read_npz(path) if suffix == ".npz" else _read_safetensors(path)
 
 
-def _files_in(folder: Path, source: WeightsSource) -> list[Path]:
+def files_in(folder: Path, source: WeightsSource) -> list[Path]:
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     if shards := sorted(folder.glob("model-*-of-*.safetensors")):
@@ -181,6 +181,6 @@ def load_weights(source: WeightsSource) -> Weights:
             raise FileNotFoundError(f"there are no weights at {source}")
         path = _download(source)
     tensors: dict[str, NDArray[Any]] = {}
-    for file in _files_in(path, source) if path.is_dir() else [path]:
+    for file in files_in(path, source) if path.is_dir() else [path]:
         tensors |= _read(file)
     return Weights(source, path if path.is_dir() else path.parent, tensors)

@@ -129,7 +129,8 @@ def prepare_extractor(
     name = extractor if isinstance(extractor, str) else "function"
     if isinstance(extractor, str) and name not in DEFAULTS:
         raise ValueError(
-            f'extract: unknown extractor {name!r}; there are "sift", "aliked", "superpoint" and "alike"'
+            f'extract: unknown extractor {name!r}; there are "sift", "aliked", "superpoint" and "alike", '
+            "or pass a function from an image to its score and descriptor maps"
         )
     check_limit("extract", max_size, "max_size")
     max_size = DEFAULTS.get(name, _FUNCTION_DEFAULTS).max_size if max_size is None else int(max_size)

@@ -29,7 +29,7 @@ class Features(WithAttributes, _FeatureArrays):
     """An image's features: a named tuple of five float32 arrays, on the device that found them.
 
     They are `keypoints`, `scores`, `descriptors`, `scales` and `angles`. `extract` also sets the attributes below,
-    which are None in features that are built from arrays. `_replace` keeps or changes them.
+    which have their defaults in features that are built from arrays. `_replace` keeps or changes them.
     """
 
     extractor: str | None = None
@@ -38,6 +38,9 @@ class Features(WithAttributes, _FeatureArrays):
     """A digest of its weights, if it has any."""
     image_size: tuple[int, int] | None = None
     """The image's width and height."""
+    quarter_turns: int = 0
+    """How often the image was turned anticlockwise before its descriptors were computed. `keypoints` and `image_size`
+    are in the unturned image."""
 
 
 def no_features(width: int, device: Device) -> Features:

@@ -1,13 +1,14 @@
 """From two images' features to their matches, by nearest descriptors or by LightGlue."""
 
 import os
-from numbers import Real
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensight import locks
+from tensight.array import Array, asarray
 from tensight.ops.neighbors.match import match
 from tensight.vision.features import default_ratio
 from tensight.vision.keypoints import Features
@@ -76,6 +77,33 @@ def prepare_matcher(
         from tensight.vision.learned.matcher import load_lightglue
 
     return PreparedMatcher(None, True, None, load_lightglue(operation, extractor, weights))
+
+
+def checked_pair(operation: str, first: Features, second: Features) -> tuple[Features, Features]:
+    """Features that a user may have built, with their descriptors as `Array`s on one device."""
+    for features in first, second:
+        if not isinstance(features, Features):
+            raise TypeError(f"{operation}: expected Features, not {type(features).__name__}")
+    device = next((x.descriptors.device for x in (first, second) if isinstance(x.descriptors, Array)), None)
+
+    def checked(features: Features) -> Features:
+        points, descriptors, size = features.keypoints, features.descriptors, features.image_size
+        if not isinstance(descriptors, Array):
+            descriptors = asarray(descriptors, "float32", device=device)
+        if not isinstance(points, Array):
+            points = asarray(points, "float32", device="cpu")
+        if descriptors.ndim != 2 or points.shape != (len(descriptors), 2):
+            raise ValueError(
+                f"{operation}: keypoints must be (n, 2) and descriptors (n, width), "
+                f"not {points.shape} and {descriptors.shape}"
+            )
+        if size is not None and not (np.shape(size) == (2,) and all(0 < side < np.inf for side in size)):
+            raise ValueError(f"{operation}: image_size must be a positive (width, height), not {size!r}")
+        if not isinstance(features.quarter_turns, Integral):
+            raise ValueError(f"{operation}: quarter_turns must be an integer, not {features.quarter_turns!r}")
+        return features._replace(keypoints=points, descriptors=descriptors)
+
+    return checked(first), checked(second)
 
 
 def common_extractor(operation: str, first: Features, second: Features) -> str | None:

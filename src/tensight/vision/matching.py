@@ -23,7 +23,14 @@ from tensight.vision.features import (
     prepare_extractor,
 )
 from tensight.vision.image import ImageLike, Pixels, as_mask, as_pixels
-from tensight.vision.matchers import MatcherName, PreparedMatcher, Ratio, common_extractor, prepare_matcher
+from tensight.vision.matchers import (
+    MatcherName,
+    PreparedMatcher,
+    Ratio,
+    checked_pair,
+    common_extractor,
+    prepare_matcher,
+)
 from tensight.vision.results import WithAttributes
 
 _NETWORKS = ("aliked", "superpoint", "alike")
@@ -154,7 +161,8 @@ def match_images(
         mask0, mask1: A mask for each image, as in `extract`.
         ratio, mutual, max_distance: For "nearest", as in `ts.match`. "auto" is the extractor's own ratio.
         try_turns: If a published network's features give no clear geometry, try the second image at each quarter
-            turn. A pair with nothing in common then takes up to four times as long.
+            turn. A pair with nothing in common then takes up to four times as long. With `geometry=None`,
+            no turn is tried.
         refine: Move each matched keypoint of the second image, by up to 2 pixels, to where its surroundings best fit
             its partner's. None does so for the published networks, and not for SIFT or a function.
 
@@ -212,6 +220,7 @@ def match_features(
     ((3, 3), True)
     """
     _check_geometry("match_features", geometry, threshold, seed)
+    features0, features1 = checked_pair("match_features", features0, features1)
     extractor = common_extractor("match_features", features0, features1)
     match = prepare_matcher(
         "match_features", extractor, matcher, matcher_weights, ratio, mutual, max_distance

@@ -18,6 +18,7 @@ from tensight.ops.shape.joining import concatenate
 from tensight.transforms.compile import compile
 from tensight.vision.keypoints import Features
 from tensight.vision.learned.loading import loaded
+from tensight.vision.turning import turned_back
 
 LIGHTGLUE_FILES = {
     "aliked": HubFile(
@@ -77,7 +78,9 @@ class LightGlueMatcher:
                     "match_features: LightGlue needs each image's size; for features that `extract` did not make, "
                     "pass features._replace(image_size=(width, height))"
                 )
-            positions.append(normalised(points, features.image_size))
+            size, turns = features.image_size, features.quarter_turns
+            upright = turned_back(points, size, -turns % 4)
+            positions.append(normalised(upright, size[::-1] if turns % 2 else size))
         descriptors: Array = concatenate([features.descriptors for features in pair])
         device, (count, other_count) = descriptors.device, map(len, keypoints)
         spans = np.array([[[0, count], [count, other_count]]])

@@ -37,7 +37,7 @@ class LearnedExtractor(ABC):
         vars(self).update(state)
         LearnedExtractor.__init__(self, self.rules)
 
-    def encode(self, image: Array) -> tuple[tuple[Array, ...], Any]:
+    def encode(self, image: Array, mask: Array | None) -> tuple[tuple[Array, ...], Any]:
         """Any work that is compiled apart. Returns the first of the maps for `describe`, and the input of `maps`."""
         return (), image
 
@@ -63,7 +63,7 @@ class LearnedExtractor(ABC):
 
     def detect(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...], Peaks]:
         """What `maps` returns, and the score map's peaks."""
-        early, encoded = self.encode(image)
+        early, encoded = self.encode(image, mask)
         scores, maps, peaks = self._compiled_detect(encoded, mask)
         return scores, (*early, *maps), peaks
 

@@ -1,6 +1,8 @@
 """The published networks as extractors, with their authors' rules for keypoints and descriptors."""
 
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tensight.array import Array
@@ -8,14 +10,17 @@ from tensight.models import alike, aliked
 from tensight.models.alike import Alike
 from tensight.models.aliked import Aliked
 from tensight.models.superpoint import CELL, SuperPoint
+from tensight.nn.base import compile_network
 from tensight.nn.hub import HubFile, fetch
 from tensight.nn.weights import Weights, WeightsSource
+from tensight.ops.elementwise.api import clip, maximum, where
 from tensight.vision.keypoints import Features, no_features
 from tensight.vision.learned.loading import loaded
 from tensight.vision.learned.pipeline import LearnedExtractor
 from tensight.vision.learned.sample import ImageToMap, sample_corners, sample_map
 from tensight.vision.learned.select import KeypointRules
 from tensight.vision.planes import as_planes
+from tensight.vision.sift.contrast import measure_contrast
 
 _SUPERPOINT_RULES = KeypointRules(radius=4, threshold=0.005, border_before=4, border_after=4)
 _ALIKE_RULES = KeypointRules(
@@ -30,6 +35,22 @@ _ALIKED_RULES = KeypointRules(
     default_limit=4096,
     is_strict=True,
 )
+# Standard deviations of the grey, with white at 1. Ordinary photos have more than the first. Nothing is stretched
+# further than the second would be, so that rounding does not become texture.
+_LEAST_DEVIATION, _FINEST_DEVIATION = 0.1, 0.002
+_STRETCHED_DEVIATIONS = 4  # on each side of the mean
+
+
+@compile_network
+def _stretched(planes: Array, measured: Array) -> Any:
+    """ALIKED finds little in a dim or flat image, so that is given `_LEAST_DEVIATION`, and moved toward mid-grey.
+
+    Outliers keep their own contrast, so they neither saturate nor swamp their surroundings.
+    """
+    mean, deviation = measured[1], measured[2]
+    gain, reach = _LEAST_DEVIATION / maximum(deviation, _FINEST_DEVIATION), _STRETCHED_DEVIATIONS * deviation
+    change = (gain - 1) * (clip(planes - mean, -reach, reach) + (0.5 - mean) / gain)
+    return where(gain > 1, planes + change, planes)
 
 
 class _PublishedExtractor(LearnedExtractor):
@@ -76,8 +97,9 @@ class AlikedExtractor(_PublishedExtractor):
         self._network = Aliked(weights)
         super().__init__(_ALIKED_RULES, weights, self._network)
 
-    def encode(self, image: Array) -> tuple[tuple[Array, ...], Any]:
-        levels, terms = self._network.encode(as_planes(image, 3, aliked.STRIDE, centred=True))
+    def encode(self, image: Array, mask: Array | None) -> tuple[tuple[Array, ...], Any]:
+        planes = as_planes(image, 3, aliked.STRIDE, centred=True)
+        levels, terms = self._network.encode(_stretched(planes, measure_contrast(image, mask)))
         return levels, (levels[0], terms, image.shape[:2])
 
     def maps(self, encoded: Any) -> tuple[Array, tuple[Array, ...]]:
@@ -112,6 +134,10 @@ ALIKED_FILES = {
 def load_extractor(name: str, weights: WeightsSource | None) -> LearnedExtractor:
     if name == "aliked" and (weights is None or (isinstance(weights, str) and weights in ALIKED_FILES)):
         weights = fetch(ALIKED_FILES[weights or "aliked-n16"], "weights")
+    elif name == "aliked" and re.fullmatch(r"[\w-]+", str(weights)) and not Path(str(weights)).exists():
+        raise FileNotFoundError(
+            f"there are no weights at {weights}, and the published ones are {', '.join(ALIKED_FILES)}"
+        )
     if weights is None:
         raise ValueError(f'extract: "{name}" needs weights: {_WHERE_TO_GET_WEIGHTS[name]}')
     return loaded(_EXTRACTORS[name], weights, "extract: weights")

@@ -1,8 +1,9 @@
-"""SIFT's threshold, which follows the image's own contrast, so that exposure does not change what is found."""
+"""An image's own contrast. SIFT's threshold and ALIKED's stretch follow it, so that exposure matters little."""
 
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
 from tensight.array import Array, empty, launch, limits
+from tensight.graph import primitive
 from tensight.vision.planes import WHITE, read_pixel
 
 CONTRAST = 0.03
@@ -11,44 +12,70 @@ _SAMPLES = 64  # along each side of the image
 # However flat the image, a keypoint must stand out from rounding: that of integer pixels, and that of float32 sums.
 _LEAST_IN_LEVELS = 0.1
 _LEAST_OF_MEAN = 1e-5
+# Samples this many deviations from the mean, such as a timestamp's, are left out of the next pass.
+_OUTLYING, _PASSES = 5.0, 4
+_LEAST_OF_UNTRIMMED = 1 / 16  # on a plain background, the outliers are all that there is to find
+_MASKED_WEIGHT = 1e-6  # not 0, so that a mask that keeps no sample gets the whole image's contrast
 
 
 @k.kernel(block=(256, 1))
-def _sift_least_contrast(
-    out: k.Ref, pixels: k.Ref, width: k.Value, height: k.Value, share: k.Value, *, channels: int
+def _measure_contrast(
+    out: k.Ref,
+    pixels: k.Ref,
+    mask: k.Ref | None,
+    width: k.Value,
+    height: k.Value,
+    share: k.Value,
+    *,
+    channels: int,
 ) -> None:
     """One workgroup measures the grey on a regular grid, so the cost does not grow with the image."""
-    threads, sums = k.workgroup.size(), [k.var(0.0) for _ in range(3)]
+    threads = k.workgroup.size()
 
-    def grey(sample: k.Value) -> k.Value:
+    def sample(number: k.Value) -> tuple[k.Value, k.Value]:
+        """Its grey and its weight."""
         x, y = (
             (2 * n + 1) * side // (2 * _SAMPLES)
-            for n, side in ((sample % _SAMPLES, width), (sample // _SAMPLES, height))
+            for n, side in ((number % _SAMPLES, width), (number // _SAMPLES, height))
         )
-        return read_pixel(pixels, (y * width + x) * channels, channels, 1)[0]
+        at, one = y * width + x, k.constant(1, k.f32)
+        weight = one if mask is None else k.where(mask[at] != 0, one, _MASKED_WEIGHT)
+        return read_pixel(pixels, at * channels, channels, 1)[0], weight
 
     # Measured from one of the samples, the sums do not cancel in an image with a large offset.
-    origin = grey(k.constant(_SAMPLES * (_SAMPLES + 1) // 2, k.i32))
-    origin = k.where(k.is_finite(origin), origin, 0.0)
-    for first in k.loop(0, _SAMPLES**2, 4 * threads):
-        for value in [grey(first + n * threads + k.workgroup.index()) - origin for n in range(4)]:
-            for each, term in zip(sums, (k.constant(1, k.f32), value, value * value), strict=True):
-                each.set(each + k.where(k.is_finite(value), term, 0.0))
-    count, total, squares = k.workgroup.sums(list(map(k.Var.get, sums)))
-    mean, mean_square = total / k.maximum(count, 1.0), squares / k.maximum(count, 1.0)
-    deviation = k.sqrt(k.maximum(mean_square - mean * mean, 0.0))
+    origin = sample(k.constant(_SAMPLES * (_SAMPLES + 1) // 2, k.i32))[0]
+    mean, deviation, untrimmed = k.var(k.where(k.is_finite(origin), origin, 0.0)), k.var(1e30), k.var(0.0)
+    for step in k.loop(0, _PASSES):
+        sums = [k.var(0.0) for _ in range(3)]
+        for first in k.loop(0, _SAMPLES**2, 4 * threads):
+            for grey, weight in [sample(first + n * threads + k.workgroup.index()) for n in range(4)]:
+                value = grey - mean
+                is_kept = k.is_finite(value) & (abs(value) <= _OUTLYING * deviation)
+                for each, term in zip(sums, (weight, weight * value, weight * value * value), strict=True):
+                    each.set(each + k.where(is_kept, term, 0.0))
+        count, total, squares = k.workgroup.sums(list(map(k.Var.get, sums)))
+        shift, mean_square = (each / k.maximum(count, _MASKED_WEIGHT) for each in (total, squares))
+        mean.set(mean + shift)
+        deviation.set(k.sqrt(k.maximum(mean_square - shift * shift, 0.0)))
+        untrimmed.set(k.where(step == 0, deviation, untrimmed))
+    spread = k.maximum(deviation, _LEAST_OF_UNTRIMMED * untrimmed)
     least = _LEAST_IN_LEVELS / WHITE[pixels.dtype] if pixels.dtype in WHITE else 1e-12
     with k.if_(k.workgroup.index() == 0):
-        out[0] = k.maximum(share * deviation, _LEAST_OF_MEAN * abs(origin + mean), least)
+        out[0] = k.maximum(share * spread, _LEAST_OF_MEAN * abs(mean.get()), least)
+        out[1] = mean.get()
+        out[2] = spread
 
 
-def least_contrast(image: Array, share: float) -> Array:
-    """The threshold for a contiguous (H, W) or (H, W, C) image, as one float32 on its device."""
+@primitive
+def measure_contrast(image: Array, mask: Array | None, share: float = CONTRAST) -> Array:
+    """SIFT's threshold, and the grey's mean and standard deviation: three float32 on the image's device.
+
+    They leave out masked pixels and outliers. The image is (H, W) or (H, W, C), and the mask is contiguous.
+    """
     if not limits.can_bind(image):
-        image = contiguous(
-            image[tuple(slice(None, None, max(1, side // _SAMPLES)) for side in image.shape[:2])]
-        )
+        grid = tuple(slice(None, None, max(1, side // _SAMPLES)) for side in image.shape[:2])
+        image, mask = image[grid], None if mask is None else contiguous(mask[grid])
     (height, width, channels), device = (*image.shape, 1)[:3], image.device
-    out, threads = empty((1,), k.f32, device), 256 if device.target.is_gpu else device.target.lanes
-    launch(_sift_least_contrast, threads, out, image, width, height, share, channels=channels)
+    out, threads = empty((3,), k.f32, device), 256 if device.target.is_gpu else device.target.lanes
+    launch(_measure_contrast, threads, out, contiguous(image), mask, width, height, share, channels=channels)
     return out

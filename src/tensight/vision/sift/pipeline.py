@@ -12,7 +12,7 @@ from tensight.graph import fetched, primitive
 from tensight.ops.sorting import top_indices
 from tensight.vision.keypoints import Features, merged, no_features, unpadded
 from tensight.vision.sift import scale_space
-from tensight.vision.sift.contrast import CONTRAST, least_contrast
+from tensight.vision.sift.contrast import CONTRAST, measure_contrast
 from tensight.vision.sift.describe import DESCRIPTOR_WIDTH, describe
 from tensight.vision.sift.detect import detect
 from tensight.vision.sift.orient import orient
@@ -49,7 +49,7 @@ def _sift_batch(
     """Padded features, and the counts of extrema, of oriented keypoints and, with a `limit`, of those kept."""
     device, tiles = source.device, batch.tiles(*_octave_size(source, batch.octave))
     counts, table = empty((2 if limit is None else 3,), k.i32, device), as_table(tiles, device)
-    threshold = least_contrast(image, contrast)
+    threshold = measure_contrast(image, mask, contrast)
     pyramid = scale_space.build(source, tiles, next_octave)
     detected = DetectedBatch(
         pyramid, table, detect(pyramid, tiles, table, mask, threshold, max_extrema, counts[:1])
