@@ -58,6 +58,14 @@ def test_tensors_give_tensors(device, torch):
         (lambda model: model(X, X, a=X), ValueError, "2 by position"),
         (lambda model: model.run(["y"], {"a": X, "b": X}), ValueError, r"outputs are \['sum', 'same'\]"),
         (lambda model: model(X, X.astype("f8")), TypeError, "'b' must be float32, not float64"),
+        (lambda model: model(X, None), TypeError, "'b' must be float32, which cannot hold this NoneType"),
+        (lambda model: model(X, [[1], []]), TypeError, "'b' must be float32, which cannot hold this list"),
+        (lambda _: load("g (int32 i) => (int32 j) { j = Abs(i) }")(2**40), TypeError, "'i' must be int32"),
+        (
+            lambda _: load("g (float w) => (float y) <float w = {1}> { y = Abs(w) }")(w=2),
+            ValueError,
+            r"has an initializer .* \['w'\] cannot be given",
+        ),
         (lambda model: model(X.T, X), ValueError, r"'a' must have shape \['n', 4\], not \[4, 3\]"),
         (
             lambda model: model(X, X[:2]),
@@ -133,6 +141,52 @@ def test_a_converted_model_keeps_its_sums_in_float32(device, square):
     )
     assert found.dtype == np.float32
     assert 1e-5 < abs(found - expected).max() < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("y = Add(p, k)", [1500.5, 2049.5, 70000.5]),
+        ("y = Add(p, grid)", [1500.5, 2049.5, 70000.5]),
+        (
+            "whole = Cast<to = 6>(k)  real = Cast<to = 1>(whole) y = Add(p, real)  later = MatMul(y, w)",
+            [1500.5, 2049.5, 70000.5],
+        ),
+        ("mask = Mul(k, low)  sum = Add(p, mask)  s = Softmax(sum)  y = MatMul(s, w)", [1, 0, 0]),
+        # A residual stream is rounded, even after a value that comes from integers.
+        (
+            "whole = Cast<to = 6>(x)  real = Cast<to = 1>(whole)  a = Add(p, real) "
+            "b = Add(a, k)  y = Add(b, p)  later = MatMul(y, w)",
+            [1501, 2050, np.inf],
+        ),
+    ],
+)
+def test_a_converted_model_rounds_only_on_the_way_to_a_product(nodes, expected):
+    graph = """g (float[1, 3] x, float[1, 3] k) => (float[1, 3] y) <float[3, 3] w = {1,0,0, 0,1,0, 0,0,1},
+        float[3] grid = {1500, 2049, 70000}, float low = {-1e9}> { p = MatMul(x, w) NODES }"""
+    found = load(graph.replace("NODES", nodes), dtype="float16")([[0.5] * 3], [[1500, 2049, 70000]])
+    assert found.tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("opset", "options", "length", "scale", "expected"),
+    [
+        (10, 'mode = "nearest"', 5, 0.6, [0, 2, 4]),
+        (17, 'mode = "linear"', 5, 1.05, [0, 1, 2, 3, 4]),
+        (17, 'nearest_mode = "round_prefer_ceil"', 20, 0.3, [1, 5, 8, 11, 15, 18]),
+        (
+            17,
+            'nearest_mode = "floor", coordinate_transformation_mode = "asymmetric"',
+            36,
+            0.3,
+            [0, 3, 6, 10, 13, 16, 20, 23, 26, 29],
+        ),
+    ],
+)
+def test_resizing_takes_onnx_runtime_s_pixels(device, opset, options, length, scale, expected):
+    inputs = "x, s" if opset == 10 else "x, , s"
+    graph = f"g (float[n] x) => (float[m] y) <float[1] s = {{{scale}}}> {{ y = Resize<{options}>({inputs}) }}"
+    assert load(graph, device, opset)(np.arange(length, dtype="f4")).tolist() == expected
 
 
 def test_everything_that_is_lacking_is_listed():

@@ -25,6 +25,10 @@ WINDOW = {"stride": 2, "padding": 1, "dilation": 2, "groups": 2}
         ("interpolate", (IMAGES, (9, 7)), {}),
         ("interpolate", (IMAGES, None, (1.7, 0.45)), {"mode": "bilinear"}),
         ("interpolate", (IMAGES, None, 0.45), {"mode": "bicubic", "antialias": True}),
+        *[
+            ("interpolate", (IMAGES, None, (1.05, 2.05)), {"mode": mode, "antialias": antialias})
+            for mode, antialias in [("nearest", False), ("bilinear", False), ("bicubic", True)]
+        ],
         ("interpolate", (VOLUMES, None, 1.5), {"mode": "trilinear", "align_corners": True}),
     ],
 )
@@ -34,6 +38,15 @@ def test_both_layouts_agree_with_pytorch(torch, name, args, options):
     np.testing.assert_allclose(function(*args, **options), expected, 1e-12, 1e-12, strict=True)
     last = function(np.moveaxis(args[0], 1, -1).copy(), *args[1:], layout="channels_last", **options)
     np.testing.assert_allclose(np.moveaxis(last, -1, 1), expected, 1e-12, 1e-12, strict=True)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_nearest_takes_pytorch_s_pixel_at_a_tie(torch, device, mode):
+    sizes = [(26, 22), (14, 46), (6, 74), (39, 33), (6, 246)]
+    for length, *target in [*sizes, (90, None, 0.3), (26, None, 2.3), (10, None, 1.05)]:
+        x = np.arange(length, dtype="f4")[None, None]
+        expected = torch.nn.functional.interpolate(torch.from_numpy(x), *target, mode=mode)
+        assert ts.interpolate(ts.asarray(x, device=device), *target, mode=mode).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

@@ -13,6 +13,7 @@ from tensight.array import Array
 from tensight.array.recording import recording
 from tensight.backends import Device
 from tensight.onnx import translations as translations  # importing them fills the table
+from tensight.onnx.conversion import NEVER_ROUNDED, Conversion, Rounding
 from tensight.onnx.table import TABLE, Node, Operator
 from tensight.onnx.translations.indexing import out_of_bounds
 from tensight.onnx.values import (
@@ -75,34 +76,45 @@ def _suits_half(x: Any) -> bool:
 
 
 def _on_device(
-    entry: Operator, function: Callable[..., Any], inputs: list[Any], data: list[int], half: Any
+    node: Node,
+    entry: Operator,
+    function: Callable[..., Any],
+    inputs: list[Any],
+    data: list[int],
+    rounding: Rounding | None,
 ) -> Any:
-    """`half` is the dtype that the model is converted to, if it is."""
+    """`rounding` is None unless the model is converted."""
+    half, rounds_constants, rounds_results = rounding or (None, False, False)
     tensors = [inputs[place] for place in data]
     arrays = [x for x in tensors if type(x) is Array]
     narrows = half is not None and entry.half == "narrows"
     follows = half is not None and entry.half == "follows" and any(x.dtype == half for x in arrays)
     rank = max((x.ndim for x in arrays), default=-1)
 
-    def prepared(x: Any) -> Any:
+    def prepared(place: int, x: Any) -> Any:
+        if place == NEVER_ROUNDED.get(node.operator):
+            return on_device(x)
         if type(x) is Array:
             if half is not None and entry.half == "widens" and x.dtype == half:
                 return x.astype(k.f32)
             return x.astype(half) if narrows and x.dtype == k.f32 else x
-        is_halved = x.dtype == k.f32 and (narrows or (follows and _suits_half(x)))
-        dtype = half if is_halved else device_dtype(x.dtype)
+        is_halved = x.dtype == k.f32 and (narrows or (follows and rounds_constants and _suits_half(x)))
+        dtype = half if half is not None and is_halved else device_dtype(x.dtype)
         if entry.host == "elementwise" and type(x) is np.ndarray and x.size == 1 and x.ndim <= rank:
             return narrowed(x, dtype).reshape(())[()]  # as a number, which the passes can see
         return on_device(x, dtype)
 
     def finished(x: Any) -> Any:
-        return x.astype(half) if (narrows or follows) and type(x) is Array and x.dtype == k.f32 else x
+        is_halved = narrows or (follows and rounds_results)
+        return x.astype(half) if is_halved and type(x) is Array and x.dtype == k.f32 else x
 
-    result = function(*(_each(prepared, x) if place in data else x for place, x in enumerate(inputs)))
+    result = function(
+        *(_each(partial(prepared, place), x) if place in data else x for place, x in enumerate(inputs))
+    )
     return tuple(map(finished, result)) if isinstance(result, tuple) else finished(result)
 
 
-def evaluate(node: Node, inputs: list[Any], half: Any) -> tuple[Any, ...]:
+def evaluate(node: Node, inputs: list[Any], rounding: Rounding | None) -> tuple[Any, ...]:
     """A node's outputs. Its static inputs must be on the host."""
     entry = TABLE[node.operator]
     if node.operator == "Mul" and node.inputs[0] == node.inputs[1]:  # a square, as in a norm
@@ -123,7 +135,7 @@ def evaluate(node: Node, inputs: list[Any], half: Any) -> tuple[Any, ...]:
     ):
         result = _on_host(node, entry, function, inputs, data)
     else:
-        result = _on_device(entry, function, inputs, data, half)
+        result = _on_device(node, entry, function, inputs, data, rounding)
     results = result if type(result) is tuple else (result,)
     return tuple(np.asarray(x) if isinstance(x, np.generic) else x for x in results)
 
@@ -151,7 +163,8 @@ class _Nodes:
     """A program's nodes as functions of the values that are alive."""
 
     def __init__(self, program: Program, half: np.dtype[Any] | None) -> None:
-        self.program, self._half = program, half
+        self.program = program
+        self._conversion = None if half is None else Conversion(program.nodes, half)
         self._last_use = {name: number for number, node in enumerate(program.nodes) for name in node.inputs}
         self._last_use |= dict.fromkeys(program.outputs, len(program.nodes))
 
@@ -170,7 +183,9 @@ class _Nodes:
         try:
             if node.operator == JUMP:
                 return number + 1 if inputs and pinned(inputs[0]).item() else int(node.attributes["to"])
-            results = evaluate(node, inputs, self._half)
+            results = evaluate(
+                node, inputs, self._conversion.rounding(node, inputs) if self._conversion else None
+            )
             if any(node.outputs[len(results) :]):
                 raise ValueError(f"only {len(results)} of its outputs can be computed")
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:

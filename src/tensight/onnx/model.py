@@ -40,6 +40,7 @@ class Model:
     def __init__(self, contents: "Contents", device: Device, half: np.dtype[Any] | None) -> None:
         self.device, self._half = device, half
         self._inputs, self._outputs = contents.inputs, contents.outputs
+        self._initialized = contents.initialized
         is_fixed = all(x.shape is not None and all(type(n) is int for n in x.shape) for x in self._inputs)
         self._interpreter = Interpreter(contents.program, half, is_dynamic=not is_fixed)
 
@@ -63,6 +64,11 @@ class Model:
     def run(self, output_names: Sequence[str] | None, feed: Mapping[str, ArrayLike]) -> list[Any]:
         """As ONNX Runtime's: a list of the outputs of these names, or with None of all, for the inputs in `feed`."""
         inputs, outputs = [x.name for x in self._inputs], [x.name for x in self._outputs]
+        if fixed := sorted(self._initialized.intersection(feed)):
+            raise ValueError(
+                f"onnx: an input that has an initializer is compiled in as a constant, so {fixed} cannot be given; "
+                "remove the initializer from the model to make it an input"
+            )
         if feed.keys() != set(inputs):
             raise ValueError(f"onnx: the model's inputs are {inputs}, but it was given {list(feed)}")
         if output_names and not set(output_names) <= set(outputs):
@@ -83,11 +89,16 @@ class Model:
             home = together[0].device if together else get_device("cpu")
             device = home if home == self.device else self.device
             results = self._interpreter.run(
-                [_converted(x, fitted(x.dtype, device), device) for x in arrays], device
+                [
+                    _converted(name, x, fitted(x.dtype, device), device)
+                    for name, x in zip(inputs, arrays, strict=True)
+                ],
+                device,
             )
             chosen = map(outputs.index, output_names) if output_names else range(len(outputs))
             return [
-                restore(_converted(results[n], fitted(self._outputs[n].dtype, home), home)) for n in chosen
+                restore(_converted(outputs[n], results[n], fitted(self._outputs[n].dtype, home), home))
+                for n in chosen
             ]
         finally:
             host_device.reset(token)
@@ -96,15 +107,14 @@ class Model:
         """Python's numbers and lists have no dtype, so they take the input's."""
         name, dtype, _, shape = declared
         if not hasattr(x, "dtype"):
-            if (
-                not np.can_cast(np.asarray(x).dtype, dtype, "same_kind")
-                and np.asarray(x, dtype).tolist() != x
-            ):
-                raise TypeError(
-                    f"onnx: input {name!r} must be {dtype}, which cannot hold this {type(x).__name__}"
-                )
-            x = np.asarray(x, dtype)
-        (array,), _ = operands("onnx", x)
+            problem = f"onnx: input {name!r} must be {dtype}, which cannot hold this {type(x).__name__}"
+            try:
+                given, x = np.asarray(x), np.asarray(x, dtype)
+            except (TypeError, ValueError, OverflowError) as error:
+                raise TypeError(f"{problem}: {error}") from error
+            if not np.can_cast(given.dtype, dtype, "same_kind") and x.tolist() != given.tolist():
+                raise TypeError(problem)
+        (array,), _ = operands(f"onnx: input {name!r}", x)
         is_converted = self._half is not None and (dtype, array.dtype) == (k.f32, self._half)
         if array.dtype not in (dtype, fitted(dtype, array.device)) and not is_converted:
             raise TypeError(f"onnx: input {name!r} must be {dtype}, not {array.dtype}")
@@ -123,7 +133,7 @@ class Model:
         return f"<ONNX model on {self.device}: {inputs} -> {outputs}>"
 
 
-def _converted(x: Array, dtype: np.dtype[Any], device: Device) -> Array:
+def _converted(name: str, x: Array, dtype: np.dtype[Any], device: Device) -> Array:
     """The dtype changes wherever both exist: not every device has 64 bits."""
     if x.dtype == dtype:
         return x.to(device)
@@ -132,7 +142,7 @@ def _converted(x: Array, dtype: np.dtype[Any], device: Device) -> Array:
     host = np.asarray(x)
     changed = host.astype(dtype)
     if dtype.kind in "iu" and (changed != host).any():
-        raise ValueError(f"onnx: {device} has no {x.dtype}, and an input does not fit {dtype}")
+        raise ValueError(f"onnx: {device} has no {x.dtype}, and {name!r} does not fit {dtype}")
     return from_host(changed, device)
 
 

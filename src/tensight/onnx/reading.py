@@ -40,6 +40,8 @@ class Contents(NamedTuple):
     inputs: list[Declared]
     """Those without an initializer."""
     outputs: list[Declared]
+    initialized: frozenset[str]
+    """The names of the other inputs."""
 
 
 class _Scope(NamedTuple):
@@ -298,7 +300,10 @@ def _contents(data: bytes, path: Path | None) -> Contents:
     if not all(results):
         raise ModelError("an output has no name")
     return Contents(
-        Program(reader.nodes, reader.constants, names, results, [x.dtype for x in outputs]), inputs, outputs
+        Program(reader.nodes, reader.constants, names, results, [x.dtype for x in outputs]),
+        inputs,
+        outputs,
+        frozenset(info.name for info in graph.input if info.name in initialized),
     )
 
 

@@ -45,7 +45,7 @@ class Operator(NamedTuple):
     anything else. A "raw" one takes its inputs wherever they are, symbolic sizes included."""
     half: Literal["follows", "narrows", "widens"]
     """In a model that is converted to half precision, whether it converts float32 inputs down, or half ones up. One
-    that follows gives half precision if it is given any."""
+    that follows gives half precision if it is given any, except where `conversion` keeps float32."""
     waits: bool
     """Whether it reads values on the host, for the size of its result, and so cannot be traced."""
 

@@ -17,11 +17,15 @@ from tensight.ops.resample import filters
 from tensight.routines.base import arrays, routine
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
+_MOST_REPEATS = 16
+"""Up to this whole factor, multiplying by its rounded reciprocal takes the same pixels as dividing."""
+_TIE = 1e-6
+"""ONNX Runtime takes a position this near to a half for a tie."""
 _ROUNDINGS = {
     "floor": lambda at: ts.floor(at),
     "ceil": lambda at: ts.ceil(at),
-    "round_prefer_floor": lambda at: ts.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: ts.floor(at + 0.5),
+    "round_prefer_floor": lambda at: ts.floor(at) + (at - ts.floor(at) - 0.5 > _TIE),
+    "round_prefer_ceil": lambda at: ts.floor(at) + (at - ts.floor(at) - 0.5 >= -_TIE),
 }
 
 
@@ -31,13 +35,16 @@ class Convention(NamedTuple):
     mode: str
     coordinates: str
     rounding: str = "floor"
-    """For the mode "nearest"."""
+    """For the mode "nearest". "ceil_if_shrinking" is "floor" on the other axes, as before opset 11."""
     slope: float = filters.SHARP_CUBIC
     antialias: bool = False
     exclude_outside: bool = False
     """Whether taps outside the axis are dropped, rather than moved to its end."""
     outside: float = 0.0
     """For "tf_crop_and_resize", the value of an output that is outside the axis."""
+    step_dtype: k.DType | None = None
+    """PyTorch's nearest modes multiply by a step of this dtype, where ONNX Runtime divides by a float32 scale. The
+    rounding errors of each decide which pixel it takes at a tie."""
 
 
 class ResizedAxis(NamedTuple):
@@ -49,11 +56,29 @@ class ResizedAxis(NamedTuple):
     """For "tf_crop_and_resize", where the first and the last outputs are, from 0 to 1."""
 
 
-def _positions(steps: Array, length: int, target: ResizedAxis, coordinates: str) -> Any:
+def _reciprocal_part(scale: float, part: int) -> float:
+    """The reciprocal of a float32 scale, rounded to 8 bits (part 0), or what that leaves (part 1)."""
+    whole = 1 / float(np.float32(scale))
+    mantissa, exponent = math.frexp(whole)
+    leading = math.ldexp(round(mantissa * 256), exponent - 8)
+    return (leading, whole - leading)[part]
+
+
+def _positions(steps: Array, length: int, target: ResizedAxis, convention: Convention) -> Any:
     """Where the outputs of these numbers are in the input, whose first centre is at 0."""
     _, outputs, scale, (start, end) = target
 
-    def shrunk(x: Any) -> Any:  # whole numbers are multiplied first, so that a tie stays exact
+    coordinates = convention.coordinates
+    if convention.mode == "nearest" and convention.step_dtype is None and scale is None:
+        scale = outputs / length
+
+    def shrunk(x: Any) -> Any:
+        if convention.step_dtype is not None:
+            return (x * (length / outputs if scale is None else 1 / scale)).astype(k.f32, copy=False)
+        if convention.mode == "nearest" and steps.device.target.kind == "webgpu":
+            # Its division may be off in the last place. The first product is exact, so the sum is rounded once.
+            leading, rest = (symbolic.computed(_reciprocal_part, scale, part) for part in range(2))
+            return x * leading + x * rest
         return x * length / outputs if scale is None else x / scale
 
     if coordinates == "asymmetric":
@@ -83,12 +108,15 @@ def _weights(distance: Array, convention: Convention) -> Any:
 def _along(x: Array, target: ResizedAxis, convention: Convention) -> Any:
     """Resize one axis. Unless the mode is "nearest", `x` has the dtype to sum in."""
     axis, length, dtype = target.axis, x.shape[target.axis], k.f64 if x.dtype == k.f64 else k.f32
-    spread = (..., *[None] * (x.ndim - 1 - axis))
-    at = _positions(
-        ts.arange(target.outputs, dtype=dtype, device=x.device), length, target, convention.coordinates
-    )
     if convention.mode == "nearest":
-        result = ts.take(x, _ROUNDINGS[convention.rounding](at).astype(k.i32), axis, mode="clip")
+        dtype = k.f32 if convention.step_dtype is None else convention.step_dtype
+    spread = (..., *[None] * (x.ndim - 1 - axis))
+    at = _positions(ts.arange(target.outputs, dtype=dtype, device=x.device), length, target, convention)
+    if convention.mode == "nearest":
+        rounding = convention.rounding
+        if rounding == "ceil_if_shrinking":
+            rounding = "ceil" if target.outputs < length else "floor"
+        result = ts.take(x, _ROUNDINGS[rounding](at).astype(k.i32), axis, mode="clip")
     else:
         scale = target.outputs / length if target.scale is None else target.scale
         narrowing = scale if convention.antialias and scale < 1 else 1
@@ -112,7 +140,7 @@ def _resize_options(
     x: Array, targets: Sequence[ResizedAxis], convention: Convention
 ) -> dict[str, Any] | None:
     """The options with which `resize` does the same to two neighbouring axes, if there are any."""
-    mode, coordinates, rounding, slope, antialias, exclude_outside, _ = convention
+    mode, coordinates, rounding, slope, antialias, exclude_outside, _, step_dtype = convention
     if len(targets) != 2 or targets[0].axis + 1 != targets[1].axis:
         return None
     pairs = [(x.shape[target.axis], target.outputs) for target in targets]
@@ -127,9 +155,16 @@ def _resize_options(
     )
     if mode == "nearest":
         # Enlarging by a whole factor repeats each pixel under several conventions.
-        repeats = (coordinates, rounding) == ("asymmetric", "floor") or (is_centred and "round" in rounding)
-        suits = (is_centred and rounding == "round_prefer_ceil") or (
-            repeats and not any(outputs % length for length, outputs in pairs)
+        # At other factors `resize` is exact at ties, and so differs.
+        floors = coordinates == "asymmetric" and rounding in ("floor", "ceil_if_shrinking")
+        repeats = (
+            floors
+            or (coordinates == "tf_half_pixel_for_nn" and rounding == "floor")
+            or (is_centred and "round" in rounding)
+        )
+        suits = repeats and all(
+            outputs % length == 0 and (step_dtype is None or outputs <= _MOST_REPEATS * length)
+            for length, outputs in pairs
         )
         return {"mode": "nearest"} if suits else None
     has_slope = mode == "linear" or slope == (filters.SMOOTH_CUBIC if antialias else filters.SHARP_CUBIC)
@@ -141,7 +176,7 @@ def _resize_options(
 
 def resampled(x: Array, targets: Sequence[ResizedAxis], convention: Convention) -> Array:
     """A new array with these axes resized. Integers are rounded and clipped."""
-    if convention.mode not in _TAPS or convention.rounding not in _ROUNDINGS:
+    if convention.mode not in _TAPS or convention.rounding not in (*_ROUNDINGS, "ceil_if_shrinking"):
         raise ValueError(f"interpolate: unknown mode {convention.mode!r} or rounding {convention.rounding!r}")
     if any(not x.shape[target.axis] or target.outputs < 1 for target in targets):
         raise ValueError(
@@ -165,7 +200,7 @@ def resampled(x: Array, targets: Sequence[ResizedAxis], convention: Convention) 
 
 _MODES = {
     "nearest": Convention("nearest", "asymmetric"),
-    "nearest-exact": Convention("nearest", "half_pixel", "round_prefer_ceil"),
+    "nearest-exact": Convention("nearest", "tf_half_pixel_for_nn"),
     **dict.fromkeys(("linear", "bilinear", "trilinear"), Convention("linear", "half_pixel")),
     "bicubic": Convention("cubic", "half_pixel"),
 }
@@ -229,6 +264,17 @@ def interpolate(
         convention = convention._replace(antialias=True, exclude_outside=True, slope=filters.SMOOTH_CUBIC)
     if align_corners:
         convention, scales = convention._replace(coordinates="align_corners"), [None] * count
+    # PyTorch's CPU kernels ignore a factor that leaves a length as it is, or doubles it, in these cases. Small images
+    # have a nearest kernel of their own, which is always in float32.
+    may_differ = array.dtype == k.f64 or any(scale and scale % 1 for scale in scales)
+    is_small = "nearest" in mode and count == 2 and may_differ and sum(lengths) <= 128
+    ignored = (1,) if "linear" in mode or antialias else (1, 2) if mode == "nearest" and is_small else ()
+    scales = [
+        None if scale and any(new == factor * old for factor in ignored) else scale
+        for scale, old, new in zip(scales, images.lengths, lengths, strict=True)
+    ]
+    if "nearest" in mode:
+        convention = convention._replace(step_dtype=k.f64 if array.dtype == k.f64 and not is_small else k.f32)
     first = 1 if images.channels_last else 2
     targets = map(ResizedAxis, range(first, first + count), lengths, scales)
     return restore(resampled(array, list(targets), convention))

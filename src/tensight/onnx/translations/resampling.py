@@ -22,10 +22,11 @@ def _scaled_length(length: int, scale: float) -> int:
 
 
 def _resized(x: Tensor, targets: list[ResizedAxis], convention: Convention) -> Tensor:
+    # As in ONNX Runtime, scales that change no length move nothing.
+    if all(t.outputs == x.shape[t.axis] and t.crop == (0, 1) for t in targets):
+        return x
     # Enlarging the model's batch or its channels by 1 is no work.
     targets = [t for t in targets if t.axis > 1 or _changes(x, t)]
-    if not any(_changes(x, target) for target in targets):
-        return x
 
     def resize(x: Tensor, order: list[int]) -> Tensor:
         return resampled(x, [t._replace(axis=order.index(t.axis)) for t in targets], convention)
@@ -50,7 +51,9 @@ def _by_scales(x: Tensor, axes: Any, scales: list[float]) -> list[ResizedAxis]:
 @operator("Upsample", static="scales")
 def upsample(x: Tensor, scales: list[float], *, mode: str) -> Tensor:
     return _resized(
-        x, _by_scales(x, range(x.ndim), scales), Convention(mode.removeprefix("bi"), "asymmetric")
+        x,
+        _by_scales(x, range(x.ndim), scales),
+        Convention(mode.removeprefix("bi"), "asymmetric", "ceil_if_shrinking"),
     )
 
 
