@@ -194,6 +194,9 @@ def _scores(terms: Terms, scores: Array) -> Iterator[tuple[Term, Array | None]]:
 def _attention(terms: Terms, node: Node) -> Replacement | None:
     """softmax(q @ k.T * scale + mask) @ v. PyTorch's exporters also turn the softmax's NaN into 0."""
     (weights, v, _), result, users = node.args, node.results[0], 1
+    narrowed = terms.args(weights, "astype") if _private(terms, weights) else ()
+    if narrowed and type(narrowed[0]) is Array:  # with a float32 mask, the softmax is in float32 too
+        weights = narrowed[0]
     if _private(terms, weights) and (choice := terms.args(weights, "where")):
         test = terms.opened(choice[0])
         if type(test) is Call and test.rule == "isnan" and is_number(choice[1]) and choice[1] == 0:
@@ -208,7 +211,7 @@ def _attention(terms: Terms, node: Node) -> Replacement | None:
         if not ((first := _private(terms, scores)) and _is_plain_product(first)):
             continue
         (q, q_scale), (keys, key_scale) = (_unscaled(terms, x) for x in first.args[:2])
-        is_alike = all(x.ndim == result.ndim and x.dtype == result.dtype for x in (q, keys, v, weights))
+        is_alike = all(x.ndim == result.ndim and x.dtype == result.dtype for x in (q, keys, v, node.args[0]))
         fits = (
             is_alike
             and q.shape[:-2] == result.shape[:-2]
