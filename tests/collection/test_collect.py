@@ -10,6 +10,7 @@ import tensight as ts
 from support import albums
 from support.albums import SIZE, STEP, query, view
 from tensight.collection import run
+from tensight.vision.learned.matcher import upright_positions
 
 Tag = ExifTags.Base
 
@@ -126,6 +127,11 @@ def test_a_network_sees_a_rotated_photo_upright(device, shared_data, tmp_path, o
     a, b = (albums.keypoints(out)[name] for name in ("a.png", "b.png"))
     np.testing.assert_allclose(b[:, :2], np.stack([a[:, 1], SIZE[0] - a[:, 0]], 1), atol=1e-4)
     assert len(albums.pairs(out)["a.png", "b.png"]) == summary.keypoints // 2 > 50
+    stored = [ts.collection.open(out).features(name, "cpu") for name in ("a.png", "b.png")]
+    np.testing.assert_allclose(
+        *(upright_positions(np.asarray(x.keypoints), x.image_size, x.quarter_turns) for x in stored),
+        atol=1e-5,
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The task that matches a block of pairs with LightGlue, and verifies them."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
@@ -13,23 +12,17 @@ from tensight.backends import Device
 from tensight.collection.blocks import CAPACITY_STEP, PackedBlock, PairBlock, concatenated
 from tensight.collection.colmap import PairRow
 from tensight.collection.pair_rows import verified_rows
+from tensight.collection.pictures import stored_turns
 from tensight.collection.settings import RunConfig
 from tensight.collection.verification import MatchLists
-from tensight.models.lightglue.matcher import PairMatches, normalised
-from tensight.vision.learned.matcher import LightGlueMatcher
-from tensight.vision.turning import turned_back
+from tensight.models.lightglue.matcher import PairMatches
+from tensight.vision.learned.matcher import LightGlueMatcher, upright_positions
 
 _PAIRS_AT_ONCE = 256  # where they run in batches; elsewhere each is reported and saved alone
 
 
 def _upright_positions(keypoints: NDArray[np.float32], size: tuple[int, int]) -> NDArray[np.float32]:
-    """Stored keypoints, in the photo as the extractor saw it. Their angle is the turn that made it upright."""
-    if not len(keypoints):
-        return keypoints[:, :2]
-    turns = round(float(keypoints[0, 3]) / (math.pi / 2))
-    return normalised(
-        turned_back(keypoints[:, :2] - 0.5, size, -turns % 4), size[::-1] if turns % 2 else size
-    )
+    return upright_positions(keypoints[:, :2] - 0.5, size, stored_turns(keypoints))
 
 
 def _padded(found: list[PairMatches], device: Device) -> MatchLists:

@@ -47,6 +47,11 @@ class DecodedPhoto(NamedTuple):
         return np.stack([x * across, y * down, scales * (across + down) / 2, rotated], 1, dtype=np.float32)
 
 
+def stored_turns(keypoints: NDArray[np.float32]) -> int:
+    """For a network that gives no angles: the quarter turns that made the photo upright, which `to_stored` recorded."""
+    return round(float(keypoints[0, 3]) / (math.pi / 2)) if len(keypoints) else 0
+
+
 def _reduced_size(size: tuple[int, ...], max_size: int) -> tuple[int, int]:
     width, height = size[:2]
     scale = min(1, max_size / max(width, height))

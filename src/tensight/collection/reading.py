@@ -17,6 +17,7 @@ from tensight.collection.colmap import ID_LIMIT
 from tensight.collection.extraction import descriptor_type
 from tensight.collection.folder import natural_key
 from tensight.collection.output import check_ours, database_in, settings_of, sqlite_errors
+from tensight.collection.pictures import stored_turns
 from tensight.collection.reconstruction import Reconstruction, read_model
 from tensight.geometry.camera import Camera
 from tensight.vision.keypoints import Features
@@ -98,7 +99,10 @@ class Collection:
         settings, found = self._settings, Features(*(asarray(part.copy(), device=device) for part in parts))
         weights = None if settings.extractor == "function" else settings.weights
         return found._with(
-            extractor=settings.extractor, weights=weights, image_size=self._camera_row(name)[1:3]
+            extractor=settings.extractor,
+            weights=weights,
+            image_size=self._camera_row(name)[1:3],
+            quarter_turns=0 if settings.extractor in ("sift", "function") else stored_turns(keypoints),
         )
 
     def pairs(self) -> dict[tuple[str, str], int]:

@@ -35,6 +35,11 @@ def _distances(descriptors: Array, rows: Array) -> Any:
     return sqrt(((first - second) ** 2).sum(axis=1))
 
 
+def upright_positions(points: NDArray[Any], size: tuple[int, int], turns: int) -> NDArray[np.float32]:
+    """LightGlue's input: the points in the photo as the extractor saw it, after so many quarter turns."""
+    return normalised(turned_back(points, size, -turns % 4), size[::-1] if turns % 2 else size)
+
+
 class LightGlueMatcher:
     """One set of weights, which go to each device when it first needs them."""
 
@@ -78,9 +83,7 @@ class LightGlueMatcher:
                     "match_features: LightGlue needs each image's size; for features that `extract` did not make, "
                     "pass features._replace(image_size=(width, height))"
                 )
-            size, turns = features.image_size, features.quarter_turns
-            upright = turned_back(points, size, -turns % 4)
-            positions.append(normalised(upright, size[::-1] if turns % 2 else size))
+            positions.append(upright_positions(points, features.image_size, features.quarter_turns))
         descriptors: Array = concatenate([features.descriptors for features in pair])
         device, (count, other_count) = descriptors.device, map(len, keypoints)
         spans = np.array([[[0, count], [count, other_count]]])
