@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Neighbouring tests share kernels, and worksteal keeps them in one process.
-PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+# The two processes fill two cores, so threads of the reference libraries would only spin.
+PYTEST := OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
 
 .PHONY: demo test test-all lint wheel-check
 
@@ -31,5 +32,5 @@ $(BIN)/pip:
 
 # One stamp for each extra: pip runs again only when pyproject.toml changes.
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable ".[$*]"
 	touch $@

@@ -1,8 +1,10 @@
 """Fixtures that run one suite on every device."""
 
+import gc
 import inspect
 import os
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -17,8 +19,11 @@ if os.environ.get("TENSIGHT_TEST_SYMBOLIC"):
     planning.make_every_size_symbolic()
 
 
+_source = cache(inspect.getsource)
+
+
 def _names_torch(item, parameters):
-    texts = [inspect.getsource(item.function), *item.fixturenames]
+    texts = [_source(item.function), *item.fixturenames]
     texts += [value for value in parameters.values() if isinstance(value, str)]
     is_imported = inspect.ismodule(getattr(item.module, "torch", None))
     return is_imported or any(re.search(r"\btorch\b", text) for text in texts)
@@ -40,6 +45,12 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.torch)
     if any(_is_left_out(sweep, parameters) for sweep in item.iter_markers("sweep")):
         item.add_marker(pytest.mark.exhaustive)
+
+
+def pytest_collection_finish():
+    """Tracing makes many small objects, and each full collection would walk every test and library again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -35,12 +35,11 @@ def centre_error(found, true):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("turned", [False, True], ids=["upright", "turned"])
-def test_the_mapper_reconstructs_the_fountain(shared_data, tmp_path, out, turned):
+def test_the_mapper_reconstructs_the_fountain_with_some_photos_turned(shared_data, tmp_path, out):
     photos = shutil.copytree(
         shared_data / "fountain" / "images", tmp_path / "photos", copy_function=shutil.copyfile
     )
-    for number, orientation, turn in ((1, 6, 90), (4, 8, 270), (5, 3, 180), (9, 6, 90)) * turned:
+    for number, orientation, turn in ((1, 6, 90), (4, 8, 270), (5, 3, 180), (9, 6, 90)):
         exif = Image.Exif()
         exif[ExifTags.Base.Orientation] = orientation
         path = photos / f"{number:04}.jpg"
