@@ -92,7 +92,9 @@ def failure(program, photos, out, **fields):
         _, errors = child.communicate(timeout=120)
     finally:
         child.kill()
-    (line,) = (line for line in errors.splitlines() if not line.startswith(("extract: ", "match: ")))
+    lines = [line for line in errors.splitlines() if not line.startswith(("extract: ", "match: "))]
+    assert len(lines) == 1, (child.returncode, errors)
+    (line,) = lines
     return child.returncode, line
 
 

@@ -53,7 +53,8 @@ def _lines() -> Iterator[Progress]:
         nonlocal printed
         if done in (0, total) or time.monotonic() - printed >= _LINE_SECONDS:
             printed = time.monotonic()
-            print(f"{stage}: {meter(stage, done, total)}", file=sys.stderr, flush=True)
+            # One write, so that Ctrl-C cannot come between the text and its newline.
+            print(f"{stage}: {meter(stage, done, total)}\n", end="", file=sys.stderr, flush=True)
 
     yield report
 
