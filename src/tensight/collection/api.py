@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from tensight.backends import Device, get_device
 from tensight.collection.summary import Progress, Summary
 from tensight.geometry.camera import PARAMETERS, Camera
-from tensight.geometry.find import check_options
+from tensight.geometry.fitting import check_options
 from tensight.geometry.models import FUNDAMENTAL
 from tensight.vision.features import Extractor, default_ratio, prepare_extractor
 from tensight.vision.matchers import MatcherName, prepare_matcher

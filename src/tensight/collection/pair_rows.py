@@ -12,6 +12,7 @@ from tensight.array.trees import tree_map
 from tensight.collection import overlays
 from tensight.collection.blocks import CAPACITY_STEP, PackedBlock
 from tensight.collection.colmap import Configuration, PairRow, pair_ids
+from tensight.collection.rotations import cross_matrix, quaternion
 from tensight.collection.settings import Settings
 from tensight.collection.verification import (
     MatchLists,
@@ -48,23 +49,12 @@ def _without_overlays(
     return kept
 
 
-def _quaternion(rotation: NDArray[np.float64]) -> NDArray[np.float64]:
-    """As (w, x, y, z). The matrix below is 4 q q', so its longest row gives q accurately."""
-    trace, axis = np.trace(rotation), (rotation - rotation.T)[[2, 0, 1], [1, 2, 0]]
-    products = np.empty((4, 4))
-    products[0, 0], products[0, 1:], products[1:, 0] = 1 + trace, axis, axis
-    products[1:, 1:] = rotation + rotation.T + (1 - trace) * np.eye(3)
-    row = products[products.diagonal().argmax()]
-    return np.asarray(row / np.sqrt(row @ row))
-
-
 def _pose_columns(pose: NDArray[np.float64], is_swapped: bool) -> dict[str, NDArray[np.float64]]:
     rotation, translation = pose[:9].reshape(3, 3), pose[9:]
     if is_swapped:
         rotation, translation = rotation.T, -rotation.T @ translation
-    x, y, z = translation.tolist()
-    essential = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]]) @ rotation
-    return {"essential": essential, "rotation": _quaternion(rotation), "translation": translation}
+    essential = cross_matrix(*translation.tolist()) @ rotation
+    return {"essential": essential, "rotation": quaternion(rotation), "translation": translation}
 
 
 def _row(

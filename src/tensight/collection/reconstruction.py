@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight.collection.colmap import CAMERA_MODELS, as_camera
+from tensight.collection.rotations import rotation_matrix
 from tensight.geometry.camera import PARAMETERS, Camera
 
 _OBSERVATION = np.dtype([("pixel", "<f8", 2), ("point", "<i8")])
@@ -65,11 +66,6 @@ def _cameras(file: io.BytesIO) -> dict[int, Camera]:
             raise ValueError(f"camera {number} has COLMAP's model {model}, which ts.vision.Camera lacks")
         cameras[number] = camera
     return cameras
-
-
-def rotation_matrix(w: float, x: float, y: float, z: float) -> NDArray[np.float64]:
-    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
-    return np.asarray(np.eye(3) + 2 * (w * cross + cross @ cross))
 
 
 def read_model(folder: Path, pixels: dict[str, NDArray[np.float64]] | None = None) -> Reconstruction:

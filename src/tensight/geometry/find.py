@@ -8,16 +8,6 @@ from tensight.geometry.models import FUNDAMENTAL, HOMOGRAPHY, MODELS, GeometricM
 from tensight.geometry.models.affine import AFFINE
 from tensight.geometry.verify import PaddedGeometry
 
-__all__ = [
-    "Geometry",
-    "check_options",
-    "find_affine",
-    "find_fundamental",
-    "find_geometry_padded",
-    "find_homography",
-    "find_model",
-]
-
 _MATRIX_MODELS = MODELS | {AFFINE.name: AFFINE}
 
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from tensight.array import Array, on
 from tensight.backends import Device
-from tensight.geometry.find import check_options, find_model
+from tensight.geometry.find import find_model
+from tensight.geometry.fitting import check_options
 from tensight.geometry.models import MODELS
 from tensight.vision import turning
 from tensight.vision.alignment import aligned_points
