@@ -18,6 +18,7 @@ from tensight.graph import calls, families
 from tensight.kernel import Target
 from tensight.symbolic import Printer, Size
 from tensight.symbolic.polynomial import is_constant
+from tensight.transforms import parts
 
 KINDS = ("cpu", "cuda", "cuda-portable", "webgpu")
 _COMPARED_EVERY = 7  # sizes; exact plans are slow to make
@@ -92,6 +93,8 @@ def exact_plans():
 @dataclass
 class Census:
     traces: int = 0
+    part_traces: int = 0
+    """Of single parts of a compiled function's graph."""
     exact_plans: int = 0
     variants: Counter = field(default_factory=Counter)
     """How many each kernel has."""
@@ -123,7 +126,9 @@ def census():
 
     def printed(printer, parameters):
         made = function(printer, parameters)
-        found.traces, found.source = found.traces + 1, made.source
+        found.part_traces += parameters == "sizes, handles"
+        if not parameters.startswith("sizes"):
+            found.traces, found.source = found.traces + 1, made.source
         found.lines = max(found.lines, made.source.count("\n"))
         return made
 
@@ -157,15 +162,20 @@ _alive = []  # plans are found by a device's id, which must not be reused
 def _launched(device, call, size):
     if not any(device is each for each in _alive):
         _alive.append(device)
-    device.launches, record = [], calls.record
+    device.launches = []
 
-    def without_folding(*args):
+    def without_folding(owner, name):
         """What runs while a plan is made, such as packing weights, depends on which plans came before."""
-        before, plan = device.launches[:], record(*args)
-        device.launches[:] = before
-        return plan
+        make = getattr(owner, name)
 
-    with mock.patch.object(calls, "record", without_folding):
+        def quiet(*args):
+            before, plan = device.launches[:], make(*args)
+            device.launches[:] = before
+            return plan
+
+        return mock.patch.object(owner, name, quiet)
+
+    with without_folding(calls, "record"), without_folding(parts._PartPlans, "_plan"):
         call(device, *size)
     return [launch for launch in device.launches if not _makes_a_table(launch[0])]
 

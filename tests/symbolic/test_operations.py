@@ -153,6 +153,17 @@ def test_few_traces_and_variants(kind, name):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_a_deep_network_is_traced_once_and_a_new_size_plans_only_some_layers(kind):
+    """Each level has sizes of its own, so hardly any two images take the same kernels in all the layers."""
+    level = nn.Conv2d(weights(32, 32, 3, 3), padding=1), nn.ReLU(), nn.AvgPool2d(3, 2, 1)
+    network = ts.compile(nn.Sequential(*level * 4), dynamic=True)
+    sizes = np.random.default_rng(0).integers(100, 400, (40, 2)).tolist()
+    made = survey(kind, lambda device, h, w: network(device.array(1, 32, h, w)), sizes)
+    assert made.traces == 1
+    assert 8 <= made.part_traces < 64, made.pins
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", ["svd of points", "any", "mean of points"])
 def test_a_few_points_need_no_kernel_for_each_count(kind, name):
     made = survey(kind, lambda device, n: CALLS[name](device.array, n, n), [[n] for n in range(10, 60)])

@@ -6,8 +6,8 @@ from tensight.array.recording import Recording, recording
 def wants_only_shapes() -> bool:
     """Whether a primitive is being run only for its results' layouts, as it is when it joins a graph.
 
-    One that the passes will replace can then skip its choice of kernels. On symbolic sizes that choice is slow, and
-    leaves guards that the final plan does not need.
+    It can then skip its choice of kernels. On symbolic sizes that choice is slow, and leaves guards on the whole graph
+    that only the plan of its own part needs.
     """
     context = recording.get()
     return type(context) is Recording and context.is_dry

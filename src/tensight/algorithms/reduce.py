@@ -23,6 +23,7 @@ from tensight.algorithms.axis_slices import (
 )
 from tensight.algorithms.axis_slices import State as State
 from tensight.algorithms.copy import contiguous, join, zero_counters
+from tensight.algorithms.dry_runs import wants_only_shapes
 from tensight.algorithms.rounding import ceil_div, power_of_two
 from tensight.array import Array, empty, limits
 
@@ -350,6 +351,9 @@ def reduce_axes(
     reducer: Reducer, arrays: Sequence[Array], axes: Sequence[int], dtypes: tuple[k.DType, ...]
 ) -> list[Array]:
     """Reduce non-empty arrays of one shape along some axes, to a contiguous result for each of `dtypes`."""
+    if wants_only_shapes():
+        kept_shape = [size for n, size in enumerate(arrays[0].shape) if n not in axes]
+        return [empty(kept_shape, dtype, arrays[0].device) for dtype in dtypes]
     shape, largest = arrays[0].shape, max(arrays, key=lambda array: array.span_bytes)
     order = sorted(range(len(shape)), key=lambda n: (shape[n] != 1, -abs(largest.strides[n])))
     # The axes in memory order, with neighbours merged if both are reduced or both kept. There is always one to reduce.

@@ -170,9 +170,8 @@ class RuntimeNumber:
     def __repr__(self) -> str:
         return "scalar"
 
-    def exact(self) -> "RuntimeNumber":
-        """With the value that a symbolic size has in the traced call."""
-        return RuntimeNumber(symbolic.example(self._source), self.dtype)
+    def with_sizes(self, replaced: Callable[[Any], Any]) -> "RuntimeNumber":
+        return RuntimeNumber(replaced(self._source), self.dtype)
 
     def words(self) -> tuple[RuntimeWord | Word, ...]:
         source, converters = self._source, _converters(self.dtype)

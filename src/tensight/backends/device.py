@@ -168,6 +168,12 @@ class LibraryCall(NamedTuple):
     """The layout of each array, or None if the function takes the device and raw addresses instead."""
 
 
+class Subplan(NamedTuple):
+    """In a symbolic program, a function that launches kernels itself. It takes its buffers' handles and the floats."""
+
+    run: Callable[[list[Any]], None]
+
+
 class RuntimeWord:
     """A 32-bit kernel argument that is not fixed in the program: each run computes it from that call's floats."""
 
@@ -194,7 +200,7 @@ class Step(NamedTuple):
     """One kernel launch or library call."""
 
     code: Any
-    """A `LibraryCall`, or a kernel: `Uncompiled` as recorded, and what the device compiled in the steps it prepares."""
+    """A `LibraryCall`, a `Subplan`, or a kernel: `Uncompiled` as recorded, and compiled in the steps to prepare."""
     grid: tuple[int, int]
     args: list[BufferRange | RuntimeWord | HandleWord | int | float]
     work: int = 0

@@ -16,6 +16,7 @@ from tensight.backends.device import (
     LibraryCall,
     RuntimeWord,
     Step,
+    Subplan,
     TritonKernel,
     Uncompiled,
 )
@@ -86,19 +87,24 @@ class Program:
         self._names = [symbolic.Code(f"h{number}") for number in range(len(order) if is_symbolic else 0)]
         self.given = [*self._names[: len(inputs)], *(symbolic.Code(f"f{number}") for number in range(floats))]
         self._runs: list[Any] = []
-        for is_call, group in groupby(steps, lambda step: isinstance(step.code, LibraryCall)):
+        for is_call, group in groupby(steps, lambda step: isinstance(step.code, LibraryCall | Subplan)):
             batch = list(group)
             if not is_symbolic:
                 self._runs += (
                     [partial(_call, device, step) for step in batch] if is_call else [device.prepare(batch)]
                 )
             elif is_call:
-                self._runs += [
-                    symbolic.Code.call(device.call, step.code, symbolic_slots(step.args, self._names))
-                    for step in batch
-                ]
+                self._runs += map(self._printed_call, batch)
             else:
                 self._runs.append(device.prepare_symbolic(batch, self._names))
+
+    def _printed_call(self, step: Step) -> symbolic.Code:
+        handles = symbolic_slots(step.args, self._names)
+        if type(step.code) is Subplan:
+            return symbolic.Code.call(
+                step.code.run, [*handles, *self.given[len(self.given) - self._floats :]]
+            )
+        return symbolic.Code.call(self.device.call, step.code, handles)
 
     def run(self, handles: list[Any]) -> list[Any]:
         """Run once. `handles` holds the inputs' handles and then the floats, and is changed in place.

@@ -140,7 +140,7 @@ def dispatcher(
         if call := read_call(name, args, options, handles, takes_floats):
             if not stale and (family := family_to_trace(key)):
                 with_symbols = partial(call.with_symbols, SymbolicCall(key, family.is_varying))
-                result = family.extended(given, lambda: planned(with_symbols(), family.stale))
+                result = family.served(given, lambda: planned(with_symbols(), family.stale))
                 return plan(key, handles, args, options) if result is STALE else result
             if symbolic_sizes == "always" and not key[0].has_long_sequence:
                 # On plain sizes the passes could fold more, which would change the bits once a size recurs.

@@ -1,9 +1,10 @@
 """The symbolic plans of calls that differ only in their sizes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensight.graph.calls import STALE, CachedCall
+from tensight.graph.plan_tree import PlanTree
 from tensight.graph.symbolic_calls import Place, numbers_in
 from tensight.symbolic import Miss
 
@@ -13,48 +14,28 @@ EXACT_PLANS_FIRST = 2
 # only one call in a few is counted.
 _SAMPLING, _REPEATS = 7, 3
 _MOST_COUNTED = 128  # sizes, after which the counts start again
-_BRANCHES_PER_PLAN = 2
 # Tracing costs a few exact plans, so it stops while a family's traces serve too few calls each, as when its planner
 # pins a size.
 _FREE_TRACES, _CALLS_PER_TRACE = 24, 3
 
 
-class _Branch(NamedTuple):
-    """A plan, and for each way in which its guards can fail, the branch to try next."""
-
-    call: CachedCall
-    others: dict[Miss, "_Branch"]
-
-
-class Family:
-    """Its plans form a decision tree. It takes no lock: a race at worst traces a plan twice."""
-
+class Family(PlanTree):
     def __init__(self, is_dynamic: bool, most_plans: int) -> None:
-        """If it `is_dynamic`, every size is symbolic from the first call. Otherwise only those that changed are.
-
-        Once it has `most_plans`, it starts afresh.
-        """
-        self._most_plans = most_plans
+        """If it `is_dynamic`, every size is symbolic from the first call. Otherwise only those that changed are."""
+        super().__init__(most_plans)
         self._is_dynamic, self._varying = is_dynamic, set[Place]()
         self._last: dict[Place, int] = {}
         self._counts: dict[int, int] = {}
         self._calls = self._misses = self._traces = 0
         self.stale: CachedCall | None = None
         """The plan that last answered `STALE`."""
-        self._forget()
-
-    def _forget(self) -> None:
-        self._root = _Branch(lambda *_: Miss(), {})
-        self._first: _Branch | None = None
-        self._plans: list[CachedCall] = []
-        self._branches = 0
 
     def run(self, handles: list[Any], args: tuple[Any, ...], options: dict[str, Any], key: Any) -> Any:
         """The call's result, or `STALE` if no plan serves it or it deserves an exact one."""
         self._calls = calls = self._calls + 1
         if not calls % _SAMPLING and self._recurs(key):
             return STALE
-        branch = self._first
+        branch = self.first
         while branch is not None:
             call, others = branch
             if type(result := call(handles, args, options, key)) is not Miss:
@@ -68,9 +49,9 @@ class Family:
         count = counts[hash(key)] = counts.get(hash(key), 0) + 1
         return count >= _REPEATS
 
-    def _outdated(self, call: CachedCall) -> Any:
+    def _outdated(self, call: CachedCall | None) -> Any:
         self.stale = call
-        self._forget()
+        self.forget()
         return STALE
 
     def wants_trace(self, key: Any) -> bool:
@@ -88,29 +69,13 @@ class Family:
     def is_varying(self, place: Place) -> bool:
         return self._is_dynamic or place in self._varying
 
-    def extended(self, call: tuple[Any, ...], trace: Callable[[], CachedCall]) -> Any:
-        """Add a branch for a call that the tree does not serve, and return the call's result.
+    def served(self, call: tuple[Any, ...], trace: Callable[[], CachedCall]) -> Any:
+        """The result of a call that `run` did not serve. If no plan does, `trace` makes one."""
 
-        A plan that is elsewhere in the tree may serve it. Otherwise `trace` makes one.
-        """
-        if len(self._plans) >= self._most_plans or self._branches >= _BRANCHES_PER_PLAN * self._most_plans:
-            self._forget()
-        leaf, way, tried = self._root, Miss(), set[CachedCall]()
-        while (branch := leaf.others.get(way)) is not None:
-            tried.add(branch.call)
-            if type(result := branch.call(*call)) is not Miss:  # another thread has added it
-                return self._outdated(branch.call) if result is STALE else result
-            leaf, way = branch, result
-        for plan in [plan for plan in self._plans if plan not in tried]:
-            if type(result := plan(*call)) is not Miss:
-                break
-        else:
-            self._plans.append(plan := trace())
+        def counted() -> CachedCall:
+            plan = trace()
             self._traces += 1
-            if type(result := plan(*call)) is Miss:
-                raise AssertionError(f"a symbolic plan refused the call that it was made for: {result}")
-        if result is STALE:
-            return self._outdated(plan)
-        leaf.others[way], self._branches = _Branch(plan, {}), self._branches + 1
-        self._first = self._root.others.get(Miss())
-        return result
+            return plan
+
+        plan, result = self.extended(call, counted)
+        return self._outdated(plan) if result is STALE else result

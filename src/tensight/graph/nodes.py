@@ -22,7 +22,7 @@ from tensight.graph.constants import host_constant
 from tensight.graph.plans import is_array
 from tensight.graph.primitives import Primitive
 from tensight.kernel import DType
-from tensight.symbolic import Real, example, is_symbolic
+from tensight.symbolic import Real, is_symbolic
 
 Renaming = Mapping[Buffer, Buffer]
 
@@ -159,21 +159,27 @@ class Graph(Trace):
             raise AssertionError(f"a pass replaced {old.layout} by {new.layout}")
         return [node.renamed({new.buffer: old.buffer}) for node in part.nodes]
 
-    def make_exact(self) -> None:
-        """Replace each symbolic size by its value in the traced call."""
+    def with_sizes(self, replaced: Callable[[Any], Any]) -> "Graph":
+        """A copy with `replaced(x)` for each symbolic size. That function must leave all else as it is."""
+        buffers: dict[Buffer, Buffer] = {}
 
-        def exact(x: Any) -> Any:
+        def changed(x: Any) -> Any:
             if type(x) is RuntimeNumber:
-                return x.exact()
+                return x.with_sizes(replaced)
             if not isinstance(x, Array):
-                return example(x)
-            if x.buffer.handle is None:
-                x.buffer.nbytes, x.buffer.owner = example((x.buffer.nbytes, x.buffer.owner))
-            return Array(x.buffer, x.dtype, *example((x.shape, x.strides, x.offset)), x.read_only)
+                return replaced(x)
+            if type(old := x.buffer) is Buffer and old.handle is None and old not in buffers:
+                spec = tree_map(replaced, lambda _: True, old.owner)
+                buffers[old] = Buffer(old.device, replaced(old.nbytes), None, spec)
+            shape, strides = tuple(map(replaced, x.shape)), tuple(map(replaced, x.strides))
+            return Array(buffers.get(old, old), x.dtype, shape, strides, replaced(x.offset), x.read_only)
 
-        parts = [(node.args, node.options, node.results) for node in self.nodes]
-        parts, self.inputs, self.result = tree_map(exact, lambda _: True, (parts, self.inputs, self.result))
-        self.nodes = [Node(node.primitive, *part) for node, part in zip(self.nodes, parts, strict=True)]
+        graph, parts = Graph(self.device), [(node.args, node.options, node.results) for node in self.nodes]
+        parts, graph.inputs, graph.result = tree_map(
+            changed, lambda _: True, (parts, self.inputs, self.result)
+        )
+        graph.nodes = [Node(node.primitive, *part) for node, part in zip(self.nodes, parts, strict=True)]
+        return graph
 
     @property
     def outputs(self) -> set[Buffer]:

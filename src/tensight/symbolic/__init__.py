@@ -29,7 +29,7 @@ from tensight.symbolic.functions import (
 )
 from tensight.symbolic.printing import Code, Miss, Printer, is_symbolic
 from tensight.symbolic.trace import SizeTrace
-from tensight.symbolic.values import Real, Size, input_size
+from tensight.symbolic.values import Real, Size, input_size, input_sizes
 
 __all__ = [
     "Code",
@@ -46,6 +46,7 @@ __all__ = [
     "gcd",
     "index",
     "input_size",
+    "input_sizes",
     "is_symbolic",
     "max",
     "min",

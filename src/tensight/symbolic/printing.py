@@ -60,6 +60,10 @@ class Printer:
         self.line(f"{{}} = {template}", name, *args)
         return name
 
+    def unpack_inputs(self, name: str) -> None:
+        """Take the trace's inputs from a tuple of that name, as `input_sizes` gives it."""
+        self.line(f"[{', '.join(x.template for x in self._trace.variables if not x.args)}] = {name}")
+
     def _local(self, text: str) -> str:
         if not text.isidentifier() and text not in self._locals:
             self._locals[text] = name = f"v{len(self._locals)}"
@@ -126,7 +130,8 @@ class Printer:
         self._trace.is_over = True
         guards = sorted(self._trace.guards.items(), key=lambda item: not self._is_on_input(item[0]))
         for number, (terms, guard) in enumerate(guards):
-            self._guard(number, terms, guard)
+            if guard != self._trace.assumed.get(terms):
+                self._guard(number, terms, guard)
 
     def _is_on_input(self, terms: Terms) -> bool:
         return not _is_compound(terms) and self._trace.is_input(terms[0][0][0])

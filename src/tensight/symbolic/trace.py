@@ -45,6 +45,8 @@ class SizeTrace:
         self.variables: list[Variable] = []
         self.guards: dict[Terms, Guard] = {}
         """In the order in which they were first needed: an earlier one may keep a later one from dividing by zero."""
+        self.assumed: dict[Terms, Guard] = {}
+        """Those that every call is known to pass, and that so need not be printed."""
         self.is_over = False
         self._numbers: dict[Hashable, int] = {}
 

@@ -205,6 +205,11 @@ def input_size(trace: SizeTrace, name: str, value: int, low: Any, high: Any) -> 
     return size
 
 
+def input_sizes(trace: SizeTrace) -> tuple[Any, ...]:
+    """All that `input_size` has made."""
+    return tuple(Size(trace, {(n,): 1}, x.value) for n, x in enumerate(trace.variables) if not x.args)
+
+
 def _size(trace: SizeTrace, p: Polynomial, value: int) -> Any:
     if is_constant(p):
         return value

@@ -27,8 +27,10 @@ from tensight.graph.lowering import lower
 from tensight.graph.nodes import Graph, arrays_in
 from tensight.graph.tracing import Tracer, as_bytes
 from tensight.ops.indexing import store
-from tensight.symbolic import concrete, is_symbolic
+from tensight.symbolic import concrete, example, is_symbolic
+from tensight.transforms.parts import lowering
 from tensight.transforms.passes import optimise
+from tensight.transforms.passes.weights import prepare_weights
 from tensight.transforms.state import State, is_unchanged
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -105,9 +107,10 @@ class Traced(NamedTuple):
 
 
 def trace(
-    function: Callable[..., Any], treedef: Any, arrays: list[Array], device: Device, will_run: bool = True
-) -> Traced:
-    """`treedef` is that of the arguments and the options."""
+    function: Callable[..., Any], treedef: Any, arrays: list[Array], device: Device, will_run: bool = True,
+    with_weights: bool = True,
+) -> Traced:  # fmt: skip
+    """`treedef` is that of the arguments and the options. `with_weights` is passed to `optimise`."""
     tracer = Tracer(device)
     try:
         with recording_into(tracer), watching_torch(tracer):
@@ -124,19 +127,20 @@ def trace(
                     store(as_bytes(placeholder.memory), as_bytes(placeholder.value), False)
     finally:
         tracer.is_over = True
-    optimise(graph)
+    optimise(graph, with_weights)
     return Traced(tracer, graph, bool(kept))
 
 
 def _trace_call(function: Callable[..., Any], call: Call) -> Traced:
+    with_weights = call.symbols is None
     try:
-        return trace(function, call.treedef, call.arrays, call.device)
+        return trace(function, call.treedef, call.arrays, call.device, with_weights=with_weights)
     except Exception:
         if not call.floats:
             raise
     # Some C functions, such as OpenCV's, take only a real float. Any other error is raised again here.
     treedef = tree_flatten(pin(call.arguments(call.arrays)), lambda x: type(x) is Array, [])
-    return trace(function, treedef, call.arrays, call.device)
+    return trace(function, treedef, call.arrays, call.device, with_weights=with_weights)
 
 
 def _check_writable(array: Array) -> None:
@@ -151,13 +155,14 @@ def _plan(
     """With `lists_writes`, the result comes with the numbers of the arrays that were changed in place."""
     tracer, graph, keeps_arrays = _trace_call(function, call)
     if call.symbols is not None and call.is_exact:
-        graph.make_exact()
+        prepare_weights(graph := graph.with_sizes(example))
         call.symbols.trace.is_over = True
         call = call._replace(symbols=None, arrays=graph.inputs[: len(call.arrays)])
     changed = {node.written for node in graph.nodes}
     written = tuple(number for number, x in enumerate(graph.inputs) if x.buffer in changed)
     graph.result = (graph.result, written) if lists_writes else graph.result
-    run = call.planned(partial(lower, graph), graph.inputs)
+    lowered = lowering(graph, call.symbols.trace, len(call.floats)) if call.symbols else partial(lower, graph)
+    run = call.planned(lowered, graph.inputs)
     state, feeds, device, kind, count = tracer.watched, tracer.feeds, call.device, call.kind, len(call.arrays)
     # A function that kept an array, as lazy set-up does, may read it at its next call. So this plan is provisional:
     # it runs once, and the next call is traced too. If that one also keeps something, every call does, and its plan

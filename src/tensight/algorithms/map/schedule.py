@@ -9,6 +9,7 @@ import numpy as np
 from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.axes import Axis, broadcast_strides, merged
+from tensight.algorithms.dry_runs import wants_only_shapes
 from tensight.algorithms.map.kernel import (
     ElementFunction,
     MapLayout,
@@ -73,7 +74,7 @@ def map_into(
     With `layered` there is one target, which has an extra first axis, and `target[n]`, its layer n, gets the function's
     result n. That is how several arrays are stacked in one launch.
     """
-    if not targets[0].size:
+    if wants_only_shapes() or not targets[0].size:
         return
     layers = Axis(targets[0].shape[0], targets[0].strides[:1]) if layered else Axis(1, (0,))
     operands: list[MapSource] = [*([targets[0][0, ...]] if layered else targets), *sources]

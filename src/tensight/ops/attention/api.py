@@ -8,6 +8,7 @@ import numpy as np
 
 from tensight import kernel, symbolic
 from tensight.algorithms.copy import copy, fill
+from tensight.algorithms.dry_runs import wants_only_shapes
 from tensight.algorithms.views import broadcast
 from tensight.array import Array, empty, operands
 from tensight.array.dtypes import result_type
@@ -203,6 +204,8 @@ def attend(
         dtype,
         device,
     )
+    if wants_only_shapes():
+        return result
     if not (result.size and num_keys):
         fill(result, 0)
         return result

@@ -32,13 +32,11 @@ def equation_of(a: Array, b: Array) -> Equation:
 def product(a: Array, b: Array, epilogue: Epilogue) -> Array:
     """The primitive of `matmul`. The result is contiguous."""
     equation, bias, residual = equation_of(a, b), epilogue.bias, epilogue.residual
-    if epilogue.is_empty and wants_only_shapes() and b.ndim == 2 and a.dtype == b.dtype:
-        return empty((*a.shape[:-1], b.shape[1]), a.dtype, a.device)
-    if epilogue.is_empty:
+    if epilogue.is_empty and not (wants_only_shapes() and a.dtype == b.dtype):
         return contiguous(evaluate("matmul", (a, b), equation, epilogue))
     dtype = result_type([a.dtype, b.dtype], a.device)
     check_holds("matmul", [a.dtype, b.dtype], [dtype] * 2, a.device)
-    if not k.is_float(dtype):
+    if not (k.is_float(dtype) or epilogue.is_empty):
         raise TypeError(f"matmul: a bias, activation or residual needs floats, not {dtype}")
     try:
         batch = symbolic.broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -53,6 +51,8 @@ def product(a: Array, b: Array, epilogue: Epilogue) -> Array:
         epilogue = epilogue._replace(bias=contiguous(bias))
     if residual is not None:
         epilogue = epilogue._replace(residual=contiguous(broadcast("matmul: residual", residual, shape)))
+    if wants_only_shapes():
+        return empty(shape, dtype, a.device)
     # A kernel can fuse the epilogue only if its result comes out in this order, with the columns of b as its columns.
     if b.ndim > 1 and shape[-1] > 1 and (b.ndim == 2 or a.shape[:-2] == b.shape[:-2]):
         return contiguous(evaluate("matmul", (a, b), equation, epilogue))

@@ -13,6 +13,7 @@ from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.copy import copy
 from tensight.algorithms.cpu_separable import can_reduce_transposed, reduce_transposed
+from tensight.algorithms.dry_runs import wants_only_shapes
 from tensight.algorithms.image_batches import bindable_batches, index_range, thread_grid, with_dense_rows
 from tensight.algorithms.rounding import ceil_div
 from tensight.algorithms.taps import AxisTaps, OutputTaps, Tap, TapRule
@@ -167,8 +168,12 @@ def _pool(
     axes = _checked_axes(operation, window, images, device)
     shape = images._replace(lengths=tuple(axis.outputs for axis in axes)).shape
     index_type = k.i32 if math.prod(images.lengths) <= 2**31 else k.i64
-    if x.size == 0:
+
+    def unwritten() -> tuple[Array, Array | None]:
         return empty(shape, x.dtype, device), empty(shape, index_type, device) if with_indices else None
+
+    if x.size == 0:
+        return unwritten()
     if not (x.is_contiguous or images.channels_last):
         # PyTorch's channels-last tensors have the other layout's shape. They need no copy, and keep their format.
         moved = _move_axis(x, x.ndim - len(axes) - 1, x.ndim - 1)
@@ -176,6 +181,8 @@ def _pool(
             values, indices = _pool(operation, moved, window, kind, "channels_last", with_indices)
             back = partial(_move_axis, source=x.ndim - 1, target=x.ndim - len(axes) - 1)
             return back(values), None if indices is None else back(indices)
+    if wants_only_shapes():
+        return unwritten()
     channels = images.channels if images.channels_last else 1
     if not with_indices and _prefers_transposed(axes, channels, device.target.lanes):
         taps = [AxisTaps(axis.outputs, axis.size, axis.extent, axis) for axis in axes]

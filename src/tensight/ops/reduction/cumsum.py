@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from tensight import kernel as k
 from tensight.algorithms import axis_slices
 from tensight.algorithms.axis_slices import SliceGroup, SliceIteration, SliceThread
+from tensight.algorithms.dry_runs import wants_only_shapes
 from tensight.algorithms.rounding import ceil_div, power_of_two
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, empty, operands
@@ -47,6 +48,8 @@ def _scan_slices(thread: SliceThread, *, dtype: k.DType, unroll: int) -> None:
 def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> Array:
     """The running sums, added in `dtype`. It sums the segments, scans those sums, and then scans each segment."""
     result, length = empty(source.shape, result_type, source.device), source.shape[axis]
+    if wants_only_shapes():
+        return result
     target, is_innermost = source.device.target, axis_slices.innermost_axis(source) == axis
     if axis_slices.suits_one_thread(source, axis) and axis_slices.suits_one_thread(result, axis):
         group, unroll = SliceGroup(width=length), 1

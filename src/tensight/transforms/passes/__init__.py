@@ -10,16 +10,14 @@ from tensight.transforms.passes.projections import join_projections
 from tensight.transforms.passes.weights import prepare_weights
 
 
-def optimise(graph: Graph) -> None:
-    """Constants are folded later, when the graph is lowered."""
+def optimise(graph: Graph, with_weights: bool = True) -> None:
+    """Constants are folded later, when the graph is lowered.
+
+    The last pass chooses methods by the sizes, so a graph on symbolic sizes goes without it until it is lowered.
+    """
     graph.nodes = live_nodes(graph)
-    for run in (
-        remove_duplicates,
-        recognise_patterns,
-        fuse_epilogues,
-        join_projections,
-        prepare_weights,
-        fuse_elementwise,
-    ):
+    for run in (remove_duplicates, recognise_patterns, fuse_epilogues, join_projections, fuse_elementwise):
         run(graph)
         graph.nodes = live_nodes(graph)
+    if with_weights:
+        prepare_weights(graph)

@@ -6,6 +6,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
 from tensight.algorithms import axis_slices
+from tensight.algorithms.dry_runs import wants_only_shapes
 from tensight.algorithms.rounding import round_up
 from tensight.array import Array, empty, limits, operands
 from tensight.array.typing import ArrayLike, ArrayT, HostData
@@ -25,10 +26,12 @@ def normalized(
         return empty(array.shape, array.dtype, device)
     source, axis, back = axis_slices.in_memory_order(array, axis)
     shape, length = source.shape, source.shape[axis]
+    out = empty(shape, array.dtype, device)
+    if wants_only_shapes():
+        return out.permuted(back)
     # In steps of 8 bits from 16, so that few lengths compile a kernel of their own.
     length_bits = max(round_up(length.bit_length(), 8), 16) if name == "layer_norm" else 0
     norm = Normalization(name, array.dtype, eps, length_bits)
-    out = empty(shape, array.dtype, device)
     parameters = [
         x.restrided(shape, [x.strides[0] * (n == axis) for n in range(array.ndim)])
         for x in (weight, bias)
