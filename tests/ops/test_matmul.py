@@ -13,7 +13,7 @@ from support.reference import ACTIVATIONS
 from tensight.algorithms.epilogue import Epilogue
 from tensight.algorithms.tiles import WorkgroupTiling
 from tensight.backends import get_device
-from tensight.ops.matmul.kernels import cuda_fallback, cuda_split, gpu_tiled
+from tensight.ops.matmul.kernels import cuda_split, gpu_tiled
 from tensight.ops.matmul.problem import MatmulProblem
 
 SHAPES = [
@@ -137,15 +137,30 @@ def test_float32_is_accurate_on_any_spread_of_data(device, kind):
 
 
 def flagged_fraction(a, b, monkeypatch):
-    """The fraction of the outputs that the tensor-core kernel leaves to the float32 fallback."""
-    counts = []
-    monkeypatch.setattr(
-        cuda_fallback,
-        "recompute_flagged",
-        lambda out, problem, epilogue, flagged: counts.append(flagged.counts),
-    )
+    """The fraction of the tiles that the split kernel leaves to its fallback."""
+    found = []
+    monkeypatch.setattr(cuda_split, "_recompute_flagged", lambda *args: found.append(args[3]))
     cuda_split.multiply(MatmulProblem(*(ts.asarray(x, device="cuda") for x in (a, b.T)), 0, 1), Epilogue())
-    return np.asarray(counts[0]).sum() / (len(a) * b.shape[1])
+    return np.asarray(found[0]).mean()
+
+
+def test_exact_zeros_and_nan_need_no_fallback(cupy, monkeypatch):
+    a, b = np.triu(spread(np.random.default_rng(2), (2, 1030, 1030), "normal"))
+    check_float32_product("cuda", a, b)
+    a[5, 700], b[3, 9] = np.nan, np.nan
+    np.testing.assert_allclose(product("cuda", a, b), a.astype(float) @ b, atol=1e-4)
+    assert flagged_fraction(a, b, monkeypatch) == 0
+
+
+def test_a_product_whose_tiles_mostly_fail_is_accurate(cupy):
+    points = np.linspace(0, 10, 1100)
+    kernel = np.exp(-np.minimum((points[:, None] - points) ** 2, 40)).astype("f4")
+    check_float32_product("cuda", kernel, kernel)
+    a = ts.asarray(kernel[:1000, :1080].reshape(10, 100, 4, 270), device="cuda")[:, :90, :, :260]
+    wide = np.asarray(a, float)
+    np.testing.assert_allclose(
+        ts.einsum("abij,cdij->abcd", a, a), np.tensordot(wide, wide, [(2, 3)] * 2), 1e-5
+    )
 
 
 @pytest.mark.parametrize("kind", SPREADS)

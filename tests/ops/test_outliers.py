@@ -220,6 +220,11 @@ def check_tensor_cores_keep_ordinary_images(device, size):
     assert_within_bound(
         fast_path_only(device, "tensor", x, (weight, NO_EPILOGUE)), *convolved(x, weight, padding=1)
     )
+    x[0, 2, 5, 6] = np.nan
+    found = fast_path_only(device, "tensor", x[:1], (weight, NO_EPILOGUE))
+    assert np.isnan(found).sum() == np.isnan(found[..., 4:7, 5:8]).sum() == 9 * len(weight)
+    assert_within_bound(*(np.nan_to_num(a) for a in (found, *convolved(x[:1], weight, padding=1))))
+    x[0, 2, 5, 6] = 0
     x = x[:-1]  # a chained result has a looser scale, which leaves no room for the holes
     found = fast_path_only(device, "tensor", x, (weight, ConvEpilogue("relu", True)), (weight, NO_EPILOGUE))
     assert_within_bound(found, *two_layers(x, weight, weight))

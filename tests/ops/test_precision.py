@@ -6,6 +6,7 @@ import pytest
 import tensight as ts
 from support import processes, reference
 from support.offline import CompileForCuda
+from support.products import reference_attention
 from tensight.backends import get_device
 from tensight.ops.conv import lower
 
@@ -61,6 +62,48 @@ def test_a_method_keeps_its_accuracy_over_float32_s_range(cupy, method, layer, s
     check_layer("cuda", method, *layer, scale)
 
 
+def check_planes(device, side):
+    """A 1x1 layer with its channels first, and weights that are not constant."""
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal(shape, "f4") for shape in ((3, 40, side, side + 1), (72, 40, 1, 1)))
+    expected, given = reference.conv2d(x, weight), [ts.asarray(a, device=device) for a in (x, weight)]
+    assert error(ts.conv2d(*given), expected) <= 1e-6
+    with ts.precision("fast"):
+        assert 1e-5 < error(ts.conv2d(*given), expected) <= 5e-4
+
+
+@pytest.mark.parametrize("side", [61, 64])
+def test_a_pointwise_layer_reads_planes_in_place(cupy, side):
+    if get_device("cuda").tensor_cores not in (80, 90):
+        pytest.skip("no fast tensor cores")
+    check_planes("cuda", side)
+
+
+def check_fast_attention(device, queries, keys, head):
+    q, k, v = (
+        np.random.default_rng(n).standard_normal((2, size, head), "f4")
+        for n, size in enumerate([queries, keys, keys])
+    )
+    q, k, v, padding = (
+        q * np.float32(1e15),
+        k * np.float32(1e-15),
+        v * np.float32(1e20),
+        np.arange(keys) < keys - 9,
+    )
+    for mask in (None, padding):
+        expected = reference_attention(q, k, v, mask)
+        with ts.on(device), ts.precision("fast"):
+            found = error(ts.attention(q, k, v, mask=mask), expected)
+        assert 1e-5 < found <= 2 * error(reference_attention(*map(as_tf32, (q, k, v)), mask), expected)
+
+
+@pytest.mark.parametrize("sizes", [(50, 49, 32), (700, 333, 64), (200, 200, 80)])
+def test_fast_attention_keeps_float32_s_range(cupy, sizes):
+    if not get_device("cuda").tensor_cores:
+        pytest.skip("no tensor cores")
+    check_fast_attention("cuda", *sizes)
+
+
 @pytest.mark.parametrize("mode", ["exact", "fast"])
 def test_a_dense_layer_passes_nan_and_infinity_on(cupy, mode):
     x, weight = np.ones((300, 256), "f4"), np.full((256, 128), 0.1, "f4")
@@ -82,6 +125,9 @@ def test_the_methods_are_right_in_triton_s_interpreter():
         gpu_tiled.run = lambda *arguments: None  # it needs workgroups
         for method in ("in_place", "tensor_fast"):
             suite["check_layer"](device, method, *suite["LAYERS"][1])
+        suite["check_fast_attention"](device, 140, 70, 16)
+        suite["lower"].choose = lambda *_, is_fast, **__: "in_place_fast" if is_fast else "in_place"
+        suite["check_planes"](device, 9)
         print(device.interpreted)
     """
     assert int(processes.run(program, TRITON_INTERPRET="1")) > 2

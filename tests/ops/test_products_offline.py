@@ -77,7 +77,7 @@ def test_the_split_product_and_its_fallback_in_the_interpreter():
         np.testing.assert_array_equal(product(device, a, b), a @ b)
         print(device.interpreted)
     """
-    assert processes.run(program, TRITON_INTERPRET="1") == "12"
+    assert processes.run(program, TRITON_INTERPRET="1") == "23"
 
 
 def test_products_of_strided_operands_in_the_interpreter():

@@ -1,7 +1,8 @@
 """Splits a float32 operand into a high and a low float16, for tensor cores.
 
-Each row is first scaled by its own power of two, to fit float16's range. Elements far below the row's largest still
-lose bits to underflow, so each row also gets the numbers from which a kernel can bound that error.
+Each row is first scaled by its own power of two, to fit float16's range, and its low halves by `LOW_SCALE` more.
+Elements far below the row's largest still lose bits to underflow, so each row also gets the numbers from which a kernel
+can bound that error.
 """
 
 import math
@@ -20,12 +21,12 @@ from tensight.algorithms.views import reshaped_view
 from tensight.array import Array, empty, launch
 from tensight.kernel.math.narrow import rounded
 
-_UNDERFLOW_ERROR = (
-    2.0**-25
-)  # the most that a scaled element loses to underflow: half of float16's least subnormal
-_NEGLIGIBLE_ERROR = (
-    2.0**-20
-)  # underflow is ignored in a row if it takes less than this fraction of every element
+LOW_SCALE = 2.0**12
+"""The most that keeps every low half finite. It puts off their underflow until the high halves have run out too."""
+_LEAST_NORMAL = 2.0**-14  # of float16. A scaled element below it underflows
+# The most that underflow then takes from a term, for each unit of its other factor. It covers the low half's own loss,
+# the product of the two low halves, which is dropped, and the tensor cores' truncation of the small sums.
+_UNDERFLOW_ERROR = 2.0**-35
 # The fraction of an output that underflow may take. With the split's own rounding, errors stay under 1e-5.
 _TOLERATED_ERROR = 3e-6
 # A scale's exponent must lie here, or undoing one operand's scale before the other's could leave float32's range.
@@ -46,9 +47,11 @@ class _RowStatistics(NamedTuple):
         return [k.constant(0, k.i32), k.constant(2**31 - 1, k.i32), k.constant(0, k.f32)]
 
     def start(self, values: Sequence[k.Value], index: k.Value) -> State:
-        bits = abs(values[0]).bits(k.i32)
+        # NaN reaches the right outputs through the halves, so it has no say in the scale.
+        magnitude = k.where(k.is_nan(values[0]), 0.0, abs(values[0]))
+        bits = magnitude.bits(k.i32)
         # Subtracting 1 wraps zero round to the greatest int32, so that the minimum passes over it.
-        return [bits, bits - 1 & 2**31 - 1, abs(values[0])]
+        return [bits, bits - 1 & 2**31 - 1, magnitude]
 
     def merge(self, a: State, b: State) -> State:
         return [k.maximum(a[0], b[0]), k.minimum(a[1], b[1]), a[2] + b[2]]
@@ -59,7 +62,7 @@ class _RowStatistics(NamedTuple):
         exponent = k.minimum(141 - (largest >> 23 & 255), 126)
         scale = (exponent + 127 << 23).bits(k.f32)
         underflow_bound = k.where(
-            least.bits(k.f32) * scale < _UNDERFLOW_ERROR / _NEGLIGIBLE_ERROR,
+            least.bits(k.f32) * scale < _LEAST_NORMAL,
             _UNDERFLOW_ERROR / _TOLERATED_ERROR,
             0.0,
         )
@@ -76,7 +79,11 @@ def _inverse(power_of_two: k.Value) -> k.Value:
 def _split(value: k.Value, inverse_scale: k.Value) -> list[k.Value]:
     scaled = value * _inverse(inverse_scale)
     high = rounded(scaled, k.f16)
-    return [high, scaled - high]
+    return [high, (scaled - high) * LOW_SCALE]
+
+
+def _high_half(value: k.Value, inverse_scale: k.Value) -> list[k.Value]:
+    return _split(value, inverse_scale)[:1]
 
 
 class SplitOperand(NamedTuple):
@@ -84,12 +91,13 @@ class SplitOperand(NamedTuple):
 
     high: Any
     low: Any
+    """None under `precision("fast")`."""
     inverse_scales: Any
-    """The factor that turns `high + low` back into the operand."""
+    """The factor that turns `high + low / LOW_SCALE` back into the operand."""
     underflow_bounds: Any
-    """The most that underflow takes from a scaled element, divided by `_TOLERATED_ERROR`; 0 if that is negligible."""
+    """`_UNDERFLOW_ERROR` divided by `_TOLERATED_ERROR`, or 0 if no element underflows."""
     l1_norms: Any
-    """The sum of the scaled magnitudes. NaN if the row is not finite or out of range, which flags all its outputs."""
+    """The sum of the scaled magnitudes. NaN if the row has an infinity or is out of range, which flags its outputs."""
 
 
 @k.kernel(subgroup=True)
@@ -140,18 +148,19 @@ def _split_float32_rows(
             with k.if_(start < pitch):
                 high, low = zip(*(_split(value, results[0]) for value in vector), strict=True)
                 out.high.store_wide(row * pitch + start, high, aligned=True)
-                out.low.store_wide(row * pitch + start, low, aligned=True)
+                if out.low is not None:
+                    out.low.store_wide(row * pitch + start, low, aligned=True)
 
 
-def split(operand: Array, inner_axes: int, count: int, chunk: int) -> SplitOperand:
+def split(operand: Array, inner_axes: int, count: int, chunk: int, is_fast: bool) -> SplitOperand:
     """Split `count` matrices whose rows run along the last `inner_axes` axes, padding rows to a multiple of `chunk`.
 
     The operand is read through its strides, so a permuted one costs no copy.
     """
     outer, inner, device = operand.shape[:-inner_axes], operand.shape[-inner_axes:], operand.device
     depth, dtypes = math.prod(inner), (k.f32,) * 3
-    both = empty((2, *outer, pitch := round_up(depth, chunk)), k.f16, device)
-    high, low = both.restrided((2, count, math.prod(outer) // count, pitch))
+    both = empty((2 - is_fast, *outer, pitch := round_up(depth, chunk)), k.f16, device)
+    high, low, *_ = *both.restrided((2 - is_fast, count, math.prod(outer) // count, pitch)), None
     matrix = reshaped_view(operand, (*outer, depth))
     if matrix is not None and (stride := matrix.strides[-1]) in (1, 2):
         rows = merged(Axis(size, (step,)) for size, step in zip(outer, matrix.strides, strict=False))
@@ -164,6 +173,6 @@ def split(operand: Array, inner_axes: int, count: int, chunk: int) -> SplitOpera
     statistics = reduce_axes(_RowStatistics(), [operand], range(len(outer), operand.ndim), dtypes)
     strides = (*both.strides[1:-1], *(math.prod(inner[axis + 1 :]) for axis in range(inner_axes)))
     halves = [half.restrided(operand.shape, strides) for half in both]
-    map_into(halves, _split, [operand, statistics[0][(..., *[None] * inner_axes)]])
+    map_into(halves, _high_half if is_fast else _split, [operand, statistics[0][(..., *[None] * inner_axes)]])
     fill(both[..., depth:], 0)
     return SplitOperand(high, low, *statistics)

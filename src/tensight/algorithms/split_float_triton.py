@@ -56,6 +56,27 @@ def split_tf32(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def add_tf32_products(
+    total: tl.tensor, small: tl.tensor, a_high: tl.tensor, a_low: tl.tensor, b_high: tl.tensor, b_low: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Add the product of two tiles, split as by `split_tf32`, to a sum of large terms and a sum of small ones.
+
+    Tensor cores truncate when they add, so only the small terms accumulate in them. The large one is added by an fma,
+    because Triton would fuse a plain sum back into the dot.
+    """
+    large = tl.dot(a_high, b_high, input_precision="tf32")
+    small = tl.dot(a_high, b_low, small, input_precision="tf32")
+    small = tl.dot(a_low, b_high, small, input_precision="tf32")
+    return tl.fma(large, 1.0, total), small
+
+
+@triton.jit
+def joined_tf32_sums(total: tl.tensor, small: tl.tensor) -> tl.tensor:
+    """An infinity's low part is NaN, and the high parts' product is then the whole answer."""
+    return total + tl.where(tl.abs(small) < float("inf"), small * (1 / TF32_LOW_SCALE), 0.0)
+
+
+@triton.jit
 def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     """The Triton version of `epilogue.activate`."""
     if activation == "relu":

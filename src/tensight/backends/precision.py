@@ -14,7 +14,7 @@ is_fast: ContextVar[bool] = ContextVar("is_fast", default=False)
 
 @contextmanager
 def precision(mode: Literal["exact", "fast"]) -> Iterator[None]:
-    """Within the block, choose how float32 convolutions and matrix products are multiplied.
+    """Within the block, choose how float32 convolutions, matrix products and attention are multiplied.
 
     Args:
         mode: "exact", the default, keeps float32's accuracy. "fast" lets tensor cores round the operands to 11 bits,

@@ -61,7 +61,7 @@ def _gradients(
 @rule("attend")
 def _attend(
     backward: Backward, g: Array, y: Array, operation: str, heads: int | None, causal: bool, scale: float | None,
-    q: Array, keys: Array, v: Array, mask: Any = None,
+    q: Array, keys: Array, v: Array, mask: Any = None, is_fast: bool | None = None,
 ) -> None:  # fmt: skip
     if not (g.size and keys.size):
         return

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from tensight.algorithms.views import broadcast
 from tensight.array import Array, empty, operands
 from tensight.array.dtypes import result_type
 from tensight.array.typing import AnyArray, ArrayLike, ArrayT, HostData
+from tensight.backends.precision import may_round
 from tensight.graph import operation, primitive
 from tensight.ops.attention.kernels import any_by_lanes, cuda_tensor, gpu_few_keys, gpu_tiled
 from tensight.ops.attention.kernels.softmax import split_scale
@@ -96,7 +98,8 @@ def _call(
             (arrays[0] * factor).astype(result_type([arrays[0].dtype, float], factor.device)),
             1.0,
         )
-    return restore(attend(operation, heads, bool(causal), None if scale is None else float(scale), *arrays))
+    scale, is_fast = None if scale is None else float(scale), may_round(arrays[0].device, arrays[0].dtype)
+    return restore(attend(operation, heads, bool(causal), scale, *arrays, is_fast=is_fast))
 
 
 def as_heads(array: Array, heads: int) -> Array:
@@ -166,6 +169,7 @@ def attend(
     k: Array,
     v: Array,
     mask: Array | None = None,
+    is_fast: bool | None = None,
 ) -> Array:
     """The primitive of `attention`, or with `heads` of `multi_head_attention`. `operation` names it in errors."""
     _check(operation, heads, q, k, v)
@@ -225,6 +229,8 @@ def attend(
     problem = AttentionProblem(
         *(None if x is None else broadcast(operation, x, (*batch, *x.shape[-2:])) for x in arrays)
     )
+    if is_fast and dtype == kernel.f32 and run_kernel is cuda_tensor.attend:
+        run_kernel = partial(cuda_tensor.attend, is_fast=True)
     run_kernel(problem, scale, causal)
     if needs_fallback:
         gpu_few_keys.attend(problem, scale, causal)

@@ -26,6 +26,7 @@ Method: TypeAlias = Literal[
 
 # Up to about this many multiply-adds for each subgroup that a GPU runs at once, a layer takes the "small" method.
 _FEW_PRODUCTS = 4096
+_MANY_PIXELS = 4096  # from which a 1x1 layer repays a launch that splits its weights
 
 
 class _ConvShape(NamedTuple):
@@ -47,6 +48,10 @@ class _ConvShape(NamedTuple):
         return self.images.batch * self.height * self.width
 
     @property
+    def is_pointwise(self) -> bool:
+        return self.taps == 1 and self.window.padding in ("same", ((0, 0), (0, 0)))
+
+    @property
     def is_shallow(self) -> bool:
         """Whether its sums have few terms, as in a first layer on a grey or colour image."""
         return self.channels <= 3 and self.channels * self.taps <= 32
@@ -55,7 +60,7 @@ class _ConvShape(NamedTuple):
 def prefers_in_place(
     device: Device, dtype: k.DType, pixels: int, channels: int, outputs: int, taps: int, is_fast: bool
 ) -> bool:
-    """Whether a dense layer on interleaved channels, with constant weights, is best left to `cuda_in_place`."""
+    """Whether a dense layer that `cuda_in_place` can take is best left to it."""
     if dtype != k.f32 or channels < 16 or channels % 4 or outputs <= 8:
         return False
     if not (is_fast or device.tensor_cores in (80, 90, 100, 103)):
@@ -86,7 +91,11 @@ def _for_gpu(
         return "small"
     if outputs <= 8 or (layer.is_shallow and not feeds_tensor):
         return "direct"
-    is_dense = is_constant and layer.images.channels_last and layer.groups == 1 and not epilogue.pool
+    is_product = layer.is_pointwise and layer.window.stride == (1, 1) and layer.pixels >= _MANY_PIXELS
+    # With channels first, a tile has pixels of one image only.
+    is_product &= layer.images.channels_last or layer.height * layer.width >= 128
+    is_in_place = is_product or (is_constant and layer.images.channels_last)
+    is_dense = is_in_place and layer.groups == 1 and not epilogue.pool
     if is_dense and prefers_in_place(
         device, layer.dtype, layer.pixels, layer.channels, outputs, layer.taps, is_fast
     ):
@@ -115,7 +124,7 @@ def _for_cpu(device: Device, layer: _ConvShape, epilogue: ConvEpilogue, is_const
             return "depthwise"
         suits = 4 * width >= 3 * vector if is_planar else taps <= 9 and window.dilation == (1, 1)
         return "direct" if groups <= 4 or suits else "patches"
-    is_matmul = taps == groups == 1 and window.padding in ("same", ((0, 0), (0, 0))) and not epilogue.pool
+    is_matmul = layer.is_pointwise and groups == 1 and not epilogue.pool
     is_wide = channels > 1 and width >= cpu_pointwise.FEWEST_COLUMNS
     suits_pointwise = is_matmul and is_wide and not is_planar and dtype != k.f16
     if suits_pointwise and channels >= 16:

@@ -33,9 +33,9 @@ def _as_convolution(a: Array, b: Array, epilogue: Epilogue) -> Array:
 
 
 @primitive
-def split_weights(b: Array) -> SplitOperand:
+def split_weights(b: Array, is_fast: bool) -> SplitOperand:
     """Split `b` for tensor cores. It is a primitive of its own so that constant folding can run it once."""
-    return cuda_split.presplit(b.T)
+    return cuda_split.presplit(b.T, is_fast)
 
 
 @primitive
@@ -76,5 +76,5 @@ def matmul_by_constant(a: Array, b: Array, epilogue: Epilogue) -> Callable[[], A
         return partial(run, partial(_as_convolution, a, b))
     problem = MatmulProblem(a, b.T, 0, 1)
     if cuda_split.wins_with_presplit(problem) or cuda_split.wins_if_fast(problem, epilogue):
-        return lambda: run(partial(product_by_split, a, b, split_weights(b)))
+        return lambda: run(partial(product_by_split, a, b, split_weights(b, is_fast)))
     return None

@@ -227,7 +227,7 @@ def _attending(
 ) -> Replacement:
     """If the heads are next copied side by side, the kernel writes them so."""
     result, masks = node.results[0], [] if mask is None else [mask]
-    user = terms.uses.only_user(result)
+    user, attending = terms.uses.only_user(result), partial(attend, is_fast=node.args[2].is_fast)
     if user and user.primitive is copy and result.ndim > 2 and user.results[0].dtype == result.dtype:
         swap = (*range(result.ndim - 3), -2, -3, -1)
         heads, tokens = result.shape[-3], [x.permuted(swap) for x in arrays]
@@ -235,8 +235,8 @@ def _attending(
         is_flat = all(x is not None for x in flat) and all(x.shape[-3] == heads for x in arrays)
         if is_flat and is_same_view(user.operands[0], result.permuted(swap)):
             shape = user.results[0].shape
-            return user, lambda: attend("attention", heads, False, scale, *flat, *masks).restrided(shape)  # type: ignore[arg-type]
-    return node, partial(attend, "attention", None, False, scale, *arrays, *masks)
+            return user, lambda: attending("attention", heads, False, scale, *flat, *masks).restrided(shape)  # type: ignore[arg-type]
+    return node, partial(attending, "attention", None, False, scale, *arrays, *masks)
 
 
 def recognise_patterns(graph: Graph) -> None:

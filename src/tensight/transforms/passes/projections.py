@@ -51,7 +51,7 @@ def _joined(graph: Graph, user: Node, products: dict[int, Node], constants: Cons
         ends = accumulate((x.shape[1] for x in weights), initial=0)
         for place, (start, stop) in zip(products, pairwise(ends), strict=True):
             args[place] = whole[..., start:stop]
-        return attend(*args)
+        return attend(*args, **user.options)
 
     return graph.rewritten(user.results[0], attending)
 

@@ -15,6 +15,8 @@ _MODULE = "tensight.ops.attention.kernels.cuda_tensor_triton"
 _ATTEND = TritonKernel(_MODULE, "attention_tensor_cores")
 _SPLIT = TritonKernel(_MODULE, "split_keys_and_values")
 
+_MOST_QUERIES = 128  # in a tile. With more, float32 keys and values are sure to be split beforehand
+
 
 class AttentionTile(NamedTuple):
     """The queries that one Triton program takes, the keys that it takes at a time, and Triton's options."""
@@ -85,7 +87,8 @@ def for_vectors(view: Array | None, more: int) -> list[Any]:
 def _mask_arguments(mask: Array | None) -> list[Any]:
     """The number of keys has no known divisor, so the mask has no vector loads. Only a stride of 1 is compiled in."""
     *arguments, pitch, stride = _with_strides(mask, 2)
-    return [*arguments, *(hint(1) if step == 1 else step for step in (pitch, stride))]
+    # A mask that all queries share, as of padding, has no pitch, and one row of it is read.
+    return [*arguments, *(hint(1) if step == 1 else step for step in (None if pitch == 0 else pitch, stride))]
 
 
 def _split(keys: Array, values: Array, key_block: int, sizes: dict[str, int]) -> list[Array]:
@@ -134,8 +137,8 @@ def _suits_tma(array: Array, width: int) -> bool:
     )
 
 
-def attend(problem: AttentionProblem, scale: float, causal: bool) -> None:
-    """The queries, keys and values have contiguous channels."""
+def attend(problem: AttentionProblem, scale: float, causal: bool, is_fast: bool = False) -> None:
+    """The queries, keys and values have contiguous channels. If it `is_fast`, a float32 has no low half."""
     (num_queries, head), (num_keys, value_head) = problem.queries.shape[-2:], problem.values.shape[-2:]
     is_split = problem.out.dtype == k.f32
     tile = choose_tile(
@@ -144,10 +147,11 @@ def attend(problem: AttentionProblem, scale: float, causal: bool) -> None:
         num_queries,
         num_keys,
         max(head, value_head),
-        is_split,
+        is_split and (not is_fast or num_queries <= _MOST_QUERIES),
     )
     width, value_width = _padded_width(head), _padded_width(value_head)
     sizes = {"head": head, "width": width, "value_head": value_head, "value_width": value_width}
+    sizes["is_fast"] = is_fast
     blocks = ceil_div(num_queries, tile.query_block)
     # Where several blocks of queries read each tile, it is split once, beforehand.
     is_presplit = is_split and blocks > 1

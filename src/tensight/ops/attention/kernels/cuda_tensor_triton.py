@@ -66,12 +66,15 @@ def _split_tile(tile):
 
 
 @triton.jit
-def _store_split(presplit, maximum, tile, width: tl.constexpr, key_block: tl.constexpr):
+def _store_split(
+    presplit, maximum, tile, width: tl.constexpr, key_block: tl.constexpr, is_fast: tl.constexpr
+):
     halves, largest = _split_tile(tile)
     for piece in tl.static_range(len(tile)):
         addresses = presplit + tl.arange(0, key_block)[:, None] * width + _channels(width)[piece]
         tl.store(addresses, halves[piece][0])
-        tl.store(addresses + key_block * width, halves[piece][1])
+        if not is_fast:
+            tl.store(addresses + key_block * width, halves[piece][1])
     tl.store(maximum, largest)
 
 
@@ -80,7 +83,7 @@ def split_keys_and_values(
     keys, k0, k1, k2, key_pitch, values, v0, v1, v2, value_pitch,
     presplit, p0, p1, p2, maxima, t0, t1, t2, middle, inner, num_keys,
     head: tl.constexpr, width: tl.constexpr, value_head: tl.constexpr, value_width: tl.constexpr,
-    key_block: tl.constexpr,
+    key_block: tl.constexpr, is_fast: tl.constexpr,
 ):  # fmt: skip
     """A program splits one tile of keys, and the same tile of values, into `presplit` and `maxima`."""
     tiles = tl.cdiv(num_keys, key_block)
@@ -93,22 +96,24 @@ def split_keys_and_values(
     )
     presplit += i * p0 + j * p1 + n * p2 + number * (2 * key_block * (width + value_width))
     maxima += i * t0 + j * t1 + n * t2 + 2 * number
-    _store_split(presplit, maxima, key_tile, width, key_block)
-    _store_split(presplit + 2 * key_block * width, maxima + 1, value_tile, value_width, key_block)
+    _store_split(presplit, maxima, key_tile, width, key_block, is_fast)
+    _store_split(presplit + 2 * key_block * width, maxima + 1, value_tile, value_width, key_block, is_fast)
 
 
 @triton.jit
 def _load_split(array, width: tl.constexpr, key_block: tl.constexpr):
-    """Load the high and low halves of a tile that `split_keys_and_values` stored."""
+    """Load the high and low halves of a tile that `split_keys_and_values` stored. An unused load is dropped."""
     starts = array + tl.arange(0, key_block)[:, None] * width
     return [(tl.load(starts + at), tl.load(starts + key_block * width + at)) for at in _channels(width)]
 
 
 @triton.jit
-def _scores(query_tile, keys, is_split: tl.constexpr):
+def _scores(query_tile, keys, is_split: tl.constexpr, is_fast: tl.constexpr):
     scores = None
     for piece in tl.static_range(len(query_tile)):
-        if is_split:
+        if is_fast:
+            scores = tl.dot(query_tile[piece][0], tl.trans(keys[piece][0]), scores)
+        elif is_split:
             part = triple_product(*query_tile[piece], tl.trans(keys[piece][0]), tl.trans(keys[piece][1]))
             scores = part if piece == 0 else scores + part
         else:
@@ -117,14 +122,14 @@ def _scores(query_tile, keys, is_split: tl.constexpr):
 
 
 @triton.jit
-def _add_values(sums, correction, weights, values, value_max, is_split: tl.constexpr):
+def _add_values(sums, correction, weights, values, value_max, is_split: tl.constexpr, is_fast: tl.constexpr):
     """The rescaled sums plus a tile's weighted values. If the tile is split, `value_max` is its largest magnitude."""
     new = []
     if is_split:
         high, low = split(weights * _WEIGHT_SCALE)
     for piece in tl.static_range(len(sums)):
         if is_split:
-            part = triple_product(high, low, *values[piece])
+            part = tl.dot(high, values[piece][0]) if is_fast else triple_product(high, low, *values[piece])
             new += [sums[piece] * correction[:, None] + part * inverse_scale(scale_for(value_max))]
         else:
             new += [tl.dot(weights.to(values[piece].dtype), values[piece], sums[piece] * correction[:, None])]
@@ -145,12 +150,14 @@ def attention_tensor_cores(
     head: tl.constexpr, width: tl.constexpr, value_head: tl.constexpr, value_width: tl.constexpr,
     causal: tl.constexpr, additive: tl.constexpr, is_split: tl.constexpr, sign: tl.constexpr,
     query_block: tl.constexpr, key_block: tl.constexpr, single_tile: tl.constexpr, use_tma: tl.constexpr,
+    is_fast: tl.constexpr,
 ):  # fmt: skip
     """A program takes a block of one head's queries through all its keys.
 
     `scale` is the scale's magnitude, and `sign` its sign. `is_split` means float32, as pairs of float16. Each query and
     each tile of keys or values then has a scale of its own, which costs nothing because every tile's product is added
-    outside the tensor cores anyway. `flags` gets 1 for each query that the fallback must recompute.
+    outside the tensor cores anyway. `flags` gets 1 for each query that the fallback must recompute. If it `is_fast`,
+    only the high halves are multiplied.
     """
     blocks = tl.cdiv(num_queries, query_block)
     i, j, n = batch_index(tl.program_id(0) // blocks, middle, inner)
@@ -223,7 +230,7 @@ def attention_tensor_cores(
                 )
             if is_split and presplit is None:
                 key_halves, key_max = _split_tile(key_tile)
-            scores = _scores(query_tile, key_halves if is_split else key_tile, is_split)
+            scores = _scores(query_tile, key_halves if is_split else key_tile, is_split, is_fast)
             if is_split:
                 largest_key = tl.maximum(largest_key, key_max)
                 # Keep the factor above zero: a masked score of minus infinity, times zero, would be NaN.
@@ -237,15 +244,12 @@ def attention_tensor_cores(
             if additive:
                 scores, row_factor = scores * row_factor[:, None], tl.full((query_block,), 1.0, tl.float32)
             if mask is not None:
-                addresses = (
-                    mask
-                    + i * m0
-                    + j * m1
-                    + n * m2
-                    + rows[:, None] * mask_pitch
-                    + columns[None, :] * mask_stride
-                )
-                given = tl.load(addresses, (rows < num_queries)[:, None] & (columns < num_keys)[None, :], 0)
+                addresses = mask + i * m0 + j * m1 + n * m2 + columns * mask_stride
+                if mask_pitch is None:
+                    given = tl.load(addresses, columns < num_keys, 0)[None, :]
+                else:
+                    exists = (rows < num_queries)[:, None] & (columns < num_keys)[None, :]
+                    given = tl.load(addresses[None, :] + rows[:, None] * mask_pitch, exists, 0)
                 if additive:
                     scores = tl.where(
                         given == _MINUS_INFINITY, _MINUS_INFINITY, scores + given.to(tl.float32)
@@ -271,9 +275,9 @@ def attention_tensor_cores(
                 if presplit is None:
                     value_halves, value_max = _split_tile(value_tile)
                 largest_value = tl.maximum(largest_value, value_max)
-                sums = _add_values(sums, correction, weights, value_halves, value_max, True)
+                sums = _add_values(sums, correction, weights, value_halves, value_max, True, is_fast)
             else:
-                sums = _add_values(sums, correction, weights, value_tile, None, False)
+                sums = _add_values(sums, correction, weights, value_tile, None, False, False)
     normaliser = tl.where(total == 0, 0.0, (1 / _WEIGHT_SCALE if is_split else 1.0) / total)
     out += i * o0 + j * o1 + n * o2 + rows[:, None] * out_pitch
     # Each row's greatest magnitude, compared as bits so that NaN counts as the greatest.

@@ -1,18 +1,19 @@
-"""Convolution of interleaved float32 channels on NVIDIA's tensor cores, in one launch that reads its input in place.
+"""Convolution of float32 on NVIDIA's tensor cores, in one launch that reads its input in place.
 
 float32 is multiplied as TF32, which has its range and so needs no scale, no staging and no fallback: in three products
 if it is to be exact, and otherwise in one. Those run at half the rate of `cuda_tensor`'s, so this method is for layers
 that wait on memory or on launches. All sizes are run-time arguments, so a network's layers share a few kernels.
+Only a 1x1 layer may have its channels first.
 """
 
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
-from tensight.algorithms.copy import copy
+from tensight.algorithms.copy import contiguous, copy
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty, launch
-from tensight.backends import Device, TritonKernel, hints
-from tensight.ops.conv.problem import ConvProblem, with_interleaved_input
+from tensight.backends import Device, TritonKernel, hint, hints
+from tensight.ops.conv.problem import ConvProblem, is_interleaved, with_interleaved_input
 
 _SPLIT, _CONVOLVE = (
     TritonKernel("tensight.ops.conv.kernels.cuda_in_place_triton", name)
@@ -33,7 +34,8 @@ class InPlaceTile(NamedTuple):
 
 def pack(weight: Array, dtype: k.DType, groups: int, is_fast: bool = False) -> tuple[Array, ...]:
     """The filters' high parts as (outputs, taps, channels), and then their low parts unless it `is_fast`."""
-    matrix = copy(weight.permuted((0, 2, 3, 1)), dtype)
+    matrix = weight.permuted((0, 2, 3, 1))
+    matrix = contiguous(matrix) if matrix.dtype == dtype else copy(matrix, dtype)
     parts = [empty(matrix.shape, dtype, matrix.device) for _ in range(1 if is_fast else 2)]
     low = None if is_fast else parts[1]
     launch(
@@ -70,23 +72,30 @@ def choose_tile(problem: ConvProblem, is_split: bool) -> InPlaceTile:
 
 
 def run(problem: ConvProblem, weights: Array, low: Array | None = None) -> None:
-    """The result is contiguous, with its channels last."""
-    x, out, (size, stride, dilation) = with_interleaved_input(problem).x, problem.out, problem.stencil
+    """The result is contiguous, in either layout."""
+    out, (size, stride, dilation) = problem.out, problem.stencil
     pixels, tile = out.size // problem.outputs, choose_tile(problem, low is not None)
-    is_product = (size, stride, problem.top, problem.left) == ((1, 1), (1, 1), 0, 0) and x.shape[
-        2:
-    ] == out.shape[2:]
-    rest: list[Any]
-    if is_product and x.permuted((0, 2, 3, 1)).is_contiguous:
-        (channels, x_column), rest = hints(x.dtype, problem.channels, problem.channels), [None] * 14
+    is_unpadded = (problem.top, problem.left) == (0, 0) and problem.x.shape[2:] == out.shape[2:]
+    is_product, is_planar = (size, stride) == ((1, 1), (1, 1)) and is_unpadded, not is_interleaved(out)
+    if is_planar:
+        x = contiguous(problem.x) if problem.x.dtype == out.dtype else copy(problem.x, out.dtype)
+    else:
+        x = with_interleaved_input(problem).x
+    images, rest = 1, list[Any]([None] * 15)
+    if is_planar:
+        images, (pixels,), rest[0] = out.shape[0], hints(x.dtype, out.shape[2] * out.shape[3]), hint(1)
+        (channels,), x_column = hints(x.dtype, problem.channels), 0
+    elif is_product and x.permuted((0, 2, 3, 1)).is_contiguous:
+        channels, x_column = hints(x.dtype, problem.channels, problem.channels)
     else:
         steps = (x.strides[axis] * (x.shape[axis] > 1) for axis in (3, 2, 0))
-        channels, x_column, *rest = hints(x.dtype, problem.channels, *steps)
-        rest += [*out.shape[2:], *x.shape[2:], problem.stencil.taps, size[1], *stride, *dilation]
-        rest += [problem.top, problem.left]
+        channels, x_column, *outer_strides = hints(x.dtype, problem.channels, *steps)
+        rest = [None, *outer_strides, *out.shape[2:], *x.shape[2:], problem.stencil.taps, size[1], *stride]
+        rest += [*dilation, problem.top, problem.left]
+    programs = images * ceil_div(pixels, tile.block_m) * ceil_div(problem.outputs, tile.block_n)
     constants: dict[str, Any] = tile._asdict()
     launch(
-        _CONVOLVE, ceil_div(pixels, tile.block_m) * ceil_div(problem.outputs, tile.block_n), out, x, weights, low,
-        problem.bias, problem.residual, pixels, channels, hints(out.dtype, problem.outputs)[0], x_column, *rest,
+        _CONVOLVE, programs, out, x, weights, low, problem.bias, problem.residual, pixels, channels,
+        hints(out.dtype, problem.outputs)[0], x_column, *rest,
         activation=problem.epilogue.activation, last_activation=problem.epilogue.last_activation, **constants,
     )  # fmt: skip

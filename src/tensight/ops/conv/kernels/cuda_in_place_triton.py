@@ -4,7 +4,13 @@
 import triton
 import triton.language as tl
 
-from tensight.algorithms.split_float_triton import TF32_LOW_SCALE, activate, split_tf32
+from tensight.algorithms.split_float_triton import (
+    TF32_LOW_SCALE,
+    activate,
+    add_tf32_products,
+    joined_tf32_sums,
+    split_tf32,
+)
 
 
 @triton.jit
@@ -24,17 +30,21 @@ def _kept_bits(x, mask: tl.constexpr):
 
 @triton.jit
 def conv_in_place(
-    out, x, w, w_low, bias, residual, pixels, channels, outputs, x_column, x_row, x_image, out_height, out_width,
-    height, width, taps, filter_width, stride_y, stride_x, dilation_y, dilation_x, top, left,
+    out, x, w, w_low, bias, residual, pixels, channels, outputs, x_column, is_planar, x_row, x_image, out_height,
+    out_width, height, width, taps, filter_width, stride_y, stride_x, dilation_y, dilation_x, top, left,
     activation: tl.constexpr, last_activation: tl.constexpr, block_m: tl.constexpr, block_n: tl.constexpr,
     block_k: tl.constexpr,
 ):  # fmt: skip
     """A program multiplies the windows of `block_m` pixels by `block_n` filters, each of shape (taps, channels).
 
-    If the layer is a plain matrix product, the arguments from `x_row` on are None.
+    If the layer is a plain matrix product, the arguments from `x_row` on are None. Only then may `is_planar` be
+    other than None: `x` and `out` are then contiguous with their channels first, and `pixels` are those of one image.
     """
     panels = tl.cdiv(outputs, block_n)
-    pixel = tl.program_id(0) // panels * block_m + tl.arange(0, block_m)
+    block = tl.program_id(0) // panels
+    if is_planar is not None:
+        image, block = block // tl.cdiv(pixels, block_m), block % tl.cdiv(pixels, block_m)
+    pixel = block * block_m + tl.arange(0, block_m)
     output = tl.program_id(0) % panels * block_n + tl.arange(0, block_n)
     # Spare rows and columns redo the last ones, so that their loads need no mask.
     own, along, chunks = (
@@ -42,7 +52,13 @@ def conv_in_place(
         tl.arange(0, block_k),
         tl.cdiv(channels, block_k),
     )
-    if taps is None:
+    if is_planar is not None:
+        windows, steps, depth = (
+            x + (image * channels + along[:, None]) * pixels + pixel[None, :],
+            chunks,
+            channels,
+        )
+    elif taps is None:
         windows, steps, depth = x + own * x_column + along[None, :], chunks, channels
     else:
         down, across = own // out_width % out_height * stride_y - top, own % out_width * stride_x - left
@@ -54,7 +70,11 @@ def conv_in_place(
     total = tl.zeros((block_m, block_n), tl.float32)
     small = total
     for step in range(steps):
-        if taps is None:
+        if is_planar is not None:
+            term, first = step * block_k, step * block_k
+            inside = (along < channels - first)[:, None] & (pixel < pixels)[None, :]
+            a = tl.trans(tl.load(windows + first * pixels, inside, 0.0))
+        elif taps is None:
             first = step * block_k
             term, inside = first, (along < channels - first)[None, :]
             a = tl.load(windows + first, inside, 0.0)
@@ -75,22 +95,17 @@ def conv_in_place(
         else:
             b_low = tl.load(w_low + filters + term, (along < channels - first)[:, None], 0.0)
             a_high = _kept_bits(a, -0x2000)
-            # They also truncate when they add, so only the small terms accumulate in them.
-            large = tl.dot(a_high, b, input_precision="tf32")
-            small = tl.dot(a_high, b_low, small, input_precision="tf32")
-            small = tl.dot((a - a_high) * TF32_LOW_SCALE, b, small, input_precision="tf32")
-            total = tl.fma(large, 1.0, total)
-    if (
-        w_low is not None
-    ):  # an infinity's low part is NaN, and the high parts' product is then the whole answer
-        total += tl.where(tl.abs(small) < float("inf"), small * (1 / TF32_LOW_SCALE), 0.0)
+            total, small = add_tf32_products(total, small, a_high, (a - a_high) * TF32_LOW_SCALE, b, b_low)
+    if w_low is not None:
+        total = joined_tf32_sums(total, small)
     if bias is not None:
         total += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)[None, :]
     total = activate(total, activation)
-    places, exists = (
-        pixel[:, None] * outputs + output[None, :],
-        (pixel < pixels)[:, None] & (output < outputs)[None, :],
-    )
+    if is_planar is None:
+        places = pixel[:, None] * outputs + output[None, :]
+    else:
+        places = (image * outputs + output[None, :]) * pixels + pixel[:, None]
+    exists = (pixel < pixels)[:, None] & (output < outputs)[None, :]
     if residual is not None:
         total = activate(total + tl.load(residual + places, exists, 0.0).to(tl.float32), last_activation)
     tl.store(out + places, total, exists)

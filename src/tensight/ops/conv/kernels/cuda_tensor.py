@@ -4,9 +4,9 @@ An input that cannot be read in place is first staged: copied, with its channels
 layers are chained: each writes its result already staged for the next, so only the first copies its input.
 
 float32 is scaled, each image and each filter by its own power of two, and split into a high and a low float16.
-`gpu_tiled` then redoes in float32 any image whose results are not finite, or anywhere so small that underflow in
-the split might show, as happens away from an outlier that set the scale. Under `precision("fast")` the low halves are
-neither written nor read.
+`gpu_tiled` then redoes in float32 any image that meets an infinity, or whose results are anywhere so small that
+underflow in the split might show, as happens away from an outlier that set the scale. Under `precision("fast")` the
+low halves are neither written nor read.
 """
 
 import math

@@ -27,7 +27,7 @@ _RARE = tl.constexpr(256)
 
 # A float32 image's statistics are these four int32. Magnitudes are held as bits, which order NaN above infinity.
 _FIELDS = tl.constexpr(4)
-# 1 if the image is accurate; 0 if underflow might show everywhere; 2 if it might in places, or a sum is not finite.
+# 1 if the image is accurate; 0 if underflow might show everywhere; 2 if it might in places, or a number is infinite.
 # Programs merge their findings by an atomic maximum.
 _STATUS = tl.constexpr(0)
 _PEAK = tl.constexpr(1)  # no element's magnitude is larger
@@ -99,6 +99,12 @@ def _magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _sizes(x: tl.tensor) -> tl.tensor:
+    """Magnitudes, with 0 for NaN: it reaches the right outputs through the halves, so no scale or check need see it."""
+    return tl.maximum(tl.abs(x), 0.0, tl.PropagateNan.NONE)
+
+
+@triton.jit
 def _load_box(
     x: tl.tensor, number: tl.tensor, height: tl.tensor, width: tl.tensor, groups: tl.tensor,
     channels: tl.tensor, padded: tl.tensor, strides: tl.tuple, down: tl.constexpr, across: tl.constexpr,
@@ -128,7 +134,7 @@ def find_peaks(
     values, image, _, _ = _load_box(
         x, tl.program_id(0), height, width, 1, channels, channels, strides, down, across, chunk
     )
-    peak = tl.max(_magnitude_bits(values.to(tl.float32)))
+    peak = _magnitude_bits(tl.max(_sizes(values.to(tl.float32))))
     tl.atomic_max(image_stats + image * _FIELDS + _PEAK, peak, sem="relaxed")
 
 
@@ -235,7 +241,9 @@ def _update_stats(
     peak = tl.load(x_stats + _PEAK).to(tl.float32, bitcast=True)
     scale = scale_for(tl.load(x_stats + _SCALED_FOR).to(tl.float32, bitcast=True))
     unit, least = inverse_scale(scale), (max_norm + max_unit * (peak * scale * terms)) * _LEAST_PEAK_SUM
-    is_valid = (size * unit < float("inf")) & (tl.load(x_stats + _STATUS) == 1)
+    # An infinity's low half is NaN, which `size` leaves out. So the input and the weights are checked themselves.
+    is_finite = size * unit + (peak - peak) + (max_norm - max_norm) < float("inf")
+    is_valid = is_finite & (tl.load(x_stats + _STATUS) == 1)
     seen = _atomic_max(out_stats + _STATUS, tl.where(is_valid, (size >= least) | (peak == 0), 2))
     if is_chained:
         found, bound = size * unit + max_bias, peak * max_norm + max_bias
@@ -355,13 +363,13 @@ def tensor_conv(
         stats_at = tl.minimum(stats_at + tl.arange(0, tile_images), images - 1) * _FIELDS
         underflows = tl.max(tl.load(x_stats + stats_at + _UNDERFLOWS))
         maxima = _filter_maxima(max_stats, None if out_low is None else bias, outputs)
-        sizes = _max_or_nan(tl.abs(upper), tl.abs(lower)) if pool_size == 2 else tl.abs(upper)
+        sizes = tl.maximum(_sizes(upper), _sizes(lower)) if pool_size == 2 else _sizes(upper)
         if block_m == box_down * box_across:
             own_image = box // tl.cdiv(unpooled_width, box_across) // tl.cdiv(out_height, box_down)
-            size = tl.reduce(sizes, None, _max_or_nan)
+            size = tl.max(sizes)
         else:
             own_image = _box_pixels(box, out_height, unpooled_width, block_m, box_down, box_across)[0]
-            own_image, size = tl.minimum(own_image, images - 1), tl.reduce(sizes, 1, _max_or_nan)
+            own_image, size = tl.minimum(own_image, images - 1), tl.max(sizes, 1)
         terms: tl.constexpr = filter_height * filter_width * channels
         image_unit, scale = _update_stats(
             x_stats + own_image * _FIELDS, out_stats + own_image * _FIELDS, size, maxima, terms, activation,

@@ -1,8 +1,8 @@
 """Large float32 products on NVIDIA's tensor cores, with each operand split beforehand into two float16s.
 
 Each row of `a` and column of `b` is scaled by its own power of two. An element far below its row's largest then loses a
-little to underflow. The kernel bounds that error for each output, and flags those whose bound is too large, which
-`cuda_fallback` then recomputes.
+little to underflow. The kernel bounds that error for each output, and flags the tiles in which a bound is too
+large. `cuda_tensor`, whose split has float32's range, then recomputes those.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from tensight.algorithms.rounding import ceil_div
 from tensight.algorithms.split_float import SplitOperand, split
 from tensight.array import Array, empty, launch
 from tensight.backends import TritonKernel, hint, hints
-from tensight.ops.matmul.kernels import cuda_fallback
+from tensight.ops.matmul.kernels import cuda_tensor
 from tensight.ops.matmul.kernels.cuda_tensor import FAST_FLOAT16_CARDS, MatmulTile, is_large
 from tensight.ops.matmul.problem import LONGEST_SUM, MatmulProblem
 
@@ -27,6 +27,8 @@ def choose_tile(problem: MatmulProblem, is_fast: bool) -> MatmulTile:
     is_hopper = device.tensor_cores == 90
     if symbolic.min(m, n) <= 64 or count * ceil_div(m, 128) * ceil_div(n, 128) < device.parallelism // 48:
         return MatmulTile(64, 64, 64, 4, 3) if is_hopper and depth >= 256 else MatmulTile(64, 64, 32, 4, 4)
+    if is_fast and is_hopper and count * ceil_div(m, 128) * (n // 256) >= device.parallelism // 8:
+        return MatmulTile(128, 256, 64, 8, 3)
     return MatmulTile(128, 128, 64 if is_hopper or is_fast else 32, 4 if is_fast else 8, 3)
 
 
@@ -46,26 +48,38 @@ def wins_if_fast(problem: MatmulProblem, epilogue: Epilogue) -> bool:
     return bool(epilogue.is_fast) and problem.sizes[3] <= LONGEST_SUM and is_large(problem)
 
 
-def presplit(matrix: Array) -> SplitOperand:
+def presplit(matrix: Array, is_fast: bool) -> SplitOperand:
     """Split a matrix of shape (rows or columns, depth) once, for any number of products."""
-    return split(matrix, 1, 1, _WIDEST_CHUNK)
+    return split(matrix, 1, 1, _WIDEST_CHUNK, is_fast)
+
+
+def choose_fallback_tile(problem: MatmulProblem, tile: MatmulTile) -> MatmulTile:
+    """A few flagged tiles end sooner in small pieces, and many in large ones."""
+    return MatmulTile(tile.height, 64, 32, tile.height // 16, 2)
+
+
+def _recompute_flagged(
+    out: Array, problem: MatmulProblem, epilogue: Epilogue, flags: Array, tile: MatmulTile
+) -> None:
+    (count, m, n, depth), own = problem.sizes, choose_fallback_tile(problem, tile)
+    tiles = count * ceil_div(m, own.height) * ceil_div(n, own.width)
+    programs = symbolic.min(tiles, out.device.parallelism // (2 * own.num_warps))
+    cuda_tensor.launch_tiles(out, problem, epilogue, own, programs, depth, (flags, tile))
 
 
 def multiply(problem: MatmulProblem, epilogue: Epilogue, split_b: SplitOperand | None = None) -> Array:
     is_fast, epilogue = bool(epilogue.is_fast), epilogue._replace(is_fast=None)
-    (count, m, n, _), device, tile = problem.sizes, problem.a.device, choose_tile(problem, is_fast)
+    out, problem = empty(problem.shape, k.f32, problem.a.device), cuda_tensor.in_few_axes(problem)
+    (count, m, n, _), tile = problem.sizes, choose_tile(problem, is_fast)
     if split_b is None:
-        a, b = (split(operand, problem.inner_axes, count, tile.chunk) for operand in problem[:2])
+        a, b = (split(operand, problem.inner_axes, count, tile.chunk, is_fast) for operand in problem[:2])
     else:
-        a, b = presplit(problem.a), split_b
-    tiles = count * ceil_div(m, tile.height) * ceil_div(n, tile.width)
-    out, flag_counts = empty(problem.shape, k.f32, device), empty((tiles,), k.i32, device)
+        a, b = split(problem.a, problem.inner_axes, 1, _WIDEST_CHUNK, is_fast), split_b
+    flags = empty((count * ceil_div(m, tile.height) * ceil_div(n, tile.width),), k.i32, out.device)
     constants: dict[str, Any] = tile._asdict()
     launch(
-        _KERNEL, tiles, out, flag_counts, *a, *b, epilogue.bias, epilogue.residual,
-        m, *hints(k.f32, n), hint(a.high.shape[2]), activation=epilogue.activation, is_fast=is_fast, **constants,
+        _KERNEL, flags.size, out, flags, *a, *b, epilogue.bias, epilogue.residual,
+        m, *hints(k.f32, n), hint(a.high.shape[2]), activation=epilogue.activation, **constants,
     )  # fmt: skip
-    cuda_fallback.recompute_flagged(
-        out, problem, epilogue, cuda_fallback.FlaggedOutputs(flag_counts, tile.height)
-    )
+    _recompute_flagged(out, problem, epilogue, flags, tile)
     return out

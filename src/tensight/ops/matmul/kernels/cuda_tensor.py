@@ -6,6 +6,7 @@ have 11 bits each and float32's range, so they need no scale and no error bound,
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
@@ -102,15 +103,17 @@ def _allows_vector_loads(array: Array) -> bool:
     return stride == 1 and array.alignment == 16 and not (depth % 8 or pitch % 8 or (step % 8 and count > 1))
 
 
+def in_few_axes(problem: MatmulProblem) -> MatmulProblem:
+    """The problem, with its operands copied if the batch, the rows, the columns or the sum span over two axes."""
+    has_few = all(len(axes) <= 2 for axes in problem.axis_groups())
+    return problem if has_few else MatmulProblem(*problem.flat(), 1, 1)
+
+
 def _prepared(problem: MatmulProblem) -> MatmulProblem:
     """The problem, with its operands copied if they have too many axes, or if vector loads would pay for the copy."""
     problem = problem.with_one_inner_axis()
     if problem.a.dtype.itemsize > 2 or not is_large(problem):
-        return (
-            problem
-            if all(len(axes) <= 2 for axes in problem.axis_groups())
-            else MatmulProblem(*problem.flat(), 1, 1)
-        )
+        return in_few_axes(problem)
     a, b = problem.flat()
     if not all(_allows_vector_loads(x) or _allows_vector_loads(x.mT) for x in (a, b)):
         depth = round_up(a.shape[2], 8)
@@ -123,14 +126,12 @@ def _prepared(problem: MatmulProblem) -> MatmulProblem:
     return MatmulProblem(a, b, 1, 1)
 
 
-def _operand_arguments(
-    dtype: k.DType, number: int, batch: list[Axis], side: list[Axis], inner: Axis
-) -> list[int | None]:
-    """An operand's outer and inner strides in the batch, the same in its rows or columns, and its stride in the sum.
+def _operand_arguments(dtype: k.DType, number: int, groups: Sequence[list[Axis]]) -> list[int | None]:
+    """An operand's outer and inner strides in the batch, in its rows or columns, and in the sum.
 
     A group that has one axis has None for its outer stride.
     """
-    axes = [*[None][len(batch) - 1 :], *batch, *[None][len(side) - 1 :], *side, inner]
+    axes = [axis for group in groups for axis in (*[None][len(group) - 1 :], *group)]
     strides = iter(hints(dtype, *(axis.strides[number] for axis in axes if axis is not None)))
     return [None if axis is None else next(strides) for axis in axes]
 
@@ -147,33 +148,43 @@ def _split_k_length(problem: MatmulProblem, tile: MatmulTile, tiles: int) -> int
     return length
 
 
+def launch_tiles(
+    out: Array, problem: MatmulProblem, epilogue: Epilogue, tile: MatmulTile, programs: int, part_length: int,
+    flagged: tuple[Array, MatmulTile] | None = None,
+) -> None:  # fmt: skip
+    """The problem must be `in_few_axes`. `flagged` has a flag for each of some larger tiles, and those tiles' size."""
+    (count, m, n, depth), dtype = problem.sizes, problem.a.dtype
+    batch, rows, columns, inner = groups = problem.axis_groups()
+    # An operand is K-major if its elements lie closer together along the sum than across it.
+    a_k_major, b_k_major = (
+        0 < abs(inner[-1].strides[n]) < abs(axes[-1].strides[n]) or axes[-1].strides[n] == 0
+        for n, axes in enumerate((rows, columns))
+    )
+    flags, sides = (None, (0, 0)) if flagged is None else (flagged[0], flagged[1][:2])
+    constants: dict[str, Any] = tile._asdict()
+
+    def marked(size: int) -> int:
+        """A size needs a hint only if vectors run along its axis."""
+        return hints(dtype, size)[0]
+
+    launch(
+        _KERNEL, programs, out, problem.a, problem.b, epilogue.bias, epilogue.residual, flags,
+        count, m if a_k_major else marked(m), marked(n),
+        *(map(marked, (depth, part_length)) if a_k_major or b_k_major else (depth, part_length)),
+        *(marked(axes[1].size) if len(axes) == 2 else None for axes in groups),
+        *_operand_arguments(dtype, 0, (batch, rows, inner)), *_operand_arguments(dtype, 1, (batch, columns, inner)),
+        a_k_major=a_k_major, b_k_major=b_k_major, activation=epilogue.activation, flagged_height=sides[0],
+        flagged_width=sides[1], **constants,
+    )  # fmt: skip
+
+
 def multiply(problem: MatmulProblem, epilogue: Epilogue, dtype: k.DType) -> Array:
     shape, problem = problem.shape, _prepared(problem)
     (count, m, n, depth), tile = problem.sizes, choose_tile(problem)
     tiles = count * ceil_div(m, tile.height) * ceil_div(n, tile.width)
     parts = ceil_div(depth, part_length := _split_k_length(problem, tile, tiles))
     out = empty((parts, count * m * n), dtype if parts == 1 else accumulator_type(dtype), problem.a.device)
-    (batch, rows, columns, (inner,)), fused = problem.axis_groups(), epilogue if parts == 1 else Epilogue()
-    # An operand is K-major if its elements lie closer together along the sum than across it.
-    a_k_major, b_k_major = (
-        0 < abs(inner.strides[n]) < abs(axes[-1].strides[n]) or axes[-1].strides[n] == 0
-        for n, axes in enumerate((rows, columns))
-    )
-    constants: dict[str, Any] = tile._asdict()
-    given = problem.a.dtype
-
-    def marked(size: int) -> int:
-        """A size needs a hint only if vectors run along its axis."""
-        return hints(given, size)[0]
-
-    launch(
-        _KERNEL, parts * tiles, out, problem.a, problem.b, fused.bias, fused.residual,
-        count, m if a_k_major else marked(m), marked(n),
-        *(map(marked, (depth, part_length)) if a_k_major or b_k_major else (depth, part_length)),
-        *(marked(axes[1].size) if len(axes) == 2 else None for axes in (batch, rows, columns)),
-        *_operand_arguments(given, 0, batch, rows, inner), *_operand_arguments(given, 1, batch, columns, inner),
-        a_k_major=a_k_major, b_k_major=b_k_major, activation=fused.activation, **constants,
-    )  # fmt: skip
+    launch_tiles(out, problem, epilogue if parts == 1 else Epilogue(), tile, parts * tiles, part_length)
     if parts == 1:
         return out.restrided(shape)
     (total,) = reduce_axes(Total((out.dtype,)), [out], (0,), (epilogue.before(dtype),))

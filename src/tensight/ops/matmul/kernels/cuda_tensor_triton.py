@@ -7,20 +7,23 @@ Each program computes one tile of a contiguous (count, m, n) result.
 import triton
 import triton.language as tl
 
-from tensight.algorithms.split_float_triton import TF32_LOW_SCALE, activate, split_tf32
+from tensight.algorithms.split_float import LOW_SCALE
+from tensight.algorithms.split_float_triton import activate, add_tf32_products, joined_tf32_sums, split_tf32
 
 # Consecutive programs cover this many rows of tiles, column by column, so that the operands stay in the L2 cache.
 _BAND = tl.constexpr(8)
-# Rounding to 11 bits errs far more than the exact product's tolerance, so a fast one tolerates 2e-4.
-_FAST_LENIENCE = tl.constexpr(1 / 64)
-_INFINITY = tl.constexpr(float("inf"))
+# Without low halves underflow takes 2^10 times as much. But rounding to 11 bits errs far more than the exact product's
+# tolerance, so a fast one tolerates 2^6 times as much, or 2e-4.
+_FAST_BOUND = tl.constexpr(2.0**4)
+_LOW_UNIT = tl.constexpr(1 / LOW_SCALE)
+_FLAGS_AT_ONCE = tl.constexpr(32)
 
 
 @triton.jit
-def _locate_tile(m, n, height: tl.constexpr, width: tl.constexpr):
-    """This program's matrix, and the row and column of its tile."""
+def _locate_tile(tile, m, n, height: tl.constexpr, width: tl.constexpr):
+    """A tile's matrix, row and column."""
     down, across = tl.cdiv(m, height), tl.cdiv(n, width)
-    matrix, number = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
+    matrix, number = tile // (down * across), tile % (down * across)
     band_top, within = number // (_BAND * across) * _BAND, number % (_BAND * across)
     band = tl.minimum(down - band_top, _BAND)
     return matrix, band_top + within % band, within // band
@@ -48,23 +51,27 @@ def _descriptor(halves, rows, depth, side: tl.constexpr, chunk: tl.constexpr):
 
 @triton.jit
 def matmul_split_float32(
-    out, flag_counts,
+    out, flags,
     a, a_low, a_inverse_scales, a_underflow, a_norms,
     b, b_low, b_inverse_scales, b_underflow, b_norms,
     bias, residual, m, n, depth,
-    activation: tl.constexpr, is_fast: tl.constexpr, height: tl.constexpr, width: tl.constexpr, chunk: tl.constexpr,
+    activation: tl.constexpr, height: tl.constexpr, width: tl.constexpr, chunk: tl.constexpr,
 ):  # fmt: skip
     """The product of two `SplitOperand`s, each given field by field. `a` is (count, m, depth), `b` (count, n, depth).
 
-    An output that fails the error bound is stored as NaN, and counted in its tile's element of `flag_counts`. If
-    it `is_fast`, only the high halves are multiplied.
+    A tile's element of `flags` says whether any of its outputs fails the error bound. Without low halves, only the high
+    ones are multiplied.
     """
-    matrix, tile_row, tile_column = _locate_tile(m, n, height, width)
+    is_fast: tl.constexpr = a_low is None
+    matrix, tile_row, tile_column = _locate_tile(tl.program_id(0), m, n, height, width)
     rows, columns = tile_row * height + tl.arange(0, height), tile_column * width + tl.arange(0, width)
     i, j = (matrix * m + rows % m)[:, None], (matrix * n + columns % n)[None, :]
     top, left = (matrix * m + tile_row * height).to(tl.int32), (matrix * n + tile_column * width).to(tl.int32)
-    a_descriptors = [_descriptor(halves, matrix * m + m, depth, height, chunk) for halves in (a, a_low)]
-    b_descriptors = [_descriptor(halves, matrix * n + n, depth, width, chunk) for halves in (b, b_low)]
+    a_descriptors = [_descriptor(a, matrix * m + m, depth, height, chunk)]
+    b_descriptors = [_descriptor(b, matrix * n + n, depth, width, chunk)]
+    if not is_fast:
+        a_descriptors += [_descriptor(a_low, matrix * m + m, depth, height, chunk)]
+        b_descriptors += [_descriptor(b_low, matrix * n + n, depth, width, chunk)]
     total, small = tl.zeros((height, width), tl.float32), tl.zeros((height, width), tl.float32)
     for first in range(0, depth.to(tl.int32), chunk):
         if is_fast:
@@ -78,22 +85,15 @@ def matmul_split_float32(
             small = tl.dot(a_halves[0], b_halves[1], tl.dot(a_halves[1], b_halves[0], small))
             total = tl.fma(large, 1.0, total)
     if not is_fast:
-        total += small
+        total += small * _LOW_UNIT
     # Underflow in one operand changes an output by at most an element's error times the other operand's L1 norm. The
-    # errors come divided by the tolerance. A row that is not finite has a NaN norm, which fails the test.
+    # errors come divided by the tolerance. A row with an infinity has a NaN norm, which fails the test.
     bound = tl.load(a_underflow + i) * tl.load(b_norms + j) + tl.load(a_norms + i) * tl.load(b_underflow + j)
-    is_accurate = (bound * _FAST_LENIENCE if is_fast else bound) <= tl.abs(total)
-    # NaN serves as the flag because every epilogue passes it on.
-    total = (
-        tl.where(is_accurate, total, float("nan"))
-        * tl.load(a_inverse_scales + i)
-        * tl.load(b_inverse_scales + j)
-    )
+    fails = ((bound * _FAST_BOUND if is_fast else bound) > tl.abs(total)) | (bound != bound)
+    fails &= (rows < m)[:, None] & (columns < n)[None, :]
     number = (matrix * tl.cdiv(m, height) + tile_row) * tl.cdiv(n, width) + tile_column
-    tl.store(
-        flag_counts + number,
-        tl.sum((~is_accurate & (rows < m)[:, None] & (columns < n)[None, :]).to(tl.int32)),
-    )
+    tl.store(flags + number, tl.max(fails.to(tl.int32)))
+    total = total * tl.load(a_inverse_scales + i) * tl.load(b_inverse_scales + j)
     _store_with_epilogue(out, total, bias, residual, matrix, rows, columns, m, n, activation)
 
 
@@ -108,61 +108,73 @@ def _offset(index, inner_size, outer_stride, inner_stride):
 
 
 @triton.jit
-def _load(starts, exists, stride, terms, wanted, k_major: tl.constexpr):
-    """A tile of shape (starts, terms). Neighbouring threads go along the terms if `k_major`, so that loads coalesce."""
+def _load(starts, exists, steps, wanted, k_major: tl.constexpr):
+    """A tile of shape (starts, steps). Neighbouring threads go along the steps if `k_major`, so that loads coalesce."""
     if k_major:
-        tile = tl.load(starts[:, None] + terms[None, :] * stride, exists[:, None] & wanted[None, :], 0.0)
+        tile = tl.load(starts[:, None] + steps[None, :], exists[:, None] & wanted[None, :], 0.0)
     else:
-        tile = tl.trans(
-            tl.load(starts[None, :] + terms[:, None] * stride, exists[None, :] & wanted[:, None], 0.0)
-        )
+        tile = tl.trans(tl.load(starts[None, :] + steps[:, None], exists[None, :] & wanted[:, None], 0.0))
     return tile
 
 
 @triton.jit
-def _float32_product(a, b):
-    a_high, a_low = split_tf32(a)
-    b_high, b_low = split_tf32(b)
-    small = tl.dot(a_high, b_low, tl.dot(a_low, b_high, input_precision="tf32"), input_precision="tf32")
-    # An infinity's low part is NaN, and the high parts' product is then the whole answer.
-    small = tl.where(tl.abs(small) < _INFINITY, small * (1 / TF32_LOW_SCALE), 0.0)
-    return tl.dot(a_high, b_high, small, input_precision="tf32")
+def _is_flagged(flags, tile, m, n, height: tl.constexpr, width: tl.constexpr, sides: tl.constexpr, exists):
+    """Whether a tile lies in one of `matmul_split_float32`'s, of these `sides`, that failed."""
+    matrix, row, column = _locate_tile(tile, m, n, height, width)
+    row = matrix * tl.cdiv(m, sides[0]) + row // (sides[0] // height)
+    return tl.load(flags + row * tl.cdiv(n, sides[1]) + column // (sides[1] // width), exists, 0) != 0
 
 
 @triton.jit
 def matmul_tensor_cores(
-    out, a, b, bias, residual, count, m, n, depth, part_length, batch_size, row_size, column_size,
-    a_outer_step, a_step, a_outer_pitch, a_pitch, a_stride,
-    b_outer_step, b_step, b_outer_pitch, b_pitch, b_stride,
+    out, a, b, bias, residual, flags, count, m, n, depth, part_length, batch_size, row_size, column_size, inner_size,
+    a_outer_step, a_step, a_outer_pitch, a_pitch, a_outer_stride, a_stride,
+    b_outer_step, b_step, b_outer_pitch, b_pitch, b_outer_stride, b_stride,
     a_k_major: tl.constexpr, b_k_major: tl.constexpr, activation: tl.constexpr,
-    height: tl.constexpr, width: tl.constexpr, chunk: tl.constexpr,
+    height: tl.constexpr, width: tl.constexpr, chunk: tl.constexpr, flagged_height: tl.constexpr,
+    flagged_width: tl.constexpr,
 ):  # fmt: skip
     """The product of operands that are read in place, through the strides that `_operand_arguments` gives.
 
-    Where the batch, the rows or the columns span two axes, their `_size` is that of the inner one, and otherwise None.
-    Each `part_length` terms of the sum give `count` matrices of their own, which the caller adds up.
+    Where the batch, the rows, the columns or the sum span two axes, their `_size` is that of the inner one, and
+    otherwise None. Each `part_length` terms of the sum give `count` matrices of their own, which the caller adds up.
+
+    With `flags` it is the fallback of `matmul_split_float32`, and computes only the tiles that failed there. Mostly
+    none has, so a few programs share all the tiles, and each first looks at its flags together.
     """
-    matrix, tile_row, tile_column = _locate_tile(m, n, height, width)
-    rows, columns = tile_row * height + tl.arange(0, height), tile_column * width + tl.arange(0, width)
-    a_rows = (
-        a
-        + _offset(matrix % count, batch_size, a_outer_step, a_step)
-        + _offset(rows, row_size, a_outer_pitch, a_pitch)
-    )
-    b_columns = (
-        b
-        + _offset(matrix % count, batch_size, b_outer_step, b_step)
-        + _offset(columns, column_size, b_outer_pitch, b_pitch)
-    )
-    dtype: tl.constexpr = a.dtype.element_ty
-    total = tl.zeros((height, width), dtype if dtype == tl.float64 else tl.float32)
-    start = matrix // count * part_length
-    for iteration in range(tl.cdiv(tl.minimum(part_length, depth - start), chunk)):
-        terms = start + iteration * chunk + tl.arange(0, chunk)
-        left = _load(a_rows, rows < m, a_stride, terms, terms < depth, a_k_major)
-        right = tl.trans(_load(b_columns, columns < n, b_stride, terms, terms < depth, b_k_major))
-        if dtype == tl.float32:
-            total += _float32_product(left, right)
-        else:
-            total = tl.dot(left, right, total, out_dtype=total.dtype)
-    _store_with_epilogue(out, total, bias, residual, matrix, rows, columns, m, n, activation)
+    first, stop, step = tl.program_id(0), tl.program_id(0) + 1, 1
+    if flags is not None:
+        sides: tl.constexpr = (flagged_height, flagged_width)
+        tiles, step = count * tl.cdiv(m, height) * tl.cdiv(n, width), tl.num_programs(0)
+        stop = tl.zeros_like(tiles)
+        for start in range(first, tiles, step * _FLAGS_AT_ONCE):
+            own = start + step * tl.arange(0, _FLAGS_AT_ONCE)
+            failed = _is_flagged(flags, own, m, n, height, width, sides, own < tiles)
+            stop = tl.maximum(stop, tl.max(tl.where(failed, own + 1, 0)))
+    for tile in range(first, stop, step):
+        if flags is None or _is_flagged(flags, tile, m, n, height, width, sides, True):
+            matrix, tile_row, tile_column = _locate_tile(tile, m, n, height, width)
+            rows, columns = (
+                tile_row * height + tl.arange(0, height),
+                tile_column * width + tl.arange(0, width),
+            )
+            a_rows = a + _offset(matrix % count, batch_size, a_outer_step, a_step)
+            a_rows += _offset(rows, row_size, a_outer_pitch, a_pitch)
+            b_columns = b + _offset(matrix % count, batch_size, b_outer_step, b_step)
+            b_columns += _offset(columns, column_size, b_outer_pitch, b_pitch)
+            dtype: tl.constexpr = a.dtype.element_ty
+            total = tl.zeros((height, width), dtype if dtype == tl.float64 else tl.float32)
+            small, begin = total, matrix // count * part_length
+            for iteration in range(tl.cdiv(tl.minimum(part_length, depth - begin), chunk)):
+                terms = begin + iteration * chunk + tl.arange(0, chunk)
+                a_steps = _offset(terms, inner_size, a_outer_stride, a_stride)
+                b_steps = _offset(terms, inner_size, b_outer_stride, b_stride)
+                left = _load(a_rows, rows < m, a_steps, terms < depth, a_k_major)
+                right = tl.trans(_load(b_columns, columns < n, b_steps, terms < depth, b_k_major))
+                if dtype == tl.float32:
+                    total, small = add_tf32_products(total, small, *split_tf32(left), *split_tf32(right))
+                else:
+                    total = tl.dot(left, right, total, out_dtype=total.dtype)
+            if dtype == tl.float32:
+                total = joined_tf32_sums(total, small)
+            _store_with_epilogue(out, total, bias, residual, matrix, rows, columns, m, n, activation)
