@@ -2,6 +2,6 @@
 
 NAMES = (
     "match", "nearest", "sift", "geometry", "poses", "tracking", "quality", "arrays", "products", "attention", "pool",
-    "conv", "resample", "linalg", "everyday", "gradients", "networks", "resnet", "alike", "aliked", "vit",
-    "onnx_models", "collect", "sizes", "startup", "first_calls",
+    "corners", "conv", "resample", "linalg", "everyday", "gradients", "networks", "resnet", "alike", "aliked",
+    "vit", "onnx_models", "collect", "sizes", "startup", "first_calls",
 )  # fmt: skip

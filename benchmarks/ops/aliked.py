@@ -5,6 +5,7 @@ TENSIGHT_TEST_LIGHTGLUE names aliked_lightglue.pth. Every timed contestant start
 
 import itertools
 import os
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -18,7 +19,7 @@ import tensight as ts
 from benchmarks.machine import native_device
 from benchmarks.ops.quality import data_folder, magsac
 from benchmarks.row import CannotRunError, Contest, Contestant, Device, Row, Target, require
-from benchmarks.timing import device_wait
+from benchmarks.timing import device_wait, seconds_of_each
 
 KEYPOINTS = 2048
 SOLVED_PIXELS = 5
@@ -28,6 +29,12 @@ def rows(device: Device) -> Iterator[Row]:
     extraction = {"cpu": Target(5, 12), "cuda": Target(4, 10)}.get(device.kind)
     matching = {"cpu": Target(1.4, 2.5), "cuda": Target(3, 8)}.get(device.kind)
     yield Row("ALIKED-n16, 800x600, 2,048 keypoints", partial(_extraction, device), target=extraction)
+    yield Row(
+        "ALIKED-n16, a new size at every call",
+        partial(_new_sizes, device),
+        target=extraction,
+        times_itself=True,
+    )
     yield Row("LightGlue, one pair of 2,048 keypoints", partial(_matching, device), target=matching)
     if device.kind == "cuda":
         target = Target(600, 1500, absolute=True)
@@ -88,7 +95,9 @@ def _waited(call: Callable[[], Any], native: str) -> Callable[[], Any]:
     return waited
 
 
-def _kornia_extractor(native: str, is_exact: bool = True, is_compiled: bool = False) -> Callable[[Any], Any]:
+def _kornia_extractor(
+    native: str, is_exact: bool = True, is_compiled: bool = False, tunes: bool = True
+) -> Callable[[Any], Any]:
     """It takes a uint8 (H, W, 3) tensor. Unless `is_exact`, convolutions use TF32, as they do by default."""
     model = _kornia("ALIKED", _aliked_path(), native, "aliked-n16", max_num_keypoints=KEYPOINTS)
     import torch
@@ -96,7 +105,7 @@ def _kornia_extractor(native: str, is_exact: bool = True, is_compiled: bool = Fa
     model = torch.compile(model) if is_compiled else model
 
     def extract(image: Any) -> Any:
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=not is_exact):
+        with torch.backends.cudnn.flags(enabled=True, benchmark=tunes, allow_tf32=not is_exact):
             return model(image.permute(2, 0, 1)[None] / 255)[0]
 
     return extract
@@ -131,6 +140,29 @@ def _extraction(device: Device) -> Contest:
         peers["kornia, TF32, compiled"] = partial(peer, native, is_exact=False, is_compiled=True)
     ours = partial(ts.vision.extract, ts.asarray(pixels, device=str(device)), **_options(device))
     return Contest(Contestant(ours, check), peers)
+
+
+def _new_sizes(device: Device) -> Contest:
+    """The median over 20 crops of about 800x600, after 30 others."""
+    pixels, native = _read(sorted((data_folder("castle") / "images").iterdir())[2]), native_device(device)
+    sizes = np.random.default_rng(0).integers((500, 650), (682, 1024), (50, 2))
+    crops = [pixels[:height, :width].copy() for height, width in sizes]
+
+    def contestant(calls: list[Callable[[], Any]], wait: Callable[[], None]) -> Contestant:
+        seconds_of_each(calls[:30], wait)
+        return Contestant(lambda: statistics.median(seconds_of_each(calls[30:], wait)))
+
+    def peer() -> Contestant:
+        extract = _kornia_extractor(native, is_exact=False, tunes=False)
+        import torch
+
+        calls = [_waited(partial(extract, torch.from_numpy(crop).to(native)), native) for crop in crops]
+        return contestant(calls, lambda: None)
+
+    ours = [
+        partial(ts.vision.extract, ts.asarray(crop, device=str(device)), **_options(device)) for crop in crops
+    ]
+    return Contest(contestant(ours, device.synchronize), {"kornia": peer} if native else {})
 
 
 def _kornia_input(native: str, pair: list[Any]) -> dict[str, Any]:

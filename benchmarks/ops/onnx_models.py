@@ -1,6 +1,10 @@
 """Rows for whole models from ONNX files. The exports are kept in the system's temporary folder."""
 
+import gc
+import itertools
 import os
+import random
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,7 +16,7 @@ import numpy as np
 import tensight as ts
 from benchmarks.machine import core_count, native_device
 from benchmarks.row import CannotRunError, Contest, Contestant, Device, Row, Target, require
-from benchmarks.timing import device_wait
+from benchmarks.timing import device_wait, seconds_of_each
 
 NAMES = (
     "ResNet-50", "MobileNetV3", "EfficientNet-B0", "ConvNeXt-T", "DINOv2-small", "DETR", "SegFormer-B0",
@@ -60,10 +64,14 @@ def _pytorch(name: str, x: np.ndarray, mode: str, native: str, as_graph: bool) -
 
     from benchmarks.ops import model_set
 
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = mode == "fast"
     form = {"device": native, "dtype": torch.half if mode == "float16" else torch.float}
     model = model_set.build(name).to(**form, memory_format=torch.channels_last)
-    run = partial(model, torch.from_numpy(x).to(**form, memory_format=torch.channels_last))
+    images = torch.from_numpy(x).to(**form, memory_format=torch.channels_last)
+
+    def run() -> Any:
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = mode == "fast"
+        return model(images)
+
     if not as_graph:
         return lambda: (run(), device_wait(native)())[0]
     run()
@@ -106,6 +114,62 @@ def _contest(name: str, batch: int, mode: str, device: Device) -> Contest:
     )
 
 
+def _sizes(name: str, count: int) -> list[tuple[int, int]]:
+    """Different heights and widths around the model's own, at multiples that it takes."""
+    from benchmarks.ops import model_set
+
+    step = {"DINOv2-small": 14, "Depth-Anything-small": 14, "U-Net": 16}.get(name, 1)
+    sides = (range(side * 3 // 4 // step * step, side * 3 // 2, step) for side in model_set.MODELS[name].size)
+    return random.Random(0).sample(list(itertools.product(*sides)), count)
+
+
+def _new_sizes(name: str, device: Device) -> Contest:
+    """The median over 60 sizes, after 40 others."""
+    import torch
+
+    from benchmarks.ops import model_set
+
+    native, ours = native_device(device), ts.onnx.load(_exported(name)[0], device=str(device))
+    images = [torch.randn(1, 3, *size, device=native) for size in _sizes(name, 100)]
+
+    def contestant(model: Callable[[Any], Any]) -> Contestant:
+        def median(part: slice) -> float:
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+            return statistics.median(
+                seconds_of_each((partial(model, x) for x in images[part]), device_wait(native))
+            )
+
+        median(slice(40))
+        return Contestant(partial(median, slice(40, None)))
+
+    return Contest(contestant(ours), {"PyTorch": lambda: contestant(model_set.build(name).to(native))})
+
+
+def _peak_memory(name: str, device: Device) -> Contest:
+    """What each library's pool holds, weights included, after ten sizes. Neither gives memory back meanwhile."""
+    import cupy
+    import torch
+
+    from benchmarks.ops import model_set
+
+    def ours() -> int:
+        gc.collect(), ts.empty_cache()
+        before = cupy.get_default_memory_pool().total_bytes()
+        model = ts.onnx.load(_exported(name)[0], device=str(device))
+        for size in _sizes(name, 10):
+            model(ts.zeros((1, 3, *size), "float32", device=str(device)))
+        return cupy.get_default_memory_pool().total_bytes() - before
+
+    def theirs() -> int:
+        gc.collect(), torch.cuda.empty_cache()
+        before, model = torch.cuda.memory_reserved(), model_set.build(name).cuda()
+        for size in _sizes(name, 10):
+            model(torch.zeros(1, 3, *size, device="cuda"))
+        return torch.cuda.memory_reserved() - before
+
+    return Contest(Contestant(ours), {"PyTorch": lambda: Contestant(theirs)})
+
+
 def rows(device: Device) -> Iterator[Row]:
     """A row's `must` is that for the worst model of the set, and its `goal` that for the mean."""
     targets = {
@@ -121,3 +185,10 @@ def rows(device: Device) -> Iterator[Row]:
                     partial(_contest, name, batch, mode, device),
                     target=target,
                 )
+    if device.kind == "cuda":
+        for name in ("ResNet-50", "DINOv2-small", "DETR"):
+            yield Row(
+                f"{name}, a new size at every call", partial(_new_sizes, name, device), times_itself=True
+            )
+            memory = partial(_peak_memory, name, device)
+            yield Row(f"{name}, memory after ten sizes", memory, target=Target(1, 2), unit="bytes")

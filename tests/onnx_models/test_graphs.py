@@ -153,6 +153,10 @@ def test_a_converted_model_keeps_its_sums_in_float32(device, square):
             [1500.5, 2049.5, 70000.5],
         ),
         ("mask = Mul(k, low)  sum = Add(p, mask)  s = Softmax(sum)  y = MatMul(s, w)", [1, 0, 0]),
+        (
+            "negative = Mul(p, less)  sum = Add(negative, masks)  s = Softmax(sum)  y = MatMul(s, w)",
+            [float(np.float16(1 / 3))] * 3,
+        ),
         # A residual stream is rounded, even after a value that comes from integers.
         (
             "whole = Cast<to = 6>(x)  real = Cast<to = 1>(whole)  a = Add(p, real) "
@@ -163,7 +167,8 @@ def test_a_converted_model_keeps_its_sums_in_float32(device, square):
 )
 def test_a_converted_model_rounds_only_on_the_way_to_a_product(nodes, expected):
     graph = """g (float[1, 3] x, float[1, 3] k) => (float[1, 3] y) <float[3, 3] w = {1,0,0, 0,1,0, 0,0,1},
-        float[3] grid = {1500, 2049, 70000}, float low = {-1e9}> { p = MatMul(x, w) NODES }"""
+        float[3] grid = {1500, 2049, 70000}, float low = {-1e9}, float less = {-99},
+        float[3] masks = {-1e9, -1e9, -1e9}> { p = MatMul(x, w) NODES }"""
     found = load(graph.replace("NODES", nodes), dtype="float16")([[0.5] * 3], [[1500, 2049, 70000]])
     assert found.tolist() == [expected]
 

@@ -166,6 +166,10 @@ def _images():
     yield "global_avg_pool", ts.global_avg_pool, IMAGES
     for options in ({"mode": "nearest"}, {"align_corners": True}, {"mode": "bicubic", "antialias": True}):
         yield f"resize {options}", partial(ts.resize, size=(3, 8), **options), IMAGES[0]
+    boxes = np.array([[0, -1, 0.5, 7, 9.5], [1, 2.2, 3.1, 2.9, 5]])
+    for options in ({"aligned": True}, {"sampling_ratio": 2}):
+        pool = partial(ts.roi_align, output_size=(2, 3), spatial_scale=0.5, **options)
+        yield f"roi_align {options}", lambda x, pool=pool: pool(x, boxes), normal(2, 2, 4, 3)
     for mode, outside in (("bilinear", "zeros"), ("bilinear", "reflection"), ("bicubic", "border")):
         call = partial(ts.grid_sample, mode=mode, padding_mode=outside, align_corners=outside == "reflection")
         yield f"grid_sample {mode} {outside}", call, IMAGES[:, :2], normal(2, 2, 3, 2)

@@ -233,3 +233,22 @@ def test_a_scale_is_not_folded_into_weights_that_it_would_take_out_of_range(weig
         return ts.matmul(x, weights) * np.float16(scales)
 
     np.testing.assert_allclose(ts.compile(scaled)(x), scaled(x), rtol=2e-3)
+
+
+def test_parts_that_are_only_joined_are_written_in_place(device):
+    def skip_connection(skip, small, blocks):
+        enlarged = ts.resize(small, (6, 10), layout="channels_last")
+        shuffled = blocks.swapaxes(2, 3).reshape(2, 6, 10, 8)
+        return ts.concatenate([skip, enlarged, shuffled, ts.maximum(skip, 0)], -1)
+
+    def reused(skip, *_):
+        return ts.concatenate([doubled := skip * 2, skip], -1), doubled
+
+    arrays = [
+        ts.asarray(normal(shape), device=device)
+        for shape in [(2, 6, 10, 9), (2, 3, 5, 12), (2, 3, 5, 2, 2, 8)]
+    ]
+    assert primitives(skip_connection, *arrays) == ["joined_in_place"]
+    assert primitives(reused, *arrays) == ["elementwise", "joined"]
+    for dynamic in (False, True):
+        np.testing.assert_array_equal(ts.compile(skip_connection, dynamic)(*arrays), skip_connection(*arrays))

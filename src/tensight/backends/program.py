@@ -189,20 +189,19 @@ def place_scratch(
 def _share_scratch(lifetimes: dict[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], list[int]]:
     """Put buffers that are never in use together into one bin. Returns each one's bin, and the bins' sizes.
 
-    Symbolic buffers are placed by their sizes in the traced call, and a bin is as large as its largest in every call.
+    The largest go first, so that small ones fill the times at which those are not in use. Symbolic buffers are placed
+    by their sizes in the traced call, and a bin is as large as its largest in every call.
     """
     bins: dict[Buffer, int] = {}
     totals: list[int] = []
-    traced: list[int] = []
-    busy_until: list[int] = []
-    for buffer, (first, last) in lifetimes.items():
-        nbytes = symbolic.example(buffer.nbytes)
-        fitting = [n for n, size in enumerate(traced) if busy_until[n] < first and size >= nbytes]
-        if not fitting:
-            fitting = [len(totals)]
+    busy: list[int] = []  # for each bin, a bit for each step
+    for buffer in sorted(lifetimes, key=lambda x: -symbolic.example(x.nbytes)):
+        first, last = lifetimes[buffer]
+        steps = (2 << last) - (1 << first)
+        chosen = next((n for n, taken in enumerate(busy) if not taken & steps), len(busy))
+        if chosen == len(busy):
             totals.append(buffer.nbytes)
-            traced.append(nbytes)
-            busy_until.append(last)
-        bins[buffer] = chosen = min(fitting, key=traced.__getitem__)
-        totals[chosen], busy_until[chosen] = symbolic.max(totals[chosen], buffer.nbytes), last
+            busy.append(0)
+        bins[buffer], totals[chosen] = chosen, symbolic.max(totals[chosen], buffer.nbytes)
+        busy[chosen] |= steps
     return bins, totals

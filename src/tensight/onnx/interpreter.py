@@ -67,12 +67,17 @@ def _on_host(
         return function(*map(pinned, inputs))
 
 
-def _suits_half(x: Any) -> bool:
-    """Whether a constant may be rounded. A size, an epsilon or a large factor is not, but a mask's huge number is."""
-    if type(x) is Numbers or x.size != 1:
-        return type(x) is not Numbers
-    size = abs(x.item())
-    return bool(size == 0 or 2**-14 <= size <= 65504 or size >= 1e9)
+def _suits_half(x: Any, is_result_rounded: bool) -> bool:
+    """Whether a constant may be rounded. A size, an epsilon or a large factor is not.
+
+    A mask's huge number is, unless it goes only to a softmax: added to a score in half precision, it could overflow.
+    """
+    if type(x) is Numbers:
+        return False
+    size = float(np.abs(x).max(initial=0))
+    if size > 65504 and not is_result_rounded:
+        return False
+    return bool(x.size != 1 or size == 0 or 2**-14 <= size <= 65504 or size >= 1e9)
 
 
 def _on_device(
@@ -98,7 +103,9 @@ def _on_device(
             if half is not None and entry.half == "widens" and x.dtype == half:
                 return x.astype(k.f32)
             return x.astype(half) if narrows and x.dtype == k.f32 else x
-        is_halved = x.dtype == k.f32 and (narrows or (follows and rounds_constants and _suits_half(x)))
+        is_halved = x.dtype == k.f32 and (
+            narrows or (follows and rounds_constants and _suits_half(x, rounds_results))
+        )
         dtype = half if half is not None and is_halved else device_dtype(x.dtype)
         if entry.host == "elementwise" and type(x) is np.ndarray and x.size == 1 and x.ndim <= rank:
             return narrowed(x, dtype).reshape(())[()]  # as a number, which the passes can see

@@ -3,11 +3,13 @@
 from typing import Any, cast
 
 import tensight as ts
+from tensight import kernel as k
 from tensight.algorithms.windows import as_images
 from tensight.array import Array
 from tensight.autodiff.backward import Backward, rule
 from tensight.autodiff.rules.reduction import widened
 from tensight.ops.indexing.scatter import segment_sum
+from tensight.ops.resample.regions import pooled_regions
 from tensight.ops.resample.resizing import resize_taps
 from tensight.ops.resample.warping import grid_sampled
 from tensight.ops.resample.warping_gradients import Sampling, grid_gradient, image_gradient
@@ -54,6 +56,25 @@ def _grid_sampled(
     if backward.wants(x):
         backward.add(x, image_gradient(g, grid, images.lengths, sampling))
     _add_to_grid(backward, g, x, grid, sampling)
+
+
+@rule("pooled_regions")
+def _pooled_regions(
+    backward: Backward, g: Array, y: Array, x: Array, boxes: Array, size: tuple[int, ...], samples: int, **options: Any
+) -> None:  # fmt: skip
+    """A bin's weights are a product of its rows' and its columns'. Pooling an identity matrix gives those."""
+    if options["is_max"] or backward.wants(boxes):
+        raise NotImplementedError('roi_align has no gradient for its boxes, nor with mode="max"')
+    g, boxes = widened(g), widened(boxes)
+    zero = ts.zeros_like(boxes[:, 0])
+    left, right = (zero + (0.5 * options["aligned"] + side) / options["scale"] for side in (0, 1))
+    weights = []
+    for length, bins, edges in zip(x.shape[1:3], size, (boxes[:, 2::2], boxes[:, 1::2]), strict=True):
+        column = ts.eye(length, dtype=g.dtype, device=g.device)[None, :, None]
+        own = ts.stack([zero, left, edges[:, 0], right, edges[:, 1]], 1)
+        weights.append(ts.nan_to_num(pooled_regions(column, own, (bins, 1), samples, **options)[:, :, 0]))
+    images = ts.floor(boxes[:, :1]) == ts.arange(x.shape[0], dtype=k.i32, device=g.device)
+    backward.add(x, ts.einsum("nb,niy,njx,nijc->byxc", images.astype(g.dtype), *weights, g))
 
 
 @rule("image_gradient")

@@ -6,9 +6,11 @@ from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.copy import copy
 from tensight.algorithms.cpu_separable import can_reduce_transposed, reduce_transposed
+from tensight.algorithms.dry_runs import wants_only_shapes
 from tensight.algorithms.image_batches import bindable_batches, with_dense_rows
 from tensight.algorithms.rounding import ceil_div
 from tensight.algorithms.taps import AxisTaps, DeviceTapTable, OutputTaps, Tap, TapRule, sum_type, tap_tables
+from tensight.algorithms.views import reshaped_view
 from tensight.algorithms.windows import Layout, PerAxis, as_images, per_axis, plane_as_image
 from tensight.array import Array, empty, limits, operands
 from tensight.array.typing import ArrayT, HostData
@@ -174,7 +176,7 @@ def resized(
     if 0 in images.lengths:
         raise ValueError(f"resize: x of shape {x.shape} has no pixels to resize to {size}")
     shape = images._replace(lengths=size).shape
-    if x.size == 0:
+    if x.size == 0 or wants_only_shapes():
         return empty(shape, x.dtype, x.device)
     rule = _tap_rule(x, mode, antialias)
     axes = [
@@ -202,6 +204,28 @@ def resized(
     # A pass for each axis, the vertical one first if it leaves fewer rows.
     first, second = ((rows, None), (None, columns))[:: 1 if size[0] < images.lengths[0] else -1]
     return _resize_pass(_resize_pass(source, first, sum_type(x.dtype)), second, x.dtype).restrided(shape)
+
+
+def can_resize_into(
+    target: Array, x: Array, size: tuple[int, ...], mode: Interpolation, _: bool, antialias: bool, layout: str
+) -> bool:
+    """Whether `resize_into` can write `resized(x, ...)` to a slice of a larger array."""
+    if layout != "channels_last" or antialias or x.ndim != 4 or x.shape[3] <= _MOST_TRANSPOSED_CHANNELS:
+        return False
+    pixels = reshaped_view(target, (target.size // x.shape[3], x.shape[3]))
+    return pixels is not None and pixels.strides[1] == 1 and limits.can_bind(x)
+
+
+def resize_into(
+    target: Array, x: Array, size: tuple[int, ...], mode: Interpolation, align_corners: bool, *_: Any
+) -> None:
+    if not wants_only_shapes():
+        axes = [
+            _axis_taps(x, *lengths, mode, align_corners, False)
+            for lengths in zip(x.shape[1:3], size, strict=True)
+        ]
+        tables = tuple(tap_tables(x, _tap_rule(x, mode, False), axes))
+        resample(target, with_dense_rows(x, x.shape), True, _locate, tables)
 
 
 @operation(image_axes=2)

@@ -14,6 +14,7 @@ from tensight.ops.resample.filters import TAPS
 
 FEW_CHANNELS = 4
 """On a GPU, one thread computes all of a pixel's interleaved channels if there are no more than this."""
+FEW_CHANNELS_ON_CPU = 8
 
 _MOST_PLANES = 8  # that one thread computes
 
@@ -49,6 +50,8 @@ class _ResampleSizes(NamedTuple):
     """Like `source`, a height and a width."""
     strides: tuple[Any, ...]
     """The source's strides along images, channels, rows and columns."""
+    pitch: Any
+    """The target's stride between pixels, if they have many channels."""
     divisors: GridDivisors
 
 
@@ -167,7 +170,7 @@ def _resample(
             at = flat_index(sizes.target, [row, column], batch * sizes.channels + channel)
         else:
             pixel = flat_index(sizes.target, [row, column], batch)
-            at = pixel * (width if schedule.kind == "pixel" else sizes.channels) + channel
+            at = pixel * (width if schedule.kind == "pixel" else sizes.pitch) + channel
         target.store_wide(at, values, aligned=aligned)
 
     if schedule.kind == "lanes":
@@ -180,17 +183,23 @@ def _resample(
         compute(footprint_at(column), column, 0 if schedule.kind == "pixel" else group * width)
 
 
+def _pitch(target: Array) -> int:
+    """The stride between the pixels of (batch, channels, height, width)."""
+    return next((target.strides[axis] for axis in (3, 2, 0) if target.shape[axis] > 1), target.shape[1])
+
+
 def _choose_schedule(target: Array, source: Array, channels_last: bool) -> _ChannelSchedule:
     """Choose the schedule for arrays of shape (batch, channels, height, width), in any layout."""
     is_gpu, channels = source.device.target.is_gpu, source.shape[1]
     if not channels_last or channels == 1:
         return _ChannelSchedule("planes", 1, suits_pairs(source))
-    if channels <= (FEW_CHANNELS if is_gpu else 8):
+    if channels <= (FEW_CHANNELS if is_gpu else FEW_CHANNELS_ON_CPU):
         return _ChannelSchedule("pixel", channels, not is_gpu and source.dtype.itemsize == 4)
     if not is_gpu:
         return _ChannelSchedule("lanes")
     runs = (16 // source.dtype.itemsize, *(a.alignment // a.dtype.itemsize for a in (source, target)))
-    return _ChannelSchedule("vector", symbolic.gcd(channels, source.strides[0], *source.strides[2:], *runs))
+    steps = source.strides[0], *source.strides[2:], _pitch(target)
+    return _ChannelSchedule("vector", symbolic.gcd(channels, *steps, *runs))
 
 
 def resample(
@@ -201,7 +210,10 @@ def resample(
     locate_args: Any,
     *options: Hashable,
 ) -> None:
-    """Fill a contiguous batch of images from a source `with_dense_rows`. `_resample` explains `locate`."""
+    """Fill a batch of images from a source `with_dense_rows`. `_resample` explains `locate`.
+
+    The target is contiguous, or else some of the many channels of contiguous images that have their channels last.
+    """
     if channels_last:
         target, source = (images.permuted((0, 3, 1, 2)) for images in (target, source))
     device, (batch, channels, *lengths) = source.device, target.shape
@@ -216,7 +228,9 @@ def resample(
     else:
         shape = (batch, ceil_div(channels, planes), *lengths)
     grid, divisors = thread_grid(device, shape)
-    sizes = _ResampleSizes(channels, planes, source.shape[2:], tuple(lengths), source.strides, divisors)
+    sizes = _ResampleSizes(
+        channels, planes, source.shape[2:], tuple(lengths), source.strides, _pitch(target), divisors
+    )
     launch(
         _resample, grid, target, source, sizes, locate_args, locate=locate, options=options, schedule=schedule
     )

@@ -18,7 +18,7 @@ from tensight.graph import operation, primitive
 
 
 @primitive
-def _joined(operation: str, arrays: tuple[Array, ...], axis: int | None, wanted: Any) -> Array:
+def joined(operation: str, arrays: tuple[Array, ...], axis: int | None, wanted: Any) -> Array:
     if axis is None:
         arrays, axis = tuple(reshaped(array, (array.size,)) for array in arrays), 0
     shapes = [array.shape for array in arrays]
@@ -48,7 +48,7 @@ def _join(operation: str, given: Sequence[ArrayLike], axis: int | None, dtype: A
     if not len(given):
         raise ValueError(f"{operation}: needs at least one array")
     arrays, restore = operands(operation, *given)
-    return cast(AnyArray, restore(_joined(operation, tuple(arrays), axis, dtype)))
+    return cast(AnyArray, restore(joined(operation, tuple(arrays), axis, dtype)))
 
 
 # The second overloads are for a list that mixes libraries. mypy does reach them, though it says otherwise.

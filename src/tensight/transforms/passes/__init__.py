@@ -2,6 +2,7 @@
 
 from tensight.graph.lowering import live_nodes
 from tensight.graph.nodes import Graph
+from tensight.transforms.passes.concatenation import concatenate_in_place
 from tensight.transforms.passes.duplicates import remove_duplicates
 from tensight.transforms.passes.epilogues import fuse_epilogues
 from tensight.transforms.passes.fusion import fuse_elementwise
@@ -16,7 +17,14 @@ def optimise(graph: Graph, with_weights: bool = True) -> None:
     The last pass chooses methods by the sizes, so a graph on symbolic sizes goes without it until it is lowered.
     """
     graph.nodes = live_nodes(graph)
-    for run in (remove_duplicates, recognise_patterns, fuse_epilogues, join_projections, fuse_elementwise):
+    for run in (
+        remove_duplicates,
+        recognise_patterns,
+        fuse_epilogues,
+        join_projections,
+        fuse_elementwise,
+        concatenate_in_place,
+    ):
         run(graph)
         graph.nodes = live_nodes(graph)
     if with_weights:

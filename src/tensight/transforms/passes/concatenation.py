@@ -1,0 +1,101 @@
+"""Concatenation in place: elementwise work, a copy or a resize that is only joined goes straight into the whole."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensight.algorithms.copy import copy_into
+from tensight.algorithms.map.schedule import map_into
+from tensight.algorithms.views import reshaped_view
+from tensight.array import Array, empty, limits
+from tensight.backends import ArraySpec, Device
+from tensight.graph import primitive
+from tensight.graph.lowering import Constants
+from tensight.graph.nodes import Graph, Node, Uses
+from tensight.ops.resample.resizing import can_resize_into, resize_into, resized
+from tensight.ops.shape.joining import joined
+from tensight.transforms.passes.fusion import as_map
+
+_SHORTEST_RUN = 32  # bytes. Shorter runs are stored faster by one kernel that interleaves all the parts
+
+
+class Writer(NamedTuple):
+    """A part of the whole: `write(target, *args)` fills the view that has this layout."""
+
+    write: Callable[..., None]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    args: tuple[Any, ...]
+
+
+@primitive
+def joined_in_place(device: Device, spec: ArraySpec, *writers: Writer) -> Array:
+    whole = empty(spec.shape, spec.dtype, device)
+    for write, shape, strides, offset, args in writers:
+        write(whole.restrided(shape, strides, offset), *args)
+    return whole
+
+
+def _evaluate(target: Array, expression: Any, *sources: Any) -> None:
+    map_into([target], expression, sources)
+
+
+def _writer(write: Callable[..., None], target: Array, *args: Any) -> Writer:
+    return Writer(write, target.shape, target.strides, target.offset, args)
+
+
+def _memory_order(x: Array) -> list[int]:
+    return sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
+
+
+def _place_of(result: Array, part: Array, target: Array) -> Array | None:
+    """`result` and `part` are views of one whole buffer. If `part` goes to `target`, where does `result` go?"""
+    order = _memory_order(result)
+    view = reshaped_view(target.permuted(_memory_order(part)), result.permuted(order).shape)
+    return None if view is None else view.permuted([order.index(axis) for axis in range(result.ndim)])
+
+
+def _direct_writer(producer: Node, part: Array, target: Array) -> Writer | None:
+    if len(producer.results) > 1 or not (part.fills_buffer and part.dtype == target.dtype):
+        return None
+    if (work := as_map(producer)) and (place := _place_of(work.results[0], part, target)) is not None:
+        return _writer(_evaluate, place, work.expression, *work.sources)
+    if producer.primitive is resized and (place := _place_of(producer.results[0], part, target)) is not None:
+        return _writer(resize_into, place, *producer.args) if can_resize_into(place, *producer.args) else None
+    return None
+
+
+def _in_place(node: Node, uses: Uses, constants: Constants) -> Node | None:
+    (operation, parts, axis, _), (whole,) = node.args, node.results
+    if operation != "concatenate" or axis is None or not (whole.size and limits.can_bind(whole)):
+        return None
+    axis, writers, start = axis % whole.ndim, list[Writer](), 0
+    for part in parts:
+        target = whole.restrided(part.shape, whole.strides, start * whole.strides[axis])
+        if math.prod(part.shape[axis:]) * whole.dtype.itemsize < _SHORTEST_RUN:
+            return None
+        producer, writer, start = uses.producer.get(part.buffer), None, start + part.shape[axis]
+        if producer and uses.only_user(part) is node and not constants.is_folded(producer):
+            is_once = sum(x.buffer is part.buffer for x in parts) == 1
+            if is_once and not uses.is_written(producer.operands, (producer, node)):
+                writer = _direct_writer(producer, part, target)
+        writers.append(writer or _writer(copy_into, target, part))
+    # Each other part now takes a launch of its own.
+    copied = sum(writer.write is copy_into for writer in writers)
+    if 2 * copied > len(writers):
+        return None
+    spec = ArraySpec(whole.shape, whole.strides, whole.dtype)
+    return Node(joined_in_place, (whole.device, spec, *writers), {}, [whole])
+
+
+def concatenate_in_place(graph: Graph) -> None:
+    if not any(node.primitive is joined for node in graph.nodes):
+        return
+    uses = Uses(graph)
+    constants = Constants(graph, uses)
+    graph.nodes = [
+        (node.primitive is joined and not constants.is_folded(node) and _in_place(node, uses, constants))
+        or node
+        for node in graph.nodes
+    ]
