@@ -29,9 +29,8 @@ def _histogram(d: Draw) -> Case:
         lambda x: torch.histc(x, bins, -4, 4).long(),
         f"{bins} bins",
         lambda xp, x: xp.histogram(x, bins, (-4, 4))[0],
-        compared=lambda counts: (
-            counts.sum()
-        ),  # PyTorch may put a value that is next to an edge in the other bin
+        # PyTorch may put a value that is next to an edge in the other bin, and counts in float32.
+        compared=lambda counts: counts.sum().float(),
     )
 
 

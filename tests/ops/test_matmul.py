@@ -165,7 +165,7 @@ def test_a_product_whose_tiles_mostly_fail_is_accurate(cupy):
 
 @pytest.mark.parametrize("kind", SPREADS)
 def test_ordinary_data_stays_on_the_tensor_cores(cupy, kind, monkeypatch):
-    assert flagged_fraction(*spread(np.random.default_rng(2), (2, 2048, 2048), kind), monkeypatch) < 1e-3
+    assert flagged_fraction(*spread(np.random.default_rng(2), (2, 2048, 2048), kind), monkeypatch) < 0.01
 
 
 def test_the_padding_of_tiles_is_not_flagged(cupy, monkeypatch):

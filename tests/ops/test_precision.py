@@ -72,7 +72,7 @@ def check_planes(device, side):
         assert 1e-5 < error(ts.conv2d(*given), expected) <= 5e-4
 
 
-@pytest.mark.parametrize("side", [61, 64])
+@pytest.mark.parametrize("side", [121, 128])
 def test_a_pointwise_layer_reads_planes_in_place(cupy, side):
     if get_device("cuda").tensor_cores not in (80, 90):
         pytest.skip("no fast tensor cores")

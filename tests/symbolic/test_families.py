@@ -11,6 +11,7 @@ import tensight as ts
 from support import processes
 from support.planning import census, exact_plans, survey
 from tensight.graph import operation
+from tensight.transforms import parts
 
 
 def normal(*shape):
@@ -99,6 +100,25 @@ def test_an_error_at_a_new_size_is_that_of_an_exact_plan():
         ts.add(np.ones((7, 3), "i2"), np.ones((9, 3), "i2"))
     with pytest.raises(OverflowError):
         ts.add(np.ones(3, "i1"), 130)
+
+
+@pytest.mark.sweep("webgpu")
+def test_a_function_that_is_planned_in_parts_takes_floats_sizes_and_writes(device, monkeypatch):
+    monkeypatch.setattr(parts, "_FEWEST_WITHOUT_CONVOLUTION", 0)
+    held = ts.asarray(normal(16), device=device)
+
+    def changing(x, y, rate, count):
+        y[1:] *= held
+        return block(x, y, rate, count)
+
+    dynamic = ts.compile(changing, dynamic=True)
+    with census() as made:
+        for n, m in [(75, 81), (88, 72), (71, 77)]:
+            given = [[ts.asarray(normal(size, 16), device=device) for size in (n, m)] for _ in range(2)]
+            found, expected = dynamic(*given[0], n / 7, 9), ts.compile(changing)(*given[1], n / 7, 9)
+            for a, b in zip((*found, given[0][1]), (*expected, given[1][1]), strict=True):
+                np.testing.assert_array_equal(a, b)
+    assert made.part_traces
 
 
 def block(x, y, rate, count):

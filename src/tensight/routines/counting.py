@@ -3,7 +3,8 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from functools import lru_cache
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from tensight.array import Array, from_host, operands
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import fitted, result_type
 from tensight.array.interop.kinds import asarray
+from tensight.array.recording import recording
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.backends import Device
 from tensight.graph import differentiable, fetched, operation
@@ -27,6 +29,7 @@ from tensight.ops.shape.joining import concatenate
 
 Range = Sequence[float] | None
 _MOST_BINS = 2**31 - 2
+_MOST_KEPT_BINS = 1 << 16
 _BYTES = 256
 
 
@@ -92,12 +95,13 @@ def _on_host(x: Any) -> Any:
     return x if x is None or isinstance(x, str) or is_host_data(x) else np.asarray(asarray(x))[()]
 
 
+def _for_numpy(values: NDArray[Any], dtype: k.DType) -> NDArray[Any]:
+    return values.astype(np.uint8 if dtype == k.bool_ else k.f32 if k.is_bfloat16(dtype) else dtype)
+
+
 def _stand_in(values: Array, is_needed: bool) -> NDArray[Any]:
     """Values for which NumPy makes the same edges: only their dtype counts, and their extremes if it needs those."""
-    extremes = _extremes(values) if is_needed else np.empty(0, values.dtype)
-    return extremes.astype(
-        np.uint8 if values.dtype == k.bool_ else k.f32 if k.is_bfloat16(values.dtype) else values.dtype
-    )
+    return _for_numpy(_extremes(values) if is_needed else np.empty(0), values.dtype)
 
 
 def _comparable(edges: NDArray[Any], dtype: k.DType, device: Device) -> Array:
@@ -117,26 +121,48 @@ def _comparable(edges: NDArray[Any], dtype: k.DType, device: Device) -> Array:
     return from_host(edges, device)
 
 
+class _Edges(NamedTuple):
+    """A histogram's along one axis, on the device."""
+
+    compared: Array
+    """See `_comparable`."""
+    returned: Array
+
+
+def _on_device(name: str, edges: NDArray[Any], dtype: k.DType, device: Device) -> _Edges:
+    if not 1 < len(edges) <= _MOST_BINS + 1:
+        raise ValueError(f"{name}: there must be from 1 to {_MOST_BINS:,} bins, not {len(edges) - 1}")
+    return _Edges(
+        _comparable(edges, dtype, device), from_host(edges.astype(fitted(edges.dtype, device)), device)
+    )
+
+
+@lru_cache(16, typed=True)
+def _even_edges(bins: int, low: float, high: float, dtype: k.DType, device: Device, _: int) -> _Edges:
+    """Making and uploading them takes longer than counting an image. The last argument tells a GPU's streams apart."""
+    edges = np.histogram_bin_edges(_for_numpy(np.empty(0), dtype), bins, (low, high))
+    return _on_device("histogram", edges, dtype, device)
+
+
+@operation
 def _counts(
-    name: str, columns: list[Array], edges: list[NDArray[Any]], weights: Array | None, dtype: k.DType
-) -> Array:
-    shape, labels = tuple(len(along) - 1 for along in edges), None
-    if min(shape) < 1 or math.prod(shape) > _MOST_BINS:
+    name: str, columns: list[Array], edges: list[_Edges], weights: Array | None, dtype: k.DType
+) -> tuple[Array, list[Array]]:
+    """Also returns copies of the edges."""
+    shape, labels = tuple(along.compared.size - 1 for along in edges), None
+    if math.prod(shape) > _MOST_BINS:
         raise ValueError(f"{name}: there must be from 1 to {_MOST_BINS:,} bins, not shape {shape}")
     for values, along in zip(columns, edges, strict=True):
-        labels = binned(values, _comparable(along, values.dtype, values.device), labels)
+        labels = binned(values, along.compared, labels)
     assert labels is not None
-    return reshaped(segment_sum(labels, weights, math.prod(shape), dtype), shape)
+    counts = reshaped(segment_sum(labels, weights, math.prod(shape), dtype), shape)
+    return counts, [copy(along.returned) for along in edges]
 
 
-def _uploaded(host: NDArray[Any], like: Array) -> Array:
-    return from_host(host.astype(fitted(host.dtype, like.device)), like.device).copy()  # type: ignore[no-any-return]
-
-
-def _density(counts: Array, edges: list[NDArray[Any]]) -> Array:
+def _density(counts: Array, edges: list[Array]) -> Array:
     total = reduced("sum", counts, None)
     for axis, along in enumerate(edges):
-        widths = _uploaded(np.diff(along).astype(float), counts)
+        widths = copy(along[1:] - along[:-1], fitted(k.f64, counts.device))
         counts = apply("divide", counts, widths[(..., *[None] * (counts.ndim - axis - 1))])
     return apply("divide", counts, total)
 
@@ -158,13 +184,18 @@ def histogram(
     if isinstance(bins, str):
         raise TypeError(f"histogram: bins must be a count or edges; the estimator {bins!r} is not supported")
     _check_weights("histogram", amounts, values.shape)
-    given = _on_host(bins)
-    edges = np.histogram_bin_edges(
-        _stand_in(values, range is None and not np.ndim(given)), given, _on_host(range)
+    given, limits, device = _on_host(bins), _on_host(range), values.device
+    is_even = (
+        type(given) is int and type(limits) is list and len(limits) == 2 and all(map(np.isscalar, limits))
     )
+    if is_even and given <= _MOST_KEPT_BINS and recording.get() is None:
+        edges = _even_edges(given, *limits, values.dtype, device, id(device))
+    else:
+        made = np.histogram_bin_edges(_stand_in(values, range is None and not np.ndim(given)), given, limits)
+        edges = _on_device("histogram", made, values.dtype, device)
     dtype = fitted(k.i64, values.device) if amounts is None or amounts.dtype == k.bool_ else amounts.dtype
-    counts = _counts("histogram", [values], [edges], amounts, dtype)
-    return restore(_density(counts, [edges]) if density else counts), restore(_uploaded(edges, values))
+    counts, returned = _counts("histogram", [values], [edges], amounts, dtype)
+    return restore(_density(counts, returned) if density else counts), restore(returned[0])
 
 
 def _edges_along(name: str, values: Array, bins: Any, limits: Any) -> NDArray[Any]:
@@ -189,9 +220,13 @@ def _histogram_of_columns(
         raise ValueError(f"{name}: bins and range need an entry for each of the {len(columns)} coordinates")
     dtype = result_type([column.dtype for column in columns], columns[0].device)
     columns = [column if column.dtype == dtype else copy(column, dtype) for column in columns]
-    edges = [_edges_along(name, *parts) for parts in zip(columns, bins, ranges, strict=True)]
-    counts = _counts(name, columns, edges, weights, fitted(k.f64, columns[0].device))
-    return _density(counts, edges) if density else counts, [_uploaded(along, counts) for along in edges]
+    device, made = (
+        columns[0].device,
+        (_edges_along(name, *parts) for parts in zip(columns, bins, ranges, strict=True)),
+    )
+    edges = [_on_device(name, along, dtype, device) for along in made]
+    counts, returned = _counts(name, columns, edges, weights, fitted(k.f64, device))
+    return _density(counts, returned) if density else counts, returned
 
 
 @as_in_numpy

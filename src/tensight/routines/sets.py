@@ -8,11 +8,12 @@ from tensight.algorithms.copy import copy
 from tensight.algorithms.views import axis_last, reshaped
 from tensight.array import Array
 from tensight.array.docstrings import as_in_numpy
-from tensight.array.dtypes import result_type
+from tensight.array.dtypes import fitted, result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import differentiable
 from tensight.ops.elementwise.api import apply
 from tensight.ops.indexing import take
+from tensight.ops.indexing.indices import masked
 from tensight.ops.reduction.api import reduced
 from tensight.ops.reduction.cumsum import cumsum
 from tensight.ops.shape.creation import arange, full
@@ -74,10 +75,14 @@ def _sorted_runs(items: Array, needs_order: bool, needs_inverse: bool, equal_nan
 
 
 @routine
-def _run_lengths(starts: Array, total: int) -> Array:
-    end = full(min(starts.shape[0], 1), total, starts.dtype, device=starts.device)
-    lengths: Array = concatenate([starts[1:], end]) - starts
-    return lengths
+def _of_runs(ordered: Array, starts: Array, order: Array | None, needs_lengths: bool) -> tuple[Any, ...]:
+    """Each run's item; its place before the sort, if there is an `order`; and its length, if that is needed."""
+    starts, lengths = starts.astype(fitted(k.i64, starts.device), copy=False), None
+    if needs_lengths:
+        end = full(min(starts.shape[0], 1), ordered.shape[0], starts.dtype, device=starts.device)
+        lengths = concatenate([starts[1:], end]) - starts
+    places = None if order is None else gather_along(order, starts, 0)
+    return take(ordered, starts, 0, mode="clip"), places, lengths
 
 
 @as_in_numpy
@@ -111,16 +116,18 @@ def unique(
     if not (others or return_index or return_counts):
         results = [ordered[is_first]]
     else:
-        starts = arange(count, device=array.device)[is_first]
-        values, place = take(ordered, starts, 0, mode="clip"), (axis or 0) % moved.ndim
+        starts, place = masked(is_first, None), (axis or 0) % moved.ndim
+        values, places, lengths = _of_runs(
+            ordered, starts, order if return_index else None, bool(return_counts)
+        )
         values = reshaped(values, (starts.shape[0], *others))
         results = [values.permuted([*range(1, place + 1), 0, *range(place + 1, moved.ndim)])]
     if return_index:
-        results.append(gather_along(order, starts, 0))
+        results.append(places)
     if return_inverse:
         results.append(reshaped(inverse, array.shape) if axis is None else inverse)
     if return_counts:
-        results.append(_run_lengths(starts, count))
+        results.append(lengths)
     return tuple(map(restore, results)) if results[1:] else restore(results[0])
 
 

@@ -17,11 +17,14 @@ from tensight.graph.dispatch import PLANS_KEPT
 from tensight.graph.lowering import Constants, lower
 from tensight.graph.nodes import Graph, Node, Uses, renamed
 from tensight.graph.plan_tree import PlanTree, SymbolicPlan
+from tensight.ops.conv.lower import convolution
 from tensight.symbolic import Printer, SizeTrace, input_sizes
 from tensight.symbolic.resuming import ResumedTrace, Resumer
 from tensight.transforms.passes.weights import planned_together, prepare_weights
 
-_MOST_PLANNED_WHOLE = 4  # parts; so few have few combinations, and one plan for them all runs a little faster
+# One plan for the whole saves some microseconds for each part. It is made if the parts have few combinations of
+# kernels: if they are very few, or as in a transformer's layer are few and choose only by the count of tokens.
+_FEWEST_PARTS, _FEWEST_WITHOUT_CONVOLUTION = 5, 48
 
 
 def lowering(graph: Graph, trace: SizeTrace, floats: int) -> Callable[[list[Array]], Any]:
@@ -29,7 +32,8 @@ def lowering(graph: Graph, trace: SizeTrace, floats: int) -> Callable[[list[Arra
     uses = Uses(graph)
     constants = Constants(graph, uses)
     groups = [nodes for nodes in planned_together(uses, constants) if not constants.is_folded(nodes[-1])]
-    if len(groups) <= _MOST_PLANNED_WHOLE:
+    has_convolution = any(nodes[0].primitive is convolution for nodes in groups)
+    if len(groups) < (_FEWEST_PARTS if has_convolution else _FEWEST_WITHOUT_CONVOLUTION):
         prepare_weights(graph)
         return partial(lower, graph)
     parts = [_part(graph, nodes, uses, constants) for nodes in groups]

@@ -71,6 +71,10 @@ class WebGpuDevice(Device):
     def _queue(self) -> Queue:
         return Queue(self._gpu, self.launch_limit)
 
+    @cached_property
+    def _any_word(self) -> Buffer:
+        return self.allocate(4)
+
     def supports(self, dtype: DType) -> bool:
         return dtype.itemsize < 8 or {"shader-int64", _FEATURES[dtype.name]} <= set(self._features)
 
@@ -141,7 +145,7 @@ class WebGpuDevice(Device):
     def synchronize(self) -> None:
         if "_queue" in vars(self) and self._queue.busy and not fork_guard.inherited:
             # A read, because that is also what notices a lost device.
-            self.download(self.allocate(4).handle, np.empty(4, np.uint8))
+            self.download(self._any_word.handle, np.empty(4, np.uint8))
 
 
 @contextmanager

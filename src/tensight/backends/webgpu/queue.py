@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import wgpu
 
 from tensight.backends.device import Bytes
 from tensight.backends.webgpu.access import FailedRead
@@ -85,7 +84,7 @@ class Queue:
         self._commands().copy_buffer_to_buffer(buffer, offset - skip, staging, 0, size)
         self.submit()
         try:
-            staging.map_sync(wgpu.MapMode.READ, 0, size)
+            staging.map_sync("READ_NOSYNC", 0, size)  # plain "READ" would first make an empty submission
         except RuntimeError as error:
             raise FailedRead from error
         data[:] = np.frombuffer(staging.read_mapped(0, size, copy=False), np.uint8, data.size, skip)

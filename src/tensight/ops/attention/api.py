@@ -99,7 +99,7 @@ def _call(
             1.0,
         )
     scale, is_fast = None if scale is None else float(scale), may_round(arrays[0].device, arrays[0].dtype)
-    return restore(attend(operation, heads, bool(causal), scale, *arrays, is_fast=is_fast))
+    return restore(partial(attend, is_fast=is_fast)(operation, heads, bool(causal), scale, *arrays))
 
 
 def as_heads(array: Array, heads: int) -> Array:

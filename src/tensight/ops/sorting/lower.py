@@ -33,7 +33,9 @@ _MAX_NETWORK_LENGTH = {"cuda": 4096, "webgpu": 512}
 def _suits_rank_sort(array: Array, axis: int, gives_indices: bool = False) -> bool:
     length, kind = array.shape[axis], array.device.kind
     if kind != "cpu":
-        return length <= _MAX_RANKED_LENGTH[kind] or array.size * length <= _MAX_RANKED_PAIRS[kind]
+        # A bitonic network is one launch too, so it takes over sooner than the radix sort's dozen.
+        most_pairs = _MAX_RANKED_PAIRS[kind] // (4 if length <= _MAX_NETWORK_LENGTH[kind] else 1)
+        return length <= _MAX_RANKED_LENGTH[kind] or array.size * length <= most_pairs
     most = any_rank.MAX_CPU_LENGTH if gives_indices else _MAX_RANKED_LENGTH[kind]  # NumPy's argsort is slower
     return length <= most and array.size >= _MIN_RANKED_SLICES * length
 

@@ -47,6 +47,9 @@ def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, 
         )
     elif row_bytes > 256:
         tile = AttentionTile(64, 32 if split and keys > 64 and row_bytes > 320 else 64, 4, 2)
+    # Long heads fill Hopper's shared memory with large tiles, which pay once there are a few waves of them.
+    elif row_bytes == 256 and head == 128 and keys >= 1024 and heads * queries >= 16 * device.parallelism:
+        tile = AttentionTile(128, 128, 8, 3)
     # With many short sequences, narrow tiles of keys waste less on the last one.
     elif 64 < keys < 512 and heads * queries >= 4 * device.parallelism:
         tile = AttentionTile(128 if round_up(queries, 128) == round_up(queries, 64) else 64, 32, 4, 3)

@@ -53,11 +53,8 @@ def conv_in_place(
         tl.cdiv(channels, block_k),
     )
     if is_planar is not None:
-        windows, steps, depth = (
-            x + (image * channels + along[:, None]) * pixels + pixel[None, :],
-            chunks,
-            channels,
-        )
+        windows = x + (image * channels + along[None, :]) * pixels + pixel[:, None]
+        steps, depth = chunks, channels
     elif taps is None:
         windows, steps, depth = x + own * x_column + along[None, :], chunks, channels
     else:
@@ -72,8 +69,8 @@ def conv_in_place(
     for step in range(steps):
         if is_planar is not None:
             term, first = step * block_k, step * block_k
-            inside = (along < channels - first)[:, None] & (pixel < pixels)[None, :]
-            a = tl.trans(tl.load(windows + first * pixels, inside, 0.0))
+            inside = (along < channels - first)[None, :] & (pixel < pixels)[:, None]
+            a = tl.load(windows + first * pixels, inside, 0.0)
         elif taps is None:
             first = step * block_k
             term, inside = first, (along < channels - first)[None, :]

@@ -20,6 +20,8 @@ from tensight.ops.matmul.problem import LONGEST_SUM, MatmulProblem
 
 _KERNEL = TritonKernel("tensight.ops.matmul.kernels.cuda_tensor_triton", "matmul_split_float32")
 _WIDEST_CHUNK = 64  # a multiple of every tile's `chunk`, so that a presplit operand suits them all
+# A few flagged tiles would end sooner in smaller pieces, and many in larger ones.
+_FALLBACK_TILE = MatmulTile(64, 64, 32, 4, 3)
 
 
 def choose_tile(problem: MatmulProblem, is_fast: bool) -> MatmulTile:
@@ -27,8 +29,13 @@ def choose_tile(problem: MatmulProblem, is_fast: bool) -> MatmulTile:
     is_hopper = device.tensor_cores == 90
     if symbolic.min(m, n) <= 64 or count * ceil_div(m, 128) * ceil_div(n, 128) < device.parallelism // 48:
         return MatmulTile(64, 64, 64, 4, 3) if is_hopper and depth >= 256 else MatmulTile(64, 64, 32, 4, 4)
-    if is_fast and is_hopper and count * ceil_div(m, 128) * (n // 256) >= device.parallelism // 8:
-        return MatmulTile(128, 256, 64, 8, 3)
+    if (
+        is_fast
+        and is_hopper
+        and depth >= 1024
+        and count * ceil_div(m, 128) * (n // 256) >= device.parallelism // 8
+    ):
+        return MatmulTile(128, 256, 64, 8, 4)
     return MatmulTile(128, 128, 64 if is_hopper or is_fast else 32, 4 if is_fast else 8, 3)
 
 
@@ -53,15 +60,10 @@ def presplit(matrix: Array, is_fast: bool) -> SplitOperand:
     return split(matrix, 1, 1, _WIDEST_CHUNK, is_fast)
 
 
-def choose_fallback_tile(problem: MatmulProblem, tile: MatmulTile) -> MatmulTile:
-    """A few flagged tiles end sooner in small pieces, and many in large ones."""
-    return MatmulTile(tile.height, 64, 32, tile.height // 16, 2)
-
-
 def _recompute_flagged(
     out: Array, problem: MatmulProblem, epilogue: Epilogue, flags: Array, tile: MatmulTile
 ) -> None:
-    (count, m, n, depth), own = problem.sizes, choose_fallback_tile(problem, tile)
+    (count, m, n, depth), own = problem.sizes, _FALLBACK_TILE
     tiles = count * ceil_div(m, own.height) * ceil_div(n, own.width)
     programs = symbolic.min(tiles, out.device.parallelism // (2 * own.num_warps))
     cuda_tensor.launch_tiles(out, problem, epilogue, own, programs, depth, (flags, tile))

@@ -50,6 +50,13 @@ def _descriptor(halves, rows, depth, side: tl.constexpr, chunk: tl.constexpr):
 
 
 @triton.jit
+def _risks(underflow_bounds, norms):
+    """1 for each of the few rows that underflow, or that have an infinity and so a NaN norm. Only they need a bound."""
+    norm = tl.load(norms)
+    return ((tl.load(underflow_bounds) > 0) | (norm != norm)).to(tl.int32)
+
+
+@triton.jit
 def matmul_split_float32(
     out, flags,
     a, a_low, a_inverse_scales, a_underflow, a_norms,
@@ -65,7 +72,8 @@ def matmul_split_float32(
     is_fast: tl.constexpr = a_low is None
     matrix, tile_row, tile_column = _locate_tile(tl.program_id(0), m, n, height, width)
     rows, columns = tile_row * height + tl.arange(0, height), tile_column * width + tl.arange(0, width)
-    i, j = (matrix * m + rows % m)[:, None], (matrix * n + columns % n)[None, :]
+    i, j = matrix * m + tl.minimum(rows, m - 1), matrix * n + tl.minimum(columns, n - 1)
+    a_risks, b_risks = _risks(a_underflow + i, a_norms + i), _risks(b_underflow + j, b_norms + j)
     top, left = (matrix * m + tile_row * height).to(tl.int32), (matrix * n + tile_column * width).to(tl.int32)
     a_descriptors = [_descriptor(a, matrix * m + m, depth, height, chunk)]
     b_descriptors = [_descriptor(b, matrix * n + n, depth, width, chunk)]
@@ -86,14 +94,16 @@ def matmul_split_float32(
             total = tl.fma(large, 1.0, total)
     if not is_fast:
         total += small * _LOW_UNIT
-    # Underflow in one operand changes an output by at most an element's error times the other operand's L1 norm. The
-    # errors come divided by the tolerance. A row with an infinity has a NaN norm, which fails the test.
-    bound = tl.load(a_underflow + i) * tl.load(b_norms + j) + tl.load(a_norms + i) * tl.load(b_underflow + j)
-    fails = ((bound * _FAST_BOUND if is_fast else bound) > tl.abs(total)) | (bound != bound)
-    fails &= (rows < m)[:, None] & (columns < n)[None, :]
-    number = (matrix * tl.cdiv(m, height) + tile_row) * tl.cdiv(n, width) + tile_column
-    tl.store(flags + number, tl.max(fails.to(tl.int32)))
-    total = total * tl.load(a_inverse_scales + i) * tl.load(b_inverse_scales + j)
+    flag = tl.max(a_risks) | tl.max(b_risks)
+    if flag != 0:
+        # Underflow in one operand changes an output by at most an element's error times the other operand's L1 norm.
+        # The errors come divided by the tolerance.
+        bound = tl.load(a_underflow + i)[:, None] * tl.load(b_norms + j)[None, :]
+        bound += tl.load(a_norms + i)[:, None] * tl.load(b_underflow + j)[None, :]
+        fails = ((bound * _FAST_BOUND if is_fast else bound) > tl.abs(total)) | (bound != bound)
+        flag = tl.max((fails & (rows < m)[:, None] & (columns < n)[None, :]).to(tl.int32))
+    tl.store(flags + (matrix * tl.cdiv(m, height) + tile_row) * tl.cdiv(n, width) + tile_column, flag)
+    total = total * tl.load(a_inverse_scales + i)[:, None] * tl.load(b_inverse_scales + j)[None, :]
     _store_with_epilogue(out, total, bias, residual, matrix, rows, columns, m, n, activation)
 
 
