@@ -28,6 +28,7 @@ from tensight.ops.reduction.reducers import Total
 
 _SHORTEST_PART = 256  # the fewest terms in each part of a sum that is split to fill the device
 _LEAST_FOR_BLAS = 256  # the least m, n and depth that go to a CPU's BLAS
+_LONG_FOR_BLAS = 1 << 32  # multiply-adds
 
 
 def _broadcastable(problem: MatmulProblem) -> tuple[Array, Array]:
@@ -85,13 +86,14 @@ def _library_wins(problem: MatmulProblem) -> bool:
     if not k.is_float(dtype) or symbolic.max(*problem.sizes) >= 2**31:  # BLAS takes its sizes in 32 bits
         return False
     if device.kind == "cpu":
-        # With AVX-512 our kernel is as fast as the best BLAS. Elsewhere BLAS may use hardware that we do not, such as
-        # Apple's matrix unit.
-        return (
-            device.target.lanes < 16
-            and dtype.itemsize >= 4
-            and symbolic.min(*problem.sizes[1:]) >= _LEAST_FOR_BLAS
-        )
+        # With AVX-512 our kernel is as fast as the best BLAS, and with AVX2 within a twentieth. Only a long product
+        # repays that, since BLAS's threads go on spinning, which halves the speed of our next kernels. Elsewhere BLAS
+        # may use hardware that we do not, such as Apple's matrix unit.
+        if device.target.lanes == 16 or (
+            device.target.lanes == 8 and math.prod(problem.sizes) < _LONG_FOR_BLAS
+        ):
+            return False
+        return dtype.itemsize >= 4 and symbolic.min(*problem.sizes[1:]) >= _LEAST_FOR_BLAS
     return device.kind == "cuda"
 
 

@@ -96,12 +96,11 @@ def _add_values(
     for channel in k.loop(0, queries.config.value_head, queries.group):
         parts = [[k.var(0, queries.dtype) for _ in range(queries.group)] for _ in sums]
         for key in k.loop(0, k.minimum(queries.visible_keys - start, _KEY_BLOCK)):
-            values = queries.arrays.values.load_wide(
-                queries.at("values", start + key, channel), queries.group
-            )
-            for row_parts, weight in zip(parts, [row[key] for row in weights], strict=True):
-                for part, value in zip(row_parts, values, strict=True):
-                    part.set(part + weight * value)
+            at, key_weights = queries.at("values", start + key, channel), [row[key] for row in weights]
+            for number in range(queries.group):
+                value = queries.arrays.values[at + number]
+                for row_parts, weight in zip(parts, key_weights, strict=True):
+                    row_parts[number].set(row_parts[number] + weight * value)
         for row_sums, row_parts, correction in zip(sums, parts, corrections, strict=True):
             for number, part in enumerate(row_parts):
                 row_sums[channel + number] = row_sums[channel + number] * correction + part
@@ -186,7 +185,7 @@ def _cheapest_per_lane(most: int, vectors: int) -> int:
 
 def _queries_per_lane(target: k.Target, dtype: k.DType, count: int) -> int:
     """More queries in a lane need fewer loads for each product, but leave more lanes idle in the last block."""
-    most = 1 if target.is_gpu or dtype == k.f64 else 2 if target.lanes == 8 else 3
+    most = 1 if target.is_gpu or dtype == k.f64 else 3
     if most == 1 or count > 16 * target.lanes:  # the last block then hardly counts
         return most
     return int(symbolic.computed(_cheapest_per_lane, most, ceil_div(count, target.lanes)))

@@ -78,11 +78,11 @@ def _transform_winograd_weights(
 ) -> None:
     """A subgroup transforms one channel of one panel. `magnitudes` gets the sum and the least of its taps'."""
     lane, line = k.position()
-    start = (line // channels * _POINTS * channels + line % channels) * width
+    start = (line // channels * _POINTS * (channels + 1) + line % channels) * width
     for part in k.loop(0, width, k.target().lanes):
         lines = _transform_2d(_filter_transform, 3, panels, line * 9 * width + part, 3 * width, width)
         for point, value in enumerate(chain(*lines)):
-            target[start + point * channels * width + part + lane] = value
+            target[start + point * (channels + 1) * width + part + lane] = value
         taps = [abs(panels[(line * 9 + tap) * width + part + lane]) for tap in range(9)]
         for number, magnitude in enumerate((k.add_up(taps), k.minimum(*taps))):
             magnitudes[(line * 2 + number) * width + part + lane] = magnitude
@@ -126,7 +126,7 @@ def _point_stride(length: int, lanes: int) -> int:
 def _winograd(
     out: StridedImages, x: StridedImages, weights: k.Ref, panels: k.Ref, shares: k.Ref, bias: k.Ref | None,
     tasks: TaskGrid, patch: SubgroupScratch, transformed: SubgroupScratch, sums: SubgroupScratch,
-    pitch: k.Value, padding: tuple[k.Value, k.Value], *, width: int, depth: int,
+    pitch: k.Value, padding: tuple[k.Value, k.Value], *, width: int, depth: int, is_deep: bool,
     interleaved: tuple[bool, bool], epilogue: ConvEpilogue,
 ) -> None:  # fmt: skip
     """A subgroup takes a few tiles at a time through all three stages.
@@ -163,7 +163,15 @@ def _winograd(
             for point, value in enumerate(chain(*lines)):
                 transformed.data[block + tile * depth + point * transformed_stride + lane] = value
 
-    def transformed_at(start: k.Value, channel: k.Value) -> Iterator[tuple[k.Value, PixelUses]]:
+    def transformed_at(
+        start: k.Value, ahead: tuple[k.Value, k.Value], channel: k.Value
+    ) -> Iterator[tuple[k.Value, PixelUses]]:
+        if (
+            is_deep
+        ):  # neither operand then stays in the second-level cache, so each step fetches some of the next
+            for at in range(0, width, 16):
+                weights.prefetch(ahead[0] + channel * width + at)
+            transformed.data.prefetch(ahead[1] + channel * height)
         return ((transformed.data[start + channel + row * depth], [(row, 0)]) for row in range(height))
 
     def multiply(task: ConvTask, panel: k.Value, upcoming: tuple[ImageRegion, ImageRegion]) -> None:
@@ -172,7 +180,7 @@ def _winograd(
             tasks, panel, (x, out), upcoming, interleaved, _POINTS * blocks
         )
         for point in k.loop(0, _POINTS):
-            first = ((task.group * panel_count + panel) * _POINTS + point) * channels * width
+            first = ((task.group * panel_count + panel) * _POINTS + point) * (channels + 1) * width
             for step in k.loop(0, channels, depth):
                 stop = k.minimum(step + depth, channels)
                 for block in k.loop(0, blocks):
@@ -180,9 +188,13 @@ def _winograd(
                         prefetch_some()
                     plane = transformed.start + (step // depth * _POINTS + point) * transformed_stride
                     start = plane + block * (height * depth) - step
+                    following = (
+                        k.where(stop < channels, _POINTS, 1 - step // depth * _POINTS) * transformed_stride
+                    )
+                    ahead = first + depth * width, start + step - step * height + following
                     multiply_block(
                         sums.data, sums.start + point * sum_stride + block * (height * width),
-                        partial(transformed_at, start),
+                        partial(transformed_at, start, ahead),
                         height, weights, first, width, (step, stop),
                     )  # fmt: skip
 
@@ -231,7 +243,8 @@ def _winograd(
 def pack(weight: Array, dtype: k.DType, groups: int) -> tuple[Array, ...]:
     panels = to_panels(weight, k.f32, groups, panel_width(weight.shape[0] // groups, k.f32, weight.device))
     _, count, channels, _, _, width = panels.shape
-    weights = empty((groups, count, _POINTS, channels, width), panels.dtype, weight.device)
+    # The spare channel keeps the points in different sets of the cache while they are written.
+    weights = empty((groups, count, _POINTS, channels + 1, width), panels.dtype, weight.device)
     magnitudes = empty((groups, count, channels, 2, width), panels.dtype, weight.device)
     launch(
         _transform_winograd_weights,
@@ -300,6 +313,6 @@ def run(problem: ConvProblem, weights: Array, panels: Array, shares: Array) -> N
     launch(
         _winograd, tasks.subgroups, problem.kernel_out, strided_images(problem.x), weights, panels, shares,
         problem.bias, tasks, *(cpu_staging.scratch(tasks, size, dtype, device) for size in sizes), pitch,
-        (problem.top, problem.left), width=width, depth=depth,
+        (problem.top, problem.left), width=width, depth=depth, is_deep=bool(problem.channels > _DEPTH),
         interleaved=(is_interleaved(problem.x), is_interleaved(problem.out)), epilogue=problem.epilogue,
     )  # fmt: skip

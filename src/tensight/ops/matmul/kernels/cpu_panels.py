@@ -1,8 +1,9 @@
 """The CPU's general product kernel, in the manner of BLAS. It reads operands of any dtype through their strides."""
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensight import kernel as k
 from tensight import symbolic
@@ -13,7 +14,11 @@ from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.array import Array, empty, launch
 from tensight.ops.matmul.problem import SMALL_STRIDES, SUM_BLOCK, GemmAxes, MatmulProblem
 
-_MOST_ROWS = 720  # the most rows that share a panel, so that their totals stay in the L2 cache
+# The most rows that share a panel, so that their totals stay in the L2 cache. With several panels it is half as many.
+_MOST_ROWS = 720
+_NARROW_PANELS = (
+    8  # that a subgroup takes where each is only 16 floats wide, so that the rows of `a` serve them all
+)
 FEWEST_ROWS = 48
 """The fewest rows that pay for packing a panel of their own."""
 _FEW_COLUMNS = 4  # a last axis of columns that is no longer leaves most lanes idle
@@ -35,6 +40,12 @@ class _MicroTile(NamedTuple):
     """The axis along which `b` has one of the `SMALL_STRIDES`: "columns", "inner" or None."""
     b_step: int
     """The stride of `b` along that axis, or 0 if there is none."""
+    panels: int = 1
+    """How many of this width a subgroup takes."""
+
+    @property
+    def most_rows(self) -> int:
+        return _MOST_ROWS // min(self.panels, 2)
 
 
 def _word(terms: list[k.Value], dtype: k.DType) -> k.Value:
@@ -107,8 +118,9 @@ def _matmul_panels(
     """
     (lane, subgroup), lanes, sum_dtype = k.position(), k.target().lanes, accumulator_type(a.dtype)
     (m, row_strides), (n, column_strides), (length, inner_strides) = axes[1:]
-    across, down = ceil_div(n, tile.vectors * lanes), ceil_div(m, rows_each)
-    left, top = subgroup % across * (tile.vectors * lanes), subgroup // across % down * rows_each
+    width = tile.vectors * lanes
+    across, down = ceil_div(n, tile.panels * width), ceil_div(m, rows_each)
+    left, top = subgroup % across * (tile.panels * width), subgroup // across % down * rows_each
     out, a, b = (
         x.shifted(base + top * row_strides[which] + left * column_strides[which])
         for which, (x, base) in enumerate(
@@ -116,35 +128,47 @@ def _matmul_panels(
         )
     )
     height, block = k.minimum(m - top, rows_each), SUM_BLOCK * tile.terms
-    panel = k.local(SUM_BLOCK * tile.vectors, sum_dtype if tile.terms == 1 else k.i32)
-    totals = k.local(_MOST_ROWS * tile.vectors, sum_dtype)
+    panel_size, totals_size = SUM_BLOCK * tile.vectors, tile.most_rows * tile.vectors
+    panels = k.local(tile.panels * panel_size, sum_dtype if tile.terms == 1 else k.i32)
+    totals = k.local(tile.panels * totals_size, sum_dtype)
     rows = [k.minimum(row, m - 1) for row in range(tile.rows)]
+
+    def own_panels() -> Iterable[Any]:
+        return [0] if tile.panels == 1 else k.loop(0, k.minimum(ceil_div(n - left, width), tile.panels))
+
+    def add_tile(start: k.Value, depth: k.Value, first: k.Value, panel: Any) -> None:
+        # The last tile moves up to be whole, and so writes some rows again.
+        tile_top, column = k.maximum(k.minimum(first, m - top - tile.rows), -top), panel * width
+        a_rows = [
+            a.shifted(tile_top * row_strides[1] + start * inner_strides[1] + row * row_strides[1])
+            for row in rows
+        ]
+        sums = _micro_kernel(panels.shifted(panel * panel_size), a_rows, axes, tile, depth)
+        own_totals = totals.shifted((first * tile.panels + panel * tile.rows) * tile.vectors)
+        with k.if_(start > 0):
+            for slot, total in enumerate(sums):
+                total.set(total + own_totals[slot])
+        with k.if_(start + block < length):
+            for slot, total in enumerate(sums):
+                own_totals[slot] = total
+            if tile.b_contiguous_axis == "columns":
+                ahead = (start + block) * inner_strides[2] + column * column_strides[2]
+                _prefetch(b.shifted(ahead), axes, tile, first // tile.rows)
+        with k.else_():
+            for vector in range(tile.vectors):
+                at = column + vector * lanes + lane
+                with k.if_(at < n - left):
+                    for row, total in zip(rows, sums[vector :: tile.vectors], strict=True):
+                        out[tile_top * row_strides[0] + row * row_strides[0] + at] = total
+
     for start in k.loop(0, length, block):
         depth = k.minimum(length - start, block)
-        _pack(panel, b.shifted(start * inner_strides[2]), axes, tile, n - left, depth)
+        for panel in own_panels():
+            source = b.shifted(start * inner_strides[2] + panel * width * column_strides[2])
+            _pack(panels.shifted(panel * panel_size), source, axes, tile, n - left - panel * width, depth)
         for first in k.loop(0, height, tile.rows):
-            # The last tile moves up to be whole, and so writes some rows again.
-            tile_top = k.maximum(k.minimum(first, m - top - tile.rows), -top)
-            a_rows = [
-                a.shifted(tile_top * row_strides[1] + start * inner_strides[1] + row * row_strides[1])
-                for row in rows
-            ]
-            sums = _micro_kernel(panel, a_rows, axes, tile, depth)
-            with k.if_(start > 0):
-                for slot, total in enumerate(sums):
-                    total.set(total + totals[first * tile.vectors + slot])
-            with k.if_(start + block < length):
-                for slot, total in enumerate(sums):
-                    totals[first * tile.vectors + slot] = total
-                if tile.b_contiguous_axis == "columns":
-                    _prefetch(b.shifted((start + block) * inner_strides[2]), axes, tile, first // tile.rows)
-            with k.else_():
-                for vector in range(tile.vectors):
-                    with k.if_(lane < n - left - vector * lanes):
-                        for row, total in zip(rows, sums[vector :: tile.vectors], strict=True):
-                            out[tile_top * row_strides[0] + row * row_strides[0] + vector * lanes + lane] = (
-                                total
-                            )
+            for panel in own_panels():
+                add_tile(start, depth, first, panel)
 
 
 def _is_in_pairs(a: Array) -> bool:
@@ -165,8 +189,10 @@ def _choose_tile(a: Array, axes: GemmAxes) -> _MicroTile:
     steps = {"columns": columns.strides[2], "inner": inner.strides[2]}
     b_contiguous_axis = next((axis for step in SMALL_STRIDES for axis in steps if steps[axis] == step), None)
     height = 4 if rows.size <= 4 else 6 if rows.size <= 6 else min(8, registers // vectors)
+    is_large = target.lanes == 8 and rows.size >= FEWEST_ROWS and columns.size >= 64
+    panels = _NARROW_PANELS if is_large else 1
     terms, b_step = 2 if _is_in_pairs(a) else 1, steps[b_contiguous_axis] if b_contiguous_axis else 0
-    return _MicroTile(height, vectors, terms, inner.strides[1] == 1, b_contiguous_axis, b_step)
+    return _MicroTile(height, vectors, terms, inner.strides[1] == 1, b_contiguous_axis, b_step, panels)
 
 
 def _with_long_columns(problem: MatmulProblem) -> MatmulProblem:
@@ -188,10 +214,10 @@ def multiply(problem: MatmulProblem, dtype: k.DType) -> Array:
         problem = problem._replace(a=contiguous(problem.a))
     axes, out = problem.gemm_axes(), empty(problem.shape, dtype, device)
     tile, m = _choose_tile(problem.a, axes), axes.rows.size
-    across = ceil_div(axes.columns.size, tile.vectors * device.target.lanes)
+    across = ceil_div(axes.columns.size, tile.panels * tile.vectors * device.target.lanes)
     panels = math.prod(axis.size for axis in axes.outer) * across
     down = symbolic.max(
-        ceil_div(m, _MOST_ROWS), symbolic.min(subgroups_wanted(problem) // panels, m // FEWEST_ROWS)
+        ceil_div(m, tile.most_rows), symbolic.min(subgroups_wanted(problem) // panels, m // FEWEST_ROWS)
     )
     rows_each = round_up(ceil_div(m, down), tile.rows)
     launch(
