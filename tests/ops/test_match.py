@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tensight as ts
+from support.devices import build_device
 from support.neighbours import all_distances, check_match, check_sets, descriptors, with_partners
 from tensight.ops.neighbors import lower
 
@@ -32,6 +33,14 @@ def test_a_batch_of_unequal_sets_gives_each_pair_its_own_matches(every_path, mon
     if scratch:
         monkeypatch.setattr(lower, "_SCRATCH_BYTES", scratch)
     assert check_sets(every_path, dtype, 600 + bool(scratch)) > 300
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [lambda x: x // 3, np.asarray, lambda x: np.where(np.arange(128) == 5, x, x // 20), np.zeros_like],
+)
+def test_seven_bit_codes_give_exact_matches_even_if_they_suit_the_descriptors_badly(changed):
+    check_sets(build_device("cpu-avx2"), "u1", 600, changed)
 
 
 def test_mutual_matches_survive_batches_and_panels(every_path, monkeypatch):

@@ -68,15 +68,19 @@ def check_match(device, a, b, metric="l2", max_distance=None, ratio=None, mutual
     return int(keep.sum())
 
 
-def check_sets(device, dtype, capacity):
+def check_sets(device, dtype, capacity, changed=None):
+    """With `changed`, a function of each set, they are searched as SIFT's are."""
     rng = np.random.default_rng(0)
     first = descriptors(rng, capacity, 128, dtype)
     sets = [first, *(with_partners(rng, first, descriptors(rng, n, 128, dtype)) for n in (131, 0, 1, 2, 389))]
+    sets = list(map(changed or np.asarray, sets))
     sizes = np.array([len(rows) for rows in sets])
     a, b = np.array([(0, 1), (5, 0), (2, 0), (0, 2), (0, 3), (3, 0), (1, 4), (1, 5), (0, 5), (1, 1)]).T
     firsts = sizes.cumsum() - sizes
     spans = ts.asarray(np.int32([firsts[a], sizes[a], firsts[b], sizes[b]]), device=device)
-    found = match_sets(ts.asarray(np.concatenate(sets), device=device), SetPairs(spans, capacity), 0.8)
+    found = match_sets(
+        ts.asarray(np.concatenate(sets), device=device), SetPairs(spans, capacity), 0.8, bool(changed)
+    )
     indices, distances, counts = map(np.asarray, found)
     for number, count in enumerate(counts):
         alone = ts.match(sets[a[number]], sets[b[number]], ratio=0.8, mutual=True)

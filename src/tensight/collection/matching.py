@@ -35,5 +35,6 @@ class MatchingTask(NamedTuple):
                 (4, min(batch, power_of_two(len(part.pairs)))), np.int32
             )  # padded with empty sets
             spans[:, : len(part.pairs)] = part.spans
-            found = match_sets(descriptors, SetPairs(from_host(spans, device), capacity), self.settings.ratio)
+            sets = SetPairs(from_host(spans, device), capacity)
+            found = match_sets(descriptors, sets, self.settings.ratio, self.settings.extractor == "sift")
             yield verified_rows(part, points, MatchLists(found.indices, found.size), self.settings)

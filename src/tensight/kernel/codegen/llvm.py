@@ -50,6 +50,7 @@ _VECTOR_ONLY = frozenset(
         "shuffle_up",
         "pair_dot",
         "quad_dot",
+        "short_quad_dot",
         "bfloat_dot",
         "scale",
     ]
@@ -164,6 +165,14 @@ class _LlvmPrinter(VectorWriter):
         elif op.kind == "quad_dot":
             name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"  # AVX-VNNI's goes by this name too
             result = self.call(kind, name, *((kind, vector) for vector in vectors))
+        elif op.kind == "short_quad_dot":
+            halves, octets = vector_type("i16", 2 * self.lanes), vector_type("i8", 4 * self.lanes)
+            quads = [(octets, self.value(f"bitcast {kind} {vector} to {octets}")) for vector in vectors[1:]]
+            totals = self.value(f"bitcast {kind} {vectors[0]} to {halves}")
+            sums = self.value(
+                f"add {halves} {totals}, {self.call(halves, 'llvm.x86.avx2.pmadd.ub.sw', *quads)}"
+            )
+            result = self.value(f"bitcast {halves} {sums} to {kind}")
         elif op.kind == "scale":
             result = self.scalef(op, vectors)
         elif op.kind == "first_lane":

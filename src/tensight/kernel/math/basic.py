@@ -151,6 +151,11 @@ def quad_dot(total: Operand, unsigned: Operand, signed: Operand) -> Value:
     return combine("quad_dot", total, unsigned, signed)
 
 
+def short_quad_dot(totals: Operand, a: Operand, b: Operand) -> Value:
+    """As `quad_dot` for bytes under 128, but each half of `totals` is a uint16 that gets two products. Needs AVX2."""
+    return combine("short_quad_dot", totals, a, b)
+
+
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """A polynomial in x, by Horner's rule. Coefficients are given from the constant term up."""
     result = x * coefficients[-1] + coefficients[-2]

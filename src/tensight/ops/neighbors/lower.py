@@ -61,7 +61,7 @@ def portable_tiling(device: Device) -> WorkgroupTiling:
     )
 
 
-def _choose_config(device: Device, metric: Metric, dtype: k.DType, width: int) -> SearchConfig:
+def _choose_config(device: Device, metric: Metric, dtype: k.DType, width: int, is_sift: bool) -> SearchConfig:
     is_bytes = dtype.itemsize == 1 and metric != "cosine"
     offset = (128 if dtype == np.uint8 and metric == "l2" else 0) if is_bytes else None
     target, dimensions = device.target, width * 8 if metric == "hamming" else width
@@ -72,7 +72,12 @@ def _choose_config(device: Device, metric: Metric, dtype: k.DType, width: int) -
     code: CodeType = "bits" if metric == "hamming" else "int16" if target.pair_dot else "float32"
     if code == "int16" and target.quad_dot and is_bytes and width <= (RADIUS / 128) ** 2:
         code = "int8"  # the bytes are their own codes, as long as their scale is a whole number
-    words = round_up(ceil_div(width, {"bits": 4, "int8": 4, "int16": 2}.get(code, 1)), any_coarse.UNROLL)
+    elif code == "int16" and is_sift and target.lanes == 8 and metric == "l2" and width <= 256:
+        # It multiplies twice as fast, but is so coarse that it suits only descriptors which are known to lie far apart.
+        code, offset = "uint7", None
+    words = round_up(
+        ceil_div(width, {"bits": 4, "int8": 4, "uint7": 4, "int16": 2}.get(code, 1)), any_coarse.UNROLL
+    )
     if target.is_gpu:
         tiling = portable_tiling(device)
         return SearchConfig(metric, width, offset, code, words, tiling.height, tiling.threads_across, VECTOR)
@@ -101,15 +106,21 @@ class NeighbourSearch:
     """
 
     def __init__(
-        self, a: Array, b: Array, metric: Metric, sets: SetPairs | None = None, spare: int = 0
+        self,
+        a: Array,
+        b: Array,
+        metric: Metric,
+        sets: SetPairs | None = None,
+        spare: int = 0,
+        is_sift: bool = False,
     ) -> None:
         dtype = a.dtype if a.dtype == b.dtype or metric == "hamming" else k.f32
         self._device = device = a.device
-        self._config = config = _choose_config(device, metric, dtype, int(a.shape[1]))
+        self._config = config = _choose_config(device, metric, dtype, int(a.shape[1]), is_sift)
         self.pairs = pairs = 1 if sets is None else sets.spans.shape[1]
-        # The header has the greatest length and five lists: each pair's count from `flagged`, and the rows of `spans`.
-        self._header = zero_counters(1 + 5 * pairs + spare, a)
-        self.spare_counters = self._header[1 + 5 * pairs :]
+        # The header has two maxima and five lists: each pair's count from `flagged`, and the rows of `spans`.
+        self._header = zero_counters(2 + 5 * pairs + spare, a)
+        self.spare_counters = self._header[2 + 5 * pairs :]
         sides = []
         for side in (a,) if a is b else (a, b):
             if side.dtype != dtype or (side.strides[1] != 1 and side.shape[1] > 1):
@@ -123,15 +134,15 @@ class NeighbourSearch:
             sides = list(map(self._normalised, sides))
         self.a, self.b = sides[0], sides[-1]
         if sets is not None:
-            copy_into(self._header[1 + pairs : 1 + 5 * pairs].restrided((4, pairs)), sets.spans)
-            self.a = self.a._replace(size=sets.capacity, firsts=1 + pairs, sizes=1 + 2 * pairs)
-            self.b = self.b._replace(size=sets.capacity, firsts=1 + 3 * pairs, sizes=1 + 4 * pairs)
+            copy_into(self._header[2 + pairs : 2 + 5 * pairs].restrided((4, pairs)), sets.spans)
+            self.a = self.a._replace(size=sets.capacity, firsts=2 + pairs, sizes=2 + 2 * pairs)
+            self.b = self.b._replace(size=sets.capacity, firsts=2 + 3 * pairs, sizes=2 + 4 * pairs)
 
     def flagged(self, rows: DescriptorRows, flags: Array, most: int) -> DescriptorRows:
         """Select each pair's rows whose flag is set. A pair has at most `most` of them."""
         selected = empty(flags.shape, k.i32, self._device)
-        find_indices(is_set, flags, selected, self._header[1 : 1 + self.pairs])
-        return rows._replace(size=symbolic.min(rows.size, most), sizes=1, selected=selected)
+        find_indices(is_set, flags, selected, self._header[2 : 2 + self.pairs])
+        return rows._replace(size=symbolic.min(rows.size, most), sizes=2, selected=selected)
 
     def _normalised(self, rows: DescriptorRows) -> DescriptorRows:
         units = empty(rows.data.shape, k.f32, self._device)
@@ -205,8 +216,9 @@ class NeighbourSearch:
         else:
             to_fill_device = ceil_div(8 * device.parallelism, blocks)
         for_neighbours = wanted * (_BUCKETS_PER_NEIGHBOUR if device.target.is_gpu else 2)
+        fewest = _FEWEST_BUCKETS * (4 if config.code == "uint7" else 1)  # which leaves more groups in doubt
         buckets = symbolic.min(
-            symbolic.max(_FEWEST_BUCKETS, to_fill_device * config.tile_groups, for_neighbours), _MOST_BUCKETS
+            symbolic.max(fewest, to_fill_device * config.tile_groups, for_neighbours), _MOST_BUCKETS
         )
         # At worst the rerank's subgroup searches a whole panel, and loops twice over each group's width.
         per_group = 2 * config.width // device.target.lanes + 2 * GROUP

@@ -186,7 +186,7 @@ def _match(
 
 
 @primitive
-def match_sets(descriptors: Array, sets: SetPairs, ratio: float) -> PaddedMatches[Any]:
+def match_sets(descriptors: Array, sets: SetPairs, ratio: float, is_sift: bool = False) -> PaddedMatches[Any]:
     """The mutual matches of many pairs of sets of rows, by L2 distance. Each result has a first axis of pairs."""
     device, pairs = descriptors.device, sets.spans.shape[1]
     out = PaddedMatches(
@@ -198,7 +198,9 @@ def match_sets(descriptors: Array, sets: SetPairs, ratio: float) -> PaddedMatche
         some = slice(first, first + size)
         part = PaddedMatches(*(field[some] for field in out))
         part_sets = sets._replace(spans=sets.spans[:, some])
-        _match_into(part, descriptors, descriptors, part_sets, "l2", math.inf, ratio, mutual=True)
+        _match_into(
+            part, descriptors, descriptors, part_sets, "l2", math.inf, ratio, mutual=True, is_sift=is_sift
+        )
     return out
 
 
@@ -211,11 +213,12 @@ def _match_into(
     max_distance: float,
     ratio: float | None,
     mutual: bool,
+    is_sift: bool = False,
 ) -> None:
     max_distance, ratio = _to_float32(max_distance, math.inf), ratio and _to_float32(ratio, 0)
     capacity, query_counts = (None, None) if sets is None else (sets.capacity, sets.spans[1])
     search = NeighbourSearch(
-        a, b, metric, sets, spare=out.size.size * (capacity or b.shape[0]) if mutual else 0
+        a, b, metric, sets, spare=out.size.size * (capacity or b.shape[0]) if mutual else 0, is_sift=is_sift
     )
     queries, targets = search.a, search.b
     cutoff = Cutoff(math.inf if ratio is None else ratio, max_distance)

@@ -4,10 +4,12 @@ import math
 from typing import Any, Literal, NamedTuple
 
 Metric = Literal["l2", "cosine", "hamming"]
-CodeType = Literal["float32", "float16", "int16", "int8", "bits"]
+CodeType = Literal["float32", "float16", "int16", "int8", "uint7", "bits"]
 
 RADIUS = 24576.0
 """The greatest length of a code. Its elements then fit 16 bits, and a score, |b|^2 / 2 - a.b, fits an int32."""
+UINT7_STEP = 100
+"""What 1 stands for in a "uint7" code. Up to 256 elements then have a length under 256, and products under 2^16."""
 INVALID_SCORE = 1.5e9
 """Replaces |b|^2 / 2 for padding and for rows that hold NaN, so that they score above every valid row."""
 MAX_VALID_SCORE = 1.4e9
@@ -24,7 +26,8 @@ class DescriptorRows(NamedTuple):
     """The queries or the targets, with contiguous rows. The fields are arrays and ints, or in a kernel refs and values.
 
     A search takes a batch of pairs of sets, most often one pair. What is known only on the device is in its header, an
-    int32 array. That holds the bits of the greatest descriptor length, and then lists with an element for each pair.
+    int32 array. That holds the bits of the greatest descriptor length and of the greatest rounding error of a "uint7"
+    code, and then lists with an element for each pair.
     """
 
     data: Any
@@ -102,7 +105,7 @@ class SearchConfig(NamedTuple):
 
     @property
     def rounding(self) -> float:
-        """The furthest that a code lies from its scaled descriptor."""
+        """The furthest that a code lies from its scaled descriptor. For "uint7", the header has more to add."""
         if self.byte_offset is not None and (self.fixed_scale or 0) >= 1:
             return 0.0
         errors = {"int16": 0.5 * math.sqrt(self.width), "float16": RADIUS * 2.0**-11 + 1e-3}

@@ -12,6 +12,7 @@ from tensight.ops.neighbors.problem import (
     INVALID_SCORE,
     KEYS_PER_BUCKET,
     STEP_BITS,
+    UINT7_STEP,
     Buckets,
     DescriptorRows,
     EncodedRows,
@@ -26,6 +27,8 @@ _ALL_128 = 0x80808080 - 2**32  # an int32 whose four bytes are each 128
 def _add_product(total: k.Value, a: k.Value, b: k.Value, config: SearchConfig) -> k.Value:
     if config.code == "int8":
         return k.quad_dot(total, b, a)
+    if config.code == "uint7":
+        return k.short_quad_dot(total, a, b)
     if config.code == "bits":
         return total + k.popcount(a ^ b)
     return total + k.pair_dot(a, b) if config.code == "int16" else add_product(total, a, b)
@@ -37,6 +40,8 @@ def _score(half_square: k.Value, total: k.Value, config: SearchConfig) -> k.Valu
         return half_square.to(k.i32) + total * int((config.fixed_scale or 0) ** 2 / 2)
     if config.code == "int8":
         total = total * int((config.fixed_scale or 0) ** 2)
+    elif config.code == "uint7":
+        total = ((total & 0xFFFF) + (total >> 16 & 0xFFFF)) * UINT7_STEP**2
     return half_square.to(total.dtype) - total
 
 

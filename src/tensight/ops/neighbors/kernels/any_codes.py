@@ -10,6 +10,7 @@ from tensight.ops.neighbors.problem import (
     GROUP,
     INVALID_SCORE,
     RADIUS,
+    UINT7_STEP,
     DescriptorRows,
     EncodedRows,
     SearchConfig,
@@ -94,10 +95,11 @@ def _encode_row(
     codes: EncodedRows,
     pair: k.Value,
     position: k.Value,
-    factor: k.Operand,
+    header: k.Ref,
     config: SearchConfig,
     unsigned: bool,
 ) -> None:
+    factor = scale(header, config)
     row = source_row(rows, codes, pair, k.minimum(position, codes.size - 1))
     slot = pair * codes.capacity + position
     usable = position < codes.size
@@ -114,7 +116,7 @@ def _encode_row(
         offset = k.where(usable & (column < config.width), config.byte_offset, 0) if config.byte_offset else 0
         return (raw(column) - offset).to(k.f32) * factor
 
-    square = k.var(0.0)
+    square, error = k.var(0.0), k.var(0.0)
     for word, exists in columns(config.words):
         # Which columns share a word does not matter, so they are taken `words` apart, which keeps the loads contiguous.
         if config.code == "bits":
@@ -124,6 +126,11 @@ def _encode_row(
             parts = [scaled(word + byte * config.words) for byte in range(4)]
             centred = [(part * (1 / factor)).to(k.i32) + 128 * unsigned for part in parts]
             value = k.add_up((element & 255) << 8 * byte for byte, element in enumerate(centred))
+        elif config.code == "uint7":
+            exact = [scaled(word + byte * config.words) for byte in range(4)]
+            steps = [k.clamp(k.rint(element * (1 / UINT7_STEP)), 0.0, 127.0) for element in exact]
+            parts = [step * UINT7_STEP for step in steps]
+            value = k.add_up(step.to(k.i32) << 8 * byte for byte, step in enumerate(steps))
         elif config.code == "int16":
             parts = [k.rint(scaled(word)), k.rint(scaled(word + config.words))]
             value = parts[0].to(k.i32) & 0xFFFF | parts[1].to(k.i32) << 16
@@ -133,6 +140,8 @@ def _encode_row(
         with k.if_(k.constant(True, k.bool_) if exists is None else exists):
             for part in parts:
                 square.set(square + part * part)
+            if config.code == "uint7":
+                error.set(error + k.add_up((a - b) * (a - b) for a, b in zip(parts, exact, strict=True)))
             if config.code == "float16":
                 codes.words[slot * config.words + word] = value
             else:
@@ -141,6 +150,10 @@ def _encode_row(
     half_square = k.where(usable, k.subgroup.sum(square.get()) * 0.5, INVALID_SCORE)
     with k.subgroup.once():
         codes.half_squares[slot] = half_square
+    if config.code == "uint7":  # its worst case would leave several times as many groups in doubt
+        bits = (k.sqrt(k.subgroup.sum(error.get())) * 1.001).bits(k.i32)
+        with k.subgroup.once(), k.if_(bits > header[1]):
+            header.atomic("max", 1, bits)
 
 
 def _round_to_half(value: k.Value) -> k.Value:
@@ -161,4 +174,4 @@ def encode_descriptors(
     with k.if_(
         (codes.size > 0) & (position < (codes.capacity if rows.sizes is None else codes.size + config.block))
     ):
-        _encode_row(rows, codes, pair, position, scale(header, config), config, unsigned)
+        _encode_row(rows, codes, pair, position, header, config, unsigned)

@@ -51,9 +51,10 @@ class _DistanceBounds:
     By the triangle inequality a distance between codes is off by at most their two roundings.
     """
 
-    def __init__(self, half_square: k.Value, scale: k.Operand, config: SearchConfig) -> None:
-        self._square, self._scale, self._config = 2.0 * half_square, scale, config
-        self._slack, self._rounding = config.slack(k.target().lanes), 2 * config.rounding
+    def __init__(self, half_square: k.Value, header: k.Ref, config: SearchConfig) -> None:
+        self._square, self._scale, self._config = 2.0 * half_square, any_codes.scale(header, config), config
+        measured = header[1].bits(k.f32) if config.code == "uint7" else 0.0
+        self._slack, self._rounding = config.slack(k.target().lanes), 2 * (config.rounding + measured)
 
     def linear(self, distance: k.Value) -> k.Value:
         """What is proportional to the distance between codes: for cosine and Hamming, the square root."""
@@ -188,7 +189,7 @@ def rerank(
     with k.if_(position < query_codes.size):
         query = any_codes.source_row(queries, query_codes, pair, position)
         half_square = query_codes.half_squares[slot]
-        bounds = _DistanceBounds(half_square, any_codes.scale(header, config), config)
+        bounds = _DistanceBounds(half_square, header, config)
         best = _SortedNeighbours(out, pair * queries.size + query)
         start, count = slot * KEYS_PER_BUCKET * buckets.total, KEYS_PER_BUCKET * buckets.total
         rank = out.first + out.size
