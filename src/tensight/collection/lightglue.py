@@ -53,4 +53,4 @@ class LightGlueTask(NamedTuple):
         for first in range(0, len(packed.pairs), step):
             part = packed.part(first, step)
             found = network.match(descriptors, positions, part.spans.T.reshape(-1, 2, 2))
-            yield verified_rows(part, points, _padded(found, device), settings)
+            yield list(verified_rows(part, points, _padded(found, device), settings))

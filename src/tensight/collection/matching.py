@@ -29,6 +29,7 @@ class MatchingTask(NamedTuple):
         # A GPU needs many pairs to hide the wait for each batch. A CPU should report and save more often.
         is_fast = device.target.is_gpu and not device.software
         batch = min(1024, 5 * pairs_at_once(capacity, descriptors.shape[1])) if is_fast else 16
+        earlier: Iterator[PairRow] | None = None
         for first in range(0, len(packed.pairs), batch):
             part = packed.part(first, batch)
             spans = np.zeros(
@@ -37,4 +38,9 @@ class MatchingTask(NamedTuple):
             spans[:, : len(part.pairs)] = part.spans
             sets = SetPairs(from_host(spans, device), capacity)
             found = match_sets(descriptors, sets, self.settings.ratio, self.settings.extractor == "sift")
-            yield verified_rows(part, points, MatchLists(found.indices, found.size), self.settings)
+            if earlier is not None:  # its rows are made while a GPU matches this batch
+                yield list(earlier)
+            earlier = verified_rows(part, points, MatchLists(found.indices, found.size), self.settings)
+            if not is_fast or first + batch >= len(packed.pairs):
+                yield list(earlier)
+                earlier = None

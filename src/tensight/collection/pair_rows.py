@@ -1,5 +1,6 @@
 """From a batch of pairs' matches to their rows, with the geometry that COLMAP's own verifier would store."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -93,8 +94,11 @@ def _row(
 
 def verified_rows(
     block: PackedBlock, points: Array, matches: MatchLists, settings: Settings
-) -> list[PairRow]:
-    """`points` are the block's, and they and the `matches` are on the device. Those may end with empty pairs."""
+) -> Iterator[PairRow]:
+    """`points` are the block's, and they and the `matches` are on the device. Those may end with empty pairs.
+
+    The device's work is done when it returns, and the rows are made as they are read.
+    """
     device, counts, used = points.device, np.asarray(matches.counts), slice(len(block.pairs))
     trimmed = contiguous(matches.indices[:, : round_up(int(counts.max()) + 1, CAPACITY_STEP)])
     matches, given = MatchLists(trimmed, matches.counts), MatchLists(np.asarray(trimmed), counts)
@@ -113,7 +117,7 @@ def verified_rows(
         with_cameras = matches._replace(counts=from_host(posed, device))
         poses = pair_poses(with_cameras, *located, from_host(lenses, device), *options)
     results, swapped = _on_host((found, poses)), (block.pairs[:, 0] > block.pairs[:, 1]).tolist()
-    return [
+    return (
         _row(pair_id, n, swapped[n], given, *results)
         for n, pair_id in enumerate(pair_ids(block.pairs).tolist())
-    ]
+    )
