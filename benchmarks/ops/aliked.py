@@ -36,6 +36,9 @@ def rows(device: Device) -> Iterator[Row]:
         times_itself=True,
     )
     yield Row("LightGlue, one pair of 2,048 keypoints", partial(_matching, device), target=matching)
+    yield Row(
+        "LightGlue, a new pair at every call", partial(_new_pairs, device), target=matching, times_itself=True
+    )
     if device.kind == "cuda":
         target = Target(600, 1500, absolute=True)
         yield Row(
@@ -68,6 +71,13 @@ def _options(device: Device) -> dict[str, Any]:
 def _read(path: Path) -> np.ndarray:
     with Image.open(path) as photo:
         return np.array(photo.convert("RGB"))
+
+
+def _settled(call: Callable[[], Any], device: Device) -> Callable[[], Any]:
+    """On CUDA, sizes that recur become graphs after some dozens of calls."""
+    for _ in range(60 if device.kind == "cuda" else 0):
+        call()
+    return call
 
 
 def _kornia(name: str, weights: str | Path, native: str, *args: Any, **options: Any) -> Any:
@@ -139,7 +149,7 @@ def _extraction(device: Device) -> Contest:
         peers["kornia, TF32"] = partial(peer, native, is_exact=False)
         peers["kornia, TF32, compiled"] = partial(peer, native, is_exact=False, is_compiled=True)
     ours = partial(ts.vision.extract, ts.asarray(pixels, device=str(device)), **_options(device))
-    return Contest(Contestant(ours, check), peers)
+    return Contest(Contestant(_settled(ours, device), check), peers)
 
 
 def _new_sizes(device: Device) -> Contest:
@@ -201,7 +211,37 @@ def _matching(device: Device) -> Contest:
         peers["kornia, float16, no pruning"] = partial(peer, native, mp=True, width_confidence=-1)
         peers["kornia, float16, compiled"] = partial(peer, native, True, mp=True, width_confidence=-1)
     options = {"matcher": "lightglue", "matcher_weights": _lightglue_path(), "geometry": None}
-    return Contest(Contestant(partial(ts.vision.match_features, *pair, **options), check), peers)
+    return Contest(
+        Contestant(_settled(partial(ts.vision.match_features, *pair, **options), device), check), peers
+    )
+
+
+def _new_pairs(device: Device) -> Contest:
+    """The median over the castle's photos and their second neighbours, after their first. Pruning varies the sizes."""
+    native, photos = native_device(device), sorted((data_folder("castle") / "images").iterdir())
+    features = [
+        ts.vision.extract(photo, **_options(device)) for photo in photos[: 7 if native == "cpu" else None]
+    ]
+    first, second = (list(zip(features, features[gap:], strict=False)) for gap in (1, 2))
+
+    def contestant(call: Callable[[Any], Callable[[], Any]], wait: Callable[[], None]) -> Contestant:
+        seconds_of_each(map(call, first), wait)
+        return Contestant(lambda: statistics.median(seconds_of_each(list(map(call, second)), wait)))
+
+    def peer(**options: Any) -> Contestant:
+        model = _kornia("LightGlue", _lightglue_path(), native, None, input_dim=128, **options)
+        return contestant(
+            lambda pair: _waited(partial(model, _kornia_input(native, pair)), native), lambda: None
+        )
+
+    peers = {"kornia": peer} if native else {}
+    if native not in (None, "cpu"):
+        peers["kornia, float16, no pruning"] = partial(peer, mp=True, width_confidence=-1)
+    options = {"matcher": "lightglue", "matcher_weights": _lightglue_path(), "geometry": None}
+    return Contest(
+        contestant(lambda pair: partial(ts.vision.match_features, *pair, **options), device.synchronize),
+        peers,
+    )
 
 
 def _collection(device: Device) -> Contest:

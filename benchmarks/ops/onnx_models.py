@@ -36,7 +36,9 @@ def _exported(name: str) -> tuple[Path, tuple[int, int]]:
 
     path = Path(tempfile.gettempdir(), f"tensight-benchmark-{name}.onnx")
     if not path.exists():
-        model_set.export(model_set.build(name), path.with_suffix(".part"), (112, 224)).rename(path)
+        # An export of Depth-Anything keeps the size of its output.
+        size = model_set.MODELS[name].size if name == "Depth-Anything-small" else (112, 224)
+        model_set.export(model_set.build(name), path.with_suffix(".part"), size).rename(path)
     return path, model_set.MODELS[name].size
 
 

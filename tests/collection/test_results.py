@@ -45,7 +45,7 @@ def test_each_kind_of_pair_gets_its_geometry(device, is_swapped):
     block = PairBlock(pairs, np.arange(1, 11), noisy, noisy, [(1000, 800)] * 10, cameras).packed()
     lists = np.tile(np.arange(512, dtype="i4")[:, None], (5, 1, 2)), np.full(5, 300, "i4")
     points, *matches = (ts.asarray(x, device=device) for x in (block.points, *lists))
-    rows = verified_rows(
+    (*rows,) = verified_rows(
         block, points, MatchLists(*matches), Settings("sift", None, False, 3200, 512, 0.8, 4.0, 0)
     )
     assert [row.configuration for row in rows] == list(SCENES)

@@ -34,8 +34,6 @@ class WorkgroupTiling(NamedTuple):
     """The number of terms that shared memory holds at a time."""
     unroll: int = 4
     """The number of terms in one iteration of the inner loop."""
-    buffers: int = 1
-    """The chunks that shared memory holds. With two, storing one need not wait until all have read the one before."""
 
     @property
     def threads(self) -> int:
@@ -135,8 +133,7 @@ class ThreadTile:
         top = (thread >> tiling.threads_across.bit_length() << 1 | thread & 1) * VECTOR
         self.row_starts = [top + first for first in range(0, tiling.height, tiling.threads_down * VECTOR)]
         self._buffers = [
-            k.shared(tiling.buffers * tiling.chunk * n, dtype)
-            for n in (tiling.height, max(tiling.width, widest))
+            k.shared(tiling.chunk * n, dtype) for n in (tiling.height, max(tiling.width, widest))
         ]
 
     def row(self, number: k.Operand) -> k.Value:
@@ -167,17 +164,9 @@ class ThreadTile:
         chunk, unroll = self.tiling.chunk, self.tiling.unroll
         starts = (self.row_starts, [self.column(number) for number in range(0, len(sums[0]), VECTOR)])
         prefetched = [[k.var(value) for value in loader.fetch(start)] for loader in loaders]
-        if self.tiling.buffers > 1:
-            k.barrier()
         for first in k.loop(start, stop, chunk):
-            buffers = self._buffers
-            if self.tiling.buffers > 1:
-                buffers = [
-                    x.shifted((first & chunk) * each.side) for x, each in zip(buffers, loaders, strict=True)
-                ]
-            else:
-                k.barrier()
-            for loader, buffer, variables in zip(loaders, buffers, prefetched, strict=True):
+            k.barrier()
+            for loader, buffer, variables in zip(loaders, self._buffers, prefetched, strict=True):
                 loader.stage(buffer, first, [variable.get() for variable in variables])
             k.barrier()
             with k.if_(first + chunk < stop):
@@ -189,7 +178,7 @@ class ThreadTile:
                 for term in ((base & chunk - unroll) + number for number in range(unroll)):
                     a_values, b_values = (
                         load_vectors(buffer, [term * loader.side + at for at in vector_starts])
-                        for loader, buffer, vector_starts in zip(loaders, buffers, starts, strict=True)
+                        for loader, buffer, vector_starts in zip(loaders, self._buffers, starts, strict=True)
                     )
                     for row_sums, a in zip(sums, a_values, strict=True):
                         for total, b in zip(row_sums, b_values, strict=True):

@@ -10,7 +10,6 @@ from tensight import symbolic
 from tensight.array import Array, asarray
 from tensight.models.aliked_head import SELU_ALPHA, SELU_SCALE, Levels, sample_features, score_features
 from tensight.nn import BatchNorm2d, Conv2d, Dense
-from tensight.nn.base import Layer
 from tensight.nn.weights import Weights
 from tensight.ops.elementwise.api import clip, exp, minimum, sigmoid, where
 from tensight.ops.pool.api import avg_pool2d
@@ -67,20 +66,14 @@ class _NormalisedConv:
         return self._norm(sums, layout="channels_last")
 
 
-class _Plain(Layer):
-    """Convolutions in a row, with a SELU between each two, and after the last too if `ends_with_selu`."""
-
-    def __init__(self, layers: Sequence[Callable[[Array], Array]], ends_with_selu: bool) -> None:
-        self._layers, self._ends_with_selu = layers, ends_with_selu
-
-    def apply(self, x: Array, layout: Any) -> Array:
-        for layer in self._layers[:-1]:
-            x = _selu(layer(x))
-        x = self._layers[-1](x)
-        return ascontiguousarray(_selu(x) if self._ends_with_selu else x)
+def _in_a_row(layers: Sequence[Callable[[Array], Array]], x: Array) -> Array:
+    """Convolutions, with a SELU between each two."""
+    for layer in layers[:-1]:
+        x = _selu(layer(x))
+    return layers[-1](x)
 
 
-class _ResidualBlock(Layer):
+class _ResidualBlock:
     def __init__(self, weights: Weights, number: int, inputs: int) -> None:
         self._number, self._first = number, _NormalisedConv(weights, number, 1, inputs)
         self._second = _NormalisedConv(weights, number, 2, self._first.outputs)
@@ -88,7 +81,7 @@ class _ResidualBlock(Layer):
         filters = weights.tensor(f"{name}.weight", (self.outputs, inputs, 1, 1))
         self._shortcut = Conv2d(filters, weights.tensor(f"{name}.bias", (self.outputs,)))
 
-    def apply(self, x: Array, layout: Any) -> Array:
+    def __call__(self, x: Array, layout: Any) -> Array:
         pooled = avg_pool2d(x, _POOL_BEFORE_BLOCK[self._number], layout=_LAYOUTS[self._number - 1])
         if _LAYOUTS[self._number - 1] != layout:
             pooled = ascontiguousarray(pooled.transpose(1, 2, 0))
@@ -97,29 +90,25 @@ class _ResidualBlock(Layer):
         )
 
 
-class _Level(Layer):
+class _Level:
     """From a block's output to its level (h, w, C), and the level's term of the score head's first layer."""
 
     def __init__(self, to_level: NDArray[np.float32], to_score: NDArray[np.float32]) -> None:
         self._to_level, self._to_score = Dense(to_level[:, :, 0, 0]), Dense(to_score[:, :, 0, 0])
 
-    def apply(self, x: Array, layout: Any) -> Any:
+    def __call__(self, x: Array, layout: Any) -> Any:
         pixels = ascontiguousarray(x.transpose(1, 2, 0)) if layout == "channels_first" else x
         level = _selu(self._to_level(pixels))
         return level, ascontiguousarray(self._to_score(level).transpose(2, 0, 1))
 
 
 class Aliked:
-    """Four blocks, each at a lower resolution than the last. Both heads read one level of features from each.
-
-    Each block is compiled alone. A symbolic plan serves only the sizes for which all its kernels are chosen alike, and
-    one of the whole network would serve hardly any but its own.
-    """
+    """Four blocks, each at a lower resolution than the last. Both heads read one level of features from each."""
 
     def __init__(self, weights: Weights) -> None:
         first = _NormalisedConv(weights, 1, 1, 3)
         second = _NormalisedConv(weights, 1, 2, first.outputs)
-        self._stem, self.stem_width = _Plain([first, second], True), second.outputs
+        self._stem, self.stem_width = [first, second], second.outputs
         to_finest = weights.tensor("conv1.weight", (None, second.outputs, 1, 1))
         self.descriptor_width = width = 4 * len(to_finest)
         to_score = np.split(weights.tensor("score_head.0.weight", (8, width, 1, 1)), 4, axis=1)
@@ -129,11 +118,10 @@ class Aliked:
             channels = (block := _ResidualBlock(weights, number, channels)).outputs
             to_level = weights.tensor(f"conv{number}.weight", (len(to_finest), channels, 1, 1))
             self._blocks.append((block, _Level(to_level, to_score[number - 1])))
-        score_layers = [
+        self._score_layers = [
             Conv2d(weights.tensor(f"score_head.{number}.weight", (outputs, inputs, 3, 3)), padding=1)
             for number, inputs, outputs in ((2, 8, 4), (4, 4, 4), (6, 4, 1))
         ]
-        self._score_head = _Plain(score_layers, False)
         self._read_descriptor_head(weights, width)
 
     def _read_descriptor_head(self, weights: Weights, width: int) -> None:
@@ -150,21 +138,21 @@ class Aliked:
         self._per_sample = Dense(weights.tensor("desc_head.sf_conv.weight", (width, width, 1, 1))[:, :, 0, 0])
         self._blend = Dense(blend.reshape(-1, width).T)
 
-    def encode(self, rgb: Array) -> tuple[Levels, tuple[Array, ...]]:
-        """The levels of a (3, H, W) image, and the coarser three's terms of the score. Call it outside `compile`."""
-        stem = x = self._stem(rgb)
+    def __call__(self, rgb: Array, size: tuple[int, ...]) -> tuple[Array, Levels]:
+        """The contiguous scores of the middle `size` pixels of a (3, H, W) image, and its levels."""
+        stem = x = ascontiguousarray(_selu(_in_a_row(self._stem, rgb)))
         parts = []
         for number, (block, to_level) in enumerate(self._blocks, start=2):
             x = block(x, layout=_LAYOUTS[number])
             parts.append(to_level(x, layout=_LAYOUTS[number]))
         coarse, terms = zip(*parts, strict=True)
-        return (stem, *coarse), terms
+        return self._scores(stem, terms, size), (stem, *coarse)
 
-    def scores(self, stem: Array, terms: tuple[Array, ...], size: tuple[int, ...]) -> Array:
-        """The contiguous scores of the middle `size` pixels."""
+    def _scores(self, stem: Array, terms: tuple[Array, ...], size: tuple[int, ...]) -> Array:
         wide = [ascontiguousarray(resize(x, (x.shape[1], stem.shape[2]), align_corners=True)) for x in terms]
-        logits = self._score_head(
-            score_features(stem, wide, asarray(self._to_finest), asarray(self._finest_to_score))
+        logits = _in_a_row(
+            self._score_layers,
+            score_features(stem, wide, asarray(self._to_finest), asarray(self._finest_to_score)),
         )
         top, left = ((padded - length) // 2 for padded, length in zip(stem.shape[1:], size, strict=True))
         scores: Array = sigmoid(logits[0, top : top + size[0], left : left + size[1]])

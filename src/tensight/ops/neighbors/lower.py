@@ -56,9 +56,7 @@ def tensor_tile(device: Device, dimensions: int) -> CoarseTile:
 
 
 def portable_tiling(device: Device) -> WorkgroupTiling:
-    return (
-        WorkgroupTiling(8, 4, 4, GROUP) if device.software else WorkgroupTiling(16, 16, 8, GROUP, unroll=16)
-    )
+    return WorkgroupTiling(8, 4, 4, GROUP) if device.software else WorkgroupTiling(16, 16, 8, GROUP, 8, 8)
 
 
 def _choose_config(device: Device, metric: Metric, dtype: k.DType, width: int, is_sift: bool) -> SearchConfig:

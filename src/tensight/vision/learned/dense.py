@@ -59,10 +59,10 @@ class DenseExtractor(LearnedExtractor):
 
     def detect(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...], Peaks]:
         # Not compiled, so that the function is free to use NumPy or another library.
-        scores, maps = self.maps(image)
+        scores, maps = self.maps(image, mask)
         return scores, maps, find_peaks(scores, mask, self.rules)
 
-    def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
+    def maps(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...]]:
         with on(image.device):
             result = self._function(as_planes(image, 3))
         if not (isinstance(result, tuple | list) and len(result) == 2):

@@ -37,20 +37,16 @@ class LearnedExtractor(ABC):
         vars(self).update(state)
         LearnedExtractor.__init__(self, self.rules)
 
-    def encode(self, image: Array, mask: Array | None) -> tuple[tuple[Array, ...], Any]:
-        """Any work that is compiled apart. Returns the first of the maps for `describe`, and the input of `maps`."""
-        return (), image
-
     @abstractmethod
-    def maps(self, image: Any, /) -> tuple[Array, tuple[Array, ...]]:
+    def maps(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...]]:
         """A contiguous (H, W) score map, and whatever `describe` needs."""
 
     @abstractmethod
     def describe(self, maps: tuple[Array, ...], points: Array, size: tuple[int, ...]) -> Array:
         """The unit descriptors of (n, 2) points of a score map whose shape is `size`."""
 
-    def _detect(self, image: Any, mask: Array | None) -> tuple[Array, tuple[Array, ...], Peaks]:
-        scores, maps = self.maps(image)
+    def _detect(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...], Peaks]:
+        scores, maps = self.maps(image, mask)
         return scores, maps, find_peaks(scores, mask, self.rules)
 
     def _select_and_describe(
@@ -63,9 +59,7 @@ class LearnedExtractor(ABC):
 
     def detect(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...], Peaks]:
         """What `maps` returns, and the score map's peaks."""
-        early, encoded = self.encode(image, mask)
-        scores, maps, peaks = self._compiled_detect(encoded, mask)
-        return scores, (*early, *maps), peaks
+        return self._compiled_detect(image, mask)
 
     def features(self, image: Array, mask: Array | None, limit: int | None) -> Features:
         """The features of an (H, W) or (H, W, C) image, or the `limit` strongest, row by row."""

@@ -10,7 +10,6 @@ from tensight.models import alike, aliked
 from tensight.models.alike import Alike
 from tensight.models.aliked import Aliked
 from tensight.models.superpoint import CELL, SuperPoint
-from tensight.nn.base import compile_network
 from tensight.nn.hub import HubFile, fetch
 from tensight.nn.weights import Weights, WeightsSource
 from tensight.ops.elementwise.api import clip, maximum, where
@@ -41,7 +40,6 @@ _LEAST_DEVIATION, _FINEST_DEVIATION = 0.1, 0.002
 _STRETCHED_DEVIATIONS = 4  # on each side of the mean
 
 
-@compile_network
 def _stretched(planes: Array, measured: Array) -> Any:
     """ALIKED finds little in a dim or flat image, so that is given `_LEAST_DEVIATION`, and moved toward mid-grey.
 
@@ -70,7 +68,7 @@ class SuperPointExtractor(_PublishedExtractor):
             return no_features(self.width, image.device)
         return super().features(image, mask, limit)
 
-    def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
+    def maps(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...]]:
         scores, descriptors = self._network(as_planes(image, 1))
         return scores, (descriptors,)
 
@@ -85,7 +83,7 @@ class AlikeExtractor(_PublishedExtractor):
         self._network = Alike(weights)
         super().__init__(_ALIKE_RULES, weights, self._network)
 
-    def maps(self, image: Array) -> tuple[Array, tuple[Array, ...]]:
+    def maps(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...]]:
         return self._network(as_planes(image, 3, alike.STRIDE), image.shape[:2])
 
     def describe(self, maps: tuple[Array, ...], points: Array, size: tuple[int, ...]) -> Array:
@@ -97,13 +95,9 @@ class AlikedExtractor(_PublishedExtractor):
         self._network = Aliked(weights)
         super().__init__(_ALIKED_RULES, weights, self._network)
 
-    def encode(self, image: Array, mask: Array | None) -> tuple[tuple[Array, ...], Any]:
+    def maps(self, image: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...]]:
         planes = as_planes(image, 3, aliked.STRIDE, centred=True)
-        levels, terms = self._network.encode(_stretched(planes, measure_contrast(image, mask)))
-        return levels, (levels[0], terms, image.shape[:2])
-
-    def maps(self, encoded: Any) -> tuple[Array, tuple[Array, ...]]:
-        return self._network.scores(*encoded), ()
+        return self._network(_stretched(planes, measure_contrast(image, mask)), image.shape[:2])
 
     def describe(self, maps: tuple[Array, ...], points: Array, size: tuple[int, ...]) -> Array:
         return self._network.describe(maps, points, size)

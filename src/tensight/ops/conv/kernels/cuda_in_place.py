@@ -62,6 +62,10 @@ def choose_tile(problem: ConvProblem, is_split: bool) -> InPlaceTile:
         tile = InPlaceTile(64, 32, 16, 4, 2)
     elif outputs <= 32 or (ceil_div(pixels, 128) * ceil_div(outputs, 64) < multiprocessors and channels > 64):
         tile = InPlaceTile(64, 32, 64, 4, 4)
+    elif round_up(outputs, 64) % 128 == 0 and is_split and not is_interleaved(problem.out):
+        tile = InPlaceTile(
+            128, 128, 32, 8, 3
+        )  # planes are slower to read into registers, so that is done less often
     elif round_up(outputs, 64) % 128 == 0 and (not is_split or channels <= 128):
         tile = InPlaceTile(64, 128, 32, 4, 3)
     else:

@@ -59,12 +59,11 @@ def choose_tiling(problem: MatmulProblem) -> WorkgroupTiling:
         return WorkgroupTiling(8, 8, 4, 4, chunk)
     if symbolic.min(m, n) <= 64 or count * m * n < 512 * device.parallelism or chunk < 16:
         return WorkgroupTiling(16, 16, 4, 4, chunk)
-    # NVIDIA's cards give a thread 255 registers, and some others half as many.
-    has_many_registers = device.kind == "cuda" or "NVIDIA" in device.description
+    # CUDA gives a thread 255 registers, and some other cards half as many.
     return (
         WorkgroupTiling(16, 8, 8, 16, chunk, 8)
-        if has_many_registers
-        else WorkgroupTiling(16, 16, 8, 8, chunk, 8)
+        if device.kind == "cuda"
+        else WorkgroupTiling(16, 16, 8, 8, 8, 8)
     )
 
 
