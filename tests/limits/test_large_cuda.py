@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensight as ts
-from support.periodic import CASES, all_true, draw
+from support.periodic import CASES, Case, all_true, beside, draw
 
 FAR = 2**31 + 2**20 + 5
 
@@ -102,6 +102,46 @@ def test_neighbours_among_targets_past_2_to_the_31_elements(large_cuda):
     rows = list(range(len(targets) - 3, len(targets)))
     assert ts.nearest(queries, targets).indices[:, 0].tolist() == rows
     assert ts.match(targets, queries, max_distance=1, mutual=True).indices[:, 0].tolist() == rows
+
+
+def test_searching_and_counting_past_2_to_the_31(large_cuda):
+    x = ts.zeros(FAR, "i1", device="cuda")
+    x[ts.asarray([3, FAR - 2], device="cuda")] = 5
+    assert ts.nonzero(x)[0].tolist() == [3, FAR - 2]
+    assert ts.bincount(x).tolist() == [FAR - 2, 0, 0, 0, 0, 2]
+    x[3], x[-1] = 0, 7
+    assert ts.searchsorted(x, [1, 6, 9]).tolist() == [FAR - 2, FAR - 1, FAR]
+    ts.add.at(x, [FAR - 1, 1, FAR - 1], 2)
+    assert (x[-1].item(), x[1].item()) == (11, 2)
+
+
+def test_random_numbers_past_2_to_the_31(large_cuda):
+    x = ts.random.default_rng(0, device="cuda").integers(0, 100, FAR, dtype="i1")
+    assert x[2**31 :].mean().item() == pytest.approx(49.5, abs=0.2)
+    assert (x[2**31 :] == x[: FAR - 2**31]).mean().item() < 0.02
+
+
+def _gradient(function):
+    return lambda x: ts.grad(lambda x: (function(x) ** 2).sum(dtype="f4"))(x)
+
+
+def _filtered(x, weight):
+    return ts.grad(lambda x, weight: (ts.conv2d(x, weight, padding=1) ** 2).sum(dtype="f4"))(x, weight)
+
+
+CUDA_CASES = [
+    Case("sort-short-rows", "i1", (9,), ts.sort),
+    Case("conv-planar-pointwise", "f4", (128, 28, 28), lambda x: ts.conv2d(x, beside(x, 128, 128, 1, 1))),
+    Case("conv-gradient", "f2", (32, 17, 19), lambda x: _filtered(x, beside(x, 32, 32, 3, 3))),
+    Case("softmax-gradient", "f2", (301,), _gradient(ts.softmax)),
+    Case("eigh", "f4", (3, 3), ts.linalg.eigvalsh),
+    Case("qr", "f4", (3, 3), lambda x: ts.linalg.qr(x, mode="r")),
+]
+
+
+@pytest.mark.parametrize("case", CUDA_CASES, ids=lambda case: case.name)
+def test_composed_operations_past_2_to_the_31_elements(large_cuda, case):
+    check_periods(large_cuda, case, case.periods_past(2**31))
 
 
 def test_what_counts_in_32_bits_says_so(cupy):

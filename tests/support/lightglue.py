@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import tensight as ts
 from support.reference import ACTIVATIONS, layer_norm, linear, normalize, softmax
 
 SIZE = (320, 240)
@@ -55,6 +56,11 @@ def pair(counts, settled_after, seed=0):
         )
         for n in counts
     ]
+
+
+def as_features(photo, device="cpu"):
+    points, descriptors = (ts.asarray(x, device=device) for x in photo)
+    return ts.vision.Features(points, None, descriptors, None, None)._replace(image_size=SIZE)
 
 
 def match(tensors, photos, size=SIZE):

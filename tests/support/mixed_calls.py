@@ -18,6 +18,8 @@ WIDTH = 16
 _ROWS = 2000
 _fused = ts.fuse(lambda a, b: a * b + 1)
 _compiled = ts.compile(lambda a, b: ts.softmax(ts.layer_norm(a + b) @ b[:WIDTH]).sum(0) * 2)
+_dynamic = ts.compile(lambda a, b: ts.softmax(a @ b.T).max(1), dynamic=True)
+_gradient = ts.grad(lambda a, b: (ts.tanh(a @ b) ** 2).sum(), 1)
 
 CALLS = [
     lambda a, b: ts.add(a, b[:1]),
@@ -41,6 +43,11 @@ CALLS = [
     lambda a, b: ts.linalg.inv_ex(a.reshape(-1, 4, 4)),
     lambda a, b: ts.nearest(a, b[:200]),
     lambda a, b: ts.match(a[:200], b, mutual=True),
+    lambda a, b: _dynamic(a, b[:100]),
+    lambda a, b: _gradient(a, b[:WIDTH]),
+    lambda a, b: ts.argsort(a, 0),
+    lambda a, b: ts.bincount(ts.argmax(a, 1), a[:, 0]),
+    lambda a, b: ts.nonzero(ts.greater(a, 1)),
 ]
 
 

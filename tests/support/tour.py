@@ -15,7 +15,7 @@ from tensight.ops.neighbors.lower import SetPairs
 from tensight.ops.neighbors.match import match_sets
 
 
-def _on(device, *shape, dtype="f4"):
+def on(device, *shape, dtype="f4"):
     return ts.asarray(draw(shape, dtype), device=device)
 
 
@@ -24,12 +24,12 @@ def _case(case):
 
 
 def arrays(device):
-    x = _on(device, 70_001)
+    x = on(device, 70_001)
     x.sum(), ts.cumsum(x), ts.softmax(x), ts.top_k(x, 70), x[x > 0], ts.sin(x), ts.arange(9, device=device)
 
 
 def sorting(device):
-    x = _on(device, 70_001)
+    x = on(device, 70_001)
     (
         ts.sort(x),
         ts.argsort(x[:603].reshape(3, -1)),
@@ -37,71 +37,71 @@ def sorting(device):
         ts.searchsorted(x, x[:99]),
     )
     labels = (x * 40).astype("i4") % 37
-    ts.add.at(_on(device, 37), labels, x), ts.maximum.at(_on(device, 37, 3), labels[:99], 1)
+    ts.add.at(on(device, 37), labels, x), ts.maximum.at(on(device, 37, 3), labels[:99], 1)
     x[labels] = x[::-1]
 
 
 def factorisations(device):
     for shape in (5, 3, 3), (9, 13, 13):
-        a = _on(device, *shape)
+        a = on(device, *shape)
         ts.linalg.eigh_ex(a), ts.linalg.qr(a), ts.linalg.cholesky_ex(a)
-    ts.linalg.qr(_on(device, 2, 1031, 5))
+    ts.linalg.qr(on(device, 2, 1031, 5))
 
 
 def products(device):
-    a = _on(device, 1031, 517)
+    a = on(device, 1031, 517)
     ts.matmul(a, a.T, bias=a[:, 0], activation="gelu"), a[:37, :41] @ a[:41, :43]
     a[:, :3] @ a[:3, :3], a[:, :7] @ a[:7, :7], (a[:, :9].reshape(-1, 3, 3) @ a[:, :9].reshape(-1, 3, 3))
 
 
 def other_products(device):
-    _on(device, 301, 3, 75) @ _on(device, 301, 5, 75).mT
+    on(device, 301, 3, 75) @ on(device, 301, 5, 75).mT
     for dtype, m, depth, n in ("f4", 300_001, 3, 3), ("i4", 1031, 5, 517), ("i4", 301, 131, 203):
-        _on(device, m, depth, dtype=dtype) @ _on(device, depth, n, dtype=dtype)
+        on(device, m, depth, dtype=dtype) @ on(device, depth, n, dtype=dtype)
 
 
 def attention(device):
-    x = _on(device, 2, 261, 24)
-    ts.attention(x, x, x, mask=_on(device, 261, 261) > 0), ts.attention(x[:, :1], x, x)
+    x = on(device, 2, 261, 24)
+    ts.attention(x, x, x, mask=on(device, 261, 261) > 0), ts.attention(x[:, :1], x, x)
 
 
 def convolution(device):
-    x = _on(device, 2, 67, 29, 31)
-    ts.conv2d(x, _on(device, 65, 67, 3, 3), padding=1), ts.conv2d(x, _on(device, 33, 67, 5, 5), stride=2)
+    x = on(device, 2, 67, 29, 31)
+    ts.conv2d(x, on(device, 65, 67, 3, 3), padding=1), ts.conv2d(x, on(device, 33, 67, 5, 5), stride=2)
     layers = ts.nn.Conv2d(draw((35, 67, 3, 3), "f4"), padding=1), ts.nn.ReLU(), ts.nn.MaxPool2d(2)
     ts.nn.Sequential(*layers)(x)
 
 
 def pooling(device):
-    ts.avg_pool2d(_on(device, 2, 9, 301), (3, 131), 1)
+    ts.avg_pool2d(on(device, 2, 9, 301), (3, 131), 1)
 
 
 def linalg(device):
     for shape in (5, 7, 7), (9, 13, 13):
-        a = _on(device, *shape)
+        a = on(device, *shape)
         ts.linalg.svd_ex(a), ts.linalg.inv_ex(a), ts.linalg.det(a), ts.linalg.solve_ex(a, a[0, :, :5])
-    ts.linalg.svd_ex(_on(device, 1, 261, 5), full_matrices=False), ts.linalg.svd_ex(_on(device, 9, 3, 3))
-    ts.linalg.solve(_on(device, 5, 3, 3), _on(device, 5, 3, 41))
+    ts.linalg.svd_ex(on(device, 1, 261, 5), full_matrices=False), ts.linalg.svd_ex(on(device, 9, 3, 3))
+    ts.linalg.solve(on(device, 5, 3, 3), on(device, 5, 3, 41))
 
 
 def large_systems(device):
     """Their schedules are called by name, as the sizes that choose them take minutes under a race checker."""
-    a, x, failed = _on(device, 2, 67, 67), _on(device, 2, 67, 3), _on(device, 2) > 0
+    a, x, failed = on(device, 2, 67, 67), on(device, 2, 67, 3), on(device, 2) > 0
     kernels = gpu_blocked_lu if device.target.is_gpu else cpu_blocked_lu
-    kernels.solve(a, _on(device, 2, 67, 3), x, failed), kernels.det(a, _on(device, 2))
+    kernels.solve(a, on(device, 2, 67, 3), x, failed), kernels.det(a, on(device, 2))
     ts.linalg.inv_ex(a[0, :33, :33])
     if device.kind == "cuda":
-        cuda_cusolver.solve(a[0, :5, :5], None, _on(device, 5, 5), failed[0, ...])
-    ts.linalg.inv(_on(device, 33_001, 1, 1))
+        cuda_cusolver.solve(a[0, :5, :5], None, on(device, 5, 5), failed[0, ...])
+    ts.linalg.inv(on(device, 33_001, 1, 1))
 
 
 def matching(device):
     for metric, dtype, width in ("l2", "f4", 127), ("hamming", "i1", 61):
-        a = _on(device, 301, width, dtype=dtype)
+        a = on(device, 301, width, dtype=dtype)
         ts.match(a, a[5:], metric=metric, ratio=0.8, mutual=True)
     ts.nearest(a, a[:0])
     spans = ts.asarray(np.int32([[0, 99, 7], [99, 57, 0], [99, 200, 0], [57, 101, 3]]), device=device)
-    match_sets(_on(device, 301, 128, dtype="i1").astype("u1"), SetPairs(spans, 101), 0.8)
+    match_sets(on(device, 301, 128, dtype="i1").astype("u1"), SetPairs(spans, 101), 0.8)
 
 
 def sift(device):
@@ -147,12 +147,12 @@ def collection(device):
 
 
 def geometry(device):
-    points = _on(device, 53, 2) * 100
+    points = on(device, 53, 2) * 100
     ts.vision.find_homography(points, points + 5), ts.vision.find_fundamental(points, points[::-1])
 
 
 def poses(device):
-    world = _on(device, 53, 3) + 3
+    world = on(device, 53, 3) + 3
     camera = ts.vision.Camera("OPENCV_FISHEYE", 99, 77, [50, 50, 49, 38, 0.01, 0, 0, 0])
     views = [camera.project(world), camera.project(world + 0.5)]
     ts.vision.find_relative_pose(*views, camera, camera, max_samples=32)
@@ -161,7 +161,7 @@ def poses(device):
 
 def tracking(device):
     photo = ts.asarray(data.astronaut()[60:137, 170:269], device=device)
-    points = _on(device, 19, 2) * 50 + 40
+    points = on(device, 19, 2) * 50 + 40
     ts.vision.track(photo, photo[::-1], points), ts.vision.find_corners(photo, 19, avoid=points)
     ts.vision.undistort(photo, ts.vision.Camera("RADIAL", 99, 77, [50, 49, 38, -0.1, 0]))
 

@@ -14,6 +14,7 @@ from skimage import data
 import tensight as ts
 from support import albums, extractors, lightglue
 from support.devices import required
+from support.lightglue import as_features
 from support.offline import CompileForCuda
 from tensight.cli import main
 from tensight.models.lightglue.checkpoint import read_checkpoint
@@ -69,11 +70,6 @@ def matched(model, pairs):
     tables = np.concatenate(descriptors), normalised(np.concatenate(points), lightglue.SIZE)
     spans = np.stack([counts.cumsum() - counts, counts], 1).reshape(-1, 2, 2)
     return model.match(*(ts.asarray(table, device=model.device) for table in tables), spans)
-
-
-def as_features(photo, device="cpu"):
-    points, descriptors = (ts.asarray(x, device=device) for x in photo)
-    return ts.vision.Features(points, None, descriptors, None, None)._replace(image_size=lightglue.SIZE)
 
 
 def assert_agree(found, indices, scores, tolerance):
