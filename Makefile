@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The two processes fill two cores, so threads of the reference libraries would only spin.
 PYTEST := OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-all lint wheel-check
+.PHONY: demo test test-all lint docs wheel-check
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/tensight demo --plot demo.png
@@ -22,6 +22,9 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs/reference build/docs
 
 wheel-check: | $(BIN)/pip
 	$(BIN)/python .ci/check_install.py
