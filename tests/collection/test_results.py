@@ -130,6 +130,20 @@ def test_a_function_is_an_extractor_and_a_changed_one_starts_again(photos, out):
     assert collect() == (4, 6)
 
 
+def test_functions_that_agree_on_the_test_image_each_do_their_own_run(photos, tmp_path):
+    def marking(x, y):
+        def network(image):
+            scores = np.zeros(image.shape[1:], np.float32)
+            scores[y, x] = scores.shape == albums.SIZE[::-1]
+            return scores, np.ones((4, 1, 1), np.float32)
+
+        return network
+
+    for x, y in (20, 10), (50, 30):
+        ts.collect(photos, out := tmp_path / str(x), extractor=marking(x, y), device="cpu")
+        assert ts.collection.open(out).features("0.png", "cpu").keypoints.tolist() == [[x, y]]
+
+
 def test_what_the_user_added_outlives_a_photo_s_absence(photos, out):
     ts.collect(photos, out, max_keypoints=50, cameras="separate", device="cpu")
     for addition in (

@@ -152,10 +152,8 @@ def collect(
     )
     pairing = Pairing(pairs, int(neighbours), os.fspath(retrieval_model))
     first, second = (None if path is None else os.fspath(path) for path in (weights, matcher_weights))
-    config, mapper = (
-        RunConfig(settings, first, second, function),
-        DEFAULT_MAPPER if map is True else map or None,
-    )
+    config = RunConfig(settings, first, second, function, run_id=os.urandom(16).hex())
+    mapper = DEFAULT_MAPPER if map is True else map or None
     run = CollectionRun(
         Path(folder), None if masks is None else Path(masks), Path(output), config, pairing, cameras, mapper
     )

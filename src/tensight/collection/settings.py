@@ -55,7 +55,8 @@ class Settings(NamedTuple):
         }
 
 
-_functions: dict[Settings, Any] = {}
+_functions: dict[str, Any] = {}
+"""The extractor function of this process's latest run, by its `run_id`."""
 
 
 class RunConfig(NamedTuple):
@@ -67,14 +68,16 @@ class RunConfig(NamedTuple):
     matcher_weights: str | None = None
     function: Any = None
     """The user's own extractor."""
+    run_id: str = ""
+    """Unique to one call of `collect`. Settings are not: two functions may find the same in the test image."""
 
     def extractor(self) -> PreparedExtractor:
         """A worker gets a new copy of the user's function with each task, and keeps the first, with its plans."""
-        settings = self.settings
-        if self.function is not None and settings not in _functions:
-            _functions.clear()
-            _functions[settings] = self.function
-        given = _functions.get(settings, settings.extractor)
+        settings, given = self.settings, self.settings.extractor
+        if self.function is not None:
+            if self.run_id not in _functions:
+                _functions.clear()
+            given = _functions.setdefault(self.run_id, self.function)
         return prepare_extractor(given, self.weights, settings.contrast, settings.max_size)
 
     def lightglue(self) -> "LightGlueMatcher | None":
