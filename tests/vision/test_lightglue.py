@@ -268,6 +268,24 @@ def test_collect_matches_upright_photos_and_keeps_their_features_for_another_mat
     assert (other.extracted, other.matched, again.extracted, again.matched) == (0, 1, 0, 0)
 
 
+def test_collect_gives_lightglue_the_features_of_a_function(folder, tmp_path):
+    paths, out = crops(tmp_path / "photos"), tmp_path / "out"
+    filters = np.random.default_rng(0).standard_normal((lightglue.INPUTS, 3, 7, 7), np.float32)
+
+    def function(image):
+        return abs((maps := ts.conv2d(image - 0.5, filters, padding=3))[0]), maps
+
+    matching = {"matcher": "lightglue", "matcher_weights": folder / "lightglue.safetensors"}
+    found = ts.vision.match_images(*paths, extractor=function, geometry=None, device="cpu", **matching)
+    with Image.open(paths[1]) as photo:
+        (exif := Image.Exif())[0x0112] = 6
+        photo.transpose(Image.Transpose.ROTATE_90).save(paths[1], exif=exif)
+    ts.collect(tmp_path / "photos", out, extractor=function, device="cpu", **matching)
+    stored = set(map(tuple, albums.pairs(out, "matches")["0.png", "1.png"].tolist()))
+    assert stored == set(map(tuple, found.indices.tolist())) != set()
+    assert [ts.collection.open(out).features(path.name, "cpu").quarter_turns for path in paths] == [0, 3]
+
+
 @pytest.mark.exhaustive
 @pytest.mark.slow_in_software
 def test_collect_verifies_the_same_matches_whatever_else_is_in_the_folder(

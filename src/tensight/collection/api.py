@@ -108,7 +108,7 @@ def collect(
     # These import SQLite and more, which `import tensight` should not wait for.
     from tensight.collection.pairs import Pairing
     from tensight.collection.run import CollectionRun, open_runner
-    from tensight.collection.settings import RunConfig, Settings, function_digest
+    from tensight.collection.settings import RunConfig, Settings, probed
     from tensight.vision.sift.contrast import CONTRAST
 
     function = None if isinstance(extractor, str) else extractor
@@ -134,11 +134,13 @@ def collect(
         raise ValueError(f"collect: ratio must be above 0 and at most 1, not {ratio!r}")
     geometry = check_options("collect", FUNDAMENTAL, threshold, seed)
     lightglue = prepare_matcher("collect", prepared.name, matcher, matcher_weights, ratio).network
+    if function is not None:
+        prepared = probed(prepared, get_device(device))
     if lightglue is not None:
         lightglue.check("collect", prepared.width, max_keypoints)
     settings = Settings(
         extractor=prepared.name,
-        weights=prepared.digest if function is None else function_digest(prepared, get_device(device)),
+        weights=prepared.digest,
         masks=masks is not None,
         max_size=int(max_size),
         max_keypoints=int(max_keypoints),

@@ -102,7 +102,7 @@ class Collection:
             extractor=settings.extractor,
             weights=weights,
             image_size=self._camera_row(name)[1:3],
-            quarter_turns=0 if settings.extractor in ("sift", "function") else stored_turns(keypoints),
+            quarter_turns=0 if settings.extractor == "sift" else stored_turns(keypoints),
         )
 
     def pairs(self) -> dict[tuple[str, str], int]:

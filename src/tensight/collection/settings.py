@@ -98,8 +98,12 @@ def model_digest(source: WeightsSource) -> str:
     return load_weights(source).digest()
 
 
-def function_digest(extractor: PreparedExtractor, device: Device) -> str:
-    """A function has no name or file that would show a change, so it is known by what it finds in a test image."""
+def probed(extractor: PreparedExtractor, device: Device) -> PreparedExtractor:
+    """A user's function, with the `digest` and the `width` of what it finds in a test image.
+
+    A function has no name or file that would show a change, so that digest stands for it.
+    """
     blocks = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
     found = extractor(*placed(blocks.repeat(8, 0).repeat(8, 1), None, device), None)
-    return hashlib.sha256(b"".join(part.tobytes() for part in found)).hexdigest()
+    digest = hashlib.sha256(b"".join(part.tobytes() for part in found)).hexdigest()
+    return extractor._replace(digest=digest, width=found.descriptors.shape[1])

@@ -60,7 +60,7 @@ class PreparedExtractor(NamedTuple):
     digest: str | None = None
     bytes_per_pixel: int = 0
     width: int = 0
-    """Of a published network's descriptors."""
+    """Of its descriptors, or 0 if that is not known before it runs."""
 
     def size_for(self, image: Array) -> tuple[int, ...]:
         """The height and width at which it works on this image."""
