@@ -56,6 +56,11 @@ def test_a_bad_line_is_reported_by_number(tmp_path, content, message):
         read_pairs(path, [*NAMES, "x", "x y", "y z", "z"])
 
 
+def test_a_misspelt_choice_of_pairs_lists_them_all(photos, out):
+    with pytest.raises(FileNotFoundError, match="exhaustive, sequential, retrieval, spatial or a file"):
+        ts.collect(photos, out, pairs="spacial", device="cpu")
+
+
 def test_a_pairs_file_gives_its_pairs_once_each(photos, out, tmp_path):
     (photos / "bad.png").touch()
     (path := tmp_path / "pairs.txt").write_text(

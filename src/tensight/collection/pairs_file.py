@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
+from tensight.collection.pairs import MODES
+
 _GAP = re.compile(r"\s+")
 _COMMENT = re.compile(r"(?:^|\s)#")
 _NUMBERS = re.compile(r'(?<!\s)(?:\s++"?[-+]?(?:[.0-9][-+.,0-9e]*+|nan|inf)"?)++$', re.IGNORECASE)
@@ -53,7 +55,7 @@ def read_pairs(path: Path, names: Iterable[str]) -> list[tuple[str, str]]:
         text = content.decode(json.detect_encoding(content))  # by the byte-order mark, if there is one
     except FileNotFoundError:
         raise FileNotFoundError(
-            f"pairs must be exhaustive, sequential, retrieval or a file, and there is no file {path}"
+            f"pairs must be {', '.join(MODES)} or a file, and there is no file {path}"
         ) from None
     except UnicodeDecodeError as error:
         number = content.count(b"\n", 0, error.start) + 1
