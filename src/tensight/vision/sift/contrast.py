@@ -67,7 +67,6 @@ def _measure_contrast(
 
 
 @primitive
-@primitive
 def measure_contrast(image: Array, mask: Array | None, share: float = CONTRAST) -> Array:
     """SIFT's threshold, and the grey's mean and standard deviation: three float32 on the image's device.
 
