@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensight as ts
+from tensight import kernel as k
 from tensight import symbolic
 from tensight.array import Array, from_host
 from tensight.array.dtypes import fitted, named
@@ -69,6 +70,11 @@ def as_python(x: Any) -> Any:
 
 def device_dtype(dtype: Any) -> np.dtype[Any]:
     return fitted(dtype, default_device())
+
+
+def widened(x: Any) -> Any:
+    """In the dtype that kernels compute in, which for half precision is float32."""
+    return x.astype(k.register_type(x.dtype), copy=False)
 
 
 def narrowed(x: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -11,7 +11,7 @@ import tensight as ts
 from tensight import kernel as k
 from tensight.array import Array
 from tensight.onnx.table import Tensor, operator
-from tensight.onnx.values import device_dtype
+from tensight.onnx.values import device_dtype, widened
 
 _UFUNCS: dict[str, Callable[..., Tensor]] = {
     "Abs": np.absolute, "Acos": np.arccos, "Acosh": np.arccosh, "Add": np.add, "And": np.logical_and, "Asin": np.arcsin,
@@ -142,6 +142,6 @@ def swish(x: Tensor, *, alpha: float) -> Tensor:
 def gelu(x: Tensor, *, approximate: str) -> Tensor:
     if approximate != "tanh":
         return ts.gelu(x)
-    wide = x.astype(k.register_type(x.dtype), copy=False)
+    wide = widened(x)
     inner = (wide + 0.044715 * (wide * wide * wide)) * math.sqrt(8 / math.pi)
     return (wide * ts.sigmoid(inner)).astype(x.dtype, copy=False)  # (1 + tanh(t)) / 2 is sigmoid(2 t)

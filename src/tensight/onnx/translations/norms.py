@@ -1,22 +1,12 @@
 """Normalisations."""
 
-import math
 from functools import reduce
 from typing import Any
 
 import tensight as ts
-from tensight import kernel as k
 from tensight.onnx.table import Node, Tensor, operator
-from tensight.onnx.values import on_device
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.astype(k.register_type(x.dtype), copy=False)
-
-
-def _rows(x: Tensor, axis: int) -> Tensor:
-    """With the axes from `axis` on as one."""
-    return x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
+from tensight.onnx.translations.shapes import as_rows
+from tensight.onnx.values import on_device, widened
 
 
 @operator("BatchNormalization", host="raw")
@@ -26,10 +16,10 @@ def batch_norm(
 ) -> Any:  # fmt: skip
     """It takes its inputs raw so that the statistics stay in float32 when a model is converted."""
     x, spread, updated = on_device(x), (slice(None), *[None] * (x.ndim - 2)), list[Tensor]()
-    scale, bias, mean, variance = (_wide(on_device(each)) for each in (scale, bias, mean, variance))
+    scale, bias, mean, variance = (widened(on_device(each)) for each in (scale, bias, mean, variance))
     if training_mode:
         axes = (0, *range(2, x.ndim))
-        running, (mean, variance) = (mean, variance), (ts.mean(_wide(x), axes), ts.var(_wide(x), axes))
+        running, (mean, variance) = (mean, variance), (ts.mean(widened(x), axes), ts.var(widened(x), axes))
         updated = [
             old * momentum + new * (1 - momentum) for old, new in zip(running, (mean, variance), strict=True)
         ]
@@ -45,7 +35,7 @@ def batch_norm(
 def layer_norm(
     x: Tensor, scale: Tensor, bias: Tensor = None, *, axis: int, epsilon: float, stash_type: int, node: Node
 ) -> Any:
-    rows = _rows(x, axis)
+    rows = as_rows(x, axis)
     if all(each is None or each.shape == x.shape[axis:] for each in (scale, bias)):
         parameters = (None if each is None else each.reshape(-1) for each in (scale, bias))
         result = ts.layer_norm(rows, *parameters, eps=epsilon).reshape(x.shape)
@@ -55,13 +45,13 @@ def layer_norm(
     if not any(node.outputs[1:]):
         return result
     axes = tuple(range(x.ndim)[axis:])
-    inverse = 1 / ts.sqrt(ts.var(_wide(x), axes, keepdims=True) + epsilon)
-    return result, ts.mean(_wide(x), axes, keepdims=True), inverse
+    inverse = 1 / ts.sqrt(ts.var(widened(x), axes, keepdims=True) + epsilon)
+    return result, ts.mean(widened(x), axes, keepdims=True), inverse
 
 
 @operator("RMSNormalization")
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int) -> Tensor:
-    return ts.rms_norm(_rows(x, axis), eps=epsilon).reshape(x.shape) * scale
+    return ts.rms_norm(as_rows(x, axis), eps=epsilon).reshape(x.shape) * scale
 
 
 @operator("InstanceNormalization")
@@ -82,12 +72,12 @@ def group_norm(
 def normalize(x: Tensor, *, axis: int, p: int) -> Tensor:
     if p == 2:
         return ts.normalize(x, axis)
-    total = ts.sum(abs(_wide(x)), axis, keepdims=True)
+    total = ts.sum(abs(widened(x)), axis, keepdims=True)
     return (x / ts.where(total == 0, 1, total)).astype(x.dtype, copy=False)
 
 
 @operator("LRN")
 def local_response_norm(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
-    squares = ts.pad(ts.square(_wide(x)), [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)])
+    squares = ts.pad(ts.square(widened(x)), [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)])
     total = reduce(ts.add, (squares[:, first : first + x.shape[1]] for first in range(size)))
     return (x / (bias + alpha / size * total) ** beta).astype(x.dtype, copy=False)

@@ -10,8 +10,8 @@ import numpy as np
 import tensight as ts
 from tensight import kernel as k
 from tensight.onnx.table import Node, Tensor, operator
-from tensight.onnx.translations.shapes import along, only
-from tensight.onnx.values import Numbers, on_device, on_host
+from tensight.onnx.translations.shapes import along, as_rows, only
+from tensight.onnx.values import Numbers, on_device, on_host, widened
 
 
 def _extreme(function: Callable[..., Tensor], sign: int, x: Tensor, **options: Any) -> Tensor:
@@ -26,7 +26,7 @@ def _extreme(function: Callable[..., Tensor], sign: int, x: Tensor, **options: A
 
 
 def _log_sum_exp(x: Tensor, *, axis: tuple[int, ...], keepdims: bool) -> Tensor:
-    x = x.astype(k.register_type(x.dtype), copy=False)
+    x = widened(x)
     top = _extreme(np.max, 1, x, axis=axis, keepdims=True)
     top = np.where(np.isfinite(top), top, 0)
     result = np.log(np.sum(np.exp(x - top), axis, keepdims=True)) + top
@@ -93,5 +93,5 @@ def softmax(x: Tensor, *, axis: int, node: Node) -> Tensor:
     function: Any = {"Softmax": ts.softmax, "LogSoftmax": ts.log_softmax, "Hardmax": _hardmax}[node.operator]
     if node.opset >= 13 or axis in (-1, x.ndim - 1):
         return function(x, axis)
-    # Until then, all the axes from `axis` on counted as one.
-    return function(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])), -1).reshape(x.shape)
+    # Before opset 13, all the axes from `axis` on counted as one.
+    return function(as_rows(x, axis), -1).reshape(x.shape)

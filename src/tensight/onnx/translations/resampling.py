@@ -13,7 +13,7 @@ from tensight import symbolic
 from tensight.onnx.table import Node, Tensor, operator
 from tensight.onnx.translations.shapes import in_memory_order
 from tensight.onnx.translations.windows import channels_first, channels_last
-from tensight.onnx.values import on_device
+from tensight.onnx.values import on_device, widened
 from tensight.routines.interpolation import Convention, ResizedAxis, resampled
 
 
@@ -90,7 +90,7 @@ def _sampled_volumes(x: Tensor, grid: Tensor, mode: str, padding_mode: str, alig
     """`grid_sample` of (batch, channels, depth, height, width), a corner of each cell at a time."""
     if mode == "bicubic":
         raise ValueError("cubic sampling is only for images")
-    axes, grid = [], grid.astype(k.register_type(grid.dtype), copy=False)
+    axes, grid = [], widened(grid)
     for number, length in enumerate(x.shape[2:]):
         edge, span = (0.0, length - 1) if align_corners else (-0.5, length)
         at = (grid[..., 2 - number] + 1) * (span / 2)

@@ -30,13 +30,18 @@ def along(x: Tensor, axis: int, part: slice) -> Tensor:
     return x[(*[slice(None)] * normalize_axis_index(axis, x.ndim), part)]
 
 
+def as_rows(x: Tensor, axis: int) -> Tensor:
+    """With the axes from `axis` on as one."""
+    return x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
+
+
 def _list(given: Any) -> list[Any]:
     """Some exporters write a number where ONNX asks for a list of one."""
     return given if type(given) is list else [given]
 
 
 def only(given: Any) -> Any:
-    """And the other way round."""
+    """One number, which some exporters write as a list of one."""
     (number,) = _list(given)
     return number
 
