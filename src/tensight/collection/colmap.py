@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight.collection import priors
+from tensight.collection.priors import CAMERA_SENSOR
 from tensight.geometry.camera import PARAMETERS, Camera
 
 VERSION = 3900
@@ -16,8 +17,7 @@ VERSION = 3900
 ID_LIMIT = 2**31 - 1
 """A pair's id is the lower image id times this, plus the higher."""
 
-# Values of COLMAP's enums: a sensor type, descriptor types, and camera models.
-_CAMERA_SENSOR = 0
+# Values of COLMAP's enums: descriptor types and camera models.
 _SIFT, _OTHER_FEATURES = 0, -1
 CAMERA_MODELS = {
     "SIMPLE_PINHOLE": 0, "PINHOLE": 1, "SIMPLE_RADIAL": 2, "RADIAL": 3, "OPENCV": 4, "OPENCV_FISHEYE": 5,
@@ -33,9 +33,9 @@ _OF_RIG = f"rig_id {_INT} REFERENCES rigs(rig_id) ON DELETE CASCADE"
 
 # COLMAP's tools may renumber frames and rigs, so these are found through the camera or the image.
 _RIG_OF_CAMERA = (
-    f"(SELECT rig_id FROM rigs WHERE ref_sensor_id = :camera AND ref_sensor_type = {_CAMERA_SENSOR})"
+    f"(SELECT rig_id FROM rigs WHERE ref_sensor_id = :camera AND ref_sensor_type = {CAMERA_SENSOR})"
 )
-_DATA = f"data_id = :image AND sensor_type = {_CAMERA_SENSOR}"
+_DATA = f"data_id = :image AND sensor_type = {CAMERA_SENSOR}"
 
 PHOTO_TABLES = {
     "cameras": f"camera_id {_AUTO_KEY}, model {_INT}, width {_INT}, height {_INT}, params BLOB, "
@@ -117,7 +117,7 @@ def as_camera(model: int, width: int, height: int, params: bytes, shift: float =
 def add_camera_row(db: sqlite3.Connection, row: Sequence[Any]) -> int:
     """Add a camera, and a rig that holds only it. Returns the camera's id."""
     number = db.execute("INSERT INTO cameras VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid or 0
-    db.execute("INSERT INTO rigs VALUES (NULL, ?, ?)", (number, _CAMERA_SENSOR))
+    db.execute("INSERT INTO rigs VALUES (NULL, ?, ?)", (number, CAMERA_SENSOR))
     return number
 
 
@@ -125,7 +125,7 @@ def add_image_row(db: sqlite3.Connection, image_id: int | None, name: str, camer
     """Add an image without features, and a frame that holds only it. Returns its id: the next free one for None."""
     image_id = db.execute("INSERT INTO images VALUES (?, ?, ?)", (image_id, name, camera_id)).lastrowid or 0
     frame = db.execute(f"INSERT INTO frames VALUES (NULL, {_RIG_OF_CAMERA})", {"camera": camera_id}).lastrowid
-    db.execute("INSERT INTO frame_data VALUES (?, ?, ?, ?)", (frame, image_id, camera_id, _CAMERA_SENSOR))
+    db.execute("INSERT INTO frame_data VALUES (?, ?, ?, ?)", (frame, image_id, camera_id, CAMERA_SENSOR))
     return image_id
 
 

@@ -25,7 +25,7 @@ ARCHIVE = {
     "tensight_shelved_pose_priors": "image_id INTEGER PRIMARY KEY, position BLOB, coordinate_system INTEGER, "
     "position_covariance BLOB, gravity BLOB"
 }
-_WGS84, _CAMERA_SENSOR = 0, 0  # values of COLMAP's enums
+_WGS84, CAMERA_SENSOR = 0, 0  # values of COLMAP's enums
 _EARTH_RADIUS = 6_371_000.0
 
 
@@ -60,7 +60,8 @@ def _rows(db: sqlite3.Connection) -> str:
     """For SQL: the photos' priors, in the archive's columns."""
     values, table = "position, coordinate_system, position_covariance", "pose_priors"
     if _has_sensors(db):
-        return f"(SELECT corr_data_id AS image_id, {values}, gravity FROM {table} WHERE corr_sensor_type = 0)"
+        of_cameras = f"{table} WHERE corr_sensor_type = {CAMERA_SENSOR}"
+        return f"(SELECT corr_data_id AS image_id, {values}, gravity FROM {of_cameras})"
     return f"(SELECT image_id, {values}, NULL AS gravity FROM {table})"
 
 
@@ -71,7 +72,9 @@ def _insert(db: sqlite3.Connection, rows: str, values: Sequence[Any] = ()) -> No
         columns = (
             "corr_data_id, corr_sensor_id, corr_sensor_type, position, coordinate_system, position_covariance"
         )
-        selected = f"image_id, camera_id, {_CAMERA_SENSOR}, position, coordinate_system, position_covariance, gravity"
+        selected = (
+            f"image_id, camera_id, {CAMERA_SENSOR}, position, coordinate_system, position_covariance, gravity"
+        )
         db.execute(
             f"INSERT OR IGNORE INTO main.pose_priors ({columns}, gravity) SELECT {selected} {source}", values
         )
@@ -89,7 +92,7 @@ def add(db: sqlite3.Connection, image_id: int, position: Position) -> None:
 
 
 def _of_photo(db: sqlite3.Connection) -> str:
-    return f"corr_data_id = ? AND corr_sensor_type = {_CAMERA_SENSOR}" if _has_sensors(db) else "image_id = ?"
+    return f"corr_data_id = ? AND corr_sensor_type = {CAMERA_SENSOR}" if _has_sensors(db) else "image_id = ?"
 
 
 def archive(db: sqlite3.Connection, image_id: int) -> None:

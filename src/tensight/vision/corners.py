@@ -21,7 +21,7 @@ from tensight.geometry.search import contiguous_as
 from tensight.geometry.vectors import assign, choose
 from tensight.graph import fetched, primitive
 from tensight.vision.image import ImageLike, as_mask
-from tensight.vision.pyramid import Level, Pyramid, as_image, pyramid_of
+from tensight.vision.pyramid import Level, Pyramid, as_image, pyramid_of, size_of
 from tensight.vision.tracking import as_points, together
 
 _ROWS_PER_THREAD = 8
@@ -181,7 +181,7 @@ def find_corners(
     if not (isinstance(quality, Real) and 0 <= float(quality) <= 1):
         raise ValueError(f"find_corners: quality must be from 0 to 1, not {quality!r}")
     source = as_image(image)
-    size = (source.height, source.width) if isinstance(source, Pyramid) else source.shape[:2]
+    size = size_of(source)
     points = None if avoid is None else as_points("find_corners", "avoid", avoid)[0]
     keep = None if mask is None else asarray(as_mask(mask, size))
     side = max(math.ceil(min_distance), _SMALLEST_CELL)

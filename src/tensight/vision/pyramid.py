@@ -131,6 +131,11 @@ def device_of(*arrays: Array | Pyramid) -> Device:
     )
 
 
+def size_of(image: Array | Pyramid) -> tuple[int, ...]:
+    """The height and width."""
+    return (image.height, image.width) if isinstance(image, Pyramid) else image.shape[:2]
+
+
 def as_image(image: ImageLike | Pyramid) -> Array | Pyramid:
     return image if isinstance(image, Pyramid) else asarray(as_pixels(image))
 

@@ -24,6 +24,7 @@ from tensight.vision.pyramid import (
     check_levels,
     device_of,
     pyramid_of,
+    size_of,
 )
 
 _WORK_PER_PIXEL = 80  # multiply-adds for a pixel of a window, at each level
@@ -93,10 +94,6 @@ def together(operation: str, *given: Any) -> list[Any]:
     ]
 
 
-def _size(image: Array | Pyramid) -> tuple[int, ...]:
-    return (image.height, image.width) if isinstance(image, Pyramid) else image.shape[:2]
-
-
 def track(
     image0: ImageLike | Pyramid,
     image1: ImageLike | Pyramid,
@@ -136,9 +133,9 @@ def track(
         raise ValueError(f"track: max_error must be a positive, finite number or None, not {max_error!r}")
     options = check_levels("track", levels), int(window), None if max_error is None else float(max_error)
     first, second = as_image(image0), as_image(image1)
-    if _size(first) != _size(second):
+    if size_of(first) != size_of(second):
         raise ValueError(
-            f"track: the images must have one height and width, not {_size(first)} and {_size(second)}"
+            f"track: the images must have one height and width, not {size_of(first)} and {size_of(second)}"
         )
     starts, restore = as_points("track", "points", points)
     guesses = None if guess is None else as_points("track", "guess", guess)[0]
