@@ -39,7 +39,7 @@ class PackedBlock(NamedTuple):
 
 
 class PairBlock(NamedTuple):
-    """The fields after `ids` have an item for each of those photos."""
+    """Pairs to match, and their photos' features. The fields after `ids` have an item for each of those ids."""
 
     pairs: Pairs
     """Of image ids. The photo that comes first by name is the query, so a result does not depend on ids."""
@@ -69,7 +69,7 @@ class PairBlock(NamedTuple):
 
 
 def concatenated(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """Padded with zero rows."""
+    """The parts' rows in one array, padded with zero rows to a multiple of `_ROWS_STEP`."""
     rows, width = sum(map(len, parts)), max(1, *(part.shape[1] for part in parts))
     whole = np.zeros((round_up(rows + 1, _ROWS_STEP), width), parts[0].dtype)
     if rows:

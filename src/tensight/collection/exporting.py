@@ -43,15 +43,13 @@ def draw(model: Reconstruction, path: Path) -> None:
     photos = list(model.photos.values())
     centres, middle = np.array([photo.centre for photo in photos]), np.median(model.points, 0)
     distances = np.linalg.norm(model.points - middle, axis=1)
-    near = model.points[
-        distances <= 1.3 * np.quantile(distances, 0.85)
-    ]  # a few far points would shrink the rest
+    # Far points are left out of the frame, since a few would shrink the rest.
+    near = model.points[distances <= 1.3 * np.quantile(distances, 0.85)]
     both = np.concatenate([near, centres])
     weights = np.repeat([1 / len(near), 1 / len(centres)], [len(near), len(centres)])
     axes = np.linalg.eigh(np.cov(both.T, aweights=weights, ddof=0))[1][:, ::-1]
-    axes[:, 2] *= np.copysign(
-        1, sum(photo.rotation[1] for photo in photos) @ axes[:, 2]
-    )  # so that it looks down
+    # The view looks down, which is along the cameras' y axes.
+    axes[:, 2] *= np.copysign(1, sum(photo.rotation[1] for photo in photos) @ axes[:, 2])
     axes[:, 1] = np.cross(axes[:, 2], axes[:, 0])
     low, extent = (both @ axes).min(0)[:2], np.ptp(both @ axes, axis=0)[:2]
     scale, margin = 0.9 * _SIDE / extent.max(), 0.05 * _SIDE

@@ -20,8 +20,7 @@ from tensight.vision.features import Features, PreparedExtractor, placed
 from tensight.vision.reduction import from_reduced
 
 _NO_MEMORY = "there is not enough memory to read it"
-SIFT_SCALE = 512.0
-"""Of a stored byte, over the descriptor's element."""
+_SIFT_SCALE = 512.0  # COLMAP stores a descriptor's element as a byte, after multiplying it by this
 
 
 class ExtractedPhoto(NamedTuple):
@@ -40,7 +39,7 @@ def descriptor_type(extractor: str) -> k.DType:
 
 def _as_byte(element: k.Value) -> list[k.Value]:
     """Quantise an element of a RootSIFT descriptor as COLMAP does."""
-    return [k.minimum(k.rint(element * SIFT_SCALE), 255.0)]
+    return [k.minimum(k.rint(element * _SIFT_SCALE), 255.0)]
 
 
 def _as_half(element: k.Value) -> list[k.Value]:

@@ -32,9 +32,8 @@ class MatchingTask(NamedTuple):
         earlier: Iterator[PairRow] | None = None
         for first in range(0, len(packed.pairs), batch):
             part = packed.part(first, batch)
-            spans = np.zeros(
-                (4, min(batch, power_of_two(len(part.pairs)))), np.int32
-            )  # padded with empty sets
+            # The batch is padded with empty sets, so that most batches share a cached plan.
+            spans = np.zeros((4, min(batch, power_of_two(len(part.pairs)))), np.int32)
             spans[:, : len(part.pairs)] = part.spans
             sets = SetPairs(from_host(spans, device), capacity)
             found = match_sets(descriptors, sets, self.settings.ratio, self.settings.extractor == "sift")

@@ -38,9 +38,8 @@ from tensight.ops.shape.joining import stack
 _STEPS = 4
 # As a share of the translations' length, in float32 and in float64. Less is their rounding.
 _LEAST_BASELINES = 1e-6, 1e-12
-_ROTATION_TOLERANCE = (
-    0.01  # of the distance from a matrix to its cofactors, which only a rotation and zeros equal
-)
+# The most by which a matrix may differ from its cofactors. Only a rotation, or zeros, equals its own.
+_ROTATION_TOLERANCE = 0.01
 
 
 class Triangulation(NamedTuple, Generic[ArrayT]):

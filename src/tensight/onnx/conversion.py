@@ -46,7 +46,8 @@ class Conversion:
         entry = TABLE[node.operator]
         counted = [x for name, x in zip(node.inputs, inputs, strict=True) if name in self._from_integers]
         has_half = entry.half == "narrows" or any(type(x) is Array and x.dtype == self._dtype for x in inputs)
-        # The mark ends at the first half operand. Otherwise a position embedding would widen all later residuals.
+        # A result counts as coming from integers only until it meets a half-precision operand. Otherwise a position
+        # embedding would keep all later residuals in float32.
         if (counted and not has_half) or (
             node.operator in ("Cast", "CastLike") and inputs[0].dtype.kind in "iu"
         ):

@@ -1,7 +1,7 @@
 """Refines matches to a fraction of a pixel, by aligning a patch of the second image with one of the first.
 
-Two images' keypoints are found apart, so they seldom mark quite the same spot. Each match's neighbours give the affine
-map between the images around it. Under that map, Lucas-Kanade iterations move the second point. The patches are
+Two images' keypoints are found independently, so they seldom mark quite the same spot. Each match's neighbours give the
+affine map between the images around it. Under that map, Lucas-Kanade iterations move the second point. The patches are
 normalised, so a change of exposure does not matter.
 """
 
@@ -23,9 +23,8 @@ from tensight.vision.planes import read_pixel
 _SIDE, _SPACING = 8, 1.25  # of a patch's samples
 _SIGMA = 0.35 * _SIDE  # of their Gaussian weights, in samples
 _GRADIENT_STEP = 0.75
-_NEIGHBOURHOOD = (
-    40.0  # the distance, in both images together, beyond which a match soon stops counting as a neighbour
-)
+# The distance, in both images together, beyond which a match soon stops counting as a neighbour.
+_NEIGHBOURHOOD = 40.0
 _FEWEST_MATCHES = 100  # with fewer, neighbours are too far apart and too often wrong to give the map
 _ITERATIONS = 5
 # A match stays where it was unless its patches agree this well, and it moved no further than this.

@@ -31,9 +31,8 @@ class DeepTiff:
     def read(self) -> NDArray[Any]:
         """Grey or RGB, and alpha if there is one. Other extra samples, such as further bands, are left out."""
         page, colours = self._page, 3 if self._page.photometric == _RGB else 1
-        planes = page.asarray(squeeze=False, maxworkers=1)[
-            :, 0
-        ]  # (planes, height, width, interleaved samples)
+        # The axes are (planes, height, width, interleaved samples).
+        planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
         samples = np.moveaxis(planes[..., 0], 0, -1) if len(planes) > 1 else planes[0]
         kind = page.extrasamples[0] if page.extrasamples else None
         samples = samples[..., : colours + (kind in (_PREMULTIPLIED, _ALPHA))]

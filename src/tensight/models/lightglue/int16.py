@@ -19,9 +19,8 @@ _VECTORS = 2  # of lanes, in a panel
 _ROWS = 4  # that meet a panel in registers
 _ROW_BLOCK = 48  # rows that a subgroup takes through all the panels
 _KEY_BLOCK = 64
-_WEIGHT_UNIT = (
-    8192.0  # a softmax weight of 1. A block of those, times a vector of `_LENGTH`, is still below 2^31
-)
+# A softmax weight of 1. A block of those, times a vector of `_LENGTH`, is still below 2^31.
+_WEIGHT_UNIT = 8192.0
 _ROUNDER = 1.5 * 2**23  # adding it to a small float leaves the nearest integer in the low bits
 _LOWEST = -1e30
 # Fits 2^x within 4e-6 of it, for x from -1/2 to 1/2.
@@ -210,9 +209,8 @@ def _attention_int16(
                 for n, product in enumerate(products):
                     scores[(key + row) * width + n * lanes + lane] = score = product * keys.scales[at + row]
                     peaks[n].set(k.maximum(peaks[n], score))
-        for at in k.loop(
-            (num_keys - start) * width, _KEY_BLOCK * width, lanes
-        ):  # the padding, which repeats a key
+        # The padding repeats a key, so it must get no weight.
+        for at in k.loop((num_keys - start) * width, _KEY_BLOCK * width, lanes):
             scores[at + lane] = _LOWEST
         for key in k.loop(0, half):
             for n in vectors:

@@ -136,10 +136,8 @@ def assign(tokens: Tokens, batch: Batch, to_descriptor: Linear) -> Array:
     descriptors = _dense(_gathered(tokens.values, rows), to_descriptor).reshape(*rows.shape, -1)
     matchable = _gathered(tokens.logits[:, 1], rows).reshape(rows.shape)
     sides, tables, terms = (slice(None, split), slice(split, None)), [], []
-    for own, other in (
-        (0, 1),
-        (1, 0),
-    ):  # the transpose is computed too, so that both directions read along rows
+    # The transpose is computed too, so that both directions read along rows.
+    for own, other in (0, 1), (1, 0):
         similarities = _similarities(descriptors[:, sides[own]], descriptors[:, sides[other]], in_int16)
         tables.append((similarities, batch.spans[:, other, 1]))
         terms.append(row_terms(*tables[own], ascontiguousarray(matchable[:, sides[own]])))

@@ -51,9 +51,8 @@ def _polar_gradients(
 
     if k.target().is_gpu:  # unrolled, so that they stay in registers
         return (sample([(column - (_SIDE - 1) / 2) * each for each in step]) for column in range(_SIDE))
-    samples = k.local(
-        2 * _SIDE, k.f32
-    )  # a loop is as fast on the CPU, and compiles in two thirds of the time
+    # A loop is as fast on the CPU, and compiles in two thirds of the time.
+    samples = k.local(2 * _SIDE, k.f32)
     for column in k.loop(0, _SIDE):
         u = column.to(k.f32) - (_SIDE - 1) / 2
         # Offsets are rounded by themselves, so that they are symmetric about the centre on every processor.
