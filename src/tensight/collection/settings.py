@@ -55,7 +55,8 @@ class Settings(NamedTuple):
         }
 
 
-_functions: dict[Settings, Any] = {}
+_functions: dict[str, Any] = {}
+"""The extractor function of this process's latest run, by its `run_id`."""
 
 
 class RunConfig(NamedTuple):
@@ -67,14 +68,16 @@ class RunConfig(NamedTuple):
     matcher_weights: str | None = None
     function: Any = None
     """The user's own extractor."""
+    run_id: str = ""
+    """Unique to one call of `collect`. Settings are not: two functions may find the same in the test image."""
 
     def extractor(self) -> PreparedExtractor:
         """A worker gets a new copy of the user's function with each task, and keeps the first, with its plans."""
-        settings = self.settings
-        if self.function is not None and settings not in _functions:
-            _functions.clear()
-            _functions[settings] = self.function
-        given = _functions.get(settings, settings.extractor)
+        settings, given = self.settings, self.settings.extractor
+        if self.function is not None:
+            if self.run_id not in _functions:
+                _functions.clear()
+            given = _functions.setdefault(self.run_id, self.function)
         return prepare_extractor(given, self.weights, settings.contrast, settings.max_size)
 
     def lightglue(self) -> "LightGlueMatcher | None":
@@ -95,8 +98,12 @@ def model_digest(source: WeightsSource) -> str:
     return load_weights(source).digest()
 
 
-def function_digest(extractor: PreparedExtractor, device: Device) -> str:
-    """A function has no name or file that would show a change, so it is known by what it finds in a test image."""
+def probed(extractor: PreparedExtractor, device: Device) -> PreparedExtractor:
+    """A user's function, with the `digest` and the `width` of what it finds in a test image.
+
+    A function has no name or file that would show a change, so that digest stands for it.
+    """
     blocks = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
     found = extractor(*placed(blocks.repeat(8, 0).repeat(8, 1), None, device), None)
-    return hashlib.sha256(b"".join(part.tobytes() for part in found)).hexdigest()
+    digest = hashlib.sha256(b"".join(part.tobytes() for part in found)).hexdigest()
+    return extractor._replace(digest=digest, width=found.descriptors.shape[1])
