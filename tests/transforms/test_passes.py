@@ -252,3 +252,18 @@ def test_parts_that_are_only_joined_are_written_in_place(device):
     assert primitives(reused, *arrays) == ["elementwise", "joined"]
     for dynamic in (False, True):
         np.testing.assert_array_equal(ts.compile(skip_connection, dynamic)(*arrays), skip_connection(*arrays))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ts.concatenate([(x * 2).view("i4"), (x + 1).view("i4")], 1),
+        lambda x: ts.concatenate([(x * 2).view("u1"), (x + 1).view("u1")], 1),
+        lambda x: (x @ np.eye(16, dtype="f4")).view("i4") + 1,
+    ],
+    ids=["joined", "joined as bytes", "after a product"],
+)
+def test_a_view_as_another_dtype_keeps_its_bits(device, function):
+    x = np.arange(1, 65, dtype="f4").reshape(4, 16) / 4
+    found = ts.compile(function)(ts.asarray(x, device=device))
+    np.testing.assert_array_equal(np.asarray(found), function(x), strict=True)

@@ -57,11 +57,12 @@ def _place_of(result: Array, part: Array, target: Array) -> Array | None:
 
 
 def _direct_writer(producer: Node, part: Array, target: Array) -> Writer | None:
-    if len(producer.results) > 1 or not (part.fills_buffer and part.dtype == target.dtype):
+    result, *others = producer.results
+    if others or not (part.fills_buffer and result.dtype == part.dtype == target.dtype):
         return None
     if (work := as_map(producer)) and (place := _place_of(work.results[0], part, target)) is not None:
         return _writer(_evaluate, place, work.expression, *work.sources)
-    if producer.primitive is resized and (place := _place_of(producer.results[0], part, target)) is not None:
+    if producer.primitive is resized and (place := _place_of(result, part, target)) is not None:
         return _writer(resize_into, place, *producer.args) if can_resize_into(place, *producer.args) else None
     return None
 

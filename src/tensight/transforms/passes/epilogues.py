@@ -203,6 +203,8 @@ class _Site(NamedTuple):
         views, (target,) = [x for x in part.arrays if x.buffer is self.result.buffer], part.results
         if len(views) > 1 or not views[0].fills_buffer or layout_of(views[0]) != layout_of(target):
             return None
+        if views[0].dtype != self.result.dtype:  # the node works on the result's bits
+            return None
         site = self
         for link in _links(part, views[0]):  # a node moves whole, or not at all
             if link is None or (longer := site.with_link(link, views[0], constants)) is None:
