@@ -229,3 +229,10 @@ def test_the_cpu_s_threads_share_a_long_sum(count, bins, row, dtype):
     found, expected = (np.full((bins, *row), -0.0).astype(dtype) for _ in range(2))
     ts.subtract.at(found, index, values), np.subtract.at(expected, index, values)
     assert found.tobytes() == expected.tobytes()
+
+
+def test_a_density_needs_no_64_bit_types(minimal_webgpu):
+    """The values are so large that edges in float32 would give the wrong widths."""
+    values = np.arange(10**6, 10**6 + 50, dtype="i4")
+    found, _ = ts.histogram(ts.asarray(values, device=minimal_webgpu), 9, density=True)
+    np.testing.assert_allclose(np.asarray(found), np.histogram(values, 9, density=True)[0], 1e-6)

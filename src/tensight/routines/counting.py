@@ -122,26 +122,35 @@ def _comparable(edges: NDArray[Any], dtype: k.DType, device: Device) -> Array:
 
 
 class _Edges(NamedTuple):
-    """A histogram's along one axis, on the device."""
+    """The edges of a histogram's bins along one axis, on the device."""
 
     compared: Array
     """See `_comparable`."""
     returned: Array
+    widths: Array | None
+    """Only for a density. They are found on the host, since a device without float64 rounds the edges."""
 
 
-def _on_device(name: str, edges: NDArray[Any], dtype: k.DType, device: Device) -> _Edges:
+def _on_device(name: str, edges: NDArray[Any], dtype: k.DType, device: Device, density: bool) -> _Edges:
     if not 1 < len(edges) <= _MOST_BINS + 1:
         raise ValueError(f"{name}: there must be from 1 to {_MOST_BINS:,} bins, not {len(edges) - 1}")
     return _Edges(
-        _comparable(edges, dtype, device), from_host(edges.astype(fitted(edges.dtype, device)), device)
+        _comparable(edges, dtype, device),
+        from_host(edges.astype(fitted(edges.dtype, device)), device),
+        from_host(np.diff(edges).astype(fitted(k.f64, device)), device) if density else None,
     )
 
 
 @lru_cache(16, typed=True)
-def _even_edges(bins: int, low: float, high: float, dtype: k.DType, device: Device, _: int) -> _Edges:
-    """Making and uploading them takes longer than counting an image. The last argument tells a GPU's streams apart."""
+def _even_edges(
+    bins: int, low: float, high: float, dtype: k.DType, device: Device, density: bool, _: int
+) -> _Edges:
+    """Cached, because making and uploading edges takes longer than counting an image.
+
+    The last argument is `id(device)`: views of one GPU on two libraries' streams compare equal, but share no edges.
+    """
     edges = np.histogram_bin_edges(_for_numpy(np.empty(0), dtype), bins, (low, high))
-    return _on_device("histogram", edges, dtype, device)
+    return _on_device("histogram", edges, dtype, device, density)
 
 
 @operation
@@ -159,11 +168,12 @@ def _counts(
     return counts, [copy(along.returned) for along in edges]
 
 
-def _density(counts: Array, edges: list[Array]) -> Array:
-    total = reduced("sum", counts, None)
+def _density(counts: Array, edges: list[_Edges]) -> Array:
+    could_overflow = not (k.is_float(counts.dtype) or counts.device.supports(k.i64))
+    total = reduced("sum", counts, None, False, k.f32 if could_overflow else None)
     for axis, along in enumerate(edges):
-        widths = copy(along[1:] - along[:-1], fitted(k.f64, counts.device))
-        counts = apply("divide", counts, widths[(..., *[None] * (counts.ndim - axis - 1))])
+        assert along.widths is not None
+        counts = apply("divide", counts, along.widths[(..., *[None] * (counts.ndim - axis - 1))])
     return apply("divide", counts, total)
 
 
@@ -189,13 +199,13 @@ def histogram(
         type(given) is int and type(limits) is list and len(limits) == 2 and all(map(np.isscalar, limits))
     )
     if is_even and given <= _MOST_KEPT_BINS and recording.get() is None:
-        edges = _even_edges(given, *limits, values.dtype, device, id(device))
+        edges = _even_edges(given, *limits, values.dtype, device, bool(density), id(device))
     else:
         made = np.histogram_bin_edges(_stand_in(values, range is None and not np.ndim(given)), given, limits)
-        edges = _on_device("histogram", made, values.dtype, device)
+        edges = _on_device("histogram", made, values.dtype, device, bool(density))
     dtype = fitted(k.i64, values.device) if amounts is None or amounts.dtype == k.bool_ else amounts.dtype
     counts, returned = _counts("histogram", [values], [edges], amounts, dtype)
-    return restore(_density(counts, returned) if density else counts), restore(returned[0])
+    return restore(_density(counts, [edges]) if density else counts), restore(returned[0])
 
 
 def _edges_along(name: str, values: Array, bins: Any, limits: Any) -> NDArray[Any]:
@@ -220,13 +230,11 @@ def _histogram_of_columns(
         raise ValueError(f"{name}: bins and range need an entry for each of the {len(columns)} coordinates")
     dtype = result_type([column.dtype for column in columns], columns[0].device)
     columns = [column if column.dtype == dtype else copy(column, dtype) for column in columns]
-    device, made = (
-        columns[0].device,
-        (_edges_along(name, *parts) for parts in zip(columns, bins, ranges, strict=True)),
-    )
-    edges = [_on_device(name, along, dtype, device) for along in made]
+    device = columns[0].device
+    made = (_edges_along(name, *parts) for parts in zip(columns, bins, ranges, strict=True))
+    edges = [_on_device(name, along, dtype, device, bool(density)) for along in made]
     counts, returned = _counts(name, columns, edges, weights, fitted(k.f64, device))
-    return _density(counts, returned) if density else counts, returned
+    return _density(counts, edges) if density else counts, returned
 
 
 @as_in_numpy
