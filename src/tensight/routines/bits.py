@@ -3,7 +3,6 @@
 from typing import Literal
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from tensight.array import Array, asarray
 from tensight.array.docstrings import as_in_numpy
@@ -11,7 +10,7 @@ from tensight.array.typing import ArrayT, HostData
 from tensight.ops.shape.joining import stack
 from tensight.ops.shape.padding import pad
 from tensight.ops.shape.views import reshape
-from tensight.routines.base import arrays, routine
+from tensight.routines.base import arrays, routine, with_axis
 from tensight.routines.shapes import along
 
 BitOrder = Literal["big", "little"]
@@ -21,11 +20,6 @@ def _shifts(name: str, order: str) -> range:
     if order not in ("big", "little"):
         raise ValueError(f'{name}: bitorder must be "big" or "little", not {order!r}')
     return range(7, -1, -1) if order == "big" else range(8)
-
-
-def _with_axis(name: str, array: Array, axis: int | None) -> tuple[Array, int]:
-    array = reshape(array, array.size) if axis is None or not array.ndim else array
-    return array, normalize_axis_index(axis or 0, array.ndim, name)
 
 
 def _padded(array: Array, axis: int, count: int) -> Array:
@@ -43,7 +37,7 @@ def packbits(a: ArrayT | HostData, /, axis: int | None = None, bitorder: BitOrde
     (given,), restore = arrays("packbits", a)
     if given.dtype.kind not in "biu":
         raise TypeError(f"packbits: takes bools or integers, not {given.dtype}")
-    array, axis = _with_axis("packbits", given, axis)
+    array, axis = with_axis("packbits", given, axis)
     array = _padded(array, axis, -array.shape[axis] % 8)
     first, *others = (
         asarray(along(array, axis, slice(n, None, 8)) != 0, np.uint8) << shift
@@ -65,7 +59,7 @@ def unpackbits(
     (given,), restore = arrays("unpackbits", a)
     if given.dtype != np.uint8:
         raise TypeError(f"unpackbits: takes uint8, not {given.dtype}")
-    array, axis = _with_axis("unpackbits", given, axis)
+    array, axis = with_axis("unpackbits", given, axis)
     length = 8 * array.shape[axis]
     if count is not None and count < -length:
         raise ValueError(f"unpackbits: cannot drop {-count} of {length} bits")

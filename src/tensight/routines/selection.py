@@ -4,12 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, cast
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.copy import copy
-from tensight.algorithms.views import reshaped
 from tensight.array import Array, asarray, operands
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import fitted, result_type
@@ -35,7 +33,7 @@ from tensight.ops.indexing.scatter import segment_sum
 from tensight.ops.reduction.api import reduced
 from tensight.ops.reduction.cumsum import cumsum
 from tensight.ops.shape.creation import full
-from tensight.routines.base import arrays, routine
+from tensight.routines.base import arrays, routine, with_axis
 from tensight.routines.writing import copyto, fill_diagonal, put, put_along_axis, putmask, ufunc_at
 
 __all__ = [
@@ -47,8 +45,7 @@ __all__ = [
 def _along(name: str, x: ArrayT | HostData, axis: int | None) -> tuple[Array, int, Callable[[Array], ArrayT]]:
     """The array, flattened if there is no axis; the axis; and the way back."""
     (array,), restore = arrays(name, x)
-    array = reshaped(array, (array.size,)) if axis is None or not array.ndim else array
-    return array, normalize_axis_index(axis or 0, array.ndim, name), restore
+    return *with_axis(name, array, axis), restore
 
 
 @as_in_numpy

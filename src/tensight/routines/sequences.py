@@ -22,8 +22,8 @@ from tensight.ops.reduction.api import Axes, sum, sum_type
 from tensight.ops.reduction.cumsum import cumsum
 from tensight.ops.shape.creation import full
 from tensight.ops.shape.joining import concatenate
-from tensight.ops.shape.views import copy, reshape
-from tensight.routines.base import arrays, routine
+from tensight.ops.shape.views import copy
+from tensight.routines.base import arrays, routine, with_axis
 from tensight.routines.shapes import along, atleast_1d, moveaxis
 from tensight.routines.sorting import searchsorted
 
@@ -49,11 +49,8 @@ def cumprod(x: ArrayT | HostData, axis: int | None = None, dtype: DTypeLike | No
     array([ 2,  6, 24])
     """
     (array,), restore = arrays("cumprod", x)
-    array = reshape(array, array.size) if axis is None or not array.ndim else array
-    axis, result = (
-        normalize_axis_index(axis or 0, array.ndim, "cumprod"),
-        sum_type("cumprod", array, 0, dtype),
-    )
+    array, axis = with_axis("cumprod", array, axis)
+    result = sum_type("cumprod", array, 0, dtype)
     wide = k.register_type(result) if k.is_float(result) else result
     return restore(asarray(accumulated(multiply, asarray(array, wide), axis), result))
 
