@@ -111,7 +111,7 @@ class Op:
     | shuffle_xor, shuffle_up | (value) | the lane distance |
     | compress_store | (index, value, mask) | `Access` |
     | library1, library2 | the operands | the name of CUDA's function |
-    | barrier, ballot, first_lane, all_lanes, and arithmetic | the operands | |
+    | barrier, ballot, first_lane, every, and arithmetic | the operands | |
     """
 
     kind: str

@@ -22,8 +22,9 @@ from tensight.symbolic import Printer, SizeTrace, input_sizes
 from tensight.symbolic.resuming import ResumedTrace, Resumer
 from tensight.transforms.passes.weights import planned_together, prepare_weights
 
-# One plan for the whole saves some microseconds for each part. It is made if the parts have few combinations of
-# kernels: if they are very few, or as in a transformer's layer are few and choose only by the count of tokens.
+# A graph with fewer parts than this gets one plan for the whole, which saves some microseconds for each part. Without
+# convolutions the limit is higher: a transformer's parts all choose their kernels by the count of tokens, and so have
+# few combinations of them.
 _FEWEST_PARTS, _FEWEST_WITHOUT_CONVOLUTION = 5, 48
 
 
@@ -94,7 +95,7 @@ class _PartPlans:
 
     def _plan(self, sizes: tuple[int, ...]) -> None:
         """Give every part a plan for these sizes. All are recorded first, so that their kernels compile together."""
-        only_guards = sizes, None
+        only_guards = sizes, None  # without handles, a plan checks its guards and launches nothing
         recorded = {
             tree: self._record(part, sizes)
             for tree, part in zip(self._trees, self._parts, strict=True)

@@ -62,7 +62,11 @@ def _grid_sampled(
 def _pooled_regions(
     backward: Backward, g: Array, y: Array, x: Array, boxes: Array, size: tuple[int, ...], samples: int, **options: Any
 ) -> None:  # fmt: skip
-    """A bin's weights are a product of its rows' and its columns'. Pooling an identity matrix gives those."""
+    """A bin's weights are a product of its rows' and its columns'.
+
+    Each of those comes from pooling an identity matrix, as an image one pixel wide with a channel for each row. The
+    boxes for that keep their edges along one axis, and span the one pixel along the other.
+    """
     if options["is_max"] or backward.wants(boxes):
         raise NotImplementedError('roi_align has no gradient for its boxes, nor with mode="max"')
     g, boxes = widened(g), widened(boxes)

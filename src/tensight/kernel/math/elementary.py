@@ -147,7 +147,7 @@ def exp(x: Value) -> Value:
 
 
 def fast_exp(x: Value) -> Value:
-    """exp(x) for x up to 0, within 3e-7 of it in absolute series_terms. A quicker `exp`, for softmax weights."""
+    """exp(x) for x up to 0, with an absolute error under 3e-7. A quicker `exp`, for softmax weights."""
     if x.dtype == f64:
         return exp(x)
     power = x * (1 / math.log(2))
@@ -172,9 +172,8 @@ def scaled_decay(size: Value, rate: float) -> Value:
 
     The scale keeps it a normal number, so its exponent comes from one shift. `rate` must be a power of two.
     """
-    rounder = (
-        1.5 * 2**23 + 127 + math.log2(DECAY_SCALE)
-    )  # a sum with it has a biased exponent in its last bits
+    # A sum with this has a biased exponent in its last bits.
+    rounder = 1.5 * 2**23 + 127 + math.log2(DECAY_SCALE)
     shifted = fma(size, -rate / math.log(2), rounder)
     whole, rest = shifted - rounder, size
     for piece in split_constant(_LN2, 200, 15, 2):

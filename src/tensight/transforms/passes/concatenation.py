@@ -1,4 +1,7 @@
-"""Concatenation in place: elementwise work, a copy or a resize that is only joined goes straight into the whole."""
+"""Concatenation in place.
+
+An elementwise node, a copy or a resize whose only user is a concatenation writes straight into its slice of the result.
+"""
 
 import math
 from collections.abc import Callable
@@ -82,7 +85,7 @@ def _in_place(node: Node, uses: Uses, constants: Constants) -> Node | None:
             if is_once and not uses.is_written(producer.operands, (producer, node)):
                 writer = _direct_writer(producer, part, target)
         writers.append(writer or _writer(copy_into, target, part))
-    # Each other part now takes a launch of its own.
+    # Each part that is still copied takes a launch of its own, so this pays only if at least half are not.
     copied = sum(writer.write is copy_into for writer in writers)
     if 2 * copied > len(writers):
         return None

@@ -13,9 +13,8 @@ from tensight.ops.attention.api import attend
 from tensight.ops.matmul.api import product
 
 _FIRST_ARRAY = 4  # among the arguments of `attend`
-_ALIGNMENT = (
-    16  # bytes that each part's columns must fill a multiple of, to be read as fast as an array of their own
-)
+# Each part's columns must fill a multiple of so many bytes, to be read as fast as an array of their own.
+_ALIGNMENT = 16
 
 
 def _projection(x: Array, user: Node, uses: Uses, constants: Constants) -> Node | None:
