@@ -1,4 +1,7 @@
-"""Concatenation in place: elementwise work, a copy or a resize that is only joined goes straight into the whole."""
+"""Concatenation in place.
+
+An elementwise node, a copy or a resize whose only user is a concatenation writes straight into its slice of the result.
+"""
 
 import math
 from collections.abc import Callable
@@ -57,11 +60,12 @@ def _place_of(result: Array, part: Array, target: Array) -> Array | None:
 
 
 def _direct_writer(producer: Node, part: Array, target: Array) -> Writer | None:
-    if len(producer.results) > 1 or not (part.fills_buffer and part.dtype == target.dtype):
+    result, *others = producer.results
+    if others or not (part.fills_buffer and result.dtype == part.dtype == target.dtype):
         return None
     if (work := as_map(producer)) and (place := _place_of(work.results[0], part, target)) is not None:
         return _writer(_evaluate, place, work.expression, *work.sources)
-    if producer.primitive is resized and (place := _place_of(producer.results[0], part, target)) is not None:
+    if producer.primitive is resized and (place := _place_of(result, part, target)) is not None:
         return _writer(resize_into, place, *producer.args) if can_resize_into(place, *producer.args) else None
     return None
 
@@ -81,7 +85,7 @@ def _in_place(node: Node, uses: Uses, constants: Constants) -> Node | None:
             if is_once and not uses.is_written(producer.operands, (producer, node)):
                 writer = _direct_writer(producer, part, target)
         writers.append(writer or _writer(copy_into, target, part))
-    # Each other part now takes a launch of its own.
+    # Each part that is still copied takes a launch of its own, so this pays only if at least half are not.
     copied = sum(writer.write is copy_into for writer in writers)
     if 2 * copied > len(writers):
         return None
