@@ -12,6 +12,12 @@ from benchmarks.breadth.case import Case, Draw, Operand, Operation
 Call = Callable[..., Any]
 _FLOATS = ("float32", "float32", "float64")
 
+
+def _vecdot(xp: Any, x: Any, axis: int) -> Any:
+    """CuPy has none."""
+    return xp.vecdot(x, x, axis=axis) if hasattr(xp, "vecdot") else (x * x).sum(axis)
+
+
 # For a function of a matrix and an axis: the call with NumPy's names, and PyTorch's.
 _ALONG: dict[str, tuple[Call | None, Call]] = {
     "std": (None, lambda x, axis: x.std(axis, correction=0)),
@@ -30,13 +36,16 @@ _ALONG: dict[str, tuple[Call | None, Call]] = {
     "repeat": (lambda xp, x, axis: xp.repeat(x, 2, axis), lambda x, axis: x.repeat_interleave(2, axis)),
     "tile": (lambda xp, x, axis: xp.tile(x, (2 - axis, 1 + axis)), lambda x, axis: x.tile((2 - axis, 1 + axis))),
     "tril": (None, torch.tril),
-    "vecdot": (lambda xp, x, axis: xp.vecdot(x, x, axis=axis), lambda x, axis: torch.linalg.vecdot(x, x, dim=axis)),
+    "vecdot": (_vecdot, lambda x, axis: torch.linalg.vecdot(x, x, dim=axis)),
     "round": (lambda xp, x, _: xp.round(x), lambda x, _: x.round()),
 }  # fmt: skip
 # The same for a function of points in space.
 _ON_POINTS: dict[str, tuple[Call, Call]] = {
     "cross": (lambda xp, a, b: xp.cross(a, b), torch.linalg.cross),
-    "cov": (lambda xp, a, _: xp.cov(a.T, dtype=a.dtype), lambda a, _: torch.cov(a.T)),
+    "cov": (
+        lambda xp, a, _: xp.cov(a.T, dtype=str(a.dtype).removeprefix("torch.")),
+        lambda a, _: torch.cov(a.T),
+    ),
     "dot": (lambda xp, a, b: xp.dot(a.T, b), lambda a, b: a.T @ b),
     "outer": (lambda xp, a, b: xp.outer(a[:, 0], b[0]), lambda a, b: torch.outer(a[:, 0], b[0])),
     "hstack": (lambda xp, a, b: xp.hstack([a, b]), lambda a, b: torch.hstack([a, b])),

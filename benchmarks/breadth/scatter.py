@@ -30,7 +30,7 @@ def _histogram(d: Draw) -> Case:
         f"{bins} bins",
         lambda xp, x: xp.histogram(x, bins, (-4, 4))[0],
         # PyTorch may put a value that is next to an edge in the other bin, and counts in float32.
-        compared=lambda counts: counts.sum().float(),
+        compared=lambda counts: torch.as_tensor(float(counts.sum())),
     )
 
 

@@ -74,6 +74,8 @@ def test_cholesky_reads_one_triangle_and_is_accurate_at_any_scale(device, size):
     if size > 6:
         (upper,) = on_host([ts.linalg.cholesky(ts.asarray(lower_only(a).mT, device=device), upper=True)])
         assert_close(upper.mT, lower, size)
+        (alone,) = on_host([ts.linalg.cholesky(ts.asarray(lower_only(a)[1], device=device))])
+        assert_close(alone, lower[1], size)
 
 
 @pytest.mark.parametrize("size", [3, 13, 110])

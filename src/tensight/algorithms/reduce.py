@@ -5,8 +5,8 @@ result, so no atomics are needed and the order of the additions is fixed.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -85,12 +85,25 @@ class ReduceEpilogue(NamedTuple):
     """How many elements are reduced to each result."""
 
 
+class ReducePrologue(NamedTuple):
+    """What the first pass needs to turn the arrays' values into the elements that it reduces."""
+
+    first_index: int = 0
+    """That of the first element along the reduced axis."""
+    function: Callable[..., Sequence[k.Value]] | None = None
+    """It takes a value of each array and then `words`. Without it, the reducer gets the values as they are."""
+    words: tuple[Any, ...] = ()
+    """Run-time arguments of the function."""
+
+
 class _ReducePass(NamedTuple):
     """What is compiled into the kernel of one pass."""
 
     reducer: Reducer
     reads_elements: bool
     """Whether the sources hold elements, and not the states from an earlier pass."""
+    function: Callable[..., Sequence[k.Value]] | None
+    """As in `ReducePrologue`."""
     writes_results: bool
     """Whether the targets get results, and not states."""
     row_strides: tuple[int, ...]
@@ -103,7 +116,9 @@ class _ReducePass(NamedTuple):
     """Whether the group's `width` may not divide the slice's length."""
 
 
-def _reduce_segment(thread: SliceThread, first_index: k.Value, config: _ReducePass) -> list[State]:
+def _reduce_segment(
+    thread: SliceThread, first_index: k.Value, words: Any, config: _ReducePass
+) -> list[State]:
     """The state of the group's segment, in each of the `rows_per_thread` slices.
 
     It is fast because many loads are in flight before they are merged, by a tree that also keeps sums accurate.
@@ -125,11 +140,14 @@ def _reduce_segment(thread: SliceThread, first_index: k.Value, config: _ReducePa
                 loads.append(found * (rows // len(found)))
             else:
                 loads.append(thread.load(n, iteration) if count == width else [source[at]])
+        elements: Iterable[Sequence[k.Value]] = zip(*loads, strict=True)
+        if config.function:
+            elements = [config.function(*values, *words) for values in elements]
         return [
             reducer.start(values, first_index + iteration.at + n * (rows == 1))
             if config.reads_elements
             else restore(list(values))
-            for n, values in enumerate(zip(*loads, strict=True))
+            for n, values in enumerate(elements)
         ]
 
     def accumulate(iterations: list[SliceIteration], count: int = width) -> None:
@@ -160,7 +178,13 @@ def _reduce_segment(thread: SliceThread, first_index: k.Value, config: _ReducePa
 
 
 def _reduce_slices(
-    thread: SliceThread, first_index: k.Value, count: k.Value, settled: k.Ref | None, *, config: _ReducePass
+    thread: SliceThread,
+    first_index: k.Value,
+    words: Any,
+    count: k.Value,
+    settled: k.Ref | None,
+    *,
+    config: _ReducePass,
 ) -> None:
     """The kernel. Its arrays are the sources and then the targets, which get one element for each segment.
 
@@ -171,7 +195,7 @@ def _reduce_slices(
         thread.stop = k.where(settled[0] != 0, thread.start, stop)
 
     def run(reducer: Reducer) -> list[State]:
-        states = _reduce_segment(thread, first_index, config._replace(reducer=reducer))
+        states = _reduce_segment(thread, first_index, words, config._replace(reducer=reducer))
         with k.if_((thread.start < stop) & (thread.rank == 0)):
             if settled is not None and isinstance(reducer, CanStopEarly):
                 with k.if_(reducer.is_final(states[0])):
@@ -256,12 +280,12 @@ def _reduce_once(
     reducer: Reducer,
     sources: Sequence[Array],
     axis: int,
-    first_index: int | None,
+    prologue: ReducePrologue | None,
     epilogue: ReduceEpilogue | None,
 ) -> list[Array]:
     """One pass over an axis, which leaves a state for each segment. If there is only one, it applies the epilogue.
 
-    `first_index` is the index of the sources' first element along the axis, or None if they hold states.
+    `prologue` is None if the sources hold states.
     """
     shape, device = sources[0].shape, sources[0].device
     length, inner = shape[axis], max(n for n, size in enumerate(shape) if size > 1 or n == axis)
@@ -279,9 +303,11 @@ def _reduce_once(
         empty((*shape[:axis], segments, *shape[axis + 1 :]), dtype, device)
         for dtype in (epilogue.dtypes if epilogue else reducer.state)
     ]
+    first_index, function, words = prologue or ReducePrologue()
     config = _ReducePass(
         reducer,
-        reads_elements=first_index is not None,
+        reads_elements=prologue is not None,
+        function=function,
         writes_results=epilogue is not None,
         row_strides=tuple(int(x.strides[inner] != 0) for x in sources),
         rows_per_thread=schedule.rows_per_thread,
@@ -293,7 +319,8 @@ def _reduce_once(
     )
     axis_slices.launch_per_slice(
         _reduce_slices, schedule.group, [*sources, *targets], axis,
-        first_index or 0, epilogue.elements if epilogue else 1, zero_counters(1, sources[0]) if stops_early else None,
+        first_index, words, epilogue.elements if epilogue else 1,
+        zero_counters(1, sources[0]) if stops_early else None,
         segment_length=schedule.segment_length, rows_per_thread=schedule.rows_per_thread, config=config,
     )  # fmt: skip
     return targets
@@ -303,7 +330,7 @@ def _reduce_in_passes(
     reducer: Reducer,
     arrays: Sequence[Array],
     is_reduced: list[bool],
-    first_index: int,
+    prologue: ReducePrologue,
     epilogue: ReduceEpilogue | None,
 ) -> list[Array]:
     """Returns the reduced values, or the partial accumulators if `epilogue` is None.
@@ -311,7 +338,7 @@ def _reduce_in_passes(
     Arrays that are too large for a kernel to bind are halved, and the halves' outputs joined.
     """
     states, largest = list(arrays), max(arrays, key=lambda array: array.span_bytes)
-    index: int | None = first_index
+    pending: ReducePrologue | None = prologue
     result_shape = [1 if flag else size for size, flag in zip(largest.shape, is_reduced, strict=True)]
     # Halving a reduced axis leaves two states for each result, and a kernel must be able to bind those too.
     state_bytes = 2 * math.prod(result_shape) * max(dtype.itemsize for dtype in reducer.state)
@@ -327,12 +354,12 @@ def _reduce_in_passes(
                 reducer,
                 [x[(*before, half)] for x in arrays],
                 is_reduced,
-                first_index + skip * is_reduced[axis],
+                prologue._replace(first_index=prologue.first_index + skip * is_reduced[axis]),
                 None if is_reduced[axis] else epilogue,
             )
             for half, skip in ((slice(middle), 0), (slice(middle, None), middle))
         ]
-        states, index = [join(parts, axis) for parts in zip(*halves, strict=True)], None
+        states, pending = [join(parts, axis) for parts in zip(*halves, strict=True)], None
         if not is_reduced[axis]:
             return states
     while True:
@@ -342,13 +369,17 @@ def _reduce_in_passes(
         if inner in axes and not largest.device.target.is_gpu and states[0].shape[inner] >= _LONG_ROW:
             axes.sort(key=lambda n: n != inner)
         is_last = len(axes) == 1 or states[0].shape[axes[1]] == 1
-        states, index = _reduce_once(reducer, states, axes[0], index, epilogue if is_last else None), None
+        states, pending = _reduce_once(reducer, states, axes[0], pending, epilogue if is_last else None), None
         if is_last and states[0].shape[axes[0]] == 1:
             return states
 
 
 def reduce_axes(
-    reducer: Reducer, arrays: Sequence[Array], axes: Sequence[int], dtypes: tuple[k.DType, ...]
+    reducer: Reducer,
+    arrays: Sequence[Array],
+    axes: Sequence[int],
+    dtypes: tuple[k.DType, ...],
+    prologue: ReducePrologue | None = None,
 ) -> list[Array]:
     """Reduce non-empty arrays of one shape along some axes, to a contiguous result for each of `dtypes`."""
     if wants_only_shapes():
@@ -369,7 +400,7 @@ def reduce_axes(
         for n, x in enumerate(arrays)
     ]
     epilogue = ReduceEpilogue(dtypes, math.prod(shape[n] for n in axes))
-    results = _reduce_in_passes(reducer, views, is_reduced, 0, epilogue)
+    results = _reduce_in_passes(reducer, views, is_reduced, prologue or ReducePrologue(), epilogue)
     kept = [n for n in order if n not in axes]
     return [
         contiguous(x.restrided([shape[n] for n in kept]).permuted(np.argsort(kept).tolist())) for x in results

@@ -38,7 +38,7 @@ def _fetched_extremes(values: Array) -> Any:
     return fetched(concatenate([reduced(kind, values, None)[None] for kind in ("min", "max")]))
 
 
-def _extremes(values: Array) -> NDArray[Any]:
+def extremes(values: Array) -> NDArray[Any]:
     """The least and the greatest value, on the host; or nothing, if there are none."""
     return np.asarray(_fetched_extremes(values)) if values.size else np.empty(0, values.dtype)
 
@@ -81,7 +81,7 @@ def bincount(x: ArrayT | HostData, /, weights: ArrayLike | None = None, minlengt
             counts = counts[: max(length, int(np.flatnonzero(np.asarray(counts)).max(initial=-1)) + 1)]
         return cast(ArrayT, restore(counts))
     if labels.size:
-        least, greatest = _extremes(labels).tolist()
+        least, greatest = extremes(labels).tolist()
         if least < 0:
             raise ValueError(f"bincount: values cannot be negative, as {least} is")
         length = max(length, greatest + 1)
@@ -101,7 +101,7 @@ def _for_numpy(values: NDArray[Any], dtype: k.DType) -> NDArray[Any]:
 
 def _stand_in(values: Array, is_needed: bool) -> NDArray[Any]:
     """Values for which NumPy makes the same edges: only their dtype counts, and their extremes if it needs those."""
-    return _for_numpy(_extremes(values) if is_needed else np.empty(0), values.dtype)
+    return _for_numpy(extremes(values) if is_needed else np.empty(0), values.dtype)
 
 
 def _comparable(edges: NDArray[Any], dtype: k.DType, device: Device) -> Array:

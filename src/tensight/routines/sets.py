@@ -1,19 +1,26 @@
-"""Distinct values and set operations, by sorting. All but `isin` wait for the device, to size their results."""
+"""Distinct values and set operations. All but `isin` wait for the device, to size their results.
+
+Values are sorted, except for many integers of a narrow range, such as labels, which are counted.
+"""
 
 import math
+from itertools import compress
 from typing import Any, Generic, NamedTuple
 
 from tensight import kernel as k
 from tensight.algorithms.copy import copy
+from tensight.algorithms.rounding import power_of_two
 from tensight.algorithms.views import axis_last, reshaped
-from tensight.array import Array
+from tensight.array import Array, from_host, limits
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import fitted, result_type
+from tensight.array.recording import recording
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import differentiable
 from tensight.ops.elementwise.api import apply
 from tensight.ops.indexing import take
 from tensight.ops.indexing.indices import masked
+from tensight.ops.indexing.scatter import segment_sum
 from tensight.ops.reduction.api import reduced
 from tensight.ops.reduction.cumsum import cumsum
 from tensight.ops.shape.creation import arange, full
@@ -21,7 +28,10 @@ from tensight.ops.shape.joining import concatenate
 from tensight.ops.sorting.lower import gather_along, sort_along, unsorted
 from tensight.ops.sorting.search import binary_search
 from tensight.routines.base import arrays, routine
+from tensight.routines.counting import extremes
 from tensight.routines.sorting import lexical_order
+
+_FEWEST_COUNTED = 1 << 16  # fewer integers are sorted sooner than their range is known
 
 
 class UniqueAllResult(NamedTuple, Generic[ArrayT]):
@@ -85,6 +95,39 @@ def _of_runs(ordered: Array, starts: Array, order: Array | None, needs_lengths: 
     return take(ordered, starts, 0, mode="clip"), places, lengths
 
 
+@routine
+def _counts(values: Array, least: Array, span: int) -> tuple[Array, Array]:
+    """Each value's distance from the least, and how often each distance occurs."""
+    wide = k.register_type(values.dtype)
+    labels = (values.astype(wide) - least.astype(wide)).astype(k.i32)
+    return labels, segment_sum(labels, None, span, k.i32)
+
+
+@routine
+def _of_counts(counts: Array, present: Array, least: Array, labels: Array | None) -> tuple[Any, ...]:
+    wide, index_type = k.register_type(least.dtype), fitted(k.i64, least.device)
+    values = (present.astype(wide) + least.astype(wide)).astype(least.dtype)
+    ranks = None if labels is None else take(cumsum(counts > 0, 0, index_type) - 1, labels, mode="clip")
+    return values, ranks, take(counts, present, mode="clip").astype(index_type)
+
+
+def _by_counting(array: Array, needs_inverse: bool) -> tuple[Any, ...] | None:
+    """The distinct values, the inverse if it is needed, and the counts; or None where sorting is better."""
+    if (
+        array.dtype.kind not in "iu"
+        or recording.get() is not None
+        or not _FEWEST_COUNTED <= array.size < 2**31
+    ):
+        return None
+    bounds = extremes(array)
+    span = int(bounds[1]) - int(bounds[0]) + 1
+    if span > array.size or not limits.fits_launch(array.device, nbytes=4 * array.size):
+        return None
+    least = from_host(bounds[:1], array.device, copy=True)
+    labels, counts = _counts(array, least, power_of_two(span))
+    return _of_counts(counts, masked(counts, None), least, labels if needs_inverse else None)
+
+
 @as_in_numpy
 @differentiable
 def unique(
@@ -105,6 +148,9 @@ def unique(
     [[0, 5], [1, 2]]
     """
     (array,), restore = arrays("unique", ar)
+    if axis is None and not return_index and (found := _by_counting(array, bool(return_inverse))):
+        wanted = [restore(x) for x in compress(found, (True, return_inverse, return_counts))]
+        return tuple(wanted) if wanted[1:] else wanted[0]
     moved = _flat(array) if axis is None else axis_last("unique", array, axis)[0]
     moved = moved.permuted([-1, *range(moved.ndim - 1)])
     count, *others = moved.shape

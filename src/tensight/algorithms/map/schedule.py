@@ -280,7 +280,7 @@ class _MapScheduler(NamedTuple):
             return MapOperand(given.restrided(sizes, (*self.layers.strides, *strides), start), strides)
         if isinstance(given, IndexRamp):
             return MapOperand(start, strides)
-        return MapOperand(given.array if isinstance(given, LookupTable) else _words(given), ())
+        return MapOperand(given.array if isinstance(given, LookupTable) else number_words(given), ())
 
     def launch(self, kernel: k.Kernel, axes: list[Axis], starts: list[int], block: ElementBlock) -> None:
         target = self.device.target
@@ -293,7 +293,7 @@ class _MapScheduler(NamedTuple):
         )  # fmt: skip
 
 
-def _words(number: np.generic | RuntimeNumber) -> tuple[Any, ...]:
+def number_words(number: np.generic | RuntimeNumber) -> tuple[Any, ...]:
     """A number's bits, in the type that the kernel holds it in, as 32-bit arguments."""
     if isinstance(number, RuntimeNumber):
         return number.words()

@@ -11,7 +11,7 @@ from tensight.array import Array, call_library, empty, limits
 from tensight.array.typing import ArrayT
 from tensight.graph import primitive
 from tensight.ops.linalg.batches import converted, launch_chunks, stacked, transposed
-from tensight.ops.linalg.kernels import any_per_group, any_per_lane, library
+from tensight.ops.linalg.kernels import any_per_group, any_per_lane, cuda_cusolver, library
 from tensight.ops.linalg.kernels.gpu_householder import TiledQR, reflector_entries
 from tensight.ops.linalg.kernels.matrix_group import capacity_for
 from tensight.ops.shape.creation import eye
@@ -181,6 +181,9 @@ def cholesky_factors(a: Array, dtype: k.DType, upper: bool) -> tuple[Array, Arra
         fill(failed, False)
     elif launcher := cholesky_launcher(a, dtype):
         _launch_in_chunks(launcher, a, (factor, failed), size * size * dtype.itemsize, size**3, upper)
+    elif a.device.kind == "cuda":
+        source, target = (x if upper else transposed(x) for x in (a, factor))
+        cuda_cusolver.cholesky(source, target, failed)
     else:
         call_library(library.cholesky, *(transposed(x) if upper else x for x in (a, factor)), failed)
     return factor, failed

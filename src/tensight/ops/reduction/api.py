@@ -38,7 +38,7 @@ def sum_type(operation: str, array: Array, count: int, dtype: Any) -> k.DType:
     return fitted(k.i64, array.device)
 
 
-def _types(kind: str, array: Array, count: int, dtype: Any) -> tuple[k.DType, tuple[k.DType, ...]]:
+def reduction_types(kind: str, array: Array, count: int, dtype: Any) -> tuple[k.DType, tuple[k.DType, ...]]:
     """The dtype of a reduction's result, and those of its accumulators."""
     if kind in ("sum", "prod", "mean"):
         if kind == "mean" and dtype is None and not k.is_float(array.dtype):
@@ -60,6 +60,16 @@ def _can_overflow(source: k.DType, total: k.DType) -> bool:
     return is_wide and k.is_float(total) and k.register_type(source).itemsize >= total.itemsize
 
 
+def reducer_for(kind: str, source: k.DType, state: tuple[k.DType, ...]) -> Reducer:
+    if kind == "prod":
+        return Product(state)
+    if kind not in ("sum", "mean"):
+        return (AnyOrAll if kind in ("any", "all") else Extreme)(state, kind, source)
+    if kind == "mean" and _can_overflow(source, state[0]):
+        return OverflowSafeMean(state * 2)
+    return Total(state, kind == "mean")
+
+
 def reduced_shape(name: str, array: Array, axis: Axes, keepdims: bool) -> tuple[tuple[int, ...], list[int]]:
     """The axes that are reduced, and the result's shape."""
     axes = tuple(range(array.ndim)) if axis is None else reduced_axes(name, array, axis)
@@ -71,7 +81,7 @@ def reduced(kind: str, array: Array, axis: Axes, keepdims: bool = False, dtype: 
     """The reduction that `kind` names, such as "sum" or "argmax"."""
     axes, shape = reduced_shape(kind, array, axis, keepdims)
     count = math.prod(array.shape[n] for n in axes)
-    result_type, state = _types(kind, array, count, dtype)
+    result_type, state = reduction_types(kind, array, count, dtype)
     if not array.size:
         if not count and kind not in _EMPTY_RESULTS:
             raise ValueError(f"{kind}: axis {axis} of shape {array.shape} is empty")
@@ -81,16 +91,9 @@ def reduced(kind: str, array: Array, axis: Axes, keepdims: bool = False, dtype: 
         return result
     if len(state) == 2 and len(axes) > 1:  # an index counts through the flattened array
         array, axes = reshaped(array, (count,)), (0,)
-    reducer: Reducer
-    if kind == "prod":
-        reducer = Product(state)
-    elif kind not in ("sum", "mean"):
-        reducer = (AnyOrAll if kind in ("any", "all") else Extreme)(state, kind, array.dtype)
-    elif kind == "mean" and _can_overflow(array.dtype, state[0]):
-        reducer = OverflowSafeMean(state * 2)
-    else:
-        reducer = Total(state, kind == "mean")
-    return reduce_axes(reducer, [array], axes, (result_type,))[0].restrided(shape)
+    return reduce_axes(reducer_for(kind, array.dtype, state), [array], axes, (result_type,))[0].restrided(
+        shape
+    )
 
 
 def _reduce(
@@ -110,7 +113,9 @@ def _reduce(
     else:
         result = reduced(kind, array, axis, keepdims, dtype)
     if masks and kind == "mean":
-        share = reduced("mean", mask.astype(k.bool_), axis, keepdims, k.register_type(result.dtype))
+        share = reduced(
+            "mean", mask.astype(k.bool_, copy=False), axis, keepdims, k.register_type(result.dtype)
+        )
         result = (result / share).astype(result.dtype)
     if initial is not None:
         rule = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}[kind]

@@ -27,6 +27,7 @@ _INFINITY, _MINUS_INFINITY, _NAN = range(4096, 4099)  # in place of an exponent,
 _MOST_COPIES = 1024
 _MOST_COPIED_WORDS = 1 << 18
 _UPDATES_PER_COPY = 16  # for each row, at least
+_FEW_UPDATES = 1 << 12  # elements; so few take less time than the launches that would speed them up
 _SAMPLE = 256  # updates, from which the typical size is taken
 _SIGNIFICAND_BITS = 24  # of a float32
 _FLAG_WORDS = 16  # that one warp looks through
@@ -221,9 +222,10 @@ def add(target: Array, indices: Array, values: Array, rule: str, missed: Array |
             raise ValueError(f"{rule}.at: {target.device} takes up to 2**29 indices, not {indices.size:,}")
         digits = ceil_div(np.finfo(dtype).nmant + 1 + _GUARD_BITS if k.is_float(dtype) else 64, bits)
     in_shared = is_cuda and word == k.i32 and target.size <= cuda_shared.SHARED_WORDS
-    useful = 1 if in_shared else indices.size // (_UPDATES_PER_COPY * target.shape[0])
+    is_few = values.size <= _FEW_UPDATES
+    useful = 1 if in_shared or is_few else indices.size // (_UPDATES_PER_COPY * target.shape[0])
     copies = symbolic.max(1, symbolic.min(useful, _MOST_COPIED_WORDS // target.size, _MOST_COPIES))
-    has_typical = is_cuda and dtype == k.f32
+    has_typical = is_cuda and dtype == k.f32 and not is_few
     words = filled((copies, (digits + has_typical) * target.size), 0, target, word)
     sums = _Digits(words, copies, words.shape[1], digits, target.size, bits)
     # CUDA's 64-bit atomic is unsigned.

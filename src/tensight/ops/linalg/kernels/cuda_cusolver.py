@@ -1,4 +1,4 @@
-"""Large systems on CUDA, one at a time: cuSOLVER's LU, and cuBLAS's triangular solves.
+"""Large matrices on CUDA: cuSOLVER's LU and Cholesky, and cuBLAS's triangular solves.
 
 CuPy's own solver hides whether the matrix was singular. It also leaves the row swaps of the right-hand side to
 cuSOLVER, which makes them one after another; here they become a permutation, and all rows move at once.
@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from tensight import kernel as k
-from tensight.algorithms.copy import copy
-from tensight.algorithms.map.schedule import map_into
+from tensight.algorithms.copy import copy, copy_into
+from tensight.algorithms.map.schedule import IndexRamp, map_into
 from tensight.array import Array, call_library, empty, launch
-from tensight.ops.linalg.batches import transposed
+from tensight.ops.linalg.batches import stacked, transposed
 from tensight.ops.reduction.api import reduced
+
+_FEWEST_BATCHED = 3  # fewer matrices are factorised sooner one at a time
 
 
 def _factorise(factors: Any, pivots: Any, failed: Any) -> None:
@@ -83,3 +85,42 @@ def solve(a: Array, b: Array | None, x: Array, failed: Array) -> None:
         launch(_permute_rows, (size, columns), own_b, permutation, rhs, size, strides)
         call_library(_substitute, factors, rhs)
         map_into([x[index]], _propagate_nan, [transposed(rhs), reduced("max", a[index], None)])
+
+
+def _cholesky_in_place(factors: Any, status: Any) -> None:
+    """`potrf` of a stack, on the triangles that are lower to cuSOLVER. It is much slower on the upper ones."""
+    import cupy
+
+    library, handle = cupy.cuda.cusolver, cupy.cuda.Device().cusolver_handle
+    name, (count, size, _) = "spotrf" if factors.dtype == np.float32 else "dpotrf", factors.shape
+    common = handle, cupy.cuda.cublas.CUBLAS_FILL_MODE_LOWER, size
+    if count >= _FEWEST_BATCHED:
+        start, step = factors.data.ptr, size * size * factors.itemsize
+        pointers = cupy.arange(start, start + count * step, step, np.int64)
+        getattr(library, f"{name}Batched")(*common, pointers.data.ptr, size, status.data.ptr, count)
+        return
+    length = getattr(library, f"{name}_bufferSize")(*common, factors.data.ptr, size)
+    workspace = cupy.empty(length, factors.dtype)
+    for n in range(count):
+        getattr(library, name)(
+            *common, factors[n].data.ptr, size, workspace.data.ptr, length, status[n:].data.ptr
+        )
+
+
+def _upper_triangle(value: k.Value, past_diagonal: k.Value) -> list[k.Value]:
+    return [k.where(past_diagonal >= 0, value, 0)]
+
+
+def _has_failed(pivot: k.Value, status: k.Value) -> list[k.Value]:
+    return [(status != 0) | ~k.is_finite(pivot)]
+
+
+def cholesky(a: Array, upper: Array, failed: Array) -> None:
+    """Reads the upper triangles, and gives upper factors."""
+    size = a.shape[-1]
+    factors, status = copy(a), empty((*failed.shape, 1), k.i32, a.device)
+    call_library(_cholesky_in_place, stacked(factors), status.restrided((failed.size,)))
+    map_into([upper], _upper_triangle, [factors, IndexRamp((*[0] * failed.ndim, -1, 1))])
+    pivots = factors.restrided(a.shape[:-1], (*factors.strides[:-2], size + 1))
+    map_into([is_bad := empty(pivots.shape, k.bool_, a.device)], _has_failed, [pivots, status])
+    copy_into(failed, reduced("any", is_bad, -1))

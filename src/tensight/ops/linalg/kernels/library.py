@@ -1,7 +1,6 @@
 """Large matrices, by LAPACK or cuSOLVER. These functions take NumPy or CuPy arrays and fill the results."""
 
-from contextlib import nullcontext, suppress
-from importlib import import_module
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -140,9 +139,7 @@ def qr(a: Any, r: Any, q: Any = None) -> None:
 
 
 def cholesky(a: Any, lower: Any, failed: Any) -> None:
-    """Reads the lower triangles. CuPy raises for a failed matrix only if it is told to, and then waits."""
-    xp = array_module(a)
+    """By LAPACK. Reads the lower triangles."""
     failed[...] = False
-    with nullcontext() if xp is np else import_module("cupyx").errstate(linalg="raise"):
-        _fill_outputs(lambda stack: (xp.linalg.cholesky(stack),), failed, [a], [lower])
-    failed[...] = failed | ~xp.isfinite(lower.diagonal(0, -2, -1)).all(axis=-1)
+    _fill_outputs(lambda stack: (np.linalg.cholesky(stack),), failed, [a], [lower])
+    failed[...] = failed | ~np.isfinite(lower.diagonal(0, -2, -1)).all(axis=-1)
