@@ -30,8 +30,21 @@ def _add_into(d: Draw) -> Case:
     )
 
 
+def _add_in_place(d: Draw) -> Case:
+    """It adds zeros, so that every call leaves the same result."""
+    x = _any(d, FLOATS)
+    zeros = d.operand(x.shape, x.dtype, (0, 0))
+    return Case(
+        [x, zeros],
+        lambda a, b: ts.add(a, b, out=a),
+        torch.Tensor.add_,
+        numpy_like=lambda xp, a, b: xp.add(a, b, out=a),
+    )
+
+
 def operations() -> Iterator[Operation]:
     for inputs, dtypes, values, names in _FUNCTIONS:
         for name in names.split():
             yield Operation(name, "elementwise", 2, partial(_elementwise, name, inputs, dtypes, values))
     yield Operation("add(out=)", "elementwise", 2, _add_into)
+    yield Operation("add in place", "elementwise", 4, _add_in_place)

@@ -24,6 +24,7 @@ from benchmarks.breadth import (
 )
 from benchmarks.breadth.case import Case, Draw, Operation
 from benchmarks.breadth.ranking import Measured
+from benchmarks.row import WrongResultError
 from benchmarks.timing import device_wait, median_seconds, seconds_of_each
 
 torch.backends.cudnn.allow_tf32 = False
@@ -75,7 +76,7 @@ def measure(
         with torch.inference_mode():
             result = calls["tensight"]()
             if case.torch:
-                operands.compare(case, result, calls["PyTorch"]())
+                _check(case, result, given("PyTorch"))
             del result
             for name, call in calls.items():
                 wait = device_wait(device if name == "tensight" else draw.native)
@@ -88,6 +89,18 @@ def measure(
     except Exception as error:
         row.failure = " ".join(f"{type(error).__name__}: {error}".split())[:160]
     return row
+
+
+def _check(case: Case, result: Any, tensors: list[Any]) -> None:
+    """PyTorch's long float32 sums can be off in the third digit, so a difference is settled in float64."""
+    try:
+        operands.compare(case, result, case.torch(*tensors))
+    except WrongResultError:
+        wide = (x.double() if torch.is_tensor(x) and x.dtype == torch.float32 else x for x in tensors)
+        expected = case.torch(*wide)
+        if not torch.is_tensor(expected) or expected.dtype != torch.float64:
+            raise
+        operands.compare(case, result, expected.float())
 
 
 def _measure_new_sizes(row: Measured, case: Case, draw: Draw, timed: bool) -> None:

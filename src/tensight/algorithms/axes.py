@@ -52,3 +52,12 @@ def offsets(axes: Sequence[Any], index: k.Value) -> list[k.Value]:
         digit, index = (index % size, index // size) if number else (index, index)
         totals = [total + digit * stride for total, stride in zip(totals, strides, strict=True)]
     return totals
+
+
+def is_in_order(array: Array, like: Array) -> bool:
+    """Whether the axes that an array moves along lie in memory as those of `like` do, to which it broadcasts."""
+    if array.strides == like.strides:
+        return True
+    strides = broadcast_strides(array, like.ndim)
+    axes = [n for n in range(like.ndim) if like.shape[n] > 1 and strides[n]]
+    return sorted(axes, key=lambda n: abs(strides[n])) == sorted(axes, key=lambda n: abs(like.strides[n]))

@@ -68,6 +68,8 @@ class Target(NamedTuple):
     """Whether one does so for pairs of bfloat16, with vectors of 16 lanes: AVX-512's `vdpbf16ps`."""
     slow_gather: bool = False
     """Whether a gather that misses the cache takes several times as long as a load for each lane, as on AMD's Zen."""
+    registers: int = 1
+    """How many of a CPU's registers hold `lanes` values of 32 bits."""
 
     @property
     def is_gpu(self) -> bool:
@@ -76,7 +78,7 @@ class Target(NamedTuple):
     @property
     def is_avx512(self) -> bool:
         """AVX-512 has full-speed masked accesses for elements of any size, and an `ldexp` instruction."""
-        return self.kind == "cpu" and self.lanes >= 16
+        return self.kind == "cpu" and self.lanes >= 16 * self.registers
 
 
 @dataclass(eq=False, slots=True)

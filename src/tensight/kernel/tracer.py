@@ -48,7 +48,8 @@ class Kernel:
 
     def lanes(self, target: Target) -> int:
         """The size of this kernel's subgroups."""
-        return int(target.lanes * self.vectors) if target.is_avx512 else target.lanes
+        applies = target.is_avx512 or (self.vectors > 1 and target.kind == "cpu" and target.lanes == 8)
+        return int(target.lanes * self.vectors) if applies else target.lanes
 
     @cache  # noqa: B019 (compiled code is found by a kernel's identity, and kernels live as long as their modules)
     def with_workgroup(self, width: int, height: int = 1, *, padded: bool = True) -> "Kernel":
@@ -56,7 +57,9 @@ class Kernel:
         return replace(self, block=(width, height), subgroup=False, padded=padded)
 
     def trace(self, variant: Variant, target: Target) -> Function:
-        target = target._replace(lanes=self.lanes(target))
+        target = target._replace(
+            lanes=self.lanes(target), registers=max(self.lanes(target) // target.lanes, 1)
+        )
         parameters: list[Memory | Op] = []
 
         def symbol(argument_type: Any) -> Any:
@@ -121,8 +124,9 @@ def kernel(
         subgroup: Launch it with a number of subgroups. x is then the lane and y the subgroup.
         padded: The kernel tolerates threads past the grid's width, up to a whole workgroup or vector. The CPU
             then needs no second, masked copy of it.
-        vectors: On AVX-512, a factor on the number of lanes. More than 1 fills registers with narrow elements, and
-            overlaps long chains of dependent arithmetic. With 0.5, a vector of 64-bit elements is one register.
+        vectors: On x86, a factor on the number of lanes. More than 1 fills registers with narrow elements, and
+            overlaps long chains of dependent arithmetic. With 0.5, which needs AVX-512, a vector of 64-bit elements is
+            one register.
         is_long: Its loops are so long that even a few subgroups should be shared between the CPU's threads.
     """
     return lambda function: Kernel(function, block, subgroup, padded, vectors, is_long)

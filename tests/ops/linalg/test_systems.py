@@ -118,7 +118,7 @@ def test_the_tallest_panels_on_cuda(cupy, size, dtype):
 
 def test_the_largest_matrices_go_to_a_library(device, monkeypatch):
     monkeypatch.setattr(gpu_blocked_lu, "LARGEST", dict.fromkeys(gpu_blocked_lu.LARGEST, 66))
-    monkeypatch.setattr(cpu_blocked_lu, "LARGEST", 66)
+    monkeypatch.setattr(cpu_blocked_lu, "_LARGEST", 66)
     a = np.random.default_rng(0).standard_normal((3, 67, 67), "f4") / 5
     check(a, run(ts.linalg.inv, device, a), identities(a))
     np.testing.assert_allclose(run(ts.linalg.det, device, a), np.linalg.det(a), rtol=1e-3)

@@ -15,7 +15,7 @@ _Cells: TypeAlias = dict[tuple[int, int], Any]
 class MapLayout(NamedTuple):
     """What is compiled in about a source or a target. A stride of None is read at run time."""
 
-    kind: Literal["array", "ramp", "number", "table"]
+    kind: Literal["array", "ramp", "number", "table", "target"]
     dtype: k.DType | None
     """Only for a number."""
     x_stride: int | None
@@ -144,6 +144,8 @@ def _map_elements(
         return [corner[0] + k.position()[0], *corner[1:]] if is_shared else corner
 
     def load(source: MapOperand, layout: MapLayout, corner: Corner) -> _Cells:
+        if layout.kind == "target":
+            source, layout = targets[0], layouts[0]
         if is_shared and layout.kind == "array" and layout.v_stride == 1 and layout.x_stride not in (0, 1):
             return _load_transposed(source, layout, corner, block)
         return _load(source, layout, own_corner(corner), own_block)
@@ -160,6 +162,6 @@ def _map_elements(
 
 gpu_map = k.kernel(block=(256, 1))(_map_elements)
 cpu_map = k.kernel(subgroup=True)(_map_elements)
-# With AVX-512, these have half and four times as many lanes. On other processors they are the same as `cpu_map`.
+# These have half and four times as many lanes, on the processors that `k.kernel` names.
 cpu_map_half = k.kernel(subgroup=True, vectors=0.5)(_map_elements)
 cpu_map_wide = k.kernel(subgroup=True, vectors=4)(_map_elements)

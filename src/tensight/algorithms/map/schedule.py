@@ -32,6 +32,9 @@ _MIN_FOR_BLOCKS = 2048
 _MIN_FOR_EDGE_LAUNCH = {"cuda": 1 << 22, "webgpu": 1 << 16}
 # After a map of so many bytes, its result has mostly left the CPU's caches anyway, so its stores may bypass them.
 _MIN_STREAMED_BYTES = 64 << 20
+_MIN_FOR_WIDE_AVX2 = (
+    1 << 19
+)  # elements. Without AVX-512, a kernel of wide vectors takes ten times as long to compile
 _SHORT_AXIS = 4  # one thread takes the whole of an innermost axis of up to this size
 _MAX_TILED_LAYERS = 4  # on the CPU; a transposing kernel for more would take seconds to compile
 _MAX_REPEATS = 8
@@ -49,7 +52,11 @@ class LookupTable(NamedTuple):
     array: Array
 
 
-MapSource: TypeAlias = Array | IndexRamp | LookupTable | np.generic | RuntimeNumber
+class TargetElement:
+    """A source that is the first target's own element, as it was before the map."""
+
+
+MapSource: TypeAlias = Array | IndexRamp | LookupTable | TargetElement | np.generic | RuntimeNumber
 
 
 def _elements(axes: Iterable[Axis]) -> int:
@@ -109,6 +116,11 @@ class _MapScheduler(NamedTuple):
         return any(type(operand) is LookupTable for operand in self.operands)
 
     @property
+    def is_in_place(self) -> bool:
+        """Then no block may overlap another, as those at the edges of tiles, repeats and CPU vectors otherwise do."""
+        return any(type(operand) is TargetElement for operand in self.operands)
+
+    @property
     def vector_width(self) -> int:
         """The elements that fit 16 bytes, in the widest dtype among the arrays that are not broadcast."""
         size = self.arrays[0][1].size
@@ -148,7 +160,9 @@ class _MapScheduler(NamedTuple):
         repeats = self.vector_width // (len(block.cells) * block.layers)
         is_compute_bound = getattr(self.function, "is_compute_bound", False)
         overlaps = is_compute_bound and elements >= _MIN_FOR_EDGE_LAUNCH["cuda"] and not block.tiled
-        block = block._replace(repeats=min(max(repeats, 2 if overlaps else 1), _MAX_REPEATS))
+        block = block._replace(
+            repeats=1 if self.is_in_place else min(max(repeats, 1 + overlaps), _MAX_REPEATS)
+        )
         return self.launch(gpu_map, axes, starts, block)
 
     def run_on_cpu(self, given: list[Axis], starts: list[int]) -> None:
@@ -159,12 +173,14 @@ class _MapScheduler(NamedTuple):
         x, v, *_ = axes = self.kernel_order(given, short, min_tile_side)
         if v.size > short and (self.vector_width == 2 or min(x.size, v.size) < target.lanes):
             kernel = cpu_map_half
-        elif target.is_avx512 and self.suits_wide_vectors(axes, cpu_map_wide.lanes(target)):
+        elif cpu_map_wide.lanes(target) > target.lanes and self.suits_wide_vectors(axes):
             kernel = cpu_map_wide
         lanes = kernel.lanes(target)
+        if self.is_in_place and x.size > lanes and x.size % lanes:
+            return self.run_split(given, starts, x, x.size // lanes * lanes)
         block = self.block(x, v, 1, lanes, short)
         block = block._replace(masked=x.size < lanes, streamed=self.suits_streaming(axes, block))
-        self.launch(kernel, axes, starts, block)
+        return self.launch(kernel, axes, starts, block)
 
     def kernel_order(
         self, axes: list[Axis], short: int = _SHORT_AXIS, min_tile_side: float = 0
@@ -183,7 +199,7 @@ class _MapScheduler(NamedTuple):
                 if any(axis.strides[n] == 1 and x.strides[n] not in (0, 1) for n, _ in self.arrays)
             )
             x, v = (axes[-2], x) if x.size <= short else (x, next(transposed, unit))
-            v = unit if v.size > short and min(x.size, v.size) < min_tile_side else v
+            v = unit if v.size > short and (self.is_in_place or min(x.size, v.size) < min_tile_side) else v
         rest = [axis for axis in reversed(axes) if axis is not x and axis is not v]
         return [x, v, *(rest if rest or self.device.target.is_gpu else [unit])]  # the CPU's panels need rows
 
@@ -216,7 +232,7 @@ class _MapScheduler(NamedTuple):
         """Whether a lookup table is read by an array of indices that changes along this axis."""
         return self.has_table and any(axis.strides[number] for number, _ in self.arrays[self.target_count :])
 
-    def suits_wide_vectors(self, axes: list[Axis], lanes: int) -> bool:
+    def suits_wide_vectors(self, axes: list[Axis]) -> bool:
         """Several CPU vectors at once pay for small elements, where nothing is gathered and few lanes are wasted."""
         x, v, *_ = axes
         gathers = any(abs(stride) > 2 for stride in x.strides) or self.gathers_along(x)
@@ -226,11 +242,17 @@ class _MapScheduler(NamedTuple):
             and self.vector_width >= (8 if self.has_table else 4)
             and not gathers
         )
-        return is_plain and 4 * (-x.size % lanes) <= x.size and _elements(axes) >= _MIN_FOR_BLOCKS
+        target = self.device.target
+        least = _MIN_FOR_BLOCKS if target.is_avx512 else _MIN_FOR_WIDE_AVX2
+        return is_plain and _elements(axes) >= least and 4 * (-x.size % cpu_map_wide.lanes(target)) <= x.size
 
     def suits_streaming(self, axes: list[Axis], block: ElementBlock) -> bool:
         """Whether the map would overrun the CPU's caches, and its stores cover whole 64-byte cache lines."""
-        if sum(array.nbytes for _, array in self.arrays) < _MIN_STREAMED_BYTES or block.interleaved:
+        if (
+            sum(array.nbytes for _, array in self.arrays) < _MIN_STREAMED_BYTES
+            or block.interleaved
+            or self.is_in_place
+        ):
             return False
         return all(
             axes[0].strides[number] == 1
@@ -246,7 +268,7 @@ class _MapScheduler(NamedTuple):
         if isinstance(operand, np.generic | RuntimeNumber):
             return MapLayout("number", operand.dtype, 0, 0, 1)
         if not isinstance(operand, Array | IndexRamp):
-            return MapLayout("table", None, 0, 0, 1)
+            return MapLayout("table" if isinstance(operand, LookupTable) else "target", None, 0, 0, 1)
         is_target = number < self.target_count
         is_interleaved = block.interleaved and is_target
         static_strides = (block.v_size, *((0, 1) if on_gpu else range(-2, _SHORT_AXIS + 1)))
@@ -280,6 +302,8 @@ class _MapScheduler(NamedTuple):
             return MapOperand(given.restrided(sizes, (*self.layers.strides, *strides), start), strides)
         if isinstance(given, IndexRamp):
             return MapOperand(start, strides)
+        if isinstance(given, TargetElement):
+            return MapOperand((), ())
         return MapOperand(given.array if isinstance(given, LookupTable) else number_words(given), ())
 
     def launch(self, kernel: k.Kernel, axes: list[Axis], starts: list[int], block: ElementBlock) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensight import kernel as k
-from tensight.algorithms.map.schedule import map_into
+from tensight.algorithms.map.schedule import TargetElement, map_into
 from tensight.array import Array
 from tensight.array.dtypes import as_dtype, check_dtype, check_holds, fitted, loop_types, result_type
 from tensight.array.scalars import Scalar, size_as_operand
@@ -214,5 +214,9 @@ class ExpressionBuilder:
         return elementwise(self._expression(results), tuple(self._sources), specs)
 
     def run_into(self, target: Array, result: Symbol) -> None:
-        """Compute a symbol straight into an array that no source overlaps. It is no primitive, so not for traces."""
-        map_into([target], self._expression([self.astype(result, target.dtype)]), tuple(self._sources))
+        """Compute a symbol straight into an array. It is no primitive, so not for traces.
+
+        The target may itself be a source, but no other may overlap it.
+        """
+        sources = [TargetElement() if x is target else x for x in self._sources]
+        map_into([target], self._expression([self.astype(result, target.dtype)]), sources)

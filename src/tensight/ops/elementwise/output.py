@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tensight import kernel as k
+from tensight.algorithms.axes import is_in_order
 from tensight.array import Array, asarray, operands
 from tensight.array.interop.kinds import kind_of
 from tensight.array.operators import operations
@@ -81,8 +82,27 @@ def _into_new(rule: str, dtype: Any, casting: str, where: Any, like: Array | Non
 
 @operation(takes_floats=True)
 def _into(rule: str, dtype: Any, casting: str, target: Array, *args: Any) -> None:
-    builder, value = _built(rule, dtype, casting, True, target, args)
+    """None among the arguments stands for the target."""
+    builder, value = _built(
+        rule, dtype, casting, True, target, tuple(target if x is None else x for x in args)
+    )
     builder.run_into(target, value)
+
+
+def _is_same(x: Any, target: Array) -> bool:
+    if type(x) is not Array or (x.shape, x.strides, x.dtype) != (target.shape, target.strides, target.dtype):
+        return False
+    is_addressed = x.device.addressed and x.device == target.device
+    return (
+        x.handle == target.handle if is_addressed else x.buffer is target.buffer and x.offset == target.offset
+    )
+
+
+def can_update(target: Array, other: Any) -> bool:
+    """Whether one kernel can read `other` while it changes `target` in place. Transposes would be slow."""
+    if type(other) is not Array:
+        return True
+    return other.ndim <= target.ndim and not may_overlap(target, other) and is_in_order(other, target)
 
 
 def applied(rule: str, args: tuple[Any, ...], out: Any, where: Any, dtype: Any, casting: str) -> Any:
@@ -96,6 +116,10 @@ def applied(rule: str, args: tuple[Any, ...], out: Any, where: Any, dtype: Any, 
     is_direct = mask is True and recording.get() is None and like.device == target.device
     if is_direct and not any(may_overlap(like, x) for x in sources):
         _into(rule, dtype, casting, like, *arrays)
+        return out
+    marked = [None if is_direct and _is_same(x, like) else x for x in arrays]
+    if is_direct and rule != "power" and all(can_update(like, x) for x in marked):
+        _into(rule, dtype, casting, like, *marked)
         return out
     if not sources and mask is True:
         mask = np.True_  # so that `like` is a source, and gives the numbers a shape

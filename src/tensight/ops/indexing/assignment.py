@@ -16,9 +16,11 @@ from tensight.array.operators import operations
 from tensight.array.recording import Trace, recording
 from tensight.array.writing import check_writable, may_overlap
 from tensight.backends import ArraySpec
-from tensight.graph import Primitive
+from tensight.graph import Primitive, operation
 from tensight.ops.elementwise.api import apply
+from tensight.ops.elementwise.builder import ExpressionBuilder
 from tensight.ops.elementwise.expression import conversion, elementwise
+from tensight.ops.elementwise.output import can_update
 from tensight.ops.indexing.indices import (
     Selection,
     axes_used,
@@ -170,8 +172,23 @@ def assign(array: Array, index: Any, value: Any) -> None:
         store(target, value, _shares_memory(target, value))
 
 
+@operation(takes_floats=True)
+def _update_in_one_pass(array: Array, name: str, other: Any) -> None:
+    builder = ExpressionBuilder(name, array.device)
+    if type(other) is Array:
+        broadcast_value("assignment", other, array.shape)  # which raises if it does not fit
+    result = builder.apply(name, array, other)
+    check_kind(name, result.dtype, array.dtype)
+    builder.run_into(array, result)
+
+
 def update(array: Array, name: str, other: Any) -> Array:
     """`array += other` and the like."""
+    is_near = type(other) in (int, float) or (type(other) is Array and other.device is array.device)
+    if is_near and name not in ("matmul", "power") and recording.get() is None and can_update(array, other):
+        check_writable("assignment", array)
+        _update_in_one_pass(array, name, other)
+        return array
     result = operations[name](array, other)
     check_kind(name, result.dtype, array.dtype)
     assign(array, (), result)

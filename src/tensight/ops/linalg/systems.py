@@ -68,7 +68,7 @@ def choose_kernels(a: Array, dtype: k.DType, columns: int) -> ModuleType | None:
         return gpu_blocked_lu if gpu_blocked_lu.fits(a.shape[-1], dtype, a.device) else None
     if cpu_per_lane_loops.fits_system(math.prod(a.shape[:-2]), matrix_bytes):
         return cpu_per_lane_loops
-    return cpu_blocked_lu if a.shape[-1] <= cpu_blocked_lu.LARGEST else None
+    return cpu_blocked_lu if cpu_blocked_lu.suits(a, dtype) else None
 
 
 def _stack_for(kernels: ModuleType, a: Array, *, allow_column_major: bool = True) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensight import kernel as k
-from tensight.algorithms.axes import broadcast_strides
+from tensight.algorithms.axes import broadcast_strides, is_in_order
 from tensight.algorithms.map.kernel import from_words
 from tensight.algorithms.map.schedule import number_words
 from tensight.algorithms.reduce import ReducePrologue, Reducer, reduce_axes
@@ -52,12 +52,6 @@ def reduced_expression(
     return reduce_axes(reducer, arrays, axes, (dtype,), prologue)[0].restrided(result_shape)
 
 
-def _is_in_order(x: Array, like: Array) -> bool:
-    """Whether the axes that `x` moves along lie in memory in the order of those of `like`."""
-    axes = [n for n in range(like.ndim) if like.shape[n] > 1 and x.strides[n]]
-    return sorted(axes, key=lambda n: abs(x.strides[n])) == sorted(axes, key=lambda n: abs(like.strides[n]))
-
-
 def _arguments(kind: str, array: Array, axis: Any, keepdims: bool = False, dtype: Any = None) -> Any:
     return kind, array, axis, keepdims, dtype
 
@@ -77,7 +71,7 @@ def _joined(work: Map, reduction: Node) -> Node | None:
         for x in map(sources.__getitem__, order)
     ]
     arrays = [x for x in given if type(x) is Array]
-    if len(arrays) > _MOST_ARRAYS or not all(_is_in_order(x, array) for x in arrays):
+    if len(arrays) > _MOST_ARRAYS or not all(is_in_order(x, array) for x in arrays):
         return None
     result_type, state = reduction_types(kind, array, math.prod(array.shape[n] for n in axes), dtype)
     element = _Element(expression, tuple(map(order.index, range(len(sources)))))

@@ -8,6 +8,7 @@ One subgroup, which is a vector on one core, does a whole matrix. If the matrice
 a launch for each panel, in which each remaining panel gets a subgroup.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,8 +20,8 @@ from tensight.ops.linalg.kernels.scaling import ScaledProduct
 PanelRow: TypeAlias = Sequence[k.Value]
 """A row of a panel, as whole vectors."""
 
-LARGEST = 4096
-"""Past this many rows a panel no longer stays in the cache."""
+_LARGEST = 4096  # past this many rows a panel no longer stays in the cache
+_LARGEST_NARROW_FLOAT64 = 128
 _WIDTH = 32  # of a panel
 _MULTITHREADED_FROM = 96  # the size at which it pays to share one matrix among cores
 
@@ -36,6 +37,13 @@ class _LUWorkspace(NamedTuple):
     matrix_panels: Any
     panels: Any
     """The matrix's and the right-hand side's together."""
+
+
+def suits(a: Array, dtype: k.DType) -> bool:
+    """Without AVX-512, a row of a float64 panel takes half of the registers, and LAPACK is faster on a few matrices."""
+    is_few = math.prod(a.shape[:-2]) < max(a.device.parallelism, 2)
+    is_narrow = dtype == k.f64 and not a.device.target.is_avx512 and is_few
+    return a.shape[-1] <= (_LARGEST_NARROW_FLOAT64 if is_narrow else _LARGEST)
 
 
 def _block_rows(target: k.Target, dtype: k.DType) -> int:

@@ -1,0 +1,51 @@
+"""`x += y` and `out=x` take one pass, in which no element may be computed twice."""
+
+import numpy as np
+import pytest
+
+import tensight as ts
+from support.counting import counting
+
+VIEWS = {
+    "odd": ((70_001,), np.s_[:]),
+    "long": ((600_011,), np.s_[1:]),
+    "short rows": ((3001, 3), np.s_[:]),
+    "cropped": ((67, 131), np.s_[1:-1, 2:]),
+    "stepped": ((67, 131), np.s_[::-1, ::2]),
+    "tiny": ((5, 7), np.s_[:, 1:]),
+}
+
+
+@pytest.mark.parametrize("dtype", ["f4", "u1"])
+@pytest.mark.parametrize("view", VIEWS)
+def test_each_element_changes_once(device, view, dtype):
+    shape, index = VIEWS[view]
+    host = np.random.default_rng(0).integers(0, 9, shape).astype(dtype)
+    whole = ts.asarray(host.copy(), device=device)
+    other = host[index].copy()
+    for xp, x, y in (np, host[index], other), (ts, whole[index], ts.asarray(other, device=device)):
+        x += y
+        x *= 3
+        x += y[:1]
+        xp.subtract(x, y, out=x)
+        xp.add(x, x, out=x)
+    np.testing.assert_array_equal(whole, host, strict=True)
+
+
+def test_operands_that_overlap_or_are_transposed_are_read_first(device):
+    host = np.arange(70 * 70, dtype="f4").reshape(70, 70)
+    array = ts.asarray(host.copy(), device=device)
+    for xp, x in (np, host), (ts, array):
+        x += x.T
+        x[1:] -= x[:-1]
+        x += x.copy().T
+        xp.add(x, x[0], out=x)
+    np.testing.assert_array_equal(array, host)
+
+
+def test_it_is_one_launch(device):
+    x, y = (ts.ones((3, 5, 7, 2, 16), "f4", device=device) for _ in range(2))
+    with counting() as counts:
+        x += y
+        ts.multiply(x, 0.5, out=x)
+    assert (counts.launches, x.max().item()) == (2, 1)
