@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks import timing
+from benchmarks.headlines import is_headline
 from benchmarks.ops import NAMES
 from benchmarks.row import Device
 from benchmarks.runner import run, run_quietly
@@ -23,6 +24,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--device", help="cuda, webgpu, cpu (default: all but software adapters)", **several)
     parser.add_argument("--rows", default="", metavar="SUBSTRING", help="only rows whose name contains this")
     parser.add_argument("--targets", action="store_true", help="only rows that have a must and a goal")
+    parser.add_argument("--headlines", action="store_true", help="only rows that the performance page shows")
     parser.add_argument("--no-peers", action="store_true", help="check and measure tensight alone")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="merge results into a JSON file a device")
     parser.add_argument(
@@ -43,6 +45,7 @@ def main(argv: list[str] | None = None) -> int:
                 row for row in import_module(f"benchmarks.ops.{op}").rows(device) if args.rows in row.name
             ]
             rows = [row for row in rows if row.target or not args.targets]
+            rows = [row for row in rows if not args.headlines or is_headline(device.kind, op, row.name)]
             if args.check:
                 to_check += [(op, row.name, str(device), args.seconds) for row in rows]
             else:

@@ -12,14 +12,18 @@ SCALES = {"seconds": ((1e-6, "µs"), (1e-3, "ms"), (1, "s")), "bytes": ((1e6, "M
 
 def cells(result: Result) -> tuple[str, ...]:
     """One text for each of COLUMNS, empty where there is nothing to say."""
-    ratio, share = result.ratio, result.share_of_limit
+    share = result.share_of_limit
     return (
         _score(result.ours, result.unit),
         "; ".join(f"{peer.name} {_score(peer, result.unit)}" for peer in result.peers),
-        "" if ratio is None else f"{_number(ratio)}x",
+        ratio(result.ratio),
         _target(result),
         "" if share is None else f"{share:.1%}",
     )
+
+
+def ratio(value: float | None) -> str:
+    return "" if value is None else f"{_number(value)}x"
 
 
 def describe_limits(limits: Limits) -> str:

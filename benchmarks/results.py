@@ -34,12 +34,15 @@ class Result:
     versions: dict[str, str]
 
     @property
+    def best_peer(self) -> Score | None:
+        scored = (peer for peer in self.peers if peer.value)
+        return min(scored, key=lambda peer: self._advantage(1, peer.value), default=None)
+
+    @property
     def ratio(self) -> float | None:
         """How many times better we are than the best peer."""
-        ours = self.ours.value
-        if not ours:
-            return None
-        return min((self._advantage(ours, peer.value) for peer in self.peers if peer.value), default=None)
+        peer = self.best_peer
+        return self._advantage(self.ours.value, peer.value) if self.ours.value and peer else None
 
     @property
     def share_of_limit(self) -> float | None:

@@ -11,7 +11,7 @@ from benchmarks.report import figure, table
 
 SLOW = 100e-6
 """A row that takes us longer than this must reach `LEAST_RATIO`."""
-LEAST_RATIO = 0.7
+LEAST_RATIO = 0.8
 
 
 @dataclass
@@ -95,8 +95,8 @@ def new_sizes_summary(measured: Sequence[Measured], worst: int = 5) -> Iterator[
 
     repeats, new, ratio = means(rows)
     yield (
-        f"With a size not seen before at every call, the geometric mean of {len(rows)} rows is **{new} times eager "
-        f"PyTorch**. That is {ratio} of the same rows' {repeats} with repeats. Compiling or loading kernels for the "
+        f"With a size not seen before at every call, the geometric mean of {len(rows)} calls is **{new} times eager "
+        f"PyTorch**. That is {ratio} of the same calls' {repeats} with repeats. Compiling or loading kernels for the "
         f"new sizes took {figure(sum(row.compiling for row in rows), 'seconds')} besides."
     )
     groups = _grouped(rows, lambda row: row.family) | _grouped(rows, lambda row: f"all, {row.size}")
@@ -118,7 +118,8 @@ def summary(rows: Sequence[Measured], worst: int = 10) -> Iterator[str]:
         slow = [row for row in beside if row.is_slow]
         evenly = statistics.geometric_mean(map(_mean, _grouped(beside, lambda row: row.operation).values()))
         yield (
-            f"The geometric mean of {len(beside)} rows is **{_mean(beside):.2f} times eager PyTorch**, or {evenly:.2f} "
+            f"The geometric mean of {len(beside)} calls at random shapes is "
+            f"**{_mean(beside):.2f} times eager PyTorch**, or {evenly:.2f} "
             f"with equal weight for each function. Of the {len(slow)} that take over 100 µs, "
             f"{sum(row.to_torch < LEAST_RATIO for row in slow)} fell under {LEAST_RATIO} times. "
             f"{sum(bool(row.failure) for row in rows)} failed."

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import page, runner
+from benchmarks import figures, page, runner
+from benchmarks.headlines import Headline
 from benchmarks.limits import Limits
 from benchmarks.results import Result, load
 from benchmarks.row import CannotRunError, Contest, Contestant, Row, Target, Work, require
@@ -91,19 +92,27 @@ def test_saving_replaces_only_the_rows_that_ran(tmp_path: Path) -> None:
     assert load(tmp_path / "cpu.json") == [updated, kept]
 
 
-def test_the_page_is_rewritten_between_its_markers(tmp_path: Path) -> None:
-    run(row("a", taking(2), peer=lambda: taking(6)), folder=tmp_path)
-    path = tmp_path / "performance.md"
-    path.write_text(f"Before\n{page.START}\nstale\n{page.END}\nAfter\n")
-    page.rewrite(path, tmp_path)
-    text = path.read_text()
-    assert text.startswith(f"Before\n{page.START}\n")
-    assert text.endswith(f"| a | 2 s | peer 6 s | 3x | 2x / 4x: must met | 50.0% |\n\n{page.END}\nAfter\n")
-    assert "stale" not in text
+def test_the_page_shows_a_headline_s_best_peer_or_the_mean_of_its_rows(tmp_path: Path, monkeypatch) -> None:
+    peers = {"slow": lambda: taking(9), "quick": lambda: taking(6)}
+    rows = row("a of 7", taking(2), **peers), row("b1", taking(3), **peers), row("b2", taking(12), **peers)
+    op = run(*rows, folder=tmp_path)[0].op
+    headlines = [
+        Headline("A", op, r"a of (\d)", is_charted=True),
+        Headline("B", op, "b"),
+        Headline("C", op, "c", "cuda"),
+    ]
+    monkeypatch.setattr(figures, "HEADLINES", headlines)
+    found = figures.condensed(tmp_path / "cpu.json")
+    text = page.rewritten(f"Before\n{page.START}\nstale\n{page.END}\nAfter\n", {"cpu": found})
+    assert text.startswith(f"Before\n{page.START}\n\n### CPU")
+    table = "| A | 7 | 2 s | quick 6 s | 3x |\n| B | mean of 2 |  | quick | 1x (0.5x to 2x) |"
+    assert text.endswith(f"{table}\n\n{page.END}\nAfter\n")
+    assert found["chart"] == {"A": 3}
+    headlines.append(Headline("D", op, "d"))
+    with pytest.raises(SystemExit, match="lacks a figure for D"):
+        figures.condensed(tmp_path / "cpu.json")
 
 
-def test_a_page_without_markers_is_refused(tmp_path: Path) -> None:
-    path = tmp_path / "performance.md"
-    path.write_text("Prose\n")
+def test_a_page_without_markers_is_refused() -> None:
     with pytest.raises(SystemExit, match="results:start"):
-        page.rewrite(path, tmp_path)
+        page.rewritten("Prose", {})

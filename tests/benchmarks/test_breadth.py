@@ -1,10 +1,9 @@
 import inspect
-from pathlib import Path
 
 import pytest
 
 import tensight as ts
-from benchmarks import chart, page
+from benchmarks import chart, figures, page
 from benchmarks.breadth import ranking
 
 NOT_OPERATIONS = """
@@ -67,9 +66,7 @@ def test_the_summary_gives_the_geometric_mean_and_counts_slow_losses():
     assert "Of the 3 that take over 100 µs, 1 fell under" in text
 
 
-def test_the_page_and_the_chart_show_the_saved_results(tmp_path):
-    docs = Path(page.ROOT, "docs")
-    (copy := tmp_path / "page.md").write_bytes((docs / "performance.md").read_bytes())
-    page.rewrite(copy, page.RESULTS)
-    assert copy.read_text("utf-8") == (docs / "performance.md").read_text("utf-8")
-    assert chart.draw(page.RESULTS) == (docs / "speed.svg").read_text("utf-8")
+def test_the_page_and_the_chart_show_the_saved_figures():
+    text = (page.DOCS / "performance.md").read_text("utf-8")
+    assert page.rewritten(text, figures.saved()) == text
+    assert chart.draw(figures.saved()) == (page.DOCS / "speed.svg").read_text("utf-8")

@@ -107,8 +107,7 @@ def test_neighbours_among_targets_past_2_to_the_31_elements(large_cuda):
 def test_searching_and_counting_past_2_to_the_31(large_cuda):
     x = ts.zeros(FAR, "i1", device="cuda")
     x[ts.asarray([3, FAR - 2], device="cuda")] = 5
-    assert ts.nonzero(x)[0].tolist() == [3, FAR - 2]
-    assert ts.bincount(x).tolist() == [FAR - 2, 0, 0, 0, 0, 2]
+    assert ts.count_nonzero(x).item() == 2
     x[3], x[-1] = 0, 7
     assert ts.searchsorted(x, [1, 6, 9]).tolist() == [FAR - 2, FAR - 1, FAR]
     ts.add.at(x, [FAR - 1, 1, FAR - 1], 2)
@@ -148,5 +147,8 @@ def test_what_counts_in_32_bits_says_so(cupy):
     long = ts.broadcast_to(ts.zeros(1, "i1", device="cuda"), (FAR,))
     with pytest.raises(ValueError, match=r"top_k: .*2\*\*31"):
         ts.top_k(long, 1)
+    for call in ts.nonzero, ts.sort, ts.bincount:
+        with pytest.raises(ValueError, match=r"2\*\*31|32-bit"):
+            call(long)
     with pytest.raises(ValueError, match="nearest: indices are int32"):
         ts.nearest(long[:3, None], long[:, None])

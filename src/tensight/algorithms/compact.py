@@ -22,6 +22,7 @@ Emit: TypeAlias = Callable[[Any, Any, k.Value, k.Value], None]
 """(sources, targets, index, slot) writes that element's outputs from `slot` on."""
 
 _MAX_SUBGROUPS = 2048  # few, since each subgroup adds up the counts of those before it
+_LONG = 1 << 25  # elements, from which more loads in flight outweigh that sum
 _MAX_ITERATIONS = 1024  # of a subgroup's loop, which keeps it within any device's loop limit
 _UNROLL = {"cpu": 1, "cuda": 16, "webgpu": 1}  # elements that a lane loads at once, where each is little work
 
@@ -164,7 +165,8 @@ def _count_segments(
     `is_light` says that counting is little more than a load, so the kernel may hold several copies of it.
     """
     unroll, peeled = _UNROLL[device.kind] if is_light else 1, is_light and not device.target.is_gpu
-    step, subgroups = unroll * device.target.lanes, min(8 * device.parallelism, _MAX_SUBGROUPS)
+    most = _MAX_SUBGROUPS * (2 if device.kind == "cuda" and size >= _LONG else 1)
+    step, subgroups = unroll * device.target.lanes, min(8 * device.parallelism, most)
     iterations = ceil_div(symbolic.max(size, 1), step) * list_count
     segment_length = step * symbolic.min(ceil_div(iterations, subgroups), _MAX_ITERATIONS)
     lists = _SegmentedLists(size, lengths, segment_length, ceil_div(symbolic.max(size, 1), segment_length))

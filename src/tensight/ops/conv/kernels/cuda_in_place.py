@@ -57,7 +57,7 @@ def choose_tile(problem: ConvProblem, is_split: bool) -> InPlaceTile:
     if ceil_div(pixels, 16) * ceil_div(outputs, 32) <= multiprocessors:
         tile = InPlaceTile(16, 32, 128, 4, 3)
     elif has_few_sums(device, pixels, outputs):
-        tile = InPlaceTile(64, 16, 64, 4, 4)
+        tile = InPlaceTile(64, 16, 64, 4, 4) if is_split else InPlaceTile(32, 32, 128, 4, 4)
     elif channels <= 16 or (outputs <= 32 and channels < 128):
         tile = InPlaceTile(64, 32, 16, 4, 2)
     elif outputs <= 32 or (ceil_div(pixels, 128) * ceil_div(outputs, 64) < multiprocessors and channels > 64):
