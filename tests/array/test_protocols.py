@@ -70,3 +70,32 @@ def test_running_out_of_memory_names_the_size_and_leaves_the_device_usable(devic
     with pytest.raises(MemoryError, match="4,000,000,000,000,000 bytes"):
         ts.zeros(10**15, "f4", device=device)
     assert ts.ones(3, "f4", device=device).sum().item() == 3
+
+
+@pytest.mark.parametrize("index", [5, -1, slice(None, None, 2), [4, 0, 1], np.arange(6) > 2])
+def test_flat_reads_and_writes_a_view_in_row_major_order(device, index):
+    x, host = ts.array(HOST, device=device).T, HOST.copy().T
+    before = x.flat[index]
+    x.flat[index] = host.flat[index] = 9 if type(index) is int else [7, 8]
+    assert before.tolist() == HOST.T.flat[index].tolist()
+    assert list(x.flat) == np.asarray(x.flat).tolist() == list(host.flat)
+    assert (x.flat == 7).tolist() == (host.flat == 7).tolist()
+    with pytest.raises(IndexError):
+        x.flat[6] = 0
+
+
+def test_numpy_saves_arrays_and_makes_indices_from_them(device, tmp_path):
+    x = ts.asarray(HOST, device=device)
+    np.save(tmp_path / "x.npy", x)
+    np.savez(tmp_path / "x.npz", x=x)
+    np.savetxt(tmp_path / "x.txt", x)
+    with np.load(tmp_path / "x.npz") as archive:
+        for found in np.load(tmp_path / "x.npy"), archive["x"], np.loadtxt(tmp_path / "x.txt"):
+            assert found.tolist() == HOST.tolist()
+    for indices in np.diag_indices_from, np.triu_indices_from, np.tril_indices_from:
+        assert x[indices(x[:, :2])].tolist() == HOST[indices(HOST[:, :2])].tolist()
+
+
+def test_an_element_as_a_key_says_how_to_get_its_number():
+    with pytest.raises(TypeError, match=r"unhashable.*x\.item\(\)"):
+        {1: "a"}[ts.asarray([1])[0]]

@@ -224,3 +224,45 @@ def test_nearest_distances_have_gradients(metric):
 def test_the_example_aligns_two_photos(device):
     moving, fixed, truth = align.scene(device)
     np.testing.assert_allclose(np.asarray(align.align(moving, fixed)), truth, atol=3e-3)
+
+
+def pooling_gradient(device, boxes, incoming, scale=1.0):
+    x = ts.ones((2, 2, 4, 4), "float32", device=device)
+    boxes, incoming = (ts.asarray(a, "float32", device) for a in (boxes, incoming))
+    slope = ts.grad(lambda x, boxes, g: (ts.roi_align(x, boxes, 2, scale) * g[..., None, None]).sum())
+    return np.asarray(slope(x, boxes, incoming))
+
+
+def test_roi_align_s_bad_boxes_and_gradients_spoil_no_others(device):
+    good = [[0, 0, 0, 3, 3], [1, 1, 0, 3, 2]]
+    bad = [
+        [np.nan, 0, 0, 3, 3],
+        [0, np.nan, 0, 3, 3],
+        [1, 0, 0, 3, np.inf],
+        [2, 0, 0, 3, 3],
+        [-0.5, 0, 0, 3, 3],
+    ]
+    expected = pooling_gradient(device, good, np.ones((2, 2)))
+    np.testing.assert_allclose(expected.sum((2, 3)), 4, 1e-6)
+    for value in 0, 1, np.nan, np.inf:
+        found = pooling_gradient(device, good + bad, [[1, 1]] * 2 + [[value, value]] * 5)
+        np.testing.assert_allclose(found, expected, 1e-6)
+    expected = expected.copy()
+    expected[0, 1] = np.nan
+    np.testing.assert_allclose(pooling_gradient(device, good, [[1, np.inf], [1, 1]]), expected, 1e-6)
+
+
+def test_roi_align_at_a_scale_of_zero_reads_the_first_pixels():
+    found = pooling_gradient("cpu", [[0, 1, 1, 3, 3], [0, np.nan, 1, 3, 3]], np.ones((2, 2)), 0.0)
+    np.testing.assert_allclose(found[0, 0], np.outer([1, 1, 0, 0], [1, 1, 0, 0]), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_nested_lists_of_traced_arrays_are_stacked(device, dtype):
+    def skew(w):
+        return ts.array([[0, -w[2]], (w[2], 0.5), w[:2]], dtype, device=w.device)
+
+    w, weights = ts.asarray(X, device=device), np.float32([[1, 2], [7, 4], [8, 9]])
+    assert ts.grad(lambda w: (skew(w) * weights).sum())(w).tolist() == [8, 9, 5]
+    assert ts.grad(lambda w: (w * [w[1], 0, 1]).sum())(w).tolist() == [-2, 1, 1]
+    np.testing.assert_array_equal(np.asarray(ts.compile(skew)(w)), np.asarray(skew(w)), strict=True)

@@ -29,4 +29,4 @@ def test_without_scikit_image_the_demo_says_what_to_install(capsys, monkeypatch)
     monkeypatch.setitem(sys.modules, "skimage.data", None)
     assert main(["demo"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
-    assert "pip install scikit-image" in line
+    assert "install tensight's `demo` extra" in line

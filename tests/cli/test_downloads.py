@@ -33,7 +33,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         contents = self.server.files.get(self.path)
         self.server.requests.append(self.path)
-        self.send_response(404 if contents is None else 200)
+        self.send_response(self.server.refusal if contents is None else 200)
         self.send_header("Content-Length", str(len(contents or b"")))
         self.send_header("ETag", hashlib.sha256(contents or b"").hexdigest())
         self.send_header("X-Repo-Commit", "0" * 40)
@@ -53,7 +53,7 @@ def hub():
         server.files = {
             f"/kornia/{name}/resolve/main/{name}.safetensors": file for name, file in FILES.items()
         }
-        server.requests = []
+        server.requests, server.refusal = [], 404
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -108,3 +108,8 @@ def test_offline_it_says_which_file_to_fetch_and_how_to_pass_it(match, hub):
     assert "--weights" in err
     assert "HF_HUB_OFFLINE is set" in err
     assert "downloading" not in err
+
+
+def test_a_refusal_without_a_message_gives_its_status(match, hub):
+    hub.files, hub.refusal = {}, 403
+    assert "(403 Forbidden)" in match()[2]

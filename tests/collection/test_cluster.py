@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 
@@ -6,6 +7,7 @@ import tensight as ts
 from support import albums, processes
 
 pytest.importorskip("distributed")
+cluster = pytest.importorskip("tensight.collection.cluster")
 
 KILLING = """
     import os, signal, distributed
@@ -150,3 +152,10 @@ def test_a_cluster_takes_a_function_a_camera_and_gps(photos, out, tmp_path):
     processes.run(OWN_EXTRACTOR.format(photos=str(photos), outs=[str(out), str(tmp_path / "cluster")]))
     assert albums.contents(out) == (found := albums.contents(tmp_path / "cluster"))
     assert len(found["pose_priors"]) == 1
+
+
+def test_a_worker_checks_its_weights_once_for_each_run():
+    config, task = mock.Mock(), mock.MagicMock()
+    for config.run_id in "first", "first", "second":
+        cluster._work("cpu", config, task, None)
+    assert config.check_this_process.call_count == 2

@@ -231,3 +231,15 @@ def test_checked_bounds_name_the_line_and_touch_nothing(device):
     with pytest.raises(IndexError, match=rf"index 6 .* axis 0 of out, of shape \(2, 37\).* line {line + 1}$"):
         shifted(whole[:2], x, 0, grid=(7, 37))
     same(whole, np.where(np.arange(7)[:, None] < 2, IMAGE + 1, 0))
+
+
+def test_a_0_d_array_as_a_number_says_how_to_read_it():
+    @tl.kernel
+    def scaled(out, x, scale):
+        out[tl.index()] = x[tl.index()] * scale[()]
+
+    out, scale = np.zeros_like(IMAGE), ts.asarray(IMAGE).max()
+    with pytest.raises(TypeError, match=r"0-d array as x\[\(\)\]"):
+        affine(out, IMAGE, scale)
+    scaled(out, IMAGE, scale)
+    np.testing.assert_array_equal(out, IMAGE * IMAGE.max())

@@ -281,4 +281,14 @@ def test_without_the_onnx_package_the_extra_is_named():
         except ImportError as error:
             print(error)
     """
-    assert 'pip install "tensight[onnx]"' in processes.run(program)
+    assert "install tensight's `onnx` extra" in processes.run(program)
+
+
+def test_errors_of_shapes_are_in_the_model_s_terms():
+    pool = load("g (float[3, 4] x) => (float[] y) { y = MaxPool <kernel_shape = [2, 2]> (x) }")
+    with pytest.raises(ValueError, match="a 2D window needs an input with 4 axes, not 2"):
+        pool(X)
+    join = load("""g (float[1, 3, 4, 6] x) => (float[] y) {
+        small = MaxPool <kernel_shape = [2, 2]> (x)  y = Concat <axis = 1> (small, x) }""")
+    with pytest.raises(ValueError, match=r"\(1, 3, 3, 5\).*may differ only along axis 1$"):
+        join(np.zeros((1, 3, 4, 6), np.float32))

@@ -257,3 +257,9 @@ def test_more_matches_than_the_device_takes_are_refused():
     points = np.broadcast_to(np.float32(0), (2**24 + 1, 2))
     with pytest.raises(ValueError, match="find_homography: cpu takes 16,777,216 matches"):
         find_homography(points, points)
+
+
+def test_replace_keeps_planar():
+    for result in ts.vision.Geometry(None, 1), ts.vision.PaddedGeometry(None, 1, 2):
+        changed = result._replace(planar=True)._replace(inliers=3)
+        assert (changed.planar, changed.inliers, bool(result.planar)) == (True, 3, False)

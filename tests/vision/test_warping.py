@@ -80,3 +80,29 @@ def test_bad_arguments_are_named(call, message):
 def test_labels_and_masks_are_told_to_use_nearest(dtype):
     with pytest.raises(TypeError, match=f'warp: .* {dtype} needs mode="nearest"'):
         warp(PHOTO.astype(dtype), np.eye(3))
+
+
+def test_the_homography_s_gradient_agrees_with_differences(device):
+    y, x = np.indices((30, 40), np.float32)
+    image = ts.asarray(x * y / 100 + x / 7 - y / 3, device=device)  # bilinear, so sampling it has no kinks
+    matrix = np.array([[1.1, 0.2, -9], [-0.1, 0.9, -4], [4e-3, -2e-3, 1]])
+
+    def exact(matrix):
+        x, y = mapped(np.linalg.inv(matrix), np.indices((9, 12))[::-1].reshape(2, -1).T.astype(float)).T
+        return ((x * y / 100 + x / 7 - y / 3) ** 2).sum()
+
+    slope = ts.grad(lambda matrix: (warp(image, matrix, (9, 12)) ** 2).sum())
+    expected = [
+        (exact(matrix + step) - exact(matrix - step)) / 2e-7 for step in 1e-7 * np.eye(9).reshape(9, 3, 3)
+    ]
+    assert_allclose(np.asarray(slope(ts.asarray(matrix, "float32", device))).ravel(), expected, 2e-3)
+    horizon = ts.asarray([[1, 0, 0], [0, 1, 0], [0.25, 0, 1]], "float32", device)  # column 4 has no source
+    assert np.isfinite(np.asarray(slope(horizon))).all()
+
+
+def test_the_image_s_gradient_is_the_transpose():
+    camera = Camera("SIMPLE_RADIAL", 127, 91, [90, 60, 47, -0.1])
+    for move in lambda x: warp(x, HOMOGRAPHY), lambda x: undistort(x, camera), lambda x: resize(x, (40, 50)):
+        weights = move(PHOTO[::-1])
+        found = ts.grad(lambda x: (move(x) * weights).sum())(PHOTO)  # noqa: B023
+        assert_allclose((found * PHOTO**2).sum(), (move(PHOTO**2) * weights).sum(), 1e-4)

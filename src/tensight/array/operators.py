@@ -15,6 +15,8 @@ _NOT_AS_IN_NUMPY = frozenset(["resize", "top_k"])
 _MAKERS = frozenset(["arange", "array", "asarray", "empty", "eye", "full", "identity", "ones", "zeros"])
 """NumPy calls these with no array, on behalf of the one that it was given as `like`."""
 _WRITERS = frozenset(["copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"])
+_SAVERS = frozenset(["save", "savetxt", "savez", "savez_compressed"])
+_OF_SHAPE = frozenset(["diag_indices_from", "tril_indices_from", "triu_indices_from"])
 # NumPy's keywords that ours lack, with the values that change no result.
 _NO_EFFECT = {
     "out": (None,),
@@ -48,9 +50,11 @@ operations = _Operations({name: attrgetter(name) for name in ("shape", "ndim", "
 operations |= {"iscomplexobj": lambda _: False, "isrealobj": lambda _: True}
 
 
-def _on_host(function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
-    """NumPy's own function, for one that writes into a NumPy array and is given values or indices of ours."""
-    args, options = tree_map(np.asarray, lambda x: isinstance(x, Operators), (args, options))
+def _on_host(
+    function: Callable[..., Any], args: Any, options: dict[str, Any], convert: Any = np.asarray
+) -> Any:
+    """NumPy's own function, with what `convert` makes of our arrays."""
+    args, options = tree_map(convert, lambda x: isinstance(x, Operators), (args, options))
     return function(*args, **options)
 
 
@@ -89,9 +93,39 @@ def _pair(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], An
     return lambda a, b: operations[name](a, b), lambda a, b: operations[name](b, a)
 
 
+class Flat:
+    """What `x.flat` gives. As in NumPy, reading copies, and assigned values repeat if there are too few."""
+
+    def __init__(self, base: Any) -> None:
+        self.base = base
+
+    def __len__(self) -> int:
+        return int(self.base.size)
+
+    def __iter__(self) -> Any:
+        return iter(self.base.ravel())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.base.ravel()[index].copy()
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(index, int | np.integer):
+            self.base.put(index, value)
+        else:  # indexing has checked the bounds
+            self.base.put(operations["arange"](self.base.size, device=self.base.device)[index], value, "clip")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(self.base.ravel(), dtype, copy=copy)
+
+    def __eq__(self, other: object) -> Any:
+        return self.base.ravel() == other
+
+    def __ne__(self, other: object) -> Any:
+        return self.base.ravel() != other
+
+
 class Operators:
     __slots__ = ()
-    __hash__ = None  # type: ignore[assignment]
     takes_scalars = True  # so that a `Scalar`'s operators defer to ours
     __array_priority__ = 200  # above CuPy's, so that its operators defer to ours
 
@@ -121,6 +155,14 @@ class Operators:
     take, put, nonzero, searchsorted = map(method, ("take", "put", "nonzero", "searchsorted"))
     argsort, argpartition = map(method, ("argsort", "argpartition"))
 
+    def __hash__(self) -> int:
+        raise TypeError("unhashable type: 'Array'; for a key, take its number with int(x) or x.item()")
+
+    @property
+    def flat(self) -> Flat:
+        """The elements in row-major order, to index, assign or iterate."""
+        return Flat(self)
+
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12"):
             raise ValueError(f"tensight follows the array API standard up to 2025.12, not {api_version!r}")
@@ -149,8 +191,10 @@ class Operators:
 
     def __array_function__(self: Any, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-        if name in _WRITERS and args and isinstance(args[0], np.ndarray):
+        if name in _SAVERS or (name in _WRITERS and args and isinstance(args[0], np.ndarray)):
             return _on_host(function, args, options)
+        if name in _OF_SHAPE:
+            return _on_host(function, args, options, lambda x: np.broadcast_to(0, x.shape))
         if name == "where" and len(args) == 1:
             name = "nonzero"
         return _called(

@@ -34,7 +34,7 @@ class Evaluator:
         if k.is_float(value.dtype) and value.buffer in dependents(tracer.graph.nodes, variables):
             raise RuntimeError(
                 "floats that depend on what is differentiated cannot be read on the host, since their gradient would "
-                "be lost; keep them as arrays, or read ts.stop_gradient(x)"
+                "be lost; keep them as arrays, joining several with ts.stack, or read ts.stop_gradient(x)"
             )
         part = Graph(tracer.device)
         part.nodes, part.result = tracer.graph.nodes, value

@@ -31,7 +31,7 @@ def load_sample() -> tuple[tuple[Photo, Photo], NDArray[np.float32]]:
         from skimage.data import stereo_motorcycle
     except ImportError as error:
         raise RuntimeError(
-            f"the demo's photos come from scikit-image ({error}); install it: pip install scikit-image"
+            f"the demo's photos come from scikit-image ({error}); install tensight's `demo` extra"
         ) from error
     left, right, disparity = stereo_motorcycle()
     return (Photo("motorcycle (left)", left), Photo("motorcycle (right)", right)), disparity

@@ -17,13 +17,14 @@ from distributed.comm import get_address_host
 
 from tensight.backends import Device, devices, get_device
 from tensight.collection.runners import DeviceTask, Result, TaskRunner
-from tensight.collection.settings import RunConfig, Settings
+from tensight.collection.settings import RunConfig
 
 _WORKER_TIMEOUT = 60  # seconds to wait while the cluster has no worker
 _POLL_SECONDS = 1.0  # seconds between counts of the workers
 _SCHEDULER_LOST = "the scheduler went away; run again to continue"
 
-_checked: set[Settings] = set()
+_checked: set[str] = set()
+"""The runs that this worker has checked its version and its weights for, by `run_id`."""
 
 
 def rank(workers: dict[str, dict[str, Any]], address: str) -> int:
@@ -44,9 +45,9 @@ def _worker_device(name: str) -> Device:
 
 
 def _work(device: str, config: RunConfig, task: DeviceTask[Result], item: Any) -> list[Result]:
-    if config.settings not in _checked:
+    if config.run_id not in _checked:
         config.check_this_process()
-        _checked.add(config.settings)
+        _checked.add(config.run_id)
     return list(task.work(task.prepare(item), _worker_device(device)))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from tensight.vision.results import WithAttributes
+from tensight.geometry.results import WithAttributes
 
 Progress: TypeAlias = Callable[[str, int, int], object]
 """(stage, done, total), for the work that this run has to do."""
@@ -33,11 +33,15 @@ class MapSummary(NamedTuple):
 
 class _SummaryFields(NamedTuple):
     database: Path
+    """The COLMAP database's file."""
     device: str
     """Where the work ran."""
     photos: int
+    """Photos in the database, from this run and earlier ones."""
     keypoints: int
+    """The total over those photos."""
     pairs: int
+    """Pairs that have been matched, whether or not they were verified."""
     verified: int
     """Pairs that have a geometry."""
     extracted: int
@@ -45,6 +49,7 @@ class _SummaryFields(NamedTuple):
     matched: int
     """Pairs that this run matched."""
     skipped: list[Skipped]
+    """Files that were not used, each with its reason."""
     unmatched: list[str]
     """Photos in no verified pair."""
     notes: list[str]

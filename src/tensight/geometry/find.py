@@ -6,6 +6,7 @@ from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.geometry.fitting import as_batch, check_options, fit_batch, fit_pair
 from tensight.geometry.models import FUNDAMENTAL, HOMOGRAPHY, MODELS, GeometricModel
 from tensight.geometry.models.affine import AFFINE
+from tensight.geometry.results import WithAttributes
 from tensight.geometry.verify import PaddedGeometry
 
 _MATRIX_MODELS = MODELS | {AFFINE.name: AFFINE}
@@ -18,7 +19,7 @@ class _GeometryFields(NamedTuple, Generic[ArrayT]):
     """bool, (n,): the matches within the threshold of `model`. All false without one."""
 
 
-class Geometry(_GeometryFields[ArrayT]):
+class Geometry(WithAttributes, _GeometryFields[ArrayT]):
     """The result of `find_homography`, `find_fundamental` or `find_affine`. It unpacks as `(model, inliers)`."""
 
     planar: bool = False
@@ -160,9 +161,7 @@ def find_geometry_padded(
     options = check_options(operation, model, threshold, seed, max_samples)
     matches = as_batch(operation, model, (points0, points1), counts)
     *fields, flags = map(matches.restore, fit_batch(model, matches, options))
-    result = PaddedGeometry(*fields)
-    result.planar = flags[:, 1]
-    return result
+    return PaddedGeometry(*fields)._with(planar=flags[:, 1])
 
 
 def find_model(

@@ -11,6 +11,7 @@ from tensight.geometry.guided_sampling import GuidedPools
 from tensight.geometry.match_table import MatchTable, MatchTables
 from tensight.geometry.models.base import EpipolarModel, GeometricModel
 from tensight.geometry.points import PIXEL, RAY
+from tensight.geometry.results import WithAttributes
 from tensight.geometry.vectors import accumulate, choose
 from tensight.geometry.workgroups import workgroup_loop
 
@@ -24,7 +25,7 @@ class _PaddedFields(NamedTuple, Generic[ArrayT]):
     """int32, (pairs,). 0 for a pair with no model, and for no other."""
 
 
-class PaddedGeometry(_PaddedFields[ArrayT]):
+class PaddedGeometry(WithAttributes, _PaddedFields[ArrayT]):
     """The geometry of each pair of a batch. It unpacks as `(models, inliers, inlier_counts)`."""
 
     planar: ArrayT | None = None

@@ -39,8 +39,11 @@ def operand(x: Any) -> k.Operand:
     if isinstance(x, Value):
         return k.Value(x._raw.op)
     if not isinstance(number := x.item() if isinstance(x, np.generic) else x, int | float):
+        advice = "index it, as in image[y, x]"
+        if getattr(x, "ndim", None) == 0:
+            advice = "read a 0-d array as x[()], or pass the kernel x.item()"
         raise TypeError(
-            f"a kernel computes on numbers, one at a time, not on a {type(x).__name__}; index it, as in image[y, x]"
+            f"a kernel computes on numbers, one at a time, not on this {type(x).__name__}; {advice}"
         )
     return number
 

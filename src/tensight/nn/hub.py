@@ -46,11 +46,9 @@ def fetch(file: HubFile, keyword: str) -> str:
         path = str(hf_hub_download(file.repository, file.name))
     except Exception as error:  # the hub's client also raises those of its HTTP library, which varies
         cause = error.__cause__ or error
-        reason = (
-            "HF_HUB_OFFLINE is set"
-            if constants.HF_HUB_OFFLINE
-            else str(cause).partition("\n")[0] or repr(cause)
-        )
+        # The client writes "None" where the server gave no message.
+        line = str(cause).strip().partition("\n")[0].rstrip(".").removesuffix(": None")
+        reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else line or repr(cause)
         if isinstance(cached, str):
             reason += "; the cached copy was damaged"
         raise FileNotFoundError(

@@ -25,6 +25,7 @@ class TensorInfo(NamedTuple):
     """An input or an output of a model, with the fields of ONNX Runtime's `NodeArg`."""
 
     name: str
+    """Its name in the model, by which a call or `run` takes it."""
     shape: list[int | str | None] | None
     """An axis of any length has a name, or None. The whole is None if the model does not say."""
     type: str
@@ -158,7 +159,7 @@ def load(
             and outputs.
 
     Returns:
-        A `Model`. Its first call at a size compiles it.
+        A `Model`. It is traced once, and a new size plans only the layers that need other kernels.
 
     >>> import onnx.parser
     >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[n] x) => (float[n] y) { y = Relu(x) }'
@@ -172,6 +173,6 @@ def load(
         reading = locks.imported("tensight.onnx.reading")
     except ModuleNotFoundError as error:
         raise ImportError(
-            f'onnx.load needs the onnx package ({error}); pip install "tensight[onnx]"'
+            f"onnx.load needs the onnx package ({error}); install tensight's `onnx` extra"
         ) from error
     return Model(reading.read(path if isinstance(path, bytes) else Path(path)), get_device(device), half)

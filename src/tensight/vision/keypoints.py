@@ -6,9 +6,9 @@ from tensight import kernel as k
 from tensight.algorithms.copy import join, take_rows
 from tensight.array import Array, empty, launch
 from tensight.backends import Device
+from tensight.geometry.results import WithAttributes
 from tensight.graph import primitive
 from tensight.ops.sorting import top_indices
-from tensight.vision.results import WithAttributes
 
 
 class _FeatureArrays(NamedTuple):

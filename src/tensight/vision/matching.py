@@ -13,6 +13,7 @@ from tensight.backends import Device
 from tensight.geometry.find import find_model
 from tensight.geometry.fitting import check_options
 from tensight.geometry.models import MODELS
+from tensight.geometry.results import WithAttributes
 from tensight.vision import turning
 from tensight.vision.alignment import aligned_points
 from tensight.vision.features import (
@@ -32,7 +33,6 @@ from tensight.vision.matchers import (
     common_extractor,
     prepare_matcher,
 )
-from tensight.vision.results import WithAttributes
 
 _NETWORKS = ("aliked", "superpoint", "alike")
 

@@ -52,7 +52,9 @@ def _sampling_grid(
 
 
 @primitive
-def _grid(transform: Array, source: _Source, source_size: tuple[int, ...], size: tuple[int, ...]) -> Array:
+def _warping_grid(
+    transform: Array, source: _Source, source_size: tuple[int, ...], size: tuple[int, ...]
+) -> Array:
     """`grid_sample`'s grid for an output of `size`."""
     grid = empty((*size, 2), k.f32, transform.device)
     launch(
@@ -138,7 +140,7 @@ def warp(
     else:
         (pixels, matrix), restore = operands("warp", image, homography)
     _check_image("warp", pixels, mode)
-    grid = _grid(
+    grid = _warping_grid(
         matrix,
         _through_homography,
         pixels.shape[:2],
@@ -185,7 +187,7 @@ def undistort(
         [lens_records("undistort", "camera", camera), lens_records("undistort", "new_camera", new_camera)]
     )
     new_size = (new_camera.height, new_camera.width) if isinstance(new_camera, Camera) else size
-    grid = _grid(from_host(lenses, pixels.device), _through_lenses, size, new_size)
+    grid = _warping_grid(from_host(lenses, pixels.device), _through_lenses, size, new_size)
     result: ArrayT = restore(_with_channels(grid_sample, pixels, grid, mode=mode))
     return result
 

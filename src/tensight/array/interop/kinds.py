@@ -15,8 +15,10 @@ from tensight.array import dlpack
 from tensight.array.core import Array, Shape, from_host
 from tensight.array.dtypes import NAMES, as_dtype, fitted, named
 from tensight.array.guards import ARRAY_GUARD, REFUSED, Guard
+from tensight.array.operators import operations
 from tensight.array.recording import Trace, host_device, recording
 from tensight.array.scalars import Scalar
+from tensight.array.trees import tree_flatten
 from tensight.array.typing import ArrayLike
 from tensight.backends import Allocator, Buffer, Device, address_of, get_device
 from tensight.kernel import DType
@@ -217,8 +219,28 @@ def _classify(cls: type) -> Kind:
 kind_of: Callable[[type], Kind] = cache(_classify)
 
 
+def _holds_traced(x: Any) -> bool:
+    """Whether it is a list with arrays in it, during a trace, which cannot read them."""
+    if not (isinstance(x, list | tuple) and isinstance(recording.get(), Trace)):
+        return False
+    return any(type(item) is Array or _holds_traced(item) for item in x)
+
+
+def _stacked(x: Any, dtype: DTypeLike | None, device: Device) -> Array:
+    """Nested lists that hold arrays, with the dtype that they would get outside a trace."""
+    if dtype is None:
+        tree_flatten(x, lambda _: True, leaves := list[Any]())
+        dtypes = [(leaf if type(leaf) is Array else np.asarray(leaf)).dtype for leaf in leaves]
+        dtype = fitted(np.result_type(*dtypes), device)
+    parts = [asarray(item, dtype, device) for item in x]
+    result: Array = operations["stack"](parts)
+    return result
+
+
 def _from_python(x: Any, device: Device) -> Array:
     """Numbers and lists have no dtype of their own, so they take one that the device has."""
+    if _holds_traced(x):
+        return _stacked(x, None, device)
     host = np.asarray(x)
     if host.dtype.name in NAMES and not isinstance(x, np.generic):
         host = np.asarray(x, fitted(host.dtype, device))
@@ -280,6 +302,8 @@ def asarray(
     place = get_device(device) if device is not None else active.device if active else get_device("cpu")
     if dtype is None and kind.rank < _NUMPY.rank:
         array = _from_python(x, place)
+    elif _holds_traced(x):
+        array = _stacked(x, dtype, place)
     elif isinstance(active, Trace) and type(x) is np.ndarray and x.dtype.kind == "f" and dtype is not None:
         array = active.constant(x, place, as_dtype(dtype, place))  # converted only if its values are needed
     else:

@@ -1,5 +1,6 @@
 """Resampling. Each output's gradient goes to its taps through `segment_sum`, whose bits repeat."""
 
+import math
 from typing import Any, cast
 
 import tensight as ts
@@ -66,10 +67,17 @@ def _pooled_regions(
 
     Each of those comes from pooling an identity matrix, as an image one pixel wide with a channel for each row. The
     boxes for that keep their edges along one axis, and span the one pixel along the other.
+
+    The sum over boxes is dense, so gradients that are not finite stay out of it. Each makes its image's channel NaN.
     """
     if options["is_max"] or backward.wants(boxes):
         raise NotImplementedError('roi_align has no gradient for its boxes, nor with mode="max"')
-    g, boxes = widened(g), widened(boxes)
+    g = widened(g)
+    boxes = boxes.astype(g.dtype, copy=False)
+    images = ts.floor(boxes[:, :1]) == ts.arange(x.shape[0], dtype=k.i32, device=g.device)
+    images &= ts.isfinite(boxes).all(1, keepdims=True)
+    if not options["scale"]:
+        boxes, options = ts.zeros_like(boxes), options | {"scale": 1.0}
     zero = ts.zeros_like(boxes[:, 0])
     left, right = (zero + (0.5 * options["aligned"] + side) / options["scale"] for side in (0, 1))
     weights = []
@@ -77,8 +85,31 @@ def _pooled_regions(
         column = ts.eye(length, dtype=g.dtype, device=g.device)[None, :, None]
         own = ts.stack([zero, left, edges[:, 0], right, edges[:, 1]], 1)
         weights.append(ts.nan_to_num(pooled_regions(column, own, (bins, 1), samples, **options)[:, :, 0]))
-    images = ts.floor(boxes[:, :1]) == ts.arange(x.shape[0], dtype=k.i32, device=g.device)
-    backward.add(x, ts.einsum("nb,niy,njx,nijc->byxc", images.astype(g.dtype), *weights, g))
+    is_finite = ts.isfinite(g)
+    is_spoiled = (images[:, :, None] & ~is_finite.all((1, 2))[:, None]).any(0)
+    sums = ts.einsum("nb,niy,njx,nijc->byxc", images.astype(g.dtype), *weights, ts.where(is_finite, g, 0))
+    backward.add(x, ts.where(is_spoiled[:, None, None], math.nan, sums))
+
+
+@rule("warping_grid")
+def _warping_grid(
+    backward: Backward, g: Array, y: Array, homography: Array, _: Any, source_size: tuple[int, ...],
+    size: tuple[int, ...],
+) -> None:  # fmt: skip
+    """For `warp`. The lenses of `undistort` come from the host, so they are never differentiated."""
+    has_source = (abs(y) < 1e6).all(-1, keepdims=True)
+    rows, columns = ts.meshgrid(*(ts.arange(n, dtype=y.dtype, device=y.device) for n in size), indexing="ij")
+
+    def grid(matrix: Array) -> Array:
+        """But for a constant. Row n of the adjugate is the cross product of the other two columns."""
+        matrix = matrix.astype(y.dtype, copy=False)
+        adjugate = ts.cross(ts.roll(matrix.T, -1, 0), ts.roll(matrix.T, 1, 0))
+        points = columns[..., None] * adjugate[:, 0] + rows[..., None] * adjugate[:, 1] + adjugate[:, 2]
+        points = ts.where(has_source, points, 1)
+        pixels = points[..., :2] / points[..., 2:]
+        return cast(Array, ts.stack([2 * pixels[..., n] / source_size[1 - n] for n in (0, 1)], -1))
+
+    backward.through(grid, g, homography)
 
 
 @rule("image_gradient")

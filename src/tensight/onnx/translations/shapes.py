@@ -120,9 +120,14 @@ def sliced(x: Tensor, starts: list[int], ends: list[int], axes: Any = None, step
 
 @operator("Concat", host="moves")
 def concatenate(*inputs: Tensor, axis: int) -> Tensor:
+    axis = normalize_axis_index(axis, inputs[0].ndim)
+    first, *others = ((x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in inputs)
+    if any(other != first for other in others):  # here, where the axes are still in the model's order
+        raise ValueError(f"the inputs' shapes may differ only along axis {axis}")
+
     def joined(_: Tensor, order: list[int]) -> Tensor:
         parts = [np.transpose(x, order) for x in inputs]
-        return np.concatenate(parts, order.index(normalize_axis_index(axis, len(order))))
+        return np.concatenate(parts, order.index(axis))
 
     return inputs[0] if len(inputs) == 1 else in_memory_order(max(inputs, key=lambda x: x.shape[1:2]), joined)
 

@@ -31,8 +31,10 @@ def _window(
 ) -> dict[str, Any]:
     """Our `stride`, `padding` and `dilation`."""
     count = len(size)
-    if x.ndim != count + 2 or not 1 <= count <= 3:
-        raise ValueError(f"a window of {count} axes needs an input of {count + 2}, and may have 1 to 3")
+    if not 1 <= count <= 3:
+        raise ValueError(f"a window must have 1 to 3 axes, not {count}")
+    if x.ndim != count + 2:
+        raise ValueError(f"a {count}D window needs an input with {count + 2} axes, not {x.ndim}")
     strides, dilations = strides or [1] * count, dilations or [1] * count
     pads = pads if pads and auto_pad != "VALID" else [0] * 2 * count
     padding: Any = "same" if auto_pad == "SAME_UPPER" else list(zip(pads[:count], pads[count:], strict=True))
