@@ -65,6 +65,12 @@ def test_past_the_guaranteed_binding(webgpu_hardware, case):
     check_past_a_binding(with_binding(128 << 20), case)
 
 
+def test_unique_sorts_labels_whose_counts_would_pass_a_binding():
+    labels = np.random.default_rng(0).integers(0, 70_000, 72_000, "i4")
+    found = ts.unique(ts.asarray(labels, device=with_binding(400_000)))
+    np.testing.assert_array_equal(found, np.unique(labels))
+
+
 def test_past_the_adapter_s_own_limits(webgpu_hardware):
     device = webgpu_hardware
     with pytest.raises(MemoryError, match="max-buffer-size"):

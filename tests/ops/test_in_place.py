@@ -49,3 +49,19 @@ def test_it_is_one_launch(device):
         x += y
         ts.multiply(x, 0.5, out=x)
     assert (counts.launches, x.max().item()) == (2, 1)
+
+
+@pytest.mark.parametrize("update", [lambda xp, x: x.__iadd__(1), lambda xp, x: xp.add(x, 1, out=x)])
+def test_an_element_that_windows_share_changes_once(update):
+    expected, found = np.zeros((2, 40), "f4")
+    for xp, host in (np, expected), (ts, found):
+        update(xp, xp.asarray(np.lib.stride_tricks.sliding_window_view(host, 20, writeable=True)))
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_shapes_that_do_not_fit_name_the_step_that_fails(device):
+    x = ts.ones((3, 1), "f4", device=device)
+    with pytest.raises(ValueError, match=r"add: shapes \(3, 1\) and \(4, 1\) do not broadcast"):
+        x += ts.ones((4, 1), "f4", device=device)
+    with pytest.raises(ValueError, match=r"assignment: shape \(3, 2\) does not broadcast"):
+        x += ts.ones((3, 2), "f4", device=device)

@@ -61,3 +61,15 @@ def is_in_order(array: Array, like: Array) -> bool:
     strides = broadcast_strides(array, like.ndim)
     axes = [n for n in range(like.ndim) if like.shape[n] > 1 and strides[n]]
     return sorted(axes, key=lambda n: abs(strides[n])) == sorted(axes, key=lambda n: abs(like.strides[n]))
+
+
+def may_overlap_itself(array: Array) -> bool:
+    """Whether two of its elements may be the same memory, as in sliding windows."""
+    if array.is_contiguous:
+        return False
+    reach = 0  # how far the axes with smaller strides go
+    for step, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and step <= reach:
+            return True
+        reach += step * (size - 1)
+    return False

@@ -121,10 +121,12 @@ def _by_counting(array: Array, needs_inverse: bool) -> tuple[Any, ...] | None:
         return None
     bounds = extremes(array)
     span = int(bounds[1]) - int(bounds[0]) + 1
-    if span > array.size or not limits.fits_launch(array.device, nbytes=4 * array.size):
+    bins = power_of_two(span)  # so that most ranges share a plan
+    words = max(array.size, bins)  # the labels and the counts are both int32
+    if span > array.size or bins >= 2**31 or not limits.fits_launch(array.device, nbytes=4 * words):
         return None
     least = from_host(bounds[:1], array.device, copy=True)
-    labels, counts = _counts(array, least, power_of_two(span))
+    labels, counts = _counts(array, least, bins)
     return _of_counts(counts, masked(counts, None), least, labels if needs_inverse else None)
 
 

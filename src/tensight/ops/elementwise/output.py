@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tensight import kernel as k
-from tensight.algorithms.axes import is_in_order
+from tensight.algorithms.axes import is_in_order, may_overlap_itself
 from tensight.array import Array, asarray, operands
 from tensight.array.interop.kinds import kind_of
 from tensight.array.operators import operations
@@ -100,6 +100,8 @@ def _is_same(x: Any, target: Array) -> bool:
 
 def can_update(target: Array, other: Any) -> bool:
     """Whether one kernel can read `other` while it changes `target` in place. Transposes would be slow."""
+    if may_overlap_itself(target):
+        return False
     if type(other) is not Array:
         return True
     return other.ndim <= target.ndim and not may_overlap(target, other) and is_in_order(other, target)

@@ -19,7 +19,7 @@ from tensight.backends import ArraySpec
 from tensight.graph import Primitive, operation
 from tensight.ops.elementwise.api import apply
 from tensight.ops.elementwise.builder import ExpressionBuilder
-from tensight.ops.elementwise.expression import conversion, elementwise
+from tensight.ops.elementwise.expression import conversion, elementwise, specs_for
 from tensight.ops.elementwise.output import can_update
 from tensight.ops.indexing.indices import (
     Selection,
@@ -175,10 +175,12 @@ def assign(array: Array, index: Any, value: Any) -> None:
 @operation(takes_floats=True)
 def _update_in_one_pass(array: Array, name: str, other: Any) -> None:
     builder = ExpressionBuilder(name, array.device)
-    if type(other) is Array:
-        broadcast_value("assignment", other, array.shape)  # which raises if it does not fit
     result = builder.apply(name, array, other)
+    # These raise what the operation and then the assignment would, in that order.
+    specs_for(name, [x for x in (array, other) if type(x) is Array], [result.dtype])
     check_kind(name, result.dtype, array.dtype)
+    if type(other) is Array:
+        broadcast("assignment", other, array.shape)
     builder.run_into(array, result)
 
 
