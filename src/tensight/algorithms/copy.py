@@ -66,6 +66,11 @@ def contiguous(array: Array) -> Array:
     return array if array.is_contiguous else copy(array)
 
 
+def contiguous_as(array: Array, dtype: k.DType) -> Array:
+    """The array itself if it is contiguous and has this dtype, and otherwise a copy that is and does."""
+    return contiguous(array) if array.dtype == dtype else copy(array, dtype)
+
+
 def join(arrays: Sequence[Array], axis: int = 0, dtype: k.DType | None = None) -> Array:
     """Concatenate arrays whose other axes agree, converting them to `dtype`, or else to the first one's."""
     first, start = arrays[0], 0

@@ -14,9 +14,8 @@ def _relu(x: k.Value) -> k.Value:
 
 
 def _sigmoid(x: k.Value) -> k.Value:
-    if (
-        x.dtype == k.f32 and not k.target().is_gpu
-    ):  # a CPU's `minimum` gives its second argument if that is NaN
+    if x.dtype == k.f32 and not k.target().is_gpu:
+        # A CPU's `minimum` gives its second argument if that is NaN.
         small = elementary.scaled_decay(k.minimum(106.0, abs(x)), 1.0)
         return k.where(x < 0.0, small, elementary.DECAY_SCALE) / (elementary.DECAY_SCALE + small)
     small = elementary.exp(-abs(x))
@@ -52,13 +51,8 @@ ACTIVATIONS: dict[str, Callable[[k.Value], k.Value]] = {
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda x: x * _hardsigmoid(x),
 }
-_NAMED_BY_CALLERS = (
-    "relu",
-    "gelu",
-    "sigmoid",
-    "silu",
-    "tanh",
-)  # the passes of `compile` put in the others too
+# The activations that a caller may name. The passes of `compile` put in the others too.
+_NAMED_BY_CALLERS = ("relu", "gelu", "sigmoid", "silu", "tanh")
 
 
 def check_activation(operation: str, activation: str | None) -> None:

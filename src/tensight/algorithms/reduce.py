@@ -165,9 +165,8 @@ def _reduce_segment(
                 variable.set(value)
 
     end = thread.stop
-    if (
-        config.has_remainder
-    ):  # the elements after the last wide load are read singly, and hidden from the main loop
+    if config.has_remainder:
+        # The elements after the last wide load are read singly, and hidden from the main loop.
         thread.stop = end - end % width
         for at in k.loop(k.maximum(thread.stop, thread.start) + thread.rank, end, threads):
             accumulate([SliceIteration(None, at, None)], 1)

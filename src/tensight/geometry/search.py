@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tensight import kernel as k
 from tensight import symbolic
-from tensight.algorithms.copy import contiguous, copy
+from tensight.algorithms.copy import contiguous_as
 from tensight.algorithms.rounding import round_up, runs
 from tensight.array import Array, empty, launch, limits
 from tensight.backends import Device
@@ -173,7 +173,3 @@ def estimate(
             model=model,
         )
     return out
-
-
-def contiguous_as(array: Array, dtype: k.DType) -> Array:
-    return contiguous(array) if array.dtype == dtype else copy(array, dtype)

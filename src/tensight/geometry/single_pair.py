@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight import kernel as k
-from tensight.algorithms.copy import as_bits
+from tensight.algorithms.copy import as_bits, contiguous_as
 from tensight.algorithms.rounding import power_of_two
 from tensight.array import Array, empty, from_host, launch
 from tensight.backends import Device
 from tensight.geometry.models import GeometricModel
 from tensight.geometry.points import WORLD_POINT
-from tensight.geometry.search import RansacOptions, contiguous_as, estimate, most_matches
+from tensight.geometry.search import RansacOptions, estimate, most_matches
 from tensight.geometry.verify import Estimates
 from tensight.graph import fetched, primitive
 

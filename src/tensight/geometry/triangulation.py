@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from tensight import kernel as k
+from tensight.algorithms.copy import contiguous_as
 from tensight.array import Array, empty, from_host, launch, limits, operands
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.geometry.camera import Cameras, lens_records
@@ -13,7 +14,6 @@ from tensight.geometry.lens import Lens, or_nan, unprojected
 from tensight.geometry.models.base import Residuals, normal_terms, solve_normal_equations
 from tensight.geometry.operands import as_world_points, is_host_data, narrowed
 from tensight.geometry.points import RAY, WORLD_POINT
-from tensight.geometry.search import contiguous_as
 from tensight.geometry.vectors import (
     Vector,
     accumulate,

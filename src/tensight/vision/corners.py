@@ -13,11 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensight import kernel as k
-from tensight.algorithms.copy import contiguous
+from tensight.algorithms.copy import contiguous, contiguous_as
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.array import Array, asarray, empty, launch, limits
 from tensight.array.typing import ArrayLike
-from tensight.geometry.search import contiguous_as
 from tensight.geometry.vectors import assign, choose
 from tensight.graph import fetched, primitive
 from tensight.vision.image import ImageLike, as_mask

@@ -8,11 +8,11 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from tensight import kernel as k
+from tensight.algorithms.copy import contiguous_as
 from tensight.algorithms.rounding import runs
 from tensight.array import Array, empty, from_host, launch, limits, operands
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.geometry.operands import is_host_data, narrowed
-from tensight.geometry.search import contiguous_as
 from tensight.graph import primitive
 from tensight.vision.image import ImageLike
 from tensight.vision.lucas_kanade import WINDOWS, TrackedPoints, lucas_kanade

@@ -7,12 +7,12 @@ from typing import Any, get_args
 import numpy as np
 
 from tensight import kernel as k
+from tensight.algorithms.copy import contiguous_as
 from tensight.array import Array, empty, from_host, launch, operands
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.geometry.camera import Camera, CameraLike, lens_records, on_host
 from tensight.geometry.lens import Lens
 from tensight.geometry.operands import is_host_data
-from tensight.geometry.search import contiguous_as
 from tensight.geometry.vectors import Vector, apply, choose, cofactors, transpose
 from tensight.graph import primitive
 from tensight.ops.resample.filters import Interpolation

@@ -32,9 +32,8 @@ _MIN_FOR_BLOCKS = 2048
 _MIN_FOR_EDGE_LAUNCH = {"cuda": 1 << 22, "webgpu": 1 << 16}
 # After a map of so many bytes, its result has mostly left the CPU's caches anyway, so its stores may bypass them.
 _MIN_STREAMED_BYTES = 64 << 20
-_MIN_FOR_WIDE_AVX2 = (
-    1 << 19
-)  # elements. Without AVX-512, a kernel of wide vectors takes ten times as long to compile
+# Without AVX-512, a kernel of wide vectors takes ten times as long to compile, so a map needs this many elements.
+_MIN_FOR_WIDE_AVX2 = 1 << 19
 _SHORT_AXIS = 4  # one thread takes the whole of an innermost axis of up to this size
 _MAX_TILED_LAYERS = 4  # on the CPU; a transposing kernel for more would take seconds to compile
 _MAX_REPEATS = 8
@@ -117,7 +116,7 @@ class _MapScheduler(NamedTuple):
 
     @property
     def is_in_place(self) -> bool:
-        """Then no block may overlap another, as those at the edges of tiles, repeats and CPU vectors otherwise do."""
+        """Whether the target is read too. Then blocks must not overlap, as they do at the edges in `traversal`."""
         return any(type(operand) is TargetElement for operand in self.operands)
 
     @property

@@ -1,7 +1,7 @@
 """Which blocks of a map go to which thread: planned on the host, and followed in the kernel.
 
 A block or a CPU vector that would pass the end of an axis is moved back to overlap the one before. It computes some
-elements twice, and needs no mask.
+elements twice, and needs no mask. The schedule of a map in place chooses sizes and blocks that never overlap.
 """
 
 import math

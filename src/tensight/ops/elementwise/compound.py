@@ -243,9 +243,8 @@ def _round_integers(builder: ExpressionBuilder, x: Symbol, unit: int) -> Symbol:
     if unit > np.iinfo(x.dtype).max:
         return f("multiply", x, 0)
     whole, rest = f("floor_divide", x, unit), f("remainder", x, unit)
-    goes_up = f(
-        "greater", f("add", rest, f("bitwise_and", whole, 1)), unit // 2
-    )  # a tie does if `whole` is odd
+    # A tie goes up if `whole` is odd.
+    goes_up = f("greater", f("add", rest, f("bitwise_and", whole, 1)), unit // 2)
     return f("multiply", f("add", whole, goes_up), unit)
 
 

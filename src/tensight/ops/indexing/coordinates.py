@@ -17,9 +17,8 @@ _OUTSIDE = 2**31 - 1
 def _unravel(flat: k.Value, *sizes: k.Value) -> list[k.Value]:
     coordinates, flat = [], flat.to(sizes[0].dtype) if sizes else flat
     for size in reversed(sizes):
-        whole = (
-            flat // size if k.target().is_gpu else (flat.to(k.f64) / size).to(flat.dtype)
-        )  # which is exact
+        # The CPU divides in float64, which gives the exact quotient.
+        whole = flat // size if k.target().is_gpu else (flat.to(k.f64) / size).to(flat.dtype)
         coordinates.append(flat - whole * size)
         flat = whole
     return [flat, *reversed(coordinates)]

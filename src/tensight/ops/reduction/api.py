@@ -91,9 +91,8 @@ def reduced(kind: str, array: Array, axis: Axes, keepdims: bool = False, dtype: 
         return result
     if len(state) == 2 and len(axes) > 1:  # an index counts through the flattened array
         array, axes = reshaped(array, (count,)), (0,)
-    return reduce_axes(reducer_for(kind, array.dtype, state), [array], axes, (result_type,))[0].restrided(
-        shape
-    )
+    reducer = reducer_for(kind, array.dtype, state)
+    return reduce_axes(reducer, [array], axes, (result_type,))[0].restrided(shape)
 
 
 def _reduce(

@@ -11,7 +11,7 @@ from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms import ordering
 from tensight.algorithms.bitonic_select import SortOrder
-from tensight.algorithms.copy import IndexLookup, contiguous, copy, gather
+from tensight.algorithms.copy import IndexLookup, contiguous, contiguous_as, copy, gather
 from tensight.algorithms.map.schedule import map_into
 from tensight.algorithms.views import axis_last, reshaped
 from tensight.array import Array, call_library, empty, launch
@@ -23,10 +23,8 @@ from tensight.ops.sorting.topk import sorted_top
 
 _MAX_RANKED_LENGTH = {"cpu": 32, "cuda": 32, "webgpu": 128}
 _MIN_RANKED_SLICES = 128  # on the CPU, NumPy sorts fewer in no time, with no kernel to compile
-_MAX_RANKED_PAIRS = {
-    "cuda": 1 << 27,
-    "webgpu": 1 << 23,
-}  # one launch compares so many sooner than any sort ends
+# One launch compares so many pairs sooner than any sort ends.
+_MAX_RANKED_PAIRS = {"cuda": 1 << 27, "webgpu": 1 << 23}
 _MAX_NETWORK_LENGTH = {"cuda": 4096, "webgpu": 512}
 
 
@@ -51,10 +49,6 @@ def _as_matrix(array: Array) -> Array:
 def numpy_copy(array: Array) -> Array:
     """A contiguous matrix for NumPy to reorder. It sorts half precision slowly or wrongly, so that is widened."""
     return _as_matrix(copy(array, k.register_type(array.dtype) if k.is_float(array.dtype) else None))
-
-
-def converted(array: Array, dtype: k.DType) -> Array:
-    return contiguous(array) if array.dtype == dtype else copy(array, dtype)
 
 
 class _ToKey(NamedTuple):
@@ -94,7 +88,7 @@ def sort_along(array: Array, axis: int, descending: bool = False, gives_indices:
         step = -1 if descending else 1  # reversed before and after, so that equal values keep their order
         call_library(cpu_numpy.sort, rows := numpy_copy(moved[..., ::step]))
         rows = rows[:, ::step]
-    return converted(reshaped(rows, moved.shape).permuted(back), dtype)
+    return contiguous_as(reshaped(rows, moved.shape).permuted(back), dtype)
 
 
 @primitive
@@ -109,7 +103,7 @@ def partition_along(array: Array, axis: int, ranks: tuple[int, ...], gives_indic
         call_library(symbolic.deferred(partial, cpu_numpy.argpartition, ranks), rows, values)
     else:
         call_library(symbolic.deferred(partial, cpu_numpy.partition, ranks), rows)
-    return converted(reshaped(rows, moved.shape).permuted(back), k.i64 if gives_indices else array.dtype)
+    return contiguous_as(reshaped(rows, moved.shape).permuted(back), k.i64 if gives_indices else array.dtype)
 
 
 @primitive

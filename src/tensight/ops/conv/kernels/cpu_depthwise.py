@@ -38,9 +38,8 @@ def _depthwise(
     top, extent = row * stride[0] - padding[0], stencil.extent(1, COLUMNS)
     first_tap = k.minimum(ceil_div(k.maximum(-top, 0), dilation[0]), size[0])
     stop_tap = k.minimum(ceil_div(k.maximum(x.height - top, 0), dilation[0]), size[0])
-    uses: dict[
-        int, list[tuple[int, int]]
-    ] = {}  # for each input column, the outputs and the taps that read it
+    # For each input column, the outputs and the taps that read it.
+    uses: dict[int, list[tuple[int, int]]] = {}
     for column, tap in product(range(COLUMNS), range(size[1])):
         uses.setdefault(column * stride[1] + tap * dilation[1], []).append((column, tap))
 

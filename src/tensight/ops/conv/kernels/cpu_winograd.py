@@ -166,9 +166,8 @@ def _winograd(
     def transformed_at(
         start: k.Value, ahead: tuple[k.Value, k.Value], channel: k.Value
     ) -> Iterator[tuple[k.Value, PixelUses]]:
-        if (
-            is_deep
-        ):  # neither operand then stays in the second-level cache, so each step fetches some of the next
+        if is_deep:
+            # Neither operand then stays in the second-level cache, so each step fetches some of the next.
             for at in range(0, width, 16):
                 weights.prefetch(ahead[0] + channel * width + at)
             transformed.data.prefetch(ahead[1] + channel * height)

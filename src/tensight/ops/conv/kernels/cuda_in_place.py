@@ -9,7 +9,7 @@ Only a 1x1 layer may have its channels first.
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
-from tensight.algorithms.copy import contiguous, copy
+from tensight.algorithms.copy import contiguous_as
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel, hint, hints
@@ -34,8 +34,7 @@ class InPlaceTile(NamedTuple):
 
 def pack(weight: Array, dtype: k.DType, groups: int, is_fast: bool = False) -> tuple[Array, ...]:
     """The filters' high parts as (outputs, taps, channels), and then their low parts unless it `is_fast`."""
-    matrix = weight.permuted((0, 2, 3, 1))
-    matrix = contiguous(matrix) if matrix.dtype == dtype else copy(matrix, dtype)
+    matrix = contiguous_as(weight.permuted((0, 2, 3, 1)), dtype)
     parts = [empty(matrix.shape, dtype, matrix.device) for _ in range(1 if is_fast else 2)]
     low = None if is_fast else parts[1]
     launch(
@@ -63,9 +62,8 @@ def choose_tile(problem: ConvProblem, is_split: bool) -> InPlaceTile:
     elif outputs <= 32 or (ceil_div(pixels, 128) * ceil_div(outputs, 64) < multiprocessors and channels > 64):
         tile = InPlaceTile(64, 32, 64, 4, 4)
     elif round_up(outputs, 64) % 128 == 0 and is_split and not is_interleaved(problem.out):
-        tile = InPlaceTile(
-            128, 128, 32, 8, 3
-        )  # planes are slower to read into registers, so that is done less often
+        # Planes are slower to read into registers, so that is done less often.
+        tile = InPlaceTile(128, 128, 32, 8, 3)
     elif round_up(outputs, 64) % 128 == 0 and (not is_split or channels <= 128):
         tile = InPlaceTile(64, 128, 32, 4, 3)
     else:
@@ -81,10 +79,7 @@ def run(problem: ConvProblem, weights: Array, low: Array | None = None) -> None:
     pixels, tile = out.size // problem.outputs, choose_tile(problem, low is not None)
     is_unpadded = (problem.top, problem.left) == (0, 0) and problem.x.shape[2:] == out.shape[2:]
     is_product, is_planar = (size, stride) == ((1, 1), (1, 1)) and is_unpadded, not is_interleaved(out)
-    if is_planar:
-        x = contiguous(problem.x) if problem.x.dtype == out.dtype else copy(problem.x, out.dtype)
-    else:
-        x = with_interleaved_input(problem).x
+    x = contiguous_as(problem.x, out.dtype) if is_planar else with_interleaved_input(problem).x
     images, rest = 1, list[Any]([None] * 15)
     if is_planar:
         images, (pixels,), rest[0] = out.shape[0], hints(x.dtype, out.shape[2] * out.shape[3]), hint(1)

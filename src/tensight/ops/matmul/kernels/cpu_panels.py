@@ -16,9 +16,8 @@ from tensight.ops.matmul.problem import SMALL_STRIDES, SUM_BLOCK, GemmAxes, Matm
 
 # The most rows that share a panel, so that their totals stay in the L2 cache. With several panels it is half as many.
 _MOST_ROWS = 720
-_NARROW_PANELS = (
-    8  # that a subgroup takes where each is only 16 floats wide, so that the rows of `a` serve them all
-)
+# The panels that a subgroup takes where each is only 16 floats wide, so that the rows of `a` serve them all.
+_NARROW_PANELS = 8
 FEWEST_ROWS = 48
 """The fewest rows that pay for packing a panel of their own."""
 _FEW_COLUMNS = 4  # a last axis of columns that is no longer leaves most lanes idle

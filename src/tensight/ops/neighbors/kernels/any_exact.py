@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from tensight import kernel as k
 from tensight.ops.neighbors.problem import GROUP, DescriptorRows, SearchConfig
 
-_RESCALE = (
-    2.0**90
-)  # the factor on a vector whose squares underflow, and the divisor of one whose squares overflow
+# The factor on a vector whose squares underflow, and the divisor of one whose squares overflow.
+_RESCALE = 2.0**90
 _SUM_BLOCK = 32  # the terms in a lane's partial sum; one long sum would be less accurate
 
 

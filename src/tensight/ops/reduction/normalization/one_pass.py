@@ -13,9 +13,8 @@ from tensight.ops.reduction.normalization.stages import Normalization, NormStage
 
 _UNROLL = 4  # iterations of the CPU's loop whose terms are added by a tree
 _SUBTOTAL_ITERATIONS = 128  # iterations whose terms are added up before they join the total, for accuracy
-_MAX_UNROLLED_ON_CPU = (
-    8  # iterations that a CPU keeps in registers, so that it can overlap one slice with the next
-)
+# The iterations that a CPU keeps in registers, so that it can overlap one slice with the next.
+_MAX_UNROLLED_ON_CPU = 8
 _STACK_BYTES = 128 << 10  # the most that the lanes of a CPU vector hold between them
 _REGISTER_BYTES = 128  # the most that a GPU thread holds; with half of it, more threads can be resident
 _MAX_WORKGROUP = {"cuda": 1024, "webgpu": 256}
