@@ -66,7 +66,7 @@ def activate(x: k.Value, activation: str | None) -> k.Value:
 
 
 def accumulator_type(dtype: k.DType) -> k.DType:
-    """The dtype in which a matmul of this dtype accumulates."""
+    """The dtype in which a kernel does arithmetic on this one: its register type, with bools as integers."""
     return k.i32 if dtype == k.bool_ else k.register_type(dtype)
 
 

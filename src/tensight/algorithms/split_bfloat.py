@@ -7,8 +7,17 @@ error bound and no fallback, which gradients would often need: their magnitudes 
 from tensight import kernel as k
 from tensight.algorithms.copy import copy_into
 from tensight.algorithms.map.schedule import map_into
+from tensight.algorithms.split_float import FAST_FLOAT16_CARDS
 from tensight.array import Array
 from tensight.kernel.math.narrow import rounded
+
+
+def suits_tensor_cores(operand: Array) -> bool:
+    """Whether its device multiplies the terms of this dtype faster on tensor cores than without them."""
+    card = operand.device.tensor_cores
+    return (
+        card in FAST_FLOAT16_CARDS if operand.dtype == k.f32 else bool(card) and operand.dtype.itemsize == 2
+    )
 
 
 def term_layout(dtype: k.DType) -> tuple[int, k.DType]:

@@ -21,6 +21,10 @@ from tensight.algorithms.views import reshaped_view
 from tensight.array import Array, empty, launch
 from tensight.kernel.math.narrow import rounded
 
+FAST_FLOAT16_CARDS = (80, 90, 100, 103)
+"""Compute capabilities on which a float32 is worth splitting. On others, three narrow products cost more than one in
+float32.
+"""
 LOW_SCALE = 2.0**12
 """The most that keeps every low half finite. It puts off their underflow until the high halves have run out too."""
 _LEAST_NORMAL = 2.0**-14  # of float16. A scaled element below it underflows

@@ -1,1 +1,1 @@
-"""The operations. Each module holds one's checks, its plan and its kernels."""
+"""The operations. Each package holds a family's checks, its choice of kernels and those kernels."""

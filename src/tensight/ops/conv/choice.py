@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from tensight import kernel as k
 from tensight.algorithms.rounding import round_up
+from tensight.algorithms.split_float import FAST_FLOAT16_CARDS
 from tensight.algorithms.windows import ImageShape, Window
 from tensight.backends import Device
 from tensight.ops.conv.kernels import cpu_depthwise, cpu_pointwise, cuda_in_place, cuda_tensor, gpu_small
@@ -63,7 +64,7 @@ def prefers_in_place(
     """Whether a dense layer that `cuda_in_place` can take is best left to it."""
     if dtype != k.f32 or channels < 16 or channels % 4 or outputs <= 8:
         return False
-    if not (is_fast or device.tensor_cores in (80, 90, 100, 103)):
+    if not (is_fast or device.tensor_cores in FAST_FLOAT16_CARDS):
         return False
     # Staging moves each element several times more. That pays only if it then feeds many products.
     is_light = min(channels, outputs) < 1024 if is_fast else outputs <= 256 or channels <= 192

@@ -8,6 +8,7 @@ import numpy as np
 from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.axes import memory_order
+from tensight.algorithms.epilogue import accumulator_type
 from tensight.algorithms.map.schedule import map_into
 from tensight.algorithms.predicates import truth
 from tensight.array import Array, empty
@@ -64,7 +65,7 @@ class Expression(NamedTuple):
             is_half = k.is_float(result) and result.itemsize == 2
             if rule == "gelu" and is_half and self._is_only_stored(len(values)):
                 rule = "half_gelu"
-            computed = [k.i32 if dtype == k.bool_ else k.register_type(dtype) for dtype in types]
+            computed = [accumulator_type(dtype) for dtype in types]
             given = [values[arg].to(dtype) for arg, dtype in zip(args, computed, strict=True)]
             value = RULES[rule](*given, result) if rule == "nextafter" else RULES[rule](*given)
             # Half-precision results are rounded only when stored, or asked to be.

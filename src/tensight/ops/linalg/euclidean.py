@@ -9,6 +9,7 @@ from tensight.algorithms.copy import fill
 from tensight.algorithms.reduce import State, reduce_axes
 from tensight.array import Array, empty
 from tensight.graph import primitive
+from tensight.ops.reduction.api import reduced_shape
 
 # The magnitude past which an element is large (and under whose reciprocal it is small), and the factors for each.
 _SCALING = {k.f32: (2.0**40, 2.0**-70, 2.0**90), k.f64: (2.0**400, 2.0**-560, 2.0**600)}
@@ -51,10 +52,9 @@ class _EuclideanNorm(NamedTuple):
 
 @primitive
 def euclidean_norms(array: Array, axes: tuple[int, ...], keepdims: bool, dtype: k.DType) -> Array:
-    shape = [1 if n in axes else size for n, size in enumerate(array.shape) if keepdims or n not in axes]
+    _, shape = reduced_shape("norm", array, axes, keepdims)
     if not array.size:
         fill(result := empty(shape, dtype, array.device), 0)
         return result
-    return reduce_axes(_EuclideanNorm((k.register_type(dtype),) * 3), [array], axes, (dtype,))[0].restrided(
-        shape
-    )
+    reducer = _EuclideanNorm((k.register_type(dtype),) * 3)
+    return reduce_axes(reducer, [array], axes, (dtype,))[0].restrided(shape)

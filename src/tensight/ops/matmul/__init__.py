@@ -10,7 +10,7 @@ two operands (`problem.MatmulProblem`). `lower` gives each of those to the kerne
 | `any_dots` | Few rows or columns, with both operands contiguous along the sum |
 | `gpu_direct` | Short sums on a GPU |
 | `cuda_tensor` | Half precision, and small or thin products, on NVIDIA's tensor cores |
-| `cuda_split` | Large float32 on tensor cores; `cuda_fallback` recomputes the outputs that it flags |
+| `cuda_split` | Large float32 on tensor cores; `cuda_tensor` recomputes the tiles that it flags |
 | `library` | What BLAS or cuBLAS does best |
 | `cpu_panels`, `gpu_tiled` | Everything else |
 

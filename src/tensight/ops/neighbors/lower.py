@@ -214,7 +214,7 @@ class NeighbourSearch:
         else:
             to_fill_device = ceil_div(8 * device.parallelism, blocks)
         for_neighbours = wanted * (_BUCKETS_PER_NEIGHBOUR if device.target.is_gpu else 2)
-        fewest = _FEWEST_BUCKETS * (4 if config.code == "uint7" else 1)  # which leaves more groups in doubt
+        fewest = _FEWEST_BUCKETS * (4 if config.code == "uint7" else 1)  # it leaves more groups in doubt
         buckets = symbolic.min(
             symbolic.max(fewest, to_fill_device * config.tile_groups, for_neighbours), _MOST_BUCKETS
         )

@@ -10,6 +10,7 @@ from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms import ordering
 from tensight.algorithms.copy import fill
+from tensight.algorithms.epilogue import accumulator_type
 from tensight.algorithms.reduce import Reducer, reduce_axes
 from tensight.algorithms.views import broadcast, reshaped
 from tensight.array import Array, empty, operands
@@ -44,7 +45,7 @@ def reduction_types(kind: str, array: Array, count: int, dtype: Any) -> tuple[k.
         if kind == "mean" and dtype is None and not k.is_float(array.dtype):
             dtype = fitted(k.f64, array.device)
         result = sum_type(kind, array, 0 if kind == "prod" else count, dtype)
-        return result, (k.i32 if result == k.bool_ else k.register_type(result),)
+        return result, (accumulator_type(result),)
     if kind in ("any", "all"):
         return k.bool_, (k.i32,)
     key = ordering.key_type(array.dtype)

@@ -11,6 +11,7 @@ from tensight import kernel as k
 from tensight.algorithms import axis_slices
 from tensight.algorithms.axis_slices import SliceGroup, SliceIteration, SliceThread
 from tensight.algorithms.dry_runs import wants_only_shapes
+from tensight.algorithms.epilogue import accumulator_type
 from tensight.algorithms.rounding import ceil_div, power_of_two
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, empty, operands
@@ -86,7 +87,7 @@ def _cumsum(array: Array, axis: int | None, dtype: Any) -> Array:
     result_type = sum_type("cumsum", array, array.shape[axis], dtype)
     if not array.size:
         return empty(array.shape, result_type, array.device)
-    accumulator = k.i32 if result_type == k.bool_ else k.register_type(result_type)
+    accumulator = accumulator_type(result_type)
     source, axis, back = axis_slices.in_memory_order(array, axis)
     return _scanned(source, axis, accumulator, result_type).permuted(back)
 

@@ -10,14 +10,13 @@ from tensight import kernel as k
 from tensight.algorithms.copy import contiguous, copy_into
 from tensight.algorithms.reduce import reduce_axes
 from tensight.algorithms.rounding import ceil_div, round_up
-from tensight.algorithms.split_bfloat import split_into, term_layout
+from tensight.algorithms.split_bfloat import split_into, suits_tensor_cores, term_layout
 from tensight.algorithms.views import broadcast
 from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel
 from tensight.graph import primitive
 from tensight.ops.attention.kernels.cuda_tensor import batch_sizes, block_size, for_vectors
 from tensight.ops.attention.problem import launch_views
-from tensight.ops.matmul.kernels.cuda_tensor import FAST_FLOAT16_CARDS
 from tensight.ops.reduction.reducers import Total
 
 _KERNEL = TritonKernel("tensight.ops.attention.kernels.cuda_backward_triton", "attention_backward")
@@ -33,10 +32,9 @@ class _Tile(NamedTuple):
 
 
 def suits(q: Array, keys: Array, v: Array, scale: float) -> bool:
-    card = q.device.tensor_cores
     return (
         q.dtype == keys.dtype == v.dtype
-        and (card in FAST_FLOAT16_CARDS if q.dtype == k.f32 else bool(card) and q.dtype.itemsize == 2)
+        and suits_tensor_cores(q)
         and max(q.shape[-1], v.shape[-1]) <= _MAX_HEAD
         and q.shape[-2] >= _MIN_TOKENS
         and keys.shape[-2] >= _MIN_TOKENS

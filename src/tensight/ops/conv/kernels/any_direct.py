@@ -164,7 +164,7 @@ def _direct(
 
     It is fast because the taps are unrolled over a tile of sums in registers, so each pixel is loaded once for
     all the sums that it reaches, and because neighbouring threads read and write neighbouring memory.
-    `x_range` is the `index_range` x.
+    `x_range` is the `index_range` of x.
     """
     out = epilogue.adding_residual(out)
     across, down = k.position()

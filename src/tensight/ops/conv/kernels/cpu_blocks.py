@@ -38,6 +38,15 @@ def run_length(height: int) -> int:
     return 4 if height % 4 == 0 else 3
 
 
+def column_uses(pixels: int, stride: int, taps: Sequence[int]) -> dict[int, PixelUses]:
+    """For each input column, the neighbouring pixels and the taps that read it. `taps` are those taps' columns."""
+    uses: dict[int, PixelUses] = {}
+    for pixel, (tap, offset) in product(range(pixels), enumerate(taps)):
+        column = pixel * stride + offset
+        uses[column] = [*uses.get(column, ()), (pixel, tap)]
+    return uses
+
+
 def operand_type(dtype: k.DType, device: Device) -> k.DType:
     """The dtype that is multiplied: a float, or int32 for pairs of bfloat16 where the processor multiplies those."""
     return k.i32 if k.is_bfloat16(dtype) and device.target.bfloat_dot else k.register_type(dtype)

@@ -1,11 +1,10 @@
 """Depthwise convolution of interleaved channels on a CPU."""
 
-from itertools import product
-
 from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, launch
+from tensight.ops.conv.kernels.cpu_blocks import column_uses
 from tensight.ops.conv.kernels.packing import to_panels
 from tensight.ops.conv.problem import (
     ConvEpilogue,
@@ -38,10 +37,7 @@ def _depthwise(
     top, extent = row * stride[0] - padding[0], stencil.extent(1, COLUMNS)
     first_tap = k.minimum(ceil_div(k.maximum(-top, 0), dilation[0]), size[0])
     stop_tap = k.minimum(ceil_div(k.maximum(x.height - top, 0), dilation[0]), size[0])
-    # For each input column, the outputs and the taps that read it.
-    uses: dict[int, list[tuple[int, int]]] = {}
-    for column, tap in product(range(COLUMNS), range(size[1])):
-        uses.setdefault(column * stride[1] + tap * dilation[1], []).append((column, tap))
+    uses = column_uses(COLUMNS, stride[1], [tap * dilation[1] for tap in range(size[1])])
 
     def convolve(first: k.Value, left: k.Value, start: k.Operand, is_inside: bool) -> None:
         channel, zero = start + lane, k.var(0.0, weights.dtype)

@@ -15,6 +15,7 @@ from tensight.ops.conv.kernels import cpu_staging
 from tensight.ops.conv.kernels.cpu_blocks import (
     PixelUses,
     block_height,
+    column_uses,
     multiply_block,
     operand_type,
     panel_width,
@@ -69,10 +70,7 @@ def _patches(
     part_depth = _DEPTH // len(taps) * len(taps)
     panels, parts_of_depth = ceil_div(tasks.outputs, width), ceil_div(depth, part_depth)
     run, spacing = run_length(height), raw_rows[0] if raw_rows else lanes
-    # For each input column of a run, the run's pixels and the taps that read it.
-    uses: dict[int, list[tuple[int, int]]] = {}
-    for in_run, tap in product(range(run), range(len(taps))):
-        uses.setdefault(in_run * stride + taps[tap], []).append((in_run, tap))
+    uses = column_uses(run, stride, taps)
     # With pairs of bfloat16, the first half of the channels is paired with the second.
     packed_channels = ceil_div(tasks.channels, 2) if weights.dtype == k.i32 else None
     offsets = term_offsets.data.shifted(term_offsets.start)

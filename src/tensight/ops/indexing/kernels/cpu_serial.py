@@ -1,6 +1,7 @@
 """The CPU applies updates one after another, as NumPy does, so duplicates need no care and no atomics."""
 
 from tensight import kernel as k
+from tensight.algorithms.epilogue import accumulator_type
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, launch
 from tensight.ops.elementwise.rules import RULES
@@ -39,7 +40,7 @@ def _scatter_in_order(
     def apply(row: k.Value, update: k.Value, column: k.Operand) -> None:
         at, value = target.at(row, column), values.read(update, column)
         if rule is not None:
-            dtype = k.i32 if target.data.dtype == k.bool_ else k.register_type(target.data.dtype)
+            dtype = accumulator_type(target.data.dtype)
             value = RULES[rule](target.data[at].to(dtype), value.to(dtype))
         target.data[at] = value
 

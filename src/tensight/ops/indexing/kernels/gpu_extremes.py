@@ -1,6 +1,7 @@
 """Maxima and minima by integer atomics, on keys that order as the values do."""
 
 from tensight import kernel as k
+from tensight.algorithms.epilogue import accumulator_type
 from tensight.algorithms.ordering import from_key, to_key
 from tensight.array import Array, launch
 from tensight.ops.indexing.kernels.problem import Matrix, Rows, as_matrix, combine, filled, raise_to, rows_of
@@ -39,7 +40,7 @@ def _scatter_extremes(
 
 def keep_extreme(target: Array, indices: Array, values: Array, rule: str) -> None:
     """The maximum or the minimum. NaN wins either."""
-    dtype = k.i32 if target.dtype == k.bool_ else k.register_type(target.dtype)
+    dtype = accumulator_type(target.dtype)
     rows, peaks = rows_of(target, indices), list[Array]()
     for _ in range(dtype.itemsize // 4):
         peaks.append(filled((target.size,), _LEAST, target))

@@ -24,6 +24,11 @@ def _is_finite(stack: Any) -> Any:
     return array_module(stack).isfinite(stack).all(axis=-1).all(axis=-1)
 
 
+def _is_batched(values: Any, failed: Any) -> bool:
+    """Whether cuSOLVER should get all the matrices of these outputs in one call."""
+    return bool(values.shape[-1] <= _LARGEST_BATCHED_GRAM and failed.size >= _FEWEST_BATCHED)
+
+
 def _may_refine(a: Any, full: bool) -> bool:
     return a.dtype == np.float64 and not full and min(a.shape[-2:]) >= _FEWEST_REFINED_VALUES
 
@@ -68,8 +73,7 @@ def svd(a: Any, failed: Any, values: Any, *vectors: Any) -> None:
     xp = array_module(a)
     full = any(factor.shape[-1] == factor.shape[-2] > values.shape[-1] for factor in vectors)
     if xp is not np:
-        is_batched = values.shape[-1] <= _LARGEST_BATCHED_GRAM and failed.size >= _FEWEST_BATCHED
-        method, one_by_one = svd_by_eigenvectors, a.dtype == np.float64 or not is_batched
+        method, one_by_one = svd_by_eigenvectors, a.dtype == np.float64 or not _is_batched(values, failed)
     elif a.dtype == np.float32 and a.size >= _FEWEST_GRAM_ENTRIES:
         method, one_by_one = svd_by_eigenvectors, False
     else:
@@ -119,9 +123,10 @@ def eigh(a: Any, failed: Any, values: Any, *vectors: Any) -> None:
 
     failed[...] = ~_is_finite(a := xp.tril(a))
     a = xp.where(failed[..., None, None], 0, a)
-    is_batched = values.shape[-1] <= _LARGEST_BATCHED_GRAM and failed.size >= _FEWEST_BATCHED
     with np.errstate(all="ignore"):
-        _fill_outputs(decompose, failed, [a], [values, *vectors], xp is not np and not is_batched)
+        _fill_outputs(
+            decompose, failed, [a], [values, *vectors], xp is not np and not _is_batched(values, failed)
+        )
 
 
 def qr(a: Any, r: Any, q: Any = None) -> None:

@@ -101,9 +101,8 @@ class MatrixIO:
         if size * dtype.itemsize <= VECTOR_BYTES or capacity * dtype.itemsize > SHARED_BYTES[k.target().kind]:
             return None
         if k.target().kind == "webgpu" and size * dtype.itemsize % VECTOR_BYTES == 0:
-            return (
-                None  # WebGPU clears shared memory first, which costs more than it gains over whole vectors
-            )
+            # WebGPU clears shared memory first, which costs more than it gains over whole vectors.
+            return None
         if self._shared is None:
             self._shared = k.shared(capacity, dtype)
         else:

@@ -20,7 +20,7 @@ _MOST_ROWS = 720
 _NARROW_PANELS = 8
 FEWEST_ROWS = 48
 """The fewest rows that pay for packing a panel of their own."""
-_FEW_COLUMNS = 4  # a last axis of columns that is no longer leaves most lanes idle
+_FEW_COLUMNS = 4  # a last axis of up to this many columns leaves most lanes idle
 # With this many columns, it pays to copy a bfloat16 `a` so that one load gives two terms.
 _LEAST_COLUMNS_TO_PAIR = 64
 _LEAST_SUBGROUP_WORK = 1 << 19  # multiply-adds

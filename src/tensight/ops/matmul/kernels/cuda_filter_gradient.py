@@ -13,12 +13,12 @@ from tensight.algorithms.copy import fill
 from tensight.algorithms.map.schedule import IndexRamp, map_into
 from tensight.algorithms.reduce import reduce_axes
 from tensight.algorithms.rounding import ceil_div, round_up
-from tensight.algorithms.split_bfloat import split_into, term_layout
+from tensight.algorithms.split_bfloat import split_into, suits_tensor_cores, term_layout
 from tensight.algorithms.windows import Window
 from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel, hints
 from tensight.graph import primitive
-from tensight.ops.matmul.kernels.cuda_tensor import FAST_FLOAT16_CARDS, MatmulTile
+from tensight.ops.matmul.kernels.cuda_tensor import MatmulTile
 from tensight.ops.reduction.reducers import Total
 
 _KERNEL = TritonKernel(
@@ -30,9 +30,8 @@ _LONGEST_PART = 1 << 13  # positions; a longer sum would lose accuracy
 
 
 def suits(g: Array, weight: Array, groups: int) -> bool:
-    card = g.device.tensor_cores
     return (
-        (card in FAST_FLOAT16_CARDS if g.dtype == k.f32 else bool(card) and g.dtype.itemsize == 2)
+        suits_tensor_cores(g)
         and weight.shape[0] >= 2 * _VECTOR * groups
         and g.size * math.prod(weight.shape[1:]) >= _LEAST_WORK
     )

@@ -11,11 +11,11 @@ from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.epilogue import Epilogue
 from tensight.algorithms.rounding import ceil_div
-from tensight.algorithms.split_float import SplitOperand, split
+from tensight.algorithms.split_float import FAST_FLOAT16_CARDS, SplitOperand, split
 from tensight.array import Array, empty, launch
 from tensight.backends import TritonKernel, hint, hints
 from tensight.ops.matmul.kernels import cuda_tensor
-from tensight.ops.matmul.kernels.cuda_tensor import FAST_FLOAT16_CARDS, MatmulTile, is_large
+from tensight.ops.matmul.kernels.cuda_tensor import MatmulTile, is_large
 from tensight.ops.matmul.problem import LONGEST_SUM, MatmulProblem
 
 _KERNEL = TritonKernel("tensight.ops.matmul.kernels.cuda_tensor_triton", "matmul_split_float32")

@@ -15,16 +15,13 @@ from tensight.algorithms.axes import Axis
 from tensight.algorithms.epilogue import Epilogue, accumulator_type, apply_epilogue
 from tensight.algorithms.reduce import reduce_axes
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
+from tensight.algorithms.split_float import FAST_FLOAT16_CARDS
 from tensight.array import Array, empty, launch
 from tensight.backends import TritonKernel, hints
 from tensight.ops.matmul.problem import LONGEST_SUM, MatmulProblem, padded
 from tensight.ops.reduction.reducers import Total
 
 _KERNEL = TritonKernel("tensight.ops.matmul.kernels.cuda_tensor_triton", "matmul_tensor_cores")
-FAST_FLOAT16_CARDS = (80, 90, 100, 103)
-"""Compute capabilities on which a float32 is worth splitting. On others, three narrow products cost more than one in
-float32.
-"""
 # From this many multiply-adds of float32 or float64, padding included, only thin products beat cuBLAS.
 _MOST_FULL_PRECISION_WORK = 450_000_000
 _LONGEST_SIDES = {2: 128, 4: 32, 8: 64}  # a tile's greatest height and width, by the element's size in bytes
