@@ -223,4 +223,5 @@ def test_a_dense_layer_keeps_its_split_weights_in_triton_s_interpreter():
         runpy.run_path({__file__!r})["check_dense"](device, (2, 71, 70), 90)
         print(device.interpreted)
     """
-    assert int(processes.run(program, TRITON_INTERPRET="1")) == 1
+    # The product and its fallback.
+    assert int(processes.run(program, TRITON_INTERPRET="1")) == 2
