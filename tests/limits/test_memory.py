@@ -34,7 +34,7 @@ def check_flat(name, count, plans):
 
 @pytest.mark.exhaustive
 def test_memory_is_flat_on_the_cpu():
-    check_flat("cpu", 12_000, 8)
+    check_flat("cpu", 20_000, 8)
 
 
 @pytest.mark.exhaustive
