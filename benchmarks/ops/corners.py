@@ -8,6 +8,7 @@ import numpy as np
 
 import tensight as ts
 from benchmarks.machine import native_device
+from benchmarks.ops.libraries import tf32
 from benchmarks.row import Contest, Contestant, Device, Row, Target, require
 from benchmarks.timing import device_wait
 
@@ -53,8 +54,8 @@ def _contest(
             return getattr(ts, name)(*tensors, **options)
 
     def theirs() -> Any:
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = is_fast
-        return (peer(*tensors), wait())[0]
+        with tf32(is_fast):
+            return (peer(*tensors), wait())[0]
 
     def check(found: Any) -> str:
         require(torch.equal(found.isnan(), expected.isnan()), "NaN in other places")

@@ -1,6 +1,7 @@
 """Rows for work that every array library spells in one line: each is a peer, and each a way into tensight."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from importlib import import_module
@@ -48,6 +49,18 @@ class _Library:
 def _device_wait(native: str) -> Callable[[Any], object]:
     wait = device_wait(native)
     return lambda result: wait()
+
+
+@contextmanager
+def tf32(is_allowed: bool) -> Iterator[None]:
+    """PyTorch's switches are global, and other rows count on their being off."""
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = is_allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
 
 def _torch(native: str, compiled: bool = False) -> _Library:

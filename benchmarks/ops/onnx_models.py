@@ -15,6 +15,7 @@ import numpy as np
 
 import tensight as ts
 from benchmarks.machine import core_count, native_device
+from benchmarks.ops.libraries import tf32
 from benchmarks.row import CannotRunError, Contest, Contestant, Device, Row, Target, require
 from benchmarks.timing import device_wait, seconds_of_each
 
@@ -71,8 +72,8 @@ def _pytorch(name: str, x: np.ndarray, mode: str, native: str, as_graph: bool) -
     images = torch.from_numpy(x).to(**form, memory_format=torch.channels_last)
 
     def run() -> Any:
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = mode == "fast"
-        return model(images)
+        with tf32(mode == "fast"):
+            return model(images)
 
     if not as_graph:
         return lambda: (run(), device_wait(native)())[0]
