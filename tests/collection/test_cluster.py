@@ -81,6 +81,7 @@ INTERRUPTED = """
     from tensight.cli import main
     from tensight.collection import store
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     store.Store.share_cameras = lambda *_: os.killpg(os.getpid(), signal.SIGINT)
     sys.exit(main({arguments} + ["--workers", "2"]))
 """
