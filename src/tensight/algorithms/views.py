@@ -57,3 +57,9 @@ def axis_last(operation: str, array: Array, axis: int) -> tuple[Array, list[int]
     axis = normalize_axis_index(axis, array.ndim, operation)
     order = [*range(axis), *range(axis + 1, array.ndim), axis]
     return array.permuted(order), [order.index(number) for number in range(array.ndim)]
+
+
+def with_axis(name: str, array: Array, axis: int | None) -> tuple[Array, int]:
+    """The array, flattened if `axis` is None or it is 0-d, and the axis as a number that is not negative."""
+    array = reshaped(array, (array.size,)) if axis is None or not array.ndim else array
+    return array, normalize_axis_index(axis or 0, array.ndim, name)

@@ -4,9 +4,6 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import cast
 
-from numpy.lib.array_utils import normalize_axis_index
-
-from tensight.algorithms.views import reshaped
 from tensight.array import Array, operands
 from tensight.array.docstrings import Function
 from tensight.array.recording import NotRecordable
@@ -22,12 +19,6 @@ def arrays(
 ) -> tuple[list[Array], Callable[[Array], ArrayT]]:
     """`operands`, with types: the arguments as `Array`s on one device, and the way back to the caller's library."""
     return operands(name, first, *others)
-
-
-def with_axis(name: str, array: Array, axis: int | None) -> tuple[Array, int]:
-    """The array, flattened if `axis` is None or it is 0-d, and the axis as a number that is not negative."""
-    array = reshaped(array, (array.size,)) if axis is None or not array.ndim else array
-    return array, normalize_axis_index(axis or 0, array.ndim, name)
 
 
 def routine(function: Function, image_axes: int = 0) -> Function:

@@ -4,13 +4,14 @@ from typing import Literal
 
 import numpy as np
 
+from tensight.algorithms.views import with_axis
 from tensight.array import Array, asarray
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.typing import ArrayT, HostData
 from tensight.ops.shape.joining import stack
 from tensight.ops.shape.padding import pad
 from tensight.ops.shape.views import reshape
-from tensight.routines.base import arrays, routine, with_axis
+from tensight.routines.base import arrays, routine
 from tensight.routines.shapes import along
 
 BitOrder = Literal["big", "little"]

@@ -8,6 +8,7 @@ import numpy as np
 from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.copy import copy
+from tensight.algorithms.views import with_axis
 from tensight.array import Array, asarray, operands
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import fitted, result_type
@@ -33,7 +34,7 @@ from tensight.ops.indexing.scatter import segment_sum
 from tensight.ops.reduction.api import reduced
 from tensight.ops.reduction.cumsum import cumsum
 from tensight.ops.shape.creation import full
-from tensight.routines.base import arrays, routine, with_axis
+from tensight.routines.base import arrays, routine
 from tensight.routines.writing import copyto, fill_diagonal, put, put_along_axis, putmask, ufunc_at
 
 __all__ = [

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from tensight import kernel as k
-from tensight.algorithms.views import broadcast
+from tensight.algorithms.views import broadcast, with_axis
 from tensight.array import Array, asarray
 from tensight.array.docstrings import as_in_numpy
 from tensight.array.dtypes import fitted, result_type
@@ -23,7 +23,7 @@ from tensight.ops.reduction.cumsum import cumsum
 from tensight.ops.shape.creation import full
 from tensight.ops.shape.joining import concatenate
 from tensight.ops.shape.views import copy
-from tensight.routines.base import arrays, routine, with_axis
+from tensight.routines.base import arrays, routine
 from tensight.routines.shapes import along, atleast_1d, moveaxis
 from tensight.routines.sorting import searchsorted
 

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable
 from typing import Any, cast
 
-from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from tensight import kernel as k
@@ -13,7 +12,7 @@ from tensight.algorithms.axis_slices import SliceGroup, SliceIteration, SliceThr
 from tensight.algorithms.dry_runs import wants_only_shapes
 from tensight.algorithms.epilogue import accumulator_type
 from tensight.algorithms.rounding import ceil_div, power_of_two
-from tensight.algorithms.views import reshaped
+from tensight.algorithms.views import with_axis
 from tensight.array import Array, empty, operands
 from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation, primitive
@@ -82,8 +81,7 @@ def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> 
 
 @primitive
 def _cumsum(array: Array, axis: int | None, dtype: Any) -> Array:
-    array = reshaped(array, (array.size,)) if axis is None or not array.ndim else array
-    axis = normalize_axis_index(axis or 0, array.ndim, "cumsum")
+    array, axis = with_axis("cumsum", array, axis)
     result_type = sum_type("cumsum", array, array.shape[axis], dtype)
     if not array.size:
         return empty(array.shape, result_type, array.device)

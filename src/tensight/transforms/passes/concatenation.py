@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tensight.algorithms.axes import memory_order
 from tensight.algorithms.copy import copy_into
 from tensight.algorithms.map.schedule import map_into
 from tensight.algorithms.views import reshaped_view
@@ -48,14 +49,10 @@ def _writer(write: Callable[..., None], target: Array, *args: Any) -> Writer:
     return Writer(write, target.shape, target.strides, target.offset, args)
 
 
-def _memory_order(x: Array) -> list[int]:
-    return sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
-
-
 def _place_of(result: Array, part: Array, target: Array) -> Array | None:
     """`result` and `part` are views of one whole buffer. If `part` goes to `target`, where does `result` go?"""
-    order = _memory_order(result)
-    view = reshaped_view(target.permuted(_memory_order(part)), result.permuted(order).shape)
+    order, part_order = (memory_order(x.shape, [x]) for x in (result, part))
+    view = reshaped_view(target.permuted(part_order), result.permuted(order).shape)
     return None if view is None else view.permuted([order.index(axis) for axis in range(result.ndim)])
 
 
