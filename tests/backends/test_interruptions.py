@@ -136,6 +136,23 @@ def test_the_pool_gives_back_what_is_freed_past_its_limit_at_once(count):
     assert sum(held) == 3000
 
 
+def test_the_pool_keeps_what_every_pass_needs_until_it_is_cleared():
+    made, destroyed = [], []
+    pool = MemoryPool(lambda size: made.append(size) or size, destroyed.append, limit=3000)
+    counts = []
+    for _ in range(4):
+        leases = [pool.take(size) for size in (4000, 2000, 2000, 1000)]
+        del leases
+        counts.append(len(made))
+    assert counts[1] == counts[-1]
+    for size in range(5000, 6000, 100):
+        pool.take(size), pool.take(size)
+    assert sum(made) - sum(destroyed) <= 9000
+    pool.clear()
+    pool.take(4000)
+    assert sum(made) == sum(destroyed)
+
+
 @pytest.mark.parametrize("name", ["cpu", "webgpu"])
 def test_a_device_keeps_no_more_freed_memory_than_its_limit(name, monkeypatch):
     x = ts.ones(1 << 18, "f4", device=required(name))

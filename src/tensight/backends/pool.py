@@ -5,7 +5,7 @@ import itertools
 import os
 import sys
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -45,10 +45,17 @@ def size_class(nbytes: int) -> int:
 
 
 class MemoryPool:
-    """Keeps up to `limit` bytes of freed blocks. `create` raises MemoryError when the device is full."""
+    """Keeps up to `limit` bytes of freed blocks. `create` raises MemoryError when the device is full.
+
+    A program that needs more than that in every pass would create and destroy blocks all the time. So the limit
+    grows by each block that has to be made again, up to the most that was ever in use at once.
+    """
 
     def __init__(self, create: Callable[[int], Any], destroy: Callable[[Any], None], limit: int) -> None:
         self._create, self._destroy, self.limit = create, destroy, limit
+        self._least_limit, self._held_bytes, self._most_in_use = limit, 0, 0
+        self._trimmed = Counter[int]()
+        """How many blocks of each size were destroyed to stay within the limit."""
         self._free: dict[int, list[MemoryBlock]] = {}  # heaps by size, the least recently freed size first
         self.returned: deque[MemoryBlock] = deque()
         """Freed blocks that are not in `_free` yet."""
@@ -90,6 +97,7 @@ class MemoryPool:
         with self._lock:
             self._begin()
             self._trim(0)
+            self.limit, self._most_in_use = self._least_limit, 0
             self._is_changing = False
 
     def _begin(self) -> None:
@@ -119,8 +127,18 @@ class MemoryPool:
             memory = self._create(size)
         block = MemoryBlock(next(self._serials), size, memory)
         self._owned[block.serial] = block
+        self._held_bytes += size
+        self._most_in_use = max(self._most_in_use, self._held_bytes - self.idle_bytes)
+        if self._trimmed[size]:
+            self._trimmed[size] -= 1
+            self.limit = max(self.limit, min(self.limit + size, self._most_in_use))
         return block
 
     def _trim(self, limit: int) -> None:
         while self.idle_bytes > limit and self._free:
-            self._destroy(self._owned.pop(self._pop(next(iter(self._free))).serial).memory)
+            block = self._owned.pop(self._pop(next(iter(self._free))).serial)
+            self._held_bytes -= block.size
+            self._trimmed[block.size] += 1
+            self._destroy(block.memory)
+        if not limit:
+            self._trimmed.clear()
