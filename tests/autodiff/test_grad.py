@@ -8,6 +8,7 @@ from examples import align
 from support.gradient_cases import CASES, MASK
 from support.planning import PlanOnly, census
 from tensight import language as tl
+from tensight.symbolic import example
 
 X = np.float32([1, -2, 3])
 
@@ -141,13 +142,16 @@ def test_the_backward_pass_of_a_chain_is_one_kernel():
     assert len(ts.explain(ts.grad(lambda x: ts.tanh(x * 2 + 1).sum()), X).launches) == 1
 
 
-def test_one_trace_serves_many_sizes():
-    slope = ts.compile(ts.grad(lambda x: (x[1:] * x.mean(0)).sum()), dynamic=True)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_one_trace_serves_many_sizes(is_compiled):
+    slope = ts.grad(lambda x: (x[1:] * x.mean(0)).sum())
+    slope = ts.compile(slope, dynamic=True) if is_compiled else slope
     with census() as made:
         for n in range(20, 40):
             expected = np.full((n, 3), (n - 1) / n) + (np.arange(n) > 0)[:, None]
             np.testing.assert_allclose(slope(np.ones((n, 3))), expected)
     assert made.traces <= 3
+    assert made.exact_plans <= 1
 
 
 @pytest.mark.sweep("webgpu", keep=lambda name: name == "grid_sample bilinear zeros")
@@ -183,7 +187,9 @@ def test_long_attention_is_right_and_takes_linear_memory(monkeypatch):
     np.testing.assert_allclose(found, ts.grad(lambda q: (spelled_out(q) ** 2).sum())(q), 1e-9)
     device, sizes = PlanOnly("cuda"), []
     monkeypatch.setattr(
-        device, "allocator", lambda nbytes, like=None: (sizes.append(nbytes), (object, lambda _: 1 << 30))[1]
+        device,
+        "allocator",
+        lambda nbytes, like=None: (sizes.append(example(nbytes)), (object, lambda _: 1 << 30))[1],
     )
     for tokens in (2048, 8192):
         sizes.clear()

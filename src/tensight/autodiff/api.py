@@ -104,7 +104,9 @@ def _differentiated(
             return (gradient, aux) if has_aux else gradient
         return (value, aux) if has_aux else value, gradient
 
-    return functools.update_wrapper(differentiable(runnable(traced), is_users=True), function, updated=())
+    # With "changed", a size's bits would depend on whether its plan was one of the first.
+    run = differentiable(runnable(traced, symbolic_sizes="always"), is_users=True)
+    return functools.update_wrapper(run, function, updated=())
 
 
 def grad(

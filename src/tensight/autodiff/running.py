@@ -83,7 +83,7 @@ def _with_failures(function: Callable[..., Any], is_checked: bool, /, *args: Any
 
 def runnable(
     function: Callable[..., Any],
-    symbolic_sizes: Literal["never", "changed"] = "never",
+    symbolic_sizes: Literal["never", "changed", "always"] = "never",
     is_checked: bool = True,
 ) -> Callable[..., Any]:
     """`compile`, for a function that may wait for the device.

@@ -29,7 +29,7 @@ class Symbol:
     def _check(self) -> None:
         if self.trace.is_over:
             raise RuntimeError(
-                "this number is a symbolic size from a function that was compiled with dynamic=True, and has no "
+                "this number is a symbolic size from a function under grad or compile(dynamic=True), and has no "
                 "value outside it; return it from the function instead of storing it"
             )
 
