@@ -102,7 +102,7 @@ def _contest(name: str, batch: int, mode: str, device: Device) -> Contest:
         with ts.precision("fast" if mode == "fast" else "exact"):
             return model(images)
 
-    for _ in range(_CALLS_TO_SETTLE if device.kind == "cuda" else 0):
+    for _ in range(_CALLS_TO_SETTLE if device.kind != "cpu" else 0):
         ours()
     peers = {}
     if device.kind == "cpu":

@@ -16,8 +16,8 @@ from tensight.backends.device import Allocator, ArraySpec, Buffer, Bytes, Device
 from tensight.backends.interrupts import uninterrupted
 from tensight.backends.pool import MemoryPool, size_class
 from tensight.backends.webgpu.access import ExclusiveAccess, fork_guard, is_device_lost
-from tensight.backends.webgpu.dispatches import ALIGNMENT, BlockOffset, DispatchSequence, Shader
-from tensight.backends.webgpu.queue import Queue
+from tensight.backends.webgpu.dispatches import BindGroups, BlockOffset, Dispatch, Shader
+from tensight.backends.webgpu.queue import ALIGNMENT, Queue
 from tensight.kernel import DType, Kernel, Target, Variant, i32
 
 GUARANTEED_LIMITS = {
@@ -70,6 +70,10 @@ class WebGpuDevice(Device):
     @cached_property
     def _queue(self) -> Queue:
         return Queue(self._gpu, self.launch_limit)
+
+    @cached_property
+    def _bind_groups(self) -> BindGroups:
+        return BindGroups(self._gpu, self._queue.uniforms, (self.binding_limit + 2 * ALIGNMENT) // 16 * 16)
 
     @cached_property
     def _any_word(self) -> Buffer:
@@ -135,8 +139,11 @@ class WebGpuDevice(Device):
         self._access.run(lambda: self._queue.read(handle.block.memory, handle.offset, data))
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[list[BlockOffset]], None]:
-        dispatches, queue = self._access.run(lambda: (DispatchSequence(self._gpu, steps), self._queue))
-        return partial(self._access.run, dispatches.run, queue)
+        return partial(self._access.run, self._run, list(map(Dispatch, steps)))
+
+    def _run(self, dispatches: list[Dispatch], handles: list[BlockOffset]) -> None:
+        for dispatch in dispatches:
+            dispatch.run(self._queue, self._bind_groups, handles)
 
     def empty_cache(self) -> None:
         self._pool.clear()

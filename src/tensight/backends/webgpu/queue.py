@@ -1,5 +1,6 @@
 """Batches dispatches into submissions, and moves bytes to and from the host."""
 
+from array import array
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,11 @@ import numpy as np
 from tensight.backends.device import Bytes
 from tensight.backends.webgpu.access import FailedRead
 
+ALIGNMENT = 256  # of a binding's start, on any adapter
 # A submission costs as much as several dispatches, so they are batched. But the GPU starts on none of them until they
 # are submitted, and the system resets it if one submission runs long.
 _DISPATCHES_PER_SUBMISSION = 8
+_UNIFORM_BYTES = 64 << 10  # the most that one binding may have, on any adapter
 _TRANSFER_BYTES = 32 << 20  # larger uploads and downloads go in pieces
 _SMALL_READ_BYTES = 64 << 10  # the smaller of the two staging buffers
 
@@ -27,15 +30,21 @@ class Queue:
         self.busy = False
         """Whether anything was queued since the last read."""
         self._staging: dict[int, Any] = {}
+        self.uniforms = gpu.create_buffer(size=_UNIFORM_BYTES, usage="UNIFORM|COPY_DST")
+        """The numbers of one submission's dispatches, which are written just before it."""
+        self._numbers, self._written = bytearray(), bytearray()
 
-    def dispatch(self, pipeline: Any, bind_group: Any, groups: tuple[int, int], work: int) -> None:
-        if self._work + work > self._work_limit:
+    def dispatch(
+        self, pipeline: Any, bind_group: Any, numbers: "array[int]", groups: tuple[int, int], work: int
+    ) -> None:
+        if self._work + work > self._work_limit or len(self._numbers) + 4 * len(numbers) > _UNIFORM_BYTES:
             self.submit()
         self._work += work
         if self._pass is None:
             self._pass = self._commands().begin_compute_pass()
         self._pass.set_pipeline(pipeline)
-        self._pass.set_bind_group(0, bind_group)
+        self._pass.set_bind_group(0, bind_group, (len(self._numbers),))
+        self._numbers += numbers
         self._pass.dispatch_workgroups(*groups)
         self._dispatches += 1
         self.busy = True
@@ -55,6 +64,10 @@ class Queue:
         if self._encoder is not None:
             encoder = self._commands()
             self._encoder, self._dispatches, self._work = None, 0, 0
+            numbers, self._numbers = self._numbers, bytearray()
+            if not self._written.startswith(numbers):  # a repeated call saves the write
+                self._gpu.queue.write_buffer(self.uniforms, 0, numbers)
+                self._written = numbers
             self._gpu.queue.submit([encoder.finish()])
         while self.retired:
             self.retired.pop().destroy()
