@@ -4,7 +4,8 @@ A thread group holds a segment's keys, and finds the k-th greatest by bisection,
 guess. The elements that pass this threshold are written in their original order.
 """
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tensight import kernel as k
@@ -17,6 +18,7 @@ from tensight.array import Array, empty
 _SEGMENT_BYTES = {"cpu": 128 << 10, "cuda": 128 << 10, "webgpu": 64 << 10}  # of the keys that one group holds
 _THREAD_BYTES = 256  # of the keys that one GPU thread holds
 _ITERATIONS_MULTIPLE = 4  # a GPU's iterations are compiled in, and rounded up to a multiple of this
+_UNROLLED = 8
 
 
 class _SegmentKeys:
@@ -35,7 +37,7 @@ class _SegmentKeys:
         self._keys = k.local(iterations or _SEGMENT_BYTES["cpu"] // (dtype.itemsize * self._lanes), dtype)
         top = ordering.greatest(dtype)
         low, high = k.var(top, dtype), k.var(~top, dtype)
-        for n, at in self._indices():
+        for n, at in self._in_turns():
             iteration = SliceIteration(None, at, at < thread.stop, at < thread.stop)
             key = order.short_key(thread.load(0, iteration)[0])
             self._keys[n] = iteration.where_valid(key, ~top)
@@ -49,9 +51,23 @@ class _SegmentKeys:
         numbers = range(self._iterations) if self._iterations else k.loop(0, count)
         return ((n, self._first + n * self._lanes) for n in numbers)
 
-    def each(self) -> Iterable[tuple[k.Value, k.Value]]:
+    def _in_turns(self) -> Iterator[tuple[Any, k.Value]]:
+        """`_indices` for a long body, which would take seconds to compile if it were all unrolled.
+
+        A GPU's registers cannot be indexed at run time, so the keys rotate after every few, until they are back.
+        """
+        if not (count := self._iterations):
+            yield from self._indices()
+            return
+        step = math.gcd(count, _UNROLLED)
+        for done in k.loop(0, count, step):
+            yield from ((n, self._first + (done + n) * self._lanes) for n in range(step))
+            for n, key in enumerate([self._keys[(n + step) % count] for n in range(count)]):
+                self._keys[n] = key
+
+    def each(self, is_long: bool = False) -> Iterable[tuple[k.Value, k.Value]]:
         """A loop over this thread's keys, with their indices in the slice."""
-        return ((self._keys[n], at) for n, at in self._indices())
+        return ((self._keys[n], at) for n, at in (self._in_turns() if is_long else self._indices()))
 
     def count(self, test: Callable[[k.Value], k.Value]) -> k.Value:
         """How many of this thread's keys pass a test."""
@@ -94,7 +110,7 @@ def _threshold_select(
     above, all_above = keys.count_before(lambda key: key > threshold)
     ties, _ = keys.count_before(lambda key: key == threshold)
     ties_kept = wanted - all_above
-    for key, index in keys.each():
+    for key, index in keys.each(is_long=True):
         above_before, ties_before = keys.rank(key > threshold, above), keys.rank(key == threshold, ties)
         with k.if_((key > threshold) | (key == threshold) & (ties_before < ties_kept)):
             at = thread.segment * most + above_before + k.minimum(ties_before, ties_kept)

@@ -32,6 +32,12 @@ def thread_count() -> int:
     return min(count, int(asked)) if asked.isdecimal() and int(asked) > 0 else count
 
 
+def start_worker(module: str) -> None:
+    """If there are processors to spare, get a process ready for builds that will need `module`."""
+    if thread_count() > 2:
+        locks.imported("tensight.backends.workers").shared.start_early(module)
+
+
 class Build(NamedTuple):
     """What `Device.compile` returns in place of a kernel's code when the compiler has yet to run."""
 

@@ -21,8 +21,9 @@ _SERVE = """
 import os, sys
 requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
 os.dup2(2, 1)
-sys.path[:] = sys.argv[1:]
-import pickle, select
+sys.path[:] = sys.argv[2:]
+import importlib, pickle, select
+importlib.import_module(sys.argv[1])
 while select.select([requests], [], [], 10)[0]:
     pickle.dump(pickle.load(requests)(), replies)
     replies.flush()
@@ -63,6 +64,12 @@ class Workers:
         self._idle.append(worker)
         return result
 
+    def start_early(self, module: str) -> None:
+        """If there is no worker, start one that imports `module` while this process does other work."""
+        if _can_start() and not self._all:
+            with suppress(OSError):  # `run` tries again, and its caller can do without
+                self._idle.append(self._start(module))
+
     def stop(self) -> None:
         """End them all, busy or not."""
         for worker in list(self._all):
@@ -79,10 +86,13 @@ class Workers:
             while (worker := self._idle.pop()).poll() is not None:
                 self._end(worker)
             return worker
+        return self._start("sys")
+
+    def _start(self, module: str) -> "subprocess.Popen[bytes]":
         # This copy of the package may have been found by a path that is no longer in the list.
         home, paths = str(Path(__file__).parents[2]), [str(path) for path in sys.path]
         worker = subprocess.Popen(
-            [sys.executable, "-c", _SERVE, *(paths if home in paths else [home, *paths])],
+            [sys.executable, "-c", _SERVE, module, *(paths if home in paths else [home, *paths])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

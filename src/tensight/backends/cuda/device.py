@@ -1,5 +1,6 @@
 """An NVIDIA GPU as a device. Work goes on CuPy's current stream, and memory comes from CuPy's pool."""
 
+import itertools
 import struct
 import sys
 import threading
@@ -13,7 +14,7 @@ from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from tensight import symbolic
-from tensight.backends.builds import Build
+from tensight.backends.builds import Build, start_worker
 from tensight.backends.cuda.compiler import TARGET, Cubin, architecture, start
 from tensight.backends.cuda.driver import INSTALL_TOOLKIT, MAX_DYNAMIC_SHARED_BYTES, Driver, fork_guard
 from tensight.backends.cuda.kernels import CompiledKernel, grid_and_arguments
@@ -39,6 +40,8 @@ from tensight.kernel import Kernel, Variant
 Result = TypeVar("Result")
 _STAGING_BYTES = 1 << 16  # of each thread's pinned buffer, through which small downloads go
 _MOST_DIRECT_BYTES = 1 << 10  # of a result that kernels write straight into that buffer
+_MANY_BUILDS = 8
+_builds = itertools.count(1)
 
 
 class _OnRelease:
@@ -163,7 +166,11 @@ class CudaDevice(Device):
         self._in_context(self._runtime.streamSynchronize, self.stream())
 
     def compile(self, kernel: Kernel | TritonKernel, variant: Variant) -> CompiledKernel | Build:
-        return start(kernel, variant, self.capability, self._driver.cuda_major, self._load)
+        code = start(kernel, variant, self.capability, self._driver.cuda_major, self._load)
+        # A cache that lacks so many kernels is probably empty, and Triton takes a second to load.
+        if isinstance(code, Build) and self.tensor_cores and next(_builds) == _MANY_BUILDS:
+            start_worker("triton.compiler")
+        return code
 
     def _load(self, cubin: Cubin) -> CompiledKernel:
         driver, module, function = self._driver, c_void_p(), c_void_p()
