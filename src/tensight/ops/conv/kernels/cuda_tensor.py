@@ -216,17 +216,18 @@ def _box_count(sizes: Sequence[int], pixels: int, down: int, across: int) -> int
 
 
 @cache
-def _boxes(pixels: int, narrowest: int, widest: int) -> list[tuple[int, int]]:
-    """The rows and columns that a tile's box may have, the widest first."""
-    powers = [pixels >> level for level in range(pixels.bit_length())]
-    sides = [(down, across) for across in powers for down in powers if down * across <= pixels]
-    return [(down, across) for down, across in sides if narrowest <= across <= widest]
+def _boxes(pixels: int, narrowest: int, is_row: bool) -> list[tuple[int, int]]:
+    """The rows and columns that a tile's box may have, the widest first. They are few, since each is compiled."""
+    if is_row:
+        return [(1, pixels >> level) for level in range(pixels.bit_length()) if pixels >> level >= narrowest]
+    sides = [(pixels // 16, 16), (8, 8), (1, 8), (4, 4), (2, 2), (1, 1)]
+    return [(down, across) for down, across in sides if across >= narrowest and down * across <= pixels]
 
 
 @lru_cache(4096)
-def _first_good_box(sizes: tuple[int, ...], pixels: int, narrowest: int, widest: int) -> int:
+def _first_good_box(sizes: tuple[int, ...], pixels: int, narrowest: int, is_row: bool) -> int:
     """An index into `_boxes`. A little waste is allowed, so that most images share one compiled kernel."""
-    counts = [_box_count(sizes, pixels, *box) for box in _boxes(pixels, narrowest, widest)]
+    counts = [_box_count(sizes, pixels, *box) for box in _boxes(pixels, narrowest, is_row)]
     most = 1.07 * min(counts)
     return next(number for number, count in enumerate(counts) if count <= most)
 
@@ -245,7 +246,7 @@ def _choose_box(problem: ConvProblem, tile: _ConvTile) -> tuple[int, int, int]:
         across = 32 if width >= 4 * _LARGE_SIDE else 16
         down = pixels // across
     else:
-        limits = pixels, problem.epilogue.pool_size, 32 if height > 1 else pixels
+        limits = pixels, problem.epilogue.pool_size, height == 1
         down, across = _boxes(*limits)[symbolic.computed(_first_good_box, sizes, *limits)]
     return _box_count(sizes, pixels, down, across), down, across
 
