@@ -18,6 +18,7 @@ FUSED = {
     "wrapping": lambda x, y: ((x * 40).astype("i1") * 9).max(1),
     "half": lambda x, y: (x.astype("f2") * y.astype("f2")).max(1),
     "two readers": lambda x, y: (d := x - y).max(1) - d.min(1),
+    "also mapped": lambda x, y: (d := x * y[0]) - d.mean(1, keepdims=True),
 }
 
 

@@ -254,6 +254,24 @@ def test_parts_that_are_only_joined_are_written_in_place(device):
         np.testing.assert_array_equal(ts.compile(skip_connection, dynamic)(*arrays), skip_connection(*arrays))
 
 
+STACKS = {
+    "points": lambda x: ts.stack([x[:, 0] * x[:, 1], x[:, 2], x[:, 3] - x[:, 0]], -1),
+    "twice": lambda x: ts.stack([y := x * 2, x, y], 1),
+    "columns": lambda x: ts.concatenate([x[:, :2] * 3, x[:, 2:] + 1], 1),
+    "transposed": lambda x: ts.stack([(x * 2).T, (x + 1).T]),
+    "two views": lambda x: ts.stack([y := x[:4] * 2, y.T], -1),
+    "also used": lambda x: ts.stack([y := x * 2, x + 1], -1) + y.max(),
+    "converted": lambda x: ts.stack([x * 2, x > 0], -1),
+}
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_stacked_results_are_computed_by_one_kernel(device, name):
+    x, function = ts.asarray(normal((700, 4)), device=device), STACKS[name]
+    np.testing.assert_array_equal(ts.compile(function, dynamic=True)(x), function(x), strict=True)
+    assert (len(ts.explain(function, x).launches) == 1) == (name in list(STACKS)[:4])
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -8,6 +8,7 @@ from tensight.transforms.passes.epilogues import fuse_epilogues
 from tensight.transforms.passes.fusion import fuse_elementwise
 from tensight.transforms.passes.patterns import recognise_patterns
 from tensight.transforms.passes.projections import join_projections
+from tensight.transforms.passes.recomputation import recompute_cheap_results
 from tensight.transforms.passes.reductions import fuse_into_reductions
 from tensight.transforms.passes.weights import prepare_weights
 
@@ -23,6 +24,7 @@ def optimise(graph: Graph, with_weights: bool = True) -> None:
         recognise_patterns,
         fuse_epilogues,
         join_projections,
+        recompute_cheap_results,
         fuse_elementwise,
         fuse_into_reductions,
         concatenate_in_place,

@@ -13,8 +13,8 @@ from tensight.graph.nodes import Graph, Node, Numbers, Uses, is_same_view, layou
 from tensight.ops.elementwise.expression import Expression, ExpressionStep, Operand, conversion, elementwise
 
 # A larger kernel takes long to compile, and a GPU's block of it no longer fits the registers.
-_MOST_STEPS = 160
-_MOST_ARRAYS = {"cpu": 16, "cuda": 16, "webgpu": 8}  # WebGPU guarantees eight bindings
+MOST_STEPS = 160
+MOST_ARRAYS = {"cpu": 16, "cuda": 16, "webgpu": 8}  # WebGPU guarantees eight bindings
 
 
 class Map(NamedTuple):
@@ -116,7 +116,7 @@ def _group(last: Node, uses: Uses, constants: Constants, taken: set[Node]) -> tu
     final = as_map(last)
     assert final is not None
     members, parts, stored = [last], [final], list(final.results)
-    shape, most = final.results[0].shape, _MOST_ARRAYS[final.results[0].device.kind]
+    shape, most = final.results[0].shape, MOST_ARRAYS[final.results[0].device.kind]
     waiting = [-uses.position[p] for x in final.arrays if (p := uses.producer.get(x.buffer))]
     heapq.heapify(waiting)
     while waiting:  # the latest first, so that a node's users have been decided
@@ -140,7 +140,7 @@ def _group(last: Node, uses: Uses, constants: Constants, taken: set[Node]) -> tu
             continue
         expression, sources = merged([part, *parts[::-1]], [*stored, *needed], True)
         arrays = sum(type(x) is Array for x in sources) + len(stored) + len(needed)
-        if arrays <= most and len(expression.steps) <= _MOST_STEPS:
+        if arrays <= most and len(expression.steps) <= MOST_STEPS:
             members.append(node)
             parts.append(part)
             stored += needed
