@@ -243,7 +243,9 @@ class _MapScheduler(NamedTuple):
         )
         target = self.device.target
         least = _MIN_FOR_BLOCKS if target.is_avx512 else _MIN_FOR_WIDE_AVX2
-        return is_plain and _elements(axes) >= least and 4 * (-x.size % cpu_map_wide.lanes(target)) <= x.size
+        lanes = cpu_map_wide.lanes(target)
+        fits = target.is_avx512 or x.size >= lanes  # AVX2 masks small elements one at a time
+        return is_plain and fits and _elements(axes) >= least and 4 * (-x.size % lanes) <= x.size
 
     def suits_streaming(self, axes: list[Axis], block: ElementBlock) -> bool:
         """Whether the map would overrun the CPU's caches, and its stores cover whole 64-byte cache lines."""

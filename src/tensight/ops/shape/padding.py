@@ -17,6 +17,7 @@ from tensight.graph import operation, primitive
 
 _Widths = tuple[tuple[int, int], ...]
 
+_SMALL = 1 << 15  # elements
 _DIRECTIONS = {"constant": 0, "edge": 0, "reflect": -1, "symmetric": -1, "wrap": 1}
 """For each mode, how the index into the source changes from one element of a border to the next."""
 
@@ -89,7 +90,9 @@ def _suits_one_pass(array: Array, widths: _Widths, mode: str) -> bool:
         (size + sum(ends)) * max(abs(stride), 1)
         for size, stride, ends in zip(array.shape, array.strides, widths, strict=True)
     )
-    fits = array.size > 0 and limits.can_bind(array) and extent < 2**30
+    # A CPU without AVX-512 is slow at masked loads, which then pay only by saving a small array's launches.
+    has_masks = array.device.target.is_gpu or array.device.target.is_avx512 or array.size < _SMALL
+    fits = has_masks and array.size > 0 and limits.can_bind(array) and extent < 2**30
     return (
         fits
         and not repeats
