@@ -56,7 +56,7 @@ def offsets(axes: Sequence[Any], index: k.Value) -> list[k.Value]:
 
 def is_in_order(array: Array, like: Array) -> bool:
     """Whether the axes that an array moves along lie in memory as those of `like` do, to which it broadcasts."""
-    if array.strides == like.strides:
+    if array.strides == like.strides or array.ndim < 2:
         return True
     strides = broadcast_strides(array, like.ndim)
     axes = [n for n in range(like.ndim) if like.shape[n] > 1 and strides[n]]

@@ -9,7 +9,7 @@ from tensight.algorithms.axes import is_in_order, may_overlap_itself
 from tensight.array import Array, asarray, operands
 from tensight.array.interop.kinds import kind_of
 from tensight.array.operators import operations
-from tensight.array.recording import NotRecordable, Trace, recording
+from tensight.array.recording import NotRecordable, Trace, host_device, recording
 from tensight.array.writing import check_writable, may_overlap
 from tensight.graph import operation
 from tensight.ops.elementwise.builder import ExpressionBuilder, Symbol, device_of
@@ -98,13 +98,14 @@ def _is_same(x: Any, target: Array) -> bool:
     )
 
 
-def can_update(target: Array, other: Any) -> bool:
-    """Whether one kernel can read `other` while it changes `target` in place. Transposes would be slow."""
-    if may_overlap_itself(target):
-        return False
-    if type(other) is not Array:
-        return True
-    return other.ndim <= target.ndim and not may_overlap(target, other) and is_in_order(other, target)
+def can_update(target: Array, *others: Any) -> bool:
+    """Whether one kernel can read the others while it changes `target` in place. Transposes would be slow."""
+    for x in others:
+        if type(x) is Array and (
+            x.ndim > target.ndim or may_overlap(target, x) or not is_in_order(x, target)
+        ):
+            return False
+    return not may_overlap_itself(target)
 
 
 def applied(rule: str, args: tuple[Any, ...], out: Any, where: Any, dtype: Any, casting: str) -> Any:
@@ -113,16 +114,21 @@ def applied(rule: str, args: tuple[Any, ...], out: Any, where: Any, dtype: Any, 
         (*arrays, mask), restore = operands(rule, *args, where, numbers=True)
         return restore(_into_new(rule, dtype, casting, mask, None, *arrays))
     target = _target(rule, out)
-    (*arrays, mask, like), _ = operands(rule, *args, where, out, numbers=True)
+    # Wrapping an array takes longer than a small kernel, so `out` is wrapped only once where nothing needs moving.
+    is_eager, is_alone = recording.get() is None, host_device.get() is None
+    own = target if is_eager and is_alone and all(type(x) in (type(out), int, float) for x in args) else out
+    (*arrays, mask, like), _ = operands(
+        rule, *[own if x is out else x for x in args], where, own, numbers=True
+    )
     sources = [x for x in arrays if type(x) is Array]
-    is_direct = mask is True and recording.get() is None and like.device == target.device
-    if is_direct and not any(may_overlap(like, x) for x in sources):
-        _into(rule, dtype, casting, like, *arrays)
-        return out
-    marked = [None if is_direct and _is_same(x, like) else x for x in arrays]
-    if is_direct and rule != "power" and all(can_update(like, x) for x in marked):
-        _into(rule, dtype, casting, like, *marked)
-        return out
+    if mask is True and is_eager and like.device == target.device:
+        if not any(x is like or may_overlap(like, x) for x in sources):
+            _into(rule, dtype, casting, like, *arrays)
+            return out
+        marked = [None if x is like or _is_same(x, like) else x for x in arrays]
+        if rule != "power" and can_update(like, *marked):
+            _into(rule, dtype, casting, like, *marked)
+            return out
     if not sources and mask is True:
         mask = np.True_  # so that `like` is a source, and gives the numbers a shape
     return stored(rule, _into_new(rule, dtype, casting, mask, like, *arrays), out)
