@@ -61,6 +61,15 @@ def test_long_axes_are_split_and_joined(device, kind, shape):
         compare(kind, ts.asarray(host, device=device), host, axis=axis)
 
 
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 70_001), "f4"), ((9001, 5), "i4")])
+def test_long_running_products(device, shape, dtype):
+    host = np.random.default_rng(0).choice([-1, 1, 1], shape).astype(dtype)
+    host[1, ::1700], host[-1, -2] = 2, 0
+    for axis in (0, 1):
+        found = ts.cumprod(ts.asarray(host, device=device), axis, dtype)
+        np.testing.assert_array_equal(found, host.cumprod(axis, dtype), strict=True)
+
+
 def test_more_ones_than_float32_can_count_one_by_one(device):
     ones = ts.broadcast_to(ts.ones((), "f4", device=device), (2**24 + 1000, 2))
     assert ts.sum(ones, axis=0).tolist() == [16778216] * 2

@@ -206,9 +206,9 @@ class SliceThread:
         """Merge the states of the group's threads, and give each the result."""
         return k.workgroup.reduce(merge, state, self.group.threads, self.group.spacing)
 
-    def scan(self, value: k.Value) -> tuple[k.Value, k.Value]:
-        """The sum over the group's threads before this one, and the sum over the whole group."""
-        return k.workgroup.scan(value, self.group.threads, self.group.spacing)
+    def scan(self, value: k.Value, **operation: Any) -> tuple[k.Value, k.Value]:
+        """`workgroup.scan` over the group's threads."""
+        return k.workgroup.scan(value, self.group.threads, self.group.spacing, **operation)
 
 
 def innermost_axis(array: Array) -> int:

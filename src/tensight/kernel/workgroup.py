@@ -96,13 +96,22 @@ def reduce(
     return state
 
 
-def scan(value: Value, threads: int | None = None, spacing: int = 1) -> tuple[Value, Value]:
-    """The sum over the threads before this one in its thread group, and the sum over the whole group."""
-    threads, before = threads or size(), constant(0, value.dtype)
+def scan(
+    value: Value,
+    threads: int | None = None,
+    spacing: int = 1,
+    merge: Callable[[Value, Value], Value] = Value.__add__,
+    identity: Value | None = None,
+) -> tuple[Value, Value]:
+    """The sum over the threads before this one in its thread group, and the sum over the whole group.
+
+    Another commutative `merge` needs its `identity`.
+    """
+    threads, before = threads or size(), constant(0, value.dtype) if identity is None else identity
     for level in range(threads.bit_length() - 1):
         other = shuffle_xor(value, spacing << level)
-        before = where(_rank(threads, spacing) & 1 << level != 0, before + other, before)
-        value = value + other
+        before = where(_rank(threads, spacing) & 1 << level != 0, merge(before, other), before)
+        value = merge(value, other)
     return before, value
 
 

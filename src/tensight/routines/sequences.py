@@ -9,17 +9,17 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from tensight import kernel as k
-from tensight.algorithms.views import broadcast, with_axis
+from tensight.algorithms.views import broadcast
 from tensight.array import Array, asarray
 from tensight.array.docstrings import as_in_numpy
-from tensight.array.dtypes import fitted, result_type
+from tensight.array.dtypes import as_dtype, fitted, result_type
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation
 from tensight.ops.conv import conv2d
-from tensight.ops.elementwise.api import apply, isnan, multiply, where
+from tensight.ops.elementwise.api import apply, isnan, where
 from tensight.ops.indexing import take
-from tensight.ops.reduction.api import Axes, sum, sum_type
-from tensight.ops.reduction.cumsum import cumsum
+from tensight.ops.reduction.api import Axes, sum
+from tensight.ops.reduction.cumsum import cumsum, running
 from tensight.ops.shape.creation import full
 from tensight.ops.shape.joining import concatenate
 from tensight.ops.shape.views import copy
@@ -49,10 +49,8 @@ def cumprod(x: ArrayT | HostData, axis: int | None = None, dtype: DTypeLike | No
     array([ 2,  6, 24])
     """
     (array,), restore = arrays("cumprod", x)
-    array, axis = with_axis("cumprod", array, axis)
-    result = sum_type("cumprod", array, 0, dtype)
-    wide = k.register_type(result) if k.is_float(result) else result
-    return restore(asarray(accumulated(multiply, asarray(array, wide), axis), result))
+    is_truth = dtype is not None and as_dtype(dtype, array.device) == k.bool_
+    return restore(running("prod", asarray(array, k.bool_) if is_truth else array, axis, dtype))
 
 
 def _cumulative(

@@ -9,6 +9,7 @@ from tensight.algorithms.views import reshaped
 from tensight.array import Array
 from tensight.autodiff.backward import Backward, rule
 from tensight.ops.reduction.api import Axes, reduced_shape
+from tensight.routines.sequences import accumulated
 
 
 def widened(x: Array) -> Array:
@@ -62,10 +63,17 @@ def _global_mean(
     _reduced(backward, g, y, "mean", x, tuple(range(first, first + dimensions)))
 
 
-@rule("cumsum")
-def _cumsum(backward: Backward, g: Array, y: Array, x: Array, axis: int | None, dtype: Any) -> None:
-    axis = axis or 0
-    backward.add(x, reshaped(ts.flip(ts.cumsum(ts.flip(g, axis), axis), axis), x.shape))
+@rule("running")
+def _running(
+    backward: Backward, g: Array, y: Array, kind: str, x: Array, axis: int | None, dtype: Any
+) -> None:
+    axis = (axis or 0) % y.ndim
+    if kind == "sum":
+        backward.add(x, reshaped(ts.flip(ts.cumsum(ts.flip(g, axis), axis), axis), x.shape))
+    else:  # by products alone, since an element may be 0
+        backward.through(
+            lambda x: accumulated(ts.multiply, widened(reshaped(x, y.shape).astype(y.dtype)), axis), g, x
+        )
 
 
 @rule("spread")

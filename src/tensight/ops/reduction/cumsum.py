@@ -1,4 +1,4 @@
-"""`cumsum`. A long axis is cut into segments, each of which starts from the sum of those before it."""
+"""Running sums and products. A long axis is cut into segments, each of which starts from those before it."""
 
 import itertools
 from collections.abc import Iterable
@@ -16,18 +16,25 @@ from tensight.algorithms.views import with_axis
 from tensight.array import Array, empty, operands
 from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation, primitive
-from tensight.ops.reduction.api import reduced, sum_type
+from tensight.ops.reduction.api import reduced, reducer_for, sum_type
 
 
-def _scan_slices(thread: SliceThread, *, dtype: k.DType, unroll: int) -> None:
-    """The kernel. It adds in `dtype`, and loads `unroll` iterations together.
+def _scan_slices(thread: SliceThread, *, kind: str, dtype: k.DType, unroll: int) -> None:
+    """The kernel. It adds, or if `kind` is "prod" multiplies, in `dtype`, and loads `unroll` iterations together.
 
     Its arrays are the source, the target and, with several segments, the sum up to the end of each but the last.
     """
-    before, total, step = k.constant(0, dtype), k.var(0, dtype), thread.group.step
+    reducer = reducer_for(kind, dtype, (dtype,))
+    before = nothing = reducer.identity()[0]
+    total, step = k.var(nothing), thread.group.step
+
+    def merge(a: k.Value, b: k.Value) -> k.Value:
+        return reducer.merge([a], [b])[0]
+
     if len(thread.arrays) > 2:
         follows_another = (thread.segment > 0) & (thread.start < thread.stop)
         before = thread.arrays[2].load(thread.offset(2, thread.segment - 1), follows_another)
+        before = k.where(follows_another, before, nothing)
     if k.target().is_gpu:  # all threads of a workgroup loop equally often, since the scan may need barriers
         starts = (thread.start + skip for skip in k.loop(0, thread.segment_length, unroll * step))
         loop: Iterable[list[SliceIteration]] = (
@@ -36,16 +43,19 @@ def _scan_slices(thread: SliceThread, *, dtype: k.DType, unroll: int) -> None:
     else:
         loop = thread.unrolled_loop(thread.start, thread.stop, unroll)
     for iterations in loop:
-        subtotal = k.constant(0, dtype)
+        subtotal = nothing
         for iteration, values in [(iteration, thread.load(0, iteration)) for iteration in iterations]:
-            sums = list(itertools.accumulate(iteration.where_valid(value.to(dtype), 0) for value in values))
-            below, group_sum = thread.scan(sums[-1])
-            thread.store(1, iteration, [before + (total + subtotal + below + own) for own in sums])
-            subtotal = subtotal + group_sum
-        total.set(total + subtotal)
+            sums = list(
+                itertools.accumulate((iteration.where_valid(x.to(dtype), nothing) for x in values), merge)
+            )
+            below, group_sum = thread.scan(sums[-1], merge=merge, identity=nothing)
+            earlier = merge(merge(total.get(), subtotal), below)
+            thread.store(1, iteration, [merge(before, merge(earlier, own)) for own in sums])
+            subtotal = merge(subtotal, group_sum)
+        total.set(merge(total.get(), subtotal))
 
 
-def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> Array:
+def _scanned(kind: str, source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> Array:
     """The running sums, added in `dtype`. It sums the segments, scans those sums, and then scans each segment."""
     result, length = empty(source.shape, result_type, source.device), source.shape[axis]
     if wants_only_shapes():
@@ -71,23 +81,31 @@ def _scanned(source: Array, axis: int, dtype: k.DType, result_type: k.DType) -> 
         shape, strides = list(source.shape), list(source.strides)
         shape[axis : axis + 1] = earlier_segments, segment_length
         strides.insert(axis, segment_length * strides[axis])
-        sums = reduced("sum", source.restrided(shape, strides), axis + 1, False, dtype)
-        arrays.append(_scanned(sums, axis, dtype, dtype))
+        sums = reduced(kind, source.restrided(shape, strides), axis + 1, False, dtype)
+        arrays.append(_scanned(kind, sums, axis, dtype, dtype))
     axis_slices.launch_per_slice(
-        _scan_slices, group, arrays, axis, segment_length=segment_length, dtype=dtype, unroll=unroll
+        _scan_slices,
+        group,
+        arrays,
+        axis,
+        segment_length=segment_length,
+        kind=kind,
+        dtype=dtype,
+        unroll=unroll,
     )
     return result
 
 
 @primitive
-def _cumsum(array: Array, axis: int | None, dtype: Any) -> Array:
-    array, axis = with_axis("cumsum", array, axis)
-    result_type = sum_type("cumsum", array, array.shape[axis], dtype)
+def running(kind: str, array: Array, axis: int | None, dtype: Any) -> Array:
+    """`cumsum` if `kind` is "sum", and `cumprod` if it is "prod"."""
+    array, axis = with_axis(f"cum{kind}", array, axis)
+    result_type = sum_type(f"cum{kind}", array, array.shape[axis] if kind == "sum" else 0, dtype)
     if not array.size:
         return empty(array.shape, result_type, array.device)
     accumulator = accumulator_type(result_type)
     source, axis, back = axis_slices.in_memory_order(array, axis)
-    return _scanned(source, axis, accumulator, result_type).permuted(back)
+    return _scanned(kind, source, axis, accumulator, result_type).permuted(back)
 
 
 @operation
@@ -107,4 +125,4 @@ def cumsum(x: ArrayT | HostData, axis: int | None = None, dtype: DTypeLike | Non
            [ 4,  9, 15]])
     """
     (array,), restore = operands("cumsum", x)
-    return cast(ArrayT, restore(_cumsum(array, axis, dtype)))
+    return cast(ArrayT, restore(running("sum", array, axis, dtype)))
