@@ -17,7 +17,6 @@ from tensight.graph.dispatch import PLANS_KEPT
 from tensight.graph.lowering import Constants, lower
 from tensight.graph.nodes import Graph, Node, Uses, renamed
 from tensight.graph.plan_tree import PlanTree, SymbolicPlan
-from tensight.ops.conv.lower import convolution
 from tensight.symbolic import Printer, SizeTrace, input_sizes
 from tensight.symbolic.resuming import ResumedTrace, Resumer
 from tensight.transforms.passes.weights import planned_together, prepare_weights
@@ -26,6 +25,7 @@ from tensight.transforms.passes.weights import planned_together, prepare_weights
 # convolutions the limit is higher: a transformer's parts all choose their kernels by the count of tokens, and so have
 # few combinations of them.
 _FEWEST_PARTS, _FEWEST_WITHOUT_CONVOLUTION = 5, 48
+_MANY_CHOICES = ("convolution", "filter_gradient")  # two such parts already have too many combinations
 
 
 def lowering(graph: Graph, trace: SizeTrace, floats: int) -> Callable[[list[Array]], Any]:
@@ -33,8 +33,8 @@ def lowering(graph: Graph, trace: SizeTrace, floats: int) -> Callable[[list[Arra
     uses = Uses(graph)
     constants = Constants(graph, uses)
     groups = [nodes for nodes in planned_together(uses, constants) if not constants.is_folded(nodes[-1])]
-    has_convolution = any(nodes[0].primitive is convolution for nodes in groups)
-    if len(groups) < (_FEWEST_PARTS if has_convolution else _FEWEST_WITHOUT_CONVOLUTION):
+    convolutions = sum(nodes[0].primitive.name in _MANY_CHOICES for nodes in groups)
+    if convolutions < 2 and len(groups) < (_FEWEST_PARTS if convolutions else _FEWEST_WITHOUT_CONVOLUTION):
         prepare_weights(graph)
         return partial(lower, graph)
     parts = [_part(graph, nodes, uses, constants) for nodes in groups]
