@@ -20,7 +20,8 @@ from benchmarks.machine import native_device
 from benchmarks.row import CannotRunError, Contest, Contestant, Device, Row, Target, require
 from benchmarks.timing import device_wait, seconds_of_each
 
-_WARM_SIZES, _TIMED_SIZES = 30, 30
+_WARM_SIZES, _TIMED_SIZES = 70, 50
+_MOST_SECONDS = 2  # for the warm sizes, and again for the timed ones
 
 
 class _Case(NamedTuple):
@@ -85,10 +86,10 @@ def _cases(on_cpu: bool) -> Iterator[_Case]:
 
 
 def _new_shapes(case: _Case, turn: int) -> list[list[tuple[int, ...]]]:
-    """The operands' shapes for each call. A length changes by up to a quarter, or by up to 6 if that is more."""
+    """The operands' shapes for each call. A length changes by up to a quarter, or by up to 8 if that is more."""
     (first, axes), *_ = case.varying.items()
     lengths = [case.shapes[first][axis] for axis in axes]
-    changes = list(product(*(range(-(most := max(length // 4, 6)), most + 1) for length in lengths)))
+    changes = list(product(*(range(-(most := max(length // 4, 8)), most + 1) for length in lengths)))
     found = []
     for change in random.Random(0).sample(changes, 2 * (_WARM_SIZES + _TIMED_SIZES))[turn::2]:
         shapes = [list(shape) for shape in case.shapes]
@@ -141,8 +142,8 @@ def _contest(case: _Case, through_torch: bool, has_new_sizes: bool, device: Devi
         return Contest(Contestant(ours[0], partial(check, reference=theirs[0])), {"PyTorch": lambda: peer})
 
     def median(calls: list[Callable[[], Any]]) -> Contestant:
-        seconds_of_each(calls[:_WARM_SIZES], wait)
-        timed = partial(seconds_of_each, calls[_WARM_SIZES:], wait, threaded=native == "cpu")
+        seconds_of_each(calls[:_WARM_SIZES], wait, _MOST_SECONDS)
+        timed = partial(seconds_of_each, calls[_WARM_SIZES:], wait, _MOST_SECONDS, native == "cpu")
         return Contestant(lambda: statistics.median(timed()))
 
     checked = replace(median(ours), check=lambda _: check(ours[_WARM_SIZES - 1](), theirs[_WARM_SIZES - 1]))

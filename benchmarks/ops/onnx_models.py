@@ -62,7 +62,9 @@ def _openvino(path: Path, x: np.ndarray) -> Callable[[], Any]:
     return lambda: request.infer(x).to_tuple()
 
 
-def _pytorch(name: str, x: np.ndarray, mode: str, native: str, as_graph: bool) -> Callable[[], Any]:
+def _pytorch(
+    name: str, x: np.ndarray, mode: str, native: str, as_graph: bool = False, is_compiled: bool = False
+) -> Callable[[], Any]:
     import torch
 
     from benchmarks.ops import model_set
@@ -70,6 +72,11 @@ def _pytorch(name: str, x: np.ndarray, mode: str, native: str, as_graph: bool) -
     form = {"device": native, "dtype": torch.half if mode == "float16" else torch.float}
     model = model_set.build(name).to(**form, memory_format=torch.channels_last)
     images = torch.from_numpy(x).to(**form, memory_format=torch.channels_last)
+    if is_compiled:
+        torch._dynamo.config.recompile_limit = (
+            256  # the models share code, and past the limit would run eagerly
+        )
+        model = torch.compile(model, dynamic=False)
 
     def run() -> Any:
         with tf32(mode == "fast"):
@@ -108,9 +115,10 @@ def _contest(name: str, batch: int, mode: str, device: Device) -> Contest:
     if device.kind == "cpu":
         peers = {"ONNX Runtime": partial(_onnx_runtime, path, x), "OpenVINO": partial(_openvino, path, x)}
     elif native and name != "YuNet":
-        peers = {"PyTorch": partial(_pytorch, name, x, mode, native, False)}
+        peers = {"PyTorch": partial(_pytorch, name, x, mode, native)}
         if device.kind == "cuda":
             peers["PyTorch, CUDA graph"] = partial(_pytorch, name, x, mode, native, True)
+            peers["PyTorch, compiled, CUDA graph"] = partial(_pytorch, name, x, mode, native, True, True)
     return Contest(
         Contestant(ours, check),
         {key: lambda make=make: Contestant(make(), check) for key, make in peers.items()},
