@@ -36,7 +36,7 @@ _TOLERATED_ERROR = 3e-6
 # A scale's exponent must lie here, or undoing one operand's scale before the other's could leave float32's range.
 _EXPONENT_RANGE = (-80, 112)
 _VECTOR = 4  # neighbouring elements that a lane loads together
-_IN_FLIGHT = 4  # vectors that a lane loads before it uses any
+_LONG_ROW = 4096  # elements
 
 
 class _RowStatistics(NamedTuple):
@@ -114,16 +114,17 @@ def _split_float32_rows(
     *,
     stride: int,
     width: int,
+    in_flight: int,
 ) -> None:
     """A subgroup finds one row's scale, and then splits the row while it is still in the cache.
 
-    The source can be read in aligned loads of `width` elements.
+    The source can be read in aligned loads of `width` elements. A lane loads `in_flight` vectors before it uses any.
     """
     (lane, row), statistics, lanes = k.position(), _RowStatistics(), k.target().lanes
-    source, step = source.shifted(offsets(rows, row)[0]), _IN_FLIGHT * lanes * _VECTOR
+    source, step = source.shifted(offsets(rows, row)[0]), in_flight * lanes * _VECTOR
 
     def starts(first: k.Value) -> list[k.Value]:
-        return [first + (number * lanes + lane) * _VECTOR for number in range(_IN_FLIGHT)]
+        return [first + (number * lanes + lane) * _VECTOR for number in range(in_flight)]
 
     def read(start: k.Value) -> list[k.Value]:
         """`_VECTOR` elements, with zeros past the row's end."""
@@ -172,7 +173,10 @@ def split(operand: Array, inner_axes: int, count: int, chunk: int, is_fast: bool
         width = symbolic.gcd(_VECTOR if stride == 1 else 1, depth, matrix.alignment // 4, *steps)
         out = SplitOperand(high, low, *(empty(outer, dtype, device) for dtype in dtypes))
         arguments = (out, matrix, tuple(rows or [Axis(1, (0,))]), depth, pitch)
-        launch(_split_float32_rows, math.prod(outer), *arguments, stride=stride, width=width)
+        in_flight = 16 if width == _VECTOR and depth >= _LONG_ROW else 4
+        launch(
+            _split_float32_rows, math.prod(outer), *arguments, stride=stride, width=width, in_flight=in_flight
+        )
         return out
     statistics = reduce_axes(_RowStatistics(), [operand], range(len(outer), operand.ndim), dtypes)
     strides = (*both.strides[1:-1], *(math.prod(inner[axis + 1 :]) for axis in range(inner_axes)))

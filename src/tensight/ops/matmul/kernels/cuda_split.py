@@ -33,9 +33,9 @@ def choose_tile(problem: MatmulProblem, is_fast: bool) -> MatmulTile:
         is_fast
         and is_hopper
         and depth >= 1024
-        and count * ceil_div(m, 128) * (n // 256) >= device.parallelism // 8
+        and count * (m // 256) * ceil_div(n, 128) >= device.parallelism // 11
     ):
-        return MatmulTile(128, 256, 64, 8, 4)
+        return MatmulTile(256, 128, 64, 8, 4)
     return MatmulTile(128, 128, 64 if is_hopper or is_fast else 32, 4 if is_fast else 8, 3)
 
 
