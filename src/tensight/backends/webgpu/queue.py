@@ -12,6 +12,7 @@ ALIGNMENT = 256  # of a binding's start, on any adapter
 # A submission costs as much as several dispatches, so they are batched. But the GPU starts on none of them until they
 # are submitted, and the system resets it if one submission runs long.
 _DISPATCHES_PER_SUBMISSION = 8
+_WORTH_STARTING = 1 << 32  # multiply-adds, which keep any GPU busy for longer than a submission takes
 _UNIFORM_BYTES = 64 << 10  # the most that one binding may have, on any adapter
 _TRANSFER_BYTES = 32 << 20  # larger uploads and downloads go in pieces
 _SMALL_READ_BYTES = 64 << 10  # the smaller of the two staging buffers
@@ -48,7 +49,7 @@ class Queue:
         self._pass.dispatch_workgroups(*groups)
         self._dispatches += 1
         self.busy = True
-        if self._dispatches >= _DISPATCHES_PER_SUBMISSION:
+        if self._dispatches >= _DISPATCHES_PER_SUBMISSION or self._work >= _WORTH_STARTING:
             self.submit()
 
     def _commands(self) -> Any:
