@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tensight as ts
+from support.devices import required
 from support.offline import CompileOnly
 from support.tour import STOPS
 from tensight import kernel as k
@@ -119,3 +120,17 @@ def test_threads_past_a_ragged_grid_reach_the_barriers_and_store_nothing(minimal
     assert not divergent_barriers(
         print_wgsl(add_corner.trace(k.Variant((k.i32, k.i32, int), (), k.i32), WEBGPU))
     )
+
+
+def test_shuffles_in_a_warp_are_valid_wgsl_and_need_no_barrier():
+    def exchange(x):
+        lane, value = k.position()[0], x[k.position()[0]]
+        count = k.subgroup.ballot(value > 0) + k.subgroup.shuffle(lane, k.constant(3, k.i32))
+        x[lane] = k.subgroup.sum(value) + k.subgroup.inclusive_scan(value) + count
+
+    variant, adapter = k.Variant((k.f32,), (), k.i32), required("webgpu").adapter
+    source = print_wgsl(k.kernel(subgroup=True)(exchange).trace(variant, WEBGPU._replace(has_warps=True)))
+    assert "workgroupBarrier" not in source
+    if "subgroup" not in adapter.features:
+        pytest.skip("this adapter has no subgroups")
+    adapter.request_device_sync(required_features=["subgroup"]).create_shader_module(code=source)

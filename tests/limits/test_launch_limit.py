@@ -11,6 +11,7 @@ from support.neighbours import check_nearest
 from support.offline import CompileOnly
 from support.products import check_attention, check_float32_product
 from tensight.backends.webgpu.device import WebGpuDevice
+from tensight.kernel import Target
 
 LIMIT = 1 << 20
 
@@ -91,7 +92,7 @@ class Planned(CompileOnly):
     launch_limit = WebGpuDevice.launch_limit
 
     def __init__(self):
-        super().__init__(WebGpuDevice.target)
+        super().__init__(Target("webgpu", 32))
         self.parallelism, self.work = 4096, []
 
     def compile(self, kernel, variant):

@@ -50,6 +50,8 @@ class Word(int):
     """A kernel argument that is 32 raw bits. Unlike a plain `int`, it is never widened to the index type."""
 
 
+SHUFFLES = ("shuffle", "shuffle_xor", "shuffle_up", "ballot")
+"""The kinds of statement by which a GPU's lanes exchange values."""
 WARP = 32
 """The number of threads in a subgroup on a GPU."""
 
@@ -70,6 +72,12 @@ class Target(NamedTuple):
     """Whether a gather that misses the cache takes several times as long as a load for each lane, as on AMD's Zen."""
     registers: int = 1
     """How many of a CPU's registers hold `lanes` values of 32 bits."""
+    has_warps: bool = False
+    """On WebGPU, whether the hardware's subgroups always have `WARP` threads."""
+
+    def can_shuffle(self, dtype: DType) -> bool:
+        """Whether lanes can exchange such values without going through shared memory."""
+        return self.kind != "webgpu" or (self.has_warps and dtype.itemsize == 4)
 
     @property
     def is_gpu(self) -> bool:

@@ -1,6 +1,6 @@
 """Operations across a subgroup: the `target().lanes` threads of a subgroup kernel that share a y.
 
-A subgroup is a vector on the CPU, a warp on CUDA and a workgroup on WebGPU, so one schedule serves all three.
+A subgroup is a vector on the CPU, and a warp on a GPU. Where WebGPU has no warps, it is a workgroup.
 Every lane of the subgroup must reach these calls together.
 """
 
@@ -17,7 +17,7 @@ from tensight.kernel.values import Value, emit
 def _publish(*values: Value) -> Ref:
     """A shared buffer that holds every lane's values, those of lane n from index `n * len(values)`.
 
-    It replaces shuffles on WebGPU, whose hardware subgroups vary in size.
+    It replaces shuffles on WebGPU adapters whose subgroups vary in size, and for types that WGSL cannot shuffle.
     """
     buffer = shared(target().lanes * len(values), values[0].dtype, reused_as=f"subgroup{len(values)}")
     barrier()
@@ -30,21 +30,21 @@ def shuffle(value: Value, lane: Value) -> Value:
     """The value in lane `lane`, as CUDA's `__shfl_sync`. On the CPU, `lane` must be the same int32 in all lanes."""
     if not target().is_gpu:
         return emit("first_lane", value.dtype, value.op, lane.op)
-    if target().kind == "webgpu":
+    if not target().can_shuffle(value.dtype):
         return _publish(value)[lane]
     return emit("shuffle", value.dtype, value.op, lane.op)
 
 
 def from_first_lanes(value: Value, count: int) -> list[Value]:
     """The values of the first `count` lanes, for every lane."""
-    if target().kind == "webgpu":
+    if not target().can_shuffle(value.dtype):
         return _publish(value).load_wide(0, count)
     return [shuffle(value, constant(lane, i32)) for lane in range(count)]
 
 
 def shuffle_xor(value: Value, distance: int) -> Value:
     """The value of the lane whose number is this one's xor `distance`."""
-    if target().kind == "webgpu":
+    if not target().can_shuffle(value.dtype):
         return shuffle(value, position()[0] ^ distance)
     return emit("shuffle_xor", value.dtype, value.op, attr=distance)
 
@@ -56,7 +56,7 @@ def _distances() -> list[int]:
 
 def reduce(merge: Callable[[Value, Value], Value], value: Value) -> Value:
     """Merge the lanes' values by a fixed tree, and give every lane the result."""
-    if target().kind == "webgpu":
+    if not target().can_shuffle(value.dtype):
         buffer = _publish(value)
         return tree_reduce(merge, [buffer[lane] for lane in range(target().lanes)])
     for distance in reversed(_distances()):
@@ -76,7 +76,7 @@ def sums(values: Sequence[Value]) -> Value:
     holds. `len(values)` must be a power of two, and at most the number of lanes.
     """
     lane, count = position()[0], len(values)
-    if target().kind == "webgpu":
+    if not target().can_shuffle(values[0].dtype):
         buffer, own = _publish(*values), lane & count - 1
         return tree_reduce(Value.__add__, [buffer[own + other * count] for other in range(target().lanes)])
     for distance in _distances():
@@ -100,7 +100,7 @@ def max(value: Value) -> Value:
 
 def shuffle_up(value: Value, distance: int = 1) -> Value:
     """The value of the lane `distance` below, as CUDA's `__shfl_up_sync`. The lowest lanes keep their own."""
-    if target().kind == "webgpu":
+    if not target().can_shuffle(value.dtype):
         lane = position()[0]
         return _publish(value)[where(lane >= distance, lane - distance, lane)]
     return emit("shuffle_up", value.dtype, value.op, attr=distance)
@@ -128,7 +128,7 @@ def transposed(values: Sequence[Value]) -> list[Value]:
 
 def ballot(flag: Value) -> Value:
     """An int32 whose bit n is lane n's flag."""
-    if target().kind == "webgpu":
+    if not target().can_shuffle(i32):
         return reduce(Value.__or__, flag.to(i32) << position()[0])
     return emit("ballot", i32, flag.op)
 

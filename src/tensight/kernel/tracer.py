@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensight.kernel.codegen.uniformity import has_barrier
-from tensight.kernel.ir import DType, Function, Memory, Op, Target, Word, f32, i32
+from tensight.kernel.ir import SHUFFLES, DType, Function, Memory, Op, Target, Word, f32, i32, walk
 from tensight.kernel.memory import Ref
 from tensight.kernel.values import KernelTrace, Value, tracing
 
@@ -94,7 +93,9 @@ class Kernel:
         if self.subgroup:
             # Shared memory and barriers span a workgroup, so a subgroup that uses them is alone in its own.
             alone = any(memory.space == "shared" for memory in trace.scratch)
-            alone = alone or (target.kind == "webgpu" and has_barrier(trace.body))
+            # WebGPU's shuffles are the same: a compiler that sees only one subgroup knows that its y is uniform.
+            kinds = {op.kind for op in walk(trace.body)} if target.kind == "webgpu" else set()
+            alone = alone or not kinds.isdisjoint(("barrier", *SHUFFLES))
             block = (target.lanes, 1 if alone else SUBGROUPS_PER_WORKGROUP)
         return Function(
             name=self.name,

@@ -52,7 +52,7 @@ def _published(value: Value, is_fenced: bool = False) -> Ref:
 
 def shuffle_xor(value: Value, mask: int) -> Value:
     """The value of the thread whose index is this one's xor `mask`."""
-    if target().kind == "webgpu" or (target().is_gpu and mask >= target().lanes):
+    if not target().can_shuffle(value.dtype) or (target().is_gpu and mask >= target().lanes):
         return _published(value)[index() ^ mask]
     return subgroup.shuffle_xor(value, mask)
 
@@ -70,8 +70,9 @@ def reduce(
     `is_fenced` saves a barrier: it promises that, in a loop, another barrier comes before this call runs again.
     """
     threads, kind = threads or size(), target().kind
-    # WebGPU has no shuffles that are portable, so there every level goes through shared memory.
-    in_subgroup = done = 1 if kind == "webgpu" else min(threads, max(target().lanes // spacing, 1))
+    # Without shuffles, every level goes through shared memory.
+    can_shuffle = all(target().can_shuffle(value.dtype) for value in state)
+    in_subgroup = done = min(threads, max(target().lanes // spacing, 1)) if can_shuffle else 1
 
     def shuffled(state: State, count: int) -> State:
         for level in reversed(range(count.bit_length() - 1)):

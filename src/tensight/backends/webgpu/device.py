@@ -18,7 +18,7 @@ from tensight.backends.pool import MemoryPool, size_class
 from tensight.backends.webgpu.access import ExclusiveAccess, fork_guard, is_device_lost
 from tensight.backends.webgpu.dispatches import BindGroups, BlockOffset, Dispatch, Shader
 from tensight.backends.webgpu.queue import ALIGNMENT, Queue
-from tensight.kernel import DType, Kernel, Target, Variant, i32
+from tensight.kernel import WARP, DType, Kernel, Target, Variant, i32
 
 GUARANTEED_LIMITS = {
     "max-storage-buffer-binding-size": 128 << 20,
@@ -33,13 +33,13 @@ GUARANTEED_LIMITS = {
 _FEATURES = {"float64": "shader-f64", "int64": "shader-int64", "uint64": "shader-int64"}
 _BACKENDS = ("Metal", "Vulkan", "D3D12")
 _BEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
+_NVIDIA = 0x10DE  # its PCI vendor id
 _IDLE_LIMIT = 1 << 30  # bytes of freed memory that the pool keeps
 
 
 class WebGpuDevice(Device):
-    """A GPU through wgpu. Tests pass `limits` to get less than the adapter offers, and none of its 64-bit types."""
+    """A GPU through wgpu. Tests pass `limits` to get less than the adapter offers, and none of its features."""
 
-    target = Target("webgpu", 32)
     alignment = ALIGNMENT
     addressed = False
     launch_limit = 1 << 36
@@ -48,6 +48,10 @@ class WebGpuDevice(Device):
         super().__init__(index)
         self.adapter, self._limits = adapter, dict(limits or {})
         self._features = [] if limits else sorted({*_FEATURES.values()} & {*adapter.features})
+        # wgpu does not report the sizes of subgroups, and only NVIDIA's are known always to have 32 threads.
+        has_warps = not limits and "subgroup" in adapter.features and adapter.info["vendor_id"] == _NVIDIA
+        self.target = Target("webgpu", WARP, has_warps=has_warps)
+        self._features += ["subgroup"] * has_warps
         granted = adapter.limits | self._limits
         self.buffer_limit = granted["max-buffer-size"] // ALIGNMENT * ALIGNMENT
         # A binding is indexed in 32 bits, and is larger than its array: its start and its size are both rounded.

@@ -6,7 +6,7 @@ about the result of a reduction, is not enough.
 
 import math
 
-from tensight.kernel.ir import Function, Op, walk
+from tensight.kernel.ir import SHUFFLES, Function, Op, walk
 
 
 def has_barrier(block: list[Op]) -> bool:
@@ -30,7 +30,7 @@ def unproven_tests(function: Function, *, all_writable: bool) -> set[Op]:
     def varies_by_itself(op: Op) -> bool:
         if op.kind == "load":
             return bool(op.attr.memory.space != "argument" or op.attr.memory.written or all_writable)
-        return op.kind == "x" or (op.kind == "y" and function.block[1] > 1)
+        return op.kind in ("x", *SHUFFLES) or (op.kind == "y" and function.block[1] > 1)
 
     def mark(block: list[Op], divergent: bool) -> None:
         for op in block:

@@ -67,6 +67,10 @@ class _WgslPrinter(CLikePrinter):
         "popcount": "countOneBits({0})",
         "atomic_add": "atomicAdd(&{attr}[{attr}_first + {0}], {1});",
         "atomic_max": "atomicMax(&{attr}[{attr}_first + {0}], {1});",
+        "shuffle": "subgroupShuffle({0}, u32({1}))",
+        "shuffle_xor": "subgroupShuffleXor({0}, {attr}u)",
+        "shuffle_up": "subgroupShuffle({0}, local_index % 32u - select(0u, {attr}u, local_index % 32u >= {attr}u))",
+        "ballot": "bitcast<i32>(subgroupBallot({0}).x)",
         "barrier": "workgroupBarrier();",
     }
 
