@@ -46,7 +46,10 @@ def _gpu_shape(problem: ConvProblem, depthwise: bool) -> tuple[int, int, int, in
     """A tile's rows, columns and outputs, and the widths of its loads and of its stores."""
     x, out, interleaved = problem.x, problem.out, is_interleaved(problem.out)
     if depthwise:
-        columns, outputs = 2, _largest_divisor(out.shape[1], 4)
+        # A larger filter gains more from a tile's pixels, which share their loads, than from its channels.
+        taps = problem.stencil.taps
+        columns = 4 if taps > (25 if out.dtype.itemsize == 2 else 9) else 2
+        outputs = _largest_divisor(out.shape[1], 2 if taps > 25 else 4)
         load = outputs if can_vectorize(x, 1, outputs) else 1
     else:
         outputs = _largest_divisor(problem.outputs, 8 if interleaved and out.dtype.itemsize == 2 else 4)

@@ -190,6 +190,19 @@ def _fills_waves(problem: ConvProblem, waves: int) -> bool:
     return sums >= waves * (128 * 64 * problem.out.device.parallelism // 16)
 
 
+def _for_few_tiles(problem: ConvProblem, tile: _ConvTile) -> _ConvTile:
+    """With a multiprocessor for each tile, the time goes on waiting for each step of the sum.
+
+    So tiles get narrower, until all multiprocessors have one. Their steps get as long as Hopper's shared memory allows.
+    """
+    sums, room = problem.out.size, problem.out.device.parallelism // 32 * 64
+    if sums > room * 64 or problem.outputs % tile.block_n or problem.epilogue.pool:
+        return tile
+    block_n = min(tile.block_n, 16 if sums <= room * 16 else 32 if sums <= room * 32 else 64)
+    is_deep = _padded_channels(problem.channels) % 128 == 0
+    return _ConvTile(64, block_n, 128 if is_deep else tile.block_k, 4, 4)
+
+
 def _choose_tile(problem: ConvProblem, depth: int, is_fast: bool) -> _ConvTile:
     """As many sums as the registers hold, where float32 needs two for each; but fewer if the GPU would idle."""
     is_split = problem.out.dtype == k.f32 and not is_fast
@@ -201,7 +214,8 @@ def _choose_tile(problem: ConvProblem, depth: int, is_fast: bool) -> _ConvTile:
     if problem.out.dtype == k.f64:
         return _ConvTile((64 if block_n > 32 else 128) // pool_size, block_n, 16)
     if not _fills_waves(problem, 1):
-        return _ConvTile(64, block_n, block_k)
+        tile = _ConvTile(64, block_n, block_k)
+        return tile if is_split or problem.out.device.tensor_cores != 90 else _for_few_tiles(problem, tile)
     if round_up(problem.outputs, block_n) % 128 or (is_split and pool_size == 2):
         is_heavy = problem.outputs > 128 and problem.stencil.taps > 1 and _fills_waves(problem, 4)
         if is_heavy and not is_split and (pool_size, block_k) == (1, 32):

@@ -70,6 +70,13 @@ def choose_tile(problem: MatmulProblem) -> MatmulTile:
         max(height, width) > (32 if size == 2 else 16) and ceil_div(m, height) * ceil_div(n, width) < wanted
     ):
         height, width = (height // 2, width) if height > width else (height, width // 2)
+    if size == 2 and device.tensor_cores == 90 and height == width:
+        if height == 32 and m > 32 and depth >= 1024:  # few programs, which wait for each step of a long sum
+            return MatmulTile(64, 16, 256, 4, 3)
+        # Several smaller programs on a multiprocessor overlap one's stores with another's sum, unless all are long.
+        has_waves = height == 128 and count * ceil_div(m, 128) * ceil_div(n, 128) > device.parallelism // 32
+        if has_waves and depth >= 256 and symbolic.min(m, n, depth) < 2048:
+            return MatmulTile(64, 128, 64, 4, 3)
     chunk = _dot_side(depth, 32 if size > 2 else 64 if max(height, width) > 32 else 128)
     # Each warp splits a float32 for itself, so more of them only repeat the work.
     work = height * width if size == 4 else max(height * width, (height + width) * chunk * size // 4)
