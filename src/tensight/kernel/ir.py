@@ -74,6 +74,8 @@ class Target(NamedTuple):
     """How many of a CPU's registers hold `lanes` values of 32 bits."""
     has_warps: bool = False
     """On WebGPU, whether the hardware's subgroups always have `WARP` threads."""
+    has_float16: bool = False
+    """On WebGPU, whether an array's elements can be float16, so that one is stored without changing its whole word."""
 
     def can_shuffle(self, dtype: DType) -> bool:
         """Whether lanes can exchange such values without going through shared memory."""

@@ -47,11 +47,12 @@ class WebGpuDevice(Device):
     def __init__(self, index: int, adapter: Any, limits: Mapping[str, int] | None = None) -> None:
         super().__init__(index)
         self.adapter, self._limits = adapter, dict(limits or {})
-        self._features = [] if limits else sorted({*_FEATURES.values()} & {*adapter.features})
         # wgpu does not report the sizes of subgroups, and only NVIDIA's are known always to have 32 threads.
-        has_warps = not limits and "subgroup" in adapter.features and adapter.info["vendor_id"] == _NVIDIA
-        self.target = Target("webgpu", WARP, has_warps=has_warps)
-        self._features += ["subgroup"] * has_warps
+        wanted = {*_FEATURES.values(), "shader-f16", *["subgroup"] * (adapter.info["vendor_id"] == _NVIDIA)}
+        self._features = features = [] if limits else sorted(wanted & {*adapter.features})
+        self.target = Target(
+            "webgpu", WARP, has_warps="subgroup" in features, has_float16="shader-f16" in features
+        )
         granted = adapter.limits | self._limits
         self.buffer_limit = granted["max-buffer-size"] // ALIGNMENT * ALIGNMENT
         # A binding is indexed in 32 bits, and is larger than its array: its start and its size are both rounded.

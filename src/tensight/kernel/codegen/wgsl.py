@@ -85,10 +85,16 @@ class _WgslPrinter(CLikePrinter):
         # A binding has one element type. If all its accesses are aligned, that is a vector of as many 32-bit words as
         # the narrowest of them. Otherwise the count is 0, and the elements are scalars.
         self.words: dict[Memory, int] = {}
-        for access in (op.attr for op in walk(function.body) if isinstance(op.attr, Access)):
+        for access in (accesses := [op.attr for op in walk(function.body) if isinstance(op.attr, Access)]):
             whole = access.packed or (access.aligned and access.memory.dtype.itemsize == 4)
             words = math.gcd(access.width, 4) if whole else 0
             self.words[access.memory] = min(self.words.get(access.memory, 4), words)
+        self.halves = {
+            memory
+            for memory in self.words
+            if memory.dtype == f16 and memory.written and function.target.has_float16
+        } - {access.memory for access in accesses if access.packed}
+        """The float16 arrays that are written an element at a time, which with WGSL's own f16 needs no atomics."""
 
     def condition(self, test: Op, value: str) -> str:
         if test not in self.broadcast:
@@ -143,7 +149,9 @@ class _WgslPrinter(CLikePrinter):
         if words := self.words.get(memory):
             word = self.type(memory.dtype) if memory.dtype.itemsize == 4 else "i32"
             return f"vec{words}<{word}>" if words > 1 else word
-        # WGSL has no types under 32 bits. Neighbouring elements share a word, so stores to it must be atomic.
+        if memory in self.halves:
+            return "f16"
+        # WGSL has no other types under 32 bits. Neighbouring elements share a word, so stores to it must be atomic.
         if memory.dtype.itemsize < 4:
             return "atomic<u32>" if memory.written else "u32"
         return "atomic<i32>" if memory.atomic else self.type(memory.dtype)
@@ -166,6 +174,8 @@ class _WgslPrinter(CLikePrinter):
     def _element(self, memory: Memory, at: str) -> str:
         if memory.dtype.itemsize >= 4:
             return f"atomicLoad(&{memory.name}[{at}])" if memory.atomic else f"{memory.name}[{at}]"
+        if memory in self.halves:
+            return f"f32({memory.name}[{at}])"
         word, shift, size = self._packed(memory, at)
         word = f"atomicLoad(&{word})" if memory.written else word
         if memory.dtype == f16:
@@ -202,6 +212,10 @@ class _WgslPrinter(CLikePrinter):
                 self.line(f"atomicStore(&{memory.name}[{at}], {value});")
             elif memory.dtype.itemsize >= 4:
                 self.line(f"{memory.name}[{at}] = {value};")
+            elif (
+                memory in self.halves
+            ):  # WGSL's own conversion may round toward zero, so it gets an exact value
+                self.line(f"{memory.name}[{at}] = f16(unpack2x16float(to_half({value})).x);")
             else:
                 word, shift, size = self._packed(memory, at)
                 bits = f"to_half({value})" if memory.dtype == f16 else f"bitcast<u32>(i32({value}))"
@@ -248,4 +262,6 @@ def print_wgsl(function: Function, *, all_writable: bool = False) -> str:
         f"@compute @workgroup_size({across * down}) fn main(@builtin(workgroup_id) group: vec3<u32>, "
         "@builtin(num_workgroups) groups: vec3<u32>, @builtin(local_invocation_index) local_index: u32) {"
     )
-    return "\n".join([_PRELUDE, *declarations, head, *printer.lines, "}\n"])
+    return "\n".join(
+        [*["enable f16;"] * bool(printer.halves), _PRELUDE, *declarations, head, *printer.lines, "}\n"]
+    )
