@@ -70,6 +70,15 @@ def test_long_running_products(device, shape, dtype):
         np.testing.assert_array_equal(found, host.cumprod(axis, dtype), strict=True)
 
 
+def test_a_product_overflows_only_if_its_result_does(device):
+    counting, swinging = np.arange(70_000, dtype="f4"), np.tile(np.float32([2**100, 2**-100]), 35_000)
+    rows = np.stack([counting, np.where(counting, np.float32(0.1), np.inf), swinging, -counting])
+    x = ts.asarray(rows, device=device)
+    np.testing.assert_array_equal(ts.cumprod(x, 1), rows.cumprod(1), strict=True)
+    assert ts.prod(x, 1).tolist() == [0, np.inf, 1, 0]
+    assert ts.prod(x[0, 1:]).item() == np.inf
+
+
 def test_more_ones_than_float32_can_count_one_by_one(device):
     ones = ts.broadcast_to(ts.ones((), "f4", device=device), (2**24 + 1000, 2))
     assert ts.sum(ones, axis=0).tolist() == [16778216] * 2

@@ -206,9 +206,9 @@ class SliceThread:
         """Merge the states of the group's threads, and give each the result."""
         return k.workgroup.reduce(merge, state, self.group.threads, self.group.spacing)
 
-    def scan(self, value: k.Value, **operation: Any) -> tuple[k.Value, k.Value]:
+    def scan(self, value: k.Value) -> tuple[k.Value, k.Value]:
         """`workgroup.scan` over the group's threads."""
-        return k.workgroup.scan(value, self.group.threads, self.group.spacing, **operation)
+        return k.workgroup.scan(value, self.group.threads, self.group.spacing)
 
 
 def innermost_axis(array: Array) -> int:

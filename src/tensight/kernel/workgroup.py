@@ -97,23 +97,28 @@ def reduce(
     return state
 
 
-def scan(
-    value: Value,
+def scan_states(
+    merge: Callable[[State, State], State],
+    state: State,
+    identity: State,
     threads: int | None = None,
     spacing: int = 1,
-    merge: Callable[[Value, Value], Value] = Value.__add__,
-    identity: Value | None = None,
-) -> tuple[Value, Value]:
-    """The sum over the threads before this one in its thread group, and the sum over the whole group.
-
-    Another commutative `merge` needs its `identity`.
-    """
-    threads, before = threads or size(), constant(0, value.dtype) if identity is None else identity
+) -> tuple[State, State]:
+    """The merged states of the threads before this one in its thread group, and of all. `merge` must commute."""
+    threads, before = threads or size(), identity
     for level in range(threads.bit_length() - 1):
-        other = shuffle_xor(value, spacing << level)
-        before = where(_rank(threads, spacing) & 1 << level != 0, merge(before, other), before)
-        value = merge(value, other)
-    return before, value
+        other = [shuffle_xor(value, spacing << level) for value in state]
+        is_later = _rank(threads, spacing) & 1 << level != 0
+        before = [where(is_later, new, old) for new, old in zip(merge(before, other), before, strict=True)]
+        state = merge(state, other)
+    return before, state
+
+
+def scan(value: Value, threads: int | None = None, spacing: int = 1) -> tuple[Value, Value]:
+    """The sum over the threads before this one in its thread group, and the sum over the whole group."""
+    zero = constant(0, value.dtype)
+    (before,), (total,) = scan_states(lambda a, b: [a[0] + b[0]], [value], [zero], threads, spacing)
+    return before, total
 
 
 def sums(values: Sequence[Value]) -> list[Value]:

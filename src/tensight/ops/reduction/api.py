@@ -19,7 +19,7 @@ from tensight.array.dtypes import as_dtype, fitted
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.elementwise import api as elementwise
-from tensight.ops.reduction.reducers import AnyOrAll, Extreme, OverflowSafeMean, Product, Total
+from tensight.ops.reduction.reducers import AnyOrAll, Extreme, FloatProduct, OverflowSafeMean, Product, Total
 from tensight.ops.shape.views import reduced_axes
 
 Axes = int | Sequence[int] | None
@@ -63,7 +63,7 @@ def _can_overflow(source: k.DType, total: k.DType) -> bool:
 
 def reducer_for(kind: str, source: k.DType, state: tuple[k.DType, ...]) -> Reducer:
     if kind == "prod":
-        return Product(state)
+        return FloatProduct((*state, k.i32)) if k.is_float(state[0]) else Product(state)
     if kind not in ("sum", "mean"):
         return (AnyOrAll if kind in ("any", "all") else Extreme)(state, kind, source)
     if kind == "mean" and _can_overflow(source, state[0]):

@@ -9,10 +9,12 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.algorithms import ordering
+from tensight.algorithms.exponents import joined, separated
 from tensight.algorithms.predicates import truth
 from tensight.algorithms.reduce import State
 
 _HEADROOM = 2.0**64  # more than any array has elements
+_MOST_EXPONENT = 1 << 29  # so that adding two cannot wrap
 
 
 class Total(NamedTuple):
@@ -35,7 +37,7 @@ class Total(NamedTuple):
 
 
 class Product(NamedTuple):
-    """The `Reducer` for `prod`. Integers are multiplied as unsigned, so that they wrap as NumPy's do."""
+    """The `Reducer` for `prod` of integers. They are multiplied as unsigned, so that they wrap as NumPy's do."""
 
     state: tuple[k.DType, ...]
 
@@ -50,6 +52,28 @@ class Product(NamedTuple):
 
     def finish(self, state: State, count: k.Value) -> State:
         return state
+
+
+class FloatProduct(NamedTuple):
+    """The `Reducer` for `prod` of floats. Its state is a mantissa and an exponent.
+
+    A plain product of a part could overflow or underflow, and would then make NaN of another part's zero or infinity.
+    """
+
+    state: tuple[k.DType, ...]
+
+    def identity(self) -> State:
+        return [k.constant(1, self.state[0]), k.constant(0, k.i32)]
+
+    def start(self, values: Sequence[k.Value], index: k.Value) -> State:
+        return list(separated(values[0].to(self.state[0])))
+
+    def merge(self, a: State, b: State) -> State:
+        mantissa, exponent = separated(a[0] * b[0])
+        return [mantissa, k.clamp(a[1] + b[1] + exponent, -_MOST_EXPONENT, _MOST_EXPONENT)]
+
+    def finish(self, state: State, count: k.Value) -> State:
+        return [joined(state[0], state[1])]
 
 
 class OverflowSafeMean(NamedTuple):

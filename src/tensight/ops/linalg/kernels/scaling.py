@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensight import kernel as k
+from tensight.algorithms.exponents import joined, separated
 from tensight.kernel.math.elementary import log
 
 # The largest entry is scaled to about 2 to this power, the most at which fourth powers of column norms stay finite.
@@ -98,24 +99,16 @@ class ScaledProduct:
 
     def _absorb_exponent(self, factor: k.Value) -> k.Value:
         """Add the factor's exponent to the product's, and return its mantissa."""
-        exponent = _clamp_exponent(_exponent(magnitude_bits(factor), factor.dtype), factor.dtype)
+        mantissa, exponent = separated(factor)
         self._exponent.set(self._exponent + exponent)
-        return factor * _power_of_two(-exponent, factor.dtype)
+        return mantissa
 
     def outputs(self, out: k.Ref, logs: k.Ref | None) -> list[tuple[k.Ref, k.Value]]:
         """What to store in each array: the product; or with `logs`, its sign and the logarithm of its magnitude."""
         if logs is None:
-            return [(out, self._result())]
+            return [(out, joined(self._mantissa.get(), self._exponent.get(), 0.0))]
         self.renormalise()
         mantissa = self._mantissa.get()
         sign = k.where(k.is_nan(mantissa) | (mantissa == 0.0), abs(mantissa), 1.0)
         logarithm = k.fma(self._exponent.to(out.dtype), math.log(2), log(abs(mantissa)))
         return [(out, k.where(mantissa < 0.0, -sign, sign)), (logs, logarithm)]
-
-    def _result(self) -> k.Value:
-        """The product. The exponent is applied in two halves, since 2 to the whole of it may be out of range."""
-        dtype = self._mantissa.dtype
-        first = _clamp_exponent(self._exponent >> 1, dtype)
-        second = _clamp_exponent(self._exponent - first, dtype)
-        partial = self._mantissa * _power_of_two(first, dtype)
-        return k.fma(partial, _power_of_two(second, dtype), 0.0)
