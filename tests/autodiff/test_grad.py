@@ -142,6 +142,16 @@ def test_the_backward_pass_of_a_chain_is_one_kernel():
     assert len(ts.explain(ts.grad(lambda x: ts.tanh(x * 2 + 1).sum()), X).launches) == 1
 
 
+def test_a_function_may_give_its_sizes_to_code_that_takes_only_real_ones():
+    def loss(x, seed):
+        return (x * np.mgrid[: x.shape[0], :3][0] * np.random.default_rng(seed).random()).sum()
+
+    slope = ts.grad(loss)
+    for n, seed in (5, 7), (6, 7), (5, 8):
+        expected = np.mgrid[:n, :3][0] * np.random.default_rng(seed).random()
+        np.testing.assert_allclose(slope(np.ones((n, 3)), seed), expected)
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_one_trace_serves_many_sizes(is_compiled):
     slope = ts.grad(lambda x: (x[1:] * x.mean(0)).sum())

@@ -63,6 +63,8 @@ class Tracer(Trace):
         """If it is a list, it collects the flags of the checks that are left until the graph has run."""
         self.evaluator: Callable[[Array], Array] | None = None
         """If there is one, the function may read values on the host."""
+        self.has_real_sizes = False
+        """Whether users' functions get real sizes and floats, and not symbols."""
         self.from_arguments: set[Buffer] = set()
         self._varying: set[Buffer] = set()  # those, and what depends on a held array
         self._placeholders: weakref.WeakValueDictionary[Buffer, Placeholder] = weakref.WeakValueDictionary()

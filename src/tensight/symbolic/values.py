@@ -29,8 +29,8 @@ class Symbol:
     def _check(self) -> None:
         if self.trace.is_over:
             raise RuntimeError(
-                "this number is a symbolic size from a function under grad or compile(dynamic=True), and has no "
-                "value outside it; return it from the function instead of storing it"
+                "this number is a symbolic size or integer argument of a function under grad or compile(dynamic=True), "
+                "and has no value outside it; return it from the function instead of storing it"
             )
 
     def __getattr__(self, name: str) -> Any:

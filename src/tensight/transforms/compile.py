@@ -45,8 +45,8 @@ def call_watched(function: Callable[..., Any], arguments: Arguments) -> Any:
     """Within a trace: call a user's function, and note the Python state that it reads."""
     tree_flatten(arguments, lambda x: not is_scalar(x), leaves := list[Any]())
     state = State(function, leaves)
-    cast(Tracer, recording.get()).watched.extend(state.watched)
-    if "type" in state.names:  # `type(x)` would show a `Scalar` or a `Size`
+    (tracer := cast(Tracer, recording.get())).watched.extend(state.watched)
+    if tracer.has_real_sizes or "type" in state.names:  # `type(x)` would show a `Scalar` or a `Size`
         arguments = tree_map(_with_real_sizes, lambda _: True, pin(arguments))
     return function(*arguments[0], **arguments[1])
 
@@ -108,10 +108,11 @@ class Traced(NamedTuple):
 
 def trace(
     function: Callable[..., Any], treedef: Any, arrays: list[Array], device: Device, will_run: bool = True,
-    with_weights: bool = True,
+    with_weights: bool = True, has_real_sizes: bool = False,
 ) -> Traced:  # fmt: skip
     """`treedef` is that of the arguments and the options. `with_weights` is passed to `optimise`."""
     tracer = Tracer(device)
+    tracer.has_real_sizes = has_real_sizes
     try:
         with recording_into(tracer), watching_torch(tracer):
             inputs = iter([tracer.add_input(x) for x in arrays])
@@ -136,11 +137,12 @@ def _trace_call(function: Callable[..., Any], call: Call) -> Traced:
     try:
         return trace(function, call.treedef, call.arrays, call.device, with_weights=with_weights)
     except Exception:
-        if not call.floats:
+        if not (call.floats or call.symbols):
             raise
-    # Some C functions, such as OpenCV's, take only a real float. Any other error is raised again here.
-    treedef = tree_flatten(pin(call.arguments(call.arrays)), lambda x: type(x) is Array, [])
-    return trace(function, treedef, call.arrays, call.device, with_weights=with_weights)
+    # Some functions, such as OpenCV's and `numpy.mgrid`, take only real numbers. Any other error is raised again here.
+    return trace(
+        function, call.treedef, call.arrays, call.device, with_weights=with_weights, has_real_sizes=True
+    )
 
 
 def _check_writable(array: Array) -> None:
