@@ -228,7 +228,7 @@ def test_a_damaged_file_is_refused(tmp_path):
         (tmp_path / "model.onnx").write_bytes(data)
         with pytest.raises(ModelError, match=r"model\.onnx"):
             ts.onnx.load(tmp_path / "model.onnx")
-    with pytest.raises(ModelError, match="must be a file"):
+    with pytest.raises(ModelError, match="it is a folder"):
         ts.onnx.load(tmp_path)
     with pytest.raises(FileNotFoundError):
         ts.onnx.load(tmp_path / "missing.onnx")

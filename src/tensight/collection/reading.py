@@ -37,6 +37,8 @@ class Collection:
     """The photos, by their paths from the photo folder, as they were when this was opened."""
 
     def __init__(self, output: Path) -> None:
+        if output.is_file():
+            raise NotADirectoryError(f"{output} is a file; pass the folder that holds database.db")
         self._output, self._database = output, database_in(output)
         with self._connected() as db:
             settings = settings_of(db, self._database)
@@ -142,7 +144,9 @@ class Collection:
         Raises ValueError if the database no longer has the photos and keypoints that it refers to.
         """
         if not (folder := self._output / "sparse" / str(number)).is_dir():
-            raise FileNotFoundError(f"there is no model in {folder}; run collect with --map")
+            others = sorted(path.name for path in folder.parent.glob("[0-9]*"))
+            advice = f"the models are {', '.join(others)}" if others else "run collect with --map"
+            raise FileNotFoundError(f"there is no model in {folder}; {advice}")
         pixels: dict[str, NDArray[np.float64]] = {}
         model = read_model(folder, pixels)
         with self._connected() as db:

@@ -55,6 +55,8 @@ class Model:
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> Any:
         names = [x.name for x in self._inputs]
+        if any(isinstance(x, Mapping) for x in arrays):
+            raise TypeError("onnx: for a dict of inputs, write model(**feed) or model.run(None, feed)")
         if len(arrays) > len(names) or not named.keys().isdisjoint(names[: len(arrays)]):
             raise ValueError(
                 f"onnx: the model's inputs are {names}, but it was given {len(arrays)} by position and {list(named)}"

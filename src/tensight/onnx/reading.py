@@ -310,6 +310,8 @@ def _contents(data: bytes, path: Path | None) -> Contents:
 def read(source: Path | bytes) -> Contents:
     path = source if isinstance(source, Path) else None
     try:
+        if path and path.is_dir():
+            raise ModelError("it is a folder; pass the model's file")
         if path and (not stat.S_ISREG(path.stat().st_mode) or path.stat().st_size > MOST_BYTES):
             raise ModelError("it must be a file of under 2 GiB; larger weights go in external data")
         data = source.read_bytes() if isinstance(source, Path) else source
