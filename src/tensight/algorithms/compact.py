@@ -138,17 +138,26 @@ def _compact_flagged(
     *,
     unroll: int,
 ) -> None:
+    def pack(indices: list[k.Value], end: k.Value | None) -> None:
+        def load(array: k.Ref, index: k.Value) -> k.Value:
+            return array.load(index, None if end is None else index < end)
+
+        loaded = [
+            (index.to(k.i32) if values is None else load(values, index), truth(load(flags, index)))
+            for index in indices
+        ]
+        for value, flag in loaded:
+            slot.set(slot + k.subgroup.pack(out, slot.get(), value, flag))
+
     with _first_slot(counts, lists, total) as slot:
         for indices, end in _segment_loop(lists, unroll):
-            loaded = [
-                (
-                    index.to(k.i32) if values is None else values.load(index, index < end),
-                    truth(flags.load(index, index < end)),
-                )
-                for index in indices
-            ]
-            for value, flag in loaded:
-                slot.set(slot + k.subgroup.pack(out, slot.get(), value, flag))
+            if k.target().is_gpu:
+                pack(indices, end)
+                continue
+            with k.if_(k.all_lanes(indices[-1] < end)):  # masked loads are slow without AVX-512
+                pack(indices, None)
+            with k.else_():
+                pack(indices, end)
 
 
 def _count_segments(

@@ -224,16 +224,26 @@ class VectorWriter(LlvmWriter):
     def compress_store(self, op: Op) -> None:
         memory, (index, value, mask) = op.attr.memory, op.args
         element = scalar_type(memory.dtype, stored=True)
-        self.call(
-            "void",
-            f"llvm.masked.compressstore.{suffix(element, self.lanes)}",
-            (
-                vector_type(element, self.lanes),
-                self._recast(self.vector(value), memory.dtype, True, loading=False),
-            ),
-            ("ptr", self._address(memory, index, 0)),
-            (self.mask_type, self.vector(mask)),
-        )
+        kind, address = vector_type(element, self.lanes), self._address(memory, index, 0)
+        values, flags = self._recast(self.vector(value), memory.dtype, True, loading=False), self.vector(mask)
+        if self.function.target.is_avx512:
+            name = f"llvm.masked.compressstore.{suffix(element, self.lanes)}"
+            self.call("void", name, (kind, values), ("ptr", address), (self.mask_type, flags))
+            return
+        # LLVM would branch on each flag, which a CPU cannot predict. Instead every lane stores. One without a flag uses
+        # the place of the next flagged lane, or of the last, which then overwrites it.
+        bits = self.value(f"bitcast {self.mask_type} {flags} to i{self.lanes}")
+        bits = self.value(f"zext i{self.lanes} {bits} to i64")
+        with self.when(self.any(flags)):
+            last = self.value(
+                f"sub i64 63, {self.call('i64', 'llvm.ctlz.i64', ('i64', bits), ('i1', 'true'))}"
+            )
+            others = self.value(f"xor i64 {bits}, {self.value(f'shl i64 1, {last}')}")
+            for lane, below in [*((n, (1 << n) - 1) for n in range(self.lanes - 1)), (last, -1)]:
+                count = self.call("i64", "llvm.ctpop.i64", ("i64", self.value(f"and i64 {others}, {below}")))
+                place = self.value(f"getelementptr {element}, ptr {address}, i64 {count}")
+                own = self.value(f"extractelement {kind} {values}, i64 {lane}")
+                self.do(f"store {element} {own}, ptr {place}, align 1")
 
     def prefetch(self, op: Op) -> None:
         if self.strides[op.args[0]] is not None:
