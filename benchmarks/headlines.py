@@ -41,7 +41,7 @@ HEADLINES = (
     Headline("3x3 max pooling", "pool", r"max pool (\(\d+, 64, 112, 112\)) k3 s2, channels first$", _NATIVE),
     Headline("Sort", "everyday", r"sort (\(10+,\))", _NATIVE),
     Headline("Gradients of a 3x3 convolution", "gradients",
-             r"3x3 convolution of (\(\d+, 64, 56, 56\)), stride 1, .* ts.value_and_grad", _NATIVE),
+             r"3x3 convolution of (\(\d+, 64, 56, 56\)), stride 1, .* ts.value_and_grad$", _NATIVE),
     Headline("ONNX models", "onnx_models", _MODEL + "float32", "cuda webgpu", True),
     Headline("ONNX models", "onnx_models", r"[\w-]+, batch 1, float32", "cpu", True),
     Headline('ONNX models with `precision("fast")`, against TF32', "onnx_models", _MODEL + "fast", "cuda"),
