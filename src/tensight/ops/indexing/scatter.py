@@ -37,8 +37,6 @@ class Updates(NamedTuple):
     """Whether it is known that no row is named twice."""
     missed: Array | None = None
     """For `add_and_check`."""
-    batch: int = 1
-    """The updates come in so many equal runs, no two of which name the same row."""
 
 
 def _ravel(flat: k.Value, *indexing: k.Value) -> list[k.Value]:
@@ -84,26 +82,22 @@ def _total(*sums: k.Value) -> list[k.Value]:
     return [k.tree_reduce(k.Value.__add__, sums)]
 
 
-def _add_in_parts(target: Array, rows: Array, values: Array, rule: str, parts: int, batch: int) -> None:
+def _add_in_parts(target: Array, rows: Array, values: Array, rule: str, parts: int) -> None:
     """Floats are added in float64, since a float32 sum would stall in a row that gets millions of updates."""
     (height, width), dtype = target.shape, k.f64 if k.is_float(target.dtype) else target.dtype
     sums = empty((parts, height + _GAP, width), dtype, target.device)[:, :height]
     copy_into(sums[0], target)
     fill(sums[1:], -0.0)  # adding that changes nothing, not even the sign of a zero
-    cpu_serial.apply_in_order(
-        sums if batch == 1 else broadcast("scatter", sums, (batch, height, width)), rows, values, rule
-    )
+    cpu_serial.apply_in_order(sums, rows, values, rule)
     map_into([target], _total, [sums[n] for n in range(parts)])
 
 
-def _accumulate(
-    target: Array, rows: Array, values: Array, rule: str, missed: Array | None = None, batch: int = 1
-) -> None:
+def _accumulate(target: Array, rows: Array, values: Array, rule: str, missed: Array | None = None) -> None:
     is_sum = rule in ("add", "subtract")
     if is_sum and target.dtype.kind in "iu":  # sums wrap alike, whatever the sign
         target, values = as_bits(target), as_bits(values)
     on_gpu = target.device.target.is_gpu
-    parts = _parts(target, rows) if is_sum and not on_gpu and batch == 1 else 1
+    parts = _parts(target, rows) if is_sum and not on_gpu else 1
     if not on_gpu and parts == 1 and not (is_sum and k.is_float(target.dtype) and target.dtype != k.f64):
         cpu_serial.apply_in_order(target[None], rows, values, rule)
     elif target.shape[0] > _SPARSE * rows.size:
@@ -116,13 +110,13 @@ def _accumulate(
     elif on_gpu:
         gpu_extremes.keep_extreme(target, rows, values, rule)
     else:
-        _add_in_parts(target, rows, values, rule, parts, batch)
+        _add_in_parts(target, rows, values, rule, parts)
 
 
 @partial(Primitive, writes=True)
 def scatter(target: Array, updates: Updates, rule: str | None) -> None:
     """`target[row] = rule(target[row], value)` for each update. Without a rule, a row gets its last value."""
-    rows, values, axes, overlapping, is_distinct, missed, batch = updates
+    rows, values, axes, overlapping, is_distinct, missed = updates
     bins, width = math.prod(target.shape[:axes]), math.prod(target.shape[axes:])
     if not (target.size and rows.size):
         return
@@ -139,7 +133,7 @@ def scatter(target: Array, updates: Updates, rule: str | None) -> None:
     if rule is None:
         _assign(matrix, rows, values, is_distinct)
     else:
-        _accumulate(matrix, rows, values, rule, missed, batch)
+        _accumulate(matrix, rows, values, rule, missed)
     if view is None:
         copy_into(target, matrix.restrided(target.shape))
 
@@ -159,12 +153,36 @@ def add_and_check(target: Array, updates: Updates, rule: str) -> tuple[Array, An
 
 
 @primitive
-def segment_sum(labels: Array, values: Array | None, segments: int, dtype: k.DType, batch: int = 1) -> Array:
+def segment_sum(labels: Array, values: Array | None, segments: int, dtype: k.DType) -> Array:
     """The sum of the values, or rows of values, that have each label; or without values, each label's count.
 
-    Labels are as `Updates.rows`, so nothing is checked and nothing waits. `batch` too is as in `Updates`.
+    Labels are as `Updates.rows`, so nothing is checked and nothing waits.
     """
     shape = (segments, *(() if values is None else values.shape[labels.ndim :]))
     fill(sums := empty(shape, k.i32 if values is None else dtype, labels.device), 0)
-    scatter(sums, Updates(labels, np.int32(1) if values is None else values, batch=batch), "add")
+    scatter(sums, Updates(labels, np.int32(1) if values is None else values), "add")
     return sums if sums.dtype == dtype else copy(sums, dtype)
+
+
+def _product(a: k.Value, b: k.Value) -> list[k.Value]:
+    return [a * b]
+
+
+def weighted_segment_sum(labels: Array, weights: Array, values: Array, segments: int) -> Array:
+    """`segment_sum` of values (batch, points, width), each of which has n labels and weights: (batch, points, n).
+
+    All three are contiguous, and no label occurs in two members of the batch.
+    """
+    (batch, points, width), dtype, device = values.shape, weights.dtype, values.device
+    if device.target.is_gpu:
+        terms = empty((*labels.shape, width), dtype, device)
+        map_into([terms], _product, [weights[..., None], values[:, :, None]])
+        return segment_sum(labels, terms, segments, dtype)
+    # The CPU multiplies as it adds, since storing the products would take longer than adding them.
+    fill(sums := empty((segments, width), k.f64, device), 0)
+    targets, rows = (
+        broadcast("scatter", sums, (batch, *sums.shape)),
+        values.restrided((batch * points, width)),
+    )
+    cpu_serial.apply_in_order(targets, labels, rows, "add", weights)
+    return sums if dtype == k.f64 else copy(sums, dtype)

@@ -13,12 +13,11 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
-from tensight.algorithms.map.schedule import map_into
 from tensight.algorithms.taps import Tap
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, empty, launch
 from tensight.graph import primitive
-from tensight.ops.indexing.scatter import segment_sum
+from tensight.ops.indexing.scatter import weighted_segment_sum
 from tensight.ops.resample.filters import TAPS, Interpolation
 from tensight.ops.resample.sampling import Footprint, load_in_pairs, suits_pairs, weighted_sum
 from tensight.ops.resample.warping import Orders, PaddingMode, locate_point, precision_of
@@ -67,13 +66,9 @@ def _grid_taps(
     weights.store_wide(point * len(places), products, aligned=len(places) == 4 and weights.dtype == k.f32)
 
 
-def _product(a: k.Value, b: k.Value) -> list[k.Value]:
-    return [a * b]
-
-
 @primitive
 def image_gradient(g: Array, grid: Array, lengths: tuple[int, ...], sampling: Sampling) -> Array:
-    """Each point's gradient goes to its taps through `segment_sum`, whose bits repeat."""
+    """Each point's gradient goes to its taps through a sum by label, whose bits repeat."""
     (batch, channels, *_), points, device = g.shape, math.prod(g.shape[2:]), g.device
     shape, count, dtype = (
         (batch, points, TAPS[sampling.mode] ** 2),
@@ -83,16 +78,8 @@ def image_gradient(g: Array, grid: Array, lengths: tuple[int, ...], sampling: Sa
     pixels, weights = empty(shape, k.i32 if count < 2**31 else k.i64, device), empty(shape, dtype, device)
     launch(_grid_taps, (points, batch), pixels, weights, contiguous(grid), lengths, points, sampling=sampling)
     by_point = contiguous(reshaped(g, (batch, channels, points)).mT)
-    map_into(
-        [terms := empty((*shape, channels), dtype, device)],
-        _product,
-        [weights[..., None], by_point[:, :, None]],
-    )
-    return (
-        segment_sum(pixels, terms, count, dtype, batch)
-        .restrided((batch, *lengths, channels))
-        .permuted((0, 3, 1, 2))
-    )
+    sums = weighted_segment_sum(pixels, weights, by_point, count)
+    return sums.restrided((batch, *lengths, channels)).permuted((0, 3, 1, 2))
 
 
 @k.kernel()

@@ -16,6 +16,7 @@ def _scatter_in_order(
     target: Matrix,
     rows: Rows,
     values: Matrix,
+    weights: k.Ref | None,
     count: k.Value,
     share: k.Value,
     spacing: k.Value,
@@ -23,6 +24,7 @@ def _scatter_in_order(
     rule: str | None,
     width: int | None,
     is_dense: bool,
+    uses: int,
 ) -> None:
     """All lanes take the same update. They share its columns if it is wide and dense; otherwise the code is scalar.
 
@@ -38,7 +40,9 @@ def _scatter_in_order(
         target, values = target._replace(column_stride=1), values._replace(column_stride=1)
 
     def apply(row: k.Value, update: k.Value, column: k.Operand) -> None:
-        at, value = target.at(row, column), values.read(update, column)
+        at, value = target.at(row, column), values.read(update // uses, column)
+        if weights is not None:
+            value = value.to(weights.dtype) * weights[update]
         if rule is not None:
             dtype = accumulator_type(target.data.dtype)
             value = RULES[rule](target.data[at].to(dtype), value.to(dtype))
@@ -76,12 +80,17 @@ def _scatter_in_order(
     return None
 
 
-def apply_in_order(targets: Array, rows: Array, values: Array, rule: str | None) -> None:
-    """`targets` is a stack of matrices, each of which gets its own run of the updates."""
+def apply_in_order(
+    targets: Array, rows: Array, values: Array, rule: str | None, weights: Array | None = None
+) -> None:
+    """`targets` is a stack of matrices, each of which gets its own run of the updates.
+
+    With contiguous `weights` of shape (..., n), each row of values serves n updates in turn, times their weights.
+    """
     (parts, height, width), (spacing, *strides) = targets.shape, targets.strides
     is_dense = strides[0] == 1 if width == 1 else strides[1] == values.strides[1] == 1
     launch(
-        _scatter_in_order, parts, Matrix(targets, *strides), Rows(rows, height, width), as_matrix(values), rows.size,
-        ceil_div(rows.size, parts), spacing, rule=rule, width=width if width <= _UNROLLED_WIDTH else None,
-        is_dense=is_dense,
+        _scatter_in_order, parts, Matrix(targets, *strides), Rows(rows, height, width), as_matrix(values), weights,
+        rows.size, ceil_div(rows.size, parts), spacing, rule=rule, width=width if width <= _UNROLLED_WIDTH else None,
+        is_dense=is_dense, uses=1 if weights is None else weights.shape[-1],
     )  # fmt: skip
