@@ -31,6 +31,7 @@ from tensight.ops.conv.problem import (
     as_one_row,
     is_interleaved,
     strided_images,
+    with_interleaved_input,
     without_gaps,
 )
 
@@ -38,6 +39,7 @@ _DEPTH = 128  # rows of a panel that are used together: they stay in the first-l
 _PATCH_BYTES = 256 << 10  # what a patch should fit in, to stay cached
 _MOST_PIXELS = 192  # of a task's result
 _MOST_TAPS_AT_ONCE = 7  # taps of a filter's row
+_COLOURS = 4
 
 
 @k.kernel(subgroup=True)
@@ -206,10 +208,14 @@ def _raw_rows(problem: ConvProblem) -> tuple[int, int] | None:
     """
     x, lanes = problem.x, problem.x.device.target.lanes
     is_smaller = problem.channels < lanes and x.shape[1] <= x.strides[3] < lanes * min(problem.groups, 8)
-    return (x.strides[3], problem.channels) if is_smaller and is_interleaved(x) else None
+    return (x.strides[3], problem.channels) if is_smaller and (is_interleaved(x) or x.shape[1] == 1) else None
 
 
 def run(problem: ConvProblem, weights: Array) -> None:
+    if 1 < problem.x.shape[1] <= _COLOURS and not is_interleaved(problem.x):
+        problem = with_interleaved_input(
+            problem
+        )  # then its rows are copied unchanged, and not to a vector a pixel
     problem = as_one_row(without_gaps(problem))
     device = problem.x.device
     stencil = symbolic.concrete(problem.stencil)
