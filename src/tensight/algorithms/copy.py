@@ -12,6 +12,7 @@ from tensight.algorithms.map.schedule import IndexRamp, LookupTable, map_into
 from tensight.algorithms.predicates import truth
 from tensight.array import Array, empty, limits
 from tensight.array.scalars import integer_operand, size_as_operand
+from tensight.backends import Device
 from tensight.graph import primitive
 
 # The arrays that one launch concatenates. A WebGPU kernel may bind only eight, and one is the target.
@@ -50,6 +51,12 @@ def fill(target: Array, value: Any) -> None:
     else:
         number = _bits_of(symbolic.concrete(value), target.dtype, bits.dtype)
     map_into([bits], _unchanged, [integer_operand(number, bits.dtype)])
+
+
+def flat_offsets(shape: Sequence[int], strides: Sequence[int], dtype: k.DType, device: Device) -> Array:
+    """A table of each element's offset, for kernels that take several strided axes as one."""
+    map_into([table := empty(shape, dtype, device)], _unchanged, [IndexRamp(tuple(strides))])
+    return table
 
 
 @primitive

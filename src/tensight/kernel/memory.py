@@ -40,7 +40,10 @@ class Ref:
     def _index(self, index: Operand) -> Op:
         trace = tracing.get()
         self.memory.used = True
-        if self._start is not None:
+        if isinstance(self._start, Value) and not trace.target.is_gpu:
+            terms = [convert(term, trace.index_type) for term in (self._start, index)]
+            index = emit("add", trace.index_type, *terms, attr="shifted")
+        elif self._start is not None:
             index = self._start + index
         if self._is_interleaved:
             index = emit("lane", i32) + index * trace.target.lanes

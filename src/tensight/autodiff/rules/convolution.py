@@ -9,14 +9,28 @@ from tensight.algorithms.windows import Layout, Window, as_images
 from tensight.array import Array
 from tensight.autodiff.backward import Backward, rule
 from tensight.autodiff.rules.products import before_activation
+from tensight.autodiff.rules.reduction import widened
+from tensight.ops.conv.kernels import cpu_filter_gradient
 from tensight.ops.conv.lower import convolution
 from tensight.ops.matmul.kernels import cuda_filter_gradient
 from tensight.routines.transposed_convolution import transposed_convolution
 
 
+def _window_products(g: Array, windows: Array) -> Array:
+    by_group = g.reshape(g.shape[0], groups := windows.shape[1], g.shape[1] // groups, *g.shape[2:])
+    return ts.einsum("bgoyx,bgcijyx->gocij", by_group, windows)  # type: ignore[no-any-return]
+
+
+@rule("window_products")
+def _window_products_kernel(backward: Backward, g: Array, y: Array, *operands: Any) -> None:
+    backward.through(_window_products, g, *operands)
+
+
 def _filter_gradient(g: Array, x: Array, window: Window, groups: int) -> Array:
     """`g` and `x` have shape (batch, channels, height, width)."""
     rows, columns = axes = window.over("conv2d", x.shape[2:])
+    if has_kernel := cpu_filter_gradient.suits(g, groups):
+        x = widened(x)  # it would otherwise convert each pixel at each use
     x = ts.pad(x, ((0, 0), (0, 0), *((axis.before, axis.overhang) for axis in axes)))
     (batch, channel, down, across), channels = x.strides, x.shape[1] // groups
     windows = x.restrided(
@@ -26,8 +40,8 @@ def _filter_gradient(g: Array, x: Array, window: Window, groups: int) -> Array:
             across * columns.stride,
         ),
     )  # fmt: skip
-    by_group = g.reshape(g.shape[0], groups, g.shape[1] // groups, *g.shape[2:])
-    return ts.einsum("bgoyx,bgcijyx->gocij", by_group, windows).reshape(-1, channels, *window.size)  # type: ignore[no-any-return]
+    products = cpu_filter_gradient.window_products if has_kernel else _window_products
+    return products(g, windows).reshape(-1, channels, *window.size)
 
 
 @rule("filter_gradient")

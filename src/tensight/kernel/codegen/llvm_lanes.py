@@ -71,8 +71,11 @@ class VectorWriter(LlvmWriter):
     def _address(self, memory: Memory, index: Op, part: int, *, vector: bool = False) -> str:
         element = scalar_type(memory.dtype, stored=True)
         base = self.value(f"getelementptr {element}, ptr {self.pointers[memory]}, i64 {part}")
-        offset = f"{self.type(index.dtype, vector)} {self.operand(index, vector)}"
-        return self.value(f"getelementptr {element}, ptr {base}, {offset}")
+        # A shifted array gets its own pointer, which LLVM hoists out of loops. It would redo and widen an int32 sum.
+        for term in index.args if index.kind == "add" and index.attr == "shifted" and not vector else [index]:
+            offset = f"{self.type(term.dtype, vector)} {self.operand(term, vector)}"
+            base = self.value(f"getelementptr {element}, ptr {base}, {offset}")
+        return base
 
     def _recast(self, value: str, dtype: DType, vector: bool, *, loading: bool) -> str:
         """Convert between an element's forms in memory and in a register."""

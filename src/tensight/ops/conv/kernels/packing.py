@@ -1,6 +1,7 @@
 """Weights rearranged so that neighbouring output channels are neighbours in memory."""
 
 from tensight import kernel as k
+from tensight.algorithms.copy import copy_into
 from tensight.algorithms.image_batches import GridDivisors, flat_index, thread_grid, thread_position
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.array import Array, empty, launch
@@ -52,7 +53,11 @@ def to_panels(
     if width == 1 and packed_channels == channels and weight.is_contiguous and weight.dtype == dtype:
         return weight.restrided(shape)
     packed = empty(shape, dtype, weight.device)
-    if packed.size:
+    if not weight.device.target.is_gpu and dtype != k.i32 and packed.size == weight.size:
+        # Without zeros to add it is a transposing copy, which is three times as fast as the kernel's gathers.
+        step, *strides = weight.strides
+        copy_into(packed, weight.restrided(shape, (step * outputs, step * width, *strides, step)))
+    elif packed.size:
         grid, divisors = thread_grid(weight.device, (*shape[:4], width))
         launch(
             _pack_weight_panels, grid, packed, weight, weight.strides, outputs, channels, size[1], divisors,

@@ -9,8 +9,7 @@ from typing import Any
 
 from tensight import kernel as k
 from tensight import symbolic
-from tensight.algorithms.copy import fill
-from tensight.algorithms.map.schedule import IndexRamp, map_into
+from tensight.algorithms.copy import fill, flat_offsets
 from tensight.algorithms.reduce import reduce_axes
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.algorithms.split_bfloat import split_into, suits_tensor_cores, term_layout
@@ -60,10 +59,6 @@ def _pixel_rows(x: Array, groups: int, padding: Sequence[tuple[int, int]]) -> Ar
     return rows
 
 
-def _itself(value: k.Value) -> list[k.Value]:
-    return [value]
-
-
 @primitive
 def filter_gradient(g: Array, x: Array, window: Window, groups: int) -> Array:
     """`g` is the gradient of the convolution of `x`. Both are (batch, channels, height, width), of one dtype."""
@@ -71,8 +66,8 @@ def filter_gradient(g: Array, x: Array, window: Window, groups: int) -> Array:
     images = _pixel_rows(x, groups, [(axis.before, axis.overhang) for axis in axes])
     gradients, device = _pixel_rows(g, groups, [(0, 0)] * 2), g.device
     (terms, _, height, width, _, channels), outputs = images.shape, gradients.shape[-1]
-    corners = empty(gradients.shape[1:4], k.i32 if images.size < 2**31 else k.i64, device)
-    map_into([corners], _itself, [IndexRamp((height * width, down.stride * width, across.stride))])
+    steps = height * width, down.stride * width, across.stride
+    corners = flat_offsets(gradients.shape[1:4], steps, k.i32 if images.size < 2**31 else k.i64, device)
     (tile, programs), taps = _choose_tile(device, outputs), down.size * across.size
     tiles = groups * ceil_div(taps * channels, tile.height) * ceil_div(outputs, tile.width)
     wanted = symbolic.max(programs // tiles, ceil_div(corners.size, _LONGEST_PART))
