@@ -18,7 +18,7 @@ from tensight.routines.transposed_convolution import transposed_convolution
 
 def _window_products(g: Array, windows: Array) -> Array:
     by_group = g.reshape(g.shape[0], groups := windows.shape[1], g.shape[1] // groups, *g.shape[2:])
-    return ts.einsum("bgoyx,bgcijyx->gocij", by_group, windows)  # type: ignore[no-any-return]
+    return ts.einsum("bgoyx,bgcijyx->gocij", by_group, windows)
 
 
 @rule("window_products")
@@ -41,7 +41,7 @@ def _filter_gradient(g: Array, x: Array, window: Window, groups: int) -> Array:
         ),
     )  # fmt: skip
     products = cpu_filter_gradient.window_products if has_kernel else _window_products
-    return products(g, windows).reshape(-1, channels, *window.size)
+    return products(g, windows).reshape(-1, channels, *window.size)  # type: ignore[no-any-return]
 
 
 @rule("filter_gradient")
