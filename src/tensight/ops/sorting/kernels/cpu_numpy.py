@@ -22,8 +22,18 @@ def _by_blocks(function: Callable[..., None], *matrices: NDArray[Any]) -> None:
     if len(starts) == 1:
         function(*matrices)
         return
+    unclaimed = iter(starts)
+
+    def work() -> None:
+        for start in unclaimed:
+            function(*(x[start : start + step] for x in matrices))
+
+    # The caller works too, since new threads take long to start and at first share its core.
     with ThreadPoolExecutor(thread_count()) as pool:
-        list(pool.map(lambda start: function(*(x[start : start + step] for x in matrices)), starts))
+        jobs = [pool.submit(work) for _ in range(min(thread_count(), len(starts)) - 1)]
+        work()
+        for job in jobs:
+            job.result()
 
 
 def _sort(rows: NDArray[Any]) -> None:
