@@ -30,7 +30,10 @@ MAX_SERIAL_ADDITIONS = 64
 MIN_WORKGROUP = 128
 _LONG_SLICE = 512
 _MAX_STATIC_STRIDE = 16  # the CPU compiles in strides of up to this, and then shuffles instead of gathering
-_PREFETCH_BYTES = 16 << 10  # how far ahead a CPU vector prefetches along its slice
+_PREFETCH_BYTES, _PREFETCH_BYTES_AVX512 = (
+    1 << 10,
+    4 << 10,
+)  # how far ahead a CPU vector prefetches along its slice
 
 
 class SliceGroup(NamedTuple):
@@ -173,9 +176,8 @@ class SliceThread:
         memory, (stride, _, access_width), width = self.arrays[array], self._layouts[array], self.group.width
         at, mask = iteration.at, iteration.load_mask
         if width == 1:
-            ahead = (
-                _PREFETCH_BYTES // memory.dtype.itemsize if self.group.threads > 1 else 3 * k.target().lanes
-            )
+            distance = _PREFETCH_BYTES_AVX512 if k.target().is_avx512 else _PREFETCH_BYTES
+            ahead = distance // memory.dtype.itemsize if self.group.threads > 1 else 3 * k.target().lanes
             memory.prefetch(wanted := self.offset(array, at) + ahead)
             if k.target().is_avx512 and memory.dtype.itemsize == 8:  # such a vector covers two cache lines
                 memory.prefetch(wanted + 8)
