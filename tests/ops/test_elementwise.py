@@ -286,6 +286,17 @@ def test_operators_in_place_and_not(device):
         x /= 2
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f8"])
+def test_an_update_in_place_reaches_each_element_once(every_path, dtype):
+    for height, width in (1, 9999), (3, 5003), (200, 64), (200, 77), (700, 5):
+        host = (np.arange(height * (width + 3)) % 99).astype(dtype).reshape(height, -1)
+        x = ts.asarray(host.copy(), device=every_path)
+        for array in x, host:
+            view = array[:, 1:-2]
+            view += 7
+        check(x, host)
+
+
 def test_where_clip_and_astype(device):
     host = np.float32([-3.7, 0, 2.5, 100.9, np.nan])
     x = ts.asarray(host, device=device)

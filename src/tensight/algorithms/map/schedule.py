@@ -20,7 +20,7 @@ from tensight.algorithms.map.kernel import (
     cpu_map_wide,
     gpu_map,
 )
-from tensight.algorithms.map.traversal import ElementBlock, plan_traversal
+from tensight.algorithms.map.traversal import Edge, ElementBlock, plan_traversal
 from tensight.array import Array, launch, limits
 from tensight.array.scalars import RuntimeNumber
 from tensight.backends import Device
@@ -175,10 +175,9 @@ class _MapScheduler(NamedTuple):
         elif cpu_map_wide.lanes(target) > target.lanes and self.suits_wide_vectors(axes):
             kernel = cpu_map_wide
         lanes = kernel.lanes(target)
-        if self.is_in_place and x.size > lanes and x.size % lanes:
-            return self.run_split(given, starts, x, x.size // lanes * lanes)
         block = self.block(x, v, 1, lanes, short)
-        block = block._replace(masked=x.size < lanes, streamed=self.suits_streaming(axes, block))
+        edge: Edge = "masked" if x.size < lanes else "tail" if self.is_in_place else "overlap"
+        block = block._replace(edge=edge, streamed=self.suits_streaming(axes, block))
         return self.launch(kernel, axes, starts, block)
 
     def kernel_order(

@@ -1,19 +1,21 @@
 """Which blocks of a map go to which thread: planned on the host, and followed in the kernel.
 
 A block or a CPU vector that would pass the end of an axis is moved back to overlap the one before. It computes some
-elements twice, and needs no mask. The schedule of a map in place chooses sizes and blocks that never overlap.
+elements twice, and needs no mask. The schedule of a map in place chooses blocks and edges that never overlap.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tensight import kernel as k
 from tensight.algorithms.rounding import ceil_div
 
 Corner: TypeAlias = list[k.Value]
 """The coordinates of a block's first element: x, v and then the other axes."""
+Edge: TypeAlias = Literal["overlap", "masked", "tail"]
+"""How a CPU's row ends: its last vector overlaps the one before; its only one is masked; or a masked one follows."""
 
 # About the trip count that the CPU device assumes for two nested loops, when it decides how many cores to use.
 _PANEL_VECTORS = 150
@@ -33,8 +35,7 @@ class ElementBlock(NamedTuple):
     """How many of the function's results go to each target; see `map_into`."""
     interleaved: bool = False
     """Whether an element's layers are neighbours in memory, and the next element's follow them."""
-    masked: bool = False
-    """Whether x is shorter than the CPU's vector."""
+    edge: Edge = "overlap"
     streamed: bool = False
     """Whether the CPU uses non-temporal stores, which bypass its caches."""
 
@@ -111,10 +112,15 @@ class PanelTraversal(NamedTuple):
         column, row, *others = _digits(subgroup, self.bases)
         left, top, v = column * self.panel_width, row * self.panel_height, k.constant(0, lane.dtype)
         right = k.minimum(self.width - left, self.panel_width) + left
-        with k.if_(lane < self.width) if block.masked else nullcontext():
+        stop = right & -lanes if block.edge == "tail" else right
+        with k.if_(lane < self.width) if block.edge == "masked" else nullcontext():
             for y in k.loop(top, k.minimum(self.height - top, self.panel_height) + top):
-                for x in k.loop(left, right, lanes):
-                    yield [[lane if block.masked else k.minimum(x, self.width - lanes) + lane, v, y, *others]]
+                for x in k.loop(left, stop, lanes):
+                    first = k.minimum(x, self.width - lanes) if block.edge == "overlap" else x
+                    yield [[lane if block.edge == "masked" else first + lane, v, y, *others]]
+                if block.edge == "tail":
+                    with k.if_(lane < right - stop):
+                        yield [[stop + lane, v, y, *others]]
 
 
 def _equal_parts(size: int, most: int) -> tuple[int, int]:
