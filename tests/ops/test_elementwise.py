@@ -286,7 +286,7 @@ def test_operators_in_place_and_not(device):
         x /= 2
 
 
-@pytest.mark.parametrize("dtype", ["u1", "f8"])
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
 def test_an_update_in_place_reaches_each_element_once(every_path, dtype):
     for height, width in (1, 9999), (3, 5003), (200, 64), (200, 77), (700, 5):
         host = (np.arange(height * (width + 3)) % 99).astype(dtype).reshape(height, -1)
