@@ -30,10 +30,8 @@ MAX_SERIAL_ADDITIONS = 64
 MIN_WORKGROUP = 128
 _LONG_SLICE = 512
 _MAX_STATIC_STRIDE = 16  # the CPU compiles in strides of up to this, and then shuffles instead of gathering
-_PREFETCH_BYTES, _PREFETCH_BYTES_AVX512 = (
-    1 << 10,
-    4 << 10,
-)  # how far ahead a CPU vector prefetches along its slice
+# How far ahead a CPU vector prefetches along its slice.
+_PREFETCH_BYTES, _PREFETCH_BYTES_AVX512 = 1 << 10, 4 << 10
 
 
 class SliceGroup(NamedTuple):
