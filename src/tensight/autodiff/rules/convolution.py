@@ -10,9 +10,8 @@ from tensight.array import Array
 from tensight.autodiff.backward import Backward, rule
 from tensight.autodiff.rules.products import before_activation
 from tensight.autodiff.rules.reduction import widened
-from tensight.ops.conv.kernels import cpu_filter_gradient
 from tensight.ops.conv.lower import convolution
-from tensight.ops.matmul.kernels import cuda_filter_gradient
+from tensight.ops.matmul.kernels import cpu_filter_gradient, cuda_filter_gradient
 from tensight.routines.transposed_convolution import transposed_convolution
 
 
