@@ -194,6 +194,21 @@ def test_few_interleaved_channels_and_cropped_views_are_read_in_place(layer):
     layer._replace(cropped=True).check("cpu", arrays=(x, weight, bias))
 
 
+FEW_PLANES = [
+    Layer((2, 3, 23, 141), 70, (7, 7), (2, 2), ((3, 3), (3, 3)), activation="relu", pool=True),
+    Layer((2, 4, 9, 41), 33, **ODD, cropped=True, dtype="f2"),
+    Layer((1, 6, 13, 75), 96, groups=3, cropped=True, dtype="f8"),
+    Layer((2, 2, 13, 75), 96, groups=2, dtype=bf16),
+]
+
+
+@pytest.mark.parametrize("layer", FEW_PLANES, ids=range(len(FEW_PLANES)))
+def test_few_planar_channels_agree_with_float64(layer):
+    x, weight, bias = layer.draw()
+    x[0, -1, 2, 4] = np.nan
+    layer.check("cpu", "patches", (x, weight, bias))
+
+
 DEEP_AND_DEPTHWISE = [
     Layer((2, 601, 3, 7), 140, **POINTWISE, activation="silu"),
     Layer((2, 21, 9, 23), 21, **ODD, groups=21, layout=LAST, cropped=True),

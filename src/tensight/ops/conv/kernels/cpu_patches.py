@@ -31,7 +31,6 @@ from tensight.ops.conv.problem import (
     as_one_row,
     is_interleaved,
     strided_images,
-    with_interleaved_input,
     without_gaps,
 )
 
@@ -39,7 +38,7 @@ _DEPTH = 128  # rows of a panel that are used together: they stay in the first-l
 _PATCH_BYTES = 256 << 10  # what a patch should fit in, to stay cached
 _MOST_PIXELS = 192  # of a task's result
 _MOST_TAPS_AT_ONCE = 7  # taps of a filter's row
-_COLOURS = 4
+_COLOURS = 4  # with more planar channels, copying their rows unchanged gains nothing
 
 
 @k.kernel(subgroup=True)
@@ -61,7 +60,7 @@ def _patches(
         places: From `_term_places`.
         plane: The rows of one plane of the patch, and the vectors in each row.
         axes: For each axis: the stride, the window's extent, and the padding before.
-        raw_rows: If rows are copied unchanged, the stride of their pixels and a group's channels.
+        raw_rows: If rows are copied unchanged, the stride of their pixels and a group's channels in them.
         last_width: How much of the last panel's width is in use.
         taps: The columns of the taps that are multiplied together.
         interleaved: Whether the channels of x, and those of the output, are interleaved.
@@ -106,7 +105,9 @@ def _patches(
         ]
 
         def pixels(tap: k.Value) -> Iterator[tuple[k.Value, PixelUses]]:
-            offset = offsets[tap] + (lane if depthwise else task.group * raw_rows[1] if raw_rows else 0)
+            offset = offsets[tap] + (
+                lane if depthwise else task.group * raw_rows[1] if raw_rows and interleaved[0] else 0
+            )
             for column, (number, at) in product(sorted(uses), enumerate(windows)):
                 pixel = patch.data[at + offset + column * spacing]
                 yield pixel, [(number * run + n, t) for n, t in uses[column]]
@@ -123,7 +124,14 @@ def _patches(
         source, pitch = input_region(task), round_up(task.columns, run)
         blocks = ceil_div(task.rows * pitch, height)
         find_run_starts(task, pitch)
-        if raw_rows:
+        if raw_rows and not interleaved[0]:
+            for channel in k.loop(0, source.channels):
+                data = x.data.shifted((source.channel + channel) * x.channel_stride)
+                cpu_staging.copy_rows_in(
+                    patch.data, patch.start + channel * plane_size, plane[1], x._replace(data=data, channels=1),
+                    source, *raw_rows,
+                )  # fmt: skip
+        elif raw_rows:
             # The rows hold every group's channels, so all the tasks of one rectangle share a copy.
             with k.if_((number == first_task) | (number % (tasks.panel_splits * tasks.groups) == 0)):
                 cpu_staging.copy_rows_in(patch.data, patch.start, plane[1], x, source, *raw_rows)
@@ -192,30 +200,30 @@ def _task_size(problem: ConvProblem, pixel_bytes: int, run: int) -> tuple[int, i
     return round_up(rows, pool_size), columns
 
 
-def _term_places(stencil: Stencil, channels: int, spacing: int, lanes: int) -> NDArray[np.int32]:
+def _term_places(
+    stencil: Stencil, channels: int, spacing: int, per_plane: int, lanes: int
+) -> NDArray[np.int32]:
     """Where each term of the sum lies in the patch: its plane, row and offset in the row, by vectors of terms."""
     channel, down, across = np.indices((channels, *stencil.size)).reshape(3, -1)
     places = np.zeros((3, round_up(len(channel), lanes)), np.int32)
-    in_row = across * stencil.dilation[1] * spacing + channel % lanes
-    places[:, : len(channel)] = channel // lanes, down * stencil.dilation[0], in_row
+    in_row = across * stencil.dilation[1] * spacing + channel % per_plane
+    places[:, : len(channel)] = channel // per_plane, down * stencil.dilation[0], in_row
     return np.ascontiguousarray(places.reshape(3, -1, lanes).swapaxes(0, 1))
 
 
-def _raw_rows(problem: ConvProblem) -> tuple[int, int] | None:
+def _raw_rows(problem: ConvProblem, dtype: k.DType) -> tuple[int, int] | None:
     """Whether to copy rows unchanged, since they take less memory so than with a vector for each group's channels.
 
-    If so, returns the stride of their pixels and a group's channels.
+    If so, returns the stride of their pixels, and how many of a group's channels a row holds.
     """
     x, lanes = problem.x, problem.x.device.target.lanes
+    if not is_interleaved(x):  # a pair of bfloat16 would need the rows of two channels
+        return (1, 1) if problem.channels <= (1 if dtype == k.i32 else _COLOURS) else None
     is_smaller = problem.channels < lanes and x.shape[1] <= x.strides[3] < lanes * min(problem.groups, 8)
-    return (x.strides[3], problem.channels) if is_smaller and (is_interleaved(x) or x.shape[1] == 1) else None
+    return (x.strides[3], problem.channels) if is_smaller else None
 
 
 def run(problem: ConvProblem, weights: Array) -> None:
-    if 1 < problem.x.shape[1] <= _COLOURS and not is_interleaved(problem.x):
-        problem = with_interleaved_input(
-            problem
-        )  # then its rows are copied unchanged, and not to a vector a pixel
     problem = as_one_row(without_gaps(problem))
     device = problem.x.device
     stencil = symbolic.concrete(problem.stencil)
@@ -225,8 +233,8 @@ def run(problem: ConvProblem, weights: Array) -> None:
     channels, outputs = (lanes, lanes) if depthwise else (problem.channels, problem.outputs)
     height = block_height(width, dtype, lanes)
     length = run_length(height)
-    raw_rows = None if depthwise else _raw_rows(problem)
-    spacing = raw_rows[0] if raw_rows else lanes
+    raw_rows = None if depthwise else _raw_rows(problem, dtype)
+    spacing, per_plane = raw_rows or (lanes, lanes)
     rows, columns = _task_size(
         problem, max(spacing, round_up(packed_channels, lanes)) * dtype.itemsize, length
     )
@@ -246,11 +254,11 @@ def run(problem: ConvProblem, weights: Array) -> None:
     launch(
         _patches, tasks.subgroups, problem.kernel_out, strided_images(problem.x), weights, problem.bias,
         tasks,
-        cpu_staging.scratch(tasks, plane[0] * plane[1] * round_up(packed_channels, lanes), dtype, device),
+        cpu_staging.scratch(tasks, plane[0] * plane[1] * lanes * ceil_div(packed_channels, per_plane), dtype, device),
         cpu_staging.scratch(tasks, (pixels + 2 * lanes) * width, k.register_type(problem.out.dtype), device),
         cpu_staging.scratch(tasks, round_up(pixels + height, lanes), k.i32, device),
         cpu_staging.scratch(tasks, round_up(depth, lanes), k.i32, device),
-        from_host(_term_places(stencil, packed_channels, spacing, lanes), device), depth, plane,
+        from_host(_term_places(stencil, packed_channels, spacing, per_plane, lanes), device), depth, plane,
         tuple((stencil.stride[axis], stencil.extent(axis, 1), padding[axis]) for axis in (0, 1)), width=width,
         stride=stencil.stride[1], raw_rows=raw_rows, taps=taps, depthwise=depthwise,
         last_width=round_up((outputs - 1) % width + 1, lanes),
