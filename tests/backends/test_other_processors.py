@@ -3,10 +3,7 @@
 import os
 import platform
 import shutil
-import subprocess
-import sys
 
-import numpy as np
 import pytest
 
 import tensight as ts
@@ -78,38 +75,27 @@ def _require(**found):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"install Debian's {', '.join(missing)}")
 
 
+def _check_emulated(machine, folder):
+    device = other_processors.Emulated(machine, folder)
+    found = other_processors.results(device)
+    assert device.launches >= len(found)
+    other_processors.check(found)
+
+
 @pytest.mark.exhaustive
 @needs_x86
 def test_operations_on_an_emulated_x86_without_avx(tmp_path):
-    _require(qemu_user=shutil.which("qemu-x86_64"))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TENSIGHT_CACHE_DIR": str(tmp_path)}
-
-    def run(program, *emulator):
-        command = [*emulator, sys.executable, "-c", program]
-        return subprocess.run(
-            command, env=environment, stdout=subprocess.PIPE, check=True, timeout=600
-        ).stdout
-
-    nehalem = "qemu-x86_64", "-cpu", "Nehalem"
-    ask = "import llvmlite.binding as b; print(b.get_host_cpu_name(), b.get_host_cpu_features().flatten())"
-    name, features = run(ask, *nehalem).decode().split()
-    assert {"-avx", "-f16c", "-fma"} <= set(features.split(","))
-    head = "import numpy as np; from support.other_processors import pretend, results"
-    # LLVM is slow under emulation, so a native process fills the cache first.
-    run(f"{head}; pretend({name!r}, {features!r}); results('cpu')")
-    run(f"{head}; np.savez({str(tmp_path / 'found.npz')!r}, **results('cpu'))", *nehalem)
-    with np.load(tmp_path / "found.npz") as found:
-        other_processors.check(found)
+    machine = other_processors.NEHALEM
+    _require(qemu_user=shutil.which(machine.emulator[0]), binutils=shutil.which(machine.linker))
+    _check_emulated(machine, tmp_path)
 
 
 @pytest.mark.exhaustive
 def test_operations_on_an_emulated_aarch64(tmp_path):
+    machine = other_processors.AARCH64
     _require(
-        qemu_user=shutil.which("qemu-aarch64"),
-        binutils_aarch64_linux_gnu=shutil.which(other_processors.AARCH64_LINKER),
-        libc6_arm64_cross=(other_processors.AARCH64_LIBRARIES / "libc.so.6").exists(),
+        qemu_user=shutil.which(machine.emulator[0]),
+        binutils_aarch64_linux_gnu=shutil.which(machine.linker),
+        libc6_arm64_cross=machine.loader.exists(),
     )
-    device = other_processors.EmulatedArm(tmp_path)
-    found = other_processors.results(device)
-    assert device.launches >= len(found)
-    other_processors.check(found)
+    _check_emulated(machine, tmp_path)

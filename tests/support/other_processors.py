@@ -4,6 +4,7 @@ import ctypes
 import subprocess
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,27 @@ from tensight.backends.slots import number_bits
 from tensight.kernel import bfloat16
 from tensight.kernel.codegen.llvm import print_llvm
 
-AARCH64_LINKER, AARCH64_LIBRARIES = "aarch64-linux-gnu-ld", Path("/usr/aarch64-linux-gnu/lib")
+
+class Machine(NamedTuple):
+    processor: compiler.Processor
+    emulator: tuple
+    linker: str
+    loader: Path
+    """The dynamic loader, beside which the C library lies."""
+
+
+AARCH64 = Machine(
+    compiler.Processor("aarch64-unknown-linux-gnu", "cortex-a72", "+neon"),
+    ("qemu-aarch64", "-cpu", "cortex-a72"),
+    "aarch64-linux-gnu-ld",
+    Path("/usr/aarch64-linux-gnu/lib/ld-linux-aarch64.so.1"),
+)
+NEHALEM = Machine(
+    compiler.Processor("x86_64-unknown-linux-gnu", "nehalem", "-avx,-f16c,-fma"),
+    ("qemu-x86_64", "-cpu", "Nehalem"),
+    "ld",
+    Path("/lib64/ld-linux-x86-64.so.2").resolve(),
+)
 
 
 def _operations(device):
@@ -79,7 +100,7 @@ def pretend(name, features):
 _BASE, _SLOTS_BYTES = 1 << 32, 4096
 # Maps its standard input, a file, at _BASE. That holds the number of vectors, the slots, and then the arrays.
 _MAIN = f"""
-define void @_start() {{
+define void @_start() "stackrealign" {{
   %size = call i64 @lseek(i32 0, i64 0, i32 2)
   %file = call ptr @mmap(ptr inttoptr (i64 {_BASE} to ptr), i64 %size, i32 3, i32 17, i32 0, i64 0)
   %vectors = load i64, ptr %file
@@ -95,24 +116,24 @@ declare void @_exit(i32)
 """
 
 
-class EmulatedArm(CpuDevice):
-    """Links each kernel into an aarch64 program, and runs each launch under qemu on a copy of its arrays."""
+class Emulated(CpuDevice):
+    """Links each kernel into a program, and runs each launch under qemu on a copy of its arrays.
 
-    processor = compiler.Processor("aarch64-unknown-linux-gnu", "cortex-a72", "+neon")
+    Python stays outside the emulator, where NumPy's BLAS may be set to instructions that the emulated processor lacks.
+    """
 
-    def __init__(self, folder):
-        super().__init__(self.processor.target)
-        self._folder, self._numbers, self.launches = folder, count(), 0
-        (folder / "main.o").write_bytes(compiler.build(_MAIN, self.processor))
+    def __init__(self, machine, folder):
+        super().__init__(machine.processor.target)
+        self._machine, self._folder, self._numbers, self.launches = machine, folder, count(), 0
+        (folder / "main.o").write_bytes(compiler.build(_MAIN, machine.processor))
 
     def compile(self, kernel, variant):
-        program = self._folder / f"kernel{next(self._numbers)}"
-        code = compiler.build(print_llvm(kernel.trace(variant, self.target)), self.processor)
+        (processor, _, linker, loader), program = self._machine, self._folder / f"kernel{next(self._numbers)}"
+        code = compiler.build(print_llvm(kernel.trace(variant, self.target)), processor)
         program.with_suffix(".o").write_bytes(code)
-        inputs = [self._folder / "main.o", program.with_suffix(".o"), AARCH64_LIBRARIES / "libc.so.6"]
-        loader = AARCH64_LIBRARIES / "ld-linux-aarch64.so.1"
-        options = ["-o", program, "-rpath", AARCH64_LIBRARIES, "-dynamic-linker", loader]
-        subprocess.run([AARCH64_LINKER, *inputs, *options], check=True)
+        inputs = [self._folder / "main.o", program.with_suffix(".o"), loader.with_name("libc.so.6")]
+        options = ["-o", program, "-rpath", loader.parent, "-dynamic-linker", loader]
+        subprocess.run([linker, *inputs, *options], check=True)
         return program
 
     def prepare(self, steps):
@@ -138,7 +159,7 @@ class EmulatedArm(CpuDevice):
         before[: len(slots)] = slots
         (path := self._folder / "memory").write_bytes(before)
         with path.open("r+b") as file:
-            subprocess.run(["qemu-aarch64", "-cpu", self.processor.name, step.code], stdin=file, check=True)
+            subprocess.run([*self._machine.emulator, step.code], stdin=file, check=True)
         after, self.launches = path.read_bytes(), self.launches + 1
         for memory, (low, high) in spans.items():
             span = slice(starts[memory] + low, starts[memory] + high)
