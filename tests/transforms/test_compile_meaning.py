@@ -159,6 +159,19 @@ def test_a_held_numpy_array_is_copied_and_a_held_array_is_read_at_each_call(devi
     assert [x.tolist() for x in function(ones(device, 2))] == [[1, 2], [5, 5]]
 
 
+def test_a_held_transposed_numpy_matrix_keeps_its_values(device):
+    weights = np.arange(12, dtype="f4").reshape(3, 4)
+
+    def function(x):
+        held = ts.asarray(weights.T, device=device)
+        return x @ weights.T, held.reshape(-1), held, ts.grad(lambda x: (x @ weights.T)[1])(x)
+
+    x = ts.asarray(host := np.float32([1, -2, 3, 5]), device=device)
+    expected = host @ weights.T, weights.T.ravel(), weights.T, weights[1]
+    for found, wanted in zip(ts.compile(function)(x), expected, strict=True):
+        np.testing.assert_array_equal(np.asarray(found), wanted, strict=True)
+
+
 def test_a_numpy_array_that_the_function_reuses_is_read_as_it_was_at_each_use(device):
     def function(x):
         scratch = np.zeros(4, "f4")
