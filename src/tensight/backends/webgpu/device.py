@@ -56,7 +56,8 @@ class WebGpuDevice(Device):
         granted = adapter.limits | self._limits
         self.buffer_limit = granted["max-buffer-size"] // ALIGNMENT * ALIGNMENT
         # A binding is indexed in 32 bits, and is larger than its array: its start and its size are both rounded.
-        self.binding_limit = min(granted["max-storage-buffer-binding-size"], 2**31 - 2**20) - 2 * ALIGNMENT
+        self._largest_binding = min(granted["max-storage-buffer-binding-size"], 2**31 - 2**20)
+        self.binding_limit = self._largest_binding - 2 * ALIGNMENT
         self.software = adapter.info["adapter_type"] == "CPU"
         self.parallelism = 16 if self.software else 4096
         if self.software:
@@ -78,7 +79,7 @@ class WebGpuDevice(Device):
 
     @cached_property
     def _bind_groups(self) -> BindGroups:
-        return BindGroups(self._gpu, self._queue.uniforms, (self.binding_limit + 2 * ALIGNMENT) // 16 * 16)
+        return BindGroups(self._gpu, self._queue.uniforms, self._largest_binding // 16 * 16)
 
     @cached_property
     def _any_word(self) -> Buffer:
