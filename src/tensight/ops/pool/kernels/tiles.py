@@ -154,6 +154,7 @@ def choose_tile(arrays: PassArrays, axes: Sequence[WindowAxis], has_channels: bo
     if has_channels:
         width = symbolic.gcd(widest, source.shape[-1], *source.strides[:-1])
         if len(axes) == 3 and not is_gpu:  # more rows than this would evict each other from the cache
+            budget = budget._replace(outputs=2)  # the loads of longer tiles overflow the registers
             return PoolTile(tile({0: 1, 1: 1}, 1), 1, 1)
         if len(axes) == 3 and row.stride > 1 and width * source.dtype.itemsize == 16:
             width = max(1, width // 2)  # so many loads in flight leave no registers for whole vectors
