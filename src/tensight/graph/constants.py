@@ -69,9 +69,6 @@ def lazy_constant(
 
 def host_constant(host: NDArray[Any], device: Device, dtype: DType | None = None) -> Array:
     """The values that `host` has now."""
-    if device.kind == "cpu" and host.ndim == 2 and host.flags.fnc:
-        # As outside a trace, `weights.T` keeps its layout, in which a product with a vector takes one pass.
-        return host_constant(host.T, device, dtype).permuted((1, 0))
     key: Hashable
     if (root := _immutable_root(host)) is None:
         host = np.array(host, order="C")

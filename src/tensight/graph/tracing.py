@@ -138,6 +138,9 @@ class Tracer(Trace):
         return self.checks is not None
 
     def constant(self, host: NDArray[Any], device: Device, dtype: DType | None = None) -> Any:
+        if self.device.kind == "cpu" and host.ndim == 2 and host.flags.fnc:
+            # As outside a trace, `weights.T` keeps its layout, in which a product with a vector takes one pass.
+            return self.visible(host_constant(host.T, device, dtype).permuted((1, 0)))
         return self.visible(host_constant(host, device, dtype))
 
     def moved(self, array: Array, device: Device) -> Any:
