@@ -3,6 +3,8 @@
 import os
 import platform
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -87,7 +89,13 @@ def _check_emulated(machine, folder):
 def test_operations_on_an_emulated_x86_without_avx(tmp_path):
     machine = other_processors.NEHALEM
     _require(qemu_user=shutil.which(machine.emulator[0]), binutils=shutil.which(machine.linker))
-    _check_emulated(machine, tmp_path)
+    ask = "import llvmlite.binding as b; print(b.get_host_cpu_name(), b.get_host_cpu_features().flatten())"
+    name, features = subprocess.check_output(
+        [*machine.emulator, sys.executable, "-c", ask], text=True
+    ).split()
+    assert {"-avx", "-f16c", "-fma"} <= set(features.split(","))
+    detected = machine.processor._replace(name=name, features=features)
+    _check_emulated(machine._replace(processor=detected), tmp_path)
 
 
 @pytest.mark.exhaustive
