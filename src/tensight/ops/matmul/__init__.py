@@ -16,6 +16,7 @@ two operands (`problem.MatmulProblem`). `lower` gives each of those to the kerne
 
 Throughout, a problem is `count` products of an m x depth matrix with a depth x n one, and a "term" is one index along
 the summed axis. `constant` prepares an operand that does not change between calls.
+`cpu_filter_gradient` and `cuda_filter_gradient` are the products that give the gradient of a convolution's filters.
 """
 
 from tensight import old_pickles

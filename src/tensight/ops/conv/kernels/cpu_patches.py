@@ -71,6 +71,8 @@ def _patches(
     part_depth = _DEPTH // len(taps) * len(taps)
     panels, parts_of_depth = ceil_div(tasks.outputs, width), ceil_div(depth, part_depth)
     run, spacing = run_length(height), raw_rows[0] if raw_rows else lanes
+    # Only unchanged rows of interleaved channels hold more than the task's own group.
+    group_step = raw_rows[1] if raw_rows and interleaved[0] else 0
     uses = column_uses(run, stride, taps)
     # With pairs of bfloat16, the first half of the channels is paired with the second.
     packed_channels = ceil_div(tasks.channels, 2) if weights.dtype == k.i32 else None
@@ -105,9 +107,7 @@ def _patches(
         ]
 
         def pixels(tap: k.Value) -> Iterator[tuple[k.Value, PixelUses]]:
-            offset = offsets[tap] + (
-                lane if depthwise else task.group * raw_rows[1] if raw_rows and interleaved[0] else 0
-            )
+            offset = offsets[tap] + (lane if depthwise else task.group * group_step)
             for column, (number, at) in product(sorted(uses), enumerate(windows)):
                 pixel = patch.data[at + offset + column * spacing]
                 yield pixel, [(number * run + n, t) for n, t in uses[column]]

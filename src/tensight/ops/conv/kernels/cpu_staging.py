@@ -1,8 +1,8 @@
 """How a CPU convolves many channels: a rectangle of the image at a time, in scratch memory that stays cached.
 
-A rectangle is copied into a patch, with its padding and with a vector of channels to each pixel. It is multiplied
-there, and its sums are copied out. Only the copies know the caller's layout and dtype, so both layouts run the same
-arithmetic.
+A rectangle is copied into a patch, with its padding and with a vector of channels to each pixel; or, if channels
+are few, with its rows unchanged. It is multiplied there, and its sums are copied out. Both layouts run the same
+arithmetic, and only the copies know the caller's dtype.
 """
 
 from collections.abc import Callable, Iterator, Sequence
