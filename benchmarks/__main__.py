@@ -1,10 +1,8 @@
 """The command line of the benchmark runner."""
 
 import argparse
-import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from pathlib import Path
 
@@ -12,7 +10,7 @@ from benchmarks import timing
 from benchmarks.headlines import is_headline
 from benchmarks.ops import NAMES
 from benchmarks.row import Device
-from benchmarks.runner import run, run_quietly
+from benchmarks.runner import run, run_in_workers
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -31,30 +29,32 @@ def main(argv: list[str] | None = None) -> int:
         "--seconds", type=float, default=timing.TIMING_SECONDS, help="to time each contestant for"
     )
     parser.add_argument(
-        "--check", type=int, metavar="N", help="check and compile, in N processes and without peers"
+        "--processes", type=int, metavar="N", help="prepare N rows at once, and time each alone"
     )
     args = parser.parse_args(argv)
     timing.TIMING_SECONDS = args.seconds
 
     # JAX would otherwise take most of the GPU's memory from the other contestants.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    results, to_check = [], []
+    results, options = [], {"peers": not args.no_peers, "folder": args.save}
     for device in find_devices(args.device):
-        for op in args.op or NAMES:
-            rows = [
-                row for row in import_module(f"benchmarks.ops.{op}").rows(device) if args.rows in row.name
-            ]
-            rows = [row for row in rows if row.target or not args.targets]
-            rows = [row for row in rows if not args.headlines or is_headline(device.kind, op, row.name)]
-            if args.check:
-                to_check += [(op, row.name, str(device), args.seconds) for row in rows]
-            else:
-                results += run(op, rows, device, peers=not args.no_peers, folder=args.save)
-    if to_check:
-        with ProcessPoolExecutor(args.check, multiprocessing.get_context("spawn")) as pool:
-            for printed, finished in pool.map(run_quietly, *zip(*to_check, strict=True)):
-                print(printed, end="", flush=True)
-                results += finished
+        rows = [
+            (op, row)
+            for op in args.op or NAMES
+            for row in import_module(f"benchmarks.ops.{op}").rows(device)
+            if args.rows in row.name
+            and (row.target or not args.targets)
+            and (not args.headlines or is_headline(device.kind, op, row.name))
+        ]
+        if (
+            args.processes
+        ):  # a row that measures itself may do so at any time, so it waits until the workers are done
+            results += run_in_workers(
+                [each for each in rows if each[1].is_timed], device, args.processes, **options
+            )
+        for op, row in rows:
+            if not (args.processes and row.is_timed):
+                results += run(op, [row], device, **options)
     failures = sum(result.ours.value is None for result in results)
     print(f"\n{len(results)} rows ran, {failures} failed")
     return 1 if failures or not results else 0

@@ -77,6 +77,10 @@ class Row:
     unit: Unit = "seconds"
     times_itself: bool = False
 
+    @property
+    def is_timed(self) -> bool:
+        return self.unit == "seconds" and not self.times_itself
+
 
 def require(condition: object, problem: str) -> None:
     """Fail a check. Unlike `assert`, this survives `python -O`."""

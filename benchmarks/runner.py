@@ -3,13 +3,13 @@
 import time
 import traceback
 from collections.abc import Callable, Iterable
+from concurrent.futures import as_completed
 from contextlib import redirect_stdout
-from dataclasses import replace
 from importlib import import_module
 from io import StringIO
 from pathlib import Path
 
-from benchmarks import machine, report, results, timing
+from benchmarks import machine, report, results, timing, turns
 from benchmarks.limits import Limits, measure_limits
 from benchmarks.results import Result, Score
 from benchmarks.row import CannotRunError, Contestant, Device, Row, Work, WrongResultError
@@ -32,28 +32,49 @@ def run(op: str, rows: Iterable[Row], device: Device, *, peers: bool, folder: Pa
         setup = machine.hardware(device), machine.versions()
         result = Result(op, row.name, row.unit, ours, others, row.target, row.work, limits, *setup)
         _print(result, time.perf_counter() - start)
-        if folder:
-            results.save(result, folder / f"{str(device).replace(':', '-')}.json")
+        _save(result, device, folder)
         finished.append(result)
     return finished
 
 
-def run_quietly(op: str, name: str, device_name: str, seconds: float) -> tuple[str, list[Result]]:
-    """Runs one row without its peers, in a worker process. Returns what it would have printed, and its result."""
+def run_in_workers(
+    rows: Iterable[tuple[str, Row]], device: Device, count: int, *, peers: bool, folder: Path | None
+) -> list[Result]:
+    """As `run`, for rows that are `is_timed`, each with its operation. They finish in any order."""
+    finished = []
+    with turns.workers(count) as pool:
+        shared = str(device), peers, timing.TIMING_SECONDS
+        for future in as_completed([pool.submit(_run_quietly, op, row.name, *shared) for op, row in rows]):
+            printed, found = future.result()
+            print(printed, end="", flush=True)
+            for result in found:
+                _save(result, device, folder)
+            finished += found
+    return finished
+
+
+def _run_quietly(
+    op: str, name: str, device_name: str, peers: bool, seconds: float
+) -> tuple[str, list[Result]]:
+    """Runs one row in a worker process. Returns what it would have printed, and its result."""
     timing.TIMING_SECONDS, device = seconds, get_device(device_name)
     rows = [row for row in import_module(f"benchmarks.ops.{op}").rows(device) if row.name == name]
     with redirect_stdout(StringIO()) as printed:
-        finished = run(op, [replace(row, work=None) for row in rows], device, peers=False, folder=None)
+        finished = run(op, rows, device, peers=peers, folder=None)
     return printed.getvalue(), finished
 
 
+def _save(result: Result, device: Device, folder: Path | None) -> None:
+    if folder:
+        results.save(result, folder / f"{str(device).replace(':', '-')}.json")
+
+
 def _score_row(row: Row, device: Device, with_peers: bool) -> tuple[Score, list[Score]]:
-    timed = row.unit == "seconds" and not row.times_itself
     try:
         contest = row.build()
         answer = contest.ours.call()
         remark = contest.ours.check(answer)
-        value = median_seconds(contest.ours.call, device.synchronize) if timed else answer
+        value = median_seconds(contest.ours.call, device.synchronize) if row.is_timed else answer
     except CannotRunError:
         raise
     except Exception as error:
@@ -61,7 +82,7 @@ def _score_row(row: Row, device: Device, with_peers: bool) -> tuple[Score, list[
         return Score("tensight", None, f"FAILED: {_one_line(error)}"), []
     peers = contest.peers if with_peers else {}
     ours = Score("tensight", float(value), remark or "")
-    return ours, [_score_peer(name, build, timed) for name, build in peers.items()]
+    return ours, [_score_peer(name, build, row.is_timed) for name, build in peers.items()]
 
 
 def _score_peer(name: str, build: Callable[[], Contestant], timed: bool) -> Score:

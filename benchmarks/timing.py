@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import tensight as ts
+from benchmarks.turns import alone
 
 TIMING_SECONDS = 0.3
 FEWEST_CALLS = 3
@@ -56,6 +57,7 @@ def seconds_of_each(
     return times
 
 
+@alone()
 def median_seconds(
     call: Callable[[], object], synchronize: Callable[[], object], threaded: bool = True
 ) -> float:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 import tensight as ts
 from benchmarks.machine import core_count, native_device
@@ -36,10 +37,11 @@ def _exported(name: str) -> tuple[Path, tuple[int, int]]:
     from benchmarks.ops import model_set
 
     path = Path(tempfile.gettempdir(), f"tensight-benchmark-{name}.onnx")
-    if not path.exists():
-        # An export of Depth-Anything keeps the size of its output.
-        size = model_set.MODELS[name].size if name == "Depth-Anything-small" else (112, 224)
-        model_set.export(model_set.build(name), path.with_suffix(".part"), size).rename(path)
+    # An export of Depth-Anything keeps the size of its output.
+    size = model_set.MODELS[name].size if name == "Depth-Anything-small" else (112, 224)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            model_set.export(model_set.build(name), path.with_suffix(".part"), size).rename(path)
     return path, model_set.MODELS[name].size
 
 
