@@ -97,8 +97,7 @@ def _add_values(
         parts = [[k.var(0, queries.dtype) for _ in range(queries.group)] for _ in sums]
         for key in k.loop(0, k.minimum(queries.visible_keys - start, _KEY_BLOCK)):
             at, key_weights = queries.at("values", start + key, channel), [row[key] for row in weights]
-            for number in range(queries.group):
-                value = queries.arrays.values[at + number]
+            for number, value in enumerate(queries.arrays.values.load_wide(at, queries.group)):
                 for row_parts, weight in zip(parts, key_weights, strict=True):
                     row_parts[number].set(row_parts[number] + weight * value)
         for row_sums, row_parts, correction in zip(sums, parts, corrections, strict=True):
