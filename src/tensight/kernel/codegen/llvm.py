@@ -332,5 +332,7 @@ def print_llvm(function: Function) -> str:
         *printer.entry, *printer.lines, "  ret void", "}",
         "define void @run(ptr %slots, i64 %begin, i64 %end) #0 {",
         *loads, f"  call void @{function.name}_kernel({signature.replace(' noalias', '')})", "  ret void", "}",
-        f'attributes #0 = {{ nounwind "min-legal-vector-width"="{32 * function.target.lanes}" }}\n',
+        # Without a frame pointer LLVM does not align the stack, and spilled vectors then straddle cache lines.
+        'attributes #0 = { nounwind "frame-pointer"="all"',
+        f'"min-legal-vector-width"="{32 * function.target.lanes}" }}\n',
     ])  # fmt: skip
