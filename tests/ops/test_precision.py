@@ -6,8 +6,10 @@ import pytest
 import tensight as ts
 from support import processes, reference
 from support.offline import CompileForCuda
+from support.planning import PlanOnly
 from support.products import reference_attention
 from tensight.backends import get_device
+from tensight.graph.constants import shared_memory
 from tensight.ops.conv import lower
 
 LAST = "channels_last"
@@ -15,6 +17,9 @@ LAST = "channels_last"
 LAYERS = [
     ((2, 9, 11, 40), 36, (1, 1), {}),
     ((2, 9, 11, 20), 72, (2, 3), {"stride": (2, 1), "padding": ((0, 3), (2, 1)), "dilation": (1, 2)}),
+    # Few outputs with long sums, which several programs share.
+    ((1, 3, 5, 708), 36, (1, 1), {}),
+    ((1, 4, 5, 76), 64, (3, 3), {"padding": 1}),
 ]
 
 
@@ -60,6 +65,15 @@ def test_a_method_keeps_its_accuracy_over_float32_s_range(cupy, method, layer, s
     if not get_device("cuda").tensor_cores:
         pytest.skip("no tensor cores")
     check_layer("cuda", method, *layer, scale)
+
+
+def test_a_small_layer_keeps_its_weights_once():
+    device, weight = PlanOnly("cuda"), np.random.default_rng(0).standard_normal((256, 512, 3, 3), "f4")
+    layer = ts.compile(lambda x: ts.conv2d(x, weight, padding=1, layout=LAST))
+    for side in 7, 14, 19:
+        layer(device.array(1, side, side, 512))
+    held = [memory.nbytes for (_, owner), memory in shared_memory.items() if owner is device]
+    assert sum(held) == weight.nbytes
 
 
 def check_planes(device, side):
@@ -125,6 +139,9 @@ def test_the_methods_are_right_in_triton_s_interpreter():
         gpu_tiled.run = lambda *arguments: None  # it needs workgroups
         for method in ("in_place", "tensor_fast"):
             suite["check_layer"](device, method, *suite["LAYERS"][1])
+        device.parallelism = 512
+        for layer in suite["LAYERS"][2:]:
+            suite["check_layer"](device, "in_place", *layer)
         suite["check_fast_attention"](device, 140, 70, 16)
         suite["lower"].choose = lambda *_, is_fast, **__: "in_place_fast" if is_fast else "in_place"
         suite["check_planes"](device, 9)

@@ -9,6 +9,7 @@ from skimage import data
 
 import tensight as ts
 from support import extractors, lightglue
+from support.periodic import draw
 from support.tour import on
 
 
@@ -44,6 +45,34 @@ def network(device):
     compiled = ts.compile(forward, dynamic=True)
     for size in (61, 75), (77, 59):
         compiled(on(device, 2, 3, *size), on(device, 32, 3, 3, 3), on(device, 32, 64, 1, 1))
+
+
+def small_layers(device):
+    """Their sums are shared among programs."""
+    first, second = draw((68, 76, 3, 3), "f4"), draw((68, 68, 3, 3), "f4")
+
+    def forward(x):
+        x = ts.conv2d(x, first, first[:, 0, 0, 0], padding=1, activation="relu", layout="channels_last")
+        return ts.conv2d(x, second, padding=1, layout="channels_last") + x
+
+    for mode in "exact", "fast":
+        with ts.precision(mode):
+            ts.compile(forward)(on(device, 1, 29, 31, 76))
+
+
+def uncommon_shapes(device):
+    on(device, 301, 3, 75, dtype="i4") @ on(device, 301, 5, 75, dtype="i4").mT
+    on(device, 1031, 5, dtype="i4") @ on(device, 5, 37, dtype="i4")
+    ts.attention(*[on(device, 2, 61, 24, dtype="f8")] * 3)
+    ts.conv2d(on(device, 5, 3, 301, 303), on(device, 33, 3, 3, 3))
+    x = on(device, 70_001)
+    ts.top_k(x, 9001), ts.unique(x, return_inverse=True), ts.cumprod(x), ts.prod(x)
+    ts.add.at(x, (abs(x[:99]) * 9000).astype("i4"), 1)
+
+
+def refined_matches(device):
+    photo = data.astronaut()
+    ts.vision.match_images(photo[60:235, 170:377], photo[63:240, 165:370], refine=True, device=device)
 
 
 def _gradient(function, *args):
@@ -109,6 +138,9 @@ LONG_STOPS = {
         products_of_outliers,
         padded_attention,
         network,
+        small_layers,
+        uncommon_shapes,
+        refined_matches,
         convolution_gradients,
         attention_gradients,
         sampling_gradients,

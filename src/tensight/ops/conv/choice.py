@@ -27,7 +27,7 @@ Method: TypeAlias = Literal[
 
 # Up to about this many multiply-adds for each subgroup that a GPU runs at once, a layer takes the "small" method.
 _FEW_PRODUCTS = 4096
-_MANY_PIXELS = 4096  # from which a 1x1 layer repays a launch that splits its weights
+_MANY_PIXELS = 4096  # from which a 1x1 layer is read in place even if its weights are not constant
 
 
 class _ConvShape(NamedTuple):

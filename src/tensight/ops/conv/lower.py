@@ -6,6 +6,7 @@ consecutive layers as one node, `convolve`.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from types import ModuleType
 from typing import NamedTuple
@@ -121,8 +122,13 @@ def convolve(x: Array, layout: str, *layers: Convolution) -> Array:
         if _METHODS[method] is cuda_tensor:
             cuda_tensor.run_layers(with_weights, is_fast=method == "tensor_fast")
         else:
+            run = (
+                partial(cuda_in_place.run, is_fast=True)
+                if method == "in_place_fast"
+                else _METHODS[method].run
+            )
             for problem, weights in with_weights:
-                run_in_pieces(_METHODS[method].run, problem, weights)
+                run_in_pieces(run, problem, weights)
     return x
 
 

@@ -1,25 +1,38 @@
-"""Convolution of float32 on NVIDIA's tensor cores, in one launch that reads its input in place.
+"""Convolution of float32 on NVIDIA's tensor cores, by a kernel that reads its input in place.
 
 float32 is multiplied as TF32, which has its range and so needs no scale, no staging and no fallback: in three products
 if it is to be exact, and otherwise in one. Those run at half the rate of `cuda_tensor`'s, so this method is for layers
 that wait on memory or on launches. All sizes are run-time arguments, so a network's layers share a few kernels.
 Only a 1x1 layer may have its channels first.
+
+The kernel splits the weights as it reads them. Splitting them beforehand would double a model's memory, and gain only
+some 7% on large layers.
 """
 
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
+from tensight import symbolic
 from tensight.algorithms.copy import contiguous_as
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty, launch
 from tensight.backends import Device, TritonKernel, hint, hints
-from tensight.ops.conv.problem import ConvProblem, is_interleaved, with_interleaved_input
-
-_SPLIT, _CONVOLVE = (
-    TritonKernel("tensight.ops.conv.kernels.cuda_in_place_triton", name)
-    for name in ("split_weights", "conv_in_place")
+from tensight.ops.conv.problem import (
+    ConvEpilogue,
+    ConvProblem,
+    StridedImages,
+    is_interleaved,
+    with_interleaved_input,
 )
-_SPLIT_BLOCK = 1024
+
+_ROUND, _CONVOLVE = (
+    TritonKernel("tensight.ops.conv.kernels.cuda_in_place_triton", name)
+    for name in ("round_weights", "conv_in_place")
+)
+_ROUND_BLOCK = 1024
+_MOST_SHARES = 8
 
 
 class InPlaceTile(NamedTuple):
@@ -33,14 +46,13 @@ class InPlaceTile(NamedTuple):
 
 
 def pack(weight: Array, dtype: k.DType, groups: int, is_fast: bool = False) -> tuple[Array, ...]:
-    """The filters' high parts as (outputs, taps, channels), and then their low parts unless it `is_fast`."""
+    """The filters as (outputs, taps, channels), rounded to TF32 if it `is_fast`."""
     matrix = contiguous_as(weight.permuted((0, 2, 3, 1)), dtype)
-    parts = [empty(matrix.shape, dtype, matrix.device) for _ in range(1 if is_fast else 2)]
-    low = None if is_fast else parts[1]
-    launch(
-        _SPLIT, ceil_div(matrix.size, _SPLIT_BLOCK), parts[0], low, matrix, matrix.size, block=_SPLIT_BLOCK
-    )
-    return tuple(parts)
+    if not is_fast:
+        return (matrix,)
+    rounded = empty(matrix.shape, dtype, matrix.device)
+    launch(_ROUND, ceil_div(matrix.size, _ROUND_BLOCK), rounded, matrix, matrix.size, block=_ROUND_BLOCK)
+    return (rounded,)
 
 
 def has_few_sums(device: Device, pixels: int, outputs: int) -> bool:
@@ -49,34 +61,81 @@ def has_few_sums(device: Device, pixels: int, outputs: int) -> bool:
     return programs <= 3 * device.parallelism // 32
 
 
-def choose_tile(problem: ConvProblem, is_split: bool) -> InPlaceTile:
-    """Small layers get small tiles with long steps, and large ones as many sums as the registers hold."""
+def _most_shares(problem: ConvProblem, is_fast: bool) -> int:
+    """How many programs may share one sum. A short one would not repay the launch that adds up their results."""
+    terms, (least, each) = problem.channels * problem.stencil.taps, (640, 128) if is_fast else (384, 96)
+    return min(terms // each, _MOST_SHARES) if terms >= least and is_interleaved(problem.out) else 1
+
+
+def choose_tile(problem: ConvProblem, is_fast: bool) -> InPlaceTile:
+    """The largest tile that leaves every multiprocessor several programs, and has few spare outputs."""
     outputs, channels, device = problem.outputs, problem.channels, problem.out.device
-    pixels, multiprocessors = problem.out.size // outputs, device.parallelism // 32
-    if ceil_div(pixels, 16) * ceil_div(outputs, 32) <= multiprocessors:
-        tile = InPlaceTile(16, 32, 128, 4, 3)
-    elif has_few_sums(device, pixels, outputs):
-        tile = InPlaceTile(64, 16, 64, 4, 4) if is_split else InPlaceTile(32, 32, 128, 4, 4)
-    elif channels <= 16 or (outputs <= 32 and channels < 128):
+    squares = ceil_div(problem.out.size // outputs, 64) * ceil_div(outputs, 64)
+    wanted = device.parallelism // 32 * (3 if is_fast else 6)
+    if channels <= 16:
         tile = InPlaceTile(64, 32, 16, 4, 2)
-    elif outputs <= 32 or (ceil_div(pixels, 128) * ceil_div(outputs, 64) < multiprocessors and channels > 64):
-        tile = InPlaceTile(64, 32, 64, 4, 4)
-    elif round_up(outputs, 64) % 128 == 0 and is_split and not is_interleaved(problem.out):
-        # Planes are slower to read into registers, so that is done less often.
-        tile = InPlaceTile(128, 128, 32, 8, 3)
-    elif round_up(outputs, 64) % 128 == 0 and (not is_split or channels <= 128):
+    elif 10 * round_up(outputs, 32) <= 9 * round_up(outputs, 64):
+        tile = InPlaceTile(64, 32, 32, 4, 4) if is_fast else InPlaceTile(64, 32, 64, 4, 3)
+    elif 4 * squares * _most_shares(problem, is_fast) < wanted:
+        tile = InPlaceTile(32 if is_fast else 64, 32, 64, 4, 3)
+    elif squares < wanted:
+        tile = InPlaceTile(64, 64, 32, 4, 4) if is_fast else InPlaceTile(64, 64, 64, 4, 3)
+    elif round_up(outputs, 64) % 128:
+        tile = InPlaceTile(128, 64, 32, 4, 3)
+    elif is_fast or (channels * problem.stencil.taps < 256 and is_interleaved(problem.out)):
         tile = InPlaceTile(64, 128, 32, 4, 3)
     else:
-        tile = InPlaceTile(128, 64, 32, 8 if is_split else 4, 3)
+        tile = InPlaceTile(128, 128, 32, 8, 3)
     if device.tensor_cores != 90:  # other cards may have only 99 KiB of shared memory
-        tile = tile._replace(num_stages=min(tile.num_stages, 2 if tile.block_k > 64 else 3))
+        tile = tile._replace(num_stages=min(tile.num_stages, 3))
     return tile._replace(block_k=min(tile.block_k, power_of_two(channels)))
 
 
-def run(problem: ConvProblem, weights: Array, low: Array | None = None) -> None:
-    """The result is contiguous, in either layout."""
+@k.kernel()
+def _add_shares(
+    out: StridedImages,
+    sums: k.Ref,
+    bias: k.Ref | None,
+    size: k.Value,
+    shares: k.Value,
+    *,
+    epilogue: ConvEpilogue,
+) -> None:
+    """A thread finishes one output. Its loads are masked, not in a loop, so that they are all in flight together."""
+    at = k.position()[0]
+    total = reduce(add, (sums.load(at + share * size, share < shares) for share in range(_MOST_SHARES)))
+    epilogue.adding_residual(out).data[at] = epilogue.apply(
+        [total], None if bias is None else bias[at % out.channels]
+    )
+
+
+def run(problem: ConvProblem, weights: Array, is_fast: bool = False) -> None:
+    """The result is contiguous, in either layout. If its tiles cannot fill the device, several programs share each."""
+    out, tile = problem.out, choose_tile(problem, is_fast)
+    tiles = ceil_div(out.size // problem.outputs, tile.block_m) * ceil_div(problem.outputs, tile.block_n)
+    room = out.device.parallelism // 32 * (3 if is_fast else 2)  # the programs that run at once
+    if (most := _most_shares(problem, is_fast)) == 1 or 2 * tiles > room:
+        _convolve(problem, weights, is_fast, tile, 1)
+        return
+    shares = symbolic.min(room // tiles, most)
+    sums = empty((shares * out.size,), out.dtype, out.device)
+    plain = problem._replace(out=sums.restrided(out.shape, out.strides), bias=None, residual=None)
+    _convolve(plain._replace(epilogue=ConvEpilogue()), weights, is_fast, tile, shares)
+    launch(
+        _add_shares,
+        out.size,
+        problem.kernel_out,
+        sums,
+        problem.bias,
+        out.size,
+        shares,
+        epilogue=problem.epilogue,
+    )
+
+
+def _convolve(problem: ConvProblem, weights: Array, is_fast: bool, tile: InPlaceTile, shares: int) -> None:
     out, (size, stride, dilation) = problem.out, problem.stencil
-    pixels, tile = out.size // problem.outputs, choose_tile(problem, low is not None)
+    pixels = out.size // problem.outputs
     is_unpadded = (problem.top, problem.left) == (0, 0) and problem.x.shape[2:] == out.shape[2:]
     is_product, is_planar = (size, stride) == ((1, 1), (1, 1)) and is_unpadded, not is_interleaved(out)
     x = contiguous_as(problem.x, out.dtype) if is_planar else with_interleaved_input(problem).x
@@ -94,7 +153,8 @@ def run(problem: ConvProblem, weights: Array, low: Array | None = None) -> None:
     programs = images * ceil_div(pixels, tile.block_m) * ceil_div(problem.outputs, tile.block_n)
     constants: dict[str, Any] = tile._asdict()
     launch(
-        _CONVOLVE, programs, out, x, weights, low, problem.bias, problem.residual, pixels, channels,
+        _CONVOLVE, (programs, shares), out, x, weights, problem.bias, problem.residual, pixels, channels,
         hints(out.dtype, problem.outputs)[0], x_column, *rest,
-        activation=problem.epilogue.activation, last_activation=problem.epilogue.last_activation, **constants,
+        activation=problem.epilogue.activation, last_activation=problem.epilogue.last_activation, is_fast=is_fast,
+        **constants,
     )  # fmt: skip

@@ -14,13 +14,9 @@ from tensight.algorithms.split_float_triton import (
 
 
 @triton.jit
-def split_weights(high, low, weight, count, block: tl.constexpr):
-    """Round to TF32, and unless `low` is None keep the rest there."""
+def round_weights(rounded, weight, count, block: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
-    upper, lower = split_tf32(tl.load(weight + at, at < count))
-    tl.store(high + at, upper, at < count)
-    if low is not None:
-        tl.store(low + at, lower, at < count)
+    tl.store(rounded + at, split_tf32(tl.load(weight + at, at < count))[0], at < count)
 
 
 @triton.jit
@@ -30,15 +26,17 @@ def _kept_bits(x, mask: tl.constexpr):
 
 @triton.jit
 def conv_in_place(
-    out, x, w, w_low, bias, residual, pixels, channels, outputs, x_column, is_planar, x_row, x_image, out_height,
+    out, x, w, bias, residual, pixels, channels, outputs, x_column, is_planar, x_row, x_image, out_height,
     out_width, height, width, taps, filter_width, stride_y, stride_x, dilation_y, dilation_x, top, left,
     activation: tl.constexpr, last_activation: tl.constexpr, block_m: tl.constexpr, block_n: tl.constexpr,
-    block_k: tl.constexpr,
+    block_k: tl.constexpr, is_fast: tl.constexpr,
 ):  # fmt: skip
     """A program multiplies the windows of `block_m` pixels by `block_n` filters, each of shape (taps, channels).
 
     If the layer is a plain matrix product, the arguments from `x_row` on are None. Only then may `is_planar` be
     other than None: `x` and `out` are then contiguous with their channels first, and `pixels` are those of one image.
+
+    The grid's second axis shares out the steps of the sum, and `out` has a whole result for each share.
     """
     panels = tl.cdiv(outputs, block_n)
     block = tl.program_id(0) // panels
@@ -66,7 +64,8 @@ def conv_in_place(
     filters = tl.minimum(output, outputs - 1)[None, :] * depth + along[:, None]
     total = tl.zeros((block_m, block_n), tl.float32)
     small = total
-    for step in range(steps):
+    share, shares = tl.program_id(1), tl.num_programs(1)
+    for step in range(steps * share // shares, steps * (share + 1) // shares):
         if is_planar is not None:
             term, first = step * block_k, step * block_k
             inside = (along < channels - first)[None, :] & (pixel < pixels)[:, None]
@@ -86,20 +85,20 @@ def conv_in_place(
             inside &= (along < channels - first)[None, :]
             a = tl.load(windows + (i * x_row + j * x_column + first), inside, 0.0)
         b = tl.load(w + filters + term, (along < channels - first)[:, None], 0.0)
-        if w_low is None:
+        if is_fast:
             # Tensor cores drop a float32's last 13 bits. Adding half of the last that they keep makes that a rounding.
             total = tl.dot(tl.fma(_kept_bits(a, -0x800000), 2.0**-11, a), b, total, input_precision="tf32")
         else:
-            b_low = tl.load(w_low + filters + term, (along < channels - first)[:, None], 0.0)
+            b, b_low = split_tf32(b)
             a_high = _kept_bits(a, -0x2000)
             total, small = add_tf32_products(total, small, a_high, (a - a_high) * TF32_LOW_SCALE, b, b_low)
-    if w_low is not None:
+    if not is_fast:
         total = joined_tf32_sums(total, small)
     if bias is not None:
         total += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)[None, :]
     total = activate(total, activation)
     if is_planar is None:
-        places = pixel[:, None] * outputs + output[None, :]
+        places = (share * pixels + pixel[:, None]) * outputs + output[None, :]
     else:
         places = (image * outputs + output[None, :]) * pixels + pixel[:, None]
     exists = (pixel < pixels)[:, None] & (output < outputs)[None, :]
