@@ -79,6 +79,19 @@ def test_a_product_overflows_only_if_its_result_does(device):
     assert ts.prod(x[0, 1:]).item() == np.inf
 
 
+@pytest.mark.parametrize("length", [20, 64, 3000])
+def test_a_running_product_comes_back_from_beyond_the_range(device, length):
+    """From subnormal factors too, where the device has them."""
+    small, powers = -140 if device == "cpu" else -120, np.zeros((2, length))
+    powers[0, :20] = [small] * 8 + [127] * 8 + [-8 * small - 8 * 127 - 3, 1, 1, 1]
+    powers[1, :20] = powers[0, 19::-1]
+    factors = np.float32(2.0**powers) * np.float32([[1], [-1]])
+    found = np.asarray(ts.cumprod(ts.asarray(factors, device=device), 1))
+    np.testing.assert_array_equal(found[:, 19:], np.sign(factors).cumprod(1)[:, 19:])
+    assert (found[0, 1:14] == 0).all()
+    assert np.isinf(found[1, 5:17]).all()
+
+
 def test_more_ones_than_float32_can_count_one_by_one(device):
     ones = ts.broadcast_to(ts.ones((), "f4", device=device), (2**24 + 1000, 2))
     assert ts.sum(ones, axis=0).tolist() == [16778216] * 2

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from tensight import kernel as k
 from tensight.algorithms.copy import copy
+from tensight.algorithms.ordering import key_type
+from tensight.algorithms.reduce import reduce_axes
 from tensight.algorithms.views import reshaped
 from tensight.array import Array, from_host, operands
 from tensight.array.docstrings import as_in_numpy
@@ -19,12 +21,13 @@ from tensight.array.interop.kinds import asarray
 from tensight.array.recording import recording
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.backends import Device
-from tensight.graph import differentiable, fetched, operation
+from tensight.graph import differentiable, fetched, operation, primitive
 from tensight.ops.elementwise.api import apply
 from tensight.ops.indexing.coordinates import binned
 from tensight.ops.indexing.indices import as_index, is_host_data
 from tensight.ops.indexing.scatter import segment_sum
 from tensight.ops.reduction.api import reduced
+from tensight.ops.reduction.reducers import BothExtremes
 from tensight.ops.shape.joining import concatenate
 
 Range = Sequence[float] | None
@@ -33,9 +36,17 @@ _MOST_KEPT_BINS = 1 << 16
 _BYTES = 256
 
 
+@primitive
+def _extremes(values: Array) -> list[Array]:
+    reducer = BothExtremes((key_type(values.dtype),) * 2, values.dtype)
+    return [
+        x.restrided((1,)) for x in reduce_axes(reducer, [values], range(values.ndim), (values.dtype,) * 2)
+    ]
+
+
 @operation
 def _fetched_extremes(values: Array) -> Any:
-    return fetched(concatenate([reduced(kind, values, None)[None] for kind in ("min", "max")]))
+    return fetched(concatenate(_extremes(values)))
 
 
 def extremes(values: Array) -> NDArray[Any]:

@@ -18,6 +18,7 @@ from tensight.array import Array, empty, operands
 from tensight.array.typing import ArrayT, HostData
 from tensight.graph import operation, primitive
 from tensight.ops.reduction.api import reducer_for, sum_type
+from tensight.ops.reduction.reducers import FloatProduct
 
 
 class _OnStates(NamedTuple):
@@ -55,12 +56,22 @@ def _scan_slices(thread: SliceThread, *, reducer: Reducer, sources: int, unroll:
         found = (thread.arrays[n].load(thread.offset(n, thread.segment - 1), follows_another) for n in ends)
         before = [k.where(follows_another, *pair) for pair in zip(found, nothing, strict=True)]
 
+    # Normalising after each product would be most of the work, so it is done only before and after an iteration.
+    lazy = reducer if isinstance(reducer, FloatProduct) and unroll * step <= 32 else None
+    combine = reducer.merge if lazy is None else lazy.merge_few
+
+    def normalised(state: State) -> State:
+        return state if lazy is None else lazy.normalised(state)
+
     def merge(a: State, b: State) -> State:
-        return b if a is nothing else a if b is nothing else reducer.merge(a, b)
+        return b if a is nothing else a if b is nothing else combine(a, b)
 
     def read(iteration: SliceIteration) -> list[State]:
         elements = zip(*(thread.load(n, iteration) for n in range(sources)), strict=True)
-        return [list(map(iteration.where_valid, reducer.start(x, iteration.at), nothing)) for x in elements]
+        return [
+            list(map(iteration.where_valid, normalised(reducer.start(x, iteration.at)), nothing))
+            for x in elements
+        ]
 
     if k.target().is_gpu:  # all threads of a workgroup loop equally often, since the scan may need barriers
         starts = (thread.start + skip for skip in k.loop(0, thread.segment_length, unroll * step))
@@ -79,7 +90,7 @@ def _scan_slices(thread: SliceThread, *, reducer: Reducer, sources: int, unroll:
             for n, values in enumerate(zip(*results, strict=True), sources):
                 thread.store(n, iteration, values)
             subtotal = merge(subtotal, whole)
-        for variable, value in zip(total, merge(so_far, subtotal), strict=True):
+        for variable, value in zip(total, normalised(merge(so_far, subtotal)), strict=True):
             variable.set(value)
 
 

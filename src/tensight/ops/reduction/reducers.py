@@ -69,11 +69,21 @@ class FloatProduct(NamedTuple):
         return list(separated(values[0].to(self.state[0])))
 
     def merge(self, a: State, b: State) -> State:
-        mantissa, exponent = separated(a[0] * b[0])
-        return [mantissa, k.clamp(a[1] + b[1] + exponent, -_MOST_EXPONENT, _MOST_EXPONENT)]
+        return self.normalised(self.merge_few(a, b))
+
+    def merge_few(self, a: State, b: State) -> State:
+        """`merge`, for a product of up to 40 states that are `normalised`. Its mantissa cannot overflow."""
+        return [a[0] * b[0], a[1] + b[1]]
+
+    def normalised(self, state: State) -> State:
+        mantissa, exponent = separated(state[0])
+        return [mantissa, k.clamp(state[1] + exponent, -_MOST_EXPONENT, _MOST_EXPONENT)]
 
     def finish(self, state: State, count: k.Value) -> State:
-        return [joined(state[0], state[1])]
+        # A multiplication that underflows is slow on a CPU, and a long running product may be mostly such.
+        mantissa, exponent = state
+        vanishes = (exponent < np.finfo(mantissa.dtype).minexp - 100) & k.is_finite(mantissa)
+        return [joined(mantissa * k.where(vanishes, 0.0, 1.0).to(mantissa.dtype), exponent)]
 
 
 class OverflowSafeMean(NamedTuple):
@@ -145,6 +155,25 @@ class Extreme(NamedTuple):
     def finish(self, state: State, count: k.Value) -> State:
         dtype = k.bool_ if self.kind in ("any", "all") else self.source
         return state[1:] or [ordering.from_key(state[0], dtype, reverse=self.reverse)]
+
+
+class BothExtremes(NamedTuple):
+    """The `Reducer` for the least and the greatest value, in one pass. Its state is the `ordering` key of each."""
+
+    state: tuple[k.DType, ...]
+    source: k.DType
+
+    def identity(self) -> State:
+        return [k.constant(~ordering.greatest(key), key) for key in self.state]
+
+    def start(self, values: Sequence[k.Value], index: k.Value) -> State:
+        return [ordering.to_key(values[0], reverse=reverse) for reverse in (True, False)]
+
+    def merge(self, a: State, b: State) -> State:
+        return list(map(k.maximum, a, b))
+
+    def finish(self, state: State, count: k.Value) -> State:
+        return [ordering.from_key(key, self.source, reverse=not n) for n, key in enumerate(state)]
 
 
 class AnyOrAll(Extreme):
