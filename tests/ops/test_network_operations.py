@@ -101,6 +101,15 @@ def test_nms_agrees_with_a_loop_across_blocks_labels_and_ties(device):
         assert ts.nms(boxes[:0], scores[:0], 0.5).shape == (0,)
 
 
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_roi_align_of_a_few_boxes_reads_any_view_in_place(device, layout):
+    x = ts.asarray(np.random.default_rng(0).standard_normal((2, 45, 50, 61), "f4"), device=device)
+    boxes = np.float32([[1, 3.5, 2, 40, 30.2], [0, -4, 9, 12, 70]])
+    for view in x, x[::-1, 1:, ::-1, ::2]:
+        few, many = (ts.roi_align(view, np.tile(boxes, (n, 1)), 2, 1, 2, layout=layout) for n in (1, 40))
+        np.testing.assert_allclose(few, many[:2], atol=1e-6)
+
+
 def test_roi_align_takes_boxes_that_are_huge_or_lost(device):
     """A box far larger than the image samples each pixel once, and counts the samples outside as zeros."""
     x = np.zeros((1, 2, 6, 8), "f4")

@@ -34,12 +34,15 @@ def _taps(at: k.Value, length: k.Value) -> list[tuple[k.Value, k.Value]]:
 
 @k.kernel()
 def _pool_regions(
-    out: k.Ref, x: k.Ref, boxes: k.Ref, shape: tuple[k.Value, ...], divisors: GridDivisors, samples: k.Value, *,
-    scale: float, aligned: bool, is_max: bool,
+    out: k.Ref, x: k.Ref, boxes: k.Ref, shape: tuple[k.Value, ...], strides: tuple[Any, ...],
+    divisors: GridDivisors, samples: k.Value, *, scale: float, aligned: bool, is_max: bool,
 ) -> None:  # fmt: skip
-    """A thread makes one channel of one bin. `x` has this `shape`, with its channels last."""
+    """A thread makes one channel of one bin. `x` has this `shape` and these `strides`, with its channels last.
+
+    Their stride is None if it is 1, so that the CPU loads whole vectors.
+    """
     box, *cell, channel = position = thread_position(divisors)
-    dtype, (batch, height, width, channels) = sum_type(out.dtype), shape
+    dtype, (batch, height, width, _) = sum_type(out.dtype), shape
     image, *corners = values = [boxes[box * 5 + n].to(dtype) for n in range(5)]
     is_valid = reduce(k.Value.__and__, map(k.is_finite, values)) & (image >= 0.0) & (image < batch.to(dtype))
     image, axes = k.where(is_valid, image, 0.0).to(batch.dtype), []
@@ -59,13 +62,12 @@ def _pool_regions(
     (top, down, rows, all_rows), (left, across, columns, all_columns) = axes
     is_whole = (rows.to(dtype) * columns.to(dtype) == all_rows * all_columns) & (rows * columns > 0)
     total = k.var(k.where(is_whole, k.constant(-math.inf if is_max else 0.0, dtype), 0.0))
+    plane = image * strides[0] + (channel if strides[3] is None else channel * strides[3])
     for row in k.loop(0, rows):
         vertical = _taps(top + row.to(dtype) * down, height)
         for column in k.loop(0, columns):
             terms = [
-                k.where(
-                    a * b == 0.0, 0.0, x[((image * height + i) * width + j) * channels + channel] * (a * b)
-                )
+                k.where(a * b == 0.0, 0.0, x[plane + i * strides[1] + j * strides[2]] * (a * b))
                 for (i, a), (j, b) in product(vertical, _taps(left + column.to(dtype) * across, width))
             ]
             total.set(reduce(k.maximum_or_nan, terms, total.get()) if is_max else total + k.add_up(terms))
@@ -83,10 +85,13 @@ def pooled_regions(x: Array, boxes: Array, size: tuple[int, ...], samples: int, 
         else math.prod(n // bins + 2 for n, bins in zip(x.shape[1:3], size, strict=True))
     )
     limits.check_iterations(x.device, most, lambda: f"roi_align: pooling images of {x.shape[1:3]} to {size}")
-    x = contiguous(x)
+    # A copy makes a pixel's channels neighbours, which pays only if the boxes read many of the pixels.
+    reads = 4 * most * boxes.shape[0] * math.prod(size)
+    x = x if 4 * reads < math.prod(x.shape[:3]) and limits.can_bind(x) else contiguous(x)
+    strides = (*x.strides[:3], None if x.strides[3] == 1 else x.strides[3])
     for part, own in bindable_batches(out, contiguous(boxes)) if out.size else ():
         grid, divisors = thread_grid(x.device, part.shape)
-        launch(_pool_regions, grid, part, x, own, x.shape, divisors, samples, **options)
+        launch(_pool_regions, grid, part, x, own, x.shape, strides, divisors, samples, **options)
     return out
 
 
