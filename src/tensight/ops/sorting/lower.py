@@ -84,6 +84,11 @@ def sort_along(array: Array, axis: int, descending: bool = False, gives_indices:
         call_library(
             cpu_numpy.argsort, rows := _as_matrix(empty(moved.shape, dtype, device)), _as_matrix(keys)
         )
+    elif moved.is_contiguous and not descending and not (k.is_float(dtype) and dtype.itemsize == 2):
+        # Each thread copies its own rows. After a kernel's copy, the pool's threads would spin on their cores.
+        call_library(
+            cpu_numpy.sort_copy, rows := _as_matrix(empty(moved.shape, dtype, device)), _as_matrix(moved)
+        )
     else:
         step = -1 if descending else 1  # reversed before and after, so that equal values keep their order
         call_library(cpu_numpy.sort, rows := numpy_copy(moved[..., ::step]))

@@ -83,7 +83,12 @@ def _partition(ranks: Sequence[int], rows: NDArray[Any]) -> None:
         rows[:, start:].partition(rank - start)
 
 
-sort, argsort = partial(_by_blocks, _sort), partial(_by_blocks, _argsort)
+def _sort_copy(out: NDArray[Any], rows: NDArray[Any]) -> None:
+    out[...] = rows
+    _sort(out)
+
+
+sort, sort_copy, argsort = (partial(_by_blocks, each) for each in (_sort, _sort_copy, _argsort))
 
 
 def partition(ranks: Sequence[int], rows: NDArray[Any]) -> None:
