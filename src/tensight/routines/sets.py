@@ -20,12 +20,13 @@ from tensight.graph import differentiable
 from tensight.ops.elementwise.api import apply
 from tensight.ops.indexing import take
 from tensight.ops.indexing.indices import masked
+from tensight.ops.indexing.reading import gathered_along
 from tensight.ops.indexing.scatter import segment_sum
 from tensight.ops.reduction.api import reduced
 from tensight.ops.reduction.cumsum import cumsum
 from tensight.ops.shape.creation import arange, full
 from tensight.ops.shape.joining import concatenate
-from tensight.ops.sorting.lower import gather_along, sort_along, unsorted
+from tensight.ops.sorting.lower import sort_along, unsorted
 from tensight.ops.sorting.search import binary_search
 from tensight.routines.base import arrays, routine
 from tensight.routines.counting import extremes
@@ -91,7 +92,7 @@ def _of_runs(ordered: Array, starts: Array, order: Array | None, needs_lengths: 
     if needs_lengths:
         end = full(min(starts.shape[0], 1), ordered.shape[0], starts.dtype, device=starts.device)
         lengths = concatenate([starts[1:], end]) - starts
-    places = None if order is None else gather_along(order, starts, 0)
+    places = None if order is None else gathered_along(order, starts, 0)
     return take(ordered, starts, 0, mode="clip"), places, lengths
 
 
@@ -271,7 +272,7 @@ def intersect1d(
     (values, indices), (others, other_indices) = (_unique(each, index=True) for each in (first, second))
     is_shared = _is_in(values, others, False)
     values = copy(values[is_shared], dtype)
-    in_second = gather_along(other_indices, binary_search(others, values), 0)
+    in_second = gathered_along(other_indices, binary_search(others, values), 0)
     return restore(values), restore(indices[is_shared]), restore(in_second)
 
 

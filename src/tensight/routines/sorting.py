@@ -14,7 +14,8 @@ from tensight.array.recording import NotRecordable
 from tensight.array.typing import ArrayLike, ArrayT, HostData
 from tensight.graph import differentiable, operation
 from tensight.ops.indexing import take
-from tensight.ops.sorting.lower import gather_along, partition_along, sort_along
+from tensight.ops.indexing.reading import gathered_along
+from tensight.ops.sorting.lower import partition_along, sort_along
 from tensight.ops.sorting.search import binary_search
 from tensight.routines.base import arrays
 
@@ -77,7 +78,7 @@ def lexical_order(keys: Sequence[Array], axis: int) -> Array:
     """The indices that sort by the last key, then by the one before it, and so on."""
     order = sort_along(keys[0], axis, False, True)
     for key in keys[1:]:
-        order = gather_along(order, sort_along(gather_along(key, order, axis), axis, False, True), axis)
+        order = gathered_along(order, sort_along(gathered_along(key, order, axis), axis, False, True), axis)
     return order
 
 

@@ -50,7 +50,7 @@ def _gathered(
     )
 
 
-@rule("gathered_along", "gather_along")
+@rule("gathered_along")
 def _gathered_along(
     backward: Backward, g: Array, y: Array, x: Array, index: Array, axis: int, mode: str = "clip"
 ) -> None:

@@ -8,7 +8,8 @@ from tensight.algorithms.views import broadcast
 from tensight.array import Array
 from tensight.autodiff.backward import Backward, rule
 from tensight.autodiff.rules.indexing import add_along
-from tensight.ops.sorting.lower import gather_along, sort_along
+from tensight.ops.indexing.reading import gathered_along
+from tensight.ops.sorting.lower import sort_along
 
 
 @rule("sort_along")
@@ -21,7 +22,7 @@ def _sort_along(
 @rule("partition_along")
 def _partition_along(backward: Backward, g: Array, y: Array, x: Array, axis: int, *args: Any) -> None:
     """The elements of the same rank in the two arrays are the same one."""
-    _sort_along(backward, gather_along(g, sort_along(y, axis, False, True), axis), y, x, axis)
+    _sort_along(backward, gathered_along(g, sort_along(y, axis, False, True), axis), y, x, axis)
 
 
 @rule("top_k", several=True)
@@ -36,7 +37,7 @@ def _order_statistics(backward: Backward, g: list[Any], y: list[Array], rows: Ar
     order, ranks = sort_along(rows, 1, False, True), broadcast("gradient", ranks, y[0].shape)
     for step, gradient in enumerate(g):
         if gradient is not None:
-            add_along(backward, rows, gather_along(order, ranks + step, 1), gradient, 1)
+            add_along(backward, rows, gathered_along(order, ranks + step, 1), gradient, 1)
 
 
 @rule("quantile_ranks", several=True)

@@ -108,7 +108,7 @@ def take(
 
 
 @primitive
-def gathered_along(array: Array, index: Array, axis: int, mode: str) -> Array:
+def gathered_along(array: Array, index: Array, axis: int, mode: str = "clip") -> Array:
     """`take_along_axis`, with indices clipped as by `_gathered`."""
     rest = array.restrided((*array.shape[:axis], 1, *array.shape[axis + 1 :]), array.strides)
     target = empty(common_shape([rest, index]), array.dtype, array.device)

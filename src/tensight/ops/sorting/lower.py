@@ -11,7 +11,7 @@ from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms import ordering
 from tensight.algorithms.bitonic_select import SortOrder
-from tensight.algorithms.copy import IndexLookup, contiguous, contiguous_as, copy, gather
+from tensight.algorithms.copy import contiguous, contiguous_as, copy
 from tensight.algorithms.map.schedule import map_into
 from tensight.algorithms.views import axis_last, reshaped
 from tensight.array import Array, call_library, empty, launch
@@ -109,15 +109,6 @@ def partition_along(array: Array, axis: int, ranks: tuple[int, ...], gives_indic
     else:
         call_library(symbolic.deferred(partial, cpu_numpy.partition, ranks), rows)
     return contiguous_as(reshaped(rows, moved.shape).permuted(back), k.i64 if gives_indices else array.dtype)
-
-
-@primitive
-def gather_along(array: Array, indices: Array, axis: int) -> Array:
-    """`take_along_axis`, with indices that are clipped."""
-    taken = empty(indices.shape, array.dtype, array.device)
-    strides = [0 if number == axis else stride for number, stride in enumerate(array.strides)]
-    gather(taken, array, strides, [(indices, axis)], IndexLookup(from_end=False))
-    return taken
 
 
 @k.kernel()

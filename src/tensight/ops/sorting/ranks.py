@@ -12,8 +12,9 @@ from tensight.array.dtypes import fitted
 from tensight.array.scalars import integer_operand
 from tensight.graph import primitive
 from tensight.ops.elementwise.rules import RULES
+from tensight.ops.indexing.reading import gathered_along
 from tensight.ops.sorting.kernels import cpu_numpy
-from tensight.ops.sorting.lower import gather_along, numpy_copy, sort_along, suits_numpy
+from tensight.ops.sorting.lower import numpy_copy, sort_along, suits_numpy
 
 _MIN_THRESHOLD_LENGTH = 256  # on a GPU, from which counting finds a rank sooner than sorting
 _MAX_THRESHOLD_RANKS = 4
@@ -73,5 +74,7 @@ def order_statistics(rows: Array, ranks: Array) -> tuple[Array, Array]:
     else:
         ordered = sort_along(rows, 1)
     next_ones = ordered[:, 1:] if length > 1 else ordered
-    lower, upper = (contiguous_as(gather_along(each, ranks, 1), rows.dtype) for each in (ordered, next_ones))
+    lower, upper = (
+        contiguous_as(gathered_along(each, ranks, 1), rows.dtype) for each in (ordered, next_ones)
+    )
     return lower, upper
