@@ -324,11 +324,12 @@ def print_llvm(function: Function) -> str:
             f"[{memory.size} x {scalar_type(memory.dtype, stored=True)}]"
         )
     printer.grid()
-    # Only a function's arguments can be declared not to overlap, hence the inner function.
+    # Only a function's arguments can be declared not to overlap, hence the inner function. If it were inlined, LLVM
+    # would optimise it twice.
     signature = ", ".join(["ptr noalias %slots", "i64 %begin", "i64 %end", *arguments])
     return "\n".join([
         *printer.declarations,
-        f"define internal void @{function.name}_kernel({signature}) #0 {{",
+        f"define internal void @{function.name}_kernel({signature}) noinline #0 {{",
         *printer.entry, *printer.lines, "  ret void", "}",
         "define void @run(ptr %slots, i64 %begin, i64 %end) #0 {",
         *loads, f"  call void @{function.name}_kernel({signature.replace(' noalias', '')})", "  ret void", "}",
