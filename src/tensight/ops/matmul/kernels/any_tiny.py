@@ -116,17 +116,19 @@ def _matmul_tiny_by_lanes(
     `offsets` has, for each operand, the offset of each element from the start of its matrix.
     """
     (lane, subgroup), lanes = k.position(), k.target().lanes
-    matrices = [k.minimum(subgroup * lanes + matrix, count - 1) for matrix in range(lanes)]
+    # The last subgroup redoes some of the one before, so that no matrix's address needs a limit of its own.
+    first, matrices = k.minimum(subgroup * lanes, count - lanes), range(lanes)
+    out = out.shifted(first * (m * n))
 
     def read(source: _StridedMatrices, wanted: tuple[int, ...]) -> list[k.Value]:
-        values, span = [], max(wanted) + 1
+        values, span, own = [], max(wanted) + 1, source.values.shifted(first * source.matrix_stride)
         for matrix in matrices:  # the hardware prefetcher cannot follow the order of the loads
             for at in range(0, span, 64 // source.values.dtype.itemsize):
-                source.values.prefetch((matrix + 2 * lanes) * source.matrix_stride + at)
+                own.prefetch((matrix + 2 * lanes) * source.matrix_stride + at)
         for at in range(0, span, lanes):
             mask = lane < span - at if span - at < lanes else None
             values += k.subgroup.transposed(
-                [source.values.load(matrix * source.matrix_stride + at + lane, mask) for matrix in matrices]
+                [own.load(matrix * source.matrix_stride + at + lane, mask) for matrix in matrices]
             )
         return [values[offset] for offset in wanted]
 
