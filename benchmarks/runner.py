@@ -1,5 +1,7 @@
 """Checks and measures rows."""
 
+import gc
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable
@@ -9,6 +11,7 @@ from importlib import import_module
 from io import StringIO
 from pathlib import Path
 
+import tensight as ts
 from benchmarks import machine, report, results, timing, turns
 from benchmarks.limits import Limits, measure_limits
 from benchmarks.results import Result, Score
@@ -61,6 +64,10 @@ def _run_quietly(
     rows = [row for row in import_module(f"benchmarks.ops.{op}").rows(device) if row.name == name]
     with redirect_stdout(StringIO()) as printed:
         finished = run(op, rows, device, peers=peers, folder=None)
+    gc.collect()  # the workers share one GPU, whose memory their pools would soon fill
+    ts.empty_cache()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
     return printed.getvalue(), finished
 
 
