@@ -122,6 +122,21 @@ def test_functions_and_sequences_are_expanded():
     np.testing.assert_array_equal(last, y[:, 2:])
 
 
+def test_a_box_that_names_no_image_raises(device):
+    text = "g (float[b, 1, 8, 8] x, float[n, 4] boxes, int32[m] at) => (float[n, 1, 1, 1] y)"
+    model = load(text + " { y = RoiAlign(x, boxes, at) }", device)
+    box = np.float32([[1, 1, 5, 5]])
+    for batch in 2, 3, 5:
+        x = np.ones((batch, 1, 8, 8), "f4").cumsum(0)
+        assert model(x, box, [batch - 1]).item() == pytest.approx(batch)
+        for at in -1, batch:
+            with pytest.raises(IndexError, match="RoiAlign node 'y'"):
+                model(x, box, [at])
+    assert model(x, box[:0], np.int32([])).shape == (0, 1, 1, 1)
+    with pytest.raises(ValueError, match="batch indices"):
+        model(x, box, [0, 0])
+
+
 def test_an_index_out_of_bounds_raises(device):
     model = load("g (float[3, 4] x, int32[1] at) => (float[1, 4] y) { y = Gather(x, at) }", device)
     np.testing.assert_array_equal(model(X, [-3]), X[:1])

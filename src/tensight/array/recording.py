@@ -21,7 +21,9 @@ class NotRecordable(RuntimeError):
             or [
                 "an array's values cannot be read on the host while its launches are being recorded, as they are "
                 "in ts.compile; return the array, or use a form that does not wait, such as "
-                'ts.take(mode="clip") for indexing, ts.where for a mask, match_padded or inv_ex'
+                'ts.take(mode="clip") for indexing, ts.where for a mask, match_padded or inv_ex; '
+                "a result whose size depends on the values, as those of unique, nonzero and bincount do, must be "
+                "made outside"
             ]
         )
 

@@ -7,6 +7,7 @@ import numpy as np
 import tensight as ts
 from tensight import kernel as k
 from tensight.onnx.table import Tensor, operator
+from tensight.onnx.translations.indexing import within_bounds
 from tensight.onnx.translations.shapes import only
 from tensight.onnx.translations.windows import channels_first, channels_last
 from tensight.onnx.values import device_dtype, on_device
@@ -41,8 +42,12 @@ def roi_align(
     x: Tensor, boxes: Tensor, images: Tensor, *, mode: str, output_height: int, output_width: int, sampling_ratio: int,
     spatial_scale: float, coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Tensor:  # fmt: skip
-    dtype = k.register_type(on_device(boxes).dtype)
-    regions = ts.concatenate([on_device(images).astype(dtype)[:, None], on_device(boxes).astype(dtype)], 1)
+    boxes, images, batch = on_device(boxes), on_device(images), x.shape[0]
+    if images.ndim != 1 or boxes.shape != (images.shape[0], 4):
+        raise ValueError("the boxes must have shape (n, 4), and their batch indices (n,)")
+    images = within_bounds(ts.where(images < 0, batch, images), batch)  # these do not count from the end
+    dtype = k.register_type(boxes.dtype)
+    regions = ts.concatenate([images.astype(dtype)[:, None], boxes.astype(dtype)], 1)
     result = ts.roi_align(
         channels_last(on_device(x)), regions, (output_height, output_width), spatial_scale, sampling_ratio,
         coordinate_transformation_mode == "half_pixel", mode="max" if mode == "max" else "mean", layout="channels_last",
