@@ -51,7 +51,7 @@ def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     inner = [_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     own = (
         frozenset(name for op, name in loads if op in kinds)
-        for kinds in (("LOAD_GLOBAL", "LOAD_NAME"), ("LOAD_ATTR", "LOAD_METHOD"))
+        for kinds in (("LOAD_GLOBAL", "LOAD_NAME"), ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"))
     )
     names, attributes = (mine.union(*(theirs[n] for theirs in inner)) for n, mine in enumerate(own))
     return names, attributes
