@@ -118,3 +118,10 @@ def test_large_calls_are_planned_within_the_real_limit(call, shape, work):
     device = Planned()
     call(ts.asarray(np.zeros(shape, "f4"), device=device))
     assert max(device.work) <= device.launch_limit < work <= sum(device.work)
+
+
+def test_targets_are_split_where_one_block_of_queries_is_too_much_work():
+    device = Planned()
+    device.launch_limit = LIMIT
+    ts.nearest(*(ts.asarray(x, device=device) for x in draw((200, 32), (500, 32))), 2)
+    assert max(device.work) <= LIMIT < 200 * 500 * 32 <= sum(device.work)

@@ -221,9 +221,9 @@ class NeighbourSearch:
         # At worst the rerank's subgroup searches a whole panel, and loops twice over each group's width.
         per_group = 2 * config.width // device.target.lanes + 2 * GROUP
         groups = limits.most_per_launch(device, iterations=per_group) * 2 // 3
-        tiles = symbolic.max(
-            1, symbolic.min(ceil_div(targets, tile), self._most_rows // tile, groups // config.tile_groups)
-        )
+        in_time = limits.most_per_launch(device, work=tile * config.block * config.words * self.pairs)
+        most_tiles = symbolic.min(self._most_rows // tile, groups // config.tile_groups, in_time)
+        tiles = symbolic.max(1, symbolic.min(ceil_div(targets, tile), most_tiles))
         splits = symbolic.min(ceil_div(buckets, config.tile_groups), tiles)
         per_tile = portable_tiling(device).iterations(config.words) + 1
         longest = min(1 << STEP_BITS, limits.most_per_launch(device, iterations=per_tile))
