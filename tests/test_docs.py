@@ -148,7 +148,7 @@ def test_every_public_name_is_documented():
 
 @pytest.mark.exhaustive
 def test_the_reference_builds_and_has_every_public_name(tmp_path):
-    pytest.importorskip("sphinx")
+    pytest.importorskip("sphinx.application")
     subprocess.run(
         [sys.executable, "-m", "sphinx", "--quiet", "--fail-on-warning", REFERENCE, tmp_path], check=True
     )

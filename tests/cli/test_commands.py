@@ -12,7 +12,7 @@ from tensight.cli import main
 
 def python(*args):
     source = str(Path(ts.__file__).parents[1])
-    environment = {**os.environ, "PYTHONPATH": source}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([source, *sys.path])}
     return subprocess.run(
         [sys.executable, *args], env=environment, capture_output=True, text=True, timeout=60
     )

@@ -2,6 +2,7 @@
 
 import shutil
 from importlib.util import find_spec
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from skimage import data
 import tensight as ts
 from support import albums, processes
 from support.albums import query, view, with_gps
+from tensight.backends import get_device
 from tensight.collection import extraction, runners
 from tensight.collection.cameras import guess_camera
 from tensight.collection.folder import PhotoBytes
@@ -188,8 +190,12 @@ def test_a_photo_that_does_not_fit_in_memory_is_skipped_by_name(photos, out, mon
 
 
 def test_a_photo_too_large_for_the_device_is_reduced_first(photos, out, tmp_path, monkeypatch):
+    for number in range(4):
+        view(number).resize((600, 450)).save(photos / f"{number}.png")
     collect(photos, out, max_size=200)
-    monkeypatch.setattr(ts.devices()[-1], "binding_limit", 100_000)
+    monkeypatch.setattr(get_device("cpu"), "binding_limit", 1_000_000)
+    monkeypatch.setattr(extraction, "from_reduced", on_host := mock.Mock(wraps=extraction.from_reduced))
     collect(photos, tmp_path / "other", max_size=200)
+    assert on_host.called
     for name, keypoints in albums.keypoints(out).items():
         np.testing.assert_allclose(albums.keypoints(tmp_path / "other")[name], keypoints, atol=1e-3)
