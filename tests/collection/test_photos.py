@@ -198,4 +198,6 @@ def test_a_photo_too_large_for_the_device_is_reduced_first(photos, out, tmp_path
     collect(photos, tmp_path / "other", max_size=200)
     assert on_host.called
     for name, keypoints in albums.keypoints(out).items():
-        np.testing.assert_allclose(albums.keypoints(tmp_path / "other")[name], keypoints, atol=1e-3)
+        found = albums.keypoints(tmp_path / "other")[name]  # in another order, since SIFT now works in tiles
+        assert found.shape == keypoints.shape
+        assert abs(found[:, None] - keypoints).max(2).min(0).max() <= 1e-3
