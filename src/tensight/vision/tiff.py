@@ -31,6 +31,8 @@ class DeepTiff:
     def read(self) -> NDArray[Any]:
         """Grey or RGB, and alpha if there is one. Other extra samples, such as further bands, are left out."""
         page, colours = self._page, 3 if self._page.photometric == _RGB else 1
+        if _is_truncated(page):  # newer versions of tifffile would fill it with zeros
+            raise EOFError("the file ends within its pixels")
         # The axes are (planes, height, width, interleaved samples).
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
         samples = np.moveaxis(planes[..., 0], 0, -1) if len(planes) > 1 else planes[0]
@@ -43,6 +45,14 @@ class DeepTiff:
                 np.minimum(colour, alpha), alpha / opaque, out=colour, where=alpha > 0, casting="unsafe"
             )
         return np.asarray(samples[..., 0] if samples.shape[2] == 1 else samples)
+
+
+def _is_truncated(page: Any) -> bool:
+    """Some writers give the last of the uncompressed strips a whole strip's length, which is no fault."""
+    size, strips = page.parent.filehandle.size, zip(page.dataoffsets, page.databytecounts, strict=False)
+    missing = sum(min(length, max(start + length - size, 0)) for start, length in strips)
+    spare = sum(page.databytecounts) - page.size * page.bitspersample // 8 if page.compression == 1 else 0
+    return bool(missing > max(spare, 0))
 
 
 def _is_right_in_pillow(page: Any) -> bool:
