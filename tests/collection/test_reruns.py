@@ -282,7 +282,7 @@ def test_a_second_run_at_the_same_time_is_refused(photos, out):
         with pytest.raises(RuntimeError, match="another run is writing"):
             collect(photos, out, ratio=0.5)
         with (
-            closing(sqlite3.connect(out / "database.db", 0)) as db,
+            closing(sqlite3.connect(out / "database.db", timeout=0)) as db,
             pytest.raises(sqlite3.Error, match="locked"),
         ):
             db.execute("DELETE FROM images")

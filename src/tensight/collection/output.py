@@ -104,7 +104,7 @@ def check_ours(path: Path) -> None:
 def _connect(path: Path) -> sqlite3.Connection:
     if path.exists():
         check_ours(path)
-    db = sqlite3.connect(path, _BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(path, timeout=_BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
     try:
         db.execute(f"PRAGMA page_size = {_PAGE_BYTES}")  # only a new file heeds it
         # An exclusive lock keeps COLMAP out meanwhile. Its write-ahead log would write every match twice.
