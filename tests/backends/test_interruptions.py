@@ -79,6 +79,30 @@ def test_an_interrupt_at_any_moment_leaves_finished_results_right(device):
 
 
 @needs_timers
+def test_an_interrupt_never_leaves_a_lock_held():
+    program = """
+        import random, signal, threading
+        from tensight import locks
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        def use(lock):
+            with lock:
+                pass
+        held = 0
+        for wrap in [locks.interruptible, locks._ReleasedOnInterrupt] * 500:
+            lock = wrap(threading.Lock())
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-4))
+                while True:
+                    use(lock)
+            except KeyboardInterrupt:
+                held += lock.locked()
+        print(held)
+    """
+    assert processes.run(program) == "0"
+
+
+@needs_timers
 def test_a_signal_waits_for_an_uninterrupted_call_and_then_reaches_its_handler():
     steps = []
 

@@ -66,7 +66,7 @@ class Builders:
         self.unfinished: dict[Hashable, Build] = {}
         self._waiting: list[tuple[int, int, Hashable, Build]] = []  # a heap
         self._outcomes: SimpleQueue[tuple[Hashable, bytes | BaseException | None]] = SimpleQueue()
-        self._lock, self._threads = threading.Lock(), 0
+        self._lock, self._threads = locks.interruptible(threading.Lock()), 0
         self._most_threads = min(thread_count(), _MOST_THREADS)
         self._workers: Workers | None = None
 

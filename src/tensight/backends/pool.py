@@ -9,6 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tensight import locks
 from tensight.backends.interrupts import uninterrupted
 
 
@@ -70,7 +71,7 @@ class MemoryPool:
             os.register_at_fork(after_in_child=self._new_lock)
 
     def _new_lock(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = locks.interruptible(threading.Lock())
 
     def take(self, size: int) -> Lease:
         with self._lock:

@@ -19,6 +19,7 @@ from collections import deque
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from tensight import locks
 from tensight.backends.builds import thread_count
 from tensight.backends.cpu.compiler import load
 from tensight.backends.interrupts import uninterrupted
@@ -202,7 +203,7 @@ class ThreadPool:
     def _reset(self) -> None:
         self._shared = (ctypes.c_int64 * 3)()
         """What the native code calls `%shared`."""
-        self._caller_lock = threading.Lock()
+        self._caller_lock = locks.interruptible(threading.Lock())
         """Held by the one caller whose table the workers are running."""
         self._tables_in_use: list[array[int]] = []
         """Tables that a late worker may still be reading."""

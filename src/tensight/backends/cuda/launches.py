@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_int, c_void_p
 
+from tensight import locks
 from tensight.backends.cuda.driver import Driver
 from tensight.backends.cuda.graphs import GraphCache
 from tensight.backends.cuda.kernels import KernelSequence
@@ -15,7 +16,7 @@ class Launcher:
 
     def __init__(self, driver: Driver, steps: Sequence[Step], stream: Callable[[], int]) -> None:
         self._driver, self._current_stream, self._stream = driver, stream, 0
-        self._lock = threading.Lock()
+        self._lock = locks.interruptible(threading.Lock())
         self._kernels = KernelSequence(steps)
         self._graphs = GraphCache(driver, self._kernels)
 
