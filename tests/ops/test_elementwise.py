@@ -373,3 +373,13 @@ def test_gelu_of_every_half_precision_number_is_nearly_the_nearest(every_path, d
     found = np.asarray(ts.gelu(ts.asarray(x, device=every_path))).astype(float)
     half_unit, least = (2.0**-11, 2.0**-24) if dtype == np.float16 else (2.0**-8, 1e-36)
     np.testing.assert_allclose(found, exact, rtol=half_unit + 1e-4, atol=least)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_corners_of_many_poses(dtype):
+    poses = np.random.default_rng(0).standard_normal((1001, 4, 4)).astype(dtype)
+    expected, x = poses.copy(), ts.asarray(poses)
+    np.testing.assert_array_equal(x[:, :3, :3] * x[:, 3:, :3], poses[:, :3, :3] * poses[:, 3:, :3])
+    x[:, :3, :3] += 1
+    expected[:, :3, :3] += 1
+    np.testing.assert_array_equal(x, expected)

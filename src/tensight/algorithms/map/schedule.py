@@ -185,8 +185,8 @@ class _MapScheduler(NamedTuple):
     ) -> list[Axis]:
         """The axes as the kernel takes them: x, v, and then the others from the innermost out.
 
-        If the innermost axis is `short`, it is v and the next is x. Otherwise it is x, and v is an axis along which a
-        transposed source is contiguous, or else has size 1.
+        If the innermost axis is `short`, it is usually v and the next is x. Otherwise it is x, and v is an axis along
+        which a transposed source is contiguous, or else has size 1.
         """
         unit = Axis(1, (0,) * len(self.operands))
         x, v = axes[-1] if axes else Axis(1, (1,) * len(self.operands)), unit
@@ -196,10 +196,23 @@ class _MapScheduler(NamedTuple):
                 for axis in axes[:-1]
                 if any(axis.strides[n] == 1 and x.strides[n] not in (0, 1) for n, _ in self.arrays)
             )
-            x, v = (axes[-2], x) if x.size <= short else (x, next(transposed, unit))
+            if x.size > short:
+                v = next(transposed, unit)
+            elif not self.has_tiny_matrices(axes):
+                x, v = axes[-2], x
             v = unit if v.size > short and (self.is_in_place or min(x.size, v.size) < min_tile_side) else v
         rest = [axis for axis in reversed(axes) if axis is not x and axis is not v]
         return [x, v, *(rest if rest or self.device.target.is_gpu else [unit])]  # the CPU's panels need rows
+
+    def has_tiny_matrices(self, axes: list[Axis]) -> bool:
+        """Whether the last two axes are both short, as in `poses[:, :3, :3]`.
+
+        AVX-512's masked lanes then follow the innermost. Along the other they would be as few, and would also scatter.
+        """
+        is_plain = self.device.target.is_avx512 and not self.has_table and self.layers.size == 1
+        if not (is_plain and self.vector_width <= 4 and 2 < axes[-2].size <= 2 * _SHORT_AXIS):
+            return False
+        return all(axes[-1].strides[n] in (0, 1) for n, _ in self.arrays)
 
     def block(self, x: Axis, v: Axis, x_size: int, tile_side: int, short: int = _SHORT_AXIS) -> ElementBlock:
         """A block of `x_size` by the whole of v if that is short, and otherwise a square of `tile_side`."""
