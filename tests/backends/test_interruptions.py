@@ -181,6 +181,7 @@ def test_the_pool_keeps_what_every_pass_needs_until_it_is_cleared():
 def test_a_device_keeps_no_more_freed_memory_than_its_limit(name, monkeypatch):
     x = ts.ones(1 << 18, "f4", device=required(name))
     pool = x.device._pool
+    pool.clear()  # it would raise its limit for sizes that earlier tests made it give back
     monkeypatch.setattr(pool, "limit", 2 << 20)
     results = [x + 1 for _ in range(12)]
     before, last = sum(block.size for block in pool._owned.values()), results[-1]
