@@ -46,12 +46,10 @@ def main(argv: list[str] | None = None) -> int:
             and (row.target or not args.targets)
             and (not args.headlines or is_headline(device.kind, op, row.name))
         ]
-        if (
-            args.processes
-        ):  # a row that measures itself may do so at any time, so it waits until the workers are done
-            results += run_in_workers(
-                [each for each in rows if each[1].is_timed], device, args.processes, **options
-            )
+        # A row that measures itself may do so at any time, so it waits until the workers are done.
+        if args.processes:
+            timed = [(op, row) for op, row in rows if row.is_timed]
+            results += run_in_workers(timed, device, args.processes, **options)
         for op, row in rows:
             if not (args.processes and row.is_timed):
                 results += run(op, [row], device, **options)

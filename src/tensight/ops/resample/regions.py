@@ -39,7 +39,7 @@ def _pool_regions(
 ) -> None:  # fmt: skip
     """A thread makes one channel of one bin. `x` has this `shape` and these `strides`, with its channels last.
 
-    Their stride is None if it is 1, so that the CPU loads whole vectors.
+    The channels' stride is None if it is 1, so that the CPU loads whole vectors.
     """
     box, *cell, channel = position = thread_position(divisors)
     dtype, (batch, height, width, _) = sum_type(out.dtype), shape
