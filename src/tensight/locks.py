@@ -26,9 +26,8 @@ class _ReleasedOnInterrupt:
     def __enter__(self) -> None:
         taken: list[bool] = []
         try:
-            taken += map(
-                self._lock.acquire, (True,)
-            )  # no signal handler can run between acquiring and appending
+            # Both steps happen in C, so no signal handler can run between acquiring and appending.
+            taken += map(self._lock.acquire, (True,))
         except BaseException:
             if taken:
                 self._lock.release()

@@ -9,8 +9,6 @@ The kernel splits the weights as it reads them. Splitting them beforehand would 
 some 7% on large layers.
 """
 
-from functools import reduce
-from operator import add
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
@@ -103,7 +101,7 @@ def _add_shares(
 ) -> None:
     """A thread finishes one output. Its loads are masked, not in a loop, so that they are all in flight together."""
     at = k.position()[0]
-    total = reduce(add, (sums.load(at + share * size, share < shares) for share in range(_MOST_SHARES)))
+    total = k.add_up(sums.load(at + share * size, share < shares) for share in range(_MOST_SHARES))
     epilogue.adding_residual(out).data[at] = epilogue.apply(
         [total], None if bias is None else bias[at % out.channels]
     )
