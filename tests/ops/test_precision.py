@@ -55,10 +55,10 @@ def check_layer(device, method, shape, outputs, size, window, scale=1.0):
     finally:
         lower.choose = chosen
     rounded = error(finished(convolved(as_tf32(x), as_tf32(weight), **window)), finished(sums))
-    assert error(found, finished(sums)) <= (2 * rounded if "fast" in method else 1e-6)
+    assert error(found, finished(sums)) <= (1e-6 if method == "in_place" else 2 * rounded)
 
 
-@pytest.mark.parametrize("method", ["in_place", "in_place_fast", "tensor_fast"])
+@pytest.mark.parametrize("method", ["in_place", "in_place_fast", "in_place_rounding", "tensor_fast"])
 @pytest.mark.parametrize("scale", [1, 1e-30, 1e30])
 @pytest.mark.parametrize("layer", LAYERS, ids=range(len(LAYERS)))
 def test_a_method_keeps_its_accuracy_over_float32_s_range(cupy, method, layer, scale):
@@ -76,21 +76,21 @@ def test_a_small_layer_keeps_its_weights_once():
     assert sum(held) == weight.nbytes
 
 
-def check_planes(device, side):
+def check_planes(device, side, outputs=72):
     """A 1x1 layer with its channels first, and weights that are not constant."""
     rng = np.random.default_rng(0)
-    x, weight = (rng.standard_normal(shape, "f4") for shape in ((3, 40, side, side + 1), (72, 40, 1, 1)))
+    x, weight = (rng.standard_normal(shape, "f4") for shape in ((3, 40, side, side + 1), (outputs, 40, 1, 1)))
     expected, given = reference.conv2d(x, weight), [ts.asarray(a, device=device) for a in (x, weight)]
     assert error(ts.conv2d(*given), expected) <= 1e-6
     with ts.precision("fast"):
         assert 1e-5 < error(ts.conv2d(*given), expected) <= 5e-4
 
 
-@pytest.mark.parametrize("side", [121, 128])
-def test_a_pointwise_layer_reads_planes_in_place(cupy, side):
+@pytest.mark.parametrize(("side", "outputs"), [(121, 72), (123, 128), (128, 72), (123, 200)])
+def test_a_pointwise_layer_reads_planes_in_place(cupy, side, outputs):
     if get_device("cuda").tensor_cores not in (80, 90):
         pytest.skip("no fast tensor cores")
-    check_planes("cuda", side)
+    check_planes("cuda", side, outputs)
 
 
 def check_fast_attention(device, queries, keys, head):

@@ -23,6 +23,7 @@ Method: TypeAlias = Literal[
     "tensor_fast",
     "in_place",
     "in_place_fast",
+    "in_place_rounding",
 ]
 
 # Up to about this many multiply-adds for each subgroup that a GPU runs at once, a layer takes the "small" method.
@@ -93,14 +94,17 @@ def _for_gpu(
     if outputs <= 8 or (layer.is_shallow and not feeds_tensor):
         return "direct"
     is_product = layer.is_pointwise and layer.window.stride == (1, 1) and layer.pixels >= _MANY_PIXELS
-    # With channels first, a tile has pixels of one image only.
+    # With channels first, a small image's pixels are too short a run of memory.
     is_product &= layer.images.channels_last or layer.height * layer.width >= 128
     is_in_place = is_product or (is_constant and layer.images.channels_last)
     is_dense = is_in_place and layer.groups == 1 and not epilogue.pool
     if is_dense and prefers_in_place(
         device, layer.dtype, layer.pixels, layer.channels, outputs, layer.taps, is_fast
     ):
-        return "in_place_fast" if is_fast else "in_place"
+        if not is_fast:
+            return "in_place"
+        # A layer with few outputs waits on memory, so it has time to round its weights, which saves a launch.
+        return "in_place_fast" if is_constant or outputs > 128 else "in_place_rounding"
     # Splitting a float32 pixel into two float16 costs as much as some 64 plain multiply-adds with it.
     uses_of_pixel = round_up(outputs, 32) * layer.taps / math.prod(layer.window.stride)
     split_pays = layer.dtype != k.f32 or uses_of_pixel > 64 or feeds_tensor

@@ -37,6 +37,7 @@ _METHODS: dict[Method, ModuleType] = {
     "direct": any_direct, "patches": cpu_patches, "pointwise": cpu_pointwise, "winograd": cpu_winograd,
     "small": gpu_small, "tiled": gpu_tiled, "tensor": cuda_tensor, "tensor_fast": cuda_tensor,
     "depthwise": cpu_depthwise, "in_place": cuda_in_place, "in_place_fast": cuda_in_place,
+    "in_place_rounding": cuda_in_place,
 }  # fmt: skip
 
 
@@ -122,11 +123,9 @@ def convolve(x: Array, layout: str, *layers: Convolution) -> Array:
         if _METHODS[method] is cuda_tensor:
             cuda_tensor.run_layers(with_weights, is_fast=method == "tensor_fast")
         else:
-            run = (
-                partial(cuda_in_place.run, is_fast=True)
-                if method == "in_place_fast"
-                else _METHODS[method].run
-            )
+            run = _METHODS[method].run
+            if method in ("in_place_fast", "in_place_rounding"):
+                run = partial(run, is_fast=True, rounds_weights=method == "in_place_rounding")
             for problem, weights in with_weights:
                 run_in_pieces(run, problem, weights)
     return x

@@ -16,7 +16,7 @@ from tensight import symbolic
 from tensight.algorithms.copy import contiguous_as
 from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.array import Array, empty, launch
-from tensight.backends import Device, TritonKernel, hint, hints
+from tensight.backends import Device, TritonKernel, hints
 from tensight.ops.conv.problem import (
     ConvEpilogue,
     ConvProblem,
@@ -80,7 +80,7 @@ def choose_tile(problem: ConvProblem, is_fast: bool) -> InPlaceTile:
         tile = InPlaceTile(64, 64, 32, 4, 4) if is_fast else InPlaceTile(64, 64, 64, 4, 3)
     elif round_up(outputs, 64) % 128:
         tile = InPlaceTile(128, 64, 32, 4, 3)
-    elif is_fast or (channels * problem.stencil.taps < 256 and is_interleaved(problem.out)):
+    elif is_fast or channels * problem.stencil.taps < 256 or not is_interleaved(problem.out):
         tile = InPlaceTile(64, 128, 32, 4, 3)
     else:
         tile = InPlaceTile(128, 128, 32, 8, 3)
@@ -107,18 +107,22 @@ def _add_shares(
     )
 
 
-def run(problem: ConvProblem, weights: Array, is_fast: bool = False) -> None:
-    """The result is contiguous, in either layout. If its tiles cannot fill the device, several programs share each."""
+def run(problem: ConvProblem, weights: Array, is_fast: bool = False, rounds_weights: bool = False) -> None:
+    """The result is contiguous, in either layout. If its tiles cannot fill the device, several programs share each.
+
+    If it `is_fast`, either `pack` has rounded the weights, or it `rounds_weights` itself.
+    """
     out, tile = problem.out, choose_tile(problem, is_fast)
+    options = {"is_fast": is_fast, "rounds_weights": rounds_weights}
     tiles = ceil_div(out.size // problem.outputs, tile.block_m) * ceil_div(problem.outputs, tile.block_n)
     room = out.device.parallelism // 32 * (3 if is_fast else 2)  # the programs that run at once
     if (most := _most_shares(problem, is_fast)) == 1 or 2 * tiles > room:
-        _convolve(problem, weights, is_fast, tile, 1)
+        _convolve(problem, weights, tile, 1, **options)
         return
     shares = symbolic.min(room // tiles, most)
     sums = empty((shares * out.size,), out.dtype, out.device)
     plain = problem._replace(out=sums.restrided(out.shape, out.strides), bias=None, residual=None)
-    _convolve(plain._replace(epilogue=ConvEpilogue()), weights, is_fast, tile, shares)
+    _convolve(plain._replace(epilogue=ConvEpilogue()), weights, tile, shares, **options)
     launch(
         _add_shares,
         out.size,
@@ -131,15 +135,15 @@ def run(problem: ConvProblem, weights: Array, is_fast: bool = False) -> None:
     )
 
 
-def _convolve(problem: ConvProblem, weights: Array, is_fast: bool, tile: InPlaceTile, shares: int) -> None:
+def _convolve(problem: ConvProblem, weights: Array, tile: InPlaceTile, shares: int, **options: bool) -> None:
     out, (size, stride, dilation) = problem.out, problem.stencil
     pixels = out.size // problem.outputs
     is_unpadded = (problem.top, problem.left) == (0, 0) and problem.x.shape[2:] == out.shape[2:]
     is_product, is_planar = (size, stride) == ((1, 1), (1, 1)) and is_unpadded, not is_interleaved(out)
     x = contiguous_as(problem.x, out.dtype) if is_planar else with_interleaved_input(problem).x
-    images, rest = 1, list[Any]([None] * 15)
+    rest = list[Any]([None] * 15)
     if is_planar:
-        images, (pixels,), rest[0] = out.shape[0], hints(x.dtype, out.shape[2] * out.shape[3]), hint(1)
+        pixels, rest[0] = hints(x.dtype, pixels, out.shape[2] * out.shape[3])
         (channels,), x_column = hints(x.dtype, problem.channels), 0
     elif is_product and x.permuted((0, 2, 3, 1)).is_contiguous:
         channels, x_column = hints(x.dtype, problem.channels, problem.channels)
@@ -148,11 +152,10 @@ def _convolve(problem: ConvProblem, weights: Array, is_fast: bool, tile: InPlace
         channels, x_column, *outer_strides = hints(x.dtype, problem.channels, *steps)
         rest = [None, *outer_strides, *out.shape[2:], *x.shape[2:], problem.stencil.taps, size[1], *stride]
         rest += [*dilation, problem.top, problem.left]
-    programs = images * ceil_div(pixels, tile.block_m) * ceil_div(problem.outputs, tile.block_n)
-    constants: dict[str, Any] = tile._asdict()
+    programs = ceil_div(pixels, tile.block_m) * ceil_div(problem.outputs, tile.block_n)
+    constants: dict[str, Any] = tile._asdict() | options
     launch(
         _CONVOLVE, (programs, shares), out, x, weights, problem.bias, problem.residual, pixels, channels,
         hints(out.dtype, problem.outputs)[0], x_column, *rest,
-        activation=problem.epilogue.activation, last_activation=problem.epilogue.last_activation, is_fast=is_fast,
-        **constants,
+        activation=problem.epilogue.activation, last_activation=problem.epilogue.last_activation, **constants,
     )  # fmt: skip
