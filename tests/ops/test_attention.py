@@ -57,6 +57,19 @@ def test_masks_groups_and_dtypes(device, dtype, option):
     check_attention(device, q, k, v, **options[option])
 
 
+@pytest.mark.parametrize("keys", [45, 131, 144])
+@pytest.mark.parametrize(
+    ("dtype", "mask_dtype"),
+    [("f2", "?"), ("f2", "f2"), ("f2", "f4"), (bf16, bf16), ("f4", "f4"), ("f4", "f8")],
+)
+def test_a_mask_that_differs_from_query_to_query(cupy, dtype, mask_dtype, keys):
+    q, k, v, bias = draw(14, (2, 3, 70, 32), *[(2, 3, keys, 32)] * 2, (3, 70, keys), dtype=dtype)
+    hidden = np.random.default_rng(0).random(bias.shape) < 0.3
+    mask = ~hidden if mask_dtype == "?" else np.where(hidden, -np.inf, bias.astype("f4")).astype(mask_dtype)
+    for layout in mask, mask.mT.copy().mT:
+        check_attention("cuda", q, k, v, mask=layout)
+
+
 @pytest.mark.parametrize("head", [80, 120, 128])
 def test_wide_heads_of_half_precision(cupy, head):
     check_attention(

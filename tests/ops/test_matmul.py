@@ -8,7 +8,15 @@ from support.arrays import check, laid_out, need, values
 from support.devices import build_device
 from support.dtypes import bf16
 from support.onnx_cases import onnx_cases
-from support.products import ROUNDING, SPREADS, check_float32_product, check_whole_range, product, spread
+from support.products import (
+    ROUNDING,
+    SPREADS,
+    check_float32_product,
+    check_fused_gelu,
+    check_whole_range,
+    product,
+    spread,
+)
 from support.reference import ACTIVATIONS
 from tensight.algorithms.epilogue import Epilogue
 from tensight.algorithms.tiles import WorkgroupTiling
@@ -240,6 +248,10 @@ def test_bias_activation_and_residual(device, activation, dtype):
         np.testing.assert_allclose(
             found, ACTIVATIONS[activation](exact + bias) + residual, rtol=tolerance, atol=tolerance
         )
+
+
+def test_a_fused_gelu_is_accurate_far_into_its_tail(device):
+    check_fused_gelu(device)
 
 
 def test_a_product_larger_than_a_binding(minimal_webgpu):

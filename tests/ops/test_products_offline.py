@@ -35,6 +35,24 @@ def test_kernels_compile_and_fit_the_card(capability):
     assert max(cubin.shared_bytes for cubin in device.built) <= SHARED_MEMORY[capability]
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("capability", "head", "dtype", "mask"),
+    [
+        (90, 128, "f2", "f4"),
+        (90, 256, "f2", "f2"),
+        (90, 64, "f4", "f8"),
+        (89, 128, "f2", "?"),
+        (89, 64, "f4", "f4"),
+    ],
+)
+def test_attention_with_a_full_mask_fits_the_card(capability, head, dtype, mask):
+    device = CompileForCuda(capability)
+    q = ts.empty((64, 1024, head), dtype, device=device)
+    ts.attention(q, q, q, mask=ts.empty((1024, 1024), mask, device=device))
+    assert 0 < max(cubin.shared_bytes for cubin in device.built) <= SHARED_MEMORY[capability]
+
+
 def test_portable_array_kernels_compile_as_cuda():
     device = CompileForCuda(75, tensor_cores=False)
     x = ts.asarray(np.zeros((3000, 8, 64), np.float32), device=device)
@@ -101,6 +119,16 @@ def test_products_of_strided_operands_in_the_interpreter():
     assert processes.run(program, TRITON_INTERPRET="1", PYTHONWARNINGS="ignore") == "6"
 
 
+def test_gelu_after_a_product_in_the_interpreter():
+    program = """
+        from support.offline import Interpreted
+        from support.products import check_fused_gelu
+        check_fused_gelu(device := Interpreted(90, as_cuda=True))
+        print(device.interpreted)
+    """
+    assert int(processes.run(program, TRITON_INTERPRET="1")) == 1
+
+
 @pytest.mark.exhaustive
 def test_attention_in_the_interpreter():
     program = """
@@ -109,7 +137,7 @@ def test_attention_in_the_interpreter():
         from support.products import check_attention
         rng, device = np.random.default_rng(0), Interpreted(90)
         for dtype in ("f4", "f2"):
-            for queries, keys in [(20, 70), (9, 2), (140, 131)]:
+            for queries, keys in [(20, 70), (9, 2), (140, 131), (20, 80)]:
                 shapes = [(4, queries, 40), (2, keys, 40), (2, keys, 16 if keys < 99 else 72)]
                 q, k, v = (rng.normal(size=shape).astype(dtype) for shape in shapes)
                 mask = rng.normal(size=(queries, keys)).astype(dtype)

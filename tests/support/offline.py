@@ -62,7 +62,8 @@ class CompileForProcessor(CompileOnly):
 
 @cache
 def _patch_interpreter():
-    """Triton 3.6 cannot loop to a run-time bound under NumPy 2.4."""
+    """Triton 3.6 cannot loop to a run-time bound under NumPy 2.4. No version runs PTX, of which we use only a load."""
+    import triton.language as tl
     from triton.runtime import interpreter
 
     original = interpreter._patch_lang_tensor
@@ -71,7 +72,11 @@ def _patch_interpreter():
         original(tensor, *args)
         tensor.__index__ = lambda self: int(self.handle.data.item())
 
-    interpreter._patch_lang_tensor = patch
+    def load(instruction, registers, operands, dtype, **_):
+        assert instruction.startswith("ld.global")
+        return tl.load(*operands).to(dtype)
+
+    interpreter._patch_lang_tensor, tl.inline_asm_elementwise = patch, load
 
 
 class Interpreted(CpuDevice):

@@ -1,6 +1,7 @@
 """Float64 references for products and attention, and the checks of float32's accuracy."""
 
 import numpy as np
+from scipy import special
 
 import tensight as ts
 from support.dtypes import bf16
@@ -63,6 +64,19 @@ def reference_attention(q, k, v, mask=None, causal=False, scale=None):
 def head_errors(found, exact):
     size = np.linalg.norm(exact, axis=(-2, -1))
     return np.linalg.norm(np.asarray(found).astype(float) - exact, axis=(-2, -1)) / np.maximum(size, 1e-300)
+
+
+def check_fused_gelu(device):
+    """The product is zero, so each output is the activation of its bias."""
+    x = np.float32([*np.linspace(-16, 16, 2001), 1e-20, -1e-20, 1e3, -1e3, 1e30, -1e30, np.inf, np.nan])
+    found = product(
+        device, np.zeros((20, 32), "f4"), np.zeros((32, x.size), "f4"), bias=x, activation="gelu"
+    )[0]
+    exact = x * special.ndtr(x.astype(float))
+    np.testing.assert_array_equal(found[-2:], x[-2:])
+    assert (abs(found - exact) <= 3e-7 * abs(x))[:-2].all()
+    np.testing.assert_allclose(found[x > -5.5], exact[x > -5.5], 5e-4)
+    assert not found[x < -15].any()
 
 
 def check_attention(device, q, k, v, **options):

@@ -12,6 +12,12 @@ import triton.language as tl
 UNDERFLOW_ERROR = tl.constexpr(2.0**-25)
 # The factor on a TF32 split's low part. With it, the low parts' products still overflow no sooner than the whole.
 TF32_LOW_SCALE = tl.constexpr(2.0**9)
+# A minimax polynomial, highest power first, for the base-2 logarithm of the chance that a standard normal variable
+# exceeds x >= 0. The chance is within 7e-8, and up to x = 5.5 within 5e-4 of its size. It falls to 0 beyond.
+_LOG2_TAIL = tl.constexpr((
+    -9.9322142e-07, 1.73475364e-05, -8.43047019e-05, -0.000369680172, 0.00734156836, -0.0526650846, -0.459162116,
+    -1.15110922, -1.0,
+))  # fmt: skip
 
 
 @triton.jit
@@ -77,12 +83,22 @@ def joined_tf32_sums(total: tl.tensor, small: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _gelu(x: tl.tensor) -> tl.tensor:
+    """In half the instructions of the form with `erf`, which can take longer than a short product in half precision."""
+    exponent = tl.full(x.shape, _LOG2_TAIL[0], x.dtype)
+    for term in tl.static_range(1, 9):
+        exponent = exponent * tl.abs(x) + _LOG2_TAIL[term]
+    tail = tl.exp2(exponent)
+    return x * tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
 def activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     """The Triton version of `epilogue.activate`."""
     if activation == "relu":
         x = tl.where(x < 0, 0.0, x)
     elif activation == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476)) if x.dtype == tl.float64 else _gelu(x)
     elif activation == "sigmoid":
         x = tl.sigmoid(x)
     elif activation == "silu":

@@ -37,7 +37,10 @@ def _padded_width(head: int) -> int:
     return next(width for width in range(16, 257, 16) if width >= head and width.bit_count() <= 2)
 
 
-def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, split: bool) -> AttentionTile:
+def choose_tile(
+    device: Device, heads: int, queries: int, keys: int, head: int, split: bool, has_full_mask: bool = False
+) -> AttentionTile:
+    """A full mask is one that differs from query to query."""
     row_bytes = _padded_width(head) * (4 if split else 2)
     # Hopper has 227 KiB of shared memory, and other cards 99 or more.
     row_bytes *= 1 if device.tensor_cores == 90 else 2
@@ -47,6 +50,8 @@ def choose_tile(device: Device, heads: int, queries: int, keys: int, head: int, 
         )
     elif row_bytes > 256:
         tile = AttentionTile(64, 32 if split and keys > 64 and row_bytes > 320 else 64, 4, 2)
+    elif has_full_mask:  # whose tile takes registers too
+        tile = AttentionTile(64, 64, 4, 3)
     # Long heads fill Hopper's shared memory with large tiles, which pay once there are a few waves of them.
     elif row_bytes == 256 and head == 128 and keys >= 1024 and heads * queries >= 16 * device.parallelism:
         tile = AttentionTile(128, 128, 8, 3)
@@ -87,8 +92,22 @@ def for_vectors(view: Array | None, more: int) -> list[Any]:
     return arguments if view is None else [view, *hints(view.dtype, *strides)]
 
 
+def _has_aligned_rows(array: Array) -> bool:
+    """Whether every row starts on a multiple of 16 bytes."""
+    pairs = zip(array.shape[:-1], array.strides, strict=False)
+    steps = (stride * array.dtype.itemsize for size, stride in pairs if size > 1)
+    return bool(symbolic.gcd(16, array.alignment, *steps) == 16)
+
+
+def _suits_vectors(mask: Array, dtype: k.DType) -> bool:
+    """Whether a full mask should go through shared memory in vectors. Only Hopper has room, for narrow dtypes."""
+    is_narrow = mask.device.tensor_cores == 90 and max(mask.dtype.itemsize, dtype.itemsize) == 2
+    is_dense = is_narrow and mask.strides[-1] == 1
+    return is_dense and mask.shape[-1] * mask.dtype.itemsize % 16 == 0 and _has_aligned_rows(mask)
+
+
 def _mask_arguments(mask: Array | None) -> list[Any]:
-    """The number of keys has no known divisor, so the mask has no vector loads. Only a stride of 1 is compiled in."""
+    """For a mask that is read element by element. Only a stride of 1 is compiled in."""
     *arguments, pitch, stride = _with_strides(mask, 2)
     # A mask that all queries share, as of padding, has no pitch, and one row of it is read.
     return [*arguments, *(hint(1) if step == 1 else step for step in (None if pitch == 0 else pitch, stride))]
@@ -126,16 +145,12 @@ def _split(keys: Array, values: Array, key_block: int, sizes: dict[str, int]) ->
 
 def _suits_tma(array: Array, width: int) -> bool:
     """Whether Hopper's TMA should copy these keys or values. Its tensor descriptors take a while to set up."""
-    num_keys, itemsize = array.shape[-2], array.dtype.itemsize
-    steps = (
-        stride * itemsize for size, stride in zip(array.shape[:-1], array.strides, strict=False) if size > 1
-    )
     return (
         array.device.tensor_cores == 90
-        and itemsize == 2
+        and array.dtype.itemsize == 2
         and width == 128
-        and 512 <= num_keys < 2**31
-        and symbolic.gcd(16, array.alignment, *steps) == 16
+        and 512 <= array.shape[-2] < 2**31
+        and _has_aligned_rows(array)
         and array.strides[-2] > 0
     )
 
@@ -143,7 +158,10 @@ def _suits_tma(array: Array, width: int) -> bool:
 def attend(problem: AttentionProblem, scale: float, causal: bool, is_fast: bool = False) -> None:
     """The queries, keys and values have contiguous channels. If it `is_fast`, a float32 has no low half."""
     (num_queries, head), (num_keys, value_head) = problem.queries.shape[-2:], problem.values.shape[-2:]
-    is_split = problem.out.dtype == k.f32
+    is_split, full_mask = problem.out.dtype == k.f32, problem.mask
+    if full_mask is not None and (num_queries == 1 or not full_mask.strides[-2]):
+        full_mask = None
+    in_vectors = full_mask is not None and _suits_vectors(full_mask, problem.out.dtype)
     tile = choose_tile(
         problem.out.device,
         math.prod(problem.out.shape[:-2]),
@@ -151,6 +169,7 @@ def attend(problem: AttentionProblem, scale: float, causal: bool, is_fast: bool 
         num_keys,
         max(head, value_head),
         is_split and (not is_fast or num_queries <= _MOST_QUERIES),
+        full_mask is not None,
     )
     width, value_width = _padded_width(head), _padded_width(value_head)
     sizes = {"head": head, "width": width, "value_head": value_head, "value_width": value_width}
@@ -166,8 +185,9 @@ def attend(problem: AttentionProblem, scale: float, causal: bool, is_fast: bool 
         *tensors, mask, flags, presplit, maxima = views
         launch(
             _ATTEND, heads * blocks, *(x for view in tensors for x in for_vectors(view, 1)),
-            *_mask_arguments(mask), *_with_strides(flags, 0), *for_vectors(presplit, 0), *_with_strides(maxima, 0),
-            *inner_sizes, num_queries, num_keys, abs(scale),
+            *(for_vectors(mask, 2) if in_vectors else _mask_arguments(mask)), *_with_strides(flags, 0),
+            *for_vectors(presplit, 0), *_with_strides(maxima, 0), *inner_sizes, num_queries,
+            hint(num_keys) if in_vectors else num_keys, abs(scale), mask_in_vectors=in_vectors,
             causal=causal, additive=problem.mask is not None and problem.mask.dtype != k.bool_,
             is_split=is_split, sign=(scale > 0) - (scale < 0),
             single_tile=num_keys <= tile.key_block and not is_presplit, **constants,

@@ -107,6 +107,38 @@ def _load_split(array, width: tl.constexpr, key_block: tl.constexpr):
     return [(tl.load(starts + at), tl.load(starts + key_block * width + at)) for at in _channels(width)]
 
 
+@triton.constexpr_function
+def _ptx_load(dtype):
+    """The instruction, the kinds of register for its result and its address, and the result's dtype."""
+    bits = dtype.primitive_bitwidth
+    registers = {16: "=h,l", 64: "=l,l"}.get(bits, "=r,l")
+    return f"ld.global.nc.u{bits} $0, [$1];", registers, dtype if bits > 8 else tl.int32
+
+
+@triton.jit
+def _load_directly(addresses):
+    """Each thread loads the elements that it uses.
+
+    `tl.load` would pass them through shared memory, which without vectors takes longer than both products.
+    """
+    load: tl.constexpr = _ptx_load(addresses.dtype.element_ty)
+    return tl.inline_asm_elementwise(load[0], load[1], [addresses], load[2], is_pure=True, pack=1)
+
+
+@triton.jit
+def _load_mask(mask, pitch, stride, rows, columns, num_queries, num_keys, in_vectors: tl.constexpr):
+    """A tile of the mask, or without a `pitch` its one row. Past its edges the values are arbitrary."""
+    if pitch is None:
+        tile = tl.load(mask + columns * stride, columns < num_keys, 0)[None, :]
+    else:
+        starts = mask + tl.minimum(rows, num_queries - 1)[:, None] * pitch
+        if in_vectors:
+            tile = tl.load(starts + columns[None, :], columns[None, :] < num_keys, 0)
+        else:
+            tile = _load_directly(starts + tl.minimum(columns, num_keys - 1)[None, :] * stride)
+    return tile
+
+
 @triton.jit
 def _scores(query_tile, keys, is_split: tl.constexpr, is_fast: tl.constexpr):
     scores = None
@@ -150,7 +182,7 @@ def attention_tensor_cores(
     head: tl.constexpr, width: tl.constexpr, value_head: tl.constexpr, value_width: tl.constexpr,
     causal: tl.constexpr, additive: tl.constexpr, is_split: tl.constexpr, sign: tl.constexpr,
     query_block: tl.constexpr, key_block: tl.constexpr, single_tile: tl.constexpr, use_tma: tl.constexpr,
-    is_fast: tl.constexpr,
+    is_fast: tl.constexpr, mask_in_vectors: tl.constexpr,
 ):  # fmt: skip
     """A program takes a block of one head's queries through all its keys.
 
@@ -244,12 +276,10 @@ def attention_tensor_cores(
             if additive:
                 scores, row_factor = scores * row_factor[:, None], tl.full((query_block,), 1.0, tl.float32)
             if mask is not None:
-                addresses = mask + i * m0 + j * m1 + n * m2 + columns * mask_stride
-                if mask_pitch is None:
-                    given = tl.load(addresses, columns < num_keys, 0)[None, :]
-                else:
-                    exists = (rows < num_queries)[:, None] & (columns < num_keys)[None, :]
-                    given = tl.load(addresses[None, :] + rows[:, None] * mask_pitch, exists, 0)
+                given = _load_mask(
+                    mask + i * m0 + j * m1 + n * m2, mask_pitch, mask_stride, rows, columns, num_queries, num_keys,
+                    mask_in_vectors,
+                )  # fmt: skip
                 if additive:
                     scores = tl.where(
                         given == _MINUS_INFINITY, _MINUS_INFINITY, scores + given.to(tl.float32)
