@@ -189,6 +189,7 @@ from .ops.reduction.api import prod as prod
 from .ops.reduction.api import sum as sum
 from .ops.reduction.cumsum import cumsum as cumsum
 from .ops.reduction.normalization import layer_norm as layer_norm
+from .ops.reduction.normalization import log_softmax as log_softmax
 from .ops.reduction.normalization import normalize as normalize
 from .ops.reduction.normalization import softmax as softmax
 from .ops.reduction.variance import nanstd as nanstd
@@ -224,7 +225,6 @@ from .polynomials import polyfit as polyfit
 from .polynomials import polyval as polyval
 from .routines.activations import elu as elu
 from .routines.activations import leaky_relu as leaky_relu
-from .routines.activations import log_softmax as log_softmax
 from .routines.activations import mish as mish
 from .routines.activations import relu as relu
 from .routines.activations import softplus as softplus

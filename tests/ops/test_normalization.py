@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 import tensight as ts
 from support.arrays import check, laid_out, need, random_shape, values
@@ -9,7 +10,12 @@ from support.dtypes import bf16
 from support.products import ROUNDING
 from support.reference import layer_norm, normalize, softmax
 
-REFERENCES = {"softmax": softmax, "layer_norm": layer_norm, "normalize": normalize}
+REFERENCES = {
+    "softmax": softmax,
+    "log_softmax": log_softmax,
+    "layer_norm": layer_norm,
+    "normalize": normalize,
+}
 
 
 @pytest.mark.sweep("webgpu", "cpu-")
@@ -47,6 +53,7 @@ def test_axes_of_every_length(device, shape, axis):
     along = (slice(None), *[None] * (len(shape) - axis - 1))
     with ts.on(device):
         np.testing.assert_allclose(ts.softmax(host, axis), softmax(host.astype(float), axis), 2e-6)
+        np.testing.assert_allclose(ts.log_softmax(host, axis), log_softmax(host.astype(float), axis), 2e-6)
         expected = layer_norm(host.astype(float), axis) * weight[along] + bias[along]
         np.testing.assert_allclose(ts.layer_norm(host, weight, bias, axis=axis), expected, atol=3e-6)
 
@@ -65,6 +72,9 @@ def test_hard_rows(device):
     with ts.on(device):
         found = ts.softmax(np.float32([[1e30, 0, -np.inf], [np.nan, 0, 0], [-1e4, -1e4, -np.inf]]))
         check(found, np.float32([[1, 0, 0], [np.nan] * 3, [0.5, 0.5, 0]]), 2)
+        found = ts.log_softmax(np.float32([[0, -30, -np.inf], [np.nan, 0, 0], [1e30, 1e30, 0]]))
+        expected = [[-math.exp(-30), -30, -np.inf], [np.nan] * 3, [-math.log(2), -math.log(2), -1e30]]
+        np.testing.assert_allclose(found, expected, 4e-6)
         found = ts.normalize(np.float32([[3e30, 4e30], [3e-30, 4e-30], [0, 0], [np.nan, 1]]))
         check(found, np.float32([[0.6, 0.8], [0.6, 0.8], [0, 0], [np.nan] * 2]), 4)
         x, weight, bias = np.random.default_rng(1).normal(size=(3, 700)).astype("f4")

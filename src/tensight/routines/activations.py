@@ -1,7 +1,6 @@
 """Activations that are a few elementwise operations. Under `compile` they fuse with their neighbours."""
 
 import tensight as ts
-from tensight import kernel as k
 from tensight.array.typing import ArrayT, HostData
 from tensight.routines.base import arrays, routine
 
@@ -93,31 +92,3 @@ def mish(x: ArrayT | HostData, /) -> ArrayT:
     """
     (array,), restore = arrays("mish", x)
     return restore(array * ts.tanh(softplus(array)))
-
-
-@routine
-def log_softmax(x: ArrayT | HostData, axis: int = -1) -> ArrayT:
-    """The logarithm of `softmax`, which stays finite where that underflows.
-
-    Args:
-        x: An array of floats.
-        axis: The axis along which the result's exponentials sum to 1.
-
-    Returns:
-        An array of the shape and dtype of `x`.
-
-    >>> ts.log_softmax([0.0, -1000.0])
-    array([    0., -1000.])
-    """
-    (array,), restore = arrays("log_softmax", x)
-    if not k.is_float(array.dtype):
-        raise TypeError(f"log_softmax: needs floats, not {array.dtype}")
-    if not array.size:
-        return restore(array.copy())
-    wide = array.astype(k.register_type(array.dtype), copy=False)
-    shifted = wide - ts.stop_gradient(ts.max(wide, axis, keepdims=True))
-    # The greatest term is 1. Leaving it out of the sum keeps the digits of a result that is near zero.
-    is_top = shifted == 0
-    others = ts.sum(ts.where(is_top, ts.expm1(shifted), ts.exp(shifted)), axis, keepdims=True)
-    result = shifted - ts.log1p(others + (ts.sum(is_top, axis, wide.dtype, keepdims=True) - 1))
-    return restore(result.astype(array.dtype, copy=False))

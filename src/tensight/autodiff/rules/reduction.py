@@ -117,6 +117,8 @@ def _normalized(
     g, values = widened(g), widened(x)
     if name == "softmax":
         backward.add(x, y * (g - ts.sum(g * y, axis, keepdims=True)))
+    elif name == "log_softmax":
+        backward.add(x, g - ts.softmax(values, axis) * ts.sum(g, axis, keepdims=True))
     elif name == "normalize":
         length = ts.linalg.vector_norm(values, axis=axis, keepdims=True)
         backward.add(x, _over(g - y * ts.sum(g * y, axis, keepdims=True), length))

@@ -1,4 +1,4 @@
-"""The public `softmax`, `normalize` and `layer_norm`, and the primitive that they share."""
+"""The public `softmax`, `log_softmax`, `normalize` and `layer_norm`, and the primitive that they share."""
 
 from typing import cast
 
@@ -60,6 +60,24 @@ def softmax(x: ArrayT | HostData, axis: int = -1) -> ArrayT:
     """
     (array,), restore = operands("softmax", x)
     return cast(ArrayT, restore(normalized("softmax", array, axis)))
+
+
+@operation
+def log_softmax(x: ArrayT | HostData, axis: int = -1) -> ArrayT:
+    """The logarithm of `softmax`, which stays finite where that underflows.
+
+    Args:
+        x: An array of floats.
+        axis: The axis along which the result's exponentials sum to 1.
+
+    Returns:
+        An array of the shape and dtype of `x`.
+
+    >>> ts.log_softmax([0.0, -1000.0])
+    array([    0., -1000.])
+    """
+    (array,), restore = operands("log_softmax", x)
+    return cast(ArrayT, restore(normalized("log_softmax", array, axis)))
 
 
 @operation

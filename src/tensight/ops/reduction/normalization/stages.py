@@ -1,4 +1,4 @@
-"""The arithmetic of `softmax`, `layer_norm` and `normalize`, as stages that either schedule can run."""
+"""The arithmetic of `softmax`, `log_softmax`, `layer_norm` and `normalize`, as stages that either schedule can run."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from tensight import kernel as k
 from tensight.algorithms.reduce import State
-from tensight.kernel.math.elementary import format_of
+from tensight.kernel.math.elementary import format_of, log1p
 
 
 class Statistic(NamedTuple):
@@ -63,6 +63,28 @@ def unit_for(largest: k.Value) -> k.Value:
 def _inverse_norm(_: k.Value, square: k.Value) -> State:
     """1 / sqrt(square), or 1 for a slice of zeros."""
     return [1.0 / k.sqrt(k.where((square == 0.0) & ~k.is_nan(square), 1.0, square))]
+
+
+def _log_softmax_stages(exp: Callable[[k.Value], k.Value]) -> list[NormStage]:
+    """The greatest term of the sum is 1. Counting it apart keeps the digits of a result that is near zero."""
+
+    def is_top(x: k.Value) -> k.Value:
+        return (x == 0.0) & ~k.is_nan(x)
+
+    sums = [
+        Statistic(True, lambda x: k.where(is_top(x), 0.0, exp(x))),
+        Statistic(True, lambda x: is_top(x).to(x.dtype)),
+    ]
+    return [
+        NormStage(
+            [_greatest(lambda x: x)], lambda _, top: [top], lambda x, top: k.optimization_barrier(x - top)
+        ),
+        NormStage(
+            sums,
+            lambda _, others, tops: [log1p(others + k.optimization_barrier(tops - 1.0)), tops],
+            lambda x, log, _: x - log,
+        ),
+    ]
 
 
 def _layer_norm_stages(dtype: k.DType, eps: float, length_bits: int) -> list[NormStage]:
@@ -129,8 +151,10 @@ class Normalization(NamedTuple):
 
     def stages(self) -> list[NormStage]:
         times = k.Value.__mul__
+        exp = k.fast_exp if self.dtype.itemsize == 2 else k.exp
+        if self.name == "log_softmax":
+            return _log_softmax_stages(exp)
         if self.name == "softmax":
-            exp = k.fast_exp if self.dtype.itemsize == 2 else k.exp
             return [
                 NormStage([_greatest(lambda x: x)], lambda _, top: [top], lambda x, top: exp(x - top)),
                 NormStage([_SUM], lambda _, total: [1.0 / total], times),
