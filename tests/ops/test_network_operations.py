@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensight as ts
+from support.arrays import need
 
 _rng = np.random.default_rng(0)
 IMAGES, VOLUMES = _rng.standard_normal((2, 4, 6, 10)), _rng.standard_normal((2, 4, 5, 6, 4))
@@ -99,6 +100,26 @@ def test_nms_agrees_with_a_loop_across_blocks_labels_and_ties(device):
         assert ts.nms(boxes, scores, 0.4321, labels=labels).tolist() == expected
         assert ts.nms(boxes, scores, 0.4321, labels=labels, limit=5).tolist() == expected[:5]
         assert ts.nms(boxes[:0], scores[:0], 0.5).shape == (0,)
+
+
+@pytest.mark.parametrize("count", [1, 33, 1024, 2100])
+def test_nms_follows_a_chain_in_which_each_box_overlaps_only_its_neighbours(device, count):
+    left = np.arange(count, dtype="f4")
+    boxes = ts.asarray(np.stack([left, left * 0, left + 2, left * 0 + 1]), device=device).T
+    scores, every_other = ts.asarray(-left, device=device), list(range(0, count, 2))
+    assert ts.nms(boxes, scores, 0.3).tolist() == every_other
+    for limit in 0, 700:
+        assert ts.nms(boxes, scores, 0.3, limit=limit).tolist() == every_other[:limit]
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_nms_keeps_boxes_that_are_empty_or_lost_or_overlap_by_just_the_threshold(device, dtype):
+    need(device, dtype)
+    boxes = np.array(
+        [[0, 0, np.nan, 2], [0, 0, 2, 2], [0, 0, 2, 1], [1, 1, 1, 1], [1, 1, 1, 1], [0, 0, 2, 2]], dtype
+    )
+    with ts.on(device):
+        assert ts.nms(boxes, np.zeros(6, dtype), 0.5).tolist() == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])

@@ -34,6 +34,8 @@ def padded_attention(device):
         x = on(device, 3, 2, 261, 64, dtype=dtype)
         counts = ts.asarray([7, 261, 130], device=device)[:, None, None, None]
         ts.attention(x, x, x, mask=ts.arange(261, device=device) < counts)
+        for keys in 261, 136:  # with 136, a mask's rows are aligned
+            ts.attention(x, x[:, :, :keys], x[:, :, :keys], mask=on(device, 261, keys, dtype=dtype))
 
 
 def network(device):
@@ -99,9 +101,9 @@ def sampling_gradients(device):
 
 
 def detection(device):
-    x, corners = on(device, 1, 4, 29, 31), abs(on(device, 301, 2)) * 9
+    x, corners = on(device, 1, 4, 29, 31), abs(on(device, 1301, 2)) * 9
     boxes = ts.concatenate([corners, corners + 7], 1)
-    ts.nms(boxes, corners[:, 0], 0.5), ts.roi_align(x, ts.pad(boxes, ((0, 0), (1, 0))), 3)
+    ts.nms(boxes, corners[:, 0], 0.5), ts.roi_align(x, ts.pad(boxes[:301], ((0, 0), (1, 0))), 3)
     ts.deform_conv2d(x, on(device, 1, 18, 27, 29) * 9, on(device, 5, 4, 3, 3))
     ts.conv_transpose2d(x, on(device, 4, 5, 3, 3), stride=2)
 

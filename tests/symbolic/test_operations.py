@@ -52,6 +52,7 @@ ON_COUNTS = {
     "zeros": lambda new, n, m: ts.zeros((n, 3), "float32", device=new().device),
     "full": lambda new, n, m: ts.full(n, m, device=new().device),
     "sort": lambda new, n, m: ts.sort(new(n)),
+    "nms": lambda new, n, m: ts.nms(new(n, 4), new(n), 0.5),
     "median": lambda new, n, m: ts.median(new(n, 3), 0),
     "add.at": lambda new, n, m: ts.add.at(new(m, 3), new(n, dtype="int32"), new(n, 3)),
     "std": lambda new, n, m: ts.std(new(n, 3), 0),

@@ -1,40 +1,121 @@
-"""Non-maximum suppression. The device compares boxes a block at a time, and the host makes the greedy choice."""
+"""Non-maximum suppression, a block of boxes at a time, from the best down.
 
-from typing import Any
+One launch compares the block's boxes with one another and with those kept so far. Then one subgroup makes the greedy
+choice among them. A word has a bit for each of as many boxes as a subgroup has lanes.
+"""
+
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import tensight as ts
 from tensight import kernel as k
 from tensight import symbolic
-from tensight.array import Array
+from tensight.algorithms.copy import contiguous
+from tensight.algorithms.rounding import ceil_div
+from tensight.array import Array, empty, launch
 from tensight.array.typing import ArrayLike, ArrayT, HostData
-from tensight.routines.base import arrays, routine
+from tensight.graph import Primitive, operation
+from tensight.routines.base import arrays
 
-_BLOCK = 1024  # boxes
+_WORDS = 32  # in a block
 
 
-@routine
-def _overlaps(boxes: Array, labels: Array, rows: Array, columns: Array, threshold: Array) -> Any:
-    """Whether box `rows[i]` would suppress box `columns[j]`."""
-    a, b = (
-        ts.take(boxes, rows, 0, mode="clip").T[:, :, None],
-        ts.take(boxes, columns, 0, mode="clip").T.copy(),
+class _Selection(NamedTuple):
+    """`block` and `kept` hold indices of boxes. Only the first `count[0]` of `kept` are set."""
+
+    boxes: Any
+    labels: Any
+    block: Any
+    kept: Any
+    count: Any
+
+
+def _box(selection: _Selection, index: k.Value) -> list[Any]:
+    """Its four coordinates, and its label if there is one."""
+    labels = selection.labels
+    return [*selection.boxes.load_wide(4 * index, 4), None if labels is None else labels[index]]
+
+
+def _overlap(a: list[Any], b: list[Any], threshold: k.Value) -> k.Value:
+    width, height = (k.maximum(k.minimum(a[n + 2], b[n + 2]) - k.maximum(a[n], b[n]), 0) for n in (0, 1))
+    # Rounded products, so that the ratio is the same whichever box comes first.
+    common, area_a, area_b = map(
+        k.optimization_barrier, (width * height, *((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b)))
     )
-    width, height = (ts.maximum(ts.minimum(a[n + 2], b[n + 2]) - ts.maximum(a[n], b[n]), 0) for n in (0, 1))
-    common, areas = width * height, [(box[2] - box[0]) * (box[3] - box[1]) for box in (a, b)]
-    is_alike = ts.take(labels, rows, mode="clip")[:, None] == ts.take(labels, columns, mode="clip")
-    return (common / (areas[0] + areas[1] - common) > threshold) & is_alike
+    ratio = common / (area_a + area_b - common)
+    is_large = (ratio > threshold) & ~k.is_nan(ratio)
+    return is_large if a[4] is None else is_large & (a[4] == b[4])
 
 
-def _greedy(overlaps: Any, most: int) -> list[int]:
-    """The boxes that no earlier kept one suppresses. Each row of the matrix becomes the bits of one integer."""
-    rows, removed, kept = np.packbits(overlaps, axis=1, bitorder="little"), 0, list[int]()
-    for number in range(len(rows)):
-        if not removed >> number & 1 and len(kept) < most:
-            kept.append(number)
-            removed |= int.from_bytes(rows[number], "little")
-    return kept
+@k.kernel()
+def _compare_boxes(
+    bits: k.Ref, selection: _Selection, size: k.Value, thresholds: k.Ref, *, lanes: int
+) -> None:
+    """Row `word` of `bits` gets, for each box of the block, which better boxes of that word overlap it.
+
+    Row `_WORDS + word` gets whether any of a share of the kept boxes does.
+    """
+    (number, word), threshold = k.position(), thresholds[0]
+    own, better, is_hit = _box(selection, selection.block[number]), k.var(0, k.i32), k.var(False)
+    for other in k.loop(word * lanes, k.minimum((word + 1) * lanes, size)):
+        suppresses = _overlap(own, _box(selection, selection.block[other]), threshold) & (other < number)
+        better.set(better | suppresses.to(k.i32) << (other - word * lanes).to(k.i32))
+    for other in k.loop(word, selection.count[0], _WORDS):
+        is_hit.set(is_hit | _overlap(own, _box(selection, selection.kept[other]), threshold))
+    bits[word * _WORDS * lanes + number] = better
+    bits[(_WORDS + word) * _WORDS * lanes + number] = is_hit.to(k.i32)
+
+
+@k.kernel(subgroup=True)
+def _choose_boxes(selection: _Selection, bits: k.Ref, size: k.Value) -> None:
+    """Each lane has a box of the current word. Its loads are unrolled, so that they are all in flight together."""
+    lane, lanes, count = k.position()[0], k.target().lanes, k.var(selection.count[0])
+    chosen, pitch = k.local(_WORDS, k.i32), _WORDS * lanes
+    chosen.store_wide(0, [0] * _WORDS)
+    for word in k.loop(0, ceil_div(size, lanes)):
+        exists = (number := word * lanes + lane) < size
+        rows = [bits.load(row * pitch + number, exists) for row in range(2 * _WORDS)]
+        hits = [*(row & chosen[n] for n, row in enumerate(rows[:_WORDS])), *rows[_WORDS:]]
+        is_free = exists & (reduce(k.Value.__or__, hits) == 0)
+        # A box depends only on better ones, so each round settles at least one more, and mostly a few settle all.
+        better = bits.load(word * pitch + number, exists)
+        kept, before = k.var(k.subgroup.ballot(is_free)), k.var(0, k.i32)
+        with k.while_(lambda: kept != before):  # noqa: B023 (it is called at once)
+            before.set(kept)
+            kept.set(k.subgroup.ballot(is_free & (better & kept == 0)))
+        chosen[word] = kept
+        index, is_kept = selection.block.load(number, exists), kept >> lane.to(k.i32) & 1 != 0
+        count.set(count + k.subgroup.pack(selection.kept, count.get(), index, is_kept))
+    with k.subgroup.once():
+        selection.count[0] = count
+
+
+@partial(Primitive, writes=True)
+def _keep_from_block(
+    block: Array, count: Array, kept: Array, boxes: Array, labels: Any, threshold: Array
+) -> None:
+    selection, lanes = _Selection(boxes, labels, block, kept, count), boxes.device.target.lanes
+    bits = empty((2 * _WORDS, _WORDS * lanes), k.i32, boxes.device)
+    launch(_compare_boxes, (block.size, _WORDS), bits, selection, block.size, threshold, lanes=lanes)
+    launch(_choose_boxes, 1, selection, bits, block.size)
+
+
+@operation
+def _keep_from_first_block(boxes: Array, scores: Array, labels: Any, threshold: float) -> Any:
+    """The boxes' order, and what `_keep_from_block` takes. Most calls need no other block, and so no other plan."""
+    order, device, dtype = ts.argsort(scores, descending=True), boxes.device, k.register_type(boxes.dtype)
+    state = (
+        ts.zeros(1, k.i32, device=device),
+        empty(order.shape, order.dtype, device),
+        ts.ascontiguousarray(boxes, dtype),
+        None if labels is None else contiguous(labels),
+        ts.full((), threshold, dtype, device=device),
+    )
+    if order.size:
+        _keep_from_block(order[: _WORDS * device.target.lanes], *state)
+    return order, state
 
 
 def nms(
@@ -74,22 +155,13 @@ def nms(
         raise ValueError(
             f"nms: limit must be 0 or more and iou_threshold a number, not {limit} and {iou_threshold}"
         )
-    device, corners = corners.device, corners.astype(k.register_type(corners.dtype), copy=False)
-    groups = classes[0] if classes else ts.zeros(corners.shape[0], k.i32, device=device)
-    threshold = ts.full((), iou_threshold, corners.dtype, device=device)
-
-    def overlaps(rows: Any, columns: Any) -> Any:
-        down, across = (ts.asarray(x, k.i32, device) for x in (rows, columns))
-        return _overlaps(corners, groups, down, across, threshold)
-
-    order = np.asarray(ts.argsort(ranks, descending=True))
-    kept = order[:0]
-    for first in range(0, len(order), _BLOCK):
-        if len(kept) == most:
+    order, state = _keep_from_first_block(
+        corners, ranks, classes[0] if classes else None, float(iou_threshold)
+    )
+    (count, kept, *_), step = state, _WORDS * order.device.target.lanes
+    for first in range(step, order.size, step):
+        if first >= most and count.item() >= most:
             break
-        block = order[first : first + _BLOCK]
-        if len(kept):
-            block = block[~np.asarray(ts.any(overlaps(kept, block), 0))]
-        kept = np.append(kept, block[_greedy(np.asarray(overlaps(block, block)), most - len(kept))])
-    result: ArrayT = restore(ts.asarray(kept, device=device))
+        _keep_from_block(order[first : first + step], *state)
+    result: ArrayT = restore(kept[: min(count.item(), most)])
     return result
