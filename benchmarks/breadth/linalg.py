@@ -34,6 +34,6 @@ def _norm(d: Draw) -> Case:
 
 
 def operations() -> Iterator[Operation]:
-    for name in ("eigh", "eigvalsh", "qr", "cholesky", "slogdet", "pinv"):
+    for name in ("eigh", "eigvalsh", "qr", "cholesky", "slogdet", "pinv", "svdvals"):
         yield Operation(f"linalg.{name}", "linear algebra", 6, partial(_of_matrices, name))
     yield Operation("linalg.norm", "linear algebra", 8, _norm)

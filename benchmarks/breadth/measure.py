@@ -13,6 +13,7 @@ from benchmarks.breadth import (
     arrays,
     elementwise,
     everyday,
+    layers,
     linalg,
     new_sizes,
     operands,
@@ -32,7 +33,7 @@ torch.backends.cudnn.allow_tf32 = False
 
 @cache
 def operations() -> dict[str, Operation]:
-    modules = arrays, elementwise, everyday, sorting, scatter, windows, products, linalg, photos
+    modules = arrays, elementwise, everyday, sorting, scatter, windows, layers, products, linalg, photos
     return {each.name: each for module in modules for each in module.operations()}
 
 

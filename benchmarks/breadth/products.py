@@ -81,6 +81,23 @@ def _attention(joined: bool, d: Draw) -> Case:
     return Case(operands, ours, theirs, f"{heads} heads{', causal' * causal}", slack=4)
 
 
+def _masked_attention(d: Draw) -> Case:
+    """The mask pads each sequence, or is shared by all, or is a bias for each head."""
+    dtype, head, heads = d.turn(FLOATS[:4]), d.turn((32, 64, 64, 80)), d.between(1, 12)
+    tokens = d.between(2, 8) if d.size == "tiny" else d.between(30, min(2000, d.elements / 4 / head / heads))
+    batch = max(1, d.elements // (4 * head * heads * tokens))
+    mask = d.turn((
+        Operand((batch, 1, 1, tokens), "bool").varying(3), Operand((1, 1, tokens, tokens), "bool").varying(2, 3),
+        *(Operand((1, count, tokens, tokens), dtype).varying(2, 3) for count in (1, heads)),
+    ))  # fmt: skip
+    return Case(
+        [*[Operand((batch, heads, tokens, head), dtype).varying(2)] * 3, mask],
+        lambda q, k, v, mask: ts.attention(q, k, v, mask=mask),
+        functional.scaled_dot_product_attention,
+        slack=4,
+    )
+
+
 def _matrices(d: Draw, budget: float) -> tuple[int, int, str]:
     """A count and an order, with about `budget` elements or, for larger orders, as much arithmetic."""
     low, high = d.turn(((2, 4), (3, 4), (5, 12), (13, 64), (65, 300), (300, 1500)))
@@ -145,6 +162,7 @@ def operations() -> Iterator[Operation]:
     yield Operation("einsum", "products", 20, _einsum)
     yield Operation("attention", "attention", 15, partial(_attention, False))
     yield Operation("multi_head_attention", "attention", 10, partial(_attention, True))
+    yield Operation("attention with a mask", "attention", 10, _masked_attention)
     for name in ("inv", "solve", "det"):
         yield Operation(f"linalg.{name}", "linear algebra", 12, partial(_system, name))
     yield Operation("linalg.svd", "linear algebra", 18, _svd)

@@ -61,9 +61,26 @@ def _searchsorted(d: Draw) -> Case:
     )  # fmt: skip
 
 
+def _take_along_axis(d: Draw) -> Case:
+    x, axis = _slices(d, _DTYPES)
+    return Case(
+        [x, Operand(x.shape, "int64", values=(0, x.shape[axis]))], lambda x, at: ts.take_along_axis(x, at, axis),
+        lambda x, at: x.gather(axis, at), str(axis), lambda xp, x, at: xp.take_along_axis(x, at, axis),
+    )  # fmt: skip
+
+
+def _isin(d: Draw) -> Case:
+    dtype, values = d.turn(("int32", "int64")), (0, d.between(100, 10**6))
+    sizes = d.elements // 4, d.between(2, d.elements / 100)
+    operands = [Operand((size,), dtype, values=values) for size in sizes]
+    return Case(operands, ts.isin, torch.isin, "", lambda xp, *x: xp.isin(*x))
+
+
 def operations() -> Iterator[Operation]:
     for name in ("sort", "argsort"):
         yield Operation(name, "sorting", 10, partial(_sort, name))
     yield Operation("median", "sorting", 10, _median)
     yield Operation("unique", "sorting", 5, _unique)
     yield Operation("searchsorted", "sorting", 5, _searchsorted)
+    yield Operation("take_along_axis", "sorting", 5, _take_along_axis)
+    yield Operation("isin", "sorting", 5, _isin)

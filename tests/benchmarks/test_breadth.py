@@ -20,15 +20,15 @@ TIMED_THROUGH_ANOTHER = """
     match_padded collect inv_ex solve_ex svd_ex cholesky_ex eigh_ex allclose append argpartition argwhere array_equal
     average bitwise_count cbrt column_stack compress cond conjugate convolve copyto corrcoef correlate cumulative_prod
     cumulative_sum deg2rad delete diag digitize divmod dstack empty empty_like extract fabs fill_diagonal flatnonzero
-    fmin heaviside histogram2d histogramdd identity imag indices inner insert interp intersect1d isin isneginf isposinf
+    fmin heaviside histogram2d histogramdd identity imag indices inner insert interp intersect1d isneginf isposinf
     kron lexsort linspace logspace lstsq matrix_norm matrix_power matrix_rank meshgrid multi_dot nanargmax nanargmin
     nanmax nanmedian nanmin nanpercentile nanprod nanquantile nanstd nanvar partition percentile polyval put
-    put_along_axis putmask rad2deg ravel_multi_index setdiff1d signbit svdvals take_along_axis tensordot trace triu
+    put_along_axis putmask rad2deg ravel_multi_index setdiff1d signbit tensordot trace triu
     union1d unique_all unique_counts unique_inverse unique_values unravel_index vdot vector_norm vstack
-    block nancumsum packbits polyfit select unpackbits unwrap conv_transpose2d polar stop_gradient grad value_and_grad
-    vjp affine_grid conv1d conv3d deform_conv2d elu erf group_norm hardsigmoid hardswish instance_norm interpolate
-    leaky_relu log_softmax mish nms pixel_shuffle pixel_unshuffle relu rms_norm softplus
+    block nancumsum packbits polyfit select unpackbits unwrap polar stop_gradient grad value_and_grad
+    vjp deform_conv2d erf
 """
+NOT_IN_PYTORCH = "nms"
 
 
 @pytest.fixture
@@ -44,7 +44,9 @@ def test_every_public_operation_has_rows(measure):
         if inspect.isroutine(function := getattr(module, name)) and function.__name__ == name
     }
     covered = {name.removeprefix("linalg.") for name in measure.operations()}
-    assert public - covered == set(f"{NOT_OPERATIONS} {VIEWS} {TIMED_THROUGH_ANOTHER}".split())
+    assert public - covered == set(
+        f"{NOT_OPERATIONS} {VIEWS} {TIMED_THROUGH_ANOTHER} {NOT_IN_PYTORCH}".split()
+    )
 
 
 def test_a_wrong_answer_is_a_failure_and_is_not_timed(measure, monkeypatch):
