@@ -2,6 +2,6 @@
 
 NAMES = (
     "match", "nearest", "sift", "geometry", "poses", "tracking", "quality", "arrays", "products", "attention", "pool",
-    "corners", "conv", "resample", "linalg", "everyday", "gradients", "networks", "resnet", "alike", "aliked",
+    "corners", "conv", "resample", "boxes", "linalg", "everyday", "gradients", "networks", "resnet", "alike", "aliked",
     "vit", "onnx_models", "collect", "sizes", "startup", "first_calls",
 )  # fmt: skip

@@ -104,12 +104,34 @@ def test_nms_agrees_with_a_loop_across_blocks_labels_and_ties(device):
 
 @pytest.mark.parametrize("count", [1, 33, 1024, 2100])
 def test_nms_follows_a_chain_in_which_each_box_overlaps_only_its_neighbours(device, count):
-    left = np.arange(count, dtype="f4")
-    boxes = ts.asarray(np.stack([left, left * 0, left + 2, left * 0 + 1]), device=device).T
-    scores, every_other = ts.asarray(-left, device=device), list(range(0, count, 2))
+    boxes, scores = (ts.asarray(x, device=device) for x in chained_boxes(count))
+    every_other = list(range(0, count, 2))
     assert ts.nms(boxes, scores, 0.3).tolist() == every_other
     for limit in 0, 700:
         assert ts.nms(boxes, scores, 0.3, limit=limit).tolist() == every_other[:limit]
+
+
+def chained_boxes(count):
+    """Each overlaps only its neighbours, and scores less than the one before."""
+    left = np.arange(count, dtype="f4")
+    return np.stack([left, left * 0, left + 2, left * 0 + 1]).T, -left
+
+
+@pytest.mark.parametrize("count", [5, 1100])
+def test_nms_chooses_under_grad_and_says_why_it_cannot_be_compiled(device, count):
+    boxes, scores = (ts.asarray(x, device=device) for x in chained_boxes(count))
+    gradient = ts.grad(lambda scores, boxes: ts.sum(scores[ts.nms(boxes + 0 * scores[0], scores, 0.3)]))(
+        scores, boxes
+    )
+    np.testing.assert_array_equal(gradient, np.arange(count) % 2 == 0)
+    with pytest.raises(Exception, match="cannot be read on the host"):
+        ts.compile(lambda *x: ts.nms(*x, 0.3))(boxes, scores)
+
+
+def test_nms_takes_tensors_that_require_a_gradient(torch):
+    for count in 5, 1100:
+        boxes, scores = (torch.tensor(x, requires_grad=True) for x in chained_boxes(count))
+        assert ts.nms(boxes, scores, 0.3).tolist() == list(range(0, count, 2))
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])

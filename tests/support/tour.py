@@ -25,7 +25,16 @@ def _case(case):
 
 def arrays(device):
     x = on(device, 70_001)
-    x.sum(), ts.cumsum(x), ts.softmax(x), ts.top_k(x, 70), x[x > 0], ts.sin(x), ts.arange(9, device=device)
+    (
+        x.sum(),
+        ts.cumsum(x),
+        ts.softmax(x),
+        ts.log_softmax(x),
+        ts.top_k(x, 70),
+        x[x > 0],
+        ts.sin(x),
+        ts.arange(9, device=device),
+    )
 
 
 def sorting(device):

@@ -12,24 +12,22 @@ import numpy as np
 import tensight as ts
 from tensight import kernel as k
 from tensight import symbolic
-from tensight.algorithms.copy import contiguous
 from tensight.algorithms.rounding import ceil_div
 from tensight.array import Array, empty, launch
 from tensight.array.typing import ArrayLike, ArrayT, HostData
-from tensight.graph import Primitive, operation
+from tensight.graph import Primitive, differentiable, operation
 from tensight.routines.base import arrays
 
 _WORDS = 32  # in a block
 
 
 class _Selection(NamedTuple):
-    """`block` and `kept` hold indices of boxes. Only the first `count[0]` of `kept` are set."""
+    """`block` holds indices of boxes. `found` has the count of the kept boxes, and then their indices."""
 
     boxes: Any
     labels: Any
     block: Any
-    kept: Any
-    count: Any
+    found: Any
 
 
 def _box(selection: _Selection, index: k.Value) -> list[Any]:
@@ -62,8 +60,8 @@ def _compare_boxes(
     for other in k.loop(word * lanes, k.minimum((word + 1) * lanes, size)):
         suppresses = _overlap(own, _box(selection, selection.block[other]), threshold) & (other < number)
         better.set(better | suppresses.to(k.i32) << (other - word * lanes).to(k.i32))
-    for other in k.loop(word, selection.count[0], _WORDS):
-        is_hit.set(is_hit | _overlap(own, _box(selection, selection.kept[other]), threshold))
+    for other in k.loop(word, selection.found[0].to(k.i32), _WORDS):
+        is_hit.set(is_hit | _overlap(own, _box(selection, selection.found[1 + other]), threshold))
     bits[word * _WORDS * lanes + number] = better
     bits[(_WORDS + word) * _WORDS * lanes + number] = is_hit.to(k.i32)
 
@@ -71,7 +69,7 @@ def _compare_boxes(
 @k.kernel(subgroup=True)
 def _choose_boxes(selection: _Selection, bits: k.Ref, size: k.Value) -> None:
     """Each lane has a box of the current word. Its loads are unrolled, so that they are all in flight together."""
-    lane, lanes, count = k.position()[0], k.target().lanes, k.var(selection.count[0])
+    lane, lanes, count = k.position()[0], k.target().lanes, k.var(selection.found[0].to(k.i32))
     chosen, pitch = k.local(_WORDS, k.i32), _WORDS * lanes
     chosen.store_wide(0, [0] * _WORDS)
     for word in k.loop(0, ceil_div(size, lanes)):
@@ -87,16 +85,14 @@ def _choose_boxes(selection: _Selection, bits: k.Ref, size: k.Value) -> None:
             kept.set(k.subgroup.ballot(is_free & (better & kept == 0)))
         chosen[word] = kept
         index, is_kept = selection.block.load(number, exists), kept >> lane.to(k.i32) & 1 != 0
-        count.set(count + k.subgroup.pack(selection.kept, count.get(), index, is_kept))
+        count.set(count + k.subgroup.pack(selection.found, 1 + count, index, is_kept))
     with k.subgroup.once():
-        selection.count[0] = count
+        selection.found[0] = count
 
 
 @partial(Primitive, writes=True)
-def _keep_from_block(
-    block: Array, count: Array, kept: Array, boxes: Array, labels: Any, threshold: Array
-) -> None:
-    selection, lanes = _Selection(boxes, labels, block, kept, count), boxes.device.target.lanes
+def _keep_from_block(found: Array, block: Array, boxes: Array, labels: Any, threshold: Array) -> None:
+    selection, lanes = _Selection(boxes, labels, block, found), boxes.device.target.lanes
     bits = empty((2 * _WORDS, _WORDS * lanes), k.i32, boxes.device)
     launch(_compare_boxes, (block.size, _WORDS), bits, selection, block.size, threshold, lanes=lanes)
     launch(_choose_boxes, 1, selection, bits, block.size)
@@ -104,20 +100,20 @@ def _keep_from_block(
 
 @operation
 def _keep_from_first_block(boxes: Array, scores: Array, labels: Any, threshold: float) -> Any:
-    """The boxes' order, and what `_keep_from_block` takes. Most calls need no other block, and so no other plan."""
+    """Returns what `_keep_from_block` takes, with all the boxes' order for a block. Most calls need no more."""
     order, device, dtype = ts.argsort(scores, descending=True), boxes.device, k.register_type(boxes.dtype)
-    state = (
-        ts.zeros(1, k.i32, device=device),
-        empty(order.shape, order.dtype, device),
+    found = ts.zeros(order.size + 1, order.dtype, device=device)
+    given = (
         ts.ascontiguousarray(boxes, dtype),
-        None if labels is None else contiguous(labels),
+        None if labels is None else ts.ascontiguousarray(labels),
         ts.full((), threshold, dtype, device=device),
     )
     if order.size:
-        _keep_from_block(order[: _WORDS * device.target.lanes], *state)
-    return order, state
+        _keep_from_block(found, order[: _WORDS * device.target.lanes], *given)
+    return found, order, *given
 
 
+@differentiable
 def nms(
     boxes: ArrayT | HostData,
     scores: ArrayLike,
@@ -143,25 +139,22 @@ def nms(
     >>> ts.nms([[0.0, 0, 10, 10], [1, 1, 10, 10], [20, 20, 30, 30]], [0.5, 0.9, 0.1], 0.5)
     array([1, 2])
     """
-    given: list[Any] = [ts.stop_gradient(x) for x in (boxes, scores)]
-    (corners, ranks, *classes), restore = arrays("nms", *given, *([] if labels is None else [labels]))
+    (corners, ranks, *classes), restore = arrays("nms", boxes, scores, *([] if labels is None else [labels]))
     if corners.shape[1:] != (4,) or any(x.shape != corners.shape[:1] for x in (ranks, *classes)):
         shapes = ", ".join(str(x.shape) for x in (corners, ranks, *classes))
         raise ValueError(f"nms: boxes must have shape (n, 4), and scores and labels (n,), not {shapes}")
     if not k.is_float(corners.dtype):
         raise TypeError(f"nms: boxes must hold floats, not {corners.dtype}")
     most = corners.shape[0] if limit is None else symbolic.index(limit)
-    if most < 0 or np.isnan(iou_threshold):
+    if most < 0 or iou_threshold is None or np.isnan(threshold := float(iou_threshold)):
         raise ValueError(
             f"nms: limit must be 0 or more and iou_threshold a number, not {limit} and {iou_threshold}"
         )
-    order, state = _keep_from_first_block(
-        corners, ranks, classes[0] if classes else None, float(iou_threshold)
-    )
-    (count, kept, *_), step = state, _WORDS * order.device.target.lanes
+    found, order, *rest = _keep_from_first_block(corners, ranks, classes[0] if classes else None, threshold)
+    step = _WORDS * order.device.target.lanes
     for first in range(step, order.size, step):
-        if first >= most and count.item() >= most:
+        if first >= most and int(found[0]) >= most:
             break
-        _keep_from_block(order[first : first + step], *state)
-    result: ArrayT = restore(kept[: min(count.item(), most)])
+        _keep_from_block(found, order[first : first + step], *rest)
+    result: ArrayT = restore(found[1 : 1 + min(int(found[0]), most)].copy())
     return result
