@@ -74,7 +74,7 @@ def check_fused_gelu(device):
     )[0]
     exact = x * special.ndtr(x.astype(float))
     np.testing.assert_array_equal(found[-2:], x[-2:])
-    assert (abs(found - exact) <= 3e-7 * abs(x))[:-2].all()
+    assert (abs(found[:-2] - exact[:-2]) <= 3e-7 * abs(x[:-2])).all()
     np.testing.assert_allclose(found[x > -5.5], exact[x > -5.5], 5e-4)
     assert not found[x < -15].any()
 
