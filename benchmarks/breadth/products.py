@@ -84,7 +84,10 @@ def _attention(joined: bool, d: Draw) -> Case:
 def _masked_attention(d: Draw) -> Case:
     """The mask pads each sequence, or is shared by all, or is a bias for each head."""
     dtype, head, heads = d.turn(FLOATS[:4]), d.turn((32, 64, 64, 80)), d.between(1, 12)
-    tokens = d.between(2, 8) if d.size == "tiny" else d.between(30, min(2000, d.elements / 4 / head / heads))
+    # With fewer keys a mask might hide them all, for which PyTorch's answer differs from kernel to kernel.
+    tokens = (
+        d.between(24, 30) if d.size == "tiny" else d.between(30, min(2000, d.elements / 4 / head / heads))
+    )
     batch = max(1, d.elements // (4 * head * heads * tokens))
     mask = d.turn((
         Operand((batch, 1, 1, tokens), "bool").varying(3), Operand((1, 1, tokens, tokens), "bool").varying(2, 3),

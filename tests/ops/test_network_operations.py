@@ -103,8 +103,8 @@ def test_nms_agrees_with_a_loop_across_blocks_labels_and_ties(device):
 
 
 @pytest.mark.parametrize("count", [1, 33, 1024, 2100])
-def test_nms_follows_a_chain_in_which_each_box_overlaps_only_its_neighbours(device, count):
-    boxes, scores = (ts.asarray(x, device=device) for x in chained_boxes(count))
+def test_nms_follows_a_chain_in_which_each_box_overlaps_only_its_neighbours(every_path, count):
+    boxes, scores = (ts.asarray(x, device=every_path) for x in chained_boxes(count))
     every_other = list(range(0, count, 2))
     assert ts.nms(boxes, scores, 0.3).tolist() == every_other
     for limit in 0, 700:
