@@ -1,4 +1,4 @@
-"""Cases for the layers of networks that are composed of other operations."""
+"""Cases for activations, norms, and the convolutions and resampling that `windows` lacks."""
 
 from collections.abc import Iterator
 from functools import partial

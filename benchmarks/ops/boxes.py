@@ -1,7 +1,7 @@
 """Rows for `nms`, beside torchvision's and OpenCV's."""
 
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import cv2
@@ -25,13 +25,12 @@ def _contest(count: int, per_object: int, device: Device) -> Contest:
     boxes = np.hstack([sized[:, :2], sized[:, :2] + sized[:, 2:]])
     scores = np.float32(rng.permutation(count) + 1) / count
     opencv = partial(cv2.dnn.NMSBoxes, sized, scores, 0, _THRESHOLD)
-    expected = cache(lambda: set(opencv().tolist()))
+    expected = set(opencv().tolist())
 
     def check(found: Any) -> str:
         kept = found.tolist()
-        require(
-            len(set(kept) ^ expected()) <= count // 1000, "other boxes than OpenCV's"
-        )  # some round otherwise
+        # An overlap that is next to the threshold may round to its other side.
+        require(len(set(kept) ^ expected) <= count // 1000, "other boxes than OpenCV's")
         return f"keeps {len(kept):,}"
 
     def torchvision() -> Contestant:
