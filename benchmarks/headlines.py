@@ -46,7 +46,7 @@ HEADLINES = (
     Headline("ONNX models", "onnx_models", r"[\w-]+, batch 1, float32", "cpu", True),
     Headline('ONNX models with `precision("fast")`, against TF32', "onnx_models", _MODEL + "fast", "cuda"),
     Headline("ONNX models in float16", "onnx_models", _MODEL + "float16", "cuda"),
-    Headline("Matmul of awkward data", "corners", r"matmul 3072\^3, (?!normal)", "cuda"),
+    Headline("Matmul of awkward data", "corners", r"matmul, (?!normal).*\(3072, 3072\)$", "cuda"),
     Headline("New sizes: add", "sizes", r"add (\(n, 3\)), through PyTorch", _NATIVE),
     Headline("New sizes: matching", "sizes", r"match (n x m x 128).* through PyTorch", _NATIVE),
     Headline("New sizes: attention", "sizes", r"attention (.* keys), through PyTorch", _NATIVE),

@@ -2,11 +2,14 @@
 
 import atexit
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from benchmarks.row import CannotRunError, require
 
@@ -36,7 +39,21 @@ def empty_caches() -> dict[str, str]:
     return {name: str(scratch_folder()) for name in names}
 
 
+def with_empty_caches(function: Callable[..., Any], *arguments: object) -> Any:
+    """What a module's function returns in a new process, in which nothing has been compiled."""
+    path = scratch_folder() / "call.pickle"
+    path.write_bytes(pickle.dumps((function, arguments)))
+    python("-m", __name__, str(path), **empty_caches())
+    return pickle.loads(path.read_bytes())
+
+
 def scratch_folder() -> Path:
     folder = tempfile.mkdtemp(prefix="tensight-benchmark-")
     atexit.register(shutil.rmtree, folder)
     return Path(folder)
+
+
+if __name__ == "__main__":
+    file = Path(sys.argv[1])
+    called, given = pickle.loads(file.read_bytes())
+    file.write_bytes(pickle.dumps(called(*given)))

@@ -1,19 +1,15 @@
 """Rows for first results with empty kernel caches. Each runs in a new process, whose start is not counted."""
 
-import pickle
-import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import tensight as ts
 from benchmarks.ops import resnet, sizes
 from benchmarks.ops.quality import data_folder
-from benchmarks.processes import empty_caches, python, scratch_folder
+from benchmarks.processes import empty_caches, python, scratch_folder, with_empty_caches
 from benchmarks.report import figure
 from benchmarks.row import Contest, Contestant, Device, Row, Target
 from benchmarks.timing import seconds_of_each
@@ -26,20 +22,14 @@ def rows(device: Device) -> Iterator[Row]:
         target = Target(must, goal, absolute=True) if device.kind == "cuda" else None
         return Row(name, build, target=target, times_itself=True)
 
-    for name in ("attention", "convolution"):
+    for name in ("add", "matmul", "attention", "convolution"):
         yield row(
             f"all compiling over {sizes.WARM_SIZES} sizes of {name}", partial(_sizes, name, str(device)), 3, 1
         )
-    run = cache(partial(_in_new_process, "_time_resnet", str(device)))
+    run = cache(partial(with_empty_caches, _time_resnet, str(device)))
     yield row("ResNet-50's first result, float32", partial(_resnet, run, 0), 8, 3)
     yield row("ResNet-50's first result at another batch size", partial(_resnet, run, 1), 3, 0.1)
     yield row("what an empty cache adds to `tensight collect`", partial(_collect, str(device)), 4, 2)
-
-
-def _in_new_process(function: str, *arguments: str) -> Any:
-    path = scratch_folder() / "result.pickle"
-    python("-m", __name__, str(path), function, *arguments, **empty_caches())
-    return pickle.loads(path.read_bytes())
 
 
 def _time_sizes(name: str, device: str) -> tuple[float, np.ndarray]:
@@ -52,7 +42,7 @@ def _time_sizes(name: str, device: str) -> tuple[float, np.ndarray]:
 
 
 def _sizes(name: str, device: str) -> Contest:
-    case, (seconds, result) = sizes.cases(device)[name], _in_new_process("_time_sizes", name, device)
+    case, (seconds, result) = sizes.cases(device)[name], with_empty_caches(_time_sizes, name, device)
     operands = case.operands(case.memory(), case.sizes()[sizes.WARM_SIZES - 1])
     return Contest(Contestant(lambda: seconds, lambda _: case.verify(result, operands)))
 
@@ -79,7 +69,3 @@ def _collect(device: str) -> Contest:
 
     cold, warm = seconds_of_each([collect, collect], lambda: None)
     return Contest(Contestant(lambda: cold - warm, lambda _: f"{figure(warm, 'seconds')} with a warm one"))
-
-
-if __name__ == "__main__":
-    Path(sys.argv[1]).write_bytes(pickle.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
