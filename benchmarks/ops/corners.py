@@ -35,8 +35,8 @@ class _Operation:
     """For each number of a size, what it may be when it changes from call to call."""
     padding: int = 0
 
-    def new_sizes(self) -> list[Size]:
-        rng, count = np.random.default_rng(0), _WARM_SIZES + _TIMED_SIZES
+    def new_sizes(self, seed: int) -> list[Size]:
+        rng, count = np.random.default_rng(seed), _WARM_SIZES + _TIMED_SIZES
         columns = [
             [x] * count if isinstance(x, int) else rng.choice(x, count, False).tolist() for x in self.ranges
         ]
@@ -149,7 +149,7 @@ def _seconds_at_each(corner: _Corner, function: Callable[..., Any], sizes: Itera
 
 
 def _new_sizes(corner: _Corner) -> Contest:
-    sizes = corner.operation.new_sizes()
+    sizes = corner.operation.new_sizes(seed=_CORNERS.index(corner))  # or it would find an earlier row's plans
     ours, theirs = (_seconds_at_each(corner, f, sizes)[_WARM_SIZES:] for f in (corner.ours, corner.theirs))
     last = corner.operands(sizes[-1])
 

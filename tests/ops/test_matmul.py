@@ -163,7 +163,10 @@ def test_exact_zeros_and_nan_need_no_fallback(cupy, monkeypatch):
 def test_a_product_whose_tiles_mostly_fail_is_accurate(cupy):
     points = np.linspace(0, 10, 1100)
     kernel = np.exp(-np.minimum((points[:, None] - points) ** 2, 40)).astype("f4")
-    check_float32_product("cuda", kernel, kernel)
+    for size in 1100, 1099:  # with and without aligned rows
+        square = kernel[:size, :size].copy()
+        for a, b in (square, square), (square, square.T), (square.T, square):
+            check_float32_product("cuda", a, b)
     a = ts.asarray(kernel[:1000, :1080].reshape(10, 100, 4, 270), device="cuda")[:, :90, :, :260]
     wide = np.asarray(a, float)
     np.testing.assert_allclose(

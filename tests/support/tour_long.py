@@ -16,7 +16,11 @@ from support.tour import on
 def _products(device, spoil=lambda x: x):
     a, x, tokens = (spoil(on(device, *shape)) for shape in ((1031, 517), (3, 67, 29, 31), (2, 261, 64)))
     a @ a.T, ts.attention(tokens, tokens, tokens), ts.conv2d(x, on(device, 65, 67, 3, 3), padding=1)
-    ts.conv2d(spoil(on(device, 9, 200, 33, 35)), on(device, 121, 200, 1, 1))
+    for outputs in 121, 91:
+        ts.conv2d(spoil(on(device, 9, 200, 33, 35)), on(device, outputs, 200, 1, 1))
+    for depth in 509, 1101, 4101:
+        left, right = (spoil(on(device, *shape)) for shape in ((1031, depth), (depth, 1033)))
+        left @ right, left.astype("f2") @ right.astype("f2")
 
 
 def fast_products(device):

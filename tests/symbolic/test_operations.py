@@ -75,6 +75,11 @@ ON_COUNTS = {
     "Dense": lambda new, n, m: DENSE(new(n, 256)),
     "points": lambda new, n, m: new(n, 3) @ new(3, 3),
     "similarities": lambda new, n, m: new(n, 128) @ new(m, 128).T,
+    "product of three sizes": lambda new, n, m: new(n, m) @ new(m, (n + m) // 2),
+    "product of three sizes, float16": lambda new, n, m: (
+        new(n, m, dtype="float16") @ new(m, (n + m) // 2, dtype="float16")
+    ),
+    "normal equations": lambda new, n, m: new(n, m).T @ new(n, m),
     "covariance": lambda new, n, m: new(n, 3).T @ new(n, 3),
     "small matrices": lambda new, n, m: new(n, 3, 3) @ new(n, 3, 3),
     "einsum": lambda new, n, m: ts.einsum("ni,ij,nj->n", new(n, 3), new(3, 3), new(n, 3)),

@@ -8,17 +8,21 @@ can bound that error.
 import math
 from collections.abc import Sequence
 from functools import reduce
+from itertools import chain
 from typing import Any, NamedTuple
 
 from tensight import kernel as k
-from tensight import symbolic
-from tensight.algorithms.axes import Axis, merged, offsets
-from tensight.algorithms.copy import fill
-from tensight.algorithms.map.schedule import map_into
-from tensight.algorithms.reduce import State, reduce_axes
+from tensight.algorithms.axis_slices import (
+    SliceGroup,
+    SliceThread,
+    State,
+    aligned_width,
+    innermost_axis,
+    launch_per_slice,
+)
 from tensight.algorithms.rounding import round_up
-from tensight.algorithms.views import reshaped_view
-from tensight.array import Array, empty, launch
+from tensight.algorithms.views import reshaped
+from tensight.array import Array, empty
 from tensight.kernel.math.narrow import rounded
 
 FAST_FLOAT16_CARDS = (80, 90, 100, 103)
@@ -35,8 +39,6 @@ _UNDERFLOW_ERROR = 2.0**-35
 _TOLERATED_ERROR = 3e-6
 # A scale's exponent must lie here, or undoing one operand's scale before the other's could leave float32's range.
 _EXPONENT_RANGE = (-80, 112)
-_VECTOR = 4  # neighbouring elements that a lane loads together
-_LONG_ROW = 4096  # elements
 
 
 class _RowStatistics(NamedTuple):
@@ -86,10 +88,6 @@ def _split(value: k.Value, inverse_scale: k.Value) -> list[k.Value]:
     return [high, (scaled - high) * LOW_SCALE]
 
 
-def _high_half(value: k.Value, inverse_scale: k.Value) -> list[k.Value]:
-    return _split(value, inverse_scale)[:1]
-
-
 class SplitOperand(NamedTuple):
     """A float32 operand as two float16 arrays of shape (count, rows, padded depth), and three numbers for each row."""
 
@@ -104,83 +102,82 @@ class SplitOperand(NamedTuple):
     """The sum of the scaled magnitudes. NaN if the row has an infinity or is out of range, which flags its outputs."""
 
 
-@k.kernel(subgroup=True)
-def _split_float32_rows(
-    out: SplitOperand,
-    source: k.Ref,
-    rows: tuple[Axis, ...],
-    depth: k.Value,
-    pitch: k.Value,
-    *,
-    stride: int,
-    width: int,
-    in_flight: int,
-) -> None:
-    """A subgroup finds one row's scale, and then splits the row while it is still in the cache.
+def _split_float32_rows(thread: SliceThread, pitch: k.Value, *, load_width: int, in_flight: int) -> None:
+    """A thread group finds one row's scale, and then splits the row, from its registers or the cache.
 
-    The source can be read in aligned loads of `width` elements. A lane loads `in_flight` vectors before it uses any.
+    The arrays are the source, the last three fields of `SplitOperand`, and the halves. The source allows aligned
+    loads of `load_width` elements. A thread loads `in_flight` runs of the group's width before it uses any.
     """
-    (lane, row), statistics, lanes = k.position(), _RowStatistics(), k.target().lanes
-    source, step = source.shifted(offsets(rows, row)[0]), in_flight * lanes * _VECTOR
+    statistics, (source, *_), group = _RowStatistics(), thread.arrays, thread.group
+    step = in_flight * group.step
 
     def starts(first: k.Value) -> list[k.Value]:
-        return [first + (number * lanes + lane) * _VECTOR for number in range(in_flight)]
+        return [first + number * group.step + thread.rank * group.width for number in range(in_flight)]
 
-    def read(start: k.Value) -> list[k.Value]:
-        """`_VECTOR` elements, with zeros past the row's end."""
-        positions = (start + n for n in range(0, _VECTOR, width))
-        return [
-            x for at in positions for x in source.load_wide(at * stride, width, aligned=True, mask=at < depth)
-        ]
+    held = [k.var(0, k.f32) for _ in range(in_flight * group.width)]
 
+    def read(first: k.Value) -> None:
+        """Into `held`, with zeros past the row's end."""
+        positions = (start + n for start in starts(first) for n in range(0, group.width, load_width))
+        loads = (
+            source.load_wide(thread.offset(0, at), load_width, aligned=True, mask=at < thread.length)
+            for at in positions
+        )
+        for variable, value in zip(held, chain(*loads), strict=True):
+            variable.set(value)
+
+    # The group's spare rows, which only fill the last workgroup, read and write nothing.
+    stop = k.where(thread.stop > 0, pitch, 0)
     state = [k.var(value) for value in statistics.identity()]
-    for first in k.loop(0, depth, step):
-        seen = [statistics.start([value], start) for start in starts(first) for value in read(start)]
+    for first in k.loop(0, stop, step):
+        read(first)
+        seen = [statistics.start([value.get()], first) for value in held]
         for variable, value in zip(
             state, reduce(statistics.merge, seen, [x.get() for x in state]), strict=True
         ):
             variable.set(value)
-    largest, least, total = (variable.get() for variable in state)
-    results = statistics.finish(
-        [k.subgroup.max(largest), k.subgroup.min(least), k.subgroup.sum(total)], depth
-    )
-    with k.subgroup.once():
-        out.inverse_scales[row], out.underflow_bounds[row], out.l1_norms[row] = results
-    # Go backwards, because the end of a long row is the likeliest part to be cached.
-    for distance in k.loop(0, pitch, step):
-        positions = starts((pitch - 1) // step * step - distance)
-        for start, vector in zip(positions, [read(start) for start in positions], strict=True):
+    results = statistics.finish(thread.reduce(statistics.merge, [x.get() for x in state]), thread.length)
+    with k.if_((stop > 0) & (thread.rank == 0)):
+        for number, result in enumerate(results, 1):
+            thread.arrays[number][thread.offset(number, 0)] = result
+    # Go backwards, because the end of the row is still held, and what came just before is the likeliest to be cached.
+    for distance in k.loop(0, stop, step):
+        first = (pitch - 1) // step * step - distance
+        for run, start in enumerate(starts(first)):
+            values = held[run * group.width :][: group.width]
+            halves = zip(*(_split(value.get(), results[0]) for value in values), strict=True)
             with k.if_(start < pitch):
-                high, low = zip(*(_split(value, results[0]) for value in vector), strict=True)
-                out.high.store_wide(row * pitch + start, high, aligned=True)
-                if out.low is not None:
-                    out.low.store_wide(row * pitch + start, low, aligned=True)
+                for number, half in zip(range(4, len(thread.arrays)), halves, strict=False):
+                    thread.arrays[number].store_wide(thread.offset(number, start), half, aligned=True)
+        with k.if_(first > 0):
+            read(first - step)
+
+
+def _choose_group(matrix: Array) -> tuple[SliceGroup, int]:
+    """The threads that share a row, and the runs that each has in flight. They hold a row of up to 4,096 at once."""
+    depth, target = matrix.shape[-1], matrix.device.target
+    if not target.is_gpu:
+        return SliceGroup(target.lanes, 4), 2
+    if innermost_axis(matrix) == matrix.ndim - 1:
+        return (SliceGroup(32, 4), 4) if depth <= 1024 else (SliceGroup(128, 4), 8)
+    # The operand is transposed, so the threads of neighbouring rows are interleaved.
+    return (SliceGroup(16, 8, 16), 2) if depth <= 512 else (SliceGroup(64, 8, 8), 4 if depth <= 2048 else 8)
 
 
 def split(operand: Array, inner_axes: int, count: int, chunk: int, is_fast: bool) -> SplitOperand:
     """Split `count` matrices whose rows run along the last `inner_axes` axes, padding rows to a multiple of `chunk`.
 
-    The operand is read through its strides, so a permuted one costs no copy.
+    The operand is read through its strides, and is copied only if those axes do not merge.
     """
-    outer, inner, device = operand.shape[:-inner_axes], operand.shape[-inner_axes:], operand.device
-    depth, dtypes = math.prod(inner), (k.f32,) * 3
-    both = empty((2 - is_fast, *outer, pitch := round_up(depth, chunk)), k.f16, device)
-    high, low, *_ = *both.restrided((2 - is_fast, count, math.prod(outer) // count, pitch)), None
-    matrix = reshaped_view(operand, (*outer, depth))
-    if matrix is not None and (stride := matrix.strides[-1]) in (1, 2):
-        rows = merged(Axis(size, (step,)) for size, step in zip(outer, matrix.strides, strict=False))
-        steps = (axis.strides[0] for axis in rows)
-        width = symbolic.gcd(_VECTOR if stride == 1 else 1, depth, matrix.alignment // 4, *steps)
-        out = SplitOperand(high, low, *(empty(outer, dtype, device) for dtype in dtypes))
-        arguments = (out, matrix, tuple(rows or [Axis(1, (0,))]), depth, pitch)
-        in_flight = 16 if width == _VECTOR and depth >= _LONG_ROW else 4
-        launch(
-            _split_float32_rows, math.prod(outer), *arguments, stride=stride, width=width, in_flight=in_flight
-        )
-        return out
-    statistics = reduce_axes(_RowStatistics(), [operand], range(len(outer), operand.ndim), dtypes)
-    strides = (*both.strides[1:-1], *(math.prod(inner[axis + 1 :]) for axis in range(inner_axes)))
-    halves = [half.restrided(operand.shape, strides) for half in both]
-    map_into(halves, _high_half if is_fast else _split, [operand, statistics[0][(..., *[None] * inner_axes)]])
-    fill(both[..., depth:], 0)
+    outer, depth, device = operand.shape[:-inner_axes], math.prod(operand.shape[-inner_axes:]), operand.device
+    matrix, axis, pitch = reshaped(operand, (*outer, depth)), len(outer), round_up(depth, chunk)
+    statistics = [empty(outer, k.f32, device) for _ in range(3)]
+    halves = [empty((*outer, pitch), k.f16, device) for _ in range(2 - is_fast)]
+    group, in_flight = _choose_group(matrix)
+    order = [*sorted(range(axis), key=lambda n: -abs(matrix.strides[n])), axis]
+    launch_per_slice(
+        _split_float32_rows, group, [x.permuted(order) for x in (matrix, *(x[..., None] for x in statistics), *halves)],
+        axis, pitch, load_width=4 if aligned_width(matrix, axis, depth) == 4 else 1, in_flight=in_flight,
+    )  # fmt: skip
+    high, low, *_ = *(x.restrided((count, math.prod(outer) // count, pitch)) for x in halves), None
     return SplitOperand(high, low, *statistics)

@@ -27,6 +27,7 @@ from tensight.ops.reduction.api import reduced
 from tensight.ops.reduction.reducers import Total
 
 _SHORTEST_PART = 256  # the fewest terms in each part of a sum that is split to fill the device
+_SHORTEST_PART_ON_TENSOR_CORES = 1024
 _LEAST_FOR_BLAS = 256  # the least m, n and depth that go to a CPU's BLAS
 _LONG_FOR_BLAS = 1 << 32  # multiply-adds
 
@@ -99,14 +100,15 @@ def _library_wins(problem: MatmulProblem) -> bool:
 
 def _split_k_parts(problem: MatmulProblem) -> int:
     """How many parts to cut the sum into: enough to keep it accurate, and to fill the device if outputs are few."""
-    (count, m, n, depth), device = problem.sizes, problem.a.device
+    (count, m, n, depth), device, is_split = problem.sizes, problem.a.device, cuda_split.wins(problem)
+    most = depth // (_SHORTEST_PART_ON_TENSOR_CORES if is_split else _SHORTEST_PART)
     if device.target.is_gpu:
-        outputs_wanted = device.parallelism * device.target.lanes * (8 if cuda_split.wins(problem) else 4)
+        outputs_wanted = device.parallelism * device.target.lanes * (8 if is_split else 4)
         to_fill_device = outputs_wanted // (count * m * n)
     else:
         subgroups = count * ceil_div(m, cpu_panels.FEWEST_ROWS) * ceil_div(n, 64)
         to_fill_device = cpu_panels.subgroups_wanted(problem) // subgroups
-    return symbolic.max(ceil_div(depth, LONGEST_SUM), symbolic.min(to_fill_device, depth // _SHORTEST_PART))
+    return symbolic.max(ceil_div(depth, LONGEST_SUM), symbolic.min(to_fill_device, most))
 
 
 def multiply(problem: MatmulProblem, epilogue: Epilogue) -> Array:

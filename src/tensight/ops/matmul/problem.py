@@ -4,10 +4,9 @@ import math
 from typing import NamedTuple
 
 from tensight.algorithms.axes import Axis, merged
-from tensight.algorithms.copy import copy_into, fill
 from tensight.algorithms.epilogue import accumulator_type
 from tensight.algorithms.views import reshaped
-from tensight.array import Array, empty, limits
+from tensight.array import Array, limits
 from tensight.array.core import Shape
 
 SUM_BLOCK = 128
@@ -113,11 +112,3 @@ class MatmulProblem(NamedTuple):
         return GemmAxes(
             (*batch, *rows[:-1], *columns[:-1]), rows[-1], columns[-1], Axis(depth, (0, *inner_strides))
         )
-
-
-def padded(array: Array, length: int) -> Array:
-    """A contiguous copy whose last axis is filled out with zeros."""
-    result = empty((*array.shape[:-1], length), array.dtype, array.device)
-    copy_into(result[..., : array.shape[-1]], array)
-    fill(result[..., array.shape[-1] :], 0)
-    return result

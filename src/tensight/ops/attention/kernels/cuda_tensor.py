@@ -1,7 +1,7 @@
 """Attention on NVIDIA's tensor cores: its tiles, and the launches."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from tensight import kernel as k
 from tensight import symbolic
@@ -40,7 +40,6 @@ def _padded_width(head: int) -> int:
 def choose_tile(
     device: Device, heads: int, queries: int, keys: int, head: int, split: bool, has_full_mask: bool = False
 ) -> AttentionTile:
-    """A full mask is one that differs from query to query."""
     row_bytes = _padded_width(head) * (4 if split else 2)
     # Hopper has 227 KiB of shared memory, and other cards 99 or more.
     row_bytes *= 1 if device.tensor_cores == 90 else 2
@@ -99,6 +98,11 @@ def _has_aligned_rows(array: Array) -> bool:
     return bool(symbolic.gcd(16, array.alignment, *steps) == 16)
 
 
+def _is_full(mask: Array | None) -> TypeGuard[Array]:
+    """Whether a mask differs from query to query. One of padded keys does not."""
+    return mask is not None and mask.shape[-2] > 1 and mask.strides[-2] != 0
+
+
 def _suits_vectors(mask: Array, dtype: k.DType) -> bool:
     """Whether a full mask should go through shared memory in vectors. Only Hopper has room, for narrow dtypes."""
     is_narrow = mask.device.tensor_cores == 90 and max(mask.dtype.itemsize, dtype.itemsize) == 2
@@ -109,8 +113,11 @@ def _suits_vectors(mask: Array, dtype: k.DType) -> bool:
 def _mask_arguments(mask: Array | None) -> list[Any]:
     """For a mask that is read element by element. Only a stride of 1 is compiled in."""
     *arguments, pitch, stride = _with_strides(mask, 2)
-    # A mask that all queries share, as of padding, has no pitch, and one row of it is read.
-    return [*arguments, *(hint(1) if step == 1 else step for step in (None if pitch == 0 else pitch, stride))]
+    # A mask that all queries share has no pitch, and one row of it is read.
+    return [
+        *arguments,
+        *(hint(1) if step == 1 else step for step in (pitch if _is_full(mask) else None, stride)),
+    ]
 
 
 def _split(keys: Array, values: Array, key_block: int, sizes: dict[str, int]) -> list[Array]:
@@ -158,10 +165,8 @@ def _suits_tma(array: Array, width: int) -> bool:
 def attend(problem: AttentionProblem, scale: float, causal: bool, is_fast: bool = False) -> None:
     """The queries, keys and values have contiguous channels. If it `is_fast`, a float32 has no low half."""
     (num_queries, head), (num_keys, value_head) = problem.queries.shape[-2:], problem.values.shape[-2:]
-    is_split, full_mask = problem.out.dtype == k.f32, problem.mask
-    if full_mask is not None and (num_queries == 1 or not full_mask.strides[-2]):
-        full_mask = None
-    in_vectors = full_mask is not None and _suits_vectors(full_mask, problem.out.dtype)
+    is_split = problem.out.dtype == k.f32
+    in_vectors = _is_full(problem.mask) and _suits_vectors(problem.mask, problem.out.dtype)
     tile = choose_tile(
         problem.out.device,
         math.prod(problem.out.shape[:-2]),
@@ -169,7 +174,7 @@ def attend(problem: AttentionProblem, scale: float, causal: bool, is_fast: bool 
         num_keys,
         max(head, value_head),
         is_split and (not is_fast or num_queries <= _MOST_QUERIES),
-        full_mask is not None,
+        _is_full(problem.mask),
     )
     width, value_width = _padded_width(head), _padded_width(value_head)
     sizes = {"head": head, "width": width, "value_head": value_head, "value_width": value_width}

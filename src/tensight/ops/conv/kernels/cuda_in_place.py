@@ -70,9 +70,12 @@ def choose_tile(problem: ConvProblem, is_fast: bool) -> InPlaceTile:
     outputs, channels, device = problem.outputs, problem.channels, problem.out.device
     squares = ceil_div(problem.out.size // outputs, 64) * ceil_div(outputs, 64)
     wanted = device.parallelism // 32 * (3 if is_fast else 6)
+    is_planar = not is_interleaved(problem.out)
     if channels <= 16:
         tile = InPlaceTile(64, 32, 16, 4, 2)
-    elif 10 * round_up(outputs, 32) <= 9 * round_up(outputs, 64):
+    elif is_planar and outputs <= 96 and round_up(outputs, 32) % 64:
+        tile = InPlaceTile(128, 32, 32, 4, 3)  # planes load best in long runs of pixels
+    elif not is_planar and 10 * round_up(outputs, 32) <= 9 * round_up(outputs, 64):
         tile = InPlaceTile(64, 32, 32, 4, 4) if is_fast else InPlaceTile(64, 32, 64, 4, 3)
     elif 4 * squares * _most_shares(problem, is_fast) < wanted:
         tile = InPlaceTile(32 if is_fast else 64, 32, 64, 4, 3)
@@ -80,7 +83,7 @@ def choose_tile(problem: ConvProblem, is_fast: bool) -> InPlaceTile:
         tile = InPlaceTile(64, 64, 32, 4, 4) if is_fast else InPlaceTile(64, 64, 64, 4, 3)
     elif round_up(outputs, 64) % 128:
         tile = InPlaceTile(128, 64, 32, 4, 3)
-    elif is_fast or channels * problem.stencil.taps < 256 or not is_interleaved(problem.out):
+    elif is_fast or channels * problem.stencil.taps < 256 or is_planar:
         tile = InPlaceTile(64, 128, 32, 4, 3)
     else:
         tile = InPlaceTile(128, 128, 32, 8, 3)

@@ -9,6 +9,7 @@ from typing import Any
 
 from tensight import kernel as k
 from tensight import symbolic
+from tensight.algorithms.axis_slices import aligned_width, innermost_axis
 from tensight.algorithms.epilogue import Epilogue
 from tensight.algorithms.rounding import ceil_div
 from tensight.algorithms.split_float import FAST_FLOAT16_CARDS, SplitOperand, split
@@ -39,20 +40,23 @@ def choose_tile(problem: MatmulProblem, is_fast: bool) -> MatmulTile:
     return MatmulTile(128, 128, 64 if is_hopper or is_fast else 32, 4 if is_fast else 8, 3)
 
 
-def wins(problem: MatmulProblem, least_work: int = 1 << 29) -> bool:
-    """Whether this is the fastest kernel for the problem. `least_work` is in multiply-adds."""
-    a = problem.a
-    return a.dtype == k.f32 and a.device.tensor_cores in FAST_FLOAT16_CARDS and is_large(problem, least_work)
+def _is_worth_splitting(problem: MatmulProblem) -> bool:
+    return problem.a.dtype == k.f32 and problem.a.device.tensor_cores in FAST_FLOAT16_CARDS
+
+
+def wins(problem: MatmulProblem) -> bool:
+    """Whether this is the fastest kernel for the problem. The others are slowest where the sum is long."""
+    return _is_worth_splitting(problem) and is_large(problem, 1 << 28 if problem.sizes[3] >= 512 else 1 << 29)
 
 
 def wins_with_presplit(problem: MatmulProblem) -> bool:
     """As `wins`, where `b` comes from `presplit`, so that smaller products pay."""
-    return problem.sizes[3] <= LONGEST_SUM and wins(problem, 1 << 27)
+    return problem.sizes[3] <= LONGEST_SUM and _is_worth_splitting(problem) and is_large(problem, 1 << 27)
 
 
 def wins_if_fast(problem: MatmulProblem, epilogue: Epilogue) -> bool:
     """As `wins`, under `precision("fast")`. A single product pays on every card with tensor cores."""
-    return bool(epilogue.is_fast) and problem.sizes[3] <= LONGEST_SUM and is_large(problem)
+    return bool(epilogue.is_fast) and problem.sizes[3] <= LONGEST_SUM and is_large(problem, 1 << 28)
 
 
 def presplit(matrix: Array, is_fast: bool) -> SplitOperand:
@@ -64,6 +68,8 @@ def _recompute_flagged(
     out: Array, problem: MatmulProblem, epilogue: Epilogue, flags: Array, tile: MatmulTile
 ) -> None:
     (count, m, n, depth), own = problem.sizes, _FALLBACK_TILE
+    if any(aligned_width(x, axis := innermost_axis(x), x.shape[axis]) < 4 for x in problem[:2]):
+        own = own._replace(num_stages=1)  # pipelining loads of single elements makes them four times as slow
     tiles = count * ceil_div(m, own.height) * ceil_div(n, own.width)
     programs = symbolic.min(tiles, out.device.parallelism // (2 * own.num_warps))
     cuda_tensor.launch_tiles(out, problem, epilogue, own, programs, depth, (flags, tile))

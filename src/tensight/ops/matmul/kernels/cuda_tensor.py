@@ -18,7 +18,8 @@ from tensight.algorithms.rounding import ceil_div, power_of_two, round_up
 from tensight.algorithms.split_float import FAST_FLOAT16_CARDS
 from tensight.array import Array, empty, launch
 from tensight.backends import TritonKernel, hints
-from tensight.ops.matmul.problem import LONGEST_SUM, MatmulProblem, padded
+from tensight.ops.matmul.kernels.gpu_padding import padded
+from tensight.ops.matmul.problem import LONGEST_SUM, MatmulProblem
 from tensight.ops.reduction.reducers import Total
 
 _KERNEL = TritonKernel("tensight.ops.matmul.kernels.cuda_tensor_triton", "matmul_tensor_cores")
@@ -124,7 +125,7 @@ def _prepared(problem: MatmulProblem) -> MatmulProblem:
         a, b = (
             x
             if x.shape[2] == depth and (_allows_vector_loads(x) or _allows_vector_loads(x.mT))
-            else padded(x, depth)
+            else padded(x, 8)
             for x in (a, b)
         )
     return MatmulProblem(a, b, 1, 1)

@@ -152,6 +152,9 @@ def matmul_tensor_cores(
     With `flags` it is the fallback of `matmul_split_float32`, and computes only the tiles that failed there. Mostly
     none has, so a few programs share all the tiles, and each first looks at its flags together.
     """
+    # Hopper takes a TF32 product's second operand from shared memory, K-major. If only `a` is that, transposing the
+    # whole product saves transposing `b` at each step. Only the fallback's tiles are large enough to gain.
+    is_swapped: tl.constexpr = flags is not None and a_k_major and not b_k_major
     first, stop, step = tl.program_id(0), tl.program_id(0) + 1, 1
     if flags is not None:
         sides: tl.constexpr = (flagged_height, flagged_width)
@@ -173,7 +176,10 @@ def matmul_tensor_cores(
             b_columns = b + _offset(matrix % count, batch_size, b_outer_step, b_step)
             b_columns += _offset(columns, column_size, b_outer_pitch, b_pitch)
             dtype: tl.constexpr = a.dtype.element_ty
-            total = tl.zeros((height, width), dtype if dtype == tl.float64 else tl.float32)
+            total = tl.zeros(
+                (width, height) if is_swapped else (height, width),
+                dtype if dtype == tl.float64 else tl.float32,
+            )
             small, begin = total, matrix // count * part_length
             for iteration in range(tl.cdiv(tl.minimum(part_length, depth - begin), chunk)):
                 terms = begin + iteration * chunk + tl.arange(0, chunk)
@@ -181,10 +187,14 @@ def matmul_tensor_cores(
                 b_steps = _offset(terms, inner_size, b_outer_stride, b_stride)
                 left = _load(a_rows, rows < m, a_steps, terms < depth, a_k_major)
                 right = tl.trans(_load(b_columns, columns < n, b_steps, terms < depth, b_k_major))
+                if is_swapped:
+                    left, right = tl.trans(right), tl.trans(left)
                 if dtype == tl.float32:
                     total, small = add_tf32_products(total, small, *split_tf32(left), *split_tf32(right))
                 else:
                     total = tl.dot(left, right, total, out_dtype=total.dtype)
             if dtype == tl.float32:
                 total = joined_tf32_sums(total, small)
+            if is_swapped:
+                total = tl.trans(total)
             _store_with_epilogue(out, total, bias, residual, matrix, rows, columns, m, n, activation)

@@ -2,11 +2,11 @@
 
 from tensight import kernel as k
 from tensight import symbolic
-from tensight.algorithms.copy import copy_into
 from tensight.algorithms.epilogue import Epilogue, accumulator_type, store_with_epilogue
 from tensight.algorithms.rounding import ceil_div, round_up
 from tensight.algorithms.tiles import VECTOR, MatrixLoader, ThreadTile, WorkgroupTiling, launch_tiles
 from tensight.array import Array, empty, limits
+from tensight.ops.matmul.kernels.gpu_padding import padded
 from tensight.ops.matmul.problem import SUM_BLOCK, MatmulProblem
 
 
@@ -68,18 +68,15 @@ def choose_tiling(problem: MatmulProblem) -> WorkgroupTiling:
 
 
 def _vector_aligned(array: Array) -> Array:
-    """The array with its last axis in aligned vectors, copied if need be. A copy's padding is left uninitialised."""
-    count, height, length = array.shape
+    """The array with its last axis in aligned vectors, copied if need be."""
     steps = [stride for size, stride in zip(array.shape[:2], array.strides, strict=False) if size > 1]
     if (
         array.strides[2] == 1
-        and not any(number % VECTOR for number in (length, array.offset, *steps))
+        and not any(number % VECTOR for number in (array.shape[2], array.offset, *steps))
         and limits.can_bind(array)
     ):
         return array
-    result = empty((count, height, round_up(length, VECTOR)), array.dtype, array.device)
-    copy_into(result[..., :length], array)
-    return result
+    return padded(array, VECTOR)
 
 
 def _launch(out: Array, a: Array, b: Array, epilogue: Epilogue, tiling: WorkgroupTiling) -> None:
