@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from tensight import kernel as k
 from tensight import symbolic
@@ -27,7 +28,6 @@ from tensight.ops.reduction.api import reduced
 from tensight.ops.reduction.reducers import Total
 
 _SHORTEST_PART = 256  # the fewest terms in each part of a sum that is split to fill the device
-_SHORTEST_PART_ON_TENSOR_CORES = 1024
 _LEAST_FOR_BLAS = 256  # the least m, n and depth that go to a CPU's BLAS
 _LONG_FOR_BLAS = 1 << 32  # multiply-adds
 
@@ -55,10 +55,14 @@ def _split_k(problem: MatmulProblem, length: int) -> Array:
     a, b = (
         x.restrided((full_parts, *x.shape[:2], length), (length * x.strides[2], *x.strides)) for x in flat
     )
-    parts = _with_our_kernel(MatmulProblem(a, b, 2, 1), Epilogue(), sum_dtype)
+    # The remainder is a smaller product, but it too must stay on tensor cores.
+    multiply_part = (
+        cuda_split.multiply if cuda_split.wins(problem) else partial(_with_our_kernel, dtype=sum_dtype)
+    )
+    parts = multiply_part(MatmulProblem(a, b, 2, 1), Epilogue())
     if depth % length:
         a, b = (x[..., full_parts * length :] for x in flat)
-        parts = join([parts, _with_our_kernel(MatmulProblem(a, b, 1, 1), Epilogue(), sum_dtype)[None]])
+        parts = join([parts, multiply_part(MatmulProblem(a, b, 1, 1), Epilogue())[None]])
     total = reduced("sum", parts.restrided((parts.shape[0], count * m * n)), 0, False, sum_dtype)
     return total.restrided(problem.shape)
 
@@ -101,14 +105,15 @@ def _library_wins(problem: MatmulProblem) -> bool:
 def _split_k_parts(problem: MatmulProblem) -> int:
     """How many parts to cut the sum into: enough to keep it accurate, and to fill the device if outputs are few."""
     (count, m, n, depth), device, is_split = problem.sizes, problem.a.device, cuda_split.wins(problem)
-    most = depth // (_SHORTEST_PART_ON_TENSOR_CORES if is_split else _SHORTEST_PART)
+    if is_split and depth < cuda_split.LEAST_FOR_PARTS:
+        return 1
     if device.target.is_gpu:
         outputs_wanted = device.parallelism * device.target.lanes * (8 if is_split else 4)
         to_fill_device = outputs_wanted // (count * m * n)
     else:
         subgroups = count * ceil_div(m, cpu_panels.FEWEST_ROWS) * ceil_div(n, 64)
         to_fill_device = cpu_panels.subgroups_wanted(problem) // subgroups
-    return symbolic.max(ceil_div(depth, LONGEST_SUM), symbolic.min(to_fill_device, most))
+    return symbolic.max(ceil_div(depth, LONGEST_SUM), symbolic.min(to_fill_device, depth // _SHORTEST_PART))
 
 
 def multiply(problem: MatmulProblem, epilogue: Epilogue) -> Array:

@@ -20,6 +20,8 @@ from tensight.ops.matmul.kernels.cuda_tensor import MatmulTile, is_large
 from tensight.ops.matmul.problem import LONGEST_SUM, MatmulProblem
 
 _KERNEL = TritonKernel("tensight.ops.matmul.kernels.cuda_tensor_triton", "matmul_split_float32")
+LEAST_FOR_PARTS = 4096
+"""A sum of fewer terms ends sooner whole than in parts, even if its few tiles leave most of the device idle."""
 _WIDEST_CHUNK = 64  # a multiple of every tile's `chunk`, so that a presplit operand suits them all
 # A few flagged tiles would end sooner in smaller pieces, and many in larger ones.
 _FALLBACK_TILE = MatmulTile(64, 64, 32, 4, 3)
@@ -44,9 +46,14 @@ def _is_worth_splitting(problem: MatmulProblem) -> bool:
     return problem.a.dtype == k.f32 and problem.a.device.tensor_cores in FAST_FLOAT16_CARDS
 
 
+def _is_large(problem: MatmulProblem) -> bool:
+    """Splitting pays sooner where the sum is long, unless it is so long that it has to be cut into parts."""
+    return is_large(problem, 1 << 28 if 512 <= problem.sizes[3] < LEAST_FOR_PARTS else 1 << 29)
+
+
 def wins(problem: MatmulProblem) -> bool:
-    """Whether this is the fastest kernel for the problem. The others are slowest where the sum is long."""
-    return _is_worth_splitting(problem) and is_large(problem, 1 << 28 if problem.sizes[3] >= 512 else 1 << 29)
+    """Whether this is the fastest kernel for the problem."""
+    return _is_worth_splitting(problem) and _is_large(problem)
 
 
 def wins_with_presplit(problem: MatmulProblem) -> bool:
@@ -56,7 +63,7 @@ def wins_with_presplit(problem: MatmulProblem) -> bool:
 
 def wins_if_fast(problem: MatmulProblem, epilogue: Epilogue) -> bool:
     """As `wins`, under `precision("fast")`. A single product pays on every card with tensor cores."""
-    return bool(epilogue.is_fast) and problem.sizes[3] <= LONGEST_SUM and is_large(problem, 1 << 28)
+    return bool(epilogue.is_fast) and problem.sizes[3] <= LONGEST_SUM and _is_large(problem)
 
 
 def presplit(matrix: Array, is_fast: bool) -> SplitOperand:
