@@ -21,6 +21,7 @@ from support.reference import ACTIVATIONS
 from tensight.algorithms.epilogue import Epilogue
 from tensight.algorithms.tiles import WorkgroupTiling
 from tensight.backends import get_device
+from tensight.ops.matmul import lower
 from tensight.ops.matmul.kernels import cuda_split, gpu_tiled
 from tensight.ops.matmul.problem import MatmulProblem
 
@@ -201,6 +202,14 @@ def test_long_sums_and_batches_stay_accurate(device):
     )
     dimmed = spread(rng, (5, n // 2, n // 2), "normal") * np.float32([1, 1e-9, 1e9, 1, 1])[:, None, None]
     check_float32_product(device, dimmed, dimmed[::-1])
+
+
+@pytest.mark.parametrize("remainder", [1, 70])
+def test_a_sum_s_short_remainder_counts(device, remainder):
+    rng, side = np.random.default_rng(3), large(device) // 2
+    a, b = rng.integers(-1, 2, (2, side, 2560 + remainder)).astype("f4")
+    problem = MatmulProblem(*(ts.asarray(x, device=device) for x in (a, b)), 0, 1)
+    check(lower._split_k(problem, 256, None), a @ b.T)
 
 
 def test_the_twelfth_bit_is_kept(device):

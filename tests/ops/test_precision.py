@@ -93,6 +93,18 @@ def test_a_pointwise_layer_reads_planes_in_place(cupy, side, outputs):
     check_planes("cuda", side, outputs)
 
 
+@pytest.mark.parametrize("depth", [900, 9001])
+def test_a_fast_product_of_any_length_is_within_twice_tf32_s_error(cupy, depth):
+    if get_device("cuda").tensor_cores not in (80, 90):
+        pytest.skip("no fast tensor cores")
+    a, b = (
+        np.random.default_rng(n).standard_normal(s, "f4") for n, s in enumerate([(700, depth), (depth, 501)])
+    )
+    expected = a.astype(float) @ b
+    with ts.on("cuda"), ts.precision("fast"):
+        assert 1e-5 < error(ts.matmul(a, b), expected) <= 2 * error(as_tf32(a) @ as_tf32(b), expected)
+
+
 def check_fast_attention(device, queries, keys, head):
     q, k, v = (
         np.random.default_rng(n).standard_normal((2, size, head), "f4")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 from tensight import kernel as k
 from tensight import symbolic
@@ -48,21 +47,24 @@ def _as_reduction(problem: MatmulProblem, dtype: k.DType) -> Array:
     )[0]
 
 
-def _split_k(problem: MatmulProblem, length: int) -> Array:
+def _split_k(problem: MatmulProblem, length: int, is_fast: bool | None) -> Array:
     """Cut the sum into parts of `length` terms, multiply those as a batch, and add up the results."""
     (count, m, n, depth), sum_dtype = problem.sizes, accumulator_type(problem.a.dtype)
     full_parts, flat = depth // length, problem.flat()
+
+    def multiply_part(part: MatmulProblem) -> Array:
+        """The whole product decides, since the remainder alone may be too small to be given to tensor cores."""
+        if cuda_split.wins(problem):
+            return cuda_split.multiply(part, Epilogue(is_fast=is_fast))
+        return _with_our_kernel(part, Epilogue(), sum_dtype)
+
     a, b = (
         x.restrided((full_parts, *x.shape[:2], length), (length * x.strides[2], *x.strides)) for x in flat
     )
-    # The remainder is a smaller product, but it too must stay on tensor cores.
-    multiply_part = (
-        cuda_split.multiply if cuda_split.wins(problem) else partial(_with_our_kernel, dtype=sum_dtype)
-    )
-    parts = multiply_part(MatmulProblem(a, b, 2, 1), Epilogue())
+    parts = multiply_part(MatmulProblem(a, b, 2, 1))
     if depth % length:
         a, b = (x[..., full_parts * length :] for x in flat)
-        parts = join([parts, multiply_part(MatmulProblem(a, b, 1, 1), Epilogue())[None]])
+        parts = join([parts, multiply_part(MatmulProblem(a, b, 1, 1))[None]])
     total = reduced("sum", parts.restrided((parts.shape[0], count * m * n)), 0, False, sum_dtype)
     return total.restrided(problem.shape)
 
@@ -127,7 +129,7 @@ def multiply(problem: MatmulProblem, epilogue: Epilogue) -> Array:
         return apply_epilogue(_as_reduction(problem, epilogue.before(dtype)), epilogue, dtype)
     if cuda_split.wins_if_fast(problem, epilogue):
         return cuda_split.multiply(problem, epilogue)
-    epilogue = epilogue._replace(is_fast=None)
+    is_fast, epilogue = epilogue.is_fast, epilogue._replace(is_fast=None)
     if not (_thin_kernel(problem) or cuda_split.wins(problem)):
         if cuda_tensor.wins(problem, epilogue):
             return cuda_tensor.multiply(problem, epilogue, dtype)
@@ -135,5 +137,7 @@ def multiply(problem: MatmulProblem, epilogue: Epilogue) -> Array:
             return apply_epilogue(library.multiply(problem), epilogue, dtype)
     parts = _split_k_parts(problem)
     if parts > 1:
-        return apply_epilogue(_split_k(problem, round_up(ceil_div(depth, parts), 64)), epilogue, dtype)
+        return apply_epilogue(
+            _split_k(problem, round_up(ceil_div(depth, parts), 64), is_fast), epilogue, dtype
+        )
     return _with_our_kernel(problem, epilogue, dtype)

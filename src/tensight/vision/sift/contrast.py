@@ -1,5 +1,7 @@
 """An image's own contrast. SIFT's threshold and ALIKED's stretch follow it, so that exposure matters little."""
 
+from collections.abc import Iterable
+
 from tensight import kernel as k
 from tensight.algorithms.copy import contiguous
 from tensight.array import Array, empty, launch, limits
@@ -42,17 +44,25 @@ def _measure_contrast(
         weight = one if mask is None else k.where(mask[at] != 0, one, _MASKED_WEIGHT)
         return read_pixel(pixels, at * channels, channels, 1)[0], weight
 
+    count_each = _SAMPLES**2 // threads
+
+    def own_samples() -> Iterable[k.Operand]:
+        """Unrolled on a GPU, so that it waits for memory once and keeps them in registers."""
+        return range(count_each) if k.target().is_gpu else k.loop(0, count_each)
+
+    greys, weights = k.local(count_each, k.f32), k.local(count_each, k.f32)
+    for n in own_samples():
+        greys[n], weights[n] = sample(n * threads + k.workgroup.index())
     # Measured from one of the samples, the sums do not cancel in an image with a large offset.
     origin = sample(k.constant(_SAMPLES * (_SAMPLES + 1) // 2, k.i32))[0]
     mean, deviation, untrimmed = k.var(k.where(k.is_finite(origin), origin, 0.0)), k.var(1e30), k.var(0.0)
     for step in k.loop(0, _PASSES):
         sums = [k.var(0.0) for _ in range(3)]
-        for first in k.loop(0, _SAMPLES**2, 4 * threads):
-            for grey, weight in [sample(first + n * threads + k.workgroup.index()) for n in range(4)]:
-                value = grey - mean
-                is_kept = k.is_finite(value) & (abs(value) <= _OUTLYING * deviation)
-                for each, term in zip(sums, (weight, weight * value, weight * value * value), strict=True):
-                    each.set(each + k.where(is_kept, term, 0.0))
+        for n in own_samples():
+            value, weight = greys[n] - mean, weights[n]
+            is_kept = k.is_finite(value) & (abs(value) <= _OUTLYING * deviation)
+            for each, term in zip(sums, (weight, weight * value, weight * value * value), strict=True):
+                each.set(each + k.where(is_kept, term, 0.0))
         count, total, squares = k.workgroup.sums(list(map(k.Var.get, sums)))
         shift, mean_square = (each / k.maximum(count, _MASKED_WEIGHT) for each in (total, squares))
         mean.set(mean + shift)
