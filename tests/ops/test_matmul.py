@@ -262,6 +262,23 @@ def test_bias_activation_and_residual(device, activation, dtype):
         )
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((1, 1), (1, 1)), ((4, 2), (2, 4)), ((64, 64), (64, 1)), ((1100, 1), (1, 700)), ((200, 200), (200, 200)),
+        ((40_000, 4, 4), (40_000, 4, 4)), ((9000, 70), (70,)), ((2, 1, 90, 70), (3, 70, 80)), ((9, 9001), (9001, 11)),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_half_precision_sums_are_not_rounded_before_the_residual(every_path, shapes):
+    """Each sum is 90,000, which a float16 cannot hold."""
+    a, b = np.zeros(shapes[0], "f2"), np.full(shapes[1], 300, "f2")
+    a[..., 0] = 300
+    found = product(every_path, a, b, residual=np.float16([-60_000]))
+    assert found.dtype == np.float16
+    assert (found == 30_000).all()
+
+
 def test_a_fused_gelu_is_accurate_far_into_its_tail(device):
     check_fused_gelu(device)
 

@@ -193,3 +193,12 @@ def test_resizing_and_pooling_take_a_plane(layout):
 def test_a_wrong_argument_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_transposed_convolution_rounds_only_after_its_bias(device, size):
+    """Each product is 90,000, which a float16 cannot hold. A filter of size 1 reaches only some outputs."""
+    x, weight = (ts.full((1, 1, side, side), 300, "f2", device=device) for side in (5, size))
+    found = np.asarray(ts.conv_transpose2d(x, weight, np.float16([-60_000]), stride=2))[0, 0]
+    assert (found[::2, ::2] == 30_000).all()
+    assert (found[1::2] == (30_000 if size == 2 else -60_000)).all()

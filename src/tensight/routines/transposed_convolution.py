@@ -84,10 +84,12 @@ def transposed_convolution(
 
     def convolved(rows: _Phase | None, columns: _Phase | None) -> Array:
         if rows is None or columns is None:
-            return zeros(part.shape, result_type([x.dtype, weight.dtype], x.device), device=x.device)
+            sums: Array = zeros(part.shape, result_type([x.dtype, weight.dtype], x.device), device=x.device)
+            return sums if bias is None else sums + (bias if images.channels_last else bias[:, None, None])
         return conv2d(
-            x[(..., rows.inputs, columns.inputs, *channel)], filters[..., rows.taps, columns.taps], groups=groups,
-            padding=(rows.padding, columns.padding), dilation=(rows.dilation, columns.dilation), layout=layout,
+            x[(..., rows.inputs, columns.inputs, *channel)], filters[..., rows.taps, columns.taps], bias,
+            groups=groups, padding=(rows.padding, columns.padding), dilation=(rows.dilation, columns.dilation),
+            layout=layout,
         )  # fmt: skip
 
     def interleaved(parts: list[Array], axis: int) -> Array:
@@ -98,7 +100,7 @@ def transposed_convolution(
     whole = part._replace(lengths=tuple(n * axis.stride for n, axis in zip(lengths, axes, strict=True)))
     result = interleaved(lines, -3 if across[1:] else -2).reshape(whole.shape)
     kept: Array = result[(..., slice(axes[0].length), slice(axes[1].length), *channel)]
-    return kept if bias is None else kept + (bias if images.channels_last else bias[:, None, None])
+    return kept
 
 
 @partial(routine, image_axes=2)

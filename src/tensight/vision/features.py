@@ -172,7 +172,7 @@ def extract(
             "aliked-n16". It also takes the names "aliked-t16", "aliked-n16rot" and "aliked-n32".
         max_keypoints: Keep only this many, those that score highest. None keeps all, or 4,096 for "aliked" and 5,000
             for "alike".
-        mask: (H, W). Keep only keypoints whose nearest pixel is nonzero in it.
+        mask: (H, W). Keep only keypoints whose nearest pixel is nonzero in it. Contrast is measured there too.
         contrast: For "sift": a keypoint's least contrast, as a share of the standard deviation of the image's grey.
             Lower finds more. None is 0.03.
         max_size: An image with a longer side is reduced to this first. Keypoints are in its own pixels all the same.

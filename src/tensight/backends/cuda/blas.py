@@ -60,10 +60,10 @@ class Matrices(NamedTuple):
 
 
 @cache
-def _arguments_of(dtype: DType) -> tuple[int, int, Any, Any]:
-    """cuBLAS's codes for the data and for the arithmetic, and pointers to a one and a zero."""
+def _arguments_of(dtype: DType, out_dtype: DType) -> tuple[int, int, int, Any, Any]:
+    """cuBLAS's codes for the operands, the result and the arithmetic, and pointers to a one and a zero."""
     number, compute = (c_double, _COMPUTE_F64) if dtype == f64 else (c_float, _COMPUTE_F32)
-    return _TYPES[dtype.name], compute, byref(number(1)), byref(number(0))
+    return _TYPES[dtype.name], _TYPES[out_dtype.name], compute, byref(number(1)), byref(number(0))
 
 
 class Gemm:
@@ -74,13 +74,15 @@ class Gemm:
 
     __slots__ = ("_a", "_b", "_head", "_tail", "_zero")
 
-    def __init__(self, dtype: DType, sizes: tuple[int, ...], a: Matrices, b: Matrices) -> None:
+    def __init__(
+        self, dtype: DType, out_dtype: DType, sizes: tuple[int, ...], a: Matrices, b: Matrices
+    ) -> None:
         count, m, n, k = sizes
-        kind, compute, one, self._zero = _arguments_of(dtype)
+        kind, out_kind, compute, one, self._zero = _arguments_of(dtype, out_dtype)
         # cuBLAS is column-major, so it is asked for the transpose: b^T a^T.
         self._head = (int(b.transposed), int(a.transposed), n, m, k, one)
         self._a, self._b = (kind, a.pitch, c_longlong(a.step)), (kind, b.pitch, c_longlong(b.step))
-        self._tail = (kind, n, c_longlong(m * n), count, compute, _ANY_ALGORITHM)
+        self._tail = (out_kind, n, c_longlong(m * n), count, compute, _ANY_ALGORITHM)
 
     def __call__(self, device: Device, out: int, a: int, b: int) -> None:
         operands = (c_void_p(b), *self._b, c_void_p(a), *self._a, self._zero, c_void_p(out))

@@ -21,7 +21,7 @@ _ROW, _COLUMN, _INNER = -1, -2, -3
 
 def equation_of(a: Array, b: Array) -> Equation:
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise ValueError(f"matmul: shapes {a.shape} and {b.shape} do not have one inner size")
+        raise ValueError(f"matmul: the inner sizes of shapes {a.shape} and {b.shape} do not match")
     a_batch, b_batch = (tuple(range(x.ndim - 2))[::-1] for x in (a, b))
     row, column = (_ROW,) * (a.ndim > 1), (_COLUMN,) * (b.ndim > 1)
     output = (*max(a_batch, b_batch, key=len), *row, *column)
@@ -44,7 +44,9 @@ def product(a: Array, b: Array, epilogue: Epilogue) -> Array:
         raise ValueError(f"matmul: the batches of shapes {a.shape} and {b.shape} do not broadcast") from None
     shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
     if bias is not None:
-        if bias.shape != shape[-1:] or b.ndim < 2:
+        if b.ndim < 2:
+            raise ValueError(f"matmul: a bias needs b to be a matrix, not a vector of shape {b.shape}")
+        if bias.shape != shape[-1:]:
             raise ValueError(
                 f"matmul: bias must have one value for each column of {b.shape}, not shape {bias.shape}"
             )
@@ -56,7 +58,8 @@ def product(a: Array, b: Array, epilogue: Epilogue) -> Array:
     # A kernel can fuse the epilogue only if its result comes out in this order, with the columns of b as its columns.
     if b.ndim > 1 and shape[-1] > 1 and (b.ndim == 2 or a.shape[:-2] == b.shape[:-2]):
         return contiguous(evaluate("matmul", (a, b), equation, epilogue))
-    return apply_epilogue(evaluate("matmul", (a, b), equation, Epilogue()), epilogue, dtype)
+    sums = evaluate("matmul", (a, b), equation, Epilogue(is_fast=epilogue.is_fast), epilogue.before(dtype))
+    return apply_epilogue(sums, epilogue, dtype)
 
 
 @operation

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
+from tensight import kernel as k
 from tensight import locks, symbolic
 from tensight.algorithms.axes import Axis, merged
 from tensight.algorithms.copy import copy, fill
@@ -67,7 +68,7 @@ def _sum_unneeded(operand: _LabelledArray, needed: set[int]) -> _LabelledArray:
 
 
 def _contract_pair(
-    a: _LabelledArray, b: _LabelledArray, needed: set[int], output: Labels, epilogue: Epilogue
+    a: _LabelledArray, b: _LabelledArray, needed: set[int], output: Labels, epilogue: Epilogue, dtype: k.DType
 ) -> _LabelledArray:
     """Multiply two operands, summing over the labels that they share and that are not `needed` later."""
     if epilogue.is_empty and output and output[-1] in a.labels and output[-1] not in b.labels:
@@ -88,7 +89,7 @@ def _contract_pair(
     problem = MatmulProblem(
         a.ordered(batch + rows + inner), b.ordered(batch + columns + inner), len(batch), len(inner)
     )
-    return _LabelledArray(lower.multiply(problem, epilogue), (*batch, *rows, *columns))
+    return _LabelledArray(lower.multiply(problem, epilogue, dtype), (*batch, *rows, *columns))
 
 
 def _size_class(size: int) -> int:
@@ -120,15 +121,15 @@ def _pairwise_order(factors: list[_LabelledArray], output: Labels) -> list[tuple
 
 
 def _evaluate(
-    factors: list[_LabelledArray], output: Labels, sizes: dict[int, int], epilogue: Epilogue
+    factors: list[_LabelledArray], output: Labels, sizes: dict[int, int], epilogue: Epilogue, dtype: k.DType
 ) -> _LabelledArray:
     """Contract the operands. Each label of `output` must be in one of them. The result has these in any order."""
-    device, dtype = factors[0].array.device, factors[0].array.dtype
+    device = factors[0].array.device
     summed = [label for label in dict.fromkeys(n for x in factors for n in x.labels) if label not in output]
     shape, count = [sizes[label] for label in output], math.prod(sizes[label] for label in summed)
     is_small = count * math.prod(shape) <= any_small.MOST_WORK[device.kind] and count <= any_small.MOST_TERMS
     if not count or 0 in shape or (is_small and 1 < len(factors) <= any_small.MOST_OPERANDS):
-        result = empty(shape, dtype, device)
+        result = empty(shape, epilogue.before(dtype), device)
         if count and result.size:
             kept, inner = (
                 merged(Axis(sizes[label], tuple(x.stride(label) for x in factors)) for label in labels)
@@ -147,7 +148,7 @@ def _evaluate(
         chosen, factors = [factors[n] for n in step], [x for n, x in enumerate(factors) if n not in step]
         while len(chosen) > 1:
             a, b, *chosen = chosen
-            chosen = [_contract_pair(a, b, needed(factors + chosen), output, epilogue), *chosen]
+            chosen = [_contract_pair(a, b, needed(factors + chosen), output, epilogue, dtype), *chosen]
         factors += chosen
     return factors[0]
 
@@ -160,13 +161,22 @@ def _sizes(operation: str, arrays: Sequence[Array], equation: Equation) -> dict[
         for label, size in zip(labels, array.shape, strict=True):
             if size != size_of[label] or (size != 1 and sizes.get(label, 1) not in (1, size)):
                 shapes = " and ".join(str(array.shape) for array in arrays)
-                raise ValueError(f"{operation}: axes that go together differ in size, in shapes {shapes}")
+                other = size_of[label] if size != size_of[label] else sizes[label]
+                raise ValueError(
+                    f"{operation}: axes that must match have sizes {other} and {size}, in shapes {shapes}"
+                )
             sizes[label] = size if size != 1 else sizes.get(label, 1)
     return sizes
 
 
-def evaluate(operation: str, arrays: Sequence[Array], equation: Equation, epilogue: Epilogue) -> Array:
-    """Evaluate the equation. An epilogue is allowed only with exactly two operands.
+def evaluate(
+    operation: str,
+    arrays: Sequence[Array],
+    equation: Equation,
+    epilogue: Epilogue,
+    out_dtype: k.DType | None = None,
+) -> Array:
+    """Evaluate the equation. An epilogue, or a result wider than the operands, is allowed only with exactly two.
 
     The result may be a permuted view, or a view of a single operand.
     """
@@ -178,6 +188,10 @@ def evaluate(operation: str, arrays: Sequence[Array], equation: Equation, epilog
         for x, labels in zip(arrays, equation.inputs, strict=True)
     ]
     result = _evaluate(
-        factors, tuple(label for label in equation.output if sizes[label] != 1), sizes, epilogue
+        factors,
+        tuple(label for label in equation.output if sizes[label] != 1),
+        sizes,
+        epilogue,
+        dtype if out_dtype is None else out_dtype,
     )
     return result.broadcast_to(equation.output, [sizes[label] for label in equation.output])

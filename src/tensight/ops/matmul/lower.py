@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tensight import kernel as k
 from tensight import symbolic
-from tensight.algorithms.copy import join
+from tensight.algorithms.copy import copy, join
 from tensight.algorithms.epilogue import Epilogue, accumulator_type, apply_epilogue
 from tensight.algorithms.reduce import reduce_axes
 from tensight.algorithms.rounding import ceil_div, round_up
@@ -118,15 +118,16 @@ def _split_k_parts(problem: MatmulProblem) -> int:
     return symbolic.max(ceil_div(depth, LONGEST_SUM), symbolic.min(to_fill_device, depth // _SHORTEST_PART))
 
 
-def multiply(problem: MatmulProblem, epilogue: Epilogue) -> Array:
-    """Compute a product of non-empty operands of one dtype. The result may be a permuted view."""
-    (_, m, n, depth), device, dtype = problem.sizes, problem.a.device, problem.a.dtype
+def multiply(problem: MatmulProblem, epilogue: Epilogue, dtype: k.DType) -> Array:
+    """Compute a product of non-empty operands of one dtype. The result has `dtype`, and may be a permuted view."""
+    (_, m, n, depth), device, sum_dtype = problem.sizes, problem.a.device, epilogue.before(dtype)
     if not problem.inner_axes and (1 in (m, n) or (device.target.is_gpu and not any_tiny.suits(problem))):
-        return apply_epilogue(apply("multiply", *_broadcastable(problem)), epilogue, dtype)
+        factors = (x if x.dtype == sum_dtype else copy(x, sum_dtype) for x in _broadcastable(problem))
+        return apply_epilogue(apply("multiply", *factors), epilogue, dtype)
     if any_tiny.suits(problem):
-        return apply_epilogue(any_tiny.multiply(problem), epilogue, dtype)
+        return apply_epilogue(any_tiny.multiply(problem, sum_dtype), epilogue, dtype)
     if 1 in (m, n) or (device.target.is_gpu and m * n <= 16 and depth > 256):
-        return apply_epilogue(_as_reduction(problem, epilogue.before(dtype)), epilogue, dtype)
+        return apply_epilogue(_as_reduction(problem, sum_dtype), epilogue, dtype)
     if cuda_split.wins_if_fast(problem, epilogue):
         return cuda_split.multiply(problem, epilogue)
     is_fast, epilogue = epilogue.is_fast, epilogue._replace(is_fast=None)
@@ -134,7 +135,7 @@ def multiply(problem: MatmulProblem, epilogue: Epilogue) -> Array:
         if cuda_tensor.wins(problem, epilogue):
             return cuda_tensor.multiply(problem, epilogue, dtype)
         if _library_wins(problem):
-            return apply_epilogue(library.multiply(problem), epilogue, dtype)
+            return apply_epilogue(library.multiply(problem, sum_dtype), epilogue, dtype)
     parts = _split_k_parts(problem)
     if parts > 1:
         return apply_epilogue(

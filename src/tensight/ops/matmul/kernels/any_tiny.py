@@ -162,9 +162,9 @@ def suits(problem: MatmulProblem) -> bool:
     )
 
 
-def multiply(problem: MatmulProblem) -> Array:
+def multiply(problem: MatmulProblem, dtype: k.DType) -> Array:
     (count, m, n, depth), (a, b) = problem.sizes, problem.flat()
-    b, out, target = b.mT, empty(problem.shape, a.dtype, a.device), a.device.target
+    b, out, target = b.mT, empty(problem.shape, dtype, a.device), a.device.target
     if target.is_gpu:
         vectors = (symbolic.gcd(n, out.alignment // out.dtype.itemsize), _load_width(a, 1), _load_width(b, 2))
         operands = (_StridedMatrices(x, *x.strides) for x in (a, b))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tensight import kernel as k
 from tensight import symbolic
 from tensight.algorithms.copy import copy
 from tensight.algorithms.views import reshaped, reshaped_view
@@ -43,14 +44,14 @@ def _on_host(out: Any, a: Any, b: Any) -> None:
         np.matmul(a, b, out=out)
 
 
-def _multiply(a: Array, b: Array) -> Array:
+def _multiply(a: Array, b: Array, dtype: k.DType) -> Array:
     """(count, m, k) by (count, k, n)."""
     (a, a_layout), (b, b_layout) = _readable(a), _readable(b)
-    out = empty((*a.shape[:2], b.shape[2]), a.dtype, a.device)
+    out = empty((*a.shape[:2], b.shape[2]), dtype, a.device)
     if a.device.kind == "cpu":
         call_library(_on_host, out, a, b)
     else:
-        gemm = symbolic.deferred(Gemm, a.dtype, (*out.shape, a.shape[2]), a_layout, b_layout)
+        gemm = symbolic.deferred(Gemm, a.dtype, dtype, (*out.shape, a.shape[2]), a_layout, b_layout)
         call_library(gemm, out, a, b, by_address=True)
     return out
 
@@ -69,14 +70,14 @@ def _as_batch(array: Array, outer: tuple[int, ...], depth: int, other: Array) ->
     return batch, shared.restrided((batch.shape[0], *shared.shape), (0, *shared.strides))
 
 
-def multiply(problem: MatmulProblem) -> Array:
+def multiply(problem: MatmulProblem, dtype: k.DType) -> Array:
     """The result may be a permuted view."""
     (count, _, _, depth), rows, columns = problem.sizes, problem.rows, problem.columns
     if count == 1 and (pair := _as_batch(problem.a, rows, depth, problem.b)):
-        return _multiply(pair[0], pair[1].mT).restrided(problem.shape)
+        return _multiply(pair[0], pair[1].mT, dtype).restrided(problem.shape)
     if count == 1 and (pair := _as_batch(problem.b, columns, depth, problem.a)):
-        out = _multiply(pair[1], pair[0].mT).restrided((*columns[:-1], *rows, columns[-1]))
+        out = _multiply(pair[1], pair[0].mT, dtype).restrided((*columns[:-1], *rows, columns[-1]))
         lead = len(columns) - 1
         return out.permuted([*range(lead, lead + len(rows)), *range(lead), -1])[(None,) * problem.batch_axes]
     a, b = problem.flat()
-    return _multiply(a, b.mT).restrided(problem.shape)
+    return _multiply(a, b.mT, dtype).restrided(problem.shape)
