@@ -48,6 +48,7 @@ HEADLINES = (
     Headline("ONNX models in float16", "onnx_models", _MODEL + "float16", "cuda"),
     Headline("Matmul of awkward data", "corners", r"matmul, (?!normal).*\(3072, 3072\)$", "cuda"),
     Headline("New sizes: add", "sizes", r"add (\(n, 3\)), through PyTorch", _NATIVE),
+    Headline("New sizes: large matmul", "corners", r"matmul, normal entries, a new size", "cuda"),
     Headline("New sizes: matching", "sizes", r"match (n x m x 128).* through PyTorch", _NATIVE),
     Headline("New sizes: attention", "sizes", r"attention (.* keys), through PyTorch", _NATIVE),
     Headline("New sizes: SIFT", "sizes", r"SIFT of (about 850x600), through PyTorch", _NATIVE),
