@@ -9,6 +9,7 @@ from support.devices import build_device
 from support.dtypes import bf16
 from support.onnx_cases import onnx_cases
 from support.products import (
+    LAYOUTS,
     ROUNDING,
     SPREADS,
     check_float32_product,
@@ -66,16 +67,6 @@ def test_every_path_of_small_and_integer_products(every_path):
     for shapes in SHAPES[5:11]:
         a, b = (values(rng, shape, "i4") for shape in shapes)
         check(product(every_path, a, b), a @ b)
-
-
-LAYOUTS = {
-    "compact": lambda x, put: put(x),
-    "transposed": lambda x, put: put(x.mT.copy()).mT,
-    "cropped": lambda x, put: put(np.pad(x, [(0, 0)] * (x.ndim - 1) + [(1, 2)], constant_values=np.nan))[
-        ..., 1:-2
-    ],
-    "stepped": lambda x, put: put(np.stack([x, x * np.nan], -1).astype(x.dtype))[..., 0],
-}
 
 
 @pytest.mark.sweep(

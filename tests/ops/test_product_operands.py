@@ -4,16 +4,9 @@ import numpy as np
 import pytest
 
 import tensight as ts
+from support.products import LAYOUTS
 from tensight.algorithms.split_float import LOW_SCALE, split
 from tensight.ops.matmul.kernels.gpu_padding import padded
-
-LAYOUTS = {
-    "compact": lambda x, put: put(x),
-    "transposed": lambda x, put: put(x.mT.copy()).mT,
-    "batch innermost": lambda x, put: put(x.T.copy()).T,
-    "cropped": lambda x, put: put(np.pad(x, [(0, 0), (0, 0), (1, 2)], constant_values=99))[..., 1:-2],
-    "reversed": lambda x, put: put(x[:, ::-1, ::-1].copy())[:, ::-1, ::-1],
-}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

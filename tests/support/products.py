@@ -10,6 +10,22 @@ SPREADS = ["normal", "positive", "log-uniform", "sparse", "constant"]
 ROUNDING = {np.dtype("f2"): 2**-10, bf16: 2**-7, np.dtype("f4"): 2e-6, np.dtype("f8"): 1e-14}
 
 
+def _gap(x):
+    """What a view skips, which spoils any result that reads it."""
+    return 99 if x.dtype.kind == "i" else np.nan
+
+
+# Each takes a batch of matrices, and a function that puts an array on a device.
+LAYOUTS = {
+    "compact": lambda x, put: put(x),
+    "transposed": lambda x, put: put(x.mT.copy()).mT,
+    "batch innermost": lambda x, put: put(x.T.copy()).T,
+    "cropped": lambda x, put: put(np.pad(x, [(0, 0), (0, 0), (1, 2)], constant_values=_gap(x)))[..., 1:-2],
+    "stepped": lambda x, put: put(np.stack([x, np.full_like(x, _gap(x))], -1))[..., 0],
+    "reversed": lambda x, put: put(x[:, ::-1, ::-1].copy())[:, ::-1, ::-1],
+}
+
+
 def spread(rng, shape, kind):
     x = rng.standard_normal(shape, np.float32)
     if kind == "log-uniform":
