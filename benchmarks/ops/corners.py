@@ -6,7 +6,7 @@ call of a process with empty caches.
 
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -33,7 +33,7 @@ class _Operation:
     untuned: tuple[Size, ...]
     ranges: tuple[range | int, ...]
     """For each number of a size, what it may be when it changes from call to call."""
-    padding: int = 0
+    options: dict[str, int] = field(default_factory=dict)
 
     def new_sizes(self, seed: int) -> list[Size]:
         rng, count = np.random.default_rng(seed), _WARM_SIZES + _TIMED_SIZES
@@ -51,7 +51,7 @@ _MATMUL = _Operation(
 _SQUARE = _Operation(
     "conv2d 3x3", lambda b, c, h, w, out: [(b, c, h, w), (out, c, 3, 3)],
     ((1, 48, 135, 241, 96), (5, 200, 37, 45, 160), (12, 64, 190, 250, 64)),
-    (4, 96, range(100, 301), range(100, 301), 96), padding=1,
+    (4, 96, range(100, 301), range(100, 301), 96), {"padding": 1},
 )
 _POINTWISE = _Operation(
     "conv2d 1x1", lambda b, c, h, w, out: [(b, c, h, w), (out, c, 1, 1)],
@@ -95,18 +95,17 @@ class _Corner:
                 return [x.half() for x in tensors]
         return tensors
 
-    def _call(self, function: Callable[..., Any], tensors: list[Any]) -> Any:
-        return function(*tensors, padding=1) if self.operation.padding else function(*tensors)
-
     def ours(self, tensors: list[Any]) -> Any:
         with ts.precision("fast" if self.is_fast else "exact"):
-            return self._call(getattr(ts, self.operation.name.split()[0]), tensors)
+            return getattr(ts, self.operation.name.split()[0])(*tensors, **self.operation.options)
 
     def theirs(self, tensors: list[Any]) -> Any:
         torch, name = import_module("torch"), self.operation.name.split()[0]
         attention = torch.nn.functional.scaled_dot_product_attention
         with tf32(self.is_fast):
-            return self._call(attention if name == "attention" else getattr(torch, name), tensors)
+            return (attention if name == "attention" else getattr(torch, name))(
+                *tensors, **self.operation.options
+            )
 
     def check(self, tensors: list[Any], found: Any) -> str:
         expected = self.theirs([x.double() for x in tensors])
